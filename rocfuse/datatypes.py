@@ -1,0 +1,117 @@
+"""Element and tensor types. Free of MLIR, so that the runtime can share them."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rocfuse.errors import Error
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+DYNAMIC = -(2**63)
+"""The extent that MLIR prints as `?`."""
+
+
+class DType(enum.Enum):
+    """An element type; its value is the MLIR spelling. Signless integers are signed."""
+
+    F16 = "f16"
+    BF16 = "bf16"
+    F32 = "f32"
+    F64 = "f64"
+    I1 = "i1"
+    I8 = "i8"
+    I16 = "i16"
+    I32 = "i32"
+    I64 = "i64"
+    SI8 = "si8"
+    SI16 = "si16"
+    SI32 = "si32"
+    SI64 = "si64"
+    UI8 = "ui8"
+    UI16 = "ui16"
+    UI32 = "ui32"
+    UI64 = "ui64"
+
+    def __init__(self, spelling: str) -> None:
+        family = spelling.rstrip("0123456789")
+        self.bits = int(spelling[len(family) :])
+        self.bytes = max(1, self.bits // 8)
+        self.is_float = family in ("f", "bf")
+        self.is_bool = self.bits == 1
+        self.is_unsigned = family == "ui"
+        self.is_signed = family in ("i", "si") and not self.is_bool
+        self.numpy: np.dtype[Any]
+        if family == "bf":
+            self.numpy = np.dtype(ml_dtypes.bfloat16)
+        elif self.is_bool:
+            self.numpy = np.dtype(np.bool_)
+        else:
+            code = "f" if self.is_float else "u" if self.is_unsigned else "i"
+            self.numpy = np.dtype(f"{code}{self.bytes}")
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.is_float and self.bits == 16
+
+    @property
+    def widened(self) -> "DType":
+        """The type that arithmetic on this one is carried out in."""
+        return DType.F32 if self.is_narrow_float else self
+
+    @staticmethod
+    def of(dtype: DTypeLike) -> "DType":
+        """The element type of a NumPy array; signed integers come back signless."""
+        for candidate in DType:
+            if candidate.numpy == np.dtype(dtype):
+                return candidate
+        raise Error(f"element type {np.dtype(dtype)} is not supported")
+
+
+FLOATS = frozenset(t for t in DType if t.is_float)
+INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned)
+NUMBERS = FLOATS | INTEGERS
+BOOLEANS = frozenset({DType.I1, DType.UI8})
+"""hip-ep imports an ONNX bool as `ui8`."""
+ALL_TYPES = frozenset(DType)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dense row-major tensor."""
+
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        extents = "".join(f"{'?' if n == DYNAMIC else n}x" for n in self.shape)
+        return f"tensor<{extents}{self.dtype}>"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return DYNAMIC not in self.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @staticmethod
+    def of(array: Array) -> "TensorType":
+        return TensorType(array.shape, DType.of(array.dtype))

@@ -1,0 +1,114 @@
+"""The MLIR bindings. Only this module knows which build they come from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from flydsl._mlir import _mlir_libs, ir, passmanager
+
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.errors import Error
+
+__all__ = [
+    "ir",
+    "passmanager",
+]
+
+C_API_LIBRARY = next(Path(_mlir_libs.__file__).parent.glob("lib*PythonCAPI.so*"))
+
+_DTYPES = {dtype.value: dtype for dtype in DType}
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    context.allow_unregistered_dialects = True
+    # Python passes need the GIL, which a pass manager's worker thread would wait on for ever.
+    context.enable_multithreading(False)
+    return context
+
+
+def element_type(dtype: DType) -> ir.Type:
+    return ir.Type.parse(dtype.value)
+
+
+def tensor_type(tensor: TensorType) -> ir.Type:
+    return ir.RankedTensorType.get(list(tensor.shape), element_type(tensor.dtype))
+
+
+def describe(value_type: ir.Type) -> TensorType | None:
+    """A ranked tensor of a known element type, or None for any other type."""
+    if not isinstance(value_type, ir.RankedTensorType) or value_type.encoding is not None:
+        return None
+    dtype = _DTYPES.get(str(value_type.element_type))
+    return None if dtype is None else TensorType(tuple(value_type.shape), dtype)
+
+
+def type_of(value: ir.Value) -> TensorType:
+    described = describe(value.type)
+    if described is None:
+        raise error_at(value.location, f"type {value.type} is not supported")
+    return described
+
+
+def i64(number: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
+
+
+def create(name: str, operands: Any = (), result: ir.Type | None = None, **attributes: Any) -> Any:
+    """Insert an op with no regions. Returns its result, or the op if it has none."""
+    if result is None:
+        return ir.Operation.create(name, [], operands, attributes)
+    return ir.Operation.create(name, [result], operands, attributes).result
+
+
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    return value.owner.operation if isinstance(value, ir.OpResult) else None
+
+
+def body_of(op: ir.Operation) -> ir.Block:
+    """The first block of a module or a function."""
+    return op.regions[0].blocks[0]
+
+
+def ops_in(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block.operations]
+
+
+def place(location: ir.Location) -> str | None:
+    """`file:line:col`, or failing that a node's name, for the front of a message."""
+    if isinstance(location, ir.FileLineColLoc):
+        return f"{location.filename}:{location.start_line}:{location.start_col}"
+    if isinstance(location, ir.NameLoc):
+        return place(location.child_loc) or str(location.name_str)
+    if isinstance(location, ir.CallSiteLoc):
+        return place(location.callee)
+    if isinstance(location, ir.FusedLoc):
+        return next(filter(None, map(place, location.locations)), None)
+    return None
+
+
+def error_at(location: ir.Location, message: str) -> Error:
+    return Error(message, place(location))
+
+
+@contextmanager
+def located(location: ir.Location) -> Iterator[None]:
+    """Give `location` to any Error from the block that has none."""
+    try:
+        yield
+    except Error as error:
+        if error.where is None:
+            raise error_at(location, error.message) from None
+        raise
+
+
+@contextmanager
+def native_errors() -> Iterator[None]:
+    """Turn the native parser's, verifier's or pass manager's first complaint into an Error."""
+    try:
+        yield
+    except ir.MLIRError as failure:
+        for diagnostic in failure.error_diagnostics:
+            raise error_at(diagnostic.location, diagnostic.message) from None
+        raise Error(str(failure)) from None

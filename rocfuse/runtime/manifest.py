@@ -1,0 +1,90 @@
+"""What a Program is made of: buffers, kernels, and the launches that join them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rocfuse.datatypes import TensorType
+
+Role = Literal["input", "output", "weight", "workspace"]
+KernelKind = Literal["elementwise", "reduction", "contraction", "attention", "recurrence"]
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    role: Role
+    type: TensorType
+    offset: int = 0
+    """Where a workspace buffer starts in the workspace, in bytes."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel uses, read from its binary."""
+
+    vgprs: int
+    sgprs: int
+    lds_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    """The symbol in the code object."""
+    kind: KernelKind
+    ops: tuple[str, ...]
+    perf_config: str
+    index_bits: int
+    resources: Resources
+    binary: bytes
+    """An AMDGPU ELF code object, or PTX."""
+    source: str
+    """The kernel as a function of `hip` ops, in generic form, for `rocfuse check`."""
+    target_ir: str
+    """The kernel's last form before the LLVM dialect, which the simulator runs."""
+    cubin: bytes = b""
+    """The PTX assembled for exactly the Program's architecture, to spare the driver's JIT."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    grid: Dim3
+    block: Dim3
+    args: tuple[str | int, ...]
+    """Buffer names and integers, in the kernel's order: what it reads, then what it writes."""
+    outputs: tuple[str, ...]
+    """The buffers among `args` that the launch writes in full."""
+    bytes_read: int
+    bytes_written: int
+    dynamic_lds_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class PackingStep:
+    """Makes the array `result` from the model's weights and the results of earlier steps."""
+
+    result: str
+    op: str
+    inputs: tuple[str, ...]
+    type: TensorType
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    arch: str
+    buffers: Mapping[str, Buffer]
+    """Inputs and outputs come in the model's order."""
+    workspace_bytes: int
+    kernels: Mapping[str, Kernel]
+    launches: tuple[Launch, ...]
+    parameters: Mapping[str, TensorType]
+    """The model's named weights: what a Program saved without them asks for at load."""
+    packing: tuple[PackingStep, ...]
+    """A weight buffer is the parameter, literal or packing result of the same name."""
+    explanation: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
