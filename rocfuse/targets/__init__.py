@@ -1,0 +1,1 @@
+"""The GPUs that rocfuse compiles for."""

@@ -1,0 +1,53 @@
+"""The few approximate f32 instructions that both vendors have, and what accuracy is asked for."""
+
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.value import Value
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import Architecture
+
+_INSTRUCTIONS = {
+    "exp2": ("rocdl.exp2", "llvm.nvvm.ex2.approx.ftz.f32"),
+    "log2": ("rocdl.log", "llvm.nvvm.lg2.approx.ftz.f"),
+    "reciprocal": ("rocdl.rcp", "llvm.nvvm.rcp.approx.ftz.f"),
+    "rsqrt": ("rocdl.rsq", "llvm.nvvm.rsqrt.approx.ftz.f"),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What scalar code is written for. All four instructions flush subnormals, in and out."""
+
+    architecture: Architecture
+    result: DType
+    """The type that the op's result is rounded to; 16 bits allow cheaper formulas."""
+    fast: bool = False
+
+    def exp2(self, x: Value) -> Value:
+        return self._per_element("exp2", x)
+
+    def log2(self, x: Value) -> Value:
+        return self._per_element("log2", x)
+
+    def reciprocal(self, x: Value) -> Value:
+        return self._per_element("reciprocal", x)
+
+    def rsqrt(self, x: Value) -> Value:
+        return self._per_element("rsqrt", x)
+
+    def _per_element(self, function: str, x: Value) -> Value:
+        amd, nvidia = _INSTRUCTIONS[function]
+        if self.architecture.is_amd:
+            return Value.join([element.apply(amd) for element in x.elements()])
+        call = {
+            "intrin": ir.StringAttr.get(nvidia),
+            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0]),
+        }
+        results = [
+            mlir.create("llvm.call_intrinsic", [element.ssa], element.ssa.type, **call)
+            for element in x.elements()
+        ]
+        return Value.join([Value(result, x.dtype) for result in results])

@@ -1,0 +1,279 @@
+"""Index expressions: sums of variables and of digits of other sums, kept simplified.
+
+Division rounds down. Every expression knows its bounds, which is what removes most divisions
+(`(8*t + v) // 256` is `t // 32` when `v < 8`) and tells when 32 bits are enough.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from hashlib import blake2b
+
+from rocfuse.traversal import bottom_up
+
+
+class _Structural:
+    """Equal when built alike. The digest keeps comparison flat, however deep the expression."""
+
+    low: int
+    high: int
+    variables: frozenset[Var]
+    digest: bytes
+
+    def _identify(self, *parts: object) -> None:
+        self.digest = blake2b(repr(parts).encode(), digest_size=16).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Structural) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+class Var(_Structural):
+    """An integer in `range(extent)`."""
+
+    def __init__(self, name: str, extent: int) -> None:
+        self.name, self.extent = name, extent
+        self.low, self.high = 0, max(extent - 1, 0)
+        self.variables = frozenset([self])
+        self._identify("var", name, extent)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def index(self) -> Index:
+        return Index({self: 1})
+
+
+class Digit(_Structural):
+    """`of // divisor % modulus`, where `of` is never negative. No modulus: a bare quotient."""
+
+    def __init__(self, of: Index, divisor: int, modulus: int | None) -> None:
+        self.of, self.divisor, self.modulus = of, divisor, modulus
+        self.low = 0 if modulus else of.low // divisor
+        self.high = modulus - 1 if modulus else of.high // divisor
+        self.variables = of.variables
+        self._identify("digit", of.digest, divisor, modulus)
+
+    def __repr__(self) -> str:
+        quotient = f"({self.of})" + (f"//{self.divisor}" if self.divisor > 1 else "")
+        return f"({quotient}%{self.modulus})" if self.modulus else f"({quotient})"
+
+    def over(self, of: Index) -> Index:
+        return (of // self.divisor) % self.modulus if self.modulus else of // self.divisor
+
+
+class Ramp(_Structural):
+    """`max(of, 0)`, from which clamping and reflection are made."""
+
+    def __init__(self, of: Index) -> None:
+        self.of = of
+        self.low, self.high = 0, of.high
+        self.variables = of.variables
+        self._identify("ramp", of.digest)
+
+    def __repr__(self) -> str:
+        return f"max({self.of}, 0)"
+
+    def over(self, of: Index) -> Index:
+        return of.at_least(0)
+
+
+Atom = Var | Digit | Ramp
+
+
+class Index(_Structural):
+    """`constant + sum(factor * atom)`."""
+
+    def __init__(self, factors: Mapping[Atom, int] | None = None, constant: int = 0) -> None:
+        self.factors: dict[Atom, int] = {}
+        for atom, factor in sorted((factors or {}).items(), key=lambda item: item[0].digest):
+            if atom.low == atom.high:
+                constant += factor * atom.low
+            elif factor:
+                self.factors[atom] = factor
+        self.constant = self.low = self.high = constant
+        for atom, factor in self.factors.items():
+            self.low += factor * (atom.low if factor > 0 else atom.high)
+            self.high += factor * (atom.high if factor > 0 else atom.low)
+        self.variables = frozenset().union(*(atom.variables for atom in self.factors))
+        self._identify(constant, *((atom.digest, n) for atom, n in self.factors.items()))
+
+    def __repr__(self) -> str:
+        parts = [f"{atom}" if n == 1 else f"{n}*{atom}" for atom, n in self.factors.items()]
+        return " + ".join(sorted(parts) + [str(self.constant)] * (self.constant != 0)) or "0"
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.factors, self.constant + other) if other else self
+        return total([self, other])
+
+    __radd__ = __add__
+
+    def __mul__(self, scale: int) -> Index:
+        if scale == 1:
+            return self
+        return Index({atom: n * scale for atom, n in self.factors.items()}, self.constant * scale)
+
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
+        whole, rest = self._split(divisor)
+        if rest.high < divisor:
+            return whole
+        if step := rest._carry_free_step(divisor):
+            return whole + rest._split(step)[0] // (divisor // step)
+        match rest.atom:
+            case Digit(modulus=None) as digit:
+                return whole + digit.of // (digit.divisor * divisor)
+            case Digit(modulus=int(modulus)) as digit if modulus % divisor == 0:
+                return whole + digit.of // (digit.divisor * divisor) % (modulus // divisor)
+        return whole + Index({Digit(rest, divisor, None): 1})
+
+    def __mod__(self, modulus: int) -> Index:
+        _, rest = self._split(modulus)
+        if rest.high < modulus:
+            return rest
+        if step := rest._carry_free_step(modulus):
+            coarse, fine = rest._split(step)
+            return coarse % (modulus // step) * step + fine
+        match rest.atom:
+            case Digit() as digit if (digit.modulus or modulus) % modulus == 0:
+                return Index({Digit(digit.of, digit.divisor, modulus): 1})
+        return Index({Digit(rest, 1, modulus): 1})
+
+    def at_least(self, bound: int) -> Index:
+        if self.low >= bound:
+            return self
+        return Index({Ramp(self - bound): 1} if self.high > bound else {}, bound)
+
+    def at_most(self, bound: int) -> Index:
+        return (self * -1).at_least(-bound) * -1
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this expression is, if it is no more than that."""
+        if self.constant == 0 and list(self.factors.values()) == [1]:
+            return next(iter(self.factors))
+        return None
+
+    @property
+    def alignment(self) -> int:
+        """A number that divides every value; 0 for the constant zero."""
+        return math.gcd(self.constant, *self.factors.values())
+
+    def stride(self, var: Var) -> int | None:
+        """How far one step of `var` moves the value, or None if that varies."""
+        if any(var in atom.variables for atom in self.factors if atom != var):
+            return None
+        return self.factors.get(var, 0)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Index:
+        def replace(atom: Atom, inner: Index) -> Index:
+            return values[atom] if isinstance(atom, Var) else atom.over(inner)
+
+        return self.rewrite(frozenset(values), replace)
+
+    def rewrite(self, affected: frozenset[Var], replace: Callable[[Atom, Index], Index]) -> Index:
+        """Rebuild each atom that uses an `affected` variable, given its rebuilt operand."""
+
+        def operands(index: Index) -> list[Index]:
+            return [
+                atom.of
+                for atom in index.factors
+                if not isinstance(atom, Var) and not affected.isdisjoint(atom.variables)
+            ]
+
+        if affected.isdisjoint(self.variables):
+            return self
+        done: dict[Index, Index] = {}
+        for index in bottom_up([self], operands):
+            parts = [Index(constant=index.constant)]
+            for atom, factor in index.factors.items():
+                if affected.isdisjoint(atom.variables):
+                    parts.append(Index({atom: factor}))
+                else:
+                    inner = ZERO if isinstance(atom, Var) else done[atom.of]
+                    parts.append(replace(atom, inner) * factor)
+            done[index] = total(parts)
+        return done[self]
+
+    def _split(self, divisor: int) -> tuple[Index, Index]:
+        """`whole * divisor + rest`, with the least value of `rest` in `range(divisor)`."""
+        whole = {atom: n // divisor for atom, n in self.factors.items() if n % divisor == 0}
+        rest = Index({atom: n for atom, n in self.factors.items() if n % divisor}, self.constant)
+        carried = rest.low // divisor
+        return Index(whole, carried), rest - carried * divisor
+
+    def _carry_free_step(self, divisor: int) -> int | None:
+        """A factor of `divisor` such that the terms finer than it never add up to it."""
+        steps = {math.gcd(n, divisor) for n in self.factors.values()} - {1}
+        return next((s for s in sorted(steps, reverse=True) if self._split(s)[1].high < s), None)
+
+
+ZERO = Index()
+
+
+def constant(number: int) -> Index:
+    return Index(constant=number)
+
+
+def total(parts: Iterable[Index]) -> Index:
+    """The sum, with neighbouring digits of one number joined again."""
+    factors: dict[Atom, int] = {}
+    offset = 0
+    pending = list(parts)
+    while pending:
+        for part in pending:
+            offset += part.constant
+            for atom, factor in part.factors.items():
+                factors[atom] = factors.get(atom, 0) + factor
+        pending = _take_neighbours(factors)
+    return Index(factors, offset)
+
+
+def _take_neighbours(factors: dict[Atom, int]) -> list[Index]:
+    """Remove one pair such as `x % 4` and `4 * (x // 4)`, and return what it adds up to."""
+    digits = [atom for atom, factor in factors.items() if factor and isinstance(atom, Digit)]
+    for low in digits:
+        for high in digits:
+            if (
+                low.modulus
+                and high.of == low.of
+                and high.divisor == low.divisor * low.modulus
+                and factors[high] == factors[low] * low.modulus
+            ):
+                joined = low.of // low.divisor
+                del factors[high]
+                if high.modulus:
+                    joined %= low.modulus * high.modulus
+                return [joined * factors.pop(low)]
+    return []
+
+
+Mask = tuple[Index, ...]
+"""Holds where every one of its expressions is at least zero."""
+
+
+def mask_of(*conditions: Index) -> Mask:
+    """A mask in canonical form, without the conditions that always hold."""
+    return tuple(sorted({c for c in conditions if c.low < 0}, key=lambda c: c.digest))
+
+
+def within(index: Index, extent: int) -> Mask:
+    return mask_of(index, extent - 1 - index)
+
+
+def never_holds(mask: Mask) -> bool:
+    return any(condition.high < 0 for condition in mask)

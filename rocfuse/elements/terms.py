@@ -1,0 +1,145 @@
+"""Terms: the formula for one element, with every layout op already folded into load offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from rocfuse.datatypes import DType
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.index import Index, Mask, Var, never_holds
+from rocfuse.elements.value import Value
+from rocfuse.traversal import bottom_up
+
+
+@dataclass(eq=False, repr=False)
+class Term:
+    dtype: DType
+    operands: tuple[Term, ...] = field(init=False, default=())
+    variables: tuple[Var, ...] = field(init=False, default=())
+    """The variables that the value depends on."""
+
+    def _depend_on(
+        self, terms: Iterable[Term] = (), indices: Iterable[Index] = (), bound: Var | None = None
+    ) -> None:
+        used = sorted({v for index in indices for v in index.variables}, key=lambda v: v.digest)
+        self.operands = (*terms, *(v.term for v in used if isinstance(v, Lookup)))
+        free = {v for v in used if not isinstance(v, Lookup)}
+        free.update(v for operand in self.operands for v in operand.variables)
+        self.variables = tuple(sorted((v for v in free if v != bound), key=lambda v: v.digest))
+
+
+class Lookup(Var):
+    """An index that is read from a tensor, as in a gather. `term` stays in `range(extent)`."""
+
+    def __init__(self, name: str, extent: int, term: Term) -> None:
+        super().__init__(name, extent)
+        self.term = term
+
+
+@dataclass(eq=False, repr=False)
+class Literal(Term):
+    number: float
+
+
+@dataclass(eq=False, repr=False)
+class Load(Term):
+    """An element of a kernel argument, or zero where `mask` fails."""
+
+    argument: int
+    offset: Index
+    mask: Mask = ()
+
+    def __post_init__(self) -> None:
+        self._depend_on(indices=(self.offset, *self.mask))
+
+
+@dataclass(eq=False, repr=False)
+class Count(Term):
+    """An index used as a number."""
+
+    index: Index
+
+    def __post_init__(self) -> None:
+        self._depend_on(indices=[self.index])
+
+
+@dataclass(eq=False, repr=False)
+class Apply(Term):
+    """`function(hardware, *inputs)`. 16-bit floats arrive as f32, and the result is converted."""
+
+    function: Callable[..., Value]
+    inputs: tuple[Term, ...]
+
+    def __post_init__(self) -> None:
+        self._depend_on(self.inputs)
+
+
+@dataclass(eq=False, repr=False)
+class Choose(Term):
+    mask: Mask
+    then: Term
+    otherwise: Term
+
+    def __post_init__(self) -> None:
+        self._depend_on((self.then, self.otherwise), self.mask)
+
+
+@dataclass(frozen=True)
+class Monoid:
+    identity: Callable[[DType], float]
+    combine: Callable[[Value, Value], Value]
+
+
+@dataclass(eq=False, repr=False)
+class Fold(Term):
+    """`body` combined over every value of `var`."""
+
+    monoid: Monoid
+    var: Var
+    body: Term
+
+    def __post_init__(self) -> None:
+        self._depend_on([self.body], bound=self.var)
+
+
+@dataclass(eq=False, repr=False)
+class Dot(Term):
+    """The sum of `a * b` over every value of `var`."""
+
+    var: Var
+    a: Term
+    b: Term
+
+    def __post_init__(self) -> None:
+        self._depend_on((self.a, self.b), bound=self.var)
+
+
+def apply(dtype: DType, function: Callable[..., Value], *inputs: Term) -> Term:
+    return Apply(dtype, function, inputs)
+
+
+def _unchanged(_: Hardware, x: Value) -> Value:
+    return x
+
+
+def converted(term: Term, dtype: DType) -> Term:
+    return term if term.dtype == dtype else apply(dtype, _unchanged, term)
+
+
+def choose(mask: Mask, then: Term, otherwise: Term) -> Term:
+    if never_holds(mask):
+        return otherwise
+    # A masked load is zero already, and a bare load can be copied to LDS without registers.
+    zero_filled = (
+        isinstance(then, Load)
+        and set(mask) <= set(then.mask)
+        and isinstance(otherwise, Literal)
+        and repr(float(otherwise.number)) == "0.0"
+    )
+    return then if not mask or zero_filled else Choose(then.dtype, mask, then, otherwise)
+
+
+def terms_under(roots: Iterable[Term]) -> list[Term]:
+    """Every term that `roots` use, each after its operands."""
+    return list(bottom_up(roots, lambda term: term.operands))

@@ -1,0 +1,216 @@
+"""Scalar code: SSA values that know their type and have Python's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.mlir import ir
+
+# Predicate numbers of arith.cmpf, and of arith.cmpi when signed and unsigned.
+_PREDICATES = {
+    "==": (1, 0, 0),
+    "!=": (13, 1, 1),
+    "<": (4, 2, 6),
+    "<=": (5, 3, 7),
+    ">": (2, 4, 8),
+    ">=": (3, 5, 9),
+}
+
+
+def register_type(dtype: DType, lanes: int = 1) -> ir.Type:
+    """The signless MLIR type that holds `lanes` elements."""
+    name = dtype.value if dtype.is_float else f"i{dtype.bits}"
+    return ir.Type.parse(name if lanes == 1 else f"vector<{lanes}x{name}>")
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """One element, or `lanes` of them in a vector. A scalar or a number meeting a vector spreads.
+
+    Each operator is one IEEE or wrapping operation; nothing is contracted or promoted.
+    """
+
+    ssa: ir.Value
+    dtype: DType
+    lanes: int = 1
+
+    @staticmethod
+    def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
+        scalar = register_type(dtype)
+        if dtype.is_float:
+            attribute = ir.FloatAttr.get(scalar, float(number))
+        else:
+            half = 1 << (dtype.bits - 1)
+            attribute = ir.IntegerAttr.get(scalar, (int(number) + half) % (2 * half) - half)
+        result = register_type(dtype, lanes)
+        if lanes > 1:
+            attribute = ir.DenseElementsAttr.get_splat(result, attribute)
+        return Value(mlir.create("arith.constant", (), result, value=attribute), dtype, lanes)
+
+    @staticmethod
+    def join(parts: Sequence[Value]) -> Value:
+        """One vector of all the elements of `parts`."""
+        if len(parts) == 1:
+            return parts[0]
+        elements = [element.ssa for part in parts for element in part.elements()]
+        result = register_type(parts[0].dtype, len(elements))
+        joined = mlir.create("vector.from_elements", elements, result)
+        return Value(joined, parts[0].dtype, len(elements))
+
+    def elements(self) -> list[Value]:
+        return [self.slice(lane, 1) for lane in range(self.lanes)]
+
+    def slice(self, start: int, count: int) -> Value:
+        if count == self.lanes:
+            return self
+        result = register_type(self.dtype, count)
+        if count == 1:
+            place = ir.DenseI64ArrayAttr.get([start])
+            part = mlir.create("vector.extract", [self.ssa], result, static_position=place)
+        else:
+            chosen = ir.DenseI64ArrayAttr.get(list(range(start, start + count)))
+            part = mlir.create("vector.shuffle", [self.ssa, self.ssa], result, mask=chosen)
+        return Value(part, self.dtype, count)
+
+    def spread(self, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        spread = mlir.create("vector.broadcast", [self.ssa], register_type(self.dtype, lanes))
+        return Value(spread, self.dtype, lanes)
+
+    def like(self, number: float) -> Value:
+        return Value.constant(number, self.dtype, self.lanes)
+
+    def apply(
+        self, name: str, *others: Operand, to: DType | None = None, **attributes: ir.Attribute
+    ) -> Value:
+        """The MLIR op `name` on this value and `others`, giving this type or `to`."""
+        operands = aligned(self, *others)
+        dtype, lanes = to or self.dtype, operands[0].lanes
+        result = register_type(dtype, lanes)
+        return Value(mlir.create(name, [x.ssa for x in operands], result, **attributes), dtype, lanes)
+
+    def bitcast(self, dtype: DType) -> Value:
+        """The same bits as another type of the same width."""
+        if self.dtype.is_float or dtype.is_float:
+            return self.apply("arith.bitcast", to=dtype)
+        return Value(self.ssa, dtype, self.lanes)
+
+    def _by_type(self, floats: str, signed: str, unsigned: str, other: Operand) -> Value:
+        name = floats if self.dtype.is_float else signed if self.dtype.is_signed else unsigned
+        return self.apply(f"arith.{name}", other)
+
+    def _compare(self, relation: str, other: Operand) -> Value:
+        column = 0 if self.dtype.is_float else 1 if self.dtype.is_signed else 2
+        name = "arith.cmpf" if self.dtype.is_float else "arith.cmpi"
+        predicate = mlir.i64(_PREDICATES[relation][column])
+        return self.apply(name, other, to=DType.I1, predicate=predicate)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._by_type("addf", "addi", "addi", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._by_type("subf", "subi", "subi", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._by_type("mulf", "muli", "muli", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """Integers truncate. An integer divisor must not be zero, nor the quotient overflow."""
+        return self._by_type("divf", "divsi", "divui", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        """C's remainder, with the sign of the dividend."""
+        return self._by_type("remf", "remsi", "remui", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, number: float) -> Value:
+        return self.like(number) - self
+
+    def __rtruediv__(self, number: float) -> Value:
+        return self.like(number) / self
+
+    def __neg__(self) -> Value:
+        return self.apply("arith.negf") if self.dtype.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        if self.dtype.is_float:
+            return self.apply("math.absf")
+        return self.maximum(-self) if self.dtype.is_signed else self
+
+    def __and__(self, other: Operand) -> Value:
+        return self.apply("arith.andi", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.apply("arith.ori", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.apply("arith.xori", other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.apply("arith.shli", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.apply("arith.shrsi" if self.dtype.is_signed else "arith.shrui", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("<", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare(">=", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("==", other)
+
+    def differs(self, other: Operand) -> Value:
+        """True also where either side is NaN."""
+        return self._compare("!=", other)
+
+    def maximum(self, other: Operand) -> Value:
+        """NaN if either side is."""
+        return self._by_type("maximumf", "maxsi", "maxui", other)
+
+    def minimum(self, other: Operand) -> Value:
+        """NaN if either side is."""
+        return self._by_type("minimumf", "minsi", "minui", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is known only at run time; use select()")
+
+
+Operand = Value | float
+
+
+def aligned(first: Value, *others: Operand) -> list[Value]:
+    """All operands at one width, with numbers made constants of the first one's type."""
+    lanes = max(x.lanes for x in (first, *others) if isinstance(x, Value))
+    return [
+        x.spread(lanes) if isinstance(x, Value) else Value.constant(x, first.dtype, lanes)
+        for x in (first, *others)
+    ]
+
+
+def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
+    """At least one of the two choices must be a Value, to give the type."""
+    typed = next(x for x in (then, otherwise) if isinstance(x, Value))
+    _, chooser, yes, no = aligned(typed, condition, then, otherwise)
+    return chooser.apply("arith.select", yes, no, to=typed.dtype)
+
+
+def fma(x: Value, y: Operand, z: Operand) -> Value:
+    """`x * y + z`, rounded once."""
+    return x.apply("math.fma", y, z) if x.dtype.is_float else x * y + z

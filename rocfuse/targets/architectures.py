@@ -1,0 +1,85 @@
+"""One record for each instruction set. A new gfx name is one row of `ARCHITECTURES`."""
+
+from dataclasses import dataclass, replace
+
+from rocfuse.errors import Error
+from rocfuse.targets.matrix_units import (
+    CDNA2_UNITS,
+    CDNA4_UNITS,
+    MMA_SYNC,
+    WMMA_GFX11,
+    WMMA_GFX12,
+    MatrixUnit,
+)
+
+KIB = 1024
+MOST_THREADS = 1024
+"""In one workgroup."""
+VECTOR_BYTES = 16
+"""The widest load or store. Every buffer starts at a multiple of it."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    wave_size: int
+    matrix_units: tuple[MatrixUnit, ...]
+    """Those of one size are listed deepest first."""
+    lds_bytes: int
+    """The most that one workgroup can have."""
+    lds_pool_bytes: int
+    """Shared by the four SIMDs of a CU (CDNA), a WGP (RDNA) or an SM."""
+    lds_granule: int
+    vgprs_per_simd: int
+    vgpr_granule: int
+    waves_per_simd: int
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    def occupancy(self, vgprs: int, lds_bytes: int, threads: int) -> int:
+        """Waves that one SIMD can hold of a kernel with these needs."""
+        by_registers = self.vgprs_per_simd // _round_up(max(vgprs, 1), self.vgpr_granule)
+        waves = min(self.waves_per_simd, by_registers)
+        if lds_bytes:
+            workgroups = self.lds_pool_bytes // _round_up(lds_bytes, self.lds_granule)
+            waves = min(waves, -(-workgroups * -(-threads // self.wave_size) // 4))
+        return waves
+
+
+def _round_up(number: int, granule: int) -> int:
+    return -(-number // granule) * granule
+
+
+_CDNA2 = Architecture("gfx90a", 64, CDNA2_UNITS, 64 * KIB, 64 * KIB, 512, 512, 8, 8)
+_CDNA4 = Architecture("gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8)
+_RDNA3 = Architecture("gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16)
+_RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
+_RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,))
+_AMPERE = Architecture("sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16)
+
+ARCHITECTURES = {
+    row.name: row
+    for row in (
+        _CDNA2,
+        replace(_CDNA2, name="gfx942"),
+        _CDNA4,
+        _RDNA3,
+        replace(_RDNA3, name="gfx1101"),
+        replace(_RDNA3_SMALL, name="gfx1102"),
+        replace(_RDNA3_SMALL, name="gfx1103"),
+        replace(_RDNA3_SMALL, name="gfx1150"),
+        replace(_RDNA3, name="gfx1151"),
+        replace(_RDNA4, name="gfx1200"),
+        replace(_RDNA4, name="gfx1201"),
+        _AMPERE,
+        replace(_AMPERE, name="sm_90", lds_bytes=227 * KIB, lds_pool_bytes=228 * KIB),
+    )
+}
+
+
+def architecture(name: str) -> Architecture:
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise Error(f"unknown architecture '{name}'; known: {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[name]

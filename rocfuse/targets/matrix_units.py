@@ -1,0 +1,82 @@
+"""Matrix instructions as data: their shapes, their types, and which lane holds which element."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rocfuse.datatypes import DType
+
+HALVES = frozenset({DType.F16, DType.BF16})
+SINGLES = frozenset({DType.F32})
+
+LaneMap = Callable[[Any, int], tuple[Any, Any]]
+"""From a lane (a number or an index expression) and a slot in its vector to a row and column."""
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """One wave computes `D[m, n] += A[m, k] * B[n, k]`, with D in f32."""
+
+    instruction: Literal["mfma", "wmma", "mma.sync"]
+    m: int
+    n: int
+    k: int
+    dtypes: frozenset[DType]
+    a_slots: int
+    b_slots: int
+    d_slots: int
+    a: LaneMap
+    """To (m, k)."""
+    b: LaneMap
+    """To (n, k)."""
+    d: LaneMap
+    """To (m, n)."""
+
+
+def mfma(size: int, k: int, dtypes: frozenset[DType]) -> MatrixUnit:
+    groups = 64 // size
+    slots = k // groups
+
+    def operand(lane: Any, slot: int) -> tuple[Any, Any]:
+        return lane % size, lane // size * slots + slot
+
+    def result(lane: Any, slot: int) -> tuple[Any, Any]:
+        return (slot // 4 * groups + lane // size) * 4 + slot % 4, lane % size
+
+    return MatrixUnit(
+        "mfma", size, size, k, dtypes, slots, slots, size * size // 64, operand, operand, result
+    )
+
+
+def _gfx11_operand(lane: Any, slot: int) -> tuple[Any, Any]:
+    # Both halves of the wave hold the whole operand.
+    return lane % 16, slot
+
+
+def _gfx12_operand(lane: Any, slot: int) -> tuple[Any, Any]:
+    return lane % 16, lane // 16 * 8 + slot
+
+
+WMMA_GFX11 = MatrixUnit(
+    "wmma", 16, 16, 16, HALVES, a_slots=16, b_slots=16, d_slots=8,
+    a=_gfx11_operand,
+    b=_gfx11_operand,
+    d=lambda lane, slot: (slot * 2 + lane // 16, lane % 16),
+)  # fmt: skip
+
+WMMA_GFX12 = MatrixUnit(
+    "wmma", 16, 16, 16, HALVES, a_slots=8, b_slots=8, d_slots=8,
+    a=_gfx12_operand,
+    b=_gfx12_operand,
+    d=lambda lane, slot: (lane // 16 * 8 + slot, lane % 16),
+)  # fmt: skip
+
+MMA_SYNC = MatrixUnit(
+    "mma.sync", 16, 8, 16, HALVES, a_slots=8, b_slots=4, d_slots=4,
+    a=lambda lane, slot: (lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot % 2 + slot // 4 * 8),
+    b=lambda lane, slot: (lane // 4, lane % 4 * 2 + slot % 2 + slot // 2 * 8),
+    d=lambda lane, slot: (lane // 4 + slot // 2 * 8, lane % 4 * 2 + slot % 2),
+)  # fmt: skip
+
+CDNA2_UNITS = (mfma(16, 16, HALVES), mfma(32, 8, HALVES), mfma(16, 4, SINGLES), mfma(32, 2, SINGLES))
+CDNA4_UNITS = (mfma(16, 32, HALVES), mfma(32, 16, HALVES), *CDNA2_UNITS)
