@@ -10,6 +10,9 @@ Role = Literal["input", "output", "weight", "workspace"]
 KernelKind = Literal["elementwise", "reduction", "contraction", "attention", "recurrence"]
 Dim3 = tuple[int, int, int]
 
+ALIGNMENT = 16
+"""Kernels may assume that every buffer starts at a multiple of this many bytes."""
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -88,3 +91,7 @@ class Manifest:
     """A weight buffer is the parameter, literal or packing result of the same name."""
     explanation: Mapping[str, Any] = field(default_factory=dict)
     """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
+
+    def types(self, role: Role) -> dict[str, TensorType]:
+        """The buffers that have one role, in order."""
+        return {name: buffer.type for name, buffer in self.buffers.items() if buffer.role == role}

@@ -1,0 +1,113 @@
+"""Matching what a caller passes to the tensors that a Program expects."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rocfuse.datatypes import Array, DType, Shape, TensorType
+from rocfuse.errors import Error
+from rocfuse.runtime import dlpack
+
+Tensors = Mapping[str, Any] | Sequence[Any]
+"""NumPy arrays or DLPack tensors, by name or in the model's order."""
+
+
+class Call:
+    """The tensors of one run, sorted by where they live. Those on the host are checked here."""
+
+    def __init__(
+        self,
+        input_types: Mapping[str, TensorType],
+        output_types: Mapping[str, TensorType],
+        inputs: Tensors,
+        outputs: Tensors | None,
+    ) -> None:
+        self.gpu: int | None = None
+        """The number of the GPU that holds the device tensors, if there are any."""
+        self.host_inputs, self.device_inputs = self._sort(inputs, input_types, "input")
+        self.outputs = None if outputs is None else by_name(outputs, output_types, "output")
+        self.host_outputs: dict[str, Array] = {}
+        self.device_outputs: dict[str, Any] = {}
+        if outputs is not None:
+            self.host_outputs, self.device_outputs = self._sort(outputs, output_types, "output")
+            self._check_host_outputs()
+
+    def deliver(self, results: Mapping[str, Array]) -> list[Any]:
+        """What `run` returns, given the results that were brought to the host."""
+        if self.outputs is None:
+            return list(results.values())
+        for name, destination in self.host_outputs.items():
+            destination[...] = results[name]
+        return list(self.outputs.values())
+
+    def _sort(
+        self, tensors: Tensors, types: Mapping[str, TensorType], role: str
+    ) -> tuple[dict[str, Array], dict[str, Any]]:
+        on_host, on_gpu = {}, {}
+        for name, tensor in by_name(tensors, types, role).items():
+            what = f"{role} {name!r}"
+            kind, number = dlpack.device_of(tensor, what)
+            if kind in dlpack.HOST_DEVICES:
+                on_host[name] = host_array(tensor, types[name], what, writable=role == "output")
+                continue
+            if self.gpu not in (None, number):
+                raise Error(f"{what} is on GPU {number}, but others are on GPU {self.gpu}")
+            self.gpu, on_gpu[name] = number, tensor
+        return on_host, on_gpu
+
+    def _check_host_outputs(self) -> None:
+        others = {f"input {name!r}": array for name, array in self.host_inputs.items()}
+        for name, array in self.host_outputs.items():
+            for other, other_array in others.items():
+                if np.shares_memory(array, other_array):
+                    raise Error(f"output {name!r} overlaps {other}")
+            others[f"output {name!r}"] = array
+
+
+def by_name(tensors: Tensors, expected: Mapping[str, TensorType], role: str) -> dict[str, Any]:
+    """One tensor for each expected name, in order."""
+    if isinstance(tensors, Mapping):
+        if tensors.keys() != expected.keys():
+            faults = {
+                "unknown": [name for name in tensors if name not in expected],
+                "missing": [name for name in expected if name not in tensors],
+            }
+            found = "; ".join(f"{k} {role} {listed(v)}" for k, v in faults.items() if v)
+            raise Error(f"{found} (the program's {role}s: {listed(expected)})")
+        return {name: tensors[name] for name in expected}
+    if not isinstance(tensors, Sequence) or isinstance(tensors, str | bytes):
+        raise Error(f"{role}s must be a dict by name or a list, not {type(tensors).__name__}")
+    if len(tensors) != len(expected):
+        count = f"{len(expected)} {role}{'' if len(expected) == 1 else 's'}"
+        raise Error(f"expected {count} ({listed(expected)}), got {len(tensors)}")
+    return dict(zip(expected, tensors))
+
+
+def host_array(tensor: Any, expected: TensorType, what: str, writable: bool = False) -> Array:
+    """A NumPy view of a tensor in host memory, which must be of the expected type."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        array = np.asarray(tensor)
+        if not array.dtype.isnative and not writable:
+            array = array.astype(array.dtype.newbyteorder("="))
+    else:
+        array = dlpack.borrow(tensor, what).to_numpy(what)
+    check_type(array.shape, array.dtype, expected, what)
+    if writable and not array.flags.writeable:
+        raise Error(f"{what} is read-only")
+    return array.view(expected.dtype.numpy)
+
+
+def check_type(shape: Shape, dtype: np.dtype[Any], expected: TensorType, what: str) -> None:
+    # hip-ep imports an ONNX bool as ui8, so a bool is welcome there.
+    is_bool_byte = expected.dtype is DType.UI8 and dtype == np.bool_
+    if dtype != expected.dtype.numpy and not is_bool_byte:
+        raise Error(f"{what} has element type {dtype}, expected {expected.dtype.numpy}")
+    if shape != expected.shape:
+        raise Error(f"{what} has shape {shape}, expected {expected.shape}")
+
+
+def listed(names: Iterable[object], most: int = 10) -> str:
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest or "none"

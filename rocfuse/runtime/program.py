@@ -1,0 +1,132 @@
+"""A compiled model: running it, saving it and loading it."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rocfuse.datatypes import Array, TensorType
+from rocfuse.errors import Error
+from rocfuse.runtime import archive, arguments, packing
+from rocfuse.runtime.arguments import Tensors
+from rocfuse.runtime.manifest import Manifest
+from rocfuse.runtime.report import report
+from rocfuse.runtime.validation import validate
+from rocfuse.runtime.weights import Weights, read_weights
+
+
+class Program:
+    """Kernels, the launches that join them, and weights.
+
+    `parameters` are the model's named weights, or None until `bind` supplies them. `literals`
+    are constants of the compiled graph. Neither is copied, so leave their arrays unchanged.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        parameters: Weights | None,
+        literals: Mapping[str, Array],
+    ) -> None:
+        literal_types = {name: TensorType.of(array) for name, array in literals.items()}
+        validate(manifest, literal_types)
+        self.manifest = manifest
+        self._literals = read_weights(literals, literal_types)
+        self._parameters = None
+        if parameters is not None or not manifest.parameters:
+            self._parameters = read_weights(
+                {} if parameters is None else parameters, manifest.parameters
+            )
+        self._inputs, self._outputs = manifest.types("input"), manifest.types("output")
+
+    def __repr__(self) -> str:
+        return f"<rocfuse.Program for {self.manifest.arch}, {len(self.manifest.launches)} launches>"
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return dict(self._inputs)
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return dict(self._outputs)
+
+    def run(
+        self,
+        inputs: Tensors,
+        device: str | None = None,
+        *,
+        stream: object = None,
+        outputs: Tensors | None = None,
+    ) -> list[Any]:
+        """Runs the model on "hip", "cuda" or "sim"; by default, on the architecture's GPU.
+
+        Host inputs give NumPy arrays. If any tensor is on a GPU, the run is queued on `stream`
+        and gives DLPack device arrays. Results go into `outputs` if that is given.
+        """
+        call = arguments.Call(self._inputs, self._outputs, inputs, outputs)
+        if device == "sim":
+            if stream is not None or call.gpu is not None:
+                raise Error('the "sim" device takes tensors in host memory, and no stream')
+            return self._simulate(call)
+        raise Error(f'device {device!r} is not supported; use "sim"')
+
+    def bind(self, weights: Weights) -> "Program":
+        """The same kernels with other weights: a mapping, or a .safetensors or .npz file."""
+        return Program(self.manifest, weights, self._literals)
+
+    def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
+        """Writes a .rocfuse file. With `weights=False`, whoever loads it supplies them."""
+        parameters = self._bound_parameters() if weights else None
+        archive.write(path, archive.Contents(self.manifest, parameters, self._literals))
+
+    def code_object(self, kernel_name: str) -> bytes:
+        """A kernel's AMDGPU ELF code object, or its PTX."""
+        kernels = self.manifest.kernels
+        if kernel_name not in kernels:
+            raise Error(f"no kernel {kernel_name!r} (the kernels: {arguments.listed(kernels)})")
+        return kernels[kernel_name].binary
+
+    def weight(self, buffer_name: str) -> Array:
+        """The contents of a weight buffer, packed as the kernels read it."""
+        names = self.manifest.types("weight")
+        if buffer_name not in names:
+            known = arguments.listed(names)
+            raise Error(f"no weight buffer {buffer_name!r} (the weight buffers: {known})")
+        return dict(self._packed([buffer_name]))[buffer_name].copy()
+
+    def report(self) -> dict[str, Any]:
+        """Buffers, launches, kernels and the compiler's decisions, as JSON data."""
+        return report(self.manifest)
+
+    def _bound_parameters(self) -> dict[str, Array]:
+        if self._parameters is None:
+            raise Error(
+                "the program was saved without its weights; "
+                "supply them with load(path, weights=...) or bind(...)"
+            )
+        return self._parameters
+
+    def _packed(self, names: Collection[str]) -> Iterator[tuple[str, Array]]:
+        return packing.pack(self.manifest.packing, self._bound_parameters() | self._literals, names)
+
+    def _simulate(self, call: arguments.Call) -> list[Any]:
+        try:
+            from rocfuse.checking.simulator.program import simulate
+        except ModuleNotFoundError as problem:
+            if (problem.name or "").partition(".")[0] != "flydsl":
+                raise
+            raise Error(
+                'the "sim" device needs the MLIR bindings, and the flydsl package is not installed'
+            ) from None
+        weights = dict(self._packed(self.manifest.types("weight")))
+        inputs = {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
+        results = simulate(self.manifest, inputs | weights)
+        return call.deliver({name: np.array(results[name]) for name in self._outputs})
+
+
+def load(path: str | os.PathLike[str], weights: Weights | None = None) -> Program:
+    """Reads a .rocfuse file. `weights` takes the place of any that the file holds."""
+    contents = archive.read(path, with_parameters=weights is None)
+    parameters = contents.parameters if weights is None else weights
+    return Program(contents.manifest, parameters, contents.literals)

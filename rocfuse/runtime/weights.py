@@ -1,0 +1,84 @@
+"""Reading a model's weights by name, from a mapping or from a file."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.errors import Error
+from rocfuse.runtime.arguments import host_array, listed
+
+Weights = Mapping[str, Any] | str | os.PathLike[str]
+"""NumPy arrays or DLPack host tensors by name, or a .safetensors or .npz file."""
+
+_FAULTS_SHOWN = 10
+
+
+def read_weights(weights: Weights, types: Mapping[str, TensorType]) -> dict[str, Array]:
+    """The weights that `types` names, each checked; any others are left unread."""
+    if isinstance(weights, Mapping):
+        return _select(weights.keys(), weights.__getitem__, types)
+    if not isinstance(weights, str | os.PathLike):
+        raise Error(f"weights must be a mapping or a path, not {type(weights).__name__}")
+    path = Path(weights)
+    try:
+        if path.suffix not in (".safetensors", ".npz"):
+            raise Error("weights must be in a .safetensors or .npz file")
+        with path.open("rb") as stream:
+            if path.suffix == ".safetensors":
+                with safetensors.safe_open(path, "numpy") as tensors:
+                    return _select(set(tensors.keys()), tensors.get_tensor, types)
+            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
+                return _select(set(arrays), lambda name: _from_npy(arrays[name]), types)
+    except Error as problem:
+        raise Error(problem.message, str(path)) from None
+    except OSError as problem:
+        raise Error(f"cannot read the weights: {problem.strerror or problem}", str(path)) from None
+    except _UNREADABLE as problem:
+        raise Error(f"cannot read the weights: {problem}", str(path)) from None
+
+
+_UNREADABLE = (
+    safetensors.SafetensorError,
+    zipfile.BadZipFile,
+    zlib.error,
+    AttributeError,  # safetensors, on an element type that NumPy lacks
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    ValueError,
+)
+
+
+def _from_npy(array: Array) -> Array:
+    # The .npy format has no name for bf16, which NumPy writes as two opaque bytes.
+    return array.view(DType.BF16.numpy) if array.dtype == np.dtype("V2") else array
+
+
+def _select(
+    names: Collection[str], read: Callable[[str], Any], types: Mapping[str, TensorType]
+) -> dict[str, Array]:
+    missing = [name for name in types if name not in names]
+    faults = [f"missing weights: {listed(missing)}"] if missing else []
+    arrays = {}
+    for name, type in types.items():
+        if name in names:
+            try:
+                arrays[name] = host_array(read(name), type, f"weight {name!r}")
+            except Error as problem:
+                faults.append(problem.message)
+    if len(faults) > _FAULTS_SHOWN:
+        faults[_FAULTS_SHOWN:] = [f"and {len(faults) - _FAULTS_SHOWN} more"]
+    if faults:
+        raise Error("; ".join(faults))
+    return arrays
