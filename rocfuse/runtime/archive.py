@@ -131,8 +131,11 @@ def _read_contents(archive: zipfile.ZipFile, with_parameters: bool) -> Contents:
 
 def _attach_code(archive: zipfile.ZipFile, program: dict[str, Any]) -> None:
     """Fills in the kernels' fields that are members of their own."""
-    kernels = schema.decode(Mapping[str, dict], program.get("kernels"), "manifest.program.kernels")
-    for index, kernel in enumerate(kernels.values()):
+    where = "manifest.program.kernels"
+    for index, (name, kernel) in enumerate(
+        schema.decode(dict, program.get("kernels"), where).items()
+    ):
+        schema.decode(dict, kernel, f"{where}[{name!r}]")
         for field, member in _KERNEL_BINARIES.items():
             kernel[field] = _read_bytes(archive, f"kernels/{index}/{member}")
         for field, member in _KERNEL_TEXTS.items():

@@ -1,7 +1,7 @@
 """Replays, in NumPy, the steps that turn a model's weights into the kernels' weight buffers."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,13 +117,18 @@ def _rearrange(step: PackingStep, inputs: Sequence[Array]) -> Array:
         case "slice":
             # An end of -1 would mean the last element, so the sizes are applied separately.
             starts, strides = attributes["starts"], attributes["steps"]
-            strided = source[(*(slice(s, None, k) for s, k in zip(starts, strides)), ...)]
-            return strided[(*(slice(n) for n in shape), ...)]
+            strided = _window(source, (slice(s, None, k) for s, k in zip(starts, strides)))
+            return _window(strided, map(slice, shape))
         case _:
             padded = np.zeros(shape, source.dtype)
             inside = (slice(b, b + n) for b, n in zip(attributes["before"], source.shape))
-            padded[(*inside, ...)] = source
+            _window(padded, inside)[...] = source
             return padded
+
+
+def _window(array: Array, slices: Iterable[slice]) -> Array:
+    index: Any = (*slices, ...)  # without the ellipsis, rank 0 would give a scalar
+    return np.asarray(array[index])
 
 
 def _cast(array: Array, dtype: DType) -> Array:

@@ -1,6 +1,7 @@
 """A compiled model: running it, saving it and loading it."""
 
 import os
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime import archive, arguments, packing
 from rocfuse.runtime.arguments import Tensors
+from rocfuse.runtime.gpu.devices import driver_name, open_driver
+from rocfuse.runtime.gpu.session import Session
+from rocfuse.runtime.gpu.tensors import stream_handle
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.report import report
 from rocfuse.runtime.validation import validate
@@ -33,15 +37,21 @@ class Program:
         validate(manifest, literal_types)
         self.manifest = manifest
         self._literals = read_weights(literals, literal_types)
-        self._parameters = None
-        if parameters is not None or not manifest.parameters:
-            self._parameters = read_weights(
-                {} if parameters is None else parameters, manifest.parameters
-            )
+        self._parameters: dict[str, Array] | None = None if manifest.parameters else {}
+        if parameters is not None:
+            self._parameters = read_weights(parameters, manifest.parameters)
         self._inputs, self._outputs = manifest.types("input"), manifest.types("output")
+        self._sessions: dict[int | None, Session] = {}
+        self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"<rocfuse.Program for {self.manifest.arch}, {len(self.manifest.launches)} launches>"
+
+    def __enter__(self) -> "Program":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -69,7 +79,8 @@ class Program:
             if stream is not None or call.gpu is not None:
                 raise Error('the "sim" device takes tensors in host memory, and no stream')
             return self._simulate(call)
-        raise Error(f'device {device!r} is not supported; use "sim"')
+        handle = stream_handle(stream)
+        return self._session(device, call.gpu, handle).run(call, handle)
 
     def bind(self, weights: Weights) -> "Program":
         """The same kernels with other weights: a mapping, or a .safetensors or .npz file."""
@@ -99,6 +110,12 @@ class Program:
         """Buffers, launches, kernels and the compiler's decisions, as JSON data."""
         return report(self.manifest)
 
+    def close(self) -> None:
+        """Frees the GPU's copy of the Program. Results stay valid; a later run uploads again."""
+        with self._lock:
+            while self._sessions:
+                self._sessions.popitem()[1].close()
+
     def _bound_parameters(self) -> dict[str, Array]:
         if self._parameters is None:
             raise Error(
@@ -109,6 +126,19 @@ class Program:
 
     def _packed(self, names: Collection[str]) -> Iterator[tuple[str, Array]]:
         return packing.pack(self.manifest.packing, self._bound_parameters() | self._literals, names)
+
+    def _session(self, device: str | None, gpu: int | None, stream: int) -> Session:
+        """The Program as loaded on one GPU. None is the one that was current at first use."""
+        name = driver_name(self.manifest.arch, device)
+        with self._lock:
+            if gpu not in self._sessions:
+                weights = self._packed(self.manifest.types("weight"))
+                driver = open_driver(name, gpu)
+                number = driver.device[1]
+                if number not in self._sessions:
+                    self._sessions[number] = Session(driver, self.manifest, weights, stream)
+                self._sessions[gpu] = self._sessions[number]
+            return self._sessions[gpu]
 
     def _simulate(self, call: arguments.Call) -> list[Any]:
         try:

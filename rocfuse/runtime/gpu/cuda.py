@@ -1,0 +1,158 @@
+"""NVIDIA GPUs, through `cuda.bindings.driver`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rocfuse.errors import Error
+from rocfuse.runtime import dlpack
+from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
+
+
+class CudaDriver(Driver):
+    dlpack_default_stream = 1
+
+    def __init__(self, api: Any, gpu: int | None) -> None:
+        self._api = api
+        try:
+            (status,) = api.cuInit(0)
+        except RuntimeError:
+            raise Error("the NVIDIA driver's library, libcuda, cannot be loaded") from None
+        if status != api.CUresult.CUDA_SUCCESS:
+            raise Error(f"CUDA finds no NVIDIA GPU ({status.name})")
+        if gpu is None:
+            has_context = int(self._call(api.cuCtxGetCurrent))
+            gpu = int(self._call(api.cuCtxGetDevice)) if has_context else 0
+        device = self._call(api.cuDeviceGet, gpu)
+        major, minor = (
+            self._call(api.cuDeviceGetAttribute, attribute, device)
+            for attribute in (
+                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        self.name = self._call(api.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        self.arch = f"sm_{major}{minor}"
+        self.device = (dlpack.CUDA, gpu)
+        # The primary context is the one that torch uses. It is never released, as in the CUDA
+        # runtime, because making it again for each Program would take most of a second.
+        self._context = self._call(api.cuDevicePrimaryCtxRetain, device)
+
+    def _call(self, function: Any, *arguments: object) -> Any:
+        """The first result of a CUDA function, if it has one."""
+        status, *results = function(*arguments)
+        if status == self._api.CUresult.CUDA_SUCCESS:
+            return results[0] if results else None
+        kind = OutOfMemory if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY else Error
+        raise kind(f"{function.__name__} failed with {status.name}")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self._call(self._api.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            self._api.cuCtxPopCurrent()
+
+    def synchronize(self) -> None:
+        self._call(self._api.cuCtxSynchronize)
+
+    def free_bytes(self) -> int:
+        return int(self._call(self._api.cuMemGetInfo))
+
+    def allocate(self, size: int) -> int:
+        return int(self._call(self._api.cuMemAlloc, size))
+
+    def free(self, address: int) -> None:
+        self._call(self._api.cuMemFree, address)
+
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        self._call(self._api.cuMemcpyHtoDAsync, address, host_address, size, stream)
+        self._call(self._api.cuStreamSynchronize, stream)
+
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        self._call(self._api.cuMemcpyDtoHAsync, host_address, address, size, stream)
+        self._call(self._api.cuStreamSynchronize, stream)
+
+    def load_module(self, image: bytes) -> Handle:
+        # PTX is a C string; after a cubin, the terminator does no harm.
+        return self._call(self._api.cuModuleLoadData, image + b"\0")
+
+    def unload_module(self, module: Handle) -> None:
+        self._call(self._api.cuModuleUnload, module)
+
+    def function(self, module: Handle, name: str, dynamic_lds_bytes: int) -> Handle:
+        function = self._call(self._api.cuModuleGetFunction, module, name.encode())
+        if dynamic_lds_bytes:
+            # The default limit of 48 KiB counts static shared memory too, so always ask.
+            limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call(self._api.cuFuncSetAttribute, function, limit, dynamic_lds_bytes)
+        return function
+
+    def launch(self, call: KernelCall, stream: int) -> None:
+        launch = call.launch
+        shape = (*launch.grid, *launch.block, launch.dynamic_lds_bytes)
+        self._call(self._api.cuLaunchKernel, call.function, *shape, stream, call.parameters, 0)
+
+    def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
+        graph = self._call(self._api.cuGraphCreate, 0)
+        try:
+            after: list[Handle] = []
+            for call in calls:
+                node = self._kernel_node(call)
+                after = [
+                    self._call(
+                        self._api.cuGraphAddKernelNode, graph, after or None, len(after), node
+                    )
+                ]
+            return self._call(self._api.cuGraphInstantiate, graph, 0)
+        finally:
+            self._api.cuGraphDestroy(graph)
+
+    def _kernel_node(self, call: KernelCall) -> Any:
+        node = self._api.CUDA_KERNEL_NODE_PARAMS()
+        node.func = call.function
+        node.gridDimX, node.gridDimY, node.gridDimZ = call.launch.grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = call.launch.block
+        node.sharedMemBytes = call.launch.dynamic_lds_bytes
+        node.kernelParams = call.parameters
+        return node
+
+    def launch_graph(self, graph: Handle, stream: int) -> None:
+        self._call(self._api.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        self._call(self._api.cuGraphExecDestroy, graph)
+
+    def is_capturing(self, stream: int) -> bool:
+        status = self._call(self._api.cuStreamIsCapturing, stream)
+        return bool(status != self._api.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+    def create_event(self, timed: bool) -> Handle:
+        flags = self._api.CUevent_flags
+        return self._call(
+            self._api.cuEventCreate,
+            flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING,
+        )
+
+    def destroy_event(self, event: Handle) -> None:
+        self._call(self._api.cuEventDestroy, event)
+
+    def record(self, event: Handle, stream: int) -> None:
+        self._call(self._api.cuEventRecord, event, stream)
+
+    def stream_wait(self, stream: int, event: Handle) -> None:
+        self._call(self._api.cuStreamWaitEvent, stream, event, 0)
+
+    def host_wait(self, event: Handle) -> None:
+        self._call(self._api.cuEventSynchronize, event)
+
+    def has_happened(self, event: Handle) -> bool:
+        (status,) = self._api.cuEventQuery(event)
+        if status == self._api.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        self.host_wait(event)  # returns at once, or raises the error that the query met
+        return True
+
+    def elapsed_seconds(self, start: Handle, end: Handle) -> float:
+        return float(self._call(self._api.cuEventElapsedTime, start, end)) / 1000

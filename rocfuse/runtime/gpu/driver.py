@@ -1,0 +1,128 @@
+"""The little that the runtime asks of a GPU driver. HIP and CUDA differ only below this line."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from rocfuse.errors import Error
+from rocfuse.runtime.dlpack import Device
+from rocfuse.runtime.manifest import Launch
+
+Handle = Any
+"""A driver's own object for a module, a function, an event or a graph."""
+
+DEFAULT_STREAM = 0
+PER_THREAD_STREAM = 2
+"""In both drivers, a handle that means a different stream in each thread."""
+
+
+class OutOfMemory(Error):
+    """The driver could not allocate."""
+
+
+class KernelCall:
+    """A launch with its arguments laid out as both drivers take them."""
+
+    def __init__(self, function: Handle, launch: Launch, values: Sequence[int]) -> None:
+        self.function, self.launch = function, launch
+        # A driver reads as many bytes as the parameter has, so one little-endian slot of
+        # 64 bits serves a pointer, an i64 and an i32 alike.
+        self._slots = (ctypes.c_int64 * len(values))(*values)
+        first = ctypes.addressof(self._slots)
+        self._pointers = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
+        self.parameters = ctypes.addressof(self._pointers)
+        """The address of `kernelParams`: an array of pointers to the arguments."""
+
+
+class Driver(ABC):
+    """One GPU. Addresses and streams are integers, and every failure is an `Error`.
+
+    Call the other methods inside `with driver.current()`.
+    """
+
+    name: str
+    """The product, such as "AMD Instinct MI300X"."""
+    arch: str
+    device: Device
+    dlpack_default_stream: int
+    """What DLPack calls the default stream of this kind of device."""
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[None]:
+        """Makes this the thread's GPU, and restores the caller's afterwards."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for every stream of the GPU."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """May raise `OutOfMemory`."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        """Copies in the stream's order, and returns when that is done."""
+
+    @abstractmethod
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        """Copies in the stream's order, and returns when that is done."""
+
+    @abstractmethod
+    def load_module(self, image: bytes) -> Handle: ...
+
+    @abstractmethod
+    def unload_module(self, module: Handle) -> None: ...
+
+    @abstractmethod
+    def function(self, module: Handle, name: str, dynamic_lds_bytes: int) -> Handle:
+        """A kernel that may be launched with up to that much dynamic LDS."""
+
+    @abstractmethod
+    def launch(self, call: KernelCall, stream: int) -> None: ...
+
+    @abstractmethod
+    def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
+        """An executable graph of the calls, each after the one before.
+
+        It is built node by node: capturing a stream would make any other thread's wait for
+        the device fail in the meantime.
+        """
+
+    @abstractmethod
+    def launch_graph(self, graph: Handle, stream: int) -> None: ...
+
+    @abstractmethod
+    def destroy_graph(self, graph: Handle) -> None: ...
+
+    @abstractmethod
+    def is_capturing(self, stream: int) -> bool: ...
+
+    @abstractmethod
+    def create_event(self, timed: bool) -> Handle: ...
+
+    @abstractmethod
+    def destroy_event(self, event: Handle) -> None: ...
+
+    @abstractmethod
+    def record(self, event: Handle, stream: int) -> None: ...
+
+    @abstractmethod
+    def stream_wait(self, stream: int, event: Handle) -> None:
+        """Holds back the stream's later work, but not the host, until the event."""
+
+    @abstractmethod
+    def host_wait(self, event: Handle) -> None: ...
+
+    @abstractmethod
+    def has_happened(self, event: Handle) -> bool: ...
+
+    @abstractmethod
+    def elapsed_seconds(self, start: Handle, end: Handle) -> float: ...

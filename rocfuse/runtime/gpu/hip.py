@@ -1,0 +1,150 @@
+"""AMD GPUs, through `rocm.bindings.hip`."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rocfuse.errors import Error
+from rocfuse.runtime import dlpack
+from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
+
+
+class HipDriver(Driver):
+    dlpack_default_stream = 0
+
+    def __init__(self, api: Any, gpu: int | None) -> None:
+        self._api = api
+        try:
+            status, count = api.hipGetDeviceCount()
+        except RuntimeError:
+            raise Error(
+                "the HIP runtime library, libamdhip64, cannot be loaded: install ROCm, "
+                "or set ROCM_PATH to where it is"
+            ) from None
+        if status != api.hipError_t.hipSuccess or not count:
+            raise Error(f"HIP finds no AMD GPU ({status.name})")
+        if gpu is None:
+            gpu = self._call(api.hipGetDevice)
+        properties = self._call(api.hipGetDeviceProperties, gpu)
+        self.name = _text(properties.name)
+        self.arch = _text(properties.gcnArchName).partition(":")[0]  # gfx942:sramecc+:xnack-
+        self.device = (dlpack.ROCM, gpu)
+
+    def _call(self, function: Any, *arguments: object) -> Any:
+        """The first result of a HIP function, if it has one."""
+        status, *results = function(*arguments)
+        if status == self._api.hipError_t.hipSuccess:
+            return results[0] if results else None
+        self._api.hipGetLastError()  # or torch would take this error for its own
+        kind = OutOfMemory if status == self._api.hipError_t.hipErrorOutOfMemory else Error
+        raise kind(f"{function.__name__} failed with {status.name}")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        callers = self._call(self._api.hipGetDevice)
+        self._call(self._api.hipSetDevice, self.device[1])
+        try:
+            yield
+        finally:
+            self._api.hipSetDevice(callers)
+
+    def synchronize(self) -> None:
+        self._call(self._api.hipDeviceSynchronize)
+
+    def free_bytes(self) -> int:
+        return int(self._call(self._api.hipMemGetInfo))
+
+    def allocate(self, size: int) -> int:
+        return int(self._call(self._api.hipMalloc, size))
+
+    def free(self, address: int) -> None:
+        self._call(self._api.hipFree, address)
+
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        self._call(self._api.hipMemcpyHtoDAsync, address, host_address, size, stream)
+        self._call(self._api.hipStreamSynchronize, stream)
+
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        self._call(self._api.hipMemcpyDtoHAsync, host_address, address, size, stream)
+        self._call(self._api.hipStreamSynchronize, stream)
+
+    def load_module(self, image: bytes) -> Handle:
+        return self._call(self._api.hipModuleLoadData, image)
+
+    def unload_module(self, module: Handle) -> None:
+        self._call(self._api.hipModuleUnload, module)
+
+    def function(self, module: Handle, name: str, dynamic_lds_bytes: int) -> Handle:
+        # An AMD kernel may use all of the LDS without asking first.
+        return self._call(self._api.hipModuleGetFunction, module, name.encode())
+
+    def launch(self, call: KernelCall, stream: int) -> None:
+        launch = call.launch
+        shape = (*launch.grid, *launch.block, launch.dynamic_lds_bytes)
+        self._call(
+            self._api.hipModuleLaunchKernel, call.function, *shape, stream, call.parameters, None
+        )
+
+    def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
+        graph = self._call(self._api.hipGraphCreate, 0)
+        try:
+            previous = (ctypes.c_void_p * 1)()
+            for index, call in enumerate(calls):
+                after = (previous, 1) if index else (None, 0)
+                node = self._kernel_node(call)
+                previous[0] = int(self._call(self._api.hipGraphAddKernelNode, graph, *after, node))
+            return self._call(self._api.hipGraphInstantiateWithFlags, graph, 0)
+        finally:
+            self._api.hipGraphDestroy(graph)
+
+    def _kernel_node(self, call: KernelCall) -> Any:
+        node = self._api.hipKernelNodeParams()
+        node.func = int(call.function)
+        node.gridDim.x, node.gridDim.y, node.gridDim.z = call.launch.grid
+        node.blockDim.x, node.blockDim.y, node.blockDim.z = call.launch.block
+        node.sharedMemBytes = call.launch.dynamic_lds_bytes
+        node.kernelParams = call.parameters
+        return node
+
+    def launch_graph(self, graph: Handle, stream: int) -> None:
+        self._call(self._api.hipGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        self._call(self._api.hipGraphExecDestroy, graph)
+
+    def is_capturing(self, stream: int) -> bool:
+        status = self._call(self._api.hipStreamIsCapturing, stream)
+        return bool(status != self._api.hipStreamCaptureStatus.hipStreamCaptureStatusNone)
+
+    def create_event(self, timed: bool) -> Handle:
+        flags = self._api.hipEventDefault if timed else self._api.hipEventDisableTiming
+        return self._call(self._api.hipEventCreateWithFlags, flags)
+
+    def destroy_event(self, event: Handle) -> None:
+        self._call(self._api.hipEventDestroy, event)
+
+    def record(self, event: Handle, stream: int) -> None:
+        self._call(self._api.hipEventRecord, event, stream)
+
+    def stream_wait(self, stream: int, event: Handle) -> None:
+        self._call(self._api.hipStreamWaitEvent, stream, event, 0)
+
+    def host_wait(self, event: Handle) -> None:
+        self._call(self._api.hipEventSynchronize, event)
+
+    def has_happened(self, event: Handle) -> bool:
+        (status,) = self._api.hipEventQuery(event)
+        if status == self._api.hipError_t.hipErrorNotReady:
+            self._api.hipGetLastError()
+            return False
+        self.host_wait(event)  # returns at once, or raises the error that the query met
+        return True
+
+    def elapsed_seconds(self, start: Handle, end: Handle) -> float:
+        return float(self._call(self._api.hipEventElapsedTime, start, end)) / 1000
+
+
+def _text(field: str | bytes) -> str:
+    """Older bindings give a text field as bytes."""
+    return field if isinstance(field, str) else field.partition(b"\0")[0].decode()

@@ -1,0 +1,121 @@
+"""Results that stay on the GPU, and the reuse of their memory."""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+
+from rocfuse.datatypes import Array, TensorType
+from rocfuse.runtime import dlpack
+from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, PER_THREAD_STREAM, Driver, OutOfMemory
+from rocfuse.runtime.gpu.resources import Event, Memory
+from rocfuse.runtime.gpu.tensors import stream_handle
+
+MAX_IDLE_BLOCKS = 64
+MAX_UNUSABLE_BLOCKS = 4
+"""How many blocks may wait for their readers before a run waits for the device instead."""
+_UNKNOWN_STREAM = -1
+"""What a DLPack consumer passes when it will do its own waiting."""
+
+
+@dataclass(eq=False)
+class Block:
+    memory: Memory
+    readers: set[int] = field(default_factory=set)
+    """The streams that it was exported to, where work on it may still be queued."""
+
+
+class ResultPool:
+    """Memory for one output. A block comes back when its array and every view of it are gone.
+
+    A reader's work may be queued still, and its stream may have been destroyed, so that no event
+    can be put on it. A block is therefore reused at once only if its readers are the run's own
+    stream or the default one, and otherwise after a wait for the whole device.
+    """
+
+    def __init__(self, driver: Driver, name: str, type: TensorType) -> None:
+        self._driver, self._name, self.type = driver, name, type
+        self._idle: list[Block] = []
+        self.returned: deque[Block] = deque()
+        """Appended to by finalizers, which may run in any thread and can take no lock."""
+
+    def take(self, stream: int) -> Block:
+        """A block that work queued on `stream` from now on may overwrite."""
+        while self.returned:
+            self._idle.append(self.returned.popleft())
+        safe = {stream, DEFAULT_STREAM} - {PER_THREAD_STREAM}
+        usable = [block for block in self._idle if block.readers <= safe]
+        if not usable and len(self._idle) < MAX_UNUSABLE_BLOCKS:
+            try:
+                return Block(Memory(self._driver, self.type.bytes, f"output {self._name!r}"))
+            except OutOfMemory:
+                if not self._idle:
+                    raise
+        if not usable:
+            self._driver.synchronize()
+            usable = self._idle
+            for block in usable:
+                block.readers.clear()
+        # Always the same choice, so that a loop meets the same addresses and replays its graphs.
+        block = min(usable, key=lambda block: block.memory.address)
+        if block.readers - {stream}:
+            read = Event(self._driver, DEFAULT_STREAM)
+            self._driver.stream_wait(stream, read.handle)
+        self._idle.remove(block)
+        block.readers.clear()
+        del self._idle[MAX_IDLE_BLOCKS:]
+        return block
+
+
+def _give_back(to: weakref.ref[ResultPool], block: Block) -> None:
+    if (pool := to()) is not None:
+        pool.returned.append(block)
+
+
+class DeviceArray:
+    """A result in GPU memory. Pass it to `torch.from_dlpack` or the like, or to another run."""
+
+    def __init__(self, pool: ResultPool, block: Block, written: Event) -> None:
+        self.type = pool.type
+        self.shape, self.dtype = pool.type.shape, pool.type.dtype.numpy
+        self._driver, self._block, self._written = block.memory.driver, block, written
+        # Not `__del__`: in a reference cycle, the memory's finalizer would run before it.
+        weakref.finalize(self, _give_back, weakref.ref(pool), block).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.type} on {dlpack.describe(self._driver.device)}>"
+
+    def __reduce__(self) -> str:
+        # A copy would give the block back while the original still uses it.
+        raise TypeError("a DeviceArray cannot be copied or pickled; use its numpy() method")
+
+    def numpy(self) -> Array:
+        """Waits for the run, and copies the result to the host."""
+        with self._driver.current():
+            self._driver.host_wait(self._written.handle)
+            return self._block.memory.download(self.type, DEFAULT_STREAM)
+
+    def __dlpack_device__(self) -> dlpack.Device:
+        return self._driver.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: dlpack.Device | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        driver = self._driver
+        if copy or (dl_device is not None and tuple(dl_device) != driver.device):
+            raise BufferError("a DeviceArray is only shared in place; numpy() makes a host copy")
+        reader = _UNKNOWN_STREAM if stream == _UNKNOWN_STREAM else stream_handle(stream)
+        self._block.readers.add(reader)
+        if reader != _UNKNOWN_STREAM:
+            with driver.current():
+                if driver.is_capturing(reader):
+                    # A capture cannot wait on work outside it, and its graph may run anywhere.
+                    self._block.readers.add(_UNKNOWN_STREAM)
+                else:
+                    driver.stream_wait(reader, self._written.handle)
+        versioned = max_version is not None and max_version[0] >= 1
+        return dlpack.export(self, self._block.memory.address, self.type, driver.device, versioned)

@@ -1,0 +1,115 @@
+"""Runs of a Program on one GPU: where their tensors go, and what keeps them apart."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rocfuse.datatypes import Array
+from rocfuse.errors import Error
+from rocfuse.runtime.arguments import Call
+from rocfuse.runtime.dlpack import Borrowed
+from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
+from rocfuse.runtime.gpu.launcher import Launcher
+from rocfuse.runtime.gpu.resources import Event, Memory
+from rocfuse.runtime.gpu.results import DeviceArray, ResultPool
+from rocfuse.runtime.gpu.tensors import borrow_all
+from rocfuse.runtime.manifest import Manifest
+
+MAX_PENDING_RUNS = 8
+"""How many queued runs may each keep different tensors of the caller's alive."""
+
+
+class Session:
+    """There is one workspace, so a lock orders runs on the host and an event on the GPU."""
+
+    def __init__(
+        self, driver: Driver, manifest: Manifest, weights: Iterable[tuple[str, Array]], stream: int
+    ) -> None:
+        self.driver, self._buffers = driver, manifest.buffers
+        with driver.current():
+            if driver.is_capturing(stream):
+                raise Error("run the program once before capturing it, to load it on the GPU")
+            self.launcher = Launcher(driver, manifest, weights)
+            self._last_run = Event(driver, DEFAULT_STREAM)
+        self._outputs = manifest.types("output")
+        self._pools = {name: ResultPool(driver, name, t) for name, t in self._outputs.items()}
+        self._staging: dict[str, Memory] = {}
+        self._pending: dict[tuple[int, ...], tuple[Event, list[Borrowed]]] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self.launcher.close()  # waits for the GPU
+            self._pools.clear()
+            self._staging.clear()
+            self._pending.clear()
+
+    def run(self, call: Call, stream: int) -> list[Any]:
+        borrowed = borrow_all(call, self._buffers, self.driver, stream)
+        addresses = {name: view.pointer for name, view in borrowed.items()}
+        with self.exclusive():
+            if self.driver.is_capturing(stream):
+                if call.host_inputs or len(call.device_outputs) != len(self._outputs):
+                    raise Error("a run that is being captured needs inputs and outputs= on the GPU")
+                self.launcher.launch_each(addresses, stream)
+                return call.deliver({})
+
+            self._release_finished()
+            stays_on_gpu = call.gpu is not None and call.outputs is None
+            to_host = [] if stays_on_gpu else [n for n in self._outputs if n not in borrowed]
+            with self.turn(stream, borrowed.values()):
+                blocks = {n: pool.take(stream) for n, pool in self._pools.items() if stays_on_gpu}
+                addresses |= {name: block.memory.address for name, block in blocks.items()}
+                addresses |= self.stage(call, to_host, stream)
+                self.launcher.launch(addresses, stream)
+            if stays_on_gpu:
+                return [DeviceArray(self._pools[n], b, self._last_run) for n, b in blocks.items()]
+            return call.deliver(
+                {n: self._staging[n].download(self._outputs[n], stream) for n in to_host}
+            )
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps other threads out, and makes the GPU current."""
+        with self._lock, self.driver.current():
+            if self._is_closed:
+                raise Error("the program was closed while this run was starting")
+            yield
+
+    @contextmanager
+    def turn(self, stream: int, borrowed: Iterable[Borrowed]) -> Iterator[None]:
+        """Puts the block's GPU work after every earlier run and before every later one."""
+        self.driver.stream_wait(stream, self._last_run.handle)
+        try:
+            yield
+        finally:
+            self._last_run = Event(self.driver, stream)
+            # The caller may drop its tensors at once, and their memory must not be reused yet.
+            # A run on the same tensors ends later than this one, and so can take its place.
+            if views := list(borrowed):
+                key = tuple(view.pointer for view in views)
+                self._pending.pop(key, None)
+                self._pending[key] = (self._last_run, views)
+
+    def stage(self, call: Call, outputs: Iterable[str], stream: int) -> dict[str, int]:
+        """Uploads the call's host inputs, and finds room for the outputs that are named."""
+        names = (*call.host_inputs, *outputs)
+        for name in names:
+            if name not in self._staging:
+                buffer = self._buffers[name]
+                purpose = f"{buffer.role} {name!r}"
+                self._staging[name] = Memory(self.driver, buffer.type.bytes, purpose)
+        for name, array in call.host_inputs.items():
+            self._staging[name].upload(array, stream)
+        return {name: self._staging[name].address for name in names}
+
+    def _release_finished(self) -> None:
+        for key, (done, _) in list(self._pending.items()):
+            if len(self._pending) >= MAX_PENDING_RUNS:
+                self.driver.host_wait(done.handle)
+            elif not self.driver.has_happened(done.handle):
+                break
+            del self._pending[key]

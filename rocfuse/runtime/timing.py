@@ -1,0 +1,71 @@
+"""Timing a Program on its GPU, as a whole and launch by launch."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from rocfuse.errors import Error
+from rocfuse.runtime.arguments import Call, Tensors
+from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, KernelCall
+from rocfuse.runtime.gpu.resources import Event, Graph
+from rocfuse.runtime.gpu.tensors import borrow_all
+from rocfuse.runtime.program import Program
+
+_LAUNCH_REPEATS = 16
+"""Copies of one launch in its graph, so that the cost of starting a graph hardly counts."""
+_SAMPLE_SECONDS = 1e-3
+_MAX_REPLAYS = 100
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Medians. Caches are warm, so the launches need not add up to the whole."""
+
+    gpu: str
+    total_seconds: float
+    launch_seconds: tuple[float, ...]
+    """One for each of the manifest's launches."""
+
+
+def measure(
+    program: Program, inputs: Tensors, device: str | None = None, samples: int = 15
+) -> Timings:
+    """Times graph replays with the GPU's own clock. Copies to and from the host are left out."""
+    if device == "sim":
+        raise Error('timing needs a GPU; the "sim" device does not model time')
+    if samples < 1:
+        raise Error(f"timing needs at least one sample, not {samples}")
+    call = Call(program.inputs, program.outputs, inputs, None)
+    session = program._session(device, call.gpu, DEFAULT_STREAM)
+    driver, launcher = session.driver, session.launcher
+    borrowed = borrow_all(call, program.manifest.buffers, driver, DEFAULT_STREAM)
+    with session.exclusive(), session.turn(DEFAULT_STREAM, borrowed.values()):
+        addresses = {name: view.pointer for name, view in borrowed.items()}
+        addresses |= session.stage(call, program.outputs, DEFAULT_STREAM)
+        total = _median_seconds(driver, launcher.calls(addresses), samples)
+        # In order, because buffers share the workspace: each launch then reads its true inputs.
+        each = []
+        for launch in program.manifest.launches:
+            calls = [launcher.call(launch, addresses)] * _LAUNCH_REPEATS if all(launch.grid) else []
+            each.append(_median_seconds(driver, calls, samples) / _LAUNCH_REPEATS)
+    return Timings(driver.name, total, tuple(each))
+
+
+def _median_seconds(driver: Driver, calls: Sequence[KernelCall], samples: int) -> float:
+    if not calls:
+        return 0.0
+    graph = Graph(driver, calls)
+
+    def sample(count: int, replays: int) -> list[float]:
+        graph.launch(DEFAULT_STREAM)  # keeps the GPU busy while the first sample is queued
+        marks = [Event(driver, DEFAULT_STREAM, timed=True)]
+        for _ in range(count):
+            for _ in range(replays):
+                graph.launch(DEFAULT_STREAM)
+            marks.append(Event(driver, DEFAULT_STREAM, timed=True))
+        driver.host_wait(marks[-1].handle)
+        return [driver.elapsed_seconds(a.handle, b.handle) / replays for a, b in pairwise(marks)]
+
+    estimate = max(min(sample(2, 1)), _SAMPLE_SECONDS / _MAX_REPLAYS)
+    return statistics.median(sample(samples, max(1, round(_SAMPLE_SECONDS / estimate))))
