@@ -1,5 +1,6 @@
 """The MLIR bindings. Only this module knows which build they come from."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -112,3 +113,12 @@ def native_errors() -> Iterator[None]:
         for diagnostic in failure.error_diagnostics:
             raise error_at(diagnostic.location, diagnostic.message) from None
         raise Error(str(failure)) from None
+
+
+def location_of(error: Error, otherwise: ir.Operation) -> ir.Location:
+    """The inverse of `place`."""
+    if error.where is None:
+        return otherwise.location
+    if match := re.fullmatch(r"(.*):(\d+):(\d+)", error.where):
+        return ir.Location.file(match[1], int(match[2]), int(match[3]), context=otherwise.context)
+    return ir.Location.name(error.where, context=otherwise.context)

@@ -1,0 +1,1 @@
+"""The `hip` dialect: its op table, verifier, syntax and perf-config strings."""

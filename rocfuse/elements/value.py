@@ -91,7 +91,9 @@ class Value:
         operands = aligned(self, *others)
         dtype, lanes = to or self.dtype, operands[0].lanes
         result = register_type(dtype, lanes)
-        return Value(mlir.create(name, [x.ssa for x in operands], result, **attributes), dtype, lanes)
+        return Value(
+            mlir.create(name, [x.ssa for x in operands], result, **attributes), dtype, lanes
+        )
 
     def bitcast(self, dtype: DType) -> Value:
         """The same bits as another type of the same width."""

@@ -1,0 +1,1 @@
+"""Passes over a module of `hip` ops."""

@@ -78,5 +78,10 @@ MMA_SYNC = MatrixUnit(
     d=lambda lane, slot: (lane // 4 + slot // 2 * 8, lane % 4 * 2 + slot % 2),
 )  # fmt: skip
 
-CDNA2_UNITS = (mfma(16, 16, HALVES), mfma(32, 8, HALVES), mfma(16, 4, SINGLES), mfma(32, 2, SINGLES))
+CDNA2_UNITS = (
+    mfma(16, 16, HALVES),
+    mfma(32, 8, HALVES),
+    mfma(16, 4, SINGLES),
+    mfma(32, 2, SINGLES),
+)
 CDNA4_UNITS = (mfma(16, 32, HALVES), mfma(32, 16, HALVES), *CDNA2_UNITS)

@@ -1,0 +1,165 @@
+"""Reading and making constants."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+CONSTANT_OPS = ("hip.constant", "arith.constant")
+
+_LARGEST_UNIQUED_BYTES = 1024
+"""Larger arrays become resources, which MLIR neither copies nor hashes."""
+
+
+def constant_op(value: ir.Value | None) -> ir.Operation | None:
+    op = None if value is None else mlir.defining_op(value)
+    return op if op is not None and op.name in CONSTANT_OPS else None
+
+
+def create(array: Array, name: str | None = None) -> ir.Value:
+    """A `hip.constant`. With a `name` it is a parameter of the model, which can be bound anew."""
+    array = np.asarray(array, order="C")
+    tensor = mlir.tensor_type(TensorType.of(array))
+    if array.nbytes > _LARGEST_UNIQUED_BYTES:
+        raw = array.reshape(-1).view(np.uint8)
+        value = ir.DenseResourceElementsAttr.get_from_buffer(raw, "weights", tensor, alignment=8)
+    elif array.dtype == DType.BF16.numpy:
+        value = ir.DenseElementsAttr.get(array.view(np.uint16), type=tensor)
+    else:
+        value = ir.DenseElementsAttr.get(array, type=tensor)
+    named = {} if name is None else {"source_name": ir.StringAttr.get(name)}
+    return mlir.create("hip.constant", (), tensor, value=value, **named)
+
+
+def parameter_name(op: ir.Operation) -> str | None:
+    if "source_name" in op.attributes and isinstance(op.attributes["source_name"], ir.StringAttr):
+        return str(op.attributes["source_name"].value)
+    return None
+
+
+def inline_value(value: ir.Value | None) -> Array | None:
+    """The contents of a tensor constant that the IR itself holds. Valid while its context lives."""
+    op = constant_op(value)
+    if op is None or "value" not in op.attributes:
+        return None
+    tensor = mlir.describe(op.result.type)
+    return None if tensor is None else _contents(op.attributes["value"], tensor)
+
+
+def literal(value: ir.Value) -> float | None:
+    """The number that fills an inline constant, unless it is a parameter and so may change."""
+    op = constant_op(value)
+    if op is None or "value" not in op.attributes or parameter_name(op) is not None:
+        return None
+    attribute = op.attributes["value"]
+    if not isinstance(attribute, ir.DenseElementsAttr) or not attribute.is_splat:
+        return None
+    array = inline_value(value)
+    return None if array is None or array.size == 0 else first_element(array)
+
+
+def first_element(array: Array) -> float:
+    element = array[(0,) * array.ndim]
+    return float(element) if DType.of(array.dtype).is_float else int(element)
+
+
+def read(op: ir.Operation, folder: Path | None) -> Array:
+    """The contents of any constant. A file must lie inside `folder`, the model's own."""
+    with mlir.located(op.location):
+        tensor = mlir.type_of(op.result)
+        if (array := inline_value(op.result)) is not None:
+            return array
+        if "location" not in op.attributes:
+            raise Error("the constant's data is in another process's memory, not in the model")
+        name = op.attributes["location"].value
+        if folder is None:
+            raise Error(f"the constant is in the file '{name}', so the model must be a file too")
+        return _map_file(folder, name, int(op.attributes["offset"].value), tensor)
+
+
+def _map_file(folder: Path, name: str, offset: int, tensor: TensorType) -> Array:
+    try:
+        path = (folder / name).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise Error(f"weights file '{name}' is outside the model's folder")
+        if offset < 0 or offset + tensor.bytes > path.stat().st_size:
+            raise Error(f"weights file '{name}' has no {tensor.bytes} bytes at offset {offset}")
+        raw = np.memmap(path, np.uint8, "r", offset, (tensor.bytes,))
+    except (OSError, ValueError) as problem:
+        reason = getattr(problem, "strerror", None) or problem
+        raise Error(f"cannot read weights file '{name}': {reason}") from None
+    return np.asarray(raw).view(tensor.dtype.numpy).reshape(tensor.shape)
+
+
+def _contents(attribute: ir.Attribute, tensor: TensorType) -> Array | None:
+    dtype = tensor.dtype.numpy
+    if tensor.size == 0:
+        return np.empty(tensor.shape, dtype)
+    handle = ctypes.c_void_p(_capsule_pointer(attribute._CAPIPtr))
+    if _is_resource(attribute):
+        span = _resource_data()(ctypes.byref(handle))
+        if span.size != tensor.bytes:
+            raise Error(
+                f"dense_resource holds {span.size} bytes, but {tensor} needs {tensor.bytes}"
+            )
+        return _view(span.data, span.size, attribute).view(dtype).reshape(tensor.shape)
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        return None
+    stored = () if attribute.is_splat else tensor.shape
+    raw = _view(_dense_data()(handle), math.prod(stored) * dtype.itemsize, attribute)
+    elements = raw != 0 if tensor.dtype.is_bool else raw.view(dtype)
+    return np.broadcast_to(elements.reshape(stored), tensor.shape)
+
+
+def _is_resource(attribute: ir.Attribute) -> bool:
+    # Unlike other attributes, a resource is not handed out as its own class.
+    try:
+        ir.DenseResourceElementsAttr(attribute)
+    except ValueError:
+        return False
+    return True
+
+
+# The bindings can read neither a resource nor bf16, so the library underneath is called directly.
+
+
+class _Span(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+def _view(address: int, size: int, owner: ir.Attribute) -> Array:
+    memory: Any = (ctypes.c_uint8 * size).from_address(address)
+    memory.owner = owner  # keeps the context, and with it the data, alive
+    array = np.frombuffer(memory, np.uint8)
+    array.flags.writeable = False
+    return array
+
+
+def _capsule_pointer(capsule: object) -> int:
+    api = ctypes.pythonapi
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return int(signature(("PyCapsule_GetPointer", api))(capsule, name(capsule)))
+
+
+def _native(symbol: str, result: Any) -> Callable[[Any], Any]:
+    return ctypes.PYFUNCTYPE(result, ctypes.c_void_p)((symbol, ctypes.CDLL(str(mlir.C_API_LIBRARY))))
+
+
+@functools.cache
+def _dense_data() -> Callable[[Any], Any]:
+    return _native("mlirDenseElementsAttrGetRawData", ctypes.c_void_p)
+
+
+@functools.cache
+def _resource_data() -> Callable[[Any], Any]:
+    return _native("_ZN4mlir25DenseResourceElementsAttr7getDataEv", _Span)

@@ -1,0 +1,137 @@
+"""What a row of the op table says, and the view of an op that its rules are given."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rocfuse.datatypes import ALL_TYPES, Array, DType, TensorType
+from rocfuse.dialects import constants
+from rocfuse.elements.index import Mask
+from rocfuse.elements.position import Position
+from rocfuse.elements.site import Read, Site
+from rocfuse.elements.spaces import Product, Rows
+from rocfuse.elements.terms import Term
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+
+class Unsupported(Error):
+    """The op is valid, but rocfuse cannot compile it. The verifier lets it pass."""
+
+
+class Kind(enum.Enum):
+    """An op's fusion class."""
+
+    POINTWISE = "pointwise"
+    VIEW = "view"
+    """Each element is a copy of one element of an input: an index map."""
+    WINDOW = "window"
+    """Each element is computed from a few elements at other places."""
+    REDUCTION = "reduction"
+    CONTRACTION = "contraction"
+
+
+@dataclass(frozen=True)
+class Attribute:
+    type: Literal["i64", "f32", "f64", "string", "bool", "list", "dense_list"]
+    default: Any = None
+    """None: the attribute is required."""
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How an op of the form `name(%ctx) ins(...) outs(...)` differs from the usual."""
+
+    separator: str = ":"
+    clauses: tuple[str, ...] = ()
+    """The last inputs, each optional and written as `keyword(...)` after `ins`."""
+    segments: bool = False
+    """Whether the generic form carries `operandSegmentSizes`."""
+
+
+Element = Generator[Read, Term, Term]
+"""Yields the input elements that it needs, is sent their terms, and returns its own."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    kind: Kind
+    inputs: tuple[str, ...]
+    """`name?` may be absent, `name*` repeats, and `name!` must be a constant."""
+    infer: Callable[[Op], list[TensorType]]
+    """Checks a static op, raising Error or Unsupported, and gives every result it may have."""
+    element: Callable[[Op, Site], Element]
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    dtypes: frozenset[DType] = ALL_TYPES
+    """The legal element types of the first input that is not named `condition`."""
+    syntax: Syntax = Syntax()
+    forward: Callable[[Op, Position], tuple[Position, Mask]] | None = None
+    """For a view that repeats no element: where an input element goes, and whether it is kept."""
+    rows: Callable[[Op], Rows] | None = None
+    product: Callable[[Op], Product] | None = None
+    is_reshape: bool = False
+    """The result is the first input's bytes, so the op needs no kernel."""
+    verified: bool = True
+    """False: a form that the row does not describe is unsupported rather than an error."""
+
+    @property
+    def has_context(self) -> bool:
+        """Whether operands are a context, the inputs, then a destination for each result."""
+        return not self.name.startswith("tensor.")
+
+
+@dataclass(eq=False)
+class Op:
+    """A read-only view of an op that has a row, or of one that is about to be built."""
+
+    definition: Definition
+    inputs: list[ir.Value | None]
+    """None stands for an optional input that is absent."""
+    types: list[TensorType]
+    """Of `inputs`; the entry of an absent one means nothing."""
+    attributes: dict[str, Any]
+    """As Python values, defaults included."""
+    result_types: list[TensorType]
+    """Empty while the op is being built, unless its builder gave a type."""
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def kind(self) -> Kind:
+        return self.definition.kind
+
+    @property
+    def result(self) -> TensorType:
+        return self.result_types[0]
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def has(self, number: int) -> bool:
+        return number < len(self.inputs) and self.inputs[number] is not None
+
+    def is_static_input(self, number: int) -> bool:
+        """Whether the input is read by the compiler, as axes are, rather than by the kernel."""
+        names = self.definition.inputs
+        return "!" in names[min(number, len(names) - 1)]
+
+    def data_inputs(self) -> list[ir.Value]:
+        return [
+            x for n, x in enumerate(self.inputs) if x is not None and not self.is_static_input(n)
+        ]
+
+    def constant(self, number: int) -> Array:
+        array = constants.inline_value(self.inputs[number])
+        if array is None:
+            name = self.definition.inputs[number].rstrip("?!")
+            raise Unsupported(f"needs a constant for '{name}'")
+        return array
+
+    def integers(self, number: int) -> list[int]:
+        return [int(n) for n in self.constant(number).reshape(-1)]

@@ -1,0 +1,184 @@
+"""Matrix products and convolutions. Each element is one `Dot`, summed in f32 or wider."""
+
+import math
+
+from rocfuse.datatypes import FLOATS, NUMBERS, Shape, TensorType
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
+from rocfuse.dialects.ops import sliding
+from rocfuse.dialects.ops.rules import (
+    broadcast,
+    require,
+    require_broadcasts_to,
+    require_one_dtype,
+    spell,
+)
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.index import Index
+from rocfuse.elements.position import Position, unflatten
+from rocfuse.elements.site import Site
+from rocfuse.elements.spaces import Product
+from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
+from rocfuse.elements.value import Value
+
+CHANNELS_INNERMOST = "rocfuse.channels_innermost"
+"""On a conv: sum over channels fastest, which suits weights packed channels-last."""
+
+
+def _matrices(op: Op) -> tuple[Shape, Shape]:
+    """The shapes [..., M, K] and [..., K, N], with the transposition flags applied."""
+    a, b = op.types[0].shape, op.types[1].shape
+    require(min(len(a), len(b)) >= 2, "needs matrices of rank 2 or more")
+    return (
+        (*a[:-2], a[-1], a[-2]) if op["transA"] else a,
+        (*b[:-2], b[-1], b[-2]) if op["transB"] else b,
+    )
+
+
+def _require_uniform(op: Op) -> None:
+    require_one_dtype(op)
+    if op.result_types and op.result.dtype != op.types[0].dtype:
+        raise Unsupported(f"gives {op.result.dtype} from {op.types[0].dtype}")
+
+
+def _infer_matmul(op: Op) -> list[TensorType]:
+    _require_uniform(op)
+    a, b = _matrices(op)
+    require(a[-1] == b[-2], f"cannot multiply {spell(a)} by {spell(b)}: the inner extents differ")
+    return [TensorType((*broadcast([a[:-2], b[:-2]]), a[-2], b[-1]), op.types[0].dtype)]
+
+
+def _infer_gemm(op: Op) -> list[TensorType]:
+    require(op.types[0].rank == op.types[1].rank == 2, "needs matrices of rank 2")
+    [result] = _infer_matmul(op)
+    if op.has(2):
+        require_broadcasts_to(op.types[2].shape, result.shape, "c")
+    return [result]
+
+
+def _matrix_product(op: Op) -> Product:
+    a, b = _matrices(op)
+    shape = op.result.shape
+    # One right-hand matrix for all batches makes one tall product.
+    batch = 1 if math.prod(b[:-2]) == 1 else math.prod(shape[:-2])
+    m = math.prod(shape[:-1]) // max(batch, 1)
+
+    def position(*axes: Index) -> Position:
+        return Position.at((batch, m, b[-1]), axes).reshaped(shape)
+
+    return Product(batch, m, b[-1], a[-1], op.types[0].dtype, position)
+
+
+def _dot_of_matrices(op: Op, site: Site) -> Element:
+    *batch, m, n = site.at.axes
+    k = site.fold_variable(_matrices(op)[0][-1], *site.at.axes)
+    operands = []
+    for number, flag, axes in ((0, "transA", (m, k.index)), (1, "transB", (k.index, n))):
+        shape = op.types[number].shape
+        outer = batch[len(batch) - len(shape) + 2 :]
+        position = Position.at(shape, (*outer, *(reversed(axes) if op[flag] else axes)))
+        operands.append((yield site.read(number, position)))
+    return Dot(op.result.dtype.widened, k, *operands)
+
+
+def _matmul(op: Op, site: Site) -> Element:
+    return converted((yield from _dot_of_matrices(op, site)), op.result.dtype)
+
+
+def _gemm(op: Op, site: Site) -> Element:
+    alpha, beta = op["alpha"], op["beta"]
+
+    def scale_and_add(_: Hardware, product: Value, c: Value | None = None) -> Value:
+        product = product if alpha == 1 else product * alpha
+        return product if c is None else product + (c if beta == 1 else c * beta)
+
+    terms = [(yield from _dot_of_matrices(op, site))]
+    if op.has(2) and beta != 0:
+        terms.append((yield site.read(2, site.at.broadcast_from(op.types[2].shape))))
+    return apply(op.result.dtype, scale_and_add, *terms)
+
+
+def _infer_conv(op: Op) -> list[TensorType]:
+    _require_uniform(op)
+    x, w, group = op.types[0], op.types[1], op["group"]
+    extents = sliding.output_extents(sliding.slides(op))
+    require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")
+    require(w.shape[2:] == op["kernel_shape"], f"has a kernel_shape that differs from {w}")
+    require(group >= 1 and w.shape[0] % group == 0, f"cannot split {w} into {group} groups")
+    require(
+        x.shape[1] == w.shape[1] * group,
+        f"has {x.shape[1]} input channels, but its weights take {w.shape[1] * group}",
+    )
+    if op.has(2):
+        require(op.types[2].shape == w.shape[:1], f"needs a bias of {w.shape[0]} elements")
+    return [TensorType((x.shape[0], w.shape[0], *extents), x.dtype)]
+
+
+def _conv_product(op: Op) -> Product:
+    images, filters, *extents = op.result.shape
+    per_group = filters // op["group"]
+
+    def position(group: Index, pixel: Index, filter_: Index) -> Position:
+        image, *place = unflatten(pixel, (images, *extents))
+        return Position.at(op.result.shape, (image, group * per_group + filter_, *place))
+
+    pixels, depth = images * math.prod(extents), math.prod(op.types[1].shape[1:])
+    return Product(op["group"], pixels, per_group, depth, op.types[0].dtype, position)
+
+
+def _conv(op: Op, site: Site) -> Element:
+    x, w = op.types[0].shape, op.types[1].shape
+    image, filter_, *pixel = site.at.axes
+    k = site.fold_variable(math.prod(w[1:]), *site.at.axes)
+    if op[CHANNELS_INNERMOST]:
+        *taps, channel = unflatten(k.index, (*w[2:], w[1]))
+    else:
+        channel, *taps = unflatten(k.index, w[1:])
+    places, inside = sliding.tap_places(sliding.slides(op), pixel, taps)
+    first_channel = filter_ // (w[0] // op["group"]) * w[1]
+    sample = yield site.read(0, Position.at(x, (image, first_channel + channel, *places)), inside)
+    weight = yield site.read(1, Position.at(w, (filter_, channel, *taps)))
+    dot = Dot(op.result.dtype.widened, k, choose(inside, sample, Literal(sample.dtype, 0)), weight)
+    if not op.has(2):
+        return converted(dot, op.result.dtype)
+    bias = yield site.read(2, Position.at(w[:1], [filter_]))
+    return apply(op.result.dtype, lambda _, total, b: total + b, dot, bias)
+
+
+_TRANSPOSES = dict.fromkeys(("transA", "transB"), Attribute("i64", 0))
+
+ROWS = (
+    Definition(
+        "hip.matmul",
+        Kind.CONTRACTION,
+        ("a", "b"),
+        _infer_matmul,
+        _matmul,
+        _TRANSPOSES,
+        NUMBERS,
+        product=_matrix_product,
+    ),
+    Definition(
+        "hip.gemm",
+        Kind.CONTRACTION,
+        ("a", "b", "c?"),
+        _infer_gemm,
+        _gemm,
+        {"alpha": Attribute("f32", 1.0), "beta": Attribute("f32", 1.0), **_TRANSPOSES},
+        FLOATS,
+        product=_matrix_product,
+    ),
+    Definition(
+        "hip.conv",
+        Kind.CONTRACTION,
+        ("x", "w", "bias?"),
+        _infer_conv,
+        _conv,
+        {
+            **sliding.ATTRIBUTES,
+            "group": Attribute("i64"),
+            CHANNELS_INNERMOST: Attribute("bool", False),
+        },
+        FLOATS,
+        product=_conv_product,
+    ),
+)

@@ -1,0 +1,176 @@
+"""Pointwise ops. A row gives the scalar code for one element; 16-bit floats reach it as f32."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+from rocfuse.datatypes import (
+    ALL_TYPES,
+    BOOLEANS,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    DType,
+    TensorType,
+)
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
+from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to, require_one_dtype
+from rocfuse.elements import activations, arithmetic, functions
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.site import Site
+from rocfuse.elements.terms import apply
+from rocfuse.elements.value import Value, select
+
+ONNX_BOOL = 9
+ARROW = Syntax(separator="->")
+
+
+def pointwise(
+    name: str,
+    inputs: str,
+    dtypes: frozenset[DType],
+    compute: Callable[..., Value],
+    *,
+    gives: Literal["same", "boolean", "declared"] = "same",
+    syntax: Syntax | None = None,
+    check: Callable[[Op], None] | None = None,
+    **attributes: Attribute,
+) -> Definition:
+    """A row for `compute(hardware, *inputs, **attributes)`."""
+    names = tuple(inputs.split())
+
+    def infer(op: Op) -> list[TensorType]:
+        present = [n for n in range(len(op.inputs)) if op.has(n)]
+        data = [n for n in present if names[n] != "condition"]
+        require_one_dtype(op, data)
+        if check:
+            check(op)
+        shape = broadcast([op.types[n].shape for n in present])
+        dtype = DType.I1 if gives == "boolean" else op.types[data[0]].dtype
+        if op.result_types and len(names) > 1:
+            # As in hip-ep, the inputs need only broadcast to the result.
+            require_broadcasts_to(shape, op.result.shape, "inputs")
+            shape = op.result.shape
+        if op.result_types and (
+            gives == "declared" or (gives == "boolean" and op.result.dtype in BOOLEANS)
+        ):
+            dtype = op.result.dtype
+        return [TensorType(shape, dtype)]
+
+    def element(op: Op, site: Site) -> Element:
+        operands = []
+        for number, tensor in enumerate(op.types):
+            if op.has(number):
+                operands.append((yield site.read(number, site.at.broadcast_from(tensor.shape))))
+        function = partial(compute, **op.attributes) if attributes else compute
+        return apply(op.result.dtype, function, *operands)
+
+    return Definition(
+        name, Kind.POINTWISE, names, infer, element, attributes, dtypes, syntax or Syntax()
+    )
+
+
+def _library(name: str) -> Callable[[Hardware, Value], Value]:
+    """An op of the math dialect: an instruction, or a call into the vendor's device library."""
+    return lambda _, x: x.apply(f"math.{name}")
+
+
+def _truth(x: Value) -> Value:
+    return x if x.dtype.is_bool else x.differs(0)
+
+
+def _cast(hardware: Hardware, x: Value, to: int) -> Value:
+    return _truth(x) if to == ONNX_BOOL and hardware.result in BOOLEANS else x
+
+
+def _with_bias(approximate: str) -> Callable[..., Value]:
+    def compute(hardware: Hardware, x: Value, bias: Value | None = None) -> Value:
+        return activations.gelu(hardware, x if bias is None else x + bias, approximate)
+
+    return compute
+
+
+def _check_where(op: Op) -> None:
+    dtype = op.types[0].dtype
+    require(dtype in BOOLEANS, f"needs a boolean condition, not {dtype}")
+
+
+def _check_gelu(op: Op) -> None:
+    kind = op["approximate"]
+    require(kind in ("none", "tanh"), f'has approximate = "{kind}", not "none" or "tanh"')
+
+
+def _check_mod(op: Op) -> None:
+    require(op["fmod"] in (0, 1), f"has fmod = {op['fmod']}, not 0 or 1")
+
+
+_ADD = pointwise("hip.add", "lhs rhs", ALL_TYPES, lambda _, a, b: a + b, syntax=ARROW)
+
+# fmt: off
+HIP_EP_POINTWISE = (
+    _ADD,
+    pointwise("hip.sub", "lhs rhs", ALL_TYPES, lambda _, a, b: a - b),
+    pointwise("hip.mul", "lhs rhs", ALL_TYPES, lambda _, a, b: a * b, syntax=ARROW),
+    pointwise("hip.min", "lhs rhs", ALL_TYPES, lambda _, a, b: a.minimum(b)),
+    pointwise("hip.max", "lhs rhs", ALL_TYPES, lambda _, a, b: a.maximum(b)),
+    pointwise("hip.div", "lhs rhs", NUMBERS, arithmetic.divide),
+    pointwise("hip.mod", "lhs rhs", NUMBERS, arithmetic.modulo, check=_check_mod,
+              fmod=Attribute("i64", 0)),
+    pointwise("hip.equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a.equals(b), gives="boolean"),
+    pointwise("hip.less", "lhs rhs", ALL_TYPES, lambda _, a, b: a < b, gives="boolean"),
+    pointwise("hip.and", "lhs rhs", BOOLEANS, lambda _, a, b: _truth(a) & _truth(b)),
+    pointwise("hip.or", "lhs rhs", BOOLEANS, lambda _, a, b: _truth(a) | _truth(b)),
+    pointwise("hip.not", "x", BOOLEANS, lambda _, x: ~_truth(x)),
+    pointwise("hip.where", "condition x y", ALL_TYPES, lambda _, c, x, y: select(_truth(c), x, y),
+              check=_check_where),
+    pointwise("hip.abs", "x", ALL_TYPES, lambda _, x: abs(x)),
+    pointwise("hip.neg", "x", ALL_TYPES, lambda _, x: -x),
+    pointwise("hip.sign", "x", ALL_TYPES, arithmetic.sign),
+    pointwise("hip.exp", "x", FLOATS, functions.exp),
+    pointwise("hip.log", "x", FLOATS, functions.log),
+    pointwise("hip.sqrt", "x", FLOATS, arithmetic.sqrt),
+    pointwise("hip.reciprocal", "x", FLOATS, arithmetic.reciprocal),
+    pointwise("hip.sin", "x", FLOATS, _library("sin")),
+    pointwise("hip.cos", "x", FLOATS, _library("cos")),
+    pointwise("hip.atan", "x", FLOATS, _library("atan")),
+    pointwise("hip.tanh", "x", FLOATS, functions.tanh),
+    pointwise("hip.erf", "x", FLOATS, functions.erf),
+    pointwise("hip.ceil", "x", FLOATS, _library("ceil")),
+    pointwise("hip.floor", "x", FLOATS, _library("floor")),
+    pointwise("hip.round", "x", FLOATS, _library("roundeven")),
+    pointwise("hip.sigmoid", "x", FLOATS, activations.sigmoid),
+    pointwise("hip.silu", "x", FLOATS, activations.silu, syntax=ARROW),
+    pointwise("hip.softplus", "x", FLOATS, activations.softplus),
+    pointwise("hip.leaky_relu", "x", FLOATS, lambda _, x, alpha: select(x < 0, x * alpha, x),
+              alpha=Attribute("f64", 0.01)),
+    pointwise("hip.gelu", "x", FLOATS, activations.gelu, check=_check_gelu,
+              approximate=Attribute("string", "none")),
+    pointwise("hip.bias_gelu", "x bias", FLOATS, _with_bias("none")),
+    pointwise("hip.fast_gelu", "x bias?", FLOATS, _with_bias("tanh"),
+              syntax=Syntax(clauses=("bias",))),
+    pointwise("hip.cast", "x", ALL_TYPES, _cast, gives="declared", to=Attribute("i64")),
+)
+"""The ops that hip-ep's own pass fuses."""
+
+ROWS = (
+    *HIP_EP_POINTWISE,
+    replace(_ADD, name="hip.miopen.add"),
+    pointwise("hip.swish", "x", FLOATS, activations.swish, alpha=Attribute("f64", 1.0)),
+    pointwise("hip.prelu", "x slope", NUMBERS, lambda _, x, slope: select(x < 0, x * slope, x)),
+    pointwise("hip.swiglu", "gate up", FLOATS, lambda h, gate, up: activations.silu(h, gate) * up),
+    pointwise("hip.pow", "x", FLOATS, arithmetic.fixed_power, exponent=Attribute("f64")),
+    pointwise("hip.isnan", "x", FLOATS, lambda _, x: x.differs(x), gives="boolean"),
+    pointwise("rocfuse.pow", "x exponent", NUMBERS, arithmetic.power),
+    pointwise("rocfuse.less_equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a <= b, gives="boolean"),
+    pointwise("rocfuse.bit_and", "lhs rhs", INTEGERS, lambda _, a, b: a & b),
+    pointwise("rocfuse.bit_or", "lhs rhs", INTEGERS, lambda _, a, b: a | b),
+    pointwise("rocfuse.bit_xor", "lhs rhs", INTEGERS, lambda _, a, b: a ^ b),
+    pointwise("rocfuse.shift_left", "x amount", INTEGERS, arithmetic.shift_left),
+    pointwise("rocfuse.shift_right", "x amount", INTEGERS, arithmetic.shift_right),
+    *(
+        pointwise(f"rocfuse.{name}", "x", FLOATS, _library(name))
+        for name in ("expm1", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
+    ),
+)
+# fmt: on

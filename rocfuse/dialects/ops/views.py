@@ -1,0 +1,266 @@
+"""Ops that only move elements, at places known when compiling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from rocfuse.datatypes import DYNAMIC, Shape, TensorType
+from rocfuse.dialects.definition import (
+    Attribute,
+    Definition,
+    Element,
+    Kind,
+    Op,
+    Syntax,
+    Unsupported,
+)
+from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_one_dtype
+from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
+from rocfuse.elements.position import Position
+from rocfuse.elements.site import Site
+from rocfuse.elements.terms import Literal, Term, choose
+
+
+def _copy_from(source: Callable[[Op, Position], Position]) -> Callable[[Op, Site], Element]:
+    def element(op: Op, site: Site) -> Element:
+        return (yield site.read(0, source(op, site.at)))
+
+    return element
+
+
+def _declared(op: Op) -> list[TensorType]:
+    """The rule of a `tensor` op, which MLIR has verified."""
+    return op.result_types
+
+
+def _reshape(name: str, *inputs: str) -> Definition:
+    def infer(op: Op) -> list[TensorType]:
+        require(op.types[0].size == op.result.size, "changes the number of elements")
+        return op.result_types
+
+    return Definition(
+        name,
+        Kind.VIEW,
+        inputs,
+        infer,
+        _copy_from(lambda op, at: at.reshaped(op.types[0].shape)),
+        forward=lambda op, at: (at.reshaped(op.result.shape), ()),
+        is_reshape=True,
+    )
+
+
+def _infer_transpose(op: Op) -> list[TensorType]:
+    x, perm = op.types[0], op["perm"]
+    require(
+        sorted(perm) == list(range(x.rank)),
+        f"has perm = {list(perm)}, which is no permutation of {x.rank} axes",
+    )
+    return [TensorType(tuple(x.shape[axis] for axis in perm), x.dtype)]
+
+
+def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def _infer_expand(op: Op) -> list[TensorType]:
+    require_broadcasts_to(op.types[0].shape, op.result.shape, "an input")
+    return [TensorType(op.result.shape, op.types[0].dtype)]
+
+
+def _infer_tile(op: Op) -> list[TensorType]:
+    x, repeats = op.types[0], op.integers(1)
+    require(len(repeats) == x.rank and min(repeats, default=0) >= 0, "needs a repeat per axis")
+    return [TensorType(tuple(n * times for n, times in zip(x.shape, repeats)), x.dtype)]
+
+
+def _tiled(op: Op, at: Position) -> Position:
+    shape = op.types[0].shape
+    return Position.at(shape, (axis % max(extent, 1) for axis, extent in zip(at.axes, shape)))
+
+
+@dataclass(frozen=True)
+class Box:
+    """The elements `start + i * step` of each axis, for `i` below its size."""
+
+    starts: Sequence[int]
+    steps: Sequence[int]
+    sizes: Shape
+
+    def outer(self, inner: Position, shape: Shape) -> Position:
+        axes = inner.reshaped(self.sizes).axes
+        return Position.at(shape, (i * d + s for i, s, d in zip(axes, self.starts, self.steps)))
+
+    def inner(self, outer: Position, shape: Shape) -> tuple[Position, Mask]:
+        axes, conditions = [], list[Index]()
+        for place, extent, start, step, size in zip(
+            outer.axes, outer.shape, self.starts, self.steps, self.sizes
+        ):
+            distance = place - start if step > 0 else start - place
+            axes.append(distance // abs(step))
+            if size != extent:
+                conditions += [*within(axes[-1], size), distance % abs(step) * -1]
+        return Position.at(self.sizes, axes).reshaped(shape), mask_of(*conditions)
+
+
+def slice_box(op: Op) -> Box:
+    """What a `hip.slice`, `tensor.extract_slice` or `tensor.insert_slice` selects."""
+    if op.name != "hip.slice":
+        box = Box(op["static_offsets"], op["static_strides"], op["static_sizes"])
+        if DYNAMIC in (*box.starts, *box.steps, *box.sizes):
+            raise Unsupported("has offsets, sizes or strides that are not constants")
+        require(0 not in box.steps, "has a stride of 0")
+        return box
+    shape, starts, ends = op.types[0].shape, op.integers(1), op.integers(2)
+    axes = op.integers(3) if op.has(3) else list(range(len(starts)))
+    steps = op.integers(4) if op.has(4) else [1] * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "has lists of unequal lengths")
+    require(0 not in steps, "has a step of 0")
+    ranges = [range(extent) for extent in shape]
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        extent = shape[axis_in(axis, len(shape))]
+        ranges[axis] = range(extent)[max(start, -extent) : end : step]
+    return Box(
+        [r.start for r in ranges],
+        [r.step if len(r) > 1 else 1 for r in ranges],
+        tuple(map(len, ranges)),
+    )
+
+
+def _slice(name: str, inputs: tuple[str, ...], attributes: dict[str, Attribute]) -> Definition:
+    is_upstream = name.startswith("tensor.")
+
+    def infer(op: Op) -> list[TensorType]:
+        sizes = slice_box(op).sizes
+        return op.result_types if is_upstream else [TensorType(sizes, op.types[0].dtype)]
+
+    return Definition(
+        name,
+        Kind.VIEW,
+        inputs,
+        infer,
+        _copy_from(lambda op, at: slice_box(op).outer(at, op.types[0].shape)),
+        attributes,
+        syntax=Syntax() if is_upstream else Syntax(clauses=("axes", "steps"), segments=True),
+        forward=lambda op, at: slice_box(op).inner(at, op.result.shape),
+        verified=is_upstream,
+    )
+
+
+def _infer_insert_slice(op: Op) -> list[TensorType]:
+    slice_box(op)
+    return op.result_types
+
+
+def _insert_slice(op: Op, site: Site) -> Element:
+    inner, inside = slice_box(op).inner(site.at, op.types[0].shape)
+    inserted = yield site.read(0, inner, inside)
+    return choose(inside, inserted, (yield site.read(1, site.at)))
+
+
+def _concat(op: Op, site: Site) -> Element:
+    axis = op["dim"]
+    place = site.at.axes[axis]
+    starts = accumulate((tensor.shape[axis] for tensor in op.types), initial=0)
+    chosen: Term | None = None
+    for number, (tensor, start) in enumerate(zip(op.types, starts)):
+        inside = within(place - start, tensor.shape[axis])
+        if tensor.size == 0 or never_holds(inside):
+            continue
+        axes = [place - start if n == axis else index for n, index in enumerate(site.at.axes)]
+        part = yield site.read(number, Position.at(tensor.shape, axes), inside)
+        chosen = part if chosen is None else choose(inside, part, chosen)
+    return chosen or Literal(op.result.dtype, 0)
+
+
+def pad_widths(op: Op) -> tuple[list[int], list[int]]:
+    """What `hip.pad` adds before and after each axis; a negative width crops."""
+    rank, pads = op.types[0].rank, op.integers(1)
+    axes = op.integers(3) if op.has(3) else list(range(rank))
+    require(len(pads) == 2 * len(axes), f"has {len(pads)} pads for {len(axes)} axes")
+    before, after = [0] * rank, [0] * rank
+    for axis, lead, trail in zip(axes, pads, pads[len(axes) :]):
+        before[axis_in(axis, rank)], after[axis] = lead, trail
+    return before, after
+
+
+def _infer_pad(op: Op) -> list[TensorType]:
+    x, mode = op.types[0], op["mode"]
+    require(mode == "constant" or mode in _FOLD_BACK, f'has the unknown mode "{mode}"')
+    require(mode == "constant" or x.size, f"cannot {mode}-pad an empty tensor")
+    require(not op.has(2) or op.types[2].size == 1, "needs a single fill value")
+    require_one_dtype(op, (0, 2))
+    shape = tuple(map(sum, zip(x.shape, *pad_widths(op))))
+    require(min(shape, default=0) >= 0, "crops more than there is")
+    return [TensorType(shape, x.dtype)]
+
+
+def _reflect(place: Index, extent: int) -> Index:
+    phase = place % max(2 * extent - 2, 1)
+    return phase - (phase - (extent - 1)).at_least(0) * 2
+
+
+_FOLD_BACK: dict[str, Callable[[Index, int], Index]] = {
+    "edge": lambda place, extent: place.at_least(0).at_most(extent - 1),
+    "reflect": _reflect,
+    "wrap": lambda place, extent: place % extent,
+}
+
+
+def _pad(op: Op, site: Site) -> Element:
+    shape, (before, after) = op.types[0].shape, pad_widths(op)
+    axes = [place - lead for place, lead in zip(site.at.axes, before)]
+    padded = [n for n in range(len(shape)) if before[n] > 0 or after[n] > 0]
+    if op["mode"] != "constant":
+        for n in padded:
+            axes[n] = _FOLD_BACK[op["mode"]](axes[n], shape[n])
+        return (yield site.read(0, Position.at(shape, axes)))
+    inside = mask_of(*(condition for n in padded for condition in within(axes[n], shape[n])))
+    x = yield site.read(0, Position.at(shape, axes), inside)
+    if not op.has(2):
+        return choose(inside, x, Literal(x.dtype, 0))
+    return choose(inside, x, (yield site.read(2, Position.flat(op.types[2].shape, Index()))))
+
+
+_BOX = dict.fromkeys(("static_offsets", "static_sizes", "static_strides"), Attribute("dense_list"))
+
+ROWS = (
+    _reshape("tensor.expand_shape", "x"),
+    _reshape("tensor.collapse_shape", "x"),
+    _reshape("tensor.reshape", "x", "shape!"),
+    Definition(
+        "hip.transpose",
+        Kind.VIEW,
+        ("x",),
+        _infer_transpose,
+        _copy_from(lambda op, at: at.permuted(inverse(op["perm"]))),
+        {"perm": Attribute("list")},
+        forward=lambda op, at: (at.permuted(op["perm"]), ()),
+    ),
+    Definition(
+        "hip.expand",
+        Kind.VIEW,
+        ("x", "shape!"),
+        _infer_expand,
+        _copy_from(lambda op, at: at.broadcast_from(op.types[0].shape)),
+        verified=False,
+    ),
+    Definition(
+        "hip.tile", Kind.VIEW, ("x", "repeats!"), _infer_tile, _copy_from(_tiled), verified=False
+    ),
+    _slice("hip.slice", ("x", "starts!", "ends!", "axes?!", "steps?!"), {}),
+    _slice("tensor.extract_slice", ("x",), _BOX),
+    Definition(
+        "tensor.insert_slice", Kind.VIEW, ("x", "into"), _infer_insert_slice, _insert_slice, _BOX
+    ),
+    Definition("tensor.concat", Kind.VIEW, ("x*",), _declared, _concat, {"dim": Attribute("i64")}),
+    Definition(
+        "hip.pad",
+        Kind.VIEW,
+        ("x", "pads!", "cval?", "axes?!"),
+        _infer_pad,
+        _pad,
+        {"mode": Attribute("string", "constant")},
+        syntax=Syntax(clauses=("cval", "axes"), segments=True),
+        verified=False,
+    ),
+)

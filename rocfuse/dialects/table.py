@@ -1,0 +1,171 @@
+"""The op table: every op that rocfuse compiles, and how to view and build one."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects.attributes import read_attributes, write_attributes
+from rocfuse.dialects.definition import Definition, Op, Unsupported
+from rocfuse.dialects.ops import (
+    contractions,
+    gathers,
+    norms,
+    pointwise,
+    reductions,
+    views,
+    windows,
+)
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+TABLE = MappingProxyType(
+    {
+        row.name: row
+        for family in (pointwise, views, gathers, windows, reductions, norms, contractions)
+        for row in family.ROWS
+    }
+)
+
+CONTEXT_TYPE = "!hip.context"
+SEGMENTS = "operandSegmentSizes"
+_ABSENT = TensorType((), DType.I1)
+
+
+def view(operation: ir.Operation) -> Op:
+    """A checked view of an op that can be compiled.
+
+    Raises Unsupported for a valid op that cannot be, and Error for an invalid one.
+    """
+    definition = TABLE.get(operation.name)
+    try:
+        if definition is None:
+            raise Unsupported("is not supported")
+        op = _read(definition, operation)
+        _check_results(op, _infer(op))
+    except Error as error:
+        lenient = definition is None or not definition.verified
+        failure = Unsupported if lenient else type(error)
+        raise failure(
+            f"'{operation.name}' op {error.message}", mlir.place(operation.location)
+        ) from None
+    return op
+
+
+def try_view(operation: ir.Operation) -> Op | None:
+    if operation.name not in TABLE:
+        return None
+    try:
+        return view(operation)
+    except Unsupported:
+        return None
+
+
+def destinations(operation: ir.Operation) -> list[ir.Value]:
+    """The `outs` of an op of the table."""
+    if not TABLE[operation.name].has_context:
+        return []
+    operands = list(operation.operands)
+    return operands[len(operands) - len(operation.results) :]
+
+
+def build(
+    name: str,
+    context: ir.Value,
+    inputs: Sequence[ir.Value | None],
+    *,
+    result: TensorType | None = None,
+    results: int = 1,
+    **attributes: Any,
+) -> list[ir.Value]:
+    """Insert a checked `hip` or `rocfuse` op, with fresh destinations.
+
+    `result` is needed only where the inputs and attributes leave the type open, as for a cast.
+    """
+    definition = TABLE[name]
+    types = [_ABSENT if x is None else mlir.type_of(x) for x in inputs]
+    written = write_attributes(definition.attributes, attributes)
+    try:
+        values = read_attributes(definition.attributes, written)
+        op = Op(definition, list(inputs), types, values, [] if result is None else [result])
+        result_types = [mlir.tensor_type(tensor) for tensor in _infer(op)[:results]]
+    except Error as error:
+        raise type(error)(f"'{name}' op {error.message}") from None
+    if definition.syntax.segments:
+        present = [int(op.has(number)) for number in range(len(definition.inputs))]
+        written[SEGMENTS] = ir.DenseI32ArrayAttr.get([1, *present, results])
+    outs = [mlir.create("tensor.empty", (), result_type) for result_type in result_types]
+    operands = [context, *(x for x in inputs if x is not None), *outs]
+    return list(ir.Operation.create(name, result_types, operands, written).results)
+
+
+def _read(definition: Definition, operation: ir.Operation) -> Op:
+    operands = list(operation.operands)
+    result_types = [_static_tensor(result) for result in operation.results]
+    inputs: list[ir.Value | None] = list(operands)
+    if definition.has_context:
+        if not result_types:
+            raise Unsupported("works on memrefs")
+        if not operands or str(operands[0].type) != CONTEXT_TYPE:
+            raise Error(f"needs a {CONTEXT_TYPE} as its first operand")
+        inputs = _place_inputs(definition, operation, operands[1 : -len(result_types)])
+        for out, result in zip(operands[-len(result_types) :], result_types):
+            if _static_tensor(out) != result:
+                raise Error(f"has a destination of {out.type} for a result of {result}")
+    elif not definition.inputs[-1].endswith("*"):
+        del inputs[len(definition.inputs) :]
+    # A tensor.reshape's shape holds `index` values, and the result type says the same.
+    shape_operand = 1 if definition.is_reshape else None
+    types = [
+        _ABSENT if x is None or n == shape_operand else _static_tensor(x)
+        for n, x in enumerate(inputs)
+    ]
+    attributes = read_attributes(definition.attributes, operation.attributes)
+    return Op(definition, inputs, types, attributes, result_types)
+
+
+def _place_inputs(
+    definition: Definition, operation: ir.Operation, given: list[ir.Value]
+) -> list[ir.Value | None]:
+    most = len(definition.inputs)
+    least = sum("?" not in name for name in definition.inputs)
+    if not least <= len(given) <= most:
+        wanted = f"{least}" if least == most else f"{least} to {most}"
+        raise Error(f"takes {wanted} input{'s' * (most > 1)}, but has {len(given)}")
+    if not definition.syntax.segments or SEGMENTS not in operation.attributes:
+        return list(given)
+    segments = operation.attributes[SEGMENTS]
+    sizes = list(segments)[1 : most + 1] if isinstance(segments, ir.DenseI32ArrayAttr) else []
+    if sum(sizes) != len(given) or not set(sizes) <= {0, 1} or not all(sizes[:least]):
+        raise Error(f"has {SEGMENTS} that do not match its operands")
+    remaining = iter(given)
+    return [next(remaining) if size else None for size in sizes]
+
+
+def _static_tensor(value: ir.Value) -> TensorType:
+    tensor = mlir.describe(value.type)
+    if tensor is None:
+        if isinstance(value.type, ir.ShapedType):
+            raise Unsupported(f"has the unsupported type {value.type}")
+        raise Error(f"needs tensors, but has {value.type}")
+    if not tensor.is_static:
+        raise Unsupported(f"has the dynamic shape {tensor}")
+    return tensor
+
+
+def _infer(op: Op) -> list[TensorType]:
+    definition = op.definition
+    dtype = op.types[definition.inputs[0] == "condition"].dtype
+    if dtype not in definition.dtypes:
+        legal = ", ".join(str(t) for t in DType if t in definition.dtypes)
+        raise Error(f"does not take {dtype}; it takes {legal}")
+    return definition.infer(op)
+
+
+def _check_results(op: Op, expected: list[TensorType]) -> None:
+    if len(op.result_types) > len(expected):
+        raise Error(f"has {len(op.result_types)} results, but at most {len(expected)} are defined")
+    for declared, inferred in zip(op.result_types, expected):
+        if declared != inferred:
+            raise Error(f"has a result of {declared}, but its inputs give {inferred}")

@@ -1,0 +1,56 @@
+"""What an op's element rule is given: where it is asked for, and how to ask for its inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from rocfuse.datatypes import DType
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.index import Index, Mask, Var, mask_of
+from rocfuse.elements.position import Position
+from rocfuse.elements.terms import Lookup, Term, apply, converted
+from rocfuse.elements.value import Value, select
+
+
+@dataclass(frozen=True)
+class Read:
+    """A request for one element of input number `input`, wanted only where `mask` holds."""
+
+    input: int
+    position: Position
+    mask: Mask
+
+
+def fold_variable(extent: int, depth: int = 0) -> Var:
+    """Folds of one extent share their variable, so that they share the terms under them."""
+    return Var(f"r{depth}", extent)
+
+
+@dataclass(frozen=True)
+class Site:
+    at: Position
+    result: int
+    mask: Mask
+    """Where this fails the element is thrown away, and `at` may lie outside the tensor."""
+    serials: Iterator[int]
+
+    def read(self, number: int, position: Position, when: Mask = ()) -> Read:
+        return Read(number, position, mask_of(*self.mask, *when) if when else self.mask)
+
+    def fold_variable(self, extent: int, *beside: Index) -> Var:
+        """A variable to fold over that neither `beside` nor the mask uses already."""
+        taken: set[Var] = set()
+        for index in (*beside, *self.mask):
+            for var in index.variables:
+                taken.update(var.term.variables if isinstance(var, Lookup) else [var])
+        candidates = (fold_variable(extent, depth) for depth in count())
+        return next(var for var in candidates if var not in taken)
+
+    def lookup(self, term: Term, extent: int) -> Index:
+        """`term` as an index. Negative ones count from the end, and stray ones are clamped."""
+
+        def in_range(_: Hardware, x: Value) -> Value:
+            return select(x < 0, x + extent, x).maximum(0).minimum(extent - 1)
+
+        place = apply(DType.I64, in_range, converted(term, DType.I64))
+        return Lookup(f"lookup{next(self.serials)}", extent, place).index
