@@ -1,5 +1,6 @@
 """A compiled model: running it, saving it and loading it."""
 
+import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -142,13 +143,11 @@ class Program:
 
     def _simulate(self, call: arguments.Call) -> list[Any]:
         try:
-            from rocfuse.checking.simulator.program import simulate
-        except ModuleNotFoundError as problem:
-            if (problem.name or "").partition(".")[0] != "flydsl":
-                raise
-            raise Error(
-                'the "sim" device needs the MLIR bindings, and the flydsl package is not installed'
-            ) from None
+            importlib.import_module("rocfuse.mlir")
+        except ImportError as problem:
+            raise Error(f'the "sim" device needs the MLIR bindings: {problem}') from None
+        from rocfuse.checking.simulator.program import simulate
+
         weights = dict(self._packed(self.manifest.types("weight")))
         inputs = {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
         results = simulate(self.manifest, inputs | weights)

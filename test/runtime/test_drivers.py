@@ -19,8 +19,8 @@ def hip():
     hip = pytest.importorskip("rocm.bindings.hip")
     try:
         _, count = hip.hipGetDeviceCount()
-    except RuntimeError:
-        pytest.skip("needs libamdhip64: set ROCM_PATH to ROCm or conda-forge's hip-runtime-amd")
+    except RuntimeError as problem:
+        pytest.skip(f"needs libamdhip64 (see docs/runtime.md): {problem}")
     if count:
         pytest.skip("passes made-up handles, so it needs a machine without an AMD GPU")
     return hip
@@ -45,7 +45,11 @@ class PretendingHip:
             return real
 
         def call(*arguments):
-            status, *results = real(*arguments)
+            try:
+                status, *results = real(*arguments)
+            except ValueError as unset_result:
+                assert "not a valid hipStreamCaptureStatus" in str(unset_result)
+                status, *results = (*self._hip.hipGetLastError(), None)
             assert isinstance(status, self._hip.hipError_t)
             self.log.append((name, [self._snapshot(argument) for argument in arguments]))
             if name in self._results:
@@ -128,6 +132,9 @@ def test_hip_errors_and_the_callers_device(hip):
     assert api.arguments("hipSetDevice") == [[0], [1]]
     assert not driver.has_happened(None)
     assert len(api.arguments("hipGetLastError")) == 2
+    driver._api = hip
+    with pytest.raises(Error, match="hipStreamIsCapturing failed with hip"):
+        driver.is_capturing(0)
 
 
 @pytest.mark.parametrize(

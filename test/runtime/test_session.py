@@ -1,6 +1,7 @@
 """The logic that both drivers share, on a fake GPU that detects races."""
 
 import copy
+import ctypes
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -211,7 +212,7 @@ class Transposed(FakeTensor):
     def __dlpack__(self, stream=None):
         capsule = super().__dlpack__(stream)
         raw, _ = dlpack._open(capsule)
-        raw.strides = self.strides = (dlpack.ctypes.c_int64 * 2)(1, 3)
+        raw.strides = self.strides = (ctypes.c_int64 * 2)(1, 3)
         return capsule
 
 

@@ -16,8 +16,10 @@ class CudaDriver(Driver):
         self._api = api
         try:
             (status,) = api.cuInit(0)
-        except RuntimeError:
-            raise Error("the NVIDIA driver's library, libcuda, cannot be loaded") from None
+        except RuntimeError as problem:
+            raise Error(
+                f"the NVIDIA driver's library, libcuda, cannot be loaded ({problem})"
+            ) from None
         if status != api.CUresult.CUDA_SUCCESS:
             raise Error(f"CUDA finds no NVIDIA GPU ({status.name})")
         if gpu is None:

@@ -17,10 +17,10 @@ class HipDriver(Driver):
         self._api = api
         try:
             status, count = api.hipGetDeviceCount()
-        except RuntimeError:
+        except RuntimeError as problem:
             raise Error(
-                "the HIP runtime library, libamdhip64, cannot be loaded: install ROCm, "
-                "or set ROCM_PATH to where it is"
+                f"the HIP runtime library, libamdhip64, cannot be loaded ({problem}): "
+                "install ROCm, or set ROCM_PATH to where it is"
             ) from None
         if status != api.hipError_t.hipSuccess or not count:
             raise Error(f"HIP finds no AMD GPU ({status.name})")
@@ -114,7 +114,12 @@ class HipDriver(Driver):
         self._call(self._api.hipGraphExecDestroy, graph)
 
     def is_capturing(self, stream: int) -> bool:
-        status = self._call(self._api.hipStreamIsCapturing, stream)
+        try:
+            status = self._call(self._api.hipStreamIsCapturing, stream)
+        except ValueError:
+            # When the call fails, the bindings choke on its unset result and lose the status.
+            (failure,) = self._api.hipGetLastError()
+            raise Error(f"hipStreamIsCapturing failed with {failure.name}") from None
         return bool(status != self._api.hipStreamCaptureStatus.hipStreamCaptureStatusNone)
 
     def create_event(self, timed: bool) -> Handle:
