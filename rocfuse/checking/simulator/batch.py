@@ -1,0 +1,84 @@
+"""The state of a batch of workgroups, which run in lockstep."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rocfuse.checking.simulator.chips import Chip
+from rocfuse.checking.simulator.counters import Counters
+from rocfuse.checking.simulator.faults import Violation, first_true
+from rocfuse.checking.simulator.lds import Lds
+from rocfuse.checking.simulator.values import spread
+from rocfuse.datatypes import Array
+from rocfuse.runtime.manifest import Dim3
+
+
+def coordinates(linear: Any, extents: Dim3) -> tuple[Any, Any, Any]:
+    """x, y and z of linear ids, in which x varies fastest."""
+    x, y, _ = extents
+    return linear % x, linear // x % y, linear // (x * y)
+
+
+@dataclass
+class Batch:
+    chip: Chip
+    grid: Dim3
+    block: Dim3
+    workgroups: Array
+    """Linear ids."""
+    lds: Lds
+    counters: Counters | None
+    mask: Array | None = None
+    """The active threads as an i1 value, or None for all. At least one is always active."""
+    frames: list[Any] = field(default_factory=list)
+    """The `scf` ops that have been entered, innermost last."""
+
+    @cached_property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of a scalar that differs from thread to thread."""
+        return 1, len(self.workgroups), self.threads
+
+    @cached_property
+    def thread_numbers(self) -> Array:
+        """For each thread, a number above 0 that no other thread of the grid has."""
+        first = self.workgroups.reshape(1, -1, 1) * self.threads + 1
+        small = math.prod(self.grid) * self.threads < 2**32
+        numbers: Array = first + np.arange(self.threads)
+        return numbers.astype(np.uint32 if small else np.uint64)
+
+    @property
+    def active(self) -> Array:
+        """The mask with its thread axis at full length."""
+        if self.mask is None:
+            return np.ones((1, 1, self.threads), np.bool_)
+        return spread(self.mask, (1, self.mask.shape[1], self.threads))
+
+    def by_wave(self, value: Array, padding: Any = 0) -> Array:
+        """`value` with the axes (item, workgroup, wave, lane); a partial wave is padded."""
+        value = spread(value, (*value.shape[:2], self.threads))
+        if missing := -self.threads % self.chip.wave_size:
+            filler = np.full((*value.shape[:2], missing), padding, value.dtype)
+            value = np.concatenate([value, filler], axis=2)
+        return value.reshape(*value.shape[:2], -1, self.chip.wave_size)
+
+    def from_waves(self, value: Array) -> Array:
+        return value.reshape(*value.shape[:2], -1)[:, :, : self.threads]
+
+    def whole_waves(self) -> int:
+        """How many waves are active. Each of them must have all its lanes active."""
+        if self.mask is None and self.threads % self.chip.wave_size == 0:
+            return len(self.workgroups) * self.threads // self.chip.wave_size
+        active = self.by_wave(self.active)
+        waves = active.any(axis=3, keepdims=True)
+        if (absent := waves & ~active).any():
+            _, group, wave, lane = first_true(absent)
+            problem = "divergent control flow: the op needs every lane of the wave, and lacks this"
+            raise Violation(problem, group, wave * self.chip.wave_size + lane)
+        return int(waves.sum()) * len(self.workgroups) // waves.shape[1]

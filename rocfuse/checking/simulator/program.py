@@ -1,0 +1,126 @@
+"""Runs a Program's launches in order, on one real workspace."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from rocfuse.checking.simulator.counters import Counters
+from rocfuse.checking.simulator.faults import SimulationFault
+from rocfuse.checking.simulator.global_memory import BASE_ALIGNMENT
+from rocfuse.checking.simulator.kernel import SimulatedKernel
+from rocfuse.datatypes import Array
+from rocfuse.errors import Error
+from rocfuse.runtime.manifest import Buffer, Launch, Manifest
+
+Observer = Callable[[Launch, list[Array | int], Counters], None]
+"""Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""
+
+
+def simulate(
+    manifest: Manifest,
+    arrays: Mapping[str, Array],
+    observe: Observer | None = None,
+    count: bool = False,
+) -> dict[str, Array]:
+    return SimulatedProgram(manifest).run(arrays, observe, count)
+
+
+class SimulatedProgram:
+    """Keeps translated kernels from run to run."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._kernels: dict[str, SimulatedKernel] = {}
+
+    def run(
+        self, arrays: Mapping[str, Array], observe: Observer | None = None, count: bool = False
+    ) -> dict[str, Array]:
+        """The outputs by name, given the inputs and weight buffers by name."""
+        buffers = self._manifest.buffers
+        workspace = np.zeros(self._manifest.workspace_bytes, np.uint8)
+        memory = {name: _place(buffer, arrays, workspace) for name, buffer in buffers.items()}
+        contents = _Contents(buffers)
+        for launch in self._manifest.launches:
+            contents.apply(launch)
+            args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
+            counters = self._kernel(launch.kernel).launch(
+                launch.grid,
+                launch.block,
+                args,
+                [position for position, arg in enumerate(launch.args) if arg in launch.outputs],
+                dynamic_lds_bytes=launch.dynamic_lds_bytes,
+                count=count,
+                names=[str(arg) for arg in launch.args],
+            )
+            if observe is not None:
+                observe(launch, args, counters)
+        outputs = [name for name, buffer in buffers.items() if buffer.role == "output"]
+        for name in outputs:
+            if name in contents.invalid:
+                raise SimulationFault(f"no launch writes output '{name}'")
+        return {name: memory[name] for name in outputs}
+
+    def _kernel(self, name: str) -> SimulatedKernel:
+        if name not in self._kernels:
+            self._kernels[name] = SimulatedKernel(self._manifest.kernels[name].target_ir)
+        return self._kernels[name]
+
+
+def _place(buffer: Buffer, arrays: Mapping[str, Array], workspace: Array) -> Array:
+    shape, dtype = buffer.type.shape, buffer.type.dtype.numpy
+    if buffer.role == "output":
+        return np.zeros(shape, dtype)
+    if buffer.role == "workspace":
+        start, stop = buffer.offset, buffer.offset + buffer.type.bytes
+        if start < 0 or stop > workspace.size or start % BASE_ALIGNMENT:
+            raise SimulationFault(
+                f"buffer '{buffer.name}', at bytes {start} to {stop}, must start at a multiple of "
+                f"{BASE_ALIGNMENT} and lie in the workspace of {workspace.size} bytes"
+            )
+        return workspace[start:stop].view(dtype).reshape(shape)
+    if buffer.name not in arrays:
+        raise Error(f"{buffer.role} '{buffer.name}' is missing")
+    array = np.asarray(arrays[buffer.name], order="C")
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise Error(
+            f"{buffer.role} '{buffer.name}' must be {buffer.type}, "
+            f"not {array.dtype} of shape {array.shape}"
+        )
+    return array
+
+
+class _Contents:
+    """Which buffers hold their value. A launch writes an output whole, so one flag is enough."""
+
+    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
+        self._buffers = buffers
+        self._live: dict[str, Buffer] = {}
+        self.invalid = {
+            name: "which no launch has written"
+            for name, buffer in buffers.items()
+            if buffer.role in ("output", "workspace") and buffer.type.bytes
+        }
+        """Why each of the other buffers must not be read."""
+
+    def apply(self, launch: Launch) -> None:
+        for arg in launch.args:
+            if isinstance(arg, str) and arg not in launch.outputs and arg in self.invalid:
+                problem = f"reads '{arg}', {self.invalid[arg]}"
+                raise SimulationFault(f"kernel '{launch.kernel}': {problem}")
+        for name in launch.outputs:
+            buffer = self._buffers[name]
+            if buffer.role in ("input", "weight") or name not in launch.args:
+                problem = f"'{name}' cannot be an output of this launch"
+                raise SimulationFault(f"kernel '{launch.kernel}': {problem}")
+            if buffer.role == "workspace":
+                for lost in [other for other in self._live.values() if _overlap(buffer, other)]:
+                    del self._live[lost.name]
+                    self.invalid[lost.name] = (
+                        f"which kernel '{launch.kernel}' overwrote with '{name}' while it was live"
+                    )
+                self._live[name] = buffer
+            self.invalid.pop(name, None)
+
+
+def _overlap(a: Buffer, b: Buffer) -> bool:
+    return max(a.offset, b.offset) < min(a.offset + a.type.bytes, b.offset + b.type.bytes)

@@ -1,0 +1,161 @@
+"""Finds LDS races, reads of unwritten LDS, and uses of an asynchronous copy before it lands.
+
+Threads run in lockstep here, so a missing barrier would not change a result. Instead each cell of
+LDS records which thread has written it and which have read it since the last barrier. The record
+is as small as the accesses so far allow: one row stands for all workgroups until they differ, and
+a cell is 16 bytes until an access splits one.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rocfuse.checking.simulator.faults import Violation, first_true
+from rocfuse.checking.simulator.values import spread
+from rocfuse.datatypes import Array
+
+# Any other entry is a thread's id plus 1.
+_NOBODY = 0
+_UNWRITTEN = -1
+_IN_FLIGHT = -2
+_SEVERAL = -3
+
+_MOST_UNRECORDED_READS = 256
+
+
+@dataclass(frozen=True)
+class Touch:
+    """The `width` bytes from `address` that each thread in `mask` accesses."""
+
+    name: str
+    address: Array
+    width: int
+    mask: Array | None
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """A Touch as positions in the record, and the thread that touches each."""
+
+    positions: Array
+    threads: Array
+
+
+class RaceDetector:
+    def __init__(self, groups: int, threads: int, size: int) -> None:
+        self._groups = groups
+        self._size = size
+        self._ids = np.arange(1, threads + 1, dtype=np.int16)
+        self._cell_bytes = 16
+        self._writer = np.full((1, size // 16), _UNWRITTEN, np.int16)
+        self._reader = np.zeros_like(self._writer)
+        self._unrecorded_reads: list[_Cells] = []
+        """Most reads meet a barrier before any write, and so never need to reach `_reader`."""
+
+    def read(self, touch: Touch, by_whole_wave: bool = False) -> None:
+        cells = self._locate(touch)
+        writers = self._writer.take(cells.positions)
+        if np.count_nonzero(writers):
+            wrong = writers != _NOBODY
+            if not by_whole_wave:
+                wrong &= writers != cells.threads
+            self._refuse(touch, cells, wrong, writers, "read", "wrote")
+        if by_whole_wave:
+            cells = _Cells(cells.positions, np.full_like(cells.threads, _SEVERAL))
+        self._unrecorded_reads.append(cells)
+        if len(self._unrecorded_reads) > _MOST_UNRECORDED_READS:
+            self._record_reads()
+
+    def write(self, touch: Touch, is_asynchronous: bool = False) -> None:
+        cells = self._locate(touch)
+        self._record_reads()
+        readers = self._reader.take(cells.positions)
+        if np.count_nonzero(readers):
+            wrong = (readers != _NOBODY) & (readers != cells.threads)
+            self._refuse(touch, cells, wrong, readers, "write", "read")
+        writers = self._writer.take(cells.positions)
+        if np.count_nonzero(writers):
+            wrong = (writers != _NOBODY) & (writers != _UNWRITTEN) & (writers != cells.threads)
+            self._refuse(touch, cells, wrong, writers, "write", "wrote")
+        self._writer.put(cells.positions, cells.threads)
+        writers = self._writer.take(cells.positions)
+        self._refuse(touch, cells, writers != cells.threads, writers, "write", "wrote")
+        if is_asynchronous:
+            self._writer.put(cells.positions, _IN_FLIGHT)
+
+    def land(self, touch: Touch) -> None:
+        """An asynchronous copy has been waited for, and now counts as its thread's write."""
+        cells = self._locate(touch)
+        self._writer.put(cells.positions, cells.threads)
+
+    def barrier(self, arrived: Array | None) -> None:
+        """`arrived` flags the workgroups that reach the barrier, if not all do."""
+        if arrived is None or arrived.all():
+            self._unrecorded_reads.clear()
+            np.minimum(self._writer, _NOBODY, out=self._writer)
+            if len(self._writer) > 1 and (self._writer == self._writer[0]).all():
+                self._writer = self._writer[:1].copy()
+            self._reader = np.zeros_like(self._writer)
+        else:
+            self._refine(self._groups, self._cell_bytes)
+            self._record_reads()
+            self._writer[arrived] = np.minimum(self._writer[arrived], _NOBODY)
+            self._reader[arrived] = _NOBODY
+
+    def _locate(self, touch: Touch) -> _Cells:
+        address = touch.address
+        rows = max(len(self._writer), address.shape[1])
+        low_bits = int(np.bitwise_or.reduce(address, axis=None))
+        self._refine(rows, math.gcd(self._cell_bytes, touch.width, low_bits))
+        shape = (1, rows, len(self._ids))
+        if rows > 1:
+            address = address + np.arange(rows).reshape(1, rows, 1) * self._size
+        first = spread(address // self._cell_bytes, shape).ravel()
+        threads = self._ids if rows == 1 else np.tile(self._ids, rows)
+        if touch.mask is not None:
+            active = spread(touch.mask, shape).ravel()
+            first, threads = first[active], threads[active]
+        if (span := touch.width // self._cell_bytes) == 1:
+            return _Cells(first, threads)
+        return _Cells(
+            np.add.outer(np.arange(span), first).ravel(), np.concatenate([threads] * span)
+        )
+
+    def _refine(self, rows: int, cell_bytes: int) -> None:
+        if rows == len(self._writer) and cell_bytes == self._cell_bytes:
+            return
+        self._record_reads()
+        copies, parts = rows // len(self._writer), self._cell_bytes // cell_bytes
+        self._writer = self._writer.repeat(parts, axis=1).repeat(copies, axis=0)
+        self._reader = self._reader.repeat(parts, axis=1).repeat(copies, axis=0)
+        self._cell_bytes = cell_bytes
+
+    def _record_reads(self) -> None:
+        if not self._unrecorded_reads:
+            return
+        positions = np.concatenate([cells.positions for cells in self._unrecorded_reads])
+        threads = np.concatenate([cells.threads for cells in self._unrecorded_reads])
+        self._unrecorded_reads.clear()
+        before = self._reader.take(positions)
+        self._reader.put(positions, threads)
+        shared = self._reader.take(positions) != threads
+        shared |= (before != _NOBODY) & (before != threads)
+        self._reader.put(positions[shared], _SEVERAL)
+
+    def _refuse(
+        self, touch: Touch, cells: _Cells, wrong: Array, others: Array, verb: str, past: str
+    ) -> None:
+        if not np.count_nonzero(wrong):
+            return
+        (at,) = first_true(wrong)
+        group, byte = divmod(int(cells.positions[at]) * self._cell_bytes, self._size)
+        place, other = f"byte {byte} of {touch.name}", int(others[at])
+        if other == _UNWRITTEN:
+            problem = f"read of unwritten memory at {place}"
+        elif other == _IN_FLIGHT:
+            problem = f"{verb} of {place} before the wait for its asynchronous copy"
+        else:
+            who = "other threads" if other == _SEVERAL else f"thread {other - 1}"
+            problem = f"LDS race: {verb} of {place}, which {who} {past} with no barrier between"
+        raise Violation(problem, group, int(cells.threads[at]) - 1)

@@ -1,0 +1,212 @@
+"""Turns target IR into Code, once, since walking the bindings is slower than running an op."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rocfuse import mlir
+from rocfuse.checking.simulator import control, floats, integers, matrix, memory, moves, threads
+from rocfuse.checking.simulator.chips import Chip
+from rocfuse.checking.simulator.code import BATCH, Code, Listing, Step, link
+from rocfuse.checking.simulator.faults import SimulationFault, Unsupported
+from rocfuse.checking.simulator.lds import LdsView
+from rocfuse.checking.simulator.semantics import (
+    Constant,
+    Conversion,
+    Function,
+    Meaning,
+    Pure,
+    Rule,
+    integers_attribute,
+)
+from rocfuse.checking.simulator.values import ValueType, type_of
+from rocfuse.mlir import ir
+
+_RULES: dict[str, Rule] = {
+    **integers.RULES,
+    **floats.RULES,
+    **moves.RULES,
+    **memory.RULES,
+    **threads.RULES,
+    **matrix.RULES,
+}
+_LDS_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Translation:
+    name: str
+    chip: Chip
+    parameters: tuple[ValueType, ...]
+    """A memref has one extent and a scalar has none."""
+    static_lds_bytes: int
+    known_block: tuple[int, ...] | None
+    known_grid: tuple[int, ...] | None
+    code: Code
+
+
+def translate(target_ir: str) -> Translation:
+    with mlir.new_context(), mlir.native_errors():
+        module = ir.Module.parse(target_ir)
+        gpu_module = _only(module.operation, "gpu.module")
+        function = _only(gpu_module, "gpu.func")
+        name = function.attributes["sym_name"].value
+        try:
+            chip = _chip_of(gpu_module)
+            lds, lds_bytes = _lay_out_lds(gpu_module)
+            parameters = tuple(map(type_of, mlir.body_of(function).arguments))
+            code = link(_Translator(chip, lds).translate(function))
+        except Unsupported as refusal:
+            raise SimulationFault(f"kernel '{name}': {refusal}") from None
+        block, grid = (
+            tuple(integers_attribute(function, key)) if key in function.attributes else None
+            for key in ("known_block_size", "known_grid_size")
+        )
+        return Translation(name, chip, parameters, lds_bytes, block, grid, code)
+
+
+def _only(parent: ir.Operation, name: str) -> ir.Operation:
+    found = [op for op in mlir.ops_in(mlir.body_of(parent)) if op.name == name]
+    if len(found) != 1:
+        raise SimulationFault(f"target IR must have one {name}, and this has {len(found)}")
+    return found[0]
+
+
+def _chip_of(gpu_module: ir.Operation) -> Chip:
+    targets = str(gpu_module.attributes["targets"]) if "targets" in gpu_module.attributes else ""
+    names = re.findall(r'chip = "([^":]*)', targets)
+    if len(names) != 1:
+        raise Unsupported("the gpu.module must have one target that names a chip")
+    return Chip.named(names[0])
+
+
+def _lay_out_lds(gpu_module: ir.Operation) -> tuple[dict[str, LdsView], int]:
+    views, end = {}, 0
+    for op in mlir.ops_in(mlir.body_of(gpu_module)):
+        if op.name == "memref.global":
+            name, memref = op.attributes["sym_name"].value, op.attributes["type"].value
+            if not str(memref).endswith((", 3>", "<workgroup>>")):
+                raise Unsupported(f"global @{name} is not in LDS")
+            size = memref.shape[0] * memref.element_type.width // 8
+            views[name] = LdsView(f"LDS @{name}", end, size)
+            end += size + -size % _LDS_ALIGNMENT
+    return views, end
+
+
+def _describe(op: ir.Operation) -> str:
+    location = op.location
+    if isinstance(location, ir.FileLineColLoc) and location.filename.startswith("-"):
+        return f"{op.name} on line {location.start_line}"
+    return str(op.name)
+
+
+class _Translator:
+    """Methods that meet a region yield its block, and go on once that has been translated."""
+
+    def __init__(self, chip: Chip, lds: dict[str, LdsView]) -> None:
+        self._chip = chip
+        self._lds = lds
+        self._listing = Listing(presets={BATCH: None})
+        self._fresh = itertools.count(BATCH + 1)
+        self._numbers: dict[ir.Value, int] = {}
+        self._converted: dict[tuple[int, Conversion], int] = {}
+        """Conversions made since the last control step, which are sure to have been run."""
+
+    def translate(self, function: ir.Operation) -> Listing:
+        if len(function.regions[0].blocks) != 1:
+            raise Unsupported("a kernel must be one block")
+        body = mlir.body_of(function)
+        self._listing.presets.update(dict.fromkeys(self._define(body.arguments)))
+        unfinished = [self._block(body)]
+        while unfinished:
+            if (inner := next(unfinished[-1], None)) is None:
+                unfinished.pop()
+            else:
+                unfinished.append(self._block(inner))
+        return self._listing
+
+    def _block(self, block: ir.Block) -> Iterator[ir.Block]:
+        for op in mlir.ops_in(block):
+            name = op.name
+            if name == "scf.if":
+                yield from self._if(op)
+            elif name == "scf.for":
+                yield from self._for(op)
+            elif name != "scf.yield":
+                try:
+                    self._emit(op, self._meaning(op, name))
+                except Unsupported as refusal:
+                    raise Unsupported(f"{_describe(op)}: {refusal}") from None
+
+    def _meaning(self, op: ir.Operation, name: str) -> Meaning:
+        if name == "memref.get_global":
+            return Constant(self._lds[op.attributes["name"].value])
+        if name not in _RULES:
+            raise Unsupported("unknown op")
+        foreign = ("rocdl.", "amdgpu.") if self._chip.is_nvidia else ("nvgpu.", "nvvm.")
+        if name.startswith(foreign):
+            raise Unsupported(f"{self._chip.name} has no such instruction")
+        return _RULES[name](op, self._chip)
+
+    def _emit(self, op: ir.Operation, meaning: Meaning) -> None:
+        results = self._define(op.results)
+        if isinstance(meaning, Constant):
+            self._listing.presets.update(dict.fromkeys(results, meaning.value))
+            return
+        operands = self._use(op.operands)
+        converted = list(map(self._convert, operands, meaning.conversions))
+        if isinstance(meaning, Pure):
+            step = Step(meaning.function, converted + operands[len(converted) :], results)
+        else:
+            step = Step(meaning.function, [BATCH, *converted, *operands], results, _describe(op))
+        self._listing.steps.append(step)
+
+    def _convert(self, value: int, conversion: Conversion) -> int:
+        if (value, conversion) not in self._converted:
+            result = self._converted[value, conversion] = next(self._fresh)
+            self._listing.steps.append(Step(conversion, [value], [result]))
+        return self._converted[value, conversion]
+
+    def _if(self, op: ir.Operation) -> Iterator[ir.Block]:
+        tests: Any = (control.enter_then, op.operands), (control.enter_else, ())
+        for region, (enter, operands) in zip(op.regions, tests):
+            for block in region.blocks:
+                test = self._control(enter, operands)
+                yield block
+                if len(op.results):
+                    self._control(control.yield_from_branch, _yielded(block))
+                test.otherwise = len(self._listing.steps)
+        self._control(control.leave, results=op.results)
+
+    def _for(self, op: ir.Operation) -> Iterator[ir.Block]:
+        body = mlir.body_of(op)
+        enter = partial(control.enter_loop, "unsignedCmp" in op.attributes)
+        self._control(enter, op.operands).origin = _describe(op)
+        head = len(self._listing.steps)
+        test = self._control(control.loop_continues)
+        self._control(control.loop_arguments, results=body.arguments)
+        yield body
+        self._control(control.yield_from_loop, _yielded(body)).otherwise = head
+        test.otherwise = len(self._listing.steps)
+        self._control(control.leave, results=op.results)
+
+    def _control(
+        self, function: Function, operands: Iterable[ir.Value] = (), results: Any = ()
+    ) -> Step:
+        self._converted.clear()
+        step = Step(function, [BATCH, *self._use(operands)], self._define(results))
+        self._listing.steps.append(step)
+        return step
+
+    def _use(self, values: Iterable[ir.Value]) -> list[int]:
+        return [self._numbers[value] for value in values]
+
+    def _define(self, values: Sequence[ir.Value]) -> list[int]:
+        return [self._numbers.setdefault(values[i], next(self._fresh)) for i in range(len(values))]
+
+
+def _yielded(block: ir.Block) -> list[ir.Value]:
+    return list(block.operations[len(block.operations) - 1].operands)
