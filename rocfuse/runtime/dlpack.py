@@ -125,6 +125,9 @@ def borrow(tensor: Any, what: str, stream: int | None = None) -> Borrowed:
         raise Error(f"{what} must be a NumPy array or a DLPack tensor, not {type(tensor).__name__}")
     if getattr(tensor, "requires_grad", False):
         tensor = tensor.detach()  # torch will not export a parameter as it is
+    if hasattr(tensor, "is_neg") and tensor.is_neg():
+        # torch exports such a view's memory and forgets the sign.
+        raise Error(f"{what} is a lazily negated view; call its resolve_neg() first")
     try:
         try:
             capsule = tensor.__dlpack__(stream=stream, max_version=(1, 0))

@@ -4,9 +4,8 @@ import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
-
-import numpy as np
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
@@ -19,6 +18,9 @@ from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.report import report
 from rocfuse.runtime.validation import validate
 from rocfuse.runtime.weights import Weights, read_weights
+
+if TYPE_CHECKING:
+    from rocfuse.checking.simulator.program import SimulatedProgram
 
 
 class Program:
@@ -142,16 +144,20 @@ class Program:
             return self._sessions[gpu]
 
     def _simulate(self, call: arguments.Call) -> list[Any]:
+        arrays = dict(self._packed(self.manifest.types("weight")))
+        arrays |= {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
+        with self._lock:
+            return call.deliver(self._simulator.run(arrays))
+
+    @cached_property
+    def _simulator(self) -> "SimulatedProgram":
         try:
             importlib.import_module("rocfuse.mlir")
         except ImportError as problem:
             raise Error(f'the "sim" device needs the MLIR bindings: {problem}') from None
-        from rocfuse.checking.simulator.program import simulate
+        from rocfuse.checking.simulator.program import SimulatedProgram
 
-        weights = dict(self._packed(self.manifest.types("weight")))
-        inputs = {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
-        results = simulate(self.manifest, inputs | weights)
-        return call.deliver({name: np.array(results[name]) for name in self._outputs})
+        return SimulatedProgram(self.manifest)
 
 
 def load(path: str | os.PathLike[str], weights: Weights | None = None) -> Program:

@@ -47,7 +47,7 @@ def measure(
         # In order, because buffers share the workspace: each launch then reads its true inputs.
         each = []
         for launch in program.manifest.launches:
-            calls = [launcher.call(launch, addresses)] * _LAUNCH_REPEATS if all(launch.grid) else []
+            calls = [launcher.call(launch, addresses)] * _LAUNCH_REPEATS
             each.append(_median_seconds(driver, calls, samples) / _LAUNCH_REPEATS)
     return Timings(driver.name, total, tuple(each))
 

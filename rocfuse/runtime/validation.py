@@ -61,7 +61,7 @@ def _check_buffer(buffer: Buffer, workspace_bytes: int, arrays: Mapping[str, Ten
 
 def _check_launch(launch: Launch, what: str, manifest: Manifest) -> None:
     _require(launch.kernel in manifest.kernels, f"{what} has unknown kernel {launch.kernel!r}")
-    _require(all(0 <= n < 2**31 for n in launch.grid), f"{what} has the grid {launch.grid}")
+    _require(all(0 < n < 2**31 for n in launch.grid), f"{what} has the grid {launch.grid}")
     fits = min(launch.block) > 0 and math.prod(launch.block) <= MAX_BLOCK_THREADS
     _require(fits, f"{what} has the block {launch.block}")
     _require(0 <= launch.dynamic_lds_bytes < 2**31, f"{what} has an LDS size out of range")

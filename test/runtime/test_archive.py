@@ -139,6 +139,7 @@ def test_files_that_are_no_program(path):
         ("program launches 0 args 2", 2**64, "more than 64 bits"),
         ("program launches 0 outputs", ["x"], "launch 0 writes the input 'x'"),
         ("program launches 0 grid", [1, 1], r"grid cannot be \[1, 1\]"),
+        ("program launches 0 grid", [0, 1, 1], "has the grid"),
         ("program launches 0 block", [1024, 2, 1], "has the block"),
         ("program launches 2", REMOVE, "no launch writes output 'y'"),
         ("program packing 0 op", "eval", "unknown op 'eval'"),

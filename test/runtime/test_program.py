@@ -39,6 +39,11 @@ class HostTensor:
         return dlpack.export(self, self.array.ctypes.data, type, (dlpack.CPU, 0), versioned=False)
 
 
+class NegatedView(HostTensor):
+    def is_neg(self):
+        return True
+
+
 @pytest.fixture
 def unbound():
     types = {name: TensorType.of(array) for name, array in WEIGHTS.items()}
@@ -96,6 +101,7 @@ def test_what_a_host_needs_to_launch_the_kernels():
         ([X.T], {}, r"input 'x' has shape \(5, 3\), expected \(3, 5\)"),
         ([X.astype(float)], {}, "input 'x' has element type float64, expected float32"),
         ([HostTensor(X.astype(complex))], {}, "input 'x' has an unsupported element type"),
+        ([NegatedView(X)], {}, "input 'x' is a lazily negated view"),
         ([X], {"outputs": [X.copy()]}, "expected 2 outputs"),
         ([X], {"outputs": [X.copy(), X[::-1]]}, "output 'z' overlaps input 'x'"),
         ([X], {"outputs": [X.copy(), np.broadcast_to(-X, X.shape)]}, "output 'z' is read-only"),
@@ -106,6 +112,23 @@ def test_what_a_host_needs_to_launch_the_kernels():
 def test_bad_arguments(inputs, options, message):
     with pytest.raises(Error, match=message):
         programs.scaling().run(inputs, **options)
+
+
+def test_the_simulator_runs_a_program():
+    program, strided = programs.scaling(), programs.random(1, (5, 3)).T
+    strided.flags.writeable = False
+    first, outputs = program.run([X], "sim"), [np.empty_like(X), np.empty_like(strided)]
+    program.run({"x": strided}, "sim", outputs=outputs)
+    programs.assert_scaled(X, first)
+    programs.assert_scaled(strided, outputs)
+
+
+@pytest.mark.parametrize("dtype", [DType.I1, DType.UI8])
+def test_bools_reach_the_kernel_as_they_are(dtype):
+    numbers = np.arange(120, dtype=np.uint8)
+    program = programs.copying(TensorType((60,), dtype))
+    (result,) = program.run([numbers.view(np.bool_)[::2]], "sim")
+    assert (result.dtype, result.tobytes()) == (dtype.numpy, numbers[::2].tobytes())
 
 
 def test_binding_from_mappings(unbound):

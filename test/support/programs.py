@@ -45,15 +45,46 @@ PTX = b"""
 }
 """
 
+_MODULE = """
+gpu.module @kernels [#rocdl.target<chip = "gfx942">] {{
+  gpu.func @{name}({parameters}) kernel {{
+    %i = gpu.thread_id x
+    %end = arith.index_cast %n : {count_type} to index
+    %inside = arith.cmpi ult, %i, %end : index
+    scf.if %inside {{ {body} }}
+    gpu.return
+  }}
+}}
+"""
+# The same kernels for the simulator, on tensors of 60 bytes.
+TARGET_IR = {
+    "multiply": _MODULE.format(
+        name="multiply",
+        parameters="%a: memref<15xf32>, %b: memref<15xf32>, %n: i32, %out: memref<15xf32>",
+        count_type="i32",
+        body="""%x = memref.load %a[%i] : memref<15xf32>
+                %y = memref.load %b[%i] : memref<15xf32>
+                %z = arith.mulf %x, %y : f32
+                memref.store %z, %out[%i] : memref<15xf32>""",
+    ),
+    "copy": _MODULE.format(
+        name="copy",
+        parameters="%source: memref<60xi8>, %n: i64, %out: memref<60xi8>",
+        count_type="i64",
+        body="""%x = memref.load %source[%i] : memref<60xi8>
+                memref.store %x, %out[%i] : memref<60xi8>""",
+    ),
+}
+
 
 def kernel(name):
     resources = Resources(vgprs=8, sgprs=16, lds_bytes=0, scratch_bytes=0)
-    source, target_ir = f"// source of {name}", f"// target IR of {name} ✓"
+    source, target_ir = f"// The source of {name} ✓", TARGET_IR[name]
     return Kernel(name, "elementwise", (name,), "elem:v1", 32, resources, PTX, source, target_ir)
 
 
 def launch(name, reads, count, writes, size, lds_bytes=0):
-    grid = (-(-count // 256), 1, 1)
+    grid = (max(1, -(-count // 256)), 1, 1)
     args = (*reads, count, writes)
     return Launch(name, grid, (256, 1, 1), args, (writes,), len(reads) * size, size, lds_bytes)
 
@@ -117,4 +148,7 @@ def copying(type, arch="gfx942"):
     """y = x, byte for byte."""
     buffers = by_name(Buffer("x", "input", type), Buffer("y", "output", type))
     launches = (launch("copy", ("x",), type.bytes, "y", type.bytes, lds_bytes=65536),)
-    return Program(Manifest(arch, buffers, 0, by_name(kernel("copy")), launches, {}, ()), {}, {})
+    manifest = Manifest(
+        arch, buffers, 0, by_name(kernel("copy")), launches if type.size else (), {}, ()
+    )
+    return Program(manifest, {}, {})

@@ -25,7 +25,7 @@ class Launcher:
     ) -> None:
         check_architecture(driver, manifest.arch)
         self._driver, self._manifest = driver, manifest
-        self._launches = [launch for launch in manifest.launches if all(launch.grid)]
+        self._launches = manifest.launches
         self._interface = (*manifest.types("input"), *manifest.types("output"))
         self._graphs: dict[tuple[int, ...], Graph | None] = {}
         """By the addresses they use, the most recent last. None: seen only once so far."""
