@@ -1,0 +1,1 @@
+"""Fusion: a planner reads a `Graph` and returns a `Plan`, and one outliner applies any plan."""

@@ -1,0 +1,181 @@
+"""A block's def-use graph in plain Python, read once so that planning never calls the bindings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rocfuse import mlir
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.definition import Op
+from rocfuse.mlir import ir
+
+DEFAULT_FUNCTIONS = ("main_graph",)
+EMPTY = "tensor.empty"
+_SOURCES = (EMPTY, *constants.CONSTANT_OPS)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    handle: ir.Value
+    producer: Node | None = None
+    """None for a value from outside the block, such as an argument."""
+    users: list[Node] = field(default_factory=list)
+    """One entry for each live use, so `mul(t, t)` is listed twice."""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    index: int
+    """Its place in the block."""
+    operation: ir.Operation
+    name: str
+    location: ir.Location
+    operands: list[Value]
+    results: Sequence[Value] = ()
+    captures: Sequence[Value] = ()
+    """The block's values that its regions use; for a terminator, also those other blocks use."""
+    is_pure: bool = False
+    """Whether it may be moved or erased. All other ops keep their order."""
+    view: Op | None = None
+    """Present exactly if the op can be a member of a group."""
+    inputs: Sequence[Value] = ()
+    """The operands whose elements it reads, if it has a view."""
+
+    @property
+    def is_source(self) -> bool:
+        """A constant, a `tensor.empty` or packed weights: nothing that a GPU computes."""
+        return self.view is None and self.is_pure and (self.name in _SOURCES or self.is_packed)
+
+    @property
+    def is_packed(self) -> bool:
+        return dispatch.PACKED in self.operation.attributes
+
+    @property
+    def is_reshape(self) -> bool:
+        return self.view is not None and self.view.definition.is_reshape
+
+    @property
+    def context(self) -> Value | None:
+        return self.operands[0] if self.view and self.view.definition.has_context else None
+
+    @property
+    def destinations(self) -> Sequence[Value]:
+        return self.operands[-len(self.results) :] if self.context else ()
+
+    @property
+    def static_inputs(self) -> Sequence[Value]:
+        """The operands that the compiler reads, such as axes."""
+        given = self.operands[1 : -len(self.results)] if self.context else self.operands
+        if self.view is None or len(given) == len(self.inputs):
+            return ()
+        numbers = [n for n in range(len(self.view.inputs)) if self.view.has(n)]
+        return [value for n, value in zip(numbers, given) if self.view.is_static_input(n)]
+
+
+class Graph:
+    """One block of a function. It describes the IR as it was, until a plan is applied to it."""
+
+    def __init__(self, function: ir.Operation, operations: Sequence[ir.Operation]) -> None:
+        self.function = function
+        self._values: dict[ir.Value, Value] = {}
+        everything = [self._read(index, op) for index, op in enumerate(operations)]
+        if len(function.regions[0].blocks) > 1:
+            _capture_for_other_blocks(everything)
+
+        self.nodes: list[Node] = []
+        """The live ops in order, ending with the terminator."""
+        self.dead: list[Node] = []
+        for node in reversed(everything):
+            if node.is_pure and not any(result.users for result in node.results):
+                self.dead.append(node)
+                continue
+            self.nodes.append(node)
+            for value in (*node.operands, *node.captures):
+                value.users.append(node)
+            if node.name in table.TABLE:
+                self._attach_view(node)
+        self.nodes.reverse()
+
+    @property
+    def terminator(self) -> Node:
+        return self.nodes[-1]
+
+    def edges(self) -> Iterator[tuple[Node, Node]]:
+        """Each computed value's way from producer to consumer, where either could be fused."""
+        for consumer in self.nodes[:-1]:
+            read = consumer.inputs if consumer.view else (*consumer.operands, *consumer.captures)
+            for producer in dict.fromkeys(value.producer for value in read):
+                if producer and (producer.view or (consumer.view and not producer.is_source)):
+                    yield producer, consumer
+
+    def _value(self, handle: ir.Value) -> Value:
+        value = self._values.get(handle)
+        if value is None:
+            value = self._values[handle] = Value(handle)
+        return value
+
+    def _read(self, index: int, op: ir.Operation) -> Node:
+        node = Node(index, op, op.name, op.location, [self._value(x) for x in op.operands])
+        node.results = [Value(handle, node) for handle in op.results]
+        if len(op.regions):
+            used = (x for inner in _nested_in(op) for x in inner.operands)
+            node.captures = [self._values[x] for x in used if x in self._values]
+        elif node.results:  # an op on memrefs has none, and writes its destination
+            node.is_pure = node.name in _SOURCES or node.name in table.TABLE
+        for result in node.results:
+            self._values[result.handle] = result
+        return node
+
+    def _attach_view(self, node: Node) -> None:
+        view = table.try_view(node.operation) if node.is_pure and not node.is_packed else None
+        # A `tensor` op of static types may still have `index` operands, which no kernel takes.
+        if view and (view.definition.has_context or len(view.inputs) == len(node.operands)):
+            node.view = view
+            node.inputs = [self._values[x] for x in view.data_inputs()]
+
+
+def graphs_in(module: ir.Operation, names: Sequence[str]) -> Iterator[Graph]:
+    """A graph for each block of the named functions, each read after the last was dealt with."""
+    functions = {dispatch.symbol(op): op for op in dispatch.functions_in(module)}
+    for name in names:
+        if name not in functions and tuple(names) != DEFAULT_FUNCTIONS:
+            raise mlir.error_at(module.location, f"there is no function named '{name}'")
+    for name, function in functions.items():
+        if name in names and not dispatch.is_kernel(function):
+            for operations in _blocks_of(function):
+                yield Graph(function, operations)
+
+
+def _blocks_of(function: ir.Operation) -> list[list[ir.Operation]]:
+    # A walk hands out plain operations, many times faster than iterating over a block does.
+    blocks: dict[ir.Block, list[ir.Operation]] = {}
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op == function:
+            return ir.WalkResult.ADVANCE
+        blocks.setdefault(op.block, []).append(op)
+        return ir.WalkResult.SKIP
+
+    function.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return list(blocks.values())
+
+
+def _nested_in(op: ir.Operation) -> list[ir.Operation]:
+    found = []
+
+    def visit(inner: ir.Operation) -> ir.WalkResult:
+        found.append(inner)
+        return ir.WalkResult.ADVANCE
+
+    op.walk(visit)
+    return found[:-1]
+
+
+def _capture_for_other_blocks(nodes: Sequence[Node]) -> None:
+    """Other blocks run after the terminator, so their uses count as its own."""
+    local = Counter(value for node in nodes for value in (*node.operands, *node.captures))
+    results = (result for node in nodes for result in node.results)
+    escaping = [value for value in results if len(list(value.handle.uses)) > local[value]]
+    nodes[-1].captures = [*nodes[-1].captures, *escaping]

@@ -1,0 +1,64 @@
+"""A group with its boundary worked out: what is passed in, and what the kernel makes itself."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from rocfuse import mlir
+from rocfuse.dialects import constants
+from rocfuse.passes.fusion.graph import EMPTY, Node, Value
+
+
+@dataclass(eq=False, repr=False)
+class Kernel:
+    number: int
+    """Its place in the plan."""
+    members: Sequence[Node]
+    """In block order. A copy has none."""
+    body: set[Node]
+    """The members, and the constants and destinations that come along with them."""
+    arguments: dict[Value, None] = field(default_factory=dict)
+    """An ordered set."""
+    outputs: list[Value] = field(default_factory=list)
+
+    def take_inputs(self, values: Iterable[Value], clones: Callable[[Node], bool]) -> None:
+        for value in values:
+            if not self._has(value):
+                self._take(value, value.producer is not None and clones(value.producer))
+
+    def take_static_inputs(self) -> None:
+        for member in self.members:
+            for value in member.static_inputs:
+                if value.producer and is_inline_constant(value.producer):
+                    self.body.add(value.producer)
+
+    def take_destinations(self) -> None:
+        """An empty comes along, and so does one view of it or of a caller's buffer."""
+        for member in self.members:
+            for value in member.destinations:
+                if not self._has(value) and value.producer and _can_follow(value.producer):
+                    self.body.add(value.producer)
+                    [value] = value.producer.inputs
+                if not self._has(value):
+                    self._take(value, value.producer is not None and value.producer.name == EMPTY)
+
+    def _has(self, value: Value) -> bool:
+        return value in self.arguments or value.producer in self.body
+
+    def _take(self, value: Value, with_producer: bool) -> None:
+        if with_producer and value.producer:
+            self.body.add(value.producer)
+        else:
+            self.arguments[value] = None
+
+
+def is_inline_constant(node: Node) -> bool:
+    return node.name in constants.CONSTANT_OPS and "value" in node.operation.attributes
+
+
+def _can_follow(producer: Node) -> bool:
+    """Whether a destination's producer is a view that stays valid in a kernel.
+
+    One of a rank-0 buffer does not, since that would arrive with rank 1.
+    """
+    is_view = producer.view is not None and len(producer.operands) == 1
+    return is_view and mlir.type_of(producer.operands[0].handle).rank > 0

@@ -1,0 +1,183 @@
+"""The outliner: turns the groups of any plan into kernel functions and their dispatches."""
+
+import functools
+from collections import Counter
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.mlir import ir
+from rocfuse.passes.fusion.conventions import Convention
+from rocfuse.passes.fusion.graph import EMPTY, Graph, Node, Value
+from rocfuse.passes.fusion.kernel import Kernel, is_inline_constant
+from rocfuse.passes.fusion.plan import Plan
+from rocfuse.passes.fusion.schedule import Schedule
+
+
+def outline(graph: Graph, plan: Plan, convention: Convention) -> dict[str, Kernel]:
+    """Apply `plan` and erase what is then dead. Returns the kernels by name, in launch order.
+
+    A plan that cannot be applied raises Error before anything is changed.
+    """
+    return _Outliner(graph, Schedule(graph, plan, convention), convention).run()
+
+
+class _Outliner:
+    def __init__(self, graph: Graph, schedule: Schedule, convention: Convention) -> None:
+        self._graph = graph
+        self._schedule = schedule
+        self._convention = convention
+        self._context_type = ir.Type.parse(table.CONTEXT_TYPE)
+        self._replacements: dict[Value, ir.Value] = {}
+        self._homes = Counter(node for kernel in schedule.kernels for node in kernel.body)
+        """How many places an op ends up in. With one it is moved there, and not cloned."""
+        self._homes.update(step for step in schedule.steps if isinstance(step, Node))
+        self._staying = set(schedule.steps)
+
+    def run(self) -> dict[str, Kernel]:
+        names, bodies = {}, {}
+        for kernel, name, point in self._convention.declare(
+            self._schedule.kernels, self._graph.function
+        ):
+            names[kernel] = name
+            with point, self._location(kernel):
+                bodies[kernel] = self._declare(kernel, name)
+        # Uses are redirected while the members are all still in the block.
+        self._rebuild_block(names)
+        for kernel, body in bodies.items():
+            with ir.InsertionPoint(body), self._location(kernel):
+                self._fill(kernel, body)
+        self._erase_leftovers()
+        return {names[kernel]: kernel for kernel in self._schedule.kernels}
+
+    def _location(self, kernel: Kernel) -> ir.Location:
+        return (kernel.members[0] if kernel.members else self._graph.terminator).location
+
+    # The calling side
+
+    def _rebuild_block(self, names: dict[Kernel, str]) -> None:
+        """Line the steps up before the terminator, which leaves all other ops above them."""
+        terminator = self._graph.terminator.operation
+        copied = {kernel: operand for operand, kernel in self._schedule.copies.items()}
+        with ir.InsertionPoint(terminator):
+            for step in self._schedule.steps[:-1]:
+                if isinstance(step, Node):
+                    step.operation.move_before(terminator)
+                    continue
+                with self._location(step):
+                    results = self._dispatch(step, names[step])
+                if step in copied:
+                    terminator.operands[copied[step]] = results[0]
+                    continue
+                for output, result in zip(step.outputs, results):
+                    output.handle.replace_all_uses_with(result)
+                    self._replacements[output] = result
+
+    def _dispatch(self, kernel: Kernel, name: str) -> list[ir.Value]:
+        context = self._schedule.context_of(kernel)
+        operands = [self._current(context) if context else self._any_context]
+        for argument in kernel.arguments:
+            value, passed = self._current(argument), self._passed_type(argument)
+            operands.append(value if value.type == passed else _as_vector(value, passed))
+        types = [output.handle.type for output in kernel.outputs]
+        for output, tensor in zip(kernel.outputs, types):
+            old = self._schedule.destination_of(output)
+            operands.append(self._current(old) if old else mlir.create(EMPTY, (), tensor))
+        attributes = {"kernel": ir.FlatSymbolRefAttr.get(name), **self._not_yet_compiled}
+        op = ir.Operation.create(self._convention.dispatch_op, types, operands, attributes)
+        return list(op.results)
+
+    def _current(self, value: Value) -> ir.Value:
+        return self._replacements.get(value, value.handle)
+
+    def _passed_type(self, argument: Value) -> ir.Type:
+        tensor = argument.handle.type
+        if self._convention.takes_rank_0 or tensor.rank > 0:
+            return tensor
+        return ir.RankedTensorType.get([1], tensor.element_type)
+
+    @functools.cached_property
+    def _not_yet_compiled(self) -> dict[str, ir.Attribute]:
+        zero = mlir.i64(0)
+        return {"kernel_binary": ir.StringAttr.get(""), "grid_size": zero, "block_size": zero}
+
+    @functools.cached_property
+    def _any_context(self) -> ir.Value:
+        """For the dispatch of a copy or of `tensor` ops, which name no context themselves."""
+        for argument in mlir.body_of(self._graph.function).arguments:
+            if argument.type == self._context_type:
+                return argument
+        return mlir.create("ub.poison", (), self._context_type)
+
+    def _erase_leftovers(self) -> None:
+        def is_left_over(node: Node) -> bool:
+            return node not in self._staying and self._homes[node] != 1
+
+        leftovers = [*self._graph.dead, *filter(is_left_over, self._graph.nodes)]
+        for node in sorted(leftovers, key=lambda node: -node.index):
+            node.operation.erase()
+
+    # The kernel's side
+
+    def _declare(self, kernel: Kernel, name: str) -> ir.Block:
+        inputs = [self._passed_type(argument) for argument in kernel.arguments]
+        signature = ir.FunctionType.get(inputs, [output.handle.type for output in kernel.outputs])
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "function_type": ir.TypeAttr.get(signature),
+            dispatch.ARCH: ir.StringAttr.get(self._convention.arch),
+            dispatch.KERNEL: ir.UnitAttr.get(),
+        }
+        function = ir.Operation.create("func.func", attributes=attributes, regions=1)
+        return function.regions[0].blocks.append(*inputs)
+
+    def _fill(self, kernel: Kernel, body: ir.Block) -> None:
+        context = mlir.create("ub.poison", (), self._context_type)
+        inside = dict(zip(kernel.arguments, body.arguments))
+        end = mlir.create("func.return")
+        with ir.InsertionPoint(end):
+            for node in sorted(kernel.body, key=lambda node: node.index):
+                operands = self._operands(node, context, inside)
+                if self._homes[node] == 1:
+                    op = node.operation
+                    op.move_before(end)
+                else:
+                    op = node.operation.clone().operation
+                slots = op.operands
+                for number, operand in enumerate(operands):
+                    slots[number] = operand
+                inside.update(zip(node.results, op.results))
+        end.erase()
+        mlir.create("func.return", [inside[output] for output in kernel.outputs])
+
+    def _operands(
+        self, node: Node, context: ir.Value, inside: dict[Value, ir.Value]
+    ) -> list[ir.Value]:
+        """What stands for each of `node`'s operands in a kernel."""
+        if node.view is None:
+            return []
+        inputs = node.operands[1 : -len(node.results)] if node.context else node.operands
+        numbers = [n for n in range(len(node.view.inputs)) if node.view.has(n)]
+        operands = []
+        for number, value in zip(numbers, inputs):
+            is_known = value.producer is not None and is_inline_constant(value.producer)
+            if is_known or not node.view.is_static_input(number):
+                operands.append(inside[value])
+            else:
+                # An op has a view without it only if this is a shape that its type repeats.
+                operands.append(constants.create(np.array(node.view.result.shape, np.int64)))
+        if not node.context:
+            return operands
+        if self._convention.keeps_destinations:
+            return [context, *operands, *(inside[value] for value in node.destinations)]
+        fresh = [mlir.create(EMPTY, (), result.handle.type) for result in node.results]
+        return [context, *operands, *fresh]
+
+
+def _as_vector(scalar: ir.Value, vector: ir.Type) -> ir.Value:
+    index = ir.IndexType.get()
+    shape = ir.RankedTensorType.get([1], index)
+    one = ir.DenseElementsAttr.get_splat(shape, ir.IntegerAttr.get(index, 1))
+    extents = mlir.create("arith.constant", (), shape, value=one)
+    return mlir.create("tensor.reshape", [scalar, extents], vector)

@@ -1,0 +1,47 @@
+"""What a planner decides."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rocfuse.passes.fusion.graph import Node
+
+
+class Reason(enum.Enum):
+    """Why a producer is not in its consumer's kernel. The value is the explanation."""
+
+    DISABLED = "fusion is switched off"
+    UNSUPPORTED = "one of the two ops cannot be compiled"
+    ALIAS = "a reshape only renames a buffer, so it needs no kernel"
+    NOT_POINTWISE = "a chain takes in only pointwise ops, transposes and the reshapes between them"
+    ILLEGAL = "hip-ep does not fuse the consumer with these types or attributes"
+    SEVERAL_USES = "the value has more than one use, and a chain is a line"
+    NO_CHAIN = "no chain starts at the producer or reaches it"
+    ONLY_COPIES = "the chain would only move data"
+    TAKEN = "another chain took the consumer"
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The ops of one kernel: any DAG of ops that have views."""
+
+    nodes: Sequence[Node]
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: Sequence[Group]
+    """An op may be in several, each of which computes it anew."""
+    unfused: Mapping[tuple[Node, Node], Reason] = field(default_factory=dict)
+    """By producer and consumer."""
+    providers: Mapping[Node, Group | None] = field(default_factory=dict)
+    """The group that stores an op's results for those outside, if not the first that has the op.
+
+    With None no group does: the op also stays in the graph, as a reshape can at no cost.
+    """
+    copies: Sequence[int] = ()
+    """The operands of the terminator that are first copied to buffers of their own."""
+
+    def all_providers(self) -> dict[Node, Group | None]:
+        first = {node: group for group in reversed(self.groups) for node in group.nodes}
+        return {**first, **self.providers}
