@@ -1,0 +1,1 @@
+"""Checking kernels without a GPU: a NumPy reference, a simulator, and their comparison."""

@@ -1,0 +1,48 @@
+"""Matrix products and convolution."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from rocfuse.checking.reference.ball import Ball
+from rocfuse.checking.reference.rule import Node, Outcome, Rule
+from rocfuse.checking.reference.windows import windows
+from rocfuse.datatypes import Array
+
+
+def _multiply(node: Node, a: Array, b: Array) -> Array:
+    return np.asarray((a.mT if node["transA"] else a) @ (b.mT if node["transB"] else b))
+
+
+def _product(node: Node, a: Ball, b: Ball) -> Ball:
+    return a.contracted(b, partial(_multiply, node), a.shape[-2 if node["transA"] else -1])
+
+
+def _matmul(node: Node, a: Ball | Array, b: Ball | Array) -> Outcome:
+    if isinstance(a, Ball) and isinstance(b, Ball):
+        return _product(node, a, b)
+    return _multiply(node, np.asarray(a), np.asarray(b))
+
+
+def _gemm(node: Node, a: Ball, b: Ball, c: Ball | None) -> Ball:
+    product = _product(node, a, b) * float(node["alpha"])
+    return product if c is None or node["beta"] == 0 else product + c * float(node["beta"])
+
+
+def _correlate(node: Node, x: Array, w: Array) -> Array:
+    rank, groups, depth = x.ndim - 2, node["group"], math.prod(w.shape[1:])
+    near = windows(node, x)
+    outputs = near.shape[2 : 2 + rank]
+    taps_first = np.moveaxis(near, range(2, 2 + rank), range(-rank, 0))
+    columns = taps_first.reshape(len(x), groups, depth, math.prod(outputs))
+    filters = w.reshape(groups, len(w) // groups, depth)
+    return np.asarray((filters @ columns).reshape(len(x), len(w), *outputs))
+
+
+def _conv(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:
+    y = x.contracted(w, partial(_correlate, node), math.prod(w.shape[1:]))
+    return y if bias is None else y + bias.reshape((*bias.shape, *[1] * (len(x.shape) - 2)))
+
+
+RULES = {"hip.matmul": Rule(_matmul), "hip.gemm": Rule(_gemm), "hip.conv": Rule(_conv)}

@@ -1,0 +1,168 @@
+"""Running a function of tensor ops in NumPy."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.checking.compare import Expectation
+from rocfuse.checking.reference import bounds
+from rocfuse.checking.reference.rule import Node
+from rocfuse.checking.reference.rules import RULES
+from rocfuse.datatypes import Array, Shape, TensorType
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+
+def evaluate(
+    function: ir.Operation, inputs: Sequence[Array], folder: Path | None = None
+) -> list[Array]:
+    """The results of a graph or kernel function. `folder` holds any weights files."""
+    results = _Evaluator(folder, fast=False, keeps_bounds=False).run(function, inputs)
+    return [np.array(result.value, order="C") for result in results]
+
+
+def expect(
+    function: ir.Operation,
+    inputs: Sequence[Array],
+    folder: Path | None = None,
+    numerics: str = "exact",
+) -> list[Expectation]:
+    """The same results, each with the range in which those of a correct kernel lie.
+
+    The ranges allow for the worst at every op, so they suit a kernel or a small graph. Over a
+    deep model they grow until they say nothing.
+    """
+    return _Evaluator(folder, fast=numerics == "fast", keeps_bounds=True).run(function, inputs)
+
+
+def data_arguments(function: ir.Operation) -> list[ir.Value]:
+    """A function's arguments, without the context."""
+    return [x for x in mlir.body_of(function).arguments if str(x.type) != table.CONTEXT_TYPE]
+
+
+@dataclass(frozen=True)
+class _Step:
+    operation: ir.Operation
+    view: Op | None
+    inputs: Sequence[ir.Value | None]
+
+
+@dataclass(frozen=True)
+class _Evaluator:
+    folder: Path | None
+    fast: bool
+    keeps_bounds: bool
+
+    def run(self, function: ir.Operation, inputs: Sequence[Array]) -> list[Expectation]:
+        arguments = data_arguments(function)
+        if len(inputs) != len(arguments):
+            name = dispatch.symbol(function)
+            raise Error(f"'{name}' takes {len(arguments)} inputs, but was given {len(inputs)}")
+        given = [_checked(x, mlir.type_of(argument)) for x, argument in zip(inputs, arguments)]
+        with function.context, np.errstate(all="ignore"):
+            return self._call(function, [Expectation.exactly(x) for x in given])
+
+    def _call(self, function: ir.Operation, inputs: Sequence[Expectation]) -> list[Expectation]:
+        values = {
+            argument: _reshaped(x, mlir.type_of(argument).shape)
+            for argument, x in zip(data_arguments(function), inputs)
+        }
+        *body, terminator = mlir.ops_in(mlir.body_of(function))
+        returned = list(terminator.operands)
+        steps, uses = _live_steps(body, returned)
+        for step in steps:
+            operands = [None if x is None else values[x] for x in step.inputs]
+            with mlir.located(step.operation.location):
+                results = self._perform(step, operands, function)
+            for result, x in zip(step.operation.results, results):
+                if uses[result]:
+                    values[result] = x if self.keeps_bounds else Expectation.exactly(x.value)
+            for used in step.inputs:
+                uses[used] -= 1
+                if used is not None and not uses[used]:
+                    del values[used]
+        return [values[x] for x in returned]
+
+    def _perform(
+        self, step: _Step, inputs: bounds.Inputs, function: ir.Operation
+    ) -> list[Expectation]:
+        operation = step.operation
+        if step.view is not None:
+            return self._apply(step.view, inputs)
+        if dispatch.is_dispatch(operation):
+            results = self._call(_kernel(operation, function), [x for x in inputs if x])
+            shapes = (mlir.type_of(result).shape for result in operation.results)
+            return list(map(_reshaped, results, shapes))
+        tensor = mlir.type_of(operation.result)
+        if operation.name in constants.CONSTANT_OPS:
+            return [Expectation.exactly(_checked(constants.read(operation, self.folder), tensor))]
+        if not tensor.is_static:
+            raise Error(f"cannot evaluate the dynamic shape {tensor}")
+        return [Expectation.exactly(np.zeros(tensor.shape, tensor.dtype.numpy))]
+
+    def _apply(self, op: Op, inputs: bounds.Inputs) -> list[Expectation]:
+        names, rule = op.definition.inputs, RULES[op.name]
+        inputs = [*inputs, *[None] * (len(names) - len(inputs))]
+        data = op.result if op.kind == Kind.POINTWISE else op.types[0]
+        node = Node(op.attributes, tuple(op.result_types), data.dtype.widened, self.fast)
+        if op.kind == Kind.POINTWISE:
+            [result] = bounds.apply_pointwise(rule, node, inputs)
+            return [result.moved(lambda x: np.broadcast_to(x, op.result.shape))]
+        if op.kind == Kind.VIEW:
+            indices = names.index("indices") if "indices" in names else None
+            results = bounds.apply_view(rule, node, inputs, indices)
+        else:
+            results = bounds.apply_to_balls(rule, node, inputs)
+        for result, declared in zip(results, op.result_types):
+            if result.value.shape != declared.shape:
+                found = TensorType.of(result.value)
+                raise Error(f"the reference gives {found} for a '{op.name}' of {declared}")
+        return results
+
+
+def _live_steps(
+    body: Sequence[ir.Operation], returned: Sequence[ir.Value]
+) -> tuple[list[_Step], Counter[ir.Value | None]]:
+    """The ops that the results depend on, and how often each value is read."""
+    uses = Counter[ir.Value | None](returned)
+    steps = []
+    for operation in reversed(body):
+        if not any(uses[result] for result in operation.results):
+            continue
+        if dispatch.is_dispatch(operation):
+            step = _Step(operation, None, dispatch.inputs_of(operation))
+        elif operation.name in (*constants.CONSTANT_OPS, "tensor.empty"):
+            step = _Step(operation, None, ())
+        else:
+            op = table.view(operation)
+            step = _Step(operation, op, op.inputs[:1] if op.definition.is_reshape else op.inputs)
+        uses.update(step.inputs)
+        steps.append(step)
+    return steps[::-1], uses
+
+
+def _kernel(call: ir.Operation, caller: ir.Operation) -> ir.Operation:
+    name, symbols = dispatch.callee(call), ir.SymbolTable(caller.parent)
+    if name not in symbols:
+        raise Error(f"cannot evaluate a dispatch of '{name}', which is not in the module")
+    kernel = symbols[name].operation
+    if any(map(dispatch.is_dispatch, mlir.ops_in(mlir.body_of(kernel)))):
+        raise Error(f"the kernel '{name}' has a dispatch of its own")
+    return kernel
+
+
+def _checked(array: Array, tensor: TensorType) -> Array:
+    array = np.asarray(array)
+    if array.dtype != tensor.dtype.numpy or array.size != tensor.size:
+        raise Error(f"expected {tensor}, but was given {TensorType.of(array)}")
+    return np.asarray(array.view(np.uint8) != 0) if tensor.dtype.is_bool else array
+
+
+def _reshaped(x: Expectation, shape: Shape) -> Expectation:
+    return x.moved(lambda array: array.reshape(shape))

@@ -1,0 +1,157 @@
+"""Pointwise functions, which a kernel only approximates."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from rocfuse.checking.compare import Expectation
+from rocfuse.checking.reference.rounding import is_float, ulp
+from rocfuse.checking.reference.rule import Node, Outcome, Reached, Rule, unspecified
+from rocfuse.datatypes import Array
+
+# Where each has its minimum.
+_SILU_TURN = -1.2784645427610738
+_GELU_TURN = {"none": -0.7517915246935645, "tanh": -0.7524614220710163}
+
+
+def _function(
+    exact: Callable[[Array], Array], reaches: Callable[..., Reached] | None = None
+) -> Rule:
+    return Rule(lambda node, x: node.function(exact(x)), reaches)
+
+
+def _each(scalar: Callable[[float], float], x: Array) -> Array:
+    return np.fromiter(map(scalar, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+def _spans(x: Expectation, point: float) -> Array:
+    return np.asarray((x.low <= point) & (point <= x.high))
+
+
+def _spans_periodic(x: Expectation, point: float, period: float) -> Array:
+    first, last = (x.low - point) / period, (x.high - point) / period
+    slack = 4 * np.finfo(np.float64).eps * np.abs(last)
+    return np.asarray((x.low < x.high) & ~(np.ceil(first - slack) > last + slack))
+
+
+def _crests(first: float) -> Callable[[Node, Expectation], Reached]:
+    return lambda _, x: [
+        (_spans_periodic(x, first, 2 * math.pi), 1.0),
+        (_spans_periodic(x, first + math.pi, 2 * math.pi), -1.0),
+    ]
+
+
+def _tangent_poles(_: Node, x: Expectation) -> Reached:
+    return [(_spans_periodic(x, math.pi / 2, math.pi), np.nan)]
+
+
+def sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
+    return np.asarray(np.where(x < 0, small, 1) / (1 + small))
+
+
+def _swish(node: Node, x: Array, alpha: float, factor: Array | float = 1.0) -> Outcome:
+    gate = sigmoid(alpha * x)
+    # The rounding of alpha * x grows with it in the tail, and a gate may underflow.
+    ulps = 0 if alpha == 1 else 2 * np.nan_to_num(np.maximum(-alpha * x, 1), posinf=1)
+    underflow = np.abs(x * factor) * ulp(np.array(0.0), node.precision) * 4
+    return node.function(x * gate * factor, ulps + 1, underflow)
+
+
+def _swish_turn(x: Expectation, alpha: float, factor: Array | float = 1.0) -> Reached:
+    if alpha:
+        turn = _SILU_TURN / alpha
+        yield _spans(x, turn), turn * sigmoid(np.array(_SILU_TURN)) * factor
+
+
+def _swiglu_turn(_: Node, gate: Expectation, up: Expectation) -> Reached:
+    yield from _swish_turn(gate, 1.0, up.low)
+    yield from _swish_turn(gate, 1.0, up.high)
+
+
+def _exact_gelu(x: Array, approximate: str) -> Array:
+    # Both forms are arranged so that nothing cancels in the negative tail.
+    if approximate == "tanh":
+        return np.asarray(x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return np.asarray(x * (_each(math.erfc, -x / math.sqrt(2)) / 2))
+
+
+def _gelu(kind: Callable[[Node], str]) -> Rule:
+    def compute(node: Node, x: Array, bias: Array | None = None) -> Outcome:
+        total = x if bias is None else x + bias
+        # The negative tail has an absolute bound, as 1 + erf would give it.
+        tail = np.where(total < 0, 2 * np.finfo(node.precision.numpy).eps, 0.0)
+        if bias is not None:
+            tail = np.where(np.abs(total) > np.finfo(node.precision.numpy).max, np.inf, tail)
+        return node.function(_exact_gelu(total, kind(node)), 0 if bias is None else 2, tail)
+
+    def reaches(node: Node, x: Expectation, bias: Expectation | None = None) -> Reached:
+        if bias is not None:
+            x = Expectation(x.value, x.low + bias.low, x.high + bias.high)
+        turn = _GELU_TURN[kind(node)]
+        yield _spans(x, turn), _exact_gelu(np.array(turn), kind(node))
+
+    return Rule(compute, reaches)
+
+
+def _fixed_power(node: Node, x: Array) -> Outcome:
+    exponent = node["exponent"]
+    value = _float_power(x, np.array(exponent))
+    is_rounded = float(node.precision.numpy.type(exponent)) != exponent
+    ulps = np.nan_to_num(np.abs(np.log(np.abs(value))), posinf=0) if is_rounded else 0
+    return node.function(value, ulps)
+
+
+def _float_power(x: Array, exponent: Array) -> Array:
+    # Given a lone exponent of 0.5, NumPy takes a square root, which differs at -inf.
+    return np.asarray(np.float_power(x, exponent))
+
+
+def _power(node: Node, x: Array, exponent: Array) -> Outcome:
+    if is_float(x):
+        return node.function(_float_power(x, exponent))
+    is_negative = exponent < 0
+    value = np.power(x, np.where(is_negative, exponent & 1, exponent))
+    is_fraction = is_negative & (np.abs(x) != 1)
+    return unspecified(np.where(is_fraction, 0, value), is_negative & (x == 0))
+
+
+def _whole_exponents(_: Node, x: Expectation, exponent: Expectation) -> Reached:
+    """A negative number has a power, of either sign, only at whole exponents."""
+    if is_float(x.value):
+        doubtful = (x.low < 0) & (exponent.low < exponent.high)
+        yield from ((doubtful, value) for value in (np.nan, 0.0))
+
+
+RULES = {
+    "hip.exp": _function(np.exp),
+    "hip.log": _function(np.log),
+    "hip.sin": _function(np.sin, _crests(math.pi / 2)),
+    "hip.cos": _function(np.cos, _crests(0.0)),
+    "hip.atan": _function(np.arctan),
+    "hip.tanh": _function(np.tanh),
+    "hip.erf": _function(lambda x: _each(math.erf, x)),
+    "hip.sigmoid": _function(sigmoid),
+    "hip.softplus": _function(lambda x: np.logaddexp(x, 0)),
+    "hip.silu": Rule(lambda node, x: _swish(node, x, 1.0), lambda _, x: _swish_turn(x, 1.0)),
+    "hip.swish": Rule(
+        lambda node, x: _swish(node, x, node["alpha"]),
+        lambda node, x: _swish_turn(x, node["alpha"]),
+    ),
+    "hip.swiglu": Rule(lambda node, gate, up: _swish(node, gate, 1.0, up), _swiglu_turn),
+    "hip.gelu": _gelu(lambda node: node["approximate"]),
+    "hip.bias_gelu": _gelu(lambda _: "none"),
+    "hip.fast_gelu": _gelu(lambda _: "tanh"),
+    "hip.pow": Rule(_fixed_power),
+    "rocfuse.pow": Rule(_power, _whole_exponents),
+    "rocfuse.expm1": _function(np.expm1),
+    "rocfuse.tan": _function(np.tan, _tangent_poles),
+    "rocfuse.asin": _function(np.arcsin),
+    "rocfuse.acos": _function(np.arccos),
+    "rocfuse.sinh": _function(np.sinh),
+    "rocfuse.cosh": _function(np.cosh),
+    "rocfuse.asinh": _function(np.arcsinh),
+    "rocfuse.acosh": _function(np.arccosh),
+    "rocfuse.atanh": _function(np.arctanh),
+}

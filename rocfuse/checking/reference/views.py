@@ -1,0 +1,105 @@
+"""Ops that only move elements."""
+
+from typing import Any
+
+import numpy as np
+
+from rocfuse.checking.reference.rule import Node, Rule
+from rocfuse.datatypes import Array
+
+
+def _integers(given: Array | None, otherwise: Any = ()) -> list[int]:
+    return list(otherwise if given is None else given.reshape(-1).tolist())
+
+
+def _slice(
+    _: Node, x: Array, starts: Array, ends: Array, axes: Array | None, steps: Array | None
+) -> Array:
+    for axis, start, end, step in zip(
+        _integers(axes, range(starts.size)),
+        _integers(starts),
+        _integers(ends),
+        _integers(steps, [1] * starts.size),
+    ):
+        extent = x.shape[axis]
+        start, end = (n + extent if n < 0 else n for n in (start, end))
+        if step > 0:
+            start, end = min(max(start, 0), extent), min(max(end, 0), extent)
+        else:
+            start, end = min(max(start, 0), extent - 1), min(max(end, -1), extent - 1)
+        x = np.take(x, np.array(range(start, end, step), np.intp), axis)
+    return x
+
+
+def _strided_box(node: Node) -> tuple[Array, ...]:
+    axes = zip(node["static_offsets"], node["static_sizes"], node["static_strides"])
+    return np.ix_(*(offset + stride * np.arange(size) for offset, size, stride in axes))
+
+
+def _insert_slice(node: Node, x: Array, into: Array) -> Array:
+    result = into.copy()
+    result[_strided_box(node)] = x.reshape(node["static_sizes"])
+    return result
+
+
+def _pad(node: Node, x: Array, pads: Array, fill: Array | None, axes: Array | None) -> Array:
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[_integers(axes, range(x.ndim))] = pads.reshape(2, -1).T
+    if not widths.any():
+        return x
+    grow = np.maximum(widths, 0)
+    kept = tuple(slice(max(-lead, 0), trail if trail < 0 else None) for lead, trail in widths)
+    if node["mode"] != "constant":
+        # What is cropped away is not there to be mirrored or repeated.
+        return np.pad(x[kept], grow, node["mode"])
+    value = 0 if fill is None else fill.reshape(())
+    padded = np.full(x.shape + grow.sum(axis=1), value, x.dtype)
+    padded[tuple(slice(lead, lead + n) for lead, n in zip(grow[:, 0], x.shape))] = x
+    return np.asarray(padded[kept])
+
+
+def _places(indices: Array, extent: int) -> Array:
+    """Negative indices count from the end; those still out of range are clamped."""
+    if indices.dtype.kind == "u":
+        indices = np.minimum(indices.astype(np.uint64), extent)
+    signed = indices.astype(np.int64)
+    return np.asarray(np.clip(np.where(signed < 0, signed + extent, signed), 0, extent - 1))
+
+
+def _gather(node: Node, data: Array, indices: Array) -> Array:
+    axis = node["axis"] % data.ndim
+    return np.asarray(np.take(data, _places(indices, data.shape[axis]), axis))
+
+
+def _gather_elements(node: Node, data: Array, indices: Array) -> Array:
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
+    places[node["axis"]] = _places(indices, data.shape[node["axis"]])
+    return data[tuple(places)]
+
+
+def _gather_nd(node: Node, data: Array, indices: Array) -> Array:
+    batch, outer = node["batch_dims"], indices.shape[:-1]
+    places: list[Array] = list(np.indices(outer, sparse=True)[:batch])
+    for n in range(indices.shape[-1]):
+        places.append(_places(indices[..., n], data.shape[batch + n]))
+    return np.broadcast_to(data[tuple(places)], outer + data.shape[len(places) :])
+
+
+_RESHAPE = Rule(lambda node, x, *_: x.reshape(node.result.shape))
+
+RULES = {
+    "tensor.expand_shape": _RESHAPE,
+    "tensor.collapse_shape": _RESHAPE,
+    "tensor.reshape": _RESHAPE,
+    "hip.transpose": Rule(lambda node, x: x.transpose(node["perm"])),
+    "hip.expand": Rule(lambda node, x, _: np.broadcast_to(x, node.result.shape)),
+    "hip.tile": Rule(lambda _, x, repeats: np.tile(x, _integers(repeats))),
+    "hip.slice": Rule(_slice),
+    "tensor.extract_slice": Rule(lambda node, x: x[_strided_box(node)].reshape(node.result.shape)),
+    "tensor.insert_slice": Rule(_insert_slice),
+    "tensor.concat": Rule(lambda node, *parts: np.concatenate(parts, node["dim"])),
+    "hip.pad": Rule(_pad),
+    "hip.gather": Rule(_gather),
+    "hip.gather_elements": Rule(_gather_elements),
+    "hip.gather_nd": Rule(_gather_nd),
+}

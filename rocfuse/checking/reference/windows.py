@@ -1,0 +1,79 @@
+"""Pools, and the sliding windows that they share with convolution."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from rocfuse.checking.compare import extremes
+from rocfuse.checking.reference.ball import Ball
+from rocfuse.checking.reference.reductions import Axes, integer_maximum
+from rocfuse.checking.reference.rule import Node, Outcome, Rule
+from rocfuse.datatypes import Array
+
+_AVERAGE, _MAX = 0, 1
+
+
+def windows(node: Node, x: Array, padding: float = 0, overhang: float | None = None) -> Array:
+    """A view of [N, C, *places] as [N, C, *outputs, *taps].
+
+    With `ceil_mode` the last window may hang over the end of the padding.
+    """
+    rank = x.ndim - 2
+    pads = list(zip(node["pads"][:rank], node["pads"][rank:]))
+    spans = [(k - 1) * d + 1 for k, d in zip(node["kernel_shape"], node["dilations"])]
+    counts, beyond = [], []
+    for extent, (lead, trail), span, stride in zip(x.shape[2:], pads, spans, node["strides"]):
+        room = lead + extent + trail - span
+        count = room // stride + 1
+        if node.attributes.get("ceil_mode"):
+            count = -(-room // stride) + 1
+            count -= (count - 1) * stride >= lead + extent
+        counts.append(count)
+        beyond.append((0, max(0, max(count - 1, 0) * stride - room)))
+    for widths, fill in ((pads, padding), (beyond, padding if overhang is None else overhang)):
+        if np.any(widths):
+            x = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=np.array(fill, x.dtype))
+    outputs = (slice(0, n * stride, stride) for n, stride in zip(counts, node["strides"]))
+    taps = (slice(None, None, dilation) for dilation in node["dilations"])
+    every_window = sliding_window_view(x, spans, tuple(range(2, 2 + rank)))
+    chosen: tuple[slice, ...] = (slice(None), slice(None), *outputs, *taps)
+    return np.asarray(every_window[chosen])
+
+
+def _lp_norm(x: Ball, axes: Axes, p: int) -> Ball:
+    return abs(x).power(p).sum(axes).power(1 / p)
+
+
+def _pool(node: Node, x: Ball | Array) -> Outcome:
+    rank = len(x.shape)
+    taps = tuple(range(rank, 2 * rank - 2))
+    if not isinstance(x, Ball):
+        return integer_maximum(windows(node, x, extremes(x.dtype)[0]), taps).squeeze(taps)
+    padding = -np.inf if node["pool_mode"] == _MAX else 0
+    near = Ball(windows(node, x.value, padding), windows(node, x.error), x.precision)
+    if node["pool_mode"] == _MAX:
+        pooled = near.maximum(taps)
+    elif node["pool_mode"] == _AVERAGE:
+        ones = np.ones((1, 1, *x.shape[2:]))
+        counted = windows(node, ones, bool(node["count_include_pad"]), overhang=0)
+        pooled = near.sum(taps) / counted.sum(taps, keepdims=True)
+    else:
+        pooled = _lp_norm(near, taps, node["p"])
+    return pooled.reshape(pooled.shape[:rank])
+
+
+def _global_pool(node: Node, x: Ball) -> Ball:
+    pixels = tuple(range(2, len(x.shape)))
+    if node["mode"] == _MAX:
+        return x.maximum(pixels)
+    return x.mean(pixels) if node["mode"] == _AVERAGE else _lp_norm(x, pixels, node["p"])
+
+
+def _lrn(node: Node, x: Ball) -> Ball:
+    size, rank = node["size"], len(x.shape)
+    widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (rank - 2)
+    near = (x * x).moved(lambda a: sliding_window_view(np.pad(a, widths), size, axis=1))
+    squares = near.sum((rank,)).reshape(x.shape)
+    return x * (squares * float(node["alpha"] / size) + float(node["bias"])).power(-node["beta"])
+
+
+RULES = {"hip.pool": Rule(_pool), "hip.global_pool": Rule(_global_pool), "hip.lrn": Rule(_lrn)}
