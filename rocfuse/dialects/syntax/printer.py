@@ -1,0 +1,185 @@
+"""Printing IR with the `hip` and `rocfuse` ops in their custom syntax."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rocfuse.dialects.attributes import write_attributes
+from rocfuse.dialects.definition import Attribute
+from rocfuse.dialects.syntax.directives import BODY, Inexpressible, Parts
+from rocfuse.dialects.syntax.edits import Edit, Edited
+from rocfuse.dialects.syntax.form import Form, Sizes
+from rocfuse.dialects.syntax.forms import FORMS
+from rocfuse.dialects.syntax.text import Cursor, token
+from rocfuse.dialects.table import SEGMENTS
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+# MLIR prints an op on one line, except that each region's contents lie between lines.
+_OP = re.compile(
+    r'\n( *+)(?:%\S++(?: %\S++)*+ = )?+("((?:hip|rocfuse)\.[\w.]++)"\(([^()\n]*+)\))( \(\{)?(.*)'
+)
+_LOCATION = re.compile(r" loc\(#loc\d*+\)\Z")
+_SEGMENTS = re.compile(r"array<i32: ([-\d, ]++)>")
+_DICTIONARY, _INPUT_TYPES, _ARROW = token(r"\{"), token(r": \("), token(r"-> (\()?")
+_TRAILING_LOCATION = re.compile(r" loc\(|\Z")
+_HOLE = "\0"
+
+
+def print_module(
+    op: ir.Module | ir.Operation,
+    *,
+    generic: bool = False,
+    debug_info: bool = False,
+    large_elements_limit: int | None = None,
+    large_resource_limit: int | None = None,
+) -> str:
+    """The text of a module, or of any other op. Unless something is elided, it parses again."""
+    operation = op.operation
+    native = operation.get_asm(
+        binary=True,
+        print_generic_op_form=generic,
+        enable_debug_info=debug_info,
+        large_elements_limit=large_elements_limit,
+        large_resource_limit=large_resource_limit,
+    )
+    text = "\n" + native.decode(errors="replace")
+    with operation.context, ir.Location.unknown():
+        return Edited(text, _Translator(generic).edits(text)).text[1:]
+
+
+@dataclass
+class _Generic:
+    """What follows the operands and any region in MLIR's own printout."""
+
+    attributes: dict[str, str]
+    """Whole entries, by name."""
+    types: list[str]
+    results: list[str]
+    signature: str
+    location: str
+
+    @staticmethod
+    def read(tail: str) -> "_Generic":
+        cursor, entries = Cursor(tail), []
+        if cursor.accept(_DICTIONARY):
+            entries = cursor.items(cursor.until_closed(cursor.at - 1))
+        start = cursor.at
+        cursor.expect(_INPUT_TYPES, "a signature")
+        types = cursor.items(cursor.until_closed(cursor.at - 1))
+        if cursor.expect(_ARROW, "a signature")[1]:
+            results = cursor.items(cursor.until_closed(cursor.at - 1))
+            end = cursor.at
+        else:
+            end = next(_TRAILING_LOCATION.finditer(cursor.masked, cursor.at)).start()
+            results = [tail[cursor.at : end]]
+        attributes = {_key(entry): entry for entry in entries}
+        return _Generic(attributes, types, results, tail[start:end], tail[end:])
+
+    def value(self, name: str) -> str:
+        return self.attributes.get(name, "")[len(name) + len(" = ") :]
+
+
+def _key(entry: str) -> str:
+    return entry if entry.startswith('"') else entry.partition(" = ")[0]
+
+
+class _Translator:
+    def __init__(self, generic: bool) -> None:
+        self.generic = generic
+        self.templates: dict[tuple[str, bool, str], list[str]] = {}
+        """Ops that differ only in their operands are translated once. Odd items are holes."""
+
+    def edits(self, text: str) -> Iterator[Edit]:
+        for match in _OP.finditer(text):
+            indent, _, name, operands, region, tail = match.groups()
+            start = match.start(6)
+            if region:
+                # An op with several regions has a `}, {` line first, and stays as it is.
+                body_end = text.index(f"\n{indent}}}", match.end()) + 1 + len(indent)
+                start = body_end + len("})")
+                tail = text[start : (text.find("\n", start) + 1 or len(text) + 1) - 1]
+            if name not in FORMS or not tail.startswith((" {", " : ")):
+                continue
+            if location := _LOCATION.search(tail, max(len(tail) - 32, 0)):
+                tail = tail[: location.start()]
+            key = (name, bool(region), tail)
+            if key not in self.templates:
+                self.templates[key] = self._template(FORMS[name], bool(region), tail).split(_HOLE)
+            pieces, values = self.templates[key].copy(), operands.split(", ")
+            pieces[1::2] = [values[int(number)] for number in pieces[1::2]]
+            if region:
+                before, _, after = "".join(pieces).partition(BODY)
+                yield Edit(match.start(2), match.end(5), before)
+                yield Edit(body_end, start + len(tail), after)
+            else:
+                yield Edit(match.start(2), start + len(tail), "".join(pieces))
+
+    def _template(self, form: Form, has_region: bool, tail: str) -> str:
+        op = _Generic.read(tail)
+        for name in form.attributes.keys() & op.attributes.keys():
+            if op.value(name) == _default_text(form.attributes[name]):
+                del op.attributes[name]
+        values = [f"{_HOLE}{number}{_HOLE}" for number in range(len(op.types))]
+        if not self.generic and has_region == form.has_region:
+            try:
+                return _custom(form, op, values) + op.location
+            except Inexpressible:
+                pass
+        return _generic(form, op, values, has_region) + op.location
+
+
+def _default_text(attribute: Attribute) -> str | None:
+    if attribute.default is None:
+        return None
+    required = {"value": Attribute(attribute.type)}
+    return str(write_attributes(required, {"value": attribute.default})["value"])
+
+
+def _custom(form: Form, op: _Generic, values: list[str]) -> str:
+    sizes = _sizes(form, op)
+    parts = Parts({g: [] for g in form.groups}, {g: [] for g in form.groups}, results=op.results)
+    for slot, value, value_type in zip(form.slot_of_each(sizes), values, op.types):
+        if slot.type not in (None, value_type):
+            raise Inexpressible
+        parts.values[slot.group].append(value)
+        parts.types[slot.group].append(value_type)
+    counts = {group: len(members) for group, members in parts.values.items()}
+    try:
+        reads_back = form.sizes_of_custom(counts, len(op.results)) == sizes
+    except Error:
+        reads_back = False
+    if not reads_back or (op.results and not form.has_results):
+        raise Inexpressible
+    for name, entry in op.attributes.items():
+        if name in form.named:
+            parts.named[name] = op.value(name)
+        elif not (form.segments and name == SEGMENTS):
+            parts.dictionary.append(entry)
+    return form.name + "".join(directive.write(parts) for directive in form.directives)
+
+
+def _sizes(form: Form, op: _Generic) -> Sizes:
+    sizes = None
+    if not form.segments:
+        sizes = form.sizes_of_generic(len(op.types), len(op.results))
+    elif match := _SEGMENTS.fullmatch(op.value(SEGMENTS)):
+        sizes = tuple(map(int, match[1].split(",")))
+    if sizes is None or not form.fits(sizes, len(op.types)):
+        raise Inexpressible
+    return sizes
+
+
+def _generic(form: Form, op: _Generic, values: list[str], has_region: bool) -> str:
+    # A name with a dialect prefix is our addition, which hip-ep would drop from the properties.
+    declared = {name for name in form.attributes if "." not in name} | form.named
+    declared |= {SEGMENTS} if form.segments else set()
+    properties = [entry for name, entry in op.attributes.items() if name in declared]
+    others = [entry for name, entry in op.attributes.items() if name not in declared]
+    return (
+        f'"{form.name}"({", ".join(values)})'
+        + (f" <{{{', '.join(properties)}}}>" if properties else "")
+        + (f" ({{{BODY}}})" if has_region else "")
+        + (f" {{{', '.join(others)}}}" if others else "")
+        + op.signature
+    )

@@ -1,0 +1,208 @@
+"""Checking the `hip` and `rocfuse` ops, which MLIR itself knows nothing about."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+from rocfuse import mlir
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.syntax.directives import OUTS
+from rocfuse.dialects.syntax.form import Form, Sizes
+from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+_READS_VALUES = frozenset(
+    name for name, row in table.TABLE.items() if any("!" in operand for operand in row.inputs)
+)
+"""Ops that can be right or wrong with the same types and attributes."""
+
+
+def verify(module: ir.Module | ir.Operation) -> None:
+    """Raise an Error at the first invalid op. Valid ops that cannot be compiled pass."""
+    with mlir.native_errors():
+        module.operation.verify()
+    verify_our_ops(module)
+
+
+def verify_our_ops(module: ir.Module | ir.Operation) -> None:
+    """`verify`, for a module that MLIR's own verifier has passed."""
+    ops: list[ir.Operation] = []
+
+    def collect(op: ir.Operation) -> ir.WalkResult:
+        ops.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect, ir.WalkOrder.PRE_ORDER)
+    verifier = _Verifier()
+    with module.context, ir.Location.unknown():
+        for op in ops:
+            try:
+                verifier.check(op)
+            except UnicodeDecodeError:
+                raise mlir.error_at(op.location, "a name or a string is not UTF-8") from None
+            except Error as error:
+                if error.where is not None:
+                    raise
+                named = error.message.startswith(f"'{op.name}' op")
+                message = error.message if named else f"'{op.name}' op {error.message}"
+                raise mlir.error_at(op.location, message) from None
+
+
+class _Verifier:
+    def __init__(self) -> None:
+        self.passed: set[Hashable] = set()
+        """Models repeat themselves, and what an op is checked on is quicker to get than to check."""
+        self.symbols: dict[ir.Operation, dict[str, ir.Operation]] = {}
+
+    def check(self, op: ir.Operation) -> None:
+        name = op.name
+        form = FORMS.get(name)
+        if form is None and name not in table.TABLE:
+            if name.startswith(PREFIXES):
+                raise Error(unknown_op(name), mlir.place(op.location) or "")
+            return
+        types = [operand.type for operand in op.operands]
+        attributes = op.attributes.items() if len(op.attributes) else ()
+        key = (name, len(op.regions), len(types), *types, *op.results.types, *attributes)
+        if key not in self.passed or name in _READS_VALUES:
+            if name in table.TABLE:
+                with suppress(Unsupported):
+                    table.view(op)
+            if form is not None:
+                _check_structure(form, op, types)
+            if name == "hip.constant":
+                _check_constant(op)
+            self.passed.add(key)
+        if dispatch.is_dispatch(op):
+            _check_dispatch(op, self._symbols_around(op))
+
+    def _symbols_around(self, op: ir.Operation) -> dict[str, ir.Operation]:
+        while op.name != "builtin.module" and op.parent is not None:
+            op = op.parent
+        if op not in self.symbols:
+            functions = dispatch.functions_in(op) if op.name == "builtin.module" else []
+            self.symbols[op] = {dispatch.symbol(function): function for function in functions}
+        return self.symbols[op]
+
+
+def _check_structure(form: Form, op: ir.Operation, types: list[ir.Type]) -> None:
+    if len(op.regions) != form.has_region:
+        raise Error("needs one region" if form.has_region else "takes no region")
+    results = len(op.results)
+    if results and not form.has_results:
+        raise Error("has no results")
+    slots = form.slot_of_each(_sizes(form, op, len(types)))
+    for number, (slot, given) in enumerate(zip(slots, types)):
+        if slot.type is not None and slot.type != str(given):
+            raise Error(f"needs {slot.type} for operand {number}, not {given}")
+    tensors = sum(
+        slot.group == OUTS and not isinstance(given, ir.MemRefType)
+        for slot, given in zip(slots, types)
+    )
+    if OUTS in form.groups and tensors != results:
+        raise Error(f"needs a result for each tensor destination: {tensors}, not {results}")
+
+
+def _sizes(form: Form, op: ir.Operation, operands: int) -> Sizes:
+    if form.segments and table.SEGMENTS in op.attributes:
+        segments = op.attributes[table.SEGMENTS]
+        if isinstance(segments, ir.DenseI32ArrayAttr) and form.fits(list(segments), operands):
+            return tuple(segments)
+        raise Error(f"has {table.SEGMENTS} that do not match its operands")
+    if form.segments and op.name not in table.TABLE:
+        raise Error(f"needs the attribute '{table.SEGMENTS}'")
+    sizes = form.sizes_of_generic(operands, len(op.results))
+    if sizes is None:
+        raise Error(f"cannot have {operands} operand(s) and {len(op.results)} result(s)")
+    return sizes
+
+
+def _attribute(op: ir.Operation, name: str, kind: type, description: str) -> Any:
+    """None if the op does not have it."""
+    if name not in op.attributes:
+        return None
+    if not isinstance(op.attributes[name], kind):
+        raise Error(f"needs {description} for '{name}'")
+    return op.attributes[name]
+
+
+def _integer(op: ir.Operation, name: str, least: int | None = None) -> int | None:
+    attribute = _attribute(op, name, ir.IntegerAttr, "an i64")
+    if attribute is None:
+        return None
+    if str(attribute.type) != "i64":
+        raise Error(f"needs an i64 for '{name}', not {attribute.type}")
+    if least is not None and attribute.value < least:
+        raise Error(f"has {name} = {attribute.value}, which is below {least}")
+    return int(attribute.value)
+
+
+_SOURCES = (("value",), ("location", "offset", "size"), ("memory_address", "size"))
+
+
+def _check_constant(op: ir.Operation) -> None:
+    result = op.results[0].type if len(op.results) == 1 else None
+    if not isinstance(result, ir.RankedTensorType) or not result.has_static_shape:
+        raise Error("needs one result, a tensor of static shape")
+    given = {name for source in _SOURCES for name in source if name in op.attributes}
+    if given not in map(set, _SOURCES):
+        raise Error(
+            "needs exactly one source: 'value'; 'location', 'offset' and 'size';"
+            " or 'memory_address' and 'size'"
+        )
+    for name in ("location", "symbol_name_hint", "source_name"):
+        _attribute(op, name, ir.StringAttr, "a string")
+    if "location" in given and not op.attributes["location"].value:
+        raise Error("has an empty 'location'")
+    _integer(op, "serialization_order", least=0)
+    _integer(op, "offset", least=0)
+    if _integer(op, "memory_address") == 0:
+        raise Error("has a null 'memory_address'")
+    size, tensor = _integer(op, "size", least=1), mlir.describe(result)
+    if size is not None and tensor is not None and size != tensor.bytes:
+        raise Error(f"has size = {size}, but {tensor} takes {tensor.bytes} bytes")
+    if "value" in given:
+        _check_value(op.attributes["value"], result)
+
+
+def _check_value(value: ir.Attribute, result: ir.Type) -> None:
+    if not isinstance(value, ir.DenseElementsAttr) and not constants._is_resource(value):
+        raise Error("needs dense elements for 'value'")
+    if value.type != result:
+        raise Error(f"has a value of {value.type} for a result of {result}")
+
+
+def _check_dispatch(op: ir.Operation, functions: dict[str, ir.Operation]) -> None:
+    if _attribute(op, "kernel", ir.FlatSymbolRefAttr, "a symbol") is None:
+        raise Error("needs the attribute 'kernel'")
+    _attribute(op, "kernel_binary", ir.StringAttr, "a string")
+    _integer(op, "grid_size", least=0)
+    _integer(op, "block_size", least=0)
+    if not len(op.results):
+        return  # on memrefs, whose types are no longer the kernel's
+    inputs = dispatch.inputs_of(op)
+    for out, result in zip(list(op.operands)[1 + len(inputs) :], op.results):
+        if out.type != result.type:
+            raise Error(f"has a destination of {out.type} for a result of {result.type}")
+    name = dispatch.callee(op)
+    if name not in functions:
+        return  # compiling a kernel deletes its function
+    signature = functions[name].attributes["function_type"].value
+    _require_types("passes", [x.type for x in inputs], f"@{name} takes", signature.inputs)
+    _require_types("expects", list(op.results.types), f"@{name} returns", signature.results)
+
+
+def _require_types(verb: str, given: list[ir.Type], kernel: str, wanted: list[ir.Type]) -> None:
+    if len(given) != len(wanted):
+        raise Error(f"{verb} {len(given)} value(s), but {kernel} {len(wanted)}")
+    for number, (have, want) in enumerate(zip(given, wanted)):
+        if have != want and not _is_scalar_for(mlir.describe(have), mlir.describe(want)):
+            raise Error(f"{verb} {have} as value {number}, but {kernel} {want}")
+
+
+def _is_scalar_for(have: TensorType | None, want: TensorType | None) -> bool:
+    """A kernel sees a rank-0 tensor as one of a single element."""
+    return have is not None and have.rank == 0 and want == TensorType((1,), have.dtype)

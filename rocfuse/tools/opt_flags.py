@@ -1,0 +1,126 @@
+"""The command line of `rocfuse-opt`."""
+
+import argparse
+import dataclasses
+import textwrap
+from collections.abc import Sequence
+
+from rocfuse.errors import Error
+from rocfuse.passes import registry
+from rocfuse.targets.architectures import architecture
+from rocfuse.tools import arguments, pipeline
+
+TOOL = "rocfuse-opt"
+
+_SWITCHES = {
+    "help": "show this text",
+    "version": "show the version",
+    "split-input-file": "treat the chunks between '// -----' lines as separate inputs",
+    "verify-diagnostics": "check the outcome against the input's expected-error comments",
+    "emit-bytecode": "write bytecode instead of text",
+    "mlir-print-op-generic": "print every op in generic form",
+    "mlir-print-debuginfo": "print locations",
+    "mlir-print-ir-before-all": "print the IR to standard error before each pass",
+    "mlir-print-ir-after-all": "print the IR to standard error after each pass",
+    "mlir-timing": "print the time of each step to standard error",
+    "mlir-disable-threading": "accepted; passes always run on one thread",
+    "allow-unregistered-dialect": "accepted; other dialects' generic ops always pass",
+}
+_LIMITS = {
+    "mlir-elide-elementsattrs-if-larger": "leave out constants of more than N elements",
+    "mlir-elide-resource-strings-if-larger": "leave out resources of more than N characters",
+}
+_VALUED = ("o", "arch", "pass-pipeline", "shape", *_LIMITS)
+_ALIASES = {"h": "help", "p": "pass-pipeline"}
+
+
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
+        prog=TOOL,
+        usage=f"{TOOL} [FILE] [-o OUT] [OPTIONS] [PASSES]",
+        description="Run passes on a module in hip-ep's `hip` dialect.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "input", metavar="FILE", nargs="?", default="-", help="text, bytecode or .onnx; - is stdin"
+    )
+    parser.add_argument("-o", dest="output", metavar="OUT", default="-", help="- is stdout")
+    parser.add_argument("--arch", help="the target of each pass that has one, such as gfx942")
+    parser.add_argument(
+        "--pass-pipeline", metavar="TEXT", help="such as 'builtin.module(fuse,func.func(cse))'"
+    )
+    arguments.add_shape_flag(parser)
+    for name, text in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
+    for name, text in _LIMITS.items():
+        parser.add_argument(f"--{name}", metavar="N", type=count, help=text)
+    return parser
+
+
+def count(text: str) -> int:
+    if not 0 <= int(text) < 2**63:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline.Stage]]:
+    """As in LLVM's tools, a flag has one dash or two. Any flag that is no option is a pass."""
+    options, files, passes = [], [], []
+    words = iter(argv)
+    for word in words:
+        name, equals, value = word.removeprefix("-").removeprefix("-").partition("=")
+        name = _ALIASES.get(name, name)
+        if word == "--":
+            files += words
+        elif word == "-" or not word.startswith("-"):
+            files.append(word)
+        elif name in _SWITCHES:
+            if value.lower() not in ("", "true", "1", "false", "0"):
+                raise Error(f"--{name} takes true or false, not '{value}'")
+            options += [f"--{name}"] * (value.lower() not in ("false", "0"))
+        elif name in _VALUED:
+            flag = "-o" if name == "o" else f"--{name}"
+            value = value if equals else next(words, "")
+            if not value:
+                raise Error(f"{flag} needs a value")
+            options.append(f"{flag}={value}")
+            passes += [(name, value)] * (name == "pass-pipeline")
+        else:
+            passes.append((name, value))
+    if len(files) > 1:
+        raise Error(f"there can be only one input, but there are {len(files)}: {', '.join(files)}")
+    flags = _parser().parse_args(options)
+    flags.input = files[0] if files else "-"
+    if flags.arch is not None:
+        architecture(flags.arch)
+    stages = []
+    for name, value in passes:
+        if name == "pass-pipeline":
+            stages += pipeline.from_pipeline(value, flags.arch)
+        else:
+            stages.append(pipeline.from_flag(name, value, flags.arch))
+    return flags, stages
+
+
+def help_text() -> str:
+    lines = [_parser().format_help(), 'passes, run in the order given, as --pass="a=1 b=x,y":']
+    for flag, kind in registry.all_passes().items():
+        lines += textwrap.wrap(
+            registry.summary(kind),
+            100,
+            initial_indent=f"  --{flag} ".ljust(24),
+            subsequent_indent=" " * 24,
+        )
+        lines += (f"{'':26}{name}={_default(f)}" for name, f in registry.options_of(kind).items())
+    lines += ["", "MLIR's own passes, such as --canonicalize and --cse, are flags too.", ""]
+    return "\n".join(lines)
+
+
+def _default(field: dataclasses.Field[object]) -> str:
+    value = field.default
+    if value is dataclasses.MISSING or value is None:
+        return "..."
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(getattr(value, "value", value))

@@ -1,0 +1,23 @@
+# ruff: noqa: F821  (lit provides `config`)
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+import lit.formats
+
+here = Path(__file__).parent
+
+config.name = "rocfuse"
+config.suffixes = [".mlir"]
+config.excludes = ["Inputs"]
+config.test_format = lit.formats.ShTest()
+config.test_source_root = str(here)
+
+config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+config.substitutions += [
+    (r"\bFileCheck\b", "filecheck"),
+    ("%python", sys.executable),
+    # lit's shell has a `not` of its own, but inside a pipeline it looks for a program.
+    (r"(?<![\w./=-])not(?= )", f"{sys.executable} {here / 'negate.py'}"),
+]
