@@ -18,7 +18,7 @@ _INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class Hardware:
-    """What scalar code is written for. All four instructions flush subnormals, in and out."""
+    """What scalar code is written for. The four approximations flush subnormals, in and out."""
 
     architecture: Architecture
     result: DType
@@ -37,17 +37,27 @@ class Hardware:
     def rsqrt(self, x: Value) -> Value:
         return self._per_element("rsqrt", x)
 
+    def sqrt(self, x: Value) -> Value:
+        """Correctly rounded, subnormals included. For NVIDIA, f32 `math.sqrt` is not."""
+        if self.architecture.is_amd or x.dtype == DType.F64:
+            return x.apply("math.sqrt")
+        return _intrinsic("llvm.nvvm.sqrt.rn.f", x)
+
     def _per_element(self, function: str, x: Value) -> Value:
         amd, nvidia = _INSTRUCTIONS[function]
         if self.architecture.is_amd:
             return Value.join([element.apply(amd) for element in x.elements()])
-        call = {
-            "intrin": ir.StringAttr.get(nvidia),
-            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0]),
-        }
-        results = [
-            mlir.create("llvm.call_intrinsic", [element.ssa], element.ssa.type, **call)
-            for element in x.elements()
-        ]
-        return Value.join([Value(result, x.dtype) for result in results])
+        return _intrinsic(nvidia, x)
+
+
+def _intrinsic(name: str, x: Value) -> Value:
+    call = {
+        "intrin": ir.StringAttr.get(name),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0]),
+    }
+    results = [
+        mlir.create("llvm.call_intrinsic", [element.ssa], element.ssa.type, **call)
+        for element in x.elements()
+    ]
+    return Value.join([Value(result, x.dtype) for result in results])

@@ -190,6 +190,17 @@ class Value:
         """NaN if either side is."""
         return self._by_type("minimumf", "minsi", "minui", other)
 
+    def at_least(self, bound: float) -> Value:
+        """A NaN becomes the bound, which makes this one instruction everywhere."""
+        return self.apply("arith.maxnumf", bound)
+
+    def at_most(self, bound: float) -> Value:
+        """A NaN becomes the bound."""
+        return self.apply("arith.minnumf", bound)
+
+    def with_sign_of(self, other: Value) -> Value:
+        return self.apply("math.copysign", other)
+
     def __bool__(self) -> bool:
         raise TypeError("a Value is known only at run time; use select()")
 
