@@ -1,0 +1,110 @@
+"""Exact rewrites of the ops that only move elements."""
+
+import numpy as np
+
+from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops.views import pad_widths, slice_box
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.driver import rule
+from rocfuse.passes.rewrites.graph import RESHAPES, Graph, fixed_contents
+from rocfuse.passes.rewrites.replay import pads_with_zeros
+
+
+@rule(*RESHAPES)
+def compose_reshapes(graph: Graph, op: Op) -> ir.Value | None:
+    if inner := graph.producer(op.inputs[0], *RESHAPES):
+        return graph.build.reshape(inner.inputs[0], op.result.shape)
+    return op.inputs[0] if op.types[0] == op.result else None
+
+
+@rule("hip.transpose")
+def compose_transposes(graph: Graph, op: Op) -> ir.Value | None:
+    if inner := graph.producer(op.inputs[0], "hip.transpose"):
+        return graph.build.transpose(inner.inputs[0], [inner["perm"][n] for n in op["perm"]])
+    return None
+
+
+@rule("hip.transpose")
+def transpose_of_unit_axes(graph: Graph, op: Op) -> ir.Value | None:
+    """If the longer axes keep their order, no element moves."""
+    longer = [axis for axis in op["perm"] if op.types[0].shape[axis] != 1]
+    return graph.build.reshape(op.inputs[0], op.result.shape) if longer == sorted(longer) else None
+
+
+@rule("hip.expand", "hip.tile")
+def repeat_once(graph: Graph, op: Op) -> ir.Value | None:
+    if op.types[0].size == op.result.size > 0:
+        return graph.build.reshape(op.inputs[0], op.result.shape)
+    return None
+
+
+@rule("hip.expand")
+def compose_expands(graph: Graph, op: Op) -> ir.Value | None:
+    inner = graph.producer(op.inputs[0], "hip.expand")
+    return inner and graph.build.expand(inner.inputs[0], op.result.shape)
+
+
+@rule("hip.slice", "tensor.extract_slice")
+def slice_of_everything(graph: Graph, op: Op) -> ir.Value | None:
+    box = slice_box(op)
+    if box.sizes == op.types[0].shape and not any(box.starts):
+        return graph.build.reshape(op.inputs[0], op.result.shape)
+    return None
+
+
+@rule("hip.pad")
+def pad_by_nothing(_: Graph, op: Op) -> ir.Value | None:
+    before, after = pad_widths(op)
+    return None if any(before + after) else op.inputs[0]
+
+
+@rule("tensor.concat")
+def concat_without_empty_parts(graph: Graph, op: Op) -> ir.Value | None:
+    parts = [x for x, tensor in zip(op.inputs, op.types) if tensor.size]
+    if len(parts) == 1 or 1 < len(parts) < len(op.inputs):
+        return graph.build.concat(parts, op["dim"])
+    return None
+
+
+@rule("hip.gather")
+def gather_of_a_range(graph: Graph, op: Op) -> ir.Value | None:
+    """As a slice it needs no index loads, and can be packed if it is of a weight."""
+    indices = fixed_contents(op.inputs[1])
+    axis = op["axis"] % op.types[0].rank
+    extent = op.types[0].shape[axis]
+    if indices is None or not 0 < indices.size <= extent or not op.result.size:
+        return None
+    first = int(indices.flat[0])
+    start = first + extent if first < 0 else first
+    if not 0 <= start <= extent - indices.size:
+        return None
+    if not np.array_equal(indices.reshape(-1), np.arange(first, first + indices.size)):
+        return None
+    part = graph.build.slice(op.inputs[0], axis, start, start + indices.size)
+    return graph.build.reshape(part, op.result.shape)
+
+
+@rule("hip.conv")
+def pad_into_conv(graph: Graph, op: Op) -> ir.Value | None:
+    pad = graph.producer(op.inputs[0], "hip.pad")
+    if pad is None or not pads_with_zeros(pad) or not pad.types[0].size:
+        return None
+    before, after = pad_widths(pad)
+    if any(before[:2] + after[:2]):
+        return None
+    pads = tuple(map(sum, zip(op["pads"], before[2:] + after[2:])))
+    return graph.rebuilt(op, [pad.inputs[0], *op.inputs[1:]], pads=pads)
+
+
+RULES = (
+    compose_reshapes,
+    compose_transposes,
+    transpose_of_unit_axes,
+    repeat_once,
+    compose_expands,
+    slice_of_everything,
+    pad_by_nothing,
+    concat_without_empty_parts,
+    gather_of_a_range,
+    pad_into_conv,
+)

@@ -1,0 +1,69 @@
+"""Which ops the host can evaluate bit for bit, and as which packing steps."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects import constants
+from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops.views import pad_widths, slice_box
+from rocfuse.mlir import ir
+from rocfuse.runtime import packing
+from rocfuse.runtime.manifest import PackingStep
+
+_ARITHMETIC = {
+    **{f"hip.{name}": name for name in (*packing.UNARY, *packing.BINARY, "cast")},
+    "hip.miopen.add": "add",
+}
+
+
+def can_replay(op: Op) -> bool:
+    return _recipe(op) is not None
+
+
+def replayed_inputs(op: Op) -> list[ir.Value]:
+    """The values that the steps read: not a pad's zero."""
+    return op.data_inputs()[:1] if op.name == "hip.pad" else op.data_inputs()
+
+
+def steps(op: Op, inputs: Sequence[str], result: str, scratch: str) -> list[PackingStep]:
+    """The steps that make `result`. A slice that drops axes takes two, joined by `scratch`."""
+    recipe = _recipe(op)
+    assert recipe is not None, f"{op.name} cannot be replayed"
+    name, attributes = recipe
+    if name == "slice" and (sizes := slice_box(op).sizes) != op.result.shape:
+        return [
+            PackingStep(scratch, name, (*inputs,), TensorType(sizes, op.result.dtype), attributes),
+            PackingStep(result, "reshape", (scratch,), op.result),
+        ]
+    return [PackingStep(result, name, tuple(inputs), op.result, attributes)]
+
+
+def pads_with_zeros(op: Op) -> bool:
+    """Whether a `hip.pad` only adds elements, and all of them +0."""
+    fill = constants.literal(op.inputs[2]) if op.has(2) else 0
+    before, after = pad_widths(op)
+    is_zero = fill is not None and fill == 0 and math.copysign(1, fill) > 0
+    return op["mode"] == "constant" and is_zero and min(before + after, default=0) >= 0
+
+
+def _recipe(op: Op) -> tuple[str, dict[str, Any]] | None:
+    if op.definition.is_reshape:
+        return "reshape", {}
+    if op.name in _ARITHMETIC:
+        on_floats = op.types[0].dtype.is_float and op.result.dtype.is_float
+        return (_ARITHMETIC[op.name], {}) if on_floats else None
+    match op.name:
+        case "hip.transpose":
+            return "transpose", {"perm": list(op["perm"])}
+        case "hip.expand":
+            return "broadcast", {}
+        case "tensor.concat":
+            return "concat", {"axis": op["dim"]}
+        case "hip.slice" | "tensor.extract_slice":
+            box = slice_box(op)
+            return "slice", {"starts": list(box.starts), "steps": list(box.steps)}
+        case "hip.pad" if pads_with_zeros(op):
+            return "pad", {"before": pad_widths(op)[0]}
+    return None

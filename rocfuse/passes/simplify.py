@@ -1,0 +1,24 @@
+"""Clean-ups, and the rewrites that reassociate. docs/rewrites.md lists them all."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse.passes.rewrites import arithmetic, batch_norm, layout
+from rocfuse.passes.rewrites.driver import apply_rules
+from rocfuse.passes.rewrites.graph import Graph, GraphPass
+
+EXACT = (*arithmetic.RULES, *layout.RULES)
+REASSOCIATING = (*batch_norm.RULES,)
+
+
+@dataclass(frozen=True)
+class Simplify(GraphPass):
+    """Remove dead, repeated and idle ops; fold batch norms; recognise norms, softmax and GELU."""
+
+    name: ClassVar[str] = "simplify"
+
+    reassociate: bool = True
+    """False: only the rewrites that change no bit."""
+
+    def rewrite_graph(self, graph: Graph) -> None:
+        apply_rules(graph, EXACT + REASSOCIATING if self.reassociate else EXACT)
