@@ -2,7 +2,6 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from rocfuse import mlir
@@ -18,6 +17,7 @@ from rocfuse.passes.rewrites.graph import Graph, fixed_contents
 from rocfuse.runtime import packing
 
 LARGEST_FOLD_BYTES = 1024
+SIGNIFICANT_BITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}
 
 _BROADCASTING = [
     name
@@ -129,7 +129,7 @@ def holds_every(source: DType, target: DType) -> bool:
     if source.is_float:
         return target.is_float and target.bits > source.bits
     if target.is_float:
-        return bool(source.bits - source.is_signed <= ml_dtypes.finfo(target.numpy).nmant + 1)
+        return source.bits - source.is_signed <= SIGNIFICANT_BITS[target]
     return not target.is_bool and bool(np.can_cast(source.numpy, target.numpy))
 
 

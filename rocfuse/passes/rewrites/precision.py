@@ -48,6 +48,7 @@ NORMS = _names("layer_norm rms_norm skip_rms_norm instance_norm group_norm")
 _BOUNDED = _SOFTMAXES | _names("tanh sigmoid erf sin cos atan sign log")
 _ADDITIVE = _names("add miopen.add sub min max where")
 _GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.sinh rocfuse.cosh")
+_FOLDS = _names("reduce_max reduce_min reduce_mean reduce_l2 global_pool")
 _NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod")
 """Their results hang on the low digits of large inputs."""
 
@@ -85,8 +86,9 @@ def _gains(
     # Arithmetic on weights is done in f32, and rounded once at its end.
     if not inputs or graph.is_static(operation.results[0]):
         return False
-    if op.result.dtype is not DType.F32 or (op.kind is Kind.VIEW and len(op.data_inputs()) == 1):
-        # A comparison or a move takes its inputs in the type that they come in.
+    is_unary = len(op.data_inputs()) == 1
+    if op.result.dtype is not DType.F32 or (is_unary and op.kind is Kind.VIEW) or op.name in _FOLDS:
+        # A comparison, a move or a fold takes its inputs in the type that they come in.
         return any(mlir.defining_op(x) in chosen and not _is_statistic(graph, x) for x in inputs)
     return op.name != "hip.cast" or mlir.defining_op(inputs[0]) in chosen
 
@@ -160,7 +162,7 @@ class _Hazards:
             or (op.name == "hip.mul" and op.inputs[0] == op.inputs[1])
             or (op.name == "hip.pow" and not 0 <= op["exponent"] <= 1)
         )
-        return Hazard.PASSING if grows and self.dtype is DType.F16 else Hazard.NONE
+        return Hazard.PASSING if grows else Hazard.NONE
 
     def _passed_on(self, op: Op, inputs: dict[int, Hazard], worst: Hazard) -> Hazard:
         if op.name in _BOUNDED:
@@ -210,7 +212,7 @@ def _sensitive(graph: Graph, ops: Mapping[ir.Operation, Op]) -> set[ir.Operation
 
     digits: set[ir.Operation | None] = set()
     masks: set[ir.Operation | None] = set()
-    for operation, op in reversed(ops.items()):
+    for operation, op in reversed(list(ops.items())):
         is_scalar_code = op.kind in (Kind.POINTWISE, Kind.VIEW)
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
         if op.name in _NEEDING_DIGITS or truncates or (operation in digits and is_scalar_code):

@@ -4,18 +4,50 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from rocfuse import mlir
 from rocfuse.datatypes import TensorType
-from rocfuse.dialects import constants
+from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.graph import Graph
 from rocfuse.runtime import packing
 from rocfuse.runtime.manifest import PackingStep
+
+LARGEST_GROWTH = 4
+"""How many times the elements of the constants that it is made from a packed array may have."""
+SMALL_ELEMENTS = 4096
+"""An array of this size is packed whatever it is made from."""
 
 _ARITHMETIC = {
     **{f"hip.{name}": name for name in (*packing.UNARY, *packing.BINARY, "cast")},
     "hip.miopen.add": "add",
 }
+
+
+def packable(graph: Graph) -> list[ir.Value]:
+    """The constants, and the values that the host should compute from them, in order."""
+    # For each of them, how many elements of constants it is made from.
+    substance: dict[ir.Value, int] = {}
+    for operation in graph.operations():
+        if operation.name in constants.CONSTANT_OPS:
+            if tensor := mlir.describe(operation.result.type):
+                substance[operation.result] = tensor.size
+        elif _first_input(operation) in substance:
+            op = graph.view(operation)
+            if op and all(x in substance for x in op.data_inputs()) and can_replay(op):
+                elements = sum(substance[x] for x in set(replayed_inputs(op)))
+                if op.result.size <= max(SMALL_ELEMENTS, LARGEST_GROWTH * elements):
+                    substance[operation.result] = min(elements, op.result.size)
+    return list(substance)
+
+
+def _first_input(operation: ir.Operation) -> ir.Value | None:
+    """Rules most ops out for much less than a view costs."""
+    row = table.TABLE.get(operation.name)
+    if row is None or len(operation.operands) <= row.has_context:
+        return None
+    return operation.operands[int(row.has_context)]
 
 
 def can_replay(op: Op) -> bool:

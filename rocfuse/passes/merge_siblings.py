@@ -1,0 +1,97 @@
+"""Makes one contraction of those that share their left operand, as Q, K and V do.
+
+q = matmul(x, Wq) + bq              all = matmul(x, concat(Wq, Wk)) + concat(bq, bk)
+k = matmul(x, Wk) + bk      ->      q, k = slices of all
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.dialects import constants
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.graph import Graph, GraphPass
+from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
+from rocfuse.traversal import bottom_up
+
+_NEUTRAL = {"hip.add": -0.0, "hip.mul": 1.0, "hip.div": 1.0}
+"""What a sibling that lacks a step of the shared epilogue gets instead. -0 keeps a zero's sign."""
+
+
+@dataclass(frozen=True)
+class MergeSiblings(GraphPass):
+    """Merge matmuls of one tensor by several weights into one, followed by slices."""
+
+    name: ClassVar[str] = "merge-siblings"
+
+    def rewrite_graph(self, graph: Graph) -> None:
+        families: dict[Hashable, list[ir.Operation]] = defaultdict(list)
+        for operation in graph.operations():
+            if operation.name in ("hip.matmul", "hip.gemm") and len(operation.operands) > 1:
+                families[operation.name, operation.operands[1]].append(operation)
+        candidates = [family for family in families.values() if len(family) > 1]
+        if not candidates:
+            return
+        finder = SiblingFinder(graph)
+        groups = [worth_merging(group) for family in candidates for group in finder.groups(family)]
+        places = {operation: place for place, operation in enumerate(graph.operations())}
+        for group in filter(None, groups):
+            _hoist_weights(group, places)
+            with graph.before(group[0].operation):
+                _merge(graph, group)
+        # The views in `graph` hold operands that have been replaced.
+        Graph(graph.block, graph.build.context).remove_dead_code()
+
+
+def _hoist_weights(group: list[Sibling], places: dict[ir.Operation, int]) -> None:
+    """Move every sibling's weights in front of the first sibling."""
+    first = group[0].operation
+
+    def later(values: list[ir.Value]) -> list[ir.Operation]:
+        producers = filter(None, map(mlir.defining_op, values))
+        return [operation for operation in producers if places[operation] >= places[first]]
+
+    weights = [x for sibling in group for x in sibling.weights]
+    for operation in list(bottom_up(later(weights), lambda o: later(list(o.operands)))):
+        operation.move_before(first)
+        places[operation] = places[first] - 1
+
+
+def _merge(graph: Graph, group: list[Sibling]) -> None:
+    build, op = graph.build, group[0].op
+
+    def side_by_side(operands: list[ir.Value | None], neutral: float) -> ir.Value:
+        rows = []
+        for sibling, x in zip(group, operands):
+            number = neutral if x is None else graph.number(x)
+            if number is not None:
+                row = constants.create(np.full(sibling.width, number, op.result.dtype.numpy))
+            else:
+                row = build.expand(build.reshape(x, [mlir.type_of(x).size]), [sibling.width])
+            rows.append(row)
+        return build.concat(rows, 0)
+
+    # The left operand is read afresh, as it may itself be a sibling that has been merged.
+    inputs = [group[0].operation.operands[1]]
+    inputs.append(build.concat([s.op.inputs[1] for s in group], 0 if op["transB"] else 1))
+    if any(sibling.op.has(2) for sibling in group):
+        inputs.append(side_by_side([s.op.inputs[2] if s.op.has(2) else None for s in group], -0.0))
+    merged = graph.rebuilt(op, inputs)
+    for name, neutral in _NEUTRAL.items():
+        steps = [sibling.epilogue.get(name) for sibling in group]
+        if any(steps):
+            operands = [step and step.operand for step in steps]
+            merged = build.op(name, merged, side_by_side(operands, neutral))
+
+    start = 0
+    for sibling in group:
+        with sibling.operation.location:
+            part = build.slice(merged, op.result.rank - 1, start, start + sibling.width)
+        start += sibling.width
+        for step in sibling.epilogue.values():
+            step.operation.result.replace_all_uses_with(step.operation.operands[step.chained])
+        sibling.operation.result.replace_all_uses_with(part)

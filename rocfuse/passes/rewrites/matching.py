@@ -1,0 +1,111 @@
+"""Reads the small idioms that norms, softmax and GELU are spelled with."""
+
+import math
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType, Shape
+from rocfuse.dialects.definition import Op
+from rocfuse.elements.spaces import Rows
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.arithmetic import SIGNIFICANT_BITS
+from rocfuse.passes.rewrites.graph import RESHAPES, Graph
+
+LONGEST_IDIOM = 4
+"""How many ops a matcher looks through, which keeps matching linear."""
+
+
+def is_close(found: float, wanted: float, dtype: DType) -> bool:
+    """Whether `found` is `wanted` but for the rounding of a few literals to `dtype`."""
+    written_out = 1e-10 if dtype is DType.F64 else 1e-6
+    tolerance = max(1.5 * 2.0 ** (1 - SIGNIFICANT_BITS[dtype]), written_out)
+    return math.isclose(found, wanted, rel_tol=tolerance)
+
+
+def either_order(op: Op) -> list[tuple[ir.Value, ir.Value]]:
+    a, b = op.inputs
+    return [(a, b), (b, a)] if op.name in ("hip.add", "hip.mul") else [(a, b)]
+
+
+def aligned(shape: Shape, rank: int) -> Shape:
+    """`shape` as broadcasting sees it."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def unreshaped(graph: Graph, value: ir.Value) -> ir.Value:
+    reshape = graph.producer(value, *RESHAPES)
+    return reshape.inputs[0] if reshape else value
+
+
+def unwidened(graph: Graph, value: ir.Value) -> ir.Value:
+    """The 16-bit float that `value` is the f32 copy of, or else `value`."""
+    cast = graph.producer(value, "hip.cast")
+    is_widening = cast and cast.types[0].dtype.is_narrow_float and cast.result.dtype is DType.F32
+    return cast.inputs[0] if cast and is_widening else value
+
+
+def as_power(graph: Graph, value: ir.Value) -> tuple[ir.Value, float]:
+    """`value` as `base ** exponent`, through reciprocals and square roots."""
+    exponent = 1.0
+    for _ in range(LONGEST_IDIOM):
+        op = graph.producer(value, "hip.sqrt", "hip.reciprocal", "hip.pow", "hip.div", *RESHAPES)
+        if op is None:
+            break
+        if op.name == "hip.div" and graph.number(op.inputs[0]) == 1:
+            value, exponent = op.inputs[1], -exponent
+        elif op.name == "hip.pow" and op["exponent"] in (-1, -0.5, 0.5):
+            value, exponent = op.inputs[0], exponent * op["exponent"]
+        elif op.name in ("hip.div", "hip.pow"):
+            break
+        else:
+            value = op.inputs[0]
+            exponent *= {"hip.sqrt": 0.5, "hip.reciprocal": -1}.get(op.name, 1)
+    return value, exponent
+
+
+def squared(graph: Graph, value: ir.Value) -> ir.Value | None:
+    """What `value` is the square of."""
+    op = graph.producer(value, "hip.mul", "hip.pow")
+    if op is None or op.types[0] != op.result:
+        return None
+    is_square = op["exponent"] == 2 if op.name == "hip.pow" else op.inputs[0] == op.inputs[1]
+    return op.inputs[0] if is_square else None
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One number for each row of `of`."""
+
+    of: ir.Value
+    rows: Rows
+
+    def lines_up(self, value: ir.Value) -> bool:
+        """Whether `value`, which holds these numbers, broadcasts each onto its own row."""
+        rows = self.rows
+        per_row = tuple(1 if axis in rows.axes else n for axis, n in enumerate(rows.shape))
+        return aligned(mlir.type_of(value).shape, len(per_row)) == per_row
+
+
+def reduced(graph: Graph, value: ir.Value, name: str) -> Statistic | None:
+    op = graph.producer(unreshaped(graph, value), name)
+    if op is None or op.definition.rows is None:
+        return None
+    rows = op.definition.rows(op)
+    return Statistic(op.inputs[0], rows) if rows.axes and op.types[0].size else None
+
+
+def averaged(graph: Graph, value: ir.Value) -> Statistic | None:
+    """A mean, or a sum that literals scale to one."""
+    factor, dtype = 1.0, mlir.type_of(value).dtype
+    for _ in range(LONGEST_IDIOM):
+        if mean := reduced(graph, value, "hip.reduce_mean"):
+            return mean if is_close(factor, 1, dtype) else None
+        if total := reduced(graph, value, "hip.reduce_sum"):
+            return total if is_close(factor * total.rows.length, 1, dtype) else None
+        op = graph.producer(unreshaped(graph, value), "hip.mul", "hip.div")
+        scalings = [(x, graph.number(other)) for x, other in either_order(op)] if op else []
+        value, number = next(((x, n) for x, n in scalings if n), (value, None))
+        if op is None or number is None:
+            return None
+        factor = factor * number if op.name == "hip.mul" else factor / number
+    return None

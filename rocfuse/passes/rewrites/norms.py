@@ -1,0 +1,200 @@
+"""Recognises norms that are spelled out op by op.
+
+Each rule takes one step, and the sweep chains them. A layer norm is first found as the RMS norm
+of `x - mean(x)`, with a scale of 1; then it takes in the centring, the scale, the bias and any
+casts. Inner values that something else uses are left for it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.dialects.definition import Op
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.driver import rule
+from rocfuse.passes.rewrites.graph import RESHAPES, Graph, sole_user
+from rocfuse.passes.rewrites.matching import (
+    Statistic,
+    aligned,
+    as_power,
+    averaged,
+    either_order,
+    squared,
+    unreshaped,
+    unwidened,
+)
+
+
+@dataclass(frozen=True)
+class _Deviation:
+    """`sqrt(mean(x * x) + epsilon)`, over the axes from `axis` on."""
+
+    x: ir.Value
+    axis: int
+    epsilon: float
+
+
+@rule("hip.mul", "hip.div")
+def rms_norm(graph: Graph, op: Op) -> ir.Value | None:
+    if not op.result.dtype.is_float:
+        return None
+    for x, divisor, scale in _readings(graph, op):
+        found = _deviation(graph, divisor, 0.5 if op.name == "hip.div" else -0.5)
+        if found is None:
+            continue
+        is_x = (found.x, unwidened(graph, found.x)).__contains__
+        if scale is None and not is_x(x) and (product := graph.producer(x, "hip.mul")):
+            x, scale = next((pair for pair in either_order(product) if is_x(pair[0])), (x, None))
+        if is_x(x) and mlir.type_of(x) == op.result:
+            scale = graph.build.scalar(1, op.result.dtype) if scale is None else scale
+            return graph.build.op(
+                "hip.rms_norm", x, scale, axis=found.axis, epsilon=found.epsilon, stash_type=1
+            )
+    return None
+
+
+def _readings(graph: Graph, op: Op) -> list[tuple[ir.Value, ir.Value, ir.Value | None]]:
+    """The ways to see `op` as x, a statistic, and a scale that was put on the statistic first."""
+    readings: list[tuple[ir.Value, ir.Value, ir.Value | None]] = []
+    for x, other in either_order(op):
+        readings.append((x, other, None))
+        if op.name == "hip.mul" and (product := graph.producer(other, "hip.mul")):
+            readings += [(x, statistic, scale) for statistic, scale in either_order(product)]
+    return readings
+
+
+def _deviation(graph: Graph, value: ir.Value, exponent: float) -> _Deviation | None:
+    """`value` as `(mean(x * x) + epsilon) ** exponent`."""
+    cast = graph.producer(value, "hip.cast")
+    is_rounded = cast is not None and cast.types[0].dtype is DType.F32
+    base, found = as_power(graph, cast.inputs[0] if cast and is_rounded else value)
+    guarded = graph.producer(unreshaped(graph, base), "hip.add") if found == exponent else None
+    for variance, other in either_order(guarded) if guarded else ():
+        epsilon = graph.number(other)
+        # The attribute is an f32.
+        if epsilon is None or not 0 <= epsilon <= 1 or float(np.float32(epsilon)) != epsilon:
+            continue
+        mean = averaged(graph, variance)
+        if mean and mean.lines_up(value) and (x := squared(graph, mean.of)) is not None:
+            axis = _trailing_axis(mean)
+            return None if axis is None else _Deviation(x, axis, epsilon)
+    return None
+
+
+def _trailing_axis(statistic: Statistic) -> int | None:
+    """The first of the reduced axes, counted from the end, if they are the last ones."""
+    axes, rank = statistic.rows.axes, len(statistic.rows.shape)
+    return axes[0] - rank if axes == tuple(range(axes[0], rank)) else None
+
+
+@rule("hip.rms_norm")
+def layer_norm(graph: Graph, op: Op) -> ir.Value | None:
+    centred = graph.producer(op.inputs[0], "hip.sub")
+    if centred is None or centred.types[0] != op.result:
+        return None
+    x, centre = centred.inputs
+    mean, rank = averaged(graph, centre), op.result.rank
+    if mean is None or mean.of != x or not mean.lines_up(centre):
+        return None
+    if _trailing_axis(mean) != op["axis"] % rank - rank:
+        return None
+    return graph.build.op("hip.layer_norm", x, op.inputs[1], axis=op["axis"], epsilon=op["epsilon"])
+
+
+@rule("hip.mul", "hip.add")
+def scale_or_bias_into_norm(graph: Graph, op: Op) -> ir.Value | None:
+    for y, parameter in either_order(op):
+        norm = graph.producer(y, "hip.layer_norm", "hip.rms_norm")
+        if norm is None or norm.has(2) or norm.result != op.result or sole_user(y) is None:
+            continue
+        rank = op.result.rank
+        if math.prod(aligned(mlir.type_of(parameter).shape, rank)[: norm["axis"] % rank]) != 1:
+            continue
+        if op.name == "hip.mul" and graph.number(norm.inputs[1]) == 1:
+            return graph.rebuilt(norm, [norm.inputs[0], parameter])
+        if op.name == "hip.add" and norm.name == "hip.layer_norm":
+            return graph.rebuilt(norm, [*norm.inputs[:2], parameter])
+    return None
+
+
+@rule(*RESHAPES)
+def group_norm(graph: Graph, op: Op) -> ir.Value | None:
+    """An instance norm over [N, groups, ...], between two reshapes."""
+    norm = graph.producer(op.inputs[0], "hip.instance_norm")
+    if norm is None or not graph.producer(norm.inputs[0], *RESHAPES) or not op.result.size:
+        return None
+    shape, (images, groups) = op.result.shape, norm.result.shape[:2]
+    if len(shape) < 2 or shape[0] != images or shape[1] % groups or not sole_user(op.inputs[0]):
+        return None
+    build = graph.build
+
+    def per_channel(per_group: ir.Value) -> ir.Value:
+        if (number := graph.number(per_group)) is not None:
+            return build.expand(build.scalar(number, mlir.type_of(per_group).dtype), shape[1:2])
+        repeated = build.expand(build.reshape(per_group, (groups, 1)), (groups, shape[1] // groups))
+        return build.reshape(repeated, shape[1:2])
+
+    return build.op(
+        "hip.group_norm",
+        build.reshape(norm.inputs[0], shape),
+        *map(per_channel, norm.inputs[1:]),
+        groups=groups,
+        channels_last=0,
+        epsilon=norm["epsilon"],
+    )
+
+
+@rule("hip.mul", "hip.add")
+def scale_or_bias_into_group_norm(graph: Graph, op: Op) -> ir.Value | None:
+    for y, parameter in either_order(op):
+        norm = graph.producer(y, "hip.group_norm")
+        if norm is None or norm["channels_last"] or norm["activation"] or sole_user(y) is None:
+            continue
+        x, scale, bias = norm.inputs
+        channels, rank = norm.result.shape[1], norm.result.rank
+        per_channel = (1, channels) + (1,) * (rank - 2)
+        if norm.result != op.result or aligned(mlir.type_of(parameter).shape, rank) != per_channel:
+            continue
+        # What the new parameter replaces, or else is combined with when weights are loaded.
+        old = {1: (scale, 1), 2: (bias, 0)} if op.name == "hip.mul" else {2: (bias, 0)}
+        combined = [value for value, neutral in old.values() if graph.number(value) != neutral]
+        if combined and not all(map(graph.is_static, [parameter, *combined])):
+            continue
+        build, inputs = graph.build, [x, scale, bias]
+        vector = build.reshape(parameter, (channels,))
+        for n, (value, _) in old.items():
+            if value in combined:
+                wide = op.result.dtype.widened
+                inputs[n] = build.op(op.name, build.cast(value, wide), build.cast(vector, wide))
+            elif n == min(old):
+                inputs[n] = vector
+        return graph.rebuilt(norm, inputs)
+    return None
+
+
+@rule("hip.cast")
+def casts_into_op(graph: Graph, op: Op) -> ir.Value | None:
+    """These ops compute in f32 whatever their type, so casts around them add nothing."""
+    inner = graph.producer(op.inputs[0], *_COMPUTING_IN_F32)
+    if inner is None or not op.result.dtype.is_narrow_float or sole_user(op.inputs[0]) is None:
+        return None
+    x = unwidened(graph, inner.inputs[0])
+    return graph.rebuilt(inner, [x, *inner.inputs[1:]]) if mlir.type_of(x) == op.result else None
+
+
+_COMPUTING_IN_F32 = (
+    *(f"hip.{kind}_norm" for kind in ("layer", "rms", "group", "instance")),
+    *("hip.miopen.softmax", "rocfuse.softmax", "hip.gelu"),
+)
+
+RULES = (
+    rms_norm,
+    layer_norm,
+    scale_or_bias_into_norm,
+    group_norm,
+    scale_or_bias_into_group_norm,
+    casts_into_op,
+)

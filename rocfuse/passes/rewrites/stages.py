@@ -1,0 +1,211 @@
+"""Every reduction of the op table, written with two-stage reductions and pointwise ops."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops import windows
+from rocfuse.elements import monoids
+from rocfuse.elements.spaces import Rows
+from rocfuse.mlir import ir
+
+VECTOR = 8
+"""Parts that lie along memory start at multiples of this many elements, for wide loads."""
+
+_MONOIDS = {
+    "sum": monoids.SUM,
+    "prod": monoids.PRODUCT,
+    "max": monoids.MAXIMUM,
+    "min": monoids.MINIMUM,
+}
+
+
+class Stages:
+    """Builds reductions over `rows` that go through about `wanted` partial results for each row.
+
+    Tensors are seen with `shape`, in which neighbouring axes that are both kept or both reduced
+    are one. The longest reduced axis, `axis`, is cut into `parts` of `part_length`.
+    """
+
+    def __init__(self, build: Builder, rows: Rows, wanted: int) -> None:
+        self.build = build
+        self.length = rows.length
+        self.parts = 1
+        if wanted == 1:
+            return
+        longer = [(axis in rows.axes, n) for axis, n in enumerate(rows.shape) if n != 1]
+        runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(longer, lambda a: a[0])]
+        self.shape = tuple(extent for _, extent in runs)
+        self.axes = [axis for axis, (is_reduced, _) in enumerate(runs) if is_reduced]
+        self.axis = max(self.axes, key=self.shape.__getitem__)
+        extent = self.shape[self.axis]
+        self.part_length = _part_length(extent, wanted, VECTOR if self.axis == len(runs) - 1 else 1)
+        self.parts = math.ceil(extent / self.part_length)
+
+    def enter(self, x: ir.Value, dtype: DType | None = None) -> ir.Value:
+        """`x` with `shape`, and in `dtype` or else the type that its arithmetic is done in."""
+        dtype = dtype or mlir.type_of(x).dtype.widened
+        return self.build.reshape(self.build.cast(x, dtype), self.shape)
+
+    def leave(self, y: ir.Value, result: TensorType) -> ir.Value:
+        return self.build.reshape(self.build.cast(y, result.dtype), result.shape)
+
+    def cut(self, x: ir.Value, kind: str) -> ir.Value:
+        """`x` with `axis` made into two, padded with what a reduction of this kind ignores."""
+        build, axis, dtype = self.build, self.axis, mlir.type_of(x).dtype
+        if missing := self.parts * self.part_length - self.shape[axis]:
+            pads = [0] * (2 * len(self.shape))
+            pads[len(self.shape) + axis] = missing
+            identity = build.scalar(_MONOIDS[kind].identity(dtype), dtype)
+            x = build.op("hip.pad", x, build.integers(pads), identity)
+        shape = (*self.shape[:axis], self.parts, self.part_length, *self.shape[axis + 1 :])
+        return build.reshape(x, shape)
+
+    def partials(self, parts: ir.Value, kind: str) -> ir.Value:
+        axes = self.build.integers([axis + (axis >= self.axis) for axis in self.axes])
+        return self.build.op(f"hip.reduce_{kind}", parts, axes)
+
+    def reduce(self, x: ir.Value, kind: str) -> ir.Value:
+        """One element for each row, in a shape that broadcasts onto `x`."""
+        partials = self.partials(self.cut(x, kind), kind)
+        parts = self.build.integers([self.axis])
+        return self.build.op(f"hip.reduce_{kind}", partials, parts, keepdims=0)
+
+    def mean(self, x: ir.Value) -> ir.Value:
+        return self.with_number("hip.div", self.reduce(x, "sum"), self.length)
+
+    def with_number(self, name: str, x: ir.Value, number: float) -> ir.Value:
+        return self.build.op(name, x, self.build.scalar(number, mlir.type_of(x).dtype))
+
+
+def _part_length(extent: int, wanted: int, multiple: int) -> int:
+    """Near `extent / wanted`: a divisor of `extent` if there is one, so that nothing is padded."""
+    counts = range(max(2, math.ceil(wanted / 2)), 2 * wanted + 1)
+    if exact := [count for count in counts if extent % (count * multiple) == 0]:
+        return extent // min(exact, key=lambda count: abs(math.log(count / wanted)))
+    return math.ceil(extent / (wanted * multiple)) * multiple
+
+
+def _fold(kind: str, stages: Stages, op: Op) -> list[ir.Value]:
+    # An extreme is exact in any type.
+    x = stages.enter(op.inputs[0], op.result.dtype if kind in ("max", "min") else None)
+    return [stages.leave(stages.reduce(x, kind), op.result)]
+
+
+def _mean(stages: Stages, op: Op) -> list[ir.Value]:
+    dtype = op.result.dtype
+    wide = dtype.widened if dtype.is_float else DType.I64 if dtype.is_signed else DType.UI64
+    return [stages.leave(stages.mean(stages.enter(op.inputs[0], wide)), op.result)]
+
+
+def _lp_norm(stages: Stages, op: Op, p: int = 2) -> list[ir.Value]:
+    build = stages.build
+    x = stages.enter(op.inputs[0], None if op.result.dtype.is_float else DType.F64)
+    if p == 2:
+        norm = build.op("hip.sqrt", stages.reduce(build.op("hip.mul", x, x), "sum"))
+    else:
+        powers = build.op("hip.pow", build.op("hip.abs", x), exponent=float(p))
+        norm = build.op("hip.pow", stages.reduce(powers, "sum"), exponent=1 / p)
+    return [stages.leave(norm, op.result)]
+
+
+def _global_pool(stages: Stages, op: Op) -> list[ir.Value]:
+    if op["mode"] == windows.LP:
+        return _lp_norm(stages, op, op["p"])
+    return _fold("max", stages, op) if op["mode"] == windows.MAX else _mean(stages, op)
+
+
+def _arg_extreme(kind: str, stages: Stages, op: Op) -> list[ir.Value]:
+    """The part that holds the extreme, and then the place of that part's own."""
+    build, axis, last = stages.build, stages.axis, op["select_last_index"]
+    parts = stages.cut(stages.enter(op.inputs[0], op.types[0].dtype), kind)
+    places = build.op(op.name, parts, axis=axis + 1, select_last_index=last)
+    part = build.op(op.name, stages.partials(parts, kind), axis=axis, select_last_index=last)
+    start = stages.with_number("hip.mul", part, stages.part_length)
+    place = build.op("hip.add", start, build.op("hip.gather_elements", places, part, axis=axis))
+    if last:
+        # The padding wins only if the whole row equals it.
+        place = stages.with_number("hip.min", place, stages.length - 1)
+    return [stages.leave(place, op.result)]
+
+
+def _softmax(stages: Stages, op: Op) -> list[ir.Value]:
+    build, x = stages.build, stages.enter(op.inputs[0])
+    weights = build.op("hip.exp", build.op("hip.sub", x, stages.reduce(x, "max")))
+    share = build.op("hip.reciprocal", stages.reduce(weights, "sum"))
+    return [stages.leave(build.op("hip.mul", weights, share), op.result)]
+
+
+def _normalised(stages: Stages, op: Op, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`x` over its root mean square, in the op's own shape; and the factor that made it so."""
+    build = stages.build
+    guarded = stages.with_number("hip.add", stages.mean(build.op("hip.mul", x, x)), op["epsilon"])
+    factor = build.op("hip.reciprocal", build.op("hip.sqrt", guarded))
+    return build.reshape(build.op("hip.mul", x, factor), op.result.shape), factor
+
+
+def _standardised(stages: Stages, op: Op) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The standardised input, each row's mean and its inverse deviation."""
+    x = stages.enter(op.inputs[0])
+    mean = stages.mean(x)
+    y, factor = _normalised(stages, op, stages.build.op("hip.sub", x, mean))
+    return y, mean, factor
+
+
+def _affine(build: Builder, y: ir.Value, parameters: list[ir.Value | None]) -> ir.Value:
+    for name, parameter in zip(("hip.mul", "hip.add"), parameters):
+        if parameter is not None:
+            y = build.op(name, y, build.cast(parameter, mlir.type_of(y).dtype))
+    return y
+
+
+def _layer_norm(stages: Stages, op: Op) -> list[ir.Value]:
+    y, *statistics = _standardised(stages, op)
+    values = [_affine(stages.build, y, op.inputs[1:]), *statistics]
+    return list(map(stages.leave, values, op.result_types))
+
+
+def _rms_norm(stages: Stages, op: Op) -> list[ir.Value]:
+    y, _ = _normalised(stages, op, stages.enter(op.inputs[0]))
+    return [stages.leave(_affine(stages.build, y, op.inputs[1:]), op.result)]
+
+
+def _skip_rms_norm(stages: Stages, op: Op) -> list[ir.Value]:
+    build, wide = stages.build, op.result.dtype.widened
+    total = build.cast(op.inputs[0], wide)
+    for n in filter(op.has, (1, 3)):
+        total = build.op("hip.add", total, build.cast(op.inputs[n], wide))
+    y, _ = _normalised(stages, op, stages.enter(total))
+    return list(map(stages.leave, [_affine(build, y, op.inputs[2:3]), total], op.result_types))
+
+
+def _channel_norm(stages: Stages, op: Op) -> list[ir.Value]:
+    build, (y, _, _) = stages.build, _standardised(stages, op)
+    inner_axes = 0 if op.attributes.get("channels_last") else op.result.rank - 2
+    shape = op.types[1].shape + (1,) * inner_axes
+    y = _affine(build, y, [build.reshape(parameter, shape) for parameter in op.inputs[1:]])
+    if op.attributes.get("activation"):
+        y = build.op("hip.silu", y)
+    return [stages.leave(y, op.result)]
+
+
+EXPANSIONS: dict[str, Callable[[Stages, Op], list[ir.Value]]] = {
+    **{f"hip.reduce_{kind}": partial(_fold, kind) for kind in _MONOIDS},
+    "hip.reduce_mean": _mean,
+    "hip.reduce_l2": _lp_norm,
+    "hip.global_pool": _global_pool,
+    "rocfuse.argmax": partial(_arg_extreme, "max"),
+    "rocfuse.argmin": partial(_arg_extreme, "min"),
+    "hip.miopen.softmax": _softmax,
+    "rocfuse.softmax": _softmax,
+    "hip.layer_norm": _layer_norm,
+    "hip.rms_norm": _rms_norm,
+    "hip.skip_rms_norm": _skip_rms_norm,
+    "hip.instance_norm": _channel_norm,
+    "hip.group_norm": _channel_norm,
+}

@@ -1,0 +1,69 @@
+"""Splits reductions with few, long rows in two, since one workgroup reduces one row."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse.dialects import table
+from rocfuse.elements.spaces import Rows
+from rocfuse.passes.base import DEFAULT_ARCH
+from rocfuse.passes.rewrites.graph import Graph, GraphPass
+from rocfuse.passes.rewrites.stages import EXPANSIONS, Stages
+from rocfuse.targets.products import typical_product
+
+WORKGROUPS_PER_UNIT = 8
+"""What a split aims at, for each compute unit."""
+
+# Rows that run along memory: a workgroup takes one.
+LONG_ROW = 32 * 1024
+FEW_ROWS_PER_UNIT = 2
+SHORTEST_PART = 4096
+
+# Rows that run across memory, as columns do: a workgroup takes several neighbours.
+COLUMNS_PER_WORKGROUP = 64
+FEW_WORKGROUPS_PER_UNIT = 4
+LARGE_TENSOR_BYTES = 4 * 2**20
+SHORTEST_COLUMN_PART = 16
+
+
+@dataclass(frozen=True)
+class SplitRows(GraphPass):
+    """Reduce few, long rows in two stages, so that the first fills the GPU."""
+
+    name: ClassVar[str] = "split-rows"
+
+    arch: str = DEFAULT_ARCH
+
+    def rewrite_graph(self, graph: Graph) -> None:
+        units = typical_product(self.arch).compute_units
+        changed = False
+        for operation, op in graph.named(EXPANSIONS):
+            rows_of = table.TABLE[op.name].rows
+            assert rows_of is not None
+            rows = rows_of(op)
+            stages = Stages(graph.build, rows, parts_wanted(rows, units))
+            if stages.parts > 1:
+                with graph.before(operation):
+                    values = EXPANSIONS[op.name](stages, op)
+                for result, value in zip(operation.results, values):
+                    result.replace_all_uses_with(value)
+                changed = True
+        if changed:
+            graph.remove_dead_code()
+
+
+def parts_wanted(rows: Rows, units: int) -> int:
+    """Into about how many parts each row should be cut, on a GPU of `units` compute units."""
+    if not rows.count:
+        return 1
+    if rows.run_along_memory:
+        workgroups, most = rows.count, rows.length // SHORTEST_PART
+        is_idle = rows.length > LONG_ROW and workgroups < FEW_ROWS_PER_UNIT * units
+    else:
+        workgroups = math.ceil(rows.count / COLUMNS_PER_WORKGROUP)
+        # The second stage has as few workgroups as the whole had, so it must stay short.
+        most = min(rows.length // SHORTEST_COLUMN_PART, 2 * math.isqrt(rows.length))
+        is_large = rows.count * rows.length * rows.dtype.bytes > LARGE_TENSOR_BYTES
+        is_idle = is_large and workgroups < FEW_WORKGROUPS_PER_UNIT * units
+    wanted = math.ceil(WORKGROUPS_PER_UNIT * units / workgroups)
+    return max(1, min(wanted, most)) if is_idle else 1
