@@ -15,7 +15,7 @@ def target_ir(parameters, body, chip="gfx942", lds_bytes=0, attributes=""):
     numbers = sorted(set(re.findall(r"%c(\d+)\b", body)))
     constants = "\n".join(f"%c{n} = arith.constant {n} : index" for n in numbers)
     return f"""module {{ gpu.module @k [#{dialect}.target<chip = "{chip}">] {{
-      memref.global "private" @lds : {arena} = uninitialized
+      memref.global "private" @lds : {arena} = uninitialized {{alignment = 16}}
       gpu.func @k({parameters}) kernel {attributes} {{
         %tid = gpu.thread_id x
         %bid = gpu.block_id x

@@ -1,6 +1,7 @@
 """Checks on addresses, and moving each thread's run of elements in and out of a flat array."""
 
-from dataclasses import dataclass
+import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,32 +10,49 @@ from rocfuse.checking.simulator.values import NumpyType, unsigned
 from rocfuse.datatypes import Array
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """What a memory op moves for one thread."""
 
     dtype: NumpyType
-    count: int
+    items: int
     alignment: int
 
     @property
     def bytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.items * self.dtype.itemsize
+
+
+class Region(NamedTuple):
+    """A buffer, or a view of LDS, which is what a memref in LDS is at run time."""
+
+    name: str
+    start: int
+    bytes: int
+    base_alignment: int
+    """All that is known of the address from which `start` counts."""
 
 
 def checked_index(
-    verb: str, name: str, size: int, base: int, access: Access, index: Array, mask: Array | None
+    verb: str, region: Region, access: Access, index: Array, mask: Array | None
 ) -> Array:
-    """`index` into `size` elements from byte `base`, with 0 for inactive threads."""
+    """`index` into the region, with 0 for inactive threads."""
     if mask is not None:
         index = index * mask
-    last = size - access.count
+    itemsize, base = access.dtype.itemsize, region.start
+    name = f"the view at byte {base} of {region.name}" if base else region.name
+    size = region.bytes // itemsize
+    last = size - access.items
     if int(unsigned(index).max()) > last:
         at = first_true(_among((index < 0) | (index > last), mask))
-        what = f"{access.count} element{'s' * (access.count > 1)}"
+        what = f"{access.items} element{'s' * (access.items > 1)}"
         problem = f"out-of-bounds {verb} of {what} at offset {index[at]} of {name} ({size} long)"
         raise Violation(problem, *at[1:])
-    itemsize = access.dtype.itemsize
+    if access.alignment > region.base_alignment:
+        problem = (
+            f"misaligned {verb} of {region.name}: the op claims {access.alignment} bytes, "
+            f"but it is only aligned to {region.base_alignment}"
+        )
+        raise Violation(problem, *(() if mask is None else first_true(mask)[1:]))
     if access.alignment > itemsize or base % access.alignment:
         low_bits = int(np.bitwise_or.reduce(index, axis=None)) * itemsize | base
         if low_bits % access.alignment:
@@ -54,36 +72,34 @@ def _among(flags: Array, mask: Array | None) -> Array:
 
 
 class Runs:
-    """Runs of `count` elements, one from each of `starts`, which must be in bounds."""
+    """Runs of `items` elements, one from each of `starts`, which must be in bounds."""
 
-    def __init__(self, starts: Array, count: int) -> None:
-        self._count = count
-        is_power_of_two = count & (count - 1) == 0
-        # NumPy moves a whole run as fast as one element, if the runs are rows of a table.
-        self._are_rows = count == 1 or (
-            is_power_of_two and not np.bitwise_or.reduce(starts, axis=None) % count
-        )
-        if self._are_rows:
-            self._index = starts >> count.bit_length() - 1 if count > 1 else starts
-        else:
-            self._index = np.add.outer(np.arange(count), starts)
+    def __init__(self, starts: Array, items: int) -> None:
+        # NumPy moves a row of a table as fast as one element, so use the longest rows that fit.
+        self._shape = (*starts.shape, items)
+        self._row = 1
+        if items > 1:
+            self._row = math.gcd(items, 64, int(np.bitwise_or.reduce(starts, axis=None)))
+        self._rows = (starts // self._row if self._row > 1 else starts)[..., np.newaxis]
+        if items > self._row:
+            self._rows = self._rows + np.arange(items // self._row)
 
-    def read(self, flat: Array) -> Array:
-        """An array with the axes (item, *starts)."""
-        if not self._are_rows:
-            return flat.take(self._index)
-        rows = self._rows(flat).take(self._index, axis=0)
-        return rows.transpose(-1, *range(rows.ndim - 1))
+    def read(self, data: Array) -> Array:
+        """From the last axis of `data`. The result has the axes (item, data's others, starts')."""
+        runs = self._table(data).take(self._rows, axis=-2).reshape(data.shape[:-1] + self._shape)
+        return _items_first(runs)
 
     def write(self, flat: Array, values: Array) -> None:
-        """`values` broadcasts to the axes (item, *starts)."""
-        if not self._are_rows:
-            flat[self._index] = values
-            return
-        rows = np.empty((*self._index.shape, self._count), flat.dtype)
-        rows.transpose(-1, *range(rows.ndim - 1))[...] = values
-        row = np.dtype((np.void, self._count * flat.itemsize))
-        self._rows(flat).view(row).put(self._index, rows.view(row))
+        """`values` broadcasts to the axes (item, starts')."""
+        runs = np.empty(self._shape, flat.dtype)
+        _items_first(runs)[...] = values
+        row = np.dtype((np.void, self._row * flat.itemsize))
+        self._table(flat).view(row).put(self._rows, runs.view(row))
 
-    def _rows(self, flat: Array) -> Array:
-        return flat[: flat.size - flat.size % self._count].reshape(-1, self._count)
+    def _table(self, data: Array) -> Array:
+        rows = data.shape[-1] // self._row
+        return data[..., : rows * self._row].reshape(*data.shape[:-1], rows, self._row)
+
+
+def _items_first(runs: Array) -> Array:
+    return runs.transpose(-1, *range(runs.ndim - 1))

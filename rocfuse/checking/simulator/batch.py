@@ -69,6 +69,7 @@ class Batch:
         return value.reshape(*value.shape[:2], -1, self.chip.wave_size)
 
     def from_waves(self, value: Array) -> Array:
+        """The inverse of `by_wave`."""
         return value.reshape(*value.shape[:2], -1)[:, :, : self.threads]
 
     def whole_waves(self) -> int:
@@ -81,4 +82,4 @@ class Batch:
             _, group, wave, lane = first_true(absent)
             problem = "divergent control flow: the op needs every lane of the wave, and lacks this"
             raise Violation(problem, group, wave * self.chip.wave_size + lane)
-        return int(waves.sum()) * len(self.workgroups) // waves.shape[1]
+        return int(waves.sum() * len(self.workgroups) // waves.shape[1])

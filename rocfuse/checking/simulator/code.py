@@ -1,7 +1,7 @@
 """A kernel as a flat list of closures over a list of registers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +15,7 @@ BATCH = 0
 """The number of the value, and of the register, that is the running Batch."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     """`results = function(*operands)`, on values known by number."""
 
@@ -24,17 +24,8 @@ class Step:
     results: Sequence[int] = ()
     origin: str = ""
     """The op, for a fault's message."""
-    otherwise: int | None = None
-    """Makes the step a test: the position to jump to if the function returns false."""
-
-
-@dataclass
-class Listing:
-    """Steps as the translator emits them. Each value is set by one step, or before the first."""
-
-    steps: list[Step] = field(default_factory=list)
-    presets: dict[int, Any] = field(default_factory=dict)
-    """The batch, then the kernel's arguments, then constants."""
+    otherwise: "Step | None" = None
+    """Makes the step a test: where to jump to if the function returns false."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +36,18 @@ class Code:
     """To be copied for each batch, and to have the batch and the arguments put first."""
 
 
-def link(listing: Listing) -> Code:
-    """Give values registers. Reusing one frees the dead array in it while that is still cached."""
-    register = {value: position for position, value in enumerate(listing.presets)}
-    registers = list(listing.presets.values())
+def link(steps: list[Step], presets: dict[int, Any]) -> Code:
+    """Give values registers. Reusing one frees the dead array in it while that is still cached.
+
+    Each value is set by one step, or is in `presets`: the batch, the arguments, then constants.
+    """
+    register = {value: position for position, value in enumerate(presets)}
+    registers = list(presets.values())
+    positions = {step: position for position, step in enumerate(steps)}
+    jumps = [positions[step.otherwise] if step.otherwise else None for step in steps]
     free: list[int] = []
     closures = []
-    for step, dying in zip(listing.steps, _deaths(listing.steps)):
+    for step, jump, dying in zip(steps, jumps, _deaths(steps, jumps)):
         operands = [register[value] for value in step.operands]
         free += [register[value] for value in dying if value not in step.results]
         for value in step.results:
@@ -60,25 +56,26 @@ def link(listing: Listing) -> Code:
                 registers.append(None)
             register[value] = free.pop()
         free += [register[value] for value in step.results if value in dying]
-        closures.append(_close(step, operands, [register[value] for value in step.results]))
-    return Code(closures, [step.origin for step in listing.steps], registers)
+        results = [register[value] for value in step.results]
+        closures.append(_close(step.function, operands, results, jump))
+    return Code(closures, [step.origin for step in steps], registers)
 
 
-def _deaths(steps: list[Step]) -> list[list[int]]:
+def _deaths(steps: list[Step], jumps: list[int | None]) -> list[list[int]]:
     """For each step, the values that are not needed after it."""
     born: dict[int, int] = {}
     last_use: dict[int, int] = {}
-    for position, step in enumerate(steps):
+    for position, (step, jump) in enumerate(zip(steps, jumps)):
         for value in step.operands:
             if value in born:
                 last_use[value] = position
         for value in step.results:
             born[value] = last_use[value] = position
-        if step.otherwise is not None and step.otherwise < position:
+        if jump is not None and jump < position:
             # What a loop takes from outside is needed again in its next iteration.
-            for inner in steps[step.otherwise : position + 1]:
+            for inner in steps[jump : position + 1]:
                 for value in inner.operands:
-                    if born.get(value, position) < step.otherwise:
+                    if born.get(value, position) < jump:
                         last_use[value] = position
     deaths: list[list[int]] = [[] for _ in steps]
     for value, position in last_use.items():
@@ -86,15 +83,13 @@ def _deaths(steps: list[Step]) -> list[list[int]]:
     return deaths
 
 
-def _close(step: Step, operands: list[int], results: list[int]) -> Closure:
-    function, otherwise = step.function, step.otherwise
-    fetch = (
-        itemgetter(*operands)
-        if len(operands) > 1
-        else itemgetter(slice(operands[0], operands[0] + 1))
-    )
-    if otherwise is not None:
-        return lambda registers: None if function(*fetch(registers)) else otherwise
+def _close(
+    function: Function, operands: list[int], results: list[int], jump: int | None
+) -> Closure:
+    first = operands[0]
+    fetch = itemgetter(*operands) if len(operands) > 1 else itemgetter(slice(first, first + 1))
+    if jump is not None:
+        return lambda registers: None if function(*fetch(registers)) else jump
     if len(results) == 1:
         (result,) = results
 

@@ -13,6 +13,8 @@ from rocfuse.datatypes import Array
 _WIDEST_INSTRUCTION = 16
 _BANK_BYTES = 4
 _INACTIVE = -1
+_LENGTHS = 32
+"""A global access is packed as `address * _LENGTHS + length`, so that one sort orders both."""
 
 # The lanes of a half-wave that a 128-bit LDS read serves together, in sets of four.
 _QUADS_OF_32_BANKS = ((0, 20), (4, 16), (8, 28), (12, 24))
@@ -20,16 +22,25 @@ _QUADS_OF_64_BANKS = ((0, 12, 20, 24), (4, 8, 16, 28))
 
 
 def count_global(
-    traffic: Traffic, batch: Batch, access: Access, index: Array, mask: Array | None, is_write: bool
+    traffic: Traffic,
+    batch: Batch,
+    access: Access,
+    index: Array,
+    mask: Array | None,
+    is_write: bool,
+    items: Array | None = None,
 ) -> None:
+    """`items` is for a copy that stops short: how many elements each thread really reads."""
     # AMD's global instructions work at any alignment; NVIDIA's are split until they are aligned.
     width = math.gcd(access.bytes, _WIDEST_INSTRUCTION)
     if batch.chip.is_nvidia:
         width = math.gcd(width, access.alignment)
-    waves, copies = _active_waves(batch, index * access.dtype.itemsize, mask)
+    size = access.dtype.itemsize
+    lengths = width if items is None else items * size
+    waves, copies = _active_waves(batch, index * size * _LENGTHS + lengths, mask)
     waves = np.sort(waves, axis=1)
     for offset in range(0, access.bytes, width):
-        moved, uncoalesced = _coalesce(waves, offset, width, batch.chip.segment_bytes)
+        moved, uncoalesced = _coalesce(waves, offset, batch.chip.segment_bytes)
         traffic.accesses += len(waves) * copies
         traffic.uncoalesced_accesses += uncoalesced * copies
         if is_write:
@@ -46,18 +57,22 @@ def _active_waves(batch: Batch, address: Array, mask: Array | None) -> tuple[Arr
     return waves[waves.max(axis=1) != _INACTIVE], len(batch.workgroups) // address.shape[1]
 
 
-def _coalesce(waves: Array, offset: int, width: int, segment: int) -> tuple[int, int]:
-    """The distinct bytes of rows of sorted addresses, and how many rows are uncoalesced.
+def _coalesce(waves: Array, offset: int, segment: int) -> tuple[int, int]:
+    """The distinct bytes of rows of sorted, packed accesses, and how many rows are uncoalesced.
 
     A contiguous run needs every segment that it lies in if it is a segment long or more, or if it
     is the wave's first or last, which the wave's edge may have cut short. The other runs need only
     the segments that their bytes would fill.
     """
+    if not len(waves):
+        return 0, 0
     wave, lane = np.nonzero(waves != _INACTIVE)
-    address = waves[wave, lane] + offset
+    packed = waves[wave, lane]
+    address = packed // _LENGTHS + offset
+    end = address + (packed & _LENGTHS - 1)
     opens_wave = np.append(True, wave[1:] != wave[:-1])
-    opens_run = opens_wave | np.append(True, address[1:] > address[:-1] + width)
-    start, stop = address[opens_run], address[np.roll(opens_run, -1)] + width
+    opens_run = opens_wave | np.append(True, address[1:] > end[:-1])
+    start, stop = address[opens_run], end[np.roll(opens_run, -1)]
     wave, is_first = wave[opens_run], opens_wave[opens_run]
     first_segment, last_segment = start // segment, (stop - 1) // segment
     spanned = last_segment - first_segment + 1

@@ -9,7 +9,7 @@ from rocfuse.checking.simulator import rounding
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported
 from rocfuse.checking.simulator.integers import as_signed, as_unsigned
-from rocfuse.checking.simulator.rounding import convert_float, to_f64, widen
+from rocfuse.checking.simulator.rounding import convert_float, flush_denormals, to_f64, widen
 from rocfuse.checking.simulator.semantics import (
     Conversion,
     Function,
@@ -48,7 +48,7 @@ def _one_by_one(function: Callable[[float], float]) -> Conversion:
 
 
 def _rsqrt(value: Array) -> Array:
-    return 1 / np.sqrt(value)  # type: ignore[no-any-return]
+    return 1 / np.sqrt(value)
 
 
 def _round_half_away(value: Array) -> Array:
@@ -91,12 +91,6 @@ _CLASSES: dict[str, Function] = {
 }
 
 
-def _power(base: Array, exponent: Array) -> Array:
-    # Given one exponent for all, NumPy takes shortcuts: sqrt for 0.5, which is wrong at -0 and -inf.
-    base, exponent = (np.array(x) for x in np.broadcast_arrays(base, exponent))
-    return np.float_power(base, exponent)  # type: ignore[no-any-return]
-
-
 _LIBRARY: dict[str, Function] = {
     "math.rsqrt": _rsqrt,
     "math.cbrt": np.cbrt,
@@ -122,7 +116,7 @@ _LIBRARY: dict[str, Function] = {
     "math.asinh": np.arcsinh,
     "math.acosh": np.arccosh,
     "math.atanh": np.arctanh,
-    "math.powf": _power,
+    "math.powf": np.float_power,  # np.power takes sqrt for 0.5, which is wrong at -0 and -inf
 }
 
 _APPROXIMATIONS: dict[str, Function] = {
@@ -173,12 +167,10 @@ def _library(op: ir.Operation, chip: Chip) -> Meaning:
     return Pure(lambda *operands: convert_float(function(*map(to_f64, operands)), dtype))
 
 
-def flush_denormals(value: Array, least_normal: float = 2.0**-126) -> Array:
-    return np.where(np.abs(value) < least_normal, value * 0, value)
-
-
 def _approximation(op: ir.Operation, chip: Chip) -> Meaning:
     name = op.attributes["intrin"].value if op.name == "llvm.call_intrinsic" else op.name
+    if name == "llvm.nvvm.sqrt.rn.f" and chip.is_nvidia:
+        return Pure(np.sqrt)
     if name not in _APPROXIMATIONS:
         raise Unsupported(f"unknown intrinsic '{name}'")
     if name.startswith("llvm.nvvm") != chip.is_nvidia:

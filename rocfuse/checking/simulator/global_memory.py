@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.simulator.addressing import Access, Runs, checked_index
+from rocfuse.checking.simulator.addressing import Access, Region, Runs, checked_index
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.values import spread
 from rocfuse.datatypes import Array
-
-BASE_ALIGNMENT = 16
-"""All that a kernel may assume of a buffer's address."""
+from rocfuse.runtime.manifest import ALIGNMENT
 
 
 class GlobalBuffer:
@@ -21,6 +19,7 @@ class GlobalBuffer:
     ) -> None:
         self.name = name
         self.position = position
+        self._region = Region(name, 0, data.nbytes, ALIGNMENT)
         self._data = data
         self._written = written
         self._is_output = is_output
@@ -28,8 +27,8 @@ class GlobalBuffer:
         """For each element of an output, the number of the thread that wrote it, or 0."""
 
     def load(self, batch: Batch, access: Access, index: Array, mask: Array | None) -> Array:
-        index = self._check("read", batch, access, index, mask)
-        runs = Runs(index[0], access.count)
+        index = checked_index("read", self._region, access, index, mask)
+        runs = Runs(index[0], access.items)
         if self._is_output:
             writers = runs.read(self._writers_for(batch))
             self._check_read(batch, index, mask, writers != batch.thread_numbers, writers)
@@ -38,8 +37,8 @@ class GlobalBuffer:
         return runs.read(self._data)
 
     def store(self, batch: Batch, access: Access, index: Array, value: Array) -> None:
-        index = spread(self._check("write", batch, access, index, batch.mask), batch.shape)
-        starts, threads = index[0], batch.thread_numbers
+        index = checked_index("write", self._region, access, index, batch.mask)
+        starts, threads = spread(index, batch.shape)[0], batch.thread_numbers
         if batch.mask is not None:
             active = np.flatnonzero(spread(batch.mask, batch.shape))
             starts, threads = starts.take(active), threads.take(active)[np.newaxis]
@@ -48,7 +47,7 @@ class GlobalBuffer:
         if not self._is_output:
             problem = f"write at offset {starts.flat[0]} of {self.name}, which is not an output"
             raise _by_thread(batch, threads.flat[0], problem)
-        runs, writers = Runs(starts, access.count), self._writers_for(batch)
+        runs, writers = Runs(starts, access.items), self._writers_for(batch)
         rivals = runs.read(writers)
         if not rivals.any() or not (clash := (rivals != 0) & (rivals != threads)).any():
             runs.write(writers, threads)
@@ -71,18 +70,6 @@ class GlobalBuffer:
             return self._data.size, 0
         missing = self._data.size - int(np.count_nonzero(self._writers))
         return missing, int(self._writers.argmin()) if missing else 0
-
-    def _check(
-        self, verb: str, batch: Batch, access: Access, index: Array, mask: Array | None
-    ) -> Array:
-        index = checked_index(verb, self.name, self._data.size, 0, access, index, mask)
-        if access.alignment > BASE_ALIGNMENT:
-            raise Violation(
-                f"misaligned {verb} of {self.name}: the op claims {access.alignment} bytes, "
-                f"but a buffer is only aligned to {BASE_ALIGNMENT}",
-                *first_true(batch.active)[1:],
-            )
-        return index
 
     def _check_read(
         self, batch: Batch, index: Array, mask: Array | None, wrong: Array, writers: Array

@@ -12,6 +12,7 @@ from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault, Violation
 from rocfuse.checking.simulator.global_memory import GlobalBuffer
 from rocfuse.checking.simulator.lds import Lds
+from rocfuse.checking.simulator.races import Touch
 from rocfuse.checking.simulator.translation import translate
 from rocfuse.checking.simulator.values import uniform
 from rocfuse.datatypes import Array
@@ -66,10 +67,11 @@ class SimulatedKernel:
         ]
         self._check_overlap(args, values, outputs)
         counters, threads = Counters(), math.prod(block3)
+        chip, static_bytes = self._translation.chip, self._translation.static_lds_bytes
+        known_touches: dict[Any, Touch] = {}
         with np.errstate(all="ignore"):
             for ids in self._batches(grid3, max(1, _BATCH_THREADS // threads), workgroups):
-                lds = Lds(len(ids), threads, self._translation.static_lds_bytes, dynamic_lds_bytes)
-                chip = self._translation.chip
+                lds = Lds(len(ids), threads, static_bytes, dynamic_lds_bytes, known_touches)
                 self._run(Batch(chip, grid3, block3, ids, lds, counters if count else None), values)
         if workgroups is None:
             for position in outputs:

@@ -1,29 +1,31 @@
 """The LDS of a batch of workgroups, and the asynchronous copies into it."""
 
-from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.simulator.addressing import Access, Runs, checked_index
+from rocfuse.checking.simulator.addressing import Access, Region, Runs, checked_index
 from rocfuse.checking.simulator.races import RaceDetector, Touch
 from rocfuse.checking.simulator.values import spread, uniform
 from rocfuse.datatypes import Array
+from rocfuse.runtime.manifest import ALIGNMENT
 
 _ROW_ALIGNMENT = 256
-
-
-@dataclass(frozen=True)
-class LdsView:
-    """What a memref in LDS is at run time."""
-
-    name: str
-    start: int
-    bytes: int
+_MOST_KNOWN_TOUCHES = 4096
 
 
 class Lds:
-    def __init__(self, groups: int, threads: int, static_bytes: int, dynamic_bytes: int) -> None:
-        self.dynamic = LdsView("the dynamic LDS", static_bytes, dynamic_bytes)
+    def __init__(
+        self,
+        groups: int,
+        threads: int,
+        static_bytes: int,
+        dynamic_bytes: int,
+        known_touches: dict[Any, Touch],
+    ) -> None:
+        self._known_touches = known_touches
+        """Most accesses repeat in every workgroup and iteration; a launch checks each once."""
+        self.dynamic = Region("the dynamic LDS", static_bytes, dynamic_bytes, ALIGNMENT)
         size = static_bytes + dynamic_bytes
         size += -size % _ROW_ALIGNMENT
         self.races = RaceDetector(groups, threads, size)
@@ -36,30 +38,32 @@ class Lds:
         """Each copy, and the number of its group in each thread."""
 
     def touch(
-        self, verb: str, view: LdsView, access: Access, index: Array, mask: Array | None
+        self, verb: str, view: Region, access: Access, index: Array, mask: Array | None
     ) -> Touch:
-        size = access.dtype.itemsize
-        name = f"{view.name} from byte {view.start}" if view.start else view.name
-        index = checked_index(verb, name, view.bytes // size, view.start, access, index, mask)
-        return Touch(view.name, index * size + view.start, access.bytes, mask)
+        if index.shape[1] > 1 or (mask is not None and mask.shape[1] > 1):
+            return _checked_touch(verb, view, access, index, mask)
+        key = view, access, index.tobytes(), None if mask is None else mask.tobytes()
+        if (touch := self._known_touches.get(key)) is None:
+            touch = _checked_touch(verb, view, access, index, mask)
+            if len(self._known_touches) < _MOST_KNOWN_TOUCHES:
+                self._known_touches[key] = touch
+        return touch
 
-    def load(self, touch: Touch, access: Access) -> Array:
-        address, data = touch.address, self._data.view(access.dtype)
-        is_in_rows = access.alignment % access.bytes == 0 and _ROW_ALIGNMENT % access.bytes == 0
-        if address.shape[1] == 1 and is_in_rows:
-            rows = data.reshape(len(data), -1, access.count)
-            return rows.take(address.ravel() // access.bytes, axis=1).transpose(2, 0, 1)
-        starts = (address + self._row_starts) // data.itemsize
-        return Runs(starts[0], access.count).read(data.ravel())
+    def load(self, touch: Touch) -> Array:
+        data = self._data.view(touch.access.dtype)
+        if touch.address.shape[1] == 1:
+            return touch.runs_in_one_workgroup.read(data)
+        starts = (touch.address + self._row_starts) // data.itemsize
+        return Runs(starts[0], touch.access.items).read(data.ravel())
 
-    def store(self, touch: Touch, access: Access, value: Array) -> None:
-        data = self._data.view(access.dtype).ravel()
+    def store(self, touch: Touch, value: Array) -> None:
+        data = self._data.view(touch.access.dtype).ravel()
         starts = spread((touch.address + self._row_starts) // data.itemsize, self._shape)[0]
         if touch.mask is not None:
             active = np.flatnonzero(spread(touch.mask, self._shape))
             value = spread(value, (len(value), *starts.shape)).reshape(len(value), -1)
             starts, value = starts.take(active), value.take(active, axis=1)
-        Runs(starts, access.count).write(data, value)
+        Runs(starts, touch.access.items).write(data, value)
 
     def start_copy(self, touch: Touch) -> None:
         self.races.write(touch, is_asynchronous=True)
@@ -87,4 +91,11 @@ class Lds:
 
 def _restrict(touch: Touch, mask: Array) -> Touch:
     address = np.broadcast_arrays(touch.address, mask)[0]
-    return replace(touch, address=address, mask=mask)
+    return Touch(touch.name, touch.access, address, mask)
+
+
+def _checked_touch(
+    verb: str, view: Region, access: Access, index: Array, mask: Array | None
+) -> Touch:
+    index = checked_index(verb, view, access, index, mask)
+    return Touch(view.name, access, index * access.dtype.itemsize + view.start, mask)

@@ -4,15 +4,17 @@ The layouts are from AMD's CDNA and RDNA ISA guides and NVIDIA's PTX ISA. They m
 from the lowering's tables, or a wrong table would agree with itself.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip, Family
 from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
-from rocfuse.checking.simulator.rounding import BF16, widen
+from rocfuse.checking.simulator.rounding import BF16, flush_denormals, widen
 from rocfuse.checking.simulator.semantics import (
     Effect,
     Meaning,
@@ -20,7 +22,7 @@ from rocfuse.checking.simulator.semantics import (
     integer_attribute,
     integers_attribute,
 )
-from rocfuse.checking.simulator.values import NumpyType, spread, type_of, unsigned
+from rocfuse.checking.simulator.values import NumpyType, all_items, type_of, unsigned
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
 
@@ -114,16 +116,21 @@ INSTRUCTIONS = (
 )
 
 
+class _Operand(NamedTuple):
+    matrices: Array
+    """In f32, with the axes (workgroup, wave, k, i or j)."""
+    unequal_copies: Array | None
+    """Flags by (workgroup, wave, lane of a half-wave), if any lane's copy differs."""
+
+
 @dataclass(frozen=True)
 class _Assemble:
-    """Turns an operand into one f32 matrix for each wave: (workgroup, wave, k, i or j).
-
-    The rows of A and the columns of B are put in the order in which D's registers hold them, so
-    that the product needs little rearranging.
-    """
+    """Turns A or B into one matrix for each wave."""
 
     layout: Layout
     order: tuple[str, ...]
+    """The bits of i or j as D's registers hold them, so that the product needs little moving."""
+    flushes: bool
 
     @cached_property
     def _axes(self) -> list[int]:
@@ -132,19 +139,28 @@ class _Assemble:
         wanted = ["copy", "workgroup", "wave", *depth, *self.order]
         return [names.index(name) for name in wanted if name in names]
 
-    def __call__(self, value: Array) -> Array:
+    def __call__(self, value: Array) -> _Operand:
         items, lane_bits = self.layout.items, len(self.layout.lane.split())
-        groups, threads = value.shape[1], max(value.shape[2], 1 << lane_bits)
-        if value.shape[2] > 1 and threads % (1 << lane_bits) or 1 < value.shape[2] < threads:
-            # A partial wave, which the instruction refuses if it is active.
-            threads += -threads % (1 << lane_bits)
-            value = value.take(np.arange(threads), axis=2, mode="clip")
-        waves = threads >> lane_bits
+        groups, waves = value.shape[1], math.ceil(value.shape[2] / 2**lane_bits)
+        if value.shape[2] % 2**lane_bits:  # the same in all lanes, or with a partial wave
+            value = value.take(np.arange(waves << lane_bits), axis=2, mode="clip")
         split = (2,) * (items.bit_length() - 1) + (groups, waves) + (2,) * lane_bits
-        bits = spread(value, (items, groups, threads)).reshape(split).transpose(self._axes)
+        bits = all_items(value, items).reshape(split).transpose(self._axes)
+        unequal_copies = None
         if "copy" in self.layout.bits:
-            bits = bits[0]
-        return widen(bits.reshape(groups, waves, -1, 1 << len(self.order)))
+            bits, copy = bits
+            if (differs := unsigned(bits) != unsigned(copy)).any():
+                halves = differs.reshape(groups, waves, -1, 1 << len(self.order)).any(axis=2)
+                unequal_copies = halves[..., self._positions_of_lanes()]
+        matrices = widen(bits).reshape(groups, waves, -1, 1 << len(self.order))
+        if self.flushes:
+            matrices = flush_denormals(matrices, 2.0**-126 if value.dtype == BF16 else 2.0**-14)
+        return _Operand(matrices, unequal_copies)
+
+    def _positions_of_lanes(self) -> Array:
+        positions = np.arange(1 << len(self.order)).reshape((2,) * len(self.order))
+        by_lane = [self.order.index(bit) for bit in self.layout.lane.split() if bit != "copy"]
+        return positions.transpose(by_lane).ravel()
 
 
 def _find(op: ir.Operation, chip: Chip) -> Instruction:
@@ -177,14 +193,11 @@ def _find(op: ir.Operation, chip: Chip) -> Instruction:
     raise Unsupported(f"{chip.name} has no {size} matrix instruction for {types}")
 
 
-def _require_equal_halves(batch: Batch, name: str, value: Array) -> None:
-    halves = unsigned(batch.by_wave(value))
-    if (differs := halves[..., :16] != halves[..., 16:]).any():
-        differs = differs & batch.by_wave(batch.active)[..., 16:]
-        if differs.any():
-            _, group, wave, lane = first_true(differs)
-            problem = f"operand {name} differs from that of lane {lane}, which it must repeat"
-            raise Violation(problem, group, wave * 32 + 16 + lane)
+def _require_equal_copies(batch: Batch, name: str, unequal: Array) -> None:
+    if (unequal := unequal & batch.by_wave(batch.active)[0, ..., 16:]).any():
+        group, wave, lane = first_true(unequal)
+        problem = f"operand {name} differs from that of lane {lane}, which it must repeat"
+        raise Violation(problem, group, wave * 32 + 16 + lane)
 
 
 def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
@@ -194,22 +207,25 @@ def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
     names = ["workgroup", "wave", *rows, *columns]
     axes = [names.index(name) for name in (*d.item.split(), "workgroup", "wave", *d.lane.split())]
     split = (2,) * len(d.bits)
-    is_repeated = "copy" in instruction.a.bits
+    # The MI200's 16-bit matrix instructions take denormals for zero, in and out.
+    flushes = chip.family is Family.CDNA2 and instruction.dtypes != _F32
 
-    def multiply(batch: Batch, a: Array, b: Array, raw_a: Array, raw_b: Array, c: Array) -> Array:
+    def multiply(batch: Batch, a: _Operand, b: _Operand, c: Array) -> Array:
         waves = batch.whole_waves()
-        if is_repeated:
-            _require_equal_halves(batch, "A", raw_a)
-            _require_equal_halves(batch, "B", raw_b)
+        for name, operand in ("A", a), ("B", b):
+            if operand.unequal_copies is not None:
+                _require_equal_copies(batch, name, operand.unequal_copies)
         if batch.counters is not None:
             batch.counters.matrix_instructions += waves
-        product = np.matmul(a.swapaxes(2, 3), b)
+        product = np.matmul(a.matrices.swapaxes(2, 3), b.matrices)
         outer = product.shape[:2]
         held = product.reshape(outer + split).transpose(axes).reshape(d.items, *outer, -1)
-        return batch.from_waves(np.add(held, batch.by_wave(c), order="C"))
+        total = batch.from_waves(np.add(held, batch.by_wave(c), order="C"))
+        return flush_denormals(total) if flushes else total
 
-    conversions = _Assemble(instruction.a, tuple(rows)), _Assemble(instruction.b, tuple(columns))
-    return Effect(multiply, conversions)
+    a = _Assemble(instruction.a, tuple(rows), flushes)
+    b = _Assemble(instruction.b, tuple(columns), flushes)
+    return Effect(multiply, (a, b))
 
 
 RULES: dict[str, Rule] = {instruction.op: _multiply for instruction in INSTRUCTIONS}

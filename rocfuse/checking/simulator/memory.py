@@ -2,34 +2,37 @@
 
 import numpy as np
 
-from rocfuse.checking.simulator.addressing import Access
+from rocfuse.checking.simulator.addressing import Access, Region
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.counting import count_global, count_lds
 from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
 from rocfuse.checking.simulator.global_memory import GlobalBuffer
-from rocfuse.checking.simulator.lds import LdsView
 from rocfuse.checking.simulator.races import Touch
 from rocfuse.checking.simulator.semantics import Effect, Meaning, Rule, integer_attribute
 from rocfuse.checking.simulator.values import spread, type_of, unsigned
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
 
-Memory = GlobalBuffer | LdsView
+Memory = GlobalBuffer | Region
 
 
-def _read_global(
-    batch: Batch, buffer: GlobalBuffer, access: Access, index: Array, mask: Array | None
-) -> Array:
-    value = buffer.load(batch, access, index, mask)
+def _count_global(
+    batch: Batch,
+    buffer: GlobalBuffer,
+    access: Access,
+    index: Array,
+    mask: Array | None,
+    is_write: bool = False,
+    items: Array | None = None,
+) -> None:
     if batch.counters is not None:
         traffic = batch.counters.arguments[buffer.position]
-        count_global(traffic, batch, access, index, mask, is_write=False)
-    return value
+        count_global(traffic, batch, access, index, mask, is_write, items)
 
 
 def _touch_lds(
-    verb: str, batch: Batch, view: LdsView, access: Access, index: Array, mask: Array | None
+    verb: str, batch: Batch, view: Region, access: Access, index: Array, mask: Array | None
 ) -> Touch:
     touch = batch.lds.touch(verb, view, access, index, mask)
     if batch.counters is not None:
@@ -50,10 +53,12 @@ def _load(op: ir.Operation, chip: Chip) -> Meaning:
 
     def load(batch: Batch, memory: Memory, index: Array) -> Array:
         if isinstance(memory, GlobalBuffer):
-            return _read_global(batch, memory, access, index, batch.mask)
+            value = memory.load(batch, access, index, batch.mask)
+            _count_global(batch, memory, access, index, batch.mask)
+            return value
         touch = _touch_lds("read", batch, memory, access, index, batch.mask)
         batch.lds.races.read(touch)
-        return batch.lds.load(touch, access)
+        return batch.lds.load(touch)
 
     return Effect(load)
 
@@ -62,15 +67,13 @@ def _store(op: ir.Operation, chip: Chip) -> Meaning:
     access = _access(op, op.operands[0], op.operands[1])
 
     def store(batch: Batch, value: Array, memory: Memory, index: Array) -> None:
-        if isinstance(memory, LdsView):
+        if isinstance(memory, Region):
             touch = _touch_lds("write", batch, memory, access, index, batch.mask)
             batch.lds.races.write(touch)
-            batch.lds.store(touch, access, value)
+            batch.lds.store(touch, value)
             return
         memory.store(batch, access, index, value)
-        if batch.counters is not None:
-            traffic = batch.counters.arguments[memory.position]
-            count_global(traffic, batch, access, index, batch.mask, is_write=True)
+        _count_global(batch, memory, access, index, batch.mask, is_write=True)
 
     return Effect(store)
 
@@ -79,8 +82,8 @@ def _view(op: ir.Operation, chip: Chip) -> Meaning:
     result = type_of(op.result)
     itemsize = result.dtype.itemsize
 
-    def view(batch: Batch, source: Memory, offset: Array, *extent: Array) -> LdsView:
-        if not isinstance(source, LdsView) or any(x.size > 1 for x in (offset, *extent)):
+    def view(batch: Batch, source: Memory, offset: Array, *extent: Array) -> Region:
+        if not isinstance(source, Region) or any(x.size > 1 for x in (offset, *extent)):
             raise Violation("only a view of LDS that is the same in all threads is supported")
         start, size = offset.item(), (extent[0].item() if extent else result.count) * itemsize
         if start < 0 or start + size > source.bytes:
@@ -90,7 +93,7 @@ def _view(op: ir.Operation, chip: Chip) -> Meaning:
             )
         if (source.start + start) % itemsize:
             raise Violation(f"misaligned view at offset {start} of {source.name}")
-        return LdsView(source.name, source.start + start, size)
+        return source._replace(start=source.start + start, bytes=size)
 
     return Effect(view)
 
@@ -107,16 +110,17 @@ def _load_matrix(op: ir.Operation, chip: Chip) -> Meaning:
         row, column = column, row
     picks = ((8 * tile + row) * 8 + column).reshape(2 * tiles, 1, 32)
 
-    def load_matrix(batch: Batch, view: LdsView, index: Array) -> Array:
+    def load_matrix(batch: Batch, view: Region, index: Array) -> Array:
         batch.whole_waves()
         thread = np.arange(batch.threads)
         mask = batch.mask if tiles == 4 else batch.active & (thread % 32 < 8 * tiles)
         touch = _touch_lds("read", batch, view, access, index, mask)
         batch.lds.races.read(touch, by_whole_wave=True)
-        rows = spread(batch.lds.load(touch, access), (8, *batch.shape[1:]))
+        rows = spread(batch.lds.load(touch), (8, *batch.shape[1:]))
         elements = rows.transpose(1, 2, 0).reshape(len(batch.workgroups), -1)
         chosen = (picks + 8 * thread[::32, np.newaxis]).reshape(2 * tiles, -1)
-        return elements.take(chosen[:, : batch.threads], axis=1, mode="clip").swapaxes(0, 1)
+        taken: Array = elements.take(chosen[:, : batch.threads], axis=1, mode="clip")
+        return taken.swapaxes(0, 1)
 
     return Effect(load_matrix)
 
@@ -134,20 +138,21 @@ def _copy_asynchronously(op: ir.Operation, chip: Chip) -> Meaning:
         for length in range(1, count + 1):
             if (mask := (lengths == length) & batch.active).any():
                 part = Access(dtype, length, access.alignment)
-                loaded = _read_global(batch, source, part, index, mask)
-                np.copyto(value[:length], loaded, where=mask)
+                np.copyto(value[:length], source.load(batch, part, index, mask), where=mask)
+        _count_global(batch, source, access, index, (lengths > 0) & batch.active, items=lengths)
         return value
 
     def copy(
-        batch: Batch, view: LdsView, to: Array, source: GlobalBuffer, index: Array, *lengths: Array
+        batch: Batch, view: Region, to: Array, source: GlobalBuffer, index: Array, *lengths: Array
     ) -> None:
         if lengths and (lengths[0] != count).any():
             value = read_part(batch, source, index, *lengths)
         else:
-            value = _read_global(batch, source, access, index, batch.mask)
+            value = source.load(batch, access, index, batch.mask)
+            _count_global(batch, source, access, index, batch.mask)
         touch = _touch_lds("write", batch, view, access, to, batch.mask)
         batch.lds.start_copy(touch)
-        batch.lds.store(touch, access, value)
+        batch.lds.store(touch, value)
 
     return Effect(copy)
 

@@ -6,11 +6,10 @@ import numpy as np
 
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
-from rocfuse.checking.simulator.global_memory import BASE_ALIGNMENT
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.datatypes import Array
 from rocfuse.errors import Error
-from rocfuse.runtime.manifest import Buffer, Launch, Manifest
+from rocfuse.runtime.manifest import ALIGNMENT, Buffer, Launch, Manifest
 
 Observer = Callable[[Launch, list[Array | int], Counters], None]
 """Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""
@@ -72,10 +71,10 @@ def _place(buffer: Buffer, arrays: Mapping[str, Array], workspace: Array) -> Arr
         return np.zeros(shape, dtype)
     if buffer.role == "workspace":
         start, stop = buffer.offset, buffer.offset + buffer.type.bytes
-        if start < 0 or stop > workspace.size or start % BASE_ALIGNMENT:
+        if start < 0 or stop > workspace.size or start % ALIGNMENT:
             raise SimulationFault(
                 f"buffer '{buffer.name}', at bytes {start} to {stop}, must start at a multiple of "
-                f"{BASE_ALIGNMENT} and lie in the workspace of {workspace.size} bytes"
+                f"{ALIGNMENT} and lie in the workspace of {workspace.size} bytes"
             )
         return workspace[start:stop].view(dtype).reshape(shape)
     if buffer.name not in arrays:

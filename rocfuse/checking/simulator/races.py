@@ -7,10 +7,13 @@ a cell is 16 bytes until an access splits one.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from rocfuse.checking.simulator.addressing import Access, Runs
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.values import spread
 from rocfuse.datatypes import Array
@@ -24,22 +27,27 @@ _SEVERAL = -3
 _MOST_UNRECORDED_READS = 256
 
 
-@dataclass(frozen=True)
-class Touch:
-    """The `width` bytes from `address` that each thread in `mask` accesses."""
-
-    name: str
-    address: Array
-    width: int
-    mask: Array | None
-
-
-@dataclass(frozen=True)
-class _Cells:
+class _Cells(NamedTuple):
     """A Touch as positions in the record, and the thread that touches each."""
 
     positions: Array
     threads: Array
+
+
+@dataclass
+class Touch:
+    """The bytes from `address` that each thread in `mask` accesses."""
+
+    name: str
+    access: Access
+    address: Array
+    mask: Array | None
+    cells_in_one_row: dict[int, _Cells] = field(default_factory=dict)
+    """A cache, by the size of a cell."""
+
+    @cached_property
+    def runs_in_one_workgroup(self) -> Runs:
+        return Runs(self.address[0, 0] // self.access.dtype.itemsize, self.access.items)
 
 
 class RaceDetector:
@@ -104,23 +112,25 @@ class RaceDetector:
             self._reader[arrived] = _NOBODY
 
     def _locate(self, touch: Touch) -> _Cells:
-        address = touch.address
+        if len(self._writer) == 1 and (known := touch.cells_in_one_row.get(self._cell_bytes)):
+            return known
+        address, width = touch.address, touch.access.bytes
         rows = max(len(self._writer), address.shape[1])
         low_bits = int(np.bitwise_or.reduce(address, axis=None))
-        self._refine(rows, math.gcd(self._cell_bytes, touch.width, low_bits))
+        self._refine(rows, math.gcd(self._cell_bytes, width, low_bits))
         shape = (1, rows, len(self._ids))
         if rows > 1:
             address = address + np.arange(rows).reshape(1, rows, 1) * self._size
         first = spread(address // self._cell_bytes, shape).ravel()
-        threads = self._ids if rows == 1 else np.tile(self._ids, rows)
+        threads = np.tile(self._ids, rows)
         if touch.mask is not None:
             active = spread(touch.mask, shape).ravel()
             first, threads = first[active], threads[active]
-        if (span := touch.width // self._cell_bytes) == 1:
-            return _Cells(first, threads)
-        return _Cells(
-            np.add.outer(np.arange(span), first).ravel(), np.concatenate([threads] * span)
-        )
+        span = width // self._cell_bytes
+        cells = _Cells(np.add.outer(np.arange(span), first).ravel(), np.tile(threads, span))
+        if rows == 1:
+            touch.cells_in_one_row[self._cell_bytes] = cells
+        return cells
 
     def _refine(self, rows: int, cell_bytes: int) -> None:
         if rows == len(self._writer) and cell_bytes == self._cell_bytes:

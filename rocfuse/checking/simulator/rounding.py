@@ -31,6 +31,10 @@ def to_f64(value: Array) -> Array:
     return widen(value).astype(np.float64, order="C", copy=False)
 
 
+def flush_denormals(value: Array, least_normal: float = 2.0**-126) -> Array:
+    return np.where(np.abs(value) < least_normal, value * 0, value)
+
+
 def convert_float(value: Array, dtype: NumpyType) -> Array:
     if dtype == BF16 and value.itemsize == 8:
         nearest = value.astype(np.float32)
@@ -64,8 +68,11 @@ def fma_f32(a: Array, b: Array, c: Array) -> Array:
     dropped = unsigned(total)
     dropped <<= 35
     if dropped.view(np.int64).min() == -(2**63):
-        ties = dropped == 2**63
-        result[ties] = fma_narrow(*(np.broadcast_to(x, ties.shape)[ties] for x in (a, b, c)))
+        # Ties are common when the operands came from f16, but then the sum is exact.
+        product = a * b
+        total = product + c
+        if ((dropped == 2**63) & ((total - product != c) | (total - c != product))).any():
+            return fma_narrow(a, b, c)
     return result
 
 

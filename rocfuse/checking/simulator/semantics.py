@@ -9,7 +9,7 @@ from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
 
 Function = Callable[..., Any]
-Conversion = Callable[[Array], Array]
+Conversion = Callable[[Array], Any]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Pure:
-    """`function(*operands)` gives the result, or a tuple of several."""
+    """`function(*operands)` gives the result, or a tuple of several. It cannot fail."""
 
     function: Function
     conversions: tuple[Conversion, ...] = ()
@@ -28,7 +28,7 @@ class Pure:
 
 @dataclass(frozen=True)
 class Effect:
-    """`function(batch, *converted operands, *operands)`, which may raise a Violation."""
+    """As `Pure`, but the function takes the batch first, and may raise a Violation."""
 
     function: Function
     conversions: tuple[Conversion, ...] = ()

@@ -9,10 +9,10 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.checking.simulator import control, floats, integers, matrix, memory, moves, threads
+from rocfuse.checking.simulator.addressing import Region
 from rocfuse.checking.simulator.chips import Chip
-from rocfuse.checking.simulator.code import BATCH, Code, Listing, Step, link
+from rocfuse.checking.simulator.code import BATCH, Code, Step, link
 from rocfuse.checking.simulator.faults import SimulationFault, Unsupported
-from rocfuse.checking.simulator.lds import LdsView
 from rocfuse.checking.simulator.semantics import (
     Constant,
     Conversion,
@@ -20,6 +20,7 @@ from rocfuse.checking.simulator.semantics import (
     Meaning,
     Pure,
     Rule,
+    integer_attribute,
     integers_attribute,
 )
 from rocfuse.checking.simulator.values import ValueType, type_of
@@ -33,6 +34,7 @@ _RULES: dict[str, Rule] = {
     **threads.RULES,
     **matrix.RULES,
 }
+_CHOICES = ("scf.if", "scf.for", "arith.select")
 _LDS_ALIGNMENT = 128
 
 
@@ -58,7 +60,7 @@ def translate(target_ir: str) -> Translation:
             chip = _chip_of(gpu_module)
             lds, lds_bytes = _lay_out_lds(gpu_module)
             parameters = tuple(map(type_of, mlir.body_of(function).arguments))
-            code = link(_Translator(chip, lds).translate(function))
+            code = _Translator(chip, lds).translate(function)
         except Unsupported as refusal:
             raise SimulationFault(f"kernel '{name}': {refusal}") from None
         block, grid = (
@@ -83,15 +85,19 @@ def _chip_of(gpu_module: ir.Operation) -> Chip:
     return Chip.named(names[0])
 
 
-def _lay_out_lds(gpu_module: ir.Operation) -> tuple[dict[str, LdsView], int]:
+def _lay_out_lds(gpu_module: ir.Operation) -> tuple[dict[str, Region], int]:
     views, end = {}, 0
     for op in mlir.ops_in(mlir.body_of(gpu_module)):
         if op.name == "memref.global":
             name, memref = op.attributes["sym_name"].value, op.attributes["type"].value
             if not str(memref).endswith((", 3>", "<workgroup>>")):
                 raise Unsupported(f"global @{name} is not in LDS")
-            size = memref.shape[0] * memref.element_type.width // 8
-            views[name] = LdsView(f"LDS @{name}", end, size)
+            itemsize = memref.element_type.width // 8
+            size, alignment = (
+                memref.shape[0] * itemsize,
+                integer_attribute(op, "alignment", itemsize),
+            )
+            views[name] = Region(f"LDS @{name}", end, size, min(alignment, _LDS_ALIGNMENT))
             end += size + -size % _LDS_ALIGNMENT
     return views, end
 
@@ -106,31 +112,36 @@ def _describe(op: ir.Operation) -> str:
 class _Translator:
     """Methods that meet a region yield its block, and go on once that has been translated."""
 
-    def __init__(self, chip: Chip, lds: dict[str, LdsView]) -> None:
+    def __init__(self, chip: Chip, lds: dict[str, Region]) -> None:
         self._chip = chip
         self._lds = lds
-        self._listing = Listing(presets={BATCH: None})
+        self._presets: dict[int, Any] = {BATCH: None}
+        self._levels: list[list[Step]] = [[]]
+        """The steps so far of the kernel's body, and of each loop that is still open."""
+        self._level_of: dict[int, int] = {}
         self._fresh = itertools.count(BATCH + 1)
         self._numbers: dict[ir.Value, int] = {}
         self._converted: dict[tuple[int, Conversion], int] = {}
         """Conversions made since the last control step, which are sure to have been run."""
 
-    def translate(self, function: ir.Operation) -> Listing:
+    def translate(self, function: ir.Operation) -> Code:
         if len(function.regions[0].blocks) != 1:
             raise Unsupported("a kernel must be one block")
         body = mlir.body_of(function)
-        self._listing.presets.update(dict.fromkeys(self._define(body.arguments)))
+        self._presets.update(dict.fromkeys(self._define(body.arguments)))
         unfinished = [self._block(body)]
         while unfinished:
             if (inner := next(unfinished[-1], None)) is None:
                 unfinished.pop()
             else:
                 unfinished.append(self._block(inner))
-        return self._listing
+        return link(self._levels[0], self._presets)
 
     def _block(self, block: ir.Block) -> Iterator[ir.Block]:
         for op in mlir.ops_in(block):
             name = op.name
+            if name in _CHOICES and any(isinstance(r.type, ir.MemRefType) for r in op.results):
+                raise Unsupported(f"{_describe(op)}: a choice between memrefs is not supported")
             if name == "scf.if":
                 yield from self._if(op)
             elif name == "scf.for":
@@ -154,51 +165,64 @@ class _Translator:
     def _emit(self, op: ir.Operation, meaning: Meaning) -> None:
         results = self._define(op.results)
         if isinstance(meaning, Constant):
-            self._listing.presets.update(dict.fromkeys(results, meaning.value))
+            self._presets.update(dict.fromkeys(results, meaning.value))
             return
         operands = self._use(op.operands)
-        converted = list(map(self._convert, operands, meaning.conversions))
+        for i, conversion in enumerate(meaning.conversions):
+            operands[i] = self._convert(operands[i], conversion)
         if isinstance(meaning, Pure):
-            step = Step(meaning.function, converted + operands[len(converted) :], results)
+            self._hoist(Step(meaning.function, operands, results))
         else:
-            step = Step(meaning.function, [BATCH, *converted, *operands], results, _describe(op))
-        self._listing.steps.append(step)
+            self._append(Step(meaning.function, [BATCH, *operands], results, _describe(op)))
 
     def _convert(self, value: int, conversion: Conversion) -> int:
         if (value, conversion) not in self._converted:
             result = self._converted[value, conversion] = next(self._fresh)
-            self._listing.steps.append(Step(conversion, [value], [result]))
+            self._hoist(Step(conversion, [value], [result]))
         return self._converted[value, conversion]
 
+    def _hoist(self, step: Step) -> None:
+        """Put a pure step ahead of every loop in which its operands do not change."""
+        self._append(step, max(self._level_of.get(value, 0) for value in step.operands))
+
+    def _append(self, step: Step, level: int | None = None) -> None:
+        level = len(self._levels) - 1 if level is None else level
+        self._levels[level].append(step)
+        self._level_of.update(dict.fromkeys(step.results, level))
+
     def _if(self, op: ir.Operation) -> Iterator[ir.Block]:
-        tests: Any = (control.enter_then, op.operands), (control.enter_else, ())
-        for region, (enter, operands) in zip(op.regions, tests):
-            for block in region.blocks:
-                test = self._control(enter, operands)
-                yield block
-                if len(op.results):
-                    self._control(control.yield_from_branch, _yielded(block))
-                test.otherwise = len(self._listing.steps)
-        self._control(control.leave, results=op.results)
+        test = self._control(control.enter_then, op.operands)
+        yield from self._branch(op.regions[0].blocks[0])
+        if len(op.regions[1].blocks):
+            test.otherwise = self._control(control.enter_else)
+            test = test.otherwise
+            yield from self._branch(op.regions[1].blocks[0])
+        test.otherwise = self._control(control.leave, results=op.results)
+
+    def _branch(self, block: ir.Block) -> Iterator[ir.Block]:
+        yield block
+        if values := _yielded(block):
+            self._control(control.yield_from_branch, values)
 
     def _for(self, op: ir.Operation) -> Iterator[ir.Block]:
         body = mlir.body_of(op)
+        self._levels.append([])
         enter = partial(control.enter_loop, "unsignedCmp" in op.attributes)
         self._control(enter, op.operands).origin = _describe(op)
-        head = len(self._listing.steps)
         test = self._control(control.loop_continues)
         self._control(control.loop_arguments, results=body.arguments)
         yield body
-        self._control(control.yield_from_loop, _yielded(body)).otherwise = head
-        test.otherwise = len(self._listing.steps)
-        self._control(control.leave, results=op.results)
+        self._control(control.yield_from_loop, _yielded(body)).otherwise = test
+        loop = self._levels.pop()
+        self._levels[-1] += loop
+        test.otherwise = self._control(control.leave, results=op.results)
 
     def _control(
         self, function: Function, operands: Iterable[ir.Value] = (), results: Any = ()
     ) -> Step:
         self._converted.clear()
         step = Step(function, [BATCH, *self._use(operands)], self._define(results))
-        self._listing.steps.append(step)
+        self._append(step)
         return step
 
     def _use(self, values: Iterable[ir.Value]) -> list[int]:
