@@ -1,0 +1,1 @@
+"""Readers that turn other graph formats into the hip dialect."""

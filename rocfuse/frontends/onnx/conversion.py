@@ -1,0 +1,242 @@
+"""Walking a model's graph, subgraphs and functions, and applying the rule of each node.
+
+The walk goes on past a node that fails, so that one error can list every problem.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx
+from onnx.defs import OpSchema
+
+from rocfuse.dialects.ops.rules import require
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx import schemas
+from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of
+from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Value
+from rocfuse.frontends.onnx.operations import cast
+from rocfuse.frontends.onnx.problems import Problems
+from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
+from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.traversal import bottom_up
+
+_DEEPEST_NESTING = 200
+_MOST_NODES = 1_000_000
+
+
+class Failed:
+    """Stands for a value whose producer has been reported."""
+
+
+FAILED = Failed()
+Slot = Value | Failed | None
+"""None: an optional input that was left out."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One use of a graph or of a function's body."""
+
+    body: onnx.GraphProto | onnx.FunctionProto
+    values: ChainMap[str, Slot | Initializer]
+    opsets: Mapping[str, int]
+    attributes: schemas.Attributes
+    """Those of the enclosing function's call."""
+    prefix: str = ""
+    owner: tuple[str, str] | None = None
+    """The type and name of the standard op that the body defines; its nodes are not the user's."""
+
+
+Walk = Generator[Frame, list[Slot], list[Slot]]
+
+
+class Conversion:
+    def __init__(self, model: onnx.ModelProto, initializers: Initializers, problems: Problems):
+        self.origins: dict[Tensor, str] = {}
+        """The name of the node that made each tensor, in the model's order."""
+        self._model = model
+        self._initializers = initializers
+        self._problems = problems
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._nodes_seen = 0
+
+    def run(self, inputs: Mapping[str, Slot]) -> list[Slot]:
+        """The graph's outputs."""
+        frame = Frame(self._model.graph, ChainMap(dict(inputs)), schemas.opsets_of(self._model), {})
+        stack = [self._walk(frame)]
+        answer: Any = None
+        while stack:
+            try:
+                stack.append(self._walk(stack[-1].send(answer)))
+                answer = None
+            except StopIteration as finished:
+                stack.pop()
+                answer = finished.value
+            if len(stack) > _DEEPEST_NESTING:
+                raise Error(f"functions are recursive, or nest more than {_DEEPEST_NESTING} deep")
+            if self._nodes_seen > _MOST_NODES:
+                raise Error(f"functions and loops expand to more than {_MOST_NODES} nodes")
+        return list(answer)
+
+    def _walk(self, frame: Frame) -> Walk:
+        body = frame.body
+        if isinstance(body, onnx.GraphProto):
+            stored: list[Initializer] = [*body.initializer, *body.sparse_initializer]
+            for initializer in stored:
+                frame.values.maps[0].setdefault(name_of(initializer), initializer)
+        self._nodes_seen += 1 + len(body.node)
+        for proto in body.node:
+            label = proto.name or ":".join([proto.op_type, *proto.output[:1]])
+            label = frame.owner[1] if frame.owner else frame.prefix + label
+            results: list[Slot]
+            try:
+                results = yield from self._convert(frame, proto, label)
+            except Error as error:
+                self._problems.add(_subject(frame, proto), error, label)
+                results = [FAILED] * len(proto.output)
+            frame.values.update((name, x) for name, x in zip(proto.output, results) if name)
+            self._record_origins(results, label)
+        outputs: list[Slot] = []
+        for output in body.output:
+            name = output if isinstance(output, str) else output.name
+            try:
+                # A standard function leaves out the optional outputs that its caller does.
+                is_left_out = frame.owner is not None and name not in frame.values
+                outputs.append(None if is_left_out else self._read(frame, name))
+            except Error as error:
+                self._problems.add(f"output '{name}'", error)
+                outputs.append(FAILED)
+        return outputs
+
+    def _read(self, frame: Frame, name: str) -> Slot:
+        if not name:
+            return None
+        require(name in frame.values, f"reads '{name}', which nothing before it defines")
+        value = frame.values[name]
+        return self._initializers.tensor(value) if isinstance(value, Initializer) else value
+
+    def _record_origins(self, results: list[Slot], label: str) -> None:
+        parts = (x for value in results for x in (value if isinstance(value, tuple) else [value]))
+        made = [x for x in parts if isinstance(x, Tensor)]
+        for x in bottom_up(made, lambda x: () if x in self.origins else x.operands):
+            if x.step is not None:
+                self.origins.setdefault(x, label)
+
+    def _convert(self, frame: Frame, proto: onnx.NodeProto, label: str) -> Walk:
+        domain = schemas.domain_of(proto.domain)
+        given = _resolve_attributes(proto, frame.attributes)
+        if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+            arguments = [self._read(frame, name) for name in proto.input]
+            require(len(arguments) <= len(function.input), "has more inputs than its function")
+            attributes = {a.name: a for a in function.attribute_proto} | given
+            inner = _function_frame(function, arguments, frame, attributes)
+            return _checked((yield replace(inner, prefix=f"{label}/")), proto)
+
+        schema = schemas.find_schema(proto.op_type, domain, frame.opsets)
+        rule = RULES.get(f"{domain}.{proto.op_type}" if domain else proto.op_type)
+        if rule is None and schema is not None and schemas.has_function(schema):
+            rule = Rule(lambda node: _expand(node, given, frame.opsets[domain]))
+        if rule is None:
+            yield from self._survey(frame, given)
+            raise Error("is not supported")
+        if schema is not None:
+            schemas.check_input_count(proto, schema)
+        elif rule.defaults is None:
+            raise Error(f"does not exist in opset {frame.opsets.get(domain)}")
+        values = schemas.read_attributes(given, schema, rule)
+        inputs = [self._read(frame, name) for name in proto.input]
+        usable = [x for x in inputs if not isinstance(x, Failed)]
+        if len(usable) < len(inputs):
+            yield from self._survey(frame, given)
+            return [FAILED] * len(proto.output)
+
+        version = schema.since_version if schema else 1
+        node = Node(
+            proto.op_type, version, usable, list(proto.output), values, schema, self._initializers
+        )
+        results: Any = rule.convert(node)
+        if isinstance(results, Generator):
+            results = yield from self._serve(results, frame, node, given, label)
+        return _checked([results] if isinstance(results, Tensor) else results, proto)
+
+    def _serve(
+        self, calls: Calls, frame: Frame, node: Node, given: schemas.Attributes, label: str
+    ) -> Generator[Frame, list[Slot], Any]:
+        """Convert the bodies that a rule asks for, until it finishes or one of them fails."""
+        answer: Any = None
+        while True:
+            try:
+                call = calls.send(answer)
+            except StopIteration as finished:
+                return finished.value
+            if isinstance(call.body, onnx.GraphProto):
+                answer = yield _subgraph_frame(call.body, list(call.arguments), frame)
+            else:
+                attributes = {**_defaults(node.schema), **given}
+                inner = _function_frame(call.body, list(call.arguments), frame, attributes)
+                answer = yield replace(inner, owner=frame.owner or (node.op_type, label))
+            if FAILED in answer:
+                return [FAILED] * len(node.output_names)
+
+    def _survey(self, frame: Frame, given: schemas.Attributes) -> Generator[Frame, Any, None]:
+        """Look for more problems in the subgraphs of a node that cannot be converted."""
+        for attribute in given.values():
+            if attribute.HasField("g"):
+                yield _subgraph_frame(attribute.g, [FAILED] * len(attribute.g.input), frame)
+
+
+def _expand(node: Node, given: schemas.Attributes, opset: int) -> Calls:
+    """The rule of a standard op that has no other: ONNX's own definition of it."""
+    if node.op_type not in EXPANDED_IN_F32:
+        return (yield Call(schemas.function_body(node, given, opset), node.inputs))
+    wide = node.widened()
+    results = yield Call(schemas.function_body(wide, given, opset), wide.inputs)
+    return [cast(x, node.x.dtype) if isinstance(x, Tensor) else x for x in results]
+
+
+def _function_frame(
+    function: onnx.FunctionProto, arguments: list[Slot], caller: Frame, given: schemas.Attributes
+) -> Frame:
+    values: dict[str, Slot | Initializer] = dict.fromkeys(function.input)
+    values.update(zip(function.input, arguments))
+    opsets = {**caller.opsets, **schemas.opsets_of(function)}
+    return Frame(function, ChainMap(values), opsets, given)
+
+
+def _subgraph_frame(graph: onnx.GraphProto, arguments: list[Slot], parent: Frame) -> Frame:
+    counts = f"passes {len(arguments)} values to a subgraph that takes {len(graph.input)}"
+    require(len(arguments) == len(graph.input), counts)
+    values: dict[str, Slot | Initializer] = {x.name: a for x, a in zip(graph.input, arguments)}
+    return replace(parent, body=graph, values=parent.values.new_child(values))
+
+
+def _resolve_attributes(
+    proto: onnx.NodeProto, outer: schemas.Attributes
+) -> dict[str, onnx.AttributeProto]:
+    return {
+        attribute.name: outer[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+        for attribute in proto.attribute
+        if not attribute.ref_attr_name or attribute.ref_attr_name in outer
+    }
+
+
+def _defaults(schema: OpSchema | None) -> schemas.Attributes:
+    declared = schema.attributes if schema else {}
+    return {name: a.default_value for name, a in declared.items() if a.default_value.type}
+
+
+def _checked(results: list[Slot], proto: onnx.NodeProto) -> list[Slot]:
+    for number, name in enumerate(proto.output):
+        if name and (number >= len(results) or results[number] is None):
+            raise Error(f"is not supported with output {number}")
+    return results
+
+
+def _subject(frame: Frame, proto: onnx.NodeProto) -> str:
+    domain = schemas.domain_of(proto.domain)
+    op_type = f"{domain}.{proto.op_type}" if domain else proto.op_type
+    return f"{frame.owner[0]} is defined by {op_type}, which" if frame.owner else op_type

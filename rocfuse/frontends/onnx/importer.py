@@ -1,0 +1,77 @@
+"""From an ONNX model to a module of the hip dialect."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx import signature
+from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
+from rocfuse.frontends.onnx.emission import emit_module
+from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConstant
+from rocfuse.frontends.onnx.loading import TensorReader, load_model
+from rocfuse.frontends.onnx.problems import Problems
+from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.mlir import ir
+
+__all__ = ["InputsMustBeConstant", "import_model"]
+
+
+def import_model(
+    source: Path | onnx.ModelProto,
+    context: ir.Context,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> ir.Module:
+    """A module whose `@main_graph` computes the model. `shapes` pins inputs by name.
+
+    One Error lists all that cannot be imported. It is an InputsMustBeConstant if the only trouble
+    is that shapes, axes or the like are graph inputs.
+    """
+    if isinstance(source, onnx.ModelProto):
+        return _import(source, None, context, shapes or {})
+    try:
+        return _import(load_model(Path(source)), Path(source), context, shapes or {})
+    except Error as error:
+        error.where = str(source)
+        raise
+
+
+def _import(
+    model: onnx.ModelProto,
+    path: Path | None,
+    context: ir.Context,
+    shapes: Mapping[str, Sequence[int]],
+) -> ir.Module:
+    if not model.graph.output or not model.opset_import:
+        raise Error("this is not a complete ONNX model: it has no graph outputs or no opset")
+    problems, initializers = Problems(), Initializers(TensorReader(path))
+    types = signature.input_types(model.graph, shapes, problems)
+    inputs = {name: Tensor(type, name=name) for name, type in types.items() if type}
+    conversion = Conversion(model, initializers, problems)
+    results = conversion.run({name: inputs.get(name, FAILED) for name in types})
+    outputs = []
+    for info, result in zip(model.graph.output, results):
+        try:
+            _check_output(info, result)
+        except Error as error:
+            problems.add(f"output '{info.name}'", error)
+        if isinstance(result, Tensor):
+            outputs.append((info.name, result))
+    if problems:
+        raise problems.error()
+    with context, ir.Location.unknown():
+        return emit_module(list(inputs.items()), outputs, conversion.origins, initializers.baked)
+
+
+def _check_output(info: onnx.ValueInfoProto, result: Slot) -> None:
+    is_untyped = info.type.WhichOneof("value") in (None, "tensor_type") and (
+        not info.type.tensor_type.elem_type
+    )
+    declared = None if is_untyped else signature.element_type(info)
+    if result is FAILED:
+        return
+    if not isinstance(result, Tensor):
+        raise Error("is not a tensor")
+    if declared not in (None, result.dtype):
+        raise Error(f"is declared as {declared}, but the graph gives {result.dtype}")

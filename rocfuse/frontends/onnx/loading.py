@@ -1,0 +1,126 @@
+"""Reading a model file and the tensors in it."""
+
+import math
+import mmap
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
+from rocfuse.frontends.onnx.tensors import require_representable
+
+_Proto = onnx.TensorProto
+
+# fmt: off
+DTYPES: dict[int, DType] = {
+    _Proto.FLOAT16: DType.F16, _Proto.BFLOAT16: DType.BF16, _Proto.FLOAT: DType.F32,
+    _Proto.DOUBLE: DType.F64, _Proto.BOOL: DType.I1,
+    _Proto.INT8: DType.I8, _Proto.INT16: DType.I16, _Proto.INT32: DType.I32,
+    _Proto.INT64: DType.I64, _Proto.UINT8: DType.UI8, _Proto.UINT16: DType.UI16,
+    _Proto.UINT32: DType.UI32, _Proto.UINT64: DType.UI64,
+}
+# fmt: on
+TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def dtype_of(code: int) -> DType:
+    if code not in DTYPES:
+        name = _Proto.DataType.Name(code).lower() if code in _Proto.DataType.values() else code
+        raise Error(f"has the unsupported element type {name}")
+    return DTYPES[code]
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    """External data is left where it is."""
+    try:
+        contents = path.read_bytes()
+    except OSError as problem:
+        raise Error(f"cannot read the model: {problem.strerror}") from None
+    if contents.startswith(_LFS_POINTER):
+        raise Error("this is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(contents)
+    except DecodeError:
+        raise Error("this is not an ONNX model, or it is damaged or cut short") from None
+
+
+class TensorReader:
+    """`model` is the model's file, if it has one. Each file of external data is mapped once."""
+
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._files: dict[str, mmap.mmap] = {}
+
+    def read(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(proto, onnx.SparseTensorProto):
+            return self._densify(proto)
+        tensor = TensorType(tuple(proto.dims), dtype_of(proto.data_type))
+        require_representable(tensor)
+        if tensor.size == 0:
+            return np.empty(tensor.shape, tensor.dtype.numpy)
+        if proto.data_location == _Proto.EXTERNAL:
+            return _from_bytes(self._external(proto, tensor.bytes), tensor)
+        if proto.HasField("raw_data"):
+            return _from_bytes(memoryview(proto.raw_data), tensor)
+        try:
+            return onnx.numpy_helper.to_array(proto)
+        except (ValueError, TypeError):
+            raise Error(f"does not hold the {tensor.size} elements of {tensor}") from None
+
+    def _densify(self, proto: onnx.SparseTensorProto) -> Array:
+        values, indices = self.read(proto.values), self.read(proto.indices)
+        if math.prod(proto.dims) > 256 * MOST_ELEMENTS:
+            raise Error("is a sparse tensor too large to make dense")
+        try:
+            dense = np.zeros(tuple(proto.dims), values.dtype)
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense[tuple(indices.T)] = values
+        except (ValueError, IndexError):
+            raise Error("is a sparse tensor whose indices do not fit it") from None
+        return dense
+
+    def _external(self, proto: onnx.TensorProto, size: int) -> memoryview:
+        fields = {entry.key: entry.value for entry in proto.external_data}
+        name = fields.get("location", "")
+        try:
+            offset, length = int(fields.get("offset", 0)), int(fields.get("length", size))
+        except ValueError:
+            raise Error("has an external offset or length that is not a number") from None
+        if name not in self._files:
+            self._files[name] = self._map(name)
+        if offset < 0 or length < 0 or offset + length > len(self._files[name]):
+            raise Error(f"lies past the end of the weights file '{name}'")
+        return memoryview(self._files[name])[offset : offset + length]
+
+    def _map(self, name: str) -> mmap.mmap:
+        if self._model is None:
+            raise Error(f"is in the file '{name}', so pass the model's path, or load its data")
+        try:
+            path = (self._model.parent / name).resolve()
+            # A download cache links both the model and its data to files in a second folder.
+            folders = self._model.parent.resolve(), self._model.resolve().parent
+            if not any(map(path.is_relative_to, folders)):
+                raise Error(f"is in the file '{name}', which is outside the model's folder")
+            if not path.is_file():
+                raise Error(f"is in the file '{name}', which is missing")
+            with path.open("rb") as stream:
+                return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError, RuntimeError) as problem:
+            reason = getattr(problem, "strerror", None) or problem
+            raise Error(f"is in the file '{name}', which cannot be read: {reason}") from None
+
+
+def _from_bytes(raw: memoryview, tensor: TensorType) -> Array:
+    if raw.nbytes != tensor.bytes:
+        raise Error(f"holds {raw.nbytes} bytes, but {tensor} needs {tensor.bytes}")
+    if tensor.dtype.is_bool:
+        return np.frombuffer(raw, np.uint8).astype(np.bool_).reshape(tensor.shape)
+    return np.frombuffer(raw, tensor.dtype.numpy).reshape(tensor.shape)

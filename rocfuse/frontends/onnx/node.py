@@ -1,0 +1,125 @@
+"""What a rule is, and the view of an ONNX node that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+
+from rocfuse.datatypes import Array, DType
+from rocfuse.dialects.ops.rules import require
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx.initializers import Initializers
+from rocfuse.frontends.onnx.loading import dtype_of
+from rocfuse.frontends.onnx.operations import cast, widened
+from rocfuse.frontends.onnx.tensors import Tensor
+
+Value = Tensor | tuple[Tensor, ...]
+"""An ONNX sequence exists only while importing, as a tuple."""
+
+Results = Tensor | list[Value] | list[Tensor]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request to convert a subgraph or a function's body; the answer is its outputs."""
+
+    body: onnx.GraphProto | onnx.FunctionProto
+    arguments: Sequence[Value | None]
+
+
+Calls = Generator[Call, list[Value], Results]
+
+
+@dataclass(frozen=True)
+class Rule:
+    convert: Callable[[Node], Results | Calls]
+    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
+    """The supported values of attributes, which are checked even when the inputs are unknown."""
+    defaults: Mapping[str, Any] | None = None
+    """For an op that ONNX has no schema for: every attribute that it may have."""
+
+
+@dataclass
+class Node:
+    op_type: str
+    version: int
+    """The opset in which the op last changed."""
+    inputs: list[Value | None]
+    output_names: Sequence[str]
+    attributes: Mapping[str, Any]
+    """As Python values, with the schema's defaults."""
+    schema: onnx.defs.OpSchema | None
+    initializers: Initializers
+
+    def __getitem__(self, attribute: str) -> Any:
+        require(attribute in self.attributes, f"needs the attribute '{attribute}'")
+        return self.attributes[attribute]
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def dtype(self, attribute: str, default: DType) -> DType:
+        return dtype_of(self[attribute]) if self.get(attribute) else default
+
+    @property
+    def x(self) -> Tensor:
+        return self.input(0)
+
+    def has(self, number: int) -> bool:
+        return number < len(self.inputs) and self.inputs[number] is not None
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.output_names) and bool(self.output_names[output])
+
+    def input(self, number: int) -> Tensor:
+        require(self.has(number), f"needs {self._role(number)}")
+        value = self.inputs[number]
+        if not isinstance(value, Tensor):
+            raise Error(f"needs a tensor for {self._role(number)}, not a sequence")
+        return value
+
+    def optional(self, number: int) -> Tensor | None:
+        return self.input(number) if self.has(number) else None
+
+    def tensors(self) -> list[Tensor]:
+        return [self.input(number) for number in range(len(self.inputs))]
+
+    def constant(self, number: int) -> Array:
+        """An input that shapes the program, as axes do, and so must be known now."""
+        return self.initializers.evaluate(self.input(number), self._role(number))
+
+    def scalar(self, number: int) -> Any:
+        require(self.input(number).size == 1, f"needs one value for {self._role(number)}")
+        return self.constant(number).item()
+
+    def integers(self, number: int, attribute: str | None = None) -> list[int] | None:
+        """An input, or the attribute that older opsets have in its place; None if neither."""
+        if not self.has(number):
+            return list(self[attribute]) if attribute in self.attributes and attribute else None
+        return self.required_integers(number)
+
+    def required_integers(self, number: int) -> list[int]:
+        x = self.input(number)
+        is_list = x.rank <= 1 and x.size <= 2**20 and not x.dtype.is_float
+        require(is_list, f"needs a list of integers for {self._role(number)}, not {x.type}")
+        return [int(n) for n in self.constant(number).reshape(-1)]
+
+    def _role(self, number: int) -> str:
+        formals = self.schema.inputs if self.schema else []
+        return f"'{formals[number].name}'" if number < len(formals) else f"input {number}"
+
+    def widened(self) -> Node:
+        """The node with f32 in place of its 16-bit float inputs."""
+        inputs = [widened(x) if isinstance(x, Tensor) else x for x in self.inputs]
+        return replace(self, inputs=inputs)
+
+
+def in_f32(convert: Callable[[Node], Tensor]) -> Callable[[Node], Tensor]:
+    """For a rule of several steps: 16-bit floats are rounded once, at the end."""
+    return lambda node: cast(convert(node.widened()), node.x.dtype)
+
+
+Rules = Mapping[str, Rule | Callable[[Node], Results | Calls]]

@@ -1,0 +1,164 @@
+"""The NumPy-like vocabulary that rules are written in. An op that changes nothing is left out."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to
+from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
+from rocfuse.frontends.onnx.tensors import Operand, Tensor, apply, constant, integers
+
+
+def axis_of(x: Tensor, axis: int) -> int:
+    return axis_in(axis, x.rank)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    # The result type says it all; `Builder.cast` fills in hip-ep's code for it.
+    return apply("hip.cast", x, to=0, result=TensorType(x.shape, dtype))
+
+
+def widened(x: Tensor) -> Tensor:
+    return cast(x, x.dtype.widened)
+
+
+def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    """At least one of `x` and `y` must be a Tensor."""
+    typed = x if isinstance(x, Tensor) else y
+    assert isinstance(typed, Tensor)
+    return apply("hip.where", condition, typed.like(x), typed.like(y))
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    fits = math.prod(shape) == x.size and min(shape, default=0) >= 0
+    require(fits, f"cannot reshape {x.type} to {list(shape)}")
+    if x.step is not None and x.step.definition.is_reshape:
+        [x] = x.operands
+    if x.shape == tuple(shape):
+        return x
+    return apply("tensor.reshape", x, result=TensorType(tuple(shape), x.dtype))
+
+
+def unsqueeze(x: Tensor, axis: int) -> Tensor:
+    axis = axis_in(axis, x.rank + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Tensor, axis: int) -> Tensor:
+    axis = axis_of(x, axis)
+    return reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def along(x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis of a tensor of `rank` axes."""
+    return reshape(x, (x.size, *[1] * (rank - 1 - axis_in(axis, rank))))
+
+
+def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
+    return x if list(perm) == list(range(x.rank)) else apply("hip.transpose", x, perm=tuple(perm))
+
+
+def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.shape == tuple(shape):
+        return x
+    require_broadcasts_to(x.shape, tuple(shape), "an input")
+    return apply("hip.expand", x, integers(shape), result=TensorType(tuple(shape), x.dtype))
+
+
+def repeat(x: Tensor, axis: int, times: int) -> Tensor:
+    """Each element `times` times in a row."""
+    before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = expand(unsqueeze(x, axis + 1), (*before, extent, times, *after))
+    return reshape(copies, (*before, extent * times, *after))
+
+
+def sliced(
+    x: Tensor, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], steps: Sequence[int]
+) -> Tensor:
+    part = apply("hip.slice", x, *map(integers, (starts, ends, axes, steps)))
+    return x if part.shape == x.shape and min(steps, default=1) > 0 else part
+
+
+def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    return sliced(x, [start], [start + length], [axis], [1])
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    extent = x.shape[axis]
+    return x if extent <= 1 else sliced(x, [-1], [-extent - 1], [axis], [-1])
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    axis = axis_of(first, axis)
+    # Exporters start a growing tensor from an empty one of any rank.
+    parts = [x for x in parts if x.size or x.rank == first.rank]
+    others = {(x.shape[:axis], x.shape[axis + 1 :], x.rank, x.dtype) for x in parts}
+    if len(others) > 1:
+        listed = ", ".join(str(x.type) for x in parts)
+        require(False, f"cannot concatenate {listed} along axis {axis}")
+    parts = [x for x in parts if x.shape[axis]] or [first]
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
+    return apply("tensor.concat", *parts, dim=axis, result=TensorType(shape, first.dtype))
+
+
+def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Tensor:
+    if before == after == 0:
+        return x
+    widths = np.zeros((2, x.rank), np.int64)
+    widths[:, axis] = before, after
+    return apply("hip.pad", x, integers(widths.ravel()), x.like(fill))
+
+
+def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Known indices that are evenly spaced make a slice, which reads no table."""
+    axis = axis_of(x, axis)
+    result = apply("hip.gather", x, indices, axis=axis)
+    if result.known is not None or indices.known is None or indices.size > x.shape[axis]:
+        return result
+    places = indices.known.reshape(-1).astype(np.int64)
+    places[places < 0] += x.shape[axis]
+    steps = np.unique(np.diff(places)).tolist() or [1]
+    if len(steps) > 1 or steps[0] < 1 or places[0] < 0 or places[-1] >= x.shape[axis]:
+        return result
+    return reshape(sliced(x, places[:1].tolist(), [places[-1] + 1], [axis], steps), result.shape)
+
+
+def reduce(kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    """`kind` is the end of the op's name, such as "sum". No axes means no reduction."""
+    if not axes:
+        return x
+    ordered = sorted({axis_of(x, axis) for axis in axes})
+    return apply(f"hip.reduce_{kind}", x, integers(ordered), keepdims=int(keep))
+
+
+def iota(count: int, dtype: DType = DType.I64) -> Tensor:
+    """0, 1, 2 and so on. A long run is the sum of a column and a row, so that it is not stored."""
+    if count <= MOST_ELEMENTS:
+        return constant(np.arange(count), dtype)
+    require(count <= MOST_ELEMENTS**2, f"needs a range of {count} numbers, which is too long")
+    side = math.isqrt(count - 1) + 1
+    square = constant(np.arange(side)[:, None] * side) + constant(np.arange(side))
+    return cast(narrow(reshape(square, [side * side]), 0, 0, count), dtype)
+
+
+def positions(x: Tensor, axis: int, dtype: DType = DType.I64) -> Tensor:
+    """Each element's place along `axis`, shaped to broadcast against `x`."""
+    return along(iota(x.shape[axis], dtype), axis, x.rank)
+
+
+def from_start(indices: Tensor, extent: int) -> Tensor:
+    """Indices as i64, with the negative ones counted from the end."""
+    indices = cast(indices, DType.I64)
+    return where(indices < 0, indices + extent, indices)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """NumPy's `take_along_axis`."""
+    return apply("hip.gather_elements", x, indices, axis=axis)

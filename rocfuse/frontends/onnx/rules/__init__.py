@@ -1,0 +1,1 @@
+"""How each ONNX op is spelled in ops of the table, a family to a file."""

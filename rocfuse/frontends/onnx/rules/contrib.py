@@ -1,0 +1,72 @@
+"""Ops that ONNX Runtime's optimiser writes into models, and that ONNX has no schema for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rocfuse.dialects.ops.rules import require
+from rocfuse.frontends.onnx.node import Node, Rule, Rules
+from rocfuse.frontends.onnx.operations import transpose
+from rocfuse.frontends.onnx.rules import quantization
+from rocfuse.frontends.onnx.rules.contractions import matmul, swap_last
+from rocfuse.frontends.onnx.rules.norms import rms_norm
+from rocfuse.frontends.onnx.tensors import Tensor, apply
+
+
+def _skip_sum(node: Node, bias: int) -> Tensor:
+    total = node.x + node.input(1)
+    return total + node.input(bias) if node.has(bias) else total
+
+
+def _with_sum(node: Node, y: Tensor, total: Tensor) -> list[Tensor]:
+    """The sum is output 3. The two before it are statistics for training."""
+    require(not node.wants(1) and not node.wants(2), "is not supported with its statistics")
+    return [y, y, y, total]
+
+
+def _skip_layer_norm(node: Node) -> list[Tensor]:
+    total = _skip_sum(node, bias=4)
+    y = apply("hip.layer_norm", total, node.input(2), node.optional(3), epsilon=node["epsilon"])
+    return _with_sum(node, y, total)
+
+
+def _skip_rms_norm(node: Node) -> list[Tensor]:
+    total = _skip_sum(node, bias=3)
+    y = apply("hip.rms_norm", total, node.input(2), axis=-1, epsilon=node["epsilon"], stash_type=1)
+    return _with_sum(node, y, total)
+
+
+def _fused_matmul(node: Node) -> Tensor:
+    operands = []
+    for x, side in ((node.x, "A"), (node.input(1), "B")):
+        if node[f"transBatch{side}"] and x.rank > 2:
+            x = transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
+        operands.append(swap_last(x) if node[f"trans{side}"] else x)
+    a, b = operands
+    # Scaling first keeps a large product, such as attention's scores, inside the range of f16.
+    return matmul(a if node["alpha"] == 1 else a * node["alpha"], b)
+
+
+def _rule(convert: Callable[[Node], Any], **defaults: Any) -> Rule:
+    return Rule(convert, defaults=defaults)
+
+
+_MICROSOFT = {
+    "Gelu": _rule(lambda node: apply("hip.gelu", node.x)),
+    "BiasGelu": _rule(lambda node: apply("hip.bias_gelu", node.x, node.input(1))),
+    "FastGelu": _rule(lambda node: apply("hip.fast_gelu", node.x, node.optional(1))),
+    "QuickGelu": _rule(lambda node: apply("hip.swish", node.x, alpha=node["alpha"]), alpha=1.702),
+    "BiasAdd": _rule(lambda node: node.x + node.input(1) + node.input(2)),
+    "SkipLayerNormalization": _rule(_skip_layer_norm, epsilon=1e-12),
+    "SkipSimplifiedLayerNormalization": _rule(_skip_rms_norm, epsilon=1e-12),
+    "FusedMatMul": _rule(
+        _fused_matmul, alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0
+    ),
+    "QuantizeLinear": _rule(quantization.quantize, axis=1),
+    "DequantizeLinear": _rule(quantization.dequantize, axis=1),
+}
+
+RULES: Rules = {
+    **{f"com.microsoft.{op_type}": rule for op_type, rule in _MICROSOFT.items()},
+    # ONNX Runtime puts this one in ONNX's own domain.
+    "SimplifiedLayerNormalization": _rule(rms_norm, axis=-1, epsilon=1e-5, stash_type=1),
+}

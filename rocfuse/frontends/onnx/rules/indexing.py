@@ -1,0 +1,210 @@
+"""Gathers, scatters and selections.
+
+A kernel computes each output element on its own, so a scatter asks of every place which updates
+land there, and TopK ranks each element against the rest. Both costs are quadratic, hence a limit.
+"""
+
+import math
+
+import numpy as np
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.rules import axis_in, require
+from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
+from rocfuse.frontends.onnx.node import Node, Rule, Rules
+from rocfuse.frontends.onnx.operations import (
+    along,
+    axis_of,
+    cast,
+    expand,
+    from_start,
+    gather,
+    iota,
+    narrow,
+    pad,
+    positions,
+    reduce,
+    reshape,
+    take,
+    unsqueeze,
+    where,
+    widened,
+)
+from rocfuse.frontends.onnx.rules.reductions import COMBINERS, identity
+from rocfuse.frontends.onnx.rules.values import deciding_shape
+from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
+
+_MOST_COMPARISONS = 2**30
+
+_SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
+
+
+def _require_affordable(comparisons: int) -> None:
+    limit = f"would take {comparisons} comparisons, and at most {_MOST_COMPARISONS} are supported"
+    require(comparisons <= _MOST_COMPARISONS, limit)
+
+
+def _require_inside(indices: Tensor, extent: int) -> None:
+    """A kernel clamps a stray index, but one that is known now is a fault in the model."""
+    require(not indices.dtype.is_float, f"needs integer indices, not {indices.dtype}")
+    if indices.known is not None and 0 < indices.size <= MOST_ELEMENTS:
+        inside = -extent <= int(indices.known.min()) and int(indices.known.max()) < extent
+        require(inside, f"has an index outside an axis of {extent} elements")
+
+
+def _gather(node: Node) -> Tensor:
+    x, indices = node.tensors()
+    _require_inside(indices, x.shape[axis_of(x, node["axis"])])
+    return gather(x, indices, node["axis"])
+
+
+def _gather_elements(node: Node) -> Tensor:
+    x, indices = node.tensors()
+    _require_inside(indices, x.shape[axis_of(x, node["axis"])])
+    return take(x, indices, axis_of(x, node["axis"]))
+
+
+def _hits(indices: Tensor, extent: int, axis: int) -> Tensor:
+    """Whether each update lands on each place. Places run along `axis`, updates along the next."""
+    _require_affordable(indices.size * extent)
+    indices = unsqueeze(indices, axis)
+    return indices.equals(along(iota(extent), axis, indices.rank))
+
+
+def _last_update(indices: Tensor, extent: int, axis: int) -> Tensor:
+    """For each place along `axis`, the last update that lands on it, or -1."""
+    shape = (*indices.shape[:axis], extent, *indices.shape[axis + 1 :])
+    if indices.known is not None and math.prod(shape) <= MOST_ELEMENTS:
+        last = np.full(shape, -1, np.int64)
+        places = list(np.indices(indices.shape, sparse=True))
+        update, places[axis] = places[axis], indices.known
+        np.maximum.at(last, tuple(places), np.where(indices.known < 0, -1, update))
+        return constant(last)
+    hits = _hits(indices, extent, axis)
+    return reduce("max", where(hits, positions(hits, axis + 1), -1), [axis + 1], keep=False)
+
+
+def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    """`updates` has the shape of `x` but for `axis`. `indices` broadcasts to it; -1 is nowhere."""
+    extent = x.shape[axis]
+    if updates.size == 0:
+        return x
+    if reduction == "none":
+        last = _last_update(indices, extent, axis)
+        return where(last < 0, x, take(updates, expand(last, x.shape), axis))
+    _require_affordable(updates.size * extent)
+    kind, hits = _SCATTER_REDUCTIONS[reduction], _hits(indices, extent, axis)
+    if x.dtype.is_bool:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    landed = where(hits, unsqueeze(widened(updates), axis), identity(kind, x.dtype))
+    total = apply(COMBINERS[kind], widened(x), reduce(kind, landed, [axis + 1], keep=False))
+    if reduction == "mean":
+        total /= reduce("sum", cast(hits, total.dtype), [axis + 1], keep=False) + 1
+    return cast(total, x.dtype)
+
+
+def _scatter_elements(node: Node) -> Tensor:
+    x, indices, updates = node.tensors()
+    axis = axis_of(x, node["axis"])
+    fits = indices.shape == updates.shape and indices.rank == x.rank
+    require(fits, f"cannot scatter {updates.type} by {indices.type} into {x.type}")
+    _require_inside(indices, x.shape[axis])
+    indices = from_start(indices, x.shape[axis])
+    missing = [0 if n == axis else x.shape[n] - indices.shape[n] for n in range(x.rank)]
+    require(min(missing) >= 0, "has indices wider than its data")
+    for other, count in enumerate(missing):
+        indices, updates = pad(indices, other, 0, count, -1), pad(updates, other, 0, count)
+    return _scatter(x, indices, updates, axis, node.get("reduction", "none"))
+
+
+def _scatter_nd(node: Node) -> Tensor:
+    x, indices, updates = node.tensors()
+    require(indices.rank >= 1 and indices.shape[-1] <= x.rank, "has indices of the wrong shape")
+    depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
+    fits = updates.shape == indices.shape[:-1] + x.shape[depth:]
+    require(fits, f"cannot scatter {updates.type} by {indices.type} into {x.type}")
+    rows = expand(integers(0), (count, 1))
+    for axis, extent in enumerate(x.shape[:depth]):
+        coordinate = narrow(reshape(indices, (count, depth)), 1, axis, 1)
+        _require_inside(coordinate, extent)
+        rows = from_start(coordinate, extent) + rows * extent
+    width = math.prod(x.shape[depth:])
+    table = reshape(x, (math.prod(x.shape[:depth]), width))
+    updates = reshape(updates, (count, width))
+    return reshape(_scatter(table, rows, updates, 0, node.get("reduction", "none")), x.shape)
+
+
+def _tensor_scatter(node: Node) -> Tensor:
+    cache, update = node.x, node.input(1)
+    axis = axis_of(cache, node["axis"])
+    require(axis > 0 and update.rank == cache.rank, f"cannot write {update.type} to {cache.type}")
+    first = along(cast(node.optional(2) or integers([0]), DType.I64), 0, cache.rank)
+    source = positions(cache, axis) - first
+    if node["mode"] == "circular":
+        source = apply("hip.mod", source, source.like(cache.shape[axis]))
+    is_written = (source >= 0) & (source < update.shape[axis])
+    return where(is_written, take(update, expand(source, cache.shape), axis), cache)
+
+
+def _one_hot(node: Node) -> Tensor:
+    indices, depth, values = node.x, int(node.scalar(1)), node.input(2)
+    require(depth >= 1 and values.size == 2, "needs a positive depth and two values")
+    axis = axis_in(node["axis"], indices.rank + 1)
+    indices = from_start(indices, depth) if node.version >= 11 else cast(indices, DType.I64)
+    is_hot = unsqueeze(indices, axis).equals(along(iota(depth), axis, indices.rank + 1))
+    off, on = (gather(reshape(values, [2]), integers(n), 0) for n in (0, 1))
+    return where(is_hot, on, off)
+
+
+def _top_k(node: Node) -> list[Tensor]:
+    x, k = node.x, node["k"] if node.version < 10 else node.scalar(1)
+    axis, largest = axis_of(x, node["axis"]), node.get("largest", 1)
+    require(0 <= k <= x.shape[axis], f"cannot take {k} of {x.shape[axis]} elements")
+    if k == 1:
+        best = apply("rocfuse.argmax" if largest else "rocfuse.argmin", x, axis=axis)
+        return [take(x, best, axis), best]
+    _require_affordable(x.size * x.shape[axis])
+    own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
+    beats, ties = other > own if largest else other < own, other.equals(own)
+    if x.dtype.is_float:
+        # NaN is the extreme, as it is for argmax and argmin.
+        own_nan, other_nan = apply("hip.isnan", own), apply("hip.isnan", other)
+        beats, ties = beats | (other_nan & ~own_nan), ties | (other_nan & own_nan)
+    is_earlier = positions(other, axis + 1) < positions(own, axis)
+    ranks = reduce("sum", cast(beats | (ties & is_earlier), DType.I32), [axis + 1], keep=False)
+    hits = _hits(cast(ranks, DType.I64), k, axis)
+    best = reduce("max", where(hits, positions(hits, axis + 1), 0), [axis + 1], keep=False)
+    return [take(x, best, axis), best]
+
+
+def _compress(node: Node) -> Tensor:
+    x = node.x if "axis" in node.attributes else reshape(node.x, [node.x.size])
+    kept = integers(np.flatnonzero(deciding_shape(node, 1)))
+    _require_inside(kept, x.shape[axis_of(x, node.get("axis", 0))])
+    return gather(x, kept, node.get("axis", 0))
+
+
+def _reverse_sequence(node: Node) -> Tensor:
+    x, time = node.x, axis_of(node.x, node["time_axis"])
+    lengths = along(node.input(1), node["batch_axis"], x.rank)
+    steps = positions(x, time)
+    return take(x, expand(where(steps < lengths, lengths - 1 - steps, steps), x.shape), time)
+
+
+_REDUCTIONS = {"reduction": ("none", *_SCATTER_REDUCTIONS)}
+
+RULES: Rules = {
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": lambda node: apply(
+        "hip.gather_nd", *node.tensors(), batch_dims=node.get("batch_dims", 0)
+    ),
+    "Scatter": _scatter_elements,
+    "ScatterElements": Rule(_scatter_elements, _REDUCTIONS),
+    "ScatterND": Rule(_scatter_nd, _REDUCTIONS),
+    "TensorScatter": Rule(_tensor_scatter, {"mode": ("linear", "circular")}),
+    "OneHot": _one_hot,
+    "TopK": _top_k,
+    "Compress": _compress,
+    "ReverseSequence": _reverse_sequence,
+}

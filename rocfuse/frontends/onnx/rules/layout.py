@@ -1,0 +1,156 @@
+"""Ops that move elements to places known when compiling."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.rules import axis_in, broadcast, require
+from rocfuse.frontends.onnx.node import Node, Rule, Rules
+from rocfuse.frontends.onnx.operations import (
+    axis_of,
+    cast,
+    concat,
+    expand,
+    narrow,
+    positions,
+    reshape,
+    sliced,
+    transpose,
+    where,
+)
+from rocfuse.frontends.onnx.tensors import Tensor, apply, integers
+
+
+def _reshape(node: Node) -> Tensor:
+    x, shape = node.x, node.required_integers(1)
+    if not node.get("allowzero"):
+        require(0 not in shape[x.rank :], f"copies an extent that {x.type} does not have")
+        shape = [extent or x.shape[axis] for axis, extent in enumerate(shape)]
+    if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0 and x.size % rest == 0:
+        shape[shape.index(-1)] = x.size // rest
+    return reshape(x, shape)
+
+
+def _flatten(node: Node) -> Tensor:
+    x = node.x
+    axis = x.rank if node["axis"] == x.rank else axis_of(x, node["axis"])
+    return reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def _squeeze(node: Node) -> Tensor:
+    x, listed = node.x, node.integers(1, "axes")
+    if listed is None:
+        return reshape(x, [extent for extent in x.shape if extent != 1])
+    axes = {axis_of(x, axis) for axis in listed}
+    require(all(x.shape[axis] == 1 for axis in axes), f"cannot drop axes {listed} of {x.type}")
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+
+
+def _unsqueeze(node: Node) -> Tensor:
+    x, listed = node.x, node.integers(1, "axes") or []
+    rank = x.rank + len(listed)
+    axes = {axis_in(axis, rank) for axis in listed}
+    require(len(axes) == len(listed), f"has the repeated axes {listed}")
+    extents = iter(x.shape)
+    return reshape(x, [1 if axis in axes else next(extents) for axis in range(rank)])
+
+
+def _expand(node: Node) -> Tensor:
+    return expand(node.x, broadcast([node.x.shape, tuple(node.required_integers(1))]))
+
+
+def _tile(node: Node) -> Tensor:
+    tiled = apply("hip.tile", node.x, integers(node.required_integers(1)))
+    return node.x if tiled.shape == node.x.shape else tiled
+
+
+def _slice(node: Node) -> Tensor:
+    starts, ends = node.integers(1, "starts") or [], node.integers(2, "ends") or []
+    axes = node.integers(3, "axes") or range(len(starts))
+    return sliced(node.x, starts, ends, axes, node.integers(4) or [1] * len(starts))
+
+
+def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
+    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
+    require(fits, f"cannot split {x.shape[axis]} elements into {list(sizes)}")
+    return [narrow(x, axis, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes)]
+
+
+def _split(node: Node) -> list[Tensor]:
+    x, axis, count = node.x, axis_of(node.x, node["axis"]), len(node.output_names)
+    require(0 < count == node.get("num_outputs", count), "has the wrong number of outputs")
+    extent = x.shape[axis]
+    most = -(-extent // count)
+    even = [min(most, max(extent - most * part, 0)) for part in range(count)]
+    return split(x, axis, node.integers(1, "split") or even)
+
+
+def _pad(node: Node) -> Tensor:
+    x, pads, mode = node.x, node.integers(1, "pads") or [], node["mode"]
+    axes = node.integers(3) if node.has(3) else range(x.rank)
+    require(axes is not None and len(pads) == 2 * len(axes), f"has {len(pads)} pads for {x.type}")
+    widths = [0] * (2 * x.rank)
+    for axis, lead, trail in zip(axes or (), pads, pads[len(pads) // 2 :]):
+        widths[axis_of(x, axis)], widths[axis_of(x, axis) + x.rank] = lead, trail
+    if mode != "constant" and min(widths, default=0) < 0:
+        # What is cropped must not come back as padding.
+        x = apply("hip.pad", x, integers([min(width, 0) for width in widths]))
+        widths = [max(width, 0) for width in widths]
+    if not any(widths):
+        return x
+    fill = x.like(node.optional(2) or node.get("value", 0))
+    is_zero = fill.known is not None and not any(fill.known.tobytes())
+    has_fill = mode == "constant" and not is_zero
+    return apply("hip.pad", x, integers(widths), fill if has_fill else None, mode=mode)
+
+
+def _image(node: Node) -> tuple[int, ...]:
+    require(node.x.rank == 4, f"needs an input of rank 4, not {node.x.type}")
+    require(node["blocksize"] >= 1, "needs a positive blocksize")
+    return (*node.x.shape, node["blocksize"])
+
+
+def _depth_to_space(node: Node) -> Tensor:
+    n, channels, h, w, block = _image(node)
+    c = channels // block**2
+    if node.get("mode") == "CRD":
+        blocks = transpose(reshape(node.x, (n, c, block, block, h, w)), (0, 1, 4, 2, 5, 3))
+    else:
+        blocks = transpose(reshape(node.x, (n, block, block, c, h, w)), (0, 3, 4, 1, 5, 2))
+    return reshape(blocks, (n, c, h * block, w * block))
+
+
+def _space_to_depth(node: Node) -> Tensor:
+    n, c, h, w, block = _image(node)
+    blocks = reshape(node.x, (n, c, h // block, block, w // block, block))
+    order = (0, 1, 3, 5, 2, 4) if node.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
+    return reshape(transpose(blocks, order), (n, c * block**2, h // block, w // block))
+
+
+def _trilu(node: Node) -> Tensor:
+    x = node.x
+    require(x.rank >= 2, f"needs matrices, not {x.type}")
+    k = reshape(cast(node.optional(1) or integers(0), DType.I64), ())
+    rows, columns = positions(x, -2) + k, positions(x, -1)
+    return where(columns >= rows if node["upper"] else columns <= rows, x, 0)
+
+
+_BLOCK_ORDERS = {"mode": ("DCR", "CRD")}
+
+RULES: Rules = {
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": lambda node: transpose(node.x, node.get("perm", range(node.x.rank)[::-1])),
+    "Expand": _expand,
+    "Tile": _tile,
+    "Slice": _slice,
+    "Split": _split,
+    "Concat": lambda node: concat(node.tensors(), node["axis"]),
+    "Pad": Rule(_pad, {"mode": ("constant", "reflect", "edge", "wrap")}),
+    "DepthToSpace": Rule(_depth_to_space, _BLOCK_ORDERS),
+    "SpaceToDepth": Rule(_space_to_depth, _BLOCK_ORDERS),
+    "Trilu": _trilu,
+}

@@ -1,0 +1,139 @@
+"""Reductions, running totals and the softmax family."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from rocfuse.datatypes import DType
+from rocfuse.frontends.onnx.folding import bounds
+from rocfuse.frontends.onnx.node import Node, Rules, in_f32
+from rocfuse.frontends.onnx.operations import (
+    axis_of,
+    cast,
+    flip,
+    narrow,
+    pad,
+    positions,
+    reduce,
+    reshape,
+    unsqueeze,
+    where,
+)
+from rocfuse.frontends.onnx.tensors import Tensor, apply
+
+COMBINERS = {"sum": "hip.add", "prod": "hip.mul", "max": "hip.max", "min": "hip.min"}
+
+_LONGEST_DIRECT_SCAN = 128
+_SCAN_BLOCK = 16
+
+
+def identity(kind: str, dtype: DType) -> float:
+    least, greatest = bounds(dtype)
+    return {"sum": 0, "prod": 1, "max": least, "min": greatest}[kind]
+
+
+def _axes(node: Node) -> Sequence[int]:
+    everything = () if node.get("noop_with_empty_axes") else range(node.x.rank)
+    return node.integers(1, "axes") or everything
+
+
+def _reduce(kind: str, node: Node, x: Tensor) -> Tensor:
+    return reduce(kind, x, _axes(node), node["keepdims"])
+
+
+def _plain(kind: str) -> Callable[[Node], Tensor]:
+    return lambda node: _reduce(kind, node, node.x)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else cast(x, DType.F64)
+
+
+def _log_sum_exp(node: Node) -> Tensor:
+    x = _real(node.x)
+    peak = reduce("max", x, _axes(node))
+    # Subtracting an infinite peak would turn the whole row into NaN.
+    peak = where(abs(peak) < math.inf, peak, 0)
+    total = _reduce("sum", node, apply("hip.exp", x - peak))
+    return apply("hip.log", total) + reshape(peak, total.shape)
+
+
+def _arg_extreme(node: Node) -> Tensor:
+    return apply(f"rocfuse.{node.op_type.lower()}", node.x, **node.attributes)
+
+
+def _scan_directly(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
+    """Each element reduces the whole row, with what comes after it masked."""
+    own, other = positions(unsqueeze(x, axis + 1), axis), positions(unsqueeze(x, axis), axis + 1)
+    counted = other < own if exclusive else other <= own
+    terms = where(counted, unsqueeze(x, axis), identity(kind, x.dtype))
+    return reduce(kind, terms, [axis + 1], keep=False)
+
+
+def _scan(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
+    """A long row is cut into blocks, whose totals are scanned in their turn."""
+    levels = []
+    while (extent := x.shape[axis]) > _LONGEST_DIRECT_SCAN:
+        padded = pad(x, axis, 0, -extent % _SCAN_BLOCK)
+        before, count, after = x.shape[:axis], -(-extent // _SCAN_BLOCK), x.shape[axis + 1 :]
+        blocks = reshape(padded, (*before, count, _SCAN_BLOCK, *after))
+        levels.append((_scan_directly(kind, blocks, axis + 1, exclusive), padded.shape, extent))
+        x, exclusive = reduce(kind, blocks, [axis + 1], keep=False), True
+    result = _scan_directly(kind, x, axis, exclusive)
+    for within_blocks, shape, extent in reversed(levels):
+        carried = apply(COMBINERS[kind], unsqueeze(result, axis + 1), within_blocks)
+        result = narrow(reshape(carried, shape), axis, 0, extent)
+    return result
+
+
+def _cumulative(kind: str) -> Callable[[Node], Tensor]:
+    def convert(node: Node) -> Tensor:
+        axis = axis_of(node.x, int(node.scalar(1)))
+        if node["reverse"]:
+            return flip(_scan(kind, flip(node.x, axis), axis, node["exclusive"]), axis)
+        return _scan(kind, node.x, axis, node["exclusive"])
+
+    return in_f32(convert)
+
+
+def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Callable[[Node], Tensor]:
+    def convert(node: Node) -> Tensor:
+        x, axis = node.x, axis_of(node.x, node["axis"])
+        if node.version >= 13:
+            return function(x, axis)
+        # In older opsets a row takes in every axis from `axis` on.
+        rows = reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+        return reshape(function(rows, axis), x.shape)
+
+    return convert
+
+
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    if axis == x.rank - 1:
+        return apply("hip.miopen.softmax", x)
+    return apply("rocfuse.softmax", x, axis=axis)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - reduce("max", x, [axis])
+    return shifted - apply("hip.log", reduce("sum", apply("hip.exp", shifted), [axis]))
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return cast(apply("rocfuse.argmax", x, axis=axis).equals(positions(x, axis)), x.dtype)
+
+
+RULES: Rules = {
+    **{f"Reduce{kind}": _plain(kind.lower()) for kind in ("Sum", "Prod", "Max", "Min", "Mean")},
+    "ReduceL1": lambda node: _reduce("sum", node, abs(node.x)),
+    "ReduceL2": lambda node: _reduce("l2", node, node.x) if _axes(node) else abs(node.x),
+    "ReduceSumSquare": in_f32(lambda node: _reduce("sum", node, node.x * node.x)),
+    "ReduceLogSum": in_f32(lambda node: apply("hip.log", _real(_reduce("sum", node, node.x)))),
+    "ReduceLogSumExp": in_f32(_log_sum_exp),
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
+    "CumSum": _cumulative("sum"),
+    "CumProd": _cumulative("prod"),
+    "Softmax": _over_rows(_softmax),
+    "LogSoftmax": in_f32(_over_rows(_log_softmax)),
+    "Hardmax": _over_rows(_hardmax),
+}

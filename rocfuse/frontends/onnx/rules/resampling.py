@@ -1,0 +1,264 @@
+"""Resize, whose sampling places are worked out when compiling, and GridSample, whose are not."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce as fold
+from typing import Any
+
+import numpy as np
+
+from rocfuse.datatypes import Array, DType
+from rocfuse.dialects.ops.rules import require
+from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
+from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
+from rocfuse.frontends.onnx.operations import (
+    along,
+    axis_of,
+    cast,
+    expand,
+    gather,
+    narrow,
+    reduce,
+    repeat,
+    reshape,
+    take,
+    transpose,
+    where,
+    widened,
+)
+from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
+
+_MOST_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Axis:
+    number: int
+    old: int
+    new: int
+    exact: float
+    """`new` before it was rounded to a whole number."""
+    start: float
+    end: float
+    """The region of interest, as fractions of the axis."""
+
+    def unscaled(self, x: Array) -> Array:
+        return x * self.old / self.exact
+
+
+def _half_pixel(a: _Axis, x: Array) -> Array:
+    return a.unscaled(x + 0.5) - 0.5
+
+
+def _cropped(a: _Axis, x: Array) -> Array:
+    if a.new == 1:
+        return x + (a.start + a.end) / 2 * (a.old - 1)
+    return (a.start + x * (a.end - a.start) / (a.new - 1)) * (a.old - 1)
+
+
+_COORDINATES: dict[str, Callable[[_Axis, Array], Array]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda a, x: _half_pixel(a, x) + a.old / 2 * (1 - a.new / a.exact),
+    "pytorch_half_pixel": lambda a, x: _half_pixel(a, x) if a.new > 1 else x,
+    "align_corners": lambda a, x: x * (a.old - 1) / max(a.new - 1, 1),
+    "asymmetric": _Axis.unscaled,
+    "tf_half_pixel_for_nn": lambda a, x: a.unscaled(x + 0.5),
+    "tf_crop_and_resize": _cropped,
+}
+
+_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _resized_axes(node: Node) -> list[_Axis]:
+    x = node.x
+    numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
+    old = np.array([x.shape[axis] for axis in numbers])
+    require(old.all(), f"cannot resize the empty {x.type}")
+    is_cropped = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    region = node.constant(1).astype(float) if is_cropped else np.repeat([0.0, 1.0], len(old))
+    require(region.shape == (2 * len(old),), f"needs {2 * len(old)} values for 'roi'")
+    if node.has(3) and node.input(3).size:
+        exact = np.array(node.required_integers(3), float)
+        require(exact.shape == old.shape, f"needs {len(old)} sizes")
+        if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            exact = old * (min if policy == "not_larger" else max)(exact / old)
+        new = np.floor(exact + 0.5)
+    else:
+        scales = node.get("scales") or node.constant(2 if node.version >= 11 else 1)
+        require(np.shape(scales) == old.shape, f"needs {len(old)} scales")
+        exact = old * np.asarray(scales, float)
+        # In f32, as runtimes do it: 10 * 0.7f is then 7, not just under.
+        new = np.floor(exact.astype(np.float32))
+    require(((new >= 0) & (new <= MOST_ELEMENTS)).all(), f"cannot resize to {new.tolist()}")
+    columns = numbers, old.tolist(), map(int, new), exact, region, region[len(old) :]
+    return [_Axis(*axis) for axis in zip(*columns)]
+
+
+def _nearest(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
+    rounding = node.get("nearest_mode", "floor" if axis.new >= axis.old else "ceil")
+    # A scale such as 0.6f is a little off, which must not tip a place over to its neighbour.
+    halves = np.round(places * 2) / 2
+    places = np.where(np.abs(places - halves) <= 1e-7 * (np.abs(places) + 1), halves, places)
+    indices = np.clip(_ROUNDINGS[rounding](places), 0, axis.old - 1)
+    times = axis.new // axis.old
+    if np.array_equal(indices, np.arange(axis.old).repeat(times)):
+        return repeat(x, axis.number, times)
+    return gather(x, integers(indices), axis.number)
+
+
+def _cubic_near(distance: Any, a: float) -> Any:
+    """The cubic convolution kernel at distances up to 1."""
+    return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+
+
+def _cubic_far(distance: Any, a: float) -> Any:
+    """The same from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def _taps(node: Node, axis: _Axis, places: Array) -> tuple[Array, Array]:
+    """The neighbours of each place and their weights, a row to a place."""
+    stretch = max(axis.old / axis.exact, 1) if node.get("antialias") else 1
+    is_cubic = node["mode"] == "cubic"
+    reach = math.ceil((2 if is_cubic else 1) * stretch)
+    require(reach * axis.new <= 4 * MOST_ELEMENTS, "has too wide a filter")
+    indices = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = np.abs(indices - places[:, None]) / stretch
+    weights = np.maximum(1 - distance, 0)
+    if is_cubic:
+        a = node.get("cubic_coeff_a", -0.75)
+        pieces = _cubic_near(distance, a), _cubic_far(distance, a)
+        weights = np.select([distance <= 1, distance < 2], pieces)
+    if node.get("exclude_outside"):
+        weights *= (indices >= 0) & (indices < axis.old)
+    totals = weights.sum(1, keepdims=True)
+    weights /= np.where(totals == 0, 1, totals)
+    used = weights.any(0) if weights.any() else slice(1)
+    return np.clip(indices, 0, axis.old - 1)[:, used], weights[:, used]
+
+
+def _interpolate(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
+    require(x.dtype.is_float, f"can only resize {x.dtype} by the nearest element")
+    indices, weights = _taps(node, axis, places)
+    x, number = widened(x), axis.number
+    if indices.shape[1] > _MOST_UNROLLED_TAPS:
+        shaped = weights.reshape(weights.shape + (1,) * (x.rank - 1 - number))
+        terms = gather(x, integers(indices), number) * constant(shaped, x.dtype)
+        return reduce("sum", terms, [number + 1], keep=False)
+    products = (
+        gather(x, integers(tap), number) * along(constant(weight, x.dtype), number, x.rank)
+        for tap, weight in zip(indices.T, weights.T)
+    )
+    return fold(Tensor.__add__, products)
+
+
+def _resize(node: Node) -> Tensor:
+    x, transform = node.x, node.get("coordinate_transformation_mode", "asymmetric")
+    resample = _nearest if node["mode"] == "nearest" else _interpolate
+    outside = []
+    # Shrinking first leaves less to do for the other axes.
+    for axis in sorted(_resized_axes(node), key=lambda axis: axis.new / axis.old):
+        if axis.new == 0:
+            x = narrow(x, axis.number, 0, 0)
+            continue
+        places = _COORDINATES[transform](axis, np.arange(axis.new, dtype=float))
+        require(np.isfinite(places).all(), "has a region of interest that is not finite")
+        if not np.array_equal(places, np.arange(axis.old)):
+            x = resample(node, x, axis, places)
+        stray = (places < 0) | (places > axis.old - 1)
+        if transform == "tf_crop_and_resize" and stray.any():
+            outside.append(along(constant(stray), axis.number, x.rank))
+    if outside:
+        x = where(fold(Tensor.__or__, outside), node["extrapolation_value"], x)
+    return cast(x, node.x.dtype)
+
+
+def _reflected(x: Tensor, low: float, high: float) -> Tensor:
+    span = high - low
+    if span == 0:
+        return x * 0
+    phase = apply("hip.mod", abs(x - low), x.like(2 * span), fmod=1)
+    return high - abs(phase - span)
+
+
+def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor, Tensor]]:
+    """The places along one axis that a sample reads, and their weights. Some may lie outside."""
+    is_aligned, padding, mode = node["align_corners"], node["padding_mode"], node["mode"]
+    margin = 0 if is_aligned else 0.5
+
+    def brought_inside(place: Tensor) -> Tensor:
+        if padding == "reflection":
+            place = _reflected(place, -margin, extent - 1 + margin)
+        return place if padding == "zeros" else place.maximum(0).minimum(extent - 1)
+
+    if is_aligned:
+        place = (coordinate + 1) / 2 * (extent - 1)
+    else:
+        place = ((coordinate + 1) * extent - 1) / 2
+    if mode == "nearest":
+        return [(apply("hip.round", brought_inside(place)), place.like(1))]
+    is_cubic = mode.endswith("cubic")
+    place = place if is_cubic else brought_inside(place)
+    below = apply("hip.floor", place)
+    t = place - below
+    if not is_cubic:
+        return [(below, 1 - t), (below + 1, t)]
+    near, far = (lambda d: _cubic_near(d, -0.75)), (lambda d: _cubic_far(d, -0.75))
+    weights = far(t + 1), near(t), near(1 - t), far(2 - t)
+    return [(brought_inside(below + step), w) for step, w in enumerate(weights, -1)]
+
+
+def _grid_sample(node: Node) -> Tensor:
+    x, grid = node.tensors()
+    require(x.dtype.is_float and x.size, f"cannot sample {x.type}")
+    fits = 3 <= x.rank == grid.rank <= 5 and grid.shape[-1] == x.rank - 2
+    require(fits and grid.shape[0] == x.shape[0], f"cannot sample {x.type} by {grid.type}")
+    images, channels, *extents = x.shape
+    points = math.prod(grid.shape[1:-1])
+    coordinates = transpose(reshape(grid, (images, points, len(extents))), (0, 2, 1))
+    pixels = reshape(x, (images, channels, math.prod(extents)))
+    # A grid lists its coordinates from the last axis to the first.
+    per_axis = [
+        _grid_taps(node, narrow(coordinates, 1, len(extents) - 1 - axis, 1), extent)
+        for axis, extent in enumerate(extents)
+    ]
+    terms = []
+    for corner in itertools.product(*per_axis):
+        offset, inside = integers(0), constant(True)
+        for (place, _), extent in zip(corner, extents):
+            offset = offset * extent + cast(place, DType.I64)
+            inside &= (place >= 0) & (place < extent)
+        sample = take(pixels, expand(offset, (images, channels, points)), 2)
+        weight = cast(fold(Tensor.__mul__, (weight for _, weight in corner)), x.dtype)
+        terms.append(where(inside, sample * weight, 0))
+    return reshape(fold(Tensor.__add__, terms), (images, channels, *grid.shape[1:-1]))
+
+
+_RESIZE = Rule(
+    _resize,
+    {
+        "mode": ("nearest", "linear", "bilinear", "cubic"),
+        "coordinate_transformation_mode": _COORDINATES,
+        "nearest_mode": _ROUNDINGS,
+        "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    },
+)
+
+RULES: Rules = {
+    "Resize": _RESIZE,
+    "Upsample": _RESIZE,
+    "GridSample": Rule(
+        in_f32(_grid_sample),
+        {
+            "mode": ("nearest", "linear", "bilinear", "cubic", "bicubic"),
+            "padding_mode": ("zeros", "border", "reflection"),
+        },
+    ),
+}

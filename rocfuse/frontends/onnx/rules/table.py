@@ -1,0 +1,47 @@
+"""Every rule, by op type. Outside ONNX's own domain the key is `domain.OpType`."""
+
+from types import MappingProxyType
+
+from rocfuse.frontends.onnx.node import Rule
+from rocfuse.frontends.onnx.rules import (
+    contractions,
+    contrib,
+    control,
+    indexing,
+    layout,
+    norms,
+    pointwise,
+    quantization,
+    reductions,
+    resampling,
+    values,
+    windows,
+)
+
+_FAMILIES = (
+    pointwise,
+    values,
+    layout,
+    indexing,
+    reductions,
+    norms,
+    contractions,
+    windows,
+    resampling,
+    quantization,
+    control,
+    contrib,
+)
+
+RULES = MappingProxyType(
+    {
+        op_type: rule if isinstance(rule, Rule) else Rule(rule)
+        for family in _FAMILIES
+        for op_type, rule in family.RULES.items()
+    }
+)
+
+EXPANDED_IN_F32 = frozenset(
+    {"MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+)
+"""Standard functions whose bodies would overflow, or lose digits, in a 16-bit float."""

@@ -1,0 +1,74 @@
+"""Ops that make a value from attributes, shapes or other compile-time values."""
+
+import math
+
+import numpy as np
+
+from rocfuse.datatypes import Array, DType
+from rocfuse.dialects.ops.rules import require
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
+from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
+from rocfuse.frontends.onnx.node import Node, Rules
+from rocfuse.frontends.onnx.operations import cast, expand, iota, positions, reshape
+from rocfuse.frontends.onnx.tensors import Tensor, constant, integers
+
+
+def _constant(node: Node) -> Tensor:
+    require(len(node.attributes) == 1, "needs exactly one value")
+    [(kind, value)] = node.attributes.items()
+    if kind in ("value", "sparse_value"):
+        return constant(node.initializers.reader.read(value))
+    require("string" not in kind, "has the unsupported element type string")
+    return constant(np.array(value, np.float32 if "float" in kind else np.int64))
+
+
+def _constant_of_shape(node: Node) -> Tensor:
+    value = node.get("value")
+    fill = np.float32(0) if value is None else node.initializers.reader.read(value)
+    return expand(reshape(constant(fill), ()), node.required_integers(0))
+
+
+def _range(node: Node) -> Tensor:
+    start, limit, delta = (node.scalar(number) for number in range(3))
+    require(delta != 0, "has a step of 0")
+    dtype = node.x.dtype
+    if dtype.is_float:
+        span = (limit - start) / delta
+        require(math.isfinite(span), "has no finite length")
+        count, wide = math.ceil(span), DType.F64
+    else:
+        count, wide = -((start - limit) // delta), DType.I64
+    return cast(iota(max(count, 0), wide) * delta + start, dtype)
+
+
+def _eye_like(node: Node) -> Tensor:
+    x = node.x
+    require(x.rank == 2, f"needs a matrix, not {x.type}")
+    diagonal = (positions(x, 0) + node["k"]).equals(positions(x, 1))
+    return cast(diagonal, node.dtype("dtype", x.dtype))
+
+
+def deciding_shape(node: Node, number: int) -> Array:
+    """An input that is data, although the shape of the result depends on it."""
+    try:
+        values = node.constant(number)
+    except InputsMustBeConstant:
+        raise Error("gives a shape that depends on the values of the graph's inputs") from None
+    require(values.size <= 16 * MOST_ELEMENTS, "has an input too large to search when compiling")
+    return values
+
+
+def _non_zero(node: Node) -> Tensor:
+    return integers(np.argwhere(deciding_shape(node, 0) != 0).T)
+
+
+RULES: Rules = {
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Shape": lambda node: integers(node.x.shape[node.get("start") : node.get("end")]),
+    "Size": lambda node: integers(node.x.size),
+    "Range": _range,
+    "EyeLike": _eye_like,
+    "NonZero": _non_zero,
+}

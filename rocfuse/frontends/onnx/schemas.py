@@ -1,0 +1,123 @@
+"""Checking a node against ONNX's definition of its op, and finding the op's function body."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx.defs import OpSchema
+
+from rocfuse.dialects.ops.rules import require
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx.loading import TYPE_CODES, dtype_of
+from rocfuse.frontends.onnx.node import Node, Rule
+from rocfuse.frontends.onnx.tensors import Tensor
+
+OLDEST_OPSET = 7
+"""Before it, broadcasting followed other rules."""
+NEWEST_OPSET = 29
+"""The last that the rules were written against."""
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+Attributes = Mapping[str, onnx.AttributeProto]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def find_schema(op_type: str, domain: str, opsets: Mapping[str, int]) -> OpSchema | None:
+    if not onnx.defs.has(op_type, domain):
+        return None
+    require(domain in opsets, f"is of the domain '{domain}', which the model does not import")
+    version = min(max(opsets[domain], 0), 2**31 - 1)
+    if not domain:
+        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        supported = f"opsets {OLDEST_OPSET} to {newest} are supported"
+        require(OLDEST_OPSET <= version <= newest, f"is of opset {version}, but {supported}")
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def read_attributes(given: Attributes, schema: OpSchema | None, rule: Rule) -> dict[str, Any]:
+    values = {name: _value(attribute) for name, attribute in given.items()}
+    if schema is None:
+        for name, value in values.items():
+            require(name in (rule.defaults or ()), f"has the unsupported attribute '{name}'")
+            require(isinstance(value, int | float | str), f"has the wrong type for '{name}'")
+        values = {**(rule.defaults or {}), **values}
+    else:
+        declared = schema.attributes
+        for name, attribute in given.items():
+            require(name in declared, f"has the unknown attribute '{name}'")
+            is_typed = attribute.type == declared[name].type.value
+            require(is_typed, f"has the wrong type for the attribute '{name}'")
+        for name, formal in declared.items():
+            if name not in given:
+                require(not formal.required, f"needs the attribute '{name}'")
+                if (default := formal.default_value).type:
+                    values[name] = _value(default)
+    for name, supported in rule.choices.items():
+        if name in values and values[name] not in supported:
+            raise Error(f"has the unsupported {name} = {values[name]!r}")
+    for name in _TYPE_ATTRIBUTES:
+        if values.get(name):
+            dtype_of(values[name])
+    return values
+
+
+def _value(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def check_input_count(node: onnx.NodeProto, schema: OpSchema) -> None:
+    count = len(node.input)
+    require(count >= schema.min_input, f"needs {schema.min_input} inputs, but has {count}")
+    require(not any(node.input[schema.max_input :]), f"takes at most {schema.max_input} inputs")
+
+
+def has_function(schema: OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionProto:
+    """The definition of a standard op in terms of others."""
+    schema: Any = node.schema
+    is_fixed = schema.has_function
+    versions = (
+        schema.function_opset_versions
+        if is_fixed
+        else schema.context_dependent_function_opset_versions
+    )
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if is_fixed:
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    names = [f"input{n}" if node.has(n) else "" for n in range(len(node.inputs))]
+    call = onnx.helper.make_node(node.op_type, names, node.output_names, domain=schema.domain)
+    for name, attribute in given.items():
+        copy = call.attribute.add()
+        copy.CopyFrom(attribute)
+        copy.name = name
+    types = [_type(node.optional(n)).SerializeToString() for n in range(len(names))]
+    try:
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, call.SerializeToString(), types
+        )
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as problem:
+        raise Error(f"is not valid: {problem}") from None
+    function = onnx.FunctionProto.FromString(body)
+    require(function.node, "has inputs or attributes that ONNX's definition of it does not cover")
+    return function
+
+
+def _type(x: Tensor | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(TYPE_CODES[x.dtype], x.shape)

@@ -1,0 +1,98 @@
+"""The static types of a graph's inputs, from the model and the shapes that the user pins."""
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from rocfuse.datatypes import DType, Shape, TensorType
+from rocfuse.errors import Error
+from rocfuse.frontends.onnx.initializers import Initializer, name_of
+from rocfuse.frontends.onnx.loading import dtype_of
+from rocfuse.frontends.onnx.problems import Problems
+from rocfuse.frontends.onnx.tensors import require_representable
+
+Extents = list[int | str]
+"""As declared: numbers and the names of symbols."""
+
+_ANONYMOUS = "?"
+
+
+def input_types(
+    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], problems: Problems
+) -> dict[str, TensorType | None]:
+    """None marks an input whose problem has been reported."""
+    # Old models list their initializers as inputs too.
+    stored: list[Initializer] = [*graph.initializer, *graph.sparse_initializer]
+    initialized = set(map(name_of, stored))
+    inputs = {x.name: x for x in graph.input if x.name not in initialized}
+    symbols: dict[str, tuple[int, str]] = {}
+    pinned = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            known = ", ".join(f"'{other}'" for other in inputs) or "none"
+            raise Error(f"a shape is given for '{name}', but the model's inputs are {known}")
+        pinned[name] = _pin(name, _declared(inputs[name]), shape, symbols)
+    types: dict[str, TensorType | None] = dict.fromkeys(inputs)
+    for name, info in inputs.items():
+        try:
+            dtype = element_type(info)
+            tensor = TensorType(pinned[name] if name in pinned else _resolve(info, symbols), dtype)
+            require_representable(tensor)
+            types[name] = tensor
+        except Error as error:
+            problems.add(f"input '{name}'", error)
+    return types
+
+
+def element_type(info: onnx.ValueInfoProto) -> DType:
+    kind = info.type.WhichOneof("value")
+    if kind != "tensor_type":
+        spelled = (kind or "no_type").removesuffix("_type").replace("_", " ")
+        raise Error(f"has {spelled} type, but only tensors are supported")
+    return dtype_of(info.type.tensor_type.elem_type)
+
+
+def _declared(info: onnx.ValueInfoProto) -> Extents | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or _ANONYMOUS
+        for d in info.type.tensor_type.shape.dim
+    ]
+
+
+def _pin(
+    name: str, declared: Extents | None, given: Sequence[int], symbols: dict[str, tuple[int, str]]
+) -> Shape:
+    """Check a given shape, and note the value that it gives each symbol."""
+    try:
+        shape = tuple(map(operator.index, given))
+    except TypeError:
+        raise Error(f"the shape given for '{name}' is not a sequence of integers") from None
+    if min(shape, default=0) < 0:
+        raise Error(f"the shape given for '{name}' has a negative extent")
+    if declared is None:
+        return shape
+    fits = all(isinstance(d, str) or d == n for d, n in zip(declared, shape))
+    if len(declared) != len(shape) or not fits:
+        raise Error(f"input '{name}' has the shape {declared}, so it cannot be {list(shape)}")
+    for symbol, extent in zip(declared, shape):
+        if isinstance(symbol, str) and symbol != _ANONYMOUS:
+            earlier, source = symbols.setdefault(symbol, (extent, name))
+            if earlier != extent:
+                raise Error(
+                    f"the extent '{symbol}' is given as {earlier} for input '{source}' "
+                    f"and as {extent} for input '{name}'"
+                )
+    return shape
+
+
+def _resolve(info: onnx.ValueInfoProto, symbols: Mapping[str, tuple[int, str]]) -> Shape:
+    declared = _declared(info)
+    advice = f"pin it with --shape {info.name}=... or shapes="
+    if declared is None:
+        raise Error(f"has no declared shape; {advice}")
+    if any(isinstance(d, str) and d not in symbols for d in declared):
+        raise Error(f"has the symbolic shape {declared}; {advice}")
+    return tuple(symbols[d][0] if isinstance(d, str) else d for d in declared)
