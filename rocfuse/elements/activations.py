@@ -26,9 +26,9 @@ _LOG2_TAIL_F16 = (-1.0, -1.1499455, -0.46286634, -0.049034867, 0.0060427017, -0.
 # log2(Q(a)) / 2 for a <= 14.
 _LOG2_TAIL_BF16 = (-0.5, -0.57278305, -0.23524709, -0.022696454, 0.002828427, -0.00022009587,
                    9.502546e-06, -1.7265529e-07)
-# (exp(-a^2 / 2) / Q(a) - 2) / a in powers of 1 / (a + 4), for a <= 14.5.
-_TAIL_SLOPE = (2.50756, -2.0756595, -2.8722672, -62.5668, 583.2007, -4316.688, 19620.26,
-               -43416.535, 36796.156)
+# (exp(-a^2 / 2) / Q(a) - 2) / a in powers of 1 / (a + 3.75), for a <= 14.5.
+_TAIL_SLOPE = (2.506875, -2.0225089, -4.128329, -27.673841, 230.78967, -1815.9691, 9279.445,
+               -21891.846, 19190.947)
 # fmt: on
 
 _VANISHED = 128.0
@@ -95,7 +95,7 @@ def _erf_gelu(hardware: Hardware, x: Value) -> Value:
         return fma(-a * root, root, x.maximum(-0.0))
     a = abs(x).at_most(14.5)
     bell = lifted_exp2(a, *_product(a, -LOG2_E / 2))
-    divisor = fma(polynomial(hardware.reciprocal(a + 4), _TAIL_SLOPE), a, 2)
+    divisor = fma(polynomial(hardware.reciprocal(a + 3.75), _TAIL_SLOPE), a, 2)
     inverse = hardware.reciprocal(divisor)
     rough = bell * inverse
     return _gated(x, a, fma(fma(-rough, divisor, bell), inverse, rough))

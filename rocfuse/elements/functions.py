@@ -55,9 +55,10 @@ def log(hardware: Hardware, x: Value) -> Value:
         return x.apply("math.log")
     tiny = x < LEAST_NORMAL
     normal = select(tiny, x * 2.0**24, x)
+    rough = hardware.log2(normal)
     if hardware.result.is_narrow_float:
         # Near 1, NVIDIA bounds only the absolute error of its instruction.
-        far = fma(hardware.log2(normal), LN2, select(tiny, x.like(-24 * LN2), 0.0))
+        far = fma(rough, LN2, select(tiny, x.like(-24 * LN2), 0.0))
         d = x - 1
         return select(abs(d) < _NEAR, fma(d * -0.5, d, d), far)
     # normal = (1 + d) * 2^n, with 1 + d between 2/3 and 4/3.
@@ -66,7 +67,8 @@ def log(hardware: Hardware, x: Value) -> Value:
     d = (bits - exponent_bits).bitcast(DType.F32) - 1
     n = fma(convert(exponent_bits, DType.F32), 2.0**-23, select(tiny, x.like(-24), 0.0))
     result = fma(n, LN2, fma(polynomial(d, _LOG) * d, d, d))
-    return select((x > 0) & (x < math.inf), result, hardware.log2(normal))
+    # The instruction is right wherever the answer is not finite.
+    return select(abs(rough) < math.inf, result, rough)
 
 
 def tanh(hardware: Hardware, x: Value) -> Value:
@@ -90,7 +92,8 @@ def erf(hardware: Hardware, x: Value) -> Value:
     a = abs(x)
     if hardware.result.is_narrow_float:
         far = 1 - hardware.exp2(polynomial(a, _LOG2_ERFC_NARROW) * a)
-        return select(a < _NEAR, a * (2 / math.sqrt(math.pi)), far).with_sign_of(x)
+        # Were the sign put on last, LLVM would do it in 16 bits, at six instructions for NVIDIA.
+        return select(a < _NEAR, x * (2 / math.sqrt(math.pi)), far.with_sign_of(x))
     far = 1 - hardware.exp2(polynomial(a, _LOG2_ERFC))
     return select(a < 1, fma(polynomial(a * a, _ERF), a, a), far).with_sign_of(x)
 
