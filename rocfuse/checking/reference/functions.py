@@ -146,6 +146,7 @@ RULES = {
     "hip.pow": Rule(_fixed_power),
     "rocfuse.pow": Rule(_power, _whole_exponents),
     "rocfuse.expm1": _function(np.expm1),
+    "rocfuse.log1p": _function(np.log1p),
     "rocfuse.tan": _function(np.tan, _tangent_poles),
     "rocfuse.asin": _function(np.arcsin),
     "rocfuse.acos": _function(np.arccos),

@@ -170,7 +170,9 @@ ROWS = (
     pointwise("rocfuse.shift_right", "x amount", INTEGERS, arithmetic.shift_right),
     *(
         pointwise(f"rocfuse.{name}", "x", FLOATS, _library(name))
-        for name in ("expm1", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh")
+        for name in (
+            "expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh",
+        )
     ),
 )
 # fmt: on
