@@ -12,6 +12,8 @@ from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
 
+ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
+
 
 def tensor(like):
     """A TensorType from one, from an array, or from a spelling such as "2x3xf32"."""
@@ -35,7 +37,9 @@ def graph(body, *inputs):
             results = body(Builder(context), *arguments)
             results = [results] if isinstance(results, ir.Value) else list(results)
             mlir.create("func.return", results)
-        signature = ir.FunctionType.get(types, [result.type for result in results])
+        signature = ir.FunctionType.get(
+            [x.type for x in block.arguments], [x.type for x in results]
+        )
         function.attributes["function_type"] = ir.TypeAttr.get(signature)
         module.operation.verify()
         return module

@@ -65,7 +65,7 @@ class _Evaluator:
             name = dispatch.symbol(function)
             raise Error(f"'{name}' takes {len(arguments)} inputs, but was given {len(inputs)}")
         given = [_checked(x, mlir.type_of(argument)) for x, argument in zip(inputs, arguments)]
-        with function.context, np.errstate(all="ignore"):
+        with function.context, function.location, np.errstate(all="ignore"):
             return self._call(function, [Expectation.exactly(x) for x in given])
 
     def _call(self, function: ir.Operation, inputs: Sequence[Expectation]) -> list[Expectation]:

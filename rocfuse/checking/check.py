@@ -1,0 +1,104 @@
+"""Checking every launch of a Program against the reference, on the simulator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.checking.compare import Expectation, Mismatch, compare
+from rocfuse.checking.inputs import random_inputs
+from rocfuse.checking.reference.evaluator import data_arguments, expect
+from rocfuse.checking.simulator.counters import Counters
+from rocfuse.checking.simulator.faults import SimulationFault
+from rocfuse.checking.simulator.program import simulate
+from rocfuse.datatypes import Array
+from rocfuse.dialects import dispatch
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+from rocfuse.runtime.arguments import Call, Tensors
+from rocfuse.runtime.manifest import Launch, Manifest
+from rocfuse.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class LaunchResult:
+    kernel: str
+    failure: str | None = None
+    """What went wrong, in a sentence that names the kernel."""
+    mismatch: Mismatch | None = None
+    """The wrong element, unless the failure is a fault that stopped the simulator."""
+    elements: int = 0
+    unconstrained: int = 0
+    """For how many of the output `elements` any value would have passed."""
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+
+def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> list[LaunchResult]:
+    """A result for each launch in order, up to any that faults. Inputs default to random ones.
+
+    A launch is judged on the inputs that it really saw, so one wrong kernel does not make those
+    after it fail.
+    """
+    manifest = program.manifest
+    given = random_inputs(program.inputs, seed) if inputs is None else inputs
+    call = Call(program.inputs, program.outputs, given, None)
+    if call.gpu is not None:
+        raise Error("checking takes tensors in host memory")
+    weights = {name: program.weight(name) for name in manifest.types("weight")}
+    reference, results = LaunchReference(manifest), list[LaunchResult]()
+
+    def observe(launch: Launch, args: Sequence[Array | int], _: Counters) -> None:
+        arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
+        first_output = len(arrays) - len(launch.outputs)
+        expected = reference.expect(launch.kernel, arrays[:first_output])
+        results.append(_judge(launch, arrays[first_output:], expected))
+
+    try:
+        simulate(manifest, call.host_inputs | weights, observe)
+    except SimulationFault as fault:
+        if len(results) == len(manifest.launches):
+            raise
+        results.append(LaunchResult(manifest.launches[len(results)].kernel, fault.message))
+    return results
+
+
+def first_failure(results: Sequence[LaunchResult]) -> LaunchResult | None:
+    return next((result for result in results if not result.passed), None)
+
+
+class LaunchReference:
+    """What each kernel of a Program should give, from the source that the Program carries."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._kernels = manifest.kernels
+        self._numerics = str(manifest.explanation.get("options", {}).get("numerics", "exact"))
+        self._context = mlir.new_context()
+        self._modules: dict[str, ir.Module] = {}
+
+    def expect(self, kernel: str, inputs: Sequence[Array]) -> list[Expectation]:
+        if kernel not in self._modules:
+            with mlir.native_errors():
+                self._modules[kernel] = ir.Module.parse(self._kernels[kernel].source, self._context)
+        functions = dispatch.functions_in(self._modules[kernel].operation)
+        if len(functions) != 1 or len(data_arguments(functions[0])) != len(inputs):
+            raise Error(f"the source of kernel '{kernel}' does not match its launch")
+        return expect(functions[0], inputs, numerics=self._numerics)
+
+
+def _judge(
+    launch: Launch, outputs: Sequence[Array], expected: Sequence[Expectation]
+) -> LaunchResult:
+    if [x.size for x in outputs] != [x.value.size for x in expected]:
+        raise Error(f"the source of kernel '{launch.kernel}' does not match its launch")
+    elements = sum(output.size for output in outputs)
+    free = sum(int(x.unconstrained().sum()) for x in expected if not x.is_exact)
+    names = [arg for arg in launch.args if arg in launch.outputs]
+    for name, output, wanted in zip(names, outputs, expected):
+        if mismatch := compare(output.reshape(wanted.value.shape), wanted):
+            failure = f"kernel '{launch.kernel}': in output '{name}', {mismatch}"
+            return LaunchResult(launch.kernel, failure, mismatch, elements, free)
+    return LaunchResult(launch.kernel, None, None, elements, free)
