@@ -5,7 +5,7 @@ k = matmul(x, Wk) + bk      ->      q, k = slices of all
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,7 +14,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, GraphPass
+from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
 from rocfuse.traversal import bottom_up
 
@@ -29,36 +29,35 @@ class MergeSiblings(GraphPass):
     name: ClassVar[str] = "merge-siblings"
 
     def rewrite_graph(self, graph: Graph) -> None:
-        families: dict[Hashable, list[ir.Operation]] = defaultdict(list)
-        for operation in graph.operations():
-            if operation.name in ("hip.matmul", "hip.gemm") and len(operation.operands) > 1:
-                families[operation.name, operation.operands[1]].append(operation)
+        nodes = graph.nodes()
+        families: dict[Hashable, list[Node]] = defaultdict(list)
+        for node in nodes:
+            if node.name in ("hip.matmul", "hip.gemm") and len(node.operation.operands) > 1:
+                families[node.name, node.operation.operands[1]].append(node)
         candidates = [family for family in families.values() if len(family) > 1]
         if not candidates:
             return
-        finder = SiblingFinder(graph)
+        finder = SiblingFinder(graph, nodes)
         groups = [worth_merging(group) for family in candidates for group in finder.groups(family)]
-        places = {operation: place for place, operation in enumerate(graph.operations())}
+        places = {node: place for place, node in enumerate(nodes)}
         for group in filter(None, groups):
-            _hoist_weights(group, places)
-            with graph.before(group[0].operation):
+            _hoist_weights(graph, group, places)
+            with graph.before(group[0].node):
                 _merge(graph, group)
-        # The views in `graph` hold operands that have been replaced.
-        Graph(graph.block, graph.build.context).remove_dead_code()
+        graph.remove_dead_code()
 
 
-def _hoist_weights(group: list[Sibling], places: dict[ir.Operation, int]) -> None:
+def _hoist_weights(graph: Graph, group: list[Sibling], places: dict[Node, int]) -> None:
     """Move every sibling's weights in front of the first sibling."""
-    first = group[0].operation
+    first = group[0].node
 
-    def later(values: list[ir.Value]) -> list[ir.Operation]:
-        producers = filter(None, map(mlir.defining_op, values))
-        return [operation for operation in producers if places[operation] >= places[first]]
+    def later(values: Iterable[ir.Value]) -> list[Node]:
+        return [node for node in graph.sources(values) if places[node] >= places[first]]
 
     weights = [x for sibling in group for x in sibling.weights]
-    for operation in list(bottom_up(later(weights), lambda o: later(list(o.operands)))):
-        operation.move_before(first)
-        places[operation] = places[first] - 1
+    for node in list(bottom_up(later(weights), lambda node: later(node.operation.operands))):
+        node.operation.move_before(first.operation)
+        places[node] = places[first] - 1
 
 
 def _merge(graph: Graph, group: list[Sibling]) -> None:
@@ -76,7 +75,7 @@ def _merge(graph: Graph, group: list[Sibling]) -> None:
         return build.concat(rows, 0)
 
     # The left operand is read afresh, as it may itself be a sibling that has been merged.
-    inputs = [group[0].operation.operands[1]]
+    inputs = [group[0].node.operation.operands[1]]
     inputs.append(build.concat([s.op.inputs[1] for s in group], 0 if op["transB"] else 1))
     if any(sibling.op.has(2) for sibling in group):
         inputs.append(side_by_side([s.op.inputs[2] if s.op.has(2) else None for s in group], -0.0))
@@ -89,9 +88,9 @@ def _merge(graph: Graph, group: list[Sibling]) -> None:
 
     start = 0
     for sibling in group:
-        with sibling.operation.location:
+        with sibling.node.operation.location:
             part = build.slice(merged, op.result.rank - 1, start, start + sibling.width)
         start += sibling.width
         for step in sibling.epilogue.values():
             step.operation.result.replace_all_uses_with(step.operation.operands[step.chained])
-        sibling.operation.result.replace_all_uses_with(part)
+        sibling.node.results[0].replace_all_uses_with(part)

@@ -9,8 +9,8 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.definition import Op
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import EMPTY, Graph, GraphPass
-from rocfuse.passes.rewrites.precision import f32_inputs, narrowable
+from rocfuse.passes.rewrites.graph import EMPTY, Graph, GraphPass, Node
+from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 
 
 @dataclass(frozen=True)
@@ -29,54 +29,51 @@ class Narrow(GraphPass):
         dtype = DType(self.dtype)
         chosen = narrowable(graph, dtype)
         retyper = _Retyper(graph, dtype, chosen)
-        for operation, op in chosen.items():
-            retyper.retype(operation, op)
-        # The views in `graph` now show the old types.
-        Graph(graph.block, graph.build.context).remove_dead_code()
+        for node, op in chosen.items():
+            retyper.retype(node, op)
+        graph.remove_dead_code()
 
 
 class _Retyper:
-    def __init__(self, graph: Graph, dtype: DType, chosen: Mapping[ir.Operation, Op]) -> None:
+    def __init__(self, graph: Graph, dtype: DType, chosen: Mapping[Node, Op]) -> None:
         self.graph = graph
         self.dtype = dtype
         self.chosen = chosen
         self.narrowed: dict[ir.Value, ir.Value] = {}
         self.types: dict[tuple[int, ...], ir.Type] = {}
 
-    def retype(self, operation: ir.Operation, op: Op) -> None:
-        operands, has_context = operation.operands, op.definition.has_context
+    def retype(self, node: Node, op: Op) -> None:
+        operands, has_context = node.operation.operands, op.definition.has_context
         present = [n for n in range(len(op.inputs)) if op.has(n)]
-        results = list(operation.results)
-        with ir.InsertionPoint(operation), operation.location:
+        results = node.results
+        with self.graph.before(node):
             for n in f32_inputs(op):
                 operands[has_context + present.index(n)] = self._narrow(op.inputs[n], op.types[n])
-            # A layer norm's statistics stay in f32.
-            for n, tensor in enumerate(op.result_types[: 1 if op.name == "hip.layer_norm" else 2]):
-                if tensor.dtype is not DType.F32:
-                    continue
+            for n in f32_results(op):
+                tensor = op.result_types[n]
                 results[n].set_type(self._type(tensor))
                 if has_context:
                     place = len(operands) - len(results) + n
                     operands[place] = mlir.create(EMPTY, (), self._type(tensor))
                 self.narrowed[results[n]] = results[n]
-                self._widen_for_others(operation, results[n])
+                self._widen_for_others(node, results[n])
 
     def _narrow(self, value: ir.Value, tensor: TensorType) -> ir.Value:
         if value not in self.narrowed:
-            producer = mlir.defining_op(value)
+            producer = self.graph.node(value)
             if producer is not None and producer.name == EMPTY:
                 return mlir.create(EMPTY, (), self._type(tensor))
             self.narrowed[value] = self.graph.build.cast(value, self.dtype)
         return self.narrowed[value]
 
-    def _widen_for_others(self, operation: ir.Operation, result: ir.Value) -> None:
+    def _widen_for_others(self, node: Node, result: ir.Value) -> None:
         """Give the users that stay as they are an f32 value again."""
-        uses = [(use.owner.operation, use.operand_number) for use in result.uses]
+        uses = zip(self.graph.users(result), [use.operand_number for use in result.uses])
         if others := [(user, place) for user, place in uses if user not in self.chosen]:
-            with ir.InsertionPoint.after(operation):
+            with ir.InsertionPoint.after(node.operation):
                 wide = self.graph.build.cast(result, DType.F32)
             for user, place in others:
-                user.operands[place] = wide
+                user.operation.operands[place] = wide
 
     def _type(self, tensor: TensorType) -> ir.Type:
         if tensor.shape not in self.types:

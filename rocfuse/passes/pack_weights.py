@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rocfuse.dialects import constants, dispatch
+from rocfuse.dialects import dispatch
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Graph, GraphPass, is_constant
 from rocfuse.passes.rewrites.replay import packable
@@ -18,6 +18,6 @@ class PackWeights(GraphPass):
     name: ClassVar[str] = "pack-weights"
 
     def rewrite_graph(self, graph: Graph) -> None:
-        for value in packable(graph):
-            if constants.constant_op(value) is None:
-                value.owner.attributes[dispatch.PACKED] = ir.UnitAttr.get()
+        for node in packable(graph.nodes()):
+            if not node.is_constant:
+                node.operation.attributes[dispatch.PACKED] = ir.UnitAttr.get()

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rocfuse.dialects import table
 from rocfuse.elements.spaces import Rows
 from rocfuse.passes.base import DEFAULT_ARCH
 from rocfuse.passes.rewrites.graph import Graph, GraphPass
@@ -37,15 +36,15 @@ class SplitRows(GraphPass):
     def rewrite_graph(self, graph: Graph) -> None:
         units = typical_product(self.arch).compute_units
         changed = False
-        for operation, op in graph.named(EXPANSIONS):
-            rows_of = table.TABLE[op.name].rows
-            assert rows_of is not None
-            rows = rows_of(op)
+        for node in graph.nodes():
+            if not (node.name in EXPANSIONS and (op := node.op) and op.definition.rows):
+                continue
+            rows = op.definition.rows(op)
             stages = Stages(graph.build, rows, parts_wanted(rows, units))
             if stages.parts > 1:
-                with graph.before(operation):
+                with graph.before(node):
                     values = EXPANSIONS[op.name](stages, op)
-                for result, value in zip(operation.results, values):
+                for result, value in zip(node.results, values):
                     result.replace_all_uses_with(value)
                 changed = True
         if changed:

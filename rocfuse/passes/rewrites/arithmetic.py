@@ -27,9 +27,9 @@ _BROADCASTING = [
 
 
 @rule(*(name for name, row in table.TABLE.items() if row.kind in (Kind.POINTWISE, Kind.VIEW)))
-def fold_constants(_: Graph, op: Op) -> ir.Value | None:
+def fold_constants(graph: Graph, op: Op) -> ir.Value | None:
     """Only by the host's packing steps, which give the bits that a kernel would."""
-    if constants.constant_op(op.inputs[0]) is None or op.result.bytes > LARGEST_FOLD_BYTES:
+    if not graph.is_constant(op.inputs[0]) or op.result.bytes > LARGEST_FOLD_BYTES:
         return None
     contents = [fixed_contents(x) for x in replay.replayed_inputs(op)]
     arrays = {str(n): array for n, array in enumerate(contents) if array is not None}

@@ -5,7 +5,7 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph, sole_user
+from rocfuse.passes.rewrites.graph import Graph, has_one_use
 
 
 @rule("hip.batch_norm")
@@ -15,7 +15,7 @@ def batch_norm_into_conv(graph: Graph, op: Op) -> ir.Value | None:
     The arithmetic is left as ops on the weights, so that it follows them when they are bound anew.
     """
     conv = graph.producer(op.inputs[0], "hip.conv")
-    if conv is None or sole_user(op.inputs[0]) is None:
+    if conv is None or not has_one_use(op.inputs[0]):
         return None
     if not all(map(graph.is_static, [*conv.data_inputs()[1:], *op.inputs[1:]])):
         return None

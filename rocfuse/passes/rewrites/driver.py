@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import EMPTY, Graph
+from rocfuse.passes.rewrites.graph import EMPTY, Graph, Node
 from rocfuse.traversal import bottom_up
 
 Rewrite = Callable[[Graph, Op], ir.Value | None]
@@ -30,7 +29,6 @@ def rule(*roots: str) -> Callable[[Rewrite], Rule]:
 
 
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
-    graph.remove_dead_code()
     _Sweep(graph, rules).run()
 
 
@@ -43,50 +41,50 @@ class _Sweep:
         for each in rules:
             for root in each.roots:
                 self.rewrites[root].append(each.rewrite)
-        self.visited: dict[ir.Operation, Hashable] = {}
-        self.by_key: dict[Hashable, ir.Operation] = {}
+        self.visited: dict[Node, Hashable] = {}
+        self.by_key: dict[Hashable, Node] = {}
 
     def run(self) -> None:
-        pending = self.graph.operations()[::-1]
+        pending = [node for node in self.graph.remove_dead_code() if node.name != EMPTY][::-1]
         while pending:
-            operation = pending.pop()
-            if operation.name == EMPTY or (values := self._visit(operation)) is None:
+            node = pending.pop()
+            if (values := self._visit(node)) is None:
                 continue
-            for result, value in zip(operation.results, values):
-                assert result.type == value.type, f"{operation.name} was rewritten to another type"
+            for result, value in zip(node.results, values):
+                assert result.type == value.type, f"{node.name} was rewritten to another type"
                 result.replace_all_uses_with(value)
-            pending += reversed(list(bottom_up(self._new(values), lambda o: self._new(o.operands))))
-            self._erase(operation)
+            built = bottom_up(self._new(values), lambda new: self._new(new.operation.operands))
+            pending += reversed(list(built))
+            self._erase(node)
 
-    def _visit(self, operation: ir.Operation) -> list[ir.Value] | None:
+    def _visit(self, node: Node) -> list[ir.Value] | None:
         """What replaces the op's results, if anything does."""
-        op = None if dispatch.PACKED in operation.attributes else self.graph.view(operation)
-        key = _constant_key(operation) if op is None else _key(op)
+        op = None if dispatch.PACKED in node.operation.attributes else node.op
+        key = _constant_key(node) if op is None else _key(op)
         if key in self.by_key:
-            return list(self.by_key[key].results)
-        if op is not None and len(op.result_types) == 1 and op.name in self.rewrites:
-            with ir.InsertionPoint(operation), operation.location:
+            return self.by_key[key].results
+        if op is not None and len(node.results) == 1 and op.name in self.rewrites:
+            with self.graph.before(node):
                 for rewrite in self.rewrites[op.name]:
                     if (value := rewrite(self.graph, op)) is not None:
                         return [value]
-        self.visited[operation] = key
+        self.visited[node] = key
         if key is not None:
-            self.by_key[key] = operation
+            self.by_key[key] = node
         return None
 
-    def _new(self, values: Iterable[ir.Value]) -> list[ir.Operation]:
-        producers = filter(None, map(mlir.defining_op, values))
-        return [o for o in producers if o not in self.visited and o.name != EMPTY]
+    def _new(self, values: Iterable[ir.Value]) -> list[Node]:
+        return [n for n in self.graph.sources(values) if n not in self.visited and n.name != EMPTY]
 
-    def _erase(self, root: ir.Operation) -> None:
+    def _erase(self, root: Node) -> None:
         """At once, and with all that only it used, so that later rules count users rightly."""
         dead = [root]
         while dead:
-            operation = dead.pop()
-            producers = set(filter(None, map(mlir.defining_op, operation.operands)))
-            self.by_key.pop(self.visited.pop(operation, None), None)
-            self.graph.erase(operation)
-            dead += filter(self.graph.is_dead, producers)
+            node = dead.pop()
+            sources = dict.fromkeys(self.graph.sources(node.operation.operands))
+            self.by_key.pop(self.visited.pop(node, None), None)
+            self.graph.erase(node)
+            dead += (source for source in sources if source.is_dead)
 
 
 def _key(op: Op) -> Hashable:
@@ -94,10 +92,10 @@ def _key(op: Op) -> Hashable:
     return op.name, tuple(op.inputs), repr(op.attributes), tuple(op.result_types)
 
 
-def _constant_key(operation: ir.Operation) -> Hashable:
+def _constant_key(node: Node) -> Hashable:
     """MLIR has already made equal `dense<>` attributes one."""
-    if operation.name not in constants.CONSTANT_OPS or "value" not in operation.attributes:
+    if not node.is_constant or "value" not in node.operation.attributes:
         return None
-    value = operation.attributes["value"]
-    is_literal = constants.parameter_name(operation) is None
+    value = node.operation.attributes["value"]
+    is_literal = constants.parameter_name(node.operation) is None
     return value if is_literal and isinstance(value, ir.DenseElementsAttr) else None

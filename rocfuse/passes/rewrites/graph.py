@@ -1,9 +1,10 @@
 """A function's body as a dataflow graph, and the base of the passes that rewrite one."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -40,105 +41,129 @@ def without_repeats(array: Array) -> Array:
     return array if any(array.strides) or not array.size else array[(slice(1),) * array.ndim]
 
 
-def is_unused(operation: ir.Operation) -> bool:
-    return all(next(result.uses, None) is None for result in operation.results)
+def has_one_use(value: ir.Value) -> bool:
+    return len(list(islice(value.uses, 2))) == 1
 
 
-def sole_user(value: ir.Value) -> ir.Operation | None:
-    uses = list(islice(value.uses, 2))
-    return uses[0].owner.operation if len(uses) == 1 else None
+class Node:
+    """An op's identity, and what has been found out about it.
+
+    An `ir.Operation` will not do as a key: its hash changes with its operands and types.
+    """
+
+    def __init__(self, operation: ir.Operation) -> None:
+        self.operation = operation
+        self.name: str = operation.name
+        self.results: list[ir.Value] = list(operation.results)
+        self.is_constant = self.name in constants.CONSTANT_OPS
+        self.is_static: bool | None = True if self.is_constant else None
+
+    @cached_property
+    def op(self) -> Op | None:
+        """It holds the operands of the moment when it is first asked for."""
+        return table.try_view(self.operation)
+
+    @cached_property
+    def number(self) -> float | None:
+        return _filling(fixed_contents(self.results[0])) if self.is_constant else None
+
+    @property
+    def is_dead(self) -> bool:
+        if any(next(result.uses, None) is not None for result in self.results):
+            return False
+        return self.is_constant or self.name == EMPTY or self.op is not None
 
 
 class Graph:
-    """The ops at the top level of a function. Views are made on demand, and kept.
-
-    A view holds its op's operands, so look only at ops whose operands will not be replaced.
-    """
+    """The ops at the top level of a function."""
 
     def __init__(self, block: ir.Block, context: ir.Value) -> None:
         self.block = block
         self.build = Builder(context)
-        self._views: dict[ir.Operation, Op | None] = {}
-        self._numbers: dict[ir.Operation, float | None] = {}
-        self._static: dict[ir.Operation, bool] = {}
+        self._nodes: dict[ir.Value, Node | None] = {}
 
-    def operations(self) -> list[ir.Operation]:
-        return mlir.ops_in(self.block)
+    def nodes(self) -> list[Node]:
+        """In order."""
+        return list(map(self._node_for, mlir.ops_in(self.block)))
 
-    def view(self, operation: ir.Operation) -> Op | None:
-        if operation not in self._views:
-            self._views[operation] = table.try_view(operation)
-        return self._views[operation]
+    def node(self, value: ir.Value) -> Node | None:
+        """The op that gives `value`; None for an argument."""
+        if value not in self._nodes:
+            operation = mlir.defining_op(value)
+            self._nodes[value] = None if operation is None else self._node_for(operation)
+        return self._nodes[value]
+
+    def sources(self, values: Iterable[ir.Value]) -> list[Node]:
+        return list(filter(None, map(self.node, values)))
+
+    def users(self, value: ir.Value) -> list[Node]:
+        """One for each use, also from inside regions."""
+        return [self._node_for(use.owner.operation) for use in value.uses]
+
+    def _node_for(self, operation: ir.Operation) -> Node:
+        results = operation.results
+        node = self._nodes.get(results[0]) if len(results) else None
+        if node is None:
+            node = Node(operation)
+            self._nodes.update(dict.fromkeys(node.results, node))
+        return node
 
     def producer(self, value: ir.Value | None, *names: str) -> Op | None:
-        """The op whose only result is `value`, if it has one of `names` or none are given."""
-        operation = None if value is None else mlir.defining_op(value)
-        if operation is None or (names and operation.name not in names):
-            return None
-        op = self.view(operation)
-        return op if op is not None and len(op.result_types) == 1 else None
+        """The op whose only result is `value`, if it has one of `names`."""
+        node = None if value is None else self.node(value)
+        return node.op if node and node.name in names and len(node.results) == 1 else None
 
     def number(self, value: ir.Value | None) -> float | None:
         """The number that fills `value`, a constant that is no parameter or a broadcast of one."""
         if expand := self.producer(value, "hip.expand"):
             value = expand.inputs[0]
-        operation = constants.constant_op(value)
-        if operation is None:
-            return None
-        if operation not in self._numbers:
-            self._numbers[operation] = _filling(fixed_contents(value))
-        return self._numbers[operation]
+        node = None if value is None else self.node(value)
+        return node.number if node else None
+
+    def is_constant(self, value: ir.Value) -> bool:
+        node = self.node(value)
+        return node is not None and node.is_constant
 
     def is_static(self, value: ir.Value) -> bool:
         """Whether `value` is computed from constants alone."""
-        root = mlir.defining_op(value)
-        pending = [] if root is None else [root]
+        root = self.node(value)
+        pending = [root] if root and root.is_static is None else []
         while pending:
-            operation = pending[-1]
-            if operation not in self._static:
-                op = self.view(operation)
-                sources = [mlir.defining_op(x) for x in op.data_inputs()] if op else []
-                if op is None or any(s is None or self._static.get(s) is False for s in sources):
-                    self._static[operation] = operation.name in constants.CONSTANT_OPS
-                elif unknown := [source for source in sources if source not in self._static]:
-                    pending.append(unknown[-1])
-                    continue
-                else:
-                    self._static[operation] = True
-            pending.pop()
-        return self._static.get(root, False)
+            node = pending[-1]
+            sources = list(map(self.node, node.op.data_inputs())) if node.op else [None]
+            if any(source is None or source.is_static is False for source in sources):
+                pending.pop().is_static = False
+            elif unknown := [source for source in sources if source and source.is_static is None]:
+                pending += unknown
+            else:
+                pending.pop().is_static = True
+        return bool(root and root.is_static)
 
     @contextmanager
-    def before(self, operation: ir.Operation) -> Iterator[Builder]:
-        """Build in front of `operation`, at its location."""
-        with ir.InsertionPoint(operation), operation.location:
-            yield self.build
+    def before(self, node: Node) -> Iterator[None]:
+        """Build in front of `node`, at its location."""
+        with ir.InsertionPoint(node.operation), node.operation.location:
+            yield
 
     def rebuilt(self, op: Op, inputs: Sequence[ir.Value | None], **changes: Any) -> ir.Value:
         """A `hip` op like `op`, on other inputs."""
         return self.build.op(op.name, *inputs, **{**op.attributes, **changes})
 
-    def is_dead(self, operation: ir.Operation) -> bool:
-        return is_unused(operation) and (
-            operation.name in (EMPTY, *constants.CONSTANT_OPS) or self.view(operation) is not None
-        )
+    def erase(self, node: Node) -> None:
+        # A later value may be given the same address.
+        for result in node.results:
+            del self._nodes[result]
+        node.operation.erase()
 
-    def erase(self, operation: ir.Operation) -> None:
-        # A later op may be given the same address, so nothing may remember this one.
-        for memo in (self._views, self._numbers, self._static):
-            memo.pop(operation, None)
-        operation.erase()
-
-    def remove_dead_code(self) -> None:
-        for operation in reversed(self.operations()):
-            if self.is_dead(operation):
-                self.erase(operation)
-
-    def named(self, names: Collection[str]) -> Iterator[tuple[ir.Operation, Op]]:
-        """The ops that have one of `names` and a view."""
-        for operation in self.operations():
-            if operation.name in names and (op := self.view(operation)):
-                yield operation, op
+    def remove_dead_code(self) -> list[Node]:
+        """Returns the ops that are left, in order."""
+        alive = []
+        for node in reversed(self.nodes()):
+            if node.is_dead:
+                self.erase(node)
+            else:
+                alive.append(node)
+        return alive[::-1]
 
 
 def _filling(array: Array | None) -> float | None:

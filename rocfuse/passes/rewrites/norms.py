@@ -15,7 +15,7 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph, sole_user
+from rocfuse.passes.rewrites.graph import RESHAPES, Graph, has_one_use
 from rocfuse.passes.rewrites.matching import (
     Statistic,
     aligned,
@@ -45,10 +45,10 @@ def rms_norm(graph: Graph, op: Op) -> ir.Value | None:
         found = _deviation(graph, divisor, 0.5 if op.name == "hip.div" else -0.5)
         if found is None:
             continue
-        is_x = (found.x, unwidened(graph, found.x)).__contains__
-        if scale is None and not is_x(x) and (product := graph.producer(x, "hip.mul")):
-            x, scale = next((pair for pair in either_order(product) if is_x(pair[0])), (x, None))
-        if is_x(x) and mlir.type_of(x) == op.result:
+        forms = (found.x, unwidened(graph, found.x))
+        if scale is None and x not in forms and (product := graph.producer(x, "hip.mul")):
+            x, scale = next((pair for pair in either_order(product) if pair[0] in forms), (x, None))
+        if x in forms and mlir.type_of(x) == op.result:
             scale = graph.build.scalar(1, op.result.dtype) if scale is None else scale
             return graph.build.op(
                 "hip.rms_norm", x, scale, axis=found.axis, epsilon=found.epsilon, stash_type=1
@@ -108,7 +108,7 @@ def layer_norm(graph: Graph, op: Op) -> ir.Value | None:
 def scale_or_bias_into_norm(graph: Graph, op: Op) -> ir.Value | None:
     for y, parameter in either_order(op):
         norm = graph.producer(y, "hip.layer_norm", "hip.rms_norm")
-        if norm is None or norm.has(2) or norm.result != op.result or sole_user(y) is None:
+        if norm is None or norm.has(2) or norm.result != op.result or not has_one_use(y):
             continue
         rank = op.result.rank
         if math.prod(aligned(mlir.type_of(parameter).shape, rank)[: norm["axis"] % rank]) != 1:
@@ -127,7 +127,7 @@ def group_norm(graph: Graph, op: Op) -> ir.Value | None:
     if norm is None or not graph.producer(norm.inputs[0], *RESHAPES) or not op.result.size:
         return None
     shape, (images, groups) = op.result.shape, norm.result.shape[:2]
-    if len(shape) < 2 or shape[0] != images or shape[1] % groups or not sole_user(op.inputs[0]):
+    if len(shape) < 2 or shape[0] != images or shape[1] % groups or not has_one_use(op.inputs[0]):
         return None
     build = graph.build
 
@@ -151,7 +151,7 @@ def group_norm(graph: Graph, op: Op) -> ir.Value | None:
 def scale_or_bias_into_group_norm(graph: Graph, op: Op) -> ir.Value | None:
     for y, parameter in either_order(op):
         norm = graph.producer(y, "hip.group_norm")
-        if norm is None or norm["channels_last"] or norm["activation"] or sole_user(y) is None:
+        if norm is None or norm["channels_last"] or norm["activation"] or not has_one_use(y):
             continue
         x, scale, bias = norm.inputs
         channels, rank = norm.result.shape[1], norm.result.rank
@@ -179,7 +179,7 @@ def scale_or_bias_into_group_norm(graph: Graph, op: Op) -> ir.Value | None:
 def casts_into_op(graph: Graph, op: Op) -> ir.Value | None:
     """These ops compute in f32 whatever their type, so casts around them add nothing."""
     inner = graph.producer(op.inputs[0], *_COMPUTING_IN_F32)
-    if inner is None or not op.result.dtype.is_narrow_float or sole_user(op.inputs[0]) is None:
+    if inner is None or not op.result.dtype.is_narrow_float or not has_one_use(op.inputs[0]):
         return None
     x = unwidened(graph, inner.inputs[0])
     return graph.rebuilt(inner, [x, *inner.inputs[1:]]) if mlir.type_of(x) == op.result else None

@@ -6,17 +6,17 @@ that it may not fit to the op that bounds it again, and the ops on the way stay 
 """
 
 import enum
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from rocfuse import mlir
 from rocfuse.datatypes import Array, DType
-from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
-from rocfuse.passes.rewrites.graph import EMPTY, Graph, fixed_contents, without_repeats
+from rocfuse.passes.rewrites.graph import Graph, Node, fixed_contents, without_repeats
+from rocfuse.passes.rewrites.matching import either_order
 
 LARGEST_F16 = 65504.0
 SMALLEST_NORMAL_F16 = 2.0**-14
@@ -47,26 +47,25 @@ _SOFTMAXES = _names("miopen.softmax rocfuse.softmax")
 NORMS = _names("layer_norm rms_norm skip_rms_norm instance_norm group_norm")
 _BOUNDED = _SOFTMAXES | _names("tanh sigmoid erf sin cos atan sign log")
 _ADDITIVE = _names("add miopen.add sub min max where")
+_CARRYING = _ADDITIVE | _names("mul div neg gemm")
 _GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.sinh rocfuse.cosh")
 _FOLDS = _names("reduce_max reduce_min reduce_mean reduce_l2 global_pool")
 _NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod")
 """Their results hang on the low digits of large inputs."""
 
 
-def narrowable(graph: Graph, dtype: DType) -> dict[ir.Operation, Op]:
+def narrowable(graph: Graph, dtype: DType) -> dict[Node, Op]:
     """The ops that should move from f32 to `dtype`, in order."""
-    ops = {
-        operation: op
-        for operation in graph.operations()
-        if operation.name != EMPTY and (op := graph.view(operation))
-    }
+    ops = {node: node.op for node in graph.nodes() if node.op}
     hazards = _Hazards(graph, dtype)
-    sensitive = _sensitive(graph, ops)
-    chosen: dict[ir.Operation, Op] = {}
-    for operation, op in ops.items():
-        is_safe = hazards.visit(operation, op) and operation not in sensitive
-        if is_safe and _gains(graph, operation, op, chosen):
-            chosen[operation] = op
+    sensitive = _needing_digits(graph, ops) | _masking(graph, ops)
+    chosen: dict[Node, Op] = {}
+    narrow: set[ir.Value] = set()
+    for node, op in ops.items():
+        is_safe = hazards.visit(node, op) and node not in sensitive
+        if is_safe and _gains(graph, node, op, narrow):
+            chosen[node] = op
+            narrow.update(node.results[n] for n in f32_results(op))
     return chosen
 
 
@@ -79,24 +78,22 @@ def f32_inputs(op: Op) -> list[int]:
     return [n for n in numbers if op.has(n) and op.types[n].dtype is DType.F32]
 
 
-def _gains(
-    graph: Graph, operation: ir.Operation, op: Op, chosen: Mapping[ir.Operation, Op]
-) -> bool:
+def f32_results(op: Op) -> list[int]:
+    """The results that change type along with the op. A layer norm's statistics do not."""
+    results = op.result_types[:1] if op.name == "hip.layer_norm" else op.result_types
+    return [n for n, tensor in enumerate(results) if tensor.dtype is DType.F32]
+
+
+def _gains(graph: Graph, node: Node, op: Op, narrow: set[ir.Value]) -> bool:
     inputs = [op.inputs[n] for n in f32_inputs(op)]
     # Arithmetic on weights is done in f32, and rounded once at its end.
-    if not inputs or graph.is_static(operation.results[0]):
+    if not inputs or graph.is_static(node.results[0]):
         return False
-    is_unary = len(op.data_inputs()) == 1
-    if op.result.dtype is not DType.F32 or (is_unary and op.kind is Kind.VIEW) or op.name in _FOLDS:
-        # A comparison, a move or a fold takes its inputs in the type that they come in.
-        return any(mlir.defining_op(x) in chosen and not _is_statistic(graph, x) for x in inputs)
-    return op.name != "hip.cast" or mlir.defining_op(inputs[0]) in chosen
-
-
-def _is_statistic(graph: Graph, value: ir.Value) -> bool:
-    """A layer norm's mean and inverse deviation are f32 whatever its input is."""
-    op = graph.view(mlir.defining_op(value))
-    return op is not None and op.name == "hip.layer_norm" and value.result_number > 0
+    is_move = op.kind is Kind.VIEW and len(op.data_inputs()) == 1
+    if is_move or op.name in _FOLDS or op.name == "hip.cast" or not f32_results(op):
+        # These, and comparisons, take their inputs in the type that they come in.
+        return any(x in narrow for x in inputs)
+    return True
 
 
 class _Hazards:
@@ -106,13 +103,16 @@ class _Hazards:
         self.graph = graph
         self.dtype = dtype
         self.known: dict[ir.Value, Hazard] = {}
+        self.scales: dict[ir.Value, float] = {}
+        """The product of the literals that a value has just been multiplied by."""
 
     def of(self, value: ir.Value) -> Hazard:
         if value not in self.known:
-            self.known[value] = self._of_constant(fixed_contents(value))
+            contents = fixed_contents(value) if self.graph.is_constant(value) else None
+            self.known[value] = self._of_constant(contents)
         return self.known[value]
 
-    def visit(self, operation: ir.Operation, op: Op) -> bool:
+    def visit(self, node: Node, op: Op) -> bool:
         """Note the hazards of the op's results, and say whether the op itself may be narrow."""
         inputs = {
             n: self.of(x)
@@ -123,9 +123,9 @@ class _Hazards:
         if op.kind is Kind.CONTRACTION:
             inputs = {n: h if h > Hazard.PASSING else Hazard.NONE for n, h in inputs.items()}
             worst = max(*inputs.values(), self._of_factors(op), Hazard.NONE)
-        made = self._made_by(op)
+        made = max(self._made_by(op), self._of_scaling(node, op))
         result = made if worst is Hazard.NONE else max(made, self._passed_on(op, inputs, worst))
-        first, *others = operation.results
+        first, *others = node.results
         self.known[first] = result
         for other in others:
             self.known[other] = max(worst, Hazard.PASSING if op.name == "hip.layer_norm" else made)
@@ -135,7 +135,9 @@ class _Hazards:
         if array is None or array.dtype != np.float32:
             return Hazard.NONE
         magnitudes = np.abs(without_repeats(array))
-        largest = float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
+        return self._of_size(float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
+
+    def _of_size(self, largest: float) -> Hazard:
         if largest > LARGEST_F16:
             return Hazard.HUGE
         if largest > LARGEST_ORDINARY:
@@ -144,10 +146,19 @@ class _Hazards:
         return Hazard.TINY if is_tiny else Hazard.NONE
 
     def _of_factors(self, op: Op) -> Hazard:
-        if op.name != "hip.gemm" or op.result.dtype is not DType.F32:
-            return Hazard.NONE
-        hazard = self._of_constant(np.array([op["alpha"], op["beta"]], np.float32))
-        return hazard if hazard is Hazard.HUGE else Hazard.NONE
+        is_scaled = op.name == "hip.gemm" and op.result.dtype is DType.F32
+        return self._of_size(abs(op["alpha"])) if is_scaled else Hazard.NONE
+
+    def _of_scaling(self, node: Node, op: Op) -> Hazard:
+        """Literal factors that each fit may not fit together."""
+        if op.name in ("hip.mul", "hip.div") and op.result.dtype is DType.F32:
+            for x, other in either_order(op):
+                if (number := self.graph.number(other)) and math.isfinite(number):
+                    factor = abs(number if op.name == "hip.mul" else 1 / number)
+                    self.scales[node.results[0]] = self.scales.get(x, 1) * factor
+                    if x in self.scales:
+                        return self._of_size(self.scales[x] * factor)
+        return Hazard.NONE
 
     def _made_by(self, op: Op) -> Hazard:
         if op.result.dtype is not DType.F32:
@@ -169,14 +180,14 @@ class _Hazards:
             return Hazard.NONE
         if op.name in NORMS:
             return max(Hazard.NONE if n in f32_inputs(op) else h for n, h in inputs.items())
-        if op.name in _GROWING and op.name != "hip.reduce_sum" and worst is not Hazard.INTEGER:
-            return Hazard.PASSING if op.name == "hip.exp" else worst
+        if op.name == "hip.exp":
+            return Hazard.PASSING
         if op.name in ("hip.min", "hip.max"):
-            for n, other in ((0, 1), (1, 0)):
-                limit = self.graph.number(op.inputs[n])
-                is_far = limit is not None and inputs[n] is not Hazard.TINY
-                if limit is not None and is_far and (limit > 0) == (op.name == "hip.min"):
-                    return inputs[other]
+            for n in (0, 1):
+                # A distant limit does not take the result there.
+                limit = self.graph.number(op.inputs[n]) or 0
+                if (limit if op.name == "hip.min" else -limit) > LARGEST_ORDINARY:
+                    return inputs[1 - n]
         if op.name == "hip.div" and inputs[1] >= Hazard.TINY and inputs[0] < Hazard.TINY:
             return Hazard.HUGE if inputs[1] is Hazard.TINY else Hazard.TINY
         if op.name == "hip.reciprocal" and worst is Hazard.TINY:
@@ -197,34 +208,43 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
     return op.name in _ADDITIVE or op.kind is Kind.VIEW
 
 
-def _sensitive(graph: Graph, ops: Mapping[ir.Operation, Op]) -> set[ir.Operation]:
-    """The ops that stay in f32 for the sake of a later one.
-
-    These are the pointwise ops and views that lead to a sine, a rounding or an integer, and those
-    that add an input or a parameter to a softmax's scores, since it may be a mask.
-    """
-    unseen: set[ir.Value] = set(graph.block.arguments)
-    for operation, op in ops.items():
-        if op.name in _ADDITIVE or op.kind is Kind.VIEW or op.name in ("hip.mul", "hip.div"):
-            floats = [op.inputs[n] for n in f32_inputs(op)]
-            if any(x in unseen or _is_parameter(x) for x in floats):
-                unseen.add(operation.results[0])
-
-    digits: set[ir.Operation | None] = set()
-    masks: set[ir.Operation | None] = set()
-    for operation, op in reversed(list(ops.items())):
-        is_scalar_code = op.kind in (Kind.POINTWISE, Kind.VIEW)
+def _needing_digits(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
+    """Sines, roundings and casts to integers, with the scalar code that leads to them."""
+    found: set[Node] = set()
+    wanted: set[Node] = set()
+    for node, op in reversed(list(ops.items())):
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
-        if op.name in _NEEDING_DIGITS or truncates or (operation in digits and is_scalar_code):
-            digits.add(operation)
-            digits.update(mlir.defining_op(op.inputs[n]) for n in f32_inputs(op))
-        else:
-            digits.discard(operation)
-        if operation in masks or (op.name in _SOFTMAXES and op.inputs[0] in unseen):
-            masks.add(operation)
-            masks.update(mlir.defining_op(x) for x in op.data_inputs() if x in unseen)
-    return set(filter(None, digits | masks))
+        if op.name in _NEEDING_DIGITS or truncates or (node in wanted and _is_scalar_code(op)):
+            found.add(node)
+            wanted.update(graph.sources(op.inputs[n] for n in f32_inputs(op)))
+    return found
 
 
-def _is_parameter(value: ir.Value) -> bool:
-    return constants.constant_op(value) is not None and fixed_contents(value) is None
+def _is_scalar_code(op: Op) -> bool:
+    """An outer product counts: it is how positions meet frequencies."""
+    if op.definition.product:
+        return op.definition.product(op).k == 1
+    return op.kind in (Kind.POINTWISE, Kind.VIEW)
+
+
+def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
+    """The ops that take an input or a parameter into a softmax's scores, as it may be a mask."""
+
+    def addends(op: Op) -> list[ir.Value]:
+        numbers = [n for n in f32_inputs(op) if op.name != "hip.gemm" or n == 2]
+        return [op.inputs[n] for n in numbers]
+
+    def is_opaque(value: ir.Value) -> bool:
+        return value in opaque or (graph.is_constant(value) and fixed_contents(value) is None)
+
+    if not any(op.name in _SOFTMAXES for op in ops.values()):
+        return set()
+    opaque = set(graph.block.arguments)
+    for node, op in ops.items():
+        if (op.name in _CARRYING or op.kind is Kind.VIEW) and any(map(is_opaque, addends(op))):
+            opaque.add(node.results[0])
+    found: set[Node] = set()
+    for node, op in reversed(list(ops.items())):
+        if node in found or (op.name in _SOFTMAXES and op.inputs[0] in opaque):
+            found.update([node, *graph.sources(x for x in addends(op) if x in opaque)])
+    return found

@@ -1,7 +1,7 @@
 """Which ops the host can evaluate bit for bit, and as which packing steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rocfuse import mlir
@@ -10,7 +10,7 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph
+from rocfuse.passes.rewrites.graph import Node
 from rocfuse.runtime import packing
 from rocfuse.runtime.manifest import PackingStep
 
@@ -25,29 +25,33 @@ _ARITHMETIC = {
 }
 
 
-def packable(graph: Graph) -> list[ir.Value]:
-    """The constants, and the values that the host should compute from them, in order."""
-    # For each of them, how many elements of constants it is made from.
+def packable(nodes: Iterable[Node]) -> list[Node]:
+    """The constants, and the ops on them that the host should evaluate, in order."""
+    found = []
+    # For each of their results, how many elements of constants it is made from.
     substance: dict[ir.Value, int] = {}
-    for operation in graph.operations():
-        if operation.name in constants.CONSTANT_OPS:
-            if tensor := mlir.describe(operation.result.type):
-                substance[operation.result] = tensor.size
-        elif _first_input(operation) in substance:
-            op = graph.view(operation)
-            if op and all(x in substance for x in op.data_inputs()) and can_replay(op):
-                elements = sum(substance[x] for x in set(replayed_inputs(op)))
-                if op.result.size <= max(SMALL_ELEMENTS, LARGEST_GROWTH * elements):
-                    substance[operation.result] = min(elements, op.result.size)
-    return list(substance)
+    for node in nodes:
+        if node.is_constant and (tensor := mlir.describe(node.results[0].type)):
+            elements = tensor.size
+        elif _first_input(node) in substance and (op := node.op):
+            if not (all(x in substance for x in op.data_inputs()) and can_replay(op)):
+                continue
+            elements = min(op.result.size, sum(substance[x] for x in set(replayed_inputs(op))))
+            if op.result.size > max(SMALL_ELEMENTS, LARGEST_GROWTH * elements):
+                continue
+        else:
+            continue
+        substance[node.results[0]] = elements
+        found.append(node)
+    return found
 
 
-def _first_input(operation: ir.Operation) -> ir.Value | None:
+def _first_input(node: Node) -> ir.Value | None:
     """Rules most ops out for much less than a view costs."""
-    row = table.TABLE.get(operation.name)
-    if row is None or len(operation.operands) <= row.has_context:
+    row = table.TABLE.get(node.name)
+    if row is None or len(node.operation.operands) <= row.has_context:
         return None
-    return operation.operands[int(row.has_context)]
+    return node.operation.operands[int(row.has_context)]
 
 
 def can_replay(op: Op) -> bool:

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import EMPTY, RESHAPES, Graph, sole_user
+from rocfuse.passes.rewrites.graph import EMPTY, RESHAPES, Graph, Node, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM
 from rocfuse.passes.rewrites.replay import packable
 
@@ -35,10 +35,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Sibling:
-    operation: ir.Operation
+    node: Node
     op: Op
     epilogue: dict[str, Step]
-    stranded: frozenset[ir.Operation]
+    stranded: frozenset[Node]
     """The pointwise ops that would be the rest of its epilogue, but after a slice need a kernel."""
 
     @property
@@ -51,19 +51,17 @@ class Sibling:
 
 
 class SiblingFinder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, nodes: list[Node]) -> None:
         self.graph = graph
+        self.top_level = set(nodes)
         # Weights are moved up to the first sibling, so they may depend on nothing that stays.
         self.weights: set[ir.Value] = set()
-        for value in packable(graph):
-            producers = map(mlir.defining_op, value.owner.operands)
-            if all(p is None or p.name == EMPTY or self._are_weights(p.results) for p in producers):
-                self.weights.add(value)
+        for node in packable(nodes):
+            sources = graph.sources(node.operation.operands)
+            if all(s.name == EMPTY or s.results[0] in self.weights for s in sources):
+                self.weights.add(node.results[0])
 
-    def _are_weights(self, values: Iterable[ir.Value]) -> bool:
-        return all(value in self.weights for value in values)
-
-    def groups(self, family: list[ir.Operation]) -> list[list[Sibling]]:
+    def groups(self, family: list[Node]) -> list[list[Sibling]]:
         """Those of `family`, which share a left operand, that can be merged with one another."""
         groups: dict[Hashable, list[Sibling]] = defaultdict(list)
         for sibling in filter(None, map(self._sibling, family)):
@@ -73,21 +71,21 @@ class SiblingFinder:
             groups[repr(op.attributes), lacks_c].append(sibling)
         return list(groups.values())
 
-    def _sibling(self, operation: ir.Operation) -> Sibling | None:
-        op = self.graph.view(operation)
+    def _sibling(self, node: Node) -> Sibling | None:
+        op = node.op
         if op is None or op.types[1].rank != 2 or op.inputs[1] not in self.weights:
             return None
         if not op.result.size or not op.result.dtype.is_float:
             return None
         if op.has(2) and not self._is_bias(op.inputs[2], op):
             return None
-        epilogue, value = {}, operation.result
+        epilogue, value = {}, node.results[0]
         if (step := self._step(value, "hip.add")) and self._is_bias(step.operand, op):
             epilogue["hip.add"], value = step, step.operation.result
         if step := self._scaling(value):
             epilogue[step.operation.name], value = step, step.operation.result
         stranded = self._stranded(value)
-        return None if stranded is None else Sibling(operation, op, epilogue, stranded)
+        return None if stranded is None else Sibling(node, op, epilogue, stranded)
 
     def _is_bias(self, value: ir.Value, op: Op) -> bool:
         tensor = mlir.type_of(value)
@@ -95,37 +93,35 @@ class SiblingFinder:
         return is_row and value in self.weights
 
     def _step(self, value: ir.Value, *names: str) -> Step | None:
-        user = sole_user(value)
-        op = self._view(user) if user is not None and user.name in names else None
-        if op is None or value not in op.inputs or op.result != mlir.type_of(value):
+        user = self._sole_user(value, *names)
+        if user is None or (op := user.op) is None:
+            return None
+        if op.result != mlir.type_of(value):
             return None
         number = op.inputs.index(value)
         is_divisor = number == 1 and op.name == "hip.div"
-        return None if is_divisor else Step(user, 1 + number, op.inputs[1 - number])
+        return None if is_divisor else Step(user.operation, 1 + number, op.inputs[1 - number])
 
     def _scaling(self, value: ir.Value) -> Step | None:
         """A literal factor. Attention applies it after the heads are split."""
         for _ in range(LONGEST_IDIOM):
-            user = sole_user(value)
-            if user is None or user.name not in (*RESHAPES, "hip.transpose"):
+            if (view := self._sole_user(value, *RESHAPES, "hip.transpose")) is None:
                 break
-            if (view := self._view(user)) is None or view.inputs[0] != value:
-                return None
-            value = user.result
+            value = view.results[0]
         step = self._step(value, "hip.mul", "hip.div")
         number = self.graph.number(step.operand) if step and step.operand in self.weights else None
         return step if number and 1 / ORDINARY_SCALE <= abs(number) <= ORDINARY_SCALE else None
 
-    def _stranded(self, value: ir.Value) -> frozenset[ir.Operation] | None:
+    def _stranded(self, value: ir.Value) -> frozenset[Node] | None:
         """None if a slice of the merged result would have to be copied out by a kernel."""
-        pointwise: set[ir.Operation] = set()
-        seen: set[tuple[ir.Operation, bool]] = set()
+        pointwise: set[Node] = set()
+        seen: set[tuple[Node, bool]] = set()
         needs_kernel = is_stored_anyway = False
         pending = [(value, False)]
         while pending and len(seen) < LOOKAHEAD:
             value, is_computed = pending.pop()
-            for user in (use.owner.operation for use in value.uses):
-                op = self._view(user)
+            for user in self.graph.users(value):
+                op = user.op if user in self.top_level else None
                 if op is None and not is_computed:
                     return None
                 if op is None or op.kind not in (Kind.VIEW, Kind.POINTWISE):
@@ -136,13 +132,17 @@ class SiblingFinder:
                     is_stored_anyway |= op.name in _SLICES and not is_computed
                     if op.kind is Kind.POINTWISE:
                         pointwise.add(user)
-                    pending.append((user.result, is_computed or op.kind is Kind.POINTWISE))
+                    pending.append((user.results[0], is_computed or op.kind is Kind.POINTWISE))
         if not all(is_computed for _, is_computed in pending):
             return None
         return frozenset(pointwise if (needs_kernel or pending) and not is_stored_anyway else ())
 
-    def _view(self, operation: ir.Operation) -> Op | None:
-        return self.graph.view(operation) if operation.block == self.graph.block else None
+    def _sole_user(self, value: ir.Value, *names: str) -> Node | None:
+        """The one op that reads `value`, if it has one of `names`."""
+        user = self.graph.users(value)[0] if has_one_use(value) else None
+        if user and user in self.top_level and user.name in names and user.op:
+            return user if value in user.op.inputs else None
+        return None
 
 
 def worth_merging(group: list[Sibling]) -> list[Sibling]:
@@ -150,10 +150,10 @@ def worth_merging(group: list[Sibling]) -> list[Sibling]:
 
     Siblings whose stranded ops meet, as a gate's and its value's do, need one kernel between them.
     """
-    owners: dict[ir.Operation, int] = {}
+    owners: dict[Node, int] = {}
     leaders = list(range(len(group)))
     for n, sibling in enumerate(group):
-        leaders[n] = min((owners.get(o, n) for o in sibling.stranded), default=n)
+        leaders[n] = min((owners.get(node, n) for node in sibling.stranded), default=n)
         owners.update(dict.fromkeys(sibling.stranded, leaders[n]))
     followed = {leader for n, leader in enumerate(leaders) if leader != n}
     kept = [s for s, leader in zip(group, leaders) if not s.stranded or leader in followed]
