@@ -1,5 +1,25 @@
 """rocfuse: a fusion compiler for AMD GPUs."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from rocfuse.errors import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from rocfuse.compiler import compile
+    from rocfuse.runtime.program import Program, load
+
+__all__ = ["Error", "Program", "compile", "load"]
+
+# Imported on first use, so that loading and running a Program needs neither MLIR nor ONNX.
+_HOMES = {
+    "compile": "rocfuse.compiler",
+    "load": "rocfuse.runtime.program",
+    "Program": "rocfuse.runtime.program",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rocfuse' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -76,6 +76,13 @@ def ops_in(block: ir.Block) -> list[ir.Operation]:
     return [op.operation for op in block.operations]
 
 
+def object_bytes(attribute: ir.Attribute) -> bytes:
+    """The contents of a `#gpu.object`."""
+    from flydsl._mlir._mlir_libs import _mlirDialectsGPU
+
+    return bytes(_mlirDialectsGPU.ObjectAttr(attribute).object)
+
+
 def place(location: ir.Location) -> str | None:
     """`file:line:col`, or failing that a node's name, for the front of a message."""
     if isinstance(location, ir.FileLineColLoc):

@@ -37,8 +37,8 @@ class Var(_Structural):
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
         self.low, self.high = 0, max(extent - 1, 0)
-        self.variables = frozenset([self])
         self._identify("var", name, extent)
+        self.variables = frozenset([self])
 
     def __repr__(self) -> str:
         return self.name

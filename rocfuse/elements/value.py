@@ -55,6 +55,22 @@ class Value:
         """One vector of all the elements of `parts`."""
         if len(parts) == 1:
             return parts[0]
+        first, last = parts[0], parts[-1]
+        if len(parts) == 2 and first.lanes == last.lanes > 1:
+            lanes = 2 * first.lanes
+            every, result = (
+                ir.DenseI64ArrayAttr.get([*range(lanes)]),
+                register_type(first.dtype, lanes),
+            )
+            return Value(
+                mlir.create("vector.shuffle", [first.ssa, last.ssa], result, mask=every),
+                first.dtype,
+                lanes,
+            )
+        if len(parts) % 2 == 0 and all(part.lanes == first.lanes > 1 for part in parts):
+            return Value.join(
+                [Value.join(parts[: len(parts) // 2]), Value.join(parts[len(parts) // 2 :])]
+            )
         elements = [element.ssa for part in parts for element in part.elements()]
         result = register_type(parts[0].dtype, len(elements))
         joined = mlir.create("vector.from_elements", elements, result)
@@ -64,16 +80,15 @@ class Value:
         return [self.slice(lane, 1) for lane in range(self.lanes)]
 
     def slice(self, start: int, count: int) -> Value:
-        if count == self.lanes:
-            return self
-        result = register_type(self.dtype, count)
-        if count == 1:
-            place = ir.DenseI64ArrayAttr.get([start])
-            part = mlir.create("vector.extract", [self.ssa], result, static_position=place)
+        return self if count == self.lanes else self.pick(range(start, start + count))
+
+    def pick(self, lanes: Sequence[int]) -> Value:
+        result, chosen = register_type(self.dtype, len(lanes)), ir.DenseI64ArrayAttr.get([*lanes])
+        if len(lanes) == 1:
+            part = mlir.create("vector.extract", [self.ssa], result, static_position=chosen)
         else:
-            chosen = ir.DenseI64ArrayAttr.get(list(range(start, start + count)))
             part = mlir.create("vector.shuffle", [self.ssa, self.ssa], result, mask=chosen)
-        return Value(part, self.dtype, count)
+        return Value(part, self.dtype, len(lanes))
 
     def spread(self, lanes: int) -> Value:
         if lanes == self.lanes:

@@ -1,0 +1,1 @@
+"""From kernel functions to GPU code: formulas, schedules, and binaries."""

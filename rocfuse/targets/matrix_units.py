@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rocfuse.datatypes import DType
+from rocfuse.datatypes import NUMBERS, DType
 
 HALVES = frozenset({DType.F16, DType.BF16})
 SINGLES = frozenset({DType.F32})
@@ -15,9 +15,9 @@ LaneMap = Callable[[Any, int], tuple[Any, Any]]
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """One wave computes `D[m, n] += A[m, k] * B[n, k]`, with D in f32."""
+    """One wave computes `D[m, n] += A[m, k] * B[n, k]`, with D in f32 or wider."""
 
-    instruction: Literal["mfma", "wmma", "mma.sync"]
+    instruction: Literal["mfma", "wmma", "mma.sync", "fma"]
     m: int
     n: int
     k: int
@@ -71,12 +71,24 @@ WMMA_GFX12 = MatrixUnit(
     d=lambda lane, slot: (lane // 16 * 8 + slot, lane % 16),
 )  # fmt: skip
 
+# Two m16n8k16 instructions side by side, so that one ldmatrix feeds either operand.
 MMA_SYNC = MatrixUnit(
-    "mma.sync", 16, 8, 16, HALVES, a_slots=8, b_slots=4, d_slots=4,
+    "mma.sync", 16, 16, 16, HALVES, a_slots=8, b_slots=8, d_slots=8,
     a=lambda lane, slot: (lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot % 2 + slot // 4 * 8),
-    b=lambda lane, slot: (lane // 4, lane % 4 * 2 + slot % 2 + slot // 2 * 8),
-    d=lambda lane, slot: (lane // 4 + slot // 2 * 8, lane % 4 * 2 + slot % 2),
+    b=lambda lane, slot: (lane // 4 + slot // 4 * 8, lane % 4 * 2 + slot % 2 + slot // 2 % 2 * 8),
+    d=lambda lane, slot: (lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot % 2 + slot // 4 * 8),
 )  # fmt: skip
+
+
+def fma_unit(wave_size: int) -> MatrixUnit:
+    """Plain FMAs in a matrix unit's shape, for the types that a chip has no instruction for."""
+    return MatrixUnit(
+        "fma", wave_size // 4, 16, 4, NUMBERS, a_slots=4, b_slots=16, d_slots=4,
+        a=lambda lane, slot: (lane // 4, slot),
+        b=lambda lane, slot: (lane % 4 + slot // 4 * 4, slot % 4),
+        d=lambda lane, slot: (lane // 4, lane % 4 + slot * 4),
+    )  # fmt: skip
+
 
 CDNA2_UNITS = (
     mfma(16, 16, HALVES),

@@ -225,6 +225,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_LIBRARY, _library),
     **{name: _approximation for name in _APPROXIMATIONS if name.startswith("rocdl.")},
     "llvm.call_intrinsic": _approximation,
+    "llvm.intr.arithmetic.fence": lambda op, chip: Pure(lambda value: value),
     "math.fma": _fma,
     "vector.fma": _fma,
     "arith.cmpf": _compare,

@@ -1,0 +1,116 @@
+"""`rocfuse.compile`: the pipeline from a model to a Program."""
+
+from collections.abc import Mapping, Sequence
+
+from rocfuse import mlir
+from rocfuse.assembly import assemble, graph_inputs
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.errors import Error
+from rocfuse.frontends.sources import Shapes, read_source
+from rocfuse.lowering import pool
+from rocfuse.mlir import ir
+from rocfuse.passes import kernels
+from rocfuse.passes.assign_layouts import AssignLayouts
+from rocfuse.passes.assign_perf_config import AssignPerfConfig
+from rocfuse.passes.base import Pass
+from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.merge_siblings import MergeSiblings
+from rocfuse.passes.narrow import Narrow
+from rocfuse.passes.pack_weights import PackWeights
+from rocfuse.passes.simplify import Simplify
+from rocfuse.passes.split_rows import SplitRows
+from rocfuse.runtime.program import Program
+from rocfuse.targets.architectures import architecture
+from rocfuse.traversal import bottom_up
+
+
+def compile(
+    source: object,
+    arch: str = "gfx942",
+    fusion: str = "graph",
+    numerics: str = "exact",
+    shapes: Shapes | None = None,
+    symbols: Mapping[str, Sequence[int]] | None = None,
+    dtype: str | None = None,
+) -> Program:
+    """Compile a model: a path to `.mlir` or `.onnx`, MLIR text, an MLIR module or a ModelProto.
+
+    Args:
+        arch: a gfx name, `sm_80` or `sm_90`.
+        fusion: `graph`, `chains` or `none`. Under exact numerics all three give the same bits.
+        numerics: `exact`, or `fast` to let fused ops keep f32 and approximate division.
+        shapes: the shapes of inputs whose extents the model leaves open, by name.
+        symbols: reserved for dynamic shapes; every extent must be pinned for now.
+        dtype: `f16` or `bf16`, to compute in. Inputs and outputs keep their types.
+    """
+    target, fast = architecture(arch), kernels.is_fast(numerics)
+    if symbols:
+        raise Error("dynamic shapes are not supported: pin each input with shapes=")
+    pool.warm_up()
+    with mlir.new_context() as context, ir.Location.unknown():
+        model = read_source(source, context, shapes)
+        module, function = model.module, _entry(model.module.operation)
+        _require_shapes(function, shapes or {})
+        _require_supported(function)
+        names = (dispatch.symbol(function),)
+        for step in _before_planning(target.name, dtype, names):
+            step.run(module)
+        Fuse(target.name, fusion, names).run(module)
+        AssignLayouts().run(module)
+        AssignPerfConfig(target.name).run(module)
+        kernels.merge_identical(module.operation)
+        options = {"fusion": fusion, "numerics": numerics, "dtype": dtype}
+        return assemble(function, target.name, fast, model.folder, {"options": options})
+
+
+def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:
+    """Every rewrite that can change a bit is here, so that it is the same for all planners."""
+    return [
+        Simplify(functions=functions),
+        MergeSiblings(functions=functions),
+        SplitRows(arch=arch, functions=functions),
+        *([] if dtype is None else [Narrow(dtype=dtype, functions=functions)]),
+        Simplify(functions=functions),
+        PackWeights(functions=functions),
+    ]
+
+
+def _entry(module: ir.Operation) -> ir.Operation:
+    functions = [op for op in dispatch.functions_in(module) if not dispatch.is_kernel(op)]
+    named = [op for op in functions if dispatch.symbol(op) == "main_graph"]
+    if len(named or functions) != 1:
+        raise mlir.error_at(module.location, "the module has no function named 'main_graph'")
+    [function] = named or functions
+    if len(function.regions[0].blocks) != 1:
+        raise mlir.error_at(function.location, "the model's function must have exactly one block")
+    return function
+
+
+def _require_shapes(function: ir.Operation, shapes: Shapes) -> None:
+    inputs = {name: mlir.type_of(value) for name, value in graph_inputs(function).items()}
+    for name, tensor in inputs.items():
+        if not tensor.is_static:
+            raise mlir.error_at(function.location, f"input '{name}' has the dynamic shape {tensor}")
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise Error(f"the model has no input '{name}'; it has {', '.join(inputs)}")
+        if tuple(shape) != inputs[name].shape:
+            raise Error(f"input '{name}' is a {inputs[name]}, and cannot be {list(shape)}")
+
+
+def _require_supported(function: ir.Operation) -> None:
+    """Raises for the first op that the results need and that cannot be compiled."""
+    defined = {dispatch.symbol(kernel) for kernel in dispatch.kernels_in(function.parent)}
+
+    def inputs(value: ir.Value) -> list[ir.Value]:
+        op = mlir.defining_op(value)
+        if op is None or op.name in ("tensor.empty", *constants.CONSTANT_OPS):
+            return []
+        if not dispatch.is_dispatch(op):
+            return table.view(op).data_inputs()
+        if dispatch.callee(op) not in defined:
+            raise mlir.error_at(op.location, f"the module has no kernel '{dispatch.callee(op)}'")
+        return dispatch.inputs_of(op)
+
+    for value in bottom_up(mlir.ops_in(mlir.body_of(function))[-1].operands, inputs):
+        mlir.type_of(value)

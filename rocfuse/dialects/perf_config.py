@@ -1,0 +1,152 @@
+"""Perf-config strings: hip-ep's `elem:` and `gemm:`, and our own for what those cannot say."""
+
+import re
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, ClassVar
+
+from rocfuse.errors import Error
+
+
+def _key(name: str, default: Any = MISSING, least: int = 1, most: int = 2**20) -> Any:
+    return field(default=default, metadata={"key": name, "range": range(least, most + 1)})
+
+
+def _switch(name: str) -> Any:
+    """-1 is automatic, 0 off and 1 on."""
+    return _key(name, -1, -1, 1)
+
+
+@dataclass(frozen=True)
+class _Config:
+    prefix: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value, legal = getattr(self, entry.name), entry.metadata["range"]
+            if value not in legal:
+                wanted = f"{legal[0]}" if len(legal) == 1 else f"from {legal[0]} to {legal[-1]}"
+                raise Error(f"{entry.metadata['key']} must be {wanted}, not {value}")
+
+    def __str__(self) -> str:
+        entries = (f"{entry.metadata['key']}={getattr(self, entry.name)}" for entry in fields(self))
+        return self.prefix + ",".join(entries)
+
+
+@dataclass(frozen=True)
+class ElementwiseConfig(_Config):
+    """Each workgroup computes `tile` consecutive elements."""
+
+    prefix = "elem:v1:"
+    tile: int = _key("tileSize", 256)
+    clusters: int = _key("numCTAs", 1, most=1)
+    waves: int = _key("numWaves", 4, most=32)
+    stages: int = _key("numStages", 1, most=8)
+    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+
+    def __str__(self) -> str:
+        return self.prefix + ",".join(str(getattr(self, entry.name)) for entry in fields(self))
+
+
+@dataclass(frozen=True)
+class TransposeConfig(_Config):
+    """Each workgroup turns one tile over in LDS."""
+
+    prefix = "transpose:v1:"
+    read: int = _key("read")
+    """The tile's extent along the axis that is contiguous in the inputs."""
+    write: int = _key("write")
+    """Its extent along the axis that is contiguous in the results."""
+    waves: int = _key("numWaves", 4, most=32)
+    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+
+
+@dataclass(frozen=True)
+class ReductionConfig(_Config):
+    """`lanes` threads share a row, taking `vector` elements at a time. These two fix the bits."""
+
+    prefix = "reduce:v1:"
+    lanes: int = _key("lanes", most=1024)
+    vector: int = _key("vector", 1, most=16)
+    waves: int = _key("numWaves", 4, most=32)
+    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+
+
+@dataclass(frozen=True)
+class GemmConfig(_Config):
+    """Each workgroup computes an m x n tile, k at a time."""
+
+    prefix = "gemm:"
+    m: int = _key("mPerBlock", 32, most=512)
+    n: int = _key("nPerBlock", 32, most=512)
+    k: int = _key("kPerBlock", 16, most=512)
+    kpack: int = _key("kpack", 1, most=4)
+    clusters: int = _key("numCTAs", 1, most=1)
+    waves: int = _key("numWaves", 4, most=32)
+    instruction_size: int = _key("matrixInstrNonkdim", 0, least=0, most=32)
+    split_k: int = _key("splitKFactor", 1)
+    stages: int = _key("numStages", 1, most=8)
+    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+    group: int = _key("gridGroupSize", 0, least=0)
+    async_copy: int = _switch("useAsyncCopy")
+    ping_pong: int = _switch("useBlockPingpong")
+    in_thread_transpose: int = _switch("useInThreadTranspose")
+    buffer_ops: int = _switch("useBufferOps")
+    buffer_atomics: int = _switch("useBufferAtomics")
+    reduction_layout: int = _switch("useReductionLayout")
+    optimize_epilogue: int = _switch("useOptimizeEpilogue")
+
+
+Config = ElementwiseConfig | TransposeConfig | ReductionConfig | GemmConfig
+
+_OLD_GEMM = "gemm:v1:"
+_OLD_GEMM_FIELDS = 11
+
+
+def parse(text: str) -> Config:
+    try:
+        return _parse(text)
+    except Error as error:
+        raise Error(f"bad perf_config '{text}': {error.message}") from None
+
+
+def _parse(text: str) -> Config:
+    if text.startswith(ElementwiseConfig.prefix):
+        return ElementwiseConfig(*_positional(text, len(fields(ElementwiseConfig))))
+    if text.startswith(_OLD_GEMM):
+        return GemmConfig(*_positional(text, _OLD_GEMM_FIELDS))
+    for kind in (TransposeConfig, ReductionConfig, GemmConfig):
+        body = text.removeprefix(kind.prefix)
+        if body != text and ":" not in body:
+            return kind(**_keyed(body, fields(kind)))
+    raise Error("it must start with elem:v1:, gemm:, gemm:v1:, transpose:v1: or reduce:v1:")
+
+
+def _integer(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,18}", text.strip()):
+        raise Error(f"'{text}' is not an integer")
+    return int(text)
+
+
+def _positional(text: str, count: int) -> list[int]:
+    values = text.split(":", 2)[2].split(",")
+    if len(values) != count:
+        raise Error(f"it needs {count} values, not {len(values)}")
+    return [_integer(value) for value in values]
+
+
+def _keyed(body: str, entries: tuple[Field[Any], ...]) -> dict[str, int]:
+    names = {entry.metadata["key"]: entry.name for entry in entries}
+    values: dict[str, int] = {}
+    for item in body.split(",") if body else ():
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise Error(f"'{item}' is not key=value")
+        if key not in names:
+            raise Error(f"unknown key '{key}'; known: {', '.join(names)}")
+        if names[key] in values:
+            raise Error(f"{key} is given twice")
+        values[names[key]] = _integer(value)
+    for entry in entries:
+        if entry.default is MISSING and entry.name not in values:
+            raise Error(f"it needs {entry.metadata['key']}")
+    return values

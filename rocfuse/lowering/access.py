@@ -1,0 +1,91 @@
+"""What a kernel's offsets say about how its buffers are best walked."""
+
+from collections.abc import Iterable
+
+from rocfuse.elements.index import Digit, Index, Var
+from rocfuse.elements.terms import Load, Term, terms_under
+from rocfuse.lowering.emit.lanes import at_lane, lane_variable
+from rocfuse.lowering.formulas import Formulas
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def power_of_two_below(number: int) -> int:
+    """The largest power of two that is at most `number`, or 1."""
+    return 1 << max(number, 1).bit_length() - 1
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+def runs_along(offset: Index, var: Var) -> bool:
+    """Whether neighbouring values of `var` are mostly neighbours in memory."""
+    return any(
+        factor == 1
+        and (
+            atom == var
+            or (isinstance(atom, Digit) and atom.divisor == 1 and runs_along(atom.of, var))
+        )
+        for atom, factor in offset.factors.items()
+    )
+
+
+def vector_width(offset: Index, var: Var, most: int, *, aligned: bool) -> int:
+    """The most steps of `var` that always stay contiguous, and start at a multiple if `aligned`."""
+    width = most
+    while width > 1:
+        lane = lane_variable(width)
+        chunk = Var("chunk", ceil_div(var.extent, width))
+        vectors = offset.substitute({var: chunk.index * width + lane.index})
+        is_aligned = at_lane(vectors, lane, 0).alignment % width == 0
+        if vectors.stride(lane) == 1 and (is_aligned or not aligned):
+            break
+        width //= 2
+    return width
+
+
+def needs_alignment(architecture: Architecture) -> bool:
+    """AMD's global loads and stores take any address; NVIDIA's must be split."""
+    return not architecture.is_amd
+
+
+def footprint(load: Load) -> int:
+    """Roughly the bytes that a load touches, to rank loads by."""
+    elements = 1
+    for atom in load.offset.factors:
+        elements *= atom.high - atom.low + 1
+    return min(elements, load.offset.high - load.offset.low + 1) * load.dtype.bytes
+
+
+def loads_under(terms: Iterable[Term]) -> list[Load]:
+    return [term for term in terms_under(terms) if isinstance(term, Load)]
+
+
+def widest_vector(loads: Iterable[Load], var: Var, *stored: Term) -> int:
+    """The lanes that fill one access of the widest type streamed along `var`."""
+    streamed = [*stored, *(load for load in loads if runs_along(load.offset, var))]
+    return VECTOR_BYTES // max((term.dtype.bytes for term in streamed), default=4)
+
+
+def index_bits(graph: KernelGraph, formulas: Formulas) -> int:
+    """64 if some byte that the kernel can touch lies 2 GiB or more into its buffer."""
+    accesses = [(load.offset, graph.argument_types[load.argument]) for load in formulas.loads]
+    accesses += [(store.offset, graph.result_types[store.result]) for store in formulas.stores]
+    ends = (min(offset.high + 1, tensor.size) * tensor.dtype.bytes for offset, tensor in accesses)
+    return 64 if max(ends, default=0) > 2**31 else 32
+
+
+def bytes_read(graph: KernelGraph, formulas: Formulas) -> int:
+    """What must come from memory, counting a byte that is read many times once."""
+    touched = [0] * len(graph.arguments)
+    for load in formulas.loads:
+        elements = 1
+        for var in load.variables:
+            elements *= var.extent
+        touched[load.argument] += elements * load.dtype.bytes
+    return sum(min(count, tensor.bytes) for count, tensor in zip(touched, graph.argument_types))

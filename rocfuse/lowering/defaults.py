@@ -1,0 +1,122 @@
+"""The config that a kernel gets when it has none."""
+
+import math
+
+from rocfuse.dialects.perf_config import (
+    Config,
+    ElementwiseConfig,
+    GemmConfig,
+    ReductionConfig,
+    TransposeConfig,
+)
+from rocfuse.elements.spaces import Product, Rows
+from rocfuse.elements.terms import Dot, Fold
+from rocfuse.lowering import access
+from rocfuse.lowering.access import ceil_div, power_of_two_above, power_of_two_below
+from rocfuse.lowering.formulas import Formulas, map_formulas
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.schedules.contraction.tiling import packed, units_for
+from rocfuse.lowering.schedules.elementwise import natural_vector
+from rocfuse.lowering.schedules.transpose import Turn, find_turn
+from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, Architecture
+from rocfuse.targets.products import typical_product
+
+_THREADS = 256
+_CACHE_LINE = 128
+
+
+def hip_ep_config(graph: KernelGraph, architecture: Architecture) -> Config:
+    """hip-ep's fixed config for elementwise kernels, and ours for the others."""
+    if graph.kind == "elementwise":
+        return ElementwiseConfig()
+    return tuned_config(graph, architecture)
+
+
+def tuned_config(graph: KernelGraph, architecture: Architecture) -> Config:
+    if graph.product is not None and is_worth_tiling(graph.product):
+        return _gemm_config(graph.product, architecture)
+    if graph.reductions:
+        return reduction_config(next(iter(graph.reductions.values())), architecture)
+    formulas = map_formulas(graph)
+    if (turn := find_turn(graph, formulas)) is not None:
+        return _transpose_config(turn, architecture)
+    return _elementwise_config(formulas, architecture)
+
+
+def is_worth_tiling(product: Product) -> bool:
+    """A depthwise convolution shares nothing between filters, so each thread sums its own."""
+    is_depthwise = product.batch > 1 and product.n < 4 and product.k <= 512
+    return not is_depthwise and 0 not in (product.batch, product.m, product.n, product.k)
+
+
+def _compute_units(architecture: Architecture) -> int:
+    return typical_product(architecture.name).compute_units
+
+
+def _elementwise_config(formulas: Formulas, architecture: Architecture) -> ElementwiseConfig:
+    [element] = formulas.space
+    vector = natural_vector(formulas)
+    heaviest = max(formulas.loads, key=access.footprint, default=None)
+    if heaviest is not None and any(isinstance(t, Fold | Dot) for t in formulas.terms):
+        # Where a window's taps are not vectors, threads side by side coalesce best.
+        vector = access.vector_width(heaviest.offset, element, vector, aligned=False)
+    threads = _THREADS
+    while threads > 64 and element.extent < threads * vector * _compute_units(architecture):
+        threads //= 2
+    return ElementwiseConfig(threads * vector, waves=threads // architecture.wave_size)
+
+
+def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig:
+    """Two vectors a thread, which leaves enough LDS for full occupancy."""
+    staged_bytes = sum(term.dtype.bytes for term in turn.staged)
+    size = power_of_two_below(_THREADS * 2 * VECTOR_BYTES // staged_bytes)
+    size = min(size, _THREADS * 4 * min(turn.read_vector, turn.write_vector))
+    across, along = turn.across.extent, turn.along.extent
+    write = min(
+        _CACHE_LINE // VECTOR_BYTES * turn.write_vector, power_of_two_below(math.isqrt(size))
+    )
+    if along < write:
+        write = along
+    read = power_of_two_below(size // write)
+    if across < read:
+        read = across
+        if write != along:
+            write = min(power_of_two_below(size // read), power_of_two_above(along))
+    return TransposeConfig(read, write, waves=_THREADS // architecture.wave_size)
+
+
+def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
+    """From the op alone, never from what is fused with it, since the config fixes the bits."""
+    if not rows.run_along_memory:
+        lanes = min(power_of_two_below(rows.length // 4), 32)
+        return ReductionConfig(lanes, 1, waves=_THREADS // architecture.wave_size)
+    vector = math.gcd(rows.length, min(VECTOR_BYTES // rows.dtype.bytes, 8))
+    vectors = rows.length // vector
+    fills_the_gpu = rows.count * vectors >= 4 * MOST_THREADS * _compute_units(architecture)
+    per_thread = max(2, 16 // vector) if fills_the_gpu else max(1, 4 // vector)
+    lanes = min(power_of_two_above(ceil_div(vectors, per_thread)), MOST_THREADS)
+    threads = max(lanes, _THREADS if fills_the_gpu else 64)
+    return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
+
+
+def _gemm_config(product: Product, architecture: Architecture) -> GemmConfig:
+    dtype = product.dtype
+    instruction = units_for(dtype, architecture)[0]
+    kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
+    unit = packed(instruction, kpack, dtype)
+    largest = 64 if unit.instruction == "fma" else 128
+    m, n = (min(largest, max(16, power_of_two_above(extent))) for extent in (product.m, product.n))
+
+    def workgroups() -> int:
+        return product.batch * ceil_div(product.m, m) * ceil_div(product.n, n)
+
+    while max(m, n) > 32 and workgroups() < _compute_units(architecture):
+        m, n = (m // 2, n) if m >= n else (m, n // 2)
+    line = _CACHE_LINE if m + n <= 128 else _CACHE_LINE // 2
+    k = max(unit.k, min(line // dtype.bytes, 64, power_of_two_above(product.k)))
+    waves = 8 if architecture.is_amd and architecture.wave_size == 32 and m * n > 64 * 64 else 4
+    waves = min(waves, m * n // (unit.m * unit.n))
+    stages = 2 if architecture.is_amd else 4
+    return GemmConfig(
+        m, n, k, kpack if unit.instruction == "mfma" else 1, waves=waves, stages=stages
+    )

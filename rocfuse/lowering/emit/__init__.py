@@ -1,0 +1,1 @@
+"""Emitting one thread's code: control flow, index arithmetic, memory and terms."""

@@ -1,0 +1,220 @@
+"""Emitting the code of terms, at the places that a schedule chooses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
+from rocfuse.elements.terms import Apply, Choose, Count, Dot, Fold, Literal, Load, Lookup, Term
+from rocfuse.elements.value import Value, fma, select
+from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit.memory import SCALAR, Memory
+from rocfuse.lowering.emit.thread import Thread
+from rocfuse.lowering.formulas import Store
+from rocfuse.mlir import ir
+from rocfuse.traversal import bottom_up
+
+_LONGEST_UNROLLED_FOLD = 16
+
+
+@dataclass(frozen=True)
+class Point:
+    """Values for the variables of formulas: one point, or a vector of them if they use `lane`.
+
+    A value may overshoot its variable's extent, as at a tile's edge. Accesses are masked there.
+    """
+
+    values: Mapping[Var, Index]
+    lane: Var = SCALAR
+
+    def moved(self, values: Mapping[Var, Index]) -> Point:
+        return replace(self, values={**self.values, **values})
+
+    def guard(self, variables: Iterable[Var]) -> Mask:
+        return mask_of(*(var.extent - 1 - self.values[var] for var in variables))
+
+    def mask(self, mask: Mask, guarded: Iterable[Var] = ()) -> Mask:
+        """`mask` at this point, and the `guarded` variables in range."""
+        return mask_of(*(c.substitute(self.values) for c in mask), *self.guard(guarded))
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A term is emitted once in a scope for each value of its variables.
+
+    That one rule keeps a broadcast operand from being loaded again, and a row in registers
+    between the passes of a norm.
+    """
+
+    thread: Thread
+    arguments: Sequence[Memory]
+    results: Sequence[Memory]
+    fast: bool
+
+    def value(self, term: Term, point: Point) -> Value:
+        self._emit_all([term], point, lambda _: True)
+        return convert(self._known(term, point), term.dtype)
+
+    def provide(self, term: Term, point: Point, value: Value) -> None:
+        """Give a term the value that the schedule has computed in its own way."""
+        self.thread.remember(self._key(term, point), value)
+
+    def prefetch(self, terms: Iterable[Term], point: Point, skip: Iterable[Term] = ()) -> None:
+        """Start the plain loads under `terms`, so that their latency overlaps what comes next."""
+        stops = set(skip)
+
+        def operands(term: Term) -> Sequence[Term]:
+            return () if term in stops or isinstance(term, Fold | Dot) else term.operands
+
+        for term in bottom_up(terms, operands):
+            if isinstance(term, Load) and not term.operands and term not in stops:
+                self.value(term, point)
+
+    def store(self, store: Store, point: Point, when: Mask = ()) -> None:
+        mask = mask_of(*point.mask(store.mask, store.domain), *when)
+        if not never_holds(mask):
+            value = self.value(store.term, point)
+            offset = store.offset.substitute(point.values)
+            self.results[store.result].store(value, offset, point.lane, mask)
+
+    def where(self, mask: Mask, lane: Var) -> Value:
+        """`mask` as a boolean, a vector only if the lanes can disagree."""
+        shared, own = lanes.split_mask(mask, lane)
+        if not own:
+            return self.thread.holds(shared)
+        each = (lanes.mask_at_lane(shared + own, lane, number) for number in range(lane.extent))
+        return Value.join([self.thread.holds(mask) for mask in each])
+
+    def width(self, term: Term, point: Point) -> int:
+        varies = lanes.varies(point.lane, *(point.values[var] for var in term.variables))
+        return point.lane.extent if varies else 1
+
+    def _key(self, term: Term, point: Point) -> Hashable:
+        return (term, *(point.values[var] for var in term.variables))
+
+    def _known(self, term: Term, point: Point) -> Value:
+        value: Value = self.thread.recall(self._key(term, point))
+        return value
+
+    def _emit_all(self, roots: list[Term], point: Point, wanted: Callable[[Term], bool]) -> None:
+        def operands(term: Term) -> Sequence[Term]:
+            if wanted(term) and (
+                isinstance(term, Fold | Dot) or self._known(term, point) is not None
+            ):
+                return ()
+            return term.operands
+
+        for term in bottom_up(roots, operands):
+            if wanted(term) and self._known(term, point) is None:
+                self.provide(term, point, self._emit(term, point))
+
+    def _emit(self, term: Term, point: Point) -> Value:
+        match term:
+            case Literal():
+                return Value.constant(term.number, term.dtype)
+            case Apply():
+                return self._apply(term, point)
+            case Fold() | Dot():
+                return self._fold(term, point)
+            case Load():
+                indices = (term.offset, *term.mask)
+                return self._with_lookups(point, indices, lambda at: self._load(term, at))
+            case Choose():
+                chosen = self._with_lookups(
+                    point, term.mask, lambda at: self.where(at.mask(term.mask), at.lane)
+                )
+                return select(chosen, *(self.value(x, point) for x in (term.then, term.otherwise)))
+            case Count():
+                return self._with_lookups(point, [term.index], lambda at: self._count(term, at))
+        raise TypeError(f"no code for {type(term).__name__}")
+
+    def _apply(self, term: Apply, point: Point) -> Value:
+        operands = [convert(self._known(x, point), x.dtype.widened) for x in term.inputs]
+        hardware = Hardware(self.thread.architecture, term.dtype, self.fast)
+        result = term.function(hardware, *operands)
+        if result.dtype is DType.F32 and term.dtype.is_narrow_float:
+            if self.fast:
+                return result
+            if term.dtype is DType.F16 and hardware.architecture.is_amd:
+                result = _rounded_to_f32(result)
+        return convert(result, term.dtype)
+
+    def _load(self, term: Load, point: Point) -> Value:
+        offset, mask = term.offset.substitute(point.values), point.mask(term.mask, term.variables)
+        return self.arguments[term.argument].load(offset, point.lane, mask)
+
+    def _count(self, term: Count, point: Point) -> Value:
+        index, lane = term.index.substitute(point.values), point.lane
+        numbers = range(lane.extent if lanes.varies(lane, index) else 1)
+        each = [self.thread.number(lanes.at_lane(index, lane, number)) for number in numbers]
+        return Value.join([convert(number, term.dtype) for number in each])
+
+    def _fold(self, term: Fold | Dot, point: Point) -> Value:
+        """In order, by this thread alone."""
+        outside = set(point.values) - {term.var}
+        self._emit_all(list(term.operands), point, lambda t: outside.issuperset(t.variables))
+
+        def step(place: Index, carried: list[Value]) -> list[Value]:
+            inner = point.moved({term.var: place})
+            if isinstance(term, Fold):
+                return [term.monoid.combine(carried[0], self.value(term.body, inner))]
+            a, b = (convert(self.value(x, inner), term.dtype) for x in (term.a, term.b))
+            return [fma(a, b, carried[0])]
+
+        start = term.monoid.identity(term.dtype) if isinstance(term, Fold) else 0
+        total = [Value.constant(start, term.dtype, self.width(term, point))]
+        if term.var.extent > _LONGEST_UNROLLED_FOLD:
+            return self.thread.loop(term.var.extent, total, step)[0]
+        for number in range(term.var.extent):
+            total = step(constant(number), total)
+        return total[0]
+
+    def _with_lookups(
+        self, point: Point, indices: Sequence[Index], emit: Callable[[Point], Value]
+    ) -> Value:
+        """`emit` with gathered indices filled in: lane by lane, if they differ."""
+        used = {v for index in indices for v in index.variables if isinstance(v, Lookup)}
+        found = {v: self._known(v.term, point) for v in sorted(used, key=lambda v: v.digest)}
+
+        def bound(number: int) -> dict[Var, Index]:
+            return {var: self._bind(var, value, number) for var, value in found.items()}
+
+        if all(value.lanes == 1 for value in found.values()):
+            return emit(point.moved(bound(0)))
+        each = []
+        for number in range(point.lane.extent):
+            values = {v: lanes.at_lane(x, point.lane, number) for v, x in point.values.items()}
+            each.append(emit(Point(values | bound(number), SCALAR)))
+        return Value.join(each)
+
+    def _bind(self, lookup: Lookup, value: Value, number: int) -> Index:
+        number %= value.lanes
+        index: Index = self.thread.once(
+            (value, number),
+            lambda: self.thread.bind("lookup", lookup.extent, value.slice(number, 1)),
+        )
+        return index
+
+
+def _rounded_to_f32(x: Value) -> Value:
+    """Keeps LLVM from merging the op that made `x` with the cast to f16 that follows.
+
+    The merged `v_fma_mixlo_f16` is not documented to round twice, as `exact` must. One op on f16
+    operands is left alone: it gives the same bits either way, and becomes a packed instruction.
+    """
+
+    def is_widened(value: ir.Value) -> bool:
+        op = mlir.defining_op(value)
+        if op is not None and op.name == "vector.broadcast":
+            return is_widened(op.operands[0])
+        return op is not None and op.name == "arith.extf"
+
+    op = mlir.defining_op(x.ssa)
+    if op is not None and op.name != "math.fma" and all(map(is_widened, op.operands)):
+        return x
+    return x.apply("llvm.intr.arithmetic.fence")

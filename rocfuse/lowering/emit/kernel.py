@@ -1,0 +1,90 @@
+"""The shell of a kernel: its `gpu.module`, its function, and its launch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.errors import Error
+from rocfuse.lowering.emit.evaluator import Evaluator
+from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
+from rocfuse.lowering.emit.thread import Thread
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import Architecture
+
+
+@dataclass
+class Kernel:
+    """What a schedule writes into."""
+
+    module: ir.Operation
+    thread: Thread
+    evaluator: Evaluator
+    dynamic_lds_bytes: int = 0
+
+    def allocate_lds(self, size: int) -> Lds:
+        """At most once in a kernel."""
+        lds = Lds(self.thread, self.module, size)
+        self.dynamic_lds_bytes = size if lds.is_dynamic else 0
+        return lds
+
+
+def require_lds(size: int, architecture: Architecture) -> None:
+    if size > architecture.lds_bytes:
+        raise Error(
+            f"needs {size} bytes of LDS, but {architecture.name} has {architecture.lds_bytes}"
+        )
+
+
+def _target(architecture: Architecture) -> ir.Attribute:
+    if not architecture.is_amd:
+        return ir.Attribute.parse(
+            f'#nvvm.target<O = 3, chip = "{architecture.name}", features = "+ptx80">'
+        )
+    flags = ", flags = {no_wave64}" if architecture.wave_size == 32 else ""
+    return ir.Attribute.parse(f'#rocdl.target<O = 3, chip = "{architecture.name}"{flags}>')
+
+
+@contextmanager
+def new_kernel(
+    name: str,
+    graph: KernelGraph,
+    architecture: Architecture,
+    threads: int,
+    waves_per_eu: int,
+    fast: bool,
+) -> Iterator[Kernel]:
+    """Insert a `gpu.module` with one kernel, whose arguments are the inputs and then the results."""
+    targets = ir.ArrayAttr.get([_target(architecture)])
+    module = ir.Operation.create(
+        "gpu.module",
+        attributes={"sym_name": ir.StringAttr.get(name), "targets": targets},
+        regions=1,
+    )
+    tensors = [*graph.argument_types, *graph.result_types]
+    types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
+    distinct = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+        "arg_attrs": ir.ArrayAttr.get([distinct] * len(types)),
+        "kernel": ir.UnitAttr.get(),
+        "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
+    }
+    if waves_per_eu and architecture.is_amd:
+        attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(
+            ir.IntegerType.get_signless(32), waves_per_eu
+        )
+    with ir.InsertionPoint(module.regions[0].blocks.append()):
+        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
+    entry = function.regions[0].blocks.append(*types)
+    with ir.InsertionPoint(entry):
+        thread, inputs = Thread(architecture, threads), len(graph.arguments)
+        buffers = [
+            Memory(thread, memref, tensor.dtype, read_only=number < inputs)
+            for number, (memref, tensor) in enumerate(zip(entry.arguments, tensors))
+        ]
+        yield Kernel(module, thread, Evaluator(thread, buffers[:inputs], buffers[inputs:], fast))
+        mlir.create("gpu.return")
+    function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])

@@ -1,0 +1,78 @@
+"""How offsets and masks vary across the elements that one thread handles as a vector."""
+
+from dataclasses import dataclass
+
+from rocfuse.elements.index import Atom, Digit, Index, Mask, Var, constant, mask_of
+
+_SHORTEST_RUN = 8
+"""In vectors. A run that breaks more often is not worth a branch."""
+
+
+def lane_variable(lanes: int) -> Var:
+    return Var("lane", lanes)
+
+
+def at_lane(index: Index, lane: Var, number: int) -> Index:
+    return index.substitute({lane: constant(number)})
+
+
+def mask_at_lane(mask: Mask, lane: Var, number: int) -> Mask:
+    return mask_of(*(at_lane(condition, lane, number) for condition in mask))
+
+
+def varies(lane: Var, *indices: Index) -> bool:
+    return any(lane in index.variables for index in indices)
+
+
+def split_mask(mask: Mask, lane: Var) -> tuple[Mask, Mask]:
+    """The conditions that all lanes agree on, and the rest."""
+    shared, own = [], []
+    for condition in mask:
+        # A bound that falls between vectors loses the lane when counted in vectors.
+        step = abs(condition.stride(lane) or 0) * lane.extent
+        coarse = condition // step if step else condition
+        if varies(lane, coarse):
+            own.append(condition)
+        else:
+            shared.append(coarse)
+    return mask_of(*shared), tuple(own)
+
+
+def for_all_lanes(mask: Mask, lane: Var) -> Mask:
+    shared, own = split_mask(mask, lane)
+    conditions = list(shared)
+    for condition in own:
+        stride = condition.stride(lane)
+        tightest = range(lane.extent) if stride is None else [0 if stride > 0 else lane.high]
+        conditions += [at_lane(condition, lane, number) for number in tightest]
+    return mask_of(*conditions)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where `unbroken` holds, lane `n` is at `start + n * stride`."""
+
+    start: Index
+    stride: int
+    unbroken: Mask
+
+
+def run_of(offset: Index, lane: Var) -> Run | None:
+    """Sees through a division whose operand seldom carries within one vector."""
+    unbroken: list[Index] = []
+
+    def without_carry(atom: Atom, operand: Index) -> Index:
+        if isinstance(atom, Var):
+            return atom.index
+        if isinstance(atom, Digit) and operand.stride(lane) == 1:
+            period = atom.divisor if atom.divisor > 1 else atom.modulus or 1
+            if period >= _SHORTEST_RUN * lane.extent:
+                first = at_lane(operand, lane, 0)
+                unbroken.append(period - lane.extent - first % period)
+                return atom.over(first) + (lane.index if atom.divisor == 1 else 0)
+        return atom.over(operand)
+
+    if offset.stride(lane) is None:
+        offset = offset.rewrite(frozenset([lane]), without_carry)
+    stride = offset.stride(lane)
+    return None if stride is None else Run(at_lane(offset, lane, 0), stride, mask_of(*unbroken))

@@ -1,0 +1,191 @@
+"""Loads and stores, each as wide as its offsets allow."""
+
+import math
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.index import Index, Mask, Var, mask_of, never_holds
+from rocfuse.elements.value import Value, register_type, select
+from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit.thread import Thread
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import VECTOR_BYTES
+
+_GLOBAL, _LDS = 1, 3
+_MOST_STATIC_CUDA_LDS = 48 * 1024
+SCALAR = lanes.lane_variable(1)
+
+
+def _stored(dtype: DType) -> DType:
+    return DType.I8 if dtype.is_bool else dtype
+
+
+def _memref_type(dtype: DType, size: int, space: int | ir.Attribute) -> ir.Type:
+    space = mlir.i64(space) if isinstance(space, int) else space
+    return ir.MemRefType.get([size], register_type(_stored(dtype)), memory_space=space)
+
+
+def buffer_type(dtype: DType, size: int) -> ir.Type:
+    return _memref_type(dtype, size, _GLOBAL)
+
+
+def _index_constant(number: int) -> ir.Value:
+    index = ir.IndexType.get()
+    return mlir.create("arith.constant", (), index, value=ir.IntegerAttr.get(index, number))
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A flat array in global memory or LDS. Offsets count elements and may use a lane variable."""
+
+    thread: Thread
+    memref: ir.Value
+    dtype: DType
+    read_only: bool = False
+
+    def load(self, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> Value:
+        """Zero where `mask` fails. If no lane differs from the next, the result is a scalar."""
+        shared, own = lanes.split_mask(mask, lane)
+        if not lanes.varies(lane, offset, *own):
+            return self._load_element(offset, shared)
+
+        def one_by_one() -> Value:
+            return Value.join([self._load_element(*place) for place in _each(offset, lane, mask)])
+
+        run = lanes.run_of(offset, lane)
+        if run is None or run.stride not in (0, 1):
+            return one_by_one()
+
+        def together() -> Value:
+            if run.stride == 0:
+                return self._load_element(run.start, ()).spread(lane.extent)
+            return self.load_vector(run.start, lane.extent)
+
+        zero = Value.constant(0, self.dtype, lane.extent)
+        whole = mask_of(*lanes.for_all_lanes(mask, lane), *run.unbroken)
+        self.address(run.start)  # outside the branch, where it can be shared and hoisted
+        return self.thread.choose(
+            whole, zero, together, one_by_one if own or run.unbroken else lambda: zero
+        )
+
+    def store(self, value: Value, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> None:
+        value = convert(value, self.dtype).spread(lane.extent)
+        shared, own = lanes.split_mask(mask, lane)
+
+        def one_by_one() -> None:
+            for element, (place, wanted) in zip(value.elements(), _each(offset, lane, own)):
+                with self.thread.when(wanted):
+                    self.store_vector(element, place)
+
+        with self.thread.when(shared):
+            run = lanes.run_of(offset, lane)
+            if run is None or run.stride != 1:
+                one_by_one()
+            else:
+                whole = mask_of(*lanes.for_all_lanes(own, lane), *run.unbroken)
+                self.thread.either(whole, lambda: self.store_vector(value, run.start), one_by_one)
+
+    def load_vector(self, start: Index, count: int) -> Value:
+        if count == 1:
+            return self._load_element(start, ())
+        parts = []
+        for place, width in self._pieces(start, count):
+            result = register_type(_stored(self.dtype), width)
+            operands = [self.memref, self.address(place)]
+            loaded = mlir.create(
+                "vector.load", operands, result, alignment=self._alignment(place, width)
+            )
+            parts.append(Value(loaded, _stored(self.dtype), width))
+        return convert(Value.join(parts), self.dtype)
+
+    def store_vector(self, value: Value, start: Index) -> None:
+        value = convert(value, _stored(self.dtype))
+        if value.lanes == 1:
+            mlir.create("memref.store", [value.ssa, self.memref, self.address(start)])
+            return
+        for place, width in self._pieces(start, value.lanes):
+            part = value.slice((place - start).constant, width)
+            operands = [part.ssa, self.memref, self.address(place)]
+            mlir.create("vector.store", operands, alignment=self._alignment(place, width))
+
+    def address(self, offset: Index) -> ir.Value:
+        """The constant is added last, at full width, so that it can become an immediate."""
+        if not offset.factors:
+            return _index_constant(offset.constant)
+        varying = offset - offset.constant
+        base = self.thread.once((varying, "address"), lambda: self._as_index(varying))
+        if offset.constant == 0:
+            return base
+        return mlir.create("arith.addi", [base, _index_constant(offset.constant)], base.type)
+
+    def _as_index(self, offset: Index) -> ir.Value:
+        cast = "arith.index_cast" if offset.low < 0 else "arith.index_castui"
+        return mlir.create(cast, [self.thread.number(offset).ssa], ir.IndexType.get())
+
+    def _load_element(self, offset: Index, mask: Mask) -> Value:
+        key = (self, offset, mask)
+        known: Value | None = self.thread.recall(key)
+        if known is not None:
+            return known
+        if never_holds(mask):
+            return Value.constant(0, self.dtype)
+        # Reading element 0 instead needs no branch, so that a gather's loads overlap.
+        wanted = self.thread.holds(mask) if mask else None
+        address = self.address(offset)
+        if wanted is not None:
+            choices = [wanted.ssa, address, _index_constant(0)]
+            address = mlir.create("arith.select", choices, address.type)
+        stored = _stored(self.dtype)
+        loaded = mlir.create("memref.load", [self.memref, address], register_type(stored))
+        element = convert(Value(loaded, stored), self.dtype)
+        element = element if wanted is None else select(wanted, element, 0)
+        if self.read_only:
+            self.thread.remember(key, element)
+        return element
+
+    def _pieces(self, start: Index, count: int) -> list[tuple[Index, int]]:
+        width = min(count, VECTOR_BYTES // self.dtype.bytes)
+        return [(start + first, width) for first in range(0, count, width)]
+
+    def _alignment(self, start: Index, width: int) -> ir.Attribute:
+        return mlir.i64(math.gcd(start.alignment, width) * self.dtype.bytes)
+
+
+def _each(offset: Index, lane: Var, mask: Mask) -> list[tuple[Index, Mask]]:
+    return [
+        (lanes.at_lane(offset, lane, number), lanes.mask_at_lane(mask, lane, number))
+        for number in range(lane.extent)
+    ]
+
+
+class Lds:
+    """A workgroup's shared memory: one block of bytes, which views may divide or reuse."""
+
+    def __init__(self, thread: Thread, module: ir.Operation, size: int) -> None:
+        self.thread = thread
+        self.is_dynamic = not thread.architecture.is_amd and size > _MOST_STATIC_CUDA_LDS
+        self.size = size
+        if self.is_dynamic:
+            space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+            block = _memref_type(DType.I8, ir.ShapedType.get_dynamic_size(), space)
+            self.bytes = mlir.create("gpu.dynamic_shared_memory", (), block)
+            return
+        block = _memref_type(DType.I8, size, _LDS)
+        with ir.InsertionPoint.at_block_begin(mlir.body_of(module)):
+            mlir.create(
+                "memref.global",
+                sym_name=ir.StringAttr.get("rocfuse_lds"),
+                sym_visibility=ir.StringAttr.get("private"),
+                type=ir.TypeAttr.get(block),
+                initial_value=ir.UnitAttr.get(),
+                alignment=mlir.i64(128),
+            )
+        name = {"name": ir.FlatSymbolRefAttr.get("rocfuse_lds")}
+        self.bytes = ir.Operation.create("memref.get_global", [block], [], name).result
+
+    def view(self, start_byte: int, dtype: DType, size: int) -> Memory:
+        array = _memref_type(dtype, size, self.bytes.type.memory_space)
+        memref = mlir.create("memref.view", [self.bytes, _index_constant(start_byte)], array)
+        return Memory(self.thread, memref, dtype)

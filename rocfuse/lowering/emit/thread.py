@@ -1,0 +1,243 @@
+"""One GPU thread's control flow and index arithmetic."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.index import ZERO, Atom, Digit, Index, Mask, Var, mask_of, never_holds
+from rocfuse.elements.value import Value, register_type
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import Architecture
+from rocfuse.traversal import bottom_up
+
+_MOST_GRID_THREADS = 2**32 - 1
+"""A dispatch packet counts its threads in 32 bits."""
+
+
+def _counter_type(low: int, high: int) -> DType:
+    return DType.I32 if low >= -(2**31) and high < 2**31 else DType.I64
+
+
+class Thread:
+    """Emits at the current insertion point, and remembers what is already in scope there."""
+
+    def __init__(self, architecture: Architecture, threads: int) -> None:
+        self.architecture = architecture
+        self.threads = threads
+        self.grid = 1
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._ages: dict[Var, int] = {}
+        self.id = self.bind("thread", threads, self._hardware_id("gpu.thread_id"))
+
+    # What is in scope.
+
+    def recall(self, key: Hashable) -> Any:
+        for scope in reversed(self._scopes):
+            if key in scope:
+                return scope[key]
+        return None
+
+    def remember(self, key: Hashable, value: Any) -> None:
+        self._scopes[-1][key] = value
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if (known := self.recall(key)) is None:
+            self.remember(key, known := make())
+        return known
+
+    # Index arithmetic.
+
+    def bind(self, name: str, extent: int, value: Value) -> Index:
+        """A run-time value in `range(extent)`, as an index expression."""
+        var = Var(f"{name}.{len(self._ages)}", extent)
+        self._ages[var] = len(self._ages)
+        self.remember(var, value)
+        return var.index
+
+    def narrowed(self, index: Index, bound: int) -> Index:
+        """`index`, for use where it is known to be below `bound`."""
+        return index if index.high < bound else self.bind("narrow", bound, self.number(index))
+
+    def number(self, index: Index, dtype: DType | None = None) -> Value:
+        """Sums wrap, so `dtype` need only hold the result; by default it is the least that does."""
+
+        def missing(atom: Atom) -> list[Atom]:
+            if isinstance(atom, Var) or self.recall(atom) is not None:
+                return []
+            return list(atom.of.factors)
+
+        for atom in bottom_up(index.factors, missing):
+            if not isinstance(atom, Var) and self.recall(atom) is None:
+                operand = self._sum(atom.of, _counter_type(atom.of.low, atom.of.high))
+                self.remember(
+                    atom, _digit(atom, operand) if isinstance(atom, Digit) else operand.maximum(0)
+                )
+        return self._sum(index, dtype or _counter_type(index.low, index.high))
+
+    def _sum(self, index: Index, dtype: DType) -> Value:
+        # Oldest variables first, so that partial sums are shared and can leave loops.
+        atoms = sorted(index.factors, key=lambda atom: max(self._ages[v] for v in atom.variables))
+        total: Value | None = None
+        key: tuple[Any, ...] = (dtype,)
+        for atom in atoms:
+            factor = index.factors[atom]
+            key += (atom, factor)
+            if (known := self.recall(key)) is None:
+                part = convert(self.recall(atom), dtype)
+                part = part if factor == 1 else part * factor
+                self.remember(key, known := part if total is None else total + part)
+            total = known
+        if total is None:
+            return Value.constant(index.constant, dtype)
+        return total + index.constant if index.constant else total
+
+    def holds(self, mask: Mask) -> Value:
+        if not mask or never_holds(mask):
+            return Value.constant(not mask, DType.I1)
+        tests = [self.once((c, "holds"), lambda c=c: self.number(c) >= 0) for c in mask]  # type: ignore[misc]
+        result: Value = reduce(Value.__and__, tests)
+        return result
+
+    # Control flow.
+
+    @contextmanager
+    def when(self, mask: Mask) -> Iterator[None]:
+        if not mask:
+            yield
+            return
+        op = ir.Operation.create("scf.if", [], [self.holds(mask).ssa], regions=2)
+        with self._inside(op.regions[0].blocks.append()):
+            yield
+            mlir.create("scf.yield")
+
+    @contextmanager
+    def below(self, index: Index, bound: int) -> Iterator[Index]:
+        """Runs the block only where `index < bound`, and gives it an index that knows so."""
+        with self.when(mask_of(bound - 1 - index)):
+            yield self.narrowed(index, bound)
+
+    def either(self, mask: Mask, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        if not mask or never_holds(mask):
+            (otherwise if mask else then)()
+            return
+        op = ir.Operation.create("scf.if", [], [self.holds(mask).ssa], regions=2)
+        for region, emit in zip(op.regions, (then, otherwise)):
+            with self._inside(region.blocks.append()):
+                emit()
+                mlir.create("scf.yield")
+
+    def choose(
+        self, mask: Mask, like: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
+    ) -> Value:
+        """Runs one of two branches, each giving a value of the type of `like`."""
+        if not mask or never_holds(mask):
+            return (otherwise if mask else then)()
+        op = ir.Operation.create("scf.if", [like.ssa.type], [self.holds(mask).ssa], regions=2)
+        for region, emit in zip(op.regions, (then, otherwise)):
+            with self._inside(region.blocks.append()):
+                mlir.create("scf.yield", [emit().ssa])
+        return Value(op.result, like.dtype, like.lanes)
+
+    def loop(
+        self,
+        count: int,
+        carried: Sequence[Value],
+        body: Callable[[Index, list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """`carried = body(step, carried)` for each step below `count`."""
+        if count <= 1:
+            return list(body(ZERO, list(carried)) if count == 1 else carried)
+        op, step, inside = self._for(count, carried)
+        with self._inside(mlir.body_of(op)):
+            results = body(self.bind("step", count, step), inside)
+            mlir.create("scf.yield", [value.ssa for value in results])
+        return [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(op.results, carried)]
+
+    @contextmanager
+    def repeat(self, count: int) -> Iterator[Index]:
+        """A loop that carries nothing. `count` is at least 1."""
+        if count == 1:
+            yield ZERO
+            return
+        op, step, _ = self._for(count, ())
+        with self._inside(mlir.body_of(op)):
+            yield self.bind("step", count, step)
+            mlir.create("scf.yield")
+
+    @contextmanager
+    def tiles(self, count: int) -> Iterator[Index]:
+        """Runs the block once for each of `count` tiles, each on a workgroup. Sets the grid."""
+        rounds = max(1, -(-count // min(_MOST_GRID_THREADS // self.threads, 2**31 - 1)))
+        self.grid = max(1, -(-count // rounds))
+        workgroup = self.bind("workgroup", self.grid, self._hardware_id("gpu.block_id"))
+        if rounds == 1:
+            yield workgroup
+            return
+        with self.repeat(rounds) as turn:
+            with self.below(turn * self.grid + workgroup, count) as tile:
+                yield tile
+            self.barrier()
+
+    def _for(self, count: int, carried: Sequence[Value]) -> tuple[ir.Operation, Value, list[Value]]:
+        counter = _counter_type(0, count)
+        bounds = [Value.constant(number, counter).ssa for number in (0, count, 1)]
+        types = [value.ssa.type for value in carried]
+        op = ir.Operation.create("scf.for", types, bounds + [v.ssa for v in carried], regions=1)
+        step, *rest = op.regions[0].blocks.append(register_type(counter), *types).arguments
+        inside = [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(rest, carried)]
+        return op, Value(step, counter), inside
+
+    @contextmanager
+    def _inside(self, block: ir.Block) -> Iterator[None]:
+        self._scopes.append({})
+        with ir.InsertionPoint(block):
+            yield
+        self._scopes.pop()
+
+    # Working with other threads.
+
+    def barrier(self) -> None:
+        mlir.create("gpu.barrier")
+
+    def exchange(self, x: Value, distance: int) -> Value:
+        """`x` from the lane whose number differs from this one's by the bit `distance`."""
+        if x.lanes > 1:
+            return Value.join([self.exchange(element, distance) for element in x.elements()])
+        if x.dtype.bits == 64:
+            bits = x.bitcast(DType.UI64)
+            low, high = (
+                self.exchange(convert(h, DType.UI32), distance) for h in (bits, bits >> 32)
+            )
+            return (convert(high, DType.UI64) << 32 | convert(low, DType.UI64)).bitcast(x.dtype)
+        if x.dtype.bits < 32:
+            wide = DType.F32 if x.dtype.is_float else DType.I32
+            return convert(self.exchange(convert(x, wide), distance), x.dtype)
+        numbers = [
+            Value.constant(n, DType.I32).ssa for n in (distance, self.architecture.wave_size)
+        ]
+        mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode xor>")}
+        types = [x.ssa.type, register_type(DType.I1)]
+        return Value(
+            ir.Operation.create("gpu.shuffle", types, [x.ssa, *numbers], mode).results[0], x.dtype
+        )
+
+    @staticmethod
+    def _hardware_id(name: str) -> Value:
+        along_x = ir.Attribute.parse("#gpu<dim x>")
+        index = mlir.create(name, (), ir.IndexType.get(), dimension=along_x)
+        return Value(
+            mlir.create("arith.index_castui", [index], register_type(DType.I32)), DType.I32
+        )
+
+
+def _digit(digit: Digit, operand: Value) -> Value:
+    """Divisors are constants, so LLVM makes shifts or multiplications of these."""
+    if digit.divisor > 1:
+        operand = operand.apply("arith.divui", digit.divisor)
+    if digit.modulus:
+        operand = operand.apply("arith.remui", digit.modulus)
+    return convert(operand, _counter_type(digit.low, digit.high))

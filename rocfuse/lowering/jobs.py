@@ -1,0 +1,27 @@
+"""What is sent to a code generation worker, and what comes back."""
+
+from dataclasses import dataclass
+
+from rocfuse.lowering.lower import Facts
+from rocfuse.runtime.manifest import Resources
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    """One kernel function, or one `gpu.module` in the LLVM dialect, in generic form."""
+    arch: str
+    fast: bool = False
+    assembly: bool = False
+    """Give an AMD kernel's assembly in place of its code object."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    binary: bytes
+    resources: Resources | None = None
+    """None for assembly."""
+    cubin: bytes = b""
+    facts: Facts | None = None
+    """None if the job was lowered already, and then there is no `target_ir` either."""
+    target_ir: str = ""

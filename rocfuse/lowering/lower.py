@@ -1,0 +1,121 @@
+"""A kernel function becomes a `gpu.module`, by the schedule that its config names."""
+
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch, perf_config
+from rocfuse.dialects.perf_config import (
+    Config,
+    ElementwiseConfig,
+    GemmConfig,
+    ReductionConfig,
+    TransposeConfig,
+)
+from rocfuse.errors import Error
+from rocfuse.lowering import access, to_llvm
+from rocfuse.lowering.emit.kernel import new_kernel
+from rocfuse.lowering.formulas import map_formulas
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.schedules.common import Schedule
+from rocfuse.lowering.schedules.contraction.schedule import Contraction
+from rocfuse.lowering.schedules.elementwise import Elementwise
+from rocfuse.lowering.schedules.reduction import Reduction
+from rocfuse.lowering.schedules.transpose import Transpose, find_turn
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import Architecture, architecture
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a launch and a report need to know of a lowered kernel."""
+
+    grid: int
+    block: int
+    dynamic_lds_bytes: int
+    index_bits: int
+    bytes_read: int
+    bytes_written: int
+
+
+def _string(function: ir.Operation, name: str) -> str:
+    if name not in function.attributes or not isinstance(function.attributes[name], ir.StringAttr):
+        raise Error(f"kernel '{dispatch.symbol(function)}' needs a string for '{name}'")
+    return str(function.attributes[name].value)
+
+
+def architecture_of(function: ir.Operation) -> Architecture:
+    return architecture(_string(function, dispatch.ARCH))
+
+
+def config_of(function: ir.Operation) -> Config:
+    return perf_config.parse(_string(function, dispatch.PERF_CONFIG))
+
+
+def schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Schedule:
+    try:
+        return _schedule_for(graph, config, target)
+    except Error as error:
+        message = f"perf_config '{config}' does not suit the kernel: {error.message}"
+        raise Error(message, error.where) from None
+
+
+def _schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Schedule:
+    product = graph.product
+    is_empty = product is not None and 0 in (product.k, *(t.size for t in graph.result_types))
+    match config:
+        case GemmConfig() if is_empty:
+            return Elementwise(map_formulas(graph), ElementwiseConfig(waves=config.waves), target)
+        case GemmConfig():
+            return Contraction(graph, config, target)
+        case ReductionConfig():
+            return Reduction(graph, config, target)
+        case TransposeConfig():
+            if (turn := find_turn(graph, map_formulas(graph))) is None:
+                raise Error("it reads no input across its results")
+            return Transpose(turn, config, target)
+        case ElementwiseConfig():
+            return _flat_or_turned(graph, config, target)
+
+
+def _flat_or_turned(
+    graph: KernelGraph, config: ElementwiseConfig, target: Architecture
+) -> Schedule:
+    """`elem:` fixes the grid. A transpose goes through LDS if tiles of that size cover it exactly."""
+    formulas = map_formulas(graph)
+    if (turn := find_turn(graph, formulas)) is not None:
+        shapes = [
+            (config.tile // write, write)
+            for write in range(2, min(config.tile // 2, turn.along.extent, 256) + 1)
+            if config.tile % write == 0
+            and turn.along.extent % write == 0
+            and turn.across.extent % (config.tile // write) == 0
+        ]
+        staged_bytes = config.tile * sum(term.dtype.bytes for term in turn.staged)
+        if shapes and staged_bytes <= target.lds_bytes // 2 and config.tile <= 1024 * config.waves:
+            return Transpose(turn, TransposeConfig(*max(shapes, key=min), config.waves), target)
+    return Elementwise(formulas, config, target)
+
+
+def lower(function: ir.Operation, *, fast: bool = False) -> tuple[ir.Operation, Facts]:
+    """A new module that holds the kernel's `gpu.module`, in the target's own ops."""
+    module = ir.Module.create(function.location)
+    with mlir.located(function.location), function.location, ir.InsertionPoint(module.body):
+        graph, config, target = (
+            KernelGraph.of(function),
+            config_of(function),
+            architecture_of(function),
+        )
+        schedule = schedule_for(graph, config, target)
+        name = dispatch.symbol(function)
+        with new_kernel(name, graph, target, schedule.threads, config.waves_per_eu, fast) as kernel:
+            if schedule.formulas.stores:
+                schedule.emit(kernel)
+    to_llvm.tidy(module.operation)
+    return module.operation, Facts(
+        kernel.thread.grid,
+        schedule.threads,
+        kernel.dynamic_lds_bytes,
+        access.index_bits(graph, schedule.formulas),
+        access.bytes_read(graph, schedule.formulas),
+        sum(tensor.bytes for tensor in graph.result_types),
+    )

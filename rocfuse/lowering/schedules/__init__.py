@@ -1,0 +1,1 @@
+"""Schedules: how a kernel's formulas are divided among workgroups and threads."""

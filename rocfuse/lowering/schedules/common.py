@@ -1,0 +1,52 @@
+"""What the schedules share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rocfuse.elements.index import Index, Mask, Var, mask_of
+from rocfuse.elements.position import unflatten
+from rocfuse.errors import Error
+from rocfuse.lowering.access import ceil_div
+from rocfuse.lowering.emit.kernel import Kernel
+from rocfuse.lowering.emit.thread import Thread
+from rocfuse.lowering.formulas import Formulas
+from rocfuse.targets.architectures import MOST_THREADS, Architecture
+
+
+class Schedule(Protocol):
+    """Making one checks that its config suits the kernel, and raises Error if not."""
+
+    formulas: Formulas
+    threads: int
+
+    def emit(self, kernel: Kernel) -> None: ...
+
+
+def thread_count(waves: int, architecture: Architecture) -> int:
+    threads = waves * architecture.wave_size
+    if threads > MOST_THREADS:
+        raise Error(
+            f"{waves} waves are {threads} threads on {architecture.name}; "
+            f"the most is {MOST_THREADS}"
+        )
+    return threads
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of a thread's parts of a tile. A thread with no part repeats one, and `mine` fails."""
+
+    number: Index
+    mine: Mask
+
+
+def shares(thread: Thread, parts: int) -> list[Share]:
+    """`parts` dealt out to the threads in turn."""
+    numbers = [thread.id + turn * thread.threads for turn in range(ceil_div(parts, thread.threads))]
+    return [Share(number % parts, mask_of(parts - 1 - number)) for number in numbers]
+
+
+def spread_over(variables: Sequence[Var], index: Index) -> dict[Var, Index]:
+    """Values for `variables` as `index` counts through their combinations, or past them."""
+    return dict(zip(variables, unflatten(index, [var.extent for var in variables])))

@@ -1,0 +1,1 @@
+"""The one schedule for matrix products and convolutions, on every matrix unit."""

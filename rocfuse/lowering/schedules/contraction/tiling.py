@@ -1,0 +1,116 @@
+"""What a `gemm:` config means on one architecture: the matrix unit, and each wave's part."""
+
+from dataclasses import dataclass
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.index import Index
+from rocfuse.errors import Error
+from rocfuse.lowering.schedules.common import thread_count
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.targets.matrix_units import MatrixUnit, fma_unit, mfma
+
+_MOST_ACCUMULATORS = 512
+
+
+@dataclass(frozen=True)
+class Tiling:
+    config: GemmConfig
+    threads: int
+    instruction: MatrixUnit
+    unit: MatrixUnit
+    """`kpack` instructions as one, with K permuted so that a lane's elements are neighbours."""
+    waves_m: int
+    waves_n: int
+
+    @property
+    def tiles_m(self) -> int:
+        """Of one wave."""
+        return self.config.m // (self.waves_m * self.unit.m)
+
+    @property
+    def tiles_n(self) -> int:
+        return self.config.n // (self.waves_n * self.unit.n)
+
+    def corner(self, wave: Index, i: int, j: int) -> tuple[Index, Index]:
+        """Where a wave's accumulator (i, j) lies. Waves interleave, so each `i` is one band."""
+        row, column = (
+            wave // self.waves_n + i * self.waves_m,
+            wave % self.waves_n + j * self.waves_n,
+        )
+        return row * self.unit.m, column * self.unit.n
+
+
+def units_for(dtype: DType, architecture: Architecture) -> list[MatrixUnit]:
+    """In order of preference."""
+    units = [unit for unit in architecture.matrix_units if dtype in unit.dtypes]
+    return sorted(units, key=lambda unit: unit.m) or [fma_unit(architecture.wave_size)]
+
+
+def packed(unit: MatrixUnit, kpack: int, dtype: DType) -> MatrixUnit:
+    """Units whose fragments fill a whole load already are left as they are."""
+    kpack = min(kpack, VECTOR_BYTES // (unit.a_slots * dtype.bytes))
+    return mfma(unit.m, unit.k * kpack, unit.dtypes) if unit.instruction == "mfma" else unit
+
+
+def tiling_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> Tiling:
+    _require_implemented(config, architecture)
+    threads = thread_count(config.waves, architecture)
+    units = units_for(dtype, architecture)
+    if config.instruction_size and units[0].instruction != "fma":
+        sizes = sorted({unit.m for unit in units})
+        units = [unit for unit in units if unit.m == config.instruction_size]
+        if not units:
+            legal = " or ".join(map(str, (0, *sizes)))
+            raise Error(f"matrixInstrNonkdim must be {legal} for {dtype} on {architecture.name}")
+    for instruction in units:
+        unit = packed(instruction, config.kpack, dtype)
+        if not (config.m % unit.m or config.n % unit.n or config.k % unit.k):
+            break
+    else:
+        least = min((packed(unit, config.kpack, dtype) for unit in units), key=lambda u: (u.m, u.k))
+        raise Error(
+            f"the tile must be a multiple of {least.m}x{least.n}x{least.k} "
+            f"for {dtype} on {architecture.name}"
+        )
+    tiling = Tiling(config, threads, instruction, unit, *_wave_grid(config, unit))
+    accumulators = tiling.tiles_m * tiling.tiles_n * unit.d_slots
+    if accumulators > _MOST_ACCUMULATORS:
+        raise Error(f"each thread would need {accumulators} accumulators; use more waves")
+    return tiling
+
+
+def _wave_grid(config: GemmConfig, unit: MatrixUnit) -> tuple[int, int]:
+    """As many waves as the tile has work for, arranged to read the least from LDS."""
+    rows, columns = config.m // unit.m, config.n // unit.n
+    grids = [
+        (down, along)
+        for down in range(1, rows + 1)
+        for along in range(1, columns + 1)
+        if rows % down == 0 and columns % along == 0 and down * along <= config.waves
+    ]
+
+    def cost(grid: tuple[int, int]) -> tuple[int, int]:
+        down, along = grid
+        return -down * along, rows // down * unit.a_slots + columns // along * unit.b_slots
+
+    return min(grids, key=cost)
+
+
+def _require_implemented(config: GemmConfig, architecture: Architecture) -> None:
+    if config.kpack == 3:
+        raise Error("kpack must be 1, 2 or 4")
+    if config.split_k != 1:
+        raise Error(
+            "splitKFactor must be 1: partial sums need a workspace, which this kernel lacks"
+        )
+    asked = {
+        "useAsyncCopy": config.async_copy == 1 and architecture.is_amd,
+        "useBlockPingpong": config.ping_pong == 1,
+        "useBufferOps": config.buffer_ops == 1,
+        "useBufferAtomics": config.buffer_atomics == 1,
+        "useReductionLayout": config.reduction_layout == 1,
+    }
+    for key, is_on in asked.items():
+        if is_on:
+            raise Error(f"{key}=1 is not available on {architecture.name}; use -1 or 0")

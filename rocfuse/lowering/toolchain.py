@@ -1,0 +1,54 @@
+"""Finding the linker, the device libraries and ptxas."""
+
+import importlib.util
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocfuse.errors import Error
+
+
+@dataclass(frozen=True)
+class RocmTools:
+    linker: tuple[str, ...]
+    """The command that stands for `ld.lld`."""
+    bitcode: Path
+
+    def lay_out(self, folder: Path) -> Path:
+        """Make `folder` look like the ROCm install that MLIR expects."""
+        linker = folder / "llvm" / "bin" / "ld.lld"
+        if not linker.exists():
+            linker.parent.mkdir(parents=True)
+            linker.write_text(f'#!/bin/sh\nexec {shlex.join(self.linker)} "$@"\n')
+            linker.chmod(0o700)
+            (folder / "amdgcn").mkdir()
+            (folder / "amdgcn" / "bitcode").symlink_to(self.bitcode)
+        return folder
+
+
+def _inside_package(package: str, path: str) -> Path | None:
+    """Without importing the package."""
+    spec = importlib.util.find_spec(package)
+    roots = spec.submodule_search_locations or [] if spec else []
+    return next((Path(root, path) for root in roots if Path(root, path).exists()), None)
+
+
+def rocm_tools() -> RocmTools:
+    """From the user's ROCm if it has both parts, and otherwise from IREE's wheel."""
+    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
+    linker, bitcode = rocm / "llvm" / "bin" / "ld.lld", rocm / "amdgcn" / "bitcode"
+    if linker.exists() and (bitcode / "ocml.bc").exists():
+        return RocmTools((str(linker),), bitcode)
+    wheel = _inside_package("iree", "compiler/_mlir_libs/iree-lld")
+    if wheel is None:
+        raise Error("no linker for AMD GPUs: set ROCM_PATH, or install iree-base-compiler")
+    return RocmTools((str(wheel), "-flavor", "gnu"), wheel.parent / "iree_platform_libs" / "rocm")
+
+
+def cuda_toolkit() -> Path:
+    """A folder with `bin/ptxas` and `nvvm/libdevice`."""
+    ptxas = _inside_package("nvidia", "cuda_nvcc/bin/ptxas")
+    if ptxas is None:
+        raise Error("compiling for NVIDIA needs ptxas and libdevice: install rocfuse's cuda extra")
+    return ptxas.parent.parent

@@ -1,0 +1,57 @@
+"""A code generation process. It reads Jobs from standard input until that closes."""
+
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.errors import Error
+from rocfuse.lowering import binaries, to_llvm
+from rocfuse.lowering.jobs import Compiled, Job
+from rocfuse.lowering.lower import lower
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import architecture
+
+
+def compile_job(job: Job, scratch: Path) -> Compiled:
+    target, compiled = architecture(job.arch), Compiled(b"")
+    with mlir.new_context(), ir.Location.unknown():
+        with mlir.native_errors():
+            module = source = ir.Module.parse(job.source).operation
+        for function in dispatch.kernels_in(source):
+            module, facts = lower(function, fast=job.fast)
+            compiled = Compiled(
+                b"", facts=facts, target_ir=module.get_asm(print_generic_op_form=True)
+            )
+            to_llvm.convert(module, target)
+        as_text = job.assembly or not target.is_amd
+        binary = to_llvm.serialise(module, target, "isa" if as_text else "bin", scratch)
+    if not target.is_amd:
+        cubin, resources = binaries.assemble_ptx(binary, target, scratch)
+        return replace(compiled, binary=binary, resources=resources, cubin=cubin)
+    inspected = None if job.assembly else binaries.inspect_code_object(binary)
+    return replace(compiled, binary=binary, resources=inspected)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the folder is removed
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    with tempfile.TemporaryDirectory(prefix="rocfuse-") as scratch:
+        while sys.stdin.buffer.peek(1):
+            job = pickle.load(sys.stdin.buffer)
+            try:
+                reply: Compiled | Error = compile_job(job, Path(scratch))
+            except Error as error:
+                reply = error
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main()

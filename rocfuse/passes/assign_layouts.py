@@ -1,0 +1,175 @@
+"""`--assign-layouts`.
+
+Kernels take any transpose as an index map, so a buffer that only kernels see can be stored in
+whichever order suits them. The pass adds the two halves of such a transpose inside the kernel
+that writes the buffer and those that read it; for a weight, the first half runs at load.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST
+from rocfuse.dialects.ops.views import inverse
+from rocfuse.lowering.kernel_graph import KernelGraph, Member
+from rocfuse.mlir import ir
+from rocfuse.passes import kernels
+from rocfuse.passes.base import Pass
+from rocfuse.passes.pack_weights import is_constant
+from rocfuse.traversal import bottom_up
+
+_LEAST_CHANNEL_VECTOR = 4
+_KEEP_AXES = ("tensor.concat", "hip.pad", "hip.slice", "tensor.extract_slice")
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A dispatch, and the kernel that it alone launches."""
+
+    dispatch: ir.Operation
+    kernel: ir.Operation
+    graph: KernelGraph
+
+    @property
+    def inner(self) -> Builder:
+        return Builder(mlir.body_of(self.kernel).operations[0].result)
+
+    def source_of(self, value: ir.Value) -> ir.Value | None:
+        """What the dispatch passes for `value`, if that is an argument of the kernel."""
+        is_argument = isinstance(value, ir.BlockArgument)
+        return self.dispatch.operands[1 + value.arg_number] if is_argument else None
+
+
+@dataclass(frozen=True)
+class AssignLayouts(Pass):
+    """Store weights with K innermost, and the tensors between convolutions channels-last."""
+
+    name: ClassVar[str] = "assign-layouts"
+
+    def rewrite(self, module: ir.Operation) -> None:
+        dispatches = kernels.dispatches_by_kernel(module)
+        calls = {
+            ops[0]: _Call(ops[0], kernel, KernelGraph.of(kernel))
+            for kernel in dispatch.kernels_in(module)
+            if len(ops := dispatches[dispatch.symbol(kernel)]) == 1
+            and ops[0].name == dispatch.DISPATCH
+            and dispatch.PERF_CONFIG not in kernel.attributes
+            and mlir.body_of(kernel).operations[0].name == "ub.poison"
+        }
+        channels_last = _channels_last_values(list(calls.values()))
+        for call in calls.values():
+            if call.graph.contraction is not None:
+                _pack_weights(call, call.graph.contraction)
+        for call in calls.values():
+            for result in call.dispatch.results:
+                users = [(use.owner.operation, use.operand_number - 1) for use in result.uses]
+                is_private = all(
+                    op in calls and number < len(calls[op].graph.arguments) for op, number in users
+                )
+                if result in channels_last and is_private:
+                    order = _channels_last(result)
+                    _permute_result(call, result.result_number, order)
+                    for op, number in users:
+                        _permute_argument(calls[op], number, order)
+
+
+def _channels_last(value: ir.Value) -> tuple[int, ...]:
+    return (0, *range(2, mlir.type_of(value).rank), 1)
+
+
+def _wants_channels_last(call: _Call, op: Op) -> bool:
+    if op.name != "hip.conv" or (weights := call.source_of(op.inputs[1])) is None:
+        return False
+    per_group = op.types[1].shape[1]
+    channels = op["group"] if per_group == 1 else per_group
+    return is_constant(weights) and channels % _LEAST_CHANNEL_VECTOR == 0
+
+
+def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
+    """The inputs of convolutions, and all that is tied to them by ops that keep their axes."""
+    ties: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+    seeds = []
+    for call in calls:
+        graph = call.graph
+        pairs = [*zip(graph.arguments, dispatch.inputs_of(call.dispatch))]
+        pairs += zip(graph.results, call.dispatch.results)
+        for member in graph.members:
+            op = member.op
+            if _wants_channels_last(call, op):
+                seeds.append(op.inputs[0])
+            elif op.kind in (Kind.POINTWISE, Kind.WINDOW) or op.name in _KEEP_AXES:
+                images = (x for x in op.data_inputs() if _is_image(x, op.result.rank))
+                pairs += ((x, member.results[0]) for x in images)
+        for a, b in pairs:
+            ties[a].append(b)
+            ties[b].append(a)
+    return {v for v in bottom_up(seeds, ties.__getitem__) if _is_image(v, mlir.type_of(v).rank)}
+
+
+def _is_image(value: ir.Value, rank: int) -> bool:
+    """Whether it has several channels and several pixels, so that their order matters."""
+    tensor = mlir.type_of(value)
+    return tensor.rank == rank >= 3 and tensor.shape[1] > 1 and max(tensor.shape[2:]) > 1
+
+
+def _pack_weights(call: _Call, anchor: Member) -> None:
+    op = anchor.op
+    weights, rank = call.source_of(op.inputs[1]), op.types[1].rank
+    if weights is None or not is_constant(weights):
+        return
+    if _wants_channels_last(call, op):
+        anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
+        # A depthwise kernel's threads run along the filters instead.
+        order = (*range(1, rank), 0) if op.types[1].shape[1] == 1 else _channels_last(weights)
+    elif op.name != "hip.conv" and not op["transB"]:
+        order = (*range(rank - 2), rank - 1, rank - 2)
+    else:
+        return
+    moved = [axis for axis in order if op.types[1].shape[axis] > 1]
+    if moved == sorted(moved):
+        return
+    with ir.InsertionPoint(call.dispatch), call.dispatch.location:
+        packed = Builder(call.dispatch.operands[0]).transpose(weights, order)
+    packed.owner.attributes[dispatch.PACKED] = ir.UnitAttr.get()
+    number = op.inputs[1].arg_number
+    call.dispatch.operands[1 + number] = packed
+    _permute_argument(call, number, order)
+
+
+def _permute_argument(call: _Call, number: int, order: Sequence[int]) -> None:
+    block = mlir.body_of(call.kernel)
+    argument = block.arguments[number]
+    argument.set_type(call.dispatch.operands[1 + number].type)
+    with ir.InsertionPoint(block.operations[1]), call.kernel.location:
+        restored = call.inner.transpose(argument, inverse(order))
+    argument.replace_all_uses_except(restored, restored.owner.operation)
+    _update_signature(call.kernel)
+
+
+def _permute_result(call: _Call, number: int, order: Sequence[int]) -> None:
+    terminator = mlir.ops_in(mlir.body_of(call.kernel))[-1]
+    with ir.InsertionPoint(terminator), call.kernel.location:
+        terminator.operands[number] = stored = call.inner.transpose(
+            terminator.operands[number], order
+        )
+    _update_signature(call.kernel)
+    place = 1 + len(call.graph.arguments) + number
+    old = call.dispatch.operands[place]
+    with ir.InsertionPoint(call.dispatch), call.dispatch.location:
+        call.dispatch.operands[place] = mlir.create("tensor.empty", (), stored.type)
+    call.dispatch.results[number].set_type(stored.type)
+    unused = mlir.defining_op(old)
+    if unused is not None and unused.name == "tensor.empty" and next(iter(old.uses), None) is None:
+        unused.erase()
+
+
+def _update_signature(kernel: ir.Operation) -> None:
+    block = mlir.body_of(kernel)
+    results = [value.type for value in mlir.ops_in(block)[-1].operands]
+    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
+    kernel.attributes["function_type"] = ir.TypeAttr.get(signature)

@@ -1,0 +1,40 @@
+"""`--convert-to-rocdl`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.lowering import to_llvm
+from rocfuse.lowering.lower import architecture_of, lower
+from rocfuse.mlir import ir
+from rocfuse.passes import kernels
+from rocfuse.passes.assign_perf_config import AssignPerfConfig
+from rocfuse.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class ConvertToRocdl(Pass):
+    """Replace each kernel by a gpu.module in ROCDL (NVVM for NVIDIA), and size its launches."""
+
+    name: ClassVar[str] = "convert-to-rocdl"
+
+    arch: str | None = None
+    """Replaces each kernel's `rock.arch`."""
+    numerics: str = "exact"
+
+    def rewrite(self, module: ir.Operation) -> None:
+        fast = kernels.is_fast(self.numerics)
+        AssignPerfConfig(self.arch).rewrite(module)
+        dispatches = kernels.dispatches_by_kernel(module)
+        for kernel in dispatch.kernels_in(module):
+            container, facts = lower(kernel, fast=fast)
+            kernels.set_launch(dispatches[dispatch.symbol(kernel)], facts)
+            to_llvm.convert(container, architecture_of(kernel))
+            to_llvm.fold_descriptors(container)
+            [lowered] = mlir.ops_in(mlir.body_of(container))
+            with ir.InsertionPoint(kernel):
+                copy = lowered.clone()
+            for name in (dispatch.ARCH, dispatch.PERF_CONFIG):
+                copy.attributes[name] = kernel.attributes[name]
+            kernel.erase()

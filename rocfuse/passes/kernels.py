@@ -1,0 +1,94 @@
+"""A module's kernels and their dispatches, as the lowering passes see them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.errors import Error
+from rocfuse.lowering import pool
+from rocfuse.lowering.jobs import Compiled, Job
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.lower import Facts, architecture_of, config_of
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import architecture
+
+NUMERICS = ("exact", "fast")
+
+
+def is_fast(numerics: str) -> bool:
+    if numerics not in NUMERICS:
+        raise Error(f"unknown numerics '{numerics}'; known: {', '.join(NUMERICS)}")
+    return numerics == "fast"
+
+
+def dispatches_by_kernel(module: ir.Operation) -> dict[str, list[ir.Operation]]:
+    found = defaultdict(list)
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if dispatch.is_dispatch(op):
+            found[dispatch.callee(op)].append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.walk(visit)
+    return found
+
+
+def retarget(module: ir.Operation, arch: str | None, default: str) -> None:
+    """`arch`, if given, replaces each kernel's own. `default` is for those that have none."""
+    for kernel in dispatch.kernels_in(module):
+        if arch is not None or dispatch.ARCH not in kernel.attributes:
+            kernel.attributes[dispatch.ARCH] = ir.StringAttr.get(architecture(arch or default).name)
+
+
+def merge_identical(module: ir.Operation) -> dict[str, str]:
+    """Point the dispatches of equal kernels at the first of them. Returns each name's new name."""
+    dispatches = dispatches_by_kernel(module)
+    first: dict[Hashable, str] = {}
+    renamed = {}
+    for kernel in dispatch.kernels_in(module):
+        name = dispatch.symbol(kernel)
+        key = (KernelGraph.of(kernel).signature(), config_of(kernel), architecture_of(kernel).name)
+        renamed[name] = first.setdefault(key, name) if dispatches[name] else name
+        if renamed[name] != name:
+            for op in dispatches[name]:
+                op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(renamed[name])
+            kernel.erase()
+    return renamed
+
+
+def set_launch(dispatches: Sequence[ir.Operation], facts: Facts) -> None:
+    for op in dispatches:
+        if facts.dynamic_lds_bytes and op.name == dispatch.HIP_EP_DISPATCH:
+            raise mlir.error_at(op.location, f"'{op.name}' cannot ask for dynamic LDS")
+        op.attributes["grid_size"] = mlir.i64(facts.grid)
+        op.attributes["block_size"] = mlir.i64(facts.block)
+        if facts.dynamic_lds_bytes:
+            op.attributes["dynamic_lds_bytes"] = mlir.i64(facts.dynamic_lds_bytes)
+
+
+def source_of(kernel: ir.Operation) -> str:
+    return str(kernel.get_asm(print_generic_op_form=True, use_local_scope=True))
+
+
+def compile_all(
+    kernels: Sequence[ir.Operation], *, fast: bool, assembly: bool = False
+) -> list[Compiled]:
+    """Each of `kernels` is a kernel function, or the `gpu.module` that it was lowered to."""
+    jobs = []
+    for kernel in kernels:
+        with mlir.located(kernel.location):
+            target = architecture_of(kernel)
+            if not target.is_amd and not re.fullmatch(
+                r"[A-Za-z_]\w*", dispatch.symbol(kernel), re.ASCII
+            ):
+                raise Error(f"'{dispatch.symbol(kernel)}' is not a name that PTX allows")
+        jobs.append(Job(source_of(kernel), target.name, fast, assembly))
+    compiled = []
+    for kernel, reply in zip(kernels, pool.run_jobs(jobs)):
+        if isinstance(reply, Error):
+            message = f"cannot compile kernel '{dispatch.symbol(kernel)}': {reply.message}"
+            raise mlir.error_at(kernel.location, message)
+        compiled.append(reply)
+    return compiled

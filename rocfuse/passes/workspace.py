@@ -1,0 +1,35 @@
+"""Buffer planning: intermediates that are never alive together share memory."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+ALIGNMENT = 256
+"""A whole number of cache lines on every target."""
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    bytes: int
+    first: int
+    last: int
+    """Launch numbers, both included: a launch's results never share with its inputs."""
+
+
+def plan_workspace(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int]:
+    """Each buffer's offset, and the size of the whole. The largest are placed first, lowest."""
+    offsets: dict[str, int] = {}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    total = 0
+    for name, life in sorted(lifetimes.items(), key=lambda item: -item[1].bytes):
+        launches = range(life.first, life.last + 1)
+        offset = 0
+        for start, end in sorted({span for launch in launches for span in taken[launch]}):
+            if offset + life.bytes <= start:
+                break
+            offset = max(offset, -(-end // ALIGNMENT) * ALIGNMENT)
+        offsets[name], span = offset, (offset, offset + life.bytes)
+        total = max(total, span[1])
+        for launch in launches:
+            taken[launch].append(span)
+    return offsets, total

@@ -1,0 +1,67 @@
+"""Compiling a Python-built graph and checking every launch on the simulator."""
+
+import rocfuse
+from rocfuse import mlir
+from rocfuse.checking.check import check
+from rocfuse.checking.inputs import random_inputs
+from rocfuse.checking.simulator.program import simulate
+from rocfuse.dialects import dispatch
+from rocfuse.lowering import pool
+from rocfuse.lowering.jobs import Job
+from rocfuse.mlir import ir
+from rocfuse.passes.fuse import Fuse
+
+
+def checked(module, arch="gfx942", **options):
+    program = rocfuse.compile(module, arch=arch, **options)
+    results = check(program)
+    assert results and [result.failure for result in results if not result.passed] == []
+    return program
+
+
+def with_config(module, config, arch):
+    """`module`, fused into one kernel that carries `config`."""
+    Fuse(arch).run(module)
+    [kernel] = dispatch.kernels_in(module.operation)
+    kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config, module.context)
+    return module
+
+
+def only_kernel(program):
+    [kernel] = program.manifest.kernels.values()
+    return kernel
+
+
+def counters(program):
+    """The simulator's counts for each launch, on random inputs."""
+    weights = {name: program.weight(name) for name in program.manifest.types("weight")}
+    arrays = dict(random_inputs(program.inputs, 0)) | weights
+    found = []
+    simulate(program.manifest, arrays, lambda launch, args, counts: found.append(counts), True)
+    return found
+
+
+def assembly(program, kernel=None):
+    source = (kernel or only_kernel(program)).source
+    [compiled] = pool.run_jobs([Job(source, program.manifest.arch, assembly=True)])
+    return compiled.binary.decode()
+
+
+def conv(b, x, w, bias=None, stride=1, pad=0, dilation=1, group=1):
+    taps = mlir.type_of(w).shape[2:]
+    pads = pad if isinstance(pad, tuple) else (pad,) * 2 * len(taps)
+    return b.op(
+        "hip.conv",
+        x,
+        w,
+        bias,
+        kernel_shape=taps,
+        strides=(stride,) * len(taps),
+        pads=pads,
+        dilations=(dilation,) * len(taps),
+        group=group,
+    )
+
+
+def relu(b, x):
+    return b.op("hip.max", x, b.scalar(0, mlir.type_of(x).dtype))
