@@ -1,19 +1,21 @@
 """The op table: every op that rocfuse compiles, and how to view and build one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
+from rocfuse.datatypes import DYNAMIC, DType, TensorType
 from rocfuse.dialects.attributes import read_attributes, write_attributes
-from rocfuse.dialects.definition import Definition, Op, Unsupported
+from rocfuse.dialects.definition import Definition, Kind, Op, Unsupported
 from rocfuse.dialects.ops import (
     contractions,
     gathers,
     norms,
     pointwise,
     reductions,
+    rules,
     views,
     windows,
 )
@@ -43,6 +45,10 @@ def view(operation: ir.Operation) -> Op:
         if definition is None:
             raise Unsupported("is not supported")
         op = _read(definition, operation)
+        for tensor in (*op.result_types, *op.types):
+            if not tensor.is_static:
+                _check_dynamic(op)
+                raise Unsupported(f"has the dynamic shape {tensor}")
         _check_results(op, _infer(op))
     except Error as error:
         lenient = definition is None or not definition.verified
@@ -102,7 +108,8 @@ def build(
 
 def _read(definition: Definition, operation: ir.Operation) -> Op:
     operands = list(operation.operands)
-    result_types = [_static_tensor(result) for result in operation.results]
+    described = _Tensors()
+    result_types = [described[result] for result in operation.results.types]
     inputs: list[ir.Value | None] = list(operands)
     if definition.has_context:
         if not result_types:
@@ -111,14 +118,17 @@ def _read(definition: Definition, operation: ir.Operation) -> Op:
             raise Error(f"needs a {CONTEXT_TYPE} as its first operand")
         inputs = _place_inputs(definition, operation, operands[1 : -len(result_types)])
         for out, result in zip(operands[-len(result_types) :], result_types):
-            if _static_tensor(out) != result:
-                raise Error(f"has a destination of {out.type} for a result of {result}")
+            if (given := described[out.type]) is not result:
+                if not given.is_static and result.is_static:
+                    raise Unsupported(f"has the dynamic shape {given}")
+                if result.is_static or (given.rank, given.dtype) != (result.rank, result.dtype):
+                    raise Error(f"has a destination of {given} for a result of {result}")
     elif not definition.inputs[-1].endswith("*"):
         del inputs[len(definition.inputs) :]
     # A tensor.reshape's shape holds `index` values, and the result type says the same.
     shape_operand = 1 if definition.is_reshape else None
     types = [
-        _ABSENT if x is None or n == shape_operand else _static_tensor(x)
+        _ABSENT if x is None or n == shape_operand else described[x.type]
         for n, x in enumerate(inputs)
     ]
     attributes = read_attributes(definition.attributes, operation.attributes)
@@ -143,24 +153,48 @@ def _place_inputs(
     return [next(remaining) if size else None for size in sizes]
 
 
-def _static_tensor(value: ir.Value) -> TensorType:
-    tensor = mlir.describe(value.type)
-    if tensor is None:
-        if isinstance(value.type, ir.ShapedType):
-            raise Unsupported(f"has the unsupported type {value.type}")
-        raise Error(f"needs tensors, but has {value.type}")
-    if not tensor.is_static:
-        raise Unsupported(f"has the dynamic shape {tensor}")
-    return tensor
+class _Tensors(dict[ir.Type, TensorType]):
+    """Describes each type once: that is slow, and an op's types are often all the same."""
+
+    def __missing__(self, value_type: ir.Type) -> TensorType:
+        tensor = mlir.describe(value_type)
+        if tensor is None:
+            if isinstance(value_type, ir.ShapedType):
+                raise Unsupported(f"has the unsupported type {value_type}")
+            raise Error(f"needs tensors, but has {value_type}")
+        self[value_type] = tensor
+        return tensor
 
 
 def _infer(op: Op) -> list[TensorType]:
+    _check_dtype(op)
+    return op.definition.infer(op)
+
+
+def _check_dtype(op: Op) -> None:
     definition = op.definition
     dtype = op.types[definition.inputs[0] == "condition"].dtype
     if dtype not in definition.dtypes:
         legal = ", ".join(str(t) for t in DType if t in definition.dtypes)
         raise Error(f"does not take {dtype}; it takes {legal}")
-    return definition.infer(op)
+
+
+def _check_dynamic(op: Op) -> None:
+    """What can be checked without knowing every extent."""
+    _check_dtype(op)
+    if op.kind is Kind.CONTRACTION:
+        rules.require_one_dtype(op)
+    if op.kind is not Kind.POINTWISE:
+        return
+    result, *types = (TensorType((), tensor.dtype) for tensor in (op.result, *op.types))
+    [inferred] = _infer(replace(op, types=types, result_types=[result]))
+    if inferred != result:
+        raise Error(f"has a result of {result.dtype}, but its inputs give {inferred.dtype}")
+    for tensor in op.types:
+        pairs = zip(reversed(tensor.shape), reversed(op.result.shape))
+        clashes = any(have not in (1, want) and DYNAMIC not in (have, want) for have, want in pairs)
+        if clashes or tensor.rank > op.result.rank:
+            raise Error(f"cannot broadcast {tensor} to {op.result}")
 
 
 def _check_results(op: Op, expected: list[TensorType]) -> None:

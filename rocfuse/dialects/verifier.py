@@ -6,7 +6,7 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.syntax.directives import OUTS
 from rocfuse.dialects.syntax.form import Form, Sizes
@@ -14,9 +14,9 @@ from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 
-_READS_VALUES = frozenset(
+_LOOKS_AROUND = {"hip.constant"} | {
     name for name, row in table.TABLE.items() if any("!" in operand for operand in row.inputs)
-)
+}
 """Ops that can be right or wrong with the same types and attributes."""
 
 
@@ -24,55 +24,67 @@ def verify(module: ir.Module | ir.Operation) -> None:
     """Raise an Error at the first invalid op. Valid ops that cannot be compiled pass."""
     with mlir.native_errors():
         module.operation.verify()
-    verify_our_ops(module)
+    verify_ours(ops_within(module.operation))
 
 
-def verify_our_ops(module: ir.Module | ir.Operation) -> None:
-    """`verify`, for a module that MLIR's own verifier has passed."""
+def ops_within(root: ir.Operation) -> list[ir.Operation]:
+    """`root`, then every op inside it, in the order of the text."""
     ops: list[ir.Operation] = []
+    advance = ir.WalkResult.ADVANCE
 
     def collect(op: ir.Operation) -> ir.WalkResult:
         ops.append(op)
-        return ir.WalkResult.ADVANCE
+        return advance
 
-    module.operation.walk(collect, ir.WalkOrder.PRE_ORDER)
+    root.walk(collect, ir.WalkOrder.PRE_ORDER)
+    return ops
+
+
+def verify_ours(ops: list[ir.Operation]) -> None:
+    """`verify`, for the `ops_within` a module that MLIR's own verifier has passed."""
     verifier = _Verifier()
-    with module.context, ir.Location.unknown():
+    with ops[0].context, ir.Location.unknown():
         for op in ops:
-            try:
-                verifier.check(op)
-            except UnicodeDecodeError:
-                raise mlir.error_at(op.location, "a name or a string is not UTF-8") from None
-            except Error as error:
-                if error.where is not None:
-                    raise
-                named = error.message.startswith(f"'{op.name}' op")
-                message = error.message if named else f"'{op.name}' op {error.message}"
-                raise mlir.error_at(op.location, message) from None
+            name = op.name
+            if name in FORMS or name in table.TABLE:
+                try:
+                    verifier.check(name, op)
+                except (Error, RuntimeError) as problem:
+                    raise _complaint(op, problem) from None
+            elif name.startswith(PREFIXES):
+                raise mlir.error_at(op.location, unknown_op(name))
+
+
+def is_decoding_failure(problem: Exception) -> bool:
+    """Whether the bindings were asked for a string whose bytes are not UTF-8."""
+    return isinstance(problem, RuntimeError) and "conversion error" in str(problem)
+
+
+def _complaint(op: ir.Operation, problem: Exception) -> Exception:
+    prefix = f"'{op.name}' op "
+    if is_decoding_failure(problem):
+        return mlir.error_at(op.location, prefix + "has a name or a string that is not UTF-8")
+    if isinstance(problem, Error):
+        return mlir.error_at(op.location, prefix + problem.message.removeprefix(prefix))
+    return problem
 
 
 class _Verifier:
     def __init__(self) -> None:
         self.passed: set[Hashable] = set()
-        """Models repeat themselves, and what an op is checked on is quicker to get than to check."""
+        """Models repeat themselves, so ops of equal types and attributes are checked once."""
         self.symbols: dict[ir.Operation, dict[str, ir.Operation]] = {}
 
-    def check(self, op: ir.Operation) -> None:
-        name = op.name
-        form = FORMS.get(name)
-        if form is None and name not in table.TABLE:
-            if name.startswith(PREFIXES):
-                raise Error(unknown_op(name), mlir.place(op.location) or "")
-            return
+    def check(self, name: str, op: ir.Operation) -> None:
         types = [operand.type for operand in op.operands]
         attributes = op.attributes.items() if len(op.attributes) else ()
         key = (name, len(op.regions), len(types), *types, *op.results.types, *attributes)
-        if key not in self.passed or name in _READS_VALUES:
+        if key not in self.passed or name in _LOOKS_AROUND:
             if name in table.TABLE:
                 with suppress(Unsupported):
                     table.view(op)
-            if form is not None:
-                _check_structure(form, op, types)
+            if name in FORMS:
+                _check_structure(FORMS[name], op, types)
             if name == "hip.constant":
                 _check_constant(op)
             self.passed.add(key)
@@ -154,23 +166,34 @@ def _check_constant(op: ir.Operation) -> None:
             " or 'memory_address' and 'size'"
         )
     for name in ("location", "symbol_name_hint", "source_name"):
-        _attribute(op, name, ir.StringAttr, "a string")
-    if "location" in given and not op.attributes["location"].value:
-        raise Error("has an empty 'location'")
+        text = _attribute(op, name, ir.StringAttr, "a string")
+        if text is not None and not text.value and name == "location":
+            raise Error("has an empty 'location'")
     _integer(op, "serialization_order", least=0)
     _integer(op, "offset", least=0)
     if _integer(op, "memory_address") == 0:
         raise Error("has a null 'memory_address'")
     size, tensor = _integer(op, "size", least=1), mlir.describe(result)
-    if size is not None and tensor is not None and size != tensor.bytes:
+    if size is not None and tensor is not None and size not in _sizes_of(op.result, tensor):
         raise Error(f"has size = {size}, but {tensor} takes {tensor.bytes} bytes")
     if "value" in given:
         _check_value(op.attributes["value"], result)
 
 
+def _sizes_of(constant: ir.Value, tensor: TensorType) -> tuple[int, ...]:
+    """4-bit data is typed as bytes and packed in pairs. Only ops that we do not compile read it."""
+    readers = {use.owner.operation.name for use in constant.uses}
+    is_opaque = all(name in FORMS and name not in table.TABLE for name in readers)
+    may_be_packed = tensor.dtype.bits == 8 and is_opaque
+    return (tensor.bytes, (tensor.size + 1) // 2) if may_be_packed else (tensor.bytes,)
+
+
 def _check_value(value: ir.Attribute, result: ir.Type) -> None:
-    if not isinstance(value, ir.DenseElementsAttr) and not constants._is_resource(value):
-        raise Error("needs dense elements for 'value'")
+    if not isinstance(value, ir.DenseElementsAttr):
+        try:
+            ir.DenseResourceElementsAttr(value)
+        except ValueError:
+            raise Error("needs dense elements for 'value'") from None
     if value.type != result:
         raise Error(f"has a value of {value.type} for a result of {result}")
 

@@ -1,206 +1,50 @@
 """`rocfuse-opt`: read a module, run passes on it and print it, as `mlir-opt` does."""
 
-import argparse
-import io
+import gc
 import os
-import re
 import signal
 import sys
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 
-from rocfuse import files, mlir
-from rocfuse.dialects import verifier
-from rocfuse.dialects.syntax import printer, reader
 from rocfuse.errors import Error
-from rocfuse.mlir import ir
-from rocfuse.tools import arguments, expectations, opt_flags
-from rocfuse.tools.opt_flags import TOOL
-from rocfuse.tools.pipeline import Stage
 
-_MARKER = b"// -----"
-_SPLIT = re.compile(rb"^[ \t]*" + _MARKER + rb"[ \t\r]*$", re.MULTILINE)
-_LONGEST_EXCERPT = 400
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
+"""Python's default has the collector go over a large module's ops again and again."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    interruptions = []
+
+    def interrupt(number: int, _: object) -> None:
+        interruptions.append(number)
+        raise KeyboardInterrupt
+
+    handler, thresholds = signal.signal(signal.SIGINT, interrupt), gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     try:
-        return _main(sys.argv[1:] if argv is None else argv)
+        return _run(sys.argv[1:] if argv is None else argv)
+    except BaseException:
+        # An interruption inside native code comes out as some other exception.
+        if interruptions:
+            return 128 + signal.SIGINT
+        raise
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        gc.set_threshold(*thresholds)
+
+
+def _run(argv: Sequence[str]) -> int:
+    from rocfuse.tools import opt_job  # here, so that Ctrl-C is quiet while MLIR loads
+
+    try:
+        return opt_job.run(argv)
     except Error as error:
-        print(error.diagnostic(TOOL), file=sys.stderr)
+        print(error.diagnostic("rocfuse-opt"), file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     except BrokenPipeError:
         # Python flushes standard output once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-
-
-def _main(argv: Sequence[str]) -> int:
-    flags, stages = opt_flags.parse(argv)
-    if flags.help or flags.version:
-        _write("-", (opt_flags.help_text() if flags.help else _version()).encode())
-        return 0
-    job = _Job(flags, stages)
-    outputs = [job.outcome(chunk) for chunk in job.chunks()]
-    # Like mlir-opt, show the chunks that worked; but a file is replaced only if all did.
-    if not job.failed or (flags.output == "-" and any(outputs)):
-        _write(flags.output, (_MARKER + b"\n").join(outputs))
-    if flags.mlir_timing:
-        _report_times(job.seconds)
-    return int(job.failed)
-
-
-def _version() -> str:
-    from importlib.metadata import version  # slow to import
-
-    return f"{TOOL} {version('rocfuse')}\n"
-
-
-class _Job:
-    def __init__(self, flags: argparse.Namespace, stages: list[Stage]) -> None:
-        self.flags = flags
-        self.stages = stages
-        self.filename = "<stdin>" if flags.input == "-" else flags.input
-        self.is_onnx = flags.input.lower().endswith(".onnx")
-        self.shapes = arguments.parse_shapes(flags.shape)
-        if self.shapes and not self.is_onnx:
-            raise Error("--shape applies only to an .onnx input")
-        if flags.emit_bytecode and flags.split_input_file:
-            raise Error("--emit-bytecode writes one module, so it excludes --split-input-file")
-        self.failed = False
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    def chunks(self) -> Iterator[bytes]:
-        """Blank lines stand in for earlier chunks, so that line numbers are the file's."""
-        if self.is_onnx:
-            yield b""
-            return
-        source = _read(self.flags.input)
-        if not self.flags.split_input_file or source.startswith(reader.BYTECODE_MAGIC):
-            yield source
-            return
-        lines = 0
-        for chunk in _SPLIT.split(source):
-            yield b"\n" * lines + chunk
-            lines += chunk.count(b"\n")
-
-    def outcome(self, source: bytes) -> bytes:
-        """What one chunk adds to the output. An error is reported, and adds nothing."""
-        output, error = b"", None
-        try:
-            output = self._process(source)
-        except Error as raised:
-            error = raised
-        if self.flags.verify_diagnostics:
-            try:
-                expectations.check(source.decode(errors="replace"), self.filename, error)
-                error = None
-            except Error as raised:
-                error = raised
-        if error is not None:
-            self.failed = True
-            print(error.diagnostic(self.filename), file=sys.stderr)
-            sys.stderr.write(_excerpt(source, self.filename, error))
-        return output
-
-    def _process(self, source: bytes) -> bytes:
-        with self._timed("Parser"):
-            module = self._load(source, mlir.new_context())
-        for stage in self.stages:
-            if self.flags.mlir_print_ir_before_all:
-                self._dump(f"Before {stage.name}", module)
-            with self._timed(stage.name):
-                stage.run(module)
-            if self.flags.mlir_print_ir_after_all:
-                self._dump(f"After {stage.name}", module)
-            with self._timed("Verifier"):
-                verifier.verify(module)
-        with self._timed("Output"):
-            if not self.flags.emit_bytecode:
-                return (self._text(module).rstrip("\n") + "\n\n").encode()
-            stream = io.BytesIO()
-            module.operation.write_bytecode(stream)
-            return stream.getvalue()
-
-    def _load(self, source: bytes, context: ir.Context) -> ir.Module:
-        if not self.is_onnx:
-            return reader.parse(source, self.filename, context)
-        from rocfuse.frontends.onnx import importer  # slow to import
-
-        return importer.import_model(Path(self.filename), context, shapes=self.shapes or None)
-
-    def _text(self, module: ir.Module) -> str:
-        return printer.print_module(
-            module,
-            generic=self.flags.mlir_print_op_generic,
-            debug_info=self.flags.mlir_print_debuginfo,
-            large_elements_limit=self.flags.mlir_elide_elementsattrs_if_larger,
-            large_resource_limit=self.flags.mlir_elide_resource_strings_if_larger,
-        )
-
-    def _dump(self, when: str, module: ir.Module) -> None:
-        print(f"// -----// IR Dump {when} //----- //\n{self._text(module)}", file=sys.stderr)
-
-    @contextmanager
-    def _timed(self, step: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[step] += time.perf_counter() - start
-
-
-def _read(path: str) -> bytes:
-    try:
-        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as problem:
-        raise Error(f"cannot read the file: {problem.strerror}", path) from None
-
-
-def _write(path: str, data: bytes) -> None:
-    if path != "-":
-        with files.replacing(path) as stream:
-            stream.write(data)
-        return
-    try:
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as problem:
-        raise Error(f"cannot write the output: {problem.strerror}") from None
-
-
-def _excerpt(source: bytes, filename: str, error: Error) -> str:
-    """The line that an error is at, with a caret under its column; or nothing."""
-    at = re.fullmatch(rf"{re.escape(filename)}:([1-9]\d*):([1-9]\d*)", error.where or "")
-    lines = source.removeprefix(b"\xef\xbb\xbf").split(b"\n")
-    if at is None or int(at[1]) > len(lines) or source.startswith(reader.BYTECODE_MAGIC):
-        return ""
-    raw = lines[int(at[1]) - 1].rstrip(b"\r")
-    line, before = (text.decode(errors="replace") for text in (raw, raw[: int(at[2]) - 1]))
-    if not line or len(line) > _LONGEST_EXCERPT or not line.replace("\t", " ").isprintable():
-        return ""
-    return line + "\n" + re.sub(r"[^\t]", " ", before) + "^\n"
-
-
-def _report_times(seconds: dict[str, float]) -> None:
-    total = sum(seconds.values())
-    rule = f"==={'-' * 73}==="
-    lines = [rule, "... Execution time report ...".center(79).rstrip(), rule]
-    lines += [
-        f"  Total Execution Time: {total:.4f} seconds",
-        "",
-        "  ----Wall Time----  ----Name----",
-    ]
-    for name, taken in (*seconds.items(), ("Total", total)):
-        lines.append(f"  {taken:8.4f} ({100 * taken / total:5.1f}%)  {name}")
-    print("\n".join(lines), file=sys.stderr)
 
 
 if __name__ == "__main__":

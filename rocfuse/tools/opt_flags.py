@@ -82,7 +82,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline.Stage]
         elif name in _VALUED:
             flag = "-o" if name == "o" else f"--{name}"
             value = value if equals else next(words, "")
-            if not value:
+            if value in ("", "--"):
                 raise Error(f"{flag} needs a value")
             options.append(f"{flag}={value}")
             passes += [(name, value)] * (name == "pass-pipeline")

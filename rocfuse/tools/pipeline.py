@@ -8,6 +8,7 @@ from functools import partial
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.passes import registry
+from rocfuse.targets.architectures import architecture
 from rocfuse.tools import upstream
 
 _ELEMENT = re.compile(r"([^\s(){},]+)\s*(?:\{(.*)\}|\((.*)\))?", re.DOTALL)
@@ -23,7 +24,7 @@ class Stage:
 
 
 def from_flag(name: str, options: str, arch: str | None) -> Stage:
-    if not re.fullmatch(r"[\w.-]+", name):
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise Error(f"unknown option '--{name}'")
     if stage := _ours(name, options, arch):
         return stage
@@ -69,6 +70,8 @@ def _ours(name: str, options: str, arch: str | None) -> Stage | None:
         key, _, value = option.partition("=")
         is_quoted = len(value) > 1 and value[0] + value[-1] in ("''", '""', "{}")
         values[key] = value[1:-1] if is_quoted else value
+    if "arch" in values:
+        architecture(values["arch"])
     return Stage(name, registry.create(kind, values).run)
 
 

@@ -17,7 +17,7 @@ class Signature:
     """As in the op table, and `keyword:name` is in the clause `keyword(...)`."""
     outputs: str = "y"
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
-    syntax: Syntax = Syntax()
+    syntax: Syntax = field(default_factory=Syntax)
 
 
 def _row(
@@ -47,6 +47,7 @@ def _defaulting_to(value: bool | int | float | str) -> Attribute:
 
 # fmt: off
 ROWS = (
+    # These three are compiled. Their rows here only say that they may have several outputs.
     _row("layer_norm", outputs="y*"),
     _row("skip_rms_norm", outputs="y*"),
     _row("pool", outputs="y*"),
@@ -96,7 +97,8 @@ ROWS = (
     _row("qadd"),
     _row("qmul"),
     _row("qmatmul"),
-    _row("qgemm", "a b b_per_channel:scales? b_per_channel:zero_points? c?", segments=True),
+    _row("qgemm", "a b b_per_channel:scales? b_per_channel:zero_points? c?", segments=True,
+         alpha=1.0, beta=1.0, transA=0, transB=0, B_bits=8),
     _row("qconv"),
     _row("qlinear_conv"),
     _row("qlinear_matmul"),

@@ -13,11 +13,13 @@ _VALUE = r"%[\w$.-]++(?:\s*+#\d++)?"
 VALUES = rf"{_VALUE}(?:\s*+,\s*+{_VALUE})*+"
 _SYMBOL = r'@(?:[A-Za-z_][\w$.]*+|"(?:[^"\\]|\\.)*+")'
 
-_OPEN, _CLOSE, _COMMA, _COLON, _BRACE, _ANGLE = (token(re.escape(mark)) for mark in "(),:{<")
+_OPEN, _CLOSE, _COMMA, _COLON, _ANGLE = (token(re.escape(mark)) for mark in "(),:<")
+_BRACE = token(r"\{(?!-#)")  # `{-#` opens a file's resources
 _SEPARATOR = token("(:|->)")
 _VALUES = token(f"({VALUES})")
 _TYPE_NAME = token(r"(!?[A-Za-z_][\w$.]*+)")
 _PLAIN_TYPE = token(r"(tensor<[\w?]++>)(?!\s*+,)")
+_GROUP = token(rf"(\w++)\s*+(\()\s*+(?:({VALUES})\s*+(:)?)?")
 _PLAIN_HEAD = token(rf"\(({VALUES})\)")
 
 
@@ -55,12 +57,12 @@ class Directive(ABC):
         """The text, with its leading space. Raises Inexpressible."""
 
 
-def split_values(text: str) -> list[str]:
+def _split_values(text: str) -> list[str]:
     return text.split(", ") if text.count(",") == text.count(", ") else text.split(",")
 
 
 def _read_values(cursor: Cursor) -> list[str]:
-    return split_values(cursor.expect(_VALUES, "an operand")[1])
+    return _split_values(cursor.expect(_VALUES, "an operand")[1])
 
 
 def _read_types(cursor: Cursor) -> list[str]:
@@ -94,7 +96,7 @@ class Head(Directive):
 
     def read(self, cursor: Cursor, parts: Parts) -> None:
         if not self.typed and (plain := cursor.accept(_PLAIN_HEAD)):
-            parts.values[HEAD] = split_values(plain[1])
+            parts.values[HEAD] = _split_values(plain[1])
             return
         cursor.expect(_OPEN, "'(' and the context")
         parts.values[HEAD] = _read_values(cursor)
@@ -149,7 +151,7 @@ class Group(Directive):
             return
         if match[4] is None:
             raise cursor.complaint("expected ':' and the operands' types")
-        values = parts.values[self.keyword] = split_values(match[3])
+        values = parts.values[self.keyword] = _split_values(match[3])
         types = parts.types[self.keyword] = cursor.items(cursor.until_closed(match.start(2)))
         _require_a_type_each(values, types, match.start(4))
 
@@ -160,16 +162,13 @@ class Group(Directive):
         return f" {self.keyword}({_typed(values, parts.types[self.keyword])})"
 
 
-_GROUP = token(rf"(\w++)\s*+(\()\s*+(?:({VALUES})\s*+(:)?)?")
-
-
 class BareInputs(Directive):
     """`%a, %b : type, type`, or nothing."""
 
     def read(self, cursor: Cursor, parts: Parts) -> None:
         if match := cursor.accept(_VALUES):
             colon = cursor.expect(_COLON, "':' and the operands' types")
-            parts.values[INS], parts.types[INS] = split_values(match[1]), _read_types(cursor)
+            parts.values[INS], parts.types[INS] = _split_values(match[1]), _read_types(cursor)
             _require_a_type_each(parts.values[INS], parts.types[INS], colon.end() - 1)
 
     def write(self, parts: Parts) -> str:

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
-from os.path import commonprefix
 from typing import NamedTuple
 
 _CONTEXT = 40
@@ -58,6 +57,10 @@ class Edited:
         return start + _most_alike(self.original[start:end], replacement, inside)
 
 
+def _common_length(a: str, b: str) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
 def _most_alike(old: str, new: str, offset: int) -> int:
     """The place in `old` whose surroundings are most like those of `offset` in `new`.
 
@@ -68,7 +71,7 @@ def _most_alike(old: str, new: str, offset: int) -> int:
         return text[at : at + _CONTEXT], text[max(at - _CONTEXT, 0) : at][::-1]
 
     def likeness(at: int) -> int:
-        after, before = (len(commonprefix(pair)) for pair in zip(around(old, at), target))
+        after, before = map(_common_length, around(old, at), target)
         is_whole_word = not (old[at + after : at + after + 1].isalnum() and after < _CONTEXT)
         return 4 * after * is_whole_word + before
 

@@ -95,8 +95,9 @@ class _Translator:
             indent, _, name, operands, region, tail = match.groups()
             start = match.start(6)
             if region:
-                # An op with several regions has a `}, {` line first, and stays as it is.
                 body_end = text.index(f"\n{indent}}}", match.end()) + 1 + len(indent)
+                if not text.startswith("})", body_end):
+                    continue  # it has a second region
                 start = body_end + len("})")
                 tail = text[start : (text.find("\n", start) + 1 or len(text) + 1) - 1]
             if name not in FORMS or not tail.startswith((" {", " : ")):

@@ -2,25 +2,26 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
-from rocfuse.dialects.syntax.directives import BODY, VALUES, Parts
+from rocfuse.dialects.syntax.directives import BODY, VALUES, Dictionary, Parts
 from rocfuse.dialects.syntax.edits import Edit
 from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
-from rocfuse.dialects.syntax.text import Cursor, Malformed, closing, token
+from rocfuse.dialects.syntax.text import Cursor, Malformed, token
 from rocfuse.dialects.table import SEGMENTS
 from rocfuse.errors import Error
 
 _CANDIDATE = re.compile(
-    # A name of ours that is not part of another name, nor the key of an attribute.
-    r"(?P<custom>(?:hip|rocfuse)\.[\w$.]*+)(?!\s*+[=,])"
+    # A name of ours that is not part of another name, nor the key of an attribute or a resource.
+    r'(?P<custom>(?:hip|rocfuse)\.[\w$.]*+)(?!\s*+(?:[=,>]|:\s*+"))'
     rf'|(?P<generic>"_*+")\s*+\(\s*+(?:{VALUES}\s*+)?\)\s*+(?=<\s*+\{{)'
     # Another dialect's type or attribute may hold any text.
     r"|[#!][\w$.-]++<",
     re.ASCII,
 )
 _NAME_CHARACTER = re.compile(r"[\w$.%@#!^-]")
-_BRACE, _ANGLE, _END_OF_BRACE, _END_OF_ANGLE, _REGIONS = (token(re.escape(c)) for c in "{<}>(")
+_ANGLE, _END_OF_BRACE, _END_OF_ANGLE, _REGIONS = (token(re.escape(mark)) for mark in "<}>(")
 
 
 def translate(cursor: Cursor) -> list[Edit]:
@@ -48,7 +49,9 @@ class _Translator:
                 is_ours = cursor.text.startswith(PREFIXES, start + 1)
                 edits = self._without_properties() if is_ours else []
             else:
-                edits, cursor.at = [], closing(cursor.masked, match.end() - 1)
+                edits = []
+                with suppress(Malformed):
+                    cursor.until_closed(match.end() - 1)
             if edits and tails and edits[-1].end > tails[-1].start:
                 raise Malformed("this op runs past the end of its region", start)
             at = edits[0].end if edits else cursor.at
@@ -100,8 +103,9 @@ class _Translator:
         return [*edits, Edit(start, cursor.at, f" {{{', '.join(entries)}}}")]
 
     def _dictionary(self) -> list[str]:
-        cursor = self.cursor
-        return cursor.items(cursor.until_closed(cursor.at - 1)) if cursor.accept(_BRACE) else []
+        parts = Parts()
+        Dictionary().read(self.cursor, parts)
+        return parts.dictionary
 
 
 class _Layout:
