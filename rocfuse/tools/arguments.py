@@ -16,7 +16,7 @@ class Parser(argparse.ArgumentParser):
         raise Error(message)
 
 
-def add_shape_flag(parser: argparse.ArgumentParser) -> None:
+def add_shape_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--shape",
         action="append",

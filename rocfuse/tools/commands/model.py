@@ -1,0 +1,99 @@
+"""The arguments that name a model or a Program, and say how to compile the former."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rocfuse.errors import Error
+from rocfuse.tools.arguments import add_shape_flag, parse_shapes
+
+if TYPE_CHECKING:
+    from rocfuse.runtime.program import Program
+
+FUSIONS = ("none", "chains", "graph")
+DEFAULT_ARCH = "gfx942"
+
+_COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape")
+"""Each is None or empty unless it was given, so that it can be refused for a Program."""
+
+
+def add_model_arguments(
+    parser: argparse.ArgumentParser, programs: bool = True, fusion: bool = True
+) -> None:
+    """`programs` says whether a .rocfuse file may stand in for the model."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL|PROGRAM" if programs else "MODEL",
+        type=Path,
+        help="a .mlir or .onnx file" + (", or a compiled .rocfuse file" if programs else ""),
+    )
+    group = parser.add_argument_group("compiling a model")
+    group.add_argument("--arch", help="the target, such as gfx942 or gfx1151")
+    if fusion:
+        group.add_argument("--fusion", choices=FUSIONS, help="the planner; by default graph")
+    group.add_argument("--numerics", choices=("exact", "fast"), help="by default exact")
+    group.add_argument("--dtype", choices=("f16", "bf16"), help="the float type to compute in")
+    add_shape_flag(group)
+
+
+def add_weights_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights", metavar="FILE", help="a .safetensors or .npz file with a PROGRAM's weights"
+    )
+
+
+def load_or_compile(
+    arguments: argparse.Namespace, default_arch: Callable[[], str] | None = None
+) -> "Program":
+    """A model needs `--arch`, unless there is a `default_arch` to ask."""
+    weights = getattr(arguments, "weights", None)
+    if not is_program(arguments.model):
+        if weights is not None:
+            raise Error("--weights is for a compiled program; a model brings its own weights")
+        if arguments.arch is None and default_arch is not None:
+            return compile_model(arguments, arch=default_arch())
+        return compile_model(arguments)
+    for flag in _COMPILE_FLAGS:
+        if getattr(arguments, flag, None) not in (None, []):
+            message = f"--{flag} is for a model, and this is a program that is already compiled"
+            raise Error(message, str(arguments.model))
+    from rocfuse.runtime.program import load
+
+    return load(arguments.model, weights)
+
+
+def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
+    """`overrides` are keywords of `rocfuse.compile` that take the place of flags."""
+    if is_program(arguments.model):
+        raise Error("this is a compiled program; give a .mlir or .onnx model", str(arguments.model))
+    flags = {flag: getattr(arguments, flag, None) for flag in _COMPILE_FLAGS}
+    options: dict[str, Any] = {k: v for k, v in (flags | overrides).items() if v is not None}
+    options["shapes"] = parse_shapes(options.pop("shape")) or None
+    if "arch" not in options:
+        raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
+    require_mlir("compiling")
+    from rocfuse.compiler import compile
+
+    return compile(arguments.model, **options)
+
+
+def require_mlir(purpose: str) -> None:
+    """A machine that only runs Programs may lack the bindings."""
+    try:
+        import rocfuse.mlir  # noqa: F401
+    except ImportError as problem:
+        raise Error(f"{purpose} needs the MLIR bindings: {problem}") from None
+
+
+def is_program(path: Path) -> bool:
+    """By its name, or else by the mark that starts every zip file."""
+    if path.suffix == ".rocfuse":
+        return True
+    try:
+        if path.is_fifo() or path.is_char_device():
+            return False  # what is read from a pipe is gone
+        with path.open("rb") as stream:
+            return stream.read(4) == b"PK\3\4"
+    except OSError as problem:
+        raise Error(f"cannot read the file: {problem.strerror}", str(path)) from None

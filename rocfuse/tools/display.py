@@ -1,0 +1,54 @@
+"""Tables and quantities for the terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rocfuse.runtime.manifest import Manifest
+
+_WIDTH_OF_A_FILE = 10_000
+"""Rows that go to a file or a pipe are not folded, so that they can be searched."""
+
+
+def printable(text: str) -> str:
+    """A name from a model, with no characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with `>` is of a column aligned to the right. Cells are plain text."""
+    from rich.box import SIMPLE_HEAD
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in columns:
+        name = heading.removeprefix(">")
+        table.add_column(name, justify="left" if name == heading else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = _WIDTH_OF_A_FILE
+    # Captured, because rich would end the process in its own way on a closed pipe.
+    with console.capture() as captured:
+        console.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
+def size(count: int) -> str:
+    """Bytes, in the largest binary unit that leaves a whole part."""
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> power:
+            return f"{count / 2**power:.1f} {unit}"
+    return f"{count} B"
+
+
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{count} {noun}{ending}"
+
+
+def bytes_moved(manifest: "Manifest") -> int:
+    return sum(launch.bytes_read + launch.bytes_written for launch in manifest.launches)
