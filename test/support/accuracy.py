@@ -181,7 +181,6 @@ _LIBRARY = {
     "hip.atan": np.arctan,
     "rocfuse.expm1": np.expm1,
     "rocfuse.log1p": np.log1p,
-    "rocfuse.log1p": np.log1p,
     "rocfuse.tan": np.tan,
     "rocfuse.asin": np.arcsin,
     "rocfuse.acos": np.arccos,
