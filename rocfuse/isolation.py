@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import re
 import resource
 import tempfile
 from collections.abc import Callable
@@ -11,8 +12,12 @@ from rocfuse.errors import Error
 _REFUSED = 3
 
 
+class Crashed(Error):
+    """The process died. The message is the failed assertion, if it named one."""
+
+
 def attempt(action: Callable[[], bytes]) -> bytes:
-    """What `action` returns. If it raises or dies, an Error with the first thing it said."""
+    """What `action` returns. If it raises, an Error with the first thing that it said."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as complaints:
         child = os.fork()
         if child == 0:
@@ -34,5 +39,8 @@ def attempt(action: Callable[[], bytes]) -> bytes:
         said = stream.read()
     if status == 0:
         return said
-    first_line = said.decode(errors="replace").strip(": \n").partition("\n")[0]
-    raise Error(first_line if status == _REFUSED else "it crashes MLIR")
+    text = said.decode(errors="replace")
+    if status == _REFUSED:
+        raise Error(text.strip(": \n").partition("\n")[0])
+    assertion = re.search(r"Assertion .* failed|LLVM ERROR: .*", text)
+    raise Crashed(f"MLIR aborts ({assertion[0]})" if assertion else "MLIR crashes")

@@ -66,7 +66,7 @@ def count(text: str) -> int:
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline.Stage]]:
     """As in LLVM's tools, a flag has one dash or two. Any flag that is no option is a pass."""
-    options, files, passes = [], [], []
+    options, files, passes = list[str](), list[str](), list[tuple[str, str]]()
     words = iter(argv)
     for word in words:
         name, equals, value = word.removeprefix("-").removeprefix("-").partition("=")

@@ -103,7 +103,7 @@ class _Job:
                 stage.run(module)
             if self.flags.mlir_print_ir_after_all:
                 self._dump(f"After {stage.name}", module)
-            with self._timed("Verifier"):
+            with self._timed("Verifier"), mlir.located(module.operation.location):
                 verifier.verify(module)
         with self._timed("Output"):
             if not self.flags.emit_bytecode:

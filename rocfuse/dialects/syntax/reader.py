@@ -2,8 +2,9 @@
 
 import codecs
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rocfuse import isolation, mlir
 from rocfuse.dialects import verifier
@@ -65,12 +66,18 @@ def _translate(text: str, filename: str) -> list[Edit]:
 def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     edited = Edited(text, _translate(text, filename))
     origins = _Origins(edited, filename, context)
+    generic = edited.text.encode("latin-1")
+    if crash := _crash(generic, context):
+        location = origins.of(_end_of_crashing_part(generic, context))
+        raise mlir.error_at(location, f"on the text up to this line, {crash}")
     with _requiring_utf8():
         try:
-            module = ir.Module.parse(edited.text.encode("latin-1"), context)
+            module = ir.Module.parse(generic, context)
         except ir.MLIRError as failure:
             for diagnostic in failure.error_diagnostics:
-                raise mlir.error_at(origins.of(diagnostic.location), diagnostic.message) from None
+                # Unlike an op's, a diagnostic's location is not handed out as its own class.
+                location = ir.Location.from_attr(diagnostic.location.attr, context)
+                raise mlir.error_at(origins.of(location), diagnostic.message) from None
             raise Error("cannot read the text") from None
         ops = verifier.ops_within(module.operation)
         for op in ops:
@@ -79,18 +86,45 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     return module
 
 
-def _parse_bytecode(data: bytes, filename: str, context: ir.Context) -> ir.Module:
-    def outline() -> bytes:
-        with mlir.native_errors():
-            module = ir.Module.parse(data, context)
-        return _printed(module, large_elements_limit=1, large_resource_limit=1)
+def _crash(text: bytes, context: ir.Context) -> str | None:
+    """MLIR asserts on some mistakes, such as a negative axis in a reassociation, and so aborts."""
 
-    # MLIR trusts its bytecode, and a damaged file can abort it.
+    def trial() -> bytes:
+        with suppress(ir.MLIRError, RuntimeError):
+            ir.Module.parse(text, context)
+        return b""
+
     try:
+        isolation.attempt(trial)
+    except isolation.Crashed as crash:
+        return crash.message
+    return None
+
+
+def _end_of_crashing_part(text: bytes, context: ir.Context) -> ir.Location:
+    lines = text.rstrip().split(b"\n")
+
+    def crashes(count: int) -> bool:
+        return _crash(b"\n".join(lines[:count]), context) is not None
+
+    line = bisect_left(range(len(lines)), True, key=crashes)
+    return ir.Location.file(_NATIVE_NAME, line, 1, context)
+
+
+def _parse_bytecode(data: bytes, filename: str, context: ir.Context) -> ir.Module:
+    def load() -> ir.Module:
+        with mlir.native_errors():
+            return ir.Module.parse(data, context)
+
+    def outline() -> bytes:
+        return _printed(load(), large_elements_limit=1, large_resource_limit=1)
+
+    try:
+        # MLIR trusts its bytecode, and a damaged file can abort it.
         has_properties = bool(_translate(isolation.attempt(outline).decode("latin-1"), filename))
+        module = load()
     except Error as error:
         raise Error(f"cannot read the bytecode: {error.message}") from None
-    module = ir.Module.parse(data, context)
     if has_properties:  # which the bindings can neither list nor remove
         return _parse_text(_printed(module).decode("latin-1"), filename, context)
     with _requiring_utf8():

@@ -1,0 +1,24 @@
+// RUN: rocfuse-opt %s --split-input-file --verify-diagnostics
+// RUN: not rocfuse-opt %s --split-input-file 2>&1 | FileCheck %s
+
+func.func @separator(%ctx: !hip.context, %x: tensor<6xf32>) {
+  // CHECK: diagnostics.mlir:7:76: error: custom op 'hip.silu' expected '->'
+  // expected-error @+1 {{expected '->' before the result type, not ':'}}
+  %0 = hip.silu(%ctx) ins(%x : tensor<6xf32>) outs(%x : tensor<6xf32>) {a} : tensor<6xf32>
+  return
+}
+
+// -----
+
+// CHECK: diagnostics.mlir:14:6: error: 'hip.constant' op needs exactly one source
+%0 = hip.constant {size = 4} : tensor<f32>
+// expected-error @above {{exactly one source}}
+
+// -----
+
+// expected-error-re @below {{unknown op 'hip.{{[a-z]+}}'}}
+"hip.lstm"() : () -> ()
+
+// -----
+
+hip.free(%ctx, %nothing) i8 // expected-error {{expected ':'}}
