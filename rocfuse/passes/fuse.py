@@ -11,7 +11,7 @@ from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.completion import complete, plan_nothing
 from rocfuse.passes.fusion.conventions import NativeConvention
-from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Node, graphs_in
+from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Node, collector_paused, graphs_in
 from rocfuse.passes.fusion.kernel import Kernel
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Plan, Reason
@@ -67,6 +67,7 @@ class Fuse(Pass):
                 )
         return decisions
 
+    @collector_paused()
     def _apply(self, module: ir.Operation) -> list[tuple[Plan, dict[str, Kernel]]]:
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")

@@ -7,7 +7,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.conventions import HipEpConvention
-from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, graphs_in
+from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
 
 
@@ -20,6 +20,7 @@ class HipFuseRocmlir(Pass):
     arch: str = DEFAULT_ARCH
     functions: tuple[str, ...] = DEFAULT_FUNCTIONS
 
+    @collector_paused()
     def rewrite(self, module: ir.Operation) -> None:
         convention = HipEpConvention(module, self.arch)
         for graph in graphs_in(module, self.functions):

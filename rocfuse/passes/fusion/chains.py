@@ -4,6 +4,7 @@ hip-ep finds its chains by rewriting greedily from the bottom of the block. Here
 step is found once, and then the heads walk those steps in the order in which they win ties.
 """
 
+from rocfuse.dialects.definition import Kind
 from rocfuse.passes.fusion import hip_ep_legality as legality
 from rocfuse.passes.fusion.graph import Graph, Node
 from rocfuse.passes.fusion.plan import Group, Plan, Reason
@@ -47,8 +48,8 @@ class _Chains:
         if consumer.is_reshape:
             return Reason.ALIAS
         if consumer not in self._fusible:
-            is_candidate = consumer.name in (legality.TRANSPOSE, *legality.POINTWISE)
-            return Reason.ILLEGAL if is_candidate else Reason.NOT_POINTWISE
+            is_step = consumer.view.kind is Kind.POINTWISE or consumer.name == legality.TRANSPOSE
+            return Reason.ILLEGAL if is_step else Reason.NOT_POINTWISE
         if producer.is_reshape:
             return Reason.ALIAS
         if not head:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rocfuse import mlir
@@ -40,8 +42,13 @@ class Node:
     """Whether it may be moved or erased. All other ops keep their order."""
     view: Op | None = None
     """Present exactly if the op can be a member of a group."""
+
+    # The operands of an op that has a view, by role.
+    context: Value | None = None
     inputs: Sequence[Value] = ()
-    """The operands whose elements it reads, if it has a view."""
+    static_inputs: Sequence[Value] = ()
+    """Read by the compiler, as axes are, and not by the kernel."""
+    destinations: Sequence[Value] = ()
 
     @property
     def is_source(self) -> bool:
@@ -55,23 +62,6 @@ class Node:
     @property
     def is_reshape(self) -> bool:
         return self.view is not None and self.view.definition.is_reshape
-
-    @property
-    def context(self) -> Value | None:
-        return self.operands[0] if self.view and self.view.definition.has_context else None
-
-    @property
-    def destinations(self) -> Sequence[Value]:
-        return self.operands[-len(self.results) :] if self.context else ()
-
-    @property
-    def static_inputs(self) -> Sequence[Value]:
-        """The operands that the compiler reads, such as axes."""
-        given = self.operands[1 : -len(self.results)] if self.context else self.operands
-        if self.view is None or len(given) == len(self.inputs):
-            return ()
-        numbers = [n for n in range(len(self.view.inputs)) if self.view.has(n)]
-        return [value for n, value in zip(numbers, given) if self.view.is_static_input(n)]
 
 
 class Graph:
@@ -95,7 +85,7 @@ class Graph:
             for value in (*node.operands, *node.captures):
                 value.users.append(node)
             if node.name in table.TABLE:
-                self._attach_view(node)
+                _attach_view(node)
         self.nodes.reverse()
 
     @property
@@ -128,13 +118,6 @@ class Graph:
             self._values[result.handle] = result
         return node
 
-    def _attach_view(self, node: Node) -> None:
-        view = table.try_view(node.operation) if node.is_pure and not node.is_packed else None
-        # A `tensor` op of static types may still have `index` operands, which no kernel takes.
-        if view and (view.definition.has_context or len(view.inputs) == len(node.operands)):
-            node.view = view
-            node.inputs = [self._values[x] for x in view.data_inputs()]
-
 
 def graphs_in(module: ir.Operation, names: Sequence[str]) -> Iterator[Graph]:
     """A graph for each block of the named functions, each read after the last was dealt with."""
@@ -146,6 +129,34 @@ def graphs_in(module: ir.Operation, names: Sequence[str]) -> Iterator[Graph]:
         if name in names and not dispatch.is_kernel(function):
             for operations in _blocks_of(function):
                 yield Graph(function, operations)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A graph is many small objects that all live on. Scanning them takes a quarter of a pass."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _attach_view(node: Node) -> None:
+    view = table.try_view(node.operation) if node.is_pure and not node.is_packed else None
+    if view is None:
+        return
+    given, outs = node.operands, len(node.results)
+    if view.definition.has_context:
+        node.context, given, node.destinations = given[0], given[1:-outs], given[-outs:]
+    elif len(given) > len(view.inputs):
+        return  # `index` operands in spite of static types, which no kernel takes
+    node.view, node.inputs = view, given
+    if any("!" in name for name in view.definition.inputs):
+        is_static = [view.is_static_input(n) for n in range(len(view.inputs)) if view.has(n)]
+        node.inputs = [x for x, static in zip(given, is_static) if not static]
+        node.static_inputs = [x for x, static in zip(given, is_static) if static]
 
 
 def _blocks_of(function: ir.Operation) -> list[list[ir.Operation]]:

@@ -28,7 +28,7 @@ class Kernel:
     def take_static_inputs(self) -> None:
         for member in self.members:
             for value in member.static_inputs:
-                if value.producer and is_inline_constant(value.producer):
+                if value.producer and _is_inline_constant(value.producer):
                     self.body.add(value.producer)
 
     def take_destinations(self) -> None:
@@ -51,7 +51,7 @@ class Kernel:
             self.arguments[value] = None
 
 
-def is_inline_constant(node: Node) -> bool:
+def _is_inline_constant(node: Node) -> bool:
     return node.name in constants.CONSTANT_OPS and "value" in node.operation.attributes
 
 

@@ -10,7 +10,7 @@ from rocfuse.dialects import constants, dispatch, table
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.conventions import Convention
 from rocfuse.passes.fusion.graph import EMPTY, Graph, Node, Value
-from rocfuse.passes.fusion.kernel import Kernel, is_inline_constant
+from rocfuse.passes.fusion.kernel import Kernel
 from rocfuse.passes.fusion.plan import Plan
 from rocfuse.passes.fusion.schedule import Schedule
 
@@ -79,7 +79,9 @@ class _Outliner:
         operands = [self._current(context) if context else self._any_context]
         for argument in kernel.arguments:
             value, passed = self._current(argument), self._passed_type(argument)
-            operands.append(value if value.type == passed else _as_vector(value, passed))
+            if value.type != passed:
+                value = mlir.create("tensor.reshape", [value, self._shape_of_one], passed)
+            operands.append(value)
         types = [output.handle.type for output in kernel.outputs]
         for output, tensor in zip(kernel.outputs, types):
             old = self._schedule.destination_of(output)
@@ -101,6 +103,13 @@ class _Outliner:
     def _not_yet_compiled(self) -> dict[str, ir.Attribute]:
         zero = mlir.i64(0)
         return {"kernel_binary": ir.StringAttr.get(""), "grid_size": zero, "block_size": zero}
+
+    @functools.cached_property
+    def _shape_of_one(self) -> ir.Value:
+        index = ir.IndexType.get()
+        tensor = ir.RankedTensorType.get([1], index)
+        one = ir.DenseElementsAttr.get_splat(tensor, ir.IntegerAttr.get(index, 1))
+        return mlir.create("arith.constant", (), tensor, value=one)
 
     @functools.cached_property
     def _any_context(self) -> ir.Value:
@@ -155,18 +164,8 @@ class _Outliner:
         self, node: Node, context: ir.Value, inside: dict[Value, ir.Value]
     ) -> list[ir.Value]:
         """What stands for each of `node`'s operands in a kernel."""
-        if node.view is None:
-            return []
         inputs = node.operands[1 : -len(node.results)] if node.context else node.operands
-        numbers = [n for n in range(len(node.view.inputs)) if node.view.has(n)]
-        operands = []
-        for number, value in zip(numbers, inputs):
-            is_known = value.producer is not None and is_inline_constant(value.producer)
-            if is_known or not node.view.is_static_input(number):
-                operands.append(inside[value])
-            else:
-                # An op has a view without it only if this is a shape that its type repeats.
-                operands.append(constants.create(np.array(node.view.result.shape, np.int64)))
+        operands = [inside[x] if x in inside else _result_shape(node) for x in inputs]
         if not node.context:
             return operands
         if self._convention.keeps_destinations:
@@ -175,9 +174,7 @@ class _Outliner:
         return [context, *operands, *fresh]
 
 
-def _as_vector(scalar: ir.Value, vector: ir.Type) -> ir.Value:
-    index = ir.IndexType.get()
-    shape = ir.RankedTensorType.get([1], index)
-    one = ir.DenseElementsAttr.get_splat(shape, ir.IntegerAttr.get(index, 1))
-    extents = mlir.create("arith.constant", (), shape, value=one)
-    return mlir.create("tensor.reshape", [scalar, extents], vector)
+def _result_shape(node: Node) -> ir.Value:
+    """For a static input that is no constant: in an op with a view, that can only be its shape."""
+    assert node.view and len(node.static_inputs) == 1
+    return constants.create(np.array(node.view.result.shape, np.int64))

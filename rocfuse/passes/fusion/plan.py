@@ -14,11 +14,21 @@ class Reason(enum.Enum):
     UNSUPPORTED = "one of the two ops cannot be compiled"
     ALIAS = "a reshape only renames a buffer, so it needs no kernel"
     NOT_POINTWISE = "a chain takes in only pointwise ops, transposes and the reshapes between them"
-    ILLEGAL = "hip-ep does not fuse the consumer with these types or attributes"
+    ILLEGAL = "hip-ep does not fuse the consumer, or not with these types and attributes"
     SEVERAL_USES = "the value has more than one use, and a chain is a line"
     NO_CHAIN = "no chain starts at the producer or reaches it"
     ONLY_COPIES = "the chain would only move data"
     TAKEN = "another chain took the consumer"
+    TWO_CORES = "each op is in a kernel built around its own contraction, reduction or window"
+    LATER_CORE = "the consumer also waits for a later kernel"
+    OTHER_ROWS = "the two reductions run over different rows"
+    OTHER_PLACES = "the consumer needs elements that other threads compute"
+    CYCLE = "the consumer also needs a value that depends on the producer's kernel"
+    SLOWER = "one kernel is modelled to be slower than two"
+    STORED_ANYWAY = "the value has to be stored for another user, and is read from there"
+    INDEX_MAP = "the consumer is computed inside the kernels that read it"
+    TOO_MANY_BUFFERS = "the kernel would have too many arguments"
+    TOO_MUCH_CODE = "the kernel would have too much code"
 
 
 @dataclass(frozen=True, eq=False)

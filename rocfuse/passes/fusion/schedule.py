@@ -71,12 +71,13 @@ class Schedule:
         This also finds the outputs: the results of members that some live step needs.
         """
         impure = [node for node in graph.nodes if not node.is_pure]
-        before: dict[Step, list[Step]] = {step: [] for step in (*impure, *self.copies.values())}
+        roots: list[Step] = [*impure, *self.copies.values()]
+        before: dict[Step, list[Step]] = {step: [] for step in roots}
         for earlier, later in pairwise(impure):
             before[later].append(earlier)
         before[self._terminator] += self.copies.values()
 
-        work = [(step, value) for step in before for value in self._reads(step)]
+        work = [(step, value) for step in roots for value in self._reads(step)]
         stored: set[Value] = set()
         while work:
             step, value = work.pop()

@@ -1,0 +1,1 @@
+"""The graph planner, which fuses by modelled time saved."""

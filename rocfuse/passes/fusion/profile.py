@@ -1,0 +1,86 @@
+"""What one element of an op costs, found by running the op's own element rule."""
+
+import math
+from dataclasses import dataclass
+from itertools import count
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.index import Var
+from rocfuse.elements.position import Position
+from rocfuse.elements.site import Site
+from rocfuse.elements.terms import Apply, Dot, Fold, Load, Term, terms_under
+from rocfuse.elements.value import Value
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import architecture
+from rocfuse.targets.cost import Work
+
+_INSTRUCTIONS = {"arith.constant": 0, "arith.divf": 10, "math.sqrt": 10, "arith.remf": 40}
+_INSTRUCTIONS |= dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui"), 25)
+_ONE_INSTRUCTION = ("fma", "absf", "copysign", "floor", "ceil", "trunc", "roundeven")
+_LIBRARY_CALL = 40
+
+
+@dataclass(frozen=True)
+class Profile:
+    instructions: float
+    """For each element of the result. A contraction's products are not counted."""
+    reads: tuple[float, ...]
+    """For each data input, how many of its elements go into one of the result."""
+    folds: bool
+
+
+def profile_of(op: Op) -> Profile:
+    numbers = [n for n in range(len(op.inputs)) if op.has(n) and not op.is_static_input(n)]
+    if op.result.size == 0:
+        return Profile(0, (0,) * len(numbers), False)
+    if op.kind is Kind.VIEW:
+        return Profile(0, (1,) * len(numbers), False)
+    element = Var("element", op.result.size)
+    rule = op.definition.element(op, Site(Position.flat(op.result.shape, element.index), 0, (), count()))
+    try:
+        read = next(rule)
+        while True:
+            dtype = op.types[read.input].dtype
+            read = rule.send(Load(dtype, read.input, read.position.offset, read.mask))
+    except StopIteration as finished:
+        terms = terms_under([finished.value])
+
+    # A norm's statistics are shared by its row, so its folds visit each element once.
+    is_shared = op.kind is Kind.REDUCTION and op.result.size == op.types[0].size
+
+    def times(term: Term) -> float:
+        return 1 if is_shared else math.prod(v.extent for v in term.variables if v != element)
+
+    instructions = sum(_instructions(t) * times(t) for t in terms if isinstance(t, Apply))
+    instructions += sum(1 if is_shared else t.var.extent for t in terms if isinstance(t, Fold))
+    loads = [term for term in terms if isinstance(term, Load)]
+    reads = (max((times(t) for t in loads if t.argument == n), default=0) for n in numbers)
+    return Profile(instructions, tuple(reads), any(isinstance(t, Fold | Dot) for t in terms))
+
+
+def work_of(op: Op) -> Work:
+    """The op's arithmetic. Its bytes depend on what it is fused with."""
+    work = Work(instructions=profile_of(op).instructions * op.result.size)
+    if op.definition.product is None:
+        return work
+    product = op.definition.product(op)
+    flops = 2 * product.batch * product.m * product.n * product.k
+    return work + Work(matrix_flops=flops, matrix_dtype=product.dtype)
+
+
+def _instructions(term: Apply) -> int:
+    """Emits the scalar code into a module of its own, and counts."""
+    module = ir.Module.create(ir.Location.unknown())
+    with ir.InsertionPoint(module.body), ir.Location.unknown():
+        operands = [Value.constant(1, x.dtype.widened) for x in term.inputs]
+        term.function(Hardware(architecture("gfx942"), term.dtype), *operands)
+    emitted = sum(_weight(op.name) for op in mlir.ops_in(module.body))
+    return max(1, emitted) * (4 if term.dtype is DType.F64 else 1)
+
+
+def _weight(name: str) -> int:
+    is_call = name.startswith("math.") and name.removeprefix("math.") not in _ONE_INSTRUCTION
+    return _INSTRUCTIONS.get(name, _LIBRARY_CALL if is_call else 1)
