@@ -70,7 +70,7 @@ class Definition:
     """The legal element types of the first input that is not named `condition`."""
     syntax: Syntax = Syntax()
     forward: Callable[[Op, Position], tuple[Position, Mask]] | None = None
-    """For a view that repeats no element: where an input element goes, and whether it is kept."""
+    """If no element of the first input is used twice: where one goes, and whether it is kept."""
     rows: Callable[[Op], Rows] | None = None
     product: Callable[[Op], Product] | None = None
     is_reshape: bool = False

@@ -42,6 +42,10 @@ class Position:
     def flat(shape: Shape, offset: Index) -> Position:
         return Position(shape, unflatten(offset, shape), offset)
 
+    def is_same(self, other: Position) -> bool:
+        """True only if it can be seen from the form of either the axes or the offset."""
+        return self.axes == other.axes or self.offset == other.offset
+
     def broadcast_from(self, shape: Shape) -> Position:
         """The place in an operand of `shape` that NumPy's broadcasting pairs with this one."""
         if shape == self.shape:
@@ -53,6 +57,8 @@ class Position:
 
     def reshaped(self, shape: Shape) -> Position:
         """The same offset under another shape. Only axes that merge or split are touched."""
+        if shape == self.shape:
+            return self
         if 0 in shape:
             return Position.flat(shape, self.offset)
         axes: list[Index] = []

@@ -113,7 +113,9 @@ def _gemm_config(product: Product, architecture: Architecture) -> GemmConfig:
     while max(m, n) > 32 and workgroups() < _compute_units(architecture):
         m, n = (m // 2, n) if m >= n else (m, n // 2)
     line = _CACHE_LINE if m + n <= 128 else _CACHE_LINE // 2
-    k = max(unit.k, min(line // dtype.bytes, 64, power_of_two_above(product.k)))
+    # LLVM loads all of an FMA slice's operands at once, so a deeper one would spill.
+    deepest = 16 if unit.instruction == "fma" else 64
+    k = max(unit.k, min(line // dtype.bytes, deepest, power_of_two_above(product.k)))
     waves = 8 if architecture.is_amd and architecture.wave_size == 32 and m * n > 64 * 64 else 4
     waves = min(waves, m * n // (unit.m * unit.n))
     stages = 2 if architecture.is_amd else 4

@@ -16,6 +16,8 @@ from rocfuse.lowering.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph, Membe
 from rocfuse.lowering.placement import (
     Placed,
     Placement,
+    along_rows,
+    place_product,
     place_reduction,
     spread_backward,
     spread_forward,
@@ -70,12 +72,11 @@ def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
 
 def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
     """Over (batch, m, n) of the kernel's contraction."""
-    anchor, product = graph.contraction, graph.product
-    if anchor is None or product is None:
+    anchor = graph.contraction
+    if anchor is None:
         raise Error("the kernel has no matrix product or convolution")
-    space = (Var("batch", product.batch), Var("m", product.m), Var("n", product.n))
-    position = product.position(*(var.index for var in space))
-    placement = {anchor.results[0]: Placed(position, space)}
+    placement = {anchor.results[0]: place_product(anchor.op)}
+    space = placement[anchor.results[0]].domain
     spread_forward(graph, placement, resizing=True)
     formulas = _trace(graph, space, placement)
     dots = [term for term in formulas.terms if isinstance(term, Dot)]
@@ -94,8 +95,12 @@ def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
     placement: Placement = {}
     for member, rows in graph.reductions.items():
         place_reduction(member, rows, row, placement)
-        spread_backward(graph, placement)
-        spread_forward(graph, placement, resizing=True)
+    spread_forward(graph, placement, resizing=True)
+    producers = {
+        m.op.inputs[0]: along_rows(m.op, rows, row) for m, rows in graph.reductions.items()
+    }
+    spread_backward(graph, producers)
+    placement = producers | placement
     formulas = _trace(graph, (row,), placement)
     folds = [t for t in formulas.terms if isinstance(t, Fold) and t.var.extent == length]
     return formulas, [fold for fold in folds if set(fold.variables) <= {row}]
@@ -149,9 +154,7 @@ class _Tracer:
     def _ask(self, value: ir.Value, position: Position, mask: Mask) -> Term | None:
         """The term, or None after starting the rule that will give it."""
         placed = self.placement.get(value)
-        if placed and (
-            position.axes == placed.position.axes or position.offset == placed.position.offset
-        ):
+        if placed and placed.position.is_same(position):
             # Going back through a reshape need not simplify to the form that came forward.
             position, mask = placed.position, placed.mask
         key = (value, position.offset, mask)

@@ -27,6 +27,10 @@ class Placed:
     domain: tuple[Var, ...]
     mask: Mask = ()
 
+    def coincides(self, position: Position, mask: Mask) -> bool:
+        """Whether this is the element at `position`, wherever `mask` holds."""
+        return set(self.mask) <= set(mask) and self.position.is_same(position)
+
 
 Placement = dict[ir.Value, Placed]
 
@@ -35,7 +39,7 @@ def spread_forward(graph: KernelGraph, placement: Placement, *, resizing: bool) 
     """Place the users of placed values. `resizing` lets broadcasts and slices take part."""
     for member in graph.members:
         if member.results[0] not in placement:
-            placed = _forward(member.op, placement, resizing)
+            placed = forward(member.op, placement, resizing=resizing)
             if placed is not None:
                 placement[member.results[0]] = placed
 
@@ -56,21 +60,33 @@ def spread_backward(graph: KernelGraph, placement: Placement) -> None:
                 placement[value] = replace(placed, position=position)
 
 
-def place_reduction(member: Member, rows: Rows, row: Var, placement: Placement) -> None:
-    """Place a reduction's input and results, following the input if that is placed already."""
-    op, source = member.op, member.op.inputs[0]
+def place_product(op: Op) -> Placed:
+    """A contraction's result, over (batch, m, n)."""
+    assert op.definition.product is not None
+    product = op.definition.product(op)
+    space = (Var("batch", product.batch), Var("m", product.m), Var("n", product.n))
+    if op.result.size == 0:
+        return Placed(Position.flat(op.result.shape, space[2].index), space)
+    return Placed(product.position(*(var.index for var in space)), space)
+
+
+def along_rows(op: Op, rows: Rows, row: Var) -> Placed:
+    """A reduction's input, over (row, column)."""
     column = fold_variable(rows.length)
-    whole = Placed(rows.position(row.index, column.index, op.types[0].shape), (row, column))
-    known = placement.setdefault(source, whole)
-    own_row = rows.row_of(known.position)
-    if known.mask or not own_row.variables <= {row}:
-        known, own_row = whole, row.index
-    for value, tensor in zip(member.results, op.result_types):
-        per_row = Placed(Position.flat(tensor.shape, own_row), (row,))
-        placement.setdefault(value, per_row if tensor.size == rows.count else known)
+    return Placed(rows.position(row.index, column.index, op.types[0].shape), (row, column))
 
 
-def _forward(op: Op, placement: Placement, resizing: bool) -> Placed | None:
+def place_reduction(member: Member, rows: Rows, row: Var, placement: Placement) -> None:
+    """Each result has one element for a row, or one for each element of the input."""
+    for value, tensor in zip(member.results, member.op.result_types):
+        if tensor.size == rows.count:
+            placement[value] = Placed(Position.flat(tensor.shape, row.index), (row,))
+        else:
+            placement[value] = along_rows(member.op, rows, row)
+
+
+def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
+    """The place of the op's result, if a placed input decides it."""
     if op.definition.forward is not None:
         source = placement.get(op.inputs[0])
         if source is None or not (resizing or op.types[0].size == op.result.size):

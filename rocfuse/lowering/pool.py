@@ -24,7 +24,7 @@ _MOST_WORKERS = 16
 class _Worker:
     def __init__(self) -> None:
         self.parent = os.getpid()
-        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "rocfuse.lowering.worker"],
             stdin=subprocess.PIPE,
@@ -40,7 +40,8 @@ class _Worker:
 
     def run(self, job: Job) -> Compiled | Error:
         assert self.process.stdin and self.process.stdout
-        self.log.truncate(0)
+        self.log.seek(0)
+        self.log.truncate()
         try:
             pickle.dump(job, self.process.stdin)
             self.process.stdin.flush()

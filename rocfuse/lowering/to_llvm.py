@@ -27,7 +27,7 @@ def convert(module: ir.Operation, target: Architecture) -> None:
         kernel = f"convert-gpu-to-rocdl{{chipset={target.name} use-bare-ptr-memref-call-conv=1}}"
     else:
         before = "convert-nvgpu-to-nvvm"
-        kernel = "convert-vector-to-llvm,convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
+        kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1},convert-vector-to-llvm"
     _run(module, f"{before},gpu.module(convert-scf-to-cf,{kernel},reconcile-unrealized-casts)")
 
 

@@ -54,7 +54,7 @@ class AssignLayouts(Pass):
     def rewrite(self, module: ir.Operation) -> None:
         dispatches = kernels.dispatches_by_kernel(module)
         calls = {
-            ops[0]: _Call(ops[0], kernel, KernelGraph.of(kernel))
+            dispatch.symbol(kernel): _Call(ops[0], kernel, KernelGraph.of(kernel))
             for kernel in dispatch.kernels_in(module)
             if len(ops := dispatches[dispatch.symbol(kernel)]) == 1
             and ops[0].name == dispatch.DISPATCH
@@ -67,15 +67,24 @@ class AssignLayouts(Pass):
                 _pack_weights(call, call.graph.contraction)
         for call in calls.values():
             for result in call.dispatch.results:
-                users = [(use.owner.operation, use.operand_number - 1) for use in result.uses]
-                is_private = all(
-                    op in calls and number < len(calls[op].graph.arguments) for op, number in users
-                )
-                if result in channels_last and is_private:
+                readers = _readers(result, calls) if result in channels_last else None
+                if readers is not None:
                     order = _channels_last(result)
                     _permute_result(call, result.result_number, order)
-                    for op, number in users:
-                        _permute_argument(calls[op], number, order)
+                    for reader, number in readers:
+                        _permute_argument(reader, number, order)
+
+
+def _readers(value: ir.Value, calls: dict[str, _Call]) -> list[tuple[_Call, int]] | None:
+    """The calls that take `value`, and as which argument. None if anything else sees it."""
+    readers = []
+    for use in value.uses:
+        user, number = use.owner.operation, use.operand_number - 1
+        call = calls.get(dispatch.callee(user)) if dispatch.is_dispatch(user) else None
+        if call is None or number >= len(call.graph.arguments):
+            return None
+        readers.append((call, number))
+    return readers
 
 
 def _channels_last(value: ir.Value) -> tuple[int, ...]:

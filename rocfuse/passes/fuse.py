@@ -1,5 +1,6 @@
 """`--fuse`: every op that can be compiled goes into a kernel."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import ClassVar
@@ -8,15 +9,23 @@ from rocfuse import mlir
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.completion import complete, plan_nothing
 from rocfuse.passes.fusion.conventions import NativeConvention
-from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Node, collector_paused, graphs_in
+from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Graph, Node, collector_paused, graphs_in
 from rocfuse.passes.fusion.kernel import Kernel
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Plan, Reason
+from rocfuse.targets.products import Product, typical_product
 
-PLANNERS = MappingProxyType({"graph": plan_chains, "chains": plan_chains, "none": plan_nothing})
+PLANNERS: Mapping[str, Callable[[Graph, Product], Plan]] = MappingProxyType(
+    {
+        "graph": plan_by_cost,
+        "chains": lambda graph, _: plan_chains(graph),
+        "none": lambda graph, _: plan_nothing(graph),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class Fuse(Pass):
         convention = NativeConvention(module, self.arch)
         applied = []
         for graph in graphs_in(module, self.functions):
-            plan = complete(graph, PLANNERS[self.planner](graph))
+            plan = complete(graph, PLANNERS[self.planner](graph, typical_product(self.arch)))
             applied.append((plan, outline(graph, plan, convention)))
         return applied
 

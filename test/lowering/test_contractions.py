@@ -6,6 +6,7 @@ from support.graphs import ARCHITECTURES, graph
 import rocfuse
 from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
+from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 
 UNITS = ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90")
 
@@ -103,8 +104,9 @@ def test_epilogue_through_reshapes_transposes_and_a_broadcast(arch):
         z = b.reshape(b.reshape(b.op("hip.matmul", x, w), [24 * 20]), [16, 30])
         return b.op("hip.add", b.transpose(b.op("hip.abs", z), [1, 0]), y)
 
-    program = checked(graph(body, "24x40xf32", "40x20xf32", "3x30x16xf32"), arch, fusion="chains")
-    assert len(program.manifest.launches) == 1
+    module = graph(body, "24x40xf32", "40x20xf32", "3x30x16xf32")
+    HipFuseRocmlir(arch).run(module)
+    assert len(checked(module, arch).manifest.launches) == 1
 
 
 @pytest.mark.parametrize(

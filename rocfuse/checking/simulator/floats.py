@@ -197,6 +197,12 @@ def _classify(op: ir.Operation, chip: Chip) -> Meaning:
     return Pure(_CLASSES[op.name])
 
 
+def _fence(op: ir.Operation, chip: Chip) -> Meaning:
+    if (op.attributes["asm_string"].value, op.attributes["constraints"].value) != ("", "=v,0"):
+        raise Unsupported("only assembly that is empty, and so passes its operand on, is supported")
+    return Pure(lambda value: value)
+
+
 def _resize(op: ir.Operation, chip: Chip) -> Meaning:
     if integer_attribute(op, "roundingmode"):
         raise Unsupported("only rounding to nearest even is supported")
@@ -225,7 +231,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_LIBRARY, _library),
     **{name: _approximation for name in _APPROXIMATIONS if name.startswith("rocdl.")},
     "llvm.call_intrinsic": _approximation,
-    "llvm.intr.arithmetic.fence": lambda op, chip: Pure(lambda value: value),
+    "llvm.inline_asm": _fence,
     "math.fma": _fma,
     "vector.fma": _fma,
     "arith.cmpf": _compare,

@@ -72,8 +72,8 @@ def _softmax(
 
 
 def _inverse_deviation(op: Op, column: Var, deviation: Term) -> Term:
-    def invert(_: Hardware, variance: Value) -> Value:
-        return 1 / (variance + float(op["epsilon"])).apply("math.sqrt")
+    def invert(hardware: Hardware, variance: Value) -> Value:
+        return 1 / hardware.sqrt(variance + float(op["epsilon"]))
 
     return apply(deviation.dtype, invert, mean(column, square(deviation)))
 

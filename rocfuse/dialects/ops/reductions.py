@@ -73,7 +73,7 @@ def square(x: Term) -> Term:
 def _l2_norm(column: Var, x: Term) -> Term:
     x = x if x.dtype.is_float else converted(x, DType.F64)
     squares = Fold(x.dtype, SUM, column, square(x))
-    return apply(x.dtype, lambda _, total: total.apply("math.sqrt"), squares)
+    return apply(x.dtype, Hardware.sqrt, squares)
 
 
 def _rows_over_axis(op: Op) -> Rows:

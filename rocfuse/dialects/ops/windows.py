@@ -111,9 +111,9 @@ def _batch_norm(op: Op, site: Site) -> Element:
         terms.append(converted((yield site.read(number, channel)), wide))
 
     def normalise(
-        _: Hardware, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
+        hardware: Hardware, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
     ) -> Value:
-        return (x - mean) * (scale / (variance + float(op["epsilon"])).apply("math.sqrt")) + bias
+        return (x - mean) * (scale / hardware.sqrt(variance + float(op["epsilon"]))) + bias
 
     return apply(op.result.dtype, normalise, *terms)
 
@@ -157,5 +157,6 @@ ROWS = (
         _batch_norm,
         EPSILON,
         FLOATS,
+        forward=lambda _, at: (at, ()),
     ),
 )

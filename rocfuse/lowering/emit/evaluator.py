@@ -217,4 +217,6 @@ def _rounded_to_f32(x: Value) -> Value:
     op = mlir.defining_op(x.ssa)
     if op is not None and op.name != "math.fma" and all(map(is_widened, op.operands)):
         return x
-    return x.apply("llvm.intr.arithmetic.fence")
+    # Empty inline assembly, since this LLVM cannot select its arithmetic fence on uniform values.
+    opaque = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
+    return Value.join([element.apply("llvm.inline_asm", **opaque) for element in x.elements()])

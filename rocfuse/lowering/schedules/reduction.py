@@ -23,7 +23,7 @@ from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import spread_over, thread_count
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 
-MOST_RESIDENT_ELEMENTS = 64
+MOST_RESIDENT_ELEMENTS = 32
 """A thread keeps up to this much of its row in registers, and beyond that reads it again."""
 _MOST_RESIDENT_CHUNKS = 16
 _CHUNKS_IN_FLIGHT = 4

@@ -39,7 +39,9 @@ def profile_of(op: Op) -> Profile:
     if op.kind is Kind.VIEW:
         return Profile(0, (1,) * len(numbers), False)
     element = Var("element", op.result.size)
-    rule = op.definition.element(op, Site(Position.flat(op.result.shape, element.index), 0, (), count()))
+    rule = op.definition.element(
+        op, Site(Position.flat(op.result.shape, element.index), 0, (), count())
+    )
     try:
         read = next(rule)
         while True:

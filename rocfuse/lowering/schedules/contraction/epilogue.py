@@ -24,7 +24,7 @@ from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 
 _FREE_LDS_BYTES = 18 * 1024
 """A slab may be this large even if the main loop needs less."""
-_VECTORS_IN_FLIGHT = 4
+_LOADS_IN_FLIGHT = 8
 
 
 class Epilogue:
@@ -56,6 +56,12 @@ class Epilogue:
         aligned = access.needs_alignment(architecture)
         self.lane = lane_variable(access.vector_width(offset, along, most, aligned=aligned))
 
+    @property
+    def _streams(self) -> int:
+        """The loads that one vector of results needs, with its sums as one."""
+        space = set(self.formulas.space)
+        return 1 + sum(space.issuperset(load.variables) for load in self.formulas.loads)
+
     def _lines(self, rows: int) -> tuple[int, int]:
         """How many lines a slab has in LDS, and how long they are."""
         return (self.tiling.config.n, rows) if self.along_m else (rows, self.tiling.config.n)
@@ -76,7 +82,9 @@ class Epilogue:
         thread, tiling = kernel.thread, self.tiling
         vectors = self.rows * tiling.config.n // self.lane.extent
         turns = access.ceil_div(vectors, thread.threads)
-        together = math.gcd(turns, _VECTORS_IN_FLIGHT)
+        together = math.gcd(
+            turns, access.power_of_two_below(_LOADS_IN_FLIGHT // max(self._streams, 2))
+        )
         per_slab = self.bands * tiling.tiles_n
 
         def visits(first_row: Index, batch: Index) -> list[tuple[Point, Index, Share]]:

@@ -142,7 +142,9 @@ def _is_slower_inside(state: State, core: _Core, op: Op, placed: Placed) -> bool
     along = placed.domain[-2:] if core.rows is None else placed.domain[-1:]
     if core.rows is not None and not core.rows.run_along_memory:
         along = placed.domain[:1]
-    coalesces = op.result.size <= 1 or any(access.runs_along(placed.position.offset, v) for v in along)
+    coalesces = op.result.size <= 1 or any(
+        access.runs_along(placed.position.offset, v) for v in along
+    )
     if coalesces and not is_replicated:
         return False
     memory = cost.memory_seconds(op.result.bytes, state.product)
@@ -157,7 +159,11 @@ def _give_back_views(state: State, draft: Draft) -> None:
         if any(user.view is None or user in in_memory for user in users):
             in_memory.add(node)
         is_last = not any(user in draft.members for user in users)
-        if view_of(node).kind is Kind.VIEW and is_last and (node.is_reshape or node not in in_memory):
+        if (
+            view_of(node).kind is Kind.VIEW
+            and is_last
+            and (node.is_reshape or node not in in_memory)
+        ):
             del draft.members[node], state.provider[node]
         else:
             in_memory.discard(node)

@@ -102,7 +102,9 @@ class ProducerPlacer:
             elif product is not None:
                 read = _Read(read.elements, min(int(times), _MOST_UNROLLED))
             is_the_row = node is draft.core and product is None and number == 0
-            self.reads[value][draft][_IN_STEP if is_the_row else self._way(_IN_STEP, node, number)] = read
+            self.reads[value][draft][
+                _IN_STEP if is_the_row else self._way(_IN_STEP, node, number)
+            ] = read
 
     def _way(self, way: _Way, node: Node, number: int) -> _Way:
         return self.ways.setdefault((way, node, number), len(self.ways) + 1)
@@ -177,18 +179,24 @@ class ProducerPlacer:
         return list(readers[draft]) == [_IN_STEP]
 
     def _recomputing(self, node: Node, readers: _Reads) -> float:
-        return sum(self._computing(node, read) for reads in readers.values() for read in reads.values())
+        return sum(
+            self._computing(node, read) for reads in readers.values() for read in reads.values()
+        )
 
     def _computing(self, node: Node, read: _Read) -> float:
         cone, product = self.cones[node], self.state.product
         times = read.elements / max(view_of(node).result.size, 1)
         instructions = cone.instructions * read.elements
         arithmetic = cost.instruction_seconds(instructions, product)
-        return arithmetic * (_PROLOGUE_PENALTY if read.in_main_loop else 1) + self._loading(cone.bytes, times)
+        return arithmetic * (_PROLOGUE_PENALTY if read.in_main_loop else 1) + self._loading(
+            cone.bytes, times
+        )
 
     def _storing(self, node: Node, readers: _Reads, host: Draft | None) -> float:
         tensor, product = view_of(node).result, self.state.product
-        seconds = self._computing(node, _Read(tensor.size)) + cost.memory_seconds(tensor.bytes, product)
+        seconds = self._computing(node, _Read(tensor.size)) + cost.memory_seconds(
+            tensor.bytes, product
+        )
         for draft, reads in readers.items():
             for read in reads.values() if draft is not host else ():
                 seconds += self._loading(tensor.bytes, read.elements / max(tensor.size, 1))

@@ -1,0 +1,58 @@
+"""The cost model: a roofline with a launch cost. It ranks choices, and is not a measurement."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rocfuse.datatypes import DType
+from rocfuse.targets.architectures import architecture
+from rocfuse.targets.products import Product
+
+CACHE_SPEEDUP = 2.5
+"""How much faster than memory the last-level cache is assumed to be."""
+_F32_MATRIX_SLOWDOWN = 8
+
+
+@dataclass(frozen=True)
+class Work:
+    bytes: float = 0
+    instructions: float = 0
+    """Of the vector unit, counted for each lane."""
+    matrix_flops: float = 0
+    matrix_dtype: DType | None = None
+
+    def __add__(self, other: Work) -> Work:
+        return Work(
+            self.bytes + other.bytes,
+            self.instructions + other.instructions,
+            self.matrix_flops + other.matrix_flops,
+            self.matrix_dtype or other.matrix_dtype,
+        )
+
+
+def launch_seconds(product: Product) -> float:
+    return product.launch_us * 1e-6
+
+
+def memory_seconds(count: float, product: Product, *, working_set: float | None = None) -> float:
+    """For `count` bytes of traffic over a working set, which by default is as large."""
+    is_cached = (count if working_set is None else working_set) <= product.cache_mib * 2**20 / 2
+    return count / (product.memory_gb_per_s * 1e9 * (CACHE_SPEEDUP if is_cached else 1))
+
+
+def instruction_seconds(count: float, product: Product) -> float:
+    return count / (product.vector_tflops * 1e12 / 2)
+
+
+def matrix_flops_per_second(dtype: DType, product: Product) -> float:
+    if not any(dtype in unit.dtypes for unit in architecture(product.arch).matrix_units):
+        return product.vector_tflops * 1e12
+    return product.matrix_tflops * 1e12 / (1 if dtype.is_narrow_float else _F32_MATRIX_SLOWDOWN)
+
+
+def seconds(work: Work, product: Product) -> float:
+    """One launch: its fixed cost, and the slower of its traffic and its arithmetic."""
+    arithmetic = instruction_seconds(work.instructions, product)
+    if work.matrix_dtype is not None:
+        arithmetic += work.matrix_flops / matrix_flops_per_second(work.matrix_dtype, product)
+    return launch_seconds(product) + max(memory_seconds(work.bytes, product), arithmetic)
