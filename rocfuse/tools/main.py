@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from rocfuse.tools.entry import exit_status
 from rocfuse.version import VERSION
 
-COMMANDS = ("compile",)
+COMMANDS = (
+    "compile",
+    "run",
+    "check",
+    "compare",
+)
 """Modules of `rocfuse.tools.commands`. The first line of a docstring is the command's summary."""
 
 

@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rocfuse.errors import Error
-from rocfuse.tools.commands.model import add_model_arguments, compile_model
+from rocfuse.tools.commands.model import add_model_arguments, compile_model, refuse_overwriting
 from rocfuse.tools.display import bytes_moved, counted, size
 
 
@@ -19,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    program = compile_model(arguments)
     output = Path(arguments.output or f"{arguments.model.stem}.rocfuse")
-    if output.resolve() == arguments.model.resolve():
-        raise Error("the output would overwrite the model", str(output))
+    program = compile_model(arguments)
+    refuse_overwriting(output, arguments.model)
     program.save(output, weights=not arguments.no_weights)
     manifest = program.manifest
     print(

@@ -1,6 +1,7 @@
 """The arguments that name a model or a Program, and say how to compile the former."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 FUSIONS = ("none", "chains", "graph")
 DEFAULT_ARCH = "gfx942"
 
-_COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape")
+_COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape", "plan")
 """Each is None or empty unless it was given, so that it can be refused for a Program."""
 
 
@@ -32,6 +33,7 @@ def add_model_arguments(
     group.add_argument("--arch", help="the target, such as gfx942 or gfx1151")
     if fusion:
         group.add_argument("--fusion", choices=FUSIONS, help="the planner; by default graph")
+        group.add_argument("--plan", metavar="FILE", help="replay a plan from explain --save-plan")
     group.add_argument("--numerics", choices=("exact", "fast"), help="by default exact")
     group.add_argument("--dtype", choices=("f16", "bf16"), help="the float type to compute in")
     add_shape_flag(group)
@@ -58,9 +60,21 @@ def load_or_compile(
         if getattr(arguments, flag, None) not in (None, []):
             message = f"--{flag} is for a model, and this is a program that is already compiled"
             raise Error(message, str(arguments.model))
-    from rocfuse.runtime.program import load
+    return _load(arguments.model, weights, needs_weights="weights" in arguments)
 
-    return load(arguments.model, weights)
+
+def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
+    from rocfuse.runtime import archive
+    from rocfuse.runtime.program import Program
+
+    contents = archive.read(path, with_parameters=weights is None)
+    manifest = contents.manifest
+    parameters = contents.parameters if weights is None else weights
+    if weights is not None and not manifest.parameters:
+        raise Error("the program has no named weights for --weights to replace", str(path))
+    if needs_weights and manifest.parameters and parameters is None:
+        raise Error("the program was saved without its weights: give --weights FILE", str(path))
+    return Program(manifest, parameters, contents.literals)
 
 
 def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
@@ -76,6 +90,12 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
     from rocfuse.compiler import compile
 
     return compile(arguments.model, **options)
+
+
+def refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
+    for source in filter(None, sources):
+        if os.path.realpath(output) == os.path.realpath(source):
+            raise Error("the output would overwrite a file that it is made from", str(output))
 
 
 def require_mlir(purpose: str) -> None:

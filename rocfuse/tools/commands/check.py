@@ -1,0 +1,48 @@
+"""Check every kernel against the reference, on the simulator."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from rocfuse.tools.commands import tensors
+from rocfuse.tools.commands.model import (
+    add_model_arguments,
+    add_weights_flag,
+    load_or_compile,
+    require_mlir,
+)
+from rocfuse.tools.display import counted, print_table, printable
+
+if TYPE_CHECKING:
+    from rocfuse.checking.check import LaunchResult
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_weights_flag(parser)
+    tensors.add_input_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require_mlir("checking")
+    from rocfuse.checking.check import check, first_failure
+
+    program = load_or_compile(arguments)
+    results = check(program, tensors.gather_inputs(arguments, program.inputs, allow_random=True))
+    manifest, rows = program.manifest, []
+    for number, launch in enumerate(manifest.launches):
+        verdict = _verdict(results[number]) if number < len(results) else "not reached"
+        rows.append((number, launch.kernel, manifest.kernels[launch.kernel].kind, verdict))
+    print_table((">#", "kernel", "kind", "result"), rows)
+    if (wrong := first_failure(results)) is not None:
+        print(f"First to differ: launch {results.index(wrong)}, {printable(wrong.failure or '')}")
+        return 1
+    print(f"{counted(len(results), 'launch')} for {manifest.arch}: all match the reference.")
+    return 0
+
+
+def _verdict(result: "LaunchResult") -> str:
+    if not result.passed:
+        return "FAULT" if result.mismatch is None else "DIFFERS"
+    if result.unconstrained:
+        return f"ok, but {result.unconstrained} of {result.elements} values could be anything"
+    return "ok"

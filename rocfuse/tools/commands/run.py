@@ -1,0 +1,84 @@
+"""Run a model or a compiled program, or time it."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rocfuse.datatypes import Array, TensorType
+from rocfuse.errors import Error
+from rocfuse.tools.commands import tensors
+from rocfuse.tools.commands.devices import add_device_flag, arch_for
+from rocfuse.tools.commands.model import (
+    add_model_arguments,
+    add_weights_flag,
+    load_or_compile,
+    refuse_overwriting,
+)
+from rocfuse.tools.display import bytes_moved, print_table, size
+
+if TYPE_CHECKING:
+    from rocfuse.runtime.manifest import Manifest
+    from rocfuse.runtime.timing import Timings
+
+_VALUES_SHOWN = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add_weights_flag(parser)
+    add_device_flag(parser)
+    tensors.add_input_flags(parser)
+    parser.add_argument("--random", action="store_true", help="make up the inputs not given")
+    parser.add_argument(
+        "--bench", action="store_true", help="time each launch and the whole; implies --random"
+    )
+    parser.add_argument(
+        "-o", dest="output", metavar="OUT.npz", type=Path, help="save the outputs, by name"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    allow_random = arguments.random or arguments.bench
+    if arguments.seed is not None and not allow_random:
+        raise Error("--seed is for random inputs: add --random")
+    if arguments.bench and arguments.device == "sim":
+        raise Error("--bench needs a GPU; the simulator does not model time")
+    if arguments.output is not None:
+        refuse_overwriting(arguments.output, arguments.model, arguments.weights)
+    with load_or_compile(arguments, lambda: arch_for(arguments.device)) as program:
+        inputs = tensors.gather_inputs(arguments, program.inputs, allow_random)
+        outputs = dict(zip(program.outputs, program.run(inputs, arguments.device)))
+        if arguments.bench:
+            from rocfuse.runtime.timing import measure
+
+            _print_timings(program.manifest, measure(program, inputs, arguments.device))
+        if arguments.output is not None:
+            tensors.write_npz(arguments.output, outputs)
+        elif not arguments.bench:
+            _print_outputs(outputs, program.outputs)
+    return 0
+
+
+def _print_outputs(outputs: Mapping[str, Array], types: Mapping[str, TensorType]) -> None:
+    def first_values(array: Array) -> str:
+        values = tensors.plain(array.flat[:_VALUES_SHOWN]).tolist()
+        shown = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in values]
+        return ", ".join(shown + ["..."] * (array.size > len(shown)))
+
+    rows = ((name, types[name], first_values(array)) for name, array in outputs.items())
+    print_table(("output", "type", "values"), rows)
+
+
+def _print_timings(manifest: "Manifest", timings: "Timings") -> None:
+    def figures(moved: int, seconds: float) -> tuple[str, str, str]:
+        rate = f"{moved / seconds / 1e9:.1f}" if seconds else "-"
+        return f"{seconds * 1e6:.1f}", size(moved), rate
+
+    rows: list[tuple[object, ...]] = [
+        (number, launch.kernel, *figures(launch.bytes_read + launch.bytes_written, seconds))
+        for number, (launch, seconds) in enumerate(zip(manifest.launches, timings.launch_seconds))
+    ]
+    rows.append(("", "whole program", *figures(bytes_moved(manifest), timings.total_seconds)))
+    print_table((">#", "kernel", ">time (us)", ">moved", ">GB/s"), rows)
+    print(f"Medians on {timings.gpu}, with warm caches and without copies to or from the host.")
