@@ -3,9 +3,9 @@
 import enum
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -47,14 +47,15 @@ class DType(enum.Enum):
         self.is_bool = self.bits == 1
         self.is_unsigned = family == "ui"
         self.is_signed = family in ("i", "si") and not self.is_bool
-        self.numpy: np.dtype[Any]
-        if family == "bf":
-            self.numpy = np.dtype(ml_dtypes.bfloat16)
-        elif self.is_bool:
-            self.numpy = np.dtype(np.bool_)
-        else:
-            code = "f" if self.is_float else "u" if self.is_unsigned else "i"
-            self.numpy = np.dtype(f"{code}{self.bytes}")
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BF16:
+            import ml_dtypes  # slow to import, and most models have no bf16
+
+            return np.dtype(ml_dtypes.bfloat16)
+        code = "b" if self.is_bool else "f" if self.is_float else "u" if self.is_unsigned else "i"
+        return np.dtype(f"{code}{self.bytes}")
 
     def __str__(self) -> str:
         return self.value
@@ -71,12 +72,14 @@ class DType(enum.Enum):
     @staticmethod
     def of(dtype: DTypeLike) -> "DType":
         """The element type of a NumPy array; signed integers come back signless."""
-        for candidate in DType:
-            if candidate.numpy == np.dtype(dtype):
+        wanted = np.dtype(dtype)
+        for candidate in DType if wanted.kind not in "biuf" else _NUMPY_S_OWN:
+            if candidate.numpy == wanted:
                 return candidate
-        raise Error(f"element type {np.dtype(dtype)} is not supported")
+        raise Error(f"element type {wanted} is not supported")
 
 
+_NUMPY_S_OWN = tuple(t for t in DType if t is not DType.BF16)
 FLOATS = frozenset(t for t in DType if t.is_float)
 INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned)
 NUMBERS = FLOATS | INTEGERS

@@ -1,9 +1,12 @@
 """The MLIR bindings. Only this module knows which build they come from."""
 
+import importlib.util
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from flydsl._mlir import _mlir_libs, ir, passmanager
@@ -17,6 +20,13 @@ __all__ = [
 ]
 
 C_API_LIBRARY = next(Path(_mlir_libs.__file__).parent.glob("lib*PythonCAPI.so*"))
+
+# Each time the bindings hand out an op, they try to import Python classes for its dialect. For
+# dialects that have none, an empty module makes that fifty times quicker.
+for _dialect in ("hip", "rocfuse", "tensor", "ub", "amdgpu", "nvgpu", "nvvm"):
+    _name = f"{ir.__name__.rpartition('.')[0]}.dialects.{_dialect}"
+    if _name not in sys.modules and importlib.util.find_spec(_name) is None:
+        sys.modules[_name] = ModuleType(_name)
 
 _DTYPES = {dtype.value: dtype for dtype in DType}
 
@@ -118,7 +128,9 @@ def native_errors() -> Iterator[None]:
         yield
     except ir.MLIRError as failure:
         for diagnostic in failure.error_diagnostics:
-            raise error_at(diagnostic.location, diagnostic.message) from None
+            # A diagnostic's location does not come as its own class.
+            location = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)
+            raise error_at(location, diagnostic.message) from None
         raise Error(str(failure)) from None
 
 

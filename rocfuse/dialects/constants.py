@@ -32,7 +32,7 @@ def create(array: Array, name: str | None = None) -> ir.Value:
     if array.nbytes > _LARGEST_UNIQUED_BYTES:
         raw = array.reshape(-1).view(np.uint8)
         value = ir.DenseResourceElementsAttr.get_from_buffer(raw, "weights", tensor, alignment=8)
-    elif array.dtype == DType.BF16.numpy:
+    elif DType.of(array.dtype) is DType.BF16:
         value = ir.DenseElementsAttr.get(array.view(np.uint16), type=tensor)
     else:
         value = ir.DenseElementsAttr.get(array, type=tensor)
@@ -152,7 +152,9 @@ def _capsule_pointer(capsule: object) -> int:
 
 
 def _native(symbol: str, result: Any) -> Callable[[Any], Any]:
-    return ctypes.PYFUNCTYPE(result, ctypes.c_void_p)((symbol, ctypes.CDLL(str(mlir.C_API_LIBRARY))))
+    return ctypes.PYFUNCTYPE(result, ctypes.c_void_p)(
+        (symbol, ctypes.CDLL(str(mlir.C_API_LIBRARY)))
+    )
 
 
 @functools.cache

@@ -127,7 +127,7 @@ _Key = tuple[ir.Value, Index, Mask]
 
 
 class _Tracer:
-    """Runs the ops' element rules, with its own stack. A value read twice at one place is one term."""
+    """Runs the ops' element rules on a stack of its own. Two reads at one place are one term."""
 
     def __init__(self, graph: KernelGraph, placement: Placement) -> None:
         self.arguments = {value: number for number, value in enumerate(graph.arguments)}

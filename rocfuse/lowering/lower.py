@@ -80,7 +80,7 @@ def _schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> S
 def _flat_or_turned(
     graph: KernelGraph, config: ElementwiseConfig, target: Architecture
 ) -> Schedule:
-    """`elem:` fixes the grid. A transpose goes through LDS if tiles of that size cover it exactly."""
+    """`elem:` fixes the grid, so a transpose goes through LDS only if such tiles cover it."""
     formulas = map_formulas(graph)
     if (turn := find_turn(graph, formulas)) is not None:
         shapes = [

@@ -27,7 +27,8 @@ def convert(module: ir.Operation, target: Architecture) -> None:
         kernel = f"convert-gpu-to-rocdl{{chipset={target.name} use-bare-ptr-memref-call-conv=1}}"
     else:
         before = "convert-nvgpu-to-nvvm"
-        kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1},convert-vector-to-llvm"
+        kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
+        kernel += ",convert-vector-to-llvm,convert-ub-to-llvm,convert-arith-to-llvm"
     _run(module, f"{before},gpu.module(convert-scf-to-cf,{kernel},reconcile-unrealized-casts)")
 
 

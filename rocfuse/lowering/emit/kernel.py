@@ -55,7 +55,7 @@ def new_kernel(
     waves_per_eu: int,
     fast: bool,
 ) -> Iterator[Kernel]:
-    """Insert a `gpu.module` with one kernel, whose arguments are the inputs and then the results."""
+    """Insert a `gpu.module` with one kernel, which takes the inputs and then the results."""
     targets = ir.ArrayAttr.get([_target(architecture)])
     module = ir.Operation.create(
         "gpu.module",
