@@ -175,7 +175,7 @@ def _concat(op: Op, site: Site) -> Element:
 def pad_widths(op: Op) -> tuple[list[int], list[int]]:
     """What `hip.pad` adds before and after each axis; a negative width crops."""
     rank, pads = op.types[0].rank, op.integers(1)
-    axes = op.integers(3) if op.has(3) else list(range(rank))
+    axes = op.integers(3) if op.has(3) and op.types[3].size else list(range(rank))
     require(len(pads) == 2 * len(axes), f"has {len(pads)} pads for {len(axes)} axes")
     before, after = [0] * rank, [0] * rank
     for axis, lead, trail in zip(axes, pads, pads[len(axes) :]):
@@ -189,8 +189,11 @@ def _infer_pad(op: Op) -> list[TensorType]:
     require(mode == "constant" or x.size, f"cannot {mode}-pad an empty tensor")
     require(not op.has(2) or op.types[2].size == 1, "needs a single fill value")
     require_one_dtype(op, (0, 2))
-    shape = tuple(map(sum, zip(x.shape, *pad_widths(op))))
+    axes = list(zip(x.shape, *pad_widths(op)))
+    shape = tuple(map(sum, axes))
     require(min(shape, default=0) >= 0, "crops more than there is")
+    is_emptied = any(n + min(widths) <= 0 < max(widths) for n, *widths in axes)
+    require(mode == "constant" or not is_emptied, f"crops away all that it should {mode}-pad")
     return [TensorType(shape, x.dtype)]
 
 
@@ -212,7 +215,9 @@ def _pad(op: Op, site: Site) -> Element:
     padded = [n for n in range(len(shape)) if before[n] > 0 or after[n] > 0]
     if op["mode"] != "constant":
         for n in padded:
-            axes[n] = _FOLD_BACK[op["mode"]](axes[n], shape[n])
+            # What is cropped away is not there to be mirrored or repeated.
+            first, end = max(-before[n], 0), shape[n] + min(after[n], 0)
+            axes[n] = _FOLD_BACK[op["mode"]](axes[n] - first, end - first) + first
         return (yield site.read(0, Position.at(shape, axes)))
     inside = mask_of(*(condition for n in padded for condition in within(axes[n], shape[n])))
     x = yield site.read(0, Position.at(shape, axes), inside)

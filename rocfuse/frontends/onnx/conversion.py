@@ -17,6 +17,7 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of
+from rocfuse.frontends.onnx.loading import require_text
 from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Value
 from rocfuse.frontends.onnx.operations import cast
 from rocfuse.frontends.onnx.problems import Problems
@@ -90,6 +91,7 @@ class Conversion:
                 frame.values.maps[0].setdefault(name_of(initializer), initializer)
         self._nodes_seen += 1 + len(body.node)
         for proto in body.node:
+            require_text(proto.name, proto.op_type, proto.domain, *proto.output)
             label = proto.name or ":".join([proto.op_type, *proto.output[:1]])
             label = frame.owner[1] if frame.owner else frame.prefix + label
             results: list[Slot]
@@ -158,6 +160,7 @@ class Conversion:
         node = Node(
             proto.op_type, version, usable, list(proto.output), values, schema, self._initializers
         )
+        schemas.check_input_kinds(node)
         results: Any = rule.convert(node)
         if isinstance(results, Generator):
             results = yield from self._serve(results, frame, node, given, label)

@@ -132,8 +132,9 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
 
 def _slice(op: Op, x: Array) -> Array:
     box = slice_box(op)
-    unbounded = x[(*(slice(start, None, step) for start, step in zip(box.starts, box.steps)), ...)]
-    return unbounded[(*map(slice, box.sizes), ...)]
+    for axis, (start, step, size) in enumerate(zip(box.starts, box.steps, box.sizes)):
+        x = x.swapaxes(0, axis)[start::step][:size].swapaxes(0, axis)
+    return x
 
 
 _VIEWS: dict[str, Callable[[Op, Array], Array]] = {
@@ -158,13 +159,13 @@ def _in_range(indices: Array, extent: int) -> Any:
 
 
 def _gather_elements(op: Op, x: Array, indices: Array) -> Any:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[op["axis"]] = _in_range(indices, x.shape[op["axis"]])
     return x[tuple(places)]
 
 
 def _gather_nd(op: Op, x: Array, indices: Array) -> Any:
-    places = list(np.indices(indices.shape[:-1], sparse=True)[: op["batch_dims"]])
+    places: list[Array] = list(np.indices(indices.shape[:-1], sparse=True)[: op["batch_dims"]])
     for coordinate in np.moveaxis(indices, -1, 0):
         places.append(_in_range(coordinate, x.shape[len(places)]))
     return x[tuple(places)]

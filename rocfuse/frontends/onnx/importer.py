@@ -10,7 +10,7 @@ from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
 from rocfuse.frontends.onnx.emission import emit_module
 from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConstant
-from rocfuse.frontends.onnx.loading import TensorReader, load_model
+from rocfuse.frontends.onnx.loading import TensorReader, load_model, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.tensors import Tensor
 from rocfuse.mlir import ir
@@ -45,6 +45,7 @@ def _import(
 ) -> ir.Module:
     if not model.graph.output or not model.opset_import:
         raise Error("this is not a complete ONNX model: it has no graph outputs or no opset")
+    require_text(*(info.name for info in (*model.graph.input, *model.graph.output)))
     problems, initializers = Problems(), Initializers(TensorReader(path))
     types = signature.input_types(model.graph, shapes, problems)
     inputs = {name: Tensor(type, name=name) for name, type in types.items() if type}

@@ -7,7 +7,7 @@ import onnx
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx import folding
-from rocfuse.frontends.onnx.loading import TensorReader
+from rocfuse.frontends.onnx.loading import TensorReader, require_text
 from rocfuse.frontends.onnx.tensors import Tensor
 from rocfuse.traversal import bottom_up
 
@@ -26,8 +26,9 @@ class InputsMustBeConstant(Error):
 
 
 def name_of(initializer: Initializer) -> str:
-    is_sparse = isinstance(initializer, onnx.SparseTensorProto)
-    return (initializer.values if is_sparse else initializer).name  # type: ignore[union-attr]
+    dense = initializer.values if isinstance(initializer, onnx.SparseTensorProto) else initializer
+    require_text(dense.name)
+    return dense.name
 
 
 class Initializers:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
@@ -36,6 +36,12 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
+def require_text(*names: object) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    if not all(isinstance(name, str) for name in names):
+        raise Error("the model is damaged: it has a name that is not valid UTF-8")
+
+
 def load_model(path: Path) -> onnx.ModelProto:
     """External data is left where it is."""
     try:
@@ -45,7 +51,7 @@ def load_model(path: Path) -> onnx.ModelProto:
     if contents.startswith(_LFS_POINTER):
         raise Error("this is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
     try:
-        return onnx.ModelProto.FromString(contents)
+        return onnx.load_model_from_string(contents)
     except DecodeError:
         raise Error("this is not an ONNX model, or it is damaged or cut short") from None
 
@@ -90,6 +96,7 @@ class TensorReader:
     def _external(self, proto: onnx.TensorProto, size: int) -> memoryview:
         fields = {entry.key: entry.value for entry in proto.external_data}
         name = fields.get("location", "")
+        require_text(name)
         try:
             offset, length = int(fields.get("offset", 0)), int(fields.get("length", size))
         except ValueError:

@@ -13,7 +13,7 @@ from rocfuse.frontends.onnx.node import Node, Rule
 from rocfuse.frontends.onnx.tensors import Tensor
 
 OLDEST_OPSET = 7
-"""Before it, broadcasting followed other rules."""
+"""Before it, broadcasting followed other rules. An op that it left unchanged may be older."""
 NEWEST_OPSET = 29
 """The last that the rules were written against."""
 
@@ -35,14 +35,18 @@ def find_schema(op_type: str, domain: str, opsets: Mapping[str, int]) -> OpSchem
         return None
     require(domain in opsets, f"is of the domain '{domain}', which the model does not import")
     version = min(max(opsets[domain], 0), 2**31 - 1)
-    if not domain:
-        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
-        supported = f"opsets {OLDEST_OPSET} to {newest} are supported"
-        require(OLDEST_OPSET <= version <= newest, f"is of opset {version}, but {supported}")
     try:
-        return onnx.defs.get_schema(op_type, version, domain)
+        schema = onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
         return None
+    if not domain:
+        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        is_outdated = version < OLDEST_OPSET and (
+            onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > version
+        )
+        supported = f"opsets {OLDEST_OPSET} to {newest} are supported"
+        require(version <= newest and not is_outdated, f"is of opset {version}, but {supported}")
+    return schema
 
 
 def read_attributes(given: Attributes, schema: OpSchema | None, rule: Rule) -> dict[str, Any]:
@@ -53,7 +57,7 @@ def read_attributes(given: Attributes, schema: OpSchema | None, rule: Rule) -> d
             require(isinstance(value, int | float | str), f"has the wrong type for '{name}'")
         values = {**(rule.defaults or {}), **values}
     else:
-        declared = schema.attributes
+        declared: Mapping[str, Any] = schema.attributes
         for name, attribute in given.items():
             require(name in declared, f"has the unknown attribute '{name}'")
             is_typed = attribute.type == declared[name].type.value
@@ -83,8 +87,19 @@ def check_input_count(node: onnx.NodeProto, schema: OpSchema) -> None:
     require(not any(node.input[schema.max_input :]), f"takes at most {schema.max_input} inputs")
 
 
-def has_function(schema: OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def check_input_kinds(node: Node) -> None:
+    """Each input must be a float, an integer or a boolean as the schema says, but of any width."""
+    formals = node.schema.inputs if node.schema else []
+    for number, x in enumerate(node.inputs if formals else ()):
+        if isinstance(x, Tensor):
+            formal = formals[min(number, len(formals) - 1)]
+            kind = "float" if x.dtype.is_float else "bool" if x.dtype.is_bool else "int"
+            if not any(kind in spelling for spelling in formal.types):
+                raise Error(f"does not take {x.dtype} for '{formal.name}'")
+
+
+def has_function(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionProto:
@@ -97,8 +112,10 @@ def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionPro
         else schema.context_dependent_function_opset_versions
     )
     version = max((v for v in versions if v <= opset), default=min(versions))
+    function = onnx.FunctionProto()
     if is_fixed:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        function.ParseFromString(schema.get_function_with_opset_version(version))
+        return function
     names = [f"input{n}" if node.has(n) else "" for n in range(len(node.inputs))]
     call = onnx.helper.make_node(node.op_type, names, node.output_names, domain=schema.domain)
     for name, attribute in given.items():
@@ -112,7 +129,7 @@ def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionPro
         )
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as problem:
         raise Error(f"is not valid: {problem}") from None
-    function = onnx.FunctionProto.FromString(body)
+    function.ParseFromString(body)
     require(function.node, "has inputs or attributes that ONNX's definition of it does not cover")
     return function
 

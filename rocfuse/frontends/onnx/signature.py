@@ -8,7 +8,7 @@ import onnx
 from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx.initializers import Initializer, name_of
-from rocfuse.frontends.onnx.loading import dtype_of
+from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.tensors import require_representable
 
@@ -56,6 +56,7 @@ def element_type(info: onnx.ValueInfoProto) -> DType:
 def _declared(info: onnx.ValueInfoProto) -> Extents | None:
     if not info.type.tensor_type.HasField("shape"):
         return None
+    require_text(*(d.dim_param for d in info.type.tensor_type.shape.dim))
     return [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or _ANONYMOUS
         for d in info.type.tensor_type.shape.dim

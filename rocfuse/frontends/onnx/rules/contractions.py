@@ -86,7 +86,10 @@ def _operand(x: Tensor, labels: list[str], extents: dict[str, int]) -> _Labelled
         pair = [axis for axis, label in enumerate(labels) if label == repeated][:2]
         others, n = [axis for axis in range(x.rank) if axis not in pair], extents[repeated]
         flat = reshape(transpose(x, others + pair), [*(x.shape[axis] for axis in others), n * n])
-        x, labels = sliced(flat, [0], [n * n], [-1], [n + 1]), [labels[a] for a in others + pair[:1]]
+        x, labels = (
+            sliced(flat, [0], [n * n], [-1], [n + 1]),
+            [labels[a] for a in others + pair[:1]],
+        )
     return _Labelled(x, labels)
 
 

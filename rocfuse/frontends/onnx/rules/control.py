@@ -109,6 +109,10 @@ def _sequence(node: Node) -> tuple[Tensor, ...]:
     return value
 
 
+def _sequence_construct(node: Node) -> list[Value]:
+    return [tuple(node.tensors())]
+
+
 def _position(node: Node, number: int, last: int) -> int:
     length = len(_sequence(node))
     position = int(node.scalar(number)) if node.has(number) else last
@@ -137,7 +141,7 @@ def _split_to_sequence(node: Node) -> list[Value]:
     if node.has(1) and node.input(1).rank:
         return [tuple(split(x, axis, node.required_integers(1)))]
     extent, size = x.shape[axis], int(node.scalar(1)) if node.has(1) else 1
-    require(0 < size and extent <= size * 2**16, f"cannot split {extent} into parts of {size}")
+    require(size > 0 and extent <= size * 2**16, f"cannot split {extent} into parts of {size}")
     parts = split(x, axis, [min(size, extent - start) for start in range(0, extent, size)])
     is_squeezed = not node.has(1) and not node["keepdims"]
     return [tuple(squeeze(part, axis) if is_squeezed else part for part in parts)]
@@ -154,8 +158,8 @@ RULES: Rules = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,
-    "SequenceEmpty": lambda node: [()],
-    "SequenceConstruct": lambda node: [tuple(node.tensors())],
+    "SequenceEmpty": _sequence_construct,
+    "SequenceConstruct": _sequence_construct,
     "SequenceLength": lambda node: integers(len(_sequence(node))),
     "SequenceAt": _sequence_at,
     "SequenceInsert": _sequence_insert,

@@ -28,7 +28,6 @@ from rocfuse.frontends.onnx.operations import (
     take,
     unsqueeze,
     where,
-    widened,
 )
 from rocfuse.frontends.onnx.rules.reductions import COMBINERS, identity
 from rocfuse.frontends.onnx.rules.values import deciding_shape
@@ -96,10 +95,15 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: 
     kind, hits = _SCATTER_REDUCTIONS[reduction], _hits(indices, extent, axis)
     if x.dtype.is_bool:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
-    landed = where(hits, unsqueeze(widened(updates), axis), identity(kind, x.dtype))
-    total = apply(COMBINERS[kind], widened(x), reduce(kind, landed, [axis + 1], keep=False))
+    wide = x.dtype.widened
+    if reduction == "mean" and not wide.is_float:
+        wide = DType.I64 if wide.is_signed else DType.UI64
+    landed = where(hits, unsqueeze(cast(updates, wide), axis), identity(kind, wide))
+    total = apply(COMBINERS[kind], cast(x, wide), reduce(kind, landed, [axis + 1], keep=False))
     if reduction == "mean":
-        total /= reduce("sum", cast(hits, total.dtype), [axis + 1], keep=False) + 1
+        count = reduce("sum", cast(hits, wide), [axis + 1], keep=False) + 1
+        # The mean of integers is rounded down.
+        total = (total if wide.is_float else total - apply("hip.mod", total, count)) / count
     return cast(total, x.dtype)
 
 

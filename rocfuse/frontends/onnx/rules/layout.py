@@ -88,10 +88,10 @@ def _split(node: Node) -> list[Tensor]:
 
 def _pad(node: Node) -> Tensor:
     x, pads, mode = node.x, node.integers(1, "pads") or [], node["mode"]
-    axes = node.integers(3) if node.has(3) else range(x.rank)
-    require(axes is not None and len(pads) == 2 * len(axes), f"has {len(pads)} pads for {x.type}")
+    axes = node.required_integers(3) if node.has(3) else range(x.rank)
+    require(len(pads) == 2 * len(axes), f"has {len(pads)} pads for {x.type}")
     widths = [0] * (2 * x.rank)
-    for axis, lead, trail in zip(axes or (), pads, pads[len(pads) // 2 :]):
+    for axis, lead, trail in zip(axes, pads, pads[len(pads) // 2 :]):
         widths[axis_of(x, axis)], widths[axis_of(x, axis) + x.rank] = lead, trail
     if mode != "constant" and min(widths, default=0) < 0:
         # What is cropped must not come back as padding.
@@ -100,7 +100,7 @@ def _pad(node: Node) -> Tensor:
     if not any(widths):
         return x
     fill = x.like(node.optional(2) or node.get("value", 0))
-    is_zero = fill.known is not None and not any(fill.known.tobytes())
+    is_zero = fill.known is not None and fill.size == 1 and not any(fill.known.tobytes())
     has_fill = mode == "constant" and not is_zero
     return apply("hip.pad", x, integers(widths), fill if has_fill else None, mode=mode)
 

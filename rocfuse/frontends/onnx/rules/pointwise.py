@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from rocfuse.datatypes import DType, TensorType
+from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
+from rocfuse.errors import Error
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.onnx.operations import cast, expand, reshape, where
@@ -58,11 +59,11 @@ def _is_inf(node: Node) -> Tensor:
 def _bit_cast(node: Node) -> Tensor:
     x, dtype = node.x, dtype_of(node["to"])
     require(x.dtype.bytes == dtype.bytes, f"cannot view {x.dtype} as {dtype}")
-    if x.dtype.is_bool or dtype.is_bool or x.dtype == dtype:
+    if x.dtype == dtype or not (x.dtype.is_float or dtype.is_float):
         return cast(x, dtype)
-    if x.known is not None:
-        return constant(x.known.view(dtype.numpy))
-    return apply("rocfuse.bitcast", x, result=TensorType(x.shape, dtype))
+    if x.known is None:
+        raise Error("is not supported to or from a float, unless its input is a constant")
+    return constant(x.known.view(dtype.numpy))
 
 
 def _dropout(node: Node) -> list[Tensor]:
@@ -77,7 +78,7 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
 
 
 def _celu(node: Node) -> Tensor:
-    x, alpha = node.x, node["alpha"]
+    x, alpha = node.x, float(node["alpha"])
     return x.maximum(0) + (apply("rocfuse.expm1", x / alpha) * alpha).minimum(0)
 
 
@@ -94,7 +95,7 @@ def _shrink(node: Node) -> Tensor:
 # fmt: off
 _HIP = (
     "Add", "Sub", "Mul", "Div", "Equal", "Less", "And", "Or", "Not", "Where", "Abs", "Neg", "Sign",
-    "Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Atan", "Tanh", "Erf", "Ceil", "Floor",
+    "Exp", "Sqrt", "Reciprocal", "Sin", "Cos", "Atan", "Tanh", "Erf", "Ceil", "Floor",
     "Round", "Sigmoid", "Softplus", "IsNaN", "PRelu",
 )
 # fmt: on

@@ -17,6 +17,7 @@ from rocfuse.frontends.onnx.operations import (
     reshape,
     unsqueeze,
     where,
+    widened,
 )
 from rocfuse.frontends.onnx.tensors import Tensor, apply
 
@@ -113,13 +114,45 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
     return apply("rocfuse.softmax", x, axis=axis)
 
 
+def _log_normaliser(shifted: Tensor, axes: Sequence[int]) -> Tensor:
+    """log(sum(exp(shifted))), for rows whose maximum is 0.
+
+    The 1 that the maximum contributes is kept out of the sum, where it would swallow small terms.
+    """
+    is_peak = shifted.equals(0)
+    others = reduce("sum", where(is_peak, 0, apply("hip.exp", shifted)), axes)
+    ties = reduce("sum", cast(is_peak, shifted.dtype), axes) - 1
+    return apply("rocfuse.log1p", others + ties)
+
+
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = x - reduce("max", x, [axis])
-    return shifted - apply("hip.log", reduce("sum", apply("hip.exp", shifted), [axis]))
+    return shifted - _log_normaliser(shifted, [axis])
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return cast(apply("rocfuse.argmax", x, axis=axis).equals(positions(x, axis)), x.dtype)
+
+
+def _made_by(x: Tensor | None, name: str) -> tuple[Tensor | None, Tensor | None]:
+    """The first and the last operand of `x`, if it is the result of the op `name`."""
+    if x is None or x.step is None or x.step.name != name:
+        return None, None
+    return x.operands[0], x.operands[-1]
+
+
+def _log(node: Node) -> Tensor:
+    """Where a log-softmax is spelled out, its logarithm is taken as accurately as the op's."""
+    weights, summed = _made_by(node.x, "hip.reduce_sum")
+    shifted, _ = _made_by(weights, "hip.exp")
+    x, peak = _made_by(shifted, "hip.sub")
+    source, searched = _made_by(peak, "hip.reduce_max")
+    if shifted and peak and summed and searched and source is x and peak.rank == shifted.rank:
+        axes = node.initializers.evaluate(summed, "'axes'").tolist()
+        if axes == node.initializers.evaluate(searched, "'axes'").tolist():
+            total = _log_normaliser(widened(shifted), axes)
+            return cast(reshape(total, node.x.shape), node.x.dtype)
+    return apply("hip.log", node.x)
 
 
 RULES: Rules = {
@@ -135,5 +168,6 @@ RULES: Rules = {
     "CumProd": _cumulative("prod"),
     "Softmax": _over_rows(_softmax),
     "LogSoftmax": in_f32(_over_rows(_log_softmax)),
+    "Log": _log,
     "Hardmax": _over_rows(_hardmax),
 }

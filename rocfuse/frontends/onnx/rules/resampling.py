@@ -1,10 +1,10 @@
 """Resize, whose sampling places are worked out when compiling, and GridSample, whose are not."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce as fold
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from rocfuse.frontends.onnx.operations import (
 from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
 
 _MOST_UNROLLED_TAPS = 4
+_CUBIC_COEFFICIENT = -0.75
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class _Axis:
     """The region of interest, as fractions of the axis."""
 
     def unscaled(self, x: Array) -> Array:
-        return x * self.old / self.exact
+        return np.asarray(x * self.old / self.exact)
 
 
 def _half_pixel(a: _Axis, x: Array) -> Array:
@@ -133,7 +134,7 @@ def _taps(node: Node, axis: _Axis, places: Array) -> tuple[Array, Array]:
     distance = np.abs(indices - places[:, None]) / stretch
     weights = np.maximum(1 - distance, 0)
     if is_cubic:
-        a = node.get("cubic_coeff_a", -0.75)
+        a = node.get("cubic_coeff_a", _CUBIC_COEFFICIENT)
         pieces = _cubic_near(distance, a), _cubic_far(distance, a)
         weights = np.select([distance <= 1, distance < 2], pieces)
     if node.get("exclude_outside"):
@@ -156,7 +157,7 @@ def _interpolate(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
         gather(x, integers(tap), number) * along(constant(weight, x.dtype), number, x.rank)
         for tap, weight in zip(indices.T, weights.T)
     )
-    return fold(Tensor.__add__, products)
+    return functools.reduce(Tensor.__add__, products)
 
 
 def _resize(node: Node) -> Tensor:
@@ -176,7 +177,7 @@ def _resize(node: Node) -> Tensor:
         if transform == "tf_crop_and_resize" and stray.any():
             outside.append(along(constant(stray), axis.number, x.rank))
     if outside:
-        x = where(fold(Tensor.__or__, outside), node["extrapolation_value"], x)
+        x = where(functools.reduce(Tensor.__or__, outside), node["extrapolation_value"], x)
     return cast(x, node.x.dtype)
 
 
@@ -210,8 +211,8 @@ def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor
     t = place - below
     if not is_cubic:
         return [(below, 1 - t), (below + 1, t)]
-    near, far = (lambda d: _cubic_near(d, -0.75)), (lambda d: _cubic_far(d, -0.75))
-    weights = far(t + 1), near(t), near(1 - t), far(2 - t)
+    a = _CUBIC_COEFFICIENT
+    weights = _cubic_far(t + 1, a), _cubic_near(t, a), _cubic_near(1 - t, a), _cubic_far(2 - t, a)
     return [(brought_inside(below + step), w) for step, w in enumerate(weights, -1)]
 
 
@@ -236,9 +237,9 @@ def _grid_sample(node: Node) -> Tensor:
             offset = offset * extent + cast(place, DType.I64)
             inside &= (place >= 0) & (place < extent)
         sample = take(pixels, expand(offset, (images, channels, points)), 2)
-        weight = cast(fold(Tensor.__mul__, (weight for _, weight in corner)), x.dtype)
+        weight = cast(functools.reduce(Tensor.__mul__, (weight for _, weight in corner)), x.dtype)
         terms.append(where(inside, sample * weight, 0))
-    return reshape(fold(Tensor.__add__, terms), (images, channels, *grid.shape[1:-1]))
+    return reshape(functools.reduce(Tensor.__add__, terms), (images, channels, *grid.shape[1:-1]))
 
 
 _RESIZE = Rule(

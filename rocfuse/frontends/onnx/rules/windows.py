@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.operations import (
@@ -131,9 +132,25 @@ def _conv_transpose(node: Node) -> Tensor:
     return y
 
 
+def _require_agreed_divisor(node: Node, geometry: dict[str, Any]) -> None:
+    """With no pads, ONNX's tests count what hangs over the edge, and onnxruntime does not."""
+    if "pads" in node.attributes or node["auto_pad"] != "NOTSET":
+        return
+    columns = (geometry[name] for name in ("kernel_shape", "strides", "dilations", "pads", "pads"))
+    slides = [Slide(*axis) for axis in zip(node.x.shape[2:], *columns)]
+    require(
+        all(slide.steps(ceil=True) <= slide.steps() for slide in slides),
+        "has count_include_pad but no pads, so the divisor of a window that ceil_mode adds is "
+        "ambiguous; give pads of 0 to count only its elements",
+    )
+
+
 def _pool(mode: int) -> Rule:
     def convert(node: Node) -> Tensor:
         require(not node.wants(1), "also gives the indices of its maxima, which is not supported")
+        geometry = _geometry(node, node["kernel_shape"])
+        if node.get("count_include_pad") and node.get("ceil_mode"):
+            _require_agreed_divisor(node, geometry)
         return apply(
             "hip.pool",
             node.x,
@@ -142,7 +159,7 @@ def _pool(mode: int) -> Rule:
             storage_order=0,
             count_include_pad=node.get("count_include_pad", 0),
             p=node.get("p", 2),
-            **_geometry(node, node["kernel_shape"]),
+            **geometry,
         )
 
     return Rule(convert, AUTO_PADS)

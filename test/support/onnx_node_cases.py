@@ -1,0 +1,61 @@
+"""Running ONNX's own operator tests."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import rocfuse
+from rocfuse.frontends.onnx.importer import InputsMustBeConstant
+
+
+@functools.cache
+def all_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def _array(x):
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
+
+
+def _run_binding_constants(run, model, inputs):
+    """An input that the importer needs when compiling, such as axes, becomes an initializer."""
+    shapes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
+    while True:
+        try:
+            return run(model, inputs, {name: shapes[name] for name in inputs if name in shapes})
+        except InputsMustBeConstant as error:
+            model = onnx.ModelProto.FromString(model.SerializeToString())
+            for name in error.names:
+                bound = numpy_helper.from_array(np.asarray(inputs.pop(name)), name)
+                model.graph.initializer.append(bound)
+
+
+def _check(actual, expected, case):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    # ONNX's own runner allows bf16 this much.
+    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+    np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, case.atol)
+
+
+def refusal(case, run):
+    """None if the case passes, or the Error that refuses it. A wrong result fails an assertion."""
+    for given, expected in case.data_sets:
+        inputs = {info.name: _array(x) for info, x in zip(case.model.graph.input, given)}
+        try:
+            outputs = _run_binding_constants(run, case.model, inputs)
+        except rocfuse.Error as error:
+            return error
+        assert len(outputs) == len(expected)
+        for actual, wanted in zip(outputs, expected):
+            _check(actual, np.asarray(_array(wanted)), case)
+    return None
