@@ -7,15 +7,19 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
+from rocfuse.explain.explanation import explanation
 from rocfuse.lowering.jobs import Compiled
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
+from rocfuse.passes.fusion.decisions import Decisions
+from rocfuse.passes.fusion.profile import work_of
 from rocfuse.passes.pack_weights import is_constant
 from rocfuse.passes.weights import WeightTable
 from rocfuse.passes.workspace import Lifetime, plan_workspace
 from rocfuse.runtime.manifest import Buffer, Kernel, Launch, Manifest
 from rocfuse.runtime.program import Program
+from rocfuse.targets.cost import Work
 
 
 def graph_inputs(function: ir.Operation) -> dict[str, ir.Value]:
@@ -60,7 +64,8 @@ def assemble(
     arch: str,
     fast: bool,
     folder: Path | None,
-    explanation: Mapping[str, Any],
+    notes: Mapping[str, Any],
+    decisions: Decisions,
 ) -> Program:
     """`function` holds dispatches, constants, packed ops and reshapes, and nothing else."""
     *ops, terminator = mlir.ops_in(mlir.body_of(function))
@@ -108,13 +113,22 @@ def assemble(
         ),
         weights.parameter_types,
         tuple(weights.steps),
-        explanation,
+        notes,
     )
+    [graph] = decisions.graphs
+    unfused = [edge.record() for edge in decisions.unfused]
+    origins = [decisions.origins[op.results[0]] for op in calls]
+    work = {dispatch.symbol(kernel): _arithmetic(kernel) for kernel in functions}
+    manifest = replace(manifest, explanation=explanation(manifest, graph, unfused, origins, work))
     return Program(manifest, weights.parameters, weights.literals)
 
 
 def _launches(op: ir.Operation) -> bool:
     return dispatch.is_dispatch(op) and any(mlir.type_of(result).size for result in op.results)
+
+
+def _arithmetic(function: ir.Operation) -> Work:
+    return sum((work_of(member.op) for member in KernelGraph.of(function).members), Work())
 
 
 def _kernel(function: ir.Operation, compiled: Compiled) -> Kernel:

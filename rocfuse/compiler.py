@@ -1,6 +1,8 @@
 """`rocfuse.compile`: the pipeline from a model to a Program."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rocfuse import mlir
 from rocfuse.assembly import assemble, graph_inputs
@@ -32,6 +34,8 @@ def compile(
     shapes: Shapes | None = None,
     symbols: Mapping[str, Sequence[int]] | None = None,
     dtype: str | None = None,
+    *,
+    plan: str | os.PathLike[str] | None = None,
 ) -> Program:
     """Compile a model: a path to `.mlir` or `.onnx`, MLIR text, an MLIR module or a ModelProto.
 
@@ -42,10 +46,13 @@ def compile(
         shapes: the shapes of inputs whose extents the model leaves open, by name.
         symbols: reserved for dynamic shapes; every extent must be pinned for now.
         dtype: `f16` or `bf16`, to compute in. Inputs and outputs keep their types.
+        plan: a file from `rocfuse explain --save-plan`, whose groups replace the planner's.
     """
     target, fast = architecture(arch), kernels.is_fast(numerics)
     if symbols:
         raise Error("dynamic shapes are not supported: pin each input with shapes=")
+    if not isinstance(plan, str | os.PathLike | None):
+        raise Error(f"plan must be the path of a plan file, not a {type(plan).__name__}")
     pool.warm_up()
     with mlir.new_context() as context, ir.Location.unknown():
         model = read_source(source, context, shapes)
@@ -55,12 +62,13 @@ def compile(
         names = (dispatch.symbol(function),)
         for step in _before_planning(target.name, dtype, names):
             step.run(module)
-        Fuse(target.name, fusion, names).run(module)
+        fuse = Fuse(target.name, fusion, names, None if plan is None else Path(plan))
+        decisions = fuse.run_and_explain(module)
         AssignLayouts().run(module)
         AssignPerfConfig(target.name).run(module)
         kernels.merge_identical(module.operation)
         options = {"fusion": fusion, "numerics": numerics, "dtype": dtype}
-        return assemble(function, target.name, fast, model.folder, {"options": options})
+        return assemble(function, target.name, fast, model.folder, {"options": options}, decisions)
 
 
 def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:

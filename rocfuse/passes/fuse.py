@@ -1,22 +1,23 @@
 """`--fuse`: every op that can be compiled goes into a kernel."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 from typing import ClassVar
 
-from rocfuse import mlir
 from rocfuse.errors import Error
+from rocfuse.explain import plan_format
 from rocfuse.mlir import ir
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.completion import complete, plan_nothing
 from rocfuse.passes.fusion.conventions import NativeConvention
-from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Graph, Node, collector_paused, graphs_in
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.decisions import Catalogue, Decisions, Reasons
+from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Graph, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
-from rocfuse.passes.fusion.plan import Plan, Reason
+from rocfuse.passes.fusion.plan import Plan
 from rocfuse.targets.products import Product, typical_product
 
 PLANNERS: Mapping[str, Callable[[Graph, Product], Plan]] = MappingProxyType(
@@ -29,27 +30,6 @@ PLANNERS: Mapping[str, Callable[[Graph, Product], Plan]] = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class SourceOp:
-    name: str
-    place: str | None
-    """`file:line:col` or a node's name, if known."""
-
-
-@dataclass(frozen=True)
-class UnfusedEdge:
-    producer: SourceOp
-    consumer: SourceOp
-    reason: Reason
-
-
-@dataclass(frozen=True)
-class Decisions:
-    kernels: dict[str, list[SourceOp]] = field(default_factory=dict)
-    """In launch order. A copy has no ops."""
-    unfused: list[UnfusedEdge] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Fuse(Pass):
     """Fuse a whole graph into kernels behind rocfuse.dispatch."""
 
@@ -58,35 +38,41 @@ class Fuse(Pass):
     arch: str = DEFAULT_ARCH
     planner: str = "graph"
     functions: tuple[str, ...] = DEFAULT_FUNCTIONS
+    plan: Path | None = None
+    """A plan file, whose groups take the place of the planner's."""
+    save_plan: Path | None = None
 
     def rewrite(self, module: ir.Operation) -> None:
-        self._apply(module)
+        self._apply(module, Decisions() if self.plan or self.save_plan else None)
 
     def run_and_explain(self, module: ir.Module | ir.Operation) -> Decisions:
         """Do what `run` does, and say what was decided."""
         decisions = Decisions()
         operation = module.operation
         with operation.context, operation.location:
-            for plan, kernels in self._apply(operation):
-                for name, kernel in kernels.items():
-                    decisions.kernels[name] = [_source(node) for node in kernel.members]
-                decisions.unfused.extend(
-                    UnfusedEdge(_source(producer), _source(consumer), reason)
-                    for (producer, consumer), reason in plan.unfused.items()
-                )
+            self._apply(operation, decisions)
         return decisions
 
     @collector_paused()
-    def _apply(self, module: ir.Operation) -> list[tuple[Plan, dict[str, Kernel]]]:
+    def _apply(self, module: ir.Operation, decisions: Decisions | None) -> None:
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")
         convention = NativeConvention(module, self.arch)
-        applied = []
-        for graph in graphs_in(module, self.functions):
+        graphs: Iterable[Graph] = graphs_in(module, self.functions)
+        if (path := self.plan or self.save_plan) and len(graphs := list(graphs)) != 1:
+            raise Error(f"a plan is for one block, but there are {len(graphs)} to fuse", str(path))
+        for graph in graphs:
             plan = complete(graph, PLANNERS[self.planner](graph, typical_product(self.arch)))
-            applied.append((plan, outline(graph, plan, convention)))
-        return applied
+            if decisions is None:
+                outline(graph, plan, convention)
+                continue
+            catalogue = Catalogue(graph)
+            unfused: Reasons = plan.unfused
+            if self.plan:
+                # Checking a plan takes the lowering, which is slow to import.
+                from rocfuse.passes.fusion.plan_file import replay
 
-
-def _source(node: Node) -> SourceOp:
-    return SourceOp(node.name, mlir.place(node.location))
+                plan, unfused = replay(self.plan, catalogue, plan, convention)
+            decisions.add(catalogue, outline(graph, plan, convention), unfused)
+            if self.save_plan:
+                plan_format.write(self.save_plan, decisions.graphs[0])

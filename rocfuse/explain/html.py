@@ -1,0 +1,39 @@
+"""The report as one page that needs no network. Its parts are the files in `page/`."""
+
+import base64
+import hashlib
+import json
+import os
+from importlib import resources
+from string import Template
+
+from rocfuse import files
+from rocfuse.explain.records import Explained
+from rocfuse.runtime import schema
+
+_SCRIPTS = ("dom", "layers", "model", "picture", "graph", "details", "tables", "roofline", "main")
+"""They become one module, in this order, and so share a scope."""
+
+
+def write(path: str | os.PathLike[str], explained: Explained, title: str) -> None:
+    style, script = _part("style.css"), "\n".join(_part(f"{name}.js") for name in _SCRIPTS)
+    data = json.dumps(vars(explained) | {"title": title}, default=schema.encode)
+    page = Template(_part("page.html")).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        # Without a `<`, no name can end the element that holds it.
+        data=data.replace("<", r"\u003c"),
+    )
+    with files.replacing(path) as stream:
+        stream.write(page.encode())
+
+
+def _part(name: str) -> str:
+    return (resources.files("rocfuse.explain") / "page" / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    """What a content security policy knows an inline style or script by."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

@@ -1,0 +1,133 @@
+// The side panel: all that is known about one op, edge, launch or kernel.
+
+const MOST_LISTED = 200;
+
+function nameOf(thing) {
+  if (thing.is === "edge") return `${thing.producer.label} → ${thing.consumer.label}`;
+  if (thing.is === "launch") return launchName(thing);
+  return thing.is === "op" ? thing.label : thing.name;
+}
+
+const swatch = (kernel) => html("span", { class: "swatch", hue: kernel.hue });
+
+/** A button that shows `thing` in the graph. */
+function link(thing, text = nameOf(thing)) {
+  const kernel = thing.is === "kernel" ? thing : thing.kernel;
+  const onclick = (event) => {
+    event.stopPropagation();
+    goTo(thing);
+  };
+  return html("button", { class: "link", onclick }, kernel ? swatch(kernel) : null, text);
+}
+
+function listed(heading, items, describe) {
+  if (!items.length) return [];
+  const rows = items.slice(0, MOST_LISTED).map((item) => html("li", {}, describe(item)));
+  if (items.length > rows.length) rows.push(html("li", {}, `and ${items.length - rows.length} more`));
+  return [html("h3", {}, heading), html("ul", {}, rows)];
+}
+
+const note = (text) => (text ? html("p", { class: "note" }, text) : null);
+const why = (edge) => note(edge.reason && `Unfused: ${edge.explanation}`);
+const opWithPlace = (op) => [link(op), note(op.place)];
+const edgeWithReason = (edge) => [link(edge), why(edge)];
+
+function opDetails(op) {
+  const known = [["Op", op.name ?? `the model's ${op.kind}`], ["Place", op.place], ["Type", op.type]];
+  const constants = op.inputs.filter(({ source }) => source === null);
+  return [
+    html("dl", {}, facts(known.filter(([, value]) => value))),
+    listed("Computed in", op.launches, (launch) => [
+      link(launch),
+      note(launch === op.storedBy && "Stores the result"),
+    ]),
+    listed("Reads", op.incoming, (edge) => [link(edge.producer), why(edge)]),
+    listed("Weights and constants", constants, ({ type }) => type),
+    listed("Read by", op.outgoing, (edge) => [link(edge.consumer), why(edge)]),
+  ];
+}
+
+function edgeDetails(edge) {
+  const { producer, consumer, reason } = edge;
+  const isBetweenOps = producer.name && consumer.name;
+  const verdict = reason ? [["Unfused", edge.explanation], ["Reason code", reason]] : [];
+  if (!reason && isBetweenOps) verdict.push(["Fused", "the value is not read from memory"]);
+  const pair = JSON.stringify([producer.id, consumer.id]).replace(",", ", ");
+  const edit = `"${reason ? "force" : "forbid"}": [${pair}]`;
+  return [
+    html("dl", {}, facts([...verdict, ["Type", edge.type]])),
+    listed("Producer", [producer], opWithPlace),
+    listed("Consumer", [consumer], opWithPlace),
+    isBetweenOps ? [html("h3", {}, "To ask for the opposite in a plan file"), html("code", {}, edit)] : [],
+  ];
+}
+
+function kernelFacts(kernel) {
+  return facts([
+    ["Kind", kernel.kind],
+    ["Registers", `${kernel.vgprs} VGPRs, ${kernel.sgprs} SGPRs`],
+    ["LDS", bytes(kernel.lds_bytes)],
+    ["Scratch", bytes(kernel.scratch_bytes)],
+    ["Occupancy", `${occupancy(kernel)} waves a SIMD`],
+    ["Config", kernel.perf_config.replaceAll(",", ", ")],
+  ]);
+}
+
+function launchDetails(launch) {
+  const touching = new Set(launch.ops.flatMap((op) => [...op.incoming, ...op.outgoing]));
+  const isInside = (op) => op.launches.includes(launch);
+  const crosses = ({ producer, consumer }) =>
+    isInside(consumer) ? !isInside(producer) : producer.storedBy === launch;
+  const own = [
+    ["Modelled time", `${micros(launch.modelled_us)}, most of it ${launch.modelled_bound}`],
+    ["Reads", bytes(launch.bytes_read)],
+    ["Writes", bytes(launch.bytes_written)],
+    ["Vector instr.", amount(launch.instructions)],
+    ["Matrix flops", `${amount(launch.matrix_flops)} ${launch.matrix_dtype ?? ""}`],
+    ["Grid, block", `${launch.grid.join("×")}, ${launch.block.join("×")}`],
+    ["Kernel", link(launch.kernel)],
+  ];
+  return [
+    html("dl", {}, facts(own), kernelFacts(launch.kernel)),
+    listed(launch.source_ops.length ? "Source ops" : "Copies to", launch.ops, opWithPlace),
+    listed("Unfused edges", [...touching].filter((e) => e.reason && crosses(e)), edgeWithReason),
+  ];
+}
+
+function kernelDetails(kernel) {
+  const time = `${micros(modelledTime(kernel.launches))} in all`;
+  return [
+    html("dl", {}, facts([["Modelled time", time]]), kernelFacts(kernel)),
+    listed("Launches", kernel.launches, (launch) => [link(launch), note(launch.ops.at(-1)?.place)]),
+  ];
+}
+
+function overview() {
+  const card = [
+    ["Memory", `${product.memory_gb_per_s} GB/s`],
+    ["Vector", `${product.vector_tflops} TFLOP/s`],
+    ...Object.entries(product.matrix_tflops_by_dtype).map(([t, n]) => [`Matrix ${t}`, `${n} TFLOP/s`]),
+    ["A launch", `${micros(product.launch_us)} modelled`],
+  ];
+  const slowest = [...kernels.values()].sort((a, b) => modelledTime(b.launches) - modelledTime(a.launches));
+  return [
+    html("h2", {}, "Reading the graph"),
+    html("p", {}, "Each box is a launch, coloured by its kernel. Red edges are unfused, and dashed ops ",
+      "are computed in several launches. An edge that would be very long is drawn as two dotted stubs."),
+    html("p", {}, "Drag to pan and scroll to zoom. Click an op, an edge or a box for its details."),
+    html("h3", {}, `Times are modelled for ${product.name}`),
+    html("dl", {}, facts(card)),
+    listed("Kernels by modelled time", slowest, (kernel) => [
+      link(kernel),
+      html("span", { class: "note" }, ` ×${kernel.launches.length}, ${micros(modelledTime(kernel.launches))}`),
+    ]),
+  ];
+}
+
+function showDetails(thing) {
+  const describe = { op: opDetails, edge: edgeDetails, launch: launchDetails, kernel: kernelDetails };
+  const heading = () => html("h2", {}, html("small", {}, thing.is), link(thing));
+  const contents = thing ? [heading(), ...describe[thing.is](thing)] : overview();
+  byId("details").replaceChildren(html("div", {}, contents));
+  byId("details").scrollTop = 0;
+}

@@ -1,0 +1,68 @@
+// The report with its ids resolved: ops, kernels, launches and edges that refer to each other.
+
+const report = JSON.parse(byId("report").textContent);
+const { product } = report;
+const GOLDEN_ANGLE = 137.508;
+
+const kernels = new Map(
+  Object.entries(report.kernels).map(([name, kernel], number) => {
+    const hue = Math.round(210 + number * GOLDEN_ANGLE) % 360;
+    return [name, { ...kernel, is: "kernel", name, hue, launches: [] }];
+  }),
+);
+
+/** By id. The model's inputs and outputs are among them, as ops of their own kinds. */
+const ops = new Map();
+
+function addOp(op) {
+  const added = { is: "op", label: op.id, launches: [], incoming: [], outgoing: [], ...op };
+  ops.set(op.id, added);
+  return added;
+}
+
+report.inputs.forEach((name, number) =>
+  addOp({ id: `input:${number}`, label: name, kind: "input", type: "", inputs: [] }),
+);
+report.graph.ops.forEach(addOp);
+const outputs = new Map(
+  report.graph.outputs.map((operand, number) => {
+    const [id, label] = [`output:${number}`, report.outputs[number] ?? ""];
+    return [label, addOp({ id, label, kind: "output", type: operand.type, inputs: [operand] })];
+  }),
+);
+
+const launches = report.launches.map((facts, number) => {
+  const kernel = kernels.get(facts.kernel);
+  const launch = { ...facts, is: "launch", number, kernel };
+  launch.ops = facts.source_ops.map((id) => ops.get(id));
+  launch.bytes = facts.bytes_read + facts.bytes_written;
+  // A vector instruction counts as two flops, as it does in a card's peak rate.
+  launch.flops = facts.matrix_flops + 2 * facts.instructions;
+  const copied = !launch.ops.length && outputs.get(facts.outputs[0]);
+  if (copied) launch.ops.push(copied);
+  for (const op of launch.ops) {
+    op.launches.push(launch);
+    if (facts.stored_ops.includes(op.id)) op.storedBy = launch;
+  }
+  kernel.launches.push(launch);
+  return launch;
+});
+
+const reasons = new Map(report.unfused.map((edge) => [`${edge.producer} ${edge.consumer}`, edge]));
+const edges = [];
+for (const consumer of ops.values()) {
+  const types = new Map(consumer.inputs.map(({ source, type }) => [ops.get(source), type]));
+  types.delete(undefined);
+  for (const [producer, type] of types) {
+    const { reason, explanation } = reasons.get(`${producer.id} ${consumer.id}`) ?? {};
+    const edge = { is: "edge", producer, consumer, type, reason, explanation };
+    producer.type ||= type;
+    producer.outgoing.push(edge);
+    consumer.incoming.push(edge);
+    edges.push(edge);
+  }
+}
+
+const modelledTime = (some) => sum(some, (launch) => launch.modelled_us);
+const occupancy = (kernel) => `${kernel.occupancy} of ${product.most_occupancy}`;
+const launchName = (launch) => `#${launch.number} ${launch.kernel.name}`;

@@ -1,0 +1,138 @@
+"""The text of a plan file. docs/explain.md describes it for those who edit one."""
+
+import json
+import os
+import re
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rocfuse import files
+from rocfuse.errors import Error
+from rocfuse.explain.records import SourceGraph, SourceOp
+
+FORMAT = "rocfuse-plan"
+VERSION = 1
+MAX_BYTES = 64 << 20
+
+_KEYS = ("format", "version", "fingerprint", "help", "force", "forbid", "groups")
+_HELP = (
+    "Each group is one kernel. Move lines between groups; only a line's first word is read.",
+    "A group computes an op in (parentheses) for its own use, and never stores it.",
+    "force and forbid take [producer, consumer] pairs, which join two groups or split one.",
+)
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*+[\]}])')
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    is_private: bool
+
+
+@dataclass(frozen=True)
+class PlanText:
+    """A file of the right shape, whose ids have yet to be looked up."""
+
+    fingerprint: str
+    groups: list[list[Entry]]
+    force: list[tuple[str, str]]
+    forbid: list[tuple[str, str]]
+
+
+def write(path: str | os.PathLike[str], graph: SourceGraph) -> None:
+    with files.replacing(path) as stream:
+        stream.write(_text(graph).encode())
+
+
+def _text(graph: SourceGraph) -> str:
+    """One op a line, with names in any script left readable."""
+    ops = {op.id: op for op in graph.ops}
+    header = {"format": FORMAT, "version": VERSION, "fingerprint": graph.fingerprint}
+    header |= {"help": _HELP, "force": [], "forbid": []}
+    groups = []
+    for group in graph.groups:
+        private = set(group.private)
+        lines = ",\n      ".join(_line(ops[id], id in private) for id in group.ops)
+        groups.append(f"\n    [\n      {lines}\n    ]")
+    opening = json.dumps(header, indent=2).removesuffix("\n}")
+    return f'{opening},\n  "groups": [{",".join(groups)}\n  ]\n}}\n'
+
+
+def _line(op: SourceOp, is_private: bool) -> str:
+    word = f"({op.id})" if is_private else op.id
+    line = f"{word:22} {op.name:22} {op.type:20} {op.place or ''}".rstrip()
+    return json.dumps(line, ensure_ascii=not line.isprintable())
+
+
+def read(path: str | os.PathLike[str]) -> PlanText:
+    try:
+        with Path(path).open("rb") as stream:
+            contents = stream.read(MAX_BYTES + 1)
+        if len(contents) > MAX_BYTES:
+            raise Error(f"a plan can have at most {MAX_BYTES >> 20} MiB")
+        # Moving lines about leaves a comma after the last of a list.
+        text = _STRING_OR_TRAILING_COMMA.sub(lambda m: m[1] or " ", contents.decode("utf-8-sig"))
+        return _plan(json.loads(text, object_pairs_hook=_object))
+    except json.JSONDecodeError as problem:
+        where = f"{path}:{problem.lineno}:{problem.colno}"
+        raise Error(f"the plan is not JSON: {problem.msg}", where) from None
+    except Error as problem:
+        message = problem.message
+    except OSError as problem:
+        message = f"cannot read the plan: {problem.strerror}"
+    except RecursionError:
+        message = "the plan is nested too deeply"
+    except ValueError as problem:
+        message = f"cannot read the plan: {problem}"
+    raise Error(message, str(path))
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise Error(f"the plan has the key {reprlib.repr(key)} twice")
+    return dict(pairs)
+
+
+def _plan(data: Any) -> PlanText:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise Error("not a plan file; `rocfuse explain --save-plan` writes one")
+    version = data.get("version")
+    if type(version) is not int or version != VERSION:
+        raise Error(f"the plan has version {reprlib.repr(version)}, and only {VERSION} is known")
+    for key in sorted(data.keys() - _KEYS):
+        raise Error(f"unknown key {reprlib.repr(key)}; a plan has {', '.join(_KEYS)}")
+    if not isinstance(data.get("fingerprint"), str):
+        raise Error("the plan needs the 'fingerprint' that it was saved with")
+    groups = [_entries(group, "a group") for group in _list(data.get("groups"), "'groups'")]
+    return PlanText(data["fingerprint"], groups, _pairs(data, "force"), _pairs(data, "forbid"))
+
+
+def _pairs(data: dict[str, Any], key: str) -> list[tuple[str, str]]:
+    pairs = []
+    for pair in _list(data.get(key, []), f"'{key}'"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise Error(f"'{key}' takes [producer, consumer] pairs, not {reprlib.repr(pair)}")
+        producer, consumer = _entries(pair, f"a pair of '{key}'")
+        pairs.append((producer.id, consumer.id))
+    return pairs
+
+
+def _entries(data: object, what: str) -> list[Entry]:
+    entries = []
+    for line in _list(data, what):
+        if not isinstance(line, str) or not line.strip():
+            raise Error(f"{what} holds strings that start with an op, not {reprlib.repr(line)}")
+        word = line.split(maxsplit=1)[0]
+        is_private = word.startswith("(") and word.endswith(")")
+        entries.append(Entry(word[1:-1] if is_private else word, is_private))
+    return entries
+
+
+def _list(data: object, what: str) -> list[Any]:
+    if not isinstance(data, list):
+        raise Error(f"{what} must be a list, not {reprlib.repr(data)}")
+    return data

@@ -1,0 +1,159 @@
+"""The parts of a report that explain a Program. Each field is the JSON key of the same name."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rocfuse.errors import Error
+from rocfuse.runtime import schema
+from rocfuse.runtime.manifest import Dim3
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class Operand:
+    source: str | None
+    """An op's id, `input:N` for the model's Nth input, or None for a weight or a constant."""
+    type: str
+
+
+@dataclass(frozen=True)
+class SourceOp:
+    id: str
+    """`add.3` is the fourth add that the planner saw."""
+    name: str
+    kind: str
+    """Its fusion class, `reshape`, or `opaque` if it can be in no group."""
+    place: str | None
+    """`file:line:col` or a node's name, if known."""
+    type: str
+    inputs: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class SourceGroup:
+    ops: tuple[str, ...]
+    private: tuple[str, ...]
+    """Those that it never stores: reshapes, and ops that other groups compute as well."""
+
+
+@dataclass(frozen=True)
+class SourceGraph:
+    fingerprint: str
+    ops: tuple[SourceOp, ...]
+    outputs: tuple[Operand, ...]
+    groups: tuple[SourceGroup, ...]
+    """The plan, in launch order."""
+
+
+@dataclass(frozen=True)
+class Edge:
+    producer: str
+    consumer: str
+    reason: str
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a launch came from. A copy has no ops."""
+
+    source_ops: tuple[str, ...]
+    stored_ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LaunchFacts(Origin):
+    kernel: str
+    grid: Dim3
+    block: Dim3
+    outputs: tuple[str, ...]
+    bytes_read: int
+    bytes_written: int
+    instructions: int
+    matrix_flops: int
+    matrix_dtype: str | None
+    modelled_us: float
+    modelled_bound: str
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    kind: str
+    perf_config: str
+    vgprs: int
+    sgprs: int
+    lds_bytes: int
+    scratch_bytes: int
+    occupancy: int
+    """Waves for each SIMD."""
+
+
+@dataclass(frozen=True)
+class ProductFacts:
+    name: str
+    memory_gb_per_s: float
+    cache_gb_per_s: float
+    vector_tflops: float
+    matrix_tflops_by_dtype: Mapping[str, float]
+    launch_us: float
+    most_occupancy: int
+
+
+@dataclass(frozen=True)
+class Explained:
+    """A report whose shape has been checked, since a Program's file can hold any JSON there."""
+
+    arch: str
+    workspace_bytes: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    product: ProductFacts
+    graph: SourceGraph
+    unfused: tuple[Edge, ...]
+    launches: tuple[LaunchFacts, ...]
+    kernels: Mapping[str, KernelFacts]
+
+    @property
+    def modelled_us(self) -> float:
+        return sum(launch.modelled_us for launch in self.launches)
+
+
+def read_report(report: Mapping[str, Any]) -> Explained:
+    """From `Program.report()`."""
+    if "graph" not in report:
+        raise Error("the program holds no explanation; compile the model again")
+    roles = {name: buffer["role"] for name, buffer in report["buffers"].items()}
+    explained = Explained(
+        report["arch"],
+        report["workspace_bytes"],
+        tuple(name for name, role in roles.items() if role == "input"),
+        tuple(name for name, role in roles.items() if role == "output"),
+        _read(ProductFacts, report.get("product"), "product"),
+        _read(SourceGraph, report["graph"], "graph"),
+        schema.decode(tuple[Edge, ...], report.get("unfused"), "unfused"),
+        tuple(_read(LaunchFacts, launch, "a launch") for launch in report["launches"]),
+        {name: _read(KernelFacts, data, "a kernel") for name, data in report["kernels"].items()},
+    )
+    _check_ids(explained)
+    return explained
+
+
+def _read(record: type[_Record], data: object, where: str) -> _Record:
+    """Leaves out the keys that `record` does not have, since a report may gain some."""
+    assert dataclasses.is_dataclass(record)
+    names = {field.name for field in dataclasses.fields(record)}
+    known = {key: item for key, item in schema.decode(dict, data, where).items() if key in names}
+    decoded: _Record = schema.decode(record, known, where)
+    return decoded
+
+
+def _check_ids(explained: Explained) -> None:
+    graph = explained.graph
+    used = {id for edge in explained.unfused for id in (edge.producer, edge.consumer)}
+    used.update(id for group in graph.groups for id in group.ops)
+    used.update(id for launch in explained.launches for id in launch.source_ops)
+    for id in sorted(used - {op.id for op in graph.ops}):
+        raise Error(f"invalid program: its explanation names the unknown op {id!r}")

@@ -1,0 +1,138 @@
+"""Names for a graph's ops that hold from one compile to the next, and what became of each op."""
+
+import enum
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rocfuse import mlir
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects import dispatch, table
+from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGroup, SourceOp
+from rocfuse.mlir import ir
+from rocfuse.passes.fusion.graph import Graph, Node, Value
+from rocfuse.passes.fusion.kernel import Kernel
+
+Reasons = Mapping[tuple[Node, Node], enum.Enum]
+"""By producer and consumer. A member's name is the code, and its value the explanation."""
+
+
+class Catalogue:
+    """Made before a plan is applied, since that erases ops."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        arguments = mlir.body_of(graph.function).arguments
+        tensors = (x for x in arguments if str(x.type) != table.CONTEXT_TYPE)
+        self._inputs = {handle: number for number, handle in enumerate(tensors)}
+        self._spellings: dict[ir.Type, str] = {}
+        self.ops: dict[Node, SourceOp] = {}
+        counts: Counter[str] = Counter()
+        for node in graph.nodes[:-1]:
+            if not node.is_source:
+                stem = re.sub(r"\W", "_", node.name.rpartition(".")[2])
+                self.ops[node] = self._describe(node, f"{stem}.{counts[stem]}")
+                counts[stem] += 1
+        self._outputs = self._operands(graph.terminator.operands)
+        self.fingerprint = self._fingerprint()
+
+    def id(self, node: Node) -> str:
+        return self.ops[node].id
+
+    def planned(self, kernels: Sequence[Kernel]) -> SourceGraph:
+        homes = Counter(member for kernel in kernels for member in kernel.members)
+        groups = []
+        for kernel in kernels:
+            stored = kernel_stores(kernel)
+            private = (m for m in kernel.members if m.is_reshape or homes[m] > 1)
+            private_ids = tuple(self.id(member) for member in private if member not in stored)
+            if kernel.members:
+                groups.append(SourceGroup(tuple(map(self.id, kernel.members)), private_ids))
+        return SourceGraph(self.fingerprint, tuple(self.ops.values()), self._outputs, tuple(groups))
+
+    def _describe(self, node: Node, id: str) -> SourceOp:
+        if node.view:
+            kind, inputs = "reshape" if node.is_reshape else node.view.kind.value, node.inputs
+        else:
+            kind, inputs = "opaque", [*node.operands, *node.captures]
+        type = ", ".join(map(self._type, node.results))
+        return SourceOp(
+            id, node.name, kind, mlir.place(node.location), type, self._operands(inputs)
+        )
+
+    def _operands(self, values: Sequence[Value]) -> tuple[Operand, ...]:
+        tensors = (value for value in values if self._type(value) != table.CONTEXT_TYPE)
+        return tuple(Operand(self._source(value), self._type(value)) for value in tensors)
+
+    def _source(self, value: Value) -> str | None:
+        if value.producer is None:
+            return f"input:{self._inputs.setdefault(value.handle, len(self._inputs))}"
+        return self.id(value.producer) if value.producer in self.ops else None
+
+    def _type(self, value: Value) -> str:
+        type = value.handle.type
+        if type not in self._spellings:
+            described = mlir.describe(type)
+            self._spellings[type] = _short(described) if described else str(type)
+        return self._spellings[type]
+
+    def _fingerprint(self) -> str:
+        """Of what the ops compute. Places and weights are left out, as no plan depends on them."""
+        digest = hashlib.sha256(repr(self._outputs).encode())
+        for node, op in self.ops.items():
+            attributes = sorted(node.view.attributes.items()) if node.view else None
+            digest.update(repr((op.name, op.type, op.inputs, attributes)).encode())
+        return digest.hexdigest()[:32]
+
+
+def _short(tensor: TensorType) -> str:
+    return str(tensor).removeprefix("tensor<").removesuffix(">")
+
+
+def kernel_stores(kernel: Kernel) -> dict[Node, None]:
+    """The members whose results a kernel writes, as an ordered set."""
+    producers = {output.producer for output in kernel.outputs}
+    return dict.fromkeys(member for member in kernel.members if member in producers)
+
+
+@dataclass(frozen=True)
+class UnfusedEdge:
+    producer: SourceOp
+    consumer: SourceOp
+    reason: enum.Enum
+
+    def record(self) -> Edge:
+        return Edge(self.producer.id, self.consumer.id, self.reason.name.lower(), self.reason.value)
+
+
+@dataclass(frozen=True)
+class Decisions:
+    kernels: dict[str, list[SourceOp]] = field(default_factory=dict)
+    """In launch order. A copy has no ops."""
+    unfused: list[UnfusedEdge] = field(default_factory=list)
+    graphs: list[SourceGraph] = field(default_factory=list)
+    """One for each block that was fused."""
+    origins: dict[ir.Value, Origin] = field(default_factory=dict)
+    """By a dispatch's first result, since that stays when equal kernels are merged."""
+
+    def add(self, catalogue: Catalogue, kernels: Mapping[str, Kernel], unfused: Reasons) -> None:
+        """Called once a graph has been outlined into `kernels`."""
+        ops = catalogue.ops
+        self.graphs.append(catalogue.planned(list(kernels.values())))
+        self.kernels.update((name, [ops[m] for m in k.members]) for name, k in kernels.items())
+        self.unfused.extend(
+            UnfusedEdge(ops[edge[0]], ops[edge[1]], unfused[edge])
+            for edge in catalogue.graph.edges()
+            if edge in unfused
+        )
+        for node, given in ops.items():
+            if not node.is_pure and node.results and dispatch.is_dispatch(node.operation):
+                self.origins[node.results[0].handle] = Origin((given.id,), (given.id,))
+        for op in mlir.ops_in(catalogue.graph.terminator.operation.block):
+            if dispatch.is_dispatch(op) and (kernel := kernels.get(dispatch.callee(op))):
+                self.origins[op.results[0]] = Origin(
+                    tuple(map(catalogue.id, kernel.members)),
+                    tuple(map(catalogue.id, kernel_stores(kernel))),
+                )

@@ -1,0 +1,142 @@
+"""Whether any group of ops can be one kernel that gives the bits its ops give on their own.
+
+The lowering is asked, on the ops where they stand, so that no second set of rules can drift
+from it. What it would accept with other bits, or with each thread reducing a whole row by itself,
+is refused here.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from rocfuse.dialects.definition import Element, Kind, Op
+from rocfuse.elements.site import Site
+from rocfuse.elements.terms import Fold, Term
+from rocfuse.errors import Error
+from rocfuse.lowering import defaults, formulas
+from rocfuse.lowering.kernel_graph import KernelGraph, Member, shared_rows
+from rocfuse.lowering.lower import schedule_for
+from rocfuse.passes.fusion.graph import Node
+from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.targets.architectures import Architecture
+from rocfuse.traversal import bottom_up
+
+MOST_ARGUMENTS = 256
+"""Inputs and results. Their addresses take half of the 4 KiB that a launch can pass."""
+MOST_REPEATS = 10_000
+"""An op is computed once for each place that it is read at, which can double with every op."""
+
+Namer = Callable[[Node], str]
+
+
+def require_legal(kernel: Kernel, target: Architecture, name: Namer) -> None:
+    """Raises an Error that gives the reason, with the ops at fault called by `name`."""
+    if (count := len(kernel.arguments) + len(kernel.outputs)) > MOST_ARGUMENTS:
+        raise Error(f"it would have {count} arguments, and a kernel can have {MOST_ARGUMENTS}")
+    views = _views(kernel)
+    contractions = [node for node, op in views.items() if op.kind is Kind.CONTRACTION]
+    reductions = [node for node, op in views.items() if shared_rows(op)]
+    if len(contractions) > 1:
+        first, second = map(name, contractions[:2])
+        raise Error(f"it has two contractions, {first} and {second}, and a kernel can hold one")
+    if contractions and reductions:
+        raise Error(
+            f"the contraction {name(contractions[0])} and the reduction {name(reductions[0])} "
+            "divide their work among threads in different ways"
+        )
+
+    watcher = _Watcher(len(views) + MOST_REPEATS)
+    watched = _graph(kernel, {node: watcher.watch(node, op) for node, op in views.items()})
+    if reductions:
+        _require_same_rows({node: views[node] for node in reductions}, target, name)
+        _require_shared_folds(watched, watcher, reductions, name)
+    elif watched.product and defaults.is_worth_tiling(watched.product):
+        try:
+            formulas.product_formulas(watched)
+        except Error as error:
+            rule = f"the product of {name(contractions[0])} can be used only where it is summed"
+            raise Error(f"{error.message} ({rule})") from None
+    else:
+        formulas.map_formulas(watched)
+    graph = _graph(kernel, views)
+    schedule_for(graph, defaults.tuned_config(graph, target), target)
+
+
+def _views(kernel: Kernel) -> dict[Node, Op]:
+    """In the order in which the lowering will find them in the outlined kernel."""
+    members = set(kernel.members)
+
+    def inside(producers: Iterable[Node | None]) -> list[Node]:
+        return [node for node in producers if node in members]
+
+    roots = inside(output.producer for output in kernel.outputs)
+    nodes = bottom_up(roots, lambda node: inside(value.producer for value in node.inputs))
+    return {node: node.view for node in nodes if node.view}
+
+
+def _graph(kernel: Kernel, views: dict[Node, Op]) -> KernelGraph:
+    return KernelGraph(
+        [Member(op, [result.handle for result in node.results]) for node, op in views.items()],
+        [argument.handle for argument in kernel.arguments],
+        [output.handle for output in kernel.outputs],
+    )
+
+
+def _require_same_rows(reductions: dict[Node, Op], target: Architecture, name: Namer) -> None:
+    (first, rows), *others = ((n, r) for n, op in reductions.items() if (r := shared_rows(op)))
+    config = defaults.reduction_config(rows, target)
+    for node, other in others:
+        if (other.count, other.length) != (rows.count, rows.length):
+            raise Error(
+                f"its reductions have different rows: {name(first)} has {rows.count} of "
+                f"{rows.length} elements, and {name(node)} has {other.count} of {other.length}"
+            )
+        if (own := defaults.reduction_config(other, target)) != config:
+            raise Error(
+                f"its reductions have different configs, and a config fixes the bits: "
+                f"{name(first)} has '{config}', and {name(node)} has '{own}'"
+            )
+
+
+class _Watcher:
+    """Stands between the tracer and the ops' element rules, to see which op makes each fold."""
+
+    def __init__(self, most_evaluations: int) -> None:
+        self.makers: dict[Term, Node] = {}
+        self._evaluations_left = most_evaluations
+
+    def watch(self, node: Node, view: Op) -> Op:
+        def element(_: Op, site: Site) -> Element:
+            self._evaluations_left -= 1
+            if self._evaluations_left < 0:
+                raise Error("its ops would be computed at so many places that the code is too long")
+            rule, given = view.definition.element(view, site), set()
+            try:
+                read = next(rule)
+                while True:
+                    given.add(term := (yield read))
+                    read = rule.send(term)
+            except StopIteration as finished:
+                result: Term = finished.value
+            for term in bottom_up([result], lambda term: () if term in given else term.operands):
+                if isinstance(term, Fold):
+                    self.makers.setdefault(term, node)
+            return result
+
+        return replace(view, definition=replace(view.definition, element=element))
+
+
+def _require_shared_folds(
+    graph: KernelGraph, watcher: _Watcher, reductions: list[Node], name: Namer
+) -> None:
+    """Threads share the folds of the reductions, all of them and no others."""
+    rule = "a row's statistics can be used only in that row"
+    try:
+        traced, shared = formulas.row_formulas(graph)
+    except Error as error:
+        raise Error(f"{error.message} ({rule})") from None
+    for term in traced.terms:
+        maker = watcher.makers.get(term)
+        if maker in reductions and term not in shared:
+            raise Error(f"it needs {name(maker)} at other places than its own ({rule})")
+        if maker and maker not in reductions and term in shared:
+            raise Error(f"the window of {name(maker)} would be summed in another order, as a row")

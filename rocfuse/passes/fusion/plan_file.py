@@ -1,0 +1,162 @@
+"""Replaying a plan file: from its ids to a Plan that is known to be legal."""
+
+import difflib
+import enum
+import os
+import reprlib
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+
+from rocfuse.errors import Error
+from rocfuse.explain import plan_format
+from rocfuse.explain.plan_format import Entry, PlanText
+from rocfuse.passes.fusion.completion import complete
+from rocfuse.passes.fusion.conventions import Convention
+from rocfuse.passes.fusion.decisions import Catalogue, Reasons, kernel_stores
+from rocfuse.passes.fusion.graph import Node
+from rocfuse.passes.fusion.group_legality import require_legal
+from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.plan import Plan, Reason
+from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_back
+from rocfuse.passes.fusion.schedule import Schedule
+from rocfuse.targets.architectures import architecture
+
+_MOST_OPS_IN_A_MESSAGE = 6
+
+
+class Edit(enum.Enum):
+    """Like `Reason`, for the edges that are unfused because of a plan file."""
+
+    PLAN_FILE = "the plan file has the two ops in different groups"
+    FORBIDDEN = "the plan file forbids this fusion"
+
+
+def replay(
+    path: str | os.PathLike[str], catalogue: Catalogue, usual: Plan, convention: Convention
+) -> tuple[Plan, Reasons]:
+    """`usual` is the planner's own plan, whose reasons stand wherever the file agrees with it."""
+    text = plan_format.read(path)
+    try:
+        return _Replay(catalogue, convention).run(text, usual)
+    except Error as error:
+        raise Error(error.message, str(path)) from None
+
+
+class _Replay:
+    def __init__(self, catalogue: Catalogue, convention: Convention) -> None:
+        self._catalogue, self._convention = catalogue, convention
+        self._graph, self._id = catalogue.graph, catalogue.id
+        self._nodes = {op.id: node for node, op in catalogue.ops.items()}
+        self._forbidden: set[tuple[Node, Node]] = set()
+
+    def run(self, text: PlanText, usual: Plan) -> tuple[Plan, Reasons]:
+        if text.fingerprint != self._catalogue.fingerprint:
+            raise Error(
+                "the plan is for another graph: the model, its shapes, the dtype or the "
+                "target differs from when the plan was saved"
+            )
+        plan = complete(self._graph, self._edited(text).plan())
+        kernels = Schedule(self._graph, plan, self._convention).kernels
+        usual_kernels = Schedule(self._graph, usual, self._convention).kernels
+        known = {(*kernel.members, *kernel.outputs) for kernel in usual_kernels}
+        for kernel in kernels:
+            if len(kernel.members) > 1 and (*kernel.members, *kernel.outputs) not in known:
+                self._check(kernel)
+        return plan, self._reasons(kernels, usual_kernels, usual)
+
+    def _edited(self, text: PlanText) -> Grouping:
+        grouping = Grouping(self._catalogue, self._drafts(text.groups))
+        forced = [self._edge(*pair) for pair in text.force]
+        for way, consumer in forced:
+            if not grouping.having(consumer):
+                name = self._id(consumer)
+                raise Error(f"{name} is a reshape and has no group: force the op that reads it")
+            grouping.join(way, consumer)
+        grouping.take_in_reshapes()
+        for way, consumer in (self._edge(*pair) for pair in text.forbid):
+            grouping.split(way[-1], consumer)
+            self._forbidden.update(pairwise([*reversed(way), consumer]))
+        for way, consumer in forced:
+            if any(way[-1] not in draft.ops for draft in grouping.having(consumer)):
+                pair = f"{self._id(way[-1])} and {self._id(consumer)}"
+                raise Error(f"'force' joins {pair}, but 'forbid' parts them")
+        return grouping
+
+    def _drafts(self, groups: Sequence[Sequence[Entry]]) -> list[Draft]:
+        drafts, stored = [], set()
+        for entries in groups:
+            drafts.append(draft := Draft())
+            for entry in entries:
+                node = self._node(entry.id)
+                draft.ops.add(node)
+                if entry.is_private:
+                    continue
+                if node in stored:
+                    raise Error(
+                        f"{entry.id} is listed twice; write ({entry.id}) in a group that is to "
+                        "compute it again"
+                    )
+                stored.add(node)
+                draft.stored.add(node)
+        return drafts
+
+    def _node(self, id: str) -> Node:
+        if id not in self._nodes:
+            near = difflib.get_close_matches(id[:100], self._nodes, n=1)
+            hint = f"; the nearest is {near[0]}" if near else ""
+            raise Error(f"the graph has no op {reprlib.repr(id)}{hint}")
+        return self._compilable(self._nodes[id])
+
+    def _compilable(self, node: Node) -> Node:
+        if node.view is None:
+            raise Error(f"{self._id(node)} is an op that cannot be compiled, so it has no group")
+        return node
+
+    def _edge(self, producer_id: str, consumer_id: str) -> tuple[list[Node], Node]:
+        """The way from the consumer back to the op that computes its input, and the consumer."""
+        producer, consumer = self._node(producer_id), self._node(consumer_id)
+        way = next((way for way in map(way_back, consumer.inputs) if producer in way), None)
+        if way is None:
+            raise Error(f"{consumer_id} does not read {producer_id}; a pair starts with a producer")
+        if way[-1].is_reshape or way[-1].is_source:
+            raise Error(f"{producer_id} only reshapes an input or a weight, which takes no kernel")
+        self._compilable(way[-1])
+        return way, consumer
+
+    def _check(self, kernel: Kernel) -> None:
+        try:
+            require_legal(kernel, architecture(self._convention.arch), self._id)
+        except Error as error:
+            group, results = self._listed(kernel.members), self._listed([*kernel_stores(kernel)])
+            message = f"the group [{group}], which stores [{results}], cannot be one kernel"
+            raise Error(f"{message}: {error.message}") from None
+
+    def _listed(self, nodes: Sequence[Node]) -> str:
+        ids = [self._id(node) for node in nodes[:_MOST_OPS_IN_A_MESSAGE]]
+        return ", ".join(ids) + (", ..." if len(nodes) > len(ids) else "")
+
+    def _reasons(self, kernels: list[Kernel], usual_kernels: list[Kernel], usual: Plan) -> Reasons:
+        changed = {tuple(k.members) for k in kernels} ^ {tuple(k.members) for k in usual_kernels}
+        moved = {node for members in changed for node in members}
+        homes = defaultdict(list)
+        for kernel in kernels:
+            for member in kernel.members:
+                homes[member].append(kernel)
+
+        def why_apart(producer: Node, consumer: Node) -> enum.Enum | None:
+            if homes[consumer] and all(producer in kernel.body for kernel in homes[consumer]):
+                return None
+            if (producer, consumer) in self._forbidden:
+                return Edit.FORBIDDEN
+            if not producer.view or not consumer.view:
+                return Reason.UNSUPPORTED
+            return Edit.PLAN_FILE if homes[consumer] else Reason.ALIAS
+
+        reasons = {
+            edge: why_apart(*edge)
+            if edge in self._forbidden or not moved.isdisjoint(edge)
+            else usual.unfused.get(edge)
+            for edge in self._graph.edges()
+        }
+        return {edge: reason for edge, reason in reasons.items() if reason}

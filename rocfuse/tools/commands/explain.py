@@ -1,0 +1,122 @@
+"""Show each kernel's ops, cost and resources, and why each other edge is unfused.
+
+Times are modelled for a typical card of the target, not measured.
+"""
+
+import argparse
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rocfuse.errors import Error
+from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load_or_compile
+from rocfuse.tools.display import counted, print_table, printable, size
+
+if TYPE_CHECKING:
+    from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp
+
+_MAIN_KINDS = ("contraction", "reduction", "window", "opaque", "pointwise", "view")
+"""A launch is placed by its op of the earliest of these kinds."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="write a page for a browser")
+    parser.add_argument(
+        "--save-plan", metavar="FILE", type=Path, help="write the plan, to edit and give to --plan"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rocfuse.explain import html, plan_format
+    from rocfuse.explain.records import read_report
+
+    outputs = [path.resolve() for path in (arguments.html, arguments.save_plan) if path]
+    if arguments.model.resolve() in outputs:
+        raise Error("the output would overwrite the model", str(arguments.model))
+    if len(set(outputs)) < len(outputs):
+        raise Error("--html and --save-plan name the same file", str(arguments.html))
+    report = load_or_compile(arguments, default_arch=lambda: DEFAULT_ARCH).report()
+    if arguments.html:
+        html.write(arguments.html, read_report(report), arguments.model.name)
+    if arguments.save_plan:
+        plan_format.write(arguments.save_plan, read_report(report).graph)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    elif outputs:
+        print(_summary(read_report(report)))
+    else:
+        _print_tables(read_report(report))
+    return 0
+
+
+def _summary(explained: "Explained") -> str:
+    launches = explained.launches
+    moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
+    return printable(
+        f"{explained.arch}: {counted(len(explained.graph.ops), 'op')} in "
+        f"{counted(len(launches), 'launch')} of {counted(len(explained.kernels), 'kernel')}, "
+        f"{size(moved)} moved, {size(explained.workspace_bytes)} of workspace, "
+        f"{explained.modelled_us:.1f} us modelled on {explained.product.name}"
+    )
+
+
+def _print_tables(explained: "Explained") -> None:
+    ops = {op.id: op for op in explained.graph.ops}
+    print(_summary(explained), end="\n\n")
+    print_table(
+        (">launch", "kernel", ">read", ">written", ">modelled us", "bound", "source ops"),
+        (
+            (
+                number,
+                launch.kernel,
+                size(launch.bytes_read),
+                size(launch.bytes_written),
+                f"{launch.modelled_us:.1f}",
+                launch.modelled_bound,
+                _source_ops(launch, ops),
+            )
+            for number, launch in enumerate(explained.launches)
+        ),
+    )
+    print()
+    print_table(
+        ("kernel", ">launches", ">VGPRs", ">SGPRs", ">LDS", ">scratch", ">waves/SIMD", "config"),
+        _kernel_rows(explained),
+    )
+    print(f"\n{counted(len(explained.unfused), 'unfused edge')}")
+    by_reason = defaultdict(list)
+    for edge in explained.unfused:
+        by_reason[edge.reason].append(edge)
+    for reason, edges in sorted(by_reason.items(), key=lambda item: -len(item[1])):
+        print("", printable(f"{reason} ({len(edges)}): {edges[0].explanation}"), sep="\n")
+        print_table((">edges", "from", "to", "the first of them"), _edge_rows(edges, ops))
+
+
+def _source_ops(launch: "LaunchFacts", ops: Mapping[str, "SourceOp"]) -> str:
+    members = [ops[id] for id in launch.source_ops]
+    places = (op.place for kind in _MAIN_KINDS for op in members if op.kind == kind and op.place)
+    listed, place = " ".join(launch.source_ops), next(places, None)
+    return f"{listed} at {place}" if place else listed or "none: it copies to an output"
+
+
+def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
+    counts = Counter(launch.kernel for launch in explained.launches)
+    for name, kernel in explained.kernels.items():
+        memory = size(kernel.lds_bytes), size(kernel.scratch_bytes)
+        occupancy = f"{kernel.occupancy}/{explained.product.most_occupancy}"
+        yield name, counts[name], kernel.vgprs, kernel.sgprs, *memory, occupancy, kernel.perf_config
+
+
+def _edge_rows(edges: list["Edge"], ops: Mapping[str, "SourceOp"]) -> Iterator[tuple[object, ...]]:
+    """One row for all the edges between the same two kinds of op, as a model's layers repeat."""
+    alike = defaultdict(list)
+    for edge in edges:
+        alike[ops[edge.producer].name, ops[edge.consumer].name].append(edge)
+    for names, (first, *others) in alike.items():
+        consumer = ops[first.consumer]
+        place = f" at {consumer.place}" if consumer.place else ""
+        yield 1 + len(others), *names, f"{first.producer} -> {first.consumer}{place}"
