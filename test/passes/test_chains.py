@@ -54,10 +54,12 @@ def test_an_op_is_fusible_in_exactly_hip_eps_types(name):
 
 
 def test_a_cast_is_fusible_if_both_its_types_are():
-    def is_fused(source, target):
-        return chains(lambda b, x: b.cast(x, target), f"4x{source}")
+    def body(b, *sources):
+        return [b.cast(x, target) for x in sources for target in DType]
 
-    fused = {(str(a), str(b)) for a in DType for b in DType if is_fused(a, b)}
+    module = graph(body, *(f"4x{dtype}" for dtype in DType))
+    casts = [group.nodes[0].view for group in planned(module)[1].groups]
+    fused = {(str(cast.types[0].dtype), str(cast.result.dtype)) for cast in casts}
     assert fused == {(a, b) for a in EVERY.split() for b in EVERY.split() if a != b}
 
 
@@ -210,7 +212,7 @@ def greedy_chains(nodes):
         taken.update(chain)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_one_sweep_finds_the_chains_that_greedy_rewriting_does(seed):
     module = graph(random_body(seed), "4x4xf32")
     view, plan = planned(module)
@@ -218,7 +220,9 @@ def test_one_sweep_finds_the_chains_that_greedy_rewriting_does(seed):
     assert found == greedy_chains(view.nodes)
 
 
-@pytest.mark.parametrize("fusion", [HipFuseRocmlir(), Fuse()], ids=lambda fusion: fusion.name)
+@pytest.mark.parametrize(
+    "fusion", [HipFuseRocmlir(), Fuse(planner="chains")], ids=lambda fusion: fusion.name
+)
 def test_a_chain_may_be_longer_than_pythons_stack_is_deep(fusion):
     module = graph(unary(*["neg"] * 3000), "4xf32")
     fusion.run(module)

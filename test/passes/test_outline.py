@@ -240,7 +240,7 @@ def test_a_pass_keeps_the_results_and_finds_nothing_the_second_time(fusion, seed
 @pytest.mark.parametrize("seed", range(15))
 def test_fuse_leaves_only_dispatches_and_aliases_and_each_result_has_a_buffer(seed):
     module = random_graph(seed)
-    Fuse().run(module)
+    Fuse(planner="chains").run(module)
     kept = r"[a-z][a-z_]*_\d+:.*|tensor\.(expand|collapse)_shape"
     assert [step for step in steps(module) if not re.fullmatch(kept, step)] == []
     buffers = []

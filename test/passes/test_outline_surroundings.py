@@ -1,6 +1,7 @@
 """Both passes among things that cannot be compiled: regions, branches, memrefs, other symbols."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -13,7 +14,8 @@ from rocfuse.errors import Error
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 
-both_passes = pytest.mark.parametrize("kind", [HipFuseRocmlir, Fuse])
+fuse_chains = partial(Fuse, planner="chains")
+both_passes = pytest.mark.parametrize("kind", [HipFuseRocmlir, fuse_chains], ids=["hip-ep", "fuse"])
 
 
 def read(text):
@@ -99,6 +101,16 @@ def test_dynamic_ops_stay_between_two_chains(kind):
         return %y : T"""
     module = fused(kind(), function(body, arguments=", %n: index"))
     assert hip_ops(module) == (["tanh"], [["exp"], ["neg"]])
+
+
+def test_ops_that_differ_only_in_a_property_are_told_apart():
+    body = """%a = "hip.mod"(%ctx, %i, %i, %i) <{fmod = 1}> : (!hip.context, I, I, I) -> I
+        %b = "hip.mod"(%ctx, %a, %i, %i) <{fmod = 0}> : (!hip.context, I, I, I) -> I
+        %c = "hip.mod"(%ctx, %b, %i, %i) <{fmod = 1}> : (!hip.context, I, I, I) -> I
+        %y = hip.cast(%ctx) ins(%c : I) outs(%out : T) {to = 1} : T
+        return %y : T"""
+    text = function(body, arguments=", %i: I").replace("I", "tensor<4xi32>")
+    assert hip_ops(fused(HipFuseRocmlir(), text)) == (["mod", "mod"], [["cast"], ["mod"]])
 
 
 def test_a_dequantised_weight_is_an_ordinary_input():

@@ -34,6 +34,6 @@ def _results_to_copy(graph: Graph, plan: Plan) -> list[int]:
         buffer = buffer_of.get(value, value)
         is_shared = buffer.producer is None or buffer.producer.is_source or buffer in returned
         returned.add(buffer)
-        if is_shared and (tensor := mlir.describe(value.handle.type)) and tensor.is_static:
+        if is_shared and (tensor := mlir.describe(value.type)) and tensor.is_static:
             copies.append(number)
     return copies

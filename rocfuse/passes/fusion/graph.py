@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
-from rocfuse.dialects.definition import Op
+from rocfuse.dialects.definition import Definition, Op
 from rocfuse.mlir import ir
 
 DEFAULT_FUNCTIONS = ("main_graph",)
@@ -21,6 +21,7 @@ _SOURCES = (EMPTY, *constants.CONSTANT_OPS)
 @dataclass(eq=False, repr=False, slots=True)
 class Value:
     handle: ir.Value
+    type: ir.Type
     producer: Node | None = None
     """None for a value from outside the block, such as an argument."""
     users: list[Node] = field(default_factory=list)
@@ -77,6 +78,7 @@ class Graph:
         self.nodes: list[Node] = []
         """The live ops in order, ending with the terminator."""
         self.dead: list[Node] = []
+        viewer = _Viewer()
         for node in reversed(everything):
             if node.is_pure and not any(result.users for result in node.results):
                 self.dead.append(node)
@@ -84,8 +86,8 @@ class Graph:
             self.nodes.append(node)
             for value in (*node.operands, *node.captures):
                 value.users.append(node)
-            if node.name in table.TABLE:
-                _attach_view(node)
+            if node.is_pure and (row := table.TABLE.get(node.name)) and not node.is_packed:
+                viewer.attach(node, row)
         self.nodes.reverse()
 
     @property
@@ -103,12 +105,12 @@ class Graph:
     def _value(self, handle: ir.Value) -> Value:
         value = self._values.get(handle)
         if value is None:
-            value = self._values[handle] = Value(handle)
+            value = self._values[handle] = Value(handle, handle.type)
         return value
 
     def _read(self, index: int, op: ir.Operation) -> Node:
         node = Node(index, op, op.name, op.location, [self._value(x) for x in op.operands])
-        node.results = [Value(handle, node) for handle in op.results]
+        node.results = [Value(handle, handle.type, node) for handle in op.results]
         if len(op.regions):
             used = (x for inner in _nested_in(op) for x in inner.operands)
             node.captures = [self._values[x] for x in used if x in self._values]
@@ -127,8 +129,8 @@ def graphs_in(module: ir.Operation, names: Sequence[str]) -> Iterator[Graph]:
             raise mlir.error_at(module.location, f"there is no function named '{name}'")
     for name, function in functions.items():
         if name in names and not dispatch.is_kernel(function):
-            for operations in _blocks_of(function):
-                yield Graph(function, operations)
+            for block in function.regions[0].blocks:
+                yield Graph(function, mlir.ops_in(block))
 
 
 @contextmanager
@@ -143,34 +145,40 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _attach_view(node: Node) -> None:
-    view = table.try_view(node.operation) if node.is_pure and not node.is_packed else None
-    if view is None:
-        return
-    given, outs = node.operands, len(node.results)
-    if view.definition.has_context:
-        node.context, given, node.destinations = given[0], given[1:-outs], given[-outs:]
-    elif len(given) > len(view.inputs):
-        return  # `index` operands in spite of static types, which no kernel takes
-    node.view, node.inputs = view, given
-    if any("!" in name for name in view.definition.inputs):
-        is_static = [view.is_static_input(n) for n in range(len(view.inputs)) if view.has(n)]
-        node.inputs = [x for x, static in zip(given, is_static) if not static]
-        node.static_inputs = [x for x, static in zip(given, is_static) if static]
+class _Viewer:
+    """Gives nodes their views. Models repeat themselves, so like ops are checked only once."""
 
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, Op | None] = {}
 
-def _blocks_of(function: ir.Operation) -> list[list[ir.Operation]]:
-    # A walk hands out plain operations, many times faster than iterating over a block does.
-    blocks: dict[ir.Block, list[ir.Operation]] = {}
+    def attach(self, node: Node, row: Definition) -> None:
+        given, outs = node.operands, len(node.results)
+        if row.has_context:
+            given = given[1:-outs]
+        has_static_inputs = "!" in "".join(row.inputs)
+        view = table.try_view(node.operation) if has_static_inputs else self._like(node, row, given)
+        if view is None:
+            return
+        node.view, node.inputs = view, given
+        if row.has_context:
+            node.context, node.destinations = node.operands[0], node.operands[-outs:]
+        if has_static_inputs:
+            is_static = [view.is_static_input(n) for n in range(len(view.inputs)) if view.has(n)]
+            node.inputs = [x for x, static in zip(given, is_static) if not static]
+            node.static_inputs = [x for x, static in zip(given, is_static) if static]
 
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op == function:
-            return ir.WalkResult.ADVANCE
-        blocks.setdefault(op.block, []).append(op)
-        return ir.WalkResult.SKIP
-
-    function.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return list(blocks.values())
+    def _like(self, node: Node, row: Definition, given: Sequence[Value]) -> Op | None:
+        """The view of an op that is decided by its types and attributes alone."""
+        present = node.operation.attributes
+        attributes = [present.get(name) for name in (*row.attributes, table.SEGMENTS)]
+        types = [value.type for value in (*node.operands, *node.results)]
+        key = (node.name, len(node.results), *attributes, *types)
+        if (view := self._seen.get(key)) is None:
+            view = self._seen[key] = table.try_view(node.operation)
+            return view
+        handles = (value.handle for value in given)
+        inputs = [None if x is None else next(handles) for x in view.inputs]
+        return Op(row, inputs, view.types, view.attributes, view.result_types)
 
 
 def _nested_in(op: ir.Operation) -> list[ir.Operation]:

@@ -82,7 +82,7 @@ class _Outliner:
             if value.type != passed:
                 value = mlir.create("tensor.reshape", [value, self._shape_of_one], passed)
             operands.append(value)
-        types = [output.handle.type for output in kernel.outputs]
+        types = [output.type for output in kernel.outputs]
         for output, tensor in zip(kernel.outputs, types):
             old = self._schedule.destination_of(output)
             operands.append(self._current(old) if old else mlir.create(EMPTY, (), tensor))
@@ -94,7 +94,7 @@ class _Outliner:
         return self._replacements.get(value, value.handle)
 
     def _passed_type(self, argument: Value) -> ir.Type:
-        tensor = argument.handle.type
+        tensor = argument.type
         if self._convention.takes_rank_0 or tensor.rank > 0:
             return tensor
         return ir.RankedTensorType.get([1], tensor.element_type)
@@ -131,7 +131,7 @@ class _Outliner:
 
     def _declare(self, kernel: Kernel, name: str) -> ir.Block:
         inputs = [self._passed_type(argument) for argument in kernel.arguments]
-        signature = ir.FunctionType.get(inputs, [output.handle.type for output in kernel.outputs])
+        signature = ir.FunctionType.get(inputs, [output.type for output in kernel.outputs])
         attributes = {
             "sym_name": ir.StringAttr.get(name),
             "function_type": ir.TypeAttr.get(signature),
@@ -170,7 +170,7 @@ class _Outliner:
             return operands
         if self._convention.keeps_destinations:
             return [context, *operands, *(inside[value] for value in node.destinations)]
-        fresh = [mlir.create(EMPTY, (), result.handle.type) for result in node.results]
+        fresh = [mlir.create(EMPTY, (), result.type) for result in node.results]
         return [context, *operands, *fresh]
 
 
