@@ -50,6 +50,8 @@ class Site:
         """`term` as an index. Negative ones count from the end, and stray ones are clamped."""
 
         def in_range(_: Hardware, x: Value) -> Value:
+            if term.dtype.is_unsigned:  # only the largest ui64 look negative
+                return select(x < 0, extent - 1, x.minimum(extent - 1))
             return select(x < 0, x + extent, x).maximum(0).minimum(extent - 1)
 
         place = apply(DType.I64, in_range, converted(term, DType.I64))
