@@ -13,8 +13,6 @@ from rocfuse.frontends.onnx.tensors import Step, Tensor
 from rocfuse.mlir import ir
 from rocfuse.traversal import bottom_up
 
-BAKED = "rocfuse.baked"
-
 _MOST_ELEMENTS_REPEATED = 1024
 """A larger broadcast of a constant is written as a `hip.expand`."""
 
@@ -28,7 +26,7 @@ def emit_module(
     module = ir.Module.create()
     if baked:
         values = {name: _dense(array) for name, array in baked.items()}
-        module.operation.attributes[BAKED] = ir.DictAttr.get(values)
+        module.operation.attributes[constants.BAKED] = ir.DictAttr.get(values)
     argument_types = [ir.Type.parse(table.CONTEXT_TYPE), *_types(inputs)]
     attributes = {
         "sym_name": ir.StringAttr.get("main_graph"),

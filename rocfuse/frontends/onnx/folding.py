@@ -53,8 +53,8 @@ def convert(x: Array, to: DType) -> Array:
     x = _widened(x)
     with np.errstate(all="ignore"):
         if to.is_float:
-            if to is DType.BF16 and x.dtype == np.float64:
-                x = _rounded_to_odd(x)
+            if to is DType.BF16 and x.dtype != np.float32:
+                x = _rounded_to_odd(x.astype(np.longdouble))
             return (x if x.dtype.kind == "f" else x.astype(to.widened.numpy)).astype(to.numpy)
         if to.is_bool or x.dtype.kind != "f":
             return x.astype(to.numpy)
@@ -76,10 +76,8 @@ def _rounded_to_odd(x: Array) -> Array:
     return np.asarray(towards_zero | (near != x), np.uint32).view(np.float32)
 
 
-def _in_f64(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *inputs, **attributes: function(
-        *(x.astype(np.float64) for x in inputs), **attributes
-    )
+def _in_f64(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    return lambda x: function(x.astype(np.float64))
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -96,7 +94,7 @@ def _extreme(function: np.ufunc, a: Array, b: Array) -> Any:
 
 def _power(x: Array, exponent: Array) -> Any:
     if x.dtype.kind == "f":
-        return np.power(x.astype(np.float64), exponent)
+        return np.float_power(x, exponent)
     # Only 1 and -1 have a reciprocal that is an integer.
     vanishes = (exponent < 0) & (np.abs(x) != 1)
     return np.where(vanishes, 0, np.power(x, np.where(exponent < 0, exponent & 1, exponent)))
@@ -114,8 +112,8 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "hip.sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "hip.ceil": np.ceil, "hip.floor": np.floor, "hip.round": np.rint,
     "hip.sqrt": np.sqrt, "hip.reciprocal": np.reciprocal,
-    "hip.pow": _in_f64(lambda x, exponent: np.power(x, exponent)), "rocfuse.pow": _power,
-    "hip.sigmoid": _in_f64(lambda x: np.exp(-np.logaddexp(0, -x))),
+    "hip.pow": lambda x, exponent: _power(x, x.dtype.type(exponent)), "rocfuse.pow": _power,
+    "hip.sigmoid": _in_f64(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     "hip.softplus": _in_f64(lambda x: np.logaddexp(0, x)),
     "hip.erf": np.vectorize(math.erf, [np.float64]),
     "rocfuse.bit_and": np.bitwise_and, "rocfuse.bit_or": np.bitwise_or,
@@ -146,14 +144,18 @@ _VIEWS: dict[str, Callable[[Op, Array], Array]] = {
 
 def _pad(op: Op, x: Array, _: Array, *rest: Array) -> Array:
     before, after = pad_widths(op)
+    ends = (extent + min(trail, 0) for extent, trail in zip(x.shape, after))
+    cropped = x[tuple(slice(max(-lead, 0), max(end, 0)) for lead, end in zip(before, ends))]
     widths = [(max(lead, 0), max(trail, 0)) for lead, trail in zip(before, after)]
     fill = {"constant_values": rest[0].reshape(())} if op.has(2) else {}
-    padded: Array = np.pad(x, widths, op["mode"], **fill)
-    starts = [max(-lead, 0) for lead in before]
-    return padded[tuple(slice(start, start + n) for start, n in zip(starts, op.result.shape))]
+    padded: Array = np.pad(cropped, widths, op["mode"], **fill)
+    # A crop that takes all of the input goes on into the padding at the other end.
+    return padded[tuple(map(slice, op.result.shape))]
 
 
 def _in_range(indices: Array, extent: int) -> Any:
+    if indices.dtype == np.uint64:
+        indices = np.minimum(indices, extent)
     indices = indices.astype(np.int64)
     return np.clip(np.where(indices < 0, indices + extent, indices), 0, extent - 1)
 
@@ -202,6 +204,10 @@ def _arg_extreme(function: Callable[[Array, int], Any], op: Op, x: Array) -> Any
     return function(x, axis)
 
 
+def _matmul(op: Op, a: Array, b: Array) -> Any:
+    return _widened(a.mT if op["transA"] else a) @ _widened(b.mT if op["transB"] else b)
+
+
 def _softmax(x: Array, axes: tuple[int, ...]) -> Any:
     weights = np.exp(x.astype(np.float64) - x.max(axes, keepdims=True))
     return weights / weights.sum(axes, keepdims=True)
@@ -215,7 +221,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "hip.gather": lambda op, x, at: x.take(_in_range(at, x.shape[op["axis"]]), op["axis"]),
     "hip.gather_elements": _gather_elements,
     "hip.gather_nd": _gather_nd,
-    "hip.matmul": lambda op, a, b: _widened(a) @ _widened(b),
+    "hip.matmul": _matmul,
     "hip.reduce_sum": _reduction(_sum),
     "hip.reduce_mean": _reduction(_mean),
     "hip.reduce_prod": _reduction(np.prod),
@@ -227,3 +233,6 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "hip.miopen.softmax": _reduction(_softmax),
     "rocfuse.softmax": _reduction(_softmax),
 }
+
+FOLDED = frozenset({*_POINTWISE, *_VIEWS, *_OTHERS})
+"""The ops that can be evaluated."""

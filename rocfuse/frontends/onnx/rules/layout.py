@@ -93,10 +93,6 @@ def _pad(node: Node) -> Tensor:
     widths = [0] * (2 * x.rank)
     for axis, lead, trail in zip(axes, pads, pads[len(pads) // 2 :]):
         widths[axis_of(x, axis)], widths[axis_of(x, axis) + x.rank] = lead, trail
-    if mode != "constant" and min(widths, default=0) < 0:
-        # What is cropped must not come back as padding.
-        x = apply("hip.pad", x, integers([min(width, 0) for width in widths]))
-        widths = [max(width, 0) for width in widths]
     if not any(widths):
         return x
     fill = x.like(node.optional(2) or node.get("value", 0))

@@ -44,9 +44,11 @@ class _Axis:
     start: float
     end: float
     """The region of interest, as fractions of the axis."""
+    precision: type
+    """Runtimes divide in f32, which decides the neighbour that a scale such as 0.6 picks."""
 
     def unscaled(self, x: Array) -> Array:
-        return np.asarray(x * self.old / self.exact)
+        return np.asarray(x * self.old / self.exact, self.precision).astype(float)
 
 
 def _half_pixel(a: _Axis, x: Array) -> Array:
@@ -99,14 +101,12 @@ def _resized_axes(node: Node) -> list[_Axis]:
         new = np.floor(exact.astype(np.float32))
     require(((new >= 0) & (new <= MOST_ELEMENTS)).all(), f"cannot resize to {new.tolist()}")
     columns = numbers, old.tolist(), map(int, new), exact, region, region[len(old) :]
-    return [_Axis(*axis) for axis in zip(*columns)]
+    precision = np.float32 if node["mode"] == "nearest" else np.float64
+    return [_Axis(*axis) for axis in zip(*columns, itertools.repeat(precision))]
 
 
 def _nearest(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
     rounding = node.get("nearest_mode", "floor" if axis.new >= axis.old else "ceil")
-    # A scale such as 0.6f is a little off, which must not tip a place over to its neighbour.
-    halves = np.round(places * 2) / 2
-    places = np.where(np.abs(places - halves) <= 1e-7 * (np.abs(places) + 1), halves, places)
     indices = np.clip(_ROUNDINGS[rounding](places), 0, axis.old - 1)
     times = axis.new // axis.old
     if np.array_equal(indices, np.arange(axis.old).repeat(times)):

@@ -1,0 +1,63 @@
+"""ONNX's own operator tests: each passes or is refused with an Error, and none is wrong."""
+
+import contextlib
+import random
+
+import pytest
+from support.onnx_damage import damaged, with_constant_inputs
+from support.onnx_models import imported, on_reference, on_simulator
+from support.onnx_node_cases import all_cases, refusal
+
+import rocfuse
+
+LEAST_SHARE = 0.84
+"""Of ONNX 1.24's 2,228 cases. Most of the rest have 8-bit floats, strings or sequences."""
+
+
+def passing(cases, run):
+    count, faults = 0, []
+    for case in cases:
+        try:
+            count += refusal(case, run) is None
+        except Exception as fault:
+            faults.append(f"{case.name}: {fault!r:.300}")
+    assert not faults, "\n".join(faults)
+    return count
+
+
+def single_nodes():
+    return [case for case in all_cases() if len(case.model.graph.node) == 1]
+
+
+def test_all_cases_on_the_reference():
+    assert passing(all_cases(), on_reference) >= LEAST_SHARE * len(all_cases())
+
+
+def test_a_sample_on_the_simulator():
+    sample = all_cases()[::37]
+    assert passing(sample, on_simulator) >= 0.75 * len(sample)
+
+
+@pytest.mark.large
+def test_all_cases_on_the_simulator():
+    count = passing(all_cases(), on_simulator)
+    assert count >= max(1100, LEAST_SHARE * len(all_cases()))
+
+
+def test_cases_whose_inputs_are_all_constants():
+    def folded(model, inputs, _):
+        arrays = {name: x for name, x in inputs.items() if hasattr(x, "shape")}
+        return on_reference(with_constant_inputs(model, arrays))
+
+    sample = [case for case in single_nodes()[::3] if "attention" not in case.name]
+    assert passing(sample, folded) >= 0.7 * len(sample)
+
+
+def test_a_damaged_case_is_imported_or_refused():
+    chooser, count = random.Random(0), 0
+    by_op = {case.model.graph.node[0].op_type: case for case in single_nodes()}
+    for case in [*by_op.values()] * 2:
+        if model := damaged(case, chooser):
+            with contextlib.suppress(rocfuse.Error):
+                count += bool(imported(model))
+    assert 0 < count < 2 * len(by_op)
