@@ -41,7 +41,7 @@ def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> lis
     """A result for each launch in order, up to any that faults. Inputs default to random ones.
 
     A launch is judged on the inputs that it really saw, so one wrong kernel does not make those
-    after it fail.
+    after it fail. One that only fills scratch is judged through the launch that reads it.
     """
     manifest = program.manifest
     given = random_inputs(program.inputs, seed) if inputs is None else inputs
@@ -52,7 +52,14 @@ def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> lis
     reference, results = LaunchReference(manifest), list[LaunchResult]()
 
     def observe(launch: Launch, args: Sequence[Array | int], _: Counters) -> None:
-        arrays = [arg for arg in args if isinstance(arg, np.ndarray)]
+        if not launch.outputs:
+            results.append(LaunchResult(launch.kernel))
+            return
+        arrays = [
+            arg
+            for name, arg in zip(launch.args, args)
+            if isinstance(arg, np.ndarray) and name not in launch.scratch
+        ]
         first_output = len(arrays) - len(launch.outputs)
         expected = reference.expect(launch.kernel, arrays[:first_output])
         results.append(_judge(launch, arrays[first_output:], expected))

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from rocfuse.datatypes import TensorType
 
-Role = Literal["input", "output", "weight", "workspace"]
+Role = Literal["input", "output", "weight", "workspace", "flags"]
+"""Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero."""
 KernelKind = Literal["elementwise", "reduction", "contraction", "attention", "recurrence"]
 Dim3 = tuple[int, int, int]
 
@@ -58,12 +59,17 @@ class Launch:
     grid: Dim3
     block: Dim3
     args: tuple[str | int, ...]
-    """Buffer names and integers, in the kernel's order: what it reads, then what it writes."""
+    """Buffer names and integers, in the kernel's order: inputs, outputs, then scratch."""
     outputs: tuple[str, ...]
     """The buffers among `args` that the launch writes in full."""
     bytes_read: int
     bytes_written: int
     dynamic_lds_bytes: int = 0
+    scratch: tuple[str, ...] = ()
+    """The buffers among `args`, workspace or flags, that the launch reads and writes in part.
+
+    What it writes is still there for the next launch, if that names the buffer here too.
+    """
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,15 @@ class PackingStep:
     inputs: tuple[str, ...]
     type: TensorType
     attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Baked:
+    """A named weight whose value the compiler used, so that it cannot be bound anew."""
+
+    type: TensorType
+    sha256: str
+    """Of its row-major bytes."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,7 @@ class Manifest:
     """A weight buffer is the parameter, literal or packing result of the same name."""
     explanation: Mapping[str, Any] = field(default_factory=dict)
     """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
+    baked: Mapping[str, Baked] = field(default_factory=dict)
 
     def types(self, role: Role) -> dict[str, TensorType]:
         """The buffers that have one role, in order."""

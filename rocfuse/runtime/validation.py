@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from rocfuse.datatypes import Shape, TensorType
+from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime import packing
 from rocfuse.runtime.manifest import ALIGNMENT, Buffer, Launch, Manifest, PackingStep
@@ -52,6 +52,8 @@ def _check_buffer(buffer: Buffer, workspace_bytes: int, arrays: Mapping[str, Ten
         inside = 0 <= buffer.offset <= workspace_bytes - type.bytes
         _require(inside, f"{what} lies outside the workspace")
         _require(buffer.offset % ALIGNMENT == 0, f"{what} is not aligned to {ALIGNMENT} bytes")
+    elif buffer.role == "flags":
+        _require(type.dtype is DType.I32, f"{what} holds flags, which are i32 and not {type.dtype}")
     elif buffer.role == "weight":
         _require(buffer.name in arrays, f"{what} is no parameter, literal or packing result")
         source = arrays[buffer.name]
@@ -75,6 +77,18 @@ def _check_launch(launch: Launch, what: str, manifest: Manifest) -> None:
         _require(name in launch.args, f"{what} writes {name!r}, which is not an argument")
         role = manifest.buffers[name].role
         _require(role in ("output", "workspace"), f"{what} writes the {role} {name!r}")
+    _check_scratch(launch, what, manifest)
+
+
+def _check_scratch(launch: Launch, what: str, manifest: Manifest) -> None:
+    for name in launch.scratch:
+        _require(name in launch.args, f"{what} has the scratch {name!r}, which is not an argument")
+        _require(name not in launch.outputs, f"{what} has {name!r} as both output and scratch")
+        role = manifest.buffers[name].role
+        _require(role in ("workspace", "flags"), f"{what} uses the {role} {name!r} as scratch")
+    for name in launch.args:
+        if isinstance(name, str) and manifest.buffers[name].role == "flags":
+            _require(name in launch.scratch, f"{what} does not list the flags {name!r} as scratch")
 
 
 def _check_explanation(manifest: Manifest) -> None:

@@ -11,6 +11,7 @@ from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.lds import Lds
+from rocfuse.checking.simulator.ordering import Ordering
 from rocfuse.checking.simulator.values import spread
 from rocfuse.datatypes import Array
 from rocfuse.runtime.manifest import Dim3
@@ -31,6 +32,9 @@ class Batch:
     """Linear ids."""
     lds: Lds
     counters: Counters | None
+    ordering: Ordering
+    is_resident: bool
+    """Whether the whole grid is sure to be running at once."""
     mask: Array | None = None
     """The active threads as an i1 value, or None for all. At least one is always active."""
     frames: list[Any] = field(default_factory=list)

@@ -14,7 +14,7 @@ from rocfuse.datatypes import Array
 
 
 @dataclass
-class _Frame:
+class Frame:
     outer_mask: Array | None
     values: tuple[Array, ...] = ()
     """The results for the threads that have already left."""
@@ -22,20 +22,20 @@ class _Frame:
 
 @dataclass
 class _Branch:
-    frame: _Frame
+    frame: Frame
     condition: Array
 
 
 @dataclass
 class _Loop:
-    frame: _Frame
+    frame: Frame
     counter: Array
     bound: Array
     step: Array
     is_unsigned: bool
 
 
-def _narrow(batch: Batch, outer: Array | None, condition: Array) -> bool:
+def narrow(batch: Batch, outer: Array | None, condition: Array) -> bool:
     """Keep active those of `outer` that meet the condition. False if there are none."""
     meeting = np.count_nonzero(condition)
     if meeting in (0, condition.size):
@@ -49,24 +49,24 @@ def _narrow(batch: Batch, outer: Array | None, condition: Array) -> bool:
     return outer is None or bool(mask.any())
 
 
-def _merge(batch: Batch, frame: _Frame, values: tuple[Array, ...]) -> None:
+def merge(batch: Batch, frame: Frame, values: tuple[Array, ...]) -> None:
     if frame.values and batch.mask is not None:
         values = tuple(np.where(batch.mask, new, old) for new, old in zip(values, frame.values))
     frame.values = values
 
 
 def enter_then(batch: Batch, condition: Array) -> bool:
-    batch.frames.append(_Branch(_Frame(batch.mask), condition))
-    return _narrow(batch, batch.mask, condition)
+    batch.frames.append(_Branch(Frame(batch.mask), condition))
+    return narrow(batch, batch.mask, condition)
 
 
 def enter_else(batch: Batch) -> bool:
     branch: _Branch = batch.frames[-1]
-    return _narrow(batch, branch.frame.outer_mask, ~branch.condition)
+    return narrow(batch, branch.frame.outer_mask, ~branch.condition)
 
 
 def yield_from_branch(batch: Batch, *values: Array) -> None:
-    _merge(batch, batch.frames[-1].frame, values)
+    merge(batch, batch.frames[-1].frame, values)
 
 
 def enter_loop(
@@ -75,14 +75,14 @@ def enter_loop(
     stuck = step == 0 if is_unsigned else step <= 0
     if stuck.any() and (stuck := stuck & batch.active).any():
         raise Violation("the loop's step is not positive", *first_true(stuck)[1:])
-    batch.frames.append(_Loop(_Frame(batch.mask, values), start, bound, step, is_unsigned))
+    batch.frames.append(_Loop(Frame(batch.mask, values), start, bound, step, is_unsigned))
 
 
 def loop_continues(batch: Batch) -> bool:
     loop: _Loop = batch.frames[-1]
     if loop.is_unsigned:
-        return _narrow(batch, batch.mask, unsigned(loop.counter) < unsigned(loop.bound))
-    return _narrow(batch, batch.mask, loop.counter < loop.bound)
+        return narrow(batch, batch.mask, unsigned(loop.counter) < unsigned(loop.bound))
+    return narrow(batch, batch.mask, loop.counter < loop.bound)
 
 
 def loop_arguments(batch: Batch) -> Array | tuple[Array, ...]:
@@ -95,12 +95,12 @@ def loop_arguments(batch: Batch) -> Array | tuple[Array, ...]:
 
 def yield_from_loop(batch: Batch, *values: Array) -> bool:
     loop: _Loop = batch.frames[-1]
-    _merge(batch, loop.frame, values)
+    merge(batch, loop.frame, values)
     loop.counter = loop.counter + loop.step
     return False
 
 
 def leave(batch: Batch) -> Array | tuple[Array, ...]:
-    frame: _Frame = batch.frames.pop().frame
+    frame: Frame = batch.frames.pop().frame
     batch.mask = frame.outer_mask
     return frame.values[0] if len(frame.values) == 1 else frame.values

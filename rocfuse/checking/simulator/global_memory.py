@@ -85,11 +85,11 @@ class GlobalBuffer:
 
     def _writers_for(self, batch: Batch) -> Array:
         if self._writers is None:
-            self._writers = _lazy_zeros(self._data.size, batch.thread_numbers.dtype)
+            self._writers = lazy_zeros(self._data.size, batch.thread_numbers.dtype)
         return self._writers
 
 
-def _lazy_zeros(size: int, dtype: np.dtype[Any]) -> Array:
+def lazy_zeros(size: int, dtype: np.dtype[Any]) -> Array:
     if size * dtype.itemsize <= 2**30:
         return np.zeros(size, dtype)
     # The system may refuse that much memory even if little is touched, but not a sparse file.

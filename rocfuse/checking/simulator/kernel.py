@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from rocfuse.checking.simulator.atomics import Flags, Pointer
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.counters import Counters
-from rocfuse.checking.simulator.faults import SimulationFault, Violation
+from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.global_memory import GlobalBuffer
 from rocfuse.checking.simulator.lds import Lds
+from rocfuse.checking.simulator.ordering import Ordering
 from rocfuse.checking.simulator.races import Touch
+from rocfuse.checking.simulator.scheduling import Order, in_order, run_together
+from rocfuse.checking.simulator.scratch import ScratchBuffer
 from rocfuse.checking.simulator.translation import translate
 from rocfuse.checking.simulator.values import uniform
 from rocfuse.datatypes import Array
@@ -27,6 +31,7 @@ class SimulatedKernel:
     def __init__(self, target_ir: str) -> None:
         self._translation = translate(target_ir)
         self.name = self._translation.name
+        self.parameters = self._translation.parameters
 
     def launch(
         self,
@@ -40,6 +45,9 @@ class SimulatedKernel:
         *,
         workgroups: Iterable[int | Sequence[int]] | None = None,
         names: Sequence[str] | None = None,
+        scratch: Sequence[int] = (),
+        order: Order = "forward",
+        resident: bool = False,
     ) -> Counters:
         """Run the grid, changing arrays in place.
 
@@ -48,13 +56,14 @@ class SimulatedKernel:
         input may be read only where it is set, and an output's is set as it is written.
         `workgroups` picks part of the grid, by linear ids or (x, y, z), and then outputs may be
         left unfinished. `names` are for the arguments in a fault's message.
+
+        `scratch` are the positions of the flags, and of the arrays that the kernel may read and
+        write in part, which start unwritten except where `written` is set. `order` is that of the
+        workgroups and their atomics. `resident` declares that they all run at once.
         """
         grid3, block3 = self._extents(grid), self._extents(block)
         self._check_geometry(grid3, block3)
-        if len(args) != (wanted := len(self._translation.parameters)):
-            raise self._fault(f"takes {wanted} arguments, not {len(args)}")
-        if not all(0 <= i < wanted and self._translation.parameters[i].shape for i in outputs):
-            raise self._fault(f"outputs {list(outputs)} are not all positions of buffers")
+        self._check_positions(len(args), outputs, scratch)
         values = [
             self._bind(
                 position,
@@ -62,44 +71,42 @@ class SimulatedKernel:
                 arg,
                 written[position] if written else None,
                 position in outputs,
+                position in scratch,
             )
             for position, arg in enumerate(args)
         ]
-        self._check_overlap(args, values, outputs)
+        self._check_overlap(args, values, outputs, scratch)
         counters, threads = Counters(), math.prod(block3)
         chip, static_bytes = self._translation.chip, self._translation.static_lds_bytes
         known_touches: dict[Any, Touch] = {}
+        ordering = Ordering(chip, math.prod(grid3), threads)
+
+        def start(ids: Array) -> Batch:
+            lds = Lds(len(ids), threads, static_bytes, dynamic_lds_bytes, known_touches)
+            counted = counters if count else None
+            return Batch(chip, grid3, block3, ids, lds, counted, ordering, resident)
+
+        # Workgroups in lockstep could not wait for each other, so resident ones run apart.
+        most = 1 if resident else max(1, _BATCH_THREADS // threads)
+        batches = map(start, self._batches(grid3, most, workgroups, order))
         with np.errstate(all="ignore"):
-            for ids in self._batches(grid3, max(1, _BATCH_THREADS // threads), workgroups):
-                lds = Lds(len(ids), threads, static_bytes, dynamic_lds_bytes, known_touches)
-                self._run(Batch(chip, grid3, block3, ids, lds, counters if count else None), values)
+            for together in [list(batches)] if resident else ([batch] for batch in batches):
+                run_together(self.name, self._translation.code, together, values)
         if workgroups is None:
             for position in outputs:
                 self._check_finished(values[position])
+            for value in values:
+                if isinstance(value, Pointer):
+                    self._check_zero(value.flags, "is left at")
         return counters
 
-    def _run(self, batch: Batch, arguments: list[Any]) -> None:
-        code = self._translation.code
-        registers = [batch, *arguments, *code.registers[1 + len(arguments) :]]
-        closures, position, end = code.closures, 0, len(code.closures)
-        try:
-            while position < end:
-                position = closures[position](registers) or position + 1
-        except Violation as violation:
-            workgroup = coordinates(int(batch.workgroups[violation.group]), batch.grid)
-            wave, lane = divmod(violation.thread, batch.chip.wave_size)
-            raise self._fault(
-                f"{code.origins[position]}, workgroup {workgroup}, thread {violation.thread} "
-                f"(wave {wave}, lane {lane}): {violation.problem}"
-            ) from None
-
     def _batches(
-        self, grid: Dim3, most: int, workgroups: Iterable[int | Sequence[int]] | None
+        self, grid: Dim3, most: int, workgroups: Iterable[int | Sequence[int]] | None, order: Order
     ) -> Iterator[Array]:
         ids: Sequence[int] = range(math.prod(grid))
         if workgroups is not None:
             ids = list(dict.fromkeys(self._linear_id(grid, chosen) for chosen in workgroups))
-        if ids:
+        if ids := in_order(ids, order):
             size = math.ceil(len(ids) / math.ceil(len(ids) / most))
             for start in range(0, len(ids), size):
                 yield np.array(ids[start : start + size], np.int64)
@@ -125,10 +132,25 @@ class SimulatedKernel:
         if known_grid and any(extent > known for extent, known in zip(grid, known_grid)):
             raise self._fault(f"compiled for grid {known_grid} but launched with {grid}")
 
+    def _check_positions(self, count: int, outputs: Sequence[int], scratch: Sequence[int]) -> None:
+        if count != len(self.parameters):
+            raise self._fault(f"takes {len(self.parameters)} arguments, not {count}")
+        for what, positions in (("outputs", outputs), ("scratch", scratch)):
+            if not all(0 <= i < count and self.parameters[i].shape for i in positions):
+                raise self._fault(f"{what} {list(positions)} are not all positions of buffers")
+        if both := set(outputs) & set(scratch):
+            raise self._fault(f"argument {min(both)} cannot be both an output and scratch")
+
     def _bind(
-        self, position: int, name: str, arg: Array | int, written: Array | None, is_output: bool
-    ) -> GlobalBuffer | Array:
-        parameter = self._translation.parameters[position]
+        self,
+        position: int,
+        name: str,
+        arg: Array | int,
+        written: Array | None,
+        is_output: bool,
+        is_scratch: bool,
+    ) -> GlobalBuffer | Pointer | Array:
+        parameter = self.parameters[position]
         dtype = parameter.dtype
         if not parameter.shape:
             bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
@@ -140,23 +162,44 @@ class SimulatedKernel:
             raise self._fault(f"{name} must be a contiguous array")
         if arg.nbytes % dtype.itemsize:
             raise self._fault(f"{name} has {arg.nbytes} bytes, not a whole number of {dtype}")
-        if is_output and not arg.flags.writeable:
-            raise self._fault(f"{name} is an output, but its array is read-only")
+        if (is_output or is_scratch) and not arg.flags.writeable:
+            role = "an output" if is_output else "scratch"
+            raise self._fault(f"{name} is {role}, but its array is read-only")
         data = np.asarray(arg).reshape(-1).view(np.uint8).view(dtype)
+        if parameter.is_pointer:
+            if not is_scratch:
+                raise self._fault(f"{name} points to flags, so it must be scratch")
+            flags = Flags(name, data)
+            self._check_zero(flags, "starts at")
+            return Pointer(flags)
         if written is not None:
             if written.size != data.size or written.dtype != bool or not written.flags.c_contiguous:
                 raise self._fault(
                     f"the written mask of {name} must be {data.size} contiguous bools"
                 )
             written = written.reshape(-1)
+        if is_scratch:
+            return ScratchBuffer(name, position, data, written)
         return GlobalBuffer(name, position, data, written, is_output)
 
     def _check_overlap(
-        self, args: Sequence[Array | int], values: list[Any], outputs: Sequence[int]
+        self,
+        args: Sequence[Array | int],
+        values: list[Any],
+        outputs: Sequence[int],
+        scratch: Sequence[int],
     ) -> None:
-        for output, other in itertools.product(outputs, range(len(args))):
-            if other != output and np.may_share_memory(args[output], args[other]):
-                raise self._fault(f"output {values[output].name} overlaps {values[other].name}")
+        for changed, other in itertools.product((*outputs, *scratch), range(len(args))):
+            if other != changed and np.may_share_memory(args[changed], args[other]):
+                role = "output" if changed in outputs else "scratch"
+                raise self._fault(f"{role} {values[changed].name} overlaps {values[other].name}")
+
+    def _check_zero(self, flags: Flags, verb: str) -> None:
+        if (wrong := np.flatnonzero(flags.values)).size:
+            raise self._fault(
+                f"flag {wrong[0]} of {flags.name} {verb} {flags.values[wrong[0]]}, but flags "
+                "must be zero before and after a launch"
+            )
 
     def _check_finished(self, output: Any) -> None:
         missing, first = output.unwritten()

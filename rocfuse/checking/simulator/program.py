@@ -7,6 +7,7 @@ import numpy as np
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.kernel import SimulatedKernel
+from rocfuse.checking.simulator.scheduling import Order
 from rocfuse.datatypes import Array
 from rocfuse.errors import Error
 from rocfuse.runtime.manifest import ALIGNMENT, Buffer, Launch, Manifest
@@ -20,8 +21,9 @@ def simulate(
     arrays: Mapping[str, Array],
     observe: Observer | None = None,
     count: bool = False,
+    order: Order = "forward",
 ) -> dict[str, Array]:
-    return SimulatedProgram(manifest).run(arrays, observe, count)
+    return SimulatedProgram(manifest).run(arrays, observe, count, order)
 
 
 class SimulatedProgram:
@@ -32,24 +34,35 @@ class SimulatedProgram:
         self._kernels: dict[str, SimulatedKernel] = {}
 
     def run(
-        self, arrays: Mapping[str, Array], observe: Observer | None = None, count: bool = False
+        self,
+        arrays: Mapping[str, Array],
+        observe: Observer | None = None,
+        count: bool = False,
+        order: Order = "forward",
     ) -> dict[str, Array]:
         """The outputs by name, given the inputs and weight buffers by name."""
         buffers = self._manifest.buffers
         workspace = np.zeros(self._manifest.workspace_bytes, np.uint8)
         memory = {name: _place(buffer, arrays, workspace) for name, buffer in buffers.items()}
         contents = _Contents(buffers)
+        written: dict[str, Array] = {}
         for launch in self._manifest.launches:
             contents.apply(launch)
             args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
-            counters = self._kernel(launch.kernel).launch(
+            kernel = self._kernel(launch.kernel)
+            _check_flags(kernel, launch, buffers)
+            written = _scratch_masks(kernel, launch, buffers, written)
+            counters = kernel.launch(
                 launch.grid,
                 launch.block,
                 args,
                 [position for position, arg in enumerate(launch.args) if arg in launch.outputs],
+                [written.get(arg) if isinstance(arg, str) else None for arg in launch.args],
                 dynamic_lds_bytes=launch.dynamic_lds_bytes,
                 count=count,
                 names=[str(arg) for arg in launch.args],
+                scratch=[i for i, arg in enumerate(launch.args) if arg in launch.scratch],
+                order=order,
             )
             if observe is not None:
                 observe(launch, args, counters)
@@ -65,9 +78,33 @@ class SimulatedProgram:
         return self._kernels[name]
 
 
+def _check_flags(kernel: SimulatedKernel, launch: Launch, buffers: Mapping[str, Buffer]) -> None:
+    for arg, parameter in zip(launch.args, kernel.parameters):
+        if isinstance(arg, str) and parameter.is_pointer != (buffers[arg].role == "flags"):
+            raise SimulationFault(
+                f"kernel '{launch.kernel}': flags, and only flags, are passed as pointers, "
+                f"and '{arg}' has the role {buffers[arg].role}"
+            )
+
+
+def _scratch_masks(
+    kernel: SimulatedKernel,
+    launch: Launch,
+    buffers: Mapping[str, Buffer],
+    previous: Mapping[str, Array],
+) -> dict[str, Array]:
+    """Which elements of each scratch buffer are written. Only the previous launch's carry over."""
+    masks = {}
+    for arg, parameter in zip(launch.args, kernel.parameters):
+        if isinstance(arg, str) and arg in launch.scratch and not parameter.is_pointer:
+            size = buffers[arg].type.bytes // parameter.dtype.itemsize
+            masks[arg] = previous[arg] if arg in previous else np.zeros(size, np.bool_)
+    return masks
+
+
 def _place(buffer: Buffer, arrays: Mapping[str, Array], workspace: Array) -> Array:
     shape, dtype = buffer.type.shape, buffer.type.dtype.numpy
-    if buffer.role == "output":
+    if buffer.role in ("output", "flags"):
         return np.zeros(shape, dtype)
     if buffer.role == "workspace":
         start, stop = buffer.offset, buffer.offset + buffer.type.bytes
@@ -102,11 +139,12 @@ class _Contents:
         """Why each of the other buffers must not be read."""
 
     def apply(self, launch: Launch) -> None:
+        changed = (*launch.outputs, *launch.scratch)
         for arg in launch.args:
-            if isinstance(arg, str) and arg not in launch.outputs and arg in self.invalid:
+            if isinstance(arg, str) and arg not in changed and arg in self.invalid:
                 problem = f"reads '{arg}', {self.invalid[arg]}"
                 raise SimulationFault(f"kernel '{launch.kernel}': {problem}")
-        for name in launch.outputs:
+        for name in changed:
             buffer = self._buffers[name]
             if buffer.role in ("input", "weight") or name not in launch.args:
                 problem = f"'{name}' cannot be an output of this launch"
@@ -119,6 +157,8 @@ class _Contents:
                     )
                 self._live[name] = buffer
             self.invalid.pop(name, None)
+        for name in launch.scratch:
+            self.invalid[name] = f"which kernel '{launch.kernel}' used as scratch"
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:

@@ -1,6 +1,7 @@
 """Thread and workgroup ids, barriers, and exchanges between the lanes of a wave."""
 
 import re
+from functools import partial
 
 import numpy as np
 
@@ -51,15 +52,20 @@ def _lane_id(batch: Batch) -> Array:
     return np.arange(batch.threads).reshape(1, 1, -1) % batch.chip.wave_size
 
 
-def _synchronize(batch: Batch) -> None:
-    if batch.mask is None:
-        batch.lds.races.barrier(None)
-        return
-    arrived = batch.mask.any(axis=2, keepdims=True)
-    if (absent := arrived & ~batch.mask).any():
+def _synchronize(orders_global_memory: bool, batch: Batch) -> None:
+    arrived = None if batch.mask is None else _whole_workgroups(batch.mask)
+    batch.lds.races.barrier(arrived)
+    if orders_global_memory:
+        everyone = arrived is None or arrived.all()
+        batch.ordering.barrier(batch.workgroups if everyone else batch.workgroups[arrived])
+
+
+def _whole_workgroups(mask: Array) -> Array:
+    arrived: Array = mask.any(axis=2, keepdims=True)
+    if (absent := arrived & ~mask).any():
         problem = "divergent control flow: this thread misses a barrier that others reach"
         raise Violation(problem, *first_true(absent)[1:])
-    batch.lds.races.barrier(arrived.ravel())
+    return arrived.ravel()
 
 
 def _barrier(op: ir.Operation, chip: Chip) -> Meaning:
@@ -68,7 +74,8 @@ def _barrier(op: ir.Operation, chip: Chip) -> Meaning:
     fenced = str(op.attributes["address_spaces"]) if "address_spaces" in op.attributes else None
     if len(op.operands) or (fenced is not None and "workgroup" not in fenced):
         raise Unsupported("only a plain barrier that orders LDS accesses is supported")
-    return Effect(_synchronize)
+    # NVIDIA has one barrier, which orders all memory whatever the op asks for.
+    return Effect(partial(_synchronize, chip.is_nvidia or fenced is None or "global" in fenced))
 
 
 def _shuffle(op: ir.Operation, chip: Chip) -> Meaning:

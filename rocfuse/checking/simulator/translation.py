@@ -8,7 +8,17 @@ from functools import partial
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.checking.simulator import control, floats, integers, matrix, memory, moves, threads
+from rocfuse.checking.simulator import (
+    atomics,
+    control,
+    floats,
+    integers,
+    matrix,
+    memory,
+    moves,
+    threads,
+    waiting,
+)
 from rocfuse.checking.simulator.addressing import Region
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.code import BATCH, Code, Step, link
@@ -33,8 +43,9 @@ _RULES: dict[str, Rule] = {
     **memory.RULES,
     **threads.RULES,
     **matrix.RULES,
+    **atomics.RULES,
 }
-_CHOICES = ("scf.if", "scf.for", "arith.select")
+_CHOICES = ("scf.if", "scf.for", "scf.while", "arith.select")
 _LDS_ALIGNMENT = 128
 
 
@@ -140,13 +151,16 @@ class _Translator:
     def _block(self, block: ir.Block) -> Iterator[ir.Block]:
         for op in mlir.ops_in(block):
             name = op.name
-            if name in _CHOICES and any(isinstance(r.type, ir.MemRefType) for r in op.results):
-                raise Unsupported(f"{_describe(op)}: a choice between memrefs is not supported")
+            if name in _CHOICES and any(map(_is_memory, (*op.operands, *op.results))):
+                problem = "a choice between memrefs or pointers is not supported"
+                raise Unsupported(f"{_describe(op)}: {problem}")
             if name == "scf.if":
                 yield from self._if(op)
             elif name == "scf.for":
                 yield from self._for(op)
-            elif name != "scf.yield":
+            elif name == "scf.while":
+                yield from self._while(op)
+            elif name not in ("scf.yield", "scf.condition"):
                 try:
                     self._emit(op, self._meaning(op, name))
                 except Unsupported as refusal:
@@ -217,6 +231,21 @@ class _Translator:
         self._levels[-1] += loop
         test.otherwise = self._control(control.leave, results=op.results)
 
+    def _while(self, op: ir.Operation) -> Iterator[ir.Block]:
+        before, after = (region.blocks[0] for region in op.regions)
+        self._levels.append([])
+        self._control(waiting.enter, op.operands)
+        start = self._control(waiting.before_arguments, results=before.arguments)
+        yield before
+        test = self._control(waiting.continues, _yielded(before))
+        self._control(waiting.after_arguments, results=after.arguments)
+        yield after
+        self._control(waiting.end_round, _yielded(after)).origin = _describe(op)
+        self._control(waiting.repeat).otherwise = start
+        loop = self._levels.pop()
+        self._levels[-1] += loop
+        test.otherwise = self._control(control.leave, results=op.results)
+
     def _control(
         self, function: Function, operands: Iterable[ir.Value] = (), results: Any = ()
     ) -> Step:
@@ -230,6 +259,10 @@ class _Translator:
 
     def _define(self, values: Sequence[ir.Value]) -> list[int]:
         return [self._numbers.setdefault(values[i], next(self._fresh)) for i in range(len(values))]
+
+
+def _is_memory(value: ir.Value) -> bool:
+    return str(value.type).startswith(("memref", "!llvm.ptr"))
 
 
 def _yielded(block: ir.Block) -> list[ir.Value]:

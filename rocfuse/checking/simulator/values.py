@@ -19,6 +19,8 @@ from rocfuse.mlir import ir
 
 NumpyType = np.dtype[Any]
 
+FLAG = np.dtype(np.int32)
+
 _ELEMENTS = {dtype.value: dtype.numpy for dtype in DType if dtype.value[0] in "fbi"}
 _ELEMENTS["index"] = np.dtype(np.int64)
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -28,10 +30,11 @@ _LITERAL = re.compile(r"[-+.\w]+")
 
 @dataclass(frozen=True)
 class ValueType:
-    """A scalar, a vector or a memref. A dynamic extent is -1."""
+    """A scalar, a vector, a memref or a pointer to flags. A dynamic extent is -1."""
 
     shape: tuple[int, ...]
     dtype: NumpyType
+    is_pointer: bool = False
 
     @property
     def count(self) -> int:
@@ -49,6 +52,8 @@ def type_of(value: ir.Value) -> ValueType:
 def _parse_type(text: str) -> ValueType:
     if text in _ELEMENTS:
         return ValueType((), _ELEMENTS[text])
+    if text == "!llvm.ptr<1>":
+        return ValueType((-1,), FLAG, is_pointer=True)
     match = _TYPE.fullmatch(text)
     if match is None or match[2] not in _ELEMENTS or re.search("strided|affine_map", text):
         raise Unsupported(f"type {text} is not supported")

@@ -3,6 +3,8 @@
 from collections import ChainMap
 from collections.abc import Iterable
 
+import numpy as np
+
 from rocfuse.datatypes import Array
 from rocfuse.errors import Error
 from rocfuse.runtime.gpu.devices import check_architecture
@@ -38,6 +40,7 @@ class Launcher:
             self._functions = self._load_kernels()
             for name, array in weights:
                 self._memory.upload(array, DEFAULT_STREAM, offsets[name])
+            self.clear_flags(DEFAULT_STREAM)
         except BaseException:
             self.close()  # a traceback would keep the memory for as long as it is kept itself
             raise
@@ -46,6 +49,11 @@ class Launcher:
         for resource in (*self._graphs.values(), *self._modules.values(), self._memory):
             if resource is not None:
                 resource.release()
+
+    def clear_flags(self, stream: int) -> None:
+        for name, type in self._manifest.types("flags").items():
+            offset = self._addresses[name] - self._memory.address
+            self._memory.upload(np.zeros(type.bytes, np.uint8), stream, offset)
 
     def call(self, launch: Launch, addresses: Addresses) -> KernelCall:
         buffers = ChainMap(self._addresses, addresses)
@@ -97,9 +105,9 @@ class Launcher:
 
 
 def _layout(manifest: Manifest) -> tuple[dict[str, int], int]:
-    """Offsets in one allocation, the weights and then the workspace, and its size."""
+    """Offsets in one allocation, the weights, the flags and then the workspace, and its size."""
     offsets, end = {}, 0
-    for name, type in manifest.types("weight").items():
+    for name, type in (manifest.types("weight") | manifest.types("flags")).items():
         offsets[name] = end
         end += type.bytes + -type.bytes % _WEIGHT_ALIGNMENT
     for name in manifest.types("workspace"):

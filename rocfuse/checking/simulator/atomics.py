@@ -1,0 +1,176 @@
+"""Flags, and the atomics and fences with which workgroups signal each other through them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rocfuse.checking.simulator.addressing import Access, Region, checked_index
+from rocfuse.checking.simulator.batch import Batch
+from rocfuse.checking.simulator.chips import Chip
+from rocfuse.checking.simulator.faults import Unsupported
+from rocfuse.checking.simulator.ordering import Clock, Event, Kind, join
+from rocfuse.checking.simulator.semantics import (
+    Effect,
+    Meaning,
+    Pure,
+    Rule,
+    integer_attribute,
+    integers_attribute,
+)
+from rocfuse.checking.simulator.values import FLAG, spread, type_of, uniform
+from rocfuse.checking.simulator.waiting import note_poll
+from rocfuse.datatypes import Array
+from rocfuse.mlir import ir
+from rocfuse.runtime.manifest import ALIGNMENT
+
+# The values of the LLVM dialect's enumerations.
+_MONOTONIC, _ACQUIRE, _RELEASE, _ACQ_REL = 2, 4, 5, 6
+_ADD = 1
+_DYNAMIC_INDEX = -(2**31)
+
+_ONE_FLAG = Access(FLAG, 1, FLAG.itemsize)
+
+
+class Flags:
+    """Counters that are zero before and after a launch."""
+
+    def __init__(self, name: str, data: Array) -> None:
+        self.name = name
+        self.region = Region(name, 0, data.nbytes, ALIGNMENT)
+        self.values = data
+        self.clocks: dict[int, Clock] = {}
+        """What the updates of each counter have released."""
+        self.changed_by: dict[int, set[int]] = {}
+        self.changes = 0
+
+
+class Pointer(NamedTuple):
+    flags: Flags
+    offset: Array = uniform(0)
+
+    @property
+    def name(self) -> str:
+        return self.flags.name
+
+
+class _Order(NamedTuple):
+    acquires: bool
+    releases: bool
+
+
+def _order(op: ir.Operation) -> _Order:
+    ordering = integer_attribute(op, "ordering")
+    if ordering not in (_MONOTONIC, _ACQUIRE, _RELEASE, _ACQ_REL):
+        raise Unsupported("the ordering must be monotonic, acquire, release or acq_rel")
+    return _Order(ordering in (_ACQUIRE, _ACQ_REL), ordering in (_RELEASE, _ACQ_REL))
+
+
+def _spans_device(op: ir.Operation, chip: Chip) -> bool:
+    scope = op.attributes["syncscope"].value if "syncscope" in op.attributes else ""
+    device, *narrower = (
+        ("device", "cluster", "block") if chip.is_nvidia else ("agent", "workgroup", "wavefront")
+    )
+    if scope not in ("", device, *narrower, "singlethread"):
+        raise Unsupported(f'{chip.name} has no syncscope "{scope}"')
+    return scope in ("", device)
+
+
+def _element_pointer(op: ir.Operation, chip: Chip) -> Meaning:
+    indices = integers_attribute(op, "rawConstantIndices")
+    if str(op.attributes["elem_type"]) != "i32" or len(indices) != 1:
+        raise Unsupported("only one index into i32 flags is supported")
+
+    def advance(pointer: Pointer, index: Array) -> Pointer:
+        return Pointer(pointer.flags, pointer.offset + index)
+
+    if indices[0] == _DYNAMIC_INDEX:
+        return Pure(advance)
+    return Pure(lambda pointer: advance(pointer, uniform(indices[0])))
+
+
+def _fence(op: ir.Operation, chip: Chip) -> Meaning:
+    acquires, releases = _order(op)
+    wide = _spans_device(op, chip)
+    kinds = [Kind.ACQUIRE if wide else Kind.NARROW_ACQUIRE] * acquires
+    kinds += [Kind.RELEASE if wide else Kind.NARROW_RELEASE] * releases
+
+    def fence(batch: Batch) -> None:
+        time = batch.ordering.tick()
+        for number, threads in zip(batch.workgroups, spread(batch.active, batch.shape)[0]):
+            if threads.any():
+                for kind in kinds:
+                    batch.ordering.workgroup(int(number)).fence(Event(time, kind, threads))
+
+    return Effect(fence)
+
+
+def _atomic_order(op: ir.Operation, chip: Chip) -> _Order:
+    if type_of(op.result).dtype != FLAG or type_of(op.result).shape:
+        raise Unsupported("a flag is an i32")
+    if not _spans_device(op, chip):
+        raise Unsupported("an atomic on a flag must have the device's scope")
+    return _order(op)
+
+
+def _each_thread(verb: str, batch: Batch, pointer: Pointer) -> Iterator[tuple[int, int, int]]:
+    """The group, thread and flag of each active thread, in the order in which they take turns."""
+    offsets = checked_index(verb, pointer.flags.region, _ONE_FLAG, pointer.offset, batch.mask)
+    groups, threads = np.nonzero(spread(batch.active, batch.shape)[0])
+    offsets = spread(offsets, batch.shape)[0, groups, threads]
+    return zip(groups.tolist(), threads.tolist(), offsets.tolist())
+
+
+def _poll(batch: Batch, group: int, thread: int, flags: Flags, offset: int) -> None:
+    by_others = any(n != batch.workgroups[group] for n in flags.changed_by.get(offset, ()))
+    note_poll(batch, group, thread, f"flag {offset} of {flags.name}", by_others)
+
+
+def _add(op: ir.Operation, chip: Chip) -> Meaning:
+    if integer_attribute(op, "bin_op") != _ADD:
+        raise Unsupported("only an atomic add is supported")
+    acquires, releases = _atomic_order(op, chip)
+
+    def add(batch: Batch, pointer: Pointer, amounts: Array) -> Array:
+        old, amounts = np.zeros(batch.shape, FLAG), spread(amounts, batch.shape)
+        time, flags = batch.ordering.tick(), pointer.flags
+        for group, thread, offset in _each_thread("update", batch, pointer):
+            workgroup = batch.ordering.workgroup(int(batch.workgroups[group]))
+            clock = flags.clocks.get(offset, {})
+            workgroup.receive(thread, clock, acquires)
+            flags.clocks[offset] = join(clock, workgroup.send(time, thread, releases))
+            old[0, group, thread] = flags.values[offset]
+            if amount := amounts[0, group, thread]:
+                flags.values[offset] += amount
+                flags.changed_by.setdefault(offset, set()).add(workgroup.number)
+                flags.changes += 1
+            else:
+                _poll(batch, group, thread, flags, offset)
+        return old
+
+    return Effect(add)
+
+
+def _load(op: ir.Operation, chip: Chip) -> Meaning:
+    if not integer_attribute(op, "ordering"):
+        raise Unsupported("a load of a flag must be atomic")
+    acquires, _ = _atomic_order(op, chip)
+
+    def load(batch: Batch, pointer: Pointer) -> Array:
+        values, flags = np.zeros(batch.shape, FLAG), pointer.flags
+        for group, thread, offset in _each_thread("read", batch, pointer):
+            workgroup = batch.ordering.workgroup(int(batch.workgroups[group]))
+            workgroup.receive(thread, flags.clocks.get(offset, {}), acquires)
+            values[0, group, thread] = flags.values[offset]
+            _poll(batch, group, thread, flags, offset)
+        return values
+
+    return Effect(load)
+
+
+RULES: dict[str, Rule] = {
+    "llvm.getelementptr": _element_pointer,
+    "llvm.fence": _fence,
+    "llvm.atomicrmw": _add,
+    "llvm.load": _load,
+}

@@ -1,0 +1,62 @@
+"""The order in which a launch's workgroups run, and taking turns among those that wait."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from rocfuse.checking.simulator.atomics import Pointer
+from rocfuse.checking.simulator.batch import Batch, coordinates
+from rocfuse.checking.simulator.code import Code
+from rocfuse.checking.simulator.faults import SimulationFault, Violation
+from rocfuse.checking.simulator.waiting import Stall
+from rocfuse.errors import Error
+
+Order = Literal["forward", "reversed"] | int
+"""An integer is the seed of a shuffle."""
+
+MOST_IDLE_ROUNDS = 256
+
+
+def in_order(ids: Sequence[int], order: Order) -> Sequence[int]:
+    if order == "forward":
+        return ids
+    if order == "reversed":
+        return ids[::-1]
+    if not isinstance(order, int) or order < 0:
+        raise Error(f'the order must be "forward", "reversed" or a seed from 0, not {order!r}')
+    return [ids[i] for i in np.random.default_rng(order).permutation(len(ids))]
+
+
+def run_together(kernel: str, code: Code, batches: Sequence[Batch], arguments: list[Any]) -> None:
+    """Run each batch until it ends or polls in vain, round and round until all have ended."""
+    flags = [argument.flags for argument in arguments if isinstance(argument, Pointer)]
+    runs = [_run(kernel, code, batch, arguments) for batch in batches]
+    changes = idle_rounds = 0
+    while stalled := {run: fault for run in runs if (fault := next(run, None))}:
+        before, changes = changes, sum(buffer.changes for buffer in flags)
+        idle_rounds = idle_rounds + 1 if changes == before else 0
+        runs = list(stalled)
+        if idle_rounds > MOST_IDLE_ROUNDS:
+            raise stalled[runs[0]]
+
+
+def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterator[SimulationFault]:
+    """Pauses at each stall, with the fault that it would be if it lasted."""
+    registers = [batch, *arguments, *code.registers[1 + len(arguments) :]]
+    closures, position, end = code.closures, 0, len(code.closures)
+    while position < end:
+        try:
+            while position < end:
+                position = closures[position](registers) or position + 1
+        except Violation as violation:
+            workgroup = coordinates(int(batch.workgroups[violation.group]), batch.grid)
+            wave, lane = divmod(violation.thread, batch.chip.wave_size)
+            fault = SimulationFault(
+                f"kernel '{kernel}': {code.origins[position]}, workgroup {workgroup}, "
+                f"thread {violation.thread} (wave {wave}, lane {lane}): {violation.problem}"
+            )
+            if not isinstance(violation, Stall):
+                raise fault from None
+            yield fault
+            position += 1

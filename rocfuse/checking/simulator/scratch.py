@@ -1,0 +1,129 @@
+"""A buffer through which threads and workgroups hand each other values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rocfuse.checking.simulator.addressing import Access, Runs, checked_index
+from rocfuse.checking.simulator.batch import Batch, coordinates
+from rocfuse.checking.simulator.faults import Violation
+from rocfuse.checking.simulator.global_memory import GlobalBuffer, lazy_zeros
+from rocfuse.checking.simulator.missing_order import missing_link
+from rocfuse.checking.simulator.values import spread
+from rocfuse.datatypes import Array
+
+# Who made an access is `workgroup * (threads + 1) + thread`. The thread after the last stands for
+# several threads, and that thread of workgroup -1 for several workgroups.
+_SEVERAL_WORKGROUPS = -1
+
+
+class _Touches(NamedTuple):
+    """One entry for each element that each active thread accesses."""
+
+    offsets: Array
+    groups: Array
+    """Positions in the batch."""
+    threads: Array
+    who: Array
+
+
+class _Record:
+    """The last access of one kind to each element. A time of 0 means none."""
+
+    def __init__(self, size: int, past_tense: str) -> None:
+        self.who = lazy_zeros(size, np.dtype(np.int64))
+        self.times = lazy_zeros(size, np.dtype(np.int64))
+        self.past_tense = past_tense
+
+
+class ScratchBuffer(GlobalBuffer):
+    def __init__(self, name: str, position: int, data: Array, written: Array | None) -> None:
+        self._has_value = lazy_zeros(data.size, np.dtype(np.bool_)) if written is None else written
+        super().__init__(name, position, data, self._has_value, is_output=False)
+        self._writes = _Record(data.size, "wrote")
+        self._reads = _Record(data.size, "read")
+
+    def load(self, batch: Batch, access: Access, index: Array, mask: Array | None) -> Array:
+        value = super().load(batch, access, index, mask)
+        touches = _touches(batch, access, index, mask)
+        self._require_order(batch, "read", touches, self._writes)
+        self._record_reads(batch, touches)
+        return value
+
+    def store(self, batch: Batch, access: Access, index: Array, value: Array) -> None:
+        index = checked_index("write", self._region, access, index, batch.mask)
+        touches = _touches(batch, access, index, batch.mask)
+        self._require_order(batch, "write", touches, self._writes)
+        self._require_order(batch, "write", touches, self._reads)
+        offsets = touches.offsets
+        self._writes.who[offsets] = touches.who
+        self._writes.times[offsets] = batch.ordering.now
+        if (self._writes.who[offsets] != touches.who).any():
+            self._require_order(batch, "write", touches, self._writes)
+        self._reads.times[offsets] = 0
+        self._has_value[offsets] = True
+        values = spread(value, (access.items, *batch.shape[1:]))
+        active = spread(batch.active, batch.shape)[0]
+        Runs(spread(index, batch.shape)[0][active], access.items).write(
+            self._data, values[:, active]
+        )
+
+    def _record_reads(self, batch: Batch, touches: _Touches) -> None:
+        """An earlier read that is ordered before this one need not be remembered."""
+        record, offsets, who = self._reads, touches.offsets, touches.who.copy()
+        rivalled = _unordered(batch, touches, record)
+        who[rivalled] = _both(batch, who[rivalled], record.who[offsets[rivalled]])
+        record.who[offsets] = who
+        record.times[offsets] = batch.ordering.now
+        if (shared := record.who[offsets] != who).any():
+            offsets = offsets[shared]
+            who = _both(batch, who[shared], record.who[offsets])
+            record.who[offsets] = who
+            record.who[offsets[who == _SEVERAL_WORKGROUPS]] = _SEVERAL_WORKGROUPS
+
+    def _require_order(self, batch: Batch, verb: str, touches: _Touches, record: _Record) -> None:
+        if not (wrong := _unordered(batch, touches, record)).any():
+            return
+        offset, group, thread, _ = (int(column[wrong.argmax()]) for column in touches)
+        workgroup, other = divmod(int(record.who[offset]), batch.threads + 1)
+        problem = f"race: {verb} of offset {offset} of {self.name}, which "
+        if workgroup < 0:
+            raise Violation(f"{problem}several workgroups read in this launch", group, thread)
+        who = "several threads" if other == batch.threads else f"thread {other}"
+        earlier = batch.ordering.workgroup(workgroup)
+        later = batch.ordering.workgroup(int(batch.workgroups[group]))
+        why = missing_link(earlier, other, int(record.times[offset]), later, thread)
+        problem += f"{who} of workgroup {coordinates(workgroup, batch.grid)} {record.past_tense}"
+        raise Violation(f"{problem}: {why}", group, thread)
+
+
+def _touches(batch: Batch, access: Access, index: Array, mask: Array | None) -> _Touches:
+    active = np.ones(batch.shape, np.bool_) if mask is None else spread(mask, batch.shape)
+    groups, threads = np.nonzero(active[0])
+    starts = spread(index, batch.shape)[0, groups, threads]
+    who = batch.workgroups[groups] * (batch.threads + 1) + threads
+    offsets = np.add.outer(starts, np.arange(access.items)).ravel()
+    return _Touches(offsets, *(column.repeat(access.items) for column in (groups, threads, who)))
+
+
+def _unordered(batch: Batch, touches: _Touches, record: _Record) -> Array:
+    """Which touches are not ordered after the recorded access to their element."""
+    times, who = record.times[touches.offsets], record.who[touches.offsets]
+    wrong: Array = (times != 0) & (who != touches.who)
+    doubtful = np.flatnonzero(wrong & (who != _SEVERAL_WORKGROUPS))
+    if not doubtful.size:
+        return wrong
+    pairs = who[doubtful] // (batch.threads + 1) * len(batch.workgroups) + touches.groups[doubtful]
+    by_pair = pairs.argsort(kind="stable")
+    for at in np.split(doubtful[by_pair], np.flatnonzero(np.diff(pairs[by_pair])) + 1):
+        workgroups, others = np.divmod(who[at], batch.threads + 1)
+        later = batch.ordering.workgroup(int(batch.workgroups[touches.groups[at[0]]]))
+        wrong[at] = ~later.knows(touches.threads[at], int(workgroups[0]), others, times[at])
+    return wrong
+
+
+def _both(batch: Batch, some: Array, others: Array) -> Array:
+    """Who has read an element that two different parties have."""
+    stride = batch.threads + 1
+    several_threads = some // stride * stride + batch.threads
+    return np.where(some // stride == others // stride, several_threads, _SEVERAL_WORKGROUPS)
