@@ -61,6 +61,9 @@ def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
     for value, result in zip(graph.results, graph.result_types):
         if len(graph.results) > 1 and value not in placement:
             spread_backward(graph, placement)
+            if graph.contraction and (anchor := graph.contraction.results[0]) in placement:
+                # Results follow the sums, and not some other operand that they have in common.
+                placement = {anchor: placement[anchor], largest: placement[largest]}
             spread_forward(graph, placement, resizing=False)
         if result.size == tensor.size:
             placement.setdefault(value, Placed(Position.flat(result.shape, offset), space))
@@ -78,9 +81,12 @@ def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
     placement = {anchor.results[0]: place_product(anchor.op)}
     space = placement[anchor.results[0]].domain
     spread_forward(graph, placement, resizing=True)
+    spread_backward(graph, placement)
     formulas = _trace(graph, space, placement)
     dots = [term for term in formulas.terms if isinstance(term, Dot)]
-    if len(dots) != 1 or not set(dots[0].variables) <= set(space):
+    _, m, n = space
+    is_crossed = any(n in dot.a.variables or m in dot.b.variables for dot in dots)
+    if len(dots) != 1 or is_crossed or not set(dots[0].variables) <= set(space):
         raise Error("the epilogue needs elements of the product from other places than its own")
     return formulas, dots[0]
 
@@ -96,11 +102,9 @@ def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
     for member, rows in graph.reductions.items():
         place_reduction(member, rows, row, placement)
     spread_forward(graph, placement, resizing=True)
-    producers = {
-        m.op.inputs[0]: along_rows(m.op, rows, row) for m, rows in graph.reductions.items()
-    }
-    spread_backward(graph, producers)
-    placement = producers | placement
+    for member, rows in graph.reductions.items():
+        placement.setdefault(member.op.inputs[0], along_rows(member.op, rows, row))
+    spread_backward(graph, placement)
     formulas = _trace(graph, (row,), placement)
     folds = [t for t in formulas.terms if isinstance(t, Fold) and t.var.extent == length]
     return formulas, [fold for fold in folds if set(fold.variables) <= {row}]
@@ -135,28 +139,30 @@ class _Tracer:
         self.placement = placement
         self.known: dict[_Key, Term] = {}
         self.serials = count()
-        self.running: list[tuple[_Key, Member, Element]] = []
+        self.running: list[tuple[_Key, Member, Element, int | None]] = []
 
     def term(self, value: ir.Value, position: Position, mask: Mask) -> Term:
         answer = self._ask(value, position, mask)
         while self.running:
-            key, member, rule = self.running[-1]
+            key, member, rule, origin = self.running[-1]
             try:
                 read = next(rule) if answer is None else rule.send(answer)
             except StopIteration as finished:
                 answer = self.known[key] = finished.value
                 self.running.pop()
             else:
-                answer = self._ask(member.op.inputs[read.input], read.position, read.mask)
+                source = member.op.inputs[read.input]
+                # Going back through a view need not simplify to the form that came forward.
+                where = self.placement[source] if read.input == origin else read
+                answer = self._ask(source, where.position, where.mask)
         assert answer is not None
         return answer
 
     def _ask(self, value: ir.Value, position: Position, mask: Mask) -> Term | None:
         """The term, or None after starting the rule that will give it."""
-        placed = self.placement.get(value)
-        if placed and placed.position.is_same(position):
-            # Going back through a reshape need not simplify to the form that came forward.
-            position, mask = placed.position, placed.mask
+        placed, origin = self.placement.get(value), None
+        if placed and placed.coincides(position, mask):
+            position, mask, origin = placed.position, placed.mask, placed.origin
         key = (value, position.offset, mask)
         if key in self.known:
             return self.known[key]
@@ -167,7 +173,7 @@ class _Tracer:
             return self.known[key]
         member, result = self.producers[value]
         site = Site(position, result, mask, self.serials)
-        self.running.append((key, member, member.op.definition.element(member.op, site)))
+        self.running.append((key, member, member.op.definition.element(member.op, site), origin))
         return None
 
     def _leaf(self, value: ir.Value, position: Position, mask: Mask) -> Term:

@@ -1,4 +1,4 @@
-"""Inputs on which other compilers have given wrong answers."""
+"""Inputs on which compilers have given wrong answers."""
 
 import math
 
@@ -127,6 +127,16 @@ def test_a_long_product_gets_its_bias_once_and_its_relu_last(run):
     w[0], w[-1] = 3, -5
     found = run(body, np.ones((1, 8192), np.float32), w, np.float32([0, 10]))
     assert found.tolist() == [[0, 8]]
+
+
+@pytest.mark.parametrize(("axis", "start", "end", "step"), [(0, 6, 9, 2), (1, 4, 0, -3)])
+def test_a_strided_slice_of_a_product_keeps_its_mask_off_the_operands(arch, axis, start, end, step):
+    def body(b, x, w):
+        return b.op("hip.neg", b.slice(b.op("hip.matmul", x, w), axis, start, end, step))
+
+    x, w = (np.arange(m * n, dtype=np.float32).reshape(m, n) for m, n in ((33, 7), (7, 5)))
+    [found] = rocfuse.compile(graph(body, x, w), arch=arch).run([x, w], device="sim")
+    np.testing.assert_array_equal(found, -(x @ w).take(range(start, end, step), axis))
 
 
 def test_a_large_odd_transpose_fits_in_lds(arch):
