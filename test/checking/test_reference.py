@@ -33,8 +33,7 @@ def test_every_row_has_a_rule():
     assert RULES.keys() == TABLE.keys()
 
 
-# fmt: off
-@pytest.mark.parametrize(("op", "dtype", "inputs", "attributes", "expected"), [
+CONVENTIONS = [
     ("hip.add", bool, ([0, 0, 1, 1], [0, 1, 0, 1]), {}, [0, 1, 1, 0]),
     ("hip.sub", bool, ([0, 0, 1, 1], [0, 1, 0, 1]), {}, [0, 1, 1, 0]),
     ("hip.mul", bool, ([0, 0, 1, 1], [0, 1, 0, 1]), {}, [0, 0, 0, 1]),
@@ -63,8 +62,10 @@ def test_every_row_has_a_rule():
     ("hip.gemm", np.float32, ([[2]], [[3]], [[NAN]]), {"beta": 0.0}, [[6]]),
     ("hip.matmul", np.int8, ([[100, 100]], [[1], [1]]), {}, [[-56]]),
     ("hip.matmul", np.float16, ([[2048, 1, 1]], [[1], [1], [1]]), {}, [[2050]]),
-])
-# fmt: on
+]
+
+
+@pytest.mark.parametrize(("op", "dtype", "inputs", "attributes", "expected"), CONVENTIONS)
 def test_conventions(op, dtype, inputs, attributes, expected):
     found = result_of(op, *(np.array(x, dtype) for x in inputs), **attributes)
     np.testing.assert_array_equal(found, np.array(expected, found.dtype))

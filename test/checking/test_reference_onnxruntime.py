@@ -74,6 +74,7 @@ def pad(inputs, given):
 # fmt: off
 TRANSLATIONS = {
     "hip.conv": plain("Conv", *GEOMETRY, "group"),
+    "hip.conv_transpose": plain("ConvTranspose", *GEOMETRY, "output_padding", "group"),
     "hip.gemm": plain("Gemm", "alpha", "beta", "transA", "transB"),
     "hip.matmul": matmul,
     "hip.pool": pool,

@@ -13,11 +13,23 @@ from rocfuse.checking.inputs import random_inputs
 from rocfuse.checking.reference.evaluator import data_arguments, expect
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.syntax.reader import parse
+from rocfuse.mlir import ir
+from rocfuse.passes.simplify import Simplify
 
 LIT = Path(__file__).parents[1] / "lit"
 FILES = sorted(path for path in LIT.rglob("*.mlir") if "@main_graph" in path.read_text())
 MOST_ELEMENTS = 2**22
 """Inputs that are there for their size alone would take minutes to simulate."""
+
+
+def is_reassociated(source):
+    def simplified(reassociate):
+        with mlir.new_context() as context, ir.Location.unknown():
+            module = parse(source, "chunk", context)
+            Simplify(reassociate=reassociate).run(module)
+            return str(module)
+
+    return simplified(True) != simplified(False)
 
 
 def computations(path):
@@ -34,7 +46,9 @@ def computations(path):
             if not all(t.is_static and t.size <= MOST_ELEMENTS for t in types):
                 continue
             inputs = list(random_inputs(dict(enumerate(types))).values())
-            expected = expect(functions["main_graph"], inputs, path.parent)
+            # The rewrites that reassociate skip roundings, as fast numerics may.
+            numerics = "fast" if is_reassociated(source) else "exact"
+            expected = expect(functions["main_graph"], inputs, path.parent, numerics)
         except rocfuse.Error:
             continue  # The chunk is there for its error, or has an op that is only passed through.
         yield module, inputs, expected

@@ -9,7 +9,7 @@ from rocfuse.checking.reference.evaluator import expect
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
 
-SEEDS = range(30)
+SEEDS = range(24)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -239,6 +239,22 @@ def _convs(d):
     yield [d.spoiled(1, 4, 9, 9), d(3, 4, 3, 3)], _slides((3, 3), None, (1, 1, 1, 1), group=1)
 
 
+def _transposed_convs(d):
+    def conv(x, w, *geometry, group=1, **others):
+        others = {"output_padding": (0,) * len(w[2:]), "group": group, **others}
+        bias = [d(w[1] * group)] if x[0] > 1 else []
+        return [d(*x), d(*w), *bias], _slides(w[2:], *geometry, **others)
+
+    yield conv((2, 5, 5, 6), (5, 7, 4, 4), (2, 2), (1, 1, 1, 1))
+    yield conv((2, 6, 4, 5), (6, 5, 3, 2), (2, 3), (1, 0, 0, 2), group=3, output_padding=(1, 2))
+    yield conv((1, 3, 4, 5), (3, 4, 3, 4), (3, 4), (0, 5, 3, 1), (2, 6))
+    yield conv((2, 5, 6, 5), (5, 1, 3, 3), (2, 1), (1, 1, 1, 1), group=5)
+    yield conv((3, 4, 9), (4, 6, 2), (5,), (7, 2))
+    yield conv((1, 3, 3, 2, 3), (3, 4, 2, 3, 1), (2, 1, 2), (0, 1, 0, 1, 0, 0))
+    spoiled = [d.spoiled(1, 2, 9, 9), d(2, 4, 3, 3)]
+    yield spoiled, _slides((3, 3), (2, 2), group=1, output_padding=(0, 1))
+
+
 def _matmuls(d):
     yield [d(37, 53), d(53, 29)], {}
     yield [d(2, 1, 9, 17), d(3, 17, 5)], {}
@@ -332,6 +348,7 @@ def _box(offsets, sizes, strides, **others):
 
 
 _EPSILON = {"epsilon": 1e-6}
+_RMS = {"stash_type": 1, **_EPSILON}
 
 # fmt: off
 _VARIANTS = {
@@ -393,8 +410,8 @@ _VARIANTS = {
     "rocfuse.softmax": lambda d: [([d.spoiled(3, 11, 7)], {"axis": 1}), ([d(70, 9)], {"axis": 0}),
                                   ([d(4, 33)], {"axis": -1})],
     "hip.layer_norm": _layer_norms,
-    "hip.rms_norm": lambda d: [([d.spoiled(7, 67), d(67)], {"axis": -1, "stash_type": 1, **_EPSILON}),
-                               ([d(2, 3, 512), d(512)], {"axis": 1, "stash_type": 1, **_EPSILON})],
+    "hip.rms_norm": lambda d: [([d.spoiled(7, 67), d(67)], {"axis": -1, **_RMS}),
+                               ([d(2, 3, 512), d(512)], {"axis": 1, **_RMS})],
     "hip.skip_rms_norm": lambda d: [([d(2, 3, 67), d(2, 3, 67), d(67)], _EPSILON),
                                     ([d(2, 3, 40), d(3, 40), d(40), d(40)],
                                      {"results": 2, **_EPSILON})],
@@ -404,6 +421,7 @@ _VARIANTS = {
     "hip.matmul": _matmuls,
     "hip.gemm": _gemms,
     "hip.conv": _convs,
+    "hip.conv_transpose": _transposed_convs,
 }
 # fmt: on
 

@@ -13,6 +13,7 @@ from support.op_cases import strided_slice
 
 import rocfuse
 from rocfuse import mlir
+from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
@@ -56,6 +57,12 @@ class Grower:
         steps = [self.pointwise] * 12 + [self.cast, self.transpose, self.reshape] * 2
         steps += [self.slice, self.pad, self.concat, self.insert, self.repeat, self.gather]
         steps += [self.matmul, self.conv, self.pool, self.reduce, self.reduce, self.norm]
+        if self.chance(0.7):
+            # With only a few kinds of op in a graph, each meets the others far more often.
+            views = [self.transpose, self.reshape, self.slice, self.pad, self.concat, self.insert]
+            cores = [self.matmul, self.conv, self.pool, self.reduce, self.norm, self.gather]
+            steps = [self.pointwise, self.pointwise, self.reshape, self.random.choice(cores)]
+            steps += [steps[-1], *self.random.sample([*views, self.repeat], 3)]
         wanted = self.random.randint(4, 16)
         while len(self.values) < wanted:
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
@@ -284,8 +291,13 @@ def faults_of(seed):
                 yield f"{where}: {mismatch}"
             elif bits(output) != bits(unfused):
                 yield f"{where}: the bits differ from those without fusion"
+    if failed := first_failure(check(rocfuse.compile(module, arch=arch, numerics="fast"), inputs)):
+        yield f"seed {seed} on {arch}, numerics=fast: {failed.failure}"
 
 
 if __name__ == "__main__":
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
-        print("\n".join(faults_of(seed)) or f"seed {seed} passes", flush=True)
+        try:
+            print("\n".join(faults_of(seed)) or f"seed {seed} passes", flush=True)
+        except rocfuse.Error as error:
+            print(f"seed {seed}: {error}", flush=True)

@@ -50,16 +50,11 @@ def truncated_quotient(a: Array, b: Array) -> Array:
 def _divide(node: Node, a: Array, b: Array) -> Outcome:
     if not is_float(a):
         return unspecified(truncated_quotient(a, b), b == 0)
-    if not node.fast:
-        return a / b
-    # Multiplying by an approximate reciprocal fails where that is not a normal number.
-    tiny = float(np.finfo(node.precision.numpy).smallest_normal)
-    out_of_range = (b != 0) & np.isfinite(b) & ((np.abs(b) < tiny) | (np.abs(b) > 1 / tiny))
-    return node.near(a / b, 3, np.where(out_of_range, np.inf, tiny))
+    return node.function(a / b) if node.fast else a / b
 
 
 def _sqrt(node: Node, x: Array) -> Outcome:
-    return node.near(np.sqrt(x), 2) if node.fast else np.sqrt(x)
+    return node.function(np.sqrt(x)) if node.fast else np.sqrt(x)
 
 
 def _modulo(node: Node, a: Array, b: Array) -> Outcome:

@@ -40,9 +40,44 @@ def _correlate(node: Node, x: Array, w: Array) -> Array:
     return np.asarray((filters @ columns).reshape(len(x), len(w), *outputs))
 
 
+def _scatter(node: Node, x: Array, w: Array) -> Array:
+    """Each tap adds a strided copy of the input to a canvas, whose pads are then cut off."""
+    rank, groups, pixels = x.ndim - 2, node["group"], x.shape[2:]
+    strides, dilations, taps = node["strides"], node["dilations"], w.shape[2:]
+    columns = x.reshape(len(x), groups, len(w) // groups, math.prod(pixels))
+    filters = w.reshape(groups, len(w) // groups, *w.shape[1:])
+    extents = [
+        s * (n - 1) + d * (k - 1) + 1 + extra
+        for n, k, s, d, extra in zip(pixels, taps, strides, dilations, node["output_padding"])
+    ]
+    canvas = np.zeros((len(x), groups * w.shape[1], *extents), x.dtype)
+    for tap in np.ndindex(taps):
+        copy = filters[..., *tap].mT @ columns
+        places = (
+            slice(t * d, t * d + n * s, s) for t, d, n, s in zip(tap, dilations, pixels, strides)
+        )
+        canvas[..., *places] += copy.reshape(*canvas.shape[:2], *pixels)
+    pads = node["pads"]
+    kept = (slice(lead, n - trail) for n, lead, trail in zip(extents, pads, pads[rank:]))
+    return canvas[..., *kept]
+
+
+def _biased(y: Ball, bias: Ball | None) -> Ball:
+    return y if bias is None else y + bias.reshape((*bias.shape, *[1] * (len(y.shape) - 2)))
+
+
 def _conv(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:
-    y = x.contracted(w, partial(_correlate, node), math.prod(w.shape[1:]))
-    return y if bias is None else y + bias.reshape((*bias.shape, *[1] * (len(x.shape) - 2)))
+    return _biased(x.contracted(w, partial(_correlate, node), math.prod(w.shape[1:])), bias)
 
 
-RULES = {"hip.matmul": Rule(_matmul), "hip.gemm": Rule(_gemm), "hip.conv": Rule(_conv)}
+def _conv_transpose(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:
+    depth = w.shape[0] // node["group"] * math.prod(w.shape[2:])
+    return _biased(x.contracted(w, partial(_scatter, node), depth), bias)
+
+
+RULES = {
+    "hip.matmul": Rule(_matmul),
+    "hip.gemm": Rule(_gemm),
+    "hip.conv": Rule(_conv),
+    "hip.conv_transpose": Rule(_conv_transpose),
+}

@@ -1,14 +1,15 @@
-"""Pointwise functions, which a kernel only approximates."""
+"""Pointwise functions, which a kernel only approximates. docs/numerics.md gives the bounds."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from rocfuse.checking.compare import Expectation
-from rocfuse.checking.reference.rounding import is_float, ulp
+from rocfuse.checking.reference.rounding import converted, is_float, ulp, widened
 from rocfuse.checking.reference.rule import Node, Outcome, Reached, Rule, unspecified
-from rocfuse.datatypes import Array
+from rocfuse.datatypes import Array, DType
 
 # Where each has its minimum.
 _SILU_TURN = -1.2784645427610738
@@ -51,12 +52,35 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
-def _swish(node: Node, x: Array, alpha: float, factor: Array | float = 1.0) -> Outcome:
-    gate = sigmoid(alpha * x)
-    # The rounding of alpha * x grows with it in the tail, and a gate may underflow.
-    ulps = 0 if alpha == 1 else 2 * np.nan_to_num(np.maximum(-alpha * x, 1), posinf=1)
-    underflow = np.abs(x * factor) * ulp(np.array(0.0), node.precision) * 4
-    return node.function(x * gate * factor, ulps + 1, underflow)
+def _gated(x: Array, gate: Array) -> Array:
+    """`x * gate`, or its limit where `x` is infinite and the gate has closed."""
+    return np.asarray(np.where(gate == 0, np.sign(x), x) * gate)
+
+
+def _exact_swish(x: Array, alpha: Array | float) -> Array:
+    # In two halves, since the gate alone is subnormal before the product is.
+    half = np.exp(np.minimum(alpha * x, 0) / 2)
+    return np.asarray(_gated(x, half) * half / (1 + np.exp(-np.abs(alpha * x))))
+
+
+def _tail_ulps(node: Node) -> int:
+    """Far down a negative tail, the rounding of an f64 argument is magnified."""
+    return 8192 if node.precision == DType.F64 else 1
+
+
+def _swish(node: Node, x: Array) -> Outcome:
+    return node.function(_exact_swish(x, node["alpha"]), _tail_ulps(node))
+
+
+def _swiglu(node: Node, gate: Array, up: Array) -> Outcome:
+    silu = _exact_swish(gate, 1.0)
+    tiny = np.finfo(node.precision.numpy).smallest_normal
+    # Both the sigmoid and the silu are rounded, perhaps to subnormals, before `up` scales them.
+    rounding = 8 * ulp(silu, node.precision) + np.abs(gate) * ulp(np.array(0.0), node.precision)
+    product = node.function(silu * up, 1, np.nan_to_num(rounding, posinf=0) * np.abs(up))
+    # Whether a silu that underflows makes NaN of an infinity depends on its last bits.
+    in_doubt = np.isinf(up) & (np.abs(silu) < 256 * tiny)
+    return replace(product, error=np.where(in_doubt, np.inf, product.error))
 
 
 def _swish_turn(x: Expectation, alpha: float, factor: Array | float = 1.0) -> Reached:
@@ -73,18 +97,15 @@ def _swiglu_turn(_: Node, gate: Expectation, up: Expectation) -> Reached:
 def _exact_gelu(x: Array, approximate: str) -> Array:
     # Both forms are arranged so that nothing cancels in the negative tail.
     if approximate == "tanh":
-        return np.asarray(x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return np.asarray(x * (_each(math.erfc, -x / math.sqrt(2)) / 2))
+        rate = 2 * math.sqrt(2 / math.pi) * (1 + 0.044715 * x * x)
+        return _exact_swish(x, rate)
+    return _gated(x, _each(math.erfc, -x / math.sqrt(2)) / 2)
 
 
 def _gelu(kind: Callable[[Node], str]) -> Rule:
     def compute(node: Node, x: Array, bias: Array | None = None) -> Outcome:
-        total = x if bias is None else x + bias
-        # The negative tail has an absolute bound, as 1 + erf would give it.
-        tail = np.where(total < 0, 2 * np.finfo(node.precision.numpy).eps, 0.0)
-        if bias is not None:
-            tail = np.where(np.abs(total) > np.finfo(node.precision.numpy).max, np.inf, tail)
-        return node.function(_exact_gelu(total, kind(node)), 0 if bias is None else 2, tail)
+        total = x if bias is None else widened(converted(x + bias, node.precision))
+        return node.function(_exact_gelu(total, kind(node)), _tail_ulps(node))
 
     def reaches(node: Node, x: Expectation, bias: Expectation | None = None) -> Reached:
         if bias is not None:
@@ -96,11 +117,8 @@ def _gelu(kind: Callable[[Node], str]) -> Rule:
 
 
 def _fixed_power(node: Node, x: Array) -> Outcome:
-    exponent = node["exponent"]
-    value = _float_power(x, np.array(exponent))
-    is_rounded = float(node.precision.numpy.type(exponent)) != exponent
-    ulps = np.nan_to_num(np.abs(np.log(np.abs(value))), posinf=0) if is_rounded else 0
-    return node.function(value, ulps)
+    exponent = widened(converted(np.array(node["exponent"]), node.precision))
+    return node.function(_float_power(x, exponent))
 
 
 def _float_power(x: Array, exponent: Array) -> Array:
@@ -134,12 +152,12 @@ RULES = {
     "hip.erf": _function(lambda x: _each(math.erf, x)),
     "hip.sigmoid": _function(sigmoid),
     "hip.softplus": _function(lambda x: np.logaddexp(x, 0)),
-    "hip.silu": Rule(lambda node, x: _swish(node, x, 1.0), lambda _, x: _swish_turn(x, 1.0)),
-    "hip.swish": Rule(
-        lambda node, x: _swish(node, x, node["alpha"]),
-        lambda node, x: _swish_turn(x, node["alpha"]),
+    "hip.silu": Rule(
+        lambda node, x: node.function(_exact_swish(x, 1.0), 8 * (node.precision == DType.F64)),
+        lambda _, x: _swish_turn(x, 1.0),
     ),
-    "hip.swiglu": Rule(lambda node, gate, up: _swish(node, gate, 1.0, up), _swiglu_turn),
+    "hip.swish": Rule(_swish, lambda node, x: _swish_turn(x, node["alpha"])),
+    "hip.swiglu": Rule(_swiglu, _swiglu_turn),
     "hip.gelu": _gelu(lambda node: node["approximate"]),
     "hip.bias_gelu": _gelu(lambda _: "none"),
     "hip.fast_gelu": _gelu(lambda _: "tanh"),

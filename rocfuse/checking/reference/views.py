@@ -44,7 +44,7 @@ def _insert_slice(node: Node, x: Array, into: Array) -> Array:
 
 def _pad(node: Node, x: Array, pads: Array, fill: Array | None, axes: Array | None) -> Array:
     widths = np.zeros((x.ndim, 2), np.int64)
-    widths[_integers(axes, range(x.ndim))] = pads.reshape(2, -1).T
+    widths[_integers(axes) or list(range(x.ndim))] = pads.reshape(2, -1).T
     if not widths.any():
         return x
     grow = np.maximum(widths, 0)
