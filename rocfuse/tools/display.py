@@ -1,10 +1,13 @@
 """Tables and quantities for the terminal."""
 
+import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from rocfuse.runtime.manifest import Manifest
+
+T = TypeVar("T")
 
 _WIDTH_OF_A_FILE = 10_000
 """Rows that go to a file or a pipe are not folded, so that they can be searched."""
@@ -35,6 +38,16 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as captured:
         console.print(table)
     print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
+def with_progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
+    """`items`, with a bar that fills as they are taken if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        return items
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, activity, total, console=Console(stderr=True), transient=True)
 
 
 def size(count: int) -> str:

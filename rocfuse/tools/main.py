@@ -11,7 +11,7 @@ COMMANDS = (
     "compile",
     "run",
     "check",
-    "compare",
+    "compare", "selftest",
 )
 """Modules of `rocfuse.tools.commands`. The first line of a docstring is the command's summary."""
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.graphs import graph, main_graph
-from support.op_cases import Case, module_of
 
 from rocfuse import Error, mlir
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.checking.reference.rules import RULES
+from rocfuse.checking.selftest.op_cases import Case, module_of
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.dialects.table import TABLE

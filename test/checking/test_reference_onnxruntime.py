@@ -5,9 +5,9 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from support.graphs import main_graph
-from support.op_cases import cases_of, module_of
 
 from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.checking.selftest.op_cases import cases_of, module_of
 from rocfuse.dialects.table import TABLE
 
 POOLS = ("AveragePool", "MaxPool", "LpPool")

@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 from support.graphs import ARCHITECTURES, main_graph
-from support.op_cases import cases_of, module_of
 
 import rocfuse
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.op_cases import cases_of, module_of
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE

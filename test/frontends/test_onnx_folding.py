@@ -7,10 +7,10 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from support.graphs import main_graph
 from support.onnx_models import constant, imported, model_of, node, on_reference, op_names
-from support.op_cases import cases_of, module_of
 
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.op_cases import cases_of, module_of
 from rocfuse.datatypes import DType
 from rocfuse.frontends.onnx import folding, tensors
 

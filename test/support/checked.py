@@ -1,15 +1,17 @@
 """Compiling a Python-built graph and checking every launch on the simulator."""
 
 import rocfuse
-from rocfuse import mlir
 from rocfuse.checking.check import check
 from rocfuse.checking.inputs import random_inputs
+from rocfuse.checking.selftest.graphs import conv, relu
 from rocfuse.checking.simulator.program import simulate
 from rocfuse.dialects import dispatch
 from rocfuse.lowering import pool
 from rocfuse.lowering.jobs import Job
 from rocfuse.mlir import ir
 from rocfuse.passes.fuse import Fuse
+
+__all__ = ["assembly", "checked", "conv", "counters", "only_kernel", "relu", "with_config"]
 
 
 def checked(module, arch="gfx942", **options):
@@ -45,23 +47,3 @@ def assembly(program, kernel=None):
     source = (kernel or only_kernel(program)).source
     [compiled] = pool.run_jobs([Job(source, program.manifest.arch, assembly=True)])
     return compiled.binary.decode()
-
-
-def conv(b, x, w, bias=None, stride=1, pad=0, dilation=1, group=1):
-    taps = mlir.type_of(w).shape[2:]
-    pads = pad if isinstance(pad, tuple) else (pad,) * 2 * len(taps)
-    return b.op(
-        "hip.conv",
-        x,
-        w,
-        bias,
-        kernel_shape=taps,
-        strides=(stride,) * len(taps),
-        pads=pads,
-        dilations=(dilation,) * len(taps),
-        group=group,
-    )
-
-
-def relu(b, x):
-    return b.op("hip.max", x, b.scalar(0, mlir.type_of(x).dtype))

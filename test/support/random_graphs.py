@@ -9,7 +9,6 @@ import sys
 
 import numpy as np
 from support.graphs import ARCHITECTURES, graph, main_graph
-from support.op_cases import strided_slice
 
 import rocfuse
 from rocfuse import mlir
@@ -17,6 +16,7 @@ from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.op_cases import strided_slice
 from rocfuse.datatypes import FLOATS, INTEGERS, DType, TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind

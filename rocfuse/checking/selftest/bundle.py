@@ -1,0 +1,202 @@
+"""The selftest's bundle: a zip of Programs, inputs and right answers. It holds no pickle.
+
+`selftest.json` lists the cases. Every other member is a .rocfuse file or an array's bytes, and is
+named by its digest, so that what several cases share is stored once. An array has the first
+byte of every element, then the second, and so on, which compresses far better.
+"""
+
+import hashlib
+import json
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rocfuse import files
+from rocfuse.checking.compare import Expectation
+from rocfuse.datatypes import Array, TensorType
+from rocfuse.errors import Error
+from rocfuse.runtime import schema
+from rocfuse.runtime.archive import MAX_MEMBER_BYTES
+from rocfuse.runtime.packing import raw_bytes
+from rocfuse.runtime.program import Program, load
+from rocfuse.version import VERSION
+
+FORMAT, FORMAT_VERSION = "rocfuse-selftest", 1
+_INDEX = "selftest.json"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A compiled case. Its outputs must be as `expected`, or else equal those of `unfused`."""
+
+    program: Program
+    inputs: Sequence[Array]
+    expected: Sequence[Expectation]
+    labels: Sequence[str]
+    unfused: Program | None = None
+
+
+@dataclass(frozen=True)
+class _Stored:
+    member: str
+    type: TensorType
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    failure: str | None = None
+    """Why the case could not be compiled. It then has nothing else."""
+    program: str = ""
+    unfused: str | None = None
+    inputs: tuple[_Stored, ...] = ()
+    expected: tuple[tuple[_Stored, _Stored, _Stored], ...] = ()
+    labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Index:
+    format: str
+    version: int
+    compiler: str
+    """The version of rocfuse that compiled the cases."""
+    arch: str
+    cases: tuple[Entry, ...]
+
+
+def write(path: Path, arch: str, trials: Iterable[tuple[str, Trial | str]]) -> Index:
+    """In place of a Trial, a case may have the reason why there is none."""
+    with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        writer = _Writer(archive)
+        entries = tuple(writer.entry(name, trial) for name, trial in trials)
+        index = Index(FORMAT, FORMAT_VERSION, VERSION, arch, entries)
+        archive.writestr(_INDEX, json.dumps(index, default=schema.encode), zipfile.ZIP_DEFLATED)
+    return index
+
+
+class _Writer:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+
+    def entry(self, name: str, trial: Trial | str) -> Entry:
+        if isinstance(trial, str):
+            return Entry(name, failure=trial)
+        return Entry(
+            name,
+            program=self._program(trial.program),
+            unfused=None if trial.unfused is None else self._program(trial.unfused),
+            inputs=tuple(map(self._array, trial.inputs)),
+            expected=tuple(map(self._expectation, trial.expected)),
+            labels=tuple(trial.labels),
+        )
+
+    def _array(self, array: Array) -> _Stored:
+        planes = raw_bytes(array).reshape(array.size, array.itemsize).T
+        return _Stored(self._member(planes.tobytes()), TensorType.of(array))
+
+    def _expectation(self, x: Expectation) -> tuple[_Stored, _Stored, _Stored]:
+        low, high = (_narrowed(bound, x.value.dtype) for bound in (x.low, x.high))
+        return self._array(x.value), self._array(low), self._array(high)
+
+    def _program(self, program: Program) -> str:
+        with _scratch_file() as path:
+            program.save(path)
+            return self._member(path.read_bytes())
+
+    def _member(self, data: bytes) -> str:
+        name = hashlib.sha256(data).hexdigest()[:24]
+        if name not in self._archive.NameToInfo:
+            self._archive.writestr(name, data, zipfile.ZIP_DEFLATED)
+        return name
+
+
+@np.errstate(all="ignore")
+def _narrowed(bound: Array, dtype: np.dtype[Any]) -> Array:
+    """The reference gives bounds in f64, though most fit the result's own type."""
+    narrow = bound.astype(dtype)
+    return narrow if np.array_equal(narrow.astype(bound.dtype), bound, equal_nan=True) else bound
+
+
+class Bundle:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as archive:
+            self.index = _decode(
+                json.loads(_read(archive, _INDEX)) if _INDEX in archive.namelist() else None
+            )
+
+    def trial(self, entry: Entry) -> Trial:
+        with self._opened() as archive:
+            return Trial(
+                _program(archive, entry.program),
+                [_array(archive, stored) for stored in entry.inputs],
+                [Expectation(*(_array(archive, x) for x in three)) for three in entry.expected],
+                entry.labels,
+                None if entry.unfused is None else _program(archive, entry.unfused),
+            )
+
+    @contextmanager
+    def _opened(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+            return
+        except Error as problem:
+            message = problem.message
+        except OSError as problem:
+            message = f"cannot read the file: {problem.strerror or problem}"
+        except _DAMAGE as problem:
+            message = f"not a selftest bundle, or a damaged one: {problem}"
+        raise Error(message, str(self.path))
+
+
+def _decode(data: Any) -> Index:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise Error("not a selftest bundle; rocfuse selftest --prepare makes one")
+    if (version := data.get("version")) != FORMAT_VERSION:
+        raise Error(
+            f"the bundle has format version {version!r}, not {FORMAT_VERSION}; "
+            "prepare it with the version of rocfuse that is to run it"
+        )
+    index: Index = schema.decode(Index, data, _INDEX)
+    return index
+
+
+def _read(archive: zipfile.ZipFile, member: str) -> bytes:
+    if archive.getinfo(member).file_size > MAX_MEMBER_BYTES:
+        raise Error(f"member {member} is larger than {MAX_MEMBER_BYTES >> 20} MiB")
+    return archive.read(member)
+
+
+def _array(archive: zipfile.ZipFile, stored: _Stored) -> Array:
+    dtype = stored.type.dtype
+    planes = np.frombuffer(_read(archive, stored.member), np.uint8)
+    data = planes.reshape(dtype.bytes, stored.type.size).T.flatten()
+    return data.view(dtype.numpy).reshape(stored.type.shape)
+
+
+def _program(archive: zipfile.ZipFile, member: str) -> Program:
+    with _scratch_file() as path:
+        path.write_bytes(_read(archive, member))
+        return load(path)
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder) / "case.rocfuse"

@@ -1,0 +1,28 @@
+"""Every case of the selftest, by name."""
+
+from collections.abc import Callable
+
+from rocfuse.checking.selftest.recipe import Recipe
+from rocfuse.checking.selftest.suites import (
+    contractions,
+    edges,
+    functions,
+    layouts,
+    networks,
+    ops,
+)
+from rocfuse.targets.architectures import Architecture
+
+
+def catalogue(target: Architecture) -> dict[str, Callable[[], Recipe]]:
+    """The first part of a name, up to a slash, is the case's group."""
+    return dict(
+        (
+            *ops.cases(),
+            *functions.cases(),
+            *edges.cases(),
+            *layouts.cases(),
+            *contractions.cases(target),
+            *networks.cases(),
+        )
+    )

@@ -1,0 +1,1 @@
+"""The cases of the selftest. Each module's `cases` gives names and recipes."""

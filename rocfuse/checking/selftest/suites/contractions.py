@@ -1,0 +1,84 @@
+"""Matrix products and convolutions, on each matrix unit of the target."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from rocfuse.checking.selftest.graphs import conv, relu, single
+from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, random_arrays
+from rocfuse.datatypes import DType
+from rocfuse.dialects import constants
+from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import Architecture
+
+_TYPES = (DType.F16, DType.BF16, DType.F32)
+
+_CONVOLUTIONS: Mapping[str, tuple[str, str, Mapping[str, Any]]] = {
+    "3x3": ("2x16x14x14", "24x16x3x3", {"pad": 1}),
+    "1x1": ("1x32x16x16", "40x32x1x1", {}),
+    "stem": ("1x3x33x33", "16x3x7x7", {"pad": 3, "stride": 2}),
+    "dilated": ("1x8x15x13", "8x8x3x2", {"pad": (2, 0, 1, 3), "dilation": 2}),
+    "grouped": ("1x24x9x9", "18x8x3x3", {"pad": 1, "group": 3}),
+    "depthwise": ("2x16x12x12", "16x1x3x3", {"pad": 1, "group": 16, "stride": 2}),
+    "1d": ("2x8x50", "12x8x5", {"pad": 2, "stride": 2}),
+    "3d": ("1x4x6x7x8", "10x4x3x3x3", {"pad": 1}),
+}
+
+
+def cases(target: Architecture) -> Iterator[Named]:
+    for dtype in _TYPES:
+        yield f"matmul/ragged/{dtype}", partial(_ragged, dtype)
+    for number, (trans_a, trans_b) in enumerate(((0, 0), (0, 1), (1, 0), (1, 1))):
+        for dtype in (DType.F16, _TYPES[1 + number % 2]):
+            name = f"matmul/transA={trans_a},transB={trans_b}/{dtype}"
+            yield name, partial(_transposed, trans_a, trans_b, dtype)
+    # The compiler picks tiles this large only for products that are too big for a bundle.
+    stages = 2 if target.is_amd else 4
+    large = GemmConfig(128, 128, 32, waves=256 // target.wave_size, stages=stages)
+    types = "136x200xf16", "200x152xf16"
+    product = partial(by_reference, single("hip.matmul"), *types, gemm_config=str(large))
+    yield "matmul/large-tile/f16", product
+    yield "conv/large-tile/f16", partial(_convolution, "3x3", DType.F16, True, str(large))
+
+    for number, name in enumerate(_CONVOLUTIONS):
+        other = _TYPES[1 + number % 2]
+        yield f"conv/{name}/f16", partial(_convolution, name, DType.F16, True)
+        yield f"conv/{name}/{other}", partial(_convolution, name, other, False)
+
+    for unit in target.matrix_units:
+        # With K at the unit's own depth, a deeper unit of the same size does not fit.
+        config = str(GemmConfig(64, 64, unit.k, instruction_size=unit.m))
+        for dtype in (t for t in _TYPES if t in unit.dtypes):
+            stem = f"matrix-unit/{unit.instruction}-{unit.m}x{unit.n}x{unit.k}/{dtype}"
+            yield f"{stem}/matmul", partial(_ragged, dtype, config)
+            yield f"{stem}/conv", partial(_convolution, "3x3", dtype, True, config)
+
+
+def _ragged(dtype: DType, config: str | None = None) -> Recipe:
+    def body(b: Builder, x: ir.Value, w: ir.Value, bias: ir.Value) -> ir.Value:
+        return relu(b, b.op("hip.add", b.op("hip.matmul", x, w), bias))
+
+    types = (f"{shape}x{dtype}" for shape in ("2x37x150", "150x77", "77"))
+    return by_reference(body, *types, gemm_config=config)
+
+
+def _transposed(trans_a: int, trans_b: int, dtype: DType) -> Recipe:
+    body = single("hip.gemm", transA=trans_a, transB=trans_b, alpha=0.5, beta=2.0)
+    shapes = "200x72" if trans_a else "72x200", "40x200" if trans_b else "200x40", "72x1"
+    return by_reference(body, *(f"{shape}x{dtype}" for shape in shapes))
+
+
+def _convolution(name: str, dtype: DType, packed: bool, config: str | None = None) -> Recipe:
+    """Filters that are constants get `packed` at compile time; an input's stay as they are."""
+    image, filters, options = _CONVOLUTIONS[name]
+    shapes = [image, filters.partition("x")[0], *([] if packed else [filters])]
+
+    def body(b: Builder, x: ir.Value, bias: ir.Value, w: ir.Value | None = None) -> ir.Value:
+        if w is None:
+            w = constants.create(random_arrays(f"{filters}x{dtype}")[0], "filters")
+        # After an op, the image's layout is the compiler's to choose.
+        return relu(b, conv(b, b.op("hip.neg", x), w, bias, **options))
+
+    return by_reference(body, *(f"{shape}x{dtype}" for shape in shapes), gemm_config=config)

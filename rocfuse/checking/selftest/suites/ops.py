@@ -1,0 +1,49 @@
+"""Every row of the op table, in several types."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.graphs import main_graph
+from rocfuse.checking.selftest.op_cases import Case, cases_of, module_of
+from rocfuse.checking.selftest.recipe import Named, Recipe
+from rocfuse.datatypes import DType
+from rocfuse.dialects.table import TABLE
+
+_MOST_CALLS = 6
+"""Of one row. The test suite makes every call on the simulator; this has a minute to compile."""
+_FIRST_TYPES = (DType.F32, DType.F16, DType.BF16, DType.I32, DType.I64, DType.UI8, DType.F64)
+
+
+def cases() -> Iterator[Named]:
+    for name in TABLE:
+        yield f"op/{name}", partial(_row, name)
+
+
+def _row(name: str) -> Recipe:
+    module, inputs, owners = module_of(_casts() if name == "hip.cast" else _sample(name))
+    return Recipe(module, inputs, expect(main_graph(module), inputs), list(map(str, owners)))
+
+
+def _sample(name: str) -> list[Case]:
+    """Goes round the types, and takes from each a later variant than from the one before."""
+    by_type = defaultdict(list)
+    for case in cases_of(name):
+        by_type[DType.of(case.arrays[TABLE[name].inputs[0] == "condition"].dtype)].append(case)
+    types = [dtype for dtype in dict.fromkeys((*_FIRST_TYPES, *by_type)) if dtype in by_type]
+    chosen: list[Case] = []
+    while len(chosen) < _MOST_CALLS and any(by_type.values()):
+        for calls in filter(None, (by_type[dtype] for dtype in types)):
+            chosen.append(calls.pop(len(chosen) % len(calls)))
+    return chosen[:_MOST_CALLS]
+
+
+def _casts() -> list[Case]:
+    """Each pair of the common types: a conversion is a different instruction for each."""
+    pairs = {
+        (DType.of(case.arrays[0].dtype), case.attributes["result"].dtype): case
+        for case in reversed(list(cases_of("hip.cast")))
+    }
+    common = (*_FIRST_TYPES, DType.I1)
+    return [pairs[source, to] for source in common for to in common if source != to]

@@ -1,0 +1,67 @@
+"""Running one case, and judging what it gave."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rocfuse.checking.compare import Expectation, compare
+from rocfuse.checking.selftest.bundle import Trial
+from rocfuse.datatypes import Array
+
+_FAULTS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    status: Literal["passed", "failed", "error"]
+    """A case has failed if it gave wrong values. One that gave none is an error."""
+    messages: tuple[str, ...] = ()
+    launches: int = 0
+    values: int = 0
+    """How many output elements were held to a bound."""
+
+
+def judge(name: str, trial: Trial, device: str) -> Verdict:
+    program = trial.program
+    # Both stay open to the end, so that one's outputs cannot land on the other's right answers.
+    with program, trial.unfused or program as unfused:
+        outputs, expected = program.run(trial.inputs, device), trial.expected
+        labels = trial.labels or list(program.outputs)
+        if trial.unfused is not None:
+            expected = list(map(Expectation.exactly, unfused.run(trial.inputs, device)))
+            labels = [f"{label}, with the unfused graph as its reference" for label in labels]
+        faults = _faults(labels, outputs, expected, trial.inputs)
+        if device != "sim":
+            # Later runs replay a graph. Other inputs go first, to wipe out the first run's results.
+            program.run([np.zeros_like(x) for x in trial.inputs], device)
+            again = program.run(trial.inputs, device)
+            faults += [
+                f"{label}: a second run gave other bits than the first"
+                for label, first, second in zip(labels, outputs, again)
+                if first.tobytes() != second.tobytes()
+            ]
+    if len(faults) > _FAULTS_SHOWN:
+        faults[_FAULTS_SHOWN:] = [f"and {len(faults) - _FAULTS_SHOWN} more"]
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        values = sum(int((~x.unconstrained()).sum()) for x in expected)
+    launches = len(program.manifest.launches)
+    return Verdict(name, "failed" if faults else "passed", tuple(faults), launches, values)
+
+
+def _faults(
+    labels: Sequence[str],
+    outputs: Sequence[Array],
+    expected: Sequence[Expectation],
+    inputs: Sequence[Array],
+) -> list[str]:
+    faults = []
+    for label, output, wanted in zip(labels, outputs, expected, strict=True):
+        if mismatch := compare(output, wanted):
+            faults.append(f"{label}: {mismatch}")
+            if inputs and all(x.shape == output.shape for x in inputs):
+                there = ", ".join(str(x[mismatch.index]) for x in inputs)
+                faults[-1] += f"; the input there is {there}"
+    return faults
