@@ -86,9 +86,9 @@ def _check_scratch(launch: Launch, what: str, manifest: Manifest) -> None:
         _require(name not in launch.outputs, f"{what} has {name!r} as both output and scratch")
         role = manifest.buffers[name].role
         _require(role in ("workspace", "flags"), f"{what} uses the {role} {name!r} as scratch")
-    for name in launch.args:
-        if isinstance(name, str) and manifest.buffers[name].role == "flags":
-            _require(name in launch.scratch, f"{what} does not list the flags {name!r} as scratch")
+    for arg in launch.args:
+        if isinstance(arg, str) and manifest.buffers[arg].role == "flags":
+            _require(arg in launch.scratch, f"{what} does not list the flags {arg!r} as scratch")
 
 
 def _check_explanation(manifest: Manifest) -> None:

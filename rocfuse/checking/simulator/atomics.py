@@ -97,10 +97,10 @@ def _fence(op: ir.Operation, chip: Chip) -> Meaning:
 
     def fence(batch: Batch) -> None:
         time = batch.ordering.tick()
-        for number, threads in zip(batch.workgroups, spread(batch.active, batch.shape)[0]):
+        for group, threads in enumerate(spread(batch.active, batch.shape)[0]):
             if threads.any():
                 for kind in kinds:
-                    batch.ordering.workgroup(int(number)).fence(Event(time, kind, threads))
+                    batch.clocks_of(group).fence(Event(time, kind, threads))
 
     return Effect(fence)
 
@@ -135,7 +135,7 @@ def _add(op: ir.Operation, chip: Chip) -> Meaning:
         old, amounts = np.zeros(batch.shape, FLAG), spread(amounts, batch.shape)
         time, flags = batch.ordering.tick(), pointer.flags
         for group, thread, offset in _each_thread("update", batch, pointer):
-            workgroup = batch.ordering.workgroup(int(batch.workgroups[group]))
+            workgroup = batch.clocks_of(group)
             clock = flags.clocks.get(offset, {})
             workgroup.receive(thread, clock, acquires)
             flags.clocks[offset] = join(clock, workgroup.send(time, thread, releases))
@@ -159,7 +159,7 @@ def _load(op: ir.Operation, chip: Chip) -> Meaning:
     def load(batch: Batch, pointer: Pointer) -> Array:
         values, flags = np.zeros(batch.shape, FLAG), pointer.flags
         for group, thread, offset in _each_thread("read", batch, pointer):
-            workgroup = batch.ordering.workgroup(int(batch.workgroups[group]))
+            workgroup = batch.clocks_of(group)
             workgroup.receive(thread, flags.clocks.get(offset, {}), acquires)
             values[0, group, thread] = flags.values[offset]
             _poll(batch, group, thread, flags, offset)

@@ -11,7 +11,7 @@ from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.lds import Lds
-from rocfuse.checking.simulator.ordering import Ordering
+from rocfuse.checking.simulator.ordering import Ordering, Workgroup
 from rocfuse.checking.simulator.values import spread
 from rocfuse.datatypes import Array
 from rocfuse.runtime.manifest import Dim3
@@ -56,6 +56,18 @@ class Batch:
         small = math.prod(self.grid) * self.threads < 2**32
         numbers: Array = first + np.arange(self.threads)
         return numbers.astype(np.uint32 if small else np.uint64)
+
+    @cached_property
+    def last_barriers(self) -> Array:
+        """When each workgroup last passed a barrier that orders global memory."""
+        return np.zeros(len(self.workgroups), np.int64)
+
+    def clocks_of(self, group: int) -> Workgroup:
+        workgroup = self.ordering.workgroup(int(self.workgroups[group]))
+        # Barriers in a row do no more than the last of them, so they are applied only on demand.
+        if (time := int(self.last_barriers[group])) > workgroup.last_barrier:
+            workgroup.pass_barrier(time)
+        return workgroup
 
     @property
     def active(self) -> Array:

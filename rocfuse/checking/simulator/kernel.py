@@ -79,7 +79,7 @@ class SimulatedKernel:
         counters, threads = Counters(), math.prod(block3)
         chip, static_bytes = self._translation.chip, self._translation.static_lds_bytes
         known_touches: dict[Any, Touch] = {}
-        ordering = Ordering(chip, math.prod(grid3), threads)
+        ordering = Ordering(chip, threads)
 
         def start(ids: Array) -> Batch:
             lds = Lds(len(ids), threads, static_bytes, dynamic_lds_bytes, known_touches)

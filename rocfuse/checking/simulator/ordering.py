@@ -156,25 +156,17 @@ def covers(clock: Clock, workgroup: int, threads: Array | int, times: Array | in
 class Ordering:
     """The clocks of one launch."""
 
-    def __init__(self, chip: Chip, workgroups: int, threads: int) -> None:
+    def __init__(self, chip: Chip, threads: int) -> None:
         self.now = 1
         self._chip = chip
         self._threads = threads
-        self._last_barriers = np.zeros(workgroups, np.int64)
         self._workgroups: dict[int, Workgroup] = {}
 
     def tick(self) -> int:
         self.now += 1
         return self.now
 
-    def barrier(self, workgroups: Array) -> None:
-        self._last_barriers[workgroups] = self.tick()
-
     def workgroup(self, number: int) -> Workgroup:
         if number not in self._workgroups:
             self._workgroups[number] = Workgroup(number, self._threads, self._chip.is_nvidia)
-        workgroup = self._workgroups[number]
-        # Barriers in a row do no more than the last of them, so a main loop's cost nothing here.
-        if (time := int(self._last_barriers[number])) > workgroup.last_barrier:
-            workgroup.pass_barrier(time)
-        return workgroup
+        return self._workgroups[number]

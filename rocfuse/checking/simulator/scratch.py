@@ -91,7 +91,7 @@ class ScratchBuffer(GlobalBuffer):
             raise Violation(f"{problem}several workgroups read in this launch", group, thread)
         who = "several threads" if other == batch.threads else f"thread {other}"
         earlier = batch.ordering.workgroup(workgroup)
-        later = batch.ordering.workgroup(int(batch.workgroups[group]))
+        later = batch.clocks_of(group)
         why = missing_link(earlier, other, int(record.times[offset]), later, thread)
         problem += f"{who} of workgroup {coordinates(workgroup, batch.grid)} {record.past_tense}"
         raise Violation(f"{problem}: {why}", group, thread)
@@ -117,7 +117,7 @@ def _unordered(batch: Batch, touches: _Touches, record: _Record) -> Array:
     by_pair = pairs.argsort(kind="stable")
     for at in np.split(doubtful[by_pair], np.flatnonzero(np.diff(pairs[by_pair])) + 1):
         workgroups, others = np.divmod(who[at], batch.threads + 1)
-        later = batch.ordering.workgroup(int(batch.workgroups[touches.groups[at[0]]]))
+        later = batch.clocks_of(touches.groups[at[0]])
         wrong[at] = ~later.knows(touches.threads[at], int(workgroups[0]), others, times[at])
     return wrong
 

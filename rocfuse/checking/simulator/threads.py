@@ -57,11 +57,11 @@ def _synchronize(orders_global_memory: bool, batch: Batch) -> None:
     batch.lds.races.barrier(arrived)
     if orders_global_memory:
         everyone = arrived is None or arrived.all()
-        batch.ordering.barrier(batch.workgroups if everyone else batch.workgroups[arrived])
+        batch.last_barriers[slice(None) if everyone else arrived] = batch.ordering.tick()
 
 
 def _whole_workgroups(mask: Array) -> Array:
-    arrived: Array = mask.any(axis=2, keepdims=True)
+    arrived = np.asarray(mask.any(axis=2, keepdims=True))
     if (absent := arrived & ~mask).any():
         problem = "divergent control flow: this thread misses a barrier that others reach"
         raise Violation(problem, *first_true(absent)[1:])

@@ -38,6 +38,7 @@ class Session:
         self._pending: dict[tuple[int, ...], tuple[Event, list[Borrowed]]] = {}
         self._lock = threading.Lock()
         self._is_closed = False
+        self._has_failed = False
 
     def close(self) -> None:
         with self._lock:
@@ -77,13 +78,20 @@ class Session:
         with self._lock, self.driver.current():
             if self._is_closed:
                 raise Error("the program was closed while this run was starting")
-            yield
+            try:
+                yield
+            except Error:
+                self._has_failed = True
+                raise
 
     @contextmanager
     def turn(self, stream: int, borrowed: Iterable[Borrowed]) -> Iterator[None]:
         """Puts the block's GPU work after every earlier run and before every later one."""
         self.driver.stream_wait(stream, self._last_run.handle)
         try:
+            if self._has_failed:  # a kernel that was cut short may have left flags set
+                self.launcher.clear_flags(stream)
+                self._has_failed = False
             yield
         finally:
             self._last_run = Event(self.driver, stream)

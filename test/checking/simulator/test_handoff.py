@@ -33,6 +33,16 @@ def test_the_bits_do_not_depend_on_who_comes_last(fan, levels, tiles, arrival):
     tree_sum(AMD, fan, levels, tiles, arrival)
 
 
+def test_only_the_barriers_that_a_workgroup_itself_passes_count():
+    def release(rounds):
+        return f"""{RELEASE} %rounds = arith.addi %bid, %c{rounds} : index
+            scf.for %round = %c0 to %rounds step %c1 {{ gpu.barrier }}"""
+
+    tree_sum(tiles=2, arrival=1, release=release(1))
+    with pytest.raises(SimulationFault, match=r"\(0, 0, 0\) wrote: that workgroup has no barrier"):
+        tree_sum(tiles=2, arrival=1, release=release(0))
+
+
 @pytest.mark.parametrize(
     "changes",
     [
