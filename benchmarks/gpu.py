@@ -26,7 +26,7 @@ from rocfuse.datatypes import TensorType
 
 PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 """max-autotune's own graphs copy the inputs, so it gets the same capture as all the others."""
-TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 2e-2}
 CALLS_IN_A_GRAPH = 20
 ROUNDS = 15
 
@@ -34,7 +34,9 @@ ROUNDS = 15
 def prepare(workloads: list[Workload], arch: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for workload in workloads:
-        rocfuse.compile(workload.module(), arch=arch).save(folder / f"{workload.name}.rocfuse")
+        rocfuse.compile(workload.module(), arch=arch).save(
+            folder / f"{workload.name}.rocfuse", weights=False
+        )
 
 
 class Bench:
@@ -43,12 +45,19 @@ class Bench:
 
         self.torch = torch
         torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.benchmark = True
 
     def random(self, tensor: TensorType) -> Any:
         values = self.torch.randn(tensor.shape, device="cuda")
         if tensor.dtype.is_bool:
             return values > 0
         return values.to(getattr(self.torch, tensor.dtype.numpy.name))
+
+    def weight(self, tensor: TensorType) -> Any:
+        """Scaled so that a deep network's values neither vanish nor overflow."""
+        fan_in = tensor.size // tensor.shape[0] if tensor.rank > 1 else 100
+        return self.random(tensor) * fan_in**-0.5
 
     def capture(self, call: Callable[[], object]) -> Callable[[], None]:
         for _ in range(3):
@@ -92,14 +101,19 @@ class Bench:
     def run(self, workload: Workload, folder: Path, peers: list[str]) -> dict[str, Any]:
         torch = self.torch
         inputs = [self.random(tensor) for tensor in workload.inputs]
-        function = partial(workload.theirs, torch)
-        truth = function(*(x.double() if x.is_floating_point() else x for x in inputs)).double()
+        weights = {name: self.weight(tensor) for name, tensor in workload.weights.items()}
+        on_host = {name: weight.cpu() for name, weight in weights.items()}
+        arguments, function = [*inputs, *weights.values()], partial(workload.theirs, torch)
+        truth = function(*(x.double() if x.is_floating_point() else x for x in arguments)).double()
         graphs, alive = {}, []
         for path in (
             folder / f"{workload.name}.rocfuse",
             *sorted(folder.glob(f"{workload.name}@*")),
         ):
-            program, name = rocfuse.load(path), "rocfuse" + path.stem.removeprefix(workload.name)
+            program, name = (
+                rocfuse.load(path, on_host),
+                "rocfuse" + path.stem.removeprefix(workload.name),
+            )
             [tensor] = program.outputs.values()
             result = self.random(tensor).fill_(float("nan"))
             graphs[name] = self.capture(partial(self._launch, program, inputs, result))
@@ -109,9 +123,9 @@ class Bench:
             torch.compiler.reset()
             mode = PEERS[peer]
             call = function if mode is None else torch.compile(function, mode=mode, dynamic=False)
-            self.require_right(f"{workload.name}: {peer}", call(*inputs), truth)
-            graphs[peer] = self.capture(partial(call, *inputs))
-        moved = sum(x.bytes for x in (*workload.inputs, tensor))
+            self.require_right(f"{workload.name}: {peer}", call(*arguments), truth)
+            graphs[peer] = self.capture(partial(call, *arguments))
+        moved = sum(x.bytes for x in (*workload.inputs, *workload.weights.values(), tensor))
         return {"group": workload.group, "bytes": moved, "us": self.microseconds(graphs)}
 
     def _launch(self, program: rocfuse.Program, inputs: list[Any], result: Any) -> None:

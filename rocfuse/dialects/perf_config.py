@@ -1,14 +1,19 @@
 """Perf-config strings: hip-ep's `elem:` and `gemm:`, and our own for what those cannot say."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, ClassVar
 
 from rocfuse.errors import Error
 
 
-def _key(name: str, default: Any = MISSING, least: int = 1, most: int = 2**20) -> Any:
-    return field(default=default, metadata={"key": name, "range": range(least, most + 1)})
+def _key(
+    name: str, default: Any = MISSING, least: int = 1, most: int = 2**20, own: bool = False
+) -> Any:
+    return field(
+        default=default, metadata={"key": name, "range": range(least, most + 1), "own": own}
+    )
 
 
 def _switch(name: str) -> Any:
@@ -28,8 +33,10 @@ class _Config:
                 raise Error(f"{entry.metadata['key']} must be {wanted}, not {value}")
 
     def __str__(self) -> str:
-        entries = (f"{entry.metadata['key']}={getattr(self, entry.name)}" for entry in fields(self))
-        return self.prefix + ",".join(entries)
+        return self._spelled(self.prefix, fields(self))
+
+    def _spelled(self, prefix: str, entries: Iterable[Field[Any]]) -> str:
+        return prefix + ",".join(f"{e.metadata['key']}={getattr(self, e.name)}" for e in entries)
 
 
 @dataclass(frozen=True)
@@ -95,9 +102,27 @@ class GemmConfig(_Config):
     reduction_layout: int = _switch("useReductionLayout")
     optimize_epilogue: int = _switch("useOptimizeEpilogue")
 
+    # What `gemm:` cannot say, and `contract:v1:` can.
+    workgroups: int = _key("workgroups", 0, least=0, own=True)
+    """The most that are launched, each staying on for more tiles. 0: one for each tile or part."""
+    stream_k: int = _key("streamK", 0, least=0, most=1, own=True)
+    fixup_kernel: int = _key("fixupKernel", 0, least=0, most=1, own=True)
+    """Whether partial sums are added by a second kernel, and not by the last workgroup."""
+
+    def __str__(self) -> str:
+        changed = [entry for entry in fields(self) if getattr(self, entry.name) != entry.default]
+        if any(entry.metadata["own"] for entry in changed):
+            return self._spelled(_CONTRACT, changed)
+        return self._spelled(self.prefix, _gemm_fields())
+
+
+def _gemm_fields() -> tuple[Field[Any], ...]:
+    return tuple(entry for entry in fields(GemmConfig) if not entry.metadata["own"])
+
 
 Config = ElementwiseConfig | TransposeConfig | ReductionConfig | GemmConfig
 
+_CONTRACT = "contract:v1:"
 _OLD_GEMM = "gemm:v1:"
 _OLD_GEMM_FIELDS = 11
 
@@ -114,17 +139,24 @@ def _parse(text: str) -> Config:
         return ElementwiseConfig(*_positional(text, len(fields(ElementwiseConfig))))
     if text.startswith(_OLD_GEMM):
         return GemmConfig(*_positional(text, _OLD_GEMM_FIELDS))
-    for kind in (TransposeConfig, ReductionConfig, GemmConfig):
-        body = text.removeprefix(kind.prefix)
+    for prefix, kind, entries in (
+        (TransposeConfig.prefix, TransposeConfig, fields(TransposeConfig)),
+        (ReductionConfig.prefix, ReductionConfig, fields(ReductionConfig)),
+        (GemmConfig.prefix, GemmConfig, _gemm_fields()),
+        (_CONTRACT, GemmConfig, fields(GemmConfig)),
+    ):
+        body = text.removeprefix(prefix)
         if body != text and ":" not in body:
-            return kind(**_keyed(body, fields(kind)))
-    raise Error("it must start with elem:v1:, gemm:, gemm:v1:, transpose:v1: or reduce:v1:")
+            return kind(**_keyed(body, entries))
+    raise Error(
+        "it must start with elem:v1:, gemm:, gemm:v1:, contract:v1:, transpose:v1: or reduce:v1:"
+    )
 
 
 def _integer(text: str) -> int:
     if not re.fullmatch(r"-?[0-9]{1,18}", text.strip()):
         raise Error(f"'{text}' is not an integer")
-    return int(text)
+    return int(text.strip())
 
 
 def _positional(text: str, count: int) -> list[int]:

@@ -229,6 +229,18 @@ def constant(number: int) -> Index:
     return Index(constant=number)
 
 
+def exclusive_or(a: Index, b: Index, size: int) -> Index:
+    """`a ^ (b % size)`, where `size` is a power of two."""
+    weights = (1 << bit for bit in range(size.bit_length() - 1))
+    return total([a // size * size, *((a // w + b // w) % 2 * w for w in weights)])
+
+
+def lesser(a: Index, b: Index) -> Index:
+    if not b.factors:
+        return a.at_most(b.constant)
+    return a - (a - b).at_least(0)
+
+
 def total(parts: Iterable[Index]) -> Index:
     """The sum, with neighbouring digits of one number joined again."""
     factors: dict[Atom, int] = {}

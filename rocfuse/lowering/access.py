@@ -1,5 +1,6 @@
 """What a kernel's offsets say about how its buffers are best walked."""
 
+import math
 from collections.abc import Iterable
 
 from rocfuse.elements.index import Digit, Index, Var
@@ -33,6 +34,12 @@ def runs_along(offset: Index, var: Var) -> bool:
         )
         for atom, factor in offset.factors.items()
     )
+
+
+def least_step(offset: Index, var: Var) -> float:
+    """How far apart in memory neighbouring values of `var` mostly are."""
+    steps = (abs(n) for atom, n in offset.factors.items() if runs_along(Index({atom: 1}), var))
+    return min(steps, default=math.inf)
 
 
 def vector_width(offset: Index, var: Var, most: int, *, aligned: bool) -> int:
@@ -70,14 +77,6 @@ def widest_vector(loads: Iterable[Load], var: Var, *stored: Term) -> int:
     """The lanes that fill one access of the widest type streamed along `var`."""
     streamed = [*stored, *(load for load in loads if runs_along(load.offset, var))]
     return VECTOR_BYTES // max((term.dtype.bytes for term in streamed), default=4)
-
-
-def index_bits(graph: KernelGraph, formulas: Formulas) -> int:
-    """64 if some byte that the kernel can touch lies 2 GiB or more into its buffer."""
-    accesses = [(load.offset, graph.argument_types[load.argument]) for load in formulas.loads]
-    accesses += [(store.offset, graph.result_types[store.result]) for store in formulas.stores]
-    ends = (min(offset.high + 1, tensor.size) * tensor.dtype.bytes for offset, tensor in accesses)
-    return 64 if max(ends, default=0) > 2**31 else 32
 
 
 def bytes_read(graph: KernelGraph, formulas: Formulas) -> int:

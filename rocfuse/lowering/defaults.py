@@ -5,7 +5,6 @@ import math
 from rocfuse.dialects.perf_config import (
     Config,
     ElementwiseConfig,
-    GemmConfig,
     ReductionConfig,
     TransposeConfig,
 )
@@ -14,8 +13,8 @@ from rocfuse.elements.terms import Dot, Fold
 from rocfuse.lowering import access
 from rocfuse.lowering.access import ceil_div, power_of_two_above, power_of_two_below
 from rocfuse.lowering.formulas import Formulas, map_formulas
-from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.lowering.schedules.contraction.tiling import packed, units_for
+from rocfuse.lowering.gemm_defaults import gemm_config
+from rocfuse.lowering.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph
 from rocfuse.lowering.schedules.elementwise import natural_vector
 from rocfuse.lowering.schedules.transpose import Turn, find_turn
 from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, Architecture
@@ -23,18 +22,24 @@ from rocfuse.targets.products import typical_product
 
 _THREADS = 256
 _CACHE_LINE = 128
+_LARGE_TENSOR = 2**22
+_LONGEST_DOT = 2**15
 
 
 def hip_ep_config(graph: KernelGraph, architecture: Architecture) -> Config:
-    """hip-ep's fixed config for elementwise kernels, and ours for the others."""
+    """hip-ep's fixed config for elementwise kernels, and for others one that needs no workspace."""
     if graph.kind == "elementwise":
         return ElementwiseConfig()
+    if graph.product is not None and is_worth_tiling(graph.product):
+        return gemm_config(graph.product, architecture, may_split=False)
     return tuned_config(graph, architecture)
 
 
 def tuned_config(graph: KernelGraph, architecture: Architecture) -> Config:
     if graph.product is not None and is_worth_tiling(graph.product):
-        return _gemm_config(graph.product, architecture)
+        if _is_matrix_vector(graph.product):
+            return _matrix_vector_config(graph.product, architecture)
+        return gemm_config(graph.product, architecture, may_split=True)
     if graph.reductions:
         return reduction_config(next(iter(graph.reductions.values())), architecture)
     formulas = map_formulas(graph)
@@ -89,7 +94,8 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     """From the op alone, never from what is fused with it, since the config fixes the bits."""
     if not rows.run_along_memory:
         lanes = min(power_of_two_below(rows.length // 4), 32)
-        return ReductionConfig(lanes, 1, waves=_THREADS // architecture.wave_size)
+        threads = 2 * _THREADS if rows.count * rows.length >= _LARGE_TENSOR else _THREADS
+        return ReductionConfig(lanes, 1, waves=threads // architecture.wave_size)
     vector = math.gcd(rows.length, min(VECTOR_BYTES // rows.dtype.bytes, 8))
     vectors = rows.length // vector
     fills_the_gpu = rows.count * vectors >= 4 * MOST_THREADS * _compute_units(architecture)
@@ -99,26 +105,18 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
 
 
-def _gemm_config(product: Product, architecture: Architecture) -> GemmConfig:
-    dtype = product.dtype
-    instruction = units_for(dtype, architecture)[0]
-    kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
-    unit = packed(instruction, kpack, dtype)
-    largest = 64 if unit.instruction == "fma" else 128
-    m, n = (min(largest, max(16, power_of_two_above(extent))) for extent in (product.m, product.n))
-
-    def workgroups() -> int:
-        return product.batch * ceil_div(product.m, m) * ceil_div(product.n, n)
-
-    while max(m, n) > 32 and workgroups() < _compute_units(architecture):
-        m, n = (m // 2, n) if m >= n else (m, n // 2)
-    line = _CACHE_LINE if m + n <= 128 else _CACHE_LINE // 2
-    # LLVM loads all of an FMA slice's operands at once, so a deeper one would spill.
-    deepest = 16 if unit.instruction == "fma" else 64
-    k = max(unit.k, min(line // dtype.bytes, deepest, power_of_two_above(product.k)))
-    waves = 8 if architecture.is_amd and architecture.wave_size == 32 and m * n > 64 * 64 else 4
-    waves = min(waves, m * n // (unit.m * unit.n))
-    stages = 2 if architecture.is_amd else 4
-    return GemmConfig(
-        m, n, k, kpack if unit.instruction == "mfma" else 1, waves=waves, stages=stages
+def _is_matrix_vector(product: Product) -> bool:
+    """Unless its sums are so few and so long that splitting them is the only way to be busy."""
+    sums = product.batch * product.m * product.n
+    return (
+        1 in (product.m, product.n)
+        and product.k > LONGEST_SERIAL_ROW
+        and (product.k <= _LONGEST_DOT or sums >= 256)
     )
+
+
+def _matrix_vector_config(product: Product, architecture: Architecture) -> ReductionConfig:
+    """At most 32 lanes, which leaves room for neighbouring sums if memory runs across them."""
+    vector = math.gcd(product.k, min(VECTOR_BYTES // product.dtype.bytes, 8))
+    lanes = min(32, power_of_two_above(product.k // vector))
+    return ReductionConfig(lanes, vector, waves=_THREADS // architecture.wave_size)

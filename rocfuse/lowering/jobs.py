@@ -25,3 +25,4 @@ class Compiled:
     facts: Facts | None = None
     """None if the job was lowered already, and then there is no `target_ir` either."""
     target_ir: str = ""
+    follow_up: "Compiled | None" = None

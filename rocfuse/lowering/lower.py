@@ -11,10 +11,12 @@ from rocfuse.dialects.perf_config import (
     ReductionConfig,
     TransposeConfig,
 )
+from rocfuse.elements.terms import Dot, Load
 from rocfuse.errors import Error
 from rocfuse.lowering import access, to_llvm
-from rocfuse.lowering.emit.kernel import new_kernel
+from rocfuse.lowering.emit.kernel import Scratch, new_kernel
 from rocfuse.lowering.formulas import map_formulas
+from rocfuse.lowering.index_width import index_bits
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.contraction.schedule import Contraction
@@ -23,18 +25,23 @@ from rocfuse.lowering.schedules.reduction import Reduction
 from rocfuse.lowering.schedules.transpose import Transpose, find_turn
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture, architecture
+from rocfuse.traversal import bottom_up
 
 
 @dataclass(frozen=True)
 class Facts:
     """What a launch and a report need to know of a lowered kernel."""
 
+    name: str
     grid: int
     block: int
     dynamic_lds_bytes: int
     index_bits: int
     bytes_read: int
     bytes_written: int
+    scratch: Scratch
+    has_follow_up: bool
+    """Whether a second kernel writes the results, so that this one does not take them."""
 
 
 def _string(function: ir.Operation, name: str) -> str:
@@ -96,26 +103,51 @@ def _flat_or_turned(
     return Elementwise(formulas, config, target)
 
 
-def lower(function: ir.Operation, *, fast: bool = False) -> tuple[ir.Operation, Facts]:
-    """A new module that holds the kernel's `gpu.module`, in the target's own ops."""
+def lower(
+    function: ir.Operation, *, fast: bool = False, follow_up: bool = False
+) -> tuple[ir.Operation, Facts]:
+    """A new module that holds the kernel's `gpu.module`, or its follow-up's, in the target's ops."""
     module = ir.Module.create(function.location)
     with mlir.located(function.location), function.location, ir.InsertionPoint(module.body):
-        graph, config, target = (
-            KernelGraph.of(function),
-            config_of(function),
-            architecture_of(function),
-        )
+        graph, config = KernelGraph.of(function), config_of(function)
+        name, target = dispatch.symbol(function), architecture_of(function)
         schedule = schedule_for(graph, config, target)
-        name = dispatch.symbol(function)
-        with new_kernel(name, graph, target, schedule.threads, config.waves_per_eu, fast) as kernel:
+        if follow_up:
+            assert schedule.follow_up is not None
+            name, schedule = follow_up_name(name), schedule.follow_up
+        results = [] if schedule.follow_up else graph.result_types
+        buffers = graph.argument_types, results, schedule.scratch
+        with new_kernel(
+            name, *buffers, target, schedule.threads, config.waves_per_eu, fast
+        ) as kernel:
             if schedule.formulas.stores:
                 schedule.emit(kernel)
     to_llvm.tidy(module.operation)
+    partials = schedule.scratch.partials.bytes if schedule.scratch.partials else 0
+    written = [*results, *filter(None, [schedule.scratch.partials])]
+    inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
     return module.operation, Facts(
+        name,
         kernel.thread.grid,
         schedule.threads,
         kernel.dynamic_lds_bytes,
-        access.index_bits(graph, schedule.formulas),
-        access.bytes_read(graph, schedule.formulas),
-        sum(tensor.bytes for tensor in graph.result_types),
+        index_bits(_loads(schedule, follow_up), graph.argument_types, written),
+        inputs + (0 if schedule.follow_up else partials),
+        sum(tensor.bytes for tensor in results) + (0 if follow_up else partials),
+        schedule.scratch,
+        schedule.follow_up is not None,
     )
+
+
+def _loads(schedule: Schedule, is_follow_up: bool) -> list[Load]:
+    """Of two kernels, the first reads the product's operands and the second the epilogue's."""
+    formulas = schedule.formulas
+    if schedule.follow_up is not None:
+        return access.loads_under(term for term in formulas.terms if isinstance(term, Dot))
+    stored = (store.term for store in formulas.stores)
+    terms = bottom_up(stored, lambda t: () if is_follow_up and isinstance(t, Dot) else t.operands)
+    return [term for term in terms if isinstance(term, Load)]
+
+
+def follow_up_name(kernel: str) -> str:
+    return f"{kernel}_fixup"

@@ -8,25 +8,32 @@ import atexit
 import os
 import pickle
 import queue
+import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from rocfuse.errors import Error
 from rocfuse.lowering.jobs import Compiled, Job
 
 _MOST_WORKERS = 16
+_ERROR = re.compile(r"\berror:", re.IGNORECASE)
 
 
 class _Worker:
     def __init__(self) -> None:
         self.parent = os.getpid()
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        # Made here, since a worker that aborts or is killed cannot clear up after itself.
+        self.scratch = tempfile.mkdtemp(prefix="rocfuse-")
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rocfuse.lowering.worker"],
+            [sys.executable, "-P", "-m", "rocfuse.lowering.worker", self.scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -34,6 +41,7 @@ class _Worker:
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(sys.path),
                 "OPENBLAS_NUM_THREADS": "1",
+                "TMPDIR": self.scratch,
             },
             start_new_session=True,  # Ctrl-C is for the caller, who then stops the workers
         )
@@ -47,28 +55,36 @@ class _Worker:
             self.process.stdin.flush()
             reply: Compiled | Error = pickle.load(self.process.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            status = self.process.wait()
-            return Error(f"code generation stopped with status {status}: {self._complaints()}")
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(5)  # for its last words
+            status, complaints = self.process.returncode, self._complaints()
+            self.stop()
+            return Error(f"code generation stopped with status {status}: {complaints[-2000:]}")
         # LLVM reports some errors, such as a missing library call, and still gives a binary.
-        if isinstance(reply, Compiled) and "error" in self._complaints():
-            return Error(f"code generation failed: {self._complaints()}")
+        if isinstance(reply, Compiled) and _ERROR.search(complaints := self._complaints()):
+            return Error(f"code generation failed: {complaints[-2000:]}")
         return reply
 
     def _complaints(self) -> str:
         self.log.seek(0)
-        return self.log.read().decode(errors="replace").strip()[-2000:]
+        return self.log.read().decode(errors="replace").strip()
 
     @property
     def is_usable(self) -> bool:
         return self.parent == os.getpid() and self.process.poll() is None
 
+    def kill(self) -> None:
+        """With any linker that it has started."""
+        if self.is_usable:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
     def stop(self) -> None:
-        if self.parent == os.getpid():
-            self.process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self.process.wait(1)
+        if self.parent == os.getpid() and not self.log.closed:
             with suppress(OSError), self.process, self.log:
-                self.process.kill()
+                self.kill()
+            self.process.wait()
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 _idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
@@ -79,7 +95,10 @@ def _take() -> _Worker:
         while not (worker := _idle.get_nowait()).is_usable:
             worker.stop()
         return worker
-    return _Worker()
+    try:
+        return _Worker()
+    except OSError as problem:
+        raise Error(f"cannot start a code generation process: {problem}") from None
 
 
 @atexit.register
@@ -95,16 +114,20 @@ def _worker_count(jobs: int) -> int:
 
 def warm_up() -> None:
     """Start workers now, so that they load MLIR while the caller is still reading its model."""
-    for worker in [_take() for _ in range(_worker_count(2))]:
-        _idle.put(worker)
+    with ExitStack() as taken:
+        for _ in range(_worker_count(2)):
+            taken.callback(_idle.put, _take())
 
 
 def run_jobs(jobs: Sequence[Job]) -> list[Compiled | Error]:
     """The results in order, a failed job's being its Error."""
     busy: set[_Worker] = set()
+    abandoned = threading.Event()
 
     def run(job: Job) -> Compiled | Error:
         busy.add(worker := _take())
+        if abandoned.is_set():
+            worker.kill()
         reply = worker.run(job)
         busy.discard(worker)
         _idle.put(worker)
@@ -115,5 +138,7 @@ def run_jobs(jobs: Sequence[Job]) -> list[Compiled | Error]:
         return list(threads.map(run, jobs))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+        abandoned.set()
         for worker in list(busy):
-            worker.process.kill()
+            worker.kill()
+        threads.shutdown()

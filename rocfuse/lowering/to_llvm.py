@@ -1,5 +1,6 @@
 """MLIR's and LLVM's part: from a kernel in target ops to the LLVM dialect, and on to a binary."""
 
+from contextlib import chdir
 from pathlib import Path
 from typing import Literal
 
@@ -30,6 +31,12 @@ def convert(module: ir.Operation, target: Architecture) -> None:
         kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
         kernel += ",convert-vector-to-llvm,convert-ub-to-llvm,convert-arith-to-llvm"
     _run(module, f"{before},gpu.module(convert-scf-to-cf,{kernel},reconcile-unrealized-casts)")
+    for gpu_module in mlir.ops_in(mlir.body_of(module)):
+        for op in mlir.ops_in(mlir.body_of(gpu_module)):
+            if op.name == "llvm.mlir.global" and "dynamic_shmem" in op.attributes["sym_name"].value:
+                # MLIR declares dynamic LDS as one static byte, which nothing aligns.
+                op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>", op.context)
+                op.attributes["alignment"] = ir.Attribute.parse("128 : i64", op.context)
 
 
 def fold_descriptors(module: ir.Operation) -> None:
@@ -42,6 +49,8 @@ def serialise(
 ) -> bytes:
     """The module's one kernel as a code object or as assembly. LLVM may abort: use a worker."""
     toolkit = toolchain.rocm_tools().lay_out(scratch) if target.is_amd else toolchain.cuda_toolkit()
-    _run(module, f'gpu-module-to-binary{{format={form} toolkit="{toolkit}"}}')
+    # A pipeline's text has no way to escape the quotes and braces that a path may hold.
+    with chdir(toolkit):
+        _run(module, f"gpu-module-to-binary{{format={form} toolkit=.}}")
     [binary] = mlir.ops_in(mlir.body_of(module))
     return mlir.object_bytes(binary.attributes["objects"][0])

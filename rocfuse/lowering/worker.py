@@ -2,9 +2,8 @@
 
 import os
 import pickle
-import signal
+import shutil
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,19 +17,21 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 
 
-def compile_job(job: Job, scratch: Path) -> Compiled:
+def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
     target, compiled = architecture(job.arch), Compiled(b"")
     with mlir.new_context(), ir.Location.unknown():
         with mlir.native_errors():
             module = source = ir.Module.parse(job.source).operation
         for function in dispatch.kernels_in(source):
-            module, facts = lower(function, fast=job.fast)
+            module, facts = lower(function, fast=job.fast, follow_up=follow_up)
             compiled = Compiled(
                 b"", facts=facts, target_ir=module.get_asm(print_generic_op_form=True)
             )
             to_llvm.convert(module, target)
         as_text = job.assembly or not target.is_amd
         binary = to_llvm.serialise(module, target, "isa" if as_text else "bin", scratch)
+    if compiled.facts is not None and compiled.facts.has_follow_up:
+        compiled = replace(compiled, follow_up=compile_job(job, scratch, follow_up=True))
     if not target.is_amd:
         cubin, resources = binaries.assemble_ptx(binary, target, scratch)
         return replace(compiled, binary=binary, resources=resources, cubin=cubin)
@@ -38,20 +39,21 @@ def compile_job(job: Job, scratch: Path) -> Compiled:
     return replace(compiled, binary=binary, resources=inspected)
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the folder is removed
+def main(scratch: Path) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    with tempfile.TemporaryDirectory(prefix="rocfuse-") as scratch:
+    try:
         while sys.stdin.buffer.peek(1):
             job = pickle.load(sys.stdin.buffer)
             try:
-                reply: Compiled | Error = compile_job(job, Path(scratch))
+                reply: Compiled | Error = compile_job(job, scratch)
             except Error as error:
                 reply = error
             pickle.dump(reply, replies)
             replies.flush()
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)  # in case the caller was killed
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

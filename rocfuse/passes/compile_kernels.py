@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.lowering.lower import architecture_of
+from rocfuse.lowering.jobs import Compiled
+from rocfuse.lowering.lower import follow_up_name
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
@@ -29,33 +30,27 @@ class CompileKernels(Pass):
         AssignPerfConfig(self.arch).rewrite(module)
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
+        firsts = {follow_up_name(name): name for name in dispatches}
         # A kernel that nothing dispatches has nowhere to be embedded, so it stays.
         wanted = [
             op
             for op in mlir.ops_in(mlir.body_of(module))
-            if (dispatch.is_kernel(op) or op.name == "gpu.module")
-            and dispatch.symbol(op) in dispatches
+            if (dispatch.is_kernel(op) and dispatch.symbol(op) in dispatches)
+            or (op.name == "gpu.module" and dispatch.symbol(op) in dispatches.keys() | firsts)
         ]
         self._require_kernels(wanted, dispatches)
-        for kernel, compiled in zip(
-            wanted, kernels.compile_all(wanted, fast=fast, assembly=self.assembly)
-        ):
-            ops, binary = dispatches[dispatch.symbol(kernel)], ir.StringAttr.get(compiled.binary)
-            if compiled.facts is not None:
-                kernels.set_launch(ops, compiled.facts)
-            for op in ops:
-                op.attributes["kernel_binary"] = binary
+        results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly)
+        for kernel, compiled in zip(wanted, results):
+            name = dispatch.symbol(kernel)
+            if name in dispatches:
+                _embed(dispatches[name], compiled, "")
+            else:
+                _embed(dispatches[firsts[name]], compiled, kernels.FOLLOW_UP)
             kernel.erase()
 
     def _require_kernels(
         self, present: list[ir.Operation], dispatches: dict[str, list[ir.Operation]]
     ) -> None:
-        for kernel in present:
-            with mlir.located(kernel.location):
-                lowered_for = architecture_of(kernel).name
-            if self.arch not in (None, lowered_for):
-                message = f"the kernel is already lowered for {lowered_for}, not {self.arch}"
-                raise mlir.error_at(kernel.location, message)
         names = {dispatch.symbol(kernel) for kernel in present}
         for name, ops in dispatches.items():
             for op in ops if name not in names else ():
@@ -64,3 +59,13 @@ class CompileKernels(Pass):
                     or not op.attributes["kernel_binary"].value_bytes
                 ):
                     raise mlir.error_at(op.location, f"there is no kernel '{name}' to compile")
+
+
+def _embed(ops: list[ir.Operation], compiled: Compiled, prefix: str) -> None:
+    if compiled.facts is not None:
+        kernels.set_launch(ops, compiled.facts, prefix)
+    binary = ir.StringAttr.get(compiled.binary)
+    for op in ops:
+        op.attributes[f"{prefix}kernel_binary"] = binary
+    if compiled.follow_up is not None:
+        _embed(ops, compiled.follow_up, kernels.FOLLOW_UP)

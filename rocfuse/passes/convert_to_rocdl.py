@@ -6,7 +6,7 @@ from typing import ClassVar
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.lowering import to_llvm
-from rocfuse.lowering.lower import architecture_of, lower
+from rocfuse.lowering.lower import Facts, architecture_of, lower
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
@@ -26,15 +26,25 @@ class ConvertToRocdl(Pass):
     def rewrite(self, module: ir.Operation) -> None:
         fast = kernels.is_fast(self.numerics)
         AssignPerfConfig(self.arch).rewrite(module)
+        kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         for kernel in dispatch.kernels_in(module):
-            container, facts = lower(kernel, fast=fast)
-            kernels.set_launch(dispatches[dispatch.symbol(kernel)], facts)
-            to_llvm.convert(container, architecture_of(kernel))
-            to_llvm.fold_descriptors(container)
-            [lowered] = mlir.ops_in(mlir.body_of(container))
-            with ir.InsertionPoint(kernel):
-                copy = lowered.clone()
-            for name in (dispatch.ARCH, dispatch.PERF_CONFIG):
-                copy.attributes[name] = kernel.attributes[name]
+            ops = dispatches[dispatch.symbol(kernel)]
+            facts = _insert_lowered(kernel, fast, follow_up=False)
+            kernels.set_launch(ops, facts)
+            if facts.has_follow_up:
+                facts = _insert_lowered(kernel, fast, follow_up=True)
+                kernels.set_launch(ops, facts, kernels.FOLLOW_UP)
             kernel.erase()
+
+
+def _insert_lowered(kernel: ir.Operation, fast: bool, follow_up: bool) -> Facts:
+    container, facts = lower(kernel, fast=fast, follow_up=follow_up)
+    to_llvm.convert(container, architecture_of(kernel))
+    to_llvm.fold_descriptors(container)
+    [lowered] = mlir.ops_in(mlir.body_of(container))
+    with ir.InsertionPoint(kernel):
+        copy = lowered.clone()
+    for name in (dispatch.ARCH, dispatch.PERF_CONFIG):
+        copy.attributes[name] = kernel.attributes[name]
+    return facts

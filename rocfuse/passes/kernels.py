@@ -15,10 +15,12 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 
 NUMERICS = ("exact", "fast")
+FOLLOW_UP = "fixup_"
+"""Begins the attributes of a dispatch that describe its second kernel."""
 
 
 def is_fast(numerics: str) -> bool:
-    if numerics not in NUMERICS:
+    if not isinstance(numerics, str) or numerics not in NUMERICS:
         raise Error(f"unknown numerics '{numerics}'; known: {', '.join(NUMERICS)}")
     return numerics == "fast"
 
@@ -37,9 +39,15 @@ def dispatches_by_kernel(module: ir.Operation) -> dict[str, list[ir.Operation]]:
 
 def retarget(module: ir.Operation, arch: str | None, default: str) -> None:
     """`arch`, if given, replaces each kernel's own. `default` is for those that have none."""
+    target = architecture(default if arch is None else arch)
     for kernel in dispatch.kernels_in(module):
         if arch is not None or dispatch.ARCH not in kernel.attributes:
-            kernel.attributes[dispatch.ARCH] = ir.StringAttr.get(architecture(arch or default).name)
+            kernel.attributes[dispatch.ARCH] = ir.StringAttr.get(target.name)
+    for op in mlir.ops_in(mlir.body_of(module)):
+        if arch is not None and op.name == "gpu.module" and dispatch.ARCH in op.attributes:
+            with mlir.located(op.location):
+                if (lowered_for := architecture_of(op).name) != arch:
+                    raise Error(f"the kernel is already lowered for {lowered_for}, not {arch}")
 
 
 def merge_identical(module: ir.Operation) -> dict[str, str]:
@@ -58,14 +66,23 @@ def merge_identical(module: ir.Operation) -> dict[str, str]:
     return renamed
 
 
-def set_launch(dispatches: Sequence[ir.Operation], facts: Facts) -> None:
+def set_launch(dispatches: Sequence[ir.Operation], facts: Facts, prefix: str = "") -> None:
+    """`prefix` is `FOLLOW_UP` for the second kernel of a dispatch that has two."""
+    partials = facts.scratch.partials
+    optional = {
+        f"{prefix}dynamic_lds_bytes": facts.dynamic_lds_bytes,
+        "workspace_bytes": partials.bytes if partials else 0,
+        "flag_bytes": facts.scratch.flags * 4,
+    }
     for op in dispatches:
         if facts.dynamic_lds_bytes and op.name == dispatch.HIP_EP_DISPATCH:
             raise mlir.error_at(op.location, f"'{op.name}' cannot ask for dynamic LDS")
-        op.attributes["grid_size"] = mlir.i64(facts.grid)
-        op.attributes["block_size"] = mlir.i64(facts.block)
-        if facts.dynamic_lds_bytes:
-            op.attributes["dynamic_lds_bytes"] = mlir.i64(facts.dynamic_lds_bytes)
+        op.attributes[f"{prefix}kernel"] = ir.FlatSymbolRefAttr.get(facts.name)
+        op.attributes[f"{prefix}grid_size"] = mlir.i64(facts.grid)
+        op.attributes[f"{prefix}block_size"] = mlir.i64(facts.block)
+        for name, size in optional.items():
+            if size:
+                op.attributes[name] = mlir.i64(size)
 
 
 def source_of(kernel: ir.Operation) -> str:
@@ -80,10 +97,10 @@ def compile_all(
     for kernel in kernels:
         with mlir.located(kernel.location):
             target = architecture_of(kernel)
-            if not target.is_amd and not re.fullmatch(
-                r"[A-Za-z_]\w*", dispatch.symbol(kernel), re.ASCII
-            ):
-                raise Error(f"'{dispatch.symbol(kernel)}' is not a name that PTX allows")
+            # LLVM drops or mangles some other characters, and the launch would not find its symbol.
+            legal = r"[A-Za-z_][\w.$]*" if target.is_amd else r"[A-Za-z_]\w*"
+            if not re.fullmatch(legal, dispatch.symbol(kernel), re.ASCII):
+                raise Error(f"{dispatch.symbol(kernel)!r} cannot name a kernel on {target.name}")
         jobs.append(Job(source_of(kernel), target.name, fast, assembly))
     compiled = []
     for kernel, reply in zip(kernels, pool.run_jobs(jobs)):

@@ -10,17 +10,15 @@ from rocfuse.passes.rewrites.graph import Graph, GraphPass
 from rocfuse.passes.rewrites.stages import EXPANSIONS, Stages
 from rocfuse.targets.products import typical_product
 
-WORKGROUPS_PER_UNIT = 8
-"""What a split aims at, for each compute unit."""
-
 # Rows that run along memory: a workgroup takes one.
+WORKGROUPS_PER_UNIT = 8
 LONG_ROW = 32 * 1024
 FEW_ROWS_PER_UNIT = 2
 SHORTEST_PART = 4096
 
 # Rows that run across memory, as columns do: a workgroup takes several neighbours.
-COLUMNS_PER_WORKGROUP = 64
-FEW_WORKGROUPS_PER_UNIT = 4
+COLUMNS_PER_WORKGROUP = 128
+COLUMN_WORKGROUPS_PER_UNIT = 2
 LARGE_TENSOR_BYTES = 4 * 2**20
 SHORTEST_COLUMN_PART = 16
 
@@ -57,12 +55,14 @@ def parts_wanted(rows: Rows, units: int) -> int:
         return 1
     if rows.run_along_memory:
         workgroups, most = rows.count, rows.length // SHORTEST_PART
+        aim = WORKGROUPS_PER_UNIT * units
         is_idle = rows.length > LONG_ROW and workgroups < FEW_ROWS_PER_UNIT * units
     else:
         workgroups = math.ceil(rows.count / COLUMNS_PER_WORKGROUP)
         # The second stage has as few workgroups as the whole had, so it must stay short.
         most = min(rows.length // SHORTEST_COLUMN_PART, 2 * math.isqrt(rows.length))
         is_large = rows.count * rows.length * rows.dtype.bytes > LARGE_TENSOR_BYTES
-        is_idle = is_large and workgroups < FEW_WORKGROUPS_PER_UNIT * units
-    wanted = math.ceil(WORKGROUPS_PER_UNIT * units / workgroups)
+        aim = COLUMN_WORKGROUPS_PER_UNIT * units
+        is_idle = is_large and workgroups < aim
+    wanted = math.ceil(aim / workgroups)
     return max(1, min(wanted, most)) if is_idle else 1

@@ -33,6 +33,7 @@ class Architecture:
     vgprs_per_simd: int
     vgpr_granule: int
     waves_per_simd: int
+    lds_banks: int = 32
 
     @property
     def is_amd(self) -> bool:
@@ -53,7 +54,7 @@ def _round_up(number: int, granule: int) -> int:
 
 
 _CDNA2 = Architecture("gfx90a", 64, CDNA2_UNITS, 64 * KIB, 64 * KIB, 512, 512, 8, 8)
-_CDNA4 = Architecture("gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8)
+_CDNA4 = Architecture("gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8, 64)
 _RDNA3 = Architecture("gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16)
 _RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
 _RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,))

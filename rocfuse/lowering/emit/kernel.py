@@ -1,17 +1,27 @@
 """The shell of a kernel: its `gpu.module`, its function, and its launch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rocfuse import mlir
+from rocfuse.datatypes import TensorType
 from rocfuse.errors import Error
 from rocfuse.lowering.emit.evaluator import Evaluator
+from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
 from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The buffers that a kernel takes after its inputs and results."""
+
+    partials: TensorType | None = None
+    flags: int = 0
+    """How many i32 counters."""
 
 
 @dataclass
@@ -21,6 +31,8 @@ class Kernel:
     module: ir.Operation
     thread: Thread
     evaluator: Evaluator
+    partials: Memory | None
+    flags: Flags | None
     dynamic_lds_bytes: int = 0
 
     def allocate_lds(self, size: int) -> Lds:
@@ -49,26 +61,31 @@ def _target(architecture: Architecture) -> ir.Attribute:
 @contextmanager
 def new_kernel(
     name: str,
-    graph: KernelGraph,
+    inputs: Sequence[TensorType],
+    results: Sequence[TensorType],
+    scratch: Scratch,
     architecture: Architecture,
     threads: int,
     waves_per_eu: int,
     fast: bool,
 ) -> Iterator[Kernel]:
-    """Insert a `gpu.module` with one kernel, which takes the inputs and then the results."""
+    """Insert a `gpu.module` with one kernel, which takes inputs, results, then scratch."""
     targets = ir.ArrayAttr.get([_target(architecture)])
     module = ir.Operation.create(
         "gpu.module",
         attributes={"sym_name": ir.StringAttr.get(name), "targets": targets},
         regions=1,
     )
-    tensors = [*graph.argument_types, *graph.result_types]
+    tensors = [*inputs, *results, *([scratch.partials] if scratch.partials else [])]
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
-    distinct = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})
+    types += [ir.Type.parse(POINTER_TYPE)] if scratch.flags else []
+    # `noalias` would also promise that no other workgroup writes the buffer.
+    private = len(inputs) + len(results)
+    marks = [{"llvm.noalias": ir.UnitAttr.get()} if n < private else {} for n in range(len(types))]
     attributes = {
         "sym_name": ir.StringAttr.get(name),
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
-        "arg_attrs": ir.ArrayAttr.get([distinct] * len(types)),
+        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks]),
         "kernel": ir.UnitAttr.get(),
         "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
     }
@@ -80,11 +97,17 @@ def new_kernel(
         function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
     entry = function.regions[0].blocks.append(*types)
     with ir.InsertionPoint(entry):
-        thread, inputs = Thread(architecture, threads), len(graph.arguments)
+        thread = Thread(architecture, threads)
         buffers = [
-            Memory(thread, memref, tensor.dtype, read_only=number < inputs)
+            Memory(thread, memref, tensor.dtype, read_only=number < len(inputs))
             for number, (memref, tensor) in enumerate(zip(entry.arguments, tensors))
         ]
-        yield Kernel(module, thread, Evaluator(thread, buffers[:inputs], buffers[inputs:], fast))
+        yield Kernel(
+            module,
+            thread,
+            Evaluator(thread, buffers[: len(inputs)], buffers[len(inputs) : private], fast),
+            buffers[private] if scratch.partials else None,
+            Flags(thread, entry.arguments[len(tensors)]) if scratch.flags else None,
+        )
         mlir.create("gpu.return")
     function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])

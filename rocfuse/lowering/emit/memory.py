@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from rocfuse import mlir
 from rocfuse.datatypes import DType
@@ -10,11 +11,14 @@ from rocfuse.elements.index import Index, Mask, Var, mask_of, never_holds
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.thread import Thread
+from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES
 
 _GLOBAL, _LDS = 1, 3
 _MOST_STATIC_CUDA_LDS = 48 * 1024
+_IMMEDIATE_BYTES = 4096
+"""The constant offset that a global access can hold on every AMD target."""
 SCALAR = lanes.lane_variable(1)
 
 
@@ -65,10 +69,9 @@ class Memory:
 
         zero = Value.constant(0, self.dtype, lane.extent)
         whole = mask_of(*lanes.for_all_lanes(mask, lane), *run.unbroken)
-        self.address(run.start)  # outside the branch, where it can be shared and hoisted
-        return self.thread.choose(
-            whole, zero, together, one_by_one if own or run.unbroken else lambda: zero
-        )
+        self._prepare(run.start)
+        otherwise = one_by_one if own or run.unbroken else lambda: zero
+        return self.thread.branch(whole, [zero], lambda: [together()], lambda: [otherwise()])[0]
 
     def store(self, value: Value, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> None:
         value = convert(value, self.dtype).spread(lane.extent)
@@ -114,11 +117,53 @@ class Memory:
         """The constant is added last, at full width, so that it can become an immediate."""
         if not offset.factors:
             return _index_constant(offset.constant)
-        varying = offset - offset.constant
-        base = self.thread.once((varying, "address"), lambda: self._as_index(varying))
-        if offset.constant == 0:
+        if self._takes_narrow(offset):
+            # The register is unsigned, so it holds whatever could leave it below zero.
+            immediate = offset.constant % (_IMMEDIATE_BYTES // self.dtype.bytes)
+            immediate = immediate if offset.low >= immediate else 0
+            base = self._narrow_index(offset - immediate)
+        else:
+            immediate, varying = offset.constant, offset - offset.constant
+            base = self.thread.once((varying, "address"), lambda: self._as_index(varying))
+        if immediate == 0:
             return base
-        return mlir.create("arith.addi", [base, _index_constant(offset.constant)], base.type)
+        return mlir.create("arith.addi", [base, _index_constant(immediate)], base.type)
+
+    def _prepare(self, offset: Index) -> None:
+        """Sum an offset ahead of a branch, where it can be shared and hoisted."""
+        if self._takes_narrow(offset):
+            # LLVM finds the scalar base only if the widening stays in the block of the access.
+            self.thread.number(offset, DType.I32)
+        else:
+            self.address(offset)
+
+    def _address_or_zero(self, offset: Index, wanted: Value) -> ir.Value:
+        if self._takes_narrow(offset):
+            return self._narrow_index(offset, wanted)
+        choices = [wanted.ssa, self.address(offset), _index_constant(0)]
+        return mlir.create("arith.select", choices, ir.IndexType.get())
+
+    @cached_property
+    def _is_amd_global(self) -> bool:
+        return self.thread.architecture.is_amd and self.memref.type.memory_space == mlir.i64(
+            _GLOBAL
+        )
+
+    def _takes_narrow(self, offset: Index) -> bool:
+        """Whether the access can be AMD's scalar base plus a 32-bit register of bytes."""
+        if not self._is_amd_global:
+            return False
+        end: int = min(offset.high + 1, self.memref.type.shape[0])
+        return end * self.dtype.bytes <= NARROW_BYTES
+
+    def _narrow_index(self, offset: Index, wanted: Value | None = None) -> ir.Value:
+        """Right wherever `offset` is in the buffer, however far its bounds overshoot."""
+        number = self.thread.number(offset, DType.I32)
+        number = number if wanted is None else select(wanted, number, 0)
+        if self.dtype.bytes > 1:
+            # No bit changes, but LLVM learns that the offset in bytes fits in the register too.
+            number &= NARROW_BYTES // self.dtype.bytes - 1
+        return mlir.create("arith.index_castui", [number.ssa], ir.IndexType.get())
 
     def _as_index(self, offset: Index) -> ir.Value:
         cast = "arith.index_cast" if offset.low < 0 else "arith.index_castui"
@@ -133,10 +178,7 @@ class Memory:
             return Value.constant(0, self.dtype)
         # Reading element 0 instead needs no branch, so that a gather's loads overlap.
         wanted = self.thread.holds(mask) if mask else None
-        address = self.address(offset)
-        if wanted is not None:
-            choices = [wanted.ssa, address, _index_constant(0)]
-            address = mlir.create("arith.select", choices, address.type)
+        address = self.address(offset) if wanted is None else self._address_or_zero(offset, wanted)
         stored = _stored(self.dtype)
         loaded = mlir.create("memref.load", [self.memref, address], register_type(stored))
         element = convert(Value(loaded, stored), self.dtype)

@@ -59,8 +59,10 @@ class Thread:
         return var.index
 
     def narrowed(self, index: Index, bound: int) -> Index:
-        """`index`, for use where it is known to be below `bound`."""
-        return index if index.high < bound else self.bind("narrow", bound, self.number(index))
+        """`index`, for use where it is known to be in `range(bound)`."""
+        if not index.factors or (index.low >= 0 and index.high < bound):
+            return index
+        return self.bind("narrow", bound, self.number(index))
 
     def number(self, index: Index, dtype: DType | None = None) -> Value:
         """Sums wrap, so `dtype` need only hold the result; by default it is the least that does."""
@@ -120,40 +122,39 @@ class Thread:
         with self.when(mask_of(bound - 1 - index)):
             yield self.narrowed(index, bound)
 
-    def either(self, mask: Mask, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-        if not mask or never_holds(mask):
-            (otherwise if mask else then)()
-            return
-        op = ir.Operation.create("scf.if", [], [self.holds(mask).ssa], regions=2)
-        for region, emit in zip(op.regions, (then, otherwise)):
-            with self._inside(region.blocks.append()):
-                emit()
-                mlir.create("scf.yield")
+    def either(self, mask: Mask, then: Callable[[], Any], otherwise: Callable[[], Any]) -> None:
+        self.branch(mask, (), lambda: then() or (), lambda: otherwise() or ())
 
-    def choose(
-        self, mask: Mask, like: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
-    ) -> Value:
-        """Runs one of two branches, each giving a value of the type of `like`."""
+    def branch(
+        self,
+        mask: Mask,
+        like: Sequence[Value],
+        then: Callable[[], Sequence[Value]],
+        otherwise: Callable[[], Sequence[Value]],
+    ) -> list[Value]:
+        """Runs one of two branches, each giving values of the types of `like`."""
         if not mask or never_holds(mask):
-            return (otherwise if mask else then)()
-        op = ir.Operation.create("scf.if", [like.ssa.type], [self.holds(mask).ssa], regions=2)
+            return list((otherwise if mask else then)())
+        types = [value.ssa.type for value in like]
+        op = ir.Operation.create("scf.if", types, [self.holds(mask).ssa], regions=2)
         for region, emit in zip(op.regions, (then, otherwise)):
             with self._inside(region.blocks.append()):
-                mlir.create("scf.yield", [emit().ssa])
-        return Value(op.result, like.dtype, like.lanes)
+                mlir.create("scf.yield", [value.ssa for value in emit()])
+        return [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(op.results, like)]
 
     def loop(
         self,
-        count: int,
+        count: Index | int,
         carried: Sequence[Value],
         body: Callable[[Index, list[Value]], Sequence[Value]],
     ) -> list[Value]:
         """`carried = body(step, carried)` for each step below `count`."""
-        if count <= 1:
-            return list(body(ZERO, list(carried)) if count == 1 else carried)
+        count = ZERO + count
+        if count.low == count.high <= 1:
+            return list(body(ZERO, list(carried)) if count.high == 1 else carried)
         op, step, inside = self._for(count, carried)
         with self._inside(mlir.body_of(op)):
-            results = body(self.bind("step", count, step), inside)
+            results = body(self.bind("step", count.high, step), inside)
             mlir.create("scf.yield", [value.ssa for value in results])
         return [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(op.results, carried)]
 
@@ -163,16 +164,17 @@ class Thread:
         if count == 1:
             yield ZERO
             return
-        op, step, _ = self._for(count, ())
+        op, step, _ = self._for(ZERO + count, ())
         with self._inside(mlir.body_of(op)):
             yield self.bind("step", count, step)
             mlir.create("scf.yield")
 
     @contextmanager
-    def tiles(self, count: int) -> Iterator[Index]:
-        """Runs the block once for each of `count` tiles, each on a workgroup. Sets the grid."""
-        rounds = max(1, -(-count // min(_MOST_GRID_THREADS // self.threads, 2**31 - 1)))
-        self.grid = max(1, -(-count // rounds))
+    def tiles(self, count: int, most: int | None = None) -> Iterator[Index]:
+        """Runs the block once for each of `count` tiles, on at most `most` workgroups."""
+        limit = min(_MOST_GRID_THREADS // self.threads, 2**31 - 1, most or count or 1, count or 1)
+        rounds = max(1, -(-count // limit))
+        self.grid = limit if most else max(1, -(-count // rounds))
         workgroup = self.bind("workgroup", self.grid, self._hardware_id("gpu.block_id"))
         if rounds == 1:
             yield workgroup
@@ -182,9 +184,11 @@ class Thread:
                 yield tile
             self.barrier()
 
-    def _for(self, count: int, carried: Sequence[Value]) -> tuple[ir.Operation, Value, list[Value]]:
-        counter = _counter_type(0, count)
-        bounds = [Value.constant(number, counter).ssa for number in (0, count, 1)]
+    def _for(
+        self, count: Index, carried: Sequence[Value]
+    ) -> tuple[ir.Operation, Value, list[Value]]:
+        counter = _counter_type(0, count.high)
+        bounds = [self.number(ZERO + bound, counter).ssa for bound in (0, count, 1)]
         types = [value.ssa.type for value in carried]
         op = ir.Operation.create("scf.for", types, bounds + [v.ssa for v in carried], regions=1)
         step, *rest = op.regions[0].blocks.append(register_type(counter), *types).arguments

@@ -1,25 +1,29 @@
 """What the schedules share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from rocfuse.elements.index import Index, Mask, Var, mask_of
 from rocfuse.elements.position import unflatten
 from rocfuse.errors import Error
 from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.emit.kernel import Kernel
+from rocfuse.lowering.emit.kernel import Kernel, Scratch
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.targets.architectures import MOST_THREADS, Architecture
 
 
-class Schedule(Protocol):
+class Schedule(ABC):
     """Making one checks that its config suits the kernel, and raises Error if not."""
 
     formulas: Formulas
     threads: int
+    scratch = Scratch()
+    follow_up: "Schedule | None" = None
+    """A second kernel, which then writes the results in this one's place."""
 
+    @abstractmethod
     def emit(self, kernel: Kernel) -> None: ...
 
 
@@ -49,4 +53,6 @@ def shares(thread: Thread, parts: int) -> list[Share]:
 
 def spread_over(variables: Sequence[Var], index: Index) -> dict[Var, Index]:
     """Values for `variables` as `index` counts through their combinations, or past them."""
-    return dict(zip(variables, unflatten(index, [var.extent for var in variables])))
+    extents = [var.extent for var in variables]
+    places = unflatten(index, extents) if max(extents, default=0) > 1 else [index] * len(extents)
+    return dict(zip(variables, places))

@@ -10,7 +10,7 @@ from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import SCALAR
 from rocfuse.lowering.formulas import Formulas
-from rocfuse.lowering.schedules.common import thread_count
+from rocfuse.lowering.schedules.common import Schedule, thread_count
 from rocfuse.targets.architectures import Architecture
 
 _MOST_UNROLLED_TURNS = 8
@@ -21,7 +21,7 @@ def natural_vector(formulas: Formulas) -> int:
     return access.widest_vector(formulas.loads, formulas.space[0], *stored)
 
 
-class Elementwise:
+class Elementwise(Schedule):
     def __init__(
         self, formulas: Formulas, config: ElementwiseConfig, architecture: Architecture
     ) -> None:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 from rocfuse.dialects.perf_config import ReductionConfig
 from rocfuse.elements.index import Index, Var, constant, mask_of
-from rocfuse.elements.terms import Fold
+from rocfuse.elements.monoids import SUM
+from rocfuse.elements.terms import Dot, Fold, Term, apply, converted
 from rocfuse.elements.value import Value, select
 from rocfuse.errors import Error
 from rocfuse.lowering import access
@@ -18,9 +19,9 @@ from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import Lds
-from rocfuse.lowering.formulas import Store, row_formulas
+from rocfuse.lowering.formulas import Store, product_formulas, row_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.lowering.schedules.common import spread_over, thread_count
+from rocfuse.lowering.schedules.common import Schedule, spread_over, thread_count
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 
 MOST_RESIDENT_ELEMENTS = 32
@@ -36,12 +37,26 @@ def _pairwise(values: Sequence[Value], combine: Callable[[Value, Value], Value])
     return values[0]
 
 
-class Reduction:
+def _as_fold(dot: Dot) -> Fold:
+    """A matrix-vector product has no operand to share through LDS: each element is a row's sum."""
+    a, b = converted(dot.a, dot.dtype), converted(dot.b, dot.dtype)
+    return Fold(dot.dtype, SUM, dot.var, apply(dot.dtype, lambda _, x, y: x * y, a, b))
+
+
+class Reduction(Schedule):
     def __init__(
         self, graph: KernelGraph, config: ReductionConfig, architecture: Architecture
     ) -> None:
-        self.formulas, self.folds = row_formulas(graph)
-        [self.row] = self.formulas.space
+        self.folds: dict[Term, Fold]
+        """The terms that a row's threads compute together, each as a fold."""
+        if graph.contraction is None:
+            self.formulas, folds = row_formulas(graph)
+            self.folds = {fold: fold for fold in folds}
+        else:
+            self.formulas, dot = product_formulas(graph)
+            self.folds = {dot: _as_fold(dot)}
+        self.space = self.formulas.space
+        self.rows = math.prod(var.extent for var in self.space)
         self.threads = thread_count(config.waves, architecture)
         self.lanes, self.vector = config.lanes, config.vector
         if any(n.bit_count() != 1 for n in (self.lanes, self.vector, self.threads)):
@@ -57,22 +72,25 @@ class Reduction:
         self.lanes_in_wave = min(self.lanes, max(1, architecture.wave_size // self.spacing))
         self.waves_in_team = self.lanes // self.lanes_in_wave
         self.partials = self.teams * self.width * self.waves_in_team
-        widest = max((fold.dtype.bytes for fold in self.folds), default=4)
+        widest = max((fold.dtype.bytes for fold in self.folds.values()), default=4)
         self.partial_bytes = access.ceil_div(self.partials * widest, VECTOR_BYTES) * VECTOR_BYTES
         self.lds_bytes = self.partial_bytes * min(len(self.folds), 2) * (self.waves_in_team > 1)
         require_lds(self.lds_bytes, architecture)
 
     def _rows_side_by_side(self, architecture: Architecture) -> int | None:
         """If memory runs across the rows rather than along them, how many make one vector."""
-        reads = [(load, f.var) for f in self.folds[:1] for load in access.loads_under([f.body])]
+        firsts = list(self.folds.values())[:1]
+        reads = [(load, fold.var) for fold in firsts for load in access.loads_under([fold.body])]
+        row = next((var for var in reversed(self.space) if var.extent > 1), self.space[0])
         if not reads:
             return None
         load, column = max(reads, key=lambda read: access.footprint(read[0]))
-        if access.runs_along(load.offset, column) or not access.runs_along(load.offset, self.row):
+        if access.runs_along(load.offset, column) or not access.runs_along(load.offset, row):
             return None
-        most = min(VECTOR_BYTES // load.dtype.bytes, 8, max(1, 16 // self.vector))
+        most = min(VECTOR_BYTES // load.dtype.bytes, 8, max(1, 32 // self.vector))
+        most = most if row.extent == self.rows else math.gcd(most, row.extent)
         aligned = access.needs_alignment(architecture)
-        return access.vector_width(load.offset, self.row, most, aligned=aligned)
+        return access.vector_width(load.offset, row, most, aligned=aligned)
 
     def emit(self, kernel: Kernel) -> None:
         thread, evaluator = kernel.thread, kernel.evaluator
@@ -80,14 +98,14 @@ class Reduction:
         self.member = thread.id // self.spacing % self.lanes
         self.team = thread.id % self.teams if self.spacing > 1 else thread.id // self.lanes
         rows_lane = lane_variable(self.width)
-        with thread.tiles(access.ceil_div(self.row.extent, self.teams * self.width)) as tile:
+        with thread.tiles(access.ceil_div(self.rows, self.teams * self.width)) as tile:
             first = (tile * self.teams + self.team) * self.width
-            rows = Point({self.row: first + rows_lane.index}, rows_lane)
+            rows = Point(spread_over(self.space, first + rows_lane.index), rows_lane)
             self._load_early(kernel, rows)
-            for number, fold in enumerate(self.folds):
+            for number, (term, fold) in enumerate(self.folds.items()):
                 total = self._own_total(kernel, fold, rows)
                 total = self._team_total(kernel, fold, total, lds, number % 2)
-                evaluator.provide(fold, rows, total)
+                evaluator.provide(term, rows, total)
             for store in self.formulas.stores:
                 self._finish(kernel, store, rows)
 
@@ -132,7 +150,7 @@ class Reduction:
     def _load_early(self, kernel: Kernel, rows: Point) -> None:
         """A short row is all latency, so ask for its scales and biases before reducing it."""
         for store in self.formulas.stores:
-            columns = store.domain[1:]
+            columns = store.domain[len(self.space) :]
             chunks = self._chunks(math.prod(var.extent for var in columns))
             if columns and chunks * self.vector * self.width <= _MOST_EARLY_ELEMENTS:
                 for n in range(chunks):
@@ -185,7 +203,7 @@ class Reduction:
         )
 
     def _finish(self, kernel: Kernel, store: Store, rows: Point) -> None:
-        evaluator, columns = kernel.evaluator, store.domain[1:]
+        evaluator, columns = kernel.evaluator, store.domain[len(self.space) :]
         if not columns:
             with kernel.thread.when(mask_of(self.member * -1)):
                 evaluator.store(store, rows)

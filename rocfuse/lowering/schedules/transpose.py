@@ -18,7 +18,7 @@ from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Formulas, map_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.lowering.schedules.common import shares, thread_count
+from rocfuse.lowering.schedules.common import Schedule, shares, thread_count
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.traversal import bottom_up
 
@@ -88,7 +88,7 @@ def _terms_to_stage(formulas: Formulas) -> list[Term]:
     return [t for t in bottom_up(roots, lambda t: () if t in fit else t.operands) if t in fit]
 
 
-class Transpose:
+class Transpose(Schedule):
     def __init__(self, turn: Turn, config: TransposeConfig, architecture: Architecture) -> None:
         self.turn, self.formulas, self.architecture = turn, turn.formulas, architecture
         self.threads = thread_count(config.waves, architecture)

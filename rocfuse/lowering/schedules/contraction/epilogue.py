@@ -7,14 +7,15 @@ elementwise kernel would, with wide loads and stores.
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
-from rocfuse.elements.index import Index, Var, mask_of
+from rocfuse.elements.index import Index, Var, exclusive_or, mask_of
 from rocfuse.elements.terms import Dot
 from rocfuse.elements.value import Value
 from rocfuse.lowering import access
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
-from rocfuse.lowering.emit.lanes import lane_variable
+from rocfuse.lowering.emit.lanes import at_lane, lane_variable
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.lowering.schedules.common import Share, spread_over
@@ -25,6 +26,7 @@ from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 _FREE_LDS_BYTES = 18 * 1024
 """A slab may be this large even if the main loop needs less."""
 _LOADS_IN_FLIGHT = 8
+_CHUNKS_IN_BANKS = 8
 
 
 class Epilogue:
@@ -39,7 +41,8 @@ class Epilogue:
         self.formulas, self.dot, self.tiling = formulas, dot, tiling
         _, self.m, self.n = formulas.space
         offset = formulas.stores[0].offset
-        self.along_m = access.runs_along(offset, self.m) and not access.runs_along(offset, self.n)
+        self.along_m = access.least_step(offset, self.m) < access.least_step(offset, self.n)
+        self.chunk = VECTOR_BYTES // dot.dtype.bytes
         band = tiling.waves_m * tiling.unit.m
         budget = max(lds_bytes, _FREE_LDS_BYTES)
         counts = [count for count in range(1, tiling.tiles_m + 1) if tiling.tiles_m % count == 0]
@@ -66,15 +69,28 @@ class Epilogue:
         """How many lines a slab has in LDS, and how long they are."""
         return (self.tiling.config.n, rows) if self.along_m else (rows, self.tiling.config.n)
 
-    def _pitch(self, rows: int) -> int:
-        return self._lines(rows)[1] + VECTOR_BYTES // self.dot.dtype.bytes
-
     def _bytes(self, rows: int) -> int:
-        return self._lines(rows)[0] * self._pitch(rows) * self.dot.dtype.bytes
+        return rows * self.tiling.config.n * self.dot.dtype.bytes
 
     def _cell(self, m: Index, n: Index) -> Index:
+        """Swizzled, so that neither the lanes that write nor those that read share banks."""
         line, place = (n, m) if self.along_m else (m, n)
-        return line * self._pitch(self.rows) + place
+        length, size = self._lines(self.rows)[1], self.chunk
+        choices = math.gcd(length // size, _CHUNKS_IN_BANKS)
+        if length % size or choices == 1:
+            return line * length + place
+        line_step, chunks = self._footprint()
+        key = line // line_step * chunks
+        if self.lane.extent > size:
+            key = exclusive_or(key, (line * length + place) // (size * _CHUNKS_IN_BANKS), 2)
+        return line * length + exclusive_or(place // size, key, choices) * size + place % size
+
+    def _footprint(self) -> tuple[int, int]:
+        """Of one write of accumulators: how far apart its lines are, and its chunks in each."""
+        order = -1 if self.along_m else 1
+        places = (self.tiling.unit.d(lane, 0)[::order] for lane in range(self.tiling.threads))
+        (line, place), (next_line, _) = next((a, b) for a, b in pairwise(places) if a[0] != b[0])
+        return next_line - line, place // self.chunk + 1
 
     def emit(
         self, kernel: Kernel, slab: Memory, corner: Mapping[Var, Index], sums: Sequence[Value]
@@ -104,7 +120,7 @@ class Epilogue:
                 now = visits(turn * self.rows, batch)
                 self._request(kernel, [point for point, _, _ in now])
                 for point, cell, part in now:
-                    kernel.evaluator.provide(self.dot, point, slab.load(cell, self.lane))
+                    kernel.evaluator.provide(self.dot, point, self._read(slab, cell))
                     self._store(kernel, point, part)
 
     def _visit(
@@ -118,6 +134,11 @@ class Epilogue:
         m, n = (place, line) if self.along_m else (line, place)
         values = {**corner, self.m: corner[self.m] + first_row + m, self.n: corner[self.n] + n}
         return Point(values, self.lane), self._cell(m, n)
+
+    def _read(self, slab: Memory, cell: Index) -> Value:
+        width = min(self.lane.extent, self.chunk)
+        starts = (at_lane(cell, self.lane, n) for n in range(0, self.lane.extent, width))
+        return Value.join([slab.load_vector(start, width) for start in starts])
 
     def _hand_over(self, kernel: Kernel, slab: Memory, sums: Sequence[Value]) -> None:
         thread, tiling, unit = kernel.thread, self.tiling, self.tiling.unit

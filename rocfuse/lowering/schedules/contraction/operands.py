@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rocfuse.elements.index import Index, Mask, Var, constant
+from rocfuse.elements.index import Index, Mask, Var, constant, exclusive_or
 from rocfuse.elements.terms import Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering import access
@@ -57,9 +57,9 @@ class Operand:
         turns_in_registers = self.walk is Walk.ALONG_ROWS and not self.k_major
         self.run = math.gcd(per_thread, full, self.depth) if turns_in_registers else 1
         """How many neighbouring k a thread takes, to write them to LDS as one."""
-        # An odd number of vectors from line to line puts eight lines on eight bank groups.
-        line = rows if self.k_major else self.depth
-        self.pitch = (access.ceil_div(line, full) | 1) * full
+        self.chunk = full
+        self.pitch = access.ceil_div(rows if self.k_major else self.depth, full) * full
+        self.chunks_in_banks = architecture.lds_banks * 4 // VECTOR_BYTES
         self.stage_size = self.pitch * (self.depth if self.k_major else rows)
         self.is_async = (
             not architecture.is_amd
@@ -97,8 +97,16 @@ class Operand:
         return lanes_agree and self.k in term.variables
 
     def _cell(self, stage: Index, row: Index, k: Index) -> Index:
+        """Swizzled, so that one chunk of neighbouring lines lies in different banks.
+
+        Padding would do that too, but halves the rate of `cp.async`.
+        """
         line, place = (k, row) if self.k_major else (row, k)
-        return stage * self.stage_size + line * self.pitch + place
+        choices = math.gcd(self.pitch // self.chunk, self.chunks_in_banks)
+        chunk = exclusive_or(
+            place // self.chunk, line // (self.chunks_in_banks // choices), choices
+        )
+        return stage * self.stage_size + line * self.pitch + chunk * self.chunk + place % self.chunk
 
     def pieces(self, thread: Thread, corner: Mapping[Var, Index]) -> list[Piece]:
         width, along_rows = self.lane.extent, self.walk is Walk.ALONG_ROWS

@@ -100,10 +100,8 @@ def _wave_grid(config: GemmConfig, unit: MatrixUnit) -> tuple[int, int]:
 def _require_implemented(config: GemmConfig, architecture: Architecture) -> None:
     if config.kpack == 3:
         raise Error("kpack must be 1, 2 or 4")
-    if config.split_k != 1:
-        raise Error(
-            "splitKFactor must be 1: partial sums need a workspace, which this kernel lacks"
-        )
+    if config.stream_k and (config.split_k > 1 or not config.workgroups):
+        raise Error("streamK=1 needs a number of workgroups, and no splitKFactor")
     asked = {
         "useAsyncCopy": config.async_copy == 1 and architecture.is_amd,
         "useBlockPingpong": config.ping_pong == 1,

@@ -1,38 +1,11 @@
-"""The workloads, each written once for rocfuse's builder and once for PyTorch.
+"""Elementwise and reduction workloads, which should run at the rate of a copy."""
 
-Importing this needs neither MLIR nor PyTorch, since each machine may have only one of them.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from rocfuse.datatypes import DType, TensorType
+from rocfuse.datatypes import DType
+from workloads.workload import Workload
 
-F16, F32 = DType.F16, DType.F32
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    group: str
-    formula: str
-    types: str
-    """The inputs, such as "8x16xf16 16xf16"."""
-    ours: Callable[..., Any]
-    """From a `Builder` and the inputs."""
-    theirs: Callable[..., Any]
-    """From the `torch` module and the inputs."""
-
-    @property
-    def inputs(self) -> list[TensorType]:
-        spellings = [spelling.split("x") for spelling in self.types.split()]
-        return [TensorType(tuple(map(int, s[:-1])), DType(s[-1])) for s in spellings]
-
-    def module(self) -> Any:
-        from support.graphs import graph
-
-        return graph(self.ours, *self.inputs)
+F16 = DType.F16
 
 
 def _add(b: Any, x: Any, y: Any) -> Any:

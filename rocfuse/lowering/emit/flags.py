@@ -1,0 +1,78 @@
+"""Counters in global memory, by which workgroups learn that the others are done."""
+
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.index import ZERO, Index, mask_of
+from rocfuse.elements.value import Value, register_type
+from rocfuse.lowering.emit.memory import Memory
+from rocfuse.lowering.emit.thread import Thread
+from rocfuse.mlir import ir
+
+POINTER_TYPE = "!llvm.ptr<1>"
+
+# The LLVM dialect's numbers for memory orders, for `atomicrmw add`, and for a dynamic GEP index.
+_MONOTONIC, _ACQUIRE, _RELEASE = 2, 4, 5
+_ADD = 1
+_DYNAMIC_INDEX = -(2**31)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """They are zero before a launch and after it, so that a captured graph can be replayed."""
+
+    thread: Thread
+    pointer: ir.Value
+
+    def arrive(self, counter: Index, expected: Index, ticket: Memory) -> Index:
+        """1 in the last of `expected` workgroups to get here, which then sees what all wrote."""
+        thread, is_leader = self.thread, mask_of(self.thread.id * -1)
+        # NVIDIA's barrier extends one thread's fence to its workgroup. AMD's waves each have
+        # their own stores in flight, and on RDNA their own cache, so there all of them fence.
+        all_fence = thread.architecture.is_amd
+        if all_fence:
+            self._fence(_RELEASE)
+        thread.barrier()
+        with thread.when(is_leader):
+            if not all_fence:
+                self._fence(_RELEASE)
+            count = thread.number(expected, DType.I32)
+            came_last = convert(self._add(counter, count.like(1)).equals(count - 1), DType.I32)
+            with thread.when(mask_of(thread.bind("came_last", 2, came_last) - 1)):
+                if not all_fence:
+                    self._fence(_ACQUIRE)
+                self._add(counter, -count)
+            ticket.store_vector(came_last, ZERO)
+        thread.barrier()
+        is_last = thread.bind("is_last", 2, ticket.load(ZERO))
+        if all_fence:
+            with thread.when(mask_of(is_last - 1)):
+                self._fence(_ACQUIRE)
+        return is_last
+
+    @property
+    def _whole_gpu(self) -> ir.Attribute:
+        return ir.StringAttr.get("agent" if self.thread.architecture.is_amd else "device")
+
+    def _fence(self, order: int) -> None:
+        mlir.create("llvm.fence", ordering=mlir.i64(order), syncscope=self._whole_gpu)
+
+    def _add(self, counter: Index, amount: Value) -> Value:
+        address = mlir.create(
+            "llvm.getelementptr",
+            [self.pointer, self.thread.number(counter).ssa],
+            self.pointer.type,
+            rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+            elem_type=ir.TypeAttr.get(register_type(DType.I32)),
+        )
+        old = mlir.create(
+            "llvm.atomicrmw",
+            [address, amount.ssa],
+            amount.ssa.type,
+            bin_op=mlir.i64(_ADD),
+            ordering=mlir.i64(_MONOTONIC),
+            syncscope=self._whole_gpu,
+        )
+        return Value(old, DType.I32)
