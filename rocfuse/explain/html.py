@@ -11,12 +11,14 @@ from rocfuse import files
 from rocfuse.explain.records import Explained
 from rocfuse.runtime import schema
 
+_STYLES = ("style", "graph")
 _SCRIPTS = ("dom", "layers", "model", "picture", "graph", "details", "tables", "roofline", "main")
 """They become one module, in this order, and so share a scope."""
 
 
 def write(path: str | os.PathLike[str], explained: Explained, title: str) -> None:
-    style, script = _part("style.css"), "\n".join(_part(f"{name}.js") for name in _SCRIPTS)
+    style = "\n".join(_part(f"{name}.css") for name in _STYLES)
+    script = "\n".join(_part(f"{name}.js") for name in _SCRIPTS)
     data = json.dumps(vars(explained) | {"title": title}, default=schema.encode)
     page = Template(_part("page.html")).substitute(
         style=style,

@@ -23,7 +23,8 @@ function link(thing, text = nameOf(thing)) {
 function listed(heading, items, describe) {
   if (!items.length) return [];
   const rows = items.slice(0, MOST_LISTED).map((item) => html("li", {}, describe(item)));
-  if (items.length > rows.length) rows.push(html("li", {}, `and ${items.length - rows.length} more`));
+  if (items.length > rows.length)
+    rows.push(html("li", {}, `and ${items.length - rows.length} more`));
   return [html("h3", {}, heading), html("ul", {}, rows)];
 }
 
@@ -33,7 +34,11 @@ const opWithPlace = (op) => [link(op), note(op.place)];
 const edgeWithReason = (edge) => [link(edge), why(edge)];
 
 function opDetails(op) {
-  const known = [["Op", op.name ?? `the model's ${op.kind}`], ["Place", op.place], ["Type", op.type]];
+  const known = [
+    ["Op", op.name ?? `the model's ${op.kind}`],
+    ["Place", op.place],
+    ["Type", op.type],
+  ];
   const constants = op.inputs.filter(({ source }) => source === null);
   return [
     html("dl", {}, facts(known.filter(([, value]) => value))),
@@ -50,7 +55,12 @@ function opDetails(op) {
 function edgeDetails(edge) {
   const { producer, consumer, reason } = edge;
   const isBetweenOps = producer.name && consumer.name;
-  const verdict = reason ? [["Unfused", edge.explanation], ["Reason code", reason]] : [];
+  const verdict = reason
+    ? [
+        ["Unfused", edge.explanation],
+        ["Reason code", reason],
+      ]
+    : [];
   if (!reason && isBetweenOps) verdict.push(["Fused", "the value is not read from memory"]);
   const pair = JSON.stringify([producer.id, consumer.id]).replace(",", ", ");
   const edit = `"${reason ? "force" : "forbid"}": [${pair}]`;
@@ -58,7 +68,9 @@ function edgeDetails(edge) {
     html("dl", {}, facts([...verdict, ["Type", edge.type]])),
     listed("Producer", [producer], opWithPlace),
     listed("Consumer", [consumer], opWithPlace),
-    isBetweenOps ? [html("h3", {}, "To ask for the opposite in a plan file"), html("code", {}, edit)] : [],
+    isBetweenOps
+      ? [html("h3", {}, "To ask for the opposite in a plan file"), html("code", {}, edit)]
+      : [],
   ];
 }
 
@@ -68,10 +80,11 @@ function kernelFacts(kernel) {
     ["Registers", `${kernel.vgprs} VGPRs, ${kernel.sgprs} SGPRs`],
     ["LDS", bytes(kernel.lds_bytes)],
     ["Scratch", bytes(kernel.scratch_bytes)],
-    ["Occupancy", `${occupancy(kernel)} waves a SIMD`],
-    ["Config", kernel.perf_config.replaceAll(",", ", ")],
+    ["Occupancy", `${kernel.occupancy} of ${product.most_occupancy} waves a SIMD`],
   ]);
 }
+
+const config = (kernel) => [html("h3", {}, "Config"), html("code", {}, kernel.perf_config)];
 
 function launchDetails(launch) {
   const touching = new Set(launch.ops.flatMap((op) => [...op.incoming, ...op.outgoing]));
@@ -89,8 +102,13 @@ function launchDetails(launch) {
   ];
   return [
     html("dl", {}, facts(own), kernelFacts(launch.kernel)),
+    config(launch.kernel),
     listed(launch.source_ops.length ? "Source ops" : "Copies to", launch.ops, opWithPlace),
-    listed("Unfused edges", [...touching].filter((e) => e.reason && crosses(e)), edgeWithReason),
+    listed(
+      "Unfused edges",
+      [...touching].filter((e) => e.reason && crosses(e)),
+      edgeWithReason,
+    ),
   ];
 }
 
@@ -98,6 +116,7 @@ function kernelDetails(kernel) {
   const time = `${micros(modelledTime(kernel.launches))} in all`;
   return [
     html("dl", {}, facts([["Modelled time", time]]), kernelFacts(kernel)),
+    config(kernel),
     listed("Launches", kernel.launches, (launch) => [link(launch), note(launch.ops.at(-1)?.place)]),
   ];
 }
@@ -106,26 +125,44 @@ function overview() {
   const card = [
     ["Memory", `${product.memory_gb_per_s} GB/s`],
     ["Vector", `${product.vector_tflops} TFLOP/s`],
-    ...Object.entries(product.matrix_tflops_by_dtype).map(([t, n]) => [`Matrix ${t}`, `${n} TFLOP/s`]),
+    ...Object.entries(product.matrix_tflops_by_dtype).map(([t, n]) => [
+      `Matrix ${t}`,
+      `${n} TFLOP/s`,
+    ]),
     ["A launch", `${micros(product.launch_us)} modelled`],
   ];
-  const slowest = [...kernels.values()].sort((a, b) => modelledTime(b.launches) - modelledTime(a.launches));
+  const slowest = [...kernels.values()].sort(
+    (a, b) => modelledTime(b.launches) - modelledTime(a.launches),
+  );
   return [
     html("h2", {}, "Reading the graph"),
-    html("p", {}, "Each box is a launch, coloured by its kernel. Red edges are unfused, and dashed ops ",
-      "are computed in several launches. An edge that would be very long is drawn as two dotted stubs."),
+    html(
+      "p",
+      {},
+      "Each box is a launch, coloured by its kernel. Red edges are unfused, and dashed ops ",
+      "are computed in several launches. An edge that would be very long is drawn as two dotted stubs.",
+    ),
     html("p", {}, "Drag to pan and scroll to zoom. Click an op, an edge or a box for its details."),
     html("h3", {}, `Times are modelled for ${product.name}`),
     html("dl", {}, facts(card)),
     listed("Kernels by modelled time", slowest, (kernel) => [
       link(kernel),
-      html("span", { class: "note" }, ` ×${kernel.launches.length}, ${micros(modelledTime(kernel.launches))}`),
+      html(
+        "span",
+        { class: "note" },
+        ` ×${kernel.launches.length}, ${micros(modelledTime(kernel.launches))}`,
+      ),
     ]),
   ];
 }
 
 function showDetails(thing) {
-  const describe = { op: opDetails, edge: edgeDetails, launch: launchDetails, kernel: kernelDetails };
+  const describe = {
+    op: opDetails,
+    edge: edgeDetails,
+    launch: launchDetails,
+    kernel: kernelDetails,
+  };
   const heading = () => html("h2", {}, html("small", {}, thing.is), link(thing));
   const contents = thing ? [heading(), ...describe[thing.is](thing)] : overview();
   byId("details").replaceChildren(html("div", {}, contents));

@@ -20,15 +20,22 @@ const svg = (tag, attributes = {}, ...children) =>
 const facts = (pairs) =>
   pairs.map(([term, value]) => html("div", {}, html("dt", {}, term), html("dd", {}, value)));
 
+// Ties go to even, as they do in the terminal's tables.
+const tenths = new Intl.NumberFormat("en", {
+  minimumFractionDigits: 1,
+  maximumFractionDigits: 1,
+  roundingMode: "halfEven",
+}).format;
+
 function scaled(number, base, units) {
   const power = Math.floor(Math.log(Math.max(number, 1)) / Math.log(base));
   const unit = Math.min(power, units.length - 1);
-  return `${unit ? (number / base ** unit).toFixed(1) : number} ${units[unit]}`.trim();
+  return `${unit ? tenths(number / base ** unit) : number} ${units[unit]}`.trim();
 }
 
 const bytes = (number) => scaled(number, 1024, ["B", "KiB", "MiB", "GiB"]);
 const amount = (number) => scaled(number, 1000, ["", "k", "M", "G", "T"]);
-const micros = (number) => `${number.toFixed(1)} µs`;
+const micros = (number) => `${tenths(number)} µs`;
 const clipped = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);

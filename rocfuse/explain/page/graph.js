@@ -34,7 +34,10 @@ class GraphView {
 
   drawBox({ launch, x, y, width, height }) {
     const place = { x: x - width / 2, y, width, height };
-    return this.shape(launch, svg("rect", { class: "box", hue: launch.kernel.hue, rx: 7, ...place }));
+    return this.shape(
+      launch,
+      svg("rect", { class: "box", hue: launch.kernel.hue, rx: 7, ...place }),
+    );
   }
 
   drawContents(box) {
@@ -47,7 +50,9 @@ class GraphView {
       { class: "contents", hue: launch.kernel.hue },
       text("heading", 16, clipped(launchName(launch), LONGEST_LABEL)),
       text("small", 29, timeLabel(launch)),
-      [...box.spots.values()].map((spot) => this.drawSpot(spot, left + box.inset, box.y + BOX.heading)),
+      [...box.spots.values()].map((spot) =>
+        this.drawSpot(spot, left + box.inset, box.y + BOX.heading),
+      ),
     );
   }
 
@@ -66,7 +71,11 @@ class GraphView {
 
   drawLine(line) {
     const { edge, isFused, across } = line;
-    const kinds = ["edge", !isFused && edge.reason ? "unfused" : "", across && !across.route ? "far" : ""];
+    const kinds = [
+      "edge",
+      !isFused && edge.reason ? "unfused" : "",
+      across && !across.route ? "far" : "",
+    ];
     const d = linePath(line, this.picture.layers);
     const paths = [svg("path", { d, class: "target" }), svg("path", { d, class: "stroke" })];
     return this.shape(edge, svg("g", { class: kinds.join(" ") }, paths));
@@ -75,7 +84,10 @@ class GraphView {
   /** Gives the class `name` to the shapes of `things`, and takes it from all others. */
   mark(name, things) {
     for (const element of this.marked.get(name) ?? []) element.classList.remove(name);
-    this.marked.set(name, things.flatMap((thing) => this.shapes.get(thing) ?? []));
+    this.marked.set(
+      name,
+      things.flatMap((thing) => this.shapes.get(thing) ?? []),
+    );
     for (const element of this.marked.get(name)) element.classList.add(name);
     this.canvas.classList.toggle(`has-${name}`, things.length > 0);
   }
@@ -98,7 +110,8 @@ class GraphView {
   }
 
   fit() {
-    this.centre(this.picture.width / 2, this.picture.height / 2, this.fittingScale());
+    const { width, top, height } = this.picture;
+    this.centre(width / 2, top + height / 2, this.fittingScale());
   }
 
   /** Brings an op or a launch to the middle, large enough to read. */
@@ -137,7 +150,8 @@ class GraphView {
       this.pan(dx, dy);
     });
     canvas.addEventListener("pointerup", () => {
-      if (press && !press.isDrag) onPick(this.things.get(press.target.closest(".op, .edge, .box")) ?? null);
+      if (press && !press.isDrag)
+        onPick(this.things.get(press.target.closest(".op, .edge, .box")) ?? null);
       press = null;
     });
     canvas.addEventListener("pointercancel", () => (press = null));

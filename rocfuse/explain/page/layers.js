@@ -55,7 +55,10 @@ function assignLayers(nodes, wires) {
       if (--user.waiting === 0) order.push(user);
     }
   }
-  const depth = Math.max(greatest(nodes, (node) => node.layer), 0);
+  const depth = Math.max(
+    greatest(nodes, (node) => node.layer),
+    0,
+  );
   for (const node of order.reverse()) {
     if (node.pin) node.layer = node.pin === "top" ? 0 : depth;
     else if (node.users.length && node.inputs <= node.users.length) {
@@ -104,12 +107,23 @@ function stack(layers, gap) {
   let y = 0;
   for (const layer of layers) {
     layer.top = y;
-    layer.bottom = y + Math.max(0, greatest(layer, (node) => node.height));
+    layer.bottom =
+      y +
+      Math.max(
+        0,
+        greatest(layer, (node) => node.height),
+      );
     for (const node of layer) {
       node.x -= left;
       node.y = (layer.top + layer.bottom - node.height) / 2;
     }
     y = layer.bottom + gap;
   }
-  return { width: Math.max(0, greatest(nodes, (n) => n.x + n.width / 2)), height: y - gap };
+  return {
+    width: Math.max(
+      0,
+      greatest(nodes, (n) => n.x + n.width / 2),
+    ),
+    height: y - gap,
+  };
 }

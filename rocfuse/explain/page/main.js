@@ -1,14 +1,20 @@
 // The page as a whole: totals, tabs, the selection and the search.
 
 const BUILDERS = { kernels: kernelTable, launches: launchTable, unfused: unfusedTables, roofline };
+const tabs = document.querySelectorAll("nav a");
 const sections = [...document.querySelectorAll("section")];
 
 function showTab() {
   const shown = sections.find((s) => `#${s.dataset.tab}` === location.hash) ?? sections[0];
   const { tab } = shown.dataset;
   for (const section of sections) section.hidden = section !== shown;
-  for (const a of document.querySelectorAll("nav a")) a.ariaCurrent = a.hash === `#${tab}` ? "page" : null;
+  for (const a of tabs) a.ariaCurrent = a.hash === `#${tab}` ? "page" : null;
   if (!shown.firstElementChild) shown.append(BUILDERS[tab]());
+}
+
+function openTab(hash) {
+  location.hash = hash;
+  showTab();
 }
 
 function select(thing) {
@@ -23,15 +29,15 @@ function select(thing) {
 }
 
 function goTo(thing) {
-  location.hash = "#graph";
-  showTab();
+  openTab("#graph");
   select(thing);
   view.reveal(thing.consumer ?? (thing.is === "kernel" ? thing.launches[0] : thing));
 }
 
 function listenToSearch(input, counter) {
   let [found, current] = [[], -1];
-  const words = (thing) => (thing.is === "op" ? [thing.label, thing.name, thing.place] : [launchName(thing)]);
+  const words = (thing) =>
+    thing.is === "op" ? [thing.label, thing.name, thing.place] : [launchName(thing)];
   input.addEventListener("input", () => {
     const wanted = input.value.trim().toLowerCase();
     const matches = (thing) => words(thing).some((word) => word?.toLowerCase().includes(wanted));
@@ -40,7 +46,9 @@ function listenToSearch(input, counter) {
     found.sort((a, b) => isExact(b) - isExact(a));
     current = -1;
     view.mark("found", found);
-    counter.value = wanted ? `${found.length} found${found.length ? "; Enter goes to each" : ""}` : "";
+    counter.value = wanted
+      ? `${found.length} found${found.length ? "; Enter goes to each" : ""}`
+      : "";
   });
   input.addEventListener("keydown", ({ key, shiftKey }) => {
     if (key !== "Enter" || !found.length) return;
@@ -76,6 +84,7 @@ byId("zoom-in").addEventListener("click", () => view.zoom(1.5));
 byId("zoom-out").addEventListener("click", () => view.zoom(1 / 1.5));
 byId("zoom-fit").addEventListener("click", () => view.fit());
 listenToSearch(byId("search"), byId("matches"));
+for (const tab of tabs) tab.addEventListener("click", () => openTab(tab.hash));
 addEventListener("hashchange", showTab);
 showTab();
 select(null);

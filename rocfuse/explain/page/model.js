@@ -64,5 +64,4 @@ for (const consumer of ops.values()) {
 }
 
 const modelledTime = (some) => sum(some, (launch) => launch.modelled_us);
-const occupancy = (kernel) => `${kernel.occupancy} of ${product.most_occupancy}`;
 const launchName = (launch) => `#${launch.number} ${launch.kernel.name}`;

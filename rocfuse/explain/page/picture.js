@@ -7,6 +7,7 @@ const CHARACTER = 6.7;
 const LONGEST_LABEL = 32;
 const BOX = { padding: 10, heading: 36, gap: 14 };
 const LAYER_GAP = 34;
+const GUTTER = 60;
 const LANE = 7;
 const LONGEST_WIRE = 24;
 const TALLEST_SINGLE_COLUMN = 1500;
@@ -35,22 +36,36 @@ function arrange(aspect) {
 
   function wire(among, from, to) {
     const make = () => ({ from, to, fromX: 0, toX: 0, value: from });
-    return entry(entry(among, from, () => new Map()), to, make);
+    return entry(
+      entry(among, from, () => new Map()),
+      to,
+      make,
+    );
   }
 
   function connect(edge, spot, box) {
     const { producer } = edge;
     if (box?.spots.has(producer)) {
-      lines.push({ edge, isFused: true, to: [box, wire(box.wires, box.spots.get(producer), spot)] });
+      lines.push({
+        edge,
+        isFused: true,
+        to: [box, wire(box.wires, box.spots.get(producer), spot)],
+      });
       return;
     }
     const source = boxes.get(producer.storedBy);
-    const exit = source ? entry(source.exits, producer, () => newPort("bottom")) : looseSpot(producer);
+    const exit = source
+      ? entry(source.exits, producer, () => newPort("bottom"))
+      : looseSpot(producer);
     const port = box ? entry(box.entries, producer, () => newPort("top")) : spot;
     lines.push({
       edge,
       from: source && [source, wire(source.wires, source.spots.get(producer), exit)],
-      across: Object.assign(wire(across, exit, port), { from: source ?? exit, to: box ?? port, port }),
+      across: Object.assign(wire(across, exit, port), {
+        from: source ?? exit,
+        to: box ?? port,
+        port,
+      }),
       to: box && [box, wire(box.wires, port, spot)],
     });
   }
@@ -81,6 +96,7 @@ function layOutBox(box) {
   const nodes = [...box.entries.values(), ...spots, ...box.exits.values()];
   box.layers = layOut(nodes, wires, { spacing: 12 });
   const { width, height } = stack(box.layers, BOX.gap);
+  for (const port of box.entries.values()) port.y = -BOX.heading;
   const heading = Math.max(textWidth(launchName(box.launch)), textWidth(timeLabel(box.launch)));
   box.width = Math.max(width, heading) + 2 * BOX.padding;
   box.height = BOX.heading + height + (box.exits.size ? 0 : BOX.padding);
@@ -100,20 +116,21 @@ function foldIntoColumns(layers, aspect) {
     const number = Math.floor((layer.top + layer.bottom) / 2 / limit);
     (columns[number] ??= []).push(layer);
   }
-  let [left, height] = [0, 0];
+  let [left, top, bottom] = [0, 0, 0];
   for (const members of columns.filter(Boolean)) {
     const size = stack(members, LAYER_GAP);
-    const leaving = new Set(members.at(-1).filter((node) => node.below.length));
-    const lanes = sum([...leaving], (node) => node.exits?.size ?? 1);
+    const leaving = members.at(-1).filter((node) => node.below.length);
+    const lanes = sum(leaving, (node) => node.exits?.size ?? 1);
     const column = { right: left + size.width, bottom: size.height, lanes: new Map() };
     for (const layer of members) {
       layer.column = column;
       for (const node of layer) node.x += left;
     }
-    left = column.right + 60 + LANE * lanes;
-    height = Math.max(height, size.height + LANE * lanes);
+    left = column.right + GUTTER + LANE * lanes;
+    top = Math.min(top, -LANE * lanes);
+    bottom = Math.max(bottom, size.height + LANE * lanes);
   }
-  return { width: left, height };
+  return { width: left - GUTTER, top, height: bottom - top };
 }
 
 /** SVG path data for a wire, in the coordinates of its `layers` moved by (`dx`, `dy`). */
@@ -121,17 +138,24 @@ function wirePath(wire, layers, dx = 0, dy = 0) {
   const point = (x, y) => `${(x + dx).toFixed(1)} ${(y + dy).toFixed(1)}`;
   const [start, end] = [wire.from.x + wire.fromX, wire.to.x + wire.toX];
   let path = `M${point(start, wire.from.y + wire.from.height)}`;
-  if (!wire.route) return `${path}v${LAYER_GAP / 2}M${point(end, wire.to.y - LAYER_GAP / 2)}v${LAYER_GAP / 2}`;
+  const stub = LAYER_GAP / 2;
+  if (!wire.route) return `${path}v${stub}M${point(end, wire.to.y - stub)}v${stub}`;
   let x = start;
   [...wire.route.map((waypoint) => waypoint.x), end].forEach((next, step) => {
     const [upper, lower] = [layers[wire.from.layer + step], layers[wire.from.layer + step + 1]];
     if (upper.column === lower.column) {
       const middle = (upper.bottom + lower.top) / 2;
-      path += `L${point(x, upper.bottom)}C${point(x, middle)} ${point(next, middle)} ${point(next, lower.top)}`;
+      path += `L${point(x, upper.bottom)}`;
+      path += `C${point(x, middle)} ${point(next, middle)} ${point(next, lower.top)}`;
     } else {
       const { right, bottom, lanes } = upper.column;
-      const away = 24 + LANE * entry(lanes, wire.value, () => lanes.size);
-      const corners = [[x, bottom + away], [right + away, bottom + away], [right + away, -away], [next, -away]];
+      const away = GUTTER / 2 + LANE * entry(lanes, wire.value, () => lanes.size);
+      const corners = [
+        [x, bottom + away],
+        [right + away, bottom + away],
+        [right + away, -away],
+        [next, -away],
+      ];
       path += corners.map((corner) => `L${point(...corner)}`).join("");
     }
     x = next;

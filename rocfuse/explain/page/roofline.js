@@ -26,33 +26,62 @@ function roofline() {
       .filter(([, rate]) => rate !== product.vector_tflops)
       .map(([dtype, rate]) => [`matrix ${dtype}`, rate]),
   );
-  const slopes = [["memory", product.memory_gb_per_s / 1e3], ["cache", product.cache_gb_per_s / 1e3]];
+  const slopes = [
+    ["memory", product.memory_gb_per_s / 1e3],
+    ["cache", product.cache_gb_per_s / 1e3],
+  ];
   const peak = greatest(peaks, ([, rate]) => rate);
 
   const [left, right] = [PLOT.left, PLOT.width - PLOT.right];
   const [top, bottom] = [PLOT.top, PLOT.height - PLOT.bottom];
-  const x = logAxis([0.5, (4 * peak) / slopes[0][1], ...points.map((p) => p.intensity)], left, right);
+  const x = logAxis(
+    [0.5, (4 * peak) / slopes[0][1], ...points.map((p) => p.intensity)],
+    left,
+    right,
+  );
   const y = logAxis([x.low * slopes[0][1], peak, ...points.map((p) => p.tflops)], bottom, top);
   const line = (kind, x1, y1, x2, y2) =>
     svg("line", { class: kind, x1: x.at(x1), y1: y.at(y1), x2: x.at(x2), y2: y.at(y2) });
   const label = (text, anchor, atX, atY, degrees = 0) =>
-    svg("text", { "text-anchor": anchor, transform: `translate(${atX} ${atY}) rotate(${degrees})` }, text);
+    svg(
+      "text",
+      { "text-anchor": anchor, transform: `translate(${atX} ${atY}) rotate(${degrees})` },
+      text,
+    );
   const incline = (Math.atan2(y.at(10) - y.at(1), x.at(10) - x.at(1)) * 180) / Math.PI;
 
   const dot = ({ kernel, intensity, tflops, share }) =>
     svg(
       "circle",
-      { cx: x.at(intensity), cy: y.at(tflops), r: 4 + 16 * Math.sqrt(share), hue: kernel.hue, onclick: () => select(kernel) },
+      {
+        cx: x.at(intensity),
+        cy: y.at(tflops),
+        r: 4 + 16 * Math.sqrt(share),
+        hue: kernel.hue,
+        onclick: () => select(kernel),
+      },
       svg("title", {}, `${kernel.name}: ${tflops.toPrecision(3)} TFLOP/s modelled`),
     );
   const plot = svg(
     "svg",
     { id: "plot", viewBox: `0 0 ${PLOT.width} ${PLOT.height}` },
-    x.ticks.map((t) => [line("grid", t, y.low, t, y.high), label(`${t}`, "middle", x.at(t), bottom + 18)]),
-    y.ticks.map((t) => [line("grid", x.low, t, x.high, t), label(`${t}`, "end", left - 8, y.at(t) + 4)]),
+    x.ticks.map((t) => [
+      line("grid", t, y.low, t, y.high),
+      label(`${t}`, "middle", x.at(t), bottom + 18),
+    ]),
+    y.ticks.map((t) => [
+      line("grid", x.low, t, x.high, t),
+      label(`${t}`, "end", left - 8, y.at(t) + 4),
+    ]),
     slopes.map(([name, rate]) => [
       line(`roof ${name}`, x.low, x.low * rate, peak / rate, peak),
-      label(`${name}, ${+rate.toFixed(2)} TB/s`, "start", x.at(1.3 * x.low), y.at(1.3 * x.low * rate) - 6, incline),
+      label(
+        `${name}, ${+rate.toFixed(2)} TB/s`,
+        "start",
+        x.at(1.3 * x.low),
+        y.at(1.3 * x.low * rate) - 6,
+        incline,
+      ),
     ]),
     peaks.map(([name, rate]) => [
       line("roof", Math.max(rate / slopes[1][1], x.low), rate, x.high, rate),

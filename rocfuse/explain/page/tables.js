@@ -10,7 +10,11 @@ function table(columns, things) {
     const cells = columns.map((column) => html("td", classOf(column), column.show(thing)));
     return { thing, element: html("tr", { onclick: () => select(thing) }, cells) };
   });
-  const body = html("tbody", {}, rows.map((row) => row.element));
+  const body = html(
+    "tbody",
+    {},
+    rows.map((row) => row.element),
+  );
   const headings = columns.map((column, number) => {
     const text = (row) => row.element.cells[number].textContent;
     const compare = column.key
@@ -34,13 +38,21 @@ function kernelTable() {
     textual("Kernel", link),
     numeric("Launches", (k) => k.launches.length),
     numeric("Modelled time", (k) => modelledTime(k.launches), micros),
-    numeric("Share", (k) => modelledTime(k.launches) / total, (x) => `${(100 * x).toFixed(1)}%`),
+    numeric(
+      "Share",
+      (k) => modelledTime(k.launches) / total,
+      (x) => `${(100 * x).toFixed(1)}%`,
+    ),
     numeric("Bytes", (k) => sum(k.launches, (launch) => launch.bytes), bytes),
     numeric("VGPRs", (k) => k.vgprs),
     numeric("LDS", (k) => k.lds_bytes, bytes),
     numeric("Scratch", (k) => k.scratch_bytes, bytes),
-    numeric("Waves a SIMD", (k) => k.occupancy, (n) => `${n} of ${product.most_occupancy}`),
-    textual("Config", (k) => k.perf_config.replaceAll(",", ", "), "note"),
+    numeric(
+      "Occupancy",
+      (k) => k.occupancy,
+      (n) => `${n} of ${product.most_occupancy}`,
+    ),
+    textual("Config", (k) => k.perf_config, "one-line"),
   ];
   return table(columns, [...kernels.values()]);
 }

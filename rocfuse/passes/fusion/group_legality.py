@@ -22,7 +22,7 @@ from rocfuse.traversal import bottom_up
 
 MOST_ARGUMENTS = 256
 """Inputs and results. Their addresses take half of the 4 KiB that a launch can pass."""
-MOST_REPEATS = 10_000
+MOST_REPEATS = 4096
 """An op is computed once for each place that it is read at, which can double with every op."""
 
 Namer = Callable[[Node], str]

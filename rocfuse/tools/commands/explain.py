@@ -5,6 +5,7 @@ Times are modelled for a typical card of the target, not measured.
 
 import argparse
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _MAIN_KINDS = ("contraction", "reduction", "window", "opaque", "pointwise", "view")
 """A launch is placed by its op of the earliest of these kinds."""
+_UNSET_OPTION = re.compile(r",\w+=(0|-1)(?=,|$)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,15 +70,13 @@ def _print_tables(explained: "Explained") -> None:
     ops = {op.id: op for op in explained.graph.ops}
     print(_summary(explained), end="\n\n")
     print_table(
-        (">launch", "kernel", ">read", ">written", ">modelled us", "bound", "source ops"),
+        (">launch", "kernel", ">bytes", ">modelled us", "source ops"),
         (
             (
                 number,
                 launch.kernel,
-                size(launch.bytes_read),
-                size(launch.bytes_written),
+                size(launch.bytes_read + launch.bytes_written),
                 f"{launch.modelled_us:.1f}",
-                launch.modelled_bound,
                 _source_ops(launch, ops),
             )
             for number, launch in enumerate(explained.launches)
@@ -84,7 +84,7 @@ def _print_tables(explained: "Explained") -> None:
     )
     print()
     print_table(
-        ("kernel", ">launches", ">VGPRs", ">SGPRs", ">LDS", ">scratch", ">waves/SIMD", "config"),
+        ("kernel", ">launches", ">VGPRs", ">LDS", ">scratch", ">waves/SIMD", "config"),
         _kernel_rows(explained),
     )
     print(f"\n{counted(len(explained.unfused), 'unfused edge')}")
@@ -108,7 +108,8 @@ def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
     for name, kernel in explained.kernels.items():
         memory = size(kernel.lds_bytes), size(kernel.scratch_bytes)
         occupancy = f"{kernel.occupancy}/{explained.product.most_occupancy}"
-        yield name, counts[name], kernel.vgprs, kernel.sgprs, *memory, occupancy, kernel.perf_config
+        config = _UNSET_OPTION.sub("", kernel.perf_config).replace(",", " ")
+        yield name, counts[name], kernel.vgprs, *memory, occupancy, config
 
 
 def _edge_rows(edges: list["Edge"], ops: Mapping[str, "SourceOp"]) -> Iterator[tuple[object, ...]]:

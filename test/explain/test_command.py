@@ -1,0 +1,99 @@
+"""`rocfuse explain`."""
+
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+from support.named_models import NAMES, hostile_model
+
+import rocfuse
+from rocfuse.tools.arguments import Parser
+from rocfuse.tools.commands import explain
+
+
+def run(*argv):
+    explain.add_arguments(parser := Parser())
+    assert explain.run(parser.parse_args(list(map(str, argv)))) == 0
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("explain") / "model.onnx"
+    onnx.save(hostile_model(), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def program(model):
+    rocfuse.compile(model).save(path := model.with_suffix(".rocfuse"))
+    return path
+
+
+def test_the_tables_have_every_launch_kernel_and_reason(program, capsys):
+    run(program)
+    text, report = capsys.readouterr().out, rocfuse.load(program).report()
+    rows = [" ".join(line.split()) for line in text.splitlines()]
+    assert rows[0].startswith("gfx942: 4 ops in 2 launches of 2 kernels")
+    assert "us modelled on Instinct MI300X" in rows[0]
+    for number, launch in enumerate(report["launches"]):
+        name, kernel = launch["kernel"], report["kernels"][launch["kernel"]]
+        [row] = [row for row in rows if row.startswith(f"{number} {name} ")]
+        assert f"{launch['modelled_us']:.1f} {' '.join(launch['source_ops'])} at " in row
+        [row] = [row for row in rows if row.startswith(f"{name} 1 {kernel['vgprs']} ")]
+        assert f"{kernel['occupancy']}/8 {kernel['perf_config'].split(',')[0]}" in row
+    [edge] = report["unfused"]
+    assert f"{edge['reason']} (1): {edge['explanation']}" in rows
+    assert f"{edge['producer']} -> {edge['consumer']}" in rows[-1]
+
+
+def test_names_are_neither_markup_nor_escapes(program, capsys):
+    run(program)
+    text = capsys.readouterr().out
+    assert r"[bold red]markup[/] :smile: \x1b[2J\x07\u202e" in text
+    assert text.replace("\n", "").isprintable()
+
+
+def test_json_is_the_report(model, program, capsys):
+    run(model, "--json")
+    report = json.loads(capsys.readouterr().out)
+    assert report == rocfuse.load(program).report()
+    assert tuple(op["place"] for op in report["graph"]["ops"]) == NAMES
+
+
+def test_a_programs_plan_can_be_edited_and_replayed(model, program, tmp_path, capsys):
+    run(program, "--save-plan", plan := tmp_path / "plan.json")
+    assert plan.read_text().replace("\n", "").isprintable()
+    plan.write_text(plan.read_text().replace('"forbid": []', '"forbid": [["softmax.0", "neg.0"]]'))
+    run(model, "--plan", plan)
+    text = capsys.readouterr().out
+    assert "3 launches" in text
+    assert "forbidden (1): the plan file forbids this fusion" in text
+    with pytest.raises(rocfuse.Error, match="--plan is for a model"):
+        run(program, "--plan", plan)
+
+
+@pytest.mark.parametrize("flag", ["--html", "--save-plan"])
+def test_the_model_is_not_overwritten(program, flag):
+    with pytest.raises(rocfuse.Error, match="would overwrite the model"):
+        run(program, flag, program)
+
+
+WITHOUT_MLIR = """
+import argparse, sys
+sys.modules["flydsl"] = sys.modules["onnx"] = None
+from rocfuse.tools.commands import explain
+explain.add_arguments(parser := argparse.ArgumentParser())
+explain.run(parser.parse_args(sys.argv[1:2]))
+explain.run(parser.parse_args())
+"""
+
+
+def test_a_program_is_explained_without_mlir(program, tmp_path):
+    page, plan = tmp_path / "page.html", tmp_path / "plan.json"
+    command = [sys.executable, "-c", WITHOUT_MLIR, program, "--html", page, "--save-plan", plan]
+    assert "1 unfused edge" in subprocess.check_output(command, text=True)
+    assert json.loads(plan.read_text())["version"] == 1
+    # Of the page's own two scripts; the names add none.
+    assert page.read_text().count("<script") == page.read_text().count("</script") == 2
