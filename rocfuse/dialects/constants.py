@@ -15,6 +15,8 @@ from rocfuse.errors import Error
 from rocfuse.mlir import ir
 
 CONSTANT_OPS = ("hip.constant", "arith.constant")
+BAKED = "rocfuse.baked"
+"""On a module: the named weights that its importer replaced by their values."""
 
 _LARGEST_UNIQUED_BYTES = 1024
 """Larger arrays become resources, which MLIR neither copies nor hashes."""
@@ -53,6 +55,22 @@ def inline_value(value: ir.Value | None) -> Array | None:
         return None
     tensor = mlir.describe(op.result.type)
     return None if tensor is None else _contents(op.attributes["value"], tensor)
+
+
+def baked_values(module: ir.Operation) -> dict[str, Array]:
+    if BAKED not in module.attributes:
+        return {}
+    complaint = mlir.error_at(module.location, f"'{BAKED}' must be a dictionary of dense tensors")
+    if not isinstance(entries := module.attributes[BAKED], ir.DictAttr):
+        raise complaint
+    values = {}
+    for entry in entries:
+        is_dense = isinstance(entry.attr, ir.DenseElementsAttr)
+        tensor = mlir.describe(entry.attr.type) if is_dense else None
+        if tensor is None or (array := _contents(entry.attr, tensor)) is None:
+            raise complaint
+        values[entry.name] = array
+    return values
 
 
 def literal(value: ir.Value) -> float | None:

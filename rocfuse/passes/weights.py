@@ -6,11 +6,12 @@ from pathlib import Path
 
 from rocfuse import mlir
 from rocfuse.datatypes import Array, TensorType
-from rocfuse.dialects import constants, table
+from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
-from rocfuse.runtime.manifest import PackingStep
+from rocfuse.runtime.manifest import Baked, PackingStep
+from rocfuse.runtime.weights import fingerprint
 from rocfuse.traversal import bottom_up
 
 
@@ -76,6 +77,9 @@ class WeightTable:
             raise mlir.error_at(
                 operation.location, f"weight '{name}' is both a {first} and a {value.type}"
             )
+        earlier = self.parameters[name]
+        if earlier is not array and fingerprint(earlier) != fingerprint(array):
+            raise mlir.error_at(operation.location, f"weight '{name}' has two different values")
         return name
 
     def _name_in_file(self, operation: ir.Operation) -> str | None:
@@ -105,6 +109,17 @@ class WeightTable:
             name = f"{stem}.{self._suffixes[stem]}"
         self._taken.add(name)
         return name
+
+
+def baked_weights(module: ir.Operation) -> dict[str, Baked]:
+    """The named weights that the importer used up, and those that are copied into kernels."""
+    arrays = constants.baked_values(module)
+    for kernel in dispatch.kernels_in(module):
+        for op in mlir.ops_in(mlir.body_of(kernel)):
+            name = constants.parameter_name(op) if op.name in constants.CONSTANT_OPS else None
+            if name is not None and (array := constants.inline_value(op.result)) is not None:
+                arrays[name] = array
+    return {name: fingerprint(array) for name, array in arrays.items()}
 
 
 def _source_name(value: ir.Value) -> str | None:

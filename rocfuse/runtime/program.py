@@ -42,7 +42,7 @@ class Program:
         self._literals = read_weights(literals, literal_types)
         self._parameters: dict[str, Array] | None = None if manifest.parameters else {}
         if parameters is not None:
-            self._parameters = read_weights(parameters, manifest.parameters)
+            self._parameters = read_weights(parameters, manifest.parameters, manifest.baked)
         self._inputs, self._outputs = manifest.types("input"), manifest.types("output")
         self._sessions: dict[int | None, Session] = {}
         self._lock = threading.Lock()

@@ -1,11 +1,13 @@
 """Reading a model's weights by name, from a mapping or from a file."""
 
+import hashlib
 import os
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from tokenize import TokenError
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ import safetensors
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime.arguments import host_array, listed
+from rocfuse.runtime.manifest import Baked
+from rocfuse.runtime.packing import raw_bytes
 
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 """NumPy arrays or DLPack host tensors by name, or a .safetensors or .npz file."""
@@ -21,10 +25,18 @@ Weights = Mapping[str, Any] | str | os.PathLike[str]
 _FAULTS_SHOWN = 10
 
 
-def read_weights(weights: Weights, types: Mapping[str, TensorType]) -> dict[str, Array]:
-    """The weights that `types` names, each checked; any others are left unread."""
+def fingerprint(array: Array) -> Baked:
+    return Baked(TensorType.of(array), hashlib.sha256(raw_bytes(array).data).hexdigest())
+
+
+def read_weights(
+    weights: Weights,
+    types: Mapping[str, TensorType],
+    baked: Mapping[str, Baked] = MappingProxyType({}),
+) -> dict[str, Array]:
+    """The weights that `types` names, each checked. Those `baked` must be absent or unchanged."""
     if isinstance(weights, Mapping):
-        return _select(weights.keys(), weights.__getitem__, types)
+        return _select(weights.keys(), weights.__getitem__, types, baked)
     if not isinstance(weights, str | os.PathLike):
         raise Error(f"weights must be a mapping or a path, not {type(weights).__name__}")
     path = Path(weights)
@@ -34,9 +46,9 @@ def read_weights(weights: Weights, types: Mapping[str, TensorType]) -> dict[str,
         with path.open("rb") as stream:
             if path.suffix == ".safetensors":
                 with safetensors.safe_open(path, "numpy") as tensors:
-                    return _select(set(tensors.keys()), tensors.get_tensor, types)
+                    return _select(set(tensors.keys()), tensors.get_tensor, types, baked)
             with np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
-                return _select(set(arrays), lambda name: _from_npy(arrays[name]), types)
+                return _select(set(arrays), lambda name: _from_npy(arrays[name]), types, baked)
     except Error as problem:
         raise Error(problem.message, str(path)) from None
     except OSError as problem:
@@ -66,19 +78,26 @@ def _from_npy(array: Array) -> Array:
 
 
 def _select(
-    names: Collection[str], read: Callable[[str], Any], types: Mapping[str, TensorType]
+    names: Collection[str],
+    read: Callable[[str], Any],
+    types: Mapping[str, TensorType],
+    baked: Mapping[str, Baked],
 ) -> dict[str, Array]:
     missing = [name for name in types if name not in names]
     faults = [f"missing weights: {listed(missing)}"] if missing else []
     arrays = {}
-    for name, type in types.items():
+    for name, type in {**{name: b.type for name, b in baked.items()}, **types}.items():
         if name in names:
             try:
                 arrays[name] = host_array(read(name), type, f"weight {name!r}")
             except Error as problem:
                 faults.append(problem.message)
+    changed = [n for n in baked if n in arrays and fingerprint(arrays[n]).sha256 != baked[n].sha256]
+    if changed:
+        advice = "compile the model again to change them"
+        faults.append(f"other values of {listed(changed)} are compiled into the kernels: {advice}")
     if len(faults) > _FAULTS_SHOWN:
         faults[_FAULTS_SHOWN:] = [f"and {len(faults) - _FAULTS_SHOWN} more"]
     if faults:
         raise Error("; ".join(faults))
-    return arrays
+    return {name: arrays[name] for name in types}
