@@ -24,7 +24,9 @@ def read_source(source: object, context: ir.Context, shapes: Shapes | None) -> S
     if isinstance(source, str) and _is_mlir_text(source):
         return Source(parse(source, "<string>", context), None)
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
+        path = Path(os.fsdecode(source))
+        if "\0" in str(path):
+            raise Error(f"cannot read the file {str(path)!r}: its name has a null character")
         if path.suffix.lower() == ".onnx":
             return Source(_import_onnx(path, context, shapes), path.parent)
         try:

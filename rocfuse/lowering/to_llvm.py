@@ -1,6 +1,8 @@
 """MLIR's and LLVM's part: from a kernel in target ops to the LLVM dialect, and on to a binary."""
 
-from contextlib import chdir
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -44,13 +46,25 @@ def fold_descriptors(module: ir.Operation) -> None:
     _run(module, "gpu.module(canonicalize,cse)")
 
 
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    """Unlike `contextlib.chdir`, this works when the current folder has been deleted."""
+    previous = os.open(".", os.O_PATH)
+    try:
+        os.chdir(folder)
+        yield
+    finally:
+        os.fchdir(previous)
+        os.close(previous)
+
+
 def serialise(
     module: ir.Operation, target: Architecture, form: Literal["bin", "isa"], scratch: Path
 ) -> bytes:
     """The module's one kernel as a code object or as assembly. LLVM may abort: use a worker."""
     toolkit = toolchain.rocm_tools().lay_out(scratch) if target.is_amd else toolchain.cuda_toolkit()
     # A pipeline's text has no way to escape the quotes and braces that a path may hold.
-    with chdir(toolkit):
+    with _working_in(toolkit):
         _run(module, f"gpu-module-to-binary{{format={form} toolkit=.}}")
     [binary] = mlir.ops_in(mlir.body_of(module))
     return mlir.object_bytes(binary.attributes["objects"][0])
