@@ -1,0 +1,137 @@
+"""`--compile-kernels`, judged by the code objects that it embeds."""
+
+from pathlib import Path
+
+import pytest
+from support.code_objects import metadata, symbols
+from support.graphs import graph
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.dialects.syntax.reader import parse
+from rocfuse.dialects.verifier import ops_within, verify
+from rocfuse.passes import kernels
+from rocfuse.passes.assign_perf_config import AssignPerfConfig
+from rocfuse.passes.compile_kernels import CompileKernels
+from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
+from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+
+FUSION_TESTS = sorted((Path(__file__).parents[1] / "lit" / "passes").glob("hip-fuse-rocmlir*.mlir"))
+T = "tensor<64xf32>"
+
+
+def dispatches(module):
+    return [op for op in ops_within(module.operation) if dispatch.is_dispatch(op)]
+
+
+def binary_of(op):
+    return op.attributes["kernel_binary"].value_bytes
+
+
+def assert_hip_ep_can_launch(op):
+    name, kernel = dispatch.callee(op), metadata(binary_of(op))
+    assert symbols(binary_of(op)) == {name, f"{name}.kd"}
+    pointers = len(op.operands) - 1
+    layout = [(arg[".offset"], arg[".size"], arg[".value_kind"]) for arg in kernel[".args"]]
+    assert layout == [(8 * n, 8, "global_buffer") for n in range(pointers)]
+    assert kernel[".kernarg_segment_size"] == 8 * pointers
+    assert kernel[".reqd_workgroup_size"] == [op.attributes["block_size"].value, 1, 1]
+    assert op.attributes["grid_size"].value > 0 and not kernel[".uses_dynamic_stack"]
+
+
+@pytest.mark.parametrize("path", FUSION_TESTS, ids=lambda path: path.stem)
+def test_whatever_is_outlined_compiles(path):
+    launches = 0
+    for chunk in path.read_text().split("// -----"):
+        module = parse(chunk, path.name, mlir.new_context())
+        CompileKernels().run(module)
+        verify(module)
+        for op in dispatches(module):
+            assert_hip_ep_can_launch(op)
+            launches += 1
+        assert not dispatch.kernels_in(module.operation)
+    assert launches
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1201"])
+def test_library_calls_and_lds_add_no_hidden_arguments(arch):
+    def body(b, x, y):
+        product = b.op("hip.matmul", x, y)
+        return b.op("hip.sin", product), b.op("hip.cos", product)
+
+    module = graph(body, "40x24xf32", "24x40xf32")
+    Fuse(arch).run(module)
+    CompileKernels().run(module)
+    for op in dispatches(module):
+        assert_hip_ep_can_launch(op)
+    assert metadata(binary_of(dispatches(module)[0]))[".group_segment_fixed_size"] > 0
+
+
+def test_the_route_to_a_code_object_does_not_change_it():
+    assign, convert, finish = AssignPerfConfig(), ConvertToRocdl(), CompileKernels()
+    fuse, binaries = HipFuseRocmlir(), set()
+    for route in ([], [fuse, assign, assign], [convert, convert, assign], [finish, fuse, convert]):
+        module = graph(lambda b, x: b.op("hip.max", x, x), "256xf32")
+        for step in (*route, finish):
+            step.run(module)
+        [op] = dispatches(module)
+        assert_hip_ep_can_launch(op)
+        binaries.add(binary_of(op))
+    assert len(binaries) == 1
+
+
+def kernel(name, argument="%x", alpha=0.5, constant="0.0", attributes=""):
+    return f"""
+    func.func @{name}(%x: {T}, %y: {T}) -> {T} attributes {{rock.kernel{attributes}}} {{
+      %ctx = ub.poison : !hip.context
+      %e = tensor.empty() : {T}
+      %c = hip.constant {{value = dense<{constant}> : tensor<f32>}} : tensor<f32>
+      %m = hip.mul(%ctx) ins({argument}, %c : {T}, tensor<f32>) outs(%e : {T}) -> {T}
+      %r = "hip.leaky_relu"(%ctx, %m, %e) {{alpha = {alpha}}} : (!hip.context, {T}, {T}) -> {T}
+      return %r : {T}
+    }}"""
+
+
+def pair(first, second, extra=""):
+    text = f"""{first} {second}
+    func.func @main_graph(%ctx: !hip.context, %x: {T}, %y: {T}) -> {T} {{
+      %e = tensor.empty() : {T}
+      %a = hip.rocmlir(%ctx) @first ins(%x, %y : {T}, {T}) outs(%e : {T}) : {T}
+      %b = hip.rocmlir(%ctx) @second ins(%a, %y : {T}, {T}) outs(%e : {T}) : {T}
+      {extra}
+      return %b : {T}
+    }}"""
+    return parse(text, "pair.mlir", mlir.new_context())
+
+
+@pytest.mark.parametrize("before", [AssignPerfConfig(), ConvertToRocdl()], ids=lambda p: p.name)
+def test_identical_kernels_compile_once(before, monkeypatch):
+    module, jobs, run_jobs = pair(kernel("first"), kernel("second")), [], kernels.pool.run_jobs
+    monkeypatch.setattr(kernels.pool, "run_jobs", lambda new: jobs.extend(new) or run_jobs(new))
+    before.run(module)
+    CompileKernels().run(module)
+    assert len(jobs) == 1
+    for op in dispatches(module):
+        assert dispatch.callee(op) == "first"
+        assert_hip_ep_can_launch(op)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"constant": "-0.0"},
+        {"constant": "1.0e-45"},
+        {"alpha": 0.50000006},
+        {"argument": "%y"},
+        {"attributes": ', perf_config = "elem:v1:64,1,1,1,0"'},
+        {"attributes": ', rock.arch = "gfx942"'},
+    ],
+    ids=str,
+)
+def test_kernels_that_differ_slightly_stay_apart(change):
+    module = pair(kernel("first"), kernel("second", **change))
+    CompileKernels().run(module)
+    assert [dispatch.callee(op) for op in dispatches(module)] == ["first", "second"]
+    for op in dispatches(module):
+        assert_hip_ep_can_launch(op)
