@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument(
         "--exporter",
         choices=["dynamo", "torchscript"],
-        help="by default some models use one and some the other",
+        help="by default each model has its own; torchscript cannot export distilgpt2",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(known):
