@@ -11,6 +11,7 @@ from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Definition, Kind, Op, Unsupported
 from rocfuse.dialects.ops import (
     contractions,
+    conv_transpose,
     gathers,
     norms,
     pointwise,
@@ -22,13 +23,8 @@ from rocfuse.dialects.ops import (
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 
-TABLE = MappingProxyType(
-    {
-        row.name: row
-        for family in (pointwise, views, gathers, windows, reductions, norms, contractions)
-        for row in family.ROWS
-    }
-)
+_FAMILIES = (pointwise, views, gathers, windows, reductions, norms, contractions, conv_transpose)
+TABLE = MappingProxyType({row.name: row for family in _FAMILIES for row in family.ROWS})
 
 CONTEXT_TYPE = "!hip.context"
 SEGMENTS = "operandSegmentSizes"

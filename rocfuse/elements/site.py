@@ -6,9 +6,9 @@ from itertools import count
 
 from rocfuse.datatypes import DType
 from rocfuse.elements.hardware import Hardware
-from rocfuse.elements.index import Index, Mask, Var, mask_of
+from rocfuse.elements.index import Index, Mask, Var, constant, mask_of
 from rocfuse.elements.position import Position
-from rocfuse.elements.terms import Lookup, Term, apply, converted
+from rocfuse.elements.terms import Literal, Lookup, Term, apply, converted
 from rocfuse.elements.value import Value, select
 
 
@@ -48,6 +48,10 @@ class Site:
 
     def lookup(self, term: Term, extent: int) -> Index:
         """`term` as an index. Negative ones count from the end, and stray ones are clamped."""
+
+        if isinstance(term, Literal):
+            known = int(term.number)
+            return constant(max(min(known + extent if known < 0 else known, extent - 1), 0))
 
         def in_range(_: Hardware, x: Value) -> Value:
             if term.dtype.is_unsigned:  # only the largest ui64 look negative

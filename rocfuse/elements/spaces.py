@@ -56,4 +56,4 @@ class Product:
     k: int
     dtype: DType
     position: Callable[[Index, Index, Index], Position]
-    """From (batch, m, n) to the op's result."""
+    """From (batch, m, n) to the op's result. A point past the end of an axis is not stored."""

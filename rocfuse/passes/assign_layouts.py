@@ -24,6 +24,7 @@ from rocfuse.passes.pack_weights import is_constant
 from rocfuse.traversal import bottom_up
 
 _LEAST_CHANNEL_VECTOR = 4
+_CONVOLUTIONS = ("hip.conv", "hip.conv_transpose")
 _KEEP_AXES = ("tensor.concat", "hip.pad", "hip.slice", "tensor.extract_slice")
 
 
@@ -92,9 +93,9 @@ def _channels_last(value: ir.Value) -> tuple[int, ...]:
 
 
 def _wants_channels_last(call: _Call, op: Op) -> bool:
-    if op.name != "hip.conv" or (weights := call.source_of(op.inputs[1])) is None:
+    if op.name not in _CONVOLUTIONS or (weights := call.source_of(op.inputs[1])) is None:
         return False
-    per_group = op.types[1].shape[1]
+    per_group = op.types[0].shape[1] // op["group"]
     channels = op["group"] if per_group == 1 else per_group
     return is_constant(weights) and channels % _LEAST_CHANNEL_VECTOR == 0
 
@@ -133,9 +134,11 @@ def _pack_weights(call: _Call, anchor: Member) -> None:
         return
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
-        # A depthwise kernel's threads run along the filters instead.
-        order = (*range(1, rank), 0) if op.types[1].shape[1] == 1 else _channels_last(weights)
-    elif op.name != "hip.conv" and not op["transB"]:
+        # A depthwise kernel's threads run along the filters, and a transposed convolution's
+        # weights begin with the channels.
+        first_goes_last = op.types[1].shape[1] == 1 or op.name == "hip.conv_transpose"
+        order = (*range(1, rank), 0) if first_goes_last else _channels_last(weights)
+    elif op.name not in _CONVOLUTIONS and not op["transB"]:
         order = (*range(rank - 2), rank - 1, rank - 2)
     else:
         return

@@ -1,6 +1,7 @@
 """Matrix products and convolution."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -40,6 +41,11 @@ def _correlate(node: Node, x: Array, w: Array) -> Array:
     return np.asarray((filters @ columns).reshape(len(x), len(w), *outputs))
 
 
+def _window(images: Array, pixels: Iterable[slice]) -> Array:
+    places: tuple[slice, ...] = (slice(None), slice(None), *pixels)
+    return images[places]
+
+
 def _scatter(node: Node, x: Array, w: Array) -> Array:
     """Each tap adds a strided copy of the input to a canvas, whose pads are then cut off."""
     rank, groups, pixels = x.ndim - 2, node["group"], x.shape[2:]
@@ -56,10 +62,10 @@ def _scatter(node: Node, x: Array, w: Array) -> Array:
         places = (
             slice(t * d, t * d + n * s, s) for t, d, n, s in zip(tap, dilations, pixels, strides)
         )
-        canvas[..., *places] += copy.reshape(*canvas.shape[:2], *pixels)
+        _window(canvas, places)[...] += copy.reshape(*canvas.shape[:2], *pixels)
     pads = node["pads"]
     kept = (slice(lead, n - trail) for n, lead, trail in zip(extents, pads, pads[rank:]))
-    return canvas[..., *kept]
+    return _window(canvas, kept)
 
 
 def _biased(y: Ball, bias: Ball | None) -> Ball:

@@ -34,14 +34,14 @@ def _matrices(op: Op) -> tuple[Shape, Shape]:
     )
 
 
-def _require_uniform(op: Op) -> None:
+def require_uniform(op: Op) -> None:
     require_one_dtype(op)
     if op.result_types and op.result.dtype != op.types[0].dtype:
         raise Unsupported(f"gives {op.result.dtype} from {op.types[0].dtype}")
 
 
 def _infer_matmul(op: Op) -> list[TensorType]:
-    _require_uniform(op)
+    require_uniform(op)
     a, b = _matrices(op)
     require(a[-1] == b[-2], f"cannot multiply {spell(a)} by {spell(b)}: the inner extents differ")
     return [TensorType((*broadcast([a[:-2], b[:-2]]), a[-2], b[-1]), op.types[0].dtype)]
@@ -98,7 +98,7 @@ def _gemm(op: Op, site: Site) -> Element:
 
 
 def _infer_conv(op: Op) -> list[TensorType]:
-    _require_uniform(op)
+    require_uniform(op)
     x, w, group = op.types[0], op.types[1], op["group"]
     extents = sliding.output_extents(sliding.slides(op))
     require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")

@@ -52,8 +52,6 @@ ROWS = (
     _row("skip_rms_norm", outputs="y*"),
     _row("pool", outputs="y*"),
 
-    _row("conv_transpose", "x w bias?",
-         required="kernel_shape strides pads dilations output_padding group"),
     _row("resize", "x", required="mode coord_transform nearest_mode"),
 
     _row("gqa",

@@ -1,6 +1,5 @@
 """Convolutions and pools."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,15 +7,6 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import (
-    flip,
-    narrow,
-    pad,
-    repeat,
-    reshape,
-    transpose,
-    unsqueeze,
-)
 from rocfuse.frontends.onnx.tensors import Tensor, apply
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
@@ -57,79 +47,33 @@ def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     return apply("hip.conv", x, w, bias, group=node["group"], **geometry)
 
 
-def _spread(w: Tensor, axis: int, dilation: int) -> Tensor:
-    """With `dilation - 1` zeros between neighbouring taps."""
-    taps = w.shape[axis]
-    spaced = pad(unsqueeze(w, axis + 1), axis + 1, 0, dilation - 1)
-    spaced = reshape(spaced, (*w.shape[:axis], taps * dilation, *w.shape[axis + 1 :]))
-    return narrow(spaced, axis, 0, (taps - 1) * dilation + 1)
-
-
-def _phase_weights(w: Tensor, groups: int, strides: Sequence[int]) -> Tensor:
-    """[C, M/g, k...] as [M * phases, C/g, ceil(k/stride)...]: a filter for each output phase."""
-    channels, filters, *kernel = w.shape
-    for axis, stride in enumerate(strides, 2):
-        w = pad(w, axis, 0, -w.shape[axis] % stride)
-    taps = [extent // stride for extent, stride in zip(w.shape[2:], strides)]
-    split = [n for pair in zip(taps, strides) for n in pair]
-    w = reshape(w, (groups, channels // groups, filters, *split))
-    tap_axes = range(3, 3 + 2 * len(kernel), 2)
-    for axis in tap_axes:
-        w = flip(w, axis)
-    w = transpose(w, (0, 2, *(axis + 1 for axis in tap_axes), 1, *tap_axes))
-    return reshape(w, (groups * filters * math.prod(strides), channels // groups, *taps))
-
-
-def _transposed_crop(node: Node, reaches: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Where the result starts in the unpadded output, and its extents."""
-    strides, pixels = _per_axis(node, "strides", 1), node.x.shape[2:]
-    extras, rank = _per_axis(node, "output_padding", 0), len(pixels)
-    full = [s * (n - 1) + e + r for s, n, e, r in zip(strides, pixels, extras, reaches)]
+def _conv_transpose(node: Node) -> Tensor:
+    x, w = node.x, node.input(1)
+    strides, dilations = _per_axis(node, "strides", 1), _per_axis(node, "dilations", 1)
+    extras, rank = _per_axis(node, "output_padding", 0), x.rank - 2
+    require(w.rank == x.rank, f"cannot apply {w.type} to {x.type}")
+    pads = [0] * 2 * rank if node["auto_pad"] == "VALID" else _per_axis(node, "pads", 0, 2)
     extents = node.get("output_shape", [])[-rank:]
     if not extents and node["auto_pad"].startswith("SAME"):
-        extents = [n * stride for n, stride in zip(pixels, strides)]
+        extents = [n * stride for n, stride in zip(x.shape[2:], strides)]
     if extents:
         require(len(extents) == rank, f"needs {rank} values in 'output_shape'")
-        totals = [max(have - want, 0) for have, want in zip(full, extents)]
-        return _halves(totals, node["auto_pad"] == "SAME_UPPER")[:rank], extents
-    pads = [0] * 2 * rank if node["auto_pad"] == "VALID" else _per_axis(node, "pads", 0, 2)
-    return pads[:rank], [n - lead - trail for n, lead, trail in zip(full, pads, pads[rank:])]
-
-
-def _conv_transpose(node: Node) -> Tensor:
-    """One plain convolution computes every phase of the stride, and the phases are interleaved.
-
-    Unlike a convolution of an input stuffed with zeros, this wastes no multiplications.
-    """
-    x, w, bias, groups = node.x, node.input(1), node.optional(2), node["group"]
-    strides, rank = _per_axis(node, "strides", 1), x.rank - 2
-    fits = w.rank == x.rank and w.size and w.shape[0] == x.shape[1]
-    require(fits and groups >= 1 and x.shape[1] % groups == 0, f"cannot apply {w.type} to {x.type}")
-    for axis, dilation in enumerate(_per_axis(node, "dilations", 1), 2):
-        w = _spread(w, axis, dilation)
-    starts, extents = _transposed_crop(node, w.shape[2:])
-    require(min(extents) >= 1, "has pads that leave no output")
-    filters, w = w.shape[1] * groups, _phase_weights(w, groups, strides)
-    if bias is not None:
-        bias = repeat(reshape(bias, [filters]), 0, math.prod(strides))
-    kernel = w.shape[2:]
-    # The convolution leaves out the whole strides that the crop would, where it can.
-    skipped = [min(start // s, taps - 1) for start, s, taps in zip(starts, strides, kernel)]
-    leads = [taps - 1 - skip for taps, skip in zip(kernel, skipped)]
-    trails = [
-        max((start + extent - 1) // stride + 1 - n, 0)
-        for start, extent, stride, n in zip(starts, extents, strides, x.shape[2:])
-    ]
-    dense = dict.fromkeys(("strides", "dilations"), (1,) * rank)
-    geometry: dict[str, Any] = {"kernel_shape": kernel, "pads": (*leads, *trails), **dense}
-    y = apply("hip.conv", x, w, bias, group=groups, **geometry)
-    images, _, *steps = y.shape
-    order = [axis for n in range(2, 2 + rank) for axis in (n + rank, n)]
-    y = transpose(reshape(y, (images, filters, *strides, *steps)), (0, 1, *order))
-    y = reshape(y, (images, filters, *(n * stride for n, stride in zip(steps, strides))))
-    for axis, (start, skip, stride, extent) in enumerate(zip(starts, skipped, strides, extents), 2):
-        y = narrow(y, axis, start - skip * stride, extent)
-    return y
+        axes = zip(x.shape[2:], w.shape[2:], strides, dilations, extras, extents)
+        excess = [s * (n - 1) + d * (k - 1) + 1 + extra - want for n, k, s, d, extra, want in axes]
+        pads = _halves([max(n, 0) for n in excess], node["auto_pad"] == "SAME_UPPER")
+        extras = [extra + max(-n, 0) for extra, n in zip(extras, excess)]
+    return apply(
+        "hip.conv_transpose",
+        x,
+        w,
+        node.optional(2),
+        kernel_shape=tuple(node.get("kernel_shape") or w.shape[2:]),
+        strides=tuple(strides),
+        pads=tuple(pads),
+        dilations=tuple(dilations),
+        output_padding=tuple(extras),
+        group=node["group"],
+    )
 
 
 def _require_agreed_divisor(node: Node, geometry: dict[str, Any]) -> None:
