@@ -145,9 +145,8 @@ class Memory:
 
     @cached_property
     def _is_amd_global(self) -> bool:
-        return self.thread.architecture.is_amd and self.memref.type.memory_space == mlir.i64(
-            _GLOBAL
-        )
+        is_global: bool = self.memref.type.memory_space == mlir.i64(_GLOBAL)
+        return is_global and self.thread.architecture.is_amd
 
     def _takes_narrow(self, offset: Index) -> bool:
         """Whether the access can be AMD's scalar base plus a 32-bit register of bytes."""
@@ -159,7 +158,10 @@ class Memory:
     def _narrow_index(self, offset: Index, wanted: Value | None = None) -> ir.Value:
         """Right wherever `offset` is in the buffer, however far its bounds overshoot."""
         number = self.thread.number(offset, DType.I32)
-        number = number if wanted is None else select(wanted, number, 0)
+        if wanted is not None:
+            # Hidden from the optimiser, which would drop the `&` before the back end could use it.
+            opaque = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
+            number = select(wanted, number, 0).apply("llvm.inline_asm", **opaque)
         if self.dtype.bytes > 1:
             # No bit changes, but LLVM learns that the offset in bytes fits in the register too.
             number &= NARROW_BYTES // self.dtype.bytes - 1
