@@ -1,88 +1,120 @@
 """Times the fusion passes on large graphs, to show that they are linear in the number of ops.
 
-python benchmarks/fusion_scaling.py [--pass fuse] [--sizes 5000 50000] [--graphs chain fan-out]
+python benchmarks/fusion_scaling.py [--pass NAME] [--sizes 5000 50000] [--graphs chain fan-out]
 """
 
 import argparse
-import resource
-import subprocess
+import itertools
+import os
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocfuse import mlir
-from rocfuse.dialects.syntax.reader import parse
-from rocfuse.passes.fuse import Fuse
-from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+PASSES = ("fuse", "hip-fuse-rocmlir")
+T = "tensor<16x16xf32>"
 
-PASSES = {kind.name: kind for kind in (HipFuseRocmlir, Fuse)}
-T = "tensor<4x8xf32>"
-
-Subtractions = Iterator[tuple[str, str]]
-"""The two inputs of each op. Op `n` defines `%v{n}`, counting from 1, and `%v0` is an argument."""
+Ops = Iterator[tuple[str, ...]]
+"""Each op's name and inputs. Op `n` defines `%v{n}`, counting from 1, and `%v0` is an argument."""
 
 
-def chain(ops: int) -> Subtractions:
-    """One kernel."""
+def chain(ops: int) -> Ops:
+    """One line, which only a cap on code size cuts."""
     for n in range(ops):
-        yield f"%v{n}", "%v0"
+        yield "sub", f"%v{n}", "%v0"
 
 
-def short_chains(ops: int) -> Subtractions:
-    """A kernel for every two ops, since every other value is used twice."""
+def short_chains(ops: int) -> Ops:
+    """Every other value is used twice."""
     for n in range(ops):
-        yield f"%v{n}", "%v0" if n % 2 else f"%v{n}"
+        yield "sub", f"%v{n}", "%v0" if n % 2 else f"%v{n}"
 
 
-def fan_out(ops: int) -> Subtractions:
-    """Half of the ops read one value, and one kernel takes all their results as arguments."""
-    yield "%v0", "%v0"
+def ladder(ops: int) -> Ops:
+    """Each op reads the two before it."""
+    for n in range(ops):
+        yield "sub", f"%v{n}", f"%v{max(n - 1, 0)}"
+
+
+def pairs(ops: int) -> Ops:
+    """Lines of two ops, each of which is returned."""
+    for n in range(ops):
+        yield "sub", f"%v{n}" if n % 2 else "%v0", "%v0"
+
+
+def fan_out(ops: int) -> Ops:
+    """Half of the ops read one value, and the other half combine their results."""
+    yield "sub", "%v0", "%v0"
     half = ops // 2
     for _ in range(half):
-        yield "%v1", "%v0"
+        yield "sub", "%v1", "%v0"
     for n in range(half + 1, ops):
-        yield f"%v{n}", f"%v{n - half + 1}"
+        yield "sub", f"%v{n}", f"%v{n - half + 1}"
 
 
-GRAPHS = {"chain": chain, "short-chains": short_chains, "fan-out": fan_out}
+def mirrors(ops: int) -> Ops:
+    """x = x - transpose(x), which doubles the places that a value is read at."""
+    for n in range(0, ops, 2):
+        yield "transpose", f"%v{n}"
+        yield "sub", f"%v{n}", f"%v{n + 1}"
 
 
-def model(subtractions: Subtractions, shared_destination: bool) -> str:
-    lines = [f"func.func @main_graph(%ctx: !hip.context, %v0: {T}) -> {T} {{"]
-    for n, (a, b) in enumerate(subtractions, 1):
+def transformer(ops: int) -> Ops:
+    """Layers of attention and a gated MLP. Each input is given by how far back it is."""
+    layer = [
+        *(("miopen.softmax", 1), ("matmul", 1, 0), ("sub", 1, 0), ("matmul", 3, 0), ("sub", 1, 0)),
+        *(("transpose", 1), ("matmul", 4, 1), ("mul", 1, 0), ("miopen.softmax", 1)),
+        *(("matmul", 9, 0), ("matmul", 2, 1), ("matmul", 1, 0), ("sub", 1, 13)),
+        *(("miopen.softmax", 1), ("matmul", 1, 0), ("sigmoid", 1), ("mul", 1, 2)),
+        *(("matmul", 1, 0), ("sub", 1, 0), ("sub", 1, 7)),
+    ]
+    for n, (name, *distances) in zip(range(1, ops + 1), itertools.cycle(layer)):
+        yield str(name), *(f"%v{n - int(back) if back else 0}" for back in distances)
+
+
+GRAPHS = {
+    graph.__name__.replace("_", "-"): graph
+    for graph in (chain, short_chains, ladder, pairs, fan_out, mirrors, transformer)
+}
+
+
+def model(ops: Ops, shared_destination: bool) -> str:
+    """In generic form, returning every value that no op reads."""
+    lines, unread = [], dict[str, None]()
+    for n, (name, *inputs) in enumerate(ops, 1):
         if n == 1 or not shared_destination:
             out = f"%e{n}"
             lines.append(f"  {out} = tensor.empty() : {T}")
-        lines.append(f"  %v{n} = hip.sub(%ctx) ins({a}, {b} : {T}, {T}) outs({out} : {T}) : {T}")
-    return "\n".join([*lines, f"  return %v{n} : {T}", "}"])
+        attributes = "{perm = [1, 0]} " if name == "transpose" else ""
+        operands, types = ", ".join([*inputs, out]), ", ".join([T] * (len(inputs) + 1))
+        signature = f"(!hip.context, {types}) -> {T}"
+        lines.append(f'  %v{n} = "hip.{name}"(%ctx, {operands}) {attributes}: {signature}')
+        for value in inputs:
+            unread.pop(value, None)
+        unread[f"%v{n}"] = None
+    types = ", ".join([T] * len(unread))
+    header = f"func.func @main_graph(%ctx: !hip.context, %v0: {T}) -> ({types}) {{"
+    return "\n".join([header, *lines, f"  return {', '.join(unread)} : {types}", "}"])
 
 
-def time_pass(name: str, text: str) -> float:
-    module = parse(text, "graph.mlir", mlir.new_context())
-    start = time.process_time()
-    PASSES[name]().run(module)
-    return time.process_time() - start
-
-
-def time_command(name: str, text: str) -> float:
-    def spent() -> float:
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
-
+def measure(name: str, text: str) -> tuple[float, float, int]:
+    """The CPU seconds and peak MiB of `rocfuse-opt`, parsing and printing included, and how many
+    kernels it made."""
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "graph.mlir")
+        source, output = Path(folder, "graph.mlir"), Path(folder, "out.mlir")
         source.write_text(text)
         tool = Path(sys.executable).with_name("rocfuse-opt")
-        start = spent()
-        subprocess.run([tool, f"--{name}", source, "-o", Path(folder, "out.mlir")], check=True)
-        return spent() - start
+        command = [str(part) for part in (tool, f"--{name}", source, "-o", output)]
+        _, status, usage = os.wait4(os.posix_spawn(tool, command, os.environ), 0)
+        if status:
+            sys.exit(f"rocfuse-opt --{name} failed")
+        kernels = output.read_text().count("func.func") - 1
+        return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, kernels
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--pass", dest="name", choices=PASSES, default=HipFuseRocmlir.name)
+    parser.add_argument("--pass", dest="name", choices=PASSES, default=PASSES[0])
     parser.add_argument("--sizes", nargs="+", type=int, default=[5000, 50000], metavar="OPS")
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
     parser.add_argument(
@@ -90,12 +122,12 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    print(f"{'CPU seconds':14}{'ops':>8}{'pass':>8}{'rocfuse-opt':>13}")
+    print(f"{'graph':14}{'ops':>8}{'kernels':>9}{'CPU s':>8}{'MiB':>7}")
     for graph in options.graphs:
         for ops in options.sizes:
             text = model(GRAPHS[graph](ops), options.shared_destination)
-            alone, whole = time_pass(options.name, text), time_command(options.name, text)
-            print(f"{graph:14}{ops:8}{alone:8.2f}{whole:13.2f}", flush=True)
+            seconds, mebibytes, kernels = measure(options.name, text)
+            print(f"{graph:14}{ops:8}{kernels:9}{seconds:8.2f}{mebibytes:7.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -69,12 +69,12 @@ def test_gate_and_up_merge_only_if_the_product_is_short(rows, products):
     assert merged(body, f"{rows}x8xf32").names.count("matmul") == products
 
 
-def test_a_returned_sibling_is_left_out():
+def test_a_returned_sibling_is_merged_too():
     def body(o, x):
         q, k, v = (linear(o, x) for _ in range(3))
         return attend(o, q, k, v), o.transpose(o.reshape(v, (6, 2, 4)), (1, 0, 2))
 
-    assert [op.result.shape[-1] for op in merged(body).views("matmul")[:2]] == [16, 8]
+    assert [op.result.shape[-1] for op in merged(body).views("matmul")[:1]] == [24]
 
 
 def scores(o, q, k):
@@ -82,7 +82,6 @@ def scores(o, q, k):
 
 
 NEAR_MISSES = {
-    "returned": lambda o, x: [linear(o, x), linear(o, x)],
     "epilogues": lambda o, x: scores(o, o.gelu(linear(o, x)), o.tanh(linear(o, x))),
     "one epilogue": lambda o, x: scores(o, o.gelu(linear(o, x)), linear(o, x)),
     "other left operand": lambda o, x: scores(o, linear(o, x), linear(o, o.neg(x))),

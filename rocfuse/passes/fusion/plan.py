@@ -20,14 +20,14 @@ class Reason(enum.Enum):
     ONLY_COPIES = "the chain would only move data"
     TAKEN = "another chain took the consumer"
     TWO_CORES = "each op is in a kernel built around its own contraction, reduction or window"
-    LATER_CORE = "the consumer also waits for a later kernel"
+    LATER_CORE = "the consumer also waits for a later kernel or op"
     OTHER_ROWS = "the two reductions run over different rows"
-    OTHER_PLACES = "the consumer needs elements that other threads compute"
+    OTHER_PLACES = "the consumer's elements do not line up with those that each thread holds"
     CYCLE = "the consumer also needs a value that depends on the producer's kernel"
-    SLOWER = "one kernel is modelled to be slower than two"
+    SLOWER = "fusing the two is modelled to be slower"
     STORED_ANYWAY = "the value has to be stored for another user, and is read from there"
-    INDEX_MAP = "the consumer is computed inside the kernels that read it"
     TOO_MANY_BUFFERS = "the kernel would have too many arguments"
+    TOO_MANY_COPIES = "the producer would be computed in too many places"
     TOO_MUCH_CODE = "the kernel would have too much code"
 
 

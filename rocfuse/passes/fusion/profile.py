@@ -21,6 +21,9 @@ _INSTRUCTIONS = {"arith.constant": 0, "arith.divf": 10, "math.sqrt": 10, "arith.
 _INSTRUCTIONS |= dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui"), 25)
 _ONE_INSTRUCTION = ("fma", "absf", "copysign", "floor", "ceil", "trunc", "roundeven")
 _LIBRARY_CALL = 40
+_INDEX_CODE = 4
+"""For each input of a view. Its time hides behind the load, but its text does not."""
+_FOLD_CODE = 16
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,17 @@ class Profile:
     reads: tuple[float, ...]
     """For each data input, how many of its elements go into one of the result."""
     folds: bool
+    code: float
+    """Roughly how many instructions the op adds to a kernel's text."""
 
 
 def profile_of(op: Op) -> Profile:
     numbers = [n for n in range(len(op.inputs)) if op.has(n) and not op.is_static_input(n)]
     if op.result.size == 0:
-        return Profile(0, (0,) * len(numbers), False)
+        return Profile(0, (0,) * len(numbers), False, 0)
     if op.kind is Kind.VIEW:
-        return Profile(0, (1,) * len(numbers), False)
+        code = 0 if op.definition.is_reshape else _INDEX_CODE * len(numbers)
+        return Profile(0, (1,) * len(numbers), False, code)
     element = Var("element", op.result.size)
     rule = op.definition.element(
         op, Site(Position.flat(op.result.shape, element.index), 0, (), count())
@@ -56,11 +62,14 @@ def profile_of(op: Op) -> Profile:
     def times(term: Term) -> float:
         return 1 if is_shared else math.prod(v.extent for v in term.variables if v != element)
 
-    instructions = sum(_instructions(t) * times(t) for t in terms if isinstance(t, Apply))
+    applied = {term: _instructions(term) for term in terms if isinstance(term, Apply)}
+    instructions = sum(n * times(term) for term, n in applied.items())
     instructions += sum(1 if is_shared else t.var.extent for t in terms if isinstance(t, Fold))
     loads = [term for term in terms if isinstance(term, Load)]
     reads = (max((times(t) for t in loads if t.argument == n), default=0) for n in numbers)
-    return Profile(instructions, tuple(reads), any(isinstance(t, Fold | Dot) for t in terms))
+    folds = sum(isinstance(term, Fold | Dot) for term in terms)
+    code = max(1, sum(applied.values()) + _FOLD_CODE * folds)
+    return Profile(instructions, tuple(reads), folds > 0, code)
 
 
 def work_of(op: Op) -> Work:

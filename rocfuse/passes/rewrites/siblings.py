@@ -15,6 +15,9 @@ from rocfuse.passes.rewrites.replay import packable
 FEW_ROWS = 256
 """Up to this many rows, one wide product fills the GPU better than two, and is worth having even
 for the same number of launches."""
+LARGEST_INPUT = 2**20
+"""The elements of a weight that is a graph input. Those are not joined when loading but chosen
+between in the main loop, which pays only while a launch is much of the product's time."""
 LOOKAHEAD = 64
 """How many ops after a sibling are looked at."""
 ORDINARY_SCALE = 1024
@@ -73,7 +76,7 @@ class SiblingFinder:
 
     def _sibling(self, node: Node) -> Sibling | None:
         op = node.op
-        if op is None or op.types[1].rank != 2 or op.inputs[1] not in self.weights:
+        if op is None or op.types[1].rank != 2 or not self._is_weight(op.inputs[1], op):
             return None
         if not op.result.size or not op.result.dtype.is_float:
             return None
@@ -90,7 +93,13 @@ class SiblingFinder:
     def _is_bias(self, value: ir.Value, op: Op) -> bool:
         tensor = mlir.type_of(value)
         is_row = tensor.size == 1 or tensor.size == tensor.shape[-1] == op.result.shape[-1]
-        return is_row and value in self.weights
+        return is_row and self._is_weight(value, op)
+
+    def _is_weight(self, value: ir.Value, op: Op) -> bool:
+        if not isinstance(value, ir.BlockArgument):
+            return value in self.weights
+        is_short = op.result.size <= FEW_ROWS * op.result.shape[-1]
+        return is_short and op.types[1].size <= LARGEST_INPUT
 
     def _step(self, value: ir.Value, *names: str) -> Step | None:
         user = self._sole_user(value, *names)
@@ -113,7 +122,7 @@ class SiblingFinder:
         return step if number and 1 / ORDINARY_SCALE <= abs(number) <= ORDINARY_SCALE else None
 
     def _stranded(self, value: ir.Value) -> frozenset[Node] | None:
-        """None if a slice of the merged result would have to be copied out by a kernel."""
+        """None if the views after the sibling are too many to follow."""
         pointwise: set[Node] = set()
         seen: set[tuple[Node, bool]] = set()
         needs_kernel = is_stored_anyway = False
@@ -123,7 +132,7 @@ class SiblingFinder:
             for user in self.graph.users(value):
                 op = user.op if user in self.top_level else None
                 if op is None and not is_computed:
-                    return None
+                    continue  # the merged contraction's epilogue stores the slice
                 if op is None or op.kind not in (Kind.VIEW, Kind.POINTWISE):
                     # A reduction takes pointwise producers in for nothing.
                     needs_kernel |= is_computed and not (op and op.kind is Kind.REDUCTION)

@@ -30,9 +30,11 @@ func.func @main_graph(%ctx: !hip.context, %x: tensor<3x2xf32>) -> tensor<3x3xf32
 
 // -----
 
-// Slices that are returned would each need a kernel.
+// Slices that are returned are stored by the product's epilogue.
 // CHECK-LABEL: func.func @main_graph
-// CHECK-NOT: hip.slice
+// CHECK: hip.matmul
+// CHECK-NOT: hip.matmul
+// CHECK-COUNT-2: hip.slice
 // CHECK: return
 func.func @main_graph(%ctx: !hip.context, %x: tensor<3x2xf32>) -> (tensor<3x2xf32>, tensor<3x2xf32>) {
   %0 = hip.constant {source_name = "w1", value = dense<[[0.25, 1.0], [1.75, 0.75]]> : tensor<2x2xf32>} : tensor<2x2xf32>

@@ -4,171 +4,228 @@ An op may join the latest core that it depends on, and no other. Every kernel th
 on earlier cores, so no cycle can form.
 """
 
+import math
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.index import Var
 from rocfuse.elements.spaces import Rows
 from rocfuse.lowering import access, placement
-from rocfuse.lowering.defaults import reduction_config
+from rocfuse.lowering.defaults import is_worth_tiling, reduction_config
 from rocfuse.lowering.kernel_graph import Member, shared_rows
 from rocfuse.lowering.placement import Placed, Placement
-from rocfuse.passes.fusion.by_cost.state import Draft, State, view_of
-from rocfuse.passes.fusion.graph import Node
+from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
+from rocfuse.passes.fusion.graph import Node, Value
 from rocfuse.passes.fusion.plan import Reason
-from rocfuse.targets import cost
 
-_SCATTER_PENALTY = 8
-"""How many times its bytes a store costs when neighbouring threads write far apart."""
+_ELEMENTS_PER_WORKGROUP = 1024
+"""How much of its core a workgroup is assumed to have."""
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Walk:
+    """How the threads of a contraction or a reduction go over its tensors."""
+
+    home: Placed
+    """The product, or the reduction's input."""
+    results: list[Placed]
+
+
+@dataclass(eq=False)
 class _Core:
     draft: Draft
-    space: tuple[Var, ...]
     rows: Rows | None
+    home: Placed
+    may_resize: bool
+    """False where each thread sums by itself, and would sum again for a broadcast or a slice."""
     placement: Placement = field(default_factory=dict)
+    uses_inside: Counter[Value] = field(default_factory=Counter)
 
 
-def grow_epilogues(state: State) -> None:
-    cores: dict[int, _Core] = {}
-    reducers: dict[object, _Core] = {}
-    for number, node in enumerate(state.order):
-        read = node.inputs if node.view else (*node.operands, *node.captures)
-        level = max((state.level[x.producer] for x in read if x.producer), default=-1)
-        state.level[node] = level
-        if node.view is None:
-            state.level[node] = level if node.is_source else number
-            continue
-        rows = shared_rows(node.view)
-        sibling = reducers.get(node.inputs[0]) if rows else None
-        core = sibling if sibling and sibling.draft.rank[0] >= level else cores.get(level)
-        if core is not None and _join(state, core, node, rows, is_sibling=core is sibling):
-            state.level[node] = core.draft.rank[0]
-        elif node.view.kind is Kind.CONTRACTION or rows:
-            core = cores[number] = _start(state, node, rows)
-            state.level[node] = number
-        if rows and core:
-            reducers[node.inputs[0]] = core
-    for core in cores.values():
-        _give_back_views(state, core.draft)
+class EpilogueGrower:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.cores: dict[int, _Core] = {}
+        """By level."""
+        self.reducers: dict[Value, _Core] = {}
+        """The latest kernel that reduces a value, which other reductions of it may join."""
+        self.walks: dict[Hashable, _Walk] = {}
 
+    def run(self) -> None:
+        state = self.state
+        for number, node in enumerate(state.order):
+            state.level[node] = max((state.level[x] for x in needs(node)), default=-1)
+            if node.view is not None:
+                self._visit(node, number)
+            elif not node.is_source:
+                state.level[node] = number
+        for core in self.cores.values():
+            self._give_back_views(core.draft)
 
-def _member(node: Node) -> Member:
-    return Member(view_of(node), [result.handle for result in node.results])
+    def _visit(self, node: Node, number: int) -> None:
+        state, op = self.state, view_of(node)
+        rows = shared_rows(op)
+        core = self._join(node, rows)
+        if core is None and (rows or op.kind is Kind.CONTRACTION):
+            core = self.cores[number] = self._start(node, rows)
+        if core is not None:
+            self._admit(core, node)
+            if rows:
+                self.reducers[node.inputs[0]] = core
+        for producer in (x.producer for x in node.inputs):
+            if producer in state.provider and (not core or producer not in core.draft.members):
+                reason = Reason.TWO_CORES if core else Reason.LATER_CORE
+                state.reasons.setdefault((producer, node), reason)
 
+    def _start(self, node: Node, rows: Rows | None) -> _Core:
+        draft, op = Draft((self.state.number[node], -1), node), view_of(node)
+        self.state.drafts.append(draft)
+        may_resize = op.definition.product is None or is_worth_tiling(op.definition.product(op))
+        core = _Core(draft, rows, self._walk(node, rows).home, may_resize)
+        _follow(core, node, self._walk(node, rows))
+        return core
 
-def _start(state: State, node: Node, rows: Rows | None) -> _Core:
-    draft, op = Draft((state.number[node], -1), node), view_of(node)
-    if rows is None:
-        placed = placement.place_product(op)
-        core = _Core(draft, placed.domain, None, {node.results[0].handle: placed})
-    else:
-        core = _Core(draft, (Var("row", rows.count),), rows)
-        placement.place_reduction(_member(node), rows, core.space[0], core.placement)
-    state.drafts.append(draft)
-    _admit(state, draft, node)
-    return core
+    def _walk(self, node: Node, rows: Rows | None) -> _Walk:
+        """Index arithmetic is slow, and models repeat their cores."""
+        op = view_of(node)
+        key = (op.name, rows, *op.attributes.values(), *op.types, *op.result_types)
+        if key in self.walks:
+            return self.walks[key]
+        if rows is None:
+            home = placement.place_product(op)
+            return self.walks.setdefault(key, _Walk(home, [home]))
+        row, results = Var("row", rows.count), Placement()
+        placement.place_reduction(Member(op, [x.handle for x in node.results]), rows, row, results)
+        walk = _Walk(placement.along_rows(op, rows, row), list(results.values()))
+        return self.walks.setdefault(key, walk)
 
+    def _admit(self, core: _Core, node: Node) -> None:
+        state, draft = self.state, core.draft
+        state.add(draft, node, 0 if node is draft.core else state.profile(node).code)
+        state.provider[node], state.level[node] = draft, draft.rank[0]
+        core.uses_inside.update(node.inputs)
+        draft.stored.update(node.results)
+        draft.stored -= {x for x in node.inputs if core.uses_inside[x] == len(x.users)}
 
-def _admit(state: State, draft: Draft, node: Node) -> None:
-    state.add(draft, node, state.profile(node).instructions if draft.core is not node else 0)
-    state.provider[node] = draft
+    # Whether an op may join.
 
+    def _join(self, node: Node, rows: Rows | None) -> _Core | None:
+        """The kernel that has a place for the op: that of an input, or else of a sibling."""
+        level = self.state.level[node]
+        core = self.cores.get(level)
+        if core and (inside := [x for x in node.inputs if x.producer in core.draft.members]):
+            reason = self._obstacle(core, node, rows) or self._place(core, node, rows)
+            if reason is None:
+                return core
+            self.state.reasons.update({(x.producer, node): reason for x in inside if x.producer})
+        sibling = self.reducers.get(node.inputs[0]) if rows else None
+        if sibling is None or sibling.draft.rank[0] < level:
+            return None
+        reason = self._obstacle(sibling, node, rows) or self._place(sibling, node, rows)
+        return None if reason else sibling
 
-def _join(state: State, core: _Core, node: Node, rows: Rows | None, is_sibling: bool) -> bool:
-    inside = [x.producer for x in node.inputs if x.producer and x.producer in core.draft.members]
-    if not inside and not is_sibling:
-        return False
-    reason = _obstacle(state, core, node, rows) or _place(state, core, node, rows)
-    if reason is not None:
-        state.reasons.update({(producer, node): reason for producer in inside})
-        return False
-    _admit(state, core.draft, node)
-    return True
+    def _obstacle(self, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
+        state, draft = self.state, core.draft
+        if view_of(node).kind is Kind.CONTRACTION or (rows and not core.rows):
+            return Reason.TWO_CORES
+        if rows and core.rows and not self._are_alike(rows, core.rows):
+            return Reason.OTHER_ROWS
+        if any(x not in draft.members and state.level[x] >= draft.rank[0] for x in needs(node)):
+            return Reason.CYCLE
+        outside = state.buffers(x for x in node.inputs if x.producer not in draft.members)
+        freed = draft.stored.intersection(
+            x for x in node.inputs if core.uses_inside[x] + node.inputs.count(x) == len(x.users)
+        )
+        added = len(outside - draft.arguments) + len(node.results) - len(freed)
+        return draft.lacks_room(added, state.profile(node).code)
 
+    def _are_alike(self, a: Rows, b: Rows) -> bool:
+        """The config fixes the order of the sums, so it has to be each reduction's own."""
+        if a == b:
+            return True
+        first, second = (reduction_config(rows, self.state.architecture) for rows in (a, b))
+        return (a.count, a.length, first) == (b.count, b.length, second)
 
-def _obstacle(state: State, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
-    draft = core.draft
-    if view_of(node).kind is Kind.CONTRACTION or (rows and not core.rows):
-        return Reason.TWO_CORES
-    if rows and core.rows and not _same_rows(state, rows, core.rows):
-        return Reason.OTHER_ROWS
-    outside = [x for x in node.inputs if x.producer not in draft.members]
-    if any(x.producer and state.level[x.producer] >= draft.rank[0] for x in outside):
-        return Reason.CYCLE
-    # A member that still has other users will have to be stored.
-    kept = [x for x in node.inputs if x.producer in draft.members and len(x.users) > 1]
-    draft.stored.update(dict.fromkeys(x.producer for x in kept if x.producer))
-    added = len(state.buffers(outside) - draft.arguments)
-    return draft.lacks_room(added + len(kept), 0 if rows else state.profile(node).instructions)
-
-
-def _same_rows(state: State, a: Rows, b: Rows) -> bool:
-    configs = (reduction_config(rows, state.architecture) for rows in (a, b))
-    return (a.count, a.length) == (b.count, b.length) and len(set(configs)) == 1
-
-
-def _place(state: State, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
-    """Give the op its place in the core's space, if it needs the core's values only there."""
-    op = view_of(node)
-    known = [(n, core.placement[x]) for n, x in enumerate(op.inputs) if x in core.placement]
-    if op.kind is not Kind.POINTWISE and any(number > 0 for number, _ in known):
-        return Reason.OTHER_PLACES
-    if rows:
-        along_rows = placement.along_rows(op, rows, core.space[0])
-        if known and not along_rows.coincides(known[0][1].position, known[0][1].mask):
+    def _place(self, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
+        """Give the op its place in the core's space, if it needs the core's values only there."""
+        op = view_of(node)
+        known = {n: core.placement[x] for n, x in enumerate(op.inputs) if x in core.placement}
+        if rows:
+            walk = self._walk(node, rows)
+            wanted = walk.home.position
+            if not all(n == 0 and source.coincides(wanted, ()) for n, source in known.items()):
+                return Reason.OTHER_PLACES
+            _follow(core, node, walk)
+            return None
+        placed = placement.forward(op, core.placement, resizing=core.may_resize)
+        if placed is None or placed.origin is None:
             return Reason.OTHER_PLACES
-        placement.place_reduction(_member(node), rows, core.space[0], core.placement)
+        origin = known.pop(placed.origin)
+        for number, source in known.items():
+            wanted = placed.position.broadcast_from(op.types[number].shape)
+            if not source.coincides(wanted, placed.mask):
+                return Reason.OTHER_PLACES
+        if not _is_in_step(placed, origin) and self._is_slower_inside(core, op, placed):
+            return Reason.SLOWER
+        core.placement[node.results[0].handle] = placed
+        if _is_in_step(placed, core.home):
+            core.draft.in_step.add(node)
         return None
-    placed = placement.forward(op, core.placement, resizing=True)
-    if placed is None:
-        return Reason.OTHER_PLACES
-    for number, source in known if len(known) > 1 else ():
-        wanted = placed.position.broadcast_from(op.types[number].shape)
-        if not source.coincides(wanted, placed.mask):
-            return Reason.OTHER_PLACES
-    if _is_slower_inside(state, core, op, placed):
-        return Reason.SLOWER
-    core.placement[node.results[0].handle] = placed
-    return None
 
-
-def _is_slower_inside(state: State, core: _Core, op: Op, placed: Placed) -> bool:
-    """A core's threads sit where the core needs them, which may suit the op's stores badly."""
-    is_replicated = len(placed.domain) > len(core.space) + (core.rows is not None)
-    if core.rows is not None and len(placed.domain) == 2:
-        is_replicated = placed.domain[1].extent > core.rows.length
-    along = placed.domain[-2:] if core.rows is None else placed.domain[-1:]
-    if core.rows is not None and not core.rows.run_along_memory:
-        along = placed.domain[:1]
-    coalesces = op.result.size <= 1 or any(
-        access.runs_along(placed.position.offset, v) for v in along
-    )
-    if coalesces and not is_replicated:
-        return False
-    memory = cost.memory_seconds(op.result.bytes, state.product)
-    return memory * _SCATTER_PENALTY > cost.launch_seconds(state.product) + 2 * memory
-
-
-def _give_back_views(state: State, draft: Draft) -> None:
-    """Views at the end cost their users nothing, and leave this kernel one plain store."""
-    in_memory: set[Node] = set()
-    for node in reversed(list(draft.members)):
-        users = [user for result in node.results for user in result.users]
-        if any(user.view is None or user in in_memory for user in users):
-            in_memory.add(node)
-        is_last = not any(user in draft.members for user in users)
-        if (
-            view_of(node).kind is Kind.VIEW
-            and is_last
-            and (node.is_reshape or node not in in_memory)
-        ):
-            del draft.members[node], state.provider[node]
+    def _is_slower_inside(self, core: _Core, op: Op, placed: Placed) -> bool:
+        """A core's threads sit where the core needs them, which may suit the op's stores badly."""
+        if core.rows is None:
+            neighbours = core.home.domain[-2:]
         else:
-            in_memory.discard(node)
-    draft.stored = {
-        node: None
-        for node in draft.members
-        if any(user not in draft.members for result in node.results for user in result.users)
-    }
+            neighbours = placed.domain[-1:] if core.rows.run_along_memory else placed.domain[:1]
+        coalesces = any(access.runs_along(placed.position.offset, var) for var in neighbours)
+        penalty = 1.0 if coalesces else SCATTER_PENALTY
+        own, all_points = (math.prod(v.extent for v in p.domain) for p in (core.home, placed))
+        if all_points > own:
+            # The copies are written one after another, by no more workgroups than the core has.
+            workgroups = max(1, own / _ELEMENTS_PER_WORKGROUP)
+            penalty = max(SCATTER_PENALTY, self.state.product.compute_units / workgroups)
+            penalty *= max(1, all_points / op.result.size)
+        return self.state.prefers_own_launch(op.result, penalty)
+
+    def _give_back_views(self, draft: Draft) -> None:
+        """Views at the end cost their users nothing, and leave this kernel one plain store.
+
+        A reshape is never stored: other users rename the buffer of its input.
+        """
+        state, in_memory = self.state, set[Node]()
+        for node in reversed(list(draft.members)):
+            if view_of(node).kind is not Kind.VIEW:
+                continue
+            [result] = node.results
+            users = [user for user in result.users if result not in user.destinations]
+            if any(result not in user.inputs or user in in_memory for user in users):
+                if not node.is_reshape:
+                    continue
+                in_memory.add(node)
+            if not any(user in draft.members for user in users):
+                del draft.members[node], state.homes[node][draft]
+            elif not node.is_reshape:
+                continue
+            del state.provider[node]
+            # The edge that stays unfused is now the one into the view.
+            onward = (state.reasons.get((node, user)) for user in users)
+            if reason := next(filter(None, onward), None):
+                inside = (x.producer for x in node.inputs if x.producer in draft.members)
+                state.reasons.update({(producer, node): reason for producer in inside if producer})
+        read = (x for node in draft.members for x in node.inputs)
+        draft.arguments = state.buffers(x for x in read if x.producer not in draft.members)
+        results = (result for node in draft.members for result in node.results)
+        draft.stored = {x for x in results if any(user not in draft.members for user in x.users)}
+
+
+def _follow(core: _Core, node: Node, walk: _Walk) -> None:
+    core.placement.update(zip((result.handle for result in node.results), walk.results))
+    if core.rows and _is_in_step(walk.home, core.home):
+        core.draft.in_step.add(node)
+
+
+def _is_in_step(a: Placed, b: Placed) -> bool:
+    return a.position.offset == b.position.offset and (a.domain, a.mask) == (b.domain, b.mask)

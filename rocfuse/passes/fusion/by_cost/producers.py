@@ -6,21 +6,33 @@ it; or it gets a kernel of its own.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
-from rocfuse import mlir
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import Kind
 from rocfuse.lowering.defaults import is_worth_tiling
-from rocfuse.passes.fusion.by_cost.state import Draft, State, view_of
+from rocfuse.passes.fusion.by_cost.state import (
+    LAST,
+    SCATTER_PENALTY,
+    Draft,
+    Rank,
+    State,
+    input_types,
+    view_of,
+)
 from rocfuse.passes.fusion.graph import Node, Value
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.targets import cost
 
+MOST_COPIES = 32
+"""How often one op may appear, over all kernels. Without a limit, that can double at every op."""
 _TILE = 64
 """The extent that a contraction's tile is assumed to have."""
 _PROLOGUE_PENALTY = 4
 """Arithmetic in a contraction's main loop stalls the matrix unit, and rules out direct copies."""
 _MOST_UNROLLED = 16
+_UNAFFORDABLE = 1e12
+"""Instructions. Windows of windows multiply theirs, and would overflow."""
 
 _Way = int
 """Names the index map from a kernel's space to a value. Reads in one way are one read."""
@@ -28,21 +40,21 @@ _IN_STEP: _Way = 0
 """One element for each point of the kernel's space, in the same order."""
 
 
-@dataclass(frozen=True)
-class _Read:
+class _Read(NamedTuple):
     elements: float
     """How many times the kernel evaluates the value."""
-    copies: int = 1
+    unrolled: int = 1
     """How many times the code for that appears."""
     in_main_loop: bool = False
-    may_fold: bool = False
+    is_one_to_one: bool = False
+    """The kernel comes by each element once, so it could store them too."""
 
 
-_Reads = dict[Draft, dict[_Way, _Read]]
+_Reads = dict[_Way, _Read]
+_Readers = dict[Draft, _Reads]
 
 
-@dataclass(frozen=True)
-class _Cone:
+class _Cone(NamedTuple):
     """An op with the producers that only it uses, which will follow wherever it goes."""
 
     instructions: float
@@ -53,10 +65,9 @@ class _Cone:
 class ProducerPlacer:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.reads: dict[Value, _Reads] = defaultdict(lambda: defaultdict(dict))
-        self.in_memory: set[Value] = set()
+        self.readers: dict[Value, _Readers] = defaultdict(dict)
         self.cones: dict[Node, _Cone] = {}
-        self.ways: dict[tuple[_Way, Node, int], _Way] = {}
+        self.ways: dict[Hashable, _Way] = {}
 
     def run(self) -> None:
         state = self.state
@@ -65,142 +76,167 @@ class ProducerPlacer:
                 self.cones[node] = self._cone(node)
         for node in reversed(state.order):
             if node.view is None:
-                self.in_memory.update((*node.operands, *node.captures))
-            elif node in self.cones:
-                self._place(node)
-            else:
+                self._need((*node.operands, *node.captures), state.rank_of(node))
+            elif node in state.provider:
                 self._read_for_core(node, state.provider[node])
+            elif node.is_reshape:
+                self._place_reshape(node)
+            else:
+                self._place(node)
 
     def _cone(self, node: Node) -> _Cone:
         profile, size = self.state.profile(node), view_of(node).result.size
         instructions, read = profile.instructions, 0.0
-        for value, times in dict(zip(node.inputs, profile.reads)).items():
-            if not self.state.buffers([value]):
-                continue
-            tensor = mlir.type_of(value.handle)
+        inputs = dict(zip(node.inputs, zip(input_types(node), profile.reads)))
+        for value, (tensor, times) in inputs.items():
             used = min(1.0, size * times / max(tensor.size, 1))
-            inner = self.cones.get(value.producer) if value.producer else None
-            if inner is not None and all(user is node for user in value.users):
+            if value.producer in self.cones and all(user is node for user in value.users):
+                inner = self.cones[value.producer]
                 instructions += inner.instructions * times
                 read += inner.bytes * used
-            else:
+            elif not self.state.is_literal(value):
                 read += tensor.bytes * used
-        return _Cone(instructions, read)
+        return _Cone(min(instructions, _UNAFFORDABLE), read)
 
     # Who reads what.
+
+    def _need(self, values: Iterable[Value], rank: Rank) -> None:
+        deadline = self.state.deadline
+        deadline.update({value: min(rank, deadline.get(value, LAST)) for value in values})
 
     def _read_for_core(self, node: Node, draft: Draft) -> None:
         op, profile = view_of(node), self.state.profile(node)
         product = op.definition.product(op) if op.definition.product else None
-        for number, (value, times) in enumerate(zip(node.inputs, profile.reads)):
-            if value.producer in draft.members:
+        inputs = zip(node.inputs, input_types(node), profile.reads)
+        for number, (value, tensor, times) in enumerate(inputs):
+            if value.producer not in self.cones or value.producer in draft.members:
                 continue
-            read = _Read(op.result.size * times)
+            is_row = op.kind is Kind.REDUCTION and number == 0
+            is_paired = is_row or (op.kind is Kind.POINTWISE and tensor.size == op.result.size)
+            read = _Read(op.result.size * times, is_one_to_one=is_paired)
             if product is not None and number < 2 and is_worth_tiling(product):
                 shared_by = min(_TILE, product.n if number == 0 else product.m)
                 read = _Read(read.elements / shared_by, in_main_loop=True)
             elif product is not None:
-                read = _Read(read.elements, min(int(times), _MOST_UNROLLED))
-            is_the_row = node is draft.core and product is None and number == 0
-            self.reads[value][draft][
-                _IN_STEP if is_the_row else self._way(_IN_STEP, node, number)
-            ] = read
+                read = _Read(read.elements, _unrolled(times))
+            if node in draft.in_step:
+                way = _IN_STEP if is_paired else self._way(_IN_STEP, node, number)
+            else:
+                way = self._way(node, node, number)
+            self.readers[value].setdefault(draft, {})[way] = read
 
-    def _way(self, way: _Way, node: Node, number: int) -> _Way:
-        return self.ways.setdefault((way, node, number), len(self.ways) + 1)
-
-    def _add(self, node: Node, draft: Draft, reads: dict[_Way, _Read]) -> None:
+    def _add(self, node: Node, draft: Draft, reads: _Reads) -> None:
         op, profile = view_of(node), self.state.profile(node)
         self.state.add(draft, node, self._code(node, reads))
-        tensors = [t for n, t in enumerate(op.types) if op.has(n) and not op.is_static_input(n)]
-        for number, (value, tensor, times) in enumerate(zip(node.inputs, tensors, profile.reads)):
-            in_step = _keeps_order(op) and tensor.size == op.result.size
+        inputs = zip(node.inputs, input_types(node), profile.reads)
+        for number, (value, tensor, times) in enumerate(inputs):
+            if value.producer not in self.cones:
+                continue
+            onward = self.readers[value].setdefault(draft, {})
+            if (op.kind is Kind.POINTWISE or node.is_reshape) and tensor.size == op.result.size:
+                onward.update(reads)
+                continue
             for way, read in reads.items():
-                copies = read.copies * max(1, min(int(times), _MOST_UNROLLED))
-                inner = _Read(read.elements * times, copies, read.in_main_loop, read.may_fold)
-                self.reads[value][draft][way if in_step else self._way(way, node, number)] = inner
+                onward[self._way(way, node, number)] = _Read(
+                    read.elements * times,
+                    read.unrolled * _unrolled(times),
+                    read.in_main_loop,
+                    read.is_one_to_one and node.name == "hip.transpose",
+                )
 
-    def _code(self, node: Node, reads: dict[_Way, _Read]) -> float:
-        """Views count as a little, so that index arithmetic cannot grow without end."""
-        own = 0 if node.is_reshape else max(self.state.profile(node).instructions, len(node.inputs))
-        return min(own, 128) * sum(read.copies for read in reads.values())
+    def _way(self, start: Hashable, node: Node, number: int) -> _Way:
+        """The way to an op's input. Equal broadcasts, and equal transposes, go the same way."""
+        op = view_of(node)
+        step: Hashable = (node, number)
+        if op.kind is Kind.POINTWISE or node.name == "hip.transpose":
+            step = (op.attributes.get("perm"), op.types[number].shape, op.result.shape)
+        return self.ways.setdefault((start, step), len(self.ways) + 1)
+
+    def _code(self, node: Node, reads: _Reads) -> float:
+        return self.state.profile(node).code * sum(read.unrolled for read in reads.values())
 
     # The choice.
 
+    def _place_reshape(self, node: Node) -> None:
+        """It is free both inside kernels and between them."""
+        for draft, reads in self.readers.pop(node.results[0], {}).items():
+            self._add(node, draft, reads)
+        if (rank := self.state.deadline.get(node.results[0])) is not None:
+            self._need(node.operands, rank)
+
     def _place(self, node: Node) -> None:
-        readers: _Reads = defaultdict(dict)
-        for number, result in enumerate(node.results):
-            for draft, reads in self.reads.pop(result, {}).items():
-                for way, read in reads.items():
-                    readers[draft][self._way(way, node, -number) if number else way] = read
-        is_needed = not self.in_memory.isdisjoint(node.results)
-        if node.is_reshape:
-            for draft, reads in readers.items():
-                self._add(node, draft, reads)
-            if is_needed:
-                self.in_memory.add(node.inputs[0])
-            return
+        readers = self.readers.pop(node.results[0], {})
+        for result in node.results[1:]:
+            for draft, reads in self.readers.pop(result, {}).items():
+                renamed = {self._way(way, node, -1): read for way, read in reads.items()}
+                readers.setdefault(draft, {}).update(renamed)
         refusals = {d: why for d in readers if (why := self._obstacle(node, d, readers[d]))}
-        first = min(readers, key=lambda draft: draft.rank, default=None)
-        host = first if first not in refusals and self._can_host(node, first, readers) else None
-        if is_needed or refusals:
+        host = self._host(node, readers, refusals)
+        if refusals or any(result in self.state.deadline for result in node.results):
             reason = Reason.STORED_ANYWAY
-        elif self._recomputing(node, readers) <= self._storing(node, readers, host):
+        elif sum(map(len, readers.values())) > MOST_COPIES:
+            reason = Reason.TOO_MANY_COPIES
+        elif self._recomputing(node, readers) > self._storing(node, readers, host):
+            reason = Reason.SLOWER
+        else:
             for draft, reads in readers.items():
                 self._add(node, draft, reads)
             return
-        else:
-            reason = Reason.SLOWER
         self._store(node, host, readers)
         for user in (user for result in node.results for user in result.users):
-            why = next((why for d, why in refusals.items() if user in d.members), reason)
-            self.state.reasons.setdefault((node, user), why)
+            refused = (refusals[draft] for draft in self.state.homes[user] if draft in refusals)
+            self.state.reasons[node, user] = next(refused, reason)
 
-    def _store(self, node: Node, host: Draft | None, readers: _Reads) -> None:
+    def _store(self, node: Node, host: Draft | None, readers: _Readers) -> None:
         state, size = self.state, view_of(node).result.size
         if host is None:
             host = Draft((state.level[node], state.number[node]), size=size)
             state.drafts.append(host)
-            self._add(node, host, {_IN_STEP: _Read(size, may_fold=True)})
+            self._add(node, host, {_IN_STEP: _Read(size, is_one_to_one=True)})
         else:
             self._add(node, host, readers[host])
-        host.stored[node] = None
+        host.stored.update(node.results)
         state.provider[node] = host
 
-    def _obstacle(self, node: Node, draft: Draft, reads: dict[_Way, _Read]) -> Reason | None:
-        if self.state.profile(node).folds and not all(read.may_fold for read in reads.values()):
+    def _obstacle(self, node: Node, draft: Draft, reads: _Reads) -> Reason | None:
+        if draft.core and self.state.profile(node).folds:
             return Reason.TWO_CORES
         added = len(self.state.buffers(node.inputs) - draft.arguments) - 1
         return draft.lacks_room(added, self._code(node, reads))
 
-    def _can_host(self, node: Node, draft: Draft | None, readers: _Reads) -> bool:
-        if draft is None or len(node.results) > 1 or draft.lacks_room(len(node.inputs), 0):
-            return False
-        return list(readers[draft]) == [_IN_STEP]
+    def _host(self, node: Node, readers: _Readers, refusals: dict[Draft, Reason]) -> Draft | None:
+        """The first kernel to read the op, if that can also store it in time for the others."""
+        first = min(readers, key=lambda draft: draft.rank, default=None)
+        if first is None or first in refusals or len(node.results) > 1 or len(readers[first]) > 1:
+            return None
+        [(way, read)] = readers[first].items()
+        if not read.is_one_to_one or first.rank > self.state.deadline.get(node.results[0], LAST):
+            return None
+        if way != _IN_STEP and self.state.prefers_own_launch(view_of(node).result, SCATTER_PENALTY):
+            return None
+        added = len(self.state.buffers(node.inputs) - first.arguments)
+        return None if first.lacks_room(added, 0) else first
 
-    def _recomputing(self, node: Node, readers: _Reads) -> float:
+    def _recomputing(self, node: Node, readers: _Readers) -> float:
         return sum(
             self._computing(node, read) for reads in readers.values() for read in reads.values()
         )
 
-    def _computing(self, node: Node, read: _Read) -> float:
-        cone, product = self.cones[node], self.state.product
-        times = read.elements / max(view_of(node).result.size, 1)
-        instructions = cone.instructions * read.elements
-        arithmetic = cost.instruction_seconds(instructions, product)
-        return arithmetic * (_PROLOGUE_PENALTY if read.in_main_loop else 1) + self._loading(
-            cone.bytes, times
-        )
-
-    def _storing(self, node: Node, readers: _Reads, host: Draft | None) -> float:
+    def _storing(self, node: Node, readers: _Readers, host: Draft | None) -> float:
         tensor, product = view_of(node).result, self.state.product
-        seconds = self._computing(node, _Read(tensor.size)) + cost.memory_seconds(
-            tensor.bytes, product
-        )
+        seconds = self._computing(node, _Read(tensor.size))
+        seconds += cost.memory_seconds(tensor.bytes, product)
         for draft, reads in readers.items():
             for read in reads.values() if draft is not host else ():
                 seconds += self._loading(tensor.bytes, read.elements / max(tensor.size, 1))
         return seconds + (0 if host else cost.launch_seconds(product))
+
+    def _computing(self, node: Node, read: _Read) -> float:
+        cone = self.cones[node]
+        instructions = cone.instructions * (_PROLOGUE_PENALTY if read.in_main_loop else 1)
+        arithmetic = cost.instruction_seconds(instructions * read.elements, self.state.product)
+        times = read.elements / max(view_of(node).result.size, 1)
+        return arithmetic + self._loading(cone.bytes, times)
 
     def _loading(self, count: float, times: float) -> float:
         """Reading again hits ever nearer caches, so the cost grows slower than the reads do."""
@@ -210,5 +246,5 @@ class ProducerPlacer:
         return first + cost.memory_seconds(again, product, working_set=0)
 
 
-def _keeps_order(op: Op) -> bool:
-    return op.kind is Kind.POINTWISE or op.definition.is_reshape
+def _unrolled(times: float) -> int:
+    return max(1, min(int(times), _MOST_UNROLLED))

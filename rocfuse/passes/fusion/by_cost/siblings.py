@@ -1,118 +1,104 @@
 """Step three: elementwise kernels that can run at the same time become one."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from rocfuse.dialects.definition import Kind
-from rocfuse.passes.fusion.by_cost.state import Draft, Rank, State, view_of
+from rocfuse.passes.fusion.by_cost.state import LAST, Draft, Rank, State, input_types, view_of
 from rocfuse.passes.fusion.graph import Node, Value
 
-_LAST: Rank = (2**62, 0)
+_MOST_SIZE_RATIO = 4
+"""The smaller of two kernels leaves threads idle in the grid of the larger."""
 
 
-def merge_siblings(state: State) -> None:
-    """Each kernel is offered to the latest one that shares a value with it, or has its size."""
-    readers: dict[Value, list[Draft | Node]] = defaultdict(list)
-    for draft in state.drafts:
-        for value in draft.arguments:
-            readers[_storage(state, value)].append(draft)
-    for node in state.order:
-        for value in (*node.operands, *node.captures) if node.view is None else ():
-            readers[_storage(state, value)].append(node)
+class SiblingMerger:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.readers: dict[Value, set[Draft]] = defaultdict(set)
+        for draft in state.drafts:
+            for value in draft.arguments:
+                self.readers[value].add(draft)
 
-    latest: dict[Hashable, Draft] = {}
-    merged: dict[Draft, Draft] = {}
-    for draft in sorted((d for d in state.drafts if d.core is None), key=lambda d: d.rank):
-        ties = _ties(state, draft)
-        for other in dict.fromkeys(latest[tie] for tie in ties if tie in latest):
-            rank = _joint_rank(state, other, draft, readers, merged)
-            if rank is not None and _fit_together(other, draft):
-                _absorb(state, other, draft, rank)
-                merged[draft] = draft = other
-                break
-        latest.update(dict.fromkeys(ties, draft))
-    state.drafts = [draft for draft in state.drafts if draft not in merged]
+    def run(self) -> None:
+        """Each kernel is offered to the latest one that shares a value with it, or has its size."""
+        state = self.state
+        latest: dict[Hashable, Draft] = {}
+        for draft in sorted((d for d in state.drafts if d.core is None), key=lambda d: d.rank):
+            ties, home = self._ties(draft), draft
+            for other in dict.fromkeys(latest[tie] for tie in ties if tie in latest):
+                if _fit_together(other, draft) and (rank := self._joint_rank(other, draft)):
+                    self._absorb(home := other, draft, rank)
+                    break
+            latest.update(dict.fromkeys(ties, home))
+        state.drafts = [draft for draft in state.drafts if draft.members]
 
+    def _ties(self, draft: Draft) -> list[Hashable]:
+        members = sorted(draft.members, key=self.state.number.__getitem__)
+        read = [x for node in members for x in node.inputs if x in draft.arguments]
+        written = [x for node in members for x in node.results if x in draft.stored]
+        return [*read, *written, draft.size]
 
-def _storage(state: State, value: Value) -> Value:
-    while value.producer and value.producer.is_reshape and value.producer not in state.provider:
-        value = value.producer.inputs[0]
-    return value
+    def _joint_rank(self, early: Draft, late: Draft) -> Rank | None:
+        """A place in the launch order for both, if one of them can move to the other."""
+        state = self.state
+        needed = {*late.arguments, *(node.context for node in late.members)}
+        sources = (x.producer for x in needed if x and x.producer)
+        if all(state.rank_of(source) <= early.rank for source in sources):
+            return early.rank
+        if all(
+            state.deadline.get(value, LAST) > late.rank
+            and all(reader.rank >= late.rank for reader in self.readers[value])
+            for value in early.stored
+        ):
+            return late.rank
+        return None
 
-
-def _ties(state: State, draft: Draft) -> list[Hashable]:
-    members = sorted(draft.members, key=state.number.__getitem__)
-    read = [x for node in members for x in node.inputs if x in draft.arguments]
-    written = [result for node in members if node in draft.stored for result in node.results]
-    return [*read, *written, draft.size]
-
-
-def _joint_rank(
-    state: State,
-    early: Draft,
-    late: Draft,
-    readers: dict[Value, list[Draft | Node]],
-    merged: dict[Draft, Draft],
-) -> Rank | None:
-    """A place in the launch order for both, if one of them can move to the other."""
-
-    def rank(step: Draft | Node) -> Rank:
-        if isinstance(step, Draft):
-            return merged.get(step, step).rank
-        return _LAST if step is state.graph.terminator else (state.number[step], -1)
-
-    def sources() -> Iterator[Draft | Node]:
+    def _absorb(self, early: Draft, late: Draft, rank: Rank) -> None:
+        state = self.state
+        early.rank, early.size = rank, max(early.size, late.size)
+        early.members.update(late.members)
+        early.stored |= late.stored
+        early.code += late.code
         for value in late.arguments:
-            producer = _storage(state, value).producer
-            if producer is not None and not producer.is_source:
-                yield state.provider.get(producer, producer)
-
-    if all(source is early or rank(source) < early.rank for source in sources()):
-        return early.rank
-    users = (step for node in early.stored for x in node.results for step in readers[x])
-    if all(step is late or step is early or rank(step) > late.rank for step in users):
-        return late.rank
-    return None
+            self.readers[value].remove(late)
+            if value.producer not in early.members:
+                self.readers[value].add(early)
+                early.arguments.add(value)
+        for node in late.members:
+            del state.homes[node][late]
+            state.homes[node][early] = None
+            if state.provider.get(node) is late:
+                state.provider[node] = early
+        late.members.clear()
 
 
 def _fit_together(early: Draft, late: Draft) -> bool:
-    if early.lacks_room(len(late.arguments - early.arguments) + len(late.stored), late.code):
+    added = len(late.arguments - early.arguments - early.stored) + len(late.stored)
+    if early.lacks_room(added, late.code):
         return False
-    handed_over = any(value.producer in early.members for value in late.arguments)
-    if handed_over:
-        # Unless it is read in step, a value would be computed again at other places.
-        return early.size == late.size and _is_pointwise(late, broadcasts=False)
+    if handed_over := late.arguments & early.stored:
+        return early.size == late.size and _reads_in_step(late, handed_over)
+    share_reads = not early.arguments.isdisjoint(late.arguments)
+    # Kernels that reorder their inputs must do so alike, since one tile has to suit both.
+    reordering = [{node for node in draft.members if _reorders(node)} for draft in (early, late)]
     if early.size == late.size:
-        return _is_pointwise(early) == _is_pointwise(late) is True or _share_reads(early, late)
+        return reordering[0] == reordering[1] and (share_reads or not reordering[0])
     small, large = sorted((early.size, late.size))
-    is_plain = not any(_reorders(node) for node in (*early.members, *late.members))
-    return is_plain and large <= 4 * small and not early.arguments.isdisjoint(late.arguments)
+    return share_reads and not any(reordering) and large <= _MOST_SIZE_RATIO * small
 
 
-def _is_pointwise(draft: Draft, broadcasts: bool = True) -> bool:
-    return all(
-        (view_of(node).kind is Kind.POINTWISE or node.is_reshape)
-        and (broadcasts or view_of(node).result.size == draft.size)
-        for node in draft.members
-    )
+def _reads_in_step(draft: Draft, values: set[Value]) -> bool:
+    """Whether `values` can stay in registers, and need not be computed again at other places."""
+    derived = set(values)
+    for node in sorted(draft.members, key=lambda node: node.index):
+        for value, tensor in zip(node.inputs, input_types(node)):
+            if value in derived:
+                keeps_order = view_of(node).kind is Kind.POINTWISE or node.is_reshape
+                if not keeps_order or tensor.size != draft.size:
+                    return False
+                derived.update(node.results)
+    return True
 
 
 def _reorders(node: Node) -> bool:
     return node.name == "hip.transpose" or view_of(node).kind in (Kind.WINDOW, Kind.REDUCTION)
-
-
-def _share_reads(early: Draft, late: Draft) -> bool:
-    """Kernels that reorder their inputs must do so alike, since one tile has to suit both."""
-    reordering = [{node for node in d.members if _reorders(node)} for d in (early, late)]
-    return reordering[0] == reordering[1] and not early.arguments.isdisjoint(late.arguments)
-
-
-def _absorb(state: State, early: Draft, late: Draft, rank: Rank) -> None:
-    early.rank, early.size = rank, max(early.size, late.size)
-    early.members.update(late.members)
-    early.stored.update(late.stored)
-    early.code += late.code
-    early.arguments = {
-        value for value in early.arguments | late.arguments if value.producer not in early.members
-    }
-    state.provider.update(dict.fromkeys(late.stored, early))

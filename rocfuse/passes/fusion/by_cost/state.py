@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.passes.fusion.graph import EMPTY, Graph, Node, Value
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.fusion.profile import Profile, profile_of
-from rocfuse.targets.architectures import Architecture
+from rocfuse.targets import cost
+from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Product
 from rocfuse.traversal import bottom_up
 
@@ -20,9 +23,12 @@ MOST_CODE = 4096
 """Instructions for one element, which keeps a kernel well inside the instruction cache."""
 MOST_CORE_CODE = 512
 """The same around a contraction or a reduction, whose code is unrolled more."""
+SCATTER_PENALTY = 8
+"""How many times its bytes a store costs when neighbouring threads write far apart."""
 
 Rank = tuple[int, int]
-"""Kernels can be launched in the order of their ranks."""
+"""Kernels and the ops that stay can run in the order of their ranks, so there is no cycle."""
+LAST: Rank = (2**62, 0)
 
 
 @dataclass(eq=False, repr=False)
@@ -34,8 +40,9 @@ class Draft:
     """The elements that an elementwise kernel runs over."""
     members: dict[Node, None] = field(default_factory=dict)
     arguments: set[Value] = field(default_factory=set)
-    stored: dict[Node, None] = field(default_factory=dict)
-    """The members that this kernel provides to the rest of the graph."""
+    stored: set[Value] = field(default_factory=set)
+    in_step: set[Node] = field(default_factory=set)
+    """The members of a core's kernel that run over their elements just as the core does."""
     code: float = 0
 
     def lacks_room(self, buffers: int, code: float) -> Reason | None:
@@ -46,20 +53,20 @@ class Draft:
         return None
 
 
-def view_of(node: Node) -> Op:
-    assert node.view is not None
-    return node.view
-
-
 class State:
-    def __init__(self, graph: Graph, architecture: Architecture, product: Product) -> None:
-        self.graph, self.architecture, self.product = graph, architecture, product
+    def __init__(self, graph: Graph, product: Product) -> None:
+        self.graph, self.architecture, self.product = graph, architecture(product.arch), product
         self.order = _canonical_order(graph)
         self.number = {node: number for number, node in enumerate(self.order)}
         self.level: dict[Node, int] = {}
         """The number of the latest core, or op that cannot be compiled, that a node depends on."""
+        self.deadline: dict[Value, Rank] = {}
+        """For a value that ops outside all kernels read, the rank of the first of them."""
         self.drafts: list[Draft] = []
+        self.homes: dict[Node, dict[Draft, None]] = defaultdict(dict)
+        """The kernels that compute an op."""
         self.provider: dict[Node, Draft] = {}
+        """The one of them that stores its results, if any does."""
         self.reasons: dict[tuple[Node, Node], Reason] = {}
         self._profiles: dict[Hashable, Profile] = {}
         self._profile_of: dict[Node, Profile] = {}
@@ -79,9 +86,9 @@ class State:
 
     def buffers(self, values: Iterable[Value]) -> set[Value]:
         """Those of `values` that a kernel has to be passed; it makes the others itself."""
-        return {value for value in values if not self._is_literal(value)}
+        return {value for value in values if not self.is_literal(value)}
 
-    def _is_literal(self, value: Value) -> bool:
+    def is_literal(self, value: Value) -> bool:
         if value.producer is None or value.producer.view is not None:
             return False
         if value not in self._literals:
@@ -90,18 +97,46 @@ class State:
         return self._literals[value]
 
     def add(self, draft: Draft, node: Node, code: float) -> None:
-        draft.members[node] = None
+        draft.members[node] = self.homes[node][draft] = None
         draft.code += code
         draft.arguments.difference_update(node.results)
         draft.arguments |= self.buffers(x for x in node.inputs if x.producer not in draft.members)
 
+    def rank_of(self, node: Node) -> Rank:
+        """Of the kernel that stores the op's results, or of the op if it stays as it is."""
+        if node in self.provider:
+            return self.provider[node].rank
+        return LAST if node is self.graph.terminator else (self.level[node], -1)
+
+    def prefers_own_launch(self, tensor: TensorType, penalty: float) -> bool:
+        """Whether a kernel that copies `tensor` beats storing it `penalty` times as slowly."""
+        memory = cost.memory_seconds(tensor.bytes, self.product)
+        return memory * penalty > cost.launch_seconds(self.product) + 2 * memory
+
+
+def view_of(node: Node) -> Op:
+    assert node.view is not None
+    return node.view
+
+
+def input_types(node: Node) -> Sequence[TensorType]:
+    """Of `node.inputs`."""
+    op = view_of(node)
+    if len(op.types) == len(node.inputs):
+        return op.types
+    return [t for n, t in enumerate(op.types) if op.has(n) and not op.is_static_input(n)]
+
+
+def needs(node: Node) -> list[Node]:
+    """The ops that must run before this one. A kernel makes its own destinations."""
+    if node.view is None:
+        return [x.producer for x in (*node.operands, *node.captures) if x.producer]
+    # The largest input comes last, since an op joins the kernel of its latest one.
+    by_size = sorted(zip(node.inputs, input_types(node)), key=lambda pair: pair[1].size)
+    read = (node.context, *node.static_inputs, *(value for value, _ in by_size))
+    return [x.producer for x in read if x and x.producer]
+
 
 def _canonical_order(graph: Graph) -> list[Node]:
     """Depth first from the ops that must stay in order, so it ignores how the rest were listed."""
-
-    def producers(node: Node) -> list[Node]:
-        read = node.inputs if node.view else (*node.operands, *node.captures)
-        return [value.producer for value in read if value.producer is not None]
-
-    pinned = [node for node in graph.nodes if not node.is_pure]
-    return list(bottom_up([*pinned, *graph.nodes], producers))
+    return list(bottom_up((node for node in graph.nodes if not node.is_pure), needs))
