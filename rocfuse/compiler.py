@@ -1,5 +1,6 @@
 """`rocfuse.compile`: the pipeline from a model to a Program."""
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from rocfuse import mlir
 from rocfuse.assembly import assemble, graph_inputs
 from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.definition import Unsupported
 from rocfuse.errors import Error
 from rocfuse.frontends.sources import Shapes, read_source
 from rocfuse.lowering import pool
@@ -15,7 +17,7 @@ from rocfuse.passes import kernels
 from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.base import Pass
-from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.fuse import PLANNERS, Fuse
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
@@ -49,6 +51,7 @@ def compile(
         plan: a file from `rocfuse explain --save-plan`, whose groups replace the planner's.
     """
     target, fast = architecture(arch), kernels.is_fast(numerics)
+    _require_types(fusion, shapes, symbols, dtype)
     if symbols:
         raise Error("dynamic shapes are not supported: pin each input with shapes=")
     if not isinstance(plan, str | os.PathLike | None):
@@ -62,13 +65,24 @@ def compile(
         names = (dispatch.symbol(function),)
         for step in _before_planning(target.name, dtype, names):
             step.run(module)
-        fuse = Fuse(target.name, fusion, names, None if plan is None else Path(plan))
+        plan_path = None if plan is None else Path(plan)
+        fuse = Fuse(target.name, fusion, names, plan_path, merge_siblings=False)
         decisions = fuse.run_and_explain(module)
         AssignLayouts().run(module)
         AssignPerfConfig(target.name).run(module)
         kernels.merge_identical(module.operation)
         options = {"fusion": fusion, "numerics": numerics, "dtype": dtype}
         return assemble(function, target.name, fast, model.folder, {"options": options}, decisions)
+
+
+def _require_types(fusion: object, shapes: object, symbols: object, dtype: object) -> None:
+    if not isinstance(fusion, str) or fusion not in PLANNERS:
+        raise Error(f"unknown fusion planner '{fusion}'; known: {', '.join(PLANNERS)}")
+    if not isinstance(dtype, str | None):
+        raise Error(f"dtype must be 'f16' or 'bf16', not {dtype!r}")
+    for name, given in {"shapes": shapes, "symbols": symbols}.items():
+        if not isinstance(given, Mapping | None):
+            raise Error(f"{name} must be a mapping from names, not a {type(given).__name__}")
 
 
 def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:
@@ -102,12 +116,17 @@ def _require_shapes(function: ir.Operation, shapes: Shapes) -> None:
     for name, shape in shapes.items():
         if name not in inputs:
             raise Error(f"the model has no input '{name}'; it has {', '.join(inputs)}")
-        if tuple(shape) != inputs[name].shape:
-            raise Error(f"input '{name}' is a {inputs[name]}, and cannot be {list(shape)}")
+        try:
+            extents = tuple(map(operator.index, shape))
+        except TypeError:
+            raise Error(f"the shape given for '{name}' is not a sequence of integers") from None
+        if extents != inputs[name].shape:
+            raise Error(f"input '{name}' is a {inputs[name]}, and cannot be {list(extents)}")
 
 
 def _require_supported(function: ir.Operation) -> None:
-    """Raises for the first op that the results need and that cannot be compiled."""
+    """One error names every kind of op that the results need and that cannot be compiled."""
+    refused: dict[str, Error] = {}
     defined = {dispatch.symbol(kernel) for kernel in dispatch.kernels_in(function.parent)}
 
     def inputs(value: ir.Value) -> list[ir.Value]:
@@ -115,10 +134,20 @@ def _require_supported(function: ir.Operation) -> None:
         if op is None or op.name in ("tensor.empty", *constants.CONSTANT_OPS):
             return []
         if not dispatch.is_dispatch(op):
-            return table.view(op).data_inputs()
+            try:
+                return table.view(op).data_inputs()
+            except Unsupported as error:
+                refused.setdefault(error.message, error)
+                return [x for x in op.operands if isinstance(x.type, ir.ShapedType)]
         if dispatch.callee(op) not in defined:
             raise mlir.error_at(op.location, f"the module has no kernel '{dispatch.callee(op)}'")
         return dispatch.inputs_of(op)
 
-    for value in bottom_up(mlir.ops_in(mlir.body_of(function))[-1].operands, inputs):
+    *ops, terminator = mlir.ops_in(mlir.body_of(function))
+    launched = (result for op in ops if dispatch.is_dispatch(op) for result in op.results)
+    needed = list(bottom_up([*terminator.operands, *launched], inputs))
+    if refused:
+        first, *others = reversed(refused.values())
+        raise Error("\n".join([first.message, *map(str, others)]), first.where)
+    for value in needed:
         mlir.type_of(value)

@@ -40,11 +40,11 @@ def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
 
 
 def main(scratch: Path) -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    jobs, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     try:
-        while sys.stdin.buffer.peek(1):
-            job = pickle.load(sys.stdin.buffer)
+        while jobs.peek(1):
+            job = pickle.load(jobs)
             try:
                 reply: Compiled | Error = compile_job(job, scratch)
             except Error as error:

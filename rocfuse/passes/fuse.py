@@ -18,6 +18,8 @@ from rocfuse.passes.fusion.decisions import Catalogue, Decisions, Reasons
 from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Graph, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Plan
+from rocfuse.passes.fusion.wide_concats import without_wide_concats
+from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.targets.products import Product, typical_product
 
 PLANNERS: Mapping[str, Callable[[Graph, Product], Plan]] = MappingProxyType(
@@ -41,6 +43,8 @@ class Fuse(Pass):
     plan: Path | None = None
     """A plan file, whose groups take the place of the planner's."""
     save_plan: Path | None = None
+    merge_siblings: bool = True
+    """Whether the graph planner first runs `--merge-siblings`."""
 
     def rewrite(self, module: ir.Operation) -> None:
         self._apply(module, Decisions() if self.plan or self.save_plan else None)
@@ -58,9 +62,15 @@ class Fuse(Pass):
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")
         convention = NativeConvention(module, self.arch)
-        graphs: Iterable[Graph] = graphs_in(module, self.functions)
-        if (path := self.plan or self.save_plan) and len(graphs := list(graphs)) != 1:
-            raise Error(f"a plan is for one block, but there are {len(graphs)} to fuse", str(path))
+        if self.merge_siblings and self.planner == "graph":
+            MergeSiblings(functions=self.functions).rewrite(module)
+        graphs: Iterable[Graph] = map(without_wide_concats, graphs_in(module, self.functions))
+        if path := self.plan or self.save_plan:
+            graphs = list(graphs)
+            if len(graphs) != 1:
+                raise Error(
+                    f"a plan is for one block, but {len(graphs)} are to be fused", str(path)
+                )
         for graph in graphs:
             plan = complete(graph, PLANNERS[self.planner](graph, typical_product(self.arch)))
             if decisions is None:

@@ -11,7 +11,9 @@ COMMANDS = (
     "compile",
     "run",
     "check",
-    "compare", "selftest",
+    "explain",
+    "compare",
+    "selftest",
 )
 """Modules of `rocfuse.tools.commands`. The first line of a docstring is the command's summary."""
 

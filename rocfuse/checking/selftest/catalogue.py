@@ -5,6 +5,7 @@ from collections.abc import Callable
 from rocfuse.checking.selftest.recipe import Recipe
 from rocfuse.checking.selftest.suites import (
     contractions,
+    distribution,
     edges,
     functions,
     layouts,
@@ -23,6 +24,7 @@ def catalogue(target: Architecture) -> dict[str, Callable[[], Recipe]]:
             *edges.cases(),
             *layouts.cases(),
             *contractions.cases(target),
+            *distribution.cases(target),
             *networks.cases(),
         )
     )

@@ -89,10 +89,6 @@ def new_kernel(
         "kernel": ir.UnitAttr.get(),
         "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
     }
-    if waves_per_eu and architecture.is_amd:
-        attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(
-            ir.IntegerType.get_signless(32), waves_per_eu
-        )
     with ir.InsertionPoint(module.regions[0].blocks.append()):
         function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
     entry = function.regions[0].blocks.append(*types)
@@ -102,12 +98,28 @@ def new_kernel(
             Memory(thread, memref, tensor.dtype, read_only=number < len(inputs))
             for number, (memref, tensor) in enumerate(zip(entry.arguments, tensors))
         ]
-        yield Kernel(
+        kernel = Kernel(
             module,
             thread,
             Evaluator(thread, buffers[: len(inputs)], buffers[len(inputs) : private], fast),
             buffers[private] if scratch.partials else None,
             Flags(thread, entry.arguments[len(tensors)]) if scratch.flags else None,
         )
+        yield kernel
         mlir.create("gpu.return")
     function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
+    for key, count in _occupancy_hints(kernel, waves_per_eu).items():
+        function.attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), count)
+
+
+def _occupancy_hints(kernel: Kernel, waves_per_eu: int) -> dict[str, int]:
+    target, threads = kernel.thread.architecture, kernel.thread.threads
+    if target.is_amd:
+        return {"rocdl.waves_per_eu": waves_per_eu} if waves_per_eu else {}
+    if waves_per_eu:
+        return {"nvvm.minctasm": max(1, waves_per_eu * 4 * target.wave_size // threads)}
+    if kernel.dynamic_lds_bytes:
+        # ptxas cannot see dynamic LDS, and would save registers for workgroups that never fit.
+        fitting = target.lds_pool_bytes // (kernel.dynamic_lds_bytes + 1024)
+        return {"nvvm.minctasm": max(1, min(fitting, 256 // threads))}
+    return {}

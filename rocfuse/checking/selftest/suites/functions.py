@@ -34,9 +34,10 @@ def _every_input(name: str, attributes: Attributes, dtype: DType) -> Recipe:
     x = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
     module = graph(single(name, **attributes), x)
     [allowed] = expect(main_graph(module), [x])
-    if not allowed.is_exact:
-        in_f64 = graph(single(name, **attributes), widened(x))
-        [truth] = evaluate(main_graph(in_f64), [widened(x)])
+    if (allowed.low < allowed.high).any():
+        wide = widened(x) * 1.0  # makes every NaN a quiet one, as C's pow tells the kinds apart
+        in_f64 = graph(single(name, **attributes), wide)
+        [truth] = evaluate(main_graph(in_f64), [wide])
         allowed = within_an_ulp(truth, dtype, allowed.unconstrained())
     return Recipe(module, [x], [allowed])
 

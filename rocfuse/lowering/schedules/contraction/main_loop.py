@@ -1,8 +1,8 @@
 """The main loop: one slice of K is multiplied while later ones are on their way to LDS."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of
+from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of, never_holds
 from rocfuse.elements.terms import Dot
 from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
@@ -47,11 +47,11 @@ class MainLoop:
             return {**corner, self.dot.var: number * self.tiling.config.k}
 
         def copy(step: Index) -> None:
+            # Masked rather than skipped: with no branch, copies can issue between multiplies.
+            here, exists = at(step), mask_of(segment.count - 1 - step)
+            for x in self.copied if not never_holds(exists) else ():
+                x.copy(evaluator, x.pieces(thread, here), self.lds[x], step % self.stages, exists)
             if self.copied:
-                with thread.when(mask_of(segment.count - 1 - step)):
-                    here = at(step)
-                    for x in self.copied:
-                        x.copy(evaluator, x.pieces(thread, here), self.lds[x], step % self.stages)
                 instructions.commit_copies()
 
         def request(step: Index) -> list[list[Piece]]:
@@ -78,13 +78,12 @@ class MainLoop:
             copy(step)
             stash(step, requested)
             synchronise(0)
-            return self._multiply(ZERO, sums)
+            return self._multiply(ZERO, sums, lambda: None)
 
         def pipelined(step: Index, sums: list[Value]) -> list[Value]:
             synchronise(ahead - 1)
-            copy(step + ahead)
             requested = request(step + ahead)
-            sums = self._multiply(step % self.stages, sums)
+            sums = self._multiply(step % self.stages, sums, lambda: copy(step + ahead))
             stash(step + ahead, requested)
             return sums
 
@@ -94,10 +93,15 @@ class MainLoop:
             stash(first, request(first))
         zero = Value.constant(0, self.dot.dtype, self.tiling.unit.d_slots)
         sums = [zero] * (self.tiling.tiles_m * self.tiling.tiles_n)
-        return thread.loop(segment.count, sums, pipelined if ahead else unpipelined)
+        sums = thread.loop(segment.count, sums, pipelined if ahead else unpipelined)
+        if self.copied and ahead:
+            instructions.wait_for_copies(token, 0)  # before LDS is used for anything else
+        return sums
 
-    def _multiply(self, stage: Index, sums: list[Value]) -> list[Value]:
-        """Add the product of one slice in LDS to this wave's accumulators."""
+    def _multiply(
+        self, stage: Index, sums: list[Value], meanwhile: Callable[[], None]
+    ) -> list[Value]:
+        """Add the product of one slice in LDS to the sums, reading one step ahead of multiplying."""
         tiling, unit, (a, b) = self.tiling, self.tiling.unit, self.operands
         wave_size = self.thread.architecture.wave_size
         # Waves beyond those that the tile has work for repeat one, and hand nothing over.
@@ -105,13 +109,19 @@ class MainLoop:
         lane = self.thread.id % wave_size
         rows = [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)]
         columns = [tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n)]
-        for k in range(0, tiling.config.k, unit.k):
+
+        def read(k: int) -> list[tuple[Value, Value]]:
             left = [a.fragment(self.lds[a], stage, i, k, unit.a, unit.a_slots, lane) for i in rows]
             right = [
                 b.fragment(self.lds[b], stage, j, k, unit.b, unit.b_slots, lane) for j in columns
             ]
-            pairs = ((x, y) for x in left for y in right)
+            return [(x, y) for x in left for y in right]
+
+        pairs = read(0)
+        meanwhile()
+        for k in range(unit.k, tiling.config.k + 1, unit.k):
+            now, pairs = pairs, read(k) if k < tiling.config.k else []
             sums = [
-                instructions.multiply(tiling.instruction, x, y, d) for (x, y), d in zip(pairs, sums)
+                instructions.multiply(tiling.instruction, x, y, d) for (x, y), d in zip(now, sums)
             ]
         return sums

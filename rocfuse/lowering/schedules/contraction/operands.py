@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rocfuse.elements.index import Index, Mask, Var, constant, exclusive_or
+from rocfuse.elements.index import Index, Mask, Var, constant, exclusive_or, mask_of
 from rocfuse.elements.terms import Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering import access
@@ -149,8 +149,10 @@ class Operand:
                 for n, run in enumerate(zip(*(vector.elements() for vector in vectors))):
                     lds.store_vector(Value.join(run), self._cell(stage, piece.row + n, piece.k))
 
-    def copy(self, evaluator: Evaluator, pieces: list[Piece], lds: Memory, stage: Index) -> None:
-        """`request` and `stash` in one, past the registers."""
+    def copy(
+        self, evaluator: Evaluator, pieces: list[Piece], lds: Memory, stage: Index, when: Mask
+    ) -> None:
+        """`request` and `stash` in one, past the registers. Zeros, unless `when` holds."""
         assert isinstance(self.term, Load)
         for piece in pieces:
             [point] = piece.points
@@ -161,7 +163,7 @@ class Operand:
                 self._cell(stage, piece.row, piece.k),
             )
             with evaluator.thread.when(piece.mine):
-                instructions.copy_async(source, start, mask, lds, cell)
+                instructions.copy_async(source, start, mask_of(*mask, *when), lds, cell)
 
     def _value(self, evaluator: Evaluator, point: Point) -> Value:
         """Past the end of K it must be zero, which only a masked load is by itself."""
