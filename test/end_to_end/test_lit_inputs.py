@@ -51,15 +51,21 @@ def computations(path):
             expected = expect(functions["main_graph"], inputs, path.parent, numerics)
         except rocfuse.Error:
             continue  # The chunk is there for its error, or has an op that is only passed through.
-        yield module, inputs, expected
+        yield chunk, module, inputs, expected
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(LIT)))
 def test_the_inputs_of_a_lit_test_run(path):
     wrong, ran = [], 0
-    for ran, (module, inputs, expected) in enumerate(computations(path), 1):
-        arch = ARCHITECTURES[ran % len(ARCHITECTURES)]
-        outputs = rocfuse.compile(module, arch=arch).run(inputs, device="sim")
+    for chunk, module, inputs, expected in computations(path):
+        arch = ARCHITECTURES[(ran + 1) % len(ARCHITECTURES)]
+        try:
+            program = rocfuse.compile(module, arch=arch)
+        except rocfuse.Error:
+            if "expected-error" in chunk:
+                continue
+            raise
+        outputs, ran = program.run(inputs, device="sim"), ran + 1
         assert len(outputs) == len(expected)
         where = mlir.place(mlir.ops_in(module.body)[-1].location)
         wrong += [f"{where} on {arch}: {m}" for m in map(compare, outputs, expected) if m]
