@@ -53,7 +53,8 @@ class DType(enum.Enum):
         if self is DType.BF16:
             import ml_dtypes  # slow to import, and most models have no bf16
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         code = "b" if self.is_bool else "f" if self.is_float else "u" if self.is_unsigned else "i"
         return np.dtype(f"{code}{self.bytes}")
 

@@ -27,7 +27,8 @@ def _normalise(b: Any, x: Any, mean: Any, scale: Any) -> Any:
 # fmt: off
 WORKLOADS = (
     Workload(
-        "silu_gate", "elementwise", "silu(x+b)*y+x", "16x64x256x256xf16 64x1x1xf16 16x64x256x256xf16",
+        "silu_gate", "elementwise", "silu(x+b)*y+x",
+        "16x64x256x256xf16 64x1x1xf16 16x64x256x256xf16",
         lambda b, x, c, y: _add(b, _mul(b, b.op("hip.silu", _add(b, x, c)), y), x),
         lambda t, x, c, y: t.nn.functional.silu(x + c) * y + x,
     ),

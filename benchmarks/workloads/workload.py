@@ -38,7 +38,6 @@ class Workload:
     def module(self) -> Any:
         """Its weights are placeholders, to be bound when the Program is loaded."""
         from rocfuse.checking.selftest.graphs import graph
-
         from rocfuse.dialects import constants
 
         def body(builder: Any, *inputs: Any) -> Any:

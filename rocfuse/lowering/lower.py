@@ -106,7 +106,7 @@ def _flat_or_turned(
 def lower(
     function: ir.Operation, *, fast: bool = False, follow_up: bool = False
 ) -> tuple[ir.Operation, Facts]:
-    """A new module that holds the kernel's `gpu.module`, or its follow-up's, in the target's ops."""
+    """A new module with the kernel's `gpu.module`, or its follow-up's, in the target's ops."""
     module = ir.Module.create(function.location)
     with mlir.located(function.location), function.location, ir.InsertionPoint(module.body):
         graph, config = KernelGraph.of(function), config_of(function)

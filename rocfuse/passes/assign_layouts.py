@@ -148,7 +148,7 @@ def _pack_weights(call: _Call, anchor: Member) -> None:
     with ir.InsertionPoint(call.dispatch), call.dispatch.location:
         packed = Builder(call.dispatch.operands[0]).transpose(weights, order)
     packed.owner.attributes[dispatch.PACKED] = ir.UnitAttr.get()
-    number = op.inputs[1].arg_number
+    number = list(call.graph.arguments).index(op.inputs[1])
     call.dispatch.operands[1 + number] = packed
     _permute_argument(call, number, order)
 

@@ -6,7 +6,17 @@ import random
 import numpy as np
 import pytest
 
-from rocfuse.elements.index import Digit, Var, constant, mask_of, never_holds, total, within
+from rocfuse.elements.index import (
+    Digit,
+    Var,
+    constant,
+    exclusive_or,
+    lesser,
+    mask_of,
+    never_holds,
+    total,
+    within,
+)
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.lowering.emit import lanes
 
@@ -44,7 +54,7 @@ def expressions(rng, values, count):
     for _ in range(count):
         (x, a), (y, b) = rng.choice(made[-4:]), rng.choice(made)
         n, m, k = rng.choice(SIZES), rng.choice(SIZES), rng.randint(-9, 9)
-        match rng.randrange(12):
+        match rng.randrange(14):
             case 0:
                 pair = x + y, a + b
             case 1:
@@ -67,6 +77,10 @@ def expressions(rng, values, count):
                 pair = x.at_least(k), np.maximum(a, k)
             case 10:
                 pair = x.at_most(k), np.minimum(a, k)
+            case 11:
+                pair = lesser(x, y), np.minimum(a, b)
+            case 12:
+                pair = exclusive_or(x, y, n & -n), a ^ (b % (n & -n))
             case _:
                 pair = total([x % n * k, y, x // n % m * n * k]), a % (n * m) * k + b
         made.append(pair)

@@ -22,8 +22,9 @@ def special_values(dtype: DType) -> Array:
         numbers += [dtype.bits - 1, dtype.bits, 65519, 65520, *large]
         return np.array([n for n in dict.fromkeys(numbers) if low <= n <= high], dtype.numpy)
     info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-    sizes = [0, info.smallest_subnormal, info.smallest_normal, 1e-9, 0.5, 1, 1.5, 2, 2.5, 3, 12, 41]
-    sizes += [75, 100, 128, 256, 2**15, 2**31, 2**63, info.max, math.inf]
+    sizes: list[float] = [0, float(info.smallest_subnormal), float(info.smallest_normal), 1e-9]
+    sizes += [0.5, 1, 1.5, 2]
+    sizes += [2.5, 3, 12, 41, 75, 100, 128, 256, 2**15, 2**31, 2**63, float(info.max), math.inf]
     sizes += [1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40]
     floats = np.array([*(sign * float(n) for n in sizes for sign in (1, -1)), math.nan])
     with np.errstate(over="ignore"):

@@ -154,7 +154,8 @@ def _softmax_rows(d: Data) -> list[Array]:
 
 
 def _off_centre(d: Data, *shape: int) -> Array:
-    return (d(*shape).astype(float) + 30).astype(d.dtype.numpy)
+    shifted: Array = np.asarray(d(*shape).astype(float) + 30).astype(d.dtype.numpy)
+    return shifted
 
 
 def _layer_norms(d: Data) -> Iterator[Variant]:

@@ -84,7 +84,7 @@ def _slope(b: Builder, activation: str, e: ir.Value) -> ir.Value:
 
 
 def every_variant() -> list[Variant]:
-    return [Variant(*values) for values in product(*_AXES)]  # type: ignore[arg-type]
+    return [Variant(*values) for values in product(*_AXES)]
 
 
 def covering_variants() -> list[Variant]:

@@ -47,7 +47,7 @@ class SplitK:
 
 
 class StreamK:
-    """The slices of all tiles stand in one line, and each workgroup takes an equal stretch of it."""
+    """The slices of all tiles stand in one line, and each workgroup takes an equal stretch."""
 
     def __init__(self, tiles: int, slices: int, workgroups: int, keeps_whole_tiles: bool) -> None:
         self.tiles, self.slices, self.keeps_whole_tiles = tiles, slices, keeps_whole_tiles

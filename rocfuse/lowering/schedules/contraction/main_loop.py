@@ -101,7 +101,7 @@ class MainLoop:
     def _multiply(
         self, stage: Index, sums: list[Value], meanwhile: Callable[[], None]
     ) -> list[Value]:
-        """Add the product of one slice in LDS to the sums, reading one step ahead of multiplying."""
+        """Add the product of one slice in LDS to the sums, reading a step ahead of multiplying."""
         tiling, unit, (a, b) = self.tiling, self.tiling.unit, self.operands
         wave_size = self.thread.architecture.wave_size
         # Waves beyond those that the tile has work for repeat one, and hand nothing over.

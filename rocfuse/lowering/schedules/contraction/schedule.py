@@ -80,7 +80,7 @@ class Contraction(Schedule):
 
 
 class FixUp(Schedule):
-    """A second kernel that adds the parts and runs the epilogue, a band of a tile to a workgroup."""
+    """A second kernel that adds the parts and runs the epilogue, a band to a workgroup."""
 
     def __init__(self, first: Contraction, architecture: Architecture) -> None:
         self.first, self.formulas, self.threads = first, first.formulas, first.threads
