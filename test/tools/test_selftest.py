@@ -53,7 +53,7 @@ def scaling_trial():
 
 
 def test_a_case_of_each_group_passes(selftest):
-    names = [
+    chosen = [
         "op/hip.where",
         "every-input/hip.gelu,approximate=tanh/bf16",
         "edge/product-then-cast-to-f16",
@@ -66,10 +66,10 @@ def test_a_case_of_each_group_passes(selftest):
         "network/residual/f16",
         "same-bits/casts",
     ]
-    assert {name.split("/")[0] for name in names} == {name.split("/")[0] for name in RECIPES}
+    names = {name.split("/")[0]: name for name in (*reversed(RECIPES), *chosen)}.values()
     status, out, _ = selftest("--device", "sim", *(f"--only={name}" for name in names))
     assert reported() == dict.fromkeys(names, ("passed",))
-    assert status == 0 and "11 of 11 cases for gfx942 passed on the simulator" in out
+    assert status == 0 and f"{len(names)} cases for gfx942 passed on the simulator" in out
 
 
 @pytest.mark.large
@@ -156,7 +156,7 @@ def test_wrong_and_broken_cases_do_not_stop_the_others(selftest):
 
 ON_A_FAKE_GPU = f"""
 import os, sys, time
-sys.modules["flydsl"] = sys.modules["onnx"] = None
+sys.modules |= dict.fromkeys(["flydsl", "iree", "onnx", "onnx_ir", "msgpack", "elftools", "sympy"])
 sys.path.append({str(TEST_FOLDER)!r})
 from support.fake_driver import FakeDriver
 from rocfuse.checking.selftest import report, runner, worker
