@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rocfuse import isolation, mlir
 from rocfuse.dialects import verifier
@@ -20,15 +21,15 @@ def _manager(element: str, context: ir.Context) -> passmanager.PassManager:
     return manager
 
 
+def _build(element: str) -> bytes:
+    _manager(element, mlir.new_context())
+    return b""
+
+
 def _complaint(element: str) -> str:
     """Why the text of a pipeline will not do, or nothing."""
-
-    def build() -> bytes:
-        _manager(element, mlir.new_context())
-        return b""
-
     try:
-        isolation.attempt(build)  # LLVM prints what is wrong with an option's value itself
+        isolation.attempt(partial(_build, element))  # LLVM prints what is wrong with an option
     except Error as error:
         return error.message
     return ""

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from rocfuse import isolation, mlir
 from rocfuse.dialects import verifier
@@ -67,7 +68,7 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     edited = Edited(text, _translate(text, filename))
     origins = _Origins(edited, filename, context)
     generic = edited.text.encode("latin-1")
-    if crash := _crash(generic, context):
+    if crash := _crash(generic):
         location = origins.of(_end_of_crashing_part(generic, context))
         raise mlir.error_at(location, f"on the text up to this line, {crash}")
     with _requiring_utf8():
@@ -86,43 +87,46 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     return module
 
 
-def _crash(text: bytes, context: ir.Context) -> str | None:
+def _crash(text: bytes) -> str | None:
     """MLIR asserts on some mistakes, such as a negative axis in a reassociation, and so aborts."""
-
-    def trial() -> bytes:
-        with suppress(ir.MLIRError, RuntimeError):
-            ir.Module.parse(text, context)
-        return b""
-
     try:
-        isolation.attempt(trial)
+        isolation.attempt(partial(_parse_and_discard, text))
     except isolation.Crashed as crash:
         return crash.message
     return None
+
+
+def _parse_and_discard(text: bytes) -> bytes:
+    with suppress(ir.MLIRError, RuntimeError):
+        ir.Module.parse(text, mlir.new_context())
+    return b""
 
 
 def _end_of_crashing_part(text: bytes, context: ir.Context) -> ir.Location:
     lines = text.rstrip().split(b"\n")
 
     def crashes(count: int) -> bool:
-        return _crash(b"\n".join(lines[:count]), context) is not None
+        return _crash(b"\n".join(lines[:count])) is not None
 
     line = bisect_left(range(len(lines)), True, key=crashes)
     return ir.Location.file(_NATIVE_NAME, line, 1, context)
 
 
+def _load(data: bytes, context: ir.Context) -> ir.Module:
+    with mlir.native_errors():
+        return ir.Module.parse(data, context)
+
+
+def _outline(data: bytes) -> bytes:
+    return _printed(_load(data, mlir.new_context()), large_elements_limit=1, large_resource_limit=1)
+
+
 def _parse_bytecode(data: bytes, filename: str, context: ir.Context) -> ir.Module:
-    def load() -> ir.Module:
-        with mlir.native_errors():
-            return ir.Module.parse(data, context)
-
-    def outline() -> bytes:
-        return _printed(load(), large_elements_limit=1, large_resource_limit=1)
-
     try:
         # MLIR trusts its bytecode, and a damaged file can abort it.
-        has_properties = bool(_translate(isolation.attempt(outline).decode("latin-1"), filename))
-        module = load()
+        outline = isolation.attempt(partial(_outline, data))
+        has_properties = bool(_translate(outline.decode("latin-1"), filename))
+        module = _load(data, context)
     except Error as error:
         raise Error(f"cannot read the bytecode: {error.message}") from None
     if has_properties:  # which the bindings can neither list nor remove

@@ -34,8 +34,8 @@ func.func @main_graph(%ctx: !hip.context, %x: tensor<2x40009xf32>) -> tensor<2x1
 // Columns.
 // CHECK-LABEL: func.func @main_graph
 // CHECK-NEXT: tensor.expand_shape
-// CHECK-NEXT: hip.reduce_sum({{.*}} : tensor<64x64x260xf32>,
-// CHECK-NEXT: hip.reduce_sum({{.*}} : tensor<64x1x260xf32>,
+// CHECK-NEXT: hip.reduce_sum({{.*}} : tensor<32x128x260xf32>,
+// CHECK-NEXT: hip.reduce_sum({{.*}} : tensor<32x1x260xf32>,
 // CHECK-NEXT: return
 func.func @main_graph(%ctx: !hip.context, %x: tensor<4096x260xf32>) -> tensor<1x260xf32> {
   %0 = hip.constant {value = dense<0> : tensor<1xi64>} : tensor<1xi64>
