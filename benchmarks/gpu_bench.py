@@ -56,6 +56,7 @@ class Bench:
 
     def run(self, workload: Workload, folder: Path, peers: list[str]) -> dict[str, Any]:
         torch, function = self.torch, partial(workload.theirs, self.torch)
+        torch.compiler.reset()  # past its limit of recompiles, PyTorch would quietly run eagerly
         with self._alone():
             torch.manual_seed(0)
             inputs = [self._random(tensor) for tensor in workload.inputs]
@@ -77,7 +78,6 @@ class Bench:
             mode, call = PEERS[peer], function
             if mode is not None:
                 call = torch.compile(function, mode=mode, dynamic=False)
-                torch.compiler.reset()
                 call(*arguments)
             calls[peer] = partial(call, *arguments)
             graphs[peer] = self._checked_graph(peer, calls[peer], truth)

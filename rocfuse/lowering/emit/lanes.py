@@ -76,3 +76,9 @@ def run_of(offset: Index, lane: Var) -> Run | None:
         offset = offset.rewrite(frozenset([lane]), without_carry)
     stride = offset.stride(lane)
     return None if stride is None else Run(at_lane(offset, lane, 0), stride, mask_of(*unbroken))
+
+
+def contiguous_runs(cells: list[Index]) -> list[tuple[int, int]]:
+    """The first slot and the length of each run of neighbouring cells."""
+    starts = [n for n, cell in enumerate(cells) if n == 0 or cell != cells[n - 1] + 1]
+    return [(start, end - start) for start, end in zip(starts, [*starts[1:], len(cells)])]

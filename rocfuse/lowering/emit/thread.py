@@ -32,6 +32,7 @@ class Thread:
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._ages: dict[Var, int] = {}
         self.id = self.bind("thread", threads, self._hardware_id("gpu.thread_id"))
+        self.wave, self.lane = self.id // architecture.wave_size, self.id % architecture.wave_size
 
     # What is in scope.
 

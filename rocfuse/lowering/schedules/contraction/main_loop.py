@@ -103,18 +103,14 @@ class MainLoop:
     ) -> list[Value]:
         """Add the product of one slice in LDS to the sums, reading a step ahead of multiplying."""
         tiling, unit, (a, b) = self.tiling, self.tiling.unit, self.operands
-        wave_size = self.thread.architecture.wave_size
         # Waves beyond those that the tile has work for repeat one, and hand nothing over.
-        wave = self.thread.id // wave_size % (tiling.waves_m * tiling.waves_n)
-        lane = self.thread.id % wave_size
+        wave = self.thread.wave % (tiling.waves_m * tiling.waves_n)
         rows = [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)]
         columns = [tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n)]
 
         def read(k: int) -> list[tuple[Value, Value]]:
-            left = [a.fragment(self.lds[a], stage, i, k, unit.a, unit.a_slots, lane) for i in rows]
-            right = [
-                b.fragment(self.lds[b], stage, j, k, unit.b, unit.b_slots, lane) for j in columns
-            ]
+            left = [a.fragment(self.lds[a], stage, i, k, unit.a, unit.a_slots) for i in rows]
+            right = [b.fragment(self.lds[b], stage, j, k, unit.b, unit.b_slots) for j in columns]
             return [(x, y) for x in left for y in right]
 
         pairs = read(0)

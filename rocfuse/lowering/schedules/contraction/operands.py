@@ -154,14 +154,12 @@ class Operand:
     ) -> None:
         """`request` and `stash` in one, past the registers. Zeros, unless `when` holds."""
         assert isinstance(self.term, Load)
+        source = evaluator.arguments[self.term.argument]
         for piece in pieces:
             [point] = piece.points
             start = lanes.at_lane(self.term.offset.substitute(point.values), self.lane, 0)
             mask = lanes.for_all_lanes(point.mask(self.term.mask, self.term.variables), self.lane)
-            source, cell = (
-                evaluator.arguments[self.term.argument],
-                self._cell(stage, piece.row, piece.k),
-            )
+            cell = self._cell(stage, piece.row, piece.k)
             with evaluator.thread.when(piece.mine):
                 instructions.copy_async(source, start, mask_of(*mask, *when), lds, cell)
 
@@ -173,16 +171,10 @@ class Operand:
         return value.spread(self.lane.extent)
 
     def fragment(
-        self,
-        lds: Memory,
-        stage: Index,
-        row: Index,
-        k: int,
-        layout: LaneMap,
-        slots: int,
-        lane: Index,
+        self, lds: Memory, stage: Index, row: Index, k: int, layout: LaneMap, slots: int
     ) -> Value:
         """This lane's part of the matrix at (`row`, `k`) of the tile."""
+        lane = lds.thread.lane
         if self.uses_ldmatrix:
             # Slots 2 and 4 begin the second and third 8x8 matrices; the fourth is their sum.
             bits = (lane // 8 % 2, layout(0, 2)), (lane // 16, layout(0, 4))
@@ -194,10 +186,5 @@ class Operand:
             )
         places = (layout(lane, slot) for slot in range(slots))
         cells = [self._cell(stage, row + i, constant(k) + j) for i, j in places]
-        return Value.join([lds.load_vector(cells[n], count) for n, count in contiguous_runs(cells)])
-
-
-def contiguous_runs(cells: list[Index]) -> list[tuple[int, int]]:
-    """The first slot and the length of each run of neighbouring cells."""
-    starts = [n for n, cell in enumerate(cells) if n == 0 or cell != cells[n - 1] + 1]
-    return [(start, end - start) for start, end in zip(starts, [*starts[1:], len(cells)])]
+        runs = lanes.contiguous_runs(cells)
+        return Value.join([lds.load_vector(cells[first], count) for first, count in runs])

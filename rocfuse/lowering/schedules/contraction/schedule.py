@@ -7,7 +7,6 @@ from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, Scratch, require_lds
-from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule
@@ -46,7 +45,7 @@ class Contraction(Schedule):
             self.scratch = Scratch(partials, flags=0 if config.fixup_kernel else slots * levels)
             self.follow_up = FixUp(self, architecture) if config.fixup_kernel else None
         if self.follow_up is None:
-            self.lds_bytes = max(self.lds_bytes, self.epilogue.lds_bytes)
+            self.lds_bytes = max(self.lds_bytes, self.epilogue.slab.bytes)
         require_lds(self.lds_bytes, architecture)
 
     def emit(self, kernel: Kernel) -> None:
@@ -63,7 +62,7 @@ class Contraction(Schedule):
                 ticket = lds.view(0, DType.I32, 1)
                 is_last, sums = self.partials(kernel).fix_up(segment, sums, kernel.flags, ticket)
             with thread.when(mask_of(is_last - 1)):
-                self.epilogue.emit(kernel, _slab(lds, self.epilogue), corner, sums)
+                self.epilogue.emit(kernel, lds, corner, sums)
 
     def partials(self, kernel: Kernel) -> Partials:
         assert kernel.partials is not None
@@ -88,11 +87,11 @@ class FixUp(Schedule):
         self.band = first.config.m // first.tiling.tiles_m
         one_band = replace(first.tiling, config=replace(first.config, m=self.band))
         self.epilogue = Epilogue(self.formulas, first.dot, one_band, architecture, 0)
-        require_lds(self.epilogue.lds_bytes, architecture)
+        require_lds(self.epilogue.slab.bytes, architecture)
 
     def emit(self, kernel: Kernel) -> None:
         first, tiling = self.first, self.first.tiling
-        slab = _slab(kernel.allocate_lds(self.epilogue.lds_bytes), self.epilogue)
+        lds = kernel.allocate_lds(self.epilogue.slab.bytes)
         with kernel.thread.tiles(first.distribution.tiles * tiling.tiles_m) as item:
             tile, band = item // tiling.tiles_m, item % tiling.tiles_m
             parts = (
@@ -105,8 +104,4 @@ class FixUp(Schedule):
             sums = first.partials(kernel).total(tile, ZERO, 1, parts, accumulators)
             corner = first.corner(tile)
             corner[self.epilogue.m] += band * self.band
-            self.epilogue.emit(kernel, slab, corner, sums)
-
-
-def _slab(lds: Lds, epilogue: Epilogue) -> Memory:
-    return lds.view(0, epilogue.dot.dtype, epilogue.lds_bytes // epilogue.dot.dtype.bytes)
+            self.epilogue.emit(kernel, lds, corner, sums)
