@@ -101,6 +101,7 @@ class GemmConfig(_Config):
     buffer_atomics: int = _switch("useBufferAtomics")
     reduction_layout: int = _switch("useReductionLayout")
     optimize_epilogue: int = _switch("useOptimizeEpilogue")
+    bf16x3: int = _switch("useBf16x3ForF32")
 
     # What `gemm:` cannot say, and `contract:v1:` can.
     workgroups: int = _key("workgroups", 0, least=0, own=True)
@@ -113,7 +114,9 @@ class GemmConfig(_Config):
         changed = [entry for entry in fields(self) if getattr(self, entry.name) != entry.default]
         if any(entry.metadata["own"] for entry in changed):
             return self._spelled(_CONTRACT, changed)
-        return self._spelled(self.prefix, _gemm_fields())
+        # Older hip-ep does not know the newest key, so that one is left out unless it is set.
+        shown = (entry for entry in _gemm_fields() if entry.name != "bf16x3" or entry in changed)
+        return self._spelled(self.prefix, shown)
 
 
 def _gemm_fields() -> tuple[Field[Any], ...]:
@@ -123,8 +126,14 @@ def _gemm_fields() -> tuple[Field[Any], ...]:
 Config = ElementwiseConfig | TransposeConfig | ReductionConfig | GemmConfig
 
 _CONTRACT = "contract:v1:"
-_OLD_GEMM = "gemm:v1:"
-_OLD_GEMM_FIELDS = 11
+_POSITIONAL_GEMMS = {
+    "gemm:v1:": (11, 0),
+    "gemm:v2:": (16, 1),
+    "gemm:v3:": (16, 0),
+    "gemm:v4:": (17, 0),
+    "gemm:v5:": (18, 0),
+}
+"""How many of the keys each gives, in order, and how many values follow that rocMLIR discards."""
 
 
 def parse(text: str) -> Config:
@@ -137,8 +146,9 @@ def parse(text: str) -> Config:
 def _parse(text: str) -> Config:
     if text.startswith(ElementwiseConfig.prefix):
         return ElementwiseConfig(*_positional(text, len(fields(ElementwiseConfig))))
-    if text.startswith(_OLD_GEMM):
-        return GemmConfig(*_positional(text, _OLD_GEMM_FIELDS))
+    for prefix, (kept, discarded) in _POSITIONAL_GEMMS.items():
+        if text.startswith(prefix):
+            return GemmConfig(*_positional(text, kept + discarded)[:kept])
     for prefix, kind, entries in (
         (TransposeConfig.prefix, TransposeConfig, fields(TransposeConfig)),
         (ReductionConfig.prefix, ReductionConfig, fields(ReductionConfig)),
@@ -149,7 +159,8 @@ def _parse(text: str) -> Config:
         if body != text and ":" not in body:
             return kind(**_keyed(body, entries))
     raise Error(
-        "it must start with elem:v1:, gemm:, gemm:v1:, contract:v1:, transpose:v1: or reduce:v1:"
+        "it must start with elem:v1:, gemm:, gemm:v1: to gemm:v5:, contract:v1:, transpose:v1: "
+        "or reduce:v1:"
     )
 
 

@@ -30,6 +30,25 @@ def test_both_spellings_of_gemm():
 
 
 @pytest.mark.parametrize(
+    ("version", "switches", "keyed"),
+    [
+        (2, "0,-1,1,-1,0,4", ""),
+        (3, "0,-1,1,-1,0", ""),
+        (4, "0,-1,1,-1,0,0", ",useReductionLayout=0"),
+        (5, "0,-1,1,-1,0,-1,1", ",useOptimizeEpilogue=1"),
+    ],
+)
+def test_later_positional_forms_add_switches(version, switches, keyed):
+    wanted = f"gemm:mPerBlock=64,useAsyncCopy=0,useInThreadTranspose=1,useBufferAtomics=0{keyed}"
+    assert parse(f"gemm:v{version}:64,32,16,1,1,4,0,1,1,0,0,{switches}") == parse(wanted)
+
+
+def test_the_newest_key_is_printed_only_when_set():
+    assert "Bf16x3" not in str(parse("gemm:useBf16x3ForF32=-1"))
+    assert str(parse("gemm:useBf16x3ForF32=0")).endswith(",useBf16x3ForF32=0")
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "it must start with elem:v1:"),
@@ -39,6 +58,7 @@ def test_both_spellings_of_gemm():
         ("elem:v1:256,2,4,1,0", "numCTAs must be 1, not 2"),
         ("elem:v1:2_56,1,4,1,0", "'2_56' is not an integer"),
         ("elem:v1:" + "9" * 5000 + ",1,4,1,0", "is not an integer"),
+        ("gemm:v3:64,32,16,1,1,4,0,1,1,0,0", "it needs 16 values, not 11"),
         ("gemm:mPerBlock", "'mPerBlock' is not key=value"),
         ("gemm:m=4", "unknown key 'm'; known: mPerBlock"),
         ("gemm:kpack=1,kpack=2", "kpack is given twice"),

@@ -108,6 +108,7 @@ def _require_implemented(config: GemmConfig, architecture: Architecture) -> None
         "useBufferOps": config.buffer_ops == 1,
         "useBufferAtomics": config.buffer_atomics == 1,
         "useReductionLayout": config.reduction_layout == 1,
+        "useBf16x3ForF32": config.bf16x3 == 1,
     }
     for key, is_on in asked.items():
         if is_on:
