@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rocfuse.passes.rewrites import activations, arithmetic, batch_norm, layout, norms
+from rocfuse.passes.rewrites import activations, arithmetic, batch_norm, layout, norms, scores
 from rocfuse.passes.rewrites.driver import apply_rules
 from rocfuse.passes.rewrites.graph import Graph, GraphPass
 
 EXACT = (*arithmetic.RULES, *layout.RULES)
-REASSOCIATING = (*batch_norm.RULES, *norms.RULES, *activations.RULES)
+REASSOCIATING = (*batch_norm.RULES, *norms.RULES, *activations.RULES, *scores.RULES)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def global_pool(inputs, given):
 
 def matmul(inputs, given):
     flipped = [x.mT if given[flag] else x for x, flag in zip(inputs, ("transA", "transB"))]
+    if given["rocfuse.scale"] != 1:
+        return "FusedMatMul", flipped, {"alpha": given["rocfuse.scale"]}, "com.microsoft"
     return "MatMul", flipped, {}, ""
 
 

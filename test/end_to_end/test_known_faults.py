@@ -119,6 +119,19 @@ def test_a_row_whose_first_tile_is_masked_stays_finite(run):
     np.testing.assert_array_equal(weights[0], [0] * 4092 + [0.25] * 4)
 
 
+@pytest.mark.parametrize("dtype", [DType.F16, DType.F32])
+@pytest.mark.parametrize(("name", "number"), [("hip.mul", 128**-0.5), ("hip.div", 128**0.5)])
+def test_attention_scores_are_scaled_before_they_can_overflow(dtype, name, number):
+    def body(b, q, k, mask):
+        scores = b.op(name, b.op("hip.matmul", q, k, transB=1), b.scalar(number, dtype))
+        return b.op("hip.miopen.softmax", b.op("hip.add", scores, mask))
+
+    inputs = [np.full((4, 128), 32, dtype.numpy)] * 2 + [np.zeros(4, dtype.numpy)]
+    for fusion in ("graph", "none"):
+        program = rocfuse.compile(graph(body, *inputs), arch="gfx942", dtype="f16", fusion=fusion)
+        assert (program.run(inputs, device="sim")[0] == 0.25).all()
+
+
 def test_a_long_product_gets_its_bias_once_and_its_relu_last(run):
     def body(b, x, w, bias):
         return b.op("hip.max", b.op("hip.gemm", x, w, bias), b.scalar(0, DType.F32))

@@ -22,7 +22,8 @@ def _product(node: Node, a: Ball, b: Ball) -> Ball:
 
 def _matmul(node: Node, a: Ball | Array, b: Ball | Array) -> Outcome:
     if isinstance(a, Ball) and isinstance(b, Ball):
-        return _product(node, a, b)
+        scale = float(node["rocfuse.scale"])
+        return _product(node, a, b) if scale == 1 else _product(node, a, b) * scale
     return _multiply(node, np.asarray(a), np.asarray(b))
 
 

@@ -114,6 +114,8 @@ def _matmuls(d: Data) -> Iterator[Variant]:
     yield [d.spoiled(11, 5), d(5, 1)], {}
     yield [d(4, 0), d(0, 3)], {}
     yield [d(130, 72), d(72, 136)], {}
+    if d.dtype.is_float:
+        yield [d(2, 9, 40), d(2, 40, 11)], {"rocfuse.scale": 0.3}
 
 
 def _gemms(d: Data) -> Iterator[Variant]:

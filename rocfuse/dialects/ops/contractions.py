@@ -22,6 +22,8 @@ from rocfuse.elements.value import Value
 
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"
 """On a conv: sum over channels fastest, which suits weights packed channels-last."""
+SCALE = "rocfuse.scale"
+"""On a float matmul: a factor for the sums, applied before they are rounded."""
 
 
 def _matrices(op: Op) -> tuple[Shape, Shape]:
@@ -44,6 +46,8 @@ def _infer_matmul(op: Op) -> list[TensorType]:
     require_uniform(op)
     a, b = _matrices(op)
     require(a[-1] == b[-2], f"cannot multiply {spell(a)} by {spell(b)}: the inner extents differ")
+    is_scaled = op.attributes.get(SCALE, 1) != 1
+    require(op.types[0].dtype.is_float or not is_scaled, f"takes '{SCALE}' only for floats")
     return [TensorType((*broadcast([a[:-2], b[:-2]]), a[-2], b[-1]), op.types[0].dtype)]
 
 
@@ -81,7 +85,10 @@ def _dot_of_matrices(op: Op, site: Site) -> Element:
 
 
 def _matmul(op: Op, site: Site) -> Element:
-    return converted((yield from _dot_of_matrices(op, site)), op.result.dtype)
+    dot, scale = (yield from _dot_of_matrices(op, site)), op[SCALE]
+    if scale == 1:
+        return converted(dot, op.result.dtype)
+    return apply(op.result.dtype, lambda _, total: total * scale, dot)
 
 
 def _gemm(op: Op, site: Site) -> Element:
@@ -153,7 +160,7 @@ ROWS = (
         ("a", "b"),
         _infer_matmul,
         _matmul,
-        _TRANSPOSES,
+        {**_TRANSPOSES, SCALE: Attribute("f32", 1.0)},
         NUMBERS,
         product=_matrix_product,
     ),

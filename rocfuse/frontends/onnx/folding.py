@@ -205,7 +205,8 @@ def _arg_extreme(function: Callable[[Array, int], Any], op: Op, x: Array) -> Any
 
 
 def _matmul(op: Op, a: Array, b: Array) -> Any:
-    return _widened(a.mT if op["transA"] else a) @ _widened(b.mT if op["transB"] else b)
+    sums = _widened(a.mT if op["transA"] else a) @ _widened(b.mT if op["transB"] else b)
+    return sums if op["rocfuse.scale"] == 1 else sums * op["rocfuse.scale"]
 
 
 def _softmax(x: Array, axes: tuple[int, ...]) -> Any:

@@ -43,9 +43,9 @@ def _names(text: str) -> frozenset[str]:
     )
 
 
-_SOFTMAXES = _names("miopen.softmax rocfuse.softmax")
+SOFTMAXES = _names("miopen.softmax rocfuse.softmax")
 NORMS = _names("layer_norm rms_norm skip_rms_norm instance_norm group_norm")
-_BOUNDED = _SOFTMAXES | _names("tanh sigmoid erf sin cos atan sign log")
+_BOUNDED = SOFTMAXES | _names("tanh sigmoid erf sin cos atan sign log")
 _ADDITIVE = _names("add miopen.add sub min max where")
 _CARRYING = _ADDITIVE | _names("mul div neg gemm")
 _GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.sinh rocfuse.cosh")
@@ -237,7 +237,7 @@ def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
     def is_opaque(value: ir.Value) -> bool:
         return value in opaque or (graph.is_constant(value) and fixed_contents(value) is None)
 
-    if not any(op.name in _SOFTMAXES for op in ops.values()):
+    if not any(op.name in SOFTMAXES for op in ops.values()):
         return set()
     opaque = set(graph.block.arguments)
     for node, op in ops.items():
@@ -245,6 +245,6 @@ def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
             opaque.add(node.results[0])
     found: set[Node] = set()
     for node, op in reversed(list(ops.items())):
-        if node in found or (op.name in _SOFTMAXES and op.inputs[0] in opaque):
+        if node in found or (op.name in SOFTMAXES and op.inputs[0] in opaque):
             found.update([node, *graph.sources(x for x in addends(op) if x in opaque)])
     return found

@@ -1,0 +1,42 @@
+"""Keeps attention's scores finite in f16, where Q times K may overflow before it is scaled."""
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects import table
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.driver import rule
+from rocfuse.passes.rewrites.graph import Graph, has_one_use
+from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order
+from rocfuse.passes.rewrites.precision import SOFTMAXES
+
+
+@rule("hip.mul", "hip.div")
+def scale_into_scores(graph: Graph, op: Op) -> ir.Value | None:
+    if op.result.dtype is not DType.F16:
+        return None
+    for scores, other in either_order(op):
+        product, number = graph.producer(scores, "hip.matmul"), graph.number(other)
+        if not (product and number and has_one_use(scores) and product.result == op.result):
+            continue
+        factor = number if op.name == "hip.mul" else 1 / number
+        if 0 < abs(factor) < 1 and _leads_to_softmax(graph, scores):
+            return graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
+    return None
+
+
+def _leads_to_softmax(graph: Graph, value: ir.Value) -> bool:
+    """Through the scale, and any masks, casts and views."""
+    for _ in range(2 * LONGEST_IDIOM):
+        if not has_one_use(value):
+            break
+        [user] = graph.users(value)
+        # Not `user.op`, which would hold on to operands that the sweep has yet to replace.
+        row = table.TABLE.get(user.name)
+        if row is None or row.kind not in (Kind.POINTWISE, Kind.VIEW):
+            return user.name in SOFTMAXES
+        value = user.results[0]
+    return False
+
+
+RULES = (scale_into_scores,)
