@@ -4,13 +4,15 @@
     python benchmarks/beside_iree.py MODELS --stored both.json    compile with rocfuse only
 
 MODELS is a folder made by export_models.py. The models are compiled in f16, and the elementwise and
-reduction workloads in their own types. IREE compiles each file at O3, both with and without its
-optional fusions, and each of its figures is the best that any of those builds reached.
+reduction workloads in their own types. IREE builds each file at O3, with and without its optional
+fusions. Its own demotion to f16 fails on some models, so it also gets them converted beforehand.
+Each of its figures is the best that any of those builds reached.
 """
 
 import json
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -20,6 +22,7 @@ from typing import Any
 import msgpack
 import onnx
 from elftools.elf.elffile import ELFFile
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from real_models import MODELS, Model, compiled
 from tables import is_chosen, mebibytes, new_parser, print_table, save
 from usage import CommandError, measured
@@ -29,10 +32,10 @@ from workloads.onnx_form import as_onnx
 TARGETS = ("gfx942", "gfx1151")
 FLAGS = ("--iree-hal-target-device=hip", "--iree-opt-level=O3")
 DEMOTE = "--iree-input-demote-f32-to-f16"
-FUSIONS = (
-    "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
-    "--iree-dispatch-creation-enable-fuse-horizontal-contractions",
-)
+FUSIONS = {
+    "pads": "--iree-dispatch-creation-enable-fuse-padding-into-linalg-consumer-ops",
+    "siblings": "--iree-dispatch-creation-enable-fuse-horizontal-contractions",
+}
 _OLDEST_OPSET = 20
 """IREE reads only recent versions of many ops."""
 
@@ -46,22 +49,18 @@ class Source:
     model: Model | None = None
 
 
-def _imported(source: Source, scratch: Path) -> tuple[Path, float]:
-    """IREE's form of the file, and the time to make it. Pinning the extents is not timed."""
-    path, flags = source.path, []
-    proto = onnx.load(path, load_external_data=False)
-    extents = [extent for x in proto.graph.input for extent in x.type.tensor_type.shape.dim]
-    if source.model and any(extent.dim_param for extent in extents):
-        proto = onnx.load(path)
-        for x in proto.graph.input:
-            for extent, size in zip(
-                x.type.tensor_type.shape.dim, source.model.inputs[x.name].shape
-            ):
-                extent.dim_value = size
-        onnx.save(proto, path := scratch / "pinned.onnx")
-    if any(not x.domain and x.version < _OLDEST_OPSET for x in proto.opset_import):
-        flags.append(f"--opset-version={_OLDEST_OPSET}")
-    result = scratch / "imported.mlir"
+def _imported(source: Source, converted: bool, scratch: Path) -> tuple[Path, float]:
+    """IREE's form of the file, and the time to make it. Pinning and converting are not timed."""
+    proto = onnx.load(source.path)
+    for x in proto.graph.input if source.model else ():
+        for extent, size in zip(x.type.tensor_type.shape.dim, source.model.inputs[x.name].shape):
+            extent.dim_value = size
+    if converted:
+        with warnings.catch_warnings(action="ignore"):  # one for each weight that it clips
+            proto = convert_float_to_float16(proto)
+    onnx.save(proto, path := scratch / "prepared.onnx")
+    is_old = any(not x.domain and x.version < _OLDEST_OPSET for x in proto.opset_import)
+    flags, result = [f"--opset-version={_OLDEST_OPSET}"] * is_old, scratch / "imported.mlir"
     return result, measured("iree-import-onnx", path, "-o", result, *flags).cpu_seconds
 
 
@@ -97,7 +96,7 @@ def _iree_build(imported: Path, flags: list[str]) -> Result:
     return {
         "flags": flags,
         "launches": launches - (len(kernels) - len(each_run)),
-        "workspace": execution["transient-memory-size"],
+        "workspace_and_outputs": execution["transient-memory-size"],
         "kernels": len(each_run),
         "kernels_at_load": len(kernels) - len(each_run),
         "spilling": [x[".name"] for x in each_run if x[".private_segment_fixed_size"]],
@@ -105,17 +104,24 @@ def _iree_build(imported: Path, flags: list[str]) -> Result:
     }
 
 
-def with_iree(source: Source) -> dict[str, Result]:
-    """By target."""
-    results = {}
+def _iree_builds(source: Source, route: str) -> Iterator[tuple[str, Result]]:
+    """Targets and builds. `route` is how a model becomes f16, and empty for other workloads."""
     with tempfile.TemporaryDirectory() as scratch:
-        imported, seconds = _imported(source, Path(scratch))
+        imported, seconds = _imported(source, route == "converted", Path(scratch))
         for arch in TARGETS:
-            flags = [*FLAGS, f"--iree-rocm-target={arch}", *([DEMOTE] if source.model else [])]
-            builds = [_iree_build(imported, [*flags, *extra]) for extra in ((), FUSIONS)]
-            if "failure" in builds[-1]:
-                builds += [_iree_build(imported, [*flags, extra]) for extra in FUSIONS]
-            results[arch] = {"import_seconds": seconds, "builds": builds}
+            flags = [*FLAGS, f"--iree-rocm-target={arch}", *[DEMOTE] * (route == "demoted")]
+            builds = [_iree_build(imported, [*flags, *extra]) for extra in ((), FUSIONS.values())]
+            if "failure" in builds[1] and "failure" not in builds[0]:
+                builds += [_iree_build(imported, [*flags, extra]) for extra in FUSIONS.values()]
+            for build in builds:
+                yield arch, build | {"route": route, "import_seconds": seconds}
+
+
+def with_iree(source: Source) -> dict[str, list[Result]]:
+    results: dict[str, list[Result]] = {arch: [] for arch in TARGETS}
+    for route in ("demoted", "converted") if source.model else ("",):
+        for arch, build in _iree_builds(source, route):
+            results[arch].append(build)
     return results
 
 
@@ -124,6 +130,14 @@ def with_rocfuse(source: Source) -> dict[str, Result]:
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch) / "program.rocfuse"
         return {arch: compiled(source.path, program, f"--arch={arch}", *flags) for arch in TARGETS}
+
+
+def _less_outputs(build: Result, ours: Result) -> Result:
+    """IREE counts outputs as workspace. A model's are f16 there, and stay f32 with rocfuse."""
+    if "failure" in build:
+        return build
+    outputs = ours["outputs"] // 2 if build["route"] else ours["outputs"]
+    return build | {"workspace": build["workspace_and_outputs"] - outputs}
 
 
 def _cells(builds: list[Result]) -> list[str]:
@@ -139,23 +153,39 @@ def _cells(builds: list[Result]) -> list[str]:
     ]
 
 
+def _variant(build: Result) -> str:
+    fusions = (name for name, flag in FUSIONS.items() if flag in build["flags"])
+    return ", ".join(filter(None, ["O3", build["route"], *fusions]))
+
+
 def print_results(results: dict[str, Result]) -> None:
     figures = ("Launches", "Workspace, MiB", "Kernels with scratch", "Compile, CPU s")
-    failures = []
+    fusions = " and ".join(f"`{flag}` ({name})" for name, flag in FUSIONS.items())
+    print(
+        f"IREE gets `{' '.join(FLAGS)}`, with and without {fusions}. It gets each model both "
+        f"with `{DEMOTE}` (demoted) and as an f16 file from onnxruntime's converter (converted). "
+        "Each column shows the best of those builds. Workspace leaves outputs out. rocfuse's "
+        "time includes reading the ONNX file; IREE's import comes on top of its own.\n"
+    )
+    builds = []
     for arch in TARGETS:
         rows = []
         for name, sides in results.items():
-            ours, iree = sides["rocfuse"][arch], sides["iree"][arch]
-            pairs = zip(_cells([ours]), _cells(iree["builds"]))
-            rows.append([name, *map(" / ".join, pairs), f"{iree['import_seconds']:.1f}"])
-            failures += [(name, arch, build) for build in iree["builds"] if "failure" in build]
+            ours = sides["rocfuse"][arch]
+            theirs = [_less_outputs(build, ours) for build in sides["iree"][arch]]
+            pairs = zip(_cells([ours]), _cells(theirs))
+            importing = min(build["import_seconds"] for build in theirs)
+            rows.append([name, *map(" / ".join, pairs), f"{importing:.1f}"])
+            builds += [(name, arch, build) for build in theirs]
         print_table([f"{arch}: rocfuse / IREE", *figures, "IREE's import, CPU s"], rows)
-    print(f"IREE's flags: `{' '.join(FLAGS)}`, and for the models `{DEMOTE}`.")
-    print(f"Each of its figures is the better of with and without `{' '.join(FUSIONS)}`.")
-    print("rocfuse's time includes reading the ONNX file; IREE's import comes on top of its own.")
-    for name, arch, build in failures:
-        extra = " ".join(flag for flag in build["flags"] if flag in FUSIONS) or "plain O3"
-        print(f"- IREE fails on {name} for {arch} with {extra}: {build['failure']}")
+    print_table(
+        ["IREE's builds", "Target", "Build", *figures],
+        ([name, arch, _variant(x), *_cells([x])] for name, arch, x in builds if x["route"]),
+        labels=3,
+    )
+    for name, arch, build in builds:
+        if "failure" in build:
+            print(f"- IREE fails on {name} for {arch} ({_variant(build)}): {build['failure']}")
 
 
 def main() -> None:

@@ -74,6 +74,7 @@ def compiled(source: Path, program: Path, *flags: str) -> dict[str, Any]:
         "launches": len(report["launches"]),
         "bytes": sum(x["bytes_read"] + x["bytes_written"] for x in report["launches"]),
         "workspace": report["workspace_bytes"],
+        "outputs": sum(x["bytes"] for x in report["buffers"].values() if x["role"] == "output"),
         "kernels": len(report["kernels"]),
         "spilling": [name for name, x in report["kernels"].items() if x["scratch_bytes"]],
         "compile_seconds": usage.cpu_seconds,

@@ -18,7 +18,6 @@ _OP_TYPES = {
     "hip.miopen.softmax": "Softmax",
     "hip.mul": "Mul",
     "hip.reduce_sum": "ReduceSum",
-    "hip.rms_norm": "RMSNormalization",
     "hip.sigmoid": "Sigmoid",
     "hip.sub": "Sub",
     "hip.tanh": "Tanh",
@@ -35,6 +34,8 @@ class _OnnxBuilder:
     def op(self, name: str, *operands: str, **attributes: Any) -> str:
         if name == "hip.silu":
             return self._node("Mul", *operands, self._node("Sigmoid", *operands))
+        if name == "hip.rms_norm":
+            return self._rms_norm(*operands, attributes["axis"], attributes["epsilon"])
         return self._node(_OP_TYPES[name], *operands, **attributes)
 
     def transpose(self, x: str, order: tuple[int, ...]) -> str:
@@ -48,6 +49,13 @@ class _OnnxBuilder:
 
     def integers(self, values: list[int]) -> str:
         return self._node("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
+
+    def _rms_norm(self, x: str, scale: str, axis: int, epsilon: float) -> str:
+        """Spelled out as exporters do, since IREE does not read RMSNormalization."""
+        wide = self.cast(x, DType.F32)
+        mean = self._node("ReduceMean", self._node("Mul", wide, wide), self.integers([axis]))
+        root = self._node("Sqrt", self._node("Add", mean, self.scalar(epsilon, DType.F32)))
+        return self._node("Mul", self._node("CastLike", self._node("Div", wide, root), x), scale)
 
     def _node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         result = f"t{len(self.nodes)}"
