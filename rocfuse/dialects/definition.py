@@ -97,6 +97,8 @@ class Op:
     """As Python values, defaults included."""
     result_types: list[TensorType]
     """Empty while the op is being built, unless its builder gave a type."""
+    perf_config: ir.Attribute | None = None
+    """One that the user wrote on the op, for its kernel. A rewrite of the op must keep it."""
 
     @property
     def name(self) -> str:

@@ -9,6 +9,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import DYNAMIC, DType, TensorType
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Definition, Kind, Op, Unsupported
+from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops import (
     contractions,
     conv_transpose,
@@ -128,7 +129,8 @@ def _read(definition: Definition, operation: ir.Operation) -> Op:
         for n, x in enumerate(inputs)
     ]
     attributes = read_attributes(definition.attributes, operation.attributes)
-    return Op(definition, inputs, types, attributes, result_types)
+    config = operation.attributes[PERF_CONFIG] if PERF_CONFIG in operation.attributes else None  # noqa: SIM401
+    return Op(definition, inputs, types, attributes, result_types, config)
 
 
 def _place_inputs(

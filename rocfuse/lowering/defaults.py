@@ -72,7 +72,7 @@ def _elementwise_config(formulas: Formulas, architecture: Architecture) -> Eleme
 
 
 def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig:
-    """One vector a thread, in a tile small enough to leave LDS for full occupancy."""
+    """Two vectors a thread, which leaves enough LDS for full occupancy."""
     staged_bytes = sum(term.dtype.bytes for term in turn.staged)
     size = power_of_two_below(_THREADS * 2 * VECTOR_BYTES // staged_bytes)
     size = min(size, _THREADS * 4 * min(turn.read_vector, turn.write_vector))
@@ -87,7 +87,7 @@ def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig
         read = across
         if write != along:
             write = min(power_of_two_below(size // read), power_of_two_above(along))
-    return TransposeConfig(read, write, waves=2 * _THREADS // architecture.wave_size)
+    return TransposeConfig(read, write, waves=_THREADS // architecture.wave_size)
 
 
 def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:

@@ -1,5 +1,6 @@
 """A kernel function becomes a `gpu.module`, by the schedule that its config names."""
 
+import re
 from dataclasses import dataclass
 
 from rocfuse import mlir
@@ -51,7 +52,9 @@ def _string(function: ir.Operation, name: str) -> str:
 
 
 def architecture_of(function: ir.Operation) -> Architecture:
-    return architecture(_string(function, dispatch.ARCH))
+    """rocMLIR writes a whole target ID. The code objects run with any setting of its features."""
+    target_id = _string(function, dispatch.ARCH).removeprefix("amdgcn-amd-amdhsa:")
+    return architecture(re.sub(r"(:(sramecc|xnack)[+-])+\Z", "", target_id))
 
 
 def config_of(function: ir.Operation) -> Config:
@@ -62,7 +65,7 @@ def schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Sc
     try:
         return _schedule_for(graph, config, target)
     except Error as error:
-        message = f"perf_config '{config}' does not suit the kernel: {error.message}"
+        message = f"the perf_config does not suit the kernel: {error.message}"
         raise Error(message, error.where) from None
 
 

@@ -6,6 +6,7 @@ import pytest
 from support.code_objects import metadata, symbols
 from support.graphs import graph
 
+import rocfuse
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.syntax.reader import parse
@@ -135,3 +136,39 @@ def test_kernels_that_differ_slightly_stay_apart(change):
     assert [dispatch.callee(op) for op in dispatches(module)] == ["first", "second"]
     for op in dispatches(module):
         assert_hip_ep_can_launch(op)
+
+
+CONFIGURED_CONV = """
+func.func @main_graph(%c: !hip.context, %x: tensor<1x4x6x6xf32>, %w: tensor<4x4x3x3xf32>)
+    -> tensor<1x4x6x6xf32> {
+  %pads = hip.constant {value = dense<[0, 0, 1, 1, 0, 0, 1, 1]> : tensor<8xi64>} : tensor<8xi64>
+  %e = tensor.empty() : tensor<1x4x8x8xf32>
+  %p = hip.pad(%c) ins(%x, %pads : tensor<1x4x6x6xf32>, tensor<8xi64>)
+      outs(%e : tensor<1x4x8x8xf32>) : tensor<1x4x8x8xf32>
+  %f = tensor.empty() : tensor<1x4x6x6xf32>
+  %y = hip.conv(%c) ins(%p, %w : tensor<1x4x8x8xf32>, tensor<4x4x3x3xf32>)
+      outs(%f : tensor<1x4x6x6xf32>) {dilations = [1, 1], group = 1, kernel_shape = [3, 3],
+      pads = [0, 0, 0, 0], strides = [1, 1], perf_config = "gemm:mPerBlock=48"}
+      : tensor<1x4x6x6xf32>
+  return %y : tensor<1x4x6x6xf32>
+}
+"""
+
+
+@pytest.mark.parametrize("dtype", [None, "f16"])
+def test_a_config_on_an_op_outlives_rewrites_of_the_op(dtype):
+    [kernel] = rocfuse.compile(CONFIGURED_CONV, dtype=dtype).report()["kernels"].values()
+    assert "hip.pad" not in kernel["ops"]
+    assert kernel["perf_config"].startswith("gemm:mPerBlock=48,")
+
+
+def test_rock_arch_may_be_a_whole_target_id():
+    text = """
+    func.func @k(%x: tensor<4xf32>) -> tensor<4xf32>
+        attributes {rock.kernel, rock.arch = "amdgcn-amd-amdhsa:gfx90a:sramecc+:xnack-"} {
+      return %x : tensor<4xf32>
+    }
+    """
+    module = parse(text, "k.mlir", mlir.new_context())
+    ConvertToRocdl().run(module)
+    assert 'chip = "gfx90a"' in str(module)

@@ -147,7 +147,10 @@ class Graph:
 
     def rebuilt(self, op: Op, inputs: Sequence[ir.Value | None], **changes: Any) -> ir.Value:
         """A `hip` op like `op`, on other inputs."""
-        return self.build.op(op.name, *inputs, **{**op.attributes, **changes})
+        value = self.build.op(op.name, *inputs, **{**op.attributes, **changes})
+        if op.perf_config is not None:
+            value.owner.attributes[dispatch.PERF_CONFIG] = op.perf_config
+        return value
 
     def erase(self, node: Node) -> None:
         # A later value may be given the same address.
