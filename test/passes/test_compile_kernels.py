@@ -159,7 +159,7 @@ func.func @main_graph(%c: !hip.context, %x: tensor<1x4x6x6xf32>, %w: tensor<4x4x
 def test_a_config_on_an_op_outlives_rewrites_of_the_op(dtype):
     [kernel] = rocfuse.compile(CONFIGURED_CONV, dtype=dtype).report()["kernels"].values()
     assert "hip.pad" not in kernel["ops"]
-    assert kernel["perf_config"].startswith("gemm:mPerBlock=48,")
+    assert kernel["perf_config"] == "gemm:mPerBlock=48"
 
 
 def test_rock_arch_may_be_a_whole_target_id():
