@@ -92,5 +92,5 @@ def _merge(graph: Graph, group: list[Sibling]) -> None:
             part = build.slice(merged, op.result.rank - 1, start, start + sibling.width)
         start += sibling.width
         for step in sibling.epilogue.values():
-            step.operation.result.replace_all_uses_with(step.operation.operands[step.chained])
-        sibling.node.results[0].replace_all_uses_with(part)
+            graph.replace(step.operation.result, step.operation.operands[step.chained])
+        graph.replace(sibling.node.results[0], part)

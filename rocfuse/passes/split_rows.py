@@ -43,7 +43,7 @@ class SplitRows(GraphPass):
                 with graph.before(node):
                     values = EXPANSIONS[op.name](stages, op)
                 for result, value in zip(node.results, values):
-                    result.replace_all_uses_with(value)
+                    graph.replace(result, value)
                 changed = True
         if changed:
             graph.remove_dead_code()

@@ -52,7 +52,7 @@ class _Sweep:
                 continue
             for result, value in zip(node.results, values):
                 assert result.type == value.type, f"{node.name} was rewritten to another type"
-                result.replace_all_uses_with(value)
+                self.graph.replace(result, value)
             built = bottom_up(self._new(values), lambda new: self._new(new.operation.operands))
             pending += reversed(list(built))
             self._erase(node)

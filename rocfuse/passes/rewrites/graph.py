@@ -60,8 +60,10 @@ class Node:
 
     @cached_property
     def op(self) -> Op | None:
-        """It holds the operands of the moment when it is first asked for."""
         return table.try_view(self.operation)
+
+    def forget_view(self) -> None:
+        vars(self).pop("op", None)
 
     @cached_property
     def number(self) -> float | None:
@@ -151,6 +153,12 @@ class Graph:
         if op.perf_config is not None:
             value.owner.attributes[dispatch.PERF_CONFIG] = op.perf_config
         return value
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """A view that still held `old` would point at freed memory once that is erased."""
+        for user in self.users(old):
+            user.forget_view()
+        old.replace_all_uses_with(new)
 
     def erase(self, node: Node) -> None:
         # A later value may be given the same address.

@@ -1,7 +1,6 @@
 """Keeps attention's scores finite in f16, where Q times K may overflow before it is scaled."""
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects import table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
@@ -31,9 +30,7 @@ def _leads_to_softmax(graph: Graph, value: ir.Value) -> bool:
         if not has_one_use(value):
             break
         [user] = graph.users(value)
-        # Not `user.op`, which would hold on to operands that the sweep has yet to replace.
-        row = table.TABLE.get(user.name)
-        if row is None or row.kind not in (Kind.POINTWISE, Kind.VIEW):
+        if user.op is None or user.op.kind not in (Kind.POINTWISE, Kind.VIEW):
             return user.name in SOFTMAXES
         value = user.results[0]
     return False
