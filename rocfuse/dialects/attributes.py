@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from rocfuse import mlir
 from rocfuse.dialects.definition import Attribute
 from rocfuse.errors import Error
@@ -48,7 +50,7 @@ def read_attributes(declared: Mapping[str, Attribute], present: Any) -> dict[str
         elif attribute.default is None:
             raise Error(f"needs the attribute '{name}'")
         elif attribute.type == "f32":
-            values[name] = _WRITERS["f32"](attribute.default).value
+            values[name] = float(np.float32(attribute.default))
         else:
             values[name] = attribute.default
     return values
