@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import IO, NoReturn
 
 from rocfuse.errors import Error
+from rocfuse.processes import child_environment
 
 _REFUSED = 3
 
@@ -56,7 +57,7 @@ def _spawned(action: Action, output: IO[bytes], complaints: IO[bytes]) -> int:
         input=pickle.dumps(action),
         stdout=output,
         stderr=complaints,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        env=child_environment(),
     ).returncode
 
 

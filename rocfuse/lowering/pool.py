@@ -21,6 +21,7 @@ from contextlib import ExitStack, suppress
 
 from rocfuse.errors import Error
 from rocfuse.lowering.jobs import Compiled, Job
+from rocfuse.processes import child_environment
 
 _MOST_WORKERS = 16
 _ERROR = re.compile(r"\berror:", re.IGNORECASE)
@@ -37,12 +38,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                "OPENBLAS_NUM_THREADS": "1",
-                "TMPDIR": self.scratch,
-            },
+            env=child_environment(OPENBLAS_NUM_THREADS="1", TMPDIR=self.scratch),
             start_new_session=True,  # Ctrl-C is for the caller, who then stops the workers
         )
 

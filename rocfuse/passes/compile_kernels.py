@@ -31,12 +31,13 @@ class CompileKernels(Pass):
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         firsts = {follow_up_name(name): name for name in dispatches}
+        lowered = {*dispatches, *firsts}
         # A kernel that nothing dispatches has nowhere to be embedded, so it stays.
         wanted = [
             op
             for op in mlir.ops_in(mlir.body_of(module))
             if (dispatch.is_kernel(op) and dispatch.symbol(op) in dispatches)
-            or (op.name == "gpu.module" and dispatch.symbol(op) in dispatches.keys() | firsts)
+            or (op.name == "gpu.module" and dispatch.symbol(op) in lowered)
         ]
         self._require_kernels(wanted, dispatches)
         results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly)

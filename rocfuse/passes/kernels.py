@@ -50,20 +50,18 @@ def retarget(module: ir.Operation, arch: str | None, default: str) -> None:
                     raise Error(f"the kernel is already lowered for {lowered_for}, not {arch}")
 
 
-def merge_identical(module: ir.Operation) -> dict[str, str]:
-    """Point the dispatches of equal kernels at the first of them. Returns each name's new name."""
+def merge_identical(module: ir.Operation) -> None:
+    """Point the dispatches of equal kernels at the first of them."""
     dispatches = dispatches_by_kernel(module)
     first: dict[Hashable, str] = {}
-    renamed = {}
     for kernel in dispatch.kernels_in(module):
         name = dispatch.symbol(kernel)
         key = (KernelGraph.of(kernel).signature(), config_of(kernel), architecture_of(kernel).name)
-        renamed[name] = first.setdefault(key, name) if dispatches[name] else name
-        if renamed[name] != name:
+        kept = first.setdefault(key, name) if dispatches[name] else name
+        if kept != name:
             for op in dispatches[name]:
-                op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(renamed[name])
+                op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(kept)
             kernel.erase()
-    return renamed
 
 
 def set_launch(dispatches: Sequence[ir.Operation], facts: Facts, prefix: str = "") -> None:

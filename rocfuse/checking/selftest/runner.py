@@ -4,7 +4,6 @@ After a kernel's fault, CUDA refuses every later call and HIP may abort. A kerne
 So a case that gives no result costs its process, and the next case starts a new one.
 """
 
-import os
 import signal
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from multiprocessing import Pipe
 
 from rocfuse.checking.selftest.bundle import Bundle, Entry
 from rocfuse.checking.selftest.verdict import Verdict
+from rocfuse.processes import child_environment
 
 PATIENCE_SECONDS = 300.0
 """For one case. Most take a few milliseconds, but far longer under a sanitizer."""
@@ -53,7 +53,7 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stderr=self._log,
                 pass_fds=[far_end.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C is for the caller, who then stops the worker
             )
 
