@@ -49,8 +49,8 @@ class Source:
     model: Model | None = None
 
 
-def _imported(source: Source, converted: bool, scratch: Path) -> tuple[Path, float]:
-    """IREE's form of the file, and the time to make it. Pinning and converting are not timed."""
+def prepared(source: Source, scratch: Path, converted: bool = False) -> tuple[Path, list[str]]:
+    """The file with its shapes pinned, and the flags that IREE needs to import it."""
     proto = onnx.load(source.path)
     for x in proto.graph.input if source.model else ():
         for extent, size in zip(x.type.tensor_type.shape.dim, source.model.inputs[x.name].shape):
@@ -60,7 +60,12 @@ def _imported(source: Source, converted: bool, scratch: Path) -> tuple[Path, flo
             proto = convert_float_to_float16(proto)
     onnx.save(proto, path := scratch / "prepared.onnx")
     is_old = any(not x.domain and x.version < _OLDEST_OPSET for x in proto.opset_import)
-    flags, result = [f"--opset-version={_OLDEST_OPSET}"] * is_old, scratch / "imported.mlir"
+    return path, [f"--opset-version={_OLDEST_OPSET}"] * is_old
+
+
+def _imported(source: Source, converted: bool, scratch: Path) -> tuple[Path, float]:
+    """IREE's form of the file, and the time to make it. Pinning and converting are not timed."""
+    (path, flags), result = prepared(source, scratch, converted), scratch / "imported.mlir"
     return result, measured("iree-import-onnx", path, "-o", result, *flags).cpu_seconds
 
 

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass
 from html import escape
 from pathlib import Path
 
-from gpu_bench import PEERS
 from tables import is_chosen, new_parser, print_table, save
 
 _STREAMING = ("elementwise", "reduction")
@@ -39,8 +38,8 @@ def _mean(rows: list[Row]) -> float:
 
 def print_tables(groups: Groups) -> None:
     for group, rows in groups.items():
-        sides = [side for side in ("rocfuse", *PEERS) if any(side in row.us for row in rows)]
-        header = [group.capitalize(), *(f"{side}, µs" for side in sides), "Best peer", "Speed-up"]
+        sides = [*dict.fromkeys(side for row in rows for side in row.us if "@" not in side)]
+        header = [group.capitalize(), *(f"{side}, µs" for side in sides), "Peer", "Speed-up"]
         header += ["Of the copy rate"] * (group in _STREAMING)
         lines = [
             [
@@ -118,8 +117,7 @@ def main() -> None:
     groups: Groups = {}
     for name, result in report["workloads"].items():
         if is_chosen(options, name, result["group"]):
-            us = result["us"]
-            best = min((peer for peer in PEERS if peer in us), key=us.get)
+            us, best = result["us"], result["peer"]
             share = result["bytes"] / us["rocfuse"] / 1000 / rate
             row = Row(name, us, best, us[best] / us["rocfuse"], share)
             groups.setdefault(result["group"], []).append(row)

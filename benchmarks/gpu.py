@@ -20,26 +20,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from gpu_bench import PEERS, Bench
+from gpu_bench import PEERS, Bench, parse_flags
 from workloads import WORKLOADS, Workload
-
-import rocfuse
 
 _bench: Bench
 """Each worker process has its own."""
 
 
-def prepare(workloads: list[Workload], arch: str, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for workload in workloads:
-        rocfuse.compile(workload.module(), arch=arch).save(
-            folder / f"{workload.name}.rocfuse", weights=False
-        )
-
-
-def _start(turn: Any) -> None:
+def _start() -> None:
     global _bench
-    _bench = Bench(turn)
+    _bench = Bench()
 
 
 def _card() -> dict[str, Any]:
@@ -51,9 +41,7 @@ def _run(name: str, folder: Path, peers: list[str]) -> dict[str, Any]:
 
 
 def speedup(result: dict[str, Any]) -> float:
-    """Over the best of the peers."""
-    times = result["us"]
-    return min(times[peer] for peer in PEERS if peer in times) / times["rocfuse"]
+    return result["us"][result["peer"]] / result["us"]["rocfuse"]
 
 
 def measure(
@@ -61,7 +49,7 @@ def measure(
 ) -> bool:
     """Whether every workload ran and was right."""
     context, results = multiprocessing.get_context("spawn"), {}
-    with ProcessPoolExecutor(jobs, context, _start, (context.RLock(),)) as pool:
+    with ProcessPoolExecutor(jobs, context, _start) as pool:
         card = pool.submit(_card)
         # The models take longest to compile, and come last in the list.
         runs = {pool.submit(_run, w.name, folder, peers): w.name for w in reversed(workloads)}
@@ -89,27 +77,21 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--arch", help="compile for this architecture")
-    source.add_argument("--programs", type=Path, help="time the programs prepared in this folder")
-    parser.add_argument("--prepare", type=Path, help="save the programs in this folder, and stop")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=Path, help="the folder that export_models.py filled")
     parser.add_argument("--only", nargs="+", default=["*"], help="patterns of names or groups")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile the peers")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    options = parser.parse_args()
-    if options.prepare and not options.arch:
-        parser.error("--prepare needs --arch")
+    options = parse_flags(parser)
     chosen = [
         w for w in WORKLOADS if any(fnmatch(n, p) for p in options.only for n in (w.name, w.group))
     ]
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.programs or options.prepare or Path(scratch)
         if options.arch:
-            prepare(chosen, options.arch, folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            for workload in chosen:
+                workload.prepare(options.arch, folder, options.models)
         if not options.prepare:
             sys.exit(not measure(chosen, folder, options.peers, options.jobs, options.json))
 

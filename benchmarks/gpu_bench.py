@@ -1,16 +1,19 @@
 """Checking and timing one workload on the GPU. Several processes may share the card, in turns."""
 
+import argparse
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from workloads import Workload
+from workloads.workload import random_tensor
 
 import rocfuse
-from rocfuse.datatypes import TensorType
 
 PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 """max-autotune's own graphs copy the inputs, so it gets the same capture as all the others."""
@@ -19,24 +22,46 @@ CALLS_IN_A_GRAPH = 20
 ROUNDS = 15
 
 
+def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The parser's own, and those that say where to compile, time and report."""
+    parser.formatter_class = argparse.RawTextHelpFormatter
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--arch", help="compile for this architecture")
+    source.add_argument("--programs", type=Path, help="time the programs prepared in this folder")
+    parser.add_argument("--prepare", type=Path, help="save the programs in this folder, and stop")
+    parser.add_argument("--json", type=Path, help="write the results here")
+    options = parser.parse_args()
+    if options.prepare and not options.arch:
+        parser.error("--prepare needs --arch")
+    return options
+
+
 class WrongResultError(Exception):
     pass
 
 
 class Bench:
-    def __init__(self, turn: Any) -> None:
-        """`turn` is a lock, held for all timing, Inductor's own autotuning included."""
+    def __init__(self) -> None:
+        """All timing on a machine takes turns by one lock, Inductor's own autotuning included."""
         import torch
+        from filelock import FileLock
         from torch._inductor.runtime.benchmarking import benchmarker
 
-        self.torch, self.turn = torch, turn
+        self.torch, self.turn = torch, FileLock(Path(tempfile.gettempdir()) / "rocfuse-gpu.lock")
         torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark = True
-        benchmarker.benchmark_gpu = self._alone()(benchmarker.benchmark_gpu)
+        benchmarker.benchmark_gpu = partial(self._autotune, benchmarker.benchmark_gpu)
+
+    def _autotune(
+        self, time: Callable[..., Any], call: Any, *arguments: Any, **options: Any
+    ) -> Any:
+        call()  # the first call compiles a launcher, which takes fifty times as long as the timing
+        with self._alone():
+            return time(call, *arguments, **options)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        with self.turn:
+        with self.turn.acquire(poll_interval=0.005):
             yield
             self.torch.cuda.synchronize()
 
@@ -55,58 +80,49 @@ class Bench:
         return {"gpu": name, "torch": version, "copy_gb_per_s": rate}
 
     def run(self, workload: Workload, folder: Path, peers: list[str]) -> dict[str, Any]:
-        torch, function = self.torch, partial(workload.theirs, self.torch)
+        torch = self.torch
         torch.compiler.reset()  # past its limit of recompiles, PyTorch would quietly run eagerly
+        workload.import_peer()
         with self._alone():
             torch.manual_seed(0)
-            inputs = [self._random(tensor) for tensor in workload.inputs]
-            weights = {name: self._weight(tensor) for name, tensor in workload.weights.items()}
-            arguments = [*inputs, *weights.values()]
-            on_host = {name: weight.cpu() for name, weight in weights.items()}
-            with torch.backends.cudnn.flags(enabled=False):
-                truth = function(*(x.double() if x.is_floating_point() else x for x in arguments))
-            function(*arguments)  # cuDNN chooses its algorithms now, with the card to itself
+            contest = workload.contest(torch, folder)
+            arguments = contest.arguments
+            contest.function(*arguments)  # cuDNN chooses its algorithms with the card to itself
 
         # A captured graph holds only addresses, so `calls` keeps their owners alive.
-        calls, graphs = {}, {}
+        calls = {}
         for path in sorted(folder.glob(f"{workload.name}[.@]*")):
             name = "rocfuse" + path.stem.removeprefix(workload.name)
-            calls[name] = partial(self._launch, rocfuse.load(path, on_host), inputs, [])
+            program = rocfuse.load(path, contest.weights)
+            calls[name] = partial(self._launch, program, contest.inputs, [])
         if "rocfuse" not in calls:
             raise FileNotFoundError(f"{folder} has no program for {workload.name}")
-        for peer in peers:
-            mode, call = PEERS[peer], function
+        calls |= {name: partial(peer, *arguments) for name, peer in contest.own_peers.items()}
+        graphs = {}
+        for peer in peers if not contest.own_peers else ():
+            mode, call = PEERS[peer], contest.function
             if mode is not None:
-                call = torch.compile(function, mode=mode, dynamic=False)
+                call = torch.compile(call, mode=mode, dynamic=False)
                 call(*arguments)
             calls[peer] = partial(call, *arguments)
-            graphs[peer] = self._checked_graph(peer, calls[peer], truth)
-        ours = {
-            n: self._checked_graph(n, call, truth) for n, call in calls.items() if n not in PEERS
-        }
-        with self._alone():
-            times = self._microseconds(ours | graphs)
+            graphs[peer] = self._checked_graph(peer, calls[peer], contest.truth, contest.precision)
+        for name in [name for name in calls if name not in graphs]:
+            graphs[name] = self._checked_graph(name, calls[name], contest.truth, contest.precision)
+        times = self._microseconds({name: graphs[name] for name in calls})
         moved = sum(x.nbytes for x in (*arguments, calls["rocfuse"].args[-1][0]))
-        return {"group": workload.group, "bytes": moved, "us": times}
+        rival = next(iter(contest.own_peers), None) or min(peers, key=times.__getitem__)
+        return {"group": workload.group, "bytes": moved, "us": times, "peer": rival}
 
     def _launch(self, program: rocfuse.Program, inputs: list[Any], outputs: list[Any]) -> Any:
         if not outputs:
-            outputs += (self._random(x).fill_(float("nan")) for x in program.outputs.values())
+            tensors = (random_tensor(self.torch, x) for x in program.outputs.values())
+            outputs += (tensor.fill_(float("nan")) for tensor in tensors)
         program.run(inputs, stream=self.torch.cuda.current_stream(), outputs=outputs)
         return outputs[0]
 
-    def _random(self, tensor: TensorType) -> Any:
-        values = self.torch.randn(tensor.shape, device="cuda")
-        if tensor.dtype.is_bool:
-            return values > 0
-        return values.to(getattr(self.torch, tensor.dtype.numpy.name))
-
-    def _weight(self, tensor: TensorType) -> Any:
-        """Scaled so that a deep network's values neither vanish nor overflow."""
-        fan_in = tensor.size // tensor.shape[0] if tensor.rank > 1 else 100
-        return self._random(tensor) * fan_in**-0.5
-
-    def _checked_graph(self, name: str, call: Callable[[], Any], truth: Any) -> Callable[[], None]:
+    def _checked_graph(
+        self, name: str, call: Callable[[], Any], truth: Any, precision: str | None = None
+    ) -> Callable[[], None]:
         """What is checked is what a replay of the timed graph leaves behind."""
         with self._alone():
             for _ in range(3):
@@ -119,15 +135,15 @@ class Bench:
             result.fill_(float("nan"))
             graph.replay()
             error = float((result.double() - truth).norm() / truth.norm())
-        if not error <= TOLERANCE[str(result.dtype).removeprefix("torch.")]:
+        if not error <= TOLERANCE[precision or str(result.dtype).removeprefix("torch.")]:
             raise WrongResultError(f"{name} is wrong: its relative error is {error}")
         return partial(graph.replay)
 
     def _microseconds(self, graphs: dict[str, Callable[[], None]]) -> dict[str, float]:
         """Medians for one call. Contenders take turns, so that drift falls on all alike."""
         samples: dict[str, list[float]] = {name: [] for name in graphs}
-        for _ in range(ROUNDS):
-            for name, replay in graphs.items():
+        with self._alone():
+            for _, (name, replay) in product(range(ROUNDS), graphs.items()):
                 start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
                 replay()  # keeps the GPU busy while the timed replay is queued
                 start.record()

@@ -55,10 +55,10 @@ def _models() -> tuple[Model, ...]:
     return (
         Model("resnet18", {"input": image}, every_matrix_unit, 24, 60, 4 * 2**30),
         Model("resnet50", {"pixel_values": image}, twice("gfx1151"), 57),
-        Model("minilm", sentences, twice("gfx1151"), 56),
-        Model("vit", {"pixel_values": image}, twice("gfx1201")),
-        Model("distilgpt2", {"input_ids": tokens}, twice("gfx1201")),
-        Model("whisper_encoder", {"input_features": sound}, twice("gfx942")),
+        Model("minilm", sentences, twice("gfx1151"), 44),
+        Model("vit", {"pixel_values": image}, twice("gfx1201"), 90),
+        Model("distilgpt2", {"input_ids": tokens}, twice("gfx1201"), 47),
+        Model("whisper_encoder", {"input_features": sound}, twice("gfx942"), 33),
     )
 
 
@@ -67,7 +67,7 @@ MODELS = _models()
 
 def compiled(source: Path, program: Path, *flags: str) -> dict[str, Any]:
     """Write `program` with the command line, as a user would, and describe it."""
-    usage = measured("rocfuse", "compile", source, "-o", program, *flags)
+    usage = measured("rocfuse", "compile", source, "-o", program, "--no-cache", *flags)
     with rocfuse.load(program) as loaded:
         report = loaded.report()
     return {

@@ -3,19 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rocfuse import version as version
 from rocfuse.errors import Error
 
 if TYPE_CHECKING:
     from rocfuse.compiler import compile
     from rocfuse.runtime.program import Program, load
+    from rocfuse.tuning.tuner import tune
 
-__all__ = ["Error", "Program", "compile", "load"]
+__all__ = ["Error", "Program", "compile", "load", "tune"]
 
 # Imported on first use, so that loading and running a Program needs neither MLIR nor ONNX.
 _HOMES = {
     "compile": "rocfuse.compiler",
     "load": "rocfuse.runtime.program",
     "Program": "rocfuse.runtime.program",
+    "tune": "rocfuse.tuning.tuner",
 }
 
 

@@ -1,31 +1,23 @@
-"""`rocfuse.compile`: the pipeline from a model to a Program."""
+"""`rocfuse.compile`. The cache is asked first, so nothing here imports MLIR or ONNX."""
 
-import operator
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from rocfuse import mlir
-from rocfuse.assembly import assemble, graph_inputs
-from rocfuse.dialects import constants, dispatch, table
-from rocfuse.dialects.definition import Unsupported
-from rocfuse.errors import Error
-from rocfuse.frontends.sources import Shapes, read_source
+from rocfuse import program_cache
+from rocfuse.errors import Error, memory_errors
+from rocfuse.frontends.model import Model, open_model
+from rocfuse.imports import has_mlir, require_mlir
 from rocfuse.lowering import pool
-from rocfuse.mlir import ir
-from rocfuse.passes import kernels
-from rocfuse.passes.assign_layouts import AssignLayouts
-from rocfuse.passes.assign_perf_config import AssignPerfConfig
-from rocfuse.passes.base import Pass
-from rocfuse.passes.fuse import PLANNERS, Fuse
-from rocfuse.passes.merge_siblings import MergeSiblings
-from rocfuse.passes.narrow import Narrow
-from rocfuse.passes.pack_weights import PackWeights
-from rocfuse.passes.simplify import Simplify
-from rocfuse.passes.split_rows import SplitRows
+from rocfuse.options import Options
+from rocfuse.progress import Progress, silent
 from rocfuse.runtime.program import Program
-from rocfuse.targets.architectures import architecture
-from rocfuse.traversal import bottom_up
+from rocfuse.runtime.weights import Weights
+from rocfuse.storage.cache import Cache
+from rocfuse.storage.lookups import Answers
+
+if TYPE_CHECKING:
+    from rocfuse.frontends.host_ops import Pointwise
 
 
 def compile(
@@ -33,11 +25,14 @@ def compile(
     arch: str = "gfx942",
     fusion: str = "graph",
     numerics: str = "exact",
-    shapes: Shapes | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
     symbols: Mapping[str, Sequence[int]] | None = None,
     dtype: str | None = None,
     *,
     plan: str | os.PathLike[str] | None = None,
+    ops: Sequence["Pointwise"] = (),
+    recurrence: str = "auto",
+    cache: bool = True,
 ) -> Program:
     """Compile a model: a path to `.mlir` or `.onnx`, MLIR text, an MLIR module or a ModelProto.
 
@@ -45,109 +40,84 @@ def compile(
         arch: a gfx name, `sm_80` or `sm_90`.
         fusion: `graph`, `chains` or `none`. Under exact numerics all three give the same bits.
         numerics: `exact`, or `fast` to let fused ops keep f32 and approximate division.
-        shapes: the shapes of inputs whose extents the model leaves open, by name.
-        symbols: reserved for dynamic shapes; every extent must be pinned for now.
+        shapes: shapes that pin the open extents of inputs, by name.
+        symbols: `(least, typical, most)` for extents that stay open, by name. One Program runs at
+            every value in range, and is fastest near the typical one.
         dtype: `f16` or `bf16`, to compute in. Inputs and outputs keep their types.
         plan: a file from `rocfuse explain --save-plan`, whose groups replace the planner's.
+        ops: rows for a host's own pointwise ops; see docs/embedding.md.
+        recurrence: `fused` makes each LSTM, GRU and RNN one launch, or fails; `per-step` launches
+            each step; `auto` chooses.
+        cache: False to neither read nor write the cache of kernels and Programs.
     """
-    target, fast = architecture(arch), kernels.is_fast(numerics)
-    _require_types(fusion, shapes, symbols, dtype)
-    if symbols:
-        raise Error("dynamic shapes are not supported: pin each input with shapes=")
-    if not isinstance(plan, str | os.PathLike | None):
-        raise Error(f"plan must be the path of a plan file, not a {type(plan).__name__}")
-    pool.warm_up()
-    with mlir.new_context() as context, ir.Location.unknown():
-        model = read_source(source, context, shapes)
-        module, function = model.module, _entry(model.module.operation)
-        _require_shapes(function, shapes or {})
-        _require_supported(function)
-        names = (dispatch.symbol(function),)
-        for step in _before_planning(target.name, dtype, names):
-            step.run(module)
-        plan_path = None if plan is None else Path(plan)
-        fuse = Fuse(target.name, fusion, names, plan_path, merge_siblings=False)
-        decisions = fuse.run_and_explain(module)
-        AssignLayouts().run(module)
-        AssignPerfConfig(target.name).run(module)
-        kernels.merge_identical(module.operation)
-        options = {"fusion": fusion, "numerics": numerics, "dtype": dtype}
-        return assemble(function, target.name, fast, model.folder, {"options": options}, decisions)
+    options = Options.of(arch, fusion, numerics, shapes, symbols, dtype, plan, ops, recurrence)
+    return compile_with(source, options, cache)
 
 
-def _require_types(fusion: object, shapes: object, symbols: object, dtype: object) -> None:
-    if not isinstance(fusion, str) or fusion not in PLANNERS:
-        raise Error(f"unknown fusion planner '{fusion}'; known: {', '.join(PLANNERS)}")
-    if not isinstance(dtype, str | None):
-        raise Error(f"dtype must be 'f16' or 'bf16', not {dtype!r}")
-    for name, given in {"shapes": shapes, "symbols": symbols}.items():
-        if not isinstance(given, Mapping | None):
-            raise Error(f"{name} must be a mapping from names, not a {type(given).__name__}")
+@memory_errors()
+def compile_with(
+    source: object, options: Options, cache: bool = True, progress: Progress = silent
+) -> Program:
+    model = open_model(source)
+    if not _is_on(cache):
+        return _build(model, options, None, progress)[0]
+    with Cache() as entries:
+        key = program_cache.model_key(model, options)
+        if key and (found := program_cache.find(entries, key, model)):
+            return found
+        program, tuning = _build(model, options, entries, progress)
+        if key and key == program_cache.model_key(model, options):  # the plan is still the same
+            program_cache.keep(entries, key, program, tuning, model)
+        return program
 
 
-def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:
-    """Every rewrite that can change a bit is here, so that it is the same for all planners."""
-    return [
-        Simplify(functions=functions),
-        MergeSiblings(functions=functions),
-        SplitRows(arch=arch, functions=functions),
-        *([] if dtype is None else [Narrow(dtype=dtype, functions=functions)]),
-        Simplify(functions=functions),
-        PackWeights(functions=functions),
-    ]
+@memory_errors()
+def compile_keyed(
+    key: str,
+    make_source: Callable[[], object],
+    weights: Weights | None,
+    *,
+    cache: bool = True,
+    **arguments: Any,
+) -> Program:
+    """For a front end that needs a compiler even to write its source down.
 
-
-def _entry(module: ir.Operation) -> ir.Operation:
-    functions = [op for op in dispatch.functions_in(module) if not dispatch.is_kernel(op)]
-    named = [op for op in functions if dispatch.symbol(op) == "main_graph"]
-    if len(named or functions) != 1:
-        raise mlir.error_at(module.location, "the module has no function named 'main_graph'")
-    [function] = named or functions
-    if len(function.regions[0].blocks) != 1:
-        raise mlir.error_at(function.location, "the model's function must have exactly one block")
-    return function
-
-
-def _require_shapes(function: ir.Operation, shapes: Shapes) -> None:
-    inputs = {name: mlir.type_of(value) for name, value in graph_inputs(function).items()}
-    for name, tensor in inputs.items():
-        if not tensor.is_static:
-            raise mlir.error_at(function.location, f"input '{name}' has the dynamic shape {tensor}")
-    for name, shape in shapes.items():
-        if name not in inputs:
-            raise Error(f"the model has no input '{name}'; it has {', '.join(inputs)}")
-        try:
-            extents = tuple(map(operator.index, shape))
-        except TypeError:
-            raise Error(f"the shape given for '{name}' is not a sequence of integers") from None
-        if extents != inputs[name].shape:
-            raise Error(f"input '{name}' is a {inputs[name]}, and cannot be {list(extents)}")
-
-
-def _require_supported(function: ir.Operation) -> None:
-    """One error names every kind of op that the results need and that cannot be compiled."""
-    refused: dict[str, Error] = {}
-    defined = {dispatch.symbol(kernel) for kernel in dispatch.kernels_in(function.parent)}
-
-    def inputs(value: ir.Value) -> list[ir.Value]:
-        op = mlir.defining_op(value)
-        if op is None or op.name in ("tensor.empty", *constants.CONSTANT_OPS):
-            return []
-        if not dispatch.is_dispatch(op):
+    `key` must decide all of the source but the values of its named weights, and `make_source` is
+    called only on a miss. The Program is bound to `weights`. `arguments` are those of `compile`.
+    """
+    options, weights = Options.of(**arguments), weights or {}
+    with Cache() as entries:
+        # The caller's key cannot vouch for a plan file.
+        is_keyed = _is_on(cache) and options.plan is None
+        entry = program_cache.callers_key(key, options)
+        if is_keyed and (found := program_cache.find(entries, entry, None)):
             try:
-                return table.view(op).data_inputs()
-            except Unsupported as error:
-                refused.setdefault(error.message, error)
-                return [x for x in op.operands if isinstance(x.type, ir.ShapedType)]
-        if dispatch.callee(op) not in defined:
-            raise mlir.error_at(op.location, f"the module has no kernel '{dispatch.callee(op)}'")
-        return dispatch.inputs_of(op)
+                return found.bind(weights)
+            except Error:
+                # Other values may be compiled into its kernels, which only compiling can cure.
+                if not has_mlir():
+                    raise
+        require_mlir("compiling")
+        model = open_model(make_source())
+        program, tuning = _build(model, options, entries if cache else None, silent)
+        if is_keyed:
+            program_cache.keep(entries, entry, program, tuning, None)
+        return program.bind(weights)
 
-    *ops, terminator = mlir.ops_in(mlir.body_of(function))
-    launched = (result for op in ops if dispatch.is_dispatch(op) for result in op.results)
-    needed = list(bottom_up([*terminator.operands, *launched], inputs))
-    if refused:
-        first, *others = reversed(refused.values())
-        raise Error("\n".join([first.message, *map(str, others)]), first.where)
-    for value in needed:
-        mlir.type_of(value)
+
+def _is_on(cache: object) -> bool:
+    if not isinstance(cache, bool):
+        raise Error(f"cache must be True or False, not {cache!r}")
+    return cache
+
+
+def _build(
+    model: Model, options: Options, cache: Cache | None, progress: Progress
+) -> tuple[Program, Answers]:
+    if has_mlir():
+        pool.warm_up(1)
+    progress("Reading the model", 0, 0)
+    require_mlir("compiling")
+    from rocfuse import pipeline
+
+    return pipeline.build(model, options, cache, progress)

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,12 +11,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rocfuse.errors import Error
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import symbols_in, typical
+from rocfuse.extents.values import substitute
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+"""An extent may be `Symbolic`."""
 
 DYNAMIC = -(2**63)
-"""The extent that MLIR prints as `?`."""
+"""The extent that MLIR prints as `?`, where nothing gives it a name."""
 
 
 class DType(enum.Enum):
@@ -97,8 +102,8 @@ class TensorType:
     dtype: DType
 
     def __str__(self) -> str:
-        extents = "".join(f"{'?' if n == DYNAMIC else n}x" for n in self.shape)
-        return f"tensor<{extents}{self.dtype}>"
+        spelled = ("?" if n == DYNAMIC else f"({n})" if symbols_in(n) else n for n in self.shape)
+        return f"tensor<{''.join(f'{n}x' for n in spelled)}{self.dtype}>"
 
     @property
     def rank(self) -> int:
@@ -107,6 +112,18 @@ class TensorType:
     @property
     def is_static(self) -> bool:
         return DYNAMIC not in self.shape
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return symbols_in(*self.shape)
+
+    @property
+    def typical(self) -> "TensorType":
+        return TensorType(tuple(map(typical, self.shape)), self.dtype)
+
+    def at(self, values: Mapping[str, int]) -> "TensorType":
+        """With these values for its symbols."""
+        return TensorType(tuple(substitute(n, values) for n in self.shape), self.dtype)
 
     @property
     def size(self) -> int:

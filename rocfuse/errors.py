@@ -1,5 +1,9 @@
 """The one exception type that bad input raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class Error(Exception):
     """A failure that input can cause. `where` is `file:line:col`, a file or a node, if known."""
@@ -15,3 +19,27 @@ class Error(Exception):
     def diagnostic(self, tool: str) -> str:
         """The line that a command prints."""
         return f"{self.where or tool}: error: {self.message}"
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """A model can ask for any amount, so running out is a fault of the input."""
+    try:
+        yield
+    except MemoryError as problem:
+        raise Error(f"not enough memory. {problem}".strip()) from None
+
+
+@contextmanager
+def reading(path: Path, damage: tuple[type[Exception], ...], complaint: str) -> Iterator[None]:
+    """What goes wrong in the block becomes an Error at `path`. `complaint` is for `damage`."""
+    try:
+        yield
+        return
+    except Error as problem:
+        message = problem.message
+    except OSError as problem:
+        message = f"cannot read the file: {problem.strerror or problem}"
+    except damage as problem:
+        message = f"{complaint}: {problem}"
+    raise Error(message, str(path))

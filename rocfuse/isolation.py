@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,8 @@ def attempt(action: Action) -> bytes:
     text = said.decode(errors="replace")
     if status == _REFUSED:
         raise Error(text.strip(": \n").partition("\n")[0])
+    if status == -signal.SIGXCPU:
+        raise Error("MLIR takes more than the limit of time to read this")
     assertion = re.search(r"Assertion .* failed|LLVM ERROR: .*", text)
     raise Crashed(f"MLIR aborts ({assertion[0]})" if assertion else "MLIR crashes")
 

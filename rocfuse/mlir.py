@@ -9,10 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from flydsl._mlir import _mlir_libs, ir, passmanager
-
-from rocfuse.datatypes import DType, TensorType
+from rocfuse import limits
+from rocfuse.datatypes import DYNAMIC, DType, TensorType
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic
+from rocfuse.extents.text import parse_list
+from rocfuse.imports import BINDINGS_PACKAGE, defer_package
+
+defer_package(BINDINGS_PACKAGE)  # its DSL imports PyTorch, if that is installed
+
+from flydsl._mlir import _mlir_libs, ir, passmanager  # noqa: E402
 
 __all__ = [
     "ir",
@@ -28,7 +34,15 @@ for _dialect in ("hip", "rocfuse", "tensor", "ub", "amdgpu", "nvgpu", "nvvm"):
     if _name not in sys.modules and importlib.util.find_spec(_name) is None:
         sys.modules[_name] = ModuleType(_name)
 
+_EXTENTS = "extents: "
 _DTYPES = {dtype.value: dtype for dtype in DType}
+_FLOATS = {ir.F16Type: DType.F16, ir.BF16Type: DType.BF16, ir.F32Type: DType.F32}
+"""Printing a type to learn what it is takes ten times as long as asking for its class."""
+
+
+def forgo_op_classes() -> None:
+    """For our own processes. The bindings' generated classes take 0.2 s to import, unused."""
+    _mlir_libs._mlir.globals.dialect_search_modules = []
 
 
 def new_context() -> ir.Context:
@@ -44,15 +58,30 @@ def element_type(dtype: DType) -> ir.Type:
 
 
 def tensor_type(tensor: TensorType) -> ir.Type:
-    return ir.RankedTensorType.get(list(tensor.shape), element_type(tensor.dtype))
+    """A symbolic extent is a `?`, and the type's encoding lists what those stand for."""
+    limits.require_bytes(tensor.shape, tensor.dtype.bytes)
+    named = [repr(n) for n in tensor.shape if isinstance(n, Symbolic)]
+    shape = [DYNAMIC if isinstance(n, Symbolic) else n for n in tensor.shape]
+    if any(DYNAMIC < n < 0 for n in shape):
+        raise Error(f"{tensor} has a negative extent; narrow the ranges of its symbols")
+    encoding = ir.StringAttr.get(_EXTENTS + ", ".join(named)) if named else None
+    return ir.RankedTensorType.get(shape, element_type(tensor.dtype), encoding)
 
 
 def describe(value_type: ir.Type) -> TensorType | None:
     """A ranked tensor of a known element type, or None for any other type."""
-    if not isinstance(value_type, ir.RankedTensorType) or value_type.encoding is not None:
+    if not isinstance(value_type, ir.RankedTensorType):
         return None
-    dtype = _DTYPES.get(str(value_type.element_type))
-    return None if dtype is None else TensorType(tuple(value_type.shape), dtype)
+    element, shape, encoding = value_type.element_type, value_type.shape, value_type.encoding
+    if encoding is not None:
+        if not isinstance(encoding, ir.StringAttr) or not encoding.value.startswith(_EXTENTS):
+            return None
+        named = list(parse_list(encoding.value.removeprefix(_EXTENTS)))
+        if len(named) != shape.count(DYNAMIC):
+            raise Error(f"{value_type} must name each of its dynamic extents")
+        shape = [named.pop(0) if n == DYNAMIC else n for n in shape]
+    dtype = _FLOATS.get(type(element)) or _DTYPES.get(str(element))
+    return None if dtype is None else TensorType(tuple(shape), dtype)
 
 
 def type_of(value: ir.Value) -> TensorType:

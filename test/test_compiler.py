@@ -81,6 +81,8 @@ def test_every_kind_of_source(tmp_path):
         ({"dtype": X}, "dtype must be 'f16' or 'bf16'"),
         ({"shapes": [(6,)]}, "shapes must be a mapping"),
         ({"shapes": {"input0": 6}}, "not a sequence of integers"),
+        ({"shapes": {"input0": (-(10**5000),)}}, "'input0' has a number that is too large"),
+        ({"symbols": {"n": (1, 2, 10**5000)}}, "'n' has a number that is too large"),
         ({"shapes": {"input0": (7,)}}, "cannot be [7]"),
         ({"shapes": {"x": (6,)}}, "no input 'x'; it has input0"),
         ({"symbols": X}, "symbols must be a mapping"),

@@ -3,9 +3,10 @@
 Importing them needs neither MLIR nor PyTorch, since each machine may have only one of the two.
 """
 
-from workloads import contractions, resnets, streaming
+from workloads import attention, contractions, resnets, streaming, transformers
 from workloads.workload import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
 
-WORKLOADS = (*streaming.WORKLOADS, *contractions.WORKLOADS, *resnets.WORKLOADS)
+_FAMILIES = (streaming, attention, contractions, resnets, transformers)
+WORKLOADS = tuple(workload for family in _FAMILIES for workload in family.WORKLOADS)

@@ -1,6 +1,6 @@
 """Checking every launch of a Program against the reference, on the simulator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.program import simulate
 from rocfuse.datatypes import Array
 from rocfuse.dialects import dispatch
+from rocfuse.dialects.symbols import substitute_in
+from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.runtime.arguments import Call, Tensors
@@ -43,13 +45,14 @@ def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> lis
     A launch is judged on the inputs that it really saw, so one wrong kernel does not make those
     after it fail. One that only fills scratch is judged through the launch that reads it.
     """
-    manifest = program.manifest
-    given = random_inputs(program.inputs, seed) if inputs is None else inputs
+    given = random_inputs(program.planner.typical.inputs, seed) if inputs is None else inputs
     call = Call(program.inputs, program.outputs, given, None)
     if call.gpu is not None:
         raise Error("checking takes tensors in host memory")
+    plan = program.planner.plan(call.shapes({}))
+    manifest = plan.manifest
     weights = {name: program.weight(name) for name in manifest.types("weight")}
-    reference, results = LaunchReference(manifest), list[LaunchResult]()
+    reference, results = LaunchReference(manifest, plan.values), list[LaunchResult]()
 
     def observe(launch: Launch, args: Sequence[Array | int], _: Counters) -> None:
         if not launch.outputs:
@@ -80,16 +83,18 @@ def first_failure(results: Sequence[LaunchResult]) -> LaunchResult | None:
 class LaunchReference:
     """What each kernel of a Program should give, from the source that the Program carries."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._kernels = manifest.kernels
+    def __init__(self, manifest: Manifest, values: Mapping[str, int] | None = None) -> None:
+        """`values` are for its symbols."""
+        self._kernels, self._values = manifest.kernels, values
         self._numerics = str(manifest.explanation.get("options", {}).get("numerics", "exact"))
         self._context = mlir.new_context()
         self._modules: dict[str, ir.Module] = {}
 
     def expect(self, kernel: str, inputs: Sequence[Array]) -> list[Expectation]:
         if kernel not in self._modules:
-            with mlir.native_errors():
-                self._modules[kernel] = ir.Module.parse(self._kernels[kernel].source, self._context)
+            self._modules[kernel] = parse_generic(self._kernels[kernel].source, self._context)
+            if self._values:
+                substitute_in(self._modules[kernel].operation, self._values)
         functions = dispatch.functions_in(self._modules[kernel].operation)
         if len(functions) != 1 or len(data_arguments(functions[0])) != len(inputs):
             raise Error(f"the source of kernel '{kernel}' does not match its launch")

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.dialects.definition import Attribute
+from rocfuse.dialects.definition import Attribute, Unsupported
+from rocfuse.dialects.extent_attributes import (
+    read_extent,
+    read_extents,
+    write_extent,
+    write_extents,
+)
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 
 _WRITERS: dict[str, Callable[[Any], ir.Attribute]] = {
@@ -18,6 +25,8 @@ _WRITERS: dict[str, Callable[[Any], ir.Attribute]] = {
     "bool": lambda flag: ir.BoolAttr.get(flag),
     "list": lambda numbers: ir.ArrayAttr.get([mlir.i64(int(n)) for n in numbers]),
     "dense_list": lambda numbers: ir.DenseI64ArrayAttr.get(list(numbers)),
+    "extent": write_extent,
+    "extents": write_extents,
 }
 
 _EXPECTED = {
@@ -34,6 +43,10 @@ _EXPECTED = {
 def write_attributes(
     declared: Mapping[str, Attribute], values: Mapping[str, Any]
 ) -> dict[str, ir.Attribute]:
+    for name, value in values.items():
+        numbers = value if isinstance(value, list | tuple) else [value]
+        if "extent" not in declared[name].type and (symbols := symbols_in(*numbers)):
+            raise Unsupported(f"needs a fixed '{name}', but it depends on {symbols[0]}")
     return {
         name: _WRITERS[declared[name].type](value)
         for name, value in values.items()
@@ -57,6 +70,8 @@ def read_attributes(declared: Mapping[str, Attribute], present: Any) -> dict[str
 
 
 def _read(name: str, declared: Attribute, given: ir.Attribute) -> Any:
+    if declared.type in ("extent", "extents"):
+        return (read_extent if declared.type == "extent" else read_extents)(name, given)
     description, expected = _EXPECTED[declared.type]
     is_list = expected is ir.ArrayAttr
     if not isinstance(given, expected) or (

@@ -1,7 +1,8 @@
 """Building tensor ops from Python, with their types inferred."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.dialects import constants, table
-from rocfuse.errors import Error
+from rocfuse.dialects.ops.rules import require, require_equal
+from rocfuse.dialects.ops.views import concatenated
+from rocfuse.extents.symbolic import Symbolic, symbols_in
 from rocfuse.mlir import ir
 
 _ONNX_CODES = {
@@ -28,10 +31,22 @@ class Builder:
         return table.build(name, self.context, inputs, **attributes)[0]
 
     def scalar(self, number: float, dtype: DType) -> ir.Value:
+        if isinstance(number, Symbolic):
+            return self.cast(self.extents([number], ()), dtype)
         return constants.create(np.asarray(number).astype(dtype.numpy))
 
     def integers(self, numbers: Sequence[int]) -> ir.Value:
+        if symbols_in(*np.array(numbers, object).flat):
+            return self.extents(numbers, (len(numbers),))
         return constants.create(np.array(numbers, np.int64))
+
+    def extents(self, numbers: Sequence[int], shape: Shape, dtype: DType = DType.I64) -> ir.Value:
+        """Expressions as the elements of an integer tensor, in row-major order."""
+        return self.op(constants.EXTENTS, values=tuple(numbers), result=TensorType(shape, dtype))
+
+    def iota(self, count: int, start: int = 0, step: int = 1, dtype: DType = DType.I64) -> ir.Value:
+        require(count >= 0, f"cannot make a range of {count} elements")
+        return self.op(constants.IOTA, start=start, step=step, result=TensorType((count,), dtype))
 
     def cast(self, x: ir.Value, dtype: DType) -> ir.Value:
         tensor = mlir.type_of(x)
@@ -46,11 +61,15 @@ class Builder:
     def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         """By `collapse_shape` or `expand_shape` where one of them will do."""
         old, new = mlir.type_of(x), tuple(shape)
-        if old.size != math.prod(new) or min(new, default=0) < 0:
-            raise Error(f"cannot reshape {old} to {list(new)}")
         if old.shape == new:
             return x
+        complaint = f"cannot reshape {old} to [{', '.join(map(str, new))}]"
+        for extent in new:
+            require(extent >= 0, complaint)
+        require_equal([old.size], [math.prod(new)], complaint)
         result = mlir.tensor_type(TensorType(new, old.dtype))
+        if symbols_in(*old.shape, *new):  # this op stays valid whatever the symbols become
+            return mlir.create("tensor.reshape", [x, self.integers(new)], result)
         if (groups := _reassociation(old.shape, new)) is not None:
             return mlir.create("tensor.collapse_shape", [x], result, reassociation=groups)
         if (groups := _reassociation(new, old.shape)) is not None:
@@ -80,15 +99,47 @@ class Builder:
         return self.op("hip.slice", x, *(self.integers([n]) for n in (start, end, axis, step)))
 
     def concat(self, parts: Sequence[ir.Value], axis: int) -> ir.Value:
-        first, *_ = tensors = [mlir.type_of(part) for part in parts]
         if len(parts) == 1:
             return parts[0]
-        others = {(t.shape[:axis], t.shape[axis + 1 :], t.rank, t.dtype) for t in tensors}
-        if len(others) > 1 or not 0 <= axis < first.rank:
-            raise Error(f"cannot concatenate {', '.join(map(str, tensors))} along axis {axis}")
-        shape = (*first.shape[:axis], sum(t.shape[axis] for t in tensors), *first.shape[axis + 1 :])
-        result = mlir.tensor_type(TensorType(shape, first.dtype))
+        result = mlir.tensor_type(concatenated([mlir.type_of(part) for part in parts], axis))
         return mlir.create("tensor.concat", parts, result, dim=mlir.i64(axis))
+
+
+def context_of(block: ir.Block) -> ir.Value | None:
+    """A `!hip.context` that can be used wherever the block has an op of the table."""
+    for argument in block.arguments:
+        if str(argument.type) == table.CONTEXT_TYPE:
+            return argument
+    for op in block.operations:
+        if op.operation.name in table.TABLE:
+            break
+        for result in op.results:
+            if str(result.type) == table.CONTEXT_TYPE:
+                return result
+    return None
+
+
+@contextmanager
+def building_in(block: ir.Block) -> Iterator[Builder]:
+    """A block with no context gets a poison one if it comes to need it, so no signature changes."""
+    if (context := context_of(block)) is None:
+        with ir.InsertionPoint.at_block_begin(block), block.owner.location:
+            context = mlir.create("ub.poison", (), ir.Type.parse(table.CONTEXT_TYPE))
+        try:
+            yield Builder(context)
+        finally:
+            if next(context.uses, None) is None:
+                context.owner.erase()
+    else:
+        yield Builder(context)
+
+
+def erase_with_destinations(op: ir.Operation) -> None:
+    """Take back an op that was just built."""
+    destinations = table.destinations(op)
+    op.erase()
+    for destination in destinations:
+        destination.owner.erase()
 
 
 def _reassociation(fine: Shape, coarse: Shape) -> ir.Attribute | None:

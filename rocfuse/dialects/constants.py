@@ -9,12 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse import mlir
+from rocfuse import mlir, model_files
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
+from rocfuse.runtime.dlpack import capsule_address
 
 CONSTANT_OPS = ("hip.constant", "arith.constant")
+EMPTY_OPS = ("tensor.empty", "rocfuse.empty")
+"""The second takes no operands for its dynamic extents, since its type names them."""
+EXTENTS, IOTA = "rocfuse.extents", "rocfuse.iota"
 BAKED = "rocfuse.baked"
 """On a module: the named weights that its importer replaced by their values."""
 
@@ -42,6 +46,11 @@ def create(array: Array, name: str | None = None) -> ir.Value:
     return mlir.create("hip.constant", (), tensor, value=value, **named)
 
 
+def empty(tensor: ir.Type) -> ir.Value:
+    """A fresh destination."""
+    return mlir.create(EMPTY_OPS[not tensor.has_static_shape], (), tensor)
+
+
 def parameter_name(op: ir.Operation) -> str | None:
     if "source_name" in op.attributes and isinstance(op.attributes["source_name"], ir.StringAttr):
         return str(op.attributes["source_name"].value)
@@ -54,7 +63,10 @@ def inline_value(value: ir.Value | None) -> Array | None:
     if op is None or "value" not in op.attributes:
         return None
     tensor = mlir.describe(op.result.type)
-    return None if tensor is None else _contents(op.attributes["value"], tensor)
+    try:
+        return None if tensor is None else _contents(op.attributes["value"], tensor)
+    except Error as error:
+        raise mlir.error_at(op.location, error.message) from None
 
 
 def baked_values(module: ir.Operation) -> dict[str, Array]:
@@ -96,46 +108,45 @@ def read(op: ir.Operation, folder: Path | None) -> Array:
         tensor = mlir.type_of(op.result)
         if (array := inline_value(op.result)) is not None:
             return array
+        if "value" in op.attributes:
+            raise Error("the constant's value must be dense elements or a dense_resource")
         if "location" not in op.attributes:
             raise Error("the constant's data is in another process's memory, not in the model")
-        name = op.attributes["location"].value
+        name, offset = op.attributes["location"].value, op.attributes["offset"].value
         if folder is None:
             raise Error(f"the constant is in the file '{name}', so the model must be a file too")
-        return _map_file(folder, name, int(op.attributes["offset"].value), tensor)
+        try:
+            raw = model_files.map_weights(name, [folder], offset, tensor.bytes)
+        except Error as problem:
+            raise Error(f"cannot read weights file '{name}': it {problem.message}") from None
+        return _typed(raw, tensor).reshape(tensor.shape)
 
 
-def _map_file(folder: Path, name: str, offset: int, tensor: TensorType) -> Array:
-    try:
-        path = (folder / name).resolve()
-        if not path.is_relative_to(folder.resolve()):
-            raise Error(f"weights file '{name}' is outside the model's folder")
-        if offset < 0 or offset + tensor.bytes > path.stat().st_size:
-            raise Error(f"weights file '{name}' has no {tensor.bytes} bytes at offset {offset}")
-        raw = np.memmap(path, np.uint8, "r", offset, (tensor.bytes,))
-    except (OSError, ValueError) as problem:
-        reason = getattr(problem, "strerror", None) or problem
-        raise Error(f"cannot read weights file '{name}': {reason}") from None
-    return np.asarray(raw).view(tensor.dtype.numpy).reshape(tensor.shape)
+def _typed(raw: Array, tensor: TensorType) -> Array:
+    """A kernel takes a bool to be 0 or 1."""
+    return raw != 0 if tensor.dtype.is_bool else raw.view(tensor.dtype.numpy)
 
 
 def _contents(attribute: ir.Attribute, tensor: TensorType) -> Array | None:
     dtype = tensor.dtype.numpy
     if tensor.size == 0:
         return np.empty(tensor.shape, dtype)
-    handle = ctypes.c_void_p(_capsule_pointer(attribute._CAPIPtr))
+    handle = ctypes.c_void_p(capsule_address(attribute._CAPIPtr))
     if _is_resource(attribute):
         span = _resource_data()(ctypes.byref(handle))
+        if span.size == 0:
+            raise Error("dense_resource has no data; was the file printed with resources elided?")
         if span.size != tensor.bytes:
             raise Error(
                 f"dense_resource holds {span.size} bytes, but {tensor} needs {tensor.bytes}"
             )
-        return _view(span.data, span.size, attribute).view(dtype).reshape(tensor.shape)
+        return _typed(_view(span.data, span.size, attribute), tensor).reshape(tensor.shape)
     if not isinstance(attribute, ir.DenseElementsAttr):
         return None
     stored = () if attribute.is_splat else tensor.shape
     raw = _view(_dense_data()(handle), math.prod(stored) * dtype.itemsize, attribute)
-    elements = raw != 0 if tensor.dtype.is_bool else raw.view(dtype)
-    return np.broadcast_to(elements.reshape(stored), tensor.shape)
+    elements = _typed(raw, tensor).reshape(stored)
+    return elements if stored == tensor.shape else np.broadcast_to(elements, tensor.shape)
 
 
 def _is_resource(attribute: ir.Attribute) -> bool:
@@ -160,13 +171,6 @@ def _view(address: int, size: int, owner: ir.Attribute) -> Array:
     array = np.frombuffer(memory, np.uint8)
     array.flags.writeable = False
     return array
-
-
-def _capsule_pointer(capsule: object) -> int:
-    api = ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(signature(("PyCapsule_GetPointer", api))(capsule, name(capsule)))
 
 
 def _native(symbol: str, result: Any) -> Callable[[Any], Any]:

@@ -7,14 +7,17 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rocfuse import mlir
 from rocfuse.datatypes import ALL_TYPES, Array, DType, TensorType
 from rocfuse.dialects import constants
+from rocfuse.dialects.extent_attributes import read_extents
 from rocfuse.elements.index import Mask
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import Product, Rows
 from rocfuse.elements.terms import Term
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic
 from rocfuse.mlir import ir
 
 
@@ -32,11 +35,16 @@ class Kind(enum.Enum):
     """Each element is computed from a few elements at other places."""
     REDUCTION = "reduction"
     CONTRACTION = "contraction"
+    RECURRENCE = "recurrence"
+    """Each element follows from all of those one step earlier."""
+    SOURCE = "source"
+    """Each element follows from its place alone: the op has no operands."""
 
 
 @dataclass(frozen=True)
 class Attribute:
-    type: Literal["i64", "f32", "f64", "string", "bool", "list", "dense_list"]
+    type: Literal["i64", "f32", "f64", "string", "bool", "list", "dense_list", "extent", "extents"]
+    """An extent is an i64, or a string that holds an expression."""
     default: Any = None
     """None: the attribute is required."""
 
@@ -81,7 +89,7 @@ class Definition:
     @property
     def has_context(self) -> bool:
         """Whether operands are a context, the inputs, then a destination for each result."""
-        return not self.name.startswith("tensor.")
+        return bool(self.inputs) and not self.name.startswith("tensor.")
 
 
 @dataclass(eq=False)
@@ -112,6 +120,15 @@ class Op:
     def result(self) -> TensorType:
         return self.result_types[0]
 
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether its shapes, or the inputs that the compiler reads, may hold a symbol."""
+        if any(Symbolic in map(type, tensor.shape) for tensor in (*self.result_types, *self.types)):
+            return True
+        read = (x for n, x in enumerate(self.inputs) if x is not None and self.is_static_input(n))
+        sources = filter(None, map(mlir.defining_op, read))
+        return self.kind is Kind.SOURCE or any(x.name == constants.EXTENTS for x in sources)
+
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
 
@@ -136,4 +153,9 @@ class Op:
         return array
 
     def integers(self, number: int) -> list[int]:
+        """They may be symbolic."""
+        given = self.inputs[number]
+        source = None if given is None else mlir.defining_op(given)
+        if source is not None and source.name == constants.EXTENTS:
+            return list(read_extents("values", source.attributes.get("values")))
         return [int(n) for n in self.constant(number).reshape(-1)]

@@ -1,6 +1,10 @@
 """Kernels, and the two ops that launch them."""
 
+from collections.abc import Sequence
+
 from rocfuse import mlir
+from rocfuse.errors import Error
+from rocfuse.extents.text import parse_list
 from rocfuse.mlir import ir
 
 HIP_EP_DISPATCH = "hip.rocmlir"
@@ -8,9 +12,14 @@ HIP_EP_DISPATCH = "hip.rocmlir"
 DISPATCH = "rocfuse.dispatch"
 """Ours, which may have several outputs."""
 
+ENTRY = "main_graph"
 KERNEL = "rock.kernel"
 ARCH = "rock.arch"
 PERF_CONFIG = "perf_config"
+VARIANTS = "variants"
+"""On a dispatch: kernels that are tried in order before its own, each with a `guard`."""
+NARROW = "rocfuse.narrow"
+"""On a variant: where symbols leave it open, it counts in 32 bits and is guarded by that too."""
 PACKED = "rocfuse.packed"
 """On an op over constants alone: it runs on the host when weights are loaded, not in a kernel."""
 
@@ -31,12 +40,39 @@ def functions_in(module: ir.Operation) -> list[ir.Operation]:
     return [op for op in mlir.ops_in(mlir.body_of(module)) if op.name == "func.func"]
 
 
+def chosen_functions(module: ir.Operation, names: Sequence[str]) -> list[ir.Operation]:
+    """The functions that a pass's `functions` option stands for, without kernels or declarations.
+
+    No names stand for `main_graph`, or for every function of a module that has no `main_graph`.
+    """
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        example = names if isinstance(names, str) else ENTRY
+        raise Error(f"functions must be a list of names, such as [{example!r}]")
+    functions = {symbol(op): op for op in functions_in(module)}
+    for name in names:
+        if name not in functions and tuple(names) != (ENTRY,):
+            raise mlir.error_at(module.location, f"there is no function named '{name}'")
+    wanted = names or ([ENTRY] if ENTRY in functions else functions)
+    return [
+        op
+        for name, op in functions.items()
+        if name in wanted and len(op.regions[0].blocks) and not is_kernel(op)
+    ]
+
+
 def kernels_in(module: ir.Operation) -> list[ir.Operation]:
     return [op for op in functions_in(module) if is_kernel(op)]
 
 
 def callee(dispatch: ir.Operation) -> str:
     return str(dispatch.attributes["kernel"].value)
+
+
+def variants(dispatch: ir.Operation) -> list[tuple[str, tuple[int, ...]]]:
+    """Each kernel with the expressions that must be at least zero for it. The last has none."""
+    listed = dispatch.attributes[VARIANTS] if VARIANTS in dispatch.attributes else ()  # noqa: SIM401
+    guards = (parse_list(x["guard"].value) if "guard" in x else () for x in listed)
+    return [*zip((x["kernel"].value for x in listed), guards), (callee(dispatch), ())]
 
 
 def inputs_of(dispatch: ir.Operation) -> list[ir.Value]:

@@ -1,4 +1,4 @@
-"""Perf-config strings: hip-ep's `elem:` and `gemm:`, and our own for what those cannot say."""
+"""Perf-config strings: hip-ep's `elem:`, `gemm:` and `attn:`, and our own for what they lack."""
 
 import re
 from collections.abc import Iterable
@@ -79,10 +79,10 @@ class ReductionConfig(_Config):
 
 
 @dataclass(frozen=True)
-class GemmConfig(_Config):
-    """Each workgroup computes an m x n tile, k at a time."""
+class TiledConfig(_Config):
+    """What `gemm:` and `attn:` share. A key that is our `own` needs `own_prefix`."""
 
-    prefix = "gemm:"
+    own_prefix: ClassVar[str]
     m: int = _key("mPerBlock", 32, most=512)
     n: int = _key("nPerBlock", 32, most=512)
     k: int = _key("kPerBlock", 16, most=512)
@@ -102,37 +102,76 @@ class GemmConfig(_Config):
     reduction_layout: int = _switch("useReductionLayout")
     optimize_epilogue: int = _switch("useOptimizeEpilogue")
     bf16x3: int = _switch("useBf16x3ForF32")
-
-    # What `gemm:` cannot say, and `contract:v1:` can.
     workgroups: int = _key("workgroups", 0, least=0, own=True)
     """The most that are launched, each staying on for more tiles. 0: one for each tile or part."""
-    stream_k: int = _key("streamK", 0, least=0, most=1, own=True)
-    fixup_kernel: int = _key("fixupKernel", 0, least=0, most=1, own=True)
-    """Whether partial sums are added by a second kernel, and not by the last workgroup."""
+
+    @classmethod
+    def hip_ep_fields(cls) -> tuple[Field[Any], ...]:
+        """In hip-ep's order, which has the extents of the tile first."""
+        known = (entry for entry in fields(cls) if not entry.metadata["own"])
+        return tuple(sorted(known, key=lambda entry: entry.name not in ("m", "n", "columns")))
 
     def __str__(self) -> str:
         changed = [entry for entry in fields(self) if getattr(self, entry.name) != entry.default]
         if any(entry.metadata["own"] for entry in changed):
-            return self._spelled(_CONTRACT, changed)
+            return self._spelled(self.own_prefix, changed)
         # Older hip-ep does not know the newest key, so that one is left out unless it is set.
-        shown = (entry for entry in _gemm_fields() if entry.name != "bf16x3" or entry in changed)
+        shown = (x for x in self.hip_ep_fields() if x.name != "bf16x3" or x in changed)
         return self._spelled(self.prefix, shown)
 
 
-def _gemm_fields() -> tuple[Field[Any], ...]:
-    return tuple(entry for entry in fields(GemmConfig) if not entry.metadata["own"])
+@dataclass(frozen=True)
+class GemmConfig(TiledConfig):
+    """Each workgroup computes an m x n tile, k at a time."""
+
+    prefix = "gemm:"
+    own_prefix = "contract:v1:"
+    stream_k: int = _key("streamK", 0, least=0, most=1, own=True)
+    fixup_kernel: int = _key("fixupKernel", 0, least=0, most=1, own=True)
+    """Whether partial sums are added by a second kernel, and not by the last workgroup."""
 
 
-Config = ElementwiseConfig | TransposeConfig | ReductionConfig | GemmConfig
+@dataclass(frozen=True)
+class AttentionConfig(TiledConfig):
+    """Each workgroup takes m queries through the keys, n at a time. `split_k` splits the keys."""
 
-_CONTRACT = "contract:v1:"
-_POSITIONAL_GEMMS = {
-    "gemm:v1:": (11, 0),
-    "gemm:v2:": (16, 1),
-    "gemm:v3:": (16, 0),
-    "gemm:v4:": (17, 0),
-    "gemm:v5:": (18, 0),
-}
+    prefix = "attn:"
+    own_prefix = "attention:v1:"
+    m: int = _key("mPerBlockG0", 32, most=512)
+    n: int = _key("nPerBlockG0", 32, most=512)
+    columns: int = _key("nPerBlockG1", 0, least=0, most=256)
+    """How much of a value's head one workgroup takes. 0: all of it."""
+    fast_exp2: int = _key("fastExp2", -1, -1, 1, own=True)
+    """1: the bare instruction, which flushes tiny results. 0: with scaling. -1: by the rules."""
+    hold_queries: int = _key("holdQueries", 0, least=0, most=1, own=True)
+    """Whether queries stay in registers, and leave their LDS to the keys and values."""
+
+
+@dataclass(frozen=True)
+class RecurrenceConfig(_Config):
+    """`lanes` threads share a hidden unit, for `rows` of the batch. Only `lanes` fixes the bits."""
+
+    prefix = "recurrence:v1:"
+    lanes: int = _key("lanes", most=64)
+    waves: int = _key("numWaves", 4, most=32)
+    rows: int = _key("rows", 1, most=64)
+    teams: int = _key("teams", 0, least=0)
+    """How many tiles of `rows` are walked at the same time. 0: all of them."""
+    per_step: int = _key("perStep", 0, least=0, most=1)
+    """Whether the kernel is launched for each step, and not once."""
+    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+
+
+Config = (
+    ElementwiseConfig
+    | TransposeConfig
+    | ReductionConfig
+    | GemmConfig
+    | AttentionConfig
+    | RecurrenceConfig
+)
+
+_POSITIONAL = {"v1:": (11, 0), "v2:": (16, 1), "v3:": (16, 0), "v4:": (17, 0), "v5:": (18, 0)}
 """How many of the keys each gives, in order, and how many values follow that rocMLIR discards."""
 
 
@@ -146,21 +185,28 @@ def parse(text: str) -> Config:
 def _parse(text: str) -> Config:
     if text.startswith(ElementwiseConfig.prefix):
         return ElementwiseConfig(*_positional(text, len(fields(ElementwiseConfig))))
-    for prefix, (kept, discarded) in _POSITIONAL_GEMMS.items():
-        if text.startswith(prefix):
-            return GemmConfig(*_positional(text, kept + discarded)[:kept])
+    for tiled in (GemmConfig, AttentionConfig):
+        for version, (kept, discarded) in _POSITIONAL.items():
+            if text.startswith(tiled.prefix + version):
+                return tiled(*_positional(text, kept + discarded)[:kept])
+    if text.startswith("attn:v6:"):
+        names = [entry.name for entry in AttentionConfig.hip_ep_fields() if entry.name != "bf16x3"]
+        return AttentionConfig(**dict(zip(names, _positional(text, len(names)))))
     for prefix, kind, entries in (
         (TransposeConfig.prefix, TransposeConfig, fields(TransposeConfig)),
         (ReductionConfig.prefix, ReductionConfig, fields(ReductionConfig)),
-        (GemmConfig.prefix, GemmConfig, _gemm_fields()),
-        (_CONTRACT, GemmConfig, fields(GemmConfig)),
+        (RecurrenceConfig.prefix, RecurrenceConfig, fields(RecurrenceConfig)),
+        (GemmConfig.prefix, GemmConfig, GemmConfig.hip_ep_fields()),
+        (GemmConfig.own_prefix, GemmConfig, fields(GemmConfig)),
+        (AttentionConfig.prefix, AttentionConfig, AttentionConfig.hip_ep_fields()),
+        (AttentionConfig.own_prefix, AttentionConfig, fields(AttentionConfig)),
     ):
         body = text.removeprefix(prefix)
         if body != text and ":" not in body:
             return kind(**_keyed(body, entries))
     raise Error(
-        "it must start with elem:v1:, gemm:, gemm:v1: to gemm:v5:, contract:v1:, transpose:v1: "
-        "or reduce:v1:"
+        "it must start with elem:v1:, gemm:, gemm:v1: to gemm:v5:, attn:, attn:v1: to attn:v6:, "
+        "contract:v1:, attention:v1:, transpose:v1:, reduce:v1: or recurrence:v1:"
     )
 
 

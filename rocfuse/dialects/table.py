@@ -7,24 +7,43 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.datatypes import DYNAMIC, DType, TensorType
+from rocfuse.dialects import constants
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Definition, Kind, Op, Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops import (
+    attention,
     contractions,
     conv_transpose,
+    formula,
     gathers,
     norms,
     pointwise,
+    recurrences,
     reductions,
     rules,
+    sources,
     views,
     windows,
 )
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Undecided
 from rocfuse.mlir import ir
 
-_FAMILIES = (pointwise, views, gathers, windows, reductions, norms, contractions, conv_transpose)
+_FAMILIES = (
+    pointwise,
+    views,
+    gathers,
+    windows,
+    reductions,
+    norms,
+    contractions,
+    conv_transpose,
+    formula,
+    attention,
+    recurrences,
+    sources,
+)
 TABLE = MappingProxyType({row.name: row for family in _FAMILIES for row in family.ROWS})
 
 CONTEXT_TYPE = "!hip.context"
@@ -49,11 +68,16 @@ def view(operation: ir.Operation) -> Op:
         _check_results(op, _infer(op))
     except Error as error:
         lenient = definition is None or not definition.verified
-        failure = Unsupported if lenient else type(error)
-        raise failure(
-            f"'{operation.name}' op {error.message}", mlir.place(operation.location)
-        ) from None
+        if lenient and not isinstance(error, Undecided | rules.Unequal):
+            error = Unsupported(error.message)
+        raise about(operation.name, error, mlir.place(operation.location)) from None
     return op
+
+
+def about(name: str, error: Error, where: str | None = None) -> Error:
+    """The same error, which may say what a frontend could assume, with the op's name in front."""
+    Error.__init__(error, f"'{name}' op {error.message}", where)
+    return error
 
 
 def try_view(operation: ir.Operation) -> Op | None:
@@ -63,6 +87,14 @@ def try_view(operation: ir.Operation) -> Op | None:
         return view(operation)
     except Unsupported:
         return None
+
+
+def inferred_results(operation: ir.Operation) -> list[TensorType]:
+    """What an op's inputs give, where its own result types may still have unnamed extents."""
+    try:
+        return _infer(_read(TABLE[operation.name], operation))[: len(operation.results)]
+    except Error as error:
+        raise about(operation.name, error, mlir.place(operation.location)) from None
 
 
 def destinations(operation: ir.Operation) -> list[ir.Value]:
@@ -88,17 +120,19 @@ def build(
     """
     definition = TABLE[name]
     types = [_ABSENT if x is None else mlir.type_of(x) for x in inputs]
-    written = write_attributes(definition.attributes, attributes)
     try:
+        written = write_attributes(definition.attributes, attributes)
         values = read_attributes(definition.attributes, written)
         op = Op(definition, list(inputs), types, values, [] if result is None else [result])
         result_types = [mlir.tensor_type(tensor) for tensor in _infer(op)[:results]]
     except Error as error:
-        raise type(error)(f"'{name}' op {error.message}") from None
+        raise about(name, error) from None
+    if definition.kind is Kind.SOURCE:
+        return [mlir.create(name, (), result_types[0], **written)]
     if definition.syntax.segments:
         present = [int(op.has(number)) for number in range(len(definition.inputs))]
         written[SEGMENTS] = ir.DenseI32ArrayAttr.get([1, *present, results])
-    outs = [mlir.create("tensor.empty", (), result_type) for result_type in result_types]
+    outs = [constants.empty(result_type) for result_type in result_types]
     operands = [context, *(x for x in inputs if x is not None), *outs]
     return list(ir.Operation.create(name, result_types, operands, written).results)
 
@@ -120,6 +154,9 @@ def _read(definition: Definition, operation: ir.Operation) -> Op:
                     raise Unsupported(f"has the dynamic shape {given}")
                 if result.is_static or (given.rank, given.dtype) != (result.rank, result.dtype):
                     raise Error(f"has a destination of {given} for a result of {result}")
+    elif definition.kind is Kind.SOURCE:
+        if operands or len(result_types) != 1:
+            raise Error("needs one result and no operands")
     elif not definition.inputs[-1].endswith("*"):
         del inputs[len(definition.inputs) :]
     # A tensor.reshape's shape holds `index` values, and the result type says the same.
@@ -171,7 +208,7 @@ def _infer(op: Op) -> list[TensorType]:
 
 def _check_dtype(op: Op) -> None:
     definition = op.definition
-    dtype = op.types[definition.inputs[0] == "condition"].dtype
+    dtype = (op.types[definition.inputs[0] == "condition"] if op.types else op.result).dtype
     if dtype not in definition.dtypes:
         legal = ", ".join(str(t) for t in DType if t in definition.dtypes)
         raise Error(f"does not take {dtype}; it takes {legal}")
@@ -181,7 +218,7 @@ def _check_dynamic(op: Op) -> None:
     """What can be checked without knowing every extent."""
     _check_dtype(op)
     if op.kind is Kind.CONTRACTION:
-        rules.require_one_dtype(op)
+        rules.require_one_dtype(op, range(3))  # a fourth input is attention's mask
     if op.kind is not Kind.POINTWISE:
         return
     result, *types = (TensorType((), tensor.dtype) for tensor in (op.result, *op.types))
@@ -200,4 +237,6 @@ def _check_results(op: Op, expected: list[TensorType]) -> None:
         raise Error(f"has {len(op.result_types)} results, but at most {len(expected)} are defined")
     for declared, inferred in zip(op.result_types, expected):
         if declared != inferred:
-            raise Error(f"has a result of {declared}, but its inputs give {inferred}")
+            complaint = f"has a result of {declared}, but its inputs give {inferred}"
+            rules.require(declared.dtype == inferred.dtype, complaint)
+            rules.require_equal(inferred.shape, declared.shape, complaint)

@@ -1,6 +1,6 @@
 """Checking the `hip` and `rocfuse` ops, which MLIR itself knows nothing about."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -8,10 +8,13 @@ from rocfuse import mlir
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.extent_attributes import read_extent
 from rocfuse.dialects.syntax.directives import OUTS
 from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.text import parse_list
 from rocfuse.mlir import ir
 
 _LOOKS_AROUND = {"hip.constant"} | {
@@ -87,6 +90,8 @@ class _Verifier:
                 _check_structure(FORMS[name], op, types)
             if name == "hip.constant":
                 _check_constant(op)
+            if name == "rocfuse.empty":
+                _check_empty(op)
             self.passed.add(key)
         if dispatch.is_dispatch(op):
             _check_dispatch(op, self._symbols_around(op))
@@ -155,6 +160,12 @@ def _integer(op: ir.Operation, name: str, least: int | None = None) -> int | Non
 _SOURCES = (("value",), ("location", "offset", "size"), ("memory_address", "size"))
 
 
+def _check_empty(op: ir.Operation) -> None:
+    tensor = mlir.describe(op.results[0].type) if len(op.results) == 1 else None
+    if tensor is None or not tensor.is_static:
+        raise Error("needs one result, a tensor that names its dynamic extents")
+
+
 def _check_constant(op: ir.Operation) -> None:
     result = op.results[0].type if len(op.results) == 1 else None
     if not isinstance(result, ir.RankedTensorType) or not result.has_static_shape:
@@ -202,30 +213,60 @@ def _check_dispatch(op: ir.Operation, functions: dict[str, ir.Operation]) -> Non
     if _attribute(op, "kernel", ir.FlatSymbolRefAttr, "a symbol") is None:
         raise Error("needs the attribute 'kernel'")
     _attribute(op, "kernel_binary", ir.StringAttr, "a string")
-    _integer(op, "grid_size", least=0)
+    if op.name == dispatch.DISPATCH and isinstance(op.attributes.get("grid_size"), ir.StringAttr):
+        read_extent("grid_size", op.attributes["grid_size"])
+    else:
+        _integer(op, "grid_size", least=0)
     _integer(op, "block_size", least=0)
+    _check_variants(op)
     if not len(op.results):
         return  # on memrefs, whose types are no longer the kernel's
     inputs = dispatch.inputs_of(op)
     for out, result in zip(list(op.operands)[1 + len(inputs) :], op.results):
         if out.type != result.type:
             raise Error(f"has a destination of {out.type} for a result of {result.type}")
-    name = dispatch.callee(op)
-    if name not in functions:
-        return  # compiling a kernel deletes its function
-    signature = functions[name].attributes["function_type"].value
-    _require_types("passes", [x.type for x in inputs], f"@{name} takes", signature.inputs)
-    _require_types("expects", list(op.results.types), f"@{name} returns", signature.results)
+    fits = _is_variant_for if dispatch.VARIANTS in op.attributes else _is_scalar_for
+    for name, _ in dispatch.variants(op):
+        if name in functions:  # compiling a kernel deletes its function
+            own = functions[name].attributes["function_type"].value
+            _require_types("passes", [x.type for x in inputs], f"@{name} takes", own.inputs, fits)
+            _require_types("expects", list(op.results.types), f"@{name} returns", own.results, fits)
 
 
-def _require_types(verb: str, given: list[ir.Type], kernel: str, wanted: list[ir.Type]) -> None:
+def _check_variants(op: ir.Operation) -> None:
+    for entry in _attribute(op, dispatch.VARIANTS, ir.ArrayAttr, "a list") or ():
+        if op.name != dispatch.DISPATCH:
+            raise Error("cannot have variants")
+        fields = {x.name: x.attr for x in entry} if isinstance(entry, ir.DictAttr) else {}
+        if not isinstance(fields.get("kernel"), ir.FlatSymbolRefAttr):
+            raise Error("needs a symbol for the 'kernel' of each variant")
+        if "guard" in fields:
+            if not isinstance(fields["guard"], ir.StringAttr):
+                raise Error("needs a string for the 'guard' of a variant")
+            parse_list(fields["guard"].value)
+
+
+def _require_types(
+    verb: str,
+    given: list[ir.Type],
+    kernel: str,
+    wanted: list[ir.Type],
+    fits: Callable[[TensorType | None, TensorType | None], bool],
+) -> None:
     if len(given) != len(wanted):
         raise Error(f"{verb} {len(given)} value(s), but {kernel} {len(wanted)}")
     for number, (have, want) in enumerate(zip(given, wanted)):
-        if have != want and not _is_scalar_for(mlir.describe(have), mlir.describe(want)):
+        if have != want and not fits(mlir.describe(have), mlir.describe(want)):
             raise Error(f"{verb} {have} as value {number}, but {kernel} {want}")
 
 
 def _is_scalar_for(have: TensorType | None, want: TensorType | None) -> bool:
     """A kernel sees a rank-0 tensor as one of a single element."""
     return have is not None and have.rank == 0 and want == TensorType((1,), have.dtype)
+
+
+def _is_variant_for(have: TensorType | None, want: TensorType | None) -> bool:
+    """A variant spells symbolic extents as they are under its guard."""
+    if have is None or want is None or (have.rank, have.dtype) != (want.rank, want.dtype):
+        return _is_scalar_for(have, want)
+    return all(n == m or symbols_in(n) for n, m in zip(have.shape, want.shape))

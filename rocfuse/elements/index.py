@@ -2,15 +2,45 @@
 
 Division rounds down. Every expression knows its bounds, which is what removes most divisions
 (`(8*t + v) // 256` is `t // 32` when `v < 8`) and tells when 32 bits are enough.
+
+Factors, divisors and bounds may be symbolic. A variable's extent and a divisor are then taken to be
+at least 1, since no code runs over an empty range.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, wraps
 from hashlib import blake2b
+from typing import Any, TypeVar, cast
 
+from rocfuse.extents.symbolic import (
+    Symbolic,
+    common_factor,
+    content,
+    greatest,
+    least,
+    possibly,
+    surely,
+    symbols_in,
+    typical,
+)
 from rocfuse.traversal import bottom_up
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _remembered(function: Function) -> Function:
+    """Unrolled code divides the same few expressions again and again."""
+    cached = lru_cache(maxsize=1 << 14)(function)
+
+    @wraps(function)
+    def call(*arguments: Index | int) -> Any:
+        used = (v for x in arguments if isinstance(x, Index) for v in x.variables)
+        # A subclass of Var holds more than equality sees: a Lookup's term is its kernel's own.
+        return (cached if all(type(v) is Var for v in used) else function)(*arguments)
+
+    return cast(Function, call)
 
 
 class _Structural:
@@ -36,7 +66,7 @@ class Var(_Structural):
 
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
-        self.low, self.high = 0, max(extent - 1, 0)
+        self.low, self.high = 0, extent - 1 if extent else 0
         self._identify("var", name, extent)
         self.variables = frozenset([self])
 
@@ -59,7 +89,7 @@ class Digit(_Structural):
         self._identify("digit", of.digest, divisor, modulus)
 
     def __repr__(self) -> str:
-        quotient = f"({self.of})" + (f"//{self.divisor}" if self.divisor > 1 else "")
+        quotient = f"({self.of})" + (f"//{self.divisor}" if self.divisor != 1 else "")
         return f"({quotient}%{self.modulus})" if self.modulus else f"({quotient})"
 
     def over(self, of: Index) -> Index:
@@ -71,7 +101,7 @@ class Ramp(_Structural):
 
     def __init__(self, of: Index) -> None:
         self.of = of
-        self.low, self.high = 0, of.high
+        self.low, self.high = 0, greatest(of.high, 0)
         self.variables = of.variables
         self._identify("ramp", of.digest)
 
@@ -97,8 +127,9 @@ class Index(_Structural):
                 self.factors[atom] = factor
         self.constant = self.low = self.high = constant
         for atom, factor in self.factors.items():
-            self.low += factor * (atom.low if factor > 0 else atom.high)
-            self.high += factor * (atom.high if factor > 0 else atom.low)
+            low, high = _scaled_bounds(atom, factor)
+            self.low += low
+            self.high += high
         self.variables = frozenset().union(*(atom.variables for atom in self.factors))
         self._identify(constant, *((atom.digest, n) for atom, n in self.factors.items()))
 
@@ -107,7 +138,7 @@ class Index(_Structural):
         return " + ".join(sorted(parts) + [str(self.constant)] * (self.constant != 0)) or "0"
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.factors, self.constant + other) if other else self
         return total([self, other])
 
@@ -126,24 +157,30 @@ class Index(_Structural):
     def __rsub__(self, other: int) -> Index:
         return self * -1 + other
 
+    @_remembered
     def __floordiv__(self, divisor: int) -> Index:
         if divisor == 1:
             return self
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if not rest.factors:
+            return whole + rest.constant // divisor
+        if surely(rest.high < divisor):
             return whole
         if step := rest._carry_free_step(divisor):
             return whole + rest._split(step)[0] // (divisor // step)
         match rest.atom:
             case Digit(modulus=None) as digit:
                 return whole + digit.of // (digit.divisor * divisor)
-            case Digit(modulus=int(modulus)) as digit if modulus % divisor == 0:
+            case Digit(modulus=modulus) as digit if modulus and modulus % divisor == 0:
                 return whole + digit.of // (digit.divisor * divisor) % (modulus // divisor)
         return whole + Index({Digit(rest, divisor, None): 1})
 
+    @_remembered
     def __mod__(self, modulus: int) -> Index:
         _, rest = self._split(modulus)
-        if rest.high < modulus:
+        if not rest.factors:
+            return Index(constant=rest.constant % modulus)
+        if surely(rest.high < modulus):
             return rest
         if step := rest._carry_free_step(modulus):
             coarse, fine = rest._split(step)
@@ -154,9 +191,11 @@ class Index(_Structural):
         return Index({Digit(rest, 1, modulus): 1})
 
     def at_least(self, bound: int) -> Index:
-        if self.low >= bound:
+        if surely(self.low >= bound):
             return self
-        return Index({Ramp(self - bound): 1} if self.high > bound else {}, bound)
+        if not self.factors:
+            return Index(constant=greatest(self.constant, bound))
+        return Index({Ramp(self - bound): 1} if possibly(self.high > bound) else {}, bound)
 
     def at_most(self, bound: int) -> Index:
         return (self * -1).at_least(-bound) * -1
@@ -171,7 +210,7 @@ class Index(_Structural):
     @property
     def alignment(self) -> int:
         """A number that divides every value; 0 for the constant zero."""
-        return math.gcd(self.constant, *self.factors.values())
+        return content(self.constant, *self.factors.values())
 
     def stride(self, var: Var) -> int | None:
         """How far one step of `var` moves the value, or None if that varies."""
@@ -210,16 +249,27 @@ class Index(_Structural):
         return done[self]
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole * divisor + rest`, with the least value of `rest` in `range(divisor)`."""
+        """`whole * divisor + rest`, where `rest` is not negative and starts as low as it can."""
         whole = {atom: n // divisor for atom, n in self.factors.items() if n % divisor == 0}
         rest = Index({atom: n for atom, n in self.factors.items() if n % divisor}, self.constant)
         carried = rest.low // divisor
+        if isinstance(divisor, Symbolic) and symbols_in(carried) and surely(rest.low >= 0):
+            # Each offset of unrolled code would be one more quotient for the host to pass.
+            carried = carried if rest.low % divisor == 0 else 0
         return Index(whole, carried), rest - carried * divisor
 
     def _carry_free_step(self, divisor: int) -> int | None:
         """A factor of `divisor` such that the terms finer than it never add up to it."""
-        steps = {math.gcd(n, divisor) for n in self.factors.values()} - {1}
-        return next((s for s in sorted(steps, reverse=True) if self._split(s)[1].high < s), None)
+        steps = {common_factor(n, divisor) for n in self.factors.values()} - {1}
+        largest_first = sorted(steps, key=lambda step: (typical(step), repr(step)), reverse=True)
+        return next((s for s in largest_first if surely(self._split(s)[1].high < s)), None)
+
+
+def _scaled_bounds(atom: Atom, factor: int) -> tuple[int, int]:
+    ends = factor * atom.low, factor * atom.high
+    if isinstance(factor, Symbolic) and possibly(factor < 0) and possibly(factor > 0):
+        return least(*ends), greatest(*ends)
+    return ends if surely(factor >= 0) else (ends[1], ends[0])
 
 
 ZERO = Index()
@@ -229,6 +279,7 @@ def constant(number: int) -> Index:
     return Index(constant=number)
 
 
+@_remembered
 def exclusive_or(a: Index, b: Index, size: int) -> Index:
     """`a ^ (b % size)`, where `size` is a power of two."""
     weights = (1 << bit for bit in range(size.bit_length() - 1))
@@ -280,7 +331,7 @@ Mask = tuple[Index, ...]
 
 def mask_of(*conditions: Index) -> Mask:
     """A mask in canonical form, without the conditions that always hold."""
-    return tuple(sorted({c for c in conditions if c.low < 0}, key=lambda c: c.digest))
+    return tuple(sorted({c for c in conditions if possibly(c.low < 0)}, key=lambda c: c.digest))
 
 
 def within(index: Index, extent: int) -> Mask:
@@ -288,4 +339,4 @@ def within(index: Index, extent: int) -> Mask:
 
 
 def never_holds(mask: Mask) -> bool:
-    return any(condition.high < 0 for condition in mask)
+    return any(surely(condition.high < 0) for condition in mask)

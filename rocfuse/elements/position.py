@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rocfuse.datatypes import Shape
 from rocfuse.elements.index import ZERO, Index, total
+from rocfuse.extents.symbolic import Symbolic, possibly, surely
 
 
 def flatten(axes: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -17,12 +18,17 @@ def flatten(axes: Sequence[Index], shape: Sequence[int]) -> Index:
 def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     axes = []
     for n, extent in enumerate(shape):
-        if extent <= 1:
+        if surely(extent <= 1):
             axes.append(ZERO)
             continue
-        quotient = offset // max(1, math.prod(shape[n + 1 :]))
-        axes.append(quotient % extent if math.prod(shape[:n]) > 1 else quotient)
+        quotient = offset // (math.prod(shape[n + 1 :]) or 1)
+        axes.append(quotient % extent if possibly(math.prod(shape[:n]) > 1) else quotient)
     return tuple(axes)
+
+
+def _is_less(a: int, b: int) -> bool:
+    """Of two different products of extents."""
+    return a % b != 0 if isinstance(a - b, Symbolic) else a < b
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,8 @@ class Position:
         while len(axes) < len(shape):
             old, new = taken, len(axes) + 1
             while (have := math.prod(self.shape[:old])) != (want := math.prod(shape[:new])):
-                old, new = (old + 1, new) if have < want else (old, new + 1)
+                is_behind = old < len(self.shape) and (new == len(shape) or _is_less(have, want))
+                old, new = (old + 1, new) if is_behind else (old, new + 1)
             group = flatten(self.axes[taken:old], self.shape[taken:old])
             axes += unflatten(group, shape[len(axes) : new])
             taken = old

@@ -8,8 +8,9 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of
 from rocfuse.elements.position import Position
-from rocfuse.elements.terms import Literal, Lookup, Term, apply, converted
+from rocfuse.elements.terms import Count, Literal, Lookup, Term, apply, converted
 from rocfuse.elements.value import Value, select
+from rocfuse.extents.symbolic import Symbolic, greatest, least
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,13 @@ class Site:
 
         if isinstance(term, Literal):
             known = int(term.number)
-            return constant(max(min(known + extent if known < 0 else known, extent - 1), 0))
+            return constant(greatest(least(known + extent if known < 0 else known, extent - 1), 0))
 
-        def in_range(_: Hardware, x: Value) -> Value:
+        def in_range(_: Hardware, x: Value, size: Value | int = extent) -> Value:
             if term.dtype.is_unsigned:  # only the largest ui64 look negative
-                return select(x < 0, extent - 1, x.minimum(extent - 1))
-            return select(x < 0, x + extent, x).maximum(0).minimum(extent - 1)
+                return select(x < 0, size - 1, x.minimum(size - 1))
+            return select(x < 0, x + size, x).maximum(0).minimum(size - 1)
 
-        place = apply(DType.I64, in_range, converted(term, DType.I64))
+        size = [Count(DType.I64, constant(extent))] if isinstance(extent, Symbolic) else []
+        place = apply(DType.I64, in_range, converted(term, DType.I64), *size)
         return Lookup(f"lookup{next(self.serials)}", extent, place).index

@@ -1,12 +1,19 @@
 """The iteration spaces of reductions and contractions, which their schedules divide up."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from rocfuse.datatypes import DType, Shape
 from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, flatten, unflatten
+from rocfuse.extents.symbolic import possibly, typical
+from rocfuse.extents.values import substitute
+
+
+def _typical(extent: int) -> int:
+    """Configs are chosen for this. A symbolic extent is not always 0, whatever is typical."""
+    return extent and max(typical(extent), 1)
 
 
 @dataclass(frozen=True)
@@ -30,9 +37,16 @@ class Rows:
         return math.prod(self.shape[axis] for axis in self.axes)
 
     @property
+    def typical(self) -> "Rows":
+        return replace(self, shape=tuple(map(_typical, self.shape)))
+
+    def at(self, values: Mapping[str, int]) -> "Rows":
+        return replace(self, shape=tuple(substitute(n, values) for n in self.shape))
+
+    @property
     def run_along_memory(self) -> bool:
         """Whether the innermost axis that matters is a reduced one."""
-        longer = [axis for axis, extent in enumerate(self.shape) if extent > 1]
+        longer = [axis for axis, extent in enumerate(self.shape) if possibly(extent > 1)]
         return not longer or longer[-1] in self.axes
 
     def row_of(self, position: Position) -> Index:
@@ -47,6 +61,17 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """Where attention's weights come from: a product of queries and keys, `depth` deep."""
+
+    queries: int
+    """In one head. Heads that share their keys make the product's `m` a multiple of this."""
+    depth: int
+    is_causal: bool
+    has_mask: bool
+
+
+@dataclass(frozen=True)
 class Product:
     """`batch` matrix products of m x k by k x n."""
 
@@ -57,3 +82,18 @@ class Product:
     dtype: DType
     position: Callable[[Index, Index, Index], Position]
     """From (batch, m, n) to the op's result. A point past the end of an axis is not stored."""
+    scores: Scores | None = None
+    """In attention, whose left matrix is a softmax of these and whose `k` counts keys."""
+
+    @property
+    def typical(self) -> "Product":
+        return self._resized(_typical)
+
+    def at(self, values: Mapping[str, int]) -> "Product":
+        return self._resized(lambda extent: substitute(extent, values))
+
+    def _resized(self, resize: Callable[[int], int]) -> "Product":
+        """For choosing a config: `position` stays as it is."""
+        batch, m, n, k = map(resize, (self.batch, self.m, self.n, self.k))
+        scores = self.scores and replace(self.scores, queries=resize(self.scores.queries))
+        return replace(self, batch=batch, m=m, n=n, k=k, scores=scores)

@@ -115,6 +115,25 @@ class Dot(Term):
         self._depend_on((self.a, self.b), bound=self.var)
 
 
+@dataclass(eq=False, repr=False)
+class SoftmaxWeight(Term):
+    """The softmax over `key` of `score * scale`, masked. Only the attention schedule emits it."""
+
+    key: Var
+    score: Dot
+    scale: float
+    mask: Term | None
+    """Added to the scaled score, or a boolean that hides the key where it is false."""
+    last_key: Index | None
+    """Later keys are hidden."""
+    zero_hidden_rows: bool
+    """Whether the weights are zeros when every key is hidden, and not NaN."""
+
+    def __post_init__(self) -> None:
+        indices = filter(None, (self.key.index, self.last_key))
+        self._depend_on(filter(None, (self.score, self.mask)), indices)
+
+
 def apply(dtype: DType, function: Callable[..., Value], *inputs: Term) -> Term:
     return Apply(dtype, function, inputs)
 

@@ -1,17 +1,22 @@
 """`Manifest.explanation`: the compiler's decisions, with what the cost model makes of them."""
 
 import json
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rocfuse.explain.records import Edge, Origin, SourceGraph
+from rocfuse.explain.records import Edge, Origin, RecurrencePath, SourceGraph
 from rocfuse.runtime import schema
 from rocfuse.runtime.manifest import Launch, Manifest
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.cost import Work
 from rocfuse.targets.products import Product, typical_product
+
+_LAUNCHES_PER_BARRIER = 0.5
+"""What a step of a fused recurrence is assumed to wait."""
 
 
 def explanation(
@@ -20,20 +25,24 @@ def explanation(
     unfused: Sequence[Edge],
     origins: Sequence[Origin],
     arithmetic: Mapping[str, Work],
+    recurrences: Sequence[RecurrencePath],
 ) -> dict[str, Any]:
     """`origins` go with the manifest's launches, and `arithmetic` with its kernels."""
-    product = typical_product(manifest.arch)
+    product, known = typical_product(manifest.arch), manifest.explanation.get("kernels", {})
+    barriers = Counter({recurrence.kernel: recurrence.barriers for recurrence in recurrences})
     notes = {
         "product": _product(product, list(arithmetic.values())),
         "graph": graph,
         "unfused": unfused,
+        "recurrences": recurrences,
         "launches": [
-            asdict(origin) | _modelled(launch, arithmetic[launch.kernel], product)
+            asdict(origin)
+            | _modelled(launch, arithmetic[launch.kernel], barriers[launch.kernel], product)
             for launch, origin in zip(manifest.launches, origins, strict=True)
         ],
         "kernels": {
-            launch.kernel: {"occupancy": _occupancy(manifest, launch)}
-            for launch in manifest.launches
+            name: known.get(name, {}) | {"occupancy": _occupancy(manifest, name, threads)}
+            for name, threads in _threads(manifest).items()
         },
     }
     # As plain JSON data, a Program's report is the same before and after it is saved.
@@ -55,23 +64,32 @@ def _product(product: Product, works: Sequence[Work]) -> dict[str, Any]:
     }
 
 
-def _modelled(launch: Launch, arithmetic: Work, product: Product) -> dict[str, Any]:
+def _modelled(launch: Launch, arithmetic: Work, barriers: int, product: Product) -> dict[str, Any]:
     traffic = Work(bytes=launch.bytes_read + launch.bytes_written)
     fixed = cost.launch_seconds(product)
     parts = {
         "launch": fixed,
         "memory": cost.seconds(traffic, product) - fixed,
         "arithmetic": cost.seconds(arithmetic, product) - fixed,
+        "barriers": barriers * fixed * _LAUNCHES_PER_BARRIER,
     }
+    seconds = cost.seconds(traffic + arithmetic, product) + parts["barriers"]
     return {
         "instructions": round(arithmetic.instructions),
         "matrix_flops": round(arithmetic.matrix_flops),
         "matrix_dtype": arithmetic.matrix_dtype,
-        "modelled_us": round(cost.seconds(traffic + arithmetic, product) * 1e6, 3),
+        "modelled_us": round(seconds * 1e6, 3),
         "modelled_bound": max(parts, key=parts.__getitem__),
     }
 
 
-def _occupancy(manifest: Manifest, launch: Launch) -> int:
-    used, (x, y, z) = manifest.kernels[launch.kernel].resources, launch.block
-    return architecture(manifest.arch).occupancy(used.vgprs, used.lds_bytes, x * y * z)
+def _threads(manifest: Manifest) -> dict[str, int]:
+    """Of each kernel's workgroups."""
+    if manifest.template is not None:
+        return {form.kernel: form.block for form in manifest.template.launches()}
+    return {launch.kernel: math.prod(launch.block) for launch in manifest.launches}
+
+
+def _occupancy(manifest: Manifest, kernel: str, threads: int) -> int:
+    used = manifest.kernels[kernel].resources
+    return architecture(manifest.arch).occupancy(used.vgprs, used.lds_bytes, threads)

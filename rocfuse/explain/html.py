@@ -19,7 +19,11 @@ _SCRIPTS = ("dom", "layers", "model", "picture", "graph", "details", "tables", "
 def write(path: str | os.PathLike[str], explained: Explained, title: str) -> None:
     style = "\n".join(_part(f"{name}.css") for name in _STYLES)
     script = "\n".join(_part(f"{name}.js") for name in _SCRIPTS)
-    data = json.dumps(vars(explained) | {"title": title}, default=schema.encode)
+    # Variants for other values of the symbols have no place on the page.
+    launched = {launch.kernel: explained.kernels[launch.kernel] for launch in explained.launches}
+    data = json.dumps(
+        vars(explained) | {"title": title, "kernels": launched}, default=schema.encode
+    )
     page = Template(_part("page.html")).substitute(
         style=style,
         style_hash=_hash(style),

@@ -1,15 +1,18 @@
 """The parts of a report that explain a Program. Each field is the JSON key of the same name."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any, Literal, TypeVar
 
 from rocfuse.errors import Error
+from rocfuse.extents.atoms import Symbol
 from rocfuse.runtime import schema
 from rocfuse.runtime.manifest import Dim3
 
 _Record = TypeVar("_Record")
+_SUMMED = ("repeats", "bytes_read", "bytes_written", "instructions", "matrix_flops", "modelled_us")
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,24 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class RecurrencePath:
+    """How one LSTM, GRU or RNN runs."""
+
+    op: str
+    kernel: str
+    path: Literal["fused", "per-step"]
+    reason: str | None
+    """Why it is not fused."""
+    barriers: int
+    """How often in a row the workgroups of one launch wait for all of a state."""
+
+
+@dataclass(frozen=True)
 class LaunchFacts(Origin):
+    """One launch, or all of a recurrence's steps with their figures summed."""
+
+    number: int
+    repeats: int
     kernel: str
     grid: Dim3
     block: Dim3
@@ -83,6 +103,7 @@ class LaunchFacts(Origin):
 class KernelFacts:
     kind: str
     perf_config: str
+    config_origin: str
     vgprs: int
     sgprs: int
     lds_bytes: int
@@ -115,6 +136,13 @@ class Explained:
     unfused: tuple[Edge, ...]
     launches: tuple[LaunchFacts, ...]
     kernels: Mapping[str, KernelFacts]
+    recurrences: tuple[RecurrencePath, ...]
+    symbols: tuple[Symbol, ...] = ()
+    """All else is at their typical values."""
+
+    @property
+    def launch_count(self) -> int:
+        return sum(launch.repeats for launch in self.launches)
 
     @property
     def modelled_us(self) -> float:
@@ -126,6 +154,7 @@ def read_report(report: Mapping[str, Any]) -> Explained:
     if "graph" not in report:
         raise Error("the program holds no explanation; compile the model again")
     roles = {name: buffer["role"] for name, buffer in report["buffers"].items()}
+    template = schema.decode(dict, report.get("template", {}), "template")
     explained = Explained(
         report["arch"],
         report["workspace_bytes"],
@@ -134,11 +163,27 @@ def read_report(report: Mapping[str, Any]) -> Explained:
         _read(ProductFacts, report.get("product"), "product"),
         _read(SourceGraph, report["graph"], "graph"),
         schema.decode(tuple[Edge, ...], report.get("unfused"), "unfused"),
-        tuple(_read(LaunchFacts, launch, "a launch") for launch in report["launches"]),
-        {name: _read(KernelFacts, data, "a kernel") for name, data in report["kernels"].items()},
+        tuple(_launches(report["launches"])),
+        {
+            name: _read(KernelFacts, {"config_origin": ""} | data, "a kernel")
+            for name, data in report["kernels"].items()
+        },
+        schema.decode(tuple[RecurrencePath, ...], report.get("recurrences", []), "recurrences"),
+        schema.decode(tuple[Symbol, ...], template.get("symbols", []), "symbols"),
     )
     _check_ids(explained)
     return explained
+
+
+def _launches(listed: list[dict[str, Any]]) -> Iterator[LaunchFacts]:
+    launches = (
+        _read(LaunchFacts, launch | {"number": number, "repeats": 1}, "a launch")
+        for number, launch in enumerate(listed)
+    )
+    for _, run in groupby(launches, lambda x: (x.kernel, x.source_ops, x.outputs)):
+        steps = list(run)
+        totals: dict[str, Any] = {key: sum(getattr(step, key) for step in steps) for key in _SUMMED}
+        yield dataclasses.replace(steps[0], **totals)
 
 
 def _read(record: type[_Record], data: object, where: str) -> _Record:
@@ -155,5 +200,6 @@ def _check_ids(explained: Explained) -> None:
     used = {id for edge in explained.unfused for id in (edge.producer, edge.consumer)}
     used.update(id for group in graph.groups for id in group.ops)
     used.update(id for launch in explained.launches for id in launch.source_ops)
+    used.update(recurrence.op for recurrence in explained.recurrences)
     for id in sorted(used - {op.id for op in graph.ops}):
         raise Error(f"invalid program: its explanation names the unknown op {id!r}")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from rocfuse.elements.index import Digit, Index, Var
 from rocfuse.elements.terms import Load, Term, terms_under
+from rocfuse.extents.symbolic import least, typical
 from rocfuse.lowering.emit.lanes import at_lane, lane_variable
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
@@ -38,7 +39,9 @@ def runs_along(offset: Index, var: Var) -> bool:
 
 def least_step(offset: Index, var: Var) -> float:
     """How far apart in memory neighbouring values of `var` mostly are."""
-    steps = (abs(n) for atom, n in offset.factors.items() if runs_along(Index({atom: 1}), var))
+    steps = (
+        abs(typical(n)) for atom, n in offset.factors.items() if runs_along(Index({atom: 1}), var)
+    )
     return min(steps, default=math.inf)
 
 
@@ -66,7 +69,9 @@ def footprint(load: Load) -> int:
     elements = 1
     for atom in load.offset.factors:
         elements *= atom.high - atom.low + 1
-    return min(elements, load.offset.high - load.offset.low + 1) * load.dtype.bytes
+    return (
+        min(typical(elements), typical(load.offset.high - load.offset.low + 1)) * load.dtype.bytes
+    )
 
 
 def loads_under(terms: Iterable[Term]) -> list[Load]:
@@ -87,4 +92,4 @@ def bytes_read(graph: KernelGraph, formulas: Formulas) -> int:
         for var in load.variables:
             elements *= var.extent
         touched[load.argument] += elements * load.dtype.bytes
-    return sum(min(count, tensor.bytes) for count, tensor in zip(touched, graph.argument_types))
+    return sum(least(count, tensor.bytes) for count, tensor in zip(touched, graph.argument_types))

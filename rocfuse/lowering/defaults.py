@@ -1,7 +1,8 @@
-"""The config that a kernel gets when it has none."""
+"""The config that a kernel gets when it has none. Symbols count as their typical values."""
 
 import math
 
+from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.dialects.perf_config import (
     Config,
     ElementwiseConfig,
@@ -10,11 +11,14 @@ from rocfuse.dialects.perf_config import (
 )
 from rocfuse.elements.spaces import Product, Rows
 from rocfuse.elements.terms import Dot, Fold
+from rocfuse.extents.symbolic import Symbolic, possibly, surely, typical
 from rocfuse.lowering import access
 from rocfuse.lowering.access import ceil_div, power_of_two_above, power_of_two_below
+from rocfuse.lowering.attention_defaults import attention_config
 from rocfuse.lowering.formulas import Formulas, map_formulas
 from rocfuse.lowering.gemm_defaults import gemm_config
 from rocfuse.lowering.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph
+from rocfuse.lowering.recurrence_defaults import recurrence_config
 from rocfuse.lowering.schedules.elementwise import natural_vector
 from rocfuse.lowering.schedules.transpose import Turn, find_turn
 from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, Architecture
@@ -30,16 +34,18 @@ def hip_ep_config(graph: KernelGraph, architecture: Architecture) -> Config:
     """hip-ep's fixed config for elementwise kernels, and for others one that needs no workspace."""
     if graph.kind == "elementwise":
         return ElementwiseConfig()
+    if graph.product is not None and graph.product.scores:
+        return attention_config(graph.product.typical, architecture, may_split=False)
     if graph.product is not None and is_worth_tiling(graph.product):
-        return gemm_config(graph.product, architecture, may_split=False)
+        return gemm_config(graph.product.typical, architecture, may_split=False)
     return tuned_config(graph, architecture)
 
 
 def tuned_config(graph: KernelGraph, architecture: Architecture) -> Config:
+    if graph.recurrence is not None:
+        return recurrence_config(recurrence_of(graph.recurrence.op), architecture)
     if graph.product is not None and is_worth_tiling(graph.product):
-        if _is_matrix_vector(graph.product):
-            return _matrix_vector_config(graph.product, architecture)
-        return gemm_config(graph.product, architecture, may_split=True)
+        return product_config(graph.product, architecture)
     if graph.reductions:
         return reduction_config(next(iter(graph.reductions.values())), architecture)
     formulas = map_formulas(graph)
@@ -48,9 +54,19 @@ def tuned_config(graph: KernelGraph, architecture: Architecture) -> Config:
     return _elementwise_config(formulas, architecture)
 
 
+def product_config(product: Product, architecture: Architecture) -> Config:
+    product = product.typical
+    if product.scores:
+        return attention_config(product, architecture, may_split=True)
+    if _is_matrix_vector(product):
+        return _matrix_vector_config(product, architecture)
+    return gemm_config(product, architecture, may_split=True)
+
+
 def is_worth_tiling(product: Product) -> bool:
     """A depthwise convolution shares nothing between filters, so each thread sums its own."""
-    is_depthwise = product.batch > 1 and product.n < 4 and product.k <= 512
+    is_thin = surely(product.n < 4) and surely(product.k <= 512)
+    is_depthwise = not product.scores and possibly(product.batch > 1) and is_thin
     return not is_depthwise and 0 not in (product.batch, product.m, product.n, product.k)
 
 
@@ -66,7 +82,9 @@ def _elementwise_config(formulas: Formulas, architecture: Architecture) -> Eleme
         # Where a window's taps are not vectors, threads side by side coalesce best.
         vector = access.vector_width(heaviest.offset, element, vector, aligned=False)
     threads = 4 * architecture.wave_size
-    while threads > 64 and element.extent < threads * vector * _compute_units(architecture):
+    while threads > 64 and typical(element.extent) < threads * vector * _compute_units(
+        architecture
+    ):
         threads //= 2
     return ElementwiseConfig(threads * vector, waves=threads // architecture.wave_size)
 
@@ -76,7 +94,10 @@ def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig
     staged_bytes = sum(term.dtype.bytes for term in turn.staged)
     size = power_of_two_below(_THREADS * 2 * VECTOR_BYTES // staged_bytes)
     size = min(size, _THREADS * 4 * min(turn.read_vector, turn.write_vector))
-    across, along = turn.across.extent, turn.along.extent
+    # A tile is cut down to an extent only if that is fixed.
+    across, along = (
+        size if isinstance(v.extent, Symbolic) else v.extent for v in (turn.across, turn.along)
+    )
     write = min(
         _CACHE_LINE // VECTOR_BYTES * turn.write_vector, power_of_two_below(math.isqrt(size))
     )
@@ -92,7 +113,8 @@ def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig
 
 def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     """From the op alone, never from what is fused with it, since the config fixes the bits."""
-    if not rows.run_along_memory:
+    runs_along_memory, rows = rows.run_along_memory, rows.typical
+    if not runs_along_memory:
         lanes = min(power_of_two_below(rows.length // 4), 32)
         threads = 2 * _THREADS if rows.count * rows.length >= _LARGE_TENSOR else _THREADS
         return ReductionConfig(lanes, 1, waves=threads // architecture.wave_size)
@@ -101,6 +123,9 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     fills_the_gpu = rows.count * vectors >= 4 * MOST_THREADS * _compute_units(architecture)
     per_thread = max(2, 16 // vector) if fills_the_gpu else max(1, 4 // vector)
     lanes = min(power_of_two_above(ceil_div(vectors, per_thread)), MOST_THREADS)
+    if lanes == 2 * architecture.wave_size and not fills_the_gpu:
+        # One wave takes twice as much of the row, but needs no barrier.
+        return ReductionConfig(architecture.wave_size, min(vector, 4), waves=4)
     threads = max(lanes, _THREADS if fills_the_gpu else 64)
     return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
 

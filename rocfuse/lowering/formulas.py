@@ -10,7 +10,7 @@ from rocfuse.dialects.definition import Element
 from rocfuse.elements.index import Index, Mask, Var, never_holds
 from rocfuse.elements.position import Position, flatten
 from rocfuse.elements.site import Site
-from rocfuse.elements.terms import Dot, Fold, Literal, Load, Term, terms_under
+from rocfuse.elements.terms import Dot, Fold, Literal, Load, SoftmaxWeight, Term, terms_under
 from rocfuse.errors import Error
 from rocfuse.lowering.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph, Member
 from rocfuse.lowering.placement import (
@@ -50,7 +50,7 @@ class Formulas:
 
 def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
     """Over the elements of the largest result, in order; `extents` factors their number."""
-    largest = max(graph.results, key=lambda value: mlir.type_of(value).size, default=None)
+    largest = max(graph.results, key=lambda value: mlir.type_of(value).typical.size, default=None)
     if largest is None:
         raise Error("a kernel must give a result")
     tensor = mlir.type_of(largest)
@@ -70,7 +70,7 @@ def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
         else:
             own = Var("i0", result.size)
             placement[value] = Placed(Position.flat(result.shape, own.index), (own,))
-    return _trace(graph, space, placement)
+    return trace(graph, space, placement)
 
 
 def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
@@ -82,8 +82,9 @@ def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
     space = placement[anchor.results[0]].domain
     spread_forward(graph, placement, resizing=True)
     spread_backward(graph, placement)
-    formulas = _trace(graph, space, placement)
-    dots = [term for term in formulas.terms if isinstance(term, Dot)]
+    formulas = trace(graph, space, placement)
+    scores = {term.score for term in formulas.terms if isinstance(term, SoftmaxWeight)}
+    dots = [term for term in formulas.terms if isinstance(term, Dot) and term not in scores]
     _, m, n = space
     is_crossed = any(n in dot.a.variables or m in dot.b.variables for dot in dots)
     if len(dots) != 1 or is_crossed or not set(dots[0].variables) <= set(space):
@@ -105,7 +106,7 @@ def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
     for member, rows in graph.reductions.items():
         placement.setdefault(member.op.inputs[0], along_rows(member.op, rows, row))
     spread_backward(graph, placement)
-    formulas = _trace(graph, (row,), placement)
+    formulas = trace(graph, (row,), placement)
     folds = [t for t in formulas.terms if isinstance(t, Fold) and t.var.extent == length]
     return formulas, [fold for fold in folds if set(fold.variables) <= {row}]
 
@@ -113,7 +114,7 @@ def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
 _NO_ROWS = f"the kernel has no reduction over more than {LONGEST_SERIAL_ROW} elements"
 
 
-def _trace(graph: KernelGraph, space: tuple[Var, ...], placement: Placement) -> Formulas:
+def trace(graph: KernelGraph, space: tuple[Var, ...], placement: Placement) -> Formulas:
     tracer = _Tracer(graph, placement)
     stores = []
     for number, (value, tensor) in enumerate(zip(graph.results, graph.result_types)):

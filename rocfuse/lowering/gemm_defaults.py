@@ -3,96 +3,120 @@
 They depend on the product alone, never on what is fused with it, since they fix the bits.
 """
 
+import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
+from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.position import Position
 from rocfuse.elements.spaces import Product
 from rocfuse.lowering.access import ceil_div, power_of_two_above
-from rocfuse.lowering.schedules.contraction.partials import FAN_IN, tree_levels
+from rocfuse.lowering.gemm_model import modelled_seconds, tile_count
 from rocfuse.lowering.schedules.contraction.tiling import packed, units_for
-from rocfuse.targets import cost
-from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.targets.architectures import KIB, VECTOR_BYTES, Architecture
 from rocfuse.targets.products import typical_product
 
 _TILES = ((128, 128), (64, 128), (128, 64), (64, 64), (32, 64), (64, 32), (32, 32))
+"""None of these spills on any target."""
+_MEASURED_TILES = (
+    *_TILES,
+    *((256, 64), (96, 128), (96, 64), (48, 256), (48, 128), (48, 64), (48, 32), (16, 64), (16, 32)),
+)
+"""With those that won on an H200."""
 _CACHE_LINE = 128
 _SHALLOWEST_PART = 256
 """K is not split into parts shallower than this."""
-
-# Fitted on an H200. AMD's are assumed: its operands pass through registers, one slice at a time.
-_MATRIX_EFFICIENCY = 0.55
-_SLICE_SECONDS = {"nvidia": 0.19e-6, "amd": 0.5e-6}
-_HANDOVER_SECONDS = {"nvidia": 1.3e-6, "amd": 2.5e-6}
+_MOST_PREFETCHED = 5
+"""A sum of up to this many slices can request them all at once."""
 
 
 def gemm_config(product: Product, architecture: Architecture, *, may_split: bool) -> GemmConfig:
     """The one modelled to be fastest, among those that keep half the GPU busy if any does."""
-    units = typical_product(architecture.name).compute_units
+    shape = product.batch, product.m, product.n, product.k
+    return _best(shape, product.dtype, architecture, may_split)
+
+
+@functools.lru_cache(maxsize=4096)  # a planner asks again for each group that it tries
+def _best(
+    shape: tuple[int, int, int, int], dtype: DType, architecture: Architecture, may_split: bool
+) -> GemmConfig:
+    product = Product(*shape, dtype, lambda *place: Position.at(shape[:3], place))
+    card = typical_product(architecture.name)
+    units, deepest = card.compute_units, max(1, product.k // _SHALLOWEST_PART) if may_split else 1
     candidates = []
-    for config in _tile_configs(product, architecture):
-        tiles = _tiles(product, config)
-        deepest = max(1, product.k // _SHALLOWEST_PART) if may_split else 1
-        splits = {1, ceil_div(units, 2 * tiles), units // tiles, 2 * units // tiles}
-        candidates += [
-            replace(config, split_k=n) for n in sorted({max(1, min(n, deepest)) for n in splits})
-        ]
+    for tile in _tile_configs(product, architecture):
+        tiles = tile_count(product, tile)
+        splits = {1, ceil_div(units, 2 * tiles)}
+        if not architecture.is_amd:
+            splits |= {units // tiles, 2 * units // tiles}
+        elif 2 * tiles <= units:
+            splits.add(units // tiles)  # no more: the workspace is certain, and the gain is not
+        for split in sorted({max(1, min(n, deepest)) for n in splits}):
+            candidates += _pipelines(product, replace(tile, split_k=split), architecture)
 
     def rank(config: GemmConfig) -> tuple[int, float]:
-        busy = _tiles(product, config) * _parts(product, config)
-        return -min(busy, ceil_div(units, 2)), _modelled_seconds(product, config, architecture)
+        parts = ceil_div(ceil_div(product.k, config.k), _slices_in_a_part(product, config))
+        busy = min(tile_count(product, config) * parts, ceil_div(units, 2))
+        return -busy, modelled_seconds(product, config, card)
 
     return min(candidates, key=rank)
 
 
-def _tile_configs(product: Product, architecture: Architecture) -> list[GemmConfig]:
+def _tile_configs(product: Product, architecture: Architecture) -> Iterator[GemmConfig]:
     dtype = product.dtype
     instruction = units_for(dtype, architecture)[0]
     kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
     unit = packed(instruction, kpack, dtype)
+    is_measured = unit.instruction == "mma.sync"
     # LLVM loads all of an FMA slice's operands at once, so a larger one would spill.
-    largest, deepest = (64, 16) if unit.instruction == "fma" else (128, 64)
+    largest, deepest = (64, 16) if unit.instruction == "fma" else (256, 128)
     most_m, most_n = (min(largest, max(16, power_of_two_above(x))) for x in (product.m, product.n))
-    configs = []
-    for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in _TILES):
-        has_room = m + n <= 128 or architecture.lds_bytes > 64 * 1024
-        line = _CACHE_LINE if has_room else _CACHE_LINE // 2
-        k = max(unit.k, min(line // dtype.bytes, deepest, power_of_two_above(product.k)))
-        is_rdna = architecture.is_amd and architecture.wave_size == 32
-        waves = min(8 if is_rdna and m * n >= 64 * 64 else 4, m * n // (unit.m * unit.n))
-        stages = 2 if architecture.is_amd else 4 if m + n < 256 else 3
-        packs = kpack if unit.instruction == "mfma" else 1
-        configs.append(GemmConfig(m, n, k, packs, waves=waves, stages=stages))
-    return configs
+    tiles = _MEASURED_TILES if is_measured else _TILES
+    choices = _measured_choices if is_measured else _safe_choice
+    for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in tiles):
+        for row_bytes, waves in choices(product, m, n, architecture):
+            k = max(unit.k, min(row_bytes // dtype.bytes, deepest, power_of_two_above(product.k)))
+            packs, waves = (
+                kpack if unit.instruction == "mfma" else 1,
+                min(waves, m * n // (unit.m * unit.n)),
+            )
+            yield GemmConfig(m, n, k, packs, waves=waves)
 
 
-def _tiles(product: Product, config: GemmConfig) -> int:
-    return product.batch * ceil_div(product.m, config.m) * ceil_div(product.n, config.n)
+def _safe_choice(product: Product, m: int, n: int, target: Architecture) -> list[tuple[int, int]]:
+    """The bytes in a row of a slice, and the waves."""
+    has_room = m + n <= 128 or target.lds_bytes > 64 * 1024
+    is_rdna = target.is_amd and target.wave_size == 32
+    row_bytes = min(_CACHE_LINE if has_room else _CACHE_LINE // 2, 64 * product.dtype.bytes)
+    return [(row_bytes, 8 if is_rdna and m * n >= 64 * 64 else 4)]
+
+
+def _measured_choices(product: Product, m: int, n: int, _: Architecture) -> list[tuple[int, int]]:
+    if product.k * product.dtype.bytes % VECTOR_BYTES:
+        # Operands are gathered through registers, of which a thread has too few for a deep slice.
+        return [(_CACHE_LINE // 2, 8 if m * n >= 64 * 64 else 4)]
+    waves = (2, 4) if m * n <= 32 * 64 else (4,)
+    # A prologue would hold a slice in registers, beside the sums.
+    rows = (_CACHE_LINE, 2 * _CACHE_LINE) if m + n <= 192 else (_CACHE_LINE,)
+    return list(itertools.product(rows, waves))
+
+
+def _pipelines(
+    product: Product, config: GemmConfig, architecture: Architecture
+) -> list[GemmConfig]:
+    """On AMD a slice passes through registers, so a third stage would have nothing to hold."""
+    if architecture.is_amd:
+        return [replace(config, stages=2)]
+    slices = _slices_in_a_part(product, config)
+    depths = {min(n, slices + 1) for n in (2, 3, 4)}
+    depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
+    # Code for sm_80 also runs on cards that have far less LDS than its own.
+    room = 96 * KIB if architecture.name == "sm_80" else architecture.lds_bytes
+    stage_bytes = (config.m + config.n) * config.k * product.dtype.bytes
+    return [replace(config, stages=n) for n in sorted(depths) if n * stage_bytes <= room]
 
 
 def _slices_in_a_part(product: Product, config: GemmConfig) -> int:
     return ceil_div(ceil_div(product.k, config.k), config.split_k)
-
-
-def _parts(product: Product, config: GemmConfig) -> int:
-    return ceil_div(ceil_div(product.k, config.k), _slices_in_a_part(product, config))
-
-
-def _modelled_seconds(product: Product, config: GemmConfig, architecture: Architecture) -> float:
-    """The time of the busiest compute unit, which latency, its cache or its matrix unit bounds."""
-    card, vendor = typical_product(architecture.name), "amd" if architecture.is_amd else "nvidia"
-    parts = _parts(product, config)
-    workgroups = ceil_div(_tiles(product, config) * parts, card.compute_units)
-
-    def loading(count: int) -> float:
-        return cost.memory_seconds(count * card.compute_units, card, working_set=0)
-
-    flops = 2 * config.m * config.n * config.k * card.compute_units
-    multiplying = flops / (cost.matrix_flops_per_second(product.dtype, card) * _MATRIX_EFFICIENCY)
-    feeding = loading((config.m + config.n) * config.k * product.dtype.bytes)
-    # The smaller of the two still counts a little, which settles ties for the larger tile.
-    one_slice = max(multiplying, feeding) + min(multiplying, feeding) / 8
-    summing = _slices_in_a_part(product, config) * max(
-        _SLICE_SECONDS[vendor], workgroups * one_slice
-    )
-    gathering = 2 * loading(min(parts, FAN_IN) * config.m * config.n * 4)
-    return summing + tree_levels(parts) * (_HANDOVER_SECONDS[vendor] + gathering)

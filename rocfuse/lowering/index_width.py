@@ -1,10 +1,11 @@
 """Whether a kernel's byte offsets fit in 32 bits, judged by the ones that it really forms."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rocfuse.datatypes import TensorType
 from rocfuse.elements.index import Index, Mask, Var, mask_of, never_holds
 from rocfuse.elements.terms import Load
+from rocfuse.extents.symbolic import symbols_in
 
 NARROW_BYTES = 2**31
 """The bytes that a signed 32-bit offset reaches."""
@@ -12,15 +13,26 @@ _MOST_BOXES = 4096
 
 
 def index_bits(
-    loads: Iterable[Load], arguments: list[TensorType], touched_in_full: Iterable[TensorType]
+    loads: Iterable[Load],
+    arguments: list[TensorType],
+    touched_in_full: Iterable[TensorType],
+    is_small: Callable[[bool], bool],
 ) -> int:
-    """64 if some byte that the kernel can touch lies 2 GiB or more into its buffer."""
-    is_wide = any(tensor.bytes > NARROW_BYTES for tensor in touched_in_full) or any(
-        arguments[load.argument].bytes > NARROW_BYTES
-        and can_hold(mask_of(load.offset - NARROW_BYTES // load.dtype.bytes, *load.mask))
-        for load in loads
-    )
-    return 64 if is_wide else 32
+    """64 if some byte that the kernel can touch lies 2 GiB or more into its buffer.
+
+    `is_small` settles the comparisons that symbols leave open.
+    """
+
+    def can_go_far(load: Load) -> bool:
+        if is_small(arguments[load.argument].bytes <= NARROW_BYTES):
+            return False
+        far = mask_of(load.offset - NARROW_BYTES // load.dtype.bytes, *load.mask)
+        is_symbolic = symbols_in(*(var.extent for c in far for var in c.variables))
+        is_symbolic += symbols_in(*(end for c in far for end in (c.low, c.high)))
+        return not never_holds(far) if is_symbolic else can_hold(far)
+
+    all_small = all(is_small(tensor.bytes <= NARROW_BYTES) for tensor in touched_in_full)
+    return 32 if all_small and not any(map(can_go_far, loads)) else 64
 
 
 def can_hold(mask: Mask) -> bool:

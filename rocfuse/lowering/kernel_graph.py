@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
@@ -13,7 +12,9 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.spaces import Product, Rows
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
+from rocfuse.runtime.manifest import KernelKind
 from rocfuse.traversal import bottom_up
 
 LONGEST_SERIAL_ROW = 8
@@ -29,7 +30,7 @@ class Member:
 def shared_rows(op: Op) -> Rows | None:
     """The rows of a reduction that threads work on together."""
     rows = op.definition.rows(op) if op.definition.rows else None
-    return rows if rows and rows.count and rows.length > LONGEST_SERIAL_ROW else None
+    return rows if rows and rows.count and possibly(rows.length > LONGEST_SERIAL_ROW) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class KernelGraph:
 
         def inputs(value: ir.Value) -> list[ir.Value]:
             operation = mlir.defining_op(value)
-            if operation is None or operation.name == "tensor.empty":
+            if operation is None or operation.name in constants.EMPTY_OPS:
                 return []
             if operation.name in constants.CONSTANT_OPS:
                 return []
@@ -82,6 +83,14 @@ class KernelGraph:
         return found[0] if found else None
 
     @cached_property
+    def recurrence(self) -> Member | None:
+        """One with no steps does not count: its results are plain zeros."""
+        found = [m for m in self.members if m.op.kind is Kind.RECURRENCE and m.op.types[0].size]
+        if found and (len(found) > 1 or self.contraction or self.reductions):
+            raise Error("a recurrent op can share its kernel only with pointwise ops and views")
+        return found[0] if found else None
+
+    @cached_property
     def product(self) -> Product | None:
         if self.contraction is None or self.contraction.op.definition.product is None:
             return None
@@ -99,6 +108,8 @@ class KernelGraph:
         def identify(value: ir.Value) -> Hashable:
             if value in numbers:
                 return numbers[value]
+            if (source := mlir.defining_op(value)) and source.name == constants.EXTENTS:
+                return str(source.attributes["values"])
             constant = constants.constant_op(value)
             is_inline = constant is not None and "value" in constant.attributes
             return str(value.owner.attributes["value"] if is_inline else value.type)
@@ -111,7 +122,11 @@ class KernelGraph:
         return (tuple(self.argument_types), tuple(ops), tuple(map(identify, self.results)))
 
     @property
-    def kind(self) -> Literal["elementwise", "reduction", "contraction"]:
+    def kind(self) -> KernelKind:
+        if self.recurrence:
+            return "recurrence"
+        if self.product and self.product.scores:
+            return "attention"
         if self.contraction:
             return "contraction"
         reduces = any(member.op.kind is Kind.REDUCTION for member in self.members)

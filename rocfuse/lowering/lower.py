@@ -5,23 +5,35 @@ from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
+from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.perf_config import (
+    AttentionConfig,
     Config,
     ElementwiseConfig,
     GemmConfig,
+    RecurrenceConfig,
     ReductionConfig,
+    TiledConfig,
     TransposeConfig,
 )
+from rocfuse.elements.recurrence import State
 from rocfuse.elements.terms import Dot, Load
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.lowering import access, to_llvm
+from rocfuse.lowering.attention_defaults import with_exp2
 from rocfuse.lowering.emit.kernel import Scratch, new_kernel
 from rocfuse.lowering.formulas import map_formulas
 from rocfuse.lowering.index_width import index_bits
 from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.schedules.attention.schedule import Attention
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.contraction.schedule import Contraction
 from rocfuse.lowering.schedules.elementwise import Elementwise
+from rocfuse.lowering.schedules.recurrence.division import Division
+from rocfuse.lowering.schedules.recurrence.per_step import PerStep
+from rocfuse.lowering.schedules.recurrence.results import Results
+from rocfuse.lowering.schedules.recurrence.single_launch import SingleLaunch
 from rocfuse.lowering.schedules.reduction import Reduction
 from rocfuse.lowering.schedules.transpose import Transpose, find_turn
 from rocfuse.mlir import ir
@@ -43,6 +55,11 @@ class Facts:
     scratch: Scratch
     has_follow_up: bool
     """Whether a second kernel writes the results, so that this one does not take them."""
+    cooperative: bool
+    scalars: tuple[int, ...] = ()
+    """The symbolic extents that it takes last, as i64. Its grid and sizes may be symbolic too."""
+    guard: tuple[int, ...] = ()
+    """Each must be at least zero for it to be right. Only a narrow variant has any."""
 
 
 def _string(function: ir.Operation, name: str) -> str:
@@ -72,9 +89,24 @@ def schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Sc
 def _schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Schedule:
     product = graph.product
     is_empty = product is not None and 0 in (product.k, *(t.size for t in graph.result_types))
+    is_recurrent = any(member.op.kind is Kind.RECURRENCE for member in graph.members)
     match config:
-        case GemmConfig() if is_empty:
+        case RecurrenceConfig() if not graph.recurrence and is_recurrent:
             return Elementwise(map_formulas(graph), ElementwiseConfig(waves=config.waves), target)
+        case RecurrenceConfig():
+            results = Results.of(graph)
+            path = PerStep if config.per_step else SingleLaunch
+            return path(results, Division(results.space, config, target))
+        case _ if graph.recurrence:
+            raise Error(f"a recurrent op needs {RecurrenceConfig.prefix}")
+        case AttentionConfig() if product and product.scores:
+            return Attention(graph, with_exp2(config, product.typical, target), target)
+        case TiledConfig() if is_empty:
+            return Elementwise(map_formulas(graph), ElementwiseConfig(waves=config.waves), target)
+        case AttentionConfig():
+            raise Error("it has no attention")
+        case _ if product and product.scores:
+            raise Error(f"attention needs {AttentionConfig.prefix} or {AttentionConfig.own_prefix}")
         case GemmConfig():
             return Contraction(graph, config, target)
         case ReductionConfig():
@@ -92,7 +124,8 @@ def _flat_or_turned(
 ) -> Schedule:
     """`elem:` fixes the grid, so a transpose goes through LDS only if such tiles cover it."""
     formulas = map_formulas(graph)
-    if (turn := find_turn(graph, formulas)) is not None:
+    turn = find_turn(graph, formulas)
+    if turn is not None and not symbols_in(turn.along.extent, turn.across.extent):
         shapes = [
             (config.tile // write, write)
             for write in range(2, min(config.tile // 2, turn.along.extent, 256) + 1)
@@ -119,9 +152,10 @@ def lower(
             assert schedule.follow_up is not None
             name, schedule = follow_up_name(name), schedule.follow_up
         results = [] if schedule.follow_up else graph.result_types
+        wide = dispatch.NARROW not in function.attributes
         buffers = graph.argument_types, results, schedule.scratch
         with new_kernel(
-            name, *buffers, target, schedule.threads, config.waves_per_eu, fast
+            name, *buffers, target, schedule.threads, config.waves_per_eu, fast, wide
         ) as kernel:
             if schedule.formulas.stores:
                 schedule.emit(kernel)
@@ -129,26 +163,34 @@ def lower(
     partials = schedule.scratch.partials.bytes if schedule.scratch.partials else 0
     written = [*results, *filter(None, [schedule.scratch.partials])]
     inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
+    traffic = schedule.traffic or (
+        inputs + (0 if schedule.follow_up else partials),
+        sum(tensor.bytes for tensor in results) + (0 if follow_up else partials),
+    )
+    scalars = kernel.thread.scalars
+    bits = index_bits(_loads(schedule, follow_up), graph.argument_types, written, scalars.is_small)
     return module.operation, Facts(
         name,
         kernel.thread.grid,
         schedule.threads,
         kernel.dynamic_lds_bytes,
-        index_bits(_loads(schedule, follow_up), graph.argument_types, written),
-        inputs + (0 if schedule.follow_up else partials),
-        sum(tensor.bytes for tensor in results) + (0 if follow_up else partials),
+        bits,
+        *traffic,
         schedule.scratch,
         schedule.follow_up is not None,
+        schedule.cooperative,
+        tuple(scalars.arguments),
+        tuple(scalars.guard),
     )
 
 
 def _loads(schedule: Schedule, is_follow_up: bool) -> list[Load]:
-    """Of two kernels, the first reads the product's operands and the second the epilogue's."""
-    formulas = schedule.formulas
+    """Of two kernels, the first reads the core's operands and the second the epilogue's."""
+    formulas, cores = schedule.formulas, Dot | State
     if schedule.follow_up is not None:
-        return access.loads_under(term for term in formulas.terms if isinstance(term, Dot))
+        return access.loads_under(term for term in formulas.terms if isinstance(term, cores))
     stored = (store.term for store in formulas.stores)
-    terms = bottom_up(stored, lambda t: () if is_follow_up and isinstance(t, Dot) else t.operands)
+    terms = bottom_up(stored, lambda t: () if is_follow_up and isinstance(t, cores) else t.operands)
     return [term for term in terms if isinstance(term, Load)]
 
 

@@ -12,11 +12,13 @@ from itertools import count
 
 from rocfuse.datatypes import Shape
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.dialects.ops.views import inverse, pad_widths, slice_box
 from rocfuse.elements.index import Index, Mask, Var, mask_of, within
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import fold_variable
 from rocfuse.elements.spaces import Rows
+from rocfuse.extents.symbolic import possibly, surely, symbols_in
 from rocfuse.lowering.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
 
@@ -76,8 +78,14 @@ def place_product(op: Op) -> Placed:
         return Placed(Position.flat(op.result.shape, space[2].index), space)
     position = product.position(*(var.index for var in space))
     inside = (extent - 1 - axis for axis, extent in zip(position.axes, position.shape))
-    is_ragged = math.prod(var.extent for var in space) > op.result.size
+    is_ragged = math.prod(var.extent for var in space) != op.result.size
     return Placed(position, space, mask_of(*inside) if is_ragged else ())
+
+
+def place_states(op: Op) -> list[Placed]:
+    """A recurrent op's results, over (time, direction, row, unit); the final states lack time."""
+    space = recurrence_of(op)
+    return [Placed(space.position(n), space.domain(n)) for n in range(len(op.result_types))]
 
 
 def along_rows(op: Op, rows: Rows, row: Var) -> Placed:
@@ -100,7 +108,7 @@ def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
     sources = {n: placement[x] for n, x in enumerate(op.inputs) if x in placement}
     if not sources:
         return None
-    number = max(sources, key=lambda n: op.types[n].size)
+    number = max(sources, key=lambda n: op.types[n].typical.size)
     source, keeps_size = sources[number], op.types[number].size == op.result.size
     if not keeps_size and not (resizing and op.result.size and op.types[number].size):
         return None
@@ -112,6 +120,10 @@ def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
         position, kept = op.definition.forward(op, source.position)
         placed = Placed(position, source.domain, mask_of(*source.mask, *kept))
     elif (corner := _corner(op, number)) is not None:
+        if any(
+            symbols_in(n, m) and n != m for n, m in zip(op.types[number].shape, op.result.shape)
+        ):
+            return None  # the block would have to tile an extent that is not known
         placed = _surround(source, corner, op.result.shape)
     else:
         return None
@@ -137,7 +149,7 @@ def _corner(op: Op, number: int) -> Sequence[int] | None:
         return origin
     if op.name == "hip.pad" and op["mode"] == "constant" and number == 0:
         before, after = pad_widths(op)
-        return before if min(before + after, default=0) >= 0 else None
+        return before if all(surely(width >= 0) for width in before + after) else None
     if op.name == "tensor.insert_slice":
         box = slice_box(op)
         is_block = tuple(box.sizes) == op.types[0].shape and set(box.steps) <= {1}
@@ -149,7 +161,7 @@ def _surround(source: Placed, corner: Sequence[int], shape: Shape) -> Placed:
     """The result is tiled with the block, and each element takes its place in every tile."""
     block = source.position.shape
     firsts = [-(-start % size) for start, size in zip(corner, block)]
-    counts = [len(range(first, extent, size)) for first, extent, size in zip(firsts, shape, block)]
+    counts = [-((first - extent) // size) for first, extent, size in zip(firsts, shape, block)]
     domain, copies = _with_copies(source, counts)
     axes = [
         place + copy * size + first
@@ -163,5 +175,5 @@ def _with_copies(source: Placed, counts: list[int]) -> tuple[tuple[Var, ...], Se
     """The domain with a variable for `counts` copies along the axes, and each axis's copy."""
     candidates = (fold_variable(math.prod(counts), depth) for depth in count())
     copy = next(var for var in candidates if var not in source.domain)
-    domain = (*source.domain, copy) if copy.extent > 1 else source.domain
+    domain = (*source.domain, copy) if possibly(copy.extent > 1) else source.domain
     return domain, unflatten(copy.index, counts)

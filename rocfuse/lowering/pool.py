@@ -4,6 +4,8 @@ LLVM aborts on what it cannot compile and holds the GIL while it works, so it is
 caller's process. Idle workers are kept for the next compile, and end with this process.
 """
 
+from __future__ import annotations
+
 import atexit
 import os
 import pickle
@@ -15,21 +17,33 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rocfuse.errors import Error
-from rocfuse.lowering.jobs import Compiled, Job
+from rocfuse.lowering import toolchain
 from rocfuse.processes import child_environment
 
-_MOST_WORKERS = 16
+if TYPE_CHECKING:  # the first workers start before this process imports MLIR
+    from rocfuse.lowering.jobs import Compiled, Job
+
+_MOST_WORKERS = 8
+"""For one call. Each takes about 45 MB, and a compile is to need at most 500 beside its weights."""
 _ERROR = re.compile(r"\berror:", re.IGNORECASE)
+
+
+def _chosen_rocm() -> Path:
+    """A worker keeps the toolchain that it started with, but the cache's keys name today's."""
+    return toolchain.users_rocm()[0]
 
 
 class _Worker:
     def __init__(self) -> None:
         self.parent = os.getpid()
+        self.rocm = _chosen_rocm()
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         # Made here, since a worker that aborts or is killed cannot clear up after itself.
         self.scratch = tempfile.mkdtemp(prefix="rocfuse-")
@@ -57,7 +71,7 @@ class _Worker:
             self.stop()
             return Error(f"code generation stopped with status {status}: {complaints[-2000:]}")
         # LLVM reports some errors, such as a missing library call, and still gives a binary.
-        if isinstance(reply, Compiled) and _ERROR.search(complaints := self._complaints()):
+        if not isinstance(reply, Error) and _ERROR.search(complaints := self._complaints()):
             return Error(f"code generation failed: {complaints[-2000:]}")
         return reply
 
@@ -88,13 +102,21 @@ _idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
 
 def _take() -> _Worker:
     with suppress(queue.Empty):
-        while not (worker := _idle.get_nowait()).is_usable:
+        while not (worker := _idle.get_nowait()).is_usable or worker.rocm != _chosen_rocm():
             worker.stop()
         return worker
     try:
         return _Worker()
     except OSError as problem:
         raise Error(f"cannot start a code generation process: {problem}") from None
+
+
+def _give_back(worker: _Worker) -> None:
+    """Compiles in several threads may have started more than is worth keeping."""
+    if _idle.qsize() < len(os.sched_getaffinity(0)):
+        _idle.put(worker)
+    else:
+        worker.stop()
 
 
 @atexit.register
@@ -108,15 +130,20 @@ def _worker_count(jobs: int) -> int:
     return min(jobs, len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
-def warm_up() -> None:
-    """Start workers now, so that they load MLIR while the caller is still reading its model."""
+def warm_up(jobs: int) -> None:
+    """Start workers for so many jobs now, so that they load MLIR while the caller makes those."""
     with ExitStack() as taken:
-        for _ in range(_worker_count(2)):
-            taken.callback(_idle.put, _take())
+        for _ in range(_worker_count(jobs)):
+            taken.callback(_give_back, _take())
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[Compiled | Error]:
-    """The results in order, a failed job's being its Error."""
+def run_jobs(
+    jobs: Sequence[Job], on_reply: Callable[[int, Compiled | Error], None] | None = None
+) -> list[Compiled | Error]:
+    """The results in order, a failed job's being its Error.
+
+    `on_reply` is given each job's number and result as soon as that is ready, in this thread.
+    """
     busy: set[_Worker] = set()
     abandoned = threading.Event()
 
@@ -126,12 +153,17 @@ def run_jobs(jobs: Sequence[Job]) -> list[Compiled | Error]:
             worker.kill()
         reply = worker.run(job)
         busy.discard(worker)
-        _idle.put(worker)
+        _give_back(worker)
         return reply
 
     threads = ThreadPoolExecutor(max(1, _worker_count(len(jobs))))
     try:
-        return list(threads.map(run, jobs))
+        numbers = {threads.submit(run, job): number for number, job in enumerate(jobs)}
+        for future in as_completed(numbers):
+            reply = future.result()
+            if on_reply is not None:
+                on_reply(numbers[future], reply)
+        return [future.result() for future in numbers]
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         abandoned.set()

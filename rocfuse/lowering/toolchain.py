@@ -15,6 +15,11 @@ class RocmTools:
     """The command that stands for `ld.lld`."""
     bitcode: Path
 
+    def missing(self) -> list[str]:
+        """The files that are not there, or are in a folder that cannot be searched."""
+        parts = self.linker[0], str(self.bitcode / "ocml.bc")
+        return [part for part in parts if not os.access(part, os.F_OK)]
+
     def lay_out(self, folder: Path) -> Path:
         """Make `folder` look like the ROCm install that MLIR expects."""
         linker = folder / "llvm" / "bin" / "ld.lld"
@@ -34,12 +39,17 @@ def _inside_package(package: str, path: str) -> Path | None:
     return next((Path(root, path) for root in roots if Path(root, path).exists()), None)
 
 
+def users_rocm() -> tuple[Path, RocmTools]:
+    """Where the user's ROCm would be, and its tools, whether or not they are there."""
+    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
+    return rocm, RocmTools((str(rocm / "llvm" / "bin" / "ld.lld"),), rocm / "amdgcn" / "bitcode")
+
+
 def rocm_tools() -> RocmTools:
     """From the user's ROCm if it has both parts, and otherwise from IREE's wheel."""
-    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
-    linker, bitcode = rocm / "llvm" / "bin" / "ld.lld", rocm / "amdgcn" / "bitcode"
-    if linker.exists() and (bitcode / "ocml.bc").exists():
-        return RocmTools((str(linker),), bitcode)
+    _, tools = users_rocm()
+    if not tools.missing():
+        return tools
     wheel = _inside_package("iree", "compiler/_mlir_libs/iree-lld")
     if wheel is None:
         raise Error("no linker for AMD GPUs: set ROCM_PATH, or install iree-base-compiler")

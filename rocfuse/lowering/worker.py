@@ -14,6 +14,7 @@ from rocfuse.lowering import binaries, to_llvm
 from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.lower import lower
 from rocfuse.mlir import ir
+from rocfuse.processes import collect_rarely
 from rocfuse.targets.architectures import architecture
 
 
@@ -42,6 +43,8 @@ def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
 def main(scratch: Path) -> None:
     jobs, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    mlir.forgo_op_classes()
+    collect_rarely()
     try:
         while jobs.peek(1):
             job = pickle.load(jobs)

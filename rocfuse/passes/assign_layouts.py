@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch
+from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST
+from rocfuse.dialects.ops import attention
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, turns_filters
 from rocfuse.dialects.ops.views import inverse
+from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
@@ -58,19 +60,25 @@ class AssignLayouts(Pass):
             dispatch.symbol(kernel): _Call(ops[0], kernel, KernelGraph.of(kernel))
             for kernel in dispatch.kernels_in(module)
             if len(ops := dispatches[dispatch.symbol(kernel)]) == 1
+            and isinstance(ops[0], ir.Operation)
             and ops[0].name == dispatch.DISPATCH
+            and dispatch.VARIANTS not in ops[0].attributes
             and dispatch.PERF_CONFIG not in kernel.attributes
             and mlir.body_of(kernel).operations[0].name == "ub.poison"
         }
-        channels_last = _channels_last_values(list(calls.values()))
+        orders = {x: _channels_last(x) for x in _channels_last_values(list(calls.values()))}
+        for call in calls.values():
+            for op in (member.op for member in call.graph.members if turns_filters(member.op)):
+                if (filters := call.source_of(op.inputs[1])) is not None:
+                    orders[filters] = _filter_order(op)
         for call in calls.values():
             if call.graph.contraction is not None:
                 _pack_weights(call, call.graph.contraction)
         for call in calls.values():
             for result in call.dispatch.results:
-                readers = _readers(result, calls) if result in channels_last else None
+                readers = _readers(result, calls) if result in orders else None
                 if readers is not None:
-                    order = _channels_last(result)
+                    order = orders[result]
                     _permute_result(call, result.result_number, order)
                     for reader, number in readers:
                         _permute_argument(reader, number, order)
@@ -97,7 +105,15 @@ def _wants_channels_last(call: _Call, op: Op) -> bool:
         return False
     per_group = op.types[0].shape[1] // op["group"]
     channels = op["group"] if per_group == 1 else per_group
-    return is_constant(weights) and channels % _LEAST_CHANNEL_VECTOR == 0
+    is_packed = is_constant(weights) or op[CHANNELS_INNERMOST]
+    return bool(is_packed) and channels % _LEAST_CHANNEL_VECTOR == 0
+
+
+def _filter_order(op: Op) -> tuple[int, ...]:
+    # A depthwise kernel's threads run along the filters, and a transposed convolution's
+    # weights begin with the channels.
+    first_goes_last = op.types[1].shape[1] == 1 or op.name == "hip.conv_transpose"
+    return (*range(1, op.types[1].rank), 0) if first_goes_last else _channels_last(op.inputs[1])
 
 
 def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
@@ -124,20 +140,18 @@ def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
 def _is_image(value: ir.Value, rank: int) -> bool:
     """Whether it has several channels and several pixels, so that their order matters."""
     tensor = mlir.type_of(value)
-    return tensor.rank == rank >= 3 and tensor.shape[1] > 1 and max(tensor.shape[2:]) > 1
+    is_long = [possibly(extent > 1) for extent in tensor.shape]
+    return tensor.rank == rank >= 3 and is_long[1] and any(is_long[2:])
 
 
 def _pack_weights(call: _Call, anchor: Member) -> None:
     op = anchor.op
     weights, rank = call.source_of(op.inputs[1]), op.types[1].rank
-    if weights is None or not is_constant(weights):
+    if weights is None or not is_constant(weights) or op.name == attention.NAME:
         return
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
-        # A depthwise kernel's threads run along the filters, and a transposed convolution's
-        # weights begin with the channels.
-        first_goes_last = op.types[1].shape[1] == 1 or op.name == "hip.conv_transpose"
-        order = (*range(1, rank), 0) if first_goes_last else _channels_last(weights)
+        order = _filter_order(op)
     elif op.name not in _CONVOLUTIONS and not op["transB"]:
         order = (*range(rank - 2), rank - 1, rank - 2)
     else:
@@ -173,10 +187,10 @@ def _permute_result(call: _Call, number: int, order: Sequence[int]) -> None:
     place = 1 + len(call.graph.arguments) + number
     old = call.dispatch.operands[place]
     with ir.InsertionPoint(call.dispatch), call.dispatch.location:
-        call.dispatch.operands[place] = mlir.create("tensor.empty", (), stored.type)
+        call.dispatch.operands[place] = constants.empty(stored.type)
     call.dispatch.results[number].set_type(stored.type)
     unused = mlir.defining_op(old)
-    if unused is not None and unused.name == "tensor.empty" and next(iter(old.uses), None) is None:
+    if unused is not None and unused.name in constants.EMPTY_OPS and next(old.uses, None) is None:
         unused.erase()
 
 

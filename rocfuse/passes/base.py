@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rocfuse import mlir
+from rocfuse.dialects import verifier
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 
@@ -18,20 +19,37 @@ class Pass(ABC):
 
     name: ClassVar[str]
     """The `rocfuse-opt` flag, without its dashes."""
+    is_flag: ClassVar[bool] = True
+    """False: its options cannot be written on a command line."""
 
     def run(self, module: ir.Module | ir.Operation) -> None:
-        """Rewrite `module` in place, raising `rocfuse.Error` on bad input."""
+        """Rewrite a verified `module` in place, raising `rocfuse.Error` on bad input."""
         operation = module.operation
         with operation.context, operation.location:
             self.rewrite(operation)
 
+    @property
+    def __name__(self) -> str:
+        """What `PassManager.add` calls the pass."""
+        return f"rocfuse-{self.name}"
+
     def __call__(self, module: ir.Operation, handle: Any) -> None:
-        """The form that `PassManager.add` takes."""
+        """The form that `PassManager.add` takes. An Error becomes a diagnostic."""
         try:
+            self._require_usable(module.operation)
             self.run(module)
         except Error as error:
             mlir.location_of(error, module).emit_error(error.message)
             handle.signal_pass_failure()
+
+    def _require_usable(self, module: ir.Operation) -> None:
+        title = f"'{self.__name__}'"
+        if module.name != "builtin.module":
+            raise Error(f"{title} runs on a module, not on '{module.name}'")
+        # MLIR aborts if this is set while passes run, so the host has to do it.
+        if not module.context.allow_unregistered_dialects:
+            raise Error(f"{title} needs context.allow_unregistered_dialects = True")
+        verifier.verify_ours(verifier.ops_within(module))
 
     @abstractmethod
     def rewrite(self, module: ir.Operation) -> None:

@@ -11,6 +11,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.base import Pass
+from rocfuse.storage.cache import Cache
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,12 @@ class CompileKernels(Pass):
     numerics: str = "exact"
     assembly: bool = False
     """Embed assembly text instead, to read or to test."""
+    cache: bool = True
+    """Whether to read and write the kernel cache."""
 
     def rewrite(self, module: ir.Operation) -> None:
         fast = kernels.is_fast(self.numerics)
-        AssignPerfConfig(self.arch).rewrite(module)
+        AssignPerfConfig(self.arch, self.numerics).rewrite(module)
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         firsts = {follow_up_name(name): name for name in dispatches}
@@ -40,7 +43,9 @@ class CompileKernels(Pass):
             or (op.name == "gpu.module" and dispatch.symbol(op) in lowered)
         ]
         self._require_kernels(wanted, dispatches)
-        results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly)
+        with Cache() as cache:
+            used = cache if self.cache else None
+            results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly, cache=used)
         for kernel, compiled in zip(wanted, results):
             name = dispatch.symbol(kernel)
             if name in dispatches:

@@ -11,6 +11,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.base import Pass
+from rocfuse.targets.architectures import Architecture
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class ConvertToRocdl(Pass):
 
     def rewrite(self, module: ir.Operation) -> None:
         fast = kernels.is_fast(self.numerics)
-        AssignPerfConfig(self.arch).rewrite(module)
+        AssignPerfConfig(self.arch, self.numerics).rewrite(module)
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         for kernel in dispatch.kernels_in(module):
@@ -40,11 +41,24 @@ class ConvertToRocdl(Pass):
 
 def _insert_lowered(kernel: ir.Operation, fast: bool, follow_up: bool) -> Facts:
     container, facts = lower(kernel, fast=fast, follow_up=follow_up)
-    to_llvm.convert(container, architecture_of(kernel))
-    to_llvm.fold_descriptors(container)
+    container = _in_llvm_dialect(container, architecture_of(kernel))
     [lowered] = mlir.ops_in(mlir.body_of(container))
     with ir.InsertionPoint(kernel):
         copy = lowered.clone()
     for name in (dispatch.ARCH, dispatch.PERF_CONFIG):
         copy.attributes[name] = kernel.attributes[name]
     return facts
+
+
+def _in_llvm_dialect(container: ir.Operation, target: Architecture) -> ir.Operation:
+    """In a context of its own: MLIR aborts if these passes start while a host's are running."""
+
+    def copy(module: ir.Operation, context: ir.Context) -> ir.Operation:
+        text = module.get_asm(print_generic_op_form=True, enable_debug_info=True)
+        return ir.Module.parse(text, context).operation
+
+    with mlir.new_context() as context, ir.Location.unknown(), mlir.native_errors():
+        apart = copy(container, context)
+        to_llvm.convert(apart, target)
+        to_llvm.fold_descriptors(apart)
+    return copy(apart, container.context)

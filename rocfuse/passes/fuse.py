@@ -6,20 +6,24 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import ClassVar
 
+from rocfuse.dialects import dispatch
 from rocfuse.errors import Error
 from rocfuse.explain import plan_format
 from rocfuse.mlir import ir
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.convert_tosa import ConvertTosa
+from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.completion import complete, plan_nothing
 from rocfuse.passes.fusion.conventions import NativeConvention
 from rocfuse.passes.fusion.decisions import Catalogue, Decisions, Reasons
-from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, Graph, collector_paused, graphs_in
+from rocfuse.passes.fusion.graph import Graph, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Plan
 from rocfuse.passes.fusion.wide_concats import without_wide_concats
 from rocfuse.passes.merge_siblings import MergeSiblings
+from rocfuse.passes.name_extents import NameExtents
 from rocfuse.targets.products import Product, typical_product
 
 PLANNERS: Mapping[str, Callable[[Graph, Product], Plan]] = MappingProxyType(
@@ -39,7 +43,7 @@ class Fuse(Pass):
 
     arch: str = DEFAULT_ARCH
     planner: str = "graph"
-    functions: tuple[str, ...] = DEFAULT_FUNCTIONS
+    functions: tuple[str, ...] = ()
     plan: Path | None = None
     """A plan file, whose groups take the place of the planner's."""
     save_plan: Path | None = None
@@ -62,9 +66,13 @@ class Fuse(Pass):
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")
         convention = NativeConvention(module, self.arch)
+        names = tuple(map(dispatch.symbol, dispatch.chosen_functions(module, self.functions)))
+        ConvertTosa(functions=self.functions).rewrite(module)
+        NameExtents(functions=self.functions).rewrite(module)
+        ExpandAttention(functions=self.functions).rewrite(module)
         if self.merge_siblings and self.planner == "graph":
             MergeSiblings(functions=self.functions).rewrite(module)
-        graphs: Iterable[Graph] = map(without_wide_concats, graphs_in(module, self.functions))
+        graphs: Iterable[Graph] = map(without_wide_concats, graphs_in(module, names))
         if path := self.plan or self.save_plan:
             graphs = list(graphs)
             if len(graphs) != 1:
@@ -82,7 +90,7 @@ class Fuse(Pass):
                 # Checking a plan takes the lowering, which is slow to import.
                 from rocfuse.passes.fusion.plan_file import replay
 
-                plan, unfused = replay(self.plan, catalogue, plan, convention)
+                plan, unfused = replay(Path(self.plan), catalogue, plan, convention)
             decisions.add(catalogue, outline(graph, plan, convention), unfused)
             if self.save_plan:
-                plan_format.write(self.save_plan, decisions.graphs[0])
+                plan_format.write(Path(self.save_plan), decisions.graphs[0])

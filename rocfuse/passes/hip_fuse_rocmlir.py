@@ -23,5 +23,5 @@ class HipFuseRocmlir(Pass):
     @collector_paused()
     def rewrite(self, module: ir.Operation) -> None:
         convention = HipEpConvention(module, self.arch)
-        for graph in graphs_in(module, self.functions):
+        for graph in graphs_in(module, self.functions, symbols=False):
             outline(graph, plan_chains(graph), convention)

@@ -3,37 +3,68 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import TypeAlias
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.errors import Error
-from rocfuse.lowering import pool
+from rocfuse.extents.symbolic import Symbolic
+from rocfuse.lowering import kernel_cache
 from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import Facts, architecture_of, config_of
 from rocfuse.mlir import ir
+from rocfuse.options import NUMERICS, require_choice
+from rocfuse.progress import Progress, silent
+from rocfuse.storage.cache import Cache
 from rocfuse.targets.architectures import architecture
 
-NUMERICS = ("exact", "fast")
 FOLLOW_UP = "fixup_"
 """Begins the attributes of a dispatch that describe its second kernel."""
 
 
 def is_fast(numerics: str) -> bool:
-    if not isinstance(numerics, str) or numerics not in NUMERICS:
-        raise Error(f"unknown numerics '{numerics}'; known: {', '.join(NUMERICS)}")
+    require_choice("numerics", numerics, NUMERICS)
     return numerics == "fast"
 
 
-def dispatches_by_kernel(module: ir.Operation) -> dict[str, list[ir.Operation]]:
+class VariantCall:
+    """One of a dispatch's `variants`, which has a kernel and a launch just as the dispatch does."""
+
+    def __init__(self, op: ir.Operation, number: int) -> None:
+        self._op, self._number = op, number
+        self.name, self.location, self.attributes = op.name, op.location, self
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._op.attributes[dispatch.VARIANTS][self._number]
+
+    def __getitem__(self, name: str) -> ir.Attribute:
+        return self._op.attributes[dispatch.VARIANTS][self._number][name]
+
+    def __setitem__(self, name: str, value: ir.Attribute) -> None:
+        listed = list(self._op.attributes[dispatch.VARIANTS])
+        known = {entry.name: entry.attr for entry in listed[self._number]}
+        listed[self._number] = ir.DictAttr.get(known | {name: value})
+        self._op.attributes[dispatch.VARIANTS] = ir.ArrayAttr.get(listed)
+
+
+Call: TypeAlias = ir.Operation | VariantCall
+
+
+def dispatches_by_kernel(module: ir.Operation) -> dict[str, list[Call]]:
     found = defaultdict(list)
 
     def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name == "builtin.module" and op != module:
+            return ir.WalkResult.SKIP  # its symbols are its own
         if dispatch.is_dispatch(op):
-            found[dispatch.callee(op)].append(op)
+            *others, (own, _) = dispatch.variants(op)
+            found[own].append(op)
+            for number, (name, _) in enumerate(others):
+                found[name].append(VariantCall(op, number))
         return ir.WalkResult.ADVANCE
 
-    module.walk(visit)
+    module.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
 
 
@@ -56,7 +87,8 @@ def merge_identical(module: ir.Operation) -> None:
     first: dict[Hashable, str] = {}
     for kernel in dispatch.kernels_in(module):
         name = dispatch.symbol(kernel)
-        key = (KernelGraph.of(kernel).signature(), config_of(kernel), architecture_of(kernel).name)
+        form = config_of(kernel), architecture_of(kernel).name, dispatch.NARROW in kernel.attributes
+        key = (KernelGraph.of(kernel).signature(), form)
         kept = first.setdefault(key, name) if dispatches[name] else name
         if kept != name:
             for op in dispatches[name]:
@@ -64,23 +96,39 @@ def merge_identical(module: ir.Operation) -> None:
             kernel.erase()
 
 
-def set_launch(dispatches: Sequence[ir.Operation], facts: Facts, prefix: str = "") -> None:
+def expressions(extents: Sequence[int]) -> ir.Attribute:
+    return ir.StringAttr.get(", ".join(map(repr, extents)))
+
+
+def _count(number: int) -> ir.Attribute:
+    return expressions([number]) if isinstance(number, Symbolic) else mlir.i64(number)
+
+
+def set_launch(dispatches: Sequence[Call], facts: Facts, prefix: str = "") -> None:
     """`prefix` is `FOLLOW_UP` for the second kernel of a dispatch that has two."""
     partials = facts.scratch.partials
     optional = {
         f"{prefix}dynamic_lds_bytes": facts.dynamic_lds_bytes,
         "workspace_bytes": partials.bytes if partials else 0,
         "flag_bytes": facts.scratch.flags * 4,
+        "launches": facts.scratch.launches if facts.scratch.launches != 1 else 0,
     }
     for op in dispatches:
         if facts.dynamic_lds_bytes and op.name == dispatch.HIP_EP_DISPATCH:
             raise mlir.error_at(op.location, f"'{op.name}' cannot ask for dynamic LDS")
+        if facts.scalars and op.name == dispatch.HIP_EP_DISPATCH:
+            raise mlir.error_at(op.location, f"'{op.name}' cannot pass symbolic extents")
         op.attributes[f"{prefix}kernel"] = ir.FlatSymbolRefAttr.get(facts.name)
-        op.attributes[f"{prefix}grid_size"] = mlir.i64(facts.grid)
+        op.attributes[f"{prefix}grid_size"] = _count(facts.grid)
         op.attributes[f"{prefix}block_size"] = mlir.i64(facts.block)
+        if facts.cooperative:
+            op.attributes["cooperative"] = ir.UnitAttr.get()
         for name, size in optional.items():
             if size:
-                op.attributes[name] = mlir.i64(size)
+                op.attributes[name] = _count(size)
+        for name, extents in (("scalars", facts.scalars), ("narrow_guard", facts.guard)):
+            if extents:
+                op.attributes[prefix + name] = expressions(extents)
 
 
 def source_of(kernel: ir.Operation) -> str:
@@ -88,7 +136,12 @@ def source_of(kernel: ir.Operation) -> str:
 
 
 def compile_all(
-    kernels: Sequence[ir.Operation], *, fast: bool, assembly: bool = False
+    kernels: Sequence[ir.Operation],
+    *,
+    fast: bool,
+    assembly: bool = False,
+    cache: Cache | None = None,
+    progress: Progress = silent,
 ) -> list[Compiled]:
     """Each of `kernels` is a kernel function, or the `gpu.module` that it was lowered to."""
     jobs = []
@@ -101,7 +154,7 @@ def compile_all(
                 raise Error(f"{dispatch.symbol(kernel)!r} cannot name a kernel on {target.name}")
         jobs.append(Job(source_of(kernel), target.name, fast, assembly))
     compiled = []
-    for kernel, reply in zip(kernels, pool.run_jobs(jobs)):
+    for kernel, reply in zip(kernels, kernel_cache.run_jobs(jobs, cache, progress)):
         if isinstance(reply, Error):
             message = f"cannot compile kernel '{dispatch.symbol(kernel)}': {reply.message}"
             raise mlir.error_at(kernel.location, message)

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import EMPTY, Graph, GraphPass, Node
+from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 
 
@@ -54,15 +55,15 @@ class _Retyper:
                 results[n].set_type(self._type(tensor))
                 if has_context:
                     place = len(operands) - len(results) + n
-                    operands[place] = mlir.create(EMPTY, (), self._type(tensor))
+                    operands[place] = constants.empty(self._type(tensor))
                 self.narrowed[results[n]] = results[n]
                 self._widen_for_others(node, results[n])
 
     def _narrow(self, value: ir.Value, tensor: TensorType) -> ir.Value:
         if value not in self.narrowed:
             producer = self.graph.node(value)
-            if producer is not None and producer.name == EMPTY:
-                return mlir.create(EMPTY, (), self._type(tensor))
+            if producer is not None and producer.name in constants.EMPTY_OPS:
+                return constants.empty(self._type(tensor))
             self.narrowed[value] = self.graph.build.cast(value, self.dtype)
         return self.narrowed[value]
 

@@ -49,6 +49,7 @@ def _passes_in(module: str) -> dict[str, type[Pass]]:
         and issubclass(member, Pass)
         and member.__module__ == module
         and not inspect.isabstract(member)
+        and member.is_flag
     }
 
 

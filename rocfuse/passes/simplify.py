@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse.passes.rewrites import activations, arithmetic, batch_norm, layout, norms, scores
+from rocfuse.passes.rewrites.attention import masks, operands, recognition
 from rocfuse.passes.rewrites.driver import apply_rules
 from rocfuse.passes.rewrites.graph import Graph, GraphPass
 
 EXACT = (*arithmetic.RULES, *layout.RULES)
-REASSOCIATING = (*batch_norm.RULES, *norms.RULES, *activations.RULES, *scores.RULES)
+_REASSOCIATING_FAMILIES = (batch_norm, norms, activations, scores, recognition, operands, masks)
+REASSOCIATING = tuple(rule for family in _REASSOCIATING_FAMILIES for rule in family.RULES)
 
 
 @dataclass(frozen=True)
 class Simplify(GraphPass):
-    """Remove dead, repeated and idle ops; fold batch norms; recognise norms, softmax and GELU."""
+    """Remove dead, repeated and idle ops; fold batch norms; recognise norms, GELU and attention."""
 
     name: ClassVar[str] = "simplify"
 

@@ -38,7 +38,7 @@ class SplitRows(GraphPass):
             if not (node.name in EXPANSIONS and (op := node.op) and op.definition.rows):
                 continue
             rows = op.definition.rows(op)
-            stages = Stages(graph.build, rows, parts_wanted(rows, units))
+            stages = Stages(graph.build, rows, parts_wanted(rows.typical, units))
             if stages.parts > 1:
                 with graph.before(node):
                     values = EXPANSIONS[op.name](stages, op)

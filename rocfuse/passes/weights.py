@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 from rocfuse import mlir
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Op
+from rocfuse.frontends.model import Extent, Model
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
 from rocfuse.runtime.manifest import Baked, PackingStep
@@ -24,12 +24,12 @@ class WeightTable:
     """
 
     def __init__(
-        self, values: Iterable[ir.Value], folder: Path | None = None, reserved: Iterable[str] = ()
+        self, values: Iterable[ir.Value], model: Model | None = None, reserved: Iterable[str] = ()
     ) -> None:
         self.parameters: dict[str, Array] = {}
         self.literals: dict[str, Array] = {}
         self.steps: list[PackingStep] = []
-        self._folder = folder
+        self._model = model
         self._reserved = frozenset(reserved)
         self._views: dict[ir.Value, Op] = {}
         self._names: dict[ir.Value, str] = {}
@@ -66,7 +66,10 @@ class WeightTable:
 
     def _read(self, value: ir.Value) -> str:
         operation: ir.Operation = constants.constant_op(value)
-        array = constants.read(operation, self._folder)
+        array = constants.read(operation, self._model.folder if self._model else None)
+        if self._model and "value" not in operation.attributes:
+            file, offset = (operation.attributes[key].value for key in ("location", "offset"))
+            self._model.note(Extent(file, offset, array.nbytes), array)
         name = _source_name(value) or self._name_in_file(operation)
         if name is None:
             name = self._fresh("literal")

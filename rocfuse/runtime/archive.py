@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,14 @@ from rocfuse.errors import Error
 from rocfuse.runtime import schema
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.packing import raw_bytes
-from rocfuse.runtime.validation import validate
+from rocfuse.runtime.validation import validate_stored
 
-VERSION = 1
+VERSION = 2
+"""Version 1 had no cooperative launches, and is still read."""
 MAX_MEMBER_BYTES = 256 << 20
 """The limit for every member but a weight, whose size the manifest states."""
+MAX_GROWTH = 64
+"""Of all members together, beyond `MAX_MEMBER_BYTES`."""
 
 _HEADER = "manifest.json"
 _KERNEL_BINARIES = {"binary": "code", "cubin": "cubin"}
@@ -67,6 +69,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
             for name, kernel in manifest.kernels.items()
         }
     }
+    if manifest.template is None:
+        del header["program"]["template"]
     members = {_HEADER: json.dumps(header, default=schema.encode).encode()}
     for index, kernel in enumerate(manifest.kernels.values()):
         for field, member in _KERNEL_BINARIES.items():
@@ -93,12 +97,13 @@ def _entry(name: str) -> zipfile.ZipInfo:
 
 
 def read(path: str | os.PathLike[str], with_parameters: bool = True) -> Contents:
+    path = files.as_path(path)
     try:
-        with Path(path).open("rb") as stream:
+        with path.open("rb") as stream:
             if stream.read(2) != b"PK":
                 raise Error("not a .rocfuse file")
             with zipfile.ZipFile(stream) as archive:
-                return _read_contents(archive, with_parameters)
+                return _read_contents(archive, stream.seek(0, os.SEEK_END), with_parameters)
     except Error as problem:
         message = problem.message
     except OSError as problem:
@@ -110,23 +115,45 @@ def read(path: str | os.PathLike[str], with_parameters: bool = True) -> Contents
     raise Error(message, str(path))
 
 
-def _read_contents(archive: zipfile.ZipFile, with_parameters: bool) -> Contents:
+def _read_contents(archive: zipfile.ZipFile, file_bytes: int, with_parameters: bool) -> Contents:
     if _HEADER not in archive.namelist():
         raise Error(f"not a .rocfuse file: it has no {_HEADER}")
+    _check_directory(archive, file_bytes)
     data = json.loads(_read_bytes(archive, _HEADER))
     if not isinstance(data, dict) or data.get("format") != "rocfuse":
         raise Error(f"not a .rocfuse file: its {_HEADER} is of another kind")
     version = schema.decode(int, data.get("version"), "version")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         advice = "upgrade rocfuse" if version > VERSION else "compile the model again"
         raise Error(f"the file has format version {version}, not {VERSION}; {advice}")
-    _attach_code(archive, schema.decode(dict, data.get("program"), "manifest.program"))
+    program = schema.decode(dict, data.get("program"), "manifest.program")
+    if version == 1:
+        _upgrade(program)
+    program.setdefault("template", None)
+    _attach_code(archive, program)
     header: _Header = schema.decode(_Header, data, "manifest")
-    validate(header.program, header.literals)
+    validate_stored(header.program, header.literals)
+    if not header.has_parameters and "parameters/0" in archive.namelist():
+        raise Error("invalid program: the file has weights, but its manifest says that it has none")
     parameters = None
     if header.has_parameters and with_parameters:
         parameters = _read_arrays(archive, "parameters", header.program.parameters)
     return Contents(header.program, parameters, _read_arrays(archive, "literals", header.literals))
+
+
+def _check_directory(archive: zipfile.ZipFile, file_bytes: int) -> None:
+    """So that a small file cannot ask for a great deal of memory."""
+    entries = archive.infolist()
+    if len(set(archive.namelist())) < len(entries):
+        raise zipfile.BadZipFile("two members have one name")
+    if sum(entry.file_size for entry in entries) > MAX_GROWTH * file_bytes + MAX_MEMBER_BYTES:
+        raise Error(f"the members unpack to more than {MAX_GROWTH} times the size of the file")
+
+
+def _upgrade(program: dict[str, Any]) -> None:
+    where = "manifest.program.launches"
+    for launch in schema.decode(tuple[dict, ...], program.get("launches"), where):  # type: ignore[type-arg]
+        launch["cooperative"] = False
 
 
 def _attach_code(archive: zipfile.ZipFile, program: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rocfuse.datatypes import Array, DType, Shape, TensorType
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic
 from rocfuse.runtime import dlpack
 
 Tensors = Mapping[str, Any] | Sequence[Any]
@@ -25,13 +26,20 @@ class Call:
     ) -> None:
         self.gpu: int | None = None
         """The number of the GPU that holds the device tensors, if there are any."""
+        self.input_types, self.output_types = input_types, output_types
         self.host_inputs, self.device_inputs = self._sort(inputs, input_types, "input")
         self.outputs = None if outputs is None else by_name(outputs, output_types, "output")
         self.host_outputs: dict[str, Array] = {}
         self.device_outputs: dict[str, Any] = {}
         if outputs is not None:
             self.host_outputs, self.device_outputs = self._sort(outputs, output_types, "output")
-            self._check_host_outputs()
+            if self.host_outputs:
+                self._check_host_outputs()
+
+    def shapes(self, borrowed: Mapping[str, dlpack.Borrowed]) -> dict[str, Shape]:
+        """Of all its tensors, given those on the GPU."""
+        groups = (self.host_inputs, self.host_outputs, borrowed)
+        return {name: tensor.shape for group in groups for name, tensor in group.items()}
 
     def deliver(self, results: Mapping[str, Array]) -> list[Any]:
         """What `run` returns, given the results that were brought to the host."""
@@ -67,7 +75,10 @@ class Call:
 
 def by_name(tensors: Tensors, expected: Mapping[str, TensorType], role: str) -> dict[str, Any]:
     """One tensor for each expected name, in order."""
-    if isinstance(tensors, Mapping):
+    # Asking the abstract classes is slow, and this is done in every run.
+    if type(tensors) in (list, tuple) and len(tensors) == len(expected):
+        return dict(zip(expected, tensors))
+    if isinstance(tensors, (dict, Mapping)):
         if tensors.keys() != expected.keys():
             faults = {
                 "unknown": [name for name in tensors if name not in expected],
@@ -86,7 +97,7 @@ def by_name(tensors: Tensors, expected: Mapping[str, TensorType], role: str) -> 
 
 def host_array(tensor: Any, expected: TensorType, what: str, writable: bool = False) -> Array:
     """A NumPy view of a tensor in host memory, which must be of the expected type."""
-    if isinstance(tensor, np.ndarray | np.generic):
+    if isinstance(tensor, dlpack.NUMPY_TYPES):
         array = np.asarray(tensor)
         if not array.dtype.isnative and not writable:
             array = array.astype(array.dtype.newbyteorder("="))
@@ -100,11 +111,17 @@ def host_array(tensor: Any, expected: TensorType, what: str, writable: bool = Fa
 
 def check_type(shape: Shape, dtype: np.dtype[Any], expected: TensorType, what: str) -> None:
     # hip-ep imports an ONNX bool as ui8, so a bool is welcome there.
-    is_bool_byte = expected.dtype is DType.UI8 and dtype == np.bool_
-    if dtype != expected.dtype.numpy and not is_bool_byte:
+    if dtype != expected.dtype.numpy and not (expected.dtype is DType.UI8 and dtype == np.bool_):
         raise Error(f"{what} has element type {dtype}, expected {expected.dtype.numpy}")
-    if shape != expected.shape:
-        raise Error(f"{what} has shape {shape}, expected {expected.shape}")
+    if shape != expected.shape and not _may_be(shape, expected.shape):
+        extents = ", ".join(map(str, expected.shape)) + "," * (expected.rank == 1)
+        raise Error(f"{what} has shape {shape}, expected ({extents})")
+
+
+def _may_be(shape: Shape, expected: Shape) -> bool:
+    """Symbolic extents are left to the planner, which sees all of a run's tensors together."""
+    pairs = zip(shape, expected)
+    return len(shape) == len(expected) and all(isinstance(m, Symbolic) or n == m for n, m in pairs)
 
 
 def listed(names: Iterable[object], most: int = 10) -> str:

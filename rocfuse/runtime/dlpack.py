@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,8 @@ from rocfuse.errors import Error
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 HOST_DEVICES = frozenset({CPU, CUDA_HOST, ROCM_HOST})
+
+NUMPY_TYPES = (np.ndarray, np.generic)
 
 Device = tuple[int, int]
 """A DLPack device type, and the device's number."""
@@ -57,11 +60,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def capsule_address(capsule: object) -> int:
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
 def _type_code(dtype: DType) -> int:
     return 4 if dtype is DType.BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.numpy.kind]
 
 
-_DTYPES = {(_type_code(dtype), 8 * dtype.bytes, 1): dtype.numpy for dtype in DType}
+_DTYPES = {(_type_code(dtype), 8 * dtype.bytes, 1): dtype for dtype in DType}
 
 
 @dataclass(slots=True)
@@ -80,14 +87,7 @@ class Borrowed:
 
     @property
     def is_contiguous(self) -> bool:
-        if self.strides is None or 0 in self.shape:
-            return True
-        expected = 1
-        for extent, stride in zip(self.shape[::-1], self.strides[::-1]):
-            if extent != 1 and stride != expected:
-                return False
-            expected *= extent
-        return True
+        return self.strides is None or _is_row_major(self.shape, self.strides)
 
     def to_numpy(self, what: str) -> Array:
         if self.device[0] not in HOST_DEVICES:
@@ -100,6 +100,16 @@ class Borrowed:
         return bits.view(self.dtype)
 
 
+@lru_cache(maxsize=1024)
+def _is_row_major(shape: Shape, strides: tuple[int, ...]) -> bool:
+    expected = 1
+    for extent, stride in zip(shape[::-1], strides[::-1]):
+        if extent != 1 and stride != expected:
+            return 0 in shape
+        expected *= extent
+    return True
+
+
 def describe(device: Device) -> str:
     names = {CUDA: "CUDA device", CUDA_MANAGED: "CUDA device", ROCM: "ROCm device"}
     if device[0] in HOST_DEVICES:
@@ -108,7 +118,7 @@ def describe(device: Device) -> str:
 
 
 def device_of(tensor: Any, what: str) -> Device:
-    if isinstance(tensor, np.ndarray | np.generic):
+    if isinstance(tensor, NUMPY_TYPES):
         return CPU, 0
     if not hasattr(tensor, "__dlpack_device__"):
         raise Error(f"{what} must be a NumPy array or a DLPack tensor, not {type(tensor).__name__}")
@@ -139,13 +149,14 @@ def borrow(tensor: Any, what: str, stream: int | None = None) -> Borrowed:
     dtype = _DTYPES.get((raw.code, raw.bits, raw.lanes))
     if dtype is None:
         raise Error(f"{what} has an unsupported element type (DLPack code {raw.code})")
+    rank, strides = raw.ndim, raw.strides  # each reading of a ctypes field makes an object
     return Borrowed(
         capsule,
         (raw.data or 0) + raw.byte_offset,
         (raw.device_type, raw.device_id),
-        dtype,
-        tuple(raw.shape[: raw.ndim]),
-        tuple(raw.strides[: raw.ndim]) if raw.strides else None,
+        dtype.numpy,
+        tuple(raw.shape[:rank]),
+        tuple(strides[:rank]) if strides else None,
         not flags & (_READ_ONLY | _COPIED),
     )
 

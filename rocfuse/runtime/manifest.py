@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rocfuse.datatypes import TensorType
+from rocfuse.runtime.template import Template
 
 Role = Literal["input", "output", "weight", "workspace", "flags"]
 """Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero."""
@@ -70,6 +71,8 @@ class Launch:
 
     What it writes is still there for the next launch, if that names the buffer here too.
     """
+    cooperative: bool = False
+    """Its workgroups wait for each other, so all of them must be on the GPU at once."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ class Manifest:
     explanation: Mapping[str, Any] = field(default_factory=dict)
     """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
     baked: Mapping[str, Baked] = field(default_factory=dict)
+    template: Template | None = None
+    """If there are symbols. The buffers and launches above are then those at typical values."""
 
     def types(self, role: Role) -> dict[str, TensorType]:
         """The buffers that have one role, in order."""

@@ -96,7 +96,8 @@ def contiguous(array: Array) -> Array:
 
 def raw_bytes(array: Array) -> Array:
     """An array's bytes in row-major order, as a vector."""
-    return contiguous(array).reshape(-1).view(np.uint8)
+    # Bytes need no alignment, and the weights inside an ONNX file have none.
+    return (array if array.flags.c_contiguous else contiguous(array)).reshape(-1).view(np.uint8)
 
 
 def _bits(array: Array) -> Array:

@@ -1,20 +1,22 @@
 """A compiled model: running it, saving it and loading it."""
 
-import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from rocfuse import files
 from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error
+from rocfuse.errors import Error, memory_errors
+from rocfuse.imports import require_mlir
 from rocfuse.runtime import archive, arguments, packing
 from rocfuse.runtime.arguments import Tensors
 from rocfuse.runtime.gpu.devices import driver_name, open_driver
 from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import stream_handle
 from rocfuse.runtime.manifest import Manifest
+from rocfuse.runtime.planner import Planner
 from rocfuse.runtime.report import report
 from rocfuse.runtime.validation import validate
 from rocfuse.runtime.weights import Weights, read_weights
@@ -43,7 +45,8 @@ class Program:
         self._parameters: dict[str, Array] | None = None if manifest.parameters else {}
         if parameters is not None:
             self._parameters = read_weights(parameters, manifest.parameters, manifest.baked)
-        self._inputs, self._outputs = manifest.types("input"), manifest.types("output")
+        self.planner = Planner(manifest)
+        self._inputs, self._outputs = self.planner.inputs, self.planner.outputs
         self._sessions: dict[int | None, Session] = {}
         self._lock = threading.Lock()
 
@@ -63,6 +66,11 @@ class Program:
     @property
     def outputs(self) -> dict[str, TensorType]:
         return dict(self._outputs)
+
+    @property
+    def symbols(self) -> dict[str, tuple[int, int, int]]:
+        """The least, typical and greatest value of each, as `compile` takes them."""
+        return {name: (x.least, x.typical, x.most) for name, x in self.planner.symbols.items()}
 
     def run(
         self,
@@ -89,22 +97,28 @@ class Program:
         """The same kernels with other weights: a mapping, or a .safetensors or .npz file."""
         return Program(self.manifest, weights, self._literals)
 
+    @memory_errors()
     def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
         """Writes a .rocfuse file. With `weights=False`, whoever loads it supplies them."""
+        archive.write(files.as_path(path), self.contents(weights))
+
+    def contents(self, weights: bool = True) -> archive.Contents:
+        """What `save` writes. This is not public."""
         parameters = self._bound_parameters() if weights else None
-        archive.write(path, archive.Contents(self.manifest, parameters, self._literals))
+        return archive.Contents(self.manifest, parameters, self._literals)
 
     def code_object(self, kernel_name: str) -> bytes:
         """A kernel's AMDGPU ELF code object, or its PTX."""
         kernels = self.manifest.kernels
-        if kernel_name not in kernels:
+        if not isinstance(kernel_name, str) or kernel_name not in kernels:
             raise Error(f"no kernel {kernel_name!r} (the kernels: {arguments.listed(kernels)})")
         return kernels[kernel_name].binary
 
+    @memory_errors()
     def weight(self, buffer_name: str) -> Array:
         """The contents of a weight buffer, packed as the kernels read it."""
         names = self.manifest.types("weight")
-        if buffer_name not in names:
+        if not isinstance(buffer_name, str) or buffer_name not in names:
             known = arguments.listed(names)
             raise Error(f"no weight buffer {buffer_name!r} (the weight buffers: {known})")
         return dict(self._packed([buffer_name]))[buffer_name].copy()
@@ -133,28 +147,31 @@ class Program:
     def _session(self, device: str | None, gpu: int | None, stream: int) -> Session:
         """The Program as loaded on one GPU. None is the one that was current at first use."""
         name = driver_name(self.manifest.arch, device)
+        if (session := self._sessions.get(gpu)) is not None:
+            return session
         with self._lock:
             if gpu not in self._sessions:
                 weights = self._packed(self.manifest.types("weight"))
                 driver = open_driver(name, gpu)
                 number = driver.device[1]
                 if number not in self._sessions:
-                    self._sessions[number] = Session(driver, self.manifest, weights, stream)
+                    with memory_errors():
+                        session = Session(driver, self.manifest, self.planner, weights, stream)
+                    self._sessions[number] = session
                 self._sessions[gpu] = self._sessions[number]
             return self._sessions[gpu]
 
+    @memory_errors()
     def _simulate(self, call: arguments.Call) -> list[Any]:
+        plan = self.planner.plan(call.shapes({}))
         arrays = dict(self._packed(self.manifest.types("weight")))
         arrays |= {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
         with self._lock:
-            return call.deliver(self._simulator.run(arrays))
+            return call.deliver(self._simulator.run(arrays, plan=plan.manifest))
 
     @cached_property
     def _simulator(self) -> "SimulatedProgram":
-        try:
-            importlib.import_module("rocfuse.mlir")
-        except ImportError as problem:
-            raise Error(f'the "sim" device needs the MLIR bindings: {problem}') from None
+        require_mlir('the "sim" device')
         from rocfuse.checking.simulator.program import SimulatedProgram
 
         return SimulatedProgram(self.manifest)

@@ -1,9 +1,11 @@
 """A Program described as JSON data: what `rocfuse explain --json` prints."""
 
 import copy
+import json
 from dataclasses import asdict
 from typing import Any
 
+from rocfuse.runtime import schema
 from rocfuse.runtime.manifest import Buffer, Kernel, Launch, Manifest
 
 
@@ -25,6 +27,8 @@ def report(manifest: Manifest) -> dict[str, Any]:
             for name, kernel in manifest.kernels.items()
         },
     }
+    if manifest.template is not None:
+        facts["template"] = json.loads(json.dumps(manifest.template, default=schema.encode))
     return _merged(facts, notes)
 
 

@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from rocfuse.datatypes import DType
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic
 
 
 def encode(value: object) -> Any:
     """The `default` of `json.dumps` for a manifest."""
     if dataclasses.is_dataclass(value):
         # Code is no JSON: the archive gives it members of its own.
-        return {k: v for k, v in vars(value).items() if not isinstance(v, bytes)}
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {k: v for k, v in items if not isinstance(v, bytes)}
     if isinstance(value, DType):
         return value.value
     if isinstance(value, Mapping):
@@ -26,10 +28,12 @@ def encode(value: object) -> Any:
 def decode(schema: Any, data: Any, where: str) -> Any:
     """A value of the type `schema`. This recurses as deep as the schema, whatever the data."""
     origin, arguments = get_origin(schema), get_args(schema)
-    if schema is Any or type(data) is schema:
+    if schema is Any or type(data) is schema or (schema is int and type(data) is Symbolic):
         return data
     if origin is UnionType and type(data) in arguments:
         return data
+    if origin is UnionType and arguments[1:] == (NoneType,):
+        return decode(arguments[0], data, where)
     if origin is Literal and data in arguments:
         return data
     if schema is DType and data in [dtype.value for dtype in DType]:

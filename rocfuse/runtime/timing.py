@@ -25,7 +25,7 @@ class Timings:
     gpu: str
     total_seconds: float
     launch_seconds: tuple[float, ...]
-    """One for each of the manifest's launches."""
+    """One for each launch of the inputs' plan."""
 
 
 def measure(
@@ -39,25 +39,30 @@ def measure(
     call = Call(program.inputs, program.outputs, inputs, None)
     session = program._session(device, call.gpu, DEFAULT_STREAM)
     driver, launcher = session.driver, session.launcher
-    borrowed = borrow_all(call, program.manifest.buffers, driver, DEFAULT_STREAM)
+    borrowed = borrow_all(call, driver, DEFAULT_STREAM)
+    plan = program.planner.plan(call.shapes(borrowed))
     with session.exclusive(), session.turn(DEFAULT_STREAM, borrowed.values()):
         addresses = {name: view.pointer for name, view in borrowed.items()}
-        addresses |= session.stage(call, program.outputs, DEFAULT_STREAM)
-        total = _median_seconds(driver, launcher.calls(addresses), samples)
+        addresses |= session.stage(call, plan.outputs, DEFAULT_STREAM)
+        calls = launcher.calls(addresses, session.place(plan, DEFAULT_STREAM))
+        total = statistics.median(_replay(driver, calls, samples))
         # In order, because buffers share the workspace: each launch then reads its true inputs.
-        each = []
-        for launch in program.manifest.launches:
-            calls = [launcher.call(launch, addresses)] * _LAUNCH_REPEATS
-            each.append(_median_seconds(driver, calls, samples) / _LAUNCH_REPEATS)
+        each = [statistics.median(sample(driver, [call], samples)) for call in calls]
     return Timings(driver.name, total, tuple(each))
 
 
-def _median_seconds(driver: Driver, calls: Sequence[KernelCall], samples: int) -> float:
+def sample(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[float]:
+    """Times of a launch or two, repeated back to back."""
+    times = _replay(driver, [*calls] * _LAUNCH_REPEATS, samples)
+    return [seconds / _LAUNCH_REPEATS for seconds in times]
+
+
+def _replay(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[float]:
     if not calls:
-        return 0.0
+        return [0.0]
     graph = Graph(driver, calls)
 
-    def sample(count: int, replays: int) -> list[float]:
+    def timed(count: int, replays: int) -> list[float]:
         graph.launch(DEFAULT_STREAM)  # keeps the GPU busy while the first sample is queued
         marks = [Event(driver, DEFAULT_STREAM, timed=True)]
         for _ in range(count):
@@ -67,5 +72,5 @@ def _median_seconds(driver: Driver, calls: Sequence[KernelCall], samples: int) -
         driver.host_wait(marks[-1].handle)
         return [driver.elapsed_seconds(a.handle, b.handle) / replays for a, b in pairwise(marks)]
 
-    estimate = max(min(sample(2, 1)), _SAMPLE_SECONDS / _MAX_REPLAYS)
-    return statistics.median(sample(samples, max(1, round(_SAMPLE_SECONDS / estimate))))
+    estimate = max(min(timed(2, 1)), _SAMPLE_SECONDS / _MAX_REPLAYS)
+    return timed(samples, max(1, round(_SAMPLE_SECONDS / estimate)))

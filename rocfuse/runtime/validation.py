@@ -3,33 +3,53 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from rocfuse import limits
 from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.errors import Error
-from rocfuse.runtime import packing
+from rocfuse.runtime import lifetimes, packing, signatures
 from rocfuse.runtime.manifest import ALIGNMENT, Buffer, Launch, Manifest, PackingStep
+from rocfuse.runtime.template import Template
 
-MAX_RANK = 64
-MAX_BYTES = 2**48
+MAX_RANK = 2 * limits.MOST_AXES
 MAX_BLOCK_THREADS = 1024
 MAX_EXPLANATION_DEPTH = 64
 
 
 def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
-    _require(0 <= manifest.workspace_bytes <= MAX_BYTES, "the workspace's size is out of range")
     arrays = _packing_types(manifest, literals)
     for name, buffer in manifest.buffers.items():
         _require(name == buffer.name, f"buffer {buffer.name!r} is listed as {name!r}")
-        _check_buffer(buffer, manifest.workspace_bytes, arrays)
+        if buffer.role == "weight":
+            _check_weight(buffer, arrays)
     for name, kernel in manifest.kernels.items():
         _require(name == kernel.name, f"kernel {kernel.name!r} is listed as {name!r}")
         _require(name.isprintable() and name != "", f"{name!r} cannot name a kernel")
         _require(len(kernel.binary) > 0, f"kernel {name!r} has no code")
+    validate_plan(manifest)
+    if manifest.template is not None:
+        _check_template(manifest.template, manifest)
+    _check_explanation(manifest)
+
+
+def validate_plan(manifest: Manifest) -> None:
+    """The part of `validate` that the symbols' values can change."""
+    for buffer in manifest.buffers.values():
+        if buffer.role != "weight":
+            _check_buffer(buffer, manifest.workspace_bytes)
+    is_sane = 0 <= manifest.workspace_bytes <= limits.MOST_TENSOR_BYTES
+    _require(is_sane, "the workspace's size is out of range")
     for index, launch in enumerate(manifest.launches):
         _check_launch(launch, f"launch {index}", manifest)
     written = {name for launch in manifest.launches for name in launch.outputs}
     for name, type in manifest.types("output").items():
         _require(name in written or not type.size, f"no launch writes output {name!r}")
-    _check_explanation(manifest)
+
+
+def validate_stored(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
+    """`validate`, and what only a manifest from a file can get wrong."""
+    validate(manifest, literals)
+    signatures.check_launches(manifest)
+    lifetimes.check_order(manifest)
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -40,12 +60,11 @@ def _require(condition: bool, complaint: str) -> None:
 def _check_type(type: TensorType, what: str) -> None:
     _require(type.rank <= MAX_RANK, f"{what} has more than {MAX_RANK} axes")
     _require(all(n >= 0 for n in type.shape), f"{what} has a negative or unknown extent")
-    # NumPy refuses huge extents even in an empty array.
-    span = math.prod(max(n, 1) for n in type.shape) * type.dtype.bytes
-    _require(span <= MAX_BYTES, f"{what} is too large")
+    span = limits.span(type.shape, type.dtype.bytes)
+    _require(span <= limits.MOST_TENSOR_BYTES, f"{what} is too large")
 
 
-def _check_buffer(buffer: Buffer, workspace_bytes: int, arrays: Mapping[str, TensorType]) -> None:
+def _check_buffer(buffer: Buffer, workspace_bytes: int) -> None:
     what, type = f"buffer {buffer.name!r}", buffer.type
     _check_type(type, what)
     if buffer.role == "workspace":
@@ -54,11 +73,32 @@ def _check_buffer(buffer: Buffer, workspace_bytes: int, arrays: Mapping[str, Ten
         _require(buffer.offset % ALIGNMENT == 0, f"{what} is not aligned to {ALIGNMENT} bytes")
     elif buffer.role == "flags":
         _require(type.dtype is DType.I32, f"{what} holds flags, which are i32 and not {type.dtype}")
-    elif buffer.role == "weight":
-        _require(buffer.name in arrays, f"{what} is no parameter, literal or packing result")
-        source = arrays[buffer.name]
-        same = (source.shape, source.dtype.numpy) == (type.shape, type.dtype.numpy)
-        _require(same, f"{what} is a {type}, but its contents are a {source}")
+
+
+def _check_weight(buffer: Buffer, arrays: Mapping[str, TensorType]) -> None:
+    what, type = f"buffer {buffer.name!r}", buffer.type
+    _check_type(type, what)
+    _require(buffer.name in arrays, f"{what} is no parameter, literal or packing result")
+    source = arrays[buffer.name]
+    same = (source.shape, source.dtype.numpy) == (type.shape, type.dtype.numpy)
+    _require(same, f"{what} is a {type}, but its contents are a {source}")
+
+
+def _check_template(template: Template, manifest: Manifest) -> None:
+    """Its names. Its numbers are checked in each plan that is made from it."""
+    _require(len(template.symbols) > 0, "its template has no symbols")
+    for name in (*manifest.types("input"), *manifest.types("output")):
+        _require(name in template.types, f"its template has no type for {name!r}")
+    buffers = {*template.types, *manifest.types("weight")}
+    _require(template.flags not in buffers, f"{template.flags!r} names flags and another buffer")
+    for dispatch in template.dispatches:
+        for name in dispatch.results:
+            _require(name in template.types, f"its template has no type for {name!r}")
+    for form in template.launches():
+        _require(form.kernel in manifest.kernels, f"a variant has unknown kernel {form.kernel!r}")
+        _require(0 <= form.dynamic_lds_bytes < 2**31, "a variant has an LDS size out of range")
+        for name in (*form.inputs, *form.outputs, *form.partials):
+            _require(name in buffers, f"a variant has unknown buffer {name!r}")
 
 
 def _check_launch(launch: Launch, what: str, manifest: Manifest) -> None:

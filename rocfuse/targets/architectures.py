@@ -41,15 +41,15 @@ class Architecture:
 
     def occupancy(self, vgprs: int, lds_bytes: int, threads: int) -> int:
         """Waves that one SIMD can hold of a kernel with these needs."""
-        by_registers = self.vgprs_per_simd // _round_up(max(vgprs, 1), self.vgpr_granule)
+        by_registers = self.vgprs_per_simd // round_up(max(vgprs, 1), self.vgpr_granule)
         waves = min(self.waves_per_simd, by_registers)
         if lds_bytes:
-            workgroups = self.lds_pool_bytes // _round_up(lds_bytes, self.lds_granule)
+            workgroups = self.lds_pool_bytes // round_up(lds_bytes, self.lds_granule)
             waves = min(waves, -(-workgroups * -(-threads // self.wave_size) // 4))
         return waves
 
 
-def _round_up(number: int, granule: int) -> int:
+def round_up(number: int, granule: int) -> int:
     return -(-number // granule) * granule
 
 

@@ -1,7 +1,7 @@
 """Matrix instructions as data: their shapes, their types, and which lane holds which element."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rocfuse.datatypes import NUMBERS, DType
@@ -31,6 +31,22 @@ class MatrixUnit:
     """To (n, k)."""
     d: LaneMap
     """To (m, n)."""
+    is_swapped: bool = False
+    """Whether the instruction is given B as its first operand and A as its second."""
+
+    def swapped(self) -> "MatrixUnit":
+        """The same instruction with its operands exchanged, which transposes its result."""
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            a_slots=self.b_slots,
+            b_slots=self.a_slots,
+            a=self.b,
+            b=self.a,
+            d=lambda lane, slot: self.d(lane, slot)[::-1],
+            is_swapped=not self.is_swapped,
+        )
 
 
 def mfma(size: int, k: int, dtypes: frozenset[DType]) -> MatrixUnit:

@@ -35,7 +35,7 @@ PRODUCTS = (
     Product("Radeon RX 9060 XT", "gfx1200", 32, 320, 103, 12.8, 32, 2.2),  # assumed
     Product("Radeon RX 9070 XT", "gfx1201", 64, 640, 195, 24.3, 64, 2.2),
     Product("A100", "sm_80", 108, 2039, 312, 19.5, 40, 2.0),  # assumed
-    Product("H100", "sm_90", 132, 3350, 989, 67, 50, 1.5),  # assumed
+    Product("H100", "sm_90", 132, 3350, 989, 67, 50, 1.1),  # measured on an H200
 )
 
 

@@ -22,8 +22,29 @@ def add_shape_flag(parser: argparse._ActionsContainer) -> None:
         action="append",
         default=[],
         metavar="NAME=1x128",
-        help="fix the extents of an ONNX model's input; may be repeated",
+        help="fix the open extents of an input; may be repeated",
     )
+    parser.add_argument(
+        "--symbol",
+        action="append",
+        default=[],
+        metavar="NAME=1:128:512",
+        help="the least, typical and greatest value of an open extent; may be repeated",
+    )
+
+
+def parse_symbols(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """From the values of `--symbol`."""
+    symbols: dict[str, tuple[int, ...]] = {}
+    for flag in flags:
+        name, _, numbers = flag.rpartition("=")
+        if not name or not re.fullmatch(r"[0-9]{1,18}(:[0-9]{1,18}){2}", numbers):
+            wanted = "NAME=LEAST:TYPICAL:MOST, such as seq=1:128:512"
+            raise Error(f"--symbol takes {wanted}, not '{flag}'")
+        if name in symbols:
+            raise Error(f"--symbol is given twice for '{name}'")
+        symbols[name] = tuple(map(int, numbers.split(":")))
+    return symbols
 
 
 def parse_shapes(flags: Iterable[str]) -> dict[str, Shape]:

@@ -1,10 +1,15 @@
 """Tables and quantities for the terminal."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from rocfuse.progress import Progress, silent
+
 if TYPE_CHECKING:
+    import rich.progress
+
     from rocfuse.runtime.manifest import Manifest
 
 T = TypeVar("T")
@@ -48,6 +53,42 @@ def with_progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
     from rich.progress import track
 
     return track(items, activity, total, console=Console(stderr=True), transient=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A line on a terminal that appears with the first report, and is gone after the block."""
+    if not sys.stderr.isatty():
+        yield silent
+        return
+    bar: rich.progress.Progress | None = None
+    with ExitStack() as shown:
+
+        def show(activity: str, done: int, total: int) -> None:
+            nonlocal bar
+            if bar is None:
+                bar = shown.enter_context(_new_bar())
+            count = f"{done}/{total}" if total else ""
+            bar.update(
+                bar.task_ids[0], description=activity, completed=done, total=total or 1, count=count
+            )
+            bar.refresh()
+
+        yield show
+
+
+def _new_bar() -> "rich.progress.Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    # With no thread to refresh it, which would keep this process from forking.
+    columns = "{task.description:16}", BarColumn(), "{task.fields[count]}"
+    console = Console(stderr=True)
+    bar = Progress(
+        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False
+    )
+    bar.add_task("", count="")
+    return bar
 
 
 def size(count: int) -> str:

@@ -1,15 +1,15 @@
-"""How both commands end: on bad input, on Ctrl-C and on a closed pipe."""
+"""How both commands end: on bad input, on a signal and on a closed pipe."""
 
+import atexit
 import gc
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 
-from rocfuse.errors import Error
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
-"""Python's default has the collector go over a large module's ops again and again."""
+from rocfuse.errors import Error, memory_errors
+from rocfuse.processes import collect_rarely
 
 
 def exit_status(tool: str, job: Callable[[], int]) -> int:
@@ -20,30 +20,39 @@ def exit_status(tool: str, job: Callable[[], int]) -> int:
         interruptions.append(number)
         raise KeyboardInterrupt
 
-    handler, thresholds = signal.signal(signal.SIGINT, interrupt), gc.get_threshold()
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    # Under nohup, a hang-up is ignored and must stay so.
+    ends = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, *ends)}
+    thresholds = gc.get_threshold()
+    collect_rarely()
+    atexit.register(gc.freeze)  # or the process goes over all that it holds once more as it ends
     try:
-        return _reporting_errors(tool, job)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _warn(tool, message)
+            return _reporting_errors(tool, job)
     except BaseException:
         # An interruption inside native code comes out as some other exception.
         if interruptions:
-            return 128 + signal.SIGINT
+            return 128 + interruptions[0]
         raise
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         gc.set_threshold(*thresholds)
+
+
+def _warn(tool: str, message: object) -> None:
+    print(f"{tool}: warning: {message}", file=sys.stderr)
 
 
 def _reporting_errors(tool: str, job: Callable[[], int]) -> int:
     try:
-        status = job()
+        with memory_errors():
+            status = job()
         sys.stdout.flush()
         return status
     except Error as error:
         print(error.diagnostic(tool), file=sys.stderr)
-        return 1
-    except MemoryError as problem:
-        print(Error(f"not enough memory. {problem}".strip()).diagnostic(tool), file=sys.stderr)
         return 1
     except BrokenPipeError:
         # Python flushes standard output once more as it exits.

@@ -13,7 +13,10 @@ COMMANDS = (
     "check",
     "explain",
     "compare",
+    "tune",
+    "db",
     "selftest",
+    "doctor",
 )
 """Modules of `rocfuse.tools.commands`. The first line of a docstring is the command's summary."""
 

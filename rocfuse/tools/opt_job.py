@@ -10,14 +10,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from rocfuse import files, mlir
+from rocfuse import files, mlir, model_files
 from rocfuse.dialects import verifier
 from rocfuse.dialects.syntax import printer, reader
 from rocfuse.errors import Error
+from rocfuse.frontends.model import open_model
 from rocfuse.mlir import ir
+from rocfuse.options import ranges_of
 from rocfuse.tools import arguments, expectations, opt_flags
 from rocfuse.tools.opt_flags import TOOL
 from rocfuse.tools.pipeline import Stage
+from rocfuse.version import VERSION
 
 _MARKER = b"// -----"
 _SPLIT = re.compile(rb"^[ \t]*" + _MARKER + rb"[ \t\r]*$", re.MULTILINE)
@@ -28,7 +31,7 @@ def run(argv: Sequence[str]) -> int:
     """The exit status. Raises Error for a bad command line or an unusable file."""
     flags, stages = opt_flags.parse(argv)
     if flags.help or flags.version:
-        _write("-", (opt_flags.help_text() if flags.help else _version()).encode())
+        _write("-", (opt_flags.help_text() if flags.help else f"{TOOL} {VERSION}\n").encode())
         return 0
     job = _Job(flags, stages)
     outputs = [job.outcome(chunk) for chunk in job.chunks()]
@@ -40,12 +43,6 @@ def run(argv: Sequence[str]) -> int:
     return int(job.failed)
 
 
-def _version() -> str:
-    from importlib.metadata import version  # slow to import
-
-    return f"{TOOL} {version('rocfuse')}\n"
-
-
 class _Job:
     def __init__(self, flags: argparse.Namespace, stages: list[Stage]) -> None:
         self.flags = flags
@@ -53,8 +50,9 @@ class _Job:
         self.filename = "<stdin>" if flags.input == "-" else _printable(flags.input)
         self.is_onnx = flags.input.lower().endswith(".onnx")
         self.shapes = arguments.parse_shapes(flags.shape)
-        if self.shapes and not self.is_onnx:
-            raise Error("--shape applies only to an .onnx input")
+        self.ranges = ranges_of(arguments.parse_symbols(flags.symbol))
+        if (self.shapes or self.ranges) and not self.is_onnx:
+            raise Error(f"--{'shape' if self.shapes else 'symbol'} applies only to an .onnx input")
         if flags.emit_bytecode and flags.split_input_file:
             raise Error("--emit-bytecode writes one module, so it excludes --split-input-file")
         self.failed = False
@@ -66,7 +64,7 @@ class _Job:
             yield b""
             return
         source = _read(self.flags.input)
-        if not self.flags.split_input_file or source.startswith(reader.BYTECODE_MAGIC):
+        if not self.flags.split_input_file or source.startswith(model_files.BYTECODE_MAGIC):
             yield source
             return
         lines = 0
@@ -117,7 +115,11 @@ class _Job:
             return reader.parse(source, self.filename, context)
         from rocfuse.frontends.onnx import importer  # slow to import
 
-        return importer.import_model(Path(self.flags.input), context, shapes=self.shapes or None)
+        model = open_model(Path(self.flags.input))
+        module = importer.import_model(model, context, self.shapes, self.ranges)
+        if self.flags.output != "-":
+            files.refuse_overwriting(Path(self.flags.output), *model.files)
+        return module
 
     def _text(self, module: ir.Module) -> str:
         return printer.print_module(
@@ -146,7 +148,12 @@ def _printable(path: str) -> str:
 
 def _read(path: str) -> bytes:
     try:
-        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        if path == "-":
+            return model_files.read_mlir(sys.stdin.buffer)
+        with Path(path).open("rb") as stream:
+            return model_files.read_mlir(stream)
+    except Error as problem:
+        raise Error(problem.message, path) from None
     except OSError as problem:
         raise Error(f"cannot read the file: {problem.strerror}", path) from None
 
@@ -171,7 +178,7 @@ def _excerpt(source: bytes, filename: str, error: Error) -> str:
     """The line that an error is at, with a caret under its column; or nothing."""
     at = re.fullmatch(rf"{re.escape(filename)}:([1-9]\d*):([1-9]\d*)", error.where or "")
     lines = source.removeprefix(b"\xef\xbb\xbf").split(b"\n")
-    if at is None or int(at[1]) > len(lines) or source.startswith(reader.BYTECODE_MAGIC):
+    if at is None or int(at[1]) > len(lines) or source.startswith(model_files.BYTECODE_MAGIC):
         return ""
     raw = lines[int(at[1]) - 1].rstrip(b"\r")
     line, before = (text.decode(errors="replace") for text in (raw, raw[: int(at[2]) - 1]))

@@ -26,8 +26,8 @@ def _trial(recipe: Recipe, arch: str) -> Trial:
     if recipe.gemm_config is not None:
         _configure(recipe.module, recipe.gemm_config, arch)
     text = str(recipe.module)
-    program = compile(text, arch, numerics=recipe.numerics)
-    unfused = compile(text, arch, fusion="none") if recipe.expected is None else None
+    program = compile(text, arch, numerics=recipe.numerics, cache=False)
+    unfused = compile(text, arch, fusion="none", cache=False) if recipe.expected is None else None
     return Trial(program, recipe.inputs, recipe.expected or (), recipe.labels, unfused)
 
 

@@ -30,7 +30,7 @@ def evaluate_text(text, inputs, folder=None):
 
 
 def test_every_row_has_a_rule():
-    assert RULES.keys() == TABLE.keys()
+    assert RULES.keys() == TABLE.keys() - {"rocfuse.formula"}  # which is made of other rows
 
 
 CONVENTIONS = [

@@ -6,7 +6,13 @@ from typing import get_args
 import pytest
 
 from rocfuse import Error
-from rocfuse.dialects.perf_config import Config, ElementwiseConfig, GemmConfig, parse
+from rocfuse.dialects.perf_config import (
+    AttentionConfig,
+    Config,
+    ElementwiseConfig,
+    GemmConfig,
+    parse,
+)
 
 
 def random_config(rng):
@@ -41,6 +47,15 @@ def test_both_spellings_of_gemm():
 def test_later_positional_forms_add_switches(version, switches, keyed):
     wanted = f"gemm:mPerBlock=64,useAsyncCopy=0,useInThreadTranspose=1,useBufferAtomics=0{keyed}"
     assert parse(f"gemm:v{version}:64,32,16,1,1,4,0,1,1,0,0,{switches}") == parse(wanted)
+
+
+def test_attention_has_hip_ep_s_spellings_and_its_own():
+    assert str(parse("attn:")).startswith("attn:mPerBlockG0=32,nPerBlockG0=32,nPerBlockG1=0,kPer")
+    assert parse("attn:v1:64,128,16,1,1,8,0,1,1,0,0") == AttentionConfig(64, 128, waves=8)
+    assert parse("attn:v6:64,32,16,32,1,1,4,0,1,1,0,0" + ",-1" * 7) == parse(
+        "attn:mPerBlockG0=64,nPerBlockG1=16,kPerBlock=32"
+    )
+    assert str(AttentionConfig(m=64, fast_exp2=0)) == "attention:v1:mPerBlockG0=64,fastExp2=0"
 
 
 def test_the_newest_key_is_printed_only_when_set():

@@ -3,15 +3,18 @@
 import io
 import random
 import re
-from pathlib import Path
+import threading
 
 import pytest
 
 from rocfuse import Error, mlir
+from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import verifier
-from rocfuse.dialects.syntax import limits
+from rocfuse.dialects.syntax import limits, trial
+from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
+from rocfuse.limits import MOST_AXES
 
 CONTEXT = mlir.new_context()
 T = "tensor<6xf32>"
@@ -163,6 +166,15 @@ def test_errors_point_at_the_cause(variant, old, new, at, message):
     assert error.where == place_of(marked if "\0" in at else text, at)
 
 
+@pytest.mark.parametrize("before", ["ins(", "%x, %x", "tensor.empty", "func.func"])
+@pytest.mark.parametrize("stray", ["\u00a0", "\u200b", "\u201c", "\x1b"])
+def test_a_character_that_cannot_be_seen_is_named(stray, before):
+    text = CLEAN.replace(before, stray + before)
+    error = failure(text)
+    assert error.message.startswith(f"unexpected character U+{ord(stray):04X}")
+    assert error.where == place_of(text, stray)
+
+
 def test_columns_count_bytes_as_mlir_does():
     text = CLEAN.replace("k = 1", 'k = "日本", k = 2')
     assert failure(text).where == place_of(text, "k = 2")
@@ -171,9 +183,9 @@ def test_columns_count_bytes_as_mlir_does():
 @pytest.mark.parametrize(
     ("source", "where"),
     [
-        (b"// ok\n// caf\xe9\n", "2:7"),
+        (b'// caf\xe9\n#a = "caf\xe9"\n', "2:10"),
         (CLEAN.encode("utf-16"), "1:1"),
-        ("// \ud800", "1:4"),
+        ('"a.\ud800"', "1:4"),
         (r'"a\FF.b"() : () -> ()', "1:1"),
         (r'func.func private @"\FF"()', "1:20"),
         (r'"a.b"() : () -> () loc("\FF":1:2)', "1:24"),
@@ -215,6 +227,12 @@ EXCESSIVE = {
     "aliases": chain(20_000, "[#a]"),
     "location aliases": chain(2_000, 'loc("n"(#a))'),
     "doubling aliases": chain(60, "[#a, #a]"),
+    "doubling a long alias": chain(22, "[#a, #a]").replace('loc("x")', f'"{"x" * 10_000}"'),
+    "digits": "#a = " + "9" * 300_000,
+    "hex digits": "#a = 0x" + "f" * 300_000,
+    "axes": "!t = tensor<" + "?x" * 100_000 + "f32>",
+    "bytes": f"!t = tensor<{2**46 + 1}xf32>",
+    "bytes of nothing": f"!t = tensor<0x{2**62}x4xi1>",
 }
 
 
@@ -229,45 +247,42 @@ def test_nesting_up_to_the_limit_is_read():
     assert print_module(read(text)).count("hip.miopen.graph {") == levels
 
 
-SAMPLE = re.sub(
-    r"//.*", "", (Path(__file__).parents[1] / "lit/dialects/round-trip.mlir").read_text()
-)
-TOKEN = re.compile(r'\s+|"[^"\n]*"|[%@!#]?[\w.]+|->|.')
-STRANGERS = ['"', "//", "\\", "\0", "é", "<{", "}>", "loc(", "?", "-1", "9" * 30, "hip.", "\n"]
+@pytest.mark.parametrize("axes", [MOST_AXES, MOST_AXES + 1])
+@pytest.mark.parametrize("form", ["tensor<{}f32>", "memref< {} i8, 1>", "vector<{}i1>"])
+def test_rank_is_limited_in_text_and_in_bytecode(form, axes):
+    text = f"!t = {form.format('1x' * axes)}\nfunc.func private @f(!t)"
+    stream = io.BytesIO()
+    mlir.ir.Module.parse(text, CONTEXT).operation.write_bytecode(stream)
+    for source in (text, stream.getvalue()):
+        if axes == MOST_AXES:
+            assert "1x" * axes in print_module(read(source))
+        else:
+            assert "33 axes, more than the limit of 32" in failure(source).message
+    assert axes == MOST_AXES or failure(text).where == place_of(text, "1x")
 
 
-def mutated(text, chance):
-    tokens = TOKEN.findall(text)
-    for _ in range(chance.randint(1, 2)):
-        at = chance.randrange(len(tokens))
-        similar = [token for token in tokens if token[:1] == tokens[at][:1]]
-        other = chance.choice(chance.choice([tokens, similar, similar, STRANGERS]))
-        tokens[at] = chance.choice(["", other, other, other + tokens[at]])
-    return "".join(tokens)
+def test_a_pass_cannot_build_a_type_that_is_too_large_either():
+    with CONTEXT, pytest.raises(Error, match="too large for the limit of 256 TiB"):
+        mlir.tensor_type(TensorType((2**64, 3), DType.F32))
 
 
-def outcome(source):
-    """Whether it is read. What is read prints, and reads back the same."""
-    try:
-        text = print_module(read(source))
-    except Error as error:
-        assert error.where
-        return False
-    assert print_module(read(text)) == text
-    return True
+def test_the_parser_s_time_and_memory_are_rationed(monkeypatch):
+    assert "out of memory" in failure('"a.b"(%r#400000000) : (i1) -> ()').message
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # only a fork sees the next line
+    monkeypatch.setattr(trial, "SECONDS", 1)
+    with CONTEXT, mlir.ir.Location.unknown():
+        module, doubled = mlir.ir.Module.create(), mlir.ir.UnitAttr.get()
+        for _ in range(60):
+            doubled = mlir.ir.ArrayAttr.get([doubled, doubled])
+        module.operation.attributes["a.b"] = doubled
+    module.operation.write_bytecode(stream := io.BytesIO())
+    assert "the limit of time" in failure(stream.getvalue()).message
 
 
-@pytest.mark.parametrize("generic", [False, True])
-def test_mutated_text_gives_a_module_or_an_error(generic):
-    chance, text = random.Random(1), print_module(read(SAMPLE), generic=True) if generic else SAMPLE
-    assert {outcome(mutated(text, chance)) for _ in range(300)} == {False, True}
-
-
-def test_damaged_bytecode_gives_a_module_or_an_error():
-    chance, intact, outcomes = random.Random(1), bytecode(SAMPLE), set()
-    for _ in range(60):
-        data = bytearray(intact)
-        data[chance.randrange(4, len(data))] = chance.randrange(256)
-        outcomes.add(outcome(bytes(data)))
-    assert outcomes == {False, True}
+def test_bytecode_that_is_cut_short_is_an_error():
     assert "cannot read the bytecode" in failure(bytecode(CLEAN)[:-9]).message
+
+
+def test_stored_generic_text_has_the_same_limits():
+    with pytest.raises(Error, match="nesting is deeper"):
+        parse_generic(EXCESSIVE["arrays"], CONTEXT)

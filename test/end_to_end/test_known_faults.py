@@ -132,6 +132,24 @@ def test_attention_scores_are_scaled_before_they_can_overflow(dtype, name, numbe
         assert (program.run(inputs, device="sim")[0] == 0.25).all()
 
 
+def spelled_out_attention(b, q, k, v, mask):
+    scores = b.op("hip.mul", b.op("hip.matmul", q, k, transB=1), b.scalar(128**-0.5, DType.F16))
+    return b.op("hip.matmul", b.op("hip.miopen.softmax", b.op("hip.add", scores, mask)), v)
+
+
+def test_fused_attention_never_rounds_its_scores(run):
+    large = np.full((4, 128), 32, np.float16)
+    inputs = large, large, np.eye(4, dtype=np.float16), np.zeros(4, np.float16)
+    assert (run(spelled_out_attention, *inputs) == 0.25).all()
+
+
+def test_a_mask_may_hide_the_whole_first_tile_of_a_row(run):
+    mask = np.where(np.arange(300) < 298, -INF, 0).astype(np.float16)
+    q, k = np.ones((2, 128), np.float16), np.ones((300, 128), np.float16)
+    values = np.arange(300, dtype=np.float16)[:, None]
+    assert (run(spelled_out_attention, q, k, values, mask) == 298.5).all()
+
+
 def test_a_long_product_gets_its_bias_once_and_its_relu_last(run):
     def body(b, x, w, bias):
         return b.op("hip.max", b.op("hip.gemm", x, w, bias), b.scalar(0, DType.F32))

@@ -24,10 +24,8 @@ def mismatches(cases, arch, numerics="exact"):
 
 @pytest.mark.parametrize("name", TABLE)
 def test_the_cases_cover_every_legal_type(name):
-    row = TABLE[name]
-    data = row.inputs[0] == "condition"
-    covered = {case.arrays[data].dtype for case in cases_of(name)}
-    assert covered == {dtype.numpy for dtype in row.dtypes}
+    covered = {case.dtype.numpy for case in cases_of(name)}
+    assert covered == {dtype.numpy for dtype in TABLE[name].dtypes}
 
 
 @pytest.mark.parametrize("name", TABLE)

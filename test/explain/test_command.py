@@ -7,6 +7,7 @@ import sys
 import onnx
 import pytest
 from support.named_models import NAMES, hostile_model
+from support.recurrences import layer
 
 import rocfuse
 from rocfuse.tools.arguments import Parser
@@ -31,6 +32,15 @@ def program(model):
     return path
 
 
+def test_a_recurrences_steps_share_a_row_and_the_reason_is_given(tmp_path, capsys):
+    onnx.save(layer(steps=40, hidden=4, peepholes=True, name="speech")[0], tmp_path / "lstm.onnx")
+    run(tmp_path / "lstm.onnx")
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "in 43 launches of 3 kernels" in rows[0]
+    assert sum(row.startswith("1-41 lstm") for row in rows) == 1
+    assert "lstm.0 at speech runs per step, since it has peepholes" in rows
+
+
 def test_the_tables_have_every_launch_kernel_and_reason(program, capsys):
     run(program)
     text, report = capsys.readouterr().out, rocfuse.load(program).report()
@@ -42,7 +52,7 @@ def test_the_tables_have_every_launch_kernel_and_reason(program, capsys):
         [row] = [row for row in rows if row.startswith(f"{number} {name} ")]
         assert f"{launch['modelled_us']:.1f} {' '.join(launch['source_ops'])} at " in row
         [row] = [row for row in rows if row.startswith(f"{name} 1 {kernel['vgprs']} ")]
-        assert f"{kernel['occupancy']}/8 {kernel['perf_config'].split(',')[0]}" in row
+        assert f"{kernel['occupancy']}/8 default {kernel['perf_config'].split(',')[0]}" in row
     [edge] = report["unfused"]
     assert f"{edge['reason']} (1): {edge['explanation']}" in rows
     assert f"{edge['producer']} -> {edge['consumer']}" in rows[-1]

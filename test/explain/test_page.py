@@ -6,6 +6,7 @@ import pytest
 from support.browser import CHROMIUM, Browser
 from support.graphs import graph
 from support.named_models import INPUT, NAMES, OUTPUT, hostile_model
+from support.recurrences import layer
 
 import rocfuse
 from rocfuse.explain import html
@@ -73,6 +74,14 @@ def test_a_click_gives_the_reason_or_the_kernel(browser, show, small):
     assert all(id in details for id in launch["source_ops"])
 
 
+def test_a_recurrences_steps_are_one_box_with_the_reason(browser, show):
+    show(rocfuse.compile(layer(steps=40, hidden=4, peepholes=True)[0]).report())
+    _, steps, _ = browser.rectangles(".box")
+    browser.drag(*[(steps["x"] + 5, steps["y"] + 12)] * 2)
+    assert "\u00d741" in browser.text("#details h2")
+    assert "it has peepholes" in browser.text("#details")
+
+
 def test_the_tables_and_the_roofline_lead_to_kernels(browser, show, small):
     show(small)
     first, second = small["kernels"]
@@ -111,7 +120,7 @@ def test_copies_aliases_and_empty_tensors_are_drawn(browser, show):
 def residual_layers(b, x, w, mask):
     for _ in range(125):
         y = b.op("hip.add", b.op("hip.matmul", x, w), mask)
-        y = b.op("hip.matmul", b.op("rocfuse.softmax", y, axis=-1), x)
+        y = b.op("hip.matmul", b.op("rocfuse.softmax", y, axis=0), x)
         x = b.op("hip.tanh", b.op("hip.add", x, b.op("hip.mul", y, b.op("hip.sigmoid", y))))
     return x
 

@@ -123,7 +123,6 @@ def test_pinning_a_symbol_pins_it_in_every_input():
 @pytest.mark.parametrize(
     ("shapes", "words"),
     [
-        (None, "input 'a' has the symbolic shape ['n', 3]; pin it with --shape a=... or shapes="),
         ({"c": (1,)}, "a shape is given for 'c', but the model's inputs are 'a', 'b'"),
         ({"a": (2, 4)}, "input 'a' has the shape ['n', 3], so it cannot be [2, 4]"),
         ({"a": (2,)}, "so it cannot be [2]"),
@@ -140,8 +139,8 @@ def test_bad_shapes_are_refused(shapes, words):
 def test_one_error_lists_everything_that_is_unsupported():
     branch = graph_of([node("Det", "x", "d", name="inner")], outputs="d")
     nodes = [
-        node("LSTM", "x x x", "a", name="rnn1"),
-        node("LSTM", "a a a", "b", name="rnn2"),
+        node("RoiAlign", "x x x", "a", name="roi1"),
+        node("RoiAlign", "a a a", "b", name="roi2"),
         node("Magic", "b", "c", domain="acme"),
         node("Pad", "c c", "d", mode="mirror", name="pad"),
         node("Cast", "d", "e", to=TensorProto.FLOAT8E5M2, name="narrow"),
@@ -151,7 +150,7 @@ def test_one_error_lists_everything_that_is_unsupported():
     ]
     assert message(model_of(nodes, {"x": X})).splitlines() == [
         "the model cannot be imported:",
-        "  LSTM is not supported (nodes 'rnn1', 'rnn2')",
+        "  RoiAlign is not supported (nodes 'roi1', 'roi2')",
         "  acme.Magic is not supported (node 'Magic:c')",
         "  Pad has the unsupported mode = 'mirror' (node 'pad')",
         "  Cast has the unsupported element type float8e5m2 (node 'narrow')",

@@ -3,9 +3,10 @@
 import contextlib
 import random
 
+import onnx
 import pytest
 from support.onnx_damage import damaged, with_constant_inputs
-from support.onnx_models import imported, on_reference, on_simulator
+from support.onnx_models import imported, on_reference, on_reference_with_symbols, on_simulator
 from support.onnx_node_cases import all_cases, refusal
 
 import rocfuse
@@ -29,6 +30,12 @@ def single_nodes():
     return [case for case in all_cases() if len(case.model.graph.node) == 1]
 
 
+def test_a_sample_on_the_reference():
+    sample = all_cases()[::3]
+    assert passing(sample, on_reference) >= 0.8 * len(sample)
+
+
+@pytest.mark.large
 def test_all_cases_on_the_reference():
     assert passing(all_cases(), on_reference) >= LEAST_SHARE * len(all_cases())
 
@@ -38,10 +45,39 @@ def test_a_sample_on_the_simulator():
     assert passing(sample, on_simulator) >= 0.75 * len(sample)
 
 
+def test_f16_attention_on_the_simulator():
+    """These fail by an ulp if the softmax totals its weights before it rounds them."""
+    names = ("test_attention_4d_fp16", "test_attention_4d_causal_fp16")
+    assert passing([case for case in all_cases() if case.name in names], on_simulator) == 2
+
+
 @pytest.mark.large
 def test_all_cases_on_the_simulator():
     count = passing(all_cases(), on_simulator)
     assert count >= max(1100, LEAST_SHARE * len(all_cases()))
+
+
+def with_open_extents(model, inputs, _):
+    """Extents that are equal get one name. Those of 1 stay, since they may be broadcast."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for info in model.graph.input:
+        is_data = info.name in inputs and hasattr(inputs[info.name], "shape")
+        for dim in info.type.tensor_type.shape.dim if is_data else ():
+            if dim.dim_value > 1 and (inputs[info.name].ndim > 1 or info is model.graph.input[0]):
+                dim.dim_param = f"n{dim.dim_value}"
+    return on_reference_with_symbols(model, inputs)
+
+
+def test_a_sample_with_open_extents():
+    sample = [case for case in single_nodes()[::7] if "fp16" not in case.name]
+    assert passing(sample, with_open_extents) >= 0.6 * len(sample)
+
+
+@pytest.mark.large
+def test_all_cases_with_open_extents():
+    # With an open head size this one is expanded, and then misses as its twin in LOOSENED does.
+    cases = [case for case in all_cases() if case.name != "test_attention_4d_causal_fp16"]
+    assert passing(cases, with_open_extents) >= 0.6 * len(cases)
 
 
 def test_cases_whose_inputs_are_all_constants():

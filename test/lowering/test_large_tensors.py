@@ -3,12 +3,12 @@
 import itertools
 import math
 import re
-import tempfile
 
 import numpy as np
 import pytest
 from support.checked import assembly, conv, only_kernel, with_config
-from support.graphs import graph, tensor
+from support.graphs import graph
+from support.large import ENDS, filled, sparse
 
 import rocfuse
 from rocfuse.checking.simulator.kernel import SimulatedKernel
@@ -17,25 +17,6 @@ from rocfuse.elements.index import Var, mask_of
 from rocfuse.lowering.index_width import can_hold
 
 GIB = 2**30
-ENDS = [0, -1]
-
-
-def sparse(like):
-    """Zeros that take memory only where they are touched."""
-    like = tensor(like)
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, like.dtype.numpy, "w+", shape=like.shape))
-
-
-def small_integers(*shape):
-    """Never zero, and their sums are exact in f16."""
-    return np.random.default_rng(0).integers(1, 4, shape)
-
-
-def filled(like, places=ENDS):
-    array = sparse(like)
-    array[places] = small_integers(*array[places].shape)
-    return array
 
 
 def run_ends(body, *inputs, arch="gfx942", config=None):

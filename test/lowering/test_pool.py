@@ -66,6 +66,15 @@ def test_a_worker_that_dies_at_work(monkeypatch):
     assert len(rocfuse.compile(module).manifest.launches) == 1
 
 
+def test_a_new_rocm_path_is_not_left_to_an_old_worker(monkeypatch, tmp_path):
+    assert isinstance(pool.run_jobs([job()])[0], Compiled)
+    for file in ("llvm/bin/ld.lld", "amdgcn/bitcode/ocml.bc"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    assert isinstance(pool.run_jobs([job()])[0], rocfuse.Error)
+
+
 def test_compiling_from_several_threads():
     def binaries(size):
         program = rocfuse.compile(graph(lambda b, x: b.op("hip.neg", x), f"{size}xf32"))
@@ -98,7 +107,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 module = graph(lambda b, x: b.op("hip.neg", x), "8xf32")
 rocfuse.compile(module)
 pool._Worker.run = stall
-rocfuse.compile(module).save(sys.argv[1])
+rocfuse.compile(module, cache=False).save(sys.argv[1])
 """
 
 
@@ -122,7 +131,8 @@ def body(b, x, y):
     z = b.op("hip.sin", conv(b, b.op("hip.add", conv(b, x, w), x), w))
     return b.op("hip.reduce_sum", z, b.integers([3])), b.op("hip.mul", b.transpose(y, [1, 0]), y)
 
-rocfuse.compile(graph(body, "1x8x5x12xf32", "33x33xf32"), dtype="f16").save(sys.argv[1])
+module = graph(body, "1x8x5x12xf32", "33x33xf32")
+rocfuse.compile(module, dtype="f16", cache=False).save(sys.argv[1])
 """
 
 

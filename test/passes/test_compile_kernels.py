@@ -11,7 +11,7 @@ from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.dialects.verifier import ops_within, verify
-from rocfuse.passes import kernels
+from rocfuse.lowering import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
@@ -108,10 +108,10 @@ def pair(first, second, extra=""):
 
 @pytest.mark.parametrize("before", [AssignPerfConfig(), ConvertToRocdl()], ids=lambda p: p.name)
 def test_identical_kernels_compile_once(before, monkeypatch):
-    module, jobs, run_jobs = pair(kernel("first"), kernel("second")), [], kernels.pool.run_jobs
-    monkeypatch.setattr(kernels.pool, "run_jobs", lambda new: jobs.extend(new) or run_jobs(new))
+    module, jobs, run_jobs = pair(kernel("first"), kernel("second")), [], pool.run_jobs
+    monkeypatch.setattr(pool, "run_jobs", lambda *given: jobs.extend(given[0]) or run_jobs(*given))
     before.run(module)
-    CompileKernels().run(module)
+    CompileKernels(cache=False).run(module)
     assert len(jobs) == 1
     for op in dispatches(module):
         assert dispatch.callee(op) == "first"

@@ -93,7 +93,7 @@ def test_ops_that_may_have_effects_are_not_dropped(kind):
 @both_passes
 def test_dynamic_ops_stay_between_two_chains(kind):
     body = """%e = exp %x
-        %d = tensor.cast %e : T to tensor<?xf32>
+        %d = tensor.extract_slice %e[0] [%n] [1] : T to tensor<?xf32>
         %free = tensor.empty(%n) : tensor<?xf32>
         %t = hip.tanh(%ctx) ins(%d : tensor<?xf32>) outs(%free : tensor<?xf32>) : tensor<?xf32>
         %s = tensor.cast %t : tensor<?xf32> to T

@@ -12,6 +12,7 @@ from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.syntax.reader import parse
+from rocfuse.frontends.model import Model
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights, is_constant
 from rocfuse.passes.simplify import Simplify
@@ -26,7 +27,7 @@ def table_of(module, folder=None, reserved=(), values=None):
     values = values or list(operations(module)[-1].operands)
     with module.context:
         assert all(map(is_constant, values))
-        weights = WeightTable(values, folder, reserved)
+        weights = WeightTable(values, folder and Model(b"", "", path=folder / "model"), reserved)
     manifest = Manifest("gfx942", {}, 0, {}, (), weights.parameter_types, tuple(weights.steps))
     validate(manifest, {name: TensorType.of(x) for name, x in weights.literals.items()})
     return weights, [weights.names[value] for value in values]

@@ -368,7 +368,9 @@ def edit_at_random(path, report, choose):
     path.write_text(json.dumps(data | {"groups": groups}))
 
 
-@pytest.mark.parametrize("seed", range(1, 7))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.large] * (n > 3)) for n in range(1, 7)]
+)
 def test_random_edits_are_refused_or_change_no_bit(path, seed):
     choose, arch = random.Random(seed), ARCHITECTURES[seed % 6]
     module, inputs = random_graph(seed)

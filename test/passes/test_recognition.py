@@ -88,6 +88,7 @@ def shared(o, x):
 
 FOUND = {
     "bare layer norm": (lambda o, x: rms(o, centred(o, x)), "layer_norm"),
+    "no epsilon": (lambda o, x: o.div(x, o.sqrt(over(2)(o, o.mul(x, x)))), "rms_norm"),
     "bias alone": (lambda o, x: o.add(rms(o, centred(o, x)), o.weight("8xf32")), "layer_norm"),
     "two axes": (lambda o, x: rms(o, o.sub(x, over(1, 2)(o, x)), over(1, 2)), "layer_norm"),
     "scale first": (

@@ -173,8 +173,10 @@ def test_unknown_ops_and_their_regions_stay(kind):
 
 
 def test_other_functions_stay():
-    outcome = rewrite([Simplify(functions=("other",))], lambda o, x: o.mul(x, 1), X)
-    assert outcome.names == ["mul"]
+    module = parse(FOREIGN, "foreign.mlir", mlir.new_context())
+    before = str(module)
+    Simplify(functions=("declared",)).run(module)
+    assert str(module) == before
 
 
 def test_a_new_op_takes_the_location_of_the_one_it_replaces():

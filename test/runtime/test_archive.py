@@ -1,45 +1,20 @@
 import json
-import random
 import zipfile
 
 import numpy as np
 import pytest
 from support import programs
+from support.archives import REMOVE, edited, members_of, write_members
 
 from rocfuse import Error
 from rocfuse.runtime import archive
 from rocfuse.runtime.program import Program, load
-
-REMOVE = object()
 
 
 @pytest.fixture
 def path(tmp_path):
     programs.scaling().save(tmp_path / "model.rocfuse")
     return tmp_path / "model.rocfuse"
-
-
-def members_of(path):
-    with zipfile.ZipFile(path) as source:
-        return {name: source.read(name) for name in source.namelist()}
-
-
-def write_members(path, members):
-    with zipfile.ZipFile(path, "w") as sink:
-        for name, data in members.items():
-            sink.writestr(name, data)
-
-
-def edited(members, keys, value):
-    """The members with one place in the manifest changed."""
-    header = parent = json.loads(members["manifest.json"])
-    for key in keys[:-1]:
-        parent = parent[key]
-    if value is REMOVE:
-        del parent[keys[-1]]
-    else:
-        parent[keys[-1]] = value
-    return members | {"manifest.json": json.dumps(header)}
 
 
 def assert_original(program):
@@ -71,6 +46,14 @@ def test_zip64_offsets(path, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 32)
     programs.scaling().save(path)
     assert b"PK\x06\x06" in path.read_bytes()
+    assert_original(load(path))
+
+
+def test_the_first_version_is_still_read(path):
+    members = edited(members_of(path), ["version"], 1)
+    for number in range(3):
+        members = edited(members, ["program", "launches", number, "cooperative"], REMOVE)
+    write_members(path, members)
     assert_original(load(path))
 
 
@@ -122,7 +105,7 @@ def test_files_that_are_no_program(path):
 @pytest.mark.parametrize(
     "place, value, message",
     [
-        ("version", 2, "format version 2, not 1; upgrade rocfuse"),
+        ("version", 3, "format version 3, not 2; upgrade rocfuse"),
         ("version", True, "version cannot be True"),
         ("program arch", REMOVE, "lacks the field 'arch'"),
         ("program colour", 1, "has the unknown field 'colour'"),
@@ -154,43 +137,3 @@ def test_inconsistent_manifests(path, place, value, message):
     write_members(path, edited(members_of(path), keys, value))
     with pytest.raises(Error, match=message):
         load(path)
-
-
-def test_mutated_bytes_give_the_same_program_or_an_error(path):
-    whole, choose = path.read_bytes(), random.Random(0)
-    refusals = 0
-    for _ in range(1000):
-        data = bytearray(whole)
-        at = choose.randrange(len(data))
-        data[at : at + choose.choice([0, 1, 1, 1, 1, 4, 5000])] = choose.randbytes(
-            choose.choice([1, 1, 1, 4])
-        )
-        path.write_bytes(data)
-        try:
-            assert_original(load(path))
-        except Error:
-            refusals += 1
-    assert refusals > 700
-
-
-def test_mutated_manifests_give_a_usable_program_or_an_error(path):
-    members, choose = members_of(path), random.Random(0)
-    places = [((), json.loads(members["manifest.json"]))]
-    for keys, value in places:
-        if isinstance(value, dict | list):
-            children = value if isinstance(value, dict) else range(len(value))
-            places += [((*keys, key), value[key]) for key in children]
-    odd = [REMOVE, None, True, -1, 0, 2**31, 2**70, 1.5, "", "\0", "\ud800", [], [[]], {}, {"": {}}]
-    accepted = 0
-    for _ in range(1000):
-        value = choose.choice(odd) if choose.random() < 0.6 else choose.choice(places)[1]
-        write_members(path, edited(members, choose.choice(places[1:])[0], value))
-        try:
-            program = load(path)
-        except Error:
-            continue
-        accepted += 1
-        json.dumps(program.report())
-        for name, type in program.manifest.types("weight").items():
-            assert program.bind(programs.weights()).weight(name).shape == type.shape
-    assert 0 < accepted < 300

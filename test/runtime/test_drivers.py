@@ -1,6 +1,7 @@
 """The two drivers against their makers' bindings, as far as that goes without a GPU."""
 
 import ctypes
+import dataclasses
 import inspect
 import sys
 from types import SimpleNamespace
@@ -35,6 +36,7 @@ class PretendingHip:
             "hipGetDeviceCount": 2,
             "hipGetDevice": 1,
             "hipMalloc": 0x1000,
+            "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor": 2,
             "hipGraphAddKernelNode": hip.hipGraphNode.fromObj(0x2000),
             "hipStreamIsCapturing": hip.hipStreamCaptureStatus.hipStreamCaptureStatusActive,
         }
@@ -56,8 +58,16 @@ class PretendingHip:
                 results[0] = self._results[name]
             if name == "hipGetDeviceProperties":
                 assert isinstance(results[0].gcnArchName, str | bytes)
+                assert isinstance(
+                    results[0].multiProcessorCount + results[0].cooperativeLaunch, int
+                )
                 results = [
-                    SimpleNamespace(name=b"MI300X\0\0", gcnArchName="gfx942:sramecc+:xnack-")
+                    SimpleNamespace(
+                        name=b"MI300X\0\0",
+                        gcnArchName="gfx942:sramecc+:xnack-",
+                        multiProcessorCount=304,
+                        cooperativeLaunch=1,
+                    )
                 ]
             return self.failures.get(name, self._hip.hipError_t.hipSuccess), *results
 
@@ -95,6 +105,8 @@ def test_libamdhip64_accepts_every_call(hip):
         "image": b"\x7fELF",
         "module": module,
         "name": "kernel",
+        "function": call.function,
+        "threads": 256,
         "dynamic_lds_bytes": 65536,
         "call": call,
         "calls": [call, call],
@@ -120,6 +132,17 @@ def test_hip_graph_nodes_form_a_chain(hip):
     assert (int(node.func), node.sharedMemBytes, int(node.extra)) == (0x3000, 65536, 0)
     pointers = (ctypes.c_void_p * 3).from_address(int(node.kernelParams))
     assert [ctypes.c_int32.from_address(p).value for p in pointers] == [0x1000, -5, 0x2000]
+
+
+def test_hip_launches_cooperatively_and_says_how_many_workgroups_fit(hip):
+    api, call = PretendingHip(hip), kernel_call(hip)
+    driver = HipDriver(api, 0)
+    assert (driver.compute_units, driver.resident_workgroups(call.function, 256, 0)) == (304, 608)
+    call.launch = dataclasses.replace(call.launch, cooperative=True)
+    driver.launch(call, 0)
+    [arguments] = api.arguments("hipModuleLaunchCooperativeKernel")
+    assert arguments[1:] == [4, 1, 1, 256, 1, 1, 65536, 0, call.parameters]
+    assert not api.arguments("hipModuleLaunchKernel")
 
 
 def test_hip_errors_and_the_callers_device(hip):

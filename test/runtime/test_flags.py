@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import programs
-from support.fake_driver import FakeDriver
 
 from rocfuse import Error
 from rocfuse.datatypes import DType, TensorType
@@ -25,14 +24,6 @@ def showing_flags(type=FLAGS, **changes):
     buffers = manifest.buffers | {"flags": Buffer("flags", "flags", type)}
     manifest = replace(manifest, buffers=buffers, launches=(*products, copy))
     return Program(manifest, programs.weights(), programs.LITERALS)
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    driver = FakeDriver()
-    monkeypatch.setattr("rocfuse.runtime.program.open_driver", lambda name, number: driver)
-    yield driver
-    assert driver.faults == []
 
 
 def test_flags_are_zeroed_once_and_lie_outside_the_workspace(gpu):

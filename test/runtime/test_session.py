@@ -23,14 +23,6 @@ from rocfuse.runtime.gpu.session import MAX_PENDING_RUNS
 from rocfuse.runtime.program import Program
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    driver = FakeDriver()
-    monkeypatch.setattr("rocfuse.runtime.program.open_driver", lambda name, number: driver)
-    yield driver
-    assert driver.faults == []
-
-
 def tensors(gpu, count):
     return [FakeTensor(gpu, random(seed)) for seed in range(count)]
 

@@ -26,7 +26,10 @@ class FakeDriver(Driver):
     """Operations are numbered, and a set of them is a bit mask."""
 
     name = "Fake GPU"
+    compute_units = 64
     dlpack_default_stream = 0
+    has_cooperative_graphs = False
+    most_resident = 64
 
     def __init__(self, arch="gfx942", capacity=1 << 20, number=0):
         self.arch, self.capacity, self.device = arch, capacity, (dlpack.ROCM, number)
@@ -133,6 +136,9 @@ class FakeDriver(Driver):
         self.lds_limits[name] = dynamic_lds_bytes
         return name
 
+    def resident_workgroups(self, function, threads, dynamic_lds_bytes):
+        return self.most_resident
+
     def launch(self, call, stream):
         self._note("launch", allowed_in_capture=True)
         if stream in self.captures:
@@ -159,6 +165,7 @@ class FakeDriver(Driver):
     def create_graph(self, calls):
         self._note("create_graph")
         assert calls
+        assert self.has_cooperative_graphs or not any(call.launch.cooperative for call in calls)
         self.live["graph"] += 1
         return [self._decode(call) for call in calls]
 

@@ -8,7 +8,11 @@ from onnx import helper, numpy_helper
 import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.dialects.interface import graph_inputs
+from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.frontends.onnx.importer import import_model
+from rocfuse.options import ranges_of
+from rocfuse.runtime.solving import Solver
 
 
 def node(op_type, inputs, outputs="y", **attributes):
@@ -67,6 +71,16 @@ def op_names(module):
 def on_reference(model, inputs=None, shapes=None):
     module = imported(model, shapes)
     return evaluate(function_of(module), list((inputs or {}).values()))
+
+
+def on_reference_with_symbols(model, inputs, ranges=None):
+    """Imported with its extents open, and then pinned to those of `inputs`."""
+    module = import_model(model, mlir.new_context(), None, ranges_of(ranges))
+    function, arrays = function_of(module), list(inputs.values())
+    types = {name: mlir.type_of(x) for name, x in graph_inputs(function).items()}
+    shapes = {name: np.shape(x) for name, x in inputs.items()}
+    substitute_in(function, Solver(symbols_of(function), types).solve(shapes))
+    return evaluate(function, arrays)
 
 
 def on_simulator(model, inputs=None, shapes=None):

@@ -11,9 +11,9 @@ from onnx.backend.test.loader import load_model_tests
 import rocfuse
 from rocfuse.frontends.onnx.importer import InputsMustBeConstant
 
-LOOSENED = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded")
-"""Their expected values come from a softmax summed in f16, and ask for agreement to 1e-3. Like
-onnxruntime's, our results differ by 1.2e-3, and are the nearer to the true ones."""
+LOOSENED = ("test_attention_4d_causal_fp16_expanded",)
+"""Its expected values come from a softmax summed in f16, and ask for agreement to 1e-3. The
+reference, which takes it op by op, differs by 1.2e-3. The compiled kernel meets the tolerance."""
 
 
 @functools.cache

@@ -50,10 +50,7 @@ class Grower:
 
     def grow(self, b):
         self.b = b
-        shape = self.random.choices(EXTENTS, k=self.random.randint(1, 4))
-        while math.prod(shape) > LARGEST // 2:
-            shape[shape.index(max(shape))] //= 2
-        self.values.append(self.argument(shape, self.random.choice(DTYPES)))
+        self.values.append(self.argument(self.first_shape(), self.random.choice(DTYPES)))
         steps = [self.pointwise] * 12 + [self.cast, self.transpose, self.reshape] * 2
         steps += [self.slice, self.pad, self.concat, self.insert, self.repeat, self.gather]
         steps += [self.matmul, self.conv, self.pool, self.reduce, self.reduce, self.norm]
@@ -67,10 +64,16 @@ class Grower:
         while len(self.values) < wanted:
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             result = self.random.choice(steps)(x, mlir.type_of(x))
-            if result is not None and result != x and mlir.type_of(result).size <= LARGEST:
+            if result is not None and result != x and mlir.type_of(result).typical.size <= LARGEST:
                 self.values.append(result)
         ends = [x for x in self.values if not list(x.uses)]
         return ends + self.random.sample(self.values, self.random.randint(0 if ends else 1, 2))
+
+    def first_shape(self):
+        shape = self.random.choices(EXTENTS, k=self.random.randint(1, 4))
+        while math.prod(shape) > LARGEST // 2:
+            shape[shape.index(max(shape))] //= 2
+        return shape
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -105,7 +108,9 @@ class Grower:
         legal = [
             name
             for name, row in table.TABLE.items()
-            if row.kind == Kind.POINTWISE and t.dtype in row.dtypes and name != "hip.cast"
+            if row.kind == Kind.POINTWISE
+            and t.dtype in row.dtypes
+            and name not in ("hip.cast", "rocfuse.formula")
         ]
         name = self.random.choice(COMMON_OPS if self.chance(0.5) else legal)
         inputs = [x]
@@ -295,9 +300,14 @@ def faults_of(seed):
         yield f"seed {seed} on {arch}, numerics=fast: {failed.failure}"
 
 
-if __name__ == "__main__":
+def print_faults(faults_of):
+    """For the range of seeds that the command line gives."""
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         try:
             print("\n".join(faults_of(seed)) or f"seed {seed} passes", flush=True)
         except rocfuse.Error as error:
             print(f"seed {seed}: {error}", flush=True)
+
+
+if __name__ == "__main__":
+    print_faults(faults_of)

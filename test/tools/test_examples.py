@@ -21,9 +21,32 @@ def test_the_residual_block_is_two_right_kernels(arch, capfd):
     assert f"2 launches for {arch}: all match" in capfd.readouterr().out
 
 
-def test_the_python_example(capfd):
-    runpy.run_path(str(ROOT / "examples" / "dense_layer.py"))
-    assert "matches NumPy" in capfd.readouterr().out
+OUTPUTS = {
+    "dense_layer.py": ["matches NumPy"],
+    "host_op.py": ["hip.matmul, rocfuse.formula", "matches NumPy"],
+    "host_pipeline.py": ["launch @exp_add_0", '"model.py":15:5', "the host's acme.all_reduce"],
+    "threads.py": ["[0.0, 0.0, 1.0, 2.0]", "[-2.0, -1.0, 0.0, 0.0]", "[2.0, 1.0, 1.0, 2.0]"],
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_python_example(name, capfd):
+    runpy.run_path(str(ROOT / "examples" / name))
+    printed = capfd.readouterr().out
+    assert [part for part in OUTPUTS[name] if part not in printed] == []
+
+
+def test_the_example_of_another_mlir_build():
+    """In a process of its own, since IREE's bindings and ours cannot share one."""
+    line = [sys.executable, ROOT / "examples" / "other_mlir_build.py"]
+    printed = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
+    for part in ("@exp_tanh_0", '"model.py":10:5', "util.optimization_barrier"):
+        assert printed.count(part) == 2
+
+
+def test_every_python_example_is_run():
+    tests = "".join(path.read_text() for path in (ROOT / "test").rglob("test_*.py"))
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.name not in tests] == []
 
 
 def executable(path, text):

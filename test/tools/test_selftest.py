@@ -156,7 +156,7 @@ def test_wrong_and_broken_cases_do_not_stop_the_others(selftest):
 
 ON_A_FAKE_GPU = f"""
 import os, sys, time
-sys.modules |= dict.fromkeys(["flydsl", "iree", "onnx", "onnx_ir", "msgpack", "elftools", "sympy"])
+sys.modules |= dict.fromkeys(["flydsl", "iree", "onnx", "onnx_ir", "elftools", "sympy"])
 sys.path.append({str(TEST_FOLDER)!r})
 from support.fake_driver import FakeDriver
 from rocfuse.checking.selftest import report, runner, worker

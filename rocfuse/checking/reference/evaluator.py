@@ -10,13 +10,15 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference import bounds
-from rocfuse.checking.reference.rule import Node
-from rocfuse.checking.reference.rules import RULES
+from rocfuse.checking.reference.application import Application
 from rocfuse.datatypes import Array, Shape, TensorType
 from rocfuse.dialects import constants, dispatch, table
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops import formula
 from rocfuse.errors import Error
+from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
+from rocfuse.traversal import bottom_up
 
 
 def evaluate(
@@ -64,6 +66,8 @@ class _Evaluator:
         if len(inputs) != len(arguments):
             name = dispatch.symbol(function)
             raise Error(f"'{name}' takes {len(arguments)} inputs, but was given {len(inputs)}")
+        if symbols := [s for x in arguments for s in mlir.type_of(x).symbols]:
+            raise Error(f"cannot evaluate a function until its symbol {symbols[0]} has a value")
         given = [_checked(x, mlir.type_of(argument)) for x, argument in zip(inputs, arguments)]
         with function.context, function.location, np.errstate(all="ignore"):
             return self._call(function, [Expectation.exactly(x) for x in given])
@@ -99,6 +103,8 @@ class _Evaluator:
             results = self._call(_kernel(operation, function), [x for x in inputs if x])
             shapes = (mlir.type_of(result).shape for result in operation.results)
             return list(map(_reshaped, results, shapes))
+        if operation.name in hip_attention.ROWS:
+            return self._expanded(operation, inputs)
         tensor = mlir.type_of(operation.result)
         if operation.name in constants.CONSTANT_OPS:
             return [Expectation.exactly(_checked(constants.read(operation, self.folder), tensor))]
@@ -107,23 +113,30 @@ class _Evaluator:
         return [Expectation.exactly(np.zeros(tensor.shape, tensor.dtype.numpy))]
 
     def _apply(self, op: Op, inputs: bounds.Inputs) -> list[Expectation]:
-        names, rule = op.definition.inputs, RULES[op.name]
-        inputs = [*inputs, *[None] * (len(names) - len(inputs))]
-        data = op.result if op.kind == Kind.POINTWISE else op.types[0]
-        node = Node(op.attributes, tuple(op.result_types), data.dtype.widened, self.fast)
-        if op.kind == Kind.POINTWISE:
-            [result] = bounds.apply_pointwise(rule, node, inputs)
+        if op.name == formula.NAME:
+            result = formula.Formula(op).evaluate(
+                [x for x in inputs if x],
+                lambda number, dtype: Expectation.exactly(np.array(number, dtype.numpy)),
+                lambda step, operands: self._apply(step, operands)[0],
+            )
             return [result.moved(lambda x: np.broadcast_to(x, op.result.shape))]
-        if op.kind == Kind.VIEW:
-            indices = names.index("indices") if "indices" in names else None
-            results = bounds.apply_view(rule, node, inputs, indices)
-        else:
-            results = bounds.apply_to_balls(rule, node, inputs)
-        for result, declared in zip(results, op.result_types):
-            if result.value.shape != declared.shape:
-                found = TensorType.of(result.value)
-                raise Error(f"the reference gives {found} for a '{op.name}' of {declared}")
-        return results
+        return Application.of(op).expect(inputs, self.fast)
+
+    def _expanded(self, operation: ir.Operation, inputs: bounds.Inputs) -> list[Expectation]:
+        """hip-ep's attention ops are defined in terms of others."""
+        expansion = hip_attention.expansion(operation)
+        given = dict(zip(_data_operands(operation), inputs))
+        values = {x: given[value] for x, value in expansion.arguments.items()}
+        for x in bottom_up(expansion.results, lambda x: x.operands):
+            if x.step is not None:
+                [values[x]] = self._apply(x.step, [n and values[n] for n in x.step.inputs])
+            elif x.known is not None:
+                values[x] = Expectation.exactly(x.known)
+        return list(filter(None, map(values.get, expansion.results)))
+
+
+def _data_operands(operation: ir.Operation) -> list[ir.Value]:
+    return list(operation.operands)[1 : -len(operation.results)]
 
 
 def _live_steps(
@@ -137,8 +150,10 @@ def _live_steps(
             continue
         if dispatch.is_dispatch(operation):
             step = _Step(operation, None, dispatch.inputs_of(operation))
-        elif operation.name in (*constants.CONSTANT_OPS, "tensor.empty"):
+        elif operation.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS):
             step = _Step(operation, None, ())
+        elif operation.name in hip_attention.ROWS:
+            step = _Step(operation, None, _data_operands(operation))
         else:
             op = table.view(operation)
             step = _Step(operation, op, op.inputs[:1] if op.definition.is_reshape else op.inputs)

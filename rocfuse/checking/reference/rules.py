@@ -4,18 +4,27 @@ from types import MappingProxyType
 
 from rocfuse.checking.reference import (
     arithmetic,
+    attention,
     contractions,
     functions,
     norms,
+    recurrences,
     reductions,
     views,
     windows,
 )
 
+_FAMILIES = (
+    arithmetic,
+    functions,
+    views,
+    windows,
+    reductions,
+    norms,
+    contractions,
+    attention,
+    recurrences,
+)
 RULES = MappingProxyType(
-    {
-        name: rule
-        for family in (arithmetic, functions, views, windows, reductions, norms, contractions)
-        for name, rule in family.RULES.items()
-    }
+    {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 )

@@ -1,4 +1,4 @@
-"""Ops that only move elements."""
+"""Ops that only move elements, or count them."""
 
 from typing import Any
 
@@ -85,6 +85,14 @@ def _gather_nd(node: Node, data: Array, indices: Array) -> Array:
     return np.broadcast_to(data[tuple(places)], outer + data.shape[len(places) :])
 
 
+def _elements(node: Node, numbers: Any) -> Array:
+    return np.array(numbers, np.int64).astype(node.result.dtype.numpy).reshape(node.result.shape)
+
+
+def _iota(node: Node) -> Array:
+    return _elements(node, node["start"] + node["step"] * np.arange(node.result.size))
+
+
 _RESHAPE = Rule(lambda node, x, *_: x.reshape(node.result.shape))
 
 RULES = {
@@ -99,6 +107,8 @@ RULES = {
     "tensor.insert_slice": Rule(_insert_slice),
     "tensor.concat": Rule(lambda node, *parts: np.concatenate(parts, node["dim"])),
     "hip.pad": Rule(_pad),
+    "rocfuse.extents": Rule(lambda node: _elements(node, node["values"])),
+    "rocfuse.iota": Rule(_iota),
     "hip.gather": Rule(_gather),
     "hip.gather_elements": Rule(_gather_elements),
     "hip.gather_nd": Rule(_gather_nd),

@@ -9,7 +9,6 @@ import hashlib
 import json
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,25 +18,18 @@ from typing import Any
 import numpy as np
 
 from rocfuse import files
+from rocfuse.checking import zips
 from rocfuse.checking.compare import Expectation
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime import schema
-from rocfuse.runtime.archive import MAX_MEMBER_BYTES
 from rocfuse.runtime.packing import raw_bytes
 from rocfuse.runtime.program import Program, load
 from rocfuse.version import VERSION
 
 FORMAT, FORMAT_VERSION = "rocfuse-selftest", 1
 _INDEX = "selftest.json"
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    RuntimeError,
-    ValueError,
-)
+_WHAT = "selftest bundle"
 
 
 @dataclass(frozen=True)
@@ -135,13 +127,13 @@ def _narrowed(bound: Array, dtype: np.dtype[Any]) -> Array:
 class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._opened() as archive:
+        with zips.opened(self.path, _WHAT) as archive:
             self.index = _decode(
-                json.loads(_read(archive, _INDEX)) if _INDEX in archive.namelist() else None
+                json.loads(zips.read(archive, _INDEX)) if _INDEX in archive.namelist() else None
             )
 
     def trial(self, entry: Entry) -> Trial:
-        with self._opened() as archive:
+        with zips.opened(self.path, _WHAT) as archive:
             return Trial(
                 _program(archive, entry.program),
                 [_array(archive, stored) for stored in entry.inputs],
@@ -149,20 +141,6 @@ class Bundle:
                 entry.labels,
                 None if entry.unfused is None else _program(archive, entry.unfused),
             )
-
-    @contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                yield archive
-            return
-        except Error as problem:
-            message = problem.message
-        except OSError as problem:
-            message = f"cannot read the file: {problem.strerror or problem}"
-        except _DAMAGE as problem:
-            message = f"not a selftest bundle, or a damaged one: {problem}"
-        raise Error(message, str(self.path))
 
 
 def _decode(data: Any) -> Index:
@@ -177,22 +155,16 @@ def _decode(data: Any) -> Index:
     return index
 
 
-def _read(archive: zipfile.ZipFile, member: str) -> bytes:
-    if archive.getinfo(member).file_size > MAX_MEMBER_BYTES:
-        raise Error(f"member {member} is larger than {MAX_MEMBER_BYTES >> 20} MiB")
-    return archive.read(member)
-
-
 def _array(archive: zipfile.ZipFile, stored: _Stored) -> Array:
     dtype = stored.type.dtype
-    planes = np.frombuffer(_read(archive, stored.member), np.uint8)
+    planes = np.frombuffer(zips.read(archive, stored.member), np.uint8)
     data = planes.reshape(dtype.bytes, stored.type.size).T.flatten()
     return data.view(dtype.numpy).reshape(stored.type.shape)
 
 
 def _program(archive: zipfile.ZipFile, member: str) -> Program:
     with _scratch_file() as path:
-        path.write_bytes(_read(archive, member))
+        path.write_bytes(zips.read(archive, member))
         return load(path)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rocfuse.checking.selftest.recipe import Recipe
 from rocfuse.checking.selftest.suites import (
+    attention,
     contractions,
     distribution,
     edges,
@@ -11,6 +12,7 @@ from rocfuse.checking.selftest.suites import (
     layouts,
     networks,
     ops,
+    recurrences,
 )
 from rocfuse.targets.architectures import Architecture
 
@@ -25,6 +27,8 @@ def catalogue(target: Architecture) -> dict[str, Callable[[], Recipe]]:
             *layouts.cases(),
             *contractions.cases(target),
             *distribution.cases(target),
+            *attention.cases(),
+            *recurrences.cases(),
             *networks.cases(),
         )
     )

@@ -31,6 +31,13 @@ class Case:
     def arrays(self) -> list[Array]:
         return [x for x in self.inputs if isinstance(x, np.ndarray)]
 
+    @property
+    def dtype(self) -> DType:
+        """The one that the row's `dtypes` are about."""
+        names = table.TABLE[self.op].inputs
+        typed = TensorType.of(self.arrays[names[0] == "condition"]) if names else None
+        return (typed or self.attributes["result"]).dtype
+
     def build(self, b: Builder, arguments: Iterator[ir.Value]) -> list[ir.Value]:
         """The op's results. Takes as many values from the iterator `arguments` as it needs."""
         inputs = [
@@ -100,6 +107,7 @@ def _pointwise(name: str, d: Data) -> Iterator[Variant]:
 POINTWISE_ATTRIBUTES: Mapping[str, Sequence[Attributes]] = {
     "hip.mod": [{"fmod": 0}, {"fmod": 1}],
     "hip.gelu": [{}, {"approximate": "tanh"}],
+    "rocfuse.formula": [{"formula": "y = x * x; y - x if x < y else -x"}],
     "hip.leaky_relu": [{}, {"alpha": -1.7}],
     "hip.swish": [{}, {"alpha": 1.702}],
     "hip.pow": [{"exponent": e} for e in (2.0, 3.0, 0.5, -1.0, -0.5, 0.0, 1.7)],

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rocfuse.checking.selftest import recurrence_variants
 from rocfuse.checking.selftest.data import Data
 from rocfuse.datatypes import Array, DType, Shape, TensorType
 
@@ -126,6 +127,18 @@ def _gemms(d: Data) -> Iterator[Variant]:
     yield [d(1, 64), d(64, 10), d()], {}
 
 
+def _attentions(d: Data) -> Iterator[Variant]:
+    def qkv(heads: int, queries: int, keys: int, size: int) -> list[Array]:
+        return [d(2, heads, queries, size), d(2, 2, keys, size), d(2, 2, keys, size + 3)]
+
+    yield qkv(2, 19, 37, 24), {"scale": 0.3}
+    yield [*qkv(4, 5, 21, 7), Data(DType.I1, 0)(5, 21)], {"scale": -0.5, "causal": True}
+    hidden_rows = {"causal": True, "diagonal": -2, "zero_hidden_rows": True}
+    yield [*qkv(2, 9, 9, 1), d.spoiled(2, 1, 9, 9)], {"scale": 0.0, **hidden_rows}
+    yield [d.spoiled(2, 3, 9, 5), d.spoiled(2, 3, 4, 5), d.spoiled(2, 3, 4, 6)], {"scale": 1.0}
+    yield qkv(2, 3, 0, 4), {"scale": 1.0}
+
+
 def _reductions(d: Data) -> Iterator[Variant]:
     yield [d.spoiled(13, 37), [-1]], {}
     yield [d(5, 7, 9), [0, 2]], {"keepdims": 0}
@@ -235,6 +248,10 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
                                 ([d(2, 16), d(0, 16), d(3, 16)], {"dim": 0}),
                                 ([d(2, 3, 7), d(2, 4, 7)], {"dim": 1})],
     "hip.pad": _pads,
+    "rocfuse.extents": lambda d: [([], {"values": (7, 0, 100, 3, 3, 1), "result": d.typed(2, 3)}),
+                                  ([], {"values": (41,), "result": d.typed()})],
+    "rocfuse.iota": lambda d: [([], {"start": 120, "step": -3, "result": d.typed(37)}),
+                               ([], {"result": d.typed(1025)})],
     "hip.gather": lambda d: [([d(11, 24), d.indices(11, 3, 5)], {}),
                              ([d(3, 7, 5), d.indices(7, dtype=np.int32)], {"axis": 1}),
                              ([d(3, 300), d.indices(250, 9, dtype=np.uint8)], {"axis": -1}),
@@ -273,6 +290,10 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
     "hip.group_norm": _group_norms,
     "hip.matmul": _matmuls,
     "hip.gemm": _gemms,
+    "rocfuse.attention": _attentions,
+    "rocfuse.lstm": recurrence_variants.lstms,
+    "rocfuse.gru": recurrence_variants.grus,
+    "rocfuse.rnn": recurrence_variants.rnns,
     "hip.conv": _convs,
     "hip.conv_transpose": _transposed_convs,
 }

@@ -1,6 +1,7 @@
 """Flags, and the atomics and fences with which workgroups signal each other through them."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from rocfuse.checking.simulator.addressing import Access, Region, checked_index
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip
-from rocfuse.checking.simulator.faults import Unsupported
+from rocfuse.checking.simulator.faults import Unsupported, first_true
 from rocfuse.checking.simulator.ordering import Clock, Event, Kind, join
 from rocfuse.checking.simulator.semantics import (
     Effect,
@@ -30,6 +31,8 @@ _ADD = 1
 _DYNAMIC_INDEX = -(2**31)
 
 _ONE_FLAG = Access(FLAG, 1, FLAG.itemsize)
+_WORD = np.dtype(np.int64)
+_ONE_WORD = Access(FLAG, 2, _WORD.itemsize)
 
 
 class Flags:
@@ -43,6 +46,16 @@ class Flags:
         """What the updates of each counter have released."""
         self.changed_by: dict[int, set[int]] = {}
         self.changes = 0
+
+    @cached_property
+    def words(self) -> Array:
+        """Pairs of flags, which carry values and no order."""
+        return self.values[: self.values.size // 2 * 2].view(_WORD)
+
+    @cached_property
+    def word_writers(self) -> Array:
+        """The workgroup that last stored each word, or -1."""
+        return np.full(self.words.size, -1)
 
 
 class Pointer(NamedTuple):
@@ -78,11 +91,12 @@ def _spans_device(op: ir.Operation, chip: Chip) -> bool:
 
 def _element_pointer(op: ir.Operation, chip: Chip) -> Meaning:
     indices = integers_attribute(op, "rawConstantIndices")
-    if str(op.attributes["elem_type"]) != "i32" or len(indices) != 1:
-        raise Unsupported("only one index into i32 flags is supported")
+    stride = {"i32": 1, "i64": 2}.get(str(op.attributes["elem_type"]))
+    if stride is None or len(indices) != 1:
+        raise Unsupported("only one index into i32 flags or i64 words is supported")
 
     def advance(pointer: Pointer, index: Array) -> Pointer:
-        return Pointer(pointer.flags, pointer.offset + index)
+        return Pointer(pointer.flags, pointer.offset + index * stride)
 
     if indices[0] == _DYNAMIC_INDEX:
         return Pure(advance)
@@ -154,6 +168,9 @@ def _add(op: ir.Operation, chip: Chip) -> Meaning:
 def _load(op: ir.Operation, chip: Chip) -> Meaning:
     if not integer_attribute(op, "ordering"):
         raise Unsupported("a load of a flag must be atomic")
+    if type_of(op.result).dtype == _WORD:
+        _require_relaxed_word(op, op.result, chip)
+        return Effect(_load_word)
     acquires, _ = _atomic_order(op, chip)
 
     def load(batch: Batch, pointer: Pointer) -> Array:
@@ -168,9 +185,47 @@ def _load(op: ir.Operation, chip: Chip) -> Meaning:
     return Effect(load)
 
 
+def _store(op: ir.Operation, chip: Chip) -> Meaning:
+    _require_relaxed_word(op, op.operands[0], chip)
+    return Effect(_store_word)
+
+
+def _require_relaxed_word(op: ir.Operation, word: ir.Value, chip: Chip) -> None:
+    is_word = type_of(word).dtype == _WORD and not type_of(word).shape
+    if not is_word or integer_attribute(op, "ordering") != _MONOTONIC:
+        raise Unsupported("only a monotonic atomic access to an i64 word is supported")
+    if not _spans_device(op, chip):
+        raise Unsupported("an atomic on a word must have the device's scope")
+
+
+def _words_at(verb: str, batch: Batch, pointer: Pointer) -> tuple[Array, Array]:
+    """Each thread's word, and whether the thread is active."""
+    offsets = checked_index(verb, pointer.flags.region, _ONE_WORD, pointer.offset, batch.mask)
+    return spread(offsets, batch.shape) // 2, spread(batch.active, batch.shape)
+
+
+def _load_word(batch: Batch, pointer: Pointer) -> Array:
+    flags, (words, active) = pointer.flags, _words_at("read", batch, pointer)
+    writers = flags.word_writers[words]
+    by_others = active & (writers >= 0) & (writers != batch.workgroups[:, np.newaxis])
+    _, group, thread = first_true(by_others if by_others.any() else active)
+    word = f"word {words[0, group, thread]} of {flags.name}"
+    note_poll(batch, group, thread, word, bool(by_others.any()))
+    values: Array = flags.words[words]
+    return values
+
+
+def _store_word(batch: Batch, values: Array, pointer: Pointer) -> None:
+    flags, (words, active) = pointer.flags, _words_at("write", batch, pointer)
+    flags.words[words[active]] = spread(values, batch.shape)[active]
+    flags.word_writers[words[active]] = batch.workgroups[np.nonzero(active)[1]]
+    flags.changes += 1
+
+
 RULES: dict[str, Rule] = {
     "llvm.getelementptr": _element_pointer,
     "llvm.fence": _fence,
     "llvm.atomicrmw": _add,
     "llvm.load": _load,
+    "llvm.store": _store,
 }

@@ -39,14 +39,19 @@ class SimulatedProgram:
         observe: Observer | None = None,
         count: bool = False,
         order: Order = "forward",
+        plan: Manifest | None = None,
     ) -> dict[str, Array]:
-        """The outputs by name, given the inputs and weight buffers by name."""
-        buffers = self._manifest.buffers
-        workspace = np.zeros(self._manifest.workspace_bytes, np.uint8)
+        """The outputs by name, given the inputs and weight buffers by name.
+
+        `plan` is the manifest at other values of its symbols than the typical ones.
+        """
+        plan = plan or self._manifest
+        buffers = plan.buffers
+        workspace = np.zeros(plan.workspace_bytes, np.uint8)
         memory = {name: _place(buffer, arrays, workspace) for name, buffer in buffers.items()}
         contents = _Contents(buffers)
         written: dict[str, Array] = {}
-        for launch in self._manifest.launches:
+        for launch in plan.launches:
             contents.apply(launch)
             args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
             kernel = self._kernel(launch.kernel)
@@ -63,6 +68,7 @@ class SimulatedProgram:
                 names=[str(arg) for arg in launch.args],
                 scratch=[i for i, arg in enumerate(launch.args) if arg in launch.scratch],
                 order=order,
+                resident=launch.cooperative,
             )
             if observe is not None:
                 observe(launch, args, counters)

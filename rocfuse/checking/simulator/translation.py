@@ -34,6 +34,7 @@ from rocfuse.checking.simulator.semantics import (
     integers_attribute,
 )
 from rocfuse.checking.simulator.values import ValueType, type_of
+from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.mlir import ir
 
 _RULES: dict[str, Rule] = {
@@ -62,8 +63,8 @@ class Translation:
 
 
 def translate(target_ir: str) -> Translation:
-    with mlir.new_context(), mlir.native_errors():
-        module = ir.Module.parse(target_ir)
+    with mlir.new_context() as context, mlir.native_errors():
+        module = parse_generic(target_ir, context)
         gpu_module = _only(module.operation, "gpu.module")
         function = _only(gpu_module, "gpu.func")
         name = function.attributes["sym_name"].value

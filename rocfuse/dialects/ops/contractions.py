@@ -9,6 +9,7 @@ from rocfuse.dialects.ops.rules import (
     broadcast,
     require,
     require_broadcasts_to,
+    require_equal,
     require_one_dtype,
     spell,
 )
@@ -45,7 +46,9 @@ def require_uniform(op: Op) -> None:
 def _infer_matmul(op: Op) -> list[TensorType]:
     require_uniform(op)
     a, b = _matrices(op)
-    require(a[-1] == b[-2], f"cannot multiply {spell(a)} by {spell(b)}: the inner extents differ")
+    require_equal(
+        [a[-1]], [b[-2]], f"cannot multiply {spell(a)} by {spell(b)}: the inner extents differ"
+    )
     is_scaled = op.attributes.get(SCALE, 1) != 1
     require(op.types[0].dtype.is_float or not is_scaled, f"takes '{SCALE}' only for floats")
     return [TensorType((*broadcast([a[:-2], b[:-2]]), a[-2], b[-1]), op.types[0].dtype)]
@@ -64,7 +67,7 @@ def _matrix_product(op: Op) -> Product:
     shape = op.result.shape
     # One right-hand matrix for all batches makes one tall product.
     batch = 1 if math.prod(b[:-2]) == 1 else math.prod(shape[:-2])
-    m = math.prod(shape[:-1]) // max(batch, 1)
+    m = math.prod(shape[:-1]) // (batch or 1)
 
     def position(*axes: Index) -> Position:
         return Position.at((batch, m, b[-1]), axes).reshaped(shape)
@@ -109,15 +112,22 @@ def _infer_conv(op: Op) -> list[TensorType]:
     x, w, group = op.types[0], op.types[1], op["group"]
     extents = sliding.output_extents(sliding.slides(op))
     require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")
-    require(w.shape[2:] == op["kernel_shape"], f"has a kernel_shape that differs from {w}")
+    require_equal(w.shape[2:], op["kernel_shape"], f"has a kernel_shape that differs from {w}")
     require(group >= 1 and w.shape[0] % group == 0, f"cannot split {w} into {group} groups")
-    require(
-        x.shape[1] == w.shape[1] * group,
+    require_equal(
+        [x.shape[1]],
+        [w.shape[1] * group],
         f"has {x.shape[1]} input channels, but its weights take {w.shape[1] * group}",
     )
     if op.has(2):
-        require(op.types[2].shape == w.shape[:1], f"needs a bias of {w.shape[0]} elements")
+        require_equal(w.shape[:1], op.types[2].shape, f"needs a bias of {w.shape[0]} elements")
     return [TensorType((x.shape[0], w.shape[0], *extents), x.dtype)]
+
+
+def turns_filters(op: Op) -> bool:
+    """Whether it is a conv that reads its weights in another order than their axes have."""
+    is_marked = op.name == "hip.conv" and op[CHANNELS_INNERMOST]
+    return bool(is_marked) and math.prod(op["kernel_shape"]) > 1
 
 
 def _conv_product(op: Op) -> Product:

@@ -11,12 +11,13 @@ from rocfuse.datatypes import FLOATS, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, require_uniform
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.elements.index import Index, Mask, mask_of, within
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import Product
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
+from rocfuse.extents.symbolic import bounds
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class _Axis:
 
     @property
     def phases(self) -> int:
-        return min(self.slide.stride, self.outputs)
+        return min(self.slide.stride, bounds(self.outputs)[1])
 
     @property
     def phase_outputs(self) -> int:
@@ -72,16 +73,18 @@ def _infer(op: Op) -> list[TensorType]:
     x, w, group = op.types[0], op.types[1], op["group"]
     extents = [axis.outputs for axis in _axes(op)]
     require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")
-    require(w.shape[2:] == op["kernel_shape"], f"has a kernel_shape that differs from {w}")
+    require_equal(w.shape[2:], op["kernel_shape"], f"has a kernel_shape that differs from {w}")
     require(group >= 1 and w.shape[0] % group == 0, f"cannot split {w} into {group} groups")
-    require(
-        x.shape[1] == w.shape[0],
+    require_equal(
+        [x.shape[1]],
+        [w.shape[0]],
         f"has {x.shape[1]} input channels, but its weights take {w.shape[0]}",
     )
-    require(min(extents) >= 1, "has pads that leave no output")
+    for extent in extents:
+        require(extent >= 1, "has pads that leave no output")
     filters = w.shape[1] * group
     if op.has(2):
-        require(op.types[2].shape == (filters,), f"needs a bias of {filters} elements")
+        require_equal([filters], op.types[2].shape, f"needs a bias of {filters} elements")
     return [TensorType((x.shape[0], filters, *extents), x.dtype)]
 
 
@@ -110,10 +113,10 @@ def _element(op: Op, site: Site) -> Element:
         channel, *numbers = unflatten(k.index, (per_group, *counts))
     places, taps, masks = zip(*map(_Axis.source, axes, pixel, numbers))
     exists = mask_of(*(condition for mask in masks for condition in mask))
-    channel += filter_ // max(filters, 1) * per_group
+    channel += filter_ // (filters or 1) * per_group
     # A missing tap zeroes the sample too, which may be infinite.
     sample = yield from _factor(op, 0, (image, channel, *places), exists)
-    weight = yield from _factor(op, 1, (channel, filter_ % max(filters, 1), *taps), exists)
+    weight = yield from _factor(op, 1, (channel, filter_ % (filters or 1), *taps), exists)
     dot = Dot(op.result.dtype.widened, k, sample, weight)
     if not op.has(2):
         return converted(dot, op.result.dtype)

@@ -2,10 +2,11 @@
 
 from rocfuse.datatypes import INTEGERS, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
-from rocfuse.dialects.ops.rules import axis_in, require
+from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
 from rocfuse.elements.index import constant
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
+from rocfuse.extents.symbolic import symbols_in
 
 
 def _operands(op: Op) -> tuple[TensorType, TensorType]:
@@ -14,10 +15,15 @@ def _operands(op: Op) -> tuple[TensorType, TensorType]:
     return data, indices
 
 
+def _require_something_to_gather(extent: int, indices: TensorType) -> None:
+    is_empty_too = indices.size == 0 or (symbols_in(extent) and indices.size % extent == 0)
+    require(is_empty_too or extent >= 1, "gathers from an empty axis")
+
+
 def _infer_gather(op: Op) -> list[TensorType]:
     data, indices = _operands(op)
     axis = axis_in(op["axis"], data.rank)
-    require(data.shape[axis] or not indices.size, "gathers from an empty axis")
+    _require_something_to_gather(data.shape[axis], indices)
     return [TensorType(data.shape[:axis] + indices.shape + data.shape[axis + 1 :], data.dtype)]
 
 
@@ -34,9 +40,9 @@ def _infer_gather_elements(op: Op) -> list[TensorType]:
     data, indices = _operands(op)
     axis = axis_in(op["axis"], data.rank)
     require(data.rank == indices.rank, "needs indices of the data's rank")
-    others = [n for n in range(data.rank) if n != axis]
-    require(all(indices.shape[n] <= data.shape[n] for n in others), "has indices wider than data")
-    require(data.shape[axis] or not indices.size, "gathers from an empty axis")
+    for n in range(data.rank):
+        require(n == axis or indices.shape[n] <= data.shape[n], "has indices wider than data")
+    _require_something_to_gather(data.shape[axis], indices)
     return [TensorType(indices.shape, data.dtype)]
 
 
@@ -50,10 +56,12 @@ def _infer_gather_nd(op: Op) -> list[TensorType]:
     data, indices = _operands(op)
     batch = op["batch_dims"]
     require(0 <= batch < min(data.rank, indices.rank), f"has batch_dims = {batch}, out of range")
-    require(data.shape[:batch] == indices.shape[:batch], "has unequal batch axes")
+    require_equal(data.shape[:batch], indices.shape[:batch], "has unequal batch axes")
+    require_fixed(indices.shape[-1:], "a number of coordinates")
     end = batch + indices.shape[-1]
     require(end <= data.rank, "has more coordinates than the data has axes")
-    require(all(data.shape[batch:end]) or not indices.size, "gathers from an empty axis")
+    for extent in data.shape[batch:end]:
+        _require_something_to_gather(extent, indices)
     return [TensorType(indices.shape[:-1] + data.shape[end:], data.dtype)]
 
 

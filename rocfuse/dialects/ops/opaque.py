@@ -54,6 +54,7 @@ ROWS = (
 
     _row("resize", "x", required="mode coord_transform nearest_mode"),
 
+    # The plain forms of these two are compiled, once `--expand-attention` has rewritten them.
     _row("gqa",
          "q k? v? past_k? past_v? seqlens_k total_seq_len cos? sin? position_ids? attention_bias?"
          " head_sink? k_scale? v_scale?",

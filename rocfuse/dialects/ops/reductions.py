@@ -6,13 +6,15 @@ from rocfuse.datatypes import ALL_TYPES, FLOATS, NUMBERS, DType, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.ops import windows
 from rocfuse.dialects.ops.rules import axis_in, require
+from rocfuse.dialects.ops.sources import number
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.monoids import MAXIMUM, MINIMUM, PRODUCT, SUM
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import Rows
-from rocfuse.elements.terms import Count, Fold, Literal, Monoid, Term, apply, converted
+from rocfuse.elements.terms import Count, Fold, Monoid, Term, apply, converted
 from rocfuse.elements.value import Value, select
+from rocfuse.extents.symbolic import greatest, surely
 
 
 def read_row(op: Op, site: Site, rows: Rows, row: Index) -> Generator[Read, Term, tuple[Var, Term]]:
@@ -62,8 +64,8 @@ def _folding(monoid: Monoid) -> Callable[[Var, Term], Term]:
 def mean(column: Var, x: Term) -> Term:
     if not x.dtype.is_float:
         x = converted(x, DType.I64 if x.dtype.is_signed else DType.UI64)
-    count = column.extent if x.dtype.is_float else max(column.extent, 1)
-    return apply(x.dtype, lambda _, total: total / count, Fold(x.dtype, SUM, column, x))
+    count = number(x.dtype, column.extent if x.dtype.is_float else greatest(column.extent, 1))
+    return apply(x.dtype, lambda _, total, n: total / n, Fold(x.dtype, SUM, column, x), count)
 
 
 def square(x: Term) -> Term:
@@ -79,7 +81,7 @@ def _l2_norm(column: Var, x: Term) -> Term:
 def _rows_over_axis(op: Op) -> Rows:
     x = op.types[0]
     axis = axis_in(op["axis"], x.rank)
-    require(x.shape[axis], "has no elements to choose from")
+    require(x.shape[axis] >= 1, "has no elements to choose from")
     return Rows(x.shape, (axis,), x.dtype)
 
 
@@ -88,7 +90,7 @@ def _arg_extreme(name: str, extreme: Monoid) -> Definition:
 
     def element(op: Op, site: Site) -> Element:
         column, x = yield from read_row(op, site, _rows_over_axis(op), site.at.offset)
-        counter = DType.I32 if column.extent < 2**31 else DType.I64
+        counter = DType.I32 if surely(column.extent < 2**31) else DType.I64
         pick = MAXIMUM if op["select_last_index"] else MINIMUM
 
         def place_if_best(_: Hardware, value: Value, best: Value, place: Value) -> Value:
@@ -129,7 +131,7 @@ def _infer_global_pool(op: Op) -> list[TensorType]:
 
 def _global_pool(op: Op, site: Site) -> Element:
     pixel, x = yield from read_row(op, site, rows_over_pixels(op), site.at.offset)
-    return windows.pooled(op, op["mode"], pixel, x, (), Literal(x.dtype.widened, pixel.extent))
+    return windows.pooled(op, op["mode"], pixel, x, (), number(x.dtype.widened, pixel.extent))
 
 
 ROWS = (

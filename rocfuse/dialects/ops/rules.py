@@ -3,13 +3,46 @@
 from collections.abc import Sequence
 
 from rocfuse.datatypes import Shape
-from rocfuse.dialects.definition import Op
+from rocfuse.dialects.definition import Op, Unsupported
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Condition, Undecided, possibly, symbols_in, typical
+
+
+class Unequal(Error):
+    """Two extents must be equal, and are for some values of their symbols at best."""
+
+    def __init__(self, a: int, b: int, complaint: str = "has extents that may differ") -> None:
+        super().__init__(f"{complaint}, unless {a} equals {b}")
+        self.a, self.b = a, b
 
 
 def require(condition: object, complaint: str) -> None:
+    if isinstance(condition, Condition):
+        error = Undecided(condition)
+        Error.__init__(error, f"{complaint}, unless {condition}")
+        raise error
     if not condition:
         raise Error(complaint)
+
+
+def require_equal(a: Sequence[int], b: Sequence[int], complaint: str) -> None:
+    differing = [(x, y) for x, y in zip(a, b) if x != y]
+    is_possible = all(possibly(x <= y) and possibly(x >= y) for x, y in differing)
+    require(len(a) == len(b) and is_possible, complaint)
+    if differing:
+        raise Unequal(*differing[0], complaint)
+
+
+def require_fixed(extents: Sequence[int], what: str) -> None:
+    if symbols := symbols_in(*extents):
+        raise Unsupported(f"needs {what} that does not depend on the symbol {symbols[0]}")
+
+
+def decided(comparison: bool) -> bool:
+    """If it is open, the error asks for the side on which the typical values lie."""
+    if isinstance(comparison, Condition) and typical(comparison.slack) < 0:
+        raise Undecided(Condition(-1 - comparison.slack))
+    return bool(comparison)
 
 
 def spell(shape: Shape) -> str:
@@ -23,18 +56,20 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
-        longer = set(extents) - {1}
-        if len(longer) > 1:
-            raise Error(f"cannot broadcast {' with '.join(map(spell, shapes))}")
-        result.append(longer.pop() if longer else 1)
+        first, *others = [n for n in dict.fromkeys(extents) if n != 1] or [1]
+        if others:
+            complaint = f"cannot broadcast {' with '.join(map(spell, shapes))}"
+            require_equal([first] * len(others), others, complaint)
+        result.append(first)
     return tuple(result)
 
 
 def require_broadcasts_to(shape: Shape, target: Shape, what: str) -> None:
-    fits = len(shape) <= len(target) and all(
-        have in (1, want) for have, want in zip(reversed(shape), reversed(target))
-    )
-    require(fits, f"cannot broadcast {what} of {spell(shape)} to {spell(target)}")
+    wanted = [1 if have == 1 else want for have, want in zip(shape[::-1], target[::-1])][::-1]
+    if wanted != list(shape):
+        require_equal(
+            wanted, shape, f"cannot broadcast {what} of {spell(shape)} to {spell(target)}"
+        )
 
 
 def require_one_dtype(op: Op, numbers: Sequence[int] | None = None) -> None:
@@ -45,5 +80,6 @@ def require_one_dtype(op: Op, numbers: Sequence[int] | None = None) -> None:
 
 
 def axis_in(axis: int, rank: int) -> int:
+    require_fixed([axis], "an axis")
     require(-rank <= axis < rank, f"has axis {axis}, which is out of range for rank {rank}")
     return axis % rank

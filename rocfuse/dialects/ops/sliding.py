@@ -7,6 +7,7 @@ from rocfuse.datatypes import Shape
 from rocfuse.dialects.definition import Attribute, Op
 from rocfuse.dialects.ops.rules import require, spell
 from rocfuse.elements.index import Index, Mask, mask_of, within
+from rocfuse.extents.symbolic import least
 
 ATTRIBUTES = dict.fromkeys(("kernel_shape", "strides", "pads", "dilations"), Attribute("list"))
 
@@ -31,7 +32,7 @@ class Slide:
         if not ceil:
             return room // self.stride + 1
         # The last window must start inside the input or its leading pad.
-        return min(-(-room // self.stride), (self.extent + self.lead - 1) // self.stride) + 1
+        return least(-(-room // self.stride), (self.extent + self.lead - 1) // self.stride) + 1
 
 
 def slides(op: Op) -> list[Slide]:
@@ -49,7 +50,8 @@ def slides(op: Op) -> list[Slide]:
 def output_extents(axes: Sequence[Slide], ceil: bool = False) -> Shape:
     extents = tuple(axis.steps(ceil) for axis in axes)
     window = spell(tuple(axis.reach for axis in axes))
-    require(min(extents) >= 1, f"has a window of {window} that is larger than its padded input")
+    for extent in extents:
+        require(extent >= 1, f"has a window of {window} that is larger than its padded input")
     return extents
 
 

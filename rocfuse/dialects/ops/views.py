@@ -14,11 +14,20 @@ from rocfuse.dialects.definition import (
     Syntax,
     Unsupported,
 )
-from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_one_dtype
+from rocfuse.dialects.ops.rules import (
+    axis_in,
+    decided,
+    require,
+    require_broadcasts_to,
+    require_equal,
+    require_fixed,
+    require_one_dtype,
+)
 from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Literal, Term, choose
+from rocfuse.extents.symbolic import Symbolic, greatest, least, possibly, symbols_in
 
 
 def _copy_from(source: Callable[[Op, Position], Position]) -> Callable[[Op, Site], Element]:
@@ -28,14 +37,9 @@ def _copy_from(source: Callable[[Op, Position], Position]) -> Callable[[Op, Site
     return element
 
 
-def _declared(op: Op) -> list[TensorType]:
-    """The rule of a `tensor` op, which MLIR has verified."""
-    return op.result_types
-
-
 def _reshape(name: str, *inputs: str) -> Definition:
     def infer(op: Op) -> list[TensorType]:
-        require(op.types[0].size == op.result.size, "changes the number of elements")
+        require_equal([op.types[0].size], [op.result.size], "changes the number of elements")
         return op.result_types
 
     return Definition(
@@ -63,19 +67,22 @@ def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
 
 
 def _infer_expand(op: Op) -> list[TensorType]:
+    for extent in op.result.shape:
+        require(extent >= 0, "has a negative extent")
     require_broadcasts_to(op.types[0].shape, op.result.shape, "an input")
     return [TensorType(op.result.shape, op.types[0].dtype)]
 
 
 def _infer_tile(op: Op) -> list[TensorType]:
     x, repeats = op.types[0], op.integers(1)
-    require(len(repeats) == x.rank and min(repeats, default=0) >= 0, "needs a repeat per axis")
+    for condition in (len(repeats) == x.rank, *(times >= 0 for times in repeats)):
+        require(condition, "needs a repeat per axis")
     return [TensorType(tuple(n * times for n, times in zip(x.shape, repeats)), x.dtype)]
 
 
 def _tiled(op: Op, at: Position) -> Position:
     shape = op.types[0].shape
-    return Position.at(shape, (axis % max(extent, 1) for axis, extent in zip(at.axes, shape)))
+    return Position.at(shape, (axis % (extent or 1) for axis, extent in zip(at.axes, shape)))
 
 
 @dataclass(frozen=True)
@@ -115,23 +122,49 @@ def slice_box(op: Op) -> Box:
     steps = op.integers(4) if op.has(4) else [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "has lists of unequal lengths")
     require(0 not in steps, "has a step of 0")
-    ranges = [range(extent) for extent in shape]
+    require_fixed(steps, "a step")
+    firsts, strides, sizes = [0] * len(shape), [1] * len(shape), list(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps):
         extent = shape[axis_in(axis, len(shape))]
-        ranges[axis] = range(extent)[max(start, -extent) : end : step]
-    return Box(
-        [r.start for r in ranges],
-        [r.step if len(r) > 1 else 1 for r in ranges],
-        tuple(map(len, ranges)),
-    )
+        firsts[axis], sizes[axis] = sliced(extent, start, end, step)
+        strides[axis] = step if possibly(sizes[axis] > 1) else 1
+    return Box(firsts, strides, tuple(sizes))
+
+
+def sliced(extent: int, start: int, end: int, step: int) -> tuple[int, int]:
+    """The first index and the count. Negative bounds are from the end; stray ones are clamped."""
+    start, end = (n + extent * _is_negative(n) for n in (start, end))
+    start = greatest(start, 0)
+    if step > 0:
+        span = least(end, extent) - start
+    else:
+        start = least(start, extent - 1)
+        span = start - greatest(end, -1)
+    count = -(-greatest(span, 0) // abs(step))
+    return (start if count else 0), count
+
+
+def _is_negative(bound: int) -> int:
+    """1 or 0. A range for one symbol settles it; for several, no ranges would say what is meant."""
+    return least(greatest(-bound, 0), 1) if len(symbols_in(bound)) > 1 else decided(bound < 0)
+
+
+def _require_inside(box: Box, shape: Shape) -> None:
+    """MLIR checks this of the extents that it knows."""
+    for start, step, size, extent in zip(box.starts, box.steps, box.sizes, shape):
+        if size and isinstance(extent, Symbolic):
+            require(max(start, start + (size - 1) * step) < extent, "runs out of bounds")
 
 
 def _slice(name: str, inputs: tuple[str, ...], attributes: dict[str, Attribute]) -> Definition:
     is_upstream = name.startswith("tensor.")
 
     def infer(op: Op) -> list[TensorType]:
-        sizes = slice_box(op).sizes
-        return op.result_types if is_upstream else [TensorType(sizes, op.types[0].dtype)]
+        box = slice_box(op)
+        if not is_upstream:
+            return [TensorType(box.sizes, op.types[0].dtype)]
+        _require_inside(box, op.types[0].shape)
+        return op.result_types
 
     return Definition(
         name,
@@ -147,14 +180,28 @@ def _slice(name: str, inputs: tuple[str, ...], attributes: dict[str, Attribute])
 
 
 def _infer_insert_slice(op: Op) -> list[TensorType]:
-    slice_box(op)
-    return op.result_types
+    _require_inside(slice_box(op), op.types[1].shape)
+    return [op.types[1]]
 
 
 def _insert_slice(op: Op, site: Site) -> Element:
     inner, inside = slice_box(op).inner(site.at, op.types[0].shape)
     inserted = yield site.read(0, inner, inside)
     return choose(inside, inserted, (yield site.read(1, site.at)))
+
+
+def concatenated(parts: Sequence[TensorType], axis: int) -> TensorType:
+    first = parts[0]
+    complaint = f"cannot concatenate {', '.join(map(str, parts))} along axis {axis}"
+    require(len({(t.rank, t.dtype) for t in parts}) == 1 and 0 <= axis < first.rank, complaint)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for part in parts:
+        require_equal((*before, part.shape[axis], *after), part.shape, complaint)
+    return TensorType((*before, sum(part.shape[axis] for part in parts), *after), first.dtype)
+
+
+def _infer_concat(op: Op) -> list[TensorType]:
+    return [concatenated(op.types, op["dim"])]
 
 
 def _concat(op: Op, site: Site) -> Element:
@@ -186,19 +233,20 @@ def pad_widths(op: Op) -> tuple[list[int], list[int]]:
 def _infer_pad(op: Op) -> list[TensorType]:
     x, mode = op.types[0], op["mode"]
     require(mode == "constant" or mode in _FOLD_BACK, f'has the unknown mode "{mode}"')
-    require(mode == "constant" or x.size, f"cannot {mode}-pad an empty tensor")
     require(not op.has(2) or op.types[2].size == 1, "needs a single fill value")
     require_one_dtype(op, (0, 2))
     axes = list(zip(x.shape, *pad_widths(op)))
     shape = tuple(map(sum, axes))
-    require(min(shape, default=0) >= 0, "crops more than there is")
-    is_emptied = any(n + min(widths) <= 0 < max(widths) for n, *widths in axes)
-    require(mode == "constant" or not is_emptied, f"crops away all that it should {mode}-pad")
+    for extent, lead, trail in axes:
+        require(extent + lead + trail >= 0, "crops more than there is")
+        if mode != "constant" and (possibly(lead > 0) or possibly(trail > 0)):
+            require(extent >= 1, f"cannot {mode}-pad an empty tensor")
+            require(extent + least(lead, trail) >= 1, f"crops away all that it should {mode}-pad")
     return [TensorType(shape, x.dtype)]
 
 
 def _reflect(place: Index, extent: int) -> Index:
-    phase = place % max(2 * extent - 2, 1)
+    phase = place % greatest(2 * extent - 2, 1)
     return phase - (phase - (extent - 1)).at_least(0) * 2
 
 
@@ -212,11 +260,11 @@ _FOLD_BACK: dict[str, Callable[[Index, int], Index]] = {
 def _pad(op: Op, site: Site) -> Element:
     shape, (before, after) = op.types[0].shape, pad_widths(op)
     axes = [place - lead for place, lead in zip(site.at.axes, before)]
-    padded = [n for n in range(len(shape)) if before[n] > 0 or after[n] > 0]
+    padded = [n for n in range(len(shape)) if possibly(before[n] > 0) or possibly(after[n] > 0)]
     if op["mode"] != "constant":
         for n in padded:
             # What is cropped away is not there to be mirrored or repeated.
-            first, end = max(-before[n], 0), shape[n] + min(after[n], 0)
+            first, end = greatest(-before[n], 0), shape[n] + least(after[n], 0)
             axes[n] = _FOLD_BACK[op["mode"]](axes[n] - first, end - first) + first
         return (yield site.read(0, Position.at(shape, axes)))
     inside = mask_of(*(condition for n in padded for condition in within(axes[n], shape[n])))
@@ -257,7 +305,9 @@ ROWS = (
     Definition(
         "tensor.insert_slice", Kind.VIEW, ("x", "into"), _infer_insert_slice, _insert_slice, _BOX
     ),
-    Definition("tensor.concat", Kind.VIEW, ("x*",), _declared, _concat, {"dim": Attribute("i64")}),
+    Definition(
+        "tensor.concat", Kind.VIEW, ("x*",), _infer_concat, _concat, {"dim": Attribute("i64")}
+    ),
     Definition(
         "hip.pad",
         Kind.VIEW,

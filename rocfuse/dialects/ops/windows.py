@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rocfuse.datatypes import FLOATS, NUMBERS, DType, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
 from rocfuse.dialects.ops import sliding
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.elements import arithmetic
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Mask, Var, mask_of, within
@@ -93,8 +93,9 @@ def _lrn(op: Op, site: Site) -> Element:
 def require_per_channel(op: Op, channels: int) -> None:
     """Every input but the first must be a float vector with one element for each channel."""
     for name, tensor in list(zip(op.definition.inputs, op.types))[1:]:
-        fits = tensor.shape == (channels,) and tensor.dtype.is_float
-        require(fits, f"needs {channels} floats for '{name}', not {tensor}")
+        complaint = f"needs {channels} floats for '{name}', not {tensor}"
+        require(tensor.dtype.is_float, complaint)
+        require_equal([channels], tensor.shape, complaint)
 
 
 def _infer_batch_norm(op: Op) -> list[TensorType]:

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.definition import Attribute, Definition
-from rocfuse.dialects.ops import opaque
+from rocfuse.dialects.ops import opaque, sources
 from rocfuse.dialects.syntax.directives import (
     HEAD,
     INS,
@@ -101,6 +101,11 @@ _SPECIAL = (
     Form("hip.constant", (), (Dictionary(), Results(":", one=True)),
          _required("value location offset size memory_address serialization_order"
                    " symbol_name_hint source_name")),
+    Form("rocfuse.empty", (), (Dictionary(), Results(":", one=True))),
+    *(
+        Form(row.name, (), (Dictionary(), Results(":", one=True)), row.attributes)
+        for row in sources.ROWS
+    ),
     _dispatch(dispatch.HIP_EP_DISPATCH, Slot(OUTS)),
     _dispatch(dispatch.DISPATCH, Slot(OUTS, 1, None)),
     *(

@@ -1,11 +1,15 @@
 """Refusing text that would crash MLIR, whose parser and printer recurse, or its bindings."""
 
 import re
+import string
+from typing import NamedTuple
 
 import numpy as np
 
-from rocfuse.datatypes import Array
+from rocfuse import limits
+from rocfuse.datatypes import DYNAMIC, Array
 from rocfuse.dialects.syntax.text import WHITESPACE, Cursor, Malformed, token
+from rocfuse.errors import Error
 
 MOST_NESTING = 256
 """Of brackets, counting those that aliases stand for."""
@@ -13,15 +17,25 @@ MOST_OPERATORS = 1024
 """In one affine expression."""
 MOST_EXPANSIONS = 2**24
 """Of aliases, within one alias."""
+MOST_DIGITS = 1024
+"""In one number. MLIR's time grows much faster than their count."""
 
 _STEPS = bytes(1 if chr(n) in "([{<" else 255 if chr(n) in ")]}>" else 0 for n in range(256))
 _OPERATORS = bytes(1 if chr(n) in "+-*" else 2 if chr(n) in ",:=" else 0 for n in range(256))
+_DIGITS = bytes(chr(n) in string.hexdigits for n in range(256))
+_SHAPED = re.compile(r"<\s*+((?:[\d?]++\s*+x\s*+)++)[a-z]*+(\d{0,8})", re.ASCII)
 _WORD_OPERATOR = re.compile(r"(?:mod|div)(?!\w)")
 _ALIAS = re.compile(r"[#!][\w$-]++")
 _ALIAS_DEFINITION = re.compile(r"([#!][\w$-]++)\s*+=\s*+(loc\b)?")
 _HIGH_ESCAPE = re.compile(r"\\[89a-fA-F][0-9a-fA-F]")
 _ESCAPE = re.compile(r"\\([0-9a-fA-F]{2})|\\.")
 _AFTER_A_NAME = token(r"(?:[(=]|:\s*+\d)")
+
+
+class _Alias(NamedTuple):
+    depth: int
+    expansions: int
+    size: int
 
 
 def check(cursor: Cursor) -> None:
@@ -33,6 +47,8 @@ def check(cursor: Cursor) -> None:
         raise _nesting_complaint(int(too_deep[0]))
     _check_aliases(masked, offsets, depths)
     _check_expressions(masked)
+    _check_numbers(masked)
+    _check_shapes(masked)
     _check_names(cursor.text, masked)
 
 
@@ -58,24 +74,27 @@ def _brackets(masked: str) -> tuple[Array, Array]:
 
 
 def _check_aliases(masked: str, offsets: Array, depths: Array) -> None:
-    """A definition is taken to reach to the next one, which can only overstate it."""
+    """A definition is taken to use all up to the next one, which can only overstate it."""
     definitions = list(_ALIAS_DEFINITION.finditer(masked))
     if not definitions:
         return
     starts = [definition.start() for definition in definitions]
     own_depths = np.maximum.reduceat(np.append(depths, 0), np.searchsorted(offsets, starts))
-    known: dict[str, tuple[int, int]] = {}
+    known: dict[str, _Alias] = {}
     for definition, end, own in zip(definitions, [*starts[1:], len(masked)], own_depths.tolist()):
         used = [known[a] for a in _ALIAS.findall(masked, definition.end(), end) if a in known]
-        depth = own + max((depth for depth, _ in used), default=0)
-        # Locations are printed with their aliases, so they never expand.
-        expansions = 0 if definition[2] else 1 + sum(count for _, count in used)
+        depth = own + max((alias.depth for alias in used), default=0)
         if used and depth > MOST_NESTING:
             raise _nesting_complaint(definition.start())
-        if expansions > MOST_EXPANSIONS:
-            message = f"this expands to more than the limit of {MOST_EXPANSIONS} aliases"
-            raise Malformed(message, definition.start())
-        known[definition[1]] = (depth, expansions)
+        end_of_line = masked.find("\n", definition.end(), end)
+        size = (end if end_of_line < 0 else end_of_line) - definition.end()
+        expansions = 1 + sum(alias.expansions for alias in used)
+        alias = _Alias(depth, expansions, size + sum(alias.size for alias in used))
+        # Locations are printed with their aliases, so they never expand.
+        known[definition[1]] = alias = _Alias(depth, 0, 0) if definition[2] else alias
+        if alias.expansions > MOST_EXPANSIONS or alias.size > limits.MOST_TEXT_BYTES:
+            most = f"{MOST_EXPANSIONS} aliases or {limits.MOST_TEXT_BYTES >> 30} GiB"
+            raise Malformed(f"this expands to more than the limit of {most}", definition.start())
 
 
 def _check_expressions(masked: str) -> None:
@@ -84,6 +103,23 @@ def _check_expressions(masked: str) -> None:
     if first >= 0:
         message = f"an expression has more than the limit of {MOST_OPERATORS} operators"
         raise Malformed(message, int(offsets[first]))
+
+
+def _check_numbers(masked: str) -> None:
+    first = masked.encode("latin-1").translate(_DIGITS).find(b"\1" * (MOST_DIGITS + 1))
+    if first >= 0:
+        raise Malformed(f"a number has more than the limit of {MOST_DIGITS} digits", first)
+
+
+def _check_shapes(masked: str) -> None:
+    for spelled in dict.fromkeys(_SHAPED.findall(masked)):
+        extents, bits = spelled
+        shape = tuple(DYNAMIC if "?" in n else int(n) for n in extents.split("x")[:-1])
+        try:
+            limits.require_tensor(shape, max(int(bits or 0) // 8, 1))
+        except Error as error:
+            first = next(match for match in _SHAPED.finditer(masked) if match.groups() == spelled)
+            raise Malformed(f"the input {error.message}", first.start(1)) from None
 
 
 def _check_names(text: str, masked: str) -> None:

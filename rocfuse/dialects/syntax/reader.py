@@ -2,23 +2,23 @@
 
 import codecs
 import re
-from bisect import bisect_left
+import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 
-from rocfuse import isolation, mlir
+from rocfuse import mlir
 from rocfuse.dialects import verifier
-from rocfuse.dialects.syntax import limits, to_generic
+from rocfuse.dialects.syntax import limits, to_generic, trial
 from rocfuse.dialects.syntax.edits import Edit, Edited, Lines
-from rocfuse.dialects.syntax.text import Cursor, Malformed, closing, mask
+from rocfuse.dialects.syntax.text import Cursor, Malformed, closing, mask, without_comments
 from rocfuse.errors import Error
+from rocfuse.limits import MOST_BYTECODE_BYTES, MOST_TEXT_BYTES, require_size
 from rocfuse.mlir import ir
-
-BYTECODE_MAGIC = b"ML\xefR"
+from rocfuse.model_files import BYTECODE_MAGIC
 
 _NATIVE_NAME = "-"
 """The file name that the native parser gives to what it reads from memory."""
+_STRAY = re.compile(r"[^ -~\t\r\n\0]+")
 _LOCATION = re.compile(r"(=\s*+)?\bloc\s*+\(")
 
 
@@ -28,11 +28,14 @@ def parse(source: str | bytes, filename: str, context: ir.Context) -> ir.Module:
     filename = filename.encode(errors="replace").decode()
     with mlir.located(ir.Location.file(filename, 0, 0, context)):
         if data.startswith(BYTECODE_MAGIC):
+            require_size(len(data), MOST_BYTECODE_BYTES, "the bytecode")
             return _parse_bytecode(data, filename, context)
-        text = _as_text(data.removeprefix(codecs.BOM_UTF8), filename)
+        require_size(len(data), MOST_TEXT_BYTES, "the text")
+        text = _as_text(data, filename)
         try:
             return _parse_text(text, filename, context)
         except Error as error:
+            _blame_stray_character(text, filename, error)
             if not re.search(r":\d+:\d+\Z", error.where or ""):
                 # The op's `loc(...)` has no line. Without it, the op fails at its own.
                 _parse_text(_without_locations(text), filename, context)
@@ -41,13 +44,32 @@ def parse(source: str | bytes, filename: str, context: ir.Context) -> ir.Module:
 
 def _as_text(data: bytes, filename: str) -> str:
     """One character for each byte, since MLIR counts columns in bytes."""
+    if data.isascii():
+        return data.decode()
+    # Files that were joined have a byte order mark at the start of each.
+    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
     text = data.decode("latin-1")
     try:
-        data.decode()
+        without_comments(text).encode("latin-1").decode()
     except UnicodeDecodeError as problem:
         message = f"the input is neither MLIR bytecode nor UTF-8 (byte 0x{data[problem.start]:02X})"
+        message += "; save it as UTF-8"
         raise _error_in(text, filename, Malformed(message, problem.start)) from None
     return text
+
+
+def _blame_stray_character(text: str, filename: str, error: Error) -> None:
+    """Text from a web page or a terminal has characters that cannot be seen in the message."""
+    if stray := _STRAY.search(mask(text)):
+        character = stray[0].encode("latin-1").decode()[0]
+        name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+        blamed = _error_in(text, filename, Malformed(f"unexpected character {name}", stray.start()))
+        if _line_of(blamed) == _line_of(error):
+            raise blamed from None
+
+
+def _line_of(error: Error) -> str:
+    return (error.where or "").rpartition(":")[0]
 
 
 def _error_in(text: str, filename: str, problem: Malformed) -> Error:
@@ -68,9 +90,9 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     edited = Edited(text, _translate(text, filename))
     origins = _Origins(edited, filename, context)
     generic = edited.text.encode("latin-1")
-    if crash := _crash(generic):
-        location = origins.of(_end_of_crashing_part(generic, context))
-        raise mlir.error_at(location, f"on the text up to this line, {crash}")
+    if crash := trial.crash_on(generic):
+        location = ir.Location.file(_NATIVE_NAME, trial.crashing_line(generic), 1, context)
+        raise mlir.error_at(origins.of(location), f"on the text up to this line, {crash}")
     with _requiring_utf8():
         try:
             module = ir.Module.parse(generic, context)
@@ -87,57 +109,19 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
     return module
 
 
-def _crash(text: bytes) -> str | None:
-    """MLIR asserts on some mistakes, such as a negative axis in a reassociation, and so aborts."""
-    try:
-        isolation.attempt(partial(_parse_and_discard, text))
-    except isolation.Crashed as crash:
-        return crash.message
-    return None
-
-
-def _parse_and_discard(text: bytes) -> bytes:
-    with suppress(ir.MLIRError, RuntimeError):
-        ir.Module.parse(text, mlir.new_context())
-    return b""
-
-
-def _end_of_crashing_part(text: bytes, context: ir.Context) -> ir.Location:
-    lines = text.rstrip().split(b"\n")
-
-    def crashes(count: int) -> bool:
-        return _crash(b"\n".join(lines[:count])) is not None
-
-    line = bisect_left(range(len(lines)), True, key=crashes)
-    return ir.Location.file(_NATIVE_NAME, line, 1, context)
-
-
-def _load(data: bytes, context: ir.Context) -> ir.Module:
-    with mlir.native_errors():
-        return ir.Module.parse(data, context)
-
-
-def _outline(data: bytes) -> bytes:
-    return _printed(_load(data, mlir.new_context()), large_elements_limit=1, large_resource_limit=1)
-
-
 def _parse_bytecode(data: bytes, filename: str, context: ir.Context) -> ir.Module:
     try:
-        # MLIR trusts its bytecode, and a damaged file can abort it.
-        outline = isolation.attempt(partial(_outline, data))
-        has_properties = bool(_translate(outline.decode("latin-1"), filename))
-        module = _load(data, context)
+        has_properties = bool(_translate(trial.outline(data).decode("latin-1"), filename))
+        with mlir.native_errors():
+            module = ir.Module.parse(data, context)
     except Error as error:
         raise Error(f"cannot read the bytecode: {error.message}") from None
     if has_properties:  # which the bindings can neither list nor remove
-        return _parse_text(_printed(module).decode("latin-1"), filename, context)
+        printed = module.operation.get_asm(binary=True, enable_debug_info=True)
+        return _parse_text(printed.decode("latin-1"), filename, context)
     with _requiring_utf8():
         verifier.verify_ours(verifier.ops_within(module.operation))
     return module
-
-
-def _printed(module: ir.Module, **limits: int) -> bytes:
-    return bytes(module.operation.get_asm(binary=True, enable_debug_info=True, **limits))
 
 
 @contextmanager

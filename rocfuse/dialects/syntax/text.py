@@ -32,6 +32,10 @@ def mask(text: str) -> str:
     return _STRING_OR_COMMENT.sub(_blank, text)
 
 
+def without_comments(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda m: _blank(m) if m[0][0] == "/" else m[0], text)
+
+
 def _blank(match: re.Match[str]) -> str:
     start, end = match.span()
     if match.string[start] == "/":

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from rocfuse.dialects.syntax.directives import BODY, VALUES, Dictionary, Parts
 from rocfuse.dialects.syntax.edits import Edit
@@ -33,6 +32,7 @@ class _Translator:
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
         self.layouts: dict[tuple[object, ...], _Layout] = {}
+        self.bodies_close = True
 
     def edits(self) -> Iterator[Edit]:
         cursor, at = self.cursor, 0
@@ -50,13 +50,20 @@ class _Translator:
                 edits = self._without_properties() if is_ours else []
             else:
                 edits = []
-                with suppress(Malformed):
-                    cursor.until_closed(match.end() - 1)
+                self._skip_body()
             if edits and tails and edits[-1].end > tails[-1].start:
                 raise Malformed("this op runs past the end of its region", start)
             at = edits[0].end if edits else cursor.at
             tails += edits[1:]
             yield from edits
+
+    def _skip_body(self) -> None:
+        """MLIR will report one that is never closed. Searching each to the end would take long."""
+        try:
+            if self.bodies_close:
+                self.cursor.until_closed(self.cursor.at - 1)
+        except Malformed:
+            self.bodies_close = False
 
     def _custom(self, name: str, start: int) -> list[Edit]:
         """One edit, or for an op with a region, one to either side of that."""

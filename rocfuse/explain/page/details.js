@@ -75,8 +75,10 @@ function edgeDetails(edge) {
 }
 
 function kernelFacts(kernel) {
+  const reason = recurrences.get(kernel.name)?.reason;
   return facts([
     ["Kind", kernel.kind],
+    ...(reason ? [["Per step, since", reason]] : []),
     ["Registers", `${kernel.vgprs} VGPRs, ${kernel.sgprs} SGPRs`],
     ["LDS", bytes(kernel.lds_bytes)],
     ["Scratch", bytes(kernel.scratch_bytes)],
@@ -84,7 +86,10 @@ function kernelFacts(kernel) {
   ]);
 }
 
-const config = (kernel) => [html("h3", {}, "Config"), html("code", {}, kernel.perf_config)];
+const config = (kernel) => [
+  html("h3", {}, kernel.config_origin ? `Config (${kernel.config_origin})` : "Config"),
+  html("code", {}, kernel.perf_config),
+];
 
 function launchDetails(launch) {
   const touching = new Set(launch.ops.flatMap((op) => [...op.incoming, ...op.outgoing]));
@@ -150,7 +155,7 @@ function overview() {
       html(
         "span",
         { class: "note" },
-        ` ×${kernel.launches.length}, ${micros(modelledTime(kernel.launches))}`,
+        ` ×${launchCount(kernel.launches)}, ${micros(modelledTime(kernel.launches))}`,
       ),
     ]),
   ];

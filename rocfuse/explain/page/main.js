@@ -65,11 +65,12 @@ function listenToSearch(input, counter) {
 }
 
 document.title = `${report.title} - rocfuse explain`;
-byId("title").append(report.title, html("small", {}, report.arch));
+const typicalValues = report.symbols.map((symbol) => `${symbol.name} = ${symbol.typical}`);
+byId("title").append(report.title, html("small", {}, [report.arch, ...typicalValues].join(", ")));
 byId("totals").append(
   ...facts([
     ["ops", report.graph.ops.length],
-    ["launches", launches.length],
+    ["launches", launchCount(launches)],
     ["kernels", kernels.size],
     ["unfused edges", report.unfused.length],
     ["moved", bytes(sum(launches, (launch) => launch.bytes))],

@@ -24,6 +24,7 @@ report.inputs.forEach((name, number) =>
   addOp({ id: `input:${number}`, label: name, kind: "input", type: "", inputs: [] }),
 );
 report.graph.ops.forEach(addOp);
+const recurrences = new Map(report.recurrences.map((each) => [each.kernel, each]));
 const outputs = new Map(
   report.graph.outputs.map((operand, number) => {
     const [id, label] = [`output:${number}`, report.outputs[number] ?? ""];
@@ -31,9 +32,9 @@ const outputs = new Map(
   }),
 );
 
-const launches = report.launches.map((facts, number) => {
+const launches = report.launches.map((facts) => {
   const kernel = kernels.get(facts.kernel);
-  const launch = { ...facts, is: "launch", number, kernel };
+  const launch = { ...facts, is: "launch", kernel };
   launch.ops = facts.source_ops.map((id) => ops.get(id));
   launch.bytes = facts.bytes_read + facts.bytes_written;
   // A vector instruction counts as two flops, as it does in a card's peak rate.
@@ -64,4 +65,6 @@ for (const consumer of ops.values()) {
 }
 
 const modelledTime = (some) => sum(some, (launch) => launch.modelled_us);
-const launchName = (launch) => `#${launch.number} ${launch.kernel.name}`;
+const launchCount = (some) => sum(some, (launch) => launch.repeats);
+const launchName = ({ number, kernel, repeats }) =>
+  `#${number} ${kernel.name}${repeats > 1 ? ` ×${repeats}` : ""}`;

@@ -36,7 +36,7 @@ function kernelTable() {
   const total = modelledTime(launches);
   const columns = [
     textual("Kernel", link),
-    numeric("Launches", (k) => k.launches.length),
+    numeric("Launches", (k) => launchCount(k.launches)),
     numeric("Modelled time", (k) => modelledTime(k.launches), micros),
     numeric(
       "Share",
@@ -52,6 +52,7 @@ function kernelTable() {
       (k) => k.occupancy,
       (n) => `${n} of ${product.most_occupancy}`,
     ),
+    textual("Origin", (k) => k.config_origin),
     textual("Config", (k) => k.perf_config, "one-line"),
   ];
   return table(columns, [...kernels.values()]);

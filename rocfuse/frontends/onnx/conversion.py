@@ -161,7 +161,10 @@ class Conversion:
             proto.op_type, version, usable, list(proto.output), values, schema, self._initializers
         )
         schemas.check_input_kinds(node)
-        results: Any = rule.convert(node)
+        is_covered = rule.covers(node)
+        results: Any = (
+            rule.convert(node) if is_covered else _expand(node, given, frame.opsets[domain])
+        )
         if isinstance(results, Generator):
             results = yield from self._serve(results, frame, node, given, label)
         return _checked([results] if isinstance(results, Tensor) else results, proto)

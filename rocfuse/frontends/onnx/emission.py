@@ -44,7 +44,7 @@ def emit_module(
         for x, origin in origins.items():
             if x in live and x.step is not None:
                 with ir.Location.name(origin):
-                    emitter.values[x] = emitter.step(x.step)
+                    emitter.values[x] = emitter.result(x)
         results = []
         for name, x in outputs:
             with ir.Location.name(name):
@@ -53,10 +53,35 @@ def emit_module(
     return module
 
 
+def emit(
+    builder: Builder, arguments: Mapping[Tensor, ir.Value], outputs: Sequence[Tensor]
+) -> list[ir.Value]:
+    """Into a function that exists, at the insertion point."""
+    emitter = _Emitter(builder, dict(arguments))
+    for x in bottom_up(outputs, lambda x: x.operands):
+        if x.step is not None:
+            emitter.values[x] = emitter.result(x)
+    return [emitter.value(x) for x in outputs]
+
+
 class _Emitter:
     def __init__(self, builder: Builder, values: dict[Tensor, ir.Value]) -> None:
         self.builder = builder
         self.values = values
+        self.several: dict[Step, list[ir.Value]] = {}
+
+    def result(self, x: Tensor) -> ir.Value:
+        """A step with several results is written once, when the first of them is wanted."""
+        step = x.step
+        assert step is not None
+        if (count := len(step.result_types)) == 1:
+            return self.step(step)
+        if step not in self.several:
+            inputs = [None if y is None else self.value(y) for y in step.inputs]
+            self.several[step] = table.build(
+                step.name, self.builder.context, inputs, results=count, **step.attributes
+            )
+        return self.several[step][x.number]
 
     def step(self, step: Step) -> ir.Value:
         inputs = [

@@ -235,5 +235,12 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "rocfuse.softmax": _reduction(_softmax),
 }
 
+MOVES: dict[str, Callable[..., Any]] = {
+    **{name: lambda op, x, *_: _VIEWS[op.name](op, x) for name in _VIEWS},
+    **{name: _OTHERS[name] for name in _OTHERS if "gather" in name},
+    **{name: _OTHERS[name] for name in ("tensor.reshape", "hip.tile")},
+}
+"""The ops that only move the elements of their first input, whatever those are."""
+
 FOLDED = frozenset({*_POINTWISE, *_VIEWS, *_OTHERS})
 """The ops that can be evaluated."""

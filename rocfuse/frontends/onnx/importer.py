@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 from rocfuse.errors import Error
+from rocfuse.frontends.model import Model, open_model
 from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
 from rocfuse.frontends.onnx.emission import emit_module
@@ -13,41 +14,46 @@ from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConsta
 from rocfuse.frontends.onnx.loading import TensorReader, load_model, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.symbols import Ranges, Symbols
 from rocfuse.mlir import ir
 
 __all__ = ["InputsMustBeConstant", "import_model"]
 
 
 def import_model(
-    source: Path | onnx.ModelProto,
+    source: Model | Path | onnx.ModelProto,
     context: ir.Context,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    ranges: Ranges | None = None,
 ) -> ir.Module:
     """A module whose `@main_graph` computes the model. `shapes` pins inputs by name.
 
     One Error lists all that cannot be imported. It is an InputsMustBeConstant if the only trouble
     is that shapes, axes or the like are graph inputs.
     """
-    if isinstance(source, onnx.ModelProto):
-        return _import(source, None, context, shapes or {})
+    model = open_model(source)
     try:
-        return _import(load_model(Path(source)), Path(source), context, shapes or {})
+        proto, initializers = load_model(model), Initializers(TensorReader(model))
+        symbols = Symbols(ranges or {})
+        return symbols.settle(lambda: _import(proto, initializers, context, shapes or {}, symbols))
     except Error as error:
-        error.where = str(source)
+        if model.path is not None:
+            error.where = model.name
         raise
 
 
 def _import(
     model: onnx.ModelProto,
-    path: Path | None,
+    initializers: Initializers,
     context: ir.Context,
     shapes: Mapping[str, Sequence[int]],
+    symbols: Symbols,
 ) -> ir.Module:
     if not model.graph.output or not model.opset_import:
         raise Error("this is not a complete ONNX model: it has no graph outputs or no opset")
     require_text(*(info.name for info in (*model.graph.input, *model.graph.output)))
-    problems, initializers = Problems(), Initializers(TensorReader(path))
-    types = signature.input_types(model.graph, shapes, problems)
+    problems = Problems(symbols)
+    types = signature.input_types(model.graph, shapes, symbols, problems)
     inputs = {name: Tensor(type, name=name) for name, type in types.items() if type}
     conversion = Conversion(model, initializers, problems)
     results = conversion.run({name: inputs.get(name, FAILED) for name in types})

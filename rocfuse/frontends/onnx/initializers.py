@@ -1,14 +1,16 @@
 """Which initializers stay parameters, and which are baked into the program."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
-from rocfuse.frontends.onnx import folding
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.onnx.loading import TensorReader, require_text
-from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.onnx.tensors import Tensor, result_of
 from rocfuse.traversal import bottom_up
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
@@ -31,6 +33,21 @@ def name_of(initializer: Initializer) -> str:
     return dense.name
 
 
+def _is_fixed_mask(array: Array) -> bool:
+    """Whether this shows every key, or is causal. Knowing that lets attention skip tiles."""
+    dtype = DType.of(array.dtype)
+    if array.ndim < 2 or array.size != array.shape[-2] * array.shape[-1]:
+        return False
+    matrix = array.reshape(array.shape[-2:])
+    first, corner = matrix[0, 0], matrix[0, -1]
+    # Two elements rule out a weight, which is then never read.
+    if not (first if dtype.is_bool else dtype.is_float and first == 0 and float(corner) <= -9984):
+        return False
+    diagonal = int((matrix[0] == first).sum()) - 1
+    shown = np.tri(*matrix.shape, diagonal, dtype=bool)
+    return np.array_equal(matrix, np.where(shown, first, corner))
+
+
 class Initializers:
     def __init__(self, reader: TensorReader) -> None:
         self.reader = reader
@@ -51,7 +68,8 @@ class Initializers:
         except Error as error:
             raise Error(f"reads the initializer '{name}', which {error.message}") from None
         type = TensorType.of(array)
-        if type.size > (_MOST_BAKED_INDICES if type.dtype in _INDEX_TYPES else 1):
+        most_baked = _MOST_BAKED_INDICES if type.dtype in _INDEX_TYPES else 1
+        if type.size > most_baked and not _is_fixed_mask(array):
             tensor = Tensor(type, name=name, weights=array)
         else:
             tensor = Tensor(type, array)
@@ -61,22 +79,40 @@ class Initializers:
 
     def evaluate(self, wanted: Tensor, role: str) -> Array:
         """A value that the compiler itself needs. The parameters that it comes from are baked."""
-        if wanted.known is not None:
-            return wanted.known
+        if (known := self._folded(wanted, role).known) is None:
+            raise _not_constant(wanted, role)
+        return known
+
+    def elements(self, wanted: Tensor, role: str) -> Array:
+        """The same, where expressions over the symbols will do."""
+        if (elements := self._folded(wanted, role).elements) is None:
+            raise _not_constant(wanted, role)
+        return elements
+
+    def _folded(self, wanted: Tensor, role: str) -> Tensor:
+        if wanted.elements is not None:
+            return wanted
         sources = list(bottom_up([wanted], lambda x: x.operands))
         inputs = [x.name for x in sources if x.name and x.weights is None and x.known is None]
         if inputs:
             listed = ", ".join(f"'{name}'" for name in inputs)
             message = f"needs a constant for {role}, which depends on the graph input {listed}"
             raise InputsMustBeConstant(message, names=inputs)
-        values: dict[Tensor, Array] = {}
+        values = {x: x for x in sources}
         for x in sources:
-            value = x.known
-            if x.step is not None:
-                value = folding.fold(x.step, [values[operand] for operand in x.operands])
+            if x.step is not None and x.elements is None:
+                operands = [y and values[y] for y in x.step.inputs]
+                values[x] = result_of(replace(x.step, inputs=operands))
             elif x.name is not None and x.weights is not None:
-                value = self.baked[x.name] = x.weights
-            if value is None:
-                raise Error(f"needs a constant for {role}, which only a kernel can compute")
-            values[x] = value
+                self.baked[x.name] = x.weights
+                values[x] = Tensor(x.type, x.weights)
         return values[wanted]
+
+
+def _not_constant(wanted: Tensor, role: str) -> Error:
+    extents: list[int] = []
+    for x in bottom_up([wanted], lambda x: x.operands):
+        extents += [*x.shape, *(() if x.expressions is None else x.expressions.flat)]
+    symbols = symbols_in(*extents)
+    why = f"depends on the symbol '{symbols[0].name}'" if symbols else "only a kernel can compute"
+    return Error(f"needs a constant for {role}, which {why}")

@@ -1,8 +1,8 @@
 """Reading a model file and the tensors in it."""
 
 import math
-import mmap
-from pathlib import Path
+import re
+from typing import cast
 
 import numpy as np
 import onnx
@@ -10,6 +10,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
+from rocfuse.frontends.model import Extent, Model
+from rocfuse.frontends.onnx import wire
 from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
 from rocfuse.frontends.onnx.tensors import require_representable
 
@@ -42,26 +44,23 @@ def require_text(*names: object) -> None:
         raise Error("the model is damaged: it has a name that is not valid UTF-8")
 
 
-def load_model(path: Path) -> onnx.ModelProto:
-    """External data is left where it is."""
-    try:
-        contents = path.read_bytes()
-    except OSError as problem:
-        raise Error(f"cannot read the model: {problem.strerror}") from None
-    if contents.startswith(_LFS_POINTER):
+def load_model(model: Model) -> onnx.ModelProto:
+    """Large tensors and external data are left where they are, for a TensorReader."""
+    if model.oversized is not None:
+        return cast(onnx.ModelProto, model.oversized)
+    if model.contents.startswith(_LFS_POINTER):
         raise Error("this is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
     try:
-        return onnx.load_model_from_string(contents)
-    except DecodeError:
+        return wire.parse_model(model.contents)
+    except DecodeError as problem:
+        if re.search("depth|recursion", str(problem), re.IGNORECASE):
+            raise Error("the model is nested more than the limit of 100 messages deep") from None
         raise Error("this is not an ONNX model, or it is damaged or cut short") from None
 
 
 class TensorReader:
-    """`model` is the model's file, if it has one. Each file of external data is mapped once."""
-
-    def __init__(self, model: Path | None) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
-        self._files: dict[str, mmap.mmap] = {}
 
     def read(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         if isinstance(proto, onnx.SparseTensorProto):
@@ -72,8 +71,8 @@ class TensorReader:
             return np.empty(tensor.shape, tensor.dtype.numpy)
         if proto.data_location == _Proto.EXTERNAL:
             return _from_bytes(self._external(proto, tensor.bytes), tensor)
-        if proto.HasField("raw_data"):
-            return _from_bytes(memoryview(proto.raw_data), tensor)
+        if (raw := wire.raw_data_of(proto, self._model.contents)) is not None:
+            return _from_bytes(raw, tensor)
         try:
             return onnx.numpy_helper.to_array(proto)
         except (ValueError, TypeError):
@@ -101,28 +100,12 @@ class TensorReader:
             offset, length = int(fields.get("offset", 0)), int(fields.get("length", size))
         except ValueError:
             raise Error("has an external offset or length that is not a number") from None
-        if name not in self._files:
-            self._files[name] = self._map(name)
-        if offset < 0 or length < 0 or offset + length > len(self._files[name]):
-            raise Error(f"lies past the end of the weights file '{name}'")
-        return memoryview(self._files[name])[offset : offset + length]
-
-    def _map(self, name: str) -> mmap.mmap:
-        if self._model is None:
+        if self._model.path is None:
             raise Error(f"is in the file '{name}', so pass the model's path, or load its data")
         try:
-            path = (self._model.parent / name).resolve()
-            # A download cache links both the model and its data to files in a second folder.
-            folders = self._model.parent.resolve(), self._model.resolve().parent
-            if not any(map(path.is_relative_to, folders)):
-                raise Error(f"is in the file '{name}', which is outside the model's folder")
-            if not path.is_file():
-                raise Error(f"is in the file '{name}', which is missing")
-            with path.open("rb") as stream:
-                return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        except (OSError, ValueError, RuntimeError) as problem:
-            reason = getattr(problem, "strerror", None) or problem
-            raise Error(f"is in the file '{name}', which cannot be read: {reason}") from None
+            return self._model.map(Extent(name, offset, length)).data
+        except Error as problem:
+            raise Error(f"is in the file '{name}', which {problem.message}") from None
 
 
 def _from_bytes(raw: memoryview, tensor: TensorType) -> Array:

@@ -11,6 +11,7 @@ import onnx
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic, surely
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.operations import cast, widened
@@ -40,6 +41,8 @@ class Rule:
     """The supported values of attributes, which are checked even when the inputs are unknown."""
     defaults: Mapping[str, Any] | None = None
     """For an op that ONNX has no schema for: every attribute that it may have."""
+    covers: Callable[[Node], bool] = lambda _: True
+    """A node that the rule does not cover is expanded by ONNX's own definition of its op."""
 
 
 @dataclass
@@ -95,6 +98,16 @@ class Node:
         require(self.input(number).size == 1, f"needs one value for {self._role(number)}")
         return self.constant(number).item()
 
+    def extent(self, number: int) -> int:
+        """One integer, which may be symbolic."""
+        if self.input(number).dtype.is_float or self.input(number).size != 1:
+            return int(self.scalar(number))
+        return _extent(self.elements(number).item())
+
+    def elements(self, number: int) -> Array:
+        """A constant, or expressions over the symbols."""
+        return self.initializers.elements(self.input(number), self._role(number))
+
     def integers(self, number: int, attribute: str | None = None) -> list[int] | None:
         """An input, or the attribute that older opsets have in its place; None if neither."""
         if not self.has(number):
@@ -103,9 +116,9 @@ class Node:
 
     def required_integers(self, number: int) -> list[int]:
         x = self.input(number)
-        is_list = x.rank <= 1 and x.size <= 2**20 and not x.dtype.is_float
+        is_list = x.rank <= 1 and surely(x.size <= 2**20) and not x.dtype.is_float
         require(is_list, f"needs a list of integers for {self._role(number)}, not {x.type}")
-        return [int(n) for n in self.constant(number).reshape(-1)]
+        return [_extent(n) for n in self.elements(number).flat]
 
     def _role(self, number: int) -> str:
         formals = self.schema.inputs if self.schema else []
@@ -115,6 +128,10 @@ class Node:
         """The node with f32 in place of its 16-bit float inputs."""
         inputs = [widened(x) if isinstance(x, Tensor) else x for x in self.inputs]
         return replace(self, inputs=inputs)
+
+
+def _extent(element: Any) -> int:
+    return element if isinstance(element, Symbolic) else int(element)
 
 
 def in_f32(convert: Callable[[Node], Tensor]) -> Callable[[Node], Tensor]:

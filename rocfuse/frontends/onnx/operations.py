@@ -6,9 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from rocfuse.datatypes import DType, TensorType
-from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to
+from rocfuse.dialects.constants import IOTA
+from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
+from rocfuse.dialects.ops.views import concatenated
+from rocfuse.extents.symbolic import surely, symbols_in
 from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
-from rocfuse.frontends.onnx.tensors import Operand, Tensor, apply, constant, integers
+from rocfuse.frontends.onnx.tensors import Operand, Tensor, apply, constant, integers, listed
 
 
 def axis_of(x: Tensor, axis: int) -> int:
@@ -34,8 +37,10 @@ def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    fits = math.prod(shape) == x.size and min(shape, default=0) >= 0
-    require(fits, f"cannot reshape {x.type} to {list(shape)}")
+    complaint = f"cannot reshape {x.type} to {listed(shape)}"
+    for extent in shape:
+        require(extent >= 0, complaint)
+    require_equal([x.size], [math.prod(shape)], complaint)
     if x.step is not None and x.step.definition.is_reshape:
         [x] = x.operands
     if x.shape == tuple(shape):
@@ -89,7 +94,7 @@ def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
 
 def flip(x: Tensor, axis: int) -> Tensor:
     extent = x.shape[axis]
-    return x if extent <= 1 else sliced(x, [-1], [-extent - 1], [axis], [-1])
+    return x if surely(extent <= 1) else sliced(x, [-1], [-extent - 1], [axis], [-1])
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -97,21 +102,17 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = axis_of(first, axis)
     # Exporters start a growing tensor from an empty one of any rank.
     parts = [x for x in parts if x.size or x.rank == first.rank]
-    others = {(x.shape[:axis], x.shape[axis + 1 :], x.rank, x.dtype) for x in parts}
-    if len(others) > 1:
-        listed = ", ".join(str(x.type) for x in parts)
-        require(False, f"cannot concatenate {listed} along axis {axis}")
+    result = concatenated([x.type for x in parts], axis)
     parts = [x for x in parts if x.shape[axis]] or [first]
     if len(parts) == 1:
         return parts[0]
-    shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
-    return apply("tensor.concat", *parts, dim=axis, result=TensorType(shape, first.dtype))
+    return apply("tensor.concat", *parts, dim=axis, result=result)
 
 
 def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Tensor:
     if before == after == 0:
         return x
-    widths = np.zeros((2, x.rank), np.int64)
+    widths = np.zeros((2, x.rank), object)
     widths[:, axis] = before, after
     return apply("hip.pad", x, integers(widths.ravel()), x.like(fill))
 
@@ -120,14 +121,29 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Known indices that are evenly spaced make a slice, which reads no table."""
     axis = axis_of(x, axis)
     result = apply("hip.gather", x, indices, axis=axis)
-    if result.known is not None or indices.known is None or indices.size > x.shape[axis]:
+    if result.elements is not None or (found := _progression(indices, x.shape[axis])) is None:
         return result
-    places = indices.known.reshape(-1).astype(np.int64)
-    places[places < 0] += x.shape[axis]
-    steps = np.unique(np.diff(places)).tolist() or [1]
-    if len(steps) > 1 or steps[0] < 1 or places[0] < 0 or places[-1] >= x.shape[axis]:
+    first, step = found
+    last = first + (indices.size - 1) * step
+    if not (surely(step >= 1) and surely(first >= 0) and surely(last < x.shape[axis])):
         return result
-    return reshape(sliced(x, places[:1].tolist(), [places[-1] + 1], [axis], steps), result.shape)
+    part = sliced(x, [first], [first + indices.size * step], [axis], [step])
+    return reshape(part, result.shape) if part.size == result.size else result
+
+
+def _progression(indices: Tensor, extent: int) -> tuple[int, int] | None:
+    """The first place and the step."""
+    if indices.known is None:
+        while indices.step is not None and indices.step.definition.is_reshape:
+            [indices] = indices.operands
+        is_run = indices.step is not None and indices.step.name == IOTA
+        return (indices.step["start"], indices.step["step"]) if indices.step and is_run else None
+    if not indices.size or surely(indices.size > extent):
+        return None
+    places = indices.known.reshape(-1).astype(object if symbols_in(extent) else np.int64)
+    places[places < 0] += extent
+    step, *others = set(np.diff(places).tolist()) or [1]
+    return None if others or symbols_in(step) else (places.item(0), step)
 
 
 def reduce(kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -140,12 +156,43 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tens
 
 def iota(count: int, dtype: DType = DType.I64) -> Tensor:
     """0, 1, 2 and so on. A long run is the sum of a column and a row, so that it is not stored."""
+    if symbols_in(count):
+        return cast(run(count, 0, 1), dtype)
     if count <= MOST_ELEMENTS:
         return constant(np.arange(count), dtype)
     require(count <= MOST_ELEMENTS**2, f"needs a range of {count} numbers, which is too long")
     side = math.isqrt(count - 1) + 1
     square = constant(np.arange(side)[:, None] * side) + constant(np.arange(side))
     return cast(narrow(reshape(square, [side * side]), 0, 0, count), dtype)
+
+
+def spans(indices: Tensor) -> list[tuple[int, int]]:
+    """The least and the greatest element of each run in it, if they follow from the symbols."""
+    step = indices.step
+    if step is None or indices.dtype.is_float:
+        return []
+    if indices.expressions is not None:
+        return [(n, n) for n in indices.expressions.flat]
+    if step.name == IOTA:
+        ends = step["start"], step["start"] + (indices.size - 1) * step["step"]
+        return [ends if step["step"] > 0 else ends[::-1]]
+    first, last = indices.operands[0], indices.operands[-1]
+    if step.definition.is_reshape or step.name in ("hip.cast", "hip.expand", "hip.tile"):
+        return spans(first)
+    if step.name == "hip.add":
+        for shifted, by in (first, last), (last, first):
+            if by.elements is not None and by.size == 1:
+                return [
+                    (low + n, high + n)
+                    for low, high in spans(shifted)
+                    for n in by.elements.ravel().tolist()
+                ]
+    return []
+
+
+def run(count: int, start: int, step: int) -> Tensor:
+    """Evenly spaced integers that kernels compute."""
+    return apply(IOTA, start=start, step=step, result=TensorType((count,), DType.I64))
 
 
 def positions(x: Tensor, axis: int, dtype: DType = DType.I64) -> Tensor:

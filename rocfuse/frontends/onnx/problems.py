@@ -2,12 +2,14 @@
 
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
+from rocfuse.frontends.symbols import Symbols
 
 _NAMES_SHOWN = 20
 
 
 class Problems:
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
         self._places: dict[tuple[str, str], dict[str, None]] = {}
         self._constants: dict[str, None] = {}
         self._constants_suffice = True
@@ -16,7 +18,11 @@ class Problems:
         return bool(self._places)
 
     def add(self, subject: str, error: Error, node: str | None = None) -> None:
-        """`error`'s message continues a sentence that starts with `subject`."""
+        """`error`'s message continues a sentence that starts with `subject`.
+
+        If an assumption about the symbols avoids it, the import starts again instead.
+        """
+        error = self._symbols.assume(error)
         nodes = self._places.setdefault((subject, error.message), {})
         if node is not None:
             nodes[node] = None

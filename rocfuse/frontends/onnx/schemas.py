@@ -8,6 +8,7 @@ from onnx.defs import OpSchema
 
 from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic
 from rocfuse.frontends.onnx.loading import TYPE_CODES, dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule
 from rocfuse.frontends.onnx.tensors import Tensor
@@ -54,7 +55,9 @@ def read_attributes(given: Attributes, schema: OpSchema | None, rule: Rule) -> d
     if schema is None:
         for name, value in values.items():
             require(name in (rule.defaults or ()), f"has the unsupported attribute '{name}'")
-            require(isinstance(value, int | float | str), f"has the wrong type for '{name}'")
+            default = (rule.defaults or {})[name]
+            kinds = (int, float) if isinstance(default, float) else type(default)
+            require(isinstance(value, kinds), f"has the wrong type for '{name}'")
         values = {**(rule.defaults or {}), **values}
     else:
         declared: Mapping[str, Any] = schema.attributes
@@ -137,4 +140,5 @@ def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionPro
 def _type(x: Tensor | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
-    return onnx.helper.make_tensor_type_proto(TYPE_CODES[x.dtype], x.shape)
+    shape = [str(n) if isinstance(n, Symbolic) else n for n in x.shape]
+    return onnx.helper.make_tensor_type_proto(TYPE_CODES[x.dtype], shape)

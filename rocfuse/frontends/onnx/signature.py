@@ -1,4 +1,4 @@
-"""The static types of a graph's inputs, from the model and the shapes that the user pins."""
+"""The types of a graph's inputs, from the model and the shapes that the user pins."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from rocfuse.frontends.onnx.initializers import Initializer, name_of
 from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.tensors import require_representable
+from rocfuse.frontends.symbols import Symbols, unnamed
 
 Extents = list[int | str]
 """As declared: numbers and the names of symbols."""
@@ -19,20 +20,25 @@ _ANONYMOUS = "?"
 
 
 def input_types(
-    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], problems: Problems
+    graph: onnx.GraphProto,
+    shapes: Mapping[str, Sequence[int]],
+    symbols: Symbols,
+    problems: Problems,
 ) -> dict[str, TensorType | None]:
     """None marks an input whose problem has been reported."""
     # Old models list their initializers as inputs too.
     stored: list[Initializer] = [*graph.initializer, *graph.sparse_initializer]
     initialized = set(map(name_of, stored))
     inputs = {x.name: x for x in graph.input if x.name not in initialized}
-    symbols: dict[str, tuple[int, str]] = {}
+    values: dict[str, tuple[int, str]] = {}
     pinned = {}
     for name, shape in shapes.items():
         if name not in inputs:
             known = ", ".join(f"'{other}'" for other in inputs) or "none"
             raise Error(f"a shape is given for '{name}', but the model's inputs are {known}")
-        pinned[name] = _pin(name, _declared(inputs[name]), shape, symbols)
+        pinned[name] = _pin(name, _declared(inputs[name]), shape, values)
+    for symbol, (extent, _) in values.items():
+        symbols.pin(symbol, extent)
     types: dict[str, TensorType | None] = dict.fromkeys(inputs)
     for name, info in inputs.items():
         try:
@@ -42,6 +48,8 @@ def input_types(
             types[name] = tensor
         except Error as error:
             problems.add(f"input '{name}'", error)
+    if not problems:
+        symbols.require_all_known()
     return types
 
 
@@ -78,8 +86,8 @@ def _pin(
     fits = all(isinstance(d, str) or d == n for d, n in zip(declared, shape))
     if len(declared) != len(shape) or not fits:
         raise Error(f"input '{name}' has the shape {declared}, so it cannot be {list(shape)}")
-    for symbol, extent in zip(declared, shape):
-        if isinstance(symbol, str) and symbol != _ANONYMOUS:
+    for symbol, extent in zip(_named(name, declared), shape):
+        if isinstance(symbol, str):
             earlier, source = symbols.setdefault(symbol, (extent, name))
             if earlier != extent:
                 raise Error(
@@ -89,11 +97,13 @@ def _pin(
     return shape
 
 
-def _resolve(info: onnx.ValueInfoProto, symbols: Mapping[str, tuple[int, str]]) -> Shape:
+def _named(name: str, declared: Extents) -> Extents:
+    return [unnamed(name, axis) if d == _ANONYMOUS else d for axis, d in enumerate(declared)]
+
+
+def _resolve(info: onnx.ValueInfoProto, symbols: Symbols) -> Shape:
     declared = _declared(info)
-    advice = f"pin it with --shape {info.name}=... or shapes="
     if declared is None:
-        raise Error(f"has no declared shape; {advice}")
-    if any(isinstance(d, str) and d not in symbols for d in declared):
-        raise Error(f"has the symbolic shape {declared}; {advice}")
-    return tuple(symbols[d][0] if isinstance(d, str) else d for d in declared)
+        raise Error(f"has no declared shape; pin it with --shape {info.name}=... or shapes=")
+    extents = enumerate(_named(info.name, declared))
+    return tuple(symbols.extent(d, axis) if isinstance(d, str) else d for axis, d in extents)

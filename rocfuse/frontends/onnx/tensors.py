@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rocfuse.datatypes import Array, DType, Shape, TensorType
+from rocfuse import limits
+from rocfuse.datatypes import INTEGERS, Array, DType, Shape, TensorType
+from rocfuse.dialects.constants import EXTENTS
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.table import TABLE
 from rocfuse.errors import Error
-from rocfuse.frontends.onnx import folding
-
-_MOST_BYTES = 2**60
-_MOST_AXES = 32
+from rocfuse.extents.symbolic import Symbolic, symbols_in
+from rocfuse.frontends.onnx import folding, shape_folding
 
 
 @dataclass(eq=False, repr=False)
@@ -30,10 +31,14 @@ class Tensor:
     """Of a parameter or a graph input."""
     weights: Array | None = None
     """A parameter's contents. Other values may be bound later, so rules leave them unread."""
+    number: int = 0
+    """Which of its step's results it is."""
+    expressions: Array | None = None
+    """The elements of a small tensor that follows from the symbols, as `shape_folding` has them."""
 
     def __post_init__(self) -> None:
         require_representable(self.type)
-        if self.known is None and self.type.size == 0:
+        if self.known is None and self.type.size == 0 and not self.type.symbols:
             self.known, self.step = np.empty(self.shape, self.dtype.numpy), None
 
     @property
@@ -51,6 +56,10 @@ class Tensor:
     @property
     def size(self) -> int:
         return self.type.size
+
+    @property
+    def elements(self) -> Array | None:
+        return self.expressions if self.known is None else self.known
 
     @property
     def operands(self) -> list[Tensor]:
@@ -122,15 +131,26 @@ class Step(Op):
         known: Array = self.inputs[number].known  # type: ignore[union-attr]
         return known
 
+    def integers(self, number: int) -> list[int]:
+        expressions = self.inputs[number].expressions  # type: ignore[union-attr]
+        return super().integers(number) if expressions is None else list(expressions.flat)
+
 
 def require_representable(tensor: TensorType) -> None:
-    require(tensor.rank <= _MOST_AXES, f"needs a tensor of more than {_MOST_AXES} axes")
-    require(min(tensor.shape, default=0) >= 0, f"needs the impossible shape {list(tensor.shape)}")
-    nonempty = TensorType(tuple(filter(None, tensor.shape)), tensor.dtype)
-    require(nonempty.bytes <= _MOST_BYTES, f"needs {tensor}, which is too large")
+    limits.require_tensor(tensor.typical.shape, tensor.dtype.bytes)
+    for extent in tensor.shape:
+        if (is_possible := extent >= 0) is not True:
+            require(is_possible, f"needs the impossible shape {listed(tensor.shape)}")
+
+
+def listed(extents: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, extents))}]"
 
 
 def constant(values: ArrayLike, dtype: DType | None = None) -> Tensor:
+    if isinstance(values, Symbolic):
+        result = TensorType((), dtype or DType.I64)
+        return apply("hip.cast", integers(values), to=0, result=result)
     array = np.asarray(values)
     if dtype is not None:
         array = folding.convert(array, dtype)
@@ -138,13 +158,58 @@ def constant(values: ArrayLike, dtype: DType | None = None) -> Tensor:
 
 
 def integers(numbers: ArrayLike) -> Tensor:
+    """They may be symbolic."""
+    array = np.asarray(numbers)
+    if array.dtype == object and symbols_in(*array.flat):
+        return _extents(array, DType.I64)
     return constant(np.asarray(numbers, np.int64))
+
+
+def _extents(expressions: Array, dtype: DType) -> Tensor:
+    tensor = TensorType(expressions.shape, dtype)
+    values = tuple(n if isinstance(n, Symbolic) else int(n) for n in expressions.flat)
+    step = _step(EXTENTS, (), tensor, {"values": values})
+    return Tensor(tensor, step=step, expressions=np.array(values, object).reshape(tensor.shape))
 
 
 def apply(
     name: str, *inputs: Tensor | None, result: TensorType | None = None, **attributes: Any
 ) -> Tensor:
     """The first result of an op of the table. `result` is as for `table.build`."""
+    step = _step(name, inputs, result, attributes)
+    step.result_types = step.definition.infer(step)[:1]
+    require_representable(step.result)
+    return result_of(step)
+
+
+def result_of(step: Step) -> Tensor:
+    """Folded, if its inputs allow."""
+    arrays = [x.elements for x in step.inputs if x is not None]
+    known = [array for array in arrays if array is not None]
+    tensor, folded = step.result, None
+    if known and len(known) == len(arrays) and not tensor.symbols:
+        is_symbolic = tensor.size and any(array.dtype == object for array in known)
+        folded = (shape_folding if is_symbolic else folding).fold(step, known)
+    if folded is not None and folded.dtype != object:
+        return Tensor(tensor, folded)
+    if folded is not None and tensor.dtype in INTEGERS:
+        return _extents(folded, tensor.dtype)
+    return Tensor(tensor, step=step, expressions=folded)
+
+
+def apply_all(name: str, *inputs: Tensor | None, **attributes: Any) -> list[Tensor]:
+    """Every result of an op of the table. It is never folded."""
+    step = _step(name, inputs, None, attributes)
+    step.result_types = step.definition.infer(step)
+    return [Tensor(tensor, step=step, number=n) for n, tensor in enumerate(step.result_types)]
+
+
+def _step(
+    name: str,
+    inputs: Sequence[Tensor | None],
+    result: TensorType | None,
+    attributes: dict[str, Any],
+) -> Step:
     row = TABLE[name]
     step = Step(
         row,
@@ -153,13 +218,7 @@ def apply(
         {key: attribute.default for key, attribute in row.attributes.items()} | attributes,
         [] if result is None else [result],
     )
-    dtype = step.types[row.inputs[0] == "condition"].dtype
+    dtype = (step.types[row.inputs[0] == "condition"] if inputs else step.result).dtype
     if dtype not in row.dtypes:
         raise Error(f"does not take {dtype}")
-    step.result_types = row.infer(step)[:1]
-    require_representable(step.result)
-    arrays = [x.known for x in inputs if x is not None]
-    known = [array for array in arrays if array is not None]
-    if len(known) == len(arrays) and (folded := folding.fold(step, known)) is not None:
-        return Tensor(step.result, folded)
-    return Tensor(step.result, step=step)
+    return step

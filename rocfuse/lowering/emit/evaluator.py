@@ -12,6 +12,7 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
 from rocfuse.elements.terms import Apply, Choose, Count, Dot, Fold, Literal, Load, Lookup, Term
 from rocfuse.elements.value import Value, fma, select
+from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.memory import SCALAR, Memory
 from rocfuse.lowering.emit.thread import Thread
@@ -168,7 +169,7 @@ class Evaluator:
 
         start = term.monoid.identity(term.dtype) if isinstance(term, Fold) else 0
         total = [Value.constant(start, term.dtype, self.width(term, point))]
-        if term.var.extent > _LONGEST_UNROLLED_FOLD:
+        if isinstance(term.var.extent, Symbolic) or term.var.extent > _LONGEST_UNROLLED_FOLD:
             return self.thread.loop(term.var.extent, total, step)[0]
         for number in range(term.var.extent):
             total = step(constant(number), total)

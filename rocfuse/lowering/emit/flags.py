@@ -52,6 +52,20 @@ class Flags:
                 self._fence(_ACQUIRE)
         return is_last
 
+    def load_word(self, word: Index) -> Value:
+        """Flags `2 * word` and the next, as one atomic number. It orders no other access."""
+        address, result = self._address(word, DType.UI64), register_type(DType.UI64)
+        return Value(mlir.create("llvm.load", [address], result, **self._relaxed_word), DType.UI64)
+
+    def store_word(self, word: Index, value: Value) -> None:
+        operands = [value.ssa, self._address(word, DType.UI64)]
+        mlir.create("llvm.store", operands, **self._relaxed_word)
+
+    @property
+    def _relaxed_word(self) -> dict[str, ir.Attribute]:
+        order, alignment = mlir.i64(_MONOTONIC), mlir.i64(DType.UI64.bytes)
+        return {"ordering": order, "syncscope": self._whole_gpu, "alignment": alignment}
+
     @property
     def _whole_gpu(self) -> ir.Attribute:
         return ir.StringAttr.get("agent" if self.thread.architecture.is_amd else "device")
@@ -59,17 +73,19 @@ class Flags:
     def _fence(self, order: int) -> None:
         mlir.create("llvm.fence", ordering=mlir.i64(order), syncscope=self._whole_gpu)
 
-    def _add(self, counter: Index, amount: Value) -> Value:
-        address = mlir.create(
+    def _address(self, index: Index, dtype: DType) -> ir.Value:
+        return mlir.create(
             "llvm.getelementptr",
-            [self.pointer, self.thread.number(counter).ssa],
+            [self.pointer, self.thread.number(index).ssa],
             self.pointer.type,
             rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-            elem_type=ir.TypeAttr.get(register_type(DType.I32)),
+            elem_type=ir.TypeAttr.get(register_type(dtype)),
         )
+
+    def _add(self, counter: Index, amount: Value) -> Value:
         old = mlir.create(
             "llvm.atomicrmw",
-            [address, amount.ssa],
+            [self._address(counter, DType.I32), amount.ssa],
             amount.ssa.type,
             bin_op=mlir.i64(_ADD),
             ordering=mlir.i64(_MONOTONIC),

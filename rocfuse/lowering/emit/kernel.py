@@ -5,14 +5,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.elements.index import ZERO, Index
+from rocfuse.elements.value import Value, register_type
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
 from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
+from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
+
+UNKNOWN_SIZE = "rocfuse.unknown_size"
+"""On a buffer whose type gives only the most elements that it can have."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Scratch:
     partials: TensorType | None = None
     flags: int = 0
     """How many i32 counters."""
+    launches: int = 1
+    """How many launches in a row share the buffers. If several, each is passed its number last."""
 
 
 @dataclass
@@ -34,6 +43,8 @@ class Kernel:
     partials: Memory | None
     flags: Flags | None
     dynamic_lds_bytes: int = 0
+    launch: Index = ZERO
+    """Which of `Scratch.launches` this is."""
 
     def allocate_lds(self, size: int) -> Lds:
         """At most once in a kernel."""
@@ -68,8 +79,9 @@ def new_kernel(
     threads: int,
     waves_per_eu: int,
     fast: bool,
+    is_wide: bool,
 ) -> Iterator[Kernel]:
-    """Insert a `gpu.module` with one kernel, which takes inputs, results, then scratch."""
+    """Insert a `gpu.module` with one kernel, which takes inputs, results, scratch, then scalars."""
     targets = ir.ArrayAttr.get([_target(architecture)])
     module = ir.Operation.create(
         "gpu.module",
@@ -79,13 +91,10 @@ def new_kernel(
     tensors = [*inputs, *results, *([scratch.partials] if scratch.partials else [])]
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
     types += [ir.Type.parse(POINTER_TYPE)] if scratch.flags else []
-    # `noalias` would also promise that no other workgroup writes the buffer.
+    types += [register_type(DType.I32)] if scratch.launches != 1 else []
     private = len(inputs) + len(results)
-    marks = [{"llvm.noalias": ir.UnitAttr.get()} if n < private else {} for n in range(len(types))]
     attributes = {
         "sym_name": ir.StringAttr.get(name),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
-        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks]),
         "kernel": ir.UnitAttr.get(),
         "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
     }
@@ -93,9 +102,9 @@ def new_kernel(
         function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
     entry = function.regions[0].blocks.append(*types)
     with ir.InsertionPoint(entry):
-        thread = Thread(architecture, threads)
+        thread = Thread(architecture, threads, Scalars(entry, is_wide))
         buffers = [
-            Memory(thread, memref, tensor.dtype, read_only=number < len(inputs))
+            Memory(thread, memref, tensor.dtype, tensor.size, read_only=number < len(inputs))
             for number, (memref, tensor) in enumerate(zip(entry.arguments, tensors))
         ]
         kernel = Kernel(
@@ -105,11 +114,27 @@ def new_kernel(
             buffers[private] if scratch.partials else None,
             Flags(thread, entry.arguments[len(tensors)]) if scratch.flags else None,
         )
+        if scratch.launches != 1:
+            number = Value(entry.arguments[len(types) - 1], DType.I32)
+            kernel.launch = thread.bind("launch", scratch.launches, number)
         yield kernel
         mlir.create("gpu.return")
-    function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
+    _declare_arguments(function, tensors, private)
+    if not isinstance(thread.grid, Symbolic):
+        function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
     for key, count in _occupancy_hints(kernel, waves_per_eu).items():
         function.attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), count)
+
+
+def _declare_arguments(function: ir.Operation, tensors: list[TensorType], private: int) -> None:
+    types = [argument.type for argument in mlir.body_of(function).arguments]
+    # `noalias` would also promise that no other workgroup writes the buffer.
+    marks = [{"llvm.noalias": ir.UnitAttr.get()} if n < private else {} for n in range(len(types))]
+    for mark, tensor in zip(marks, tensors):
+        if tensor.symbols:
+            mark[UNKNOWN_SIZE] = ir.UnitAttr.get()
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(x) for x in marks])
 
 
 def _occupancy_hints(kernel: Kernel, waves_per_eu: int) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rocfuse.elements.index import Atom, Digit, Index, Mask, Var, constant, mask_of
+from rocfuse.extents.symbolic import Symbolic, typical
 
 _SHORTEST_RUN = 8
 """In vectors. A run that breaks more often is not worth a branch."""
@@ -24,12 +25,17 @@ def varies(lane: Var, *indices: Index) -> bool:
     return any(lane in index.variables for index in indices)
 
 
+def _fixed_stride(index: Index, lane: Var) -> int | None:
+    stride = index.stride(lane)
+    return None if isinstance(stride, Symbolic) else stride
+
+
 def split_mask(mask: Mask, lane: Var) -> tuple[Mask, Mask]:
     """The conditions that all lanes agree on, and the rest."""
     shared, own = [], []
     for condition in mask:
         # A bound that falls between vectors loses the lane when counted in vectors.
-        step = abs(condition.stride(lane) or 0) * lane.extent
+        step = abs(_fixed_stride(condition, lane) or 0) * lane.extent
         coarse = condition // step if step else condition
         if varies(lane, coarse):
             own.append(condition)
@@ -42,7 +48,7 @@ def for_all_lanes(mask: Mask, lane: Var) -> Mask:
     shared, own = split_mask(mask, lane)
     conditions = list(shared)
     for condition in own:
-        stride = condition.stride(lane)
+        stride = _fixed_stride(condition, lane)
         tightest = range(lane.extent) if stride is None else [0 if stride > 0 else lane.high]
         conditions += [at_lane(condition, lane, number) for number in tightest]
     return mask_of(*conditions)
@@ -65,8 +71,8 @@ def run_of(offset: Index, lane: Var) -> Run | None:
         if isinstance(atom, Var):
             return atom.index
         if isinstance(atom, Digit) and operand.stride(lane) == 1:
-            period = atom.divisor if atom.divisor > 1 else atom.modulus or 1
-            if period >= _SHORTEST_RUN * lane.extent:
+            period = atom.divisor if atom.divisor != 1 else atom.modulus or 1
+            if typical(period) >= _SHORTEST_RUN * lane.extent:
                 first = at_lane(operand, lane, 0)
                 unbroken.append(period - lane.extent - first % period)
                 return atom.over(first) + (lane.index if atom.divisor == 1 else 0)

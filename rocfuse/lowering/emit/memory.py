@@ -7,8 +7,9 @@ from functools import cached_property
 from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import Index, Mask, Var, mask_of, never_holds
+from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
 from rocfuse.elements.value import Value, register_type, select
+from rocfuse.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.index_width import NARROW_BYTES
@@ -17,6 +18,7 @@ from rocfuse.targets.architectures import VECTOR_BYTES
 
 _GLOBAL, _LDS = 1, 3
 _MOST_STATIC_CUDA_LDS = 48 * 1024
+_LARGEST_BUFFER = 2**44
 _IMMEDIATE_BYTES = 4096
 """The constant offset that a global access can hold on every AMD target."""
 SCALAR = lanes.lane_variable(1)
@@ -32,7 +34,8 @@ def _memref_type(dtype: DType, size: int, space: int | ir.Attribute) -> ir.Type:
 
 
 def buffer_type(dtype: DType, size: int) -> ir.Type:
-    return _memref_type(dtype, size, _GLOBAL)
+    """A bare pointer needs a static type, so a symbolic size is given as the most it can be."""
+    return _memref_type(dtype, min(bounds(size)[1], _LARGEST_BUFFER), _GLOBAL)
 
 
 def _index_constant(number: int) -> ir.Value:
@@ -47,6 +50,7 @@ class Memory:
     thread: Thread
     memref: ir.Value
     dtype: DType
+    size: int
     read_only: bool = False
 
     def load(self, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> Value:
@@ -115,15 +119,16 @@ class Memory:
 
     def address(self, offset: Index) -> ir.Value:
         """The constant is added last, at full width, so that it can become an immediate."""
-        if not offset.factors:
-            return _index_constant(offset.constant)
+        immediate = terms_of(offset.constant).get((), 0)
+        if offset == constant(immediate):
+            return _index_constant(immediate)
         if self._takes_narrow(offset):
             # The register is unsigned, so it holds whatever could leave it below zero.
-            immediate = offset.constant % (_IMMEDIATE_BYTES // self.dtype.bytes)
-            immediate = immediate if offset.low >= immediate else 0
+            immediate %= _IMMEDIATE_BYTES // self.dtype.bytes
+            immediate = immediate if surely(offset.low >= immediate) else 0
             base = self._narrow_index(offset - immediate)
         else:
-            immediate, varying = offset.constant, offset - offset.constant
+            varying = offset - immediate
             base = self.thread.once((varying, "address"), lambda: self._as_index(varying))
         if immediate == 0:
             return base
@@ -152,8 +157,8 @@ class Memory:
         """Whether the access can be AMD's scalar base plus a 32-bit register of bytes."""
         if not self._is_amd_global:
             return False
-        end: int = min(offset.high + 1, self.memref.type.shape[0])
-        return end * self.dtype.bytes <= NARROW_BYTES
+        reach = NARROW_BYTES // self.dtype.bytes
+        return surely(offset.high < reach) or self.thread.scalars.is_small(self.size <= reach)
 
     def _narrow_index(self, offset: Index, wanted: Value | None = None) -> ir.Value:
         """Right wherever `offset` is in the buffer, however far its bounds overshoot."""
@@ -168,7 +173,7 @@ class Memory:
         return mlir.create("arith.index_castui", [number.ssa], ir.IndexType.get())
 
     def _as_index(self, offset: Index) -> ir.Value:
-        cast = "arith.index_cast" if offset.low < 0 else "arith.index_castui"
+        cast = "arith.index_cast" if possibly(offset.low < 0) else "arith.index_castui"
         return mlir.create(cast, [self.thread.number(offset).ssa], ir.IndexType.get())
 
     def _load_element(self, offset: Index, mask: Mask) -> Value:
@@ -178,6 +183,11 @@ class Memory:
             return known
         if never_holds(mask):
             return Value.constant(0, self.dtype)
+        if mask and symbols_in(self.size) and possibly(self.size < 1):  # there may be no element 0
+            zeros = [Value.constant(0, self.dtype)]
+            return self.thread.branch(
+                mask, zeros, lambda: [self._load_element(offset, ())], lambda: zeros
+            )[0]
         # Reading element 0 instead needs no branch, so that a gather's loads overlap.
         wanted = self.thread.holds(mask) if mask else None
         address = self.address(offset) if wanted is None else self._address_or_zero(offset, wanted)
@@ -232,4 +242,4 @@ class Lds:
     def view(self, start_byte: int, dtype: DType, size: int) -> Memory:
         array = _memref_type(dtype, size, self.bytes.type.memory_space)
         memref = mlir.create("memref.view", [self.bytes, _index_constant(start_byte)], array)
-        return Memory(self.thread, memref, dtype)
+        return Memory(self.thread, memref, dtype, size)

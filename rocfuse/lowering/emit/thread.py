@@ -8,8 +8,10 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import ZERO, Atom, Digit, Index, Mask, Var, mask_of, never_holds
+from rocfuse.elements.index import ZERO, Atom, Digit, Index, Mask, Ramp, Var, mask_of, never_holds
 from rocfuse.elements.value import Value, register_type
+from rocfuse.extents.symbolic import Symbolic, least, surely
+from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
 from rocfuse.traversal import bottom_up
@@ -18,15 +20,11 @@ _MOST_GRID_THREADS = 2**32 - 1
 """A dispatch packet counts its threads in 32 bits."""
 
 
-def _counter_type(low: int, high: int) -> DType:
-    return DType.I32 if low >= -(2**31) and high < 2**31 else DType.I64
-
-
 class Thread:
     """Emits at the current insertion point, and remembers what is already in scope there."""
 
-    def __init__(self, architecture: Architecture, threads: int) -> None:
-        self.architecture = architecture
+    def __init__(self, architecture: Architecture, threads: int, scalars: Scalars) -> None:
+        self.architecture, self.scalars = architecture, scalars
         self.threads = threads
         self.grid = 1
         self._scopes: list[dict[Hashable, Any]] = [{}]
@@ -61,7 +59,7 @@ class Thread:
 
     def narrowed(self, index: Index, bound: int) -> Index:
         """`index`, for use where it is known to be in `range(bound)`."""
-        if not index.factors or (index.low >= 0 and index.high < bound):
+        if not index.factors or (surely(index.low >= 0) and surely(index.high < bound)):
             return index
         return self.bind("narrow", bound, self.number(index))
 
@@ -75,11 +73,24 @@ class Thread:
 
         for atom in bottom_up(index.factors, missing):
             if not isinstance(atom, Var) and self.recall(atom) is None:
-                operand = self._sum(atom.of, _counter_type(atom.of.low, atom.of.high))
                 self.remember(
-                    atom, _digit(atom, operand) if isinstance(atom, Digit) else operand.maximum(0)
+                    atom, self._digit(atom) if isinstance(atom, Digit) else self._ramp(atom)
                 )
-        return self._sum(index, dtype or _counter_type(index.low, index.high))
+        return self._sum(index, dtype or self.scalars.counter_type(index.low, index.high))
+
+    def _ramp(self, ramp: Ramp) -> Value:
+        return self._sum(ramp.of, self.scalars.counter_type(ramp.of.low, ramp.of.high)).maximum(0)
+
+    def _digit(self, digit: Digit) -> Value:
+        # With symbols, a divisor can exceed all that it divides in a narrow kernel.
+        scalars, ends = self.scalars, (digit.of.high, digit.divisor, digit.modulus or 1)
+        dtype = max((scalars.counter_type(0, end) for end in ends), key=lambda dtype: dtype.bits)
+        value = self._sum(digit.of, dtype)
+        if digit.divisor != 1:
+            value = scalars.quotient(value, digit.divisor)
+        if digit.modulus:
+            value = scalars.remainder(value, digit.modulus)
+        return convert(value, scalars.counter_type(digit.low, digit.high))
 
     def _sum(self, index: Index, dtype: DType) -> Value:
         # Oldest variables first, so that partial sums are shared and can leave loops.
@@ -91,12 +102,12 @@ class Thread:
             key += (atom, factor)
             if (known := self.recall(key)) is None:
                 part = convert(self.recall(atom), dtype)
-                part = part if factor == 1 else part * factor
+                part = part if factor == 1 else part * self.scalars.value(factor, dtype)
                 self.remember(key, known := part if total is None else total + part)
             total = known
         if total is None:
-            return Value.constant(index.constant, dtype)
-        return total + index.constant if index.constant else total
+            return self.scalars.value(index.constant, dtype)
+        return total + self.scalars.value(index.constant, dtype) if index.constant else total
 
     def holds(self, mask: Mask) -> Value:
         if not mask or never_holds(mask):
@@ -151,7 +162,7 @@ class Thread:
     ) -> list[Value]:
         """`carried = body(step, carried)` for each step below `count`."""
         count = ZERO + count
-        if count.low == count.high <= 1:
+        if count.low == count.high and surely(count.high <= 1):
             return list(body(ZERO, list(carried)) if count.high == 1 else carried)
         op, step, inside = self._for(count, carried)
         with self._inside(mlir.body_of(op)):
@@ -170,12 +181,33 @@ class Thread:
             yield self.bind("step", count, step)
             mlir.create("scf.yield")
 
+    def repeat_while(self, body: Callable[[], tuple[Value, Sequence[Value]]]) -> list[Value]:
+        """Runs `body` until the first value that it gives is false, and gives the others."""
+        # The loop's result types are known only once its body has been emitted.
+        draft = ir.Operation.create("scf.while", regions=2)
+        with self._inside(before := draft.regions[0].blocks.append()):
+            again, values = body()
+            mlir.create("scf.condition", [again.ssa, *(value.ssa for value in values)])
+        types = [value.ssa.type for value in values]
+        op = ir.Operation.create("scf.while", types, regions=2)
+        before.append_to(op.regions[0])
+        draft.erase()
+        with ir.InsertionPoint(op.regions[1].blocks.append(*types)):
+            mlir.create("scf.yield")
+        return [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(op.results, values)]
+
     @contextmanager
     def tiles(self, count: int, most: int | None = None) -> Iterator[Index]:
         """Runs the block once for each of `count` tiles, on at most `most` workgroups."""
-        limit = min(_MOST_GRID_THREADS // self.threads, 2**31 - 1, most or count or 1, count or 1)
-        rounds = max(1, -(-count // limit))
-        self.grid = limit if most else max(1, -(-count // rounds))
+        limit = min(_MOST_GRID_THREADS // self.threads, 2**31 - 1, most or 2**31)
+        fits = surely(count <= limit) if most else self.scalars.is_small(count <= limit)
+        rounds = 1 if fits else -(-count // limit)
+        if fits:
+            self.grid = count or 1
+        elif most or isinstance(count, Symbolic):
+            self.grid = least(count, limit)
+        else:
+            self.grid = -(-count // rounds)  # so that the rounds are about equal
         workgroup = self.bind("workgroup", self.grid, self._hardware_id("gpu.block_id"))
         if rounds == 1:
             yield workgroup
@@ -188,7 +220,7 @@ class Thread:
     def _for(
         self, count: Index, carried: Sequence[Value]
     ) -> tuple[ir.Operation, Value, list[Value]]:
-        counter = _counter_type(0, count.high)
+        counter = self.scalars.counter_type(0, count.high)
         bounds = [self.number(ZERO + bound, counter).ssa for bound in (0, count, 1)]
         types = [value.ssa.type for value in carried]
         op = ir.Operation.create("scf.for", types, bounds + [v.ssa for v in carried], regions=1)
@@ -210,6 +242,10 @@ class Thread:
 
     def exchange(self, x: Value, distance: int) -> Value:
         """`x` from the lane whose number differs from this one's by the bit `distance`."""
+        if x.dtype.bits == 16 and x.lanes % 4 == 0:
+            words = mlir.create("vector.bitcast", [x.ssa], register_type(DType.I32, x.lanes // 2))
+            moved = self.exchange(Value(words, DType.I32, x.lanes // 2), distance)
+            return Value(mlir.create("vector.bitcast", [moved.ssa], x.ssa.type), x.dtype, x.lanes)
         if x.lanes > 1:
             return Value.join([self.exchange(element, distance) for element in x.elements()])
         if x.dtype.bits == 64:
@@ -237,12 +273,3 @@ class Thread:
         return Value(
             mlir.create("arith.index_castui", [index], register_type(DType.I32)), DType.I32
         )
-
-
-def _digit(digit: Digit, operand: Value) -> Value:
-    """Divisors are constants, so LLVM makes shifts or multiplications of these."""
-    if digit.divisor > 1:
-        operand = operand.apply("arith.divui", digit.divisor)
-    if digit.modulus:
-        operand = operand.apply("arith.remui", digit.modulus)
-    return convert(operand, _counter_type(digit.low, digit.high))

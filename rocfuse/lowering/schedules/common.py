@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rocfuse.elements.index import Index, Mask, Var, mask_of
 from rocfuse.elements.position import unflatten
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, Scratch
 from rocfuse.lowering.emit.thread import Thread
@@ -22,6 +23,10 @@ class Schedule(ABC):
     scratch = Scratch()
     follow_up: "Schedule | None" = None
     """A second kernel, which then writes the results in this one's place."""
+    cooperative = False
+    """Whether workgroups wait for each other, and so must all be on the GPU at once."""
+    traffic: tuple[int, int] | None = None
+    """The bytes that one launch reads and writes, where it covers only part of the formulas."""
 
     @abstractmethod
     def emit(self, kernel: Kernel) -> None: ...
@@ -54,5 +59,9 @@ def shares(thread: Thread, parts: int) -> list[Share]:
 def spread_over(variables: Sequence[Var], index: Index) -> dict[Var, Index]:
     """Values for `variables` as `index` counts through their combinations, or past them."""
     extents = [var.extent for var in variables]
-    places = unflatten(index, extents) if max(extents, default=0) > 1 else [index] * len(extents)
+    places = (
+        unflatten(index, extents)
+        if any(possibly(n > 1) for n in extents)
+        else [index] * len(extents)
+    )
     return dict(zip(variables, places))

@@ -1,9 +1,11 @@
 """Each workgroup computes a run of consecutive elements, a vector at a time."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from rocfuse.dialects.perf_config import ElementwiseConfig
 from rocfuse.elements.index import Index, Var, mask_of
+from rocfuse.extents.symbolic import Symbolic, greatest
 from rocfuse.lowering import access
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
@@ -27,7 +29,9 @@ class Elementwise(Schedule):
     ) -> None:
         self.formulas, self.tile = formulas, config.tile
         self.threads = thread_count(config.waves, architecture)
-        self.size = formulas.space[0].extent
+        # With symbols, the result that is typically the largest need not always be.
+        sizes = (store.domain[0].extent for store in formulas.stores)
+        self.size = reduce(greatest, sizes, formulas.space[0].extent)
         per_thread = access.power_of_two_below(self.tile // self.threads)
         divides_tile = self.tile & -self.tile
         self.lane = lane_variable(min(natural_vector(formulas), per_thread, divides_tile))
@@ -35,13 +39,16 @@ class Elementwise(Schedule):
     def emit(self, kernel: Kernel) -> None:
         thread = kernel.thread
         whole_tiles, rest = divmod(self.size, self.tile)
-        with thread.tiles(whole_tiles + (rest > 0)) as tile:
+        with thread.tiles(access.ceil_div(self.size, self.tile)) as tile:
 
             def whole() -> None:
                 self._run(kernel, thread.narrowed(tile, whole_tiles) * self.tile, self.tile)
 
             def last() -> None:
-                self._run(kernel, Index(constant=whole_tiles * self.tile), rest)
+                if isinstance(rest, Symbolic):
+                    self._run_to_the_end(kernel, tile * self.tile)
+                else:
+                    self._run(kernel, Index(constant=whole_tiles * self.tile), rest)
 
             thread.either(mask_of(whole_tiles - 1 - tile), whole, last)
 
@@ -69,6 +76,17 @@ class Elementwise(Schedule):
         if elements:
             with thread.below(thread.id, elements) as element:
                 self._compute(kernel, [start + vectors * width + element], SCALAR)
+
+    def _run_to_the_end(self, kernel: Kernel, start: Index) -> None:
+        """Less than a tile, of a length that only the launch knows."""
+        thread, width = kernel.thread, self.lane.extent
+        with thread.repeat(access.ceil_div(self.tile, self.threads * width)) as turn:
+            number = start // width + turn * self.threads + thread.id
+            with thread.below(number, self.size // width) as vector:
+                self._compute(kernel, [vector * width + self.lane.index], self.lane)
+        if self.size % width:
+            with thread.below(self.size // width * width + thread.id, self.size) as element:
+                self._compute(kernel, [element], SCALAR)
 
     def _compute(self, kernel: Kernel, places: Sequence[Index], lane: Var) -> None:
         stores = self.formulas.stores

@@ -14,6 +14,7 @@ from rocfuse.elements.monoids import SUM
 from rocfuse.elements.terms import Dot, Fold, Term, apply, converted
 from rocfuse.elements.value import Value, select
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic, bounds, content, possibly
 from rocfuse.lowering import access
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
@@ -81,14 +82,14 @@ class Reduction(Schedule):
         """If memory runs across the rows rather than along them, how many make one vector."""
         firsts = list(self.folds.values())[:1]
         reads = [(load, fold.var) for fold in firsts for load in access.loads_under([fold.body])]
-        row = next((var for var in reversed(self.space) if var.extent > 1), self.space[0])
+        row = next((var for var in reversed(self.space) if possibly(var.extent > 1)), self.space[0])
         if not reads:
             return None
         load, column = max(reads, key=lambda read: access.footprint(read[0]))
         if access.runs_along(load.offset, column) or not access.runs_along(load.offset, row):
             return None
         most = min(VECTOR_BYTES // load.dtype.bytes, 8, max(1, 32 // self.vector))
-        most = most if row.extent == self.rows else math.gcd(most, row.extent)
+        most = most if row.extent == self.rows else content(most, row.extent)
         aligned = access.needs_alignment(architecture)
         return access.vector_width(load.offset, row, most, aligned=aligned)
 
@@ -118,7 +119,8 @@ class Reduction(Schedule):
         return [Point({**rows.values, **spread_over(columns, first + lane.index)}, lane)]
 
     def _chunks(self, length: int) -> int:
-        return access.ceil_div(length, self.lanes * self.vector)
+        """The most that a row can have."""
+        return access.ceil_div(bounds(length)[1], self.lanes * self.vector)
 
     def _is_resident(self, length: int) -> bool:
         chunks = self._chunks(length)
@@ -144,8 +146,10 @@ class Reduction(Schedule):
             )
 
         carried = kernel.thread.loop(batches, carried, step)
-        rest = range(batches * batch, self._chunks(length))
-        return visit([self._chunk(rows, columns, constant(n)) for n in rest], carried)
+        # Where the length is open, so is how many of the last chunks are masked.
+        rest = batch if isinstance(batches, Symbolic) else self._chunks(length) - batches * batch
+        last = (constant(batches * batch + n) for n in range(rest))
+        return visit([self._chunk(rows, columns, chunk) for chunk in last], carried)
 
     def _load_early(self, kernel: Kernel, rows: Point) -> None:
         """A short row is all latency, so ask for its scales and biases before reducing it."""

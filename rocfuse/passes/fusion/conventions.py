@@ -9,11 +9,12 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.definition import Kind
 from rocfuse.mlir import ir
-from rocfuse.passes.fusion.graph import EMPTY, Node
+from rocfuse.passes.fusion.graph import Node
 from rocfuse.passes.fusion.kernel import Kernel
 from rocfuse.targets.architectures import architecture
 
 _MOST_OPS_IN_A_NAME = 4
+_LIGHT = (Kind.POINTWISE, Kind.VIEW, Kind.SOURCE)
 
 
 class Convention(ABC):
@@ -73,7 +74,7 @@ class NativeConvention(Convention):
     def clones(self, producer: Node) -> bool:
         if producer.name in constants.CONSTANT_OPS:
             return constants.literal(producer.results[0].handle) is not None
-        return producer.name == EMPTY
+        return producer.name in constants.EMPTY_OPS
 
     def declare(
         self, kernels: Sequence[Kernel], caller: ir.Operation
@@ -89,7 +90,7 @@ def _summary(kernel: Kernel) -> str:
         for node in kernel.members
         if node.view and not node.is_reshape
     }
-    by_weight = sorted(kinds, key=lambda name: kinds[name] in (Kind.POINTWISE, Kind.VIEW))
+    by_weight = sorted(kinds, key=lambda name: kinds[name] in _LIGHT)
     return "_".join(name for name in kinds if name in by_weight[:_MOST_OPS_IN_A_NAME]) or "copy"
 
 

@@ -14,8 +14,7 @@ from rocfuse.dialects.definition import Definition, Op
 from rocfuse.mlir import ir
 
 DEFAULT_FUNCTIONS = ("main_graph",)
-EMPTY = "tensor.empty"
-_SOURCES = (EMPTY, *constants.CONSTANT_OPS)
+_SOURCES = (*constants.EMPTY_OPS, *constants.CONSTANT_OPS)
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -53,8 +52,10 @@ class Node:
 
     @property
     def is_source(self) -> bool:
-        """A constant, a `tensor.empty` or packed weights: nothing that a GPU computes."""
-        return self.view is None and self.is_pure and (self.name in _SOURCES or self.is_packed)
+        """A constant, a destination, packed weights or a shape: nothing that a GPU computes."""
+        if self.view is not None or not self.is_pure:
+            return False
+        return self.name in _SOURCES or self.name == constants.EXTENTS or self.is_packed
 
     @property
     def is_packed(self) -> bool:
@@ -68,7 +69,10 @@ class Node:
 class Graph:
     """One block of a function. It describes the IR as it was, until a plan is applied to it."""
 
-    def __init__(self, function: ir.Operation, operations: Sequence[ir.Operation]) -> None:
+    def __init__(
+        self, function: ir.Operation, operations: Sequence[ir.Operation], symbols: bool = True
+    ) -> None:
+        """Without `symbols`, an op with a symbolic extent is one that cannot be compiled."""
         self.function = function
         self._values: dict[ir.Value, Value] = {}
         everything = [self._read(index, op) for index, op in enumerate(operations)]
@@ -78,7 +82,7 @@ class Graph:
         self.nodes: list[Node] = []
         """The live ops in order, ending with the terminator."""
         self.dead: list[Node] = []
-        viewer = _Viewer()
+        viewer = _Viewer(symbols)
         for node in reversed(everything):
             if node.is_pure and not any(result.users for result in node.results):
                 self.dead.append(node)
@@ -121,7 +125,7 @@ class Graph:
         return node
 
 
-def graphs_in(module: ir.Operation, names: Sequence[str]) -> Iterator[Graph]:
+def graphs_in(module: ir.Operation, names: Sequence[str], symbols: bool = True) -> Iterator[Graph]:
     """A graph for each block of the named functions, each read after the last was dealt with."""
     functions = {dispatch.symbol(op): op for op in dispatch.functions_in(module)}
     for name in names:
@@ -130,7 +134,7 @@ def graphs_in(module: ir.Operation, names: Sequence[str]) -> Iterator[Graph]:
     for name, function in functions.items():
         if name in names and not dispatch.is_kernel(function):
             for block in function.regions[0].blocks:
-                yield Graph(function, mlir.ops_in(block))
+                yield Graph(function, mlir.ops_in(block), symbols)
 
 
 @contextmanager
@@ -148,7 +152,8 @@ def collector_paused() -> Iterator[None]:
 class _Viewer:
     """Gives nodes their views. Models repeat themselves, so like ops are checked only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: bool) -> None:
+        self._symbols = symbols
         self._seen: dict[Hashable, Op | None] = {}
 
     def attach(self, node: Node, row: Definition) -> None:
@@ -157,7 +162,7 @@ class _Viewer:
             given = given[1:-outs]
         has_static_inputs = "!" in "".join(row.inputs)
         view = table.try_view(node.operation) if has_static_inputs else self._like(node, row, given)
-        if view is None:
+        if view is None or (not self._symbols and view.is_symbolic) or _is_only_a_shape(node):
             return
         node.view, node.inputs = view, given
         if row.has_context:
@@ -179,6 +184,14 @@ class _Viewer:
         handles = (value.handle for value in given)
         inputs = [None if x is None else next(handles) for x in view.inputs]
         return Op(row, inputs, view.types, view.attributes, view.result_types)
+
+
+def _is_only_a_shape(node: Node) -> bool:
+    """Whether the op gives extents that only the compiler reads. Its users have their views."""
+    value = node.results[0]
+    return node.name == constants.EXTENTS and all(
+        value in user.static_inputs and value not in user.inputs for user in value.users
+    )
 
 
 def _nested_in(op: ir.Operation) -> list[ir.Operation]:

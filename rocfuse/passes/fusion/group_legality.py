@@ -35,6 +35,10 @@ def require_legal(kernel: Kernel, target: Architecture, name: Namer) -> None:
     views = _views(kernel)
     contractions = [node for node, op in views.items() if op.kind is Kind.CONTRACTION]
     reductions = [node for node, op in views.items() if shared_rows(op)]
+    if recurrences := [node for node, op in views.items() if op.kind is Kind.RECURRENCE]:
+        for other in (*recurrences[1:], *contractions, *reductions):
+            first, second = name(recurrences[0]), name(other)
+            raise Error(f"the recurrence {first} and {second} each need a kernel of their own")
     if len(contractions) > 1:
         first, second = map(name, contractions[:2])
         raise Error(f"it has two contractions, {first} and {second}, and a kernel can hold one")
@@ -55,6 +59,8 @@ def require_legal(kernel: Kernel, target: Architecture, name: Namer) -> None:
         except Error as error:
             rule = f"the product of {name(contractions[0])} can be used only where it is summed"
             raise Error(f"{error.message} ({rule})") from None
+    elif recurrences:
+        schedule_for(watched, defaults.tuned_config(watched, target), target)
     else:
         formulas.map_formulas(watched)
     graph = _graph(kernel, views)

@@ -2,9 +2,11 @@
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops import formula
 from rocfuse.dialects.ops.pointwise import HIP_EP_POINTWISE
 
-POINTWISE = frozenset(row.name for row in HIP_EP_POINTWISE)
+POINTWISE = frozenset(row.name for row in (*HIP_EP_POINTWISE, *formula.ROWS))
+"""A formula is there only if the host asked for its op to be fused."""
 TRANSPOSE = "hip.transpose"
 ANCHORS = frozenset({"hip.conv", "hip.matmul", "hip.gemm"})
 RESHAPES = frozenset({"tensor.expand_shape", "tensor.collapse_shape"})

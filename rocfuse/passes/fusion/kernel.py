@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
-from rocfuse.passes.fusion.graph import EMPTY, Node, Value
+from rocfuse.passes.fusion.graph import Node, Value
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +39,8 @@ class Kernel:
                     self.body.add(value.producer)
                     [value] = value.producer.inputs
                 if not self._has(value):
-                    self._take(value, value.producer is not None and value.producer.name == EMPTY)
+                    name = value.producer and value.producer.name
+                    self._take(value, name in constants.EMPTY_OPS)
 
     def _has(self, value: Value) -> bool:
         return value in self.arguments or value.producer in self.body
@@ -52,6 +53,8 @@ class Kernel:
 
 
 def _is_inline_constant(node: Node) -> bool:
+    if node.name == constants.EXTENTS:
+        return True
     return node.name in constants.CONSTANT_OPS and "value" in node.operation.attributes
 
 

@@ -3,13 +3,12 @@
 import functools
 from collections import Counter
 
-import numpy as np
-
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.conventions import Convention
-from rocfuse.passes.fusion.graph import EMPTY, Graph, Node, Value
+from rocfuse.passes.fusion.graph import Graph, Node, Value
 from rocfuse.passes.fusion.kernel import Kernel
 from rocfuse.passes.fusion.plan import Plan
 from rocfuse.passes.fusion.schedule import Schedule
@@ -85,7 +84,7 @@ class _Outliner:
         types = [output.type for output in kernel.outputs]
         for output, tensor in zip(kernel.outputs, types):
             old = self._schedule.destination_of(output)
-            operands.append(self._current(old) if old else mlir.create(EMPTY, (), tensor))
+            operands.append(self._current(old) if old else constants.empty(tensor))
         attributes = {"kernel": ir.FlatSymbolRefAttr.get(name), **self._not_yet_compiled}
         op = ir.Operation.create(self._convention.dispatch_op, types, operands, attributes)
         return list(op.results)
@@ -170,11 +169,11 @@ class _Outliner:
             return operands
         if self._convention.keeps_destinations:
             return [context, *operands, *(inside[value] for value in node.destinations)]
-        fresh = [mlir.create(EMPTY, (), result.type) for result in node.results]
+        fresh = [constants.empty(result.type) for result in node.results]
         return [context, *operands, *fresh]
 
 
 def _result_shape(node: Node) -> ir.Value:
     """For a static input that is no constant: in an op with a view, that can only be its shape."""
     assert node.view and len(node.static_inputs) == 1
-    return constants.create(np.array(node.view.result.shape, np.int64))
+    return Builder(None).integers(node.view.result.shape)

@@ -19,7 +19,9 @@ class Reason(enum.Enum):
     NO_CHAIN = "no chain starts at the producer or reaches it"
     ONLY_COPIES = "the chain would only move data"
     TAKEN = "another chain took the consumer"
-    TWO_CORES = "each op is in a kernel built around its own contraction, reduction or window"
+    TWO_CORES = (
+        "each op's kernel is built around its own contraction, reduction, recurrence or window"
+    )
     LATER_CORE = "the consumer also waits for a later kernel or op"
     OTHER_ROWS = "the two reductions run over different rows"
     OTHER_PLACES = "the consumer's elements do not line up with those that each thread holds"

@@ -13,6 +13,7 @@ from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Apply, Dot, Fold, Load, Term, terms_under
 from rocfuse.elements.value import Value
+from rocfuse.extents.symbolic import typical
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.cost import Work
@@ -44,6 +45,8 @@ def profile_of(op: Op) -> Profile:
     if op.kind is Kind.VIEW:
         code = 0 if op.definition.is_reshape else _INDEX_CODE * len(numbers)
         return Profile(0, (1,) * len(numbers), False, code)
+    if op.kind is Kind.SOURCE:
+        return Profile(1, (), False, _INDEX_CODE * len(op.attributes.get("values", [0])))
     element = Var("element", op.result.size)
     rule = op.definition.element(
         op, Site(Position.flat(op.result.shape, element.index), 0, (), count())
@@ -60,11 +63,13 @@ def profile_of(op: Op) -> Profile:
     is_shared = op.kind is Kind.REDUCTION and op.result.size == op.types[0].size
 
     def times(term: Term) -> float:
-        return 1 if is_shared else math.prod(v.extent for v in term.variables if v != element)
+        extents = (typical(v.extent) for v in term.variables if v != element)
+        return 1 if is_shared else math.prod(extents)
 
     applied = {term: _instructions(term) for term in terms if isinstance(term, Apply)}
     instructions = sum(n * times(term) for term, n in applied.items())
-    instructions += sum(1 if is_shared else t.var.extent for t in terms if isinstance(t, Fold))
+    lengths = (typical(term.var.extent) for term in terms if isinstance(term, Fold))
+    instructions += sum(1 if is_shared else length for length in lengths)
     loads = [term for term in terms if isinstance(term, Load)]
     reads = (max((times(t) for t in loads if t.argument == n), default=0) for n in numbers)
     folds = sum(isinstance(term, Fold | Dot) for term in terms)
@@ -73,12 +78,17 @@ def profile_of(op: Op) -> Profile:
 
 
 def work_of(op: Op) -> Work:
-    """The op's arithmetic. Its bytes depend on what it is fused with."""
-    work = Work(instructions=profile_of(op).instructions * op.result.size)
+    """The op's arithmetic, at typical extents. Its bytes depend on what it is fused with."""
+    work = Work(instructions=profile_of(op).instructions * op.result.typical.size)
+    if op.kind is Kind.RECURRENCE:
+        return work + Work(instructions=typical(op.types[0].size * op.types[1].shape[-1]))
     if op.definition.product is None:
         return work
-    product = op.definition.product(op)
+    product = op.definition.product(op).typical
     flops = 2 * product.batch * product.m * product.n * product.k
+    if scores := product.scores:
+        flops += 2 * product.batch * product.m * scores.depth * product.k
+        flops //= 2 if scores.is_causal and scores.queries == product.k else 1
     return work + Work(matrix_flops=flops, matrix_dtype=product.dtype)
 
 

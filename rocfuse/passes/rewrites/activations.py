@@ -15,7 +15,7 @@ from rocfuse.passes.rewrites.matching import as_power, either_order, is_close, r
 
 @rule("hip.div", "hip.mul")
 def softmax(graph: Graph, op: Op) -> ir.Value | None:
-    """exp(x) / sum(exp(x)) along one axis, where x may have had its maximum taken off."""
+    """exp(x) / sum(exp(x)) along one axis."""
     for weights, divisor in either_order(op):
         exp = graph.producer(weights, "hip.exp")
         if exp is None or exp.result != op.result:
@@ -26,16 +26,23 @@ def softmax(graph: Graph, op: Op) -> ir.Value | None:
             continue
         if total.of != weights or len(total.rows.axes) != 1 or not total.lines_up(divisor):
             continue
-        x = exp.inputs[0]
-        if (shifted := graph.producer(x, "hip.sub")) and shifted.types[0] == op.result:
-            unshifted, shift = shifted.inputs
-            peak = reduced(graph, shift, "hip.reduce_max")
-            if peak and (peak.of, peak.rows) == (unshifted, total.rows) and peak.lines_up(shift):
-                x = unshifted
-        [axis] = total.rows.axes
+        x, [axis] = exp.inputs[0], total.rows.axes
         if axis == op.result.rank - 1:
             return graph.build.op("hip.miopen.softmax", x)
         return graph.build.op("rocfuse.softmax", x, axis=axis)
+    return None
+
+
+@rule("hip.miopen.softmax", "rocfuse.softmax")
+def softmax_without_shift(graph: Graph, op: Op) -> ir.Value | None:
+    """The op takes off each row's maximum itself."""
+    shifted = graph.producer(op.inputs[0], "hip.sub")
+    if shifted is None or shifted.types[0] != op.result:
+        return None
+    x, shift = shifted.inputs
+    peak, axis = reduced(graph, shift, "hip.reduce_max"), op.attributes.get("axis", -1)
+    if peak and (peak.of, peak.rows.axes) == (x, (axis % op.result.rank,)) and peak.lines_up(shift):
+        return graph.rebuilt(op, [x])
     return None
 
 
@@ -127,4 +134,4 @@ def _matches(found: Polynomial | None, wanted: Polynomial, dtype: DType) -> bool
     return all(is_close(found[powers], wanted[powers], dtype) for powers in wanted)
 
 
-RULES = (softmax, gelu)
+RULES = (softmax, softmax_without_shift, gelu)

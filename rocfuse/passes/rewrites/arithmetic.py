@@ -10,6 +10,7 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.pointwise import ONNX_BOOL
 from rocfuse.dialects.ops.rules import broadcast
+from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
 from rocfuse.passes.rewrites.driver import rule
@@ -29,7 +30,7 @@ _BROADCASTING = [
 @rule(*(name for name, row in table.TABLE.items() if row.kind in (Kind.POINTWISE, Kind.VIEW)))
 def fold_constants(graph: Graph, op: Op) -> ir.Value | None:
     """Only by the host's packing steps, which give the bits that a kernel would."""
-    if not graph.is_constant(op.inputs[0]) or op.result.bytes > LARGEST_FOLD_BYTES:
+    if not graph.is_constant(op.inputs[0]) or possibly(op.result.bytes > LARGEST_FOLD_BYTES):
         return None
     contents = [fixed_contents(x) for x in replay.replayed_inputs(op)]
     arrays = {str(n): array for n, array in enumerate(contents) if array is not None}
@@ -47,7 +48,7 @@ def broadcast_implicitly(graph: Graph, op: Op) -> ir.Value | None:
     shapes = [tensor.shape for tensor in op.types]
     for n, (x, tensor) in enumerate(zip(op.inputs, op.types)):
         expand = graph.producer(x, "hip.expand")
-        if not expand and not (tensor.size > 1 and graph.number(x) is not None):
+        if not expand and not (possibly(tensor.size > 1) and graph.number(x) is not None):
             continue
         smaller = expand.types[0].shape if expand else ()
         if broadcast([*shapes[:n], smaller, *shapes[n + 1 :]]) != op.result.shape:

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cmp_to_key
 
 from rocfuse.dialects import constants, dispatch
+from rocfuse.dialects.constants import EMPTY_OPS
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import EMPTY, Graph, Node
+from rocfuse.passes.rewrites.graph import Graph, Node
 from rocfuse.traversal import bottom_up
 
 Rewrite = Callable[[Graph, Op], ir.Value | None]
@@ -45,7 +47,9 @@ class _Sweep:
         self.by_key: dict[Hashable, Node] = {}
 
     def run(self) -> None:
-        pending = [node for node in self.graph.remove_dead_code() if node.name != EMPTY][::-1]
+        pending = [node for node in self.graph.remove_dead_code() if node.name not in EMPTY_OPS][
+            ::-1
+        ]
         while pending:
             node = pending.pop()
             if (values := self._visit(node)) is None:
@@ -54,7 +58,8 @@ class _Sweep:
                 assert result.type == value.type, f"{node.name} was rewritten to another type"
                 self.graph.replace(result, value)
             built = bottom_up(self._new(values), lambda new: self._new(new.operation.operands))
-            pending += reversed(list(built))
+            # In the block's order, so that of two equal ops the earlier is the one kept.
+            pending += sorted(built, key=cmp_to_key(_compare_places), reverse=True)
             self._erase(node)
 
     def _visit(self, node: Node) -> list[ir.Value] | None:
@@ -74,7 +79,8 @@ class _Sweep:
         return None
 
     def _new(self, values: Iterable[ir.Value]) -> list[Node]:
-        return [n for n in self.graph.sources(values) if n not in self.visited and n.name != EMPTY]
+        sources = self.graph.sources(values)
+        return [n for n in sources if n not in self.visited and n.name not in EMPTY_OPS]
 
     def _erase(self, root: Node) -> None:
         """At once, and with all that only it used, so that later rules count users rightly."""
@@ -85,6 +91,10 @@ class _Sweep:
             self.by_key.pop(self.visited.pop(node, None), None)
             self.graph.erase(node)
             dead += (source for source in sources if source.is_dead)
+
+
+def _compare_places(a: Node, b: Node) -> int:
+    return -1 if a.operation.is_before_in_block(b.operation) else 1
 
 
 def _key(op: Op) -> Hashable:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -11,12 +11,12 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.datatypes import Array
 from rocfuse.dialects import constants, dispatch, table
-from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.builder import Builder, context_of
 from rocfuse.dialects.definition import Op
+from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.passes.base import Pass
 
-EMPTY = "tensor.empty"
 RESHAPES = frozenset(name for name, row in table.TABLE.items() if row.is_reshape)
 
 
@@ -33,7 +33,9 @@ def fixed_contents(value: ir.Value | None) -> Array | None:
     operation = constants.constant_op(value)
     if operation is None or constants.parameter_name(operation) is not None:
         return None
-    return constants.inline_value(value)
+    with suppress(Error):  # a resource that was elided; only compiling needs its data
+        return constants.inline_value(value)
+    return None
 
 
 def without_repeats(array: Array) -> Array:
@@ -73,7 +75,7 @@ class Node:
     def is_dead(self) -> bool:
         if any(next(result.uses, None) is not None for result in self.results):
             return False
-        return self.is_constant or self.name == EMPTY or self.op is not None
+        return self.is_constant or self.name in constants.EMPTY_OPS or self.op is not None
 
 
 class Graph:
@@ -115,6 +117,11 @@ class Graph:
         node = None if value is None else self.node(value)
         return node.op if node and node.name in names and len(node.results) == 1 else None
 
+    def definition(self, value: ir.Value) -> Op | None:
+        """The op whose only result is `value`, whatever its name."""
+        node = self.node(value)
+        return node.op if node and len(node.results) == 1 else None
+
     def number(self, value: ir.Value | None) -> float | None:
         """The number that fills `value`, a constant that is no parameter or a broadcast of one."""
         if expand := self.producer(value, "hip.expand"):
@@ -127,7 +134,7 @@ class Graph:
         return node is not None and node.is_constant
 
     def is_static(self, value: ir.Value) -> bool:
-        """Whether `value` is computed from constants alone."""
+        """Whether `value` is computed from constants and extents alone."""
         root = self.node(value)
         pending = [root] if root and root.is_static is None else []
         while pending:
@@ -189,15 +196,13 @@ def _filling(array: Array | None) -> float | None:
 class GraphPass(Pass):
     """A pass that rewrites each of some functions by itself."""
 
-    functions: tuple[str, ...] = field(default=("main_graph",), kw_only=True)
+    functions: tuple[str, ...] = field(default=(), kw_only=True)
 
     def rewrite(self, module: ir.Operation) -> None:
-        for function in dispatch.functions_in(module):
-            if dispatch.symbol(function) in self.functions and len(function.regions[0].blocks):
-                block = mlir.body_of(function)
-                contexts = (x for x in block.arguments if str(x.type) == table.CONTEXT_TYPE)
-                if (context := next(contexts, None)) is not None:
-                    self.rewrite_graph(Graph(block, context))
+        for function in dispatch.chosen_functions(module, self.functions):
+            block = mlir.body_of(function)
+            if (context := context_of(block)) is not None:
+                self.rewrite_graph(Graph(block, context))
 
     @abstractmethod
     def rewrite_graph(self, graph: Graph) -> None: ...

@@ -1,12 +1,16 @@
 """Exact rewrites of the ops that only move elements."""
 
+import math
+
 import numpy as np
 
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
+from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph, fixed_contents
+from rocfuse.passes.rewrites.matching import keeps_matrices, last_two_swapped
 from rocfuse.passes.rewrites.replay import pads_with_zeros
 
 
@@ -25,6 +29,22 @@ def compose_transposes(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.transpose")
+def compose_transposes_across_reshape(graph: Graph, op: Op) -> ir.Value | None:
+    """PyTorch's exporter merges the batch axes to transpose a matrix, and then splits them."""
+    reshape = graph.producer(op.inputs[0], *RESHAPES)
+    if (
+        reshape is None
+        or not keeps_matrices(reshape)
+        or op["perm"] != last_two_swapped(op.result.rank)
+    ):
+        return None
+    if not graph.producer(reshape.inputs[0], "hip.transpose"):
+        return None
+    swapped = graph.build.transpose(reshape.inputs[0], last_two_swapped(reshape.types[0].rank))
+    return graph.build.reshape(swapped, op.result.shape)
+
+
+@rule("hip.transpose")
 def transpose_of_unit_axes(graph: Graph, op: Op) -> ir.Value | None:
     """If the longer axes keep their order, no element moves."""
     longer = [axis for axis in op["perm"] if op.types[0].shape[axis] != 1]
@@ -33,7 +53,7 @@ def transpose_of_unit_axes(graph: Graph, op: Op) -> ir.Value | None:
 
 @rule("hip.expand", "hip.tile")
 def repeat_once(graph: Graph, op: Op) -> ir.Value | None:
-    if op.types[0].size == op.result.size > 0:
+    if op.types[0].size == op.result.size != 0:
         return graph.build.reshape(op.inputs[0], op.result.shape)
     return None
 
@@ -72,11 +92,11 @@ def gather_of_a_range(graph: Graph, op: Op) -> ir.Value | None:
     indices = fixed_contents(op.inputs[1])
     axis = op["axis"] % op.types[0].rank
     extent = op.types[0].shape[axis]
-    if indices is None or not 0 < indices.size <= extent or not op.result.size:
+    if indices is None or not op.result.size:
         return None
     first = int(indices.flat[0])
     start = first + extent if first < 0 else first
-    if not 0 <= start <= extent - indices.size:
+    if possibly(start < 0) or possibly(start + indices.size > extent):
         return None
     if not np.array_equal(indices.reshape(-1), np.arange(first, first + indices.size)):
         return None
@@ -90,7 +110,7 @@ def pad_into_conv(graph: Graph, op: Op) -> ir.Value | None:
     if pad is None or not pads_with_zeros(pad) or not pad.types[0].size:
         return None
     before, after = pad_widths(pad)
-    if any(before[:2] + after[:2]):
+    if any(before[:2] + after[:2]) or possibly(math.prod(pad.types[0].shape[2:]) < 1):
         return None
     pads = tuple(map(sum, zip(op["pads"], before[2:] + after[2:])))
     return graph.rebuilt(op, [pad.inputs[0], *op.inputs[1:]], pads=pads)
@@ -99,6 +119,7 @@ def pad_into_conv(graph: Graph, op: Op) -> ir.Value | None:
 RULES = (
     compose_reshapes,
     compose_transposes,
+    compose_transposes_across_reshape,
     transpose_of_unit_axes,
     repeat_once,
     compose_expands,

@@ -7,6 +7,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.elements.spaces import Rows
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import SIGNIFICANT_BITS
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph
@@ -30,6 +31,26 @@ def either_order(op: Op) -> list[tuple[ir.Value, ir.Value]]:
 def aligned(shape: Shape, rank: int) -> Shape:
     """`shape` as broadcasting sees it."""
     return (1,) * (rank - len(shape)) + shape
+
+
+def last_two_swapped(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
+def keeps_matrices(op: Op) -> bool:
+    """Whether `op` is a reshape of all but the last two axes."""
+    if not op.definition.is_reshape or min(op.types[0].rank, op.result.rank) < 2:
+        return False
+    return op.types[0].shape[-2:] == op.result.shape[-2:]
+
+
+def scaling(graph: Graph, op: Op) -> tuple[ir.Value, float] | None:
+    """`op` as a value of its own shape times a finite literal other than 0."""
+    for x, other in either_order(op) if op.name in ("hip.mul", "hip.div") else ():
+        number = graph.number(other)
+        if number and math.isfinite(number) and mlir.type_of(x) == op.result:
+            return x, number if op.name == "hip.mul" else 1 / number
+    return None
 
 
 def unreshaped(graph: Graph, value: ir.Value) -> ir.Value:
@@ -101,7 +122,8 @@ def averaged(graph: Graph, value: ir.Value) -> Statistic | None:
         if mean := reduced(graph, value, "hip.reduce_mean"):
             return mean if is_close(factor, 1, dtype) else None
         if total := reduced(graph, value, "hip.reduce_sum"):
-            return total if is_close(factor * total.rows.length, 1, dtype) else None
+            length = total.rows.length
+            return total if not symbols_in(length) and is_close(factor * length, 1, dtype) else None
         op = graph.producer(unreshaped(graph, value), "hip.mul", "hip.div")
         scalings = [(x, graph.number(other)) for x, other in either_order(op)] if op else []
         value, number = next(((x, n) for x, n in scalings if n), (value, None))

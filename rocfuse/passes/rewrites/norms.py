@@ -13,6 +13,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph, has_one_use
@@ -71,9 +72,11 @@ def _deviation(graph: Graph, value: ir.Value, exponent: float) -> _Deviation | N
     cast = graph.producer(value, "hip.cast")
     is_rounded = cast is not None and cast.types[0].dtype is DType.F32
     base, found = as_power(graph, cast.inputs[0] if cast and is_rounded else value)
-    guarded = graph.producer(unreshaped(graph, base), "hip.add") if found == exponent else None
-    for variance, other in either_order(guarded) if guarded else ():
-        epsilon = graph.number(other)
+    guarded = graph.producer(unreshaped(graph, base), "hip.add")
+    readings = (
+        [(x, graph.number(y)) for x, y in either_order(guarded)] if guarded else [(base, 0.0)]
+    )
+    for variance, epsilon in readings if found == exponent else ():
         # The attribute is an f32.
         if epsilon is None or not 0 <= epsilon <= 1 or float(np.float32(epsilon)) != epsilon:
             continue
@@ -128,6 +131,8 @@ def group_norm(graph: Graph, op: Op) -> ir.Value | None:
         return None
     shape, (images, groups) = op.result.shape, norm.result.shape[:2]
     if len(shape) < 2 or shape[0] != images or shape[1] % groups or not has_one_use(op.inputs[0]):
+        return None
+    if symbols_in(groups):
         return None
     build = graph.build
 

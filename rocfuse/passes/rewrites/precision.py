@@ -13,6 +13,7 @@ import numpy as np
 
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
 from rocfuse.passes.rewrites.graph import Graph, Node, fixed_contents, without_repeats
@@ -50,6 +51,7 @@ _ADDITIVE = _names("add miopen.add sub min max where")
 _CARRYING = _ADDITIVE | _names("mul div neg gemm")
 _GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.sinh rocfuse.cosh")
 _FOLDS = _names("reduce_max reduce_min reduce_mean reduce_l2 global_pool")
+_MASK = (ATTENTION, 3)
 _NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod")
 """Their results hang on the low digits of large inputs."""
 
@@ -70,8 +72,11 @@ def narrowable(graph: Graph, dtype: DType) -> dict[Node, Op]:
 
 
 def f32_inputs(op: Op) -> list[int]:
-    """The inputs that must change type along with the op. A norm's parameters need not."""
-    if op.name in NORMS or op.name == "hip.batch_norm":
+    """The inputs that must change type along with the op. A norm's parameters need not,
+    nor need attention's mask."""
+    if op.name == ATTENTION:
+        numbers = [0, 1, 2]
+    elif op.name in NORMS or op.name == "hip.batch_norm":
         numbers = [0, 1, 3] if op.name == "hip.skip_rms_norm" else [0]
     else:
         numbers = list(range(len(op.inputs)))
@@ -117,7 +122,7 @@ class _Hazards:
         inputs = {
             n: self.of(x)
             for n, x in enumerate(op.inputs)
-            if x is not None and op.types[n].dtype is DType.F32
+            if x is not None and op.types[n].dtype is DType.F32 and (op.name, n) != _MASK
         }
         worst = max(inputs.values(), default=Hazard.NONE)
         if op.kind is Kind.CONTRACTION:
@@ -170,6 +175,7 @@ class _Hazards:
             return Hazard.PASSING if source.is_float else Hazard.INTEGER
         grows = (
             op.name in _GROWING
+            or op.name == "rocfuse.formula"  # it may hold any of those
             or (op.name == "hip.mul" and op.inputs[0] == op.inputs[1])
             or (op.name == "hip.pow" and not 0 <= op["exponent"] <= 1)
         )
@@ -178,6 +184,8 @@ class _Hazards:
     def _passed_on(self, op: Op, inputs: dict[int, Hazard], worst: Hazard) -> Hazard:
         if op.name in _BOUNDED:
             return Hazard.NONE
+        if op.name == ATTENTION:
+            return inputs[2]  # an average of the values
         if op.name in NORMS:
             return max(Hazard.NONE if n in f32_inputs(op) else h for n, h in inputs.items())
         if op.name == "hip.exp":
@@ -237,7 +245,7 @@ def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
     def is_opaque(value: ir.Value) -> bool:
         return value in opaque or (graph.is_constant(value) and fixed_contents(value) is None)
 
-    if not any(op.name in SOFTMAXES for op in ops.values()):
+    if not any(op.name in (*SOFTMAXES, ATTENTION) for op in ops.values()):
         return set()
     opaque = set(graph.block.arguments)
     for node, op in ops.items():
@@ -245,6 +253,8 @@ def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
             opaque.add(node.results[0])
     found: set[Node] = set()
     for node, op in reversed(list(ops.items())):
-        if node in found or (op.name in SOFTMAXES and op.inputs[0] in opaque):
+        if op.name == ATTENTION and op.has(3) and op.inputs[3] in opaque:
+            found.update(graph.sources(op.inputs[3:]))
+        elif node in found or (op.name in SOFTMAXES and op.inputs[0] in opaque):
             found.update([node, *graph.sources(x for x in addends(op) if x in opaque)])
     return found

@@ -9,6 +9,7 @@ from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Node
 from rocfuse.runtime import packing
@@ -81,10 +82,13 @@ def pads_with_zeros(op: Op) -> bool:
     fill = constants.literal(op.inputs[2]) if op.has(2) else 0
     before, after = pad_widths(op)
     is_zero = fill is not None and fill == 0 and math.copysign(1, fill) > 0
-    return op["mode"] == "constant" and is_zero and min(before + after, default=0) >= 0
+    only_adds = not symbols_in(*before, *after) and min(before + after, default=0) >= 0
+    return op["mode"] == "constant" and is_zero and only_adds
 
 
 def _recipe(op: Op) -> tuple[str, dict[str, Any]] | None:
+    if op.is_symbolic:
+        return None
     if op.definition.is_reshape:
         return "reshape", {}
     if op.name in _ARITHMETIC:

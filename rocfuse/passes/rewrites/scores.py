@@ -1,4 +1,7 @@
-"""Keeps attention's scores finite in f16, where Q times K may overflow before it is scaled."""
+"""Keeps scores finite in f16, where Q times K may overflow before it is scaled.
+
+This is for attention that stays spelled out, as it does if its weights are returned.
+"""
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind, Op
@@ -6,21 +9,19 @@ from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import Graph, has_one_use
-from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order
+from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling
 from rocfuse.passes.rewrites.precision import SOFTMAXES
 
 
 @rule("hip.mul", "hip.div")
 def scale_into_scores(graph: Graph, op: Op) -> ir.Value | None:
-    if op.result.dtype is not DType.F16:
+    scaled = scaling(graph, op) if op.result.dtype is DType.F16 else None
+    if scaled is None:
         return None
-    for scores, other in either_order(op):
-        product, number = graph.producer(scores, "hip.matmul"), graph.number(other)
-        if not (product and number and has_one_use(scores) and product.result == op.result):
-            continue
-        factor = number if op.name == "hip.mul" else 1 / number
-        if 0 < abs(factor) < 1 and _leads_to_softmax(graph, scores):
-            return graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
+    scores, factor = scaled
+    product = graph.producer(scores, "hip.matmul")
+    if product and abs(factor) < 1 and _leads_to_softmax(graph, scores):
+        return graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
     return None
 
 

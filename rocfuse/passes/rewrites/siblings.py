@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from rocfuse import mlir
+from rocfuse.dialects.constants import EMPTY_OPS
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import EMPTY, RESHAPES, Graph, Node, has_one_use
+from rocfuse.passes.rewrites.graph import RESHAPES, Graph, Node, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM
 from rocfuse.passes.rewrites.replay import packable
 
@@ -61,7 +62,7 @@ class SiblingFinder:
         self.weights: set[ir.Value] = set()
         for node in packable(nodes):
             sources = graph.sources(node.operation.operands)
-            if all(s.name == EMPTY or s.results[0] in self.weights for s in sources):
+            if all(s.name in EMPTY_OPS or s.results[0] in self.weights for s in sources):
                 self.weights.add(node.results[0])
 
     def groups(self, family: list[Node]) -> list[list[Sibling]]:
@@ -78,7 +79,7 @@ class SiblingFinder:
         op = node.op
         if op is None or op.types[1].rank != 2 or not self._is_weight(op.inputs[1], op):
             return None
-        if not op.result.size or not op.result.dtype.is_float:
+        if not op.result.size or not op.result.dtype.is_float or op.types[1].symbols:
             return None
         if op.has(2) and not self._is_bias(op.inputs[2], op):
             return None
@@ -98,7 +99,7 @@ class SiblingFinder:
     def _is_weight(self, value: ir.Value, op: Op) -> bool:
         if not isinstance(value, ir.BlockArgument):
             return value in self.weights
-        is_short = op.result.size <= FEW_ROWS * op.result.shape[-1]
+        is_short = op.result.typical.size <= FEW_ROWS * op.result.shape[-1]
         return is_short and op.types[1].size <= LARGEST_INPUT
 
     def _step(self, value: ir.Value, *names: str) -> Step | None:
@@ -169,5 +170,5 @@ def worth_merging(group: list[Sibling]) -> list[Sibling]:
     if len(kept) < 2:
         return []
     saved = len(kept) - 1 - len(followed)
-    rows = kept[0].op.result.size // kept[0].width
+    rows = kept[0].op.result.typical.size // kept[0].width
     return kept if saved > 0 or (saved == 0 and rows <= FEW_ROWS) else []

@@ -12,6 +12,7 @@ from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import windows
 from rocfuse.elements import monoids
 from rocfuse.elements.spaces import Rows
+from rocfuse.extents.symbolic import Symbolic, greatest, typical
 from rocfuse.mlir import ir
 
 VECTOR = 8
@@ -42,10 +43,14 @@ class Stages:
         runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(longer, lambda a: a[0])]
         self.shape = tuple(extent for _, extent in runs)
         self.axes = [axis for axis, (is_reduced, _) in enumerate(runs) if is_reduced]
-        self.axis = max(self.axes, key=self.shape.__getitem__)
+        self.axis = max(self.axes, key=lambda axis: typical(self.shape[axis]))
         extent = self.shape[self.axis]
-        self.part_length = _part_length(extent, wanted, VECTOR if self.axis == len(runs) - 1 else 1)
-        self.parts = math.ceil(extent / self.part_length)
+        multiple = VECTOR if self.axis == len(runs) - 1 else 1
+        if isinstance(extent, Symbolic):  # where it is short, the last parts are all padding
+            self.parts, self.part_length = wanted, -(-extent // (wanted * multiple)) * multiple
+        else:
+            self.part_length = _part_length(extent, wanted, multiple)
+            self.parts = math.ceil(extent / self.part_length)
 
     def enter(self, x: ir.Value, dtype: DType | None = None) -> ir.Value:
         """`x` with `shape`, and in `dtype` or else the type that its arithmetic is done in."""
@@ -77,7 +82,8 @@ class Stages:
         return self.build.op(f"hip.reduce_{kind}", partials, parts, keepdims=0)
 
     def mean(self, x: ir.Value) -> ir.Value:
-        return self.with_number("hip.div", self.reduce(x, "sum"), self.length)
+        count = self.length if mlir.type_of(x).dtype.is_float else greatest(self.length, 1)
+        return self.with_number("hip.div", self.reduce(x, "sum"), count)
 
     def with_number(self, name: str, x: ir.Value, number: float) -> ir.Value:
         return self.build.op(name, x, self.build.scalar(number, mlir.type_of(x).dtype))

@@ -11,6 +11,7 @@ from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
 
 class CudaDriver(Driver):
     dlpack_default_stream = 1
+    has_cooperative_graphs = True
 
     def __init__(self, api: Any, gpu: int | None) -> None:
         self._api = api
@@ -26,11 +27,13 @@ class CudaDriver(Driver):
             has_context = int(self._call(api.cuCtxGetCurrent))
             gpu = int(self._call(api.cuCtxGetDevice)) if has_context else 0
         device = self._call(api.cuDeviceGet, gpu)
-        major, minor = (
+        major, minor, self.compute_units, self._can_cooperate = (
             self._call(api.cuDeviceGetAttribute, attribute, device)
             for attribute in (
                 api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH,
             )
         )
         self.name = self._call(api.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
@@ -91,10 +94,19 @@ class CudaDriver(Driver):
             self._call(self._api.cuFuncSetAttribute, function, limit, dynamic_lds_bytes)
         return function
 
+    def resident_workgroups(self, function: Handle, threads: int, dynamic_lds_bytes: int) -> int:
+        occupancy = self._api.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        each = self._call(occupancy, function, threads, dynamic_lds_bytes)
+        return int(each * self.compute_units) if self._can_cooperate else 0
+
     def launch(self, call: KernelCall, stream: int) -> None:
         launch = call.launch
         shape = (*launch.grid, *launch.block, launch.dynamic_lds_bytes)
-        self._call(self._api.cuLaunchKernel, call.function, *shape, stream, call.parameters, 0)
+        arguments = (call.function, *shape, stream, call.parameters)
+        if launch.cooperative:
+            self._call(self._api.cuLaunchCooperativeKernel, *arguments)
+        else:
+            self._call(self._api.cuLaunchKernel, *arguments, 0)
 
     def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
         graph = self._call(self._api.cuGraphCreate, 0)
@@ -107,9 +119,17 @@ class CudaDriver(Driver):
                         self._api.cuGraphAddKernelNode, graph, after or None, len(after), node
                     )
                 ]
+                if call.launch.cooperative:
+                    self._make_cooperative(*after)
             return self._call(self._api.cuGraphInstantiate, graph, 0)
         finally:
             self._api.cuGraphDestroy(graph)
+
+    def _make_cooperative(self, node: Handle) -> None:
+        value = self._api.CUkernelNodeAttrValue()
+        value.cooperative = 1
+        attribute = self._api.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        self._call(self._api.cuGraphKernelNodeSetAttribute, node, attribute, value)
 
     def _kernel_node(self, call: KernelCall) -> Any:
         node = self._api.CUDA_KERNEL_NODE_PARAMS()

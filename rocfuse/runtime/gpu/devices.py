@@ -20,7 +20,7 @@ def driver_name(arch: str, device: str | None) -> str:
     name = "cuda" if arch.startswith("sm_") else "hip"
     if device in (None, name):
         return name
-    if device in _DRIVERS:
+    if isinstance(device, str) and device in _DRIVERS:
         raise Error(f'a program for {arch} runs on the device "{name}" or "sim", not "{device}"')
     raise Error(f'unknown device {device!r}; the devices are "hip", "cuda" and "sim"')
 

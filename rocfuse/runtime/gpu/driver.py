@@ -45,9 +45,12 @@ class Driver(ABC):
     name: str
     """The product, such as "AMD Instinct MI300X"."""
     arch: str
+    compute_units: int
     device: Device
     dlpack_default_stream: int
     """What DLPack calls the default stream of this kind of device."""
+    has_cooperative_graphs: bool
+    """Whether a launch stays cooperative as a node of `create_graph`."""
 
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
@@ -84,6 +87,10 @@ class Driver(ABC):
     @abstractmethod
     def function(self, module: Handle, name: str, dynamic_lds_bytes: int) -> Handle:
         """A kernel that may be launched with up to that much dynamic LDS."""
+
+    @abstractmethod
+    def resident_workgroups(self, function: Handle, threads: int, dynamic_lds_bytes: int) -> int:
+        """The largest grid of a cooperative launch; 0 if the GPU has no such launches."""
 
     @abstractmethod
     def launch(self, call: KernelCall, stream: int) -> None: ...

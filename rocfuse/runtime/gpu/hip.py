@@ -12,6 +12,8 @@ from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
 
 class HipDriver(Driver):
     dlpack_default_stream = 0
+    # HIP stores a node's cooperative attribute, but only a captured node is launched that way.
+    has_cooperative_graphs = False
 
     def __init__(self, api: Any, gpu: int | None) -> None:
         self._api = api
@@ -30,6 +32,10 @@ class HipDriver(Driver):
         self.name = _text(properties.name)
         self.arch = _text(properties.gcnArchName).partition(":")[0]  # gfx942:sramecc+:xnack-
         self.device = (dlpack.ROCM, gpu)
+        self._processors = properties.multiProcessorCount
+        # On RDNA, HIP counts workgroup processors, which have two compute units each.
+        self.compute_units = self._processors * (1 if self.arch.startswith("gfx9") else 2)
+        self._can_cooperate = properties.cooperativeLaunch
 
     def _call(self, function: Any, *arguments: object) -> Any:
         """The first result of a HIP function, if it has one."""
@@ -79,12 +85,19 @@ class HipDriver(Driver):
         # An AMD kernel may use all of the LDS without asking first.
         return self._call(self._api.hipModuleGetFunction, module, name.encode())
 
+    def resident_workgroups(self, function: Handle, threads: int, dynamic_lds_bytes: int) -> int:
+        occupancy = self._api.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor
+        each = self._call(occupancy, function, threads, dynamic_lds_bytes)
+        return int(each * self._processors) if self._can_cooperate else 0
+
     def launch(self, call: KernelCall, stream: int) -> None:
         launch = call.launch
         shape = (*launch.grid, *launch.block, launch.dynamic_lds_bytes)
-        self._call(
-            self._api.hipModuleLaunchKernel, call.function, *shape, stream, call.parameters, None
-        )
+        arguments = (call.function, *shape, stream, call.parameters)
+        if launch.cooperative:
+            self._call(self._api.hipModuleLaunchCooperativeKernel, *arguments)
+        else:
+            self._call(self._api.hipModuleLaunchKernel, *arguments, None)
 
     def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
         graph = self._call(self._api.hipGraphCreate, 0)

@@ -1,7 +1,8 @@
 """A Program's kernels, weights and workspace on one GPU, and the graphs that launch them."""
 
-from collections import ChainMap
+import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,33 +12,53 @@ from rocfuse.runtime.gpu.devices import check_architecture
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall
 from rocfuse.runtime.gpu.resources import Graph, Memory, Resource
 from rocfuse.runtime.manifest import Launch, Manifest
+from rocfuse.runtime.resolving import Plan
 
 MAX_GRAPHS = 32
+MAX_GRAPHS_WITH_SYMBOLS = 256
 _WEIGHT_ALIGNMENT = 256
 
 Addresses = dict[str, int]
 """Where the inputs and outputs of one run are."""
 
 
+class Placement(NamedTuple):
+    """The plan of one run, and the addresses of a workspace and of zeroed flags that fit it."""
+
+    plan: Plan
+    workspace: int
+    flags: int
+
+
 class Launcher:
-    """Its caller makes the driver current and keeps runs apart."""
+    """Its caller makes the driver current and keeps runs apart.
+
+    With symbols, or without `has_scratch`, it has no workspace or flags, and needs a `Placement`.
+    """
 
     def __init__(
-        self, driver: Driver, manifest: Manifest, weights: Iterable[tuple[str, Array]]
+        self,
+        driver: Driver,
+        manifest: Manifest,
+        weights: Iterable[tuple[str, Array]],
+        has_scratch: bool = True,
     ) -> None:
         check_architecture(driver, manifest.arch)
         self._driver, self._manifest = driver, manifest
-        self._launches = manifest.launches
+        self._has_scratch = has_scratch and manifest.template is None
         self._interface = (*manifest.types("input"), *manifest.types("output"))
-        self._graphs: dict[tuple[int, ...], Graph | None] = {}
-        """By the addresses they use, the most recent last. None: seen only once so far."""
+        self._graphs: dict[tuple[object, ...], Graph | None] = {}
+        """By the plan and addresses they use, the most recent last. None: seen only once so far."""
+        self._most_graphs = MAX_GRAPHS if manifest.template is None else MAX_GRAPHS_WITH_SYMBOLS
 
-        offsets, size = _layout(manifest)
+        offsets, size = _layout(manifest, self._has_scratch)
         self._memory = Memory(driver, size, "the weights and the workspace")
         self._addresses = {name: self._memory.address + at for name, at in offsets.items()}
         self._modules: dict[bytes, Resource] = {}
         try:
             self._functions = self._load_kernels()
+            if manifest.template is None:
+                self._require_room(manifest)
             for name, array in weights:
                 self._memory.upload(array, DEFAULT_STREAM, offsets[name])
             self.clear_flags(DEFAULT_STREAM)
@@ -51,44 +72,55 @@ class Launcher:
                 resource.release()
 
     def clear_flags(self, stream: int) -> None:
-        for name, type in self._manifest.types("flags").items():
+        for name, type in self._manifest.types("flags").items() if self._has_scratch else ():
             offset = self._addresses[name] - self._memory.address
             self._memory.upload(np.zeros(type.bytes, np.uint8), stream, offset)
 
-    def call(self, launch: Launch, addresses: Addresses) -> KernelCall:
-        buffers = ChainMap(self._addresses, addresses)
-        values = [buffers[arg] if isinstance(arg, str) else arg for arg in launch.args]
-        return KernelCall(self._functions[launch.kernel], launch, values)
+    def calls(self, addresses: Addresses, placement: Placement | None = None) -> list[KernelCall]:
+        manifest, buffers = self._manifest, addresses | self._addresses
+        if placement is not None:
+            manifest = placement.plan.manifest
+            starts = {"workspace": placement.workspace, "flags": placement.flags}
+            scratch = (x for x in manifest.buffers.values() if x.role in starts)
+            buffers |= {x.name: starts[x.role] + x.offset for x in scratch}
+        if self._manifest.template is not None:
+            self._require_room(manifest)
+        return [
+            KernelCall(
+                self._functions[launch.kernel],
+                launch,
+                [buffers[arg] if isinstance(arg, str) else arg for arg in launch.args],
+            )
+            for launch in manifest.launches
+        ]
 
-    def calls(self, addresses: Addresses) -> list[KernelCall]:
-        return [self.call(launch, addresses) for launch in self._launches]
-
-    def launch_each(self, addresses: Addresses, stream: int) -> None:
-        for call in self.calls(addresses):
+    def launch_each(
+        self, addresses: Addresses, stream: int, placement: Placement | None = None
+    ) -> None:
+        for call in self.calls(addresses, placement):
             try:
                 self._driver.launch(call, stream)
             except Error as problem:
                 raise Error(f"cannot launch kernel {call.launch.kernel!r}: {problem}") from None
 
-    def launch(self, addresses: Addresses, stream: int) -> None:
+    def launch(self, addresses: Addresses, stream: int, placement: Placement | None = None) -> None:
         """Replays a graph if these addresses have come before: one use does not repay making it."""
-        key = tuple(addresses[name] for name in self._interface)
+        key = (placement, *[addresses[name] for name in self._interface])
         graph = None
-        if key in self._graphs and self._launches:
-            graph = self._graphs.pop(key) or Graph(self._driver, self.calls(addresses))
+        if key in self._graphs:
+            graph = self._graphs.pop(key) or Graph(self._driver, self.calls(addresses, placement))
             graph.launch(stream)
         else:
-            self.launch_each(addresses, stream)
+            self.launch_each(addresses, stream, placement)
         self._graphs[key] = graph
-        if len(self._graphs) > MAX_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
+        if len(self._graphs) > self._most_graphs:
+            del self._graphs[next(iter(self._graphs))]  # a graph waits for the GPU before it goes
 
     def _load_kernels(self) -> dict[str, Handle]:
-        driver = self._driver
+        driver, template = self._driver, self._manifest.template
         lds_bytes: dict[str, int] = {}
-        for launch in self._launches:
-            most = max(lds_bytes.get(launch.kernel, 0), launch.dynamic_lds_bytes)
-            lds_bytes[launch.kernel] = most
+        for x in self._manifest.launches if template is None else template.launches():
+            lds_bytes[x.kernel] = max(lds_bytes.get(x.kernel, 0), x.dynamic_lds_bytes)
         functions = {}
         for name, most in lds_bytes.items():
             kernel = self._manifest.kernels[name]
@@ -103,13 +135,32 @@ class Launcher:
                 raise Error(f"cannot load kernel {name!r}: {problem}") from None
         return functions
 
+    def _require_room(self, manifest: Manifest) -> None:
+        for launch in manifest.launches:
+            if launch.cooperative:
+                self._require_residence(launch)
 
-def _layout(manifest: Manifest) -> tuple[dict[str, int], int]:
+    def _require_residence(self, launch: Launch) -> None:
+        """The compiler knew only a typical card. A workgroup left waiting would hang the rest."""
+        function, threads = self._functions[launch.kernel], math.prod(launch.block)
+        room = self._driver.resident_workgroups(function, threads, launch.dynamic_lds_bytes)
+        if (needed := math.prod(launch.grid)) > room:
+            raise Error(
+                f"kernel {launch.kernel!r} needs {needed} workgroups on the GPU at once, but "
+                f"{self._driver.name} can hold {room} in a cooperative launch; "
+                'compile the model with recurrence="per-step"'
+            )
+
+
+def _layout(manifest: Manifest, has_scratch: bool) -> tuple[dict[str, int], int]:
     """Offsets in one allocation, the weights, the flags and then the workspace, and its size."""
     offsets, end = {}, 0
-    for name, type in (manifest.types("weight") | manifest.types("flags")).items():
+    flags = manifest.types("flags") if has_scratch else {}
+    for name, type in (manifest.types("weight") | flags).items():
         offsets[name] = end
         end += type.bytes + -type.bytes % _WEIGHT_ALIGNMENT
+    if not has_scratch:
+        return offsets, end
     for name in manifest.types("workspace"):
         offsets[name] = end + manifest.buffers[name].offset
     return offsets, end + manifest.workspace_bytes

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Memory(Resource):
                 f"{_amount(size)} needed, {_amount(driver.free_bytes())} free"
             ) from None
         super().__init__(driver, self.address, driver.free)
+        self.size = size
 
     def upload(self, array: Array, stream: int, offset: int = 0) -> None:
         if array.size:
@@ -50,6 +52,32 @@ class Memory(Resource):
         if array.size:
             self.driver.download(array.ctypes.data, self.address, array.nbytes, stream)
         return array
+
+
+class GrowingMemory:
+    """As large as the most that was reserved. Growing moves it, and loses what it held."""
+
+    def __init__(self, driver: Driver, purpose: str) -> None:
+        self._driver, self._purpose = driver, purpose
+        self.memory: Memory | None = None
+        self.address = self.size = 0
+
+    def reserve(self, size: int) -> Memory:
+        if self.memory is None or size > self.size:
+            outgrown = self.size
+            # Without other owners this frees it, after a wait for the work that is queued.
+            self.memory, self.address, self.size = None, 0, 0
+            self.memory = successor(self._driver, outgrown, size, self._purpose)
+            self.address, self.size = self.memory.address, self.memory.size
+        return self.memory
+
+
+def successor(driver: Driver, outgrown: int, size: int, purpose: str) -> Memory:
+    """With room to spare if there is any, so that a size that creeps up seldom allocates."""
+    if (roomy := outgrown + outgrown // 2) > size:
+        with suppress(OutOfMemory):
+            return Memory(driver, roomy, purpose)
+    return Memory(driver, size, purpose)
 
 
 def _amount(size: int) -> str:
@@ -67,9 +95,30 @@ class Event(Resource):
         driver.record(self.handle, stream)
 
 
-class Graph(Resource):
+class Graph:
+    """Calls to replay. Those that the driver's graphs cannot hold are launched between graphs."""
+
     def __init__(self, driver: Driver, calls: Sequence[KernelCall]) -> None:
-        super().__init__(driver, driver.create_graph(calls), driver.destroy_graph)
+        def stands_alone(call: KernelCall) -> bool:
+            return call.launch.cooperative and not driver.has_cooperative_graphs
+
+        self._driver = driver
+        self._parts: list[Resource | KernelCall] = []
+        for alone, run in groupby(calls, stands_alone):
+            if alone:
+                self._parts += run
+            else:
+                graph = driver.create_graph(list(run))
+                self._parts.append(Resource(driver, graph, driver.destroy_graph))
 
     def launch(self, stream: int) -> None:
-        self.driver.launch_graph(self.handle, stream)
+        for part in self._parts:
+            if isinstance(part, KernelCall):
+                self._driver.launch(part, stream)
+            else:
+                self._driver.launch_graph(part.handle, stream)
+
+    def release(self) -> None:
+        for part in self._parts:
+            if isinstance(part, Resource):
+                part.release()

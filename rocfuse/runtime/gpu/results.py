@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, PER_THREAD_STREAM, Driver, OutOfMemory
-from rocfuse.runtime.gpu.resources import Event, Memory
+from rocfuse.runtime.gpu.resources import Event, Memory, successor
 from rocfuse.runtime.gpu.tensors import stream_handle
 
 MAX_IDLE_BLOCKS = 64
 MAX_UNUSABLE_BLOCKS = 4
 """How many blocks may wait for their readers before a run waits for the device instead."""
+_SMALL_BYTES = 4096
 _UNKNOWN_STREAM = -1
 """What a DLPack consumer passes when it will do its own waiting."""
 
@@ -30,29 +31,35 @@ class ResultPool:
     A reader's work may be queued still, and its stream may have been destroyed, so that no event
     can be put on it. A block is therefore reused at once only if its readers are the run's own
     stream or the default one, and otherwise after a wait for the whole device.
+
+    An output's size may vary from run to run. A block serves any result that fills a third of it.
     """
 
-    def __init__(self, driver: Driver, name: str, type: TensorType) -> None:
-        self._driver, self._name, self.type = driver, name, type
+    def __init__(self, driver: Driver, name: str) -> None:
+        self._driver, self._purpose = driver, f"output {name!r}"
         self._idle: list[Block] = []
         self.returned: deque[Block] = deque()
         """Appended to by finalizers, which may run in any thread and can take no lock."""
 
-    def take(self, stream: int) -> Block:
+    def take(self, stream: int, size: int) -> Block:
         """A block that work queued on `stream` from now on may overwrite."""
         while self.returned:
             self._idle.append(self.returned.popleft())
         safe = {stream, DEFAULT_STREAM} - {PER_THREAD_STREAM}
-        usable = [block for block in self._idle if block.readers <= safe]
-        if not usable and len(self._idle) < MAX_UNUSABLE_BLOCKS:
+        fitting = [block for block in self._idle if size <= block.memory.size <= _most_for(size)]
+        usable = [block for block in fitting if block.readers <= safe]
+        if not usable and len(fitting) < MAX_UNUSABLE_BLOCKS:
             try:
-                return Block(Memory(self._driver, self.type.bytes, f"output {self._name!r}"))
+                return Block(self._allocate(size))
             except OutOfMemory:
                 if not self._idle:
                     raise
+            if not fitting:
+                self._idle.clear()
+                return Block(self._allocate(size))
         if not usable:
             self._driver.synchronize()
-            usable = self._idle
+            usable = fitting
             for block in usable:
                 block.readers.clear()
         # Always the same choice, so that a loop meets the same addresses and replays its graphs.
@@ -65,6 +72,16 @@ class ResultPool:
         del self._idle[MAX_IDLE_BLOCKS:]
         return block
 
+    def _allocate(self, size: int) -> Memory:
+        """The new block takes the place of idle ones that are just too small."""
+        sizes = [x.memory.size for x in self._idle if size // 2 < x.memory.size < size]
+        self._idle = [x for x in self._idle if x.memory.size not in sizes][:MAX_IDLE_BLOCKS]
+        return successor(self._driver, max(sizes, default=0), size, self._purpose)
+
+
+def _most_for(size: int) -> int:
+    return max(3 * size, _SMALL_BYTES)
+
 
 def _give_back(to: weakref.ref[ResultPool], block: Block) -> None:
     if (pool := to()) is not None:
@@ -74,9 +91,8 @@ def _give_back(to: weakref.ref[ResultPool], block: Block) -> None:
 class DeviceArray:
     """A result in GPU memory. Pass it to `torch.from_dlpack` or the like, or to another run."""
 
-    def __init__(self, pool: ResultPool, block: Block, written: Event) -> None:
-        self.type = pool.type
-        self.shape, self.dtype = pool.type.shape, pool.type.dtype.numpy
+    def __init__(self, pool: ResultPool, block: Block, type: TensorType, written: Event) -> None:
+        self.type, self.shape, self.dtype = type, type.shape, type.dtype.numpy
         self._driver, self._block, self._written = block.memory.driver, block, written
         # Not `__del__`: in a reference cycle, the memory's finalizer would run before it.
         weakref.finalize(self, _give_back, weakref.ref(pool), block).atexit = False

@@ -1,20 +1,23 @@
 """Runs of a Program on one GPU: where their tensors go, and what keeps them apart."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from rocfuse.datatypes import Array
+from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime.arguments import Call
 from rocfuse.runtime.dlpack import Borrowed
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
-from rocfuse.runtime.gpu.launcher import Launcher
-from rocfuse.runtime.gpu.resources import Event, Memory
+from rocfuse.runtime.gpu.launcher import Launcher, Placement
+from rocfuse.runtime.gpu.resources import Event, GrowingMemory
 from rocfuse.runtime.gpu.results import DeviceArray, ResultPool
+from rocfuse.runtime.gpu.scratch import Scratch
 from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.manifest import Manifest
+from rocfuse.runtime.planner import Planner
+from rocfuse.runtime.resolving import Plan
 
 MAX_PENDING_RUNS = 8
 """How many queued runs may each keep different tensors of the caller's alive."""
@@ -24,17 +27,26 @@ class Session:
     """There is one workspace, so a lock orders runs on the host and an event on the GPU."""
 
     def __init__(
-        self, driver: Driver, manifest: Manifest, weights: Iterable[tuple[str, Array]], stream: int
+        self,
+        driver: Driver,
+        manifest: Manifest,
+        planner: Planner,
+        weights: Iterable[tuple[str, Array]],
+        stream: int,
     ) -> None:
-        self.driver, self._buffers = driver, manifest.buffers
+        self.driver, self._planner = driver, planner
         with driver.current():
             if driver.is_capturing(stream):
                 raise Error("run the program once before capturing it, to load it on the GPU")
             self.launcher = Launcher(driver, manifest, weights)
             self._last_run = Event(driver, DEFAULT_STREAM)
-        self._outputs = manifest.types("output")
-        self._pools = {name: ResultPool(driver, name, t) for name, t in self._outputs.items()}
-        self._staging: dict[str, Memory] = {}
+        self._scratch = Scratch(driver) if planner.symbols else None
+        self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
+        self._staging = {
+            name: GrowingMemory(driver, f"{role} {name!r}")
+            for role, names in (("input", planner.inputs), ("output", planner.outputs))
+            for name in names
+        }
         self._pending: dict[tuple[int, ...], tuple[Event, list[Borrowed]]] = {}
         self._lock = threading.Lock()
         self._is_closed = False
@@ -44,33 +56,42 @@ class Session:
         with self._lock:
             self._is_closed = True
             self.launcher.close()  # waits for the GPU
+            if self._scratch is not None:
+                self._scratch.close()
             self._pools.clear()
             self._staging.clear()
             self._pending.clear()
 
     def run(self, call: Call, stream: int) -> list[Any]:
-        borrowed = borrow_all(call, self._buffers, self.driver, stream)
+        borrowed = borrow_all(call, self.driver, stream)
+        plan = self._planner.plan(call.shapes(borrowed))
+        outputs = plan.outputs
         addresses = {name: view.pointer for name, view in borrowed.items()}
         with self.exclusive():
             if self.driver.is_capturing(stream):
-                if call.host_inputs or len(call.device_outputs) != len(self._outputs):
+                if call.host_inputs or len(call.device_outputs) != len(outputs):
                     raise Error("a run that is being captured needs inputs and outputs= on the GPU")
-                self.launcher.launch_each(addresses, stream)
+                placement = self._scratch.place_for_capture(plan) if self._scratch else None
+                self.launcher.launch_each(addresses, stream, placement)
                 return call.deliver({})
 
             self._release_finished()
-            stays_on_gpu = call.gpu is not None and call.outputs is None
-            to_host = [] if stays_on_gpu else [n for n in self._outputs if n not in borrowed]
+            kept = outputs if call.gpu is not None and call.outputs is None else {}
+            to_host = {n: x for n, x in outputs.items() if n not in borrowed and n not in kept}
             with self.turn(stream, borrowed.values()):
-                blocks = {n: pool.take(stream) for n, pool in self._pools.items() if stays_on_gpu}
+                blocks = {n: self._pools[n].take(stream, x.bytes) for n, x in kept.items()}
                 addresses |= {name: block.memory.address for name, block in blocks.items()}
                 addresses |= self.stage(call, to_host, stream)
-                self.launcher.launch(addresses, stream)
-            if stays_on_gpu:
-                return [DeviceArray(self._pools[n], b, self._last_run) for n, b in blocks.items()]
-            return call.deliver(
-                {n: self._staging[n].download(self._outputs[n], stream) for n in to_host}
-            )
+                self.launcher.launch(addresses, stream, self.place(plan, stream))
+            if kept:
+                done = self._last_run
+                return [DeviceArray(self._pools[n], b, kept[n], done) for n, b in blocks.items()]
+            staged = {n: self._staging[n].reserve(x.bytes) for n, x in to_host.items()}
+            return call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
+
+    def place(self, plan: Plan, stream: int) -> Placement | None:
+        """Makes room for the plan, if it is one of several."""
+        return self._scratch.place(plan, stream) if self._scratch else None
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -90,7 +111,7 @@ class Session:
         self.driver.stream_wait(stream, self._last_run.handle)
         try:
             if self._has_failed:  # a kernel that was cut short may have left flags set
-                self.launcher.clear_flags(stream)
+                (self._scratch or self.launcher).clear_flags(stream)
                 self._has_failed = False
             yield
         finally:
@@ -102,17 +123,13 @@ class Session:
                 self._pending.pop(key, None)
                 self._pending[key] = (self._last_run, views)
 
-    def stage(self, call: Call, outputs: Iterable[str], stream: int) -> dict[str, int]:
+    def stage(self, call: Call, outputs: Mapping[str, TensorType], stream: int) -> dict[str, int]:
         """Uploads the call's host inputs, and finds room for the outputs that are named."""
-        names = (*call.host_inputs, *outputs)
-        for name in names:
-            if name not in self._staging:
-                buffer = self._buffers[name]
-                purpose = f"{buffer.role} {name!r}"
-                self._staging[name] = Memory(self.driver, buffer.type.bytes, purpose)
         for name, array in call.host_inputs.items():
-            self._staging[name].upload(array, stream)
-        return {name: self._staging[name].address for name in names}
+            self._staging[name].reserve(array.nbytes).upload(array, stream)
+        for name, tensor in outputs.items():
+            self._staging[name].reserve(tensor.bytes)
+        return {name: self._staging[name].address for name in (*call.host_inputs, *outputs)}
 
     def _release_finished(self) -> None:
         for key, (done, _) in list(self._pending.items()):

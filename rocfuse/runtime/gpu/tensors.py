@@ -1,13 +1,14 @@
 """Taking a caller's streams and device tensors, and refusing those that a kernel cannot use."""
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
+from rocfuse.datatypes import TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.arguments import Call, check_type
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
-from rocfuse.runtime.manifest import ALIGNMENT, Buffer
+from rocfuse.runtime.manifest import ALIGNMENT
 
 _LEGACY_STREAM = 1
 
@@ -28,36 +29,41 @@ def stream_handle(stream: Any) -> int:
     return DEFAULT_STREAM if handle == _LEGACY_STREAM else handle
 
 
-def borrow_all(
-    call: Call, buffers: Mapping[str, Buffer], driver: Driver, stream: int
-) -> dict[str, dlpack.Borrowed]:
+def borrow_all(call: Call, driver: Driver, stream: int) -> dict[str, dlpack.Borrowed]:
     """The call's device tensors. Their producers make them ready in `stream`'s order."""
-    borrowed: dict[str, dlpack.Borrowed] = {}
-    for name, tensor in (call.device_inputs | call.device_outputs).items():
-        buffer = buffers[name]
-        view = _borrow(tensor, buffer, driver, stream)
-        if buffer.role == "output":
-            for other_name, other in borrowed.items():
-                other_buffer = buffers[other_name]
-                end = min(view.pointer + buffer.type.bytes, other.pointer + other_buffer.type.bytes)
-                if max(view.pointer, other.pointer) < end:
-                    raise Error(f"output {name!r} overlaps {other_buffer.role} {other_name!r}")
+    borrowed = {
+        name: _borrow(tensor, "input", name, call.input_types[name], driver, stream)
+        for name, tensor in call.device_inputs.items()
+    }
+    for name, tensor in call.device_outputs.items():
+        view = _borrow(tensor, "output", name, call.output_types[name], driver, stream)
+        end = _end(view)
+        for other_name, other in borrowed.items():
+            if other.pointer < end and max(view.pointer, other.pointer) < min(end, _end(other)):
+                role = "input" if other_name in call.input_types else "output"
+                raise Error(f"output {name!r} overlaps {role} {other_name!r}")
         borrowed[name] = view
     return borrowed
 
 
-def _borrow(tensor: Any, buffer: Buffer, driver: Driver, stream: int) -> dlpack.Borrowed:
-    what = f"{buffer.role} {buffer.name!r}"
+def _end(view: dlpack.Borrowed) -> int:
+    return view.pointer + math.prod(view.shape) * view.dtype.itemsize
+
+
+def _borrow(
+    tensor: Any, role: str, name: str, type: TensorType, driver: Driver, stream: int
+) -> dlpack.Borrowed:
+    what = f"{role} {name!r}"
     view = dlpack.borrow(tensor, what, stream or driver.dlpack_default_stream)
     kind, number = view.device
     if (dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, number) != driver.device:
         here, there = dlpack.describe(driver.device), dlpack.describe(view.device)
         raise Error(f"{what} is on {there}, but the program runs on {here}")
-    check_type(view.shape, view.dtype, buffer.type, what)
+    check_type(view.shape, view.dtype, type, what)
     if not view.is_contiguous:
         raise Error(f"{what} is not contiguous: its strides are {view.strides}")
-    if view.pointer % ALIGNMENT and buffer.type.size:
+    if view.pointer % ALIGNMENT and 0 not in view.shape:
         raise Error(f"{what} is not aligned to {ALIGNMENT} bytes: it starts at {view.pointer:#x}")
-    if buffer.role == "output" and not view.is_writable:
+    if role == "output" and not view.is_writable:
         raise Error(f"{what} is read-only")
     return view

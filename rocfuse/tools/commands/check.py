@@ -27,8 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     from rocfuse.checking.check import check, first_failure
 
     program = load_or_compile(arguments)
-    results = check(program, tensors.gather_inputs(arguments, program.inputs, allow_random=True))
-    manifest, rows = program.manifest, []
+    inputs = tensors.gather_inputs(arguments, program.planner, allow_random=True)
+    results, rows = check(program, inputs), []
+    manifest = program.planner.plan({name: x.shape for name, x in inputs.items()}).manifest
     for number, launch in enumerate(manifest.launches):
         verdict = _verdict(results[number]) if number < len(results) else "not reached"
         rows.append((number, launch.kernel, manifest.kernels[launch.kernel].kind, verdict))

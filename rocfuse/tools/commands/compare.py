@@ -3,15 +3,21 @@
 import argparse
 
 from rocfuse.tools.commands.model import FUSIONS, add_model_arguments, compile_model
+from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import bytes_moved, print_table, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, programs=False, fusion=False)
+    add_at_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    manifests = {fusion: compile_model(arguments, fusion=fusion).manifest for fusion in FUSIONS}
+    values = parse_values(arguments.at)
+    manifests = {
+        fusion: compile_model(arguments, fusion=fusion).planner.at(values).manifest
+        for fusion in FUSIONS
+    }
     print_table(
         ("fusion", ">launches", ">bytes moved", ">workspace"),
         (

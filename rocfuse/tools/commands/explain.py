@@ -11,14 +11,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rocfuse import files
 from rocfuse.errors import Error
 from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load_or_compile
 from rocfuse.tools.display import counted, print_table, printable, size
 
 if TYPE_CHECKING:
     from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp
+    from rocfuse.runtime.template import Template
 
-_MAIN_KINDS = ("contraction", "reduction", "window", "opaque", "pointwise", "view")
+_MAIN_KINDS = ("recurrence", "contraction", "reduction", "window", "opaque", "pointwise", "view")
 """A launch is placed by its op of the earliest of these kinds."""
 _UNSET_OPTION = re.compile(r",\w+=(0|-1)(?=,|$)")
 
@@ -41,7 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise Error("the output would overwrite the model", str(arguments.model))
     if len(set(outputs)) < len(outputs):
         raise Error("--html and --save-plan name the same file", str(arguments.html))
-    report = load_or_compile(arguments, default_arch=lambda: DEFAULT_ARCH).report()
+    if arguments.html:
+        files.refuse_overwriting(arguments.html, arguments.plan)
+    program = load_or_compile(arguments, lambda: DEFAULT_ARCH, outputs)
+    report = program.report()
     if arguments.html:
         html.write(arguments.html, read_report(report), arguments.model.name)
     if arguments.save_plan:
@@ -52,15 +57,20 @@ def run(arguments: argparse.Namespace) -> int:
         print(_summary(read_report(report)))
     else:
         _print_tables(read_report(report))
+        if program.manifest.template is not None:
+            _print_template(program.manifest.template)
     return 0
 
 
 def _summary(explained: "Explained") -> str:
     launches = explained.launches
     moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
+    values = ", ".join(f"{x.name} = {x.typical}" for x in explained.symbols)
     return printable(
-        f"{explained.arch}: {counted(len(explained.graph.ops), 'op')} in "
-        f"{counted(len(launches), 'launch')} of {counted(len(explained.kernels), 'kernel')}, "
+        f"{explained.arch}{values and ' with '}{values}: "
+        f"{counted(len(explained.graph.ops), 'op')} in "
+        f"{counted(explained.launch_count, 'launch')} of "
+        f"{counted(len(explained.kernels), 'kernel')}, "
         f"{size(moved)} moved, {size(explained.workspace_bytes)} of workspace, "
         f"{explained.modelled_us:.1f} us modelled on {explained.product.name}"
     )
@@ -73,20 +83,25 @@ def _print_tables(explained: "Explained") -> None:
         (">launch", "kernel", ">bytes", ">modelled us", "source ops"),
         (
             (
-                number,
+                _numbers(launch),
                 launch.kernel,
                 size(launch.bytes_read + launch.bytes_written),
                 f"{launch.modelled_us:.1f}",
                 _source_ops(launch, ops),
             )
-            for number, launch in enumerate(explained.launches)
+            for launch in explained.launches
         ),
     )
     print()
     print_table(
-        ("kernel", ">launches", ">VGPRs", ">LDS", ">scratch", ">waves/SIMD", "config"),
+        ("kernel", ">launches", ">VGPRs", ">LDS", ">scratch", ">waves/SIMD", "origin", "config"),
         _kernel_rows(explained),
     )
+    for recurrence in explained.recurrences:
+        op = ops[recurrence.op]
+        place = f" at {op.place}" if op.place else ""
+        verdict = f"per step, since {recurrence.reason}" if recurrence.reason else "as one launch"
+        print("", printable(f"{op.id}{place} runs {verdict}"), sep="\n")
     print(f"\n{counted(len(explained.unfused), 'unfused edge')}")
     by_reason = defaultdict(list)
     for edge in explained.unfused:
@@ -94,6 +109,21 @@ def _print_tables(explained: "Explained") -> None:
     for reason, edges in sorted(by_reason.items(), key=lambda item: -len(item[1])):
         print("", printable(f"{reason} ({len(edges)}): {edges[0].explanation}"), sep="\n")
         print_table((">edges", "from", "to", "the first of them"), _edge_rows(edges, ops))
+
+
+def _print_template(template: "Template") -> None:
+    from rocfuse.explain.variants import symbol_rows, variant_rows
+
+    print()
+    print_table(("symbol", ">least", ">typical", ">most"), symbol_rows(template))
+    if rows := list(variant_rows(template)):
+        print()
+        print_table(("variant", "launched"), rows)
+
+
+def _numbers(launch: "LaunchFacts") -> str:
+    last = launch.number + launch.repeats - 1
+    return f"{launch.number}-{last}" if launch.repeats > 1 else str(last)
 
 
 def _source_ops(launch: "LaunchFacts", ops: Mapping[str, "SourceOp"]) -> str:
@@ -104,12 +134,14 @@ def _source_ops(launch: "LaunchFacts", ops: Mapping[str, "SourceOp"]) -> str:
 
 
 def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
-    counts = Counter(launch.kernel for launch in explained.launches)
+    counts = Counter[str]()
+    for launch in explained.launches:
+        counts[launch.kernel] += launch.repeats
     for name, kernel in explained.kernels.items():
         memory = size(kernel.lds_bytes), size(kernel.scratch_bytes)
         occupancy = f"{kernel.occupancy}/{explained.product.most_occupancy}"
         config = _UNSET_OPTION.sub("", kernel.perf_config).replace(",", " ")
-        yield name, counts[name], kernel.vgprs, *memory, occupancy, config
+        yield name, counts[name], kernel.vgprs, *memory, occupancy, kernel.config_origin, config
 
 
 def _edge_rows(edges: list["Edge"], ops: Mapping[str, "SourceOp"]) -> Iterator[tuple[object, ...]]:

@@ -1,13 +1,16 @@
 """The arguments that name a model or a Program, and say how to compile the former."""
 
 import argparse
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rocfuse import files
 from rocfuse.errors import Error
-from rocfuse.tools.arguments import add_shape_flag, parse_shapes
+from rocfuse.imports import require_mlir as require_mlir
+from rocfuse.options import NUMERICS, RECURRENCES, Options
+from rocfuse.tools.arguments import add_shape_flag, parse_shapes, parse_symbols
+from rocfuse.tools.display import progress_bar
 
 if TYPE_CHECKING:
     from rocfuse.runtime.program import Program
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 FUSIONS = ("none", "chains", "graph")
 DEFAULT_ARCH = "gfx942"
 
-_COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape", "plan")
+_COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape", "symbol", "plan", "recurrence")
 """Each is None or empty unless it was given, so that it can be refused for a Program."""
 
 
@@ -34,9 +37,15 @@ def add_model_arguments(
     if fusion:
         group.add_argument("--fusion", choices=FUSIONS, help="the planner; by default graph")
         group.add_argument("--plan", metavar="FILE", help="replay a plan from explain --save-plan")
-    group.add_argument("--numerics", choices=("exact", "fast"), help="by default exact")
+    group.add_argument("--numerics", choices=NUMERICS, help="by default exact")
     group.add_argument("--dtype", choices=("f16", "bf16"), help="the float type to compute in")
+    group.add_argument(
+        "--recurrence",
+        choices=RECURRENCES,
+        help="run each LSTM, GRU and RNN as one launch, or one for each step; by default auto",
+    )
     add_shape_flag(group)
+    group.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
 
 
 def add_weights_flag(parser: argparse.ArgumentParser) -> None:
@@ -46,21 +55,29 @@ def add_weights_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def load_or_compile(
-    arguments: argparse.Namespace, default_arch: Callable[[], str] | None = None
+    arguments: argparse.Namespace,
+    default_arch: Callable[[], str] | None = None,
+    outputs: Sequence[Path | None] = (),
 ) -> "Program":
-    """A model needs `--arch`, unless there is a `default_arch` to ask."""
+    """A model needs `--arch`, unless there is a `default_arch` to ask.
+
+    `outputs` are about to be written, so none may be one of the model's files.
+    """
     weights = getattr(arguments, "weights", None)
     if not is_program(arguments.model):
         if weights is not None:
             raise Error("--weights is for a compiled program; a model brings its own weights")
         if arguments.arch is None and default_arch is not None:
-            return compile_model(arguments, arch=default_arch())
-        return compile_model(arguments)
+            return compile_model(arguments, outputs, arch=default_arch())
+        return compile_model(arguments, outputs)
+    refuse_compile_flags(arguments, "a program that is already compiled")
+    return _load(arguments.model, weights, needs_weights="weights" in arguments)
+
+
+def refuse_compile_flags(arguments: argparse.Namespace, what_it_is: str) -> None:
     for flag in _COMPILE_FLAGS:
         if getattr(arguments, flag, None) not in (None, []):
-            message = f"--{flag} is for a model, and this is a program that is already compiled"
-            raise Error(message, str(arguments.model))
-    return _load(arguments.model, weights, needs_weights="weights" in arguments)
+            raise Error(f"--{flag} is for a model, and this is {what_it_is}", str(arguments.model))
 
 
 def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
@@ -77,33 +94,27 @@ def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
     return Program(manifest, parameters, contents.literals)
 
 
-def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
+def compile_model(
+    arguments: argparse.Namespace, outputs: Sequence[Path | None] = (), **overrides: str
+) -> "Program":
     """`overrides` are keywords of `rocfuse.compile` that take the place of flags."""
     if is_program(arguments.model):
         raise Error("this is a compiled program; give a .mlir or .onnx model", str(arguments.model))
     flags = {flag: getattr(arguments, flag, None) for flag in _COMPILE_FLAGS}
     options: dict[str, Any] = {k: v for k, v in (flags | overrides).items() if v is not None}
     options["shapes"] = parse_shapes(options.pop("shape")) or None
+    options["symbols"] = parse_symbols(options.pop("symbol"))
     if "arch" not in options:
         raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
-    require_mlir("compiling")
-    from rocfuse.compiler import compile
+    from rocfuse.compiler import compile_with
+    from rocfuse.frontends.model import open_model
 
-    return compile(arguments.model, **options)
-
-
-def refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
-    for source in filter(None, sources):
-        if os.path.realpath(output) == os.path.realpath(source):
-            raise Error("the output would overwrite a file that it is made from", str(output))
-
-
-def require_mlir(purpose: str) -> None:
-    """A machine that only runs Programs may lack the bindings."""
-    try:
-        import rocfuse.mlir  # noqa: F401
-    except ImportError as problem:
-        raise Error(f"{purpose} needs the MLIR bindings: {problem}") from None
+    checked, model = Options.of(**options), open_model(arguments.model)
+    with progress_bar() as progress:
+        program = compile_with(model, checked, not arguments.no_cache, progress)
+    for output in filter(None, outputs):
+        files.refuse_overwriting(output, *model.files)
+    return program
 
 
 def is_program(path: Path) -> bool:

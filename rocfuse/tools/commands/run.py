@@ -5,16 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rocfuse import files
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
 from rocfuse.tools.commands import tensors
 from rocfuse.tools.commands.devices import add_device_flag, arch_for
-from rocfuse.tools.commands.model import (
-    add_model_arguments,
-    add_weights_flag,
-    load_or_compile,
-    refuse_overwriting,
-)
+from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import bytes_moved, print_table, size
 
 if TYPE_CHECKING:
@@ -45,18 +41,24 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.bench and arguments.device == "sim":
         raise Error("--bench needs a GPU; the simulator does not model time")
     if arguments.output is not None:
-        refuse_overwriting(arguments.output, arguments.model, arguments.weights)
-    with load_or_compile(arguments, lambda: arch_for(arguments.device)) as program:
-        inputs = tensors.gather_inputs(arguments, program.inputs, allow_random)
+        # Both a name and a path may hold an equals sign.
+        arrays = [x[at + 1 :] for x in arguments.input for at, c in enumerate(x) if c == "="]
+        sources = arguments.model, arguments.weights, arguments.plan, *arrays
+        files.refuse_overwriting(arguments.output, *sources)
+    with load_or_compile(
+        arguments, lambda: arch_for(arguments.device), [arguments.output]
+    ) as program:
+        inputs = tensors.gather_inputs(arguments, program.planner, allow_random)
         outputs = dict(zip(program.outputs, program.run(inputs, arguments.device)))
+        plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
         if arguments.bench:
             from rocfuse.runtime.timing import measure
 
-            _print_timings(program.manifest, measure(program, inputs, arguments.device))
+            _print_timings(plan.manifest, measure(program, inputs, arguments.device))
         if arguments.output is not None:
             tensors.write_npz(arguments.output, outputs)
         elif not arguments.bench:
-            _print_outputs(outputs, program.outputs)
+            _print_outputs(outputs, plan.outputs)
     return 0
 
 

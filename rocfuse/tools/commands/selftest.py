@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from rocfuse import files
 from rocfuse.errors import Error
 from rocfuse.tools.commands.devices import add_device_flag, arch_for, present_gpu
-from rocfuse.tools.commands.model import refuse_overwriting, require_mlir
+from rocfuse.tools.commands.model import require_mlir
 from rocfuse.tools.display import counted, print_table, printable, size, with_progress
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.bundle is not None:
         if arguments.arch is not None:
             raise Error("--arch is for compiling, and a bundle is already compiled")
-        refuse_overwriting(output, arguments.bundle)
+        files.refuse_overwriting(output, arguments.bundle)
         bundle = Bundle(arguments.bundle)
         device, gpu = _open(bundle.index.arch, arguments.device)
         return _run_bundle(bundle, arguments.only, device, gpu, output)

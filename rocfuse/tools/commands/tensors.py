@@ -5,18 +5,24 @@ read from f32 or from the two opaque bytes that `numpy.save` makes of them.
 """
 
 import argparse
+import re
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rocfuse import files
 from rocfuse.checking.inputs import random_inputs
 from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error
+from rocfuse.errors import Error, reading
+from rocfuse.extents.symbolic import of
 from rocfuse.runtime.arguments import host_array, listed
+
+if TYPE_CHECKING:
+    from rocfuse.runtime.planner import Planner
 
 _MALFORMED = (
     EOFError,
@@ -38,6 +44,29 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
         help="the value of one input; may be repeated",
     )
     parser.add_argument("--seed", type=seed, help="for random inputs; by default 0")
+    add_at_flag(parser)
+
+
+def add_at_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--at",
+        action="append",
+        default=[],
+        metavar="SYMBOL=N",
+        help="a symbol's value, in place of its typical one; may be repeated",
+    )
+
+
+def parse_values(flags: Sequence[str]) -> dict[str, int]:
+    values: dict[str, int] = {}
+    for flag in flags:
+        name, _, number = flag.rpartition("=")
+        if not name or not re.fullmatch("[0-9]{1,18}", number):
+            raise Error(f"--at takes a symbol and a number, such as seq=61, not {flag!r}")
+        if name in values:
+            raise Error(f"--at is given twice for {name!r}")
+        values[name] = int(number)
+    return values
 
 
 def seed(text: str) -> int:
@@ -47,15 +76,25 @@ def seed(text: str) -> int:
 
 
 def gather_inputs(
-    arguments: argparse.Namespace, types: Mapping[str, TensorType], allow_random: bool
+    arguments: argparse.Namespace, planner: "Planner", allow_random: bool
 ) -> dict[str, Array]:
+    types, asked = planner.inputs, parse_values(arguments.at)
     paths = _paths(arguments.input, types)
     missing = {name: tensor for name, tensor in types.items() if name not in paths}
     if missing and not allow_random:
         wanted = ", ".join(f"{name!r} ({tensor})" for name, tensor in missing.items())
         raise Error(f"no value for {wanted}: give --input NAME=FILE.npy for each, or --random")
     given = {name: _read(path, name, types[name]) for name, path in paths.items()}
-    return given | random_inputs(missing, arguments.seed or 0)
+    if missing or asked:
+        shown = {n: m for x in given for n, m in zip(types[x].shape, given[x].shape)}
+        values = {name: shown[of(x)] for name, x in planner.symbols.items() if of(x) in shown}
+        types = planner.at(values | asked).inputs
+    inputs = given | random_inputs({name: types[name] for name in missing}, arguments.seed or 0)
+    found = planner.plan({name: array.shape for name, array in inputs.items()}).values
+    for name, value in asked.items():
+        if found[name] != value:
+            raise Error(f"--at gives {name} = {value}, but the inputs have {name} = {found[name]}")
+    return inputs
 
 
 def _paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]:
@@ -74,7 +113,7 @@ def _paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]:
 
 
 def _read(path: Path, name: str, tensor: TensorType) -> Array:
-    try:
+    with reading(path, _MALFORMED, "not a .npy file of numbers"):
         with path.open("rb") as stream:
             array: Array = np.lib.format.read_array(stream, allow_pickle=False)
         if tensor.dtype is DType.BF16 and array.dtype == np.dtype("V2"):
@@ -83,13 +122,6 @@ def _read(path: Path, name: str, tensor: TensorType) -> Array:
             with np.errstate(all="ignore"):
                 array = array.astype(DType.BF16.numpy)
         return host_array(array, tensor, f"input {name!r}")
-    except Error as problem:
-        message = problem.message
-    except OSError as problem:
-        message = f"cannot read the file: {problem.strerror or problem}"
-    except _MALFORMED as problem:
-        message = f"not a .npy file of numbers: {problem}"
-    raise Error(message, str(path))
 
 
 def plain(array: Array) -> Array:

@@ -154,3 +154,31 @@ def test_threads_leave_a_while_loop_with_their_own_values():
     out = np.zeros(96, np.int64)
     kernel("%out: memref<?xi64, 1>", body).launch([3], [32], [out], [0])
     assert out.tolist() == [collatz(n) for n in range(1, 97)]
+
+
+def store_word(index="%i0", how='atomic syncscope("DEVICE") monotonic'):
+    address = f"llvm.getelementptr %flags[{index}] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i64"
+    body = f"""%word = arith.constant {2**32 * 7} : i64
+        %at = {address}
+        llvm.store %word, %at {how} {{alignment = 8 : i64}} : i64, !llvm.ptr<1>"""
+    flags = np.zeros(4, np.int32)
+    only_flags = SimulatedKernel(handoff_ir(body, parameters="%flags: !llvm.ptr<1>"))
+    only_flags.launch((1,), (THREADS,), [flags], [], scratch=[0])
+
+
+def test_a_word_is_two_flags_and_must_be_left_zero_too():
+    with pytest.raises(SimulationFault, match=r"flag 3 of .* is left at 7"):
+        store_word("%i1")
+
+
+@pytest.mark.parametrize(
+    ("how", "complaint"),
+    [
+        ("", "only a monotonic atomic access to an i64 word"),
+        ('atomic syncscope("DEVICE") release', "only a monotonic atomic access to an i64 word"),
+        ('atomic syncscope("workgroup") monotonic', "must have the device's scope"),
+    ],
+)
+def test_a_word_needs_a_relaxed_atomic_of_the_devices_scope(how, complaint):
+    with pytest.raises(SimulationFault, match=complaint):
+        store_word(how=how)

@@ -21,7 +21,7 @@ from rocfuse.dialects.table import TABLE
 def cases() -> Iterator[Named]:
     for name, row in TABLE.items():
         is_unary = sum("?" not in operand for operand in row.inputs) == 1
-        if row.kind != Kind.POINTWISE or not is_unary or name == "hip.cast":
+        if row.kind != Kind.POINTWISE or not is_unary or name in ("hip.cast", "rocfuse.formula"):
             continue
         for attributes in POINTWISE_ATTRIBUTES.get(name, [{}]):
             call = ",".join([name, *(f"{key}={value}" for key, value in attributes.items())])

@@ -30,7 +30,7 @@ def _sample(name: str) -> list[Case]:
     """Goes round the types, and takes from each a later variant than from the one before."""
     by_type = defaultdict(list)
     for case in cases_of(name):
-        by_type[DType.of(case.arrays[TABLE[name].inputs[0] == "condition"].dtype)].append(case)
+        by_type[case.dtype].append(case)
     types = [dtype for dtype in dict.fromkeys((*_FIRST_TYPES, *by_type)) if dtype in by_type]
     chosen: list[Case] = []
     while len(chosen) < _MOST_CALLS and any(by_type.values()):

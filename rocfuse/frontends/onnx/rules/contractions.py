@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.onnx.operations import (
     cast,
@@ -117,7 +117,8 @@ def _einsum(node: Node) -> Tensor:
         for label, extent in zip(labels, x.shape):
             if extents.get(label, 1) == 1:
                 extents[label] = extent
-            require(extent in (1, extents[label]), f"has unequal extents for '{label}'")
+            if extent != 1:
+                require_equal([extents[label]], [extent], f"has unequal extents for '{label}'")
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     hidden = sum(not label.isalpha() for label in extents) if "..." in right else 0

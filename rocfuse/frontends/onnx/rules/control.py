@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx.node import Call, Calls, Node, Rules, Value
 from rocfuse.frontends.onnx.operations import (
@@ -34,7 +34,7 @@ def _present(values: Sequence[Value | None]) -> list[Value]:
 
 
 def _if(node: Node) -> Calls:
-    if node.x.known is not None:
+    if node.x.elements is not None:
         return (yield Call(node["then_branch" if node.scalar(0) else "else_branch"], ()))
     # No op can trap, so it is safe to compute both branches and select.
     then = yield Call(node["then_branch"], ())
@@ -83,8 +83,9 @@ def _scan(node: Node) -> Calls:
         return values
 
     scanned = list(zip(inputs[-count:], listed("scan_input_axes", count)))
-    steps, *others = {x.shape[axis_of(x, axis)] for x, axis in scanned}
-    require(not others, "scans inputs of unequal lengths")
+    steps, *others = [x.shape[axis_of(x, axis)] for x, axis in scanned]
+    require_equal([steps] * len(others), others, "scans inputs of unequal lengths")
+    require_fixed([steps], "a length")
     require(steps <= _MOST_ITERATIONS, _TOO_LONG)
     rows = []
     for step in range(steps):
@@ -141,6 +142,7 @@ def _split_to_sequence(node: Node) -> list[Value]:
     if node.has(1) and node.input(1).rank:
         return [tuple(split(x, axis, node.required_integers(1)))]
     extent, size = x.shape[axis], int(node.scalar(1)) if node.has(1) else 1
+    require_fixed([extent], "a number of parts")
     require(size > 0 and extent <= size * 2**16, f"cannot split {extent} into parts of {size}")
     parts = split(x, axis, [min(size, extent - start) for start in range(0, extent, size)])
     is_squeezed = not node.has(1) and not node["keepdims"]

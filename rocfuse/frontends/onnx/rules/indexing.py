@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects.ops.rules import axis_in, require
+from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.operations import (
@@ -25,6 +26,7 @@ from rocfuse.frontends.onnx.operations import (
     positions,
     reduce,
     reshape,
+    spans,
     take,
     unsqueeze,
     where,
@@ -46,9 +48,13 @@ def _require_affordable(comparisons: int) -> None:
 def _require_inside(indices: Tensor, extent: int) -> None:
     """A kernel clamps a stray index, but one that is known now is a fault in the model."""
     require(not indices.dtype.is_float, f"needs integer indices, not {indices.dtype}")
+    ends = spans(indices)
     if indices.known is not None and 0 < indices.size <= MOST_ELEMENTS:
-        inside = -extent <= int(indices.known.min()) and int(indices.known.max()) < extent
-        require(inside, f"has an index outside an axis of {extent} elements")
+        ends = [(int(indices.known.min()), int(indices.known.max()))]
+    complaint = f"has an index outside an axis of {extent} elements"
+    for low, high in ends:
+        require(high < extent, complaint)
+        require(low >= -extent, complaint)
 
 
 def _gather(node: Node) -> Tensor:
@@ -73,7 +79,7 @@ def _hits(indices: Tensor, extent: int, axis: int) -> Tensor:
 def _last_update(indices: Tensor, extent: int, axis: int) -> Tensor:
     """For each place along `axis`, the last update that lands on it, or -1."""
     shape = (*indices.shape[:axis], extent, *indices.shape[axis + 1 :])
-    if indices.known is not None and math.prod(shape) <= MOST_ELEMENTS:
+    if indices.known is not None and not symbols_in(extent) and math.prod(shape) <= MOST_ELEMENTS:
         last = np.full(shape, -1, np.int64)
         places = list(np.indices(indices.shape, sparse=True))
         update, places[axis] = places[axis], indices.known
@@ -83,7 +89,7 @@ def _last_update(indices: Tensor, extent: int, axis: int) -> Tensor:
     return reduce("max", where(hits, positions(hits, axis + 1), -1), [axis + 1], keep=False)
 
 
-def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
     """`updates` has the shape of `x` but for `axis`. `indices` broadcasts to it; -1 is nowhere."""
     extent = x.shape[axis]
     if updates.size == 0:
@@ -110,23 +116,24 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: 
 def _scatter_elements(node: Node) -> Tensor:
     x, indices, updates = node.tensors()
     axis = axis_of(x, node["axis"])
-    fits = indices.shape == updates.shape and indices.rank == x.rank
-    require(fits, f"cannot scatter {updates.type} by {indices.type} into {x.type}")
+    complaint = f"cannot scatter {updates.type} by {indices.type} into {x.type}"
+    require_equal((x.rank, *indices.shape), (updates.rank, *updates.shape), complaint)
     _require_inside(indices, x.shape[axis])
     indices = from_start(indices, x.shape[axis])
     missing = [0 if n == axis else x.shape[n] - indices.shape[n] for n in range(x.rank)]
-    require(min(missing) >= 0, "has indices wider than its data")
     for other, count in enumerate(missing):
+        require(count >= 0, "has indices wider than its data")
         indices, updates = pad(indices, other, 0, count, -1), pad(updates, other, 0, count)
-    return _scatter(x, indices, updates, axis, node.get("reduction", "none"))
+    return scatter(x, indices, updates, axis, node.get("reduction", "none"))
 
 
 def _scatter_nd(node: Node) -> Tensor:
     x, indices, updates = node.tensors()
+    require_fixed(indices.shape[-1:], "a number of coordinates")
     require(indices.rank >= 1 and indices.shape[-1] <= x.rank, "has indices of the wrong shape")
     depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
-    fits = updates.shape == indices.shape[:-1] + x.shape[depth:]
-    require(fits, f"cannot scatter {updates.type} by {indices.type} into {x.type}")
+    complaint = f"cannot scatter {updates.type} by {indices.type} into {x.type}"
+    require_equal(indices.shape[:-1] + x.shape[depth:], updates.shape, complaint)
     rows = expand(integers(0), (count, 1))
     for axis, extent in enumerate(x.shape[:depth]):
         coordinate = narrow(reshape(indices, (count, depth)), 1, axis, 1)
@@ -135,7 +142,7 @@ def _scatter_nd(node: Node) -> Tensor:
     width = math.prod(x.shape[depth:])
     table = reshape(x, (math.prod(x.shape[:depth]), width))
     updates = reshape(updates, (count, width))
-    return reshape(_scatter(table, rows, updates, 0, node.get("reduction", "none")), x.shape)
+    return reshape(scatter(table, rows, updates, 0, node.get("reduction", "none")), x.shape)
 
 
 def _tensor_scatter(node: Node) -> Tensor:
@@ -151,8 +158,9 @@ def _tensor_scatter(node: Node) -> Tensor:
 
 
 def _one_hot(node: Node) -> Tensor:
-    indices, depth, values = node.x, int(node.scalar(1)), node.input(2)
-    require(depth >= 1 and values.size == 2, "needs a positive depth and two values")
+    indices, depth, values = node.x, node.extent(1), node.input(2)
+    require(depth >= 1, "needs a positive depth and two values")
+    require_equal([values.size], [2], "needs a positive depth and two values")
     axis = axis_in(node["axis"], indices.rank + 1)
     indices = from_start(indices, depth) if node.version >= 11 else cast(indices, DType.I64)
     is_hot = unsqueeze(indices, axis).equals(along(iota(depth), axis, indices.rank + 1))
@@ -161,7 +169,7 @@ def _one_hot(node: Node) -> Tensor:
 
 
 def _top_k(node: Node) -> list[Tensor]:
-    x, k = node.x, node["k"] if node.version < 10 else node.scalar(1)
+    x, k = node.x, node["k"] if node.version < 10 else node.extent(1)
     axis, largest = axis_of(x, node["axis"]), node.get("largest", 1)
     require(0 <= k <= x.shape[axis], f"cannot take {k} of {x.shape[axis]} elements")
     if k == 1:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects.ops.rules import axis_in, broadcast, require
+from rocfuse.dialects.ops.rules import axis_in, broadcast, require, require_equal
+from rocfuse.extents.symbolic import Symbolic, least, possibly, surely
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.operations import (
     axis_of,
@@ -19,7 +20,10 @@ from rocfuse.frontends.onnx.operations import (
     transpose,
     where,
 )
-from rocfuse.frontends.onnx.tensors import Tensor, apply, integers
+from rocfuse.frontends.onnx.tensors import Tensor, apply, integers, listed
+
+_HIGHEST = (2**31 - 1, 2**63 - 1)
+_LOWEST = (-(2**31), 1 - 2**63, -(2**63))
 
 
 def _reshape(node: Node) -> Tensor:
@@ -27,7 +31,8 @@ def _reshape(node: Node) -> Tensor:
     if not node.get("allowzero"):
         require(0 not in shape[x.rank :], f"copies an extent that {x.type} does not have")
         shape = [extent or x.shape[axis] for axis, extent in enumerate(shape)]
-    if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0 and x.size % rest == 0:
+    rest = -math.prod(shape)
+    if shape.count(-1) == 1 and possibly(rest > 0) and possibly(x.size % rest <= 0):
         shape[shape.index(-1)] = x.size // rest
     return reshape(x, shape)
 
@@ -39,19 +44,23 @@ def _flatten(node: Node) -> Tensor:
 
 
 def _squeeze(node: Node) -> Tensor:
-    x, listed = node.x, node.integers(1, "axes")
-    if listed is None:
+    x, given = node.x, node.integers(1, "axes")
+    if given is None:
+        for n in x.shape:
+            is_open = isinstance(n, Symbolic) and possibly(n <= 1) and possibly(n >= 1)
+            require(not is_open, f"has no axes, so its rank depends on whether {n} is 1")
         return reshape(x, [extent for extent in x.shape if extent != 1])
-    axes = {axis_of(x, axis) for axis in listed}
-    require(all(x.shape[axis] == 1 for axis in axes), f"cannot drop axes {listed} of {x.type}")
+    axes = {axis_of(x, axis) for axis in given}
+    dropped = [x.shape[axis] for axis in axes]
+    require_equal(dropped, [1] * len(axes), f"cannot drop axes {given} of {x.type}")
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
 
 def _unsqueeze(node: Node) -> Tensor:
-    x, listed = node.x, node.integers(1, "axes") or []
-    rank = x.rank + len(listed)
-    axes = {axis_in(axis, rank) for axis in listed}
-    require(len(axes) == len(listed), f"has the repeated axes {listed}")
+    x, given = node.x, node.integers(1, "axes") or []
+    rank = x.rank + len(given)
+    axes = {axis_in(axis, rank) for axis in given}
+    require(len(axes) == len(given), f"has the repeated axes {given}")
     extents = iter(x.shape)
     return reshape(x, [1 if axis in axes else next(extents) for axis in range(rank)])
 
@@ -68,12 +77,22 @@ def _tile(node: Node) -> Tensor:
 def _slice(node: Node) -> Tensor:
     starts, ends = node.integers(1, "starts") or [], node.integers(2, "ends") or []
     axes = node.integers(3, "axes") or range(len(starts))
-    return sliced(node.x, starts, ends, axes, node.integers(4) or [1] * len(starts))
+    steps = node.integers(4) or [1] * len(starts)
+    for n, (axis, end, step) in enumerate(zip(axes, ends, steps)):
+        # Exporters write these for "to the end", which a product of symbols could lie beyond.
+        if isinstance(extent := node.x.shape[axis_of(node.x, axis)], Symbolic):
+            if end in _HIGHEST and surely(step > 0):
+                ends[n] = extent
+            elif end in _LOWEST and surely(step < 0):
+                ends[n] = -extent - 1
+    return sliced(node.x, starts, ends, axes, steps)
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
-    require(fits, f"cannot split {x.shape[axis]} elements into {list(sizes)}")
+    complaint = f"cannot split {x.shape[axis]} elements into {listed(sizes)}"
+    require_equal([x.shape[axis]], [sum(sizes)], complaint)
+    for size in sizes:
+        require(size >= 0, complaint)
     return [narrow(x, axis, start, n) for start, n in zip(accumulate(sizes, initial=0), sizes)]
 
 
@@ -82,7 +101,8 @@ def _split(node: Node) -> list[Tensor]:
     require(0 < count == node.get("num_outputs", count), "has the wrong number of outputs")
     extent = x.shape[axis]
     most = -(-extent // count)
-    even = [min(most, max(extent - most * part, 0)) for part in range(count)]
+    ends = [least(most * part, extent) for part in range(count)] + [extent]
+    even = [end - start for start, end in pairwise(ends)]
     return split(x, axis, node.integers(1, "split") or even)
 
 

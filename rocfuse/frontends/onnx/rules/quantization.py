@@ -2,6 +2,7 @@
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
+from rocfuse.extents.symbolic import greatest, surely
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.operations import along, axis_of, cast, narrow, repeat, reshape
 from rocfuse.frontends.onnx.rules.contractions import matmul
@@ -56,8 +57,8 @@ def _integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor 
 
 def _integer_conv(node: Node, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> Tensor:
     """`hip.conv` takes only floats: the narrowest in which every partial sum is exact."""
-    depth = w.size // max(w.shape[0], 1) if w.rank else 0
-    exact = DType.F32 if depth * 255**2 <= 2**24 else DType.F64
+    depth = w.size // greatest(w.shape[0], 1) if w.rank else 0
+    exact = DType.F32 if surely(depth * 255**2 <= 2**24) else DType.F64
     y = conv(node, _centred(node.x, x_zero, 1, exact), _centred(w, w_zero, 0, exact), None)
     return cast(y, DType.I32)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from rocfuse.datatypes import DType
+from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.onnx.folding import bounds
 from rocfuse.frontends.onnx.node import Node, Rules, in_f32
 from rocfuse.frontends.onnx.operations import (
@@ -70,10 +71,10 @@ def _scan_directly(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
     return reduce(kind, terms, [axis + 1], keep=False)
 
 
-def _scan(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
+def scan(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
     """A long row is cut into blocks, whose totals are scanned in their turn."""
     levels = []
-    while (extent := x.shape[axis]) > _LONGEST_DIRECT_SCAN:
+    while possibly((extent := x.shape[axis]) > _LONGEST_DIRECT_SCAN):
         padded = pad(x, axis, 0, -extent % _SCAN_BLOCK)
         before, count, after = x.shape[:axis], -(-extent // _SCAN_BLOCK), x.shape[axis + 1 :]
         blocks = reshape(padded, (*before, count, _SCAN_BLOCK, *after))
@@ -90,8 +91,8 @@ def _cumulative(kind: str) -> Callable[[Node], Tensor]:
     def convert(node: Node) -> Tensor:
         axis = axis_of(node.x, int(node.scalar(1)))
         if node["reverse"]:
-            return flip(_scan(kind, flip(node.x, axis), axis, node["exclusive"]), axis)
-        return _scan(kind, node.x, axis, node["exclusive"])
+            return flip(scan(kind, flip(node.x, axis), axis, node["exclusive"]), axis)
+        return scan(kind, node.x, axis, node["exclusive"])
 
     return in_f32(convert)
 
@@ -108,7 +109,7 @@ def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Callable[[Node], Te
     return convert
 
 
-def _softmax(x: Tensor, axis: int) -> Tensor:
+def softmax(x: Tensor, axis: int) -> Tensor:
     if axis == x.rank - 1:
         return apply("hip.miopen.softmax", x)
     return apply("rocfuse.softmax", x, axis=axis)
@@ -125,7 +126,7 @@ def _log_normaliser(shifted: Tensor, axes: Sequence[int]) -> Tensor:
     return apply("rocfuse.log1p", others + ties)
 
 
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
+def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = x - reduce("max", x, [axis])
     return shifted - _log_normaliser(shifted, [axis])
 
@@ -166,8 +167,8 @@ RULES: Rules = {
     "ArgMin": _arg_extreme,
     "CumSum": _cumulative("sum"),
     "CumProd": _cumulative("prod"),
-    "Softmax": _over_rows(_softmax),
-    "LogSoftmax": in_f32(_over_rows(_log_softmax)),
+    "Softmax": _over_rows(softmax),
+    "LogSoftmax": in_f32(_over_rows(log_softmax)),
     "Log": _log,
     "Hardmax": _over_rows(_hardmax),
 }

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rocfuse.datatypes import Array, DType
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
 from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.onnx.operations import (
@@ -28,6 +28,7 @@ from rocfuse.frontends.onnx.operations import (
     where,
     widened,
 )
+from rocfuse.frontends.onnx.rules import symbolic_resize
 from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
 
 _MOST_UNROLLED_TAPS = 4
@@ -79,30 +80,34 @@ _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
 }
 
 
-def _resized_axes(node: Node) -> list[_Axis]:
+def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_Axis]:
+    """All but the `symbolic` ones."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
-    old = np.array([x.shape[axis] for axis in numbers])
+    is_fixed = np.array([axis not in symbolic for axis in numbers])
+    old = np.array([1 if axis in symbolic else x.shape[axis] for axis in numbers])
     require(old.all(), f"cannot resize the empty {x.type}")
     is_cropped = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     region = node.constant(1).astype(float) if is_cropped else np.repeat([0.0, 1.0], len(old))
     require(region.shape == (2 * len(old),), f"needs {2 * len(old)} values for 'roi'")
     if node.has(3) and node.input(3).size:
-        exact = np.array(node.required_integers(3), float)
-        require(exact.shape == old.shape, f"needs {len(old)} sizes")
+        sizes = node.required_integers(3)
+        require(len(sizes) == len(old), f"needs {len(old)} sizes")
+        exact = np.array([n if fixed else 1 for n, fixed in zip(sizes, is_fixed)], float)
         if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             exact = old * (min if policy == "not_larger" else max)(exact / old)
         new = np.floor(exact + 0.5)
     else:
         scales = node.get("scales") or node.constant(2 if node.version >= 11 else 1)
         require(np.shape(scales) == old.shape, f"needs {len(old)} scales")
-        exact = old * np.asarray(scales, float)
+        exact = old * np.where(is_fixed, np.asarray(scales, float), 1)
         # In f32, as runtimes do it: 10 * 0.7f is then 7, not just under.
         new = np.floor(exact.astype(np.float32))
     require(((new >= 0) & (new <= MOST_ELEMENTS)).all(), f"cannot resize to {new.tolist()}")
     columns = numbers, old.tolist(), map(int, new), exact, region, region[len(old) :]
     precision = np.float32 if node["mode"] == "nearest" else np.float64
-    return [_Axis(*axis) for axis in zip(*columns, itertools.repeat(precision))]
+    axes = (_Axis(*axis) for axis in zip(*columns, itertools.repeat(precision)))
+    return list(itertools.compress(axes, is_fixed))
 
 
 def _nearest(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
@@ -163,9 +168,9 @@ def _interpolate(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
 def _resize(node: Node) -> Tensor:
     x, transform = node.x, node.get("coordinate_transformation_mode", "asymmetric")
     resample = _nearest if node["mode"] == "nearest" else _interpolate
-    outside = []
+    outside, symbolic = [], symbolic_resize.open_axes(node)
     # Shrinking first leaves less to do for the other axes.
-    for axis in sorted(_resized_axes(node), key=lambda axis: axis.new / axis.old):
+    for axis in sorted(_resized_axes(node, symbolic), key=lambda axis: axis.new / axis.old):
         if axis.new == 0:
             x = narrow(x, axis.number, 0, 0)
             continue
@@ -176,6 +181,8 @@ def _resize(node: Node) -> Tensor:
         stray = (places < 0) | (places > axis.old - 1)
         if transform == "tf_crop_and_resize" and stray.any():
             outside.append(along(constant(stray), axis.number, x.rank))
+    for number, resized in symbolic.items():
+        x = symbolic_resize.resize(node, x, number, resized)
     if outside:
         x = where(functools.reduce(Tensor.__or__, outside), node["extrapolation_value"], x)
     return cast(x, node.x.dtype)
@@ -196,6 +203,7 @@ def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor
 
     def brought_inside(place: Tensor) -> Tensor:
         if padding == "reflection":
+            require_fixed([extent], "an image to reflect")
             place = _reflected(place, -margin, extent - 1 + margin)
         return place if padding == "zeros" else place.maximum(0).minimum(extent - 1)
 
@@ -220,7 +228,8 @@ def _grid_sample(node: Node) -> Tensor:
     x, grid = node.tensors()
     require(x.dtype.is_float and x.size, f"cannot sample {x.type}")
     fits = 3 <= x.rank == grid.rank <= 5 and grid.shape[-1] == x.rank - 2
-    require(fits and grid.shape[0] == x.shape[0], f"cannot sample {x.type} by {grid.type}")
+    require(fits, complaint := f"cannot sample {x.type} by {grid.type}")
+    require_equal(x.shape[:1], grid.shape[:1], complaint)
     images, channels, *extents = x.shape
     points = math.prod(grid.shape[1:-1])
     coordinates = transpose(reshape(grid, (images, points, len(extents))), (0, 2, 1))

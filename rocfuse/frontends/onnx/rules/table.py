@@ -4,6 +4,7 @@ from types import MappingProxyType
 
 from rocfuse.frontends.onnx.node import Rule
 from rocfuse.frontends.onnx.rules import (
+    attention,
     contractions,
     contrib,
     control,
@@ -12,6 +13,7 @@ from rocfuse.frontends.onnx.rules import (
     norms,
     pointwise,
     quantization,
+    recurrences,
     reductions,
     resampling,
     values,
@@ -26,6 +28,8 @@ _FAMILIES = (
     reductions,
     norms,
     contractions,
+    attention,
+    recurrences,
     windows,
     resampling,
     quantization,

@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from rocfuse.datatypes import Array, DType
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import greatest, symbols_in
+from rocfuse.frontends.onnx import shape_folding
 from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
 from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
 from rocfuse.frontends.onnx.node import Node, Rules
-from rocfuse.frontends.onnx.operations import cast, expand, iota, positions, reshape
+from rocfuse.frontends.onnx.operations import cast, expand, iota, positions, reshape, run
 from rocfuse.frontends.onnx.tensors import Tensor, constant, integers
 
 
@@ -30,6 +32,8 @@ def _constant_of_shape(node: Node) -> Tensor:
 
 
 def _range(node: Node) -> Tensor:
+    if any(x.expressions is not None for x in node.tensors()):
+        return _symbolic_range(node)
     start, limit, delta = (node.scalar(number) for number in range(3))
     require(delta != 0, "has a step of 0")
     dtype = node.x.dtype
@@ -40,6 +44,25 @@ def _range(node: Node) -> Tensor:
     else:
         count, wide = -((start - limit) // delta), DType.I64
     return cast(iota(max(count, 0), wide) * delta + start, dtype)
+
+
+def _symbolic_range(node: Node) -> Tensor:
+    dtype, scale = node.x.dtype, 1
+    if dtype.is_float:
+        arrays = [shape_folding.lifted(node.elements(number)) for number in range(3)]
+        reals = [x.item().checked() for x in arrays if x is not None and x.size == 1]
+        is_exact = len(reals) == 3 and all(x.is_exact for x in reals)
+        require(is_exact, "has a length that depends on a symbol and on how floats are rounded")
+        scale = max(x.denominator for x in reals)
+        start, limit, delta = (x.numerator * (scale // x.denominator) for x in reals)
+    else:
+        start, limit, delta = map(node.extent, range(3))
+    require_fixed([delta], "a step")
+    require(delta != 0, "has a step of 0")
+    count = greatest(-((start - limit) // delta), 0)
+    is_short = not symbols_in(count) and count <= shape_folding.MOST_ELEMENTS
+    numbers = cast(iota(count) * delta + start if is_short else run(count, start, delta), dtype)
+    return numbers if scale == 1 else numbers / scale
 
 
 def _eye_like(node: Node) -> Tensor:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
+from rocfuse.extents.symbolic import greatest, surely, symbols_in
+from rocfuse.frontends.onnx.folding import bounds
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
+from rocfuse.frontends.onnx.operations import pad
 from rocfuse.frontends.onnx.tensors import Tensor, apply
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
@@ -28,13 +31,14 @@ def _halves(totals: Sequence[int], more_after: bool) -> list[int]:
 
 def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
     """The attributes of a sliding window, with `auto_pad` worked out."""
+    require_fixed(kernel, "a window")
     strides, dilations = _per_axis(node, "strides", 1), _per_axis(node, "dilations", 1)
     pads = _per_axis(node, "pads", 0, 2)
     if node["auto_pad"] == "VALID":
         pads = [0] * len(pads)
     elif node["auto_pad"] != "NOTSET":
         totals = [
-            max((n - 1) // stride * stride + dilation * (taps - 1) + 1 - n, 0)
+            greatest((n - 1) // stride * stride + dilation * (taps - 1) + 1 - n, 0)
             for n, taps, stride, dilation in zip(node.x.shape[2:], kernel, strides, dilations)
         ]
         pads = _halves(totals, node["auto_pad"] == "SAME_UPPER")
@@ -42,8 +46,19 @@ def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
     return {name: tuple(values) for name, values in lists.items()}
 
 
+def _with_fixed_pads(x: Tensor, geometry: dict[str, Any], fill: float) -> Tensor:
+    """Pads that depend on a symbol, as those of a strided `auto_pad` do, become an op."""
+    pads = geometry["pads"]
+    if symbols_in(*pads):
+        geometry["pads"] = (0,) * len(pads)
+        for axis, widths in enumerate(zip(pads, pads[len(pads) // 2 :]), 2):
+            x = pad(x, axis, *widths, fill)
+    return x
+
+
 def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     geometry = _geometry(node, node.get("kernel_shape") or w.shape[2:])
+    x = _with_fixed_pads(x, geometry, 0)
     return apply("hip.conv", x, w, bias, group=node["group"], **geometry)
 
 
@@ -53,6 +68,7 @@ def _conv_transpose(node: Node) -> Tensor:
     extras, rank = _per_axis(node, "output_padding", 0), x.rank - 2
     require(w.rank == x.rank, f"cannot apply {w.type} to {x.type}")
     pads = [0] * 2 * rank if node["auto_pad"] == "VALID" else _per_axis(node, "pads", 0, 2)
+    require_fixed(w.shape[2:], "a window")
     extents = node.get("output_shape", [])[-rank:]
     if not extents and node["auto_pad"].startswith("SAME"):
         extents = [n * stride for n, stride in zip(x.shape[2:], strides)]
@@ -60,6 +76,7 @@ def _conv_transpose(node: Node) -> Tensor:
         require(len(extents) == rank, f"needs {rank} values in 'output_shape'")
         axes = zip(x.shape[2:], w.shape[2:], strides, dilations, extras, extents)
         excess = [s * (n - 1) + d * (k - 1) + 1 + extra - want for n, k, s, d, extra, want in axes]
+        require_fixed(excess, "padding")
         pads = _halves([max(n, 0) for n in excess], node["auto_pad"] == "SAME_UPPER")
         extras = [extra + max(-n, 0) for extra, n in zip(extras, excess)]
     return apply(
@@ -83,7 +100,7 @@ def _require_agreed_divisor(node: Node, geometry: dict[str, Any]) -> None:
     columns = (geometry[name] for name in ("kernel_shape", "strides", "dilations", "pads", "pads"))
     slides = [Slide(*axis) for axis in zip(node.x.shape[2:], *columns)]
     require(
-        all(slide.steps(ceil=True) <= slide.steps() for slide in slides),
+        all(surely(slide.steps(ceil=True) <= slide.steps()) for slide in slides),
         "has count_include_pad but no pads, so the divisor of a window that ceil_mode adds is "
         "ambiguous; give pads of 0 to count only its elements",
     )
@@ -95,9 +112,12 @@ def _pool(mode: int) -> Rule:
         geometry = _geometry(node, node["kernel_shape"])
         if node.get("count_include_pad") and node.get("ceil_mode"):
             _require_agreed_divisor(node, geometry)
+        if mode == AVERAGE and not node.get("count_include_pad"):
+            require_fixed(geometry["pads"], "padding")
+        x = _with_fixed_pads(node.x, geometry, bounds(node.x.dtype)[0] if mode == MAX else 0)
         return apply(
             "hip.pool",
-            node.x,
+            x,
             pool_mode=mode,
             ceil_mode=node.get("ceil_mode", 0),
             storage_order=0,

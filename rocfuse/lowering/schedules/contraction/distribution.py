@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import Index, constant, mask_of
+from rocfuse.errors import Error
+from rocfuse.extents.symbolic import Symbolic, symbols_in
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.thread import Thread
 
@@ -18,6 +20,8 @@ class Segment:
     first: Index
     count: Index
     part: Index
+    bound: int
+    """No segment's slices reach this."""
 
 
 class SplitK:
@@ -29,7 +33,9 @@ class SplitK:
     def __init__(self, tiles: int, slices: int, factor: int, workgroups: int) -> None:
         self.tiles, self.slices, self.workgroups = tiles, slices, workgroups
         self.longest = ceil_div(slices, factor)
-        self.most_parts = ceil_div(slices, self.longest)
+        is_open = isinstance(slices, Symbolic)
+        self.most_parts = factor if is_open else ceil_div(slices, self.longest)
+        """With a symbolic number of slices, the last parts may have none."""
         self.slots = tiles * self.most_parts
 
     def parts(self, tile: Index) -> Index:
@@ -40,10 +46,14 @@ class SplitK:
 
     @contextmanager
     def segments(self, thread: Thread) -> Iterator[Segment]:
+        bound = self.most_parts * self.longest if isinstance(self.slices, Symbolic) else self.slices
         with thread.tiles(self.slots, self.workgroups or None) as item:
             first = item % self.most_parts * self.longest
             count = (self.slices - first).at_most(self.longest)
-            yield Segment(item // self.most_parts, first, count, item % self.most_parts)
+            if self.most_parts > 1 and isinstance(self.slices, Symbolic):
+                # Such a part takes one slice past the end, which is all masked.
+                count = count.at_least(1)
+            yield Segment(item // self.most_parts, first, count, item % self.most_parts, bound)
 
 
 class StreamK:
@@ -86,6 +96,7 @@ class StreamK:
                     thread.narrowed(first, self.slices),
                     thread.narrowed(count - 1, self.longest) + 1,
                     thread.narrowed(workgroup - self._first_workgroup(tile), self.most_parts),
+                    self.slices,
                 )
                 thread.barrier()
 
@@ -95,5 +106,7 @@ Distribution = SplitK | StreamK
 
 def distribution_of(config: GemmConfig, tiles: int, slices: int) -> Distribution:
     if config.stream_k:
+        if symbols_in(tiles, slices):
+            raise Error("streamK=1 needs fixed extents")
         return StreamK(tiles, slices, config.workgroups, bool(config.fixup_kernel))
     return SplitK(tiles, slices, config.split_k, config.workgroups)

@@ -18,6 +18,8 @@ def multiply(unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
     for step in range(a.lanes // unit.a_slots):
         left = a.slice(step * unit.a_slots, unit.a_slots)
         right = b.slice(step * unit.b_slots, unit.b_slots)
+        if unit.is_swapped:
+            left, right = right, left
         d = _RULES[unit.instruction](unit, left, right, d)
     return d
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rocfuse.elements.index import Index, Mask, Var, constant, exclusive_or, mask_of
+from rocfuse.elements.index import ZERO, Index, Mask, Var, exclusive_or, mask_of
 from rocfuse.elements.terms import Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering import access
@@ -171,7 +171,7 @@ class Operand:
         return value.spread(self.lane.extent)
 
     def fragment(
-        self, lds: Memory, stage: Index, row: Index, k: int, layout: LaneMap, slots: int
+        self, lds: Memory, stage: Index, row: Index, k: Index | int, layout: LaneMap, slots: int
     ) -> Value:
         """This lane's part of the matrix at (`row`, `k`) of the tile."""
         lane = lds.thread.lane
@@ -179,12 +179,12 @@ class Operand:
             # Slots 2 and 4 begin the second and third 8x8 matrices; the fourth is their sum.
             bits = (lane // 8 % 2, layout(0, 2)), (lane // 16, layout(0, 4))
             down = row + sum(bit * origin[0] for bit, origin in bits)
-            along = constant(k) + sum(bit * origin[1] for bit, origin in bits)
+            along = ZERO + k + sum(bit * origin[1] for bit, origin in bits)
             down, along = (down, along + lane % 8) if self.k_major else (down + lane % 8, along)
             return instructions.load_matrices(
                 lds, self._cell(stage, down, along), transposed=self.k_major
             )
         places = (layout(lane, slot) for slot in range(slots))
-        cells = [self._cell(stage, row + i, constant(k) + j) for i, j in places]
+        cells = [self._cell(stage, row + i, ZERO + k + j) for i, j in places]
         runs = lanes.contiguous_runs(cells)
         return Value.join([lds.load_vector(cells[first], count) for first, count in runs])

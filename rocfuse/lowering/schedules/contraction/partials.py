@@ -5,18 +5,19 @@ whoever draws the last one carries on. It adds the parts in the order of K, whic
 so the bits are the same on every run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from rocfuse.datatypes import DType
+from rocfuse.datatypes import DType, TensorType
 from rocfuse.elements.index import Index, constant, lesser, mask_of
 from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.flags import Flags
+from rocfuse.lowering.emit.kernel import Scratch
 from rocfuse.lowering.emit.lanes import lane_variable
-from rocfuse.lowering.emit.memory import Memory
+from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction.distribution import Distribution, Segment
-from rocfuse.lowering.schedules.contraction.tiling import Tiling
 from rocfuse.targets.architectures import VECTOR_BYTES
 
 FAN_IN = 8
@@ -28,8 +29,13 @@ def tree_levels(parts: int) -> int:
     return ceil_div((parts - 1).bit_length(), FAN_IN.bit_length() - 1)
 
 
-def slot_size(tiling: Tiling) -> int:
-    return tiling.tiles_m * tiling.tiles_n * tiling.unit.d_slots * tiling.threads
+def scratch_for(distribution: Distribution, per_slot: int, dtype: DType) -> Scratch:
+    counters = distribution.slots * tree_levels(distribution.most_parts)
+    return Scratch(TensorType((distribution.slots * per_slot,), dtype), counters)
+
+
+def _added(totals: list[Value], part: list[Value]) -> list[Value]:
+    return [total + addend for total, addend in zip(totals, part)]
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,20 @@ class Partials:
     """Accumulators lie in the workspace as they do in registers, so no lane changes hands."""
 
     memory: Memory
-    tiling: Tiling
     distribution: Distribution
+    vectors: int
+    """How many a thread has in one part."""
+    lanes: int
+    """Of each vector."""
+    join: Callable[[list[Value], list[Value]], list[Value]] = _added
+    """Two parts as one. A part of zeros must change nothing."""
 
     def _cells(self, slot: Index, accumulator: Index) -> tuple[list[Index], int]:
-        slots, thread = self.tiling.unit.d_slots, self.memory.thread
-        width = min(slots, VECTOR_BYTES // self.memory.dtype.bytes)
-        start = slot * slot_size(self.tiling) + accumulator * slots * thread.threads
-        return [
-            start + n * thread.threads + thread.id * width for n in range(0, slots, width)
-        ], width
+        thread = self.memory.thread
+        width = min(self.lanes, VECTOR_BYTES // self.memory.dtype.bytes)
+        start = (slot * self.vectors + accumulator) * self.lanes * thread.threads
+        firsts = range(0, self.lanes, width)
+        return [start + n * thread.threads + thread.id * width for n in firsts], width
 
     def store(self, tile: Index, part: Index, sums: Sequence[Value]) -> None:
         for number, total in enumerate(sums):
@@ -58,7 +68,7 @@ class Partials:
         self, tile: Index, first: Index, stride: int, count: Index, accumulators: Sequence[Index]
     ) -> list[Value]:
         """The sum of `count` parts, `stride` apart, a few of them in flight at a time."""
-        slots, dtype = self.tiling.unit.d_slots, self.memory.dtype
+        slots, dtype = self.lanes, self.memory.dtype
         together = max(1, min(count.high, _REGISTERS_IN_FLIGHT // (len(accumulators) * slots)))
 
         def load(number: Index, accumulator: Index) -> Value:
@@ -69,16 +79,16 @@ class Partials:
 
         def add(turn: Index, sums: list[Value]) -> list[Value]:
             parts = [[load(turn * together + n, x) for x in accumulators] for n in range(together)]
-            return [sum(loaded, total) for total, *loaded in zip(sums, *parts)]
+            return reduce(self.join, parts, sums)
 
         zeros = [Value.constant(0, dtype, slots)] * len(accumulators)
         return self.memory.thread.loop((count + together - 1) // together, zeros, add)
 
     def fix_up(
-        self, segment: Segment, sums: list[Value], flags: Flags, ticket: Memory
+        self, segment: Segment, sums: list[Value], flags: Flags, lds: Lds
     ) -> tuple[Index, list[Value]]:
         """1 for the workgroup that ends up with the tile's whole sum and else 0, and that sum."""
-        is_last = constant(1)
+        is_last, ticket = constant(1), lds.view(0, DType.I32, 1)
         for level in range(tree_levels(self.distribution.most_parts)):
             is_last, sums = self._climb(segment, level, is_last, sums, flags, ticket)
         return is_last, sums

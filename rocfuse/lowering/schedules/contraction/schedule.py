@@ -1,20 +1,28 @@
 """Tiles of a matrix product: sum a segment, join it with the tile's others, run the epilogue."""
 
 from dataclasses import replace
+from functools import partial
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
+from rocfuse.elements.value import Value
+from rocfuse.extents.symbolic import content
 from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.emit.kernel import Kernel, Scratch, require_lds
+from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule
+from rocfuse.lowering.schedules.contraction import instructions
 from rocfuse.lowering.schedules.contraction.distribution import distribution_of
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
-from rocfuse.lowering.schedules.contraction.main_loop import MainLoop, stage_bytes
 from rocfuse.lowering.schedules.contraction.operands import Operand
-from rocfuse.lowering.schedules.contraction.partials import Partials, slot_size, tree_levels
+from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
+from rocfuse.lowering.schedules.contraction.pipeline import (
+    Pipeline,
+    Slice,
+    stage_bytes,
+    useful_stages,
+)
 from rocfuse.lowering.schedules.contraction.tiling import tiling_of
 from rocfuse.targets.architectures import Architecture
 
@@ -34,43 +42,67 @@ class Contraction(Schedule):
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across
         self.distribution = distribution_of(config, tiles, ceil_div(self.dot.var.extent, config.k))
-        longest = self.distribution.longest
-        self.stages = min(config.stages, longest + 1) if longest > 1 else 1
+        self.stages = useful_stages(config.stages, self.distribution.longest)
         self.lds_bytes = stage_bytes(self.operands) * self.stages
         self.epilogue = Epilogue(self.formulas, self.dot, self.tiling, architecture, self.lds_bytes)
 
         if self.distribution.most_parts > 1:
-            slots, levels = self.distribution.slots, tree_levels(self.distribution.most_parts)
-            partials = TensorType((slots * slot_size(self.tiling),), self.dot.dtype)
-            self.scratch = Scratch(partials, flags=0 if config.fixup_kernel else slots * levels)
-            self.follow_up = FixUp(self, architecture) if config.fixup_kernel else None
+            per_slot = self.tiling.accumulators * self.tiling.unit.d_slots * self.threads
+            self.scratch = scratch_for(self.distribution, per_slot, self.dot.dtype)
+            if config.fixup_kernel:
+                self.scratch = replace(self.scratch, flags=0)
+                self.follow_up = FixUp(self, architecture)
         if self.follow_up is None:
             self.lds_bytes = max(self.lds_bytes, self.epilogue.slab.bytes)
         require_lds(self.lds_bytes, architecture)
 
     def emit(self, kernel: Kernel) -> None:
         thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
-        main_loop = MainLoop(kernel, lds, self.dot, self.operands, self.tiling, self.stages)
+        pipeline = Pipeline(kernel, lds, self.operands, self.dot.var, self.config.k, self.stages)
         with self.distribution.segments(thread) as segment:
             corner = self.corner(segment.tile)
-            sums = main_loop.sum(corner, segment)
+            sums = self.tiling.zeros(self.dot.dtype)
+            sums = pipeline.run(corner, segment, sums, partial(self._multiply, pipeline))
             if self.follow_up is not None:
                 self.partials(kernel).store(segment.tile, segment.part, sums)
                 return
             is_last = ZERO + 1
             if kernel.flags is not None:
-                ticket = lds.view(0, DType.I32, 1)
-                is_last, sums = self.partials(kernel).fix_up(segment, sums, kernel.flags, ticket)
+                is_last, sums = self.partials(kernel).fix_up(segment, sums, kernel.flags, lds)
             with thread.when(mask_of(is_last - 1)):
                 self.epilogue.emit(kernel, lds, corner, sums)
 
+    def _multiply(self, pipeline: Pipeline, part: Slice, sums: list[Value]) -> list[Value]:
+        """Add the product of one slice to the sums, reading a step ahead of multiplying."""
+        tiling, unit, (a, b) = self.tiling, self.tiling.unit, self.operands
+        lds, stage, wave = pipeline.lds, part.stage, tiling.own_wave(pipeline.thread)
+        rows = [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)]
+        columns = [tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n)]
+
+        def read(k: int) -> list[tuple[Value, Value]]:
+            left = [a.fragment(lds[a], stage, i, k, unit.a, unit.a_slots) for i in rows]
+            right = [b.fragment(lds[b], stage, j, k, unit.b, unit.b_slots) for j in columns]
+            return [(x, y) for x in left for y in right]
+
+        pairs = read(0)
+        part.copy_ahead()
+        for k in range(unit.k, self.config.k + 1, unit.k):
+            now, pairs = pairs, read(k) if k < self.config.k else []
+            sums = [
+                instructions.multiply(tiling.instruction, x, y, d) for (x, y), d in zip(now, sums)
+            ]
+        return sums
+
     def partials(self, kernel: Kernel) -> Partials:
         assert kernel.partials is not None
-        return Partials(kernel.partials, self.tiling, self.distribution)
+        tiling = self.tiling
+        return Partials(
+            kernel.partials, self.distribution, tiling.accumulators, tiling.unit.d_slots
+        )
 
     def corner(self, tile: Index) -> dict[Var, Index]:
         """Tiles that run at the same time form a block, and so share operands in the cache."""
-        wanted = min(self.config.group or _DEFAULT_GROUP, self.down)
+        wanted = min(self.config.group or _DEFAULT_GROUP, content(self.down))
         group = max(size for size in range(1, wanted + 1) if self.down % size == 0)
         own = tile % (self.down * self.across)
         row, column = own // (group * self.across) * group + own % group, own // group % self.across

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
 from rocfuse.elements.index import Index
+from rocfuse.elements.value import Value
 from rocfuse.errors import Error
+from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.schedules.common import thread_count
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.targets.matrix_units import MatrixUnit, fma_unit, mfma
@@ -15,7 +17,7 @@ _MOST_ACCUMULATORS = 512
 
 @dataclass(frozen=True)
 class Tiling:
-    config: GemmConfig
+    config: TiledConfig
     threads: int
     instruction: MatrixUnit
     unit: MatrixUnit
@@ -31,6 +33,17 @@ class Tiling:
     @property
     def tiles_n(self) -> int:
         return self.config.n // (self.waves_n * self.unit.n)
+
+    @property
+    def accumulators(self) -> int:
+        return self.tiles_m * self.tiles_n
+
+    def zeros(self, dtype: DType) -> list[Value]:
+        return [Value.constant(0, dtype, self.unit.d_slots)] * self.accumulators
+
+    def own_wave(self, thread: Thread) -> Index:
+        """Waves beyond those that the tile has work for repeat one, and hand nothing over."""
+        return thread.wave % (self.waves_m * self.waves_n)
 
     def corner(self, wave: Index, i: int, j: int) -> tuple[Index, Index]:
         """Where a wave's accumulator (i, j) lies. Waves interleave, so each `i` is one band."""
@@ -54,8 +67,25 @@ def packed(unit: MatrixUnit, kpack: int, dtype: DType) -> MatrixUnit:
 
 
 def tiling_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> Tiling:
-    _require_implemented(config, architecture)
+    if config.stream_k and (config.split_k > 1 or not config.workgroups):
+        raise Error("streamK=1 needs a number of workgroups, and no splitKFactor")
     threads = thread_count(config.waves, architecture)
+    instruction, unit = choose_unit(config, dtype, architecture)
+    tiling = Tiling(config, threads, instruction, unit, *_wave_grid(config, unit))
+    require_accumulators(tiling.accumulators * unit.d_slots)
+    return tiling
+
+
+def require_accumulators(count: int) -> None:
+    if count > _MOST_ACCUMULATORS:
+        raise Error(f"each thread would need {count} accumulators; use more waves")
+
+
+def choose_unit(
+    config: TiledConfig, dtype: DType, architecture: Architecture
+) -> tuple[MatrixUnit, MatrixUnit]:
+    """The best instruction that the config allows, and `kpack` of them as one."""
+    _require_implemented(config, architecture)
     units = units_for(dtype, architecture)
     if config.instruction_size and units[0].instruction != "fma":
         sizes = sorted({unit.m for unit in units})
@@ -66,18 +96,12 @@ def tiling_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> T
     for instruction in units:
         unit = packed(instruction, config.kpack, dtype)
         if not (config.m % unit.m or config.n % unit.n or config.k % unit.k):
-            break
-    else:
-        least = min((packed(unit, config.kpack, dtype) for unit in units), key=lambda u: (u.m, u.k))
-        raise Error(
-            f"the tile must be a multiple of {least.m}x{least.n}x{least.k} "
-            f"for {dtype} on {architecture.name}"
-        )
-    tiling = Tiling(config, threads, instruction, unit, *_wave_grid(config, unit))
-    accumulators = tiling.tiles_m * tiling.tiles_n * unit.d_slots
-    if accumulators > _MOST_ACCUMULATORS:
-        raise Error(f"each thread would need {accumulators} accumulators; use more waves")
-    return tiling
+            return instruction, unit
+    least = min((packed(unit, config.kpack, dtype) for unit in units), key=lambda u: (u.m, u.k))
+    raise Error(
+        f"the tile must be a multiple of {least.m}x{least.n}x{least.k} "
+        f"for {dtype} on {architecture.name}"
+    )
 
 
 def _wave_grid(config: GemmConfig, unit: MatrixUnit) -> tuple[int, int]:
@@ -97,11 +121,9 @@ def _wave_grid(config: GemmConfig, unit: MatrixUnit) -> tuple[int, int]:
     return min(grids, key=cost)
 
 
-def _require_implemented(config: GemmConfig, architecture: Architecture) -> None:
+def _require_implemented(config: TiledConfig, architecture: Architecture) -> None:
     if config.kpack == 3:
         raise Error("kpack must be 1, 2 or 4")
-    if config.stream_k and (config.split_k > 1 or not config.workgroups):
-        raise Error("streamK=1 needs a number of workgroups, and no splitKFactor")
     asked = {
         "useAsyncCopy": config.async_copy == 1 and architecture.is_amd,
         "useBlockPingpong": config.ping_pong == 1,

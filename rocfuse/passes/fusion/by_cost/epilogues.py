@@ -1,4 +1,4 @@
-"""Step one: each contraction and reduction starts a kernel, which takes in the ops after it.
+"""Step one: each contraction, reduction and recurrence starts a kernel, and takes in later ops.
 
 An op may join the latest core that it depends on, and no other. Every kernel then depends only
 on earlier cores, so no cycle can form.
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.index import Var
 from rocfuse.elements.spaces import Rows
+from rocfuse.extents.symbolic import typical
 from rocfuse.lowering import access, placement
 from rocfuse.lowering.defaults import is_worth_tiling, reduction_config
 from rocfuse.lowering.kernel_graph import Member, shared_rows
@@ -20,16 +21,17 @@ from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, n
 from rocfuse.passes.fusion.graph import Node, Value
 from rocfuse.passes.fusion.plan import Reason
 
+_ALWAYS_CORES = (Kind.CONTRACTION, Kind.RECURRENCE)
 _ELEMENTS_PER_WORKGROUP = 1024
 """How much of its core a workgroup is assumed to have."""
 
 
 @dataclass(frozen=True)
 class _Walk:
-    """How the threads of a contraction or a reduction go over its tensors."""
+    """How the threads of a core go over its tensors."""
 
     home: Placed
-    """The product, or the reduction's input."""
+    """The product, the reduction's input, or the recurrence's sequence."""
     results: list[Placed]
 
 
@@ -68,7 +70,7 @@ class EpilogueGrower:
         state, op = self.state, view_of(node)
         rows = shared_rows(op)
         core = self._join(node, rows)
-        if core is None and (rows or op.kind is Kind.CONTRACTION):
+        if core is None and (rows or op.kind in _ALWAYS_CORES):
             core = self.cores[number] = self._start(node, rows)
         if core is not None:
             self._admit(core, node)
@@ -83,6 +85,7 @@ class EpilogueGrower:
         draft, op = Draft((self.state.number[node], -1), node), view_of(node)
         self.state.drafts.append(draft)
         may_resize = op.definition.product is None or is_worth_tiling(op.definition.product(op))
+        may_resize &= op.kind is not Kind.RECURRENCE
         core = _Core(draft, rows, self._walk(node, rows).home, may_resize)
         _follow(core, node, self._walk(node, rows))
         return core
@@ -93,6 +96,9 @@ class EpilogueGrower:
         key = (op.name, rows, *op.attributes.values(), *op.types, *op.result_types)
         if key in self.walks:
             return self.walks[key]
+        if op.kind is Kind.RECURRENCE:
+            states = placement.place_states(op)
+            return self.walks.setdefault(key, _Walk(states[0], states))
         if rows is None:
             home = placement.place_product(op)
             return self.walks.setdefault(key, _Walk(home, [home]))
@@ -128,7 +134,7 @@ class EpilogueGrower:
 
     def _obstacle(self, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
         state, draft = self.state, core.draft
-        if view_of(node).kind is Kind.CONTRACTION or (rows and not core.rows):
+        if view_of(node).kind in _ALWAYS_CORES or (rows and not core.rows):
             return Reason.TWO_CORES
         if rows and core.rows and not self._are_alike(rows, core.rows):
             return Reason.OTHER_ROWS
@@ -167,6 +173,8 @@ class EpilogueGrower:
             wanted = placed.position.broadcast_from(op.types[number].shape)
             if not source.coincides(wanted, placed.mask):
                 return Reason.OTHER_PLACES
+            if source.domain != placed.domain and _is_recurrence(core):
+                return Reason.OTHER_PLACES  # no final state is known while the sequence is written
         if not _is_in_step(placed, origin) and self._is_slower_inside(core, op, placed):
             return Reason.SLOWER
         core.placement[node.results[0].handle] = placed
@@ -182,12 +190,13 @@ class EpilogueGrower:
             neighbours = placed.domain[-1:] if core.rows.run_along_memory else placed.domain[:1]
         coalesces = any(access.runs_along(placed.position.offset, var) for var in neighbours)
         penalty = 1.0 if coalesces else SCATTER_PENALTY
-        own, all_points = (math.prod(v.extent for v in p.domain) for p in (core.home, placed))
+        extents = ([typical(v.extent) for v in p.domain] for p in (core.home, placed))
+        own, all_points = map(math.prod, extents)
         if all_points > own:
             # The copies are written one after another, by no more workgroups than the core has.
             workgroups = max(1, own / _ELEMENTS_PER_WORKGROUP)
             penalty = max(SCATTER_PENALTY, self.state.product.compute_units / workgroups)
-            penalty *= max(1, all_points / op.result.size)
+            penalty *= max(1, all_points / max(op.result.typical.size, 1))
         return self.state.prefers_own_launch(op.result, penalty)
 
     def _give_back_views(self, draft: Draft) -> None:
@@ -225,6 +234,10 @@ def _follow(core: _Core, node: Node, walk: _Walk) -> None:
     core.placement.update(zip((result.handle for result in node.results), walk.results))
     if core.rows and _is_in_step(walk.home, core.home):
         core.draft.in_step.add(node)
+
+
+def _is_recurrence(core: _Core) -> bool:
+    return core.draft.core is not None and view_of(core.draft.core).kind is Kind.RECURRENCE
 
 
 def _is_in_step(a: Placed, b: Placed) -> bool:

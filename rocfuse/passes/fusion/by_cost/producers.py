@@ -10,6 +10,9 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.ops.contractions import turns_filters
+from rocfuse.elements.spaces import Product
+from rocfuse.extents.symbolic import typical
 from rocfuse.lowering.defaults import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
     LAST,
@@ -85,17 +88,17 @@ class ProducerPlacer:
                 self._place(node)
 
     def _cone(self, node: Node) -> _Cone:
-        profile, size = self.state.profile(node), view_of(node).result.size
+        profile, size = self.state.profile(node), _size(node)
         instructions, read = profile.instructions, 0.0
         inputs = dict(zip(node.inputs, zip(input_types(node), profile.reads)))
         for value, (tensor, times) in inputs.items():
-            used = min(1.0, size * times / max(tensor.size, 1))
+            used = min(1.0, size * times / max(typical(tensor.size), 1))
             if value.producer in self.cones and all(user is node for user in value.users):
                 inner = self.cones[value.producer]
                 instructions += inner.instructions * times
                 read += inner.bytes * used
             elif not self.state.is_literal(value):
-                read += tensor.bytes * used
+                read += typical(tensor.bytes) * used
         return _Cone(min(instructions, _UNAFFORDABLE), read)
 
     # Who reads what.
@@ -106,15 +109,22 @@ class ProducerPlacer:
 
     def _read_for_core(self, node: Node, draft: Draft) -> None:
         op, profile = view_of(node), self.state.profile(node)
-        product = op.definition.product(op) if op.definition.product else None
+        product = op.definition.product(op).typical if op.definition.product else None
         inputs = zip(node.inputs, input_types(node), profile.reads)
         for number, (value, tensor, times) in enumerate(inputs):
             if value.producer not in self.cones or value.producer in draft.members:
                 continue
+            if number == 1 and turns_filters(op):
+                self._need([value], draft.rank)  # to be stored in the order that the sum reads
+                continue
             is_row = op.kind is Kind.REDUCTION and number == 0
             is_paired = is_row or (op.kind is Kind.POINTWISE and tensor.size == op.result.size)
-            read = _Read(op.result.size * times, is_one_to_one=is_paired)
-            if product is not None and number < 2 and is_worth_tiling(product):
+            read = _Read(_size(node) * times, is_one_to_one=is_paired)
+            if op.kind is Kind.RECURRENCE:
+                read = _Read(typical(tensor.size), _MOST_UNROLLED)
+            elif product is not None and product.scores:
+                read = _read_by_attention(product, number, typical(tensor.size))
+            elif product is not None and number < 2 and is_worth_tiling(product):
                 shared_by = min(_TILE, product.n if number == 0 else product.m)
                 read = _Read(read.elements / shared_by, in_main_loop=True)
             elif product is not None:
@@ -162,7 +172,7 @@ class ProducerPlacer:
         for draft, reads in self.readers.pop(node.results[0], {}).items():
             self._add(node, draft, reads)
         if (rank := self.state.deadline.get(node.results[0])) is not None:
-            self._need(node.operands, rank)
+            self._need(node.inputs, rank)
 
     def _place(self, node: Node) -> None:
         readers = self.readers.pop(node.results[0], {})
@@ -192,7 +202,7 @@ class ProducerPlacer:
         if host is None:
             host = Draft((state.level[node], state.number[node]), size=size)
             state.drafts.append(host)
-            self._add(node, host, {_IN_STEP: _Read(size, is_one_to_one=True)})
+            self._add(node, host, {_IN_STEP: _Read(_size(node), is_one_to_one=True)})
         else:
             self._add(node, host, readers[host])
         host.stored.update(node.results)
@@ -223,7 +233,7 @@ class ProducerPlacer:
         )
 
     def _storing(self, node: Node, readers: _Readers, host: Draft | None) -> float:
-        tensor, product = view_of(node).result, self.state.product
+        tensor, product = view_of(node).result.typical, self.state.product
         seconds = self._computing(node, _Read(tensor.size))
         seconds += cost.memory_seconds(tensor.bytes, product)
         for draft, reads in readers.items():
@@ -235,7 +245,7 @@ class ProducerPlacer:
         cone = self.cones[node]
         instructions = cone.instructions * (_PROLOGUE_PENALTY if read.in_main_loop else 1)
         arithmetic = cost.instruction_seconds(instructions * read.elements, self.state.product)
-        times = read.elements / max(view_of(node).result.size, 1)
+        times = read.elements / max(_size(node), 1)
         return arithmetic + self._loading(cone.bytes, times)
 
     def _loading(self, count: float, times: float) -> float:
@@ -246,5 +256,19 @@ class ProducerPlacer:
         return first + cost.memory_seconds(again, product, working_set=0)
 
 
+def _size(node: Node) -> int:
+    return typical(view_of(node).result.size)
+
+
 def _unrolled(times: float) -> int:
     return max(1, min(int(times), _MOST_UNROLLED))
+
+
+def _read_by_attention(product: Product, number: int, size: int) -> _Read:
+    """Queries are read once, keys and values by each tile of queries, and a mask for each score."""
+    if number == 0:
+        return _Read(size)
+    if number < 3:
+        return _Read(size * max(1, product.m / _TILE), in_main_loop=True)
+    scores = product.batch * product.m * product.k
+    return _Read(scores, _MOST_UNROLLED)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from rocfuse.dialects.definition import Kind
+from rocfuse.extents.symbolic import typical
 from rocfuse.passes.fusion.by_cost.state import LAST, Draft, Rank, State, input_types, view_of
 from rocfuse.passes.fusion.graph import Node, Value
 
@@ -55,7 +56,7 @@ class SiblingMerger:
 
     def _absorb(self, early: Draft, late: Draft, rank: Rank) -> None:
         state = self.state
-        early.rank, early.size = rank, max(early.size, late.size)
+        early.rank, early.size = rank, max(early.size, late.size, key=typical)
         early.members.update(late.members)
         early.stored |= late.stored
         early.code += late.code
@@ -83,7 +84,9 @@ def _fit_together(early: Draft, late: Draft) -> bool:
     reordering = [{node for node in draft.members if _reorders(node)} for draft in (early, late)]
     if early.size == late.size:
         return reordering[0] == reordering[1] and (share_reads or not reordering[0])
-    small, large = sorted((early.size, late.size))
+    if early.size * typical(late.size) != late.size * typical(early.size):
+        return False  # their ratio depends on the symbols
+    small, large = sorted((typical(early.size), typical(late.size)))
     return share_reads and not any(reordering) and large <= _MOST_SIZE_RATIO * small
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.passes.fusion.graph import EMPTY, Graph, Node, Value
+from rocfuse.extents.symbolic import typical
+from rocfuse.passes.fusion.graph import Graph, Node, Value
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.fusion.profile import Profile, profile_of
 from rocfuse.targets import cost
@@ -77,7 +78,7 @@ class State:
             op = view_of(node)
             # Shapes change nothing for a pointwise op, and most ops are that.
             shapes = bool(op.result.size) if op.kind is Kind.POINTWISE else (*op.types, op.result)
-            dtypes = (op.types[0].dtype, op.result.dtype, len(node.inputs))
+            dtypes = (*(t.dtype for t in op.types[:1]), op.result.dtype, len(node.inputs))
             key = (op.name, *op.attributes.values(), dtypes, shapes)
             if key not in self._profiles:
                 self._profiles[key] = profile_of(op)
@@ -92,7 +93,7 @@ class State:
         if value.producer is None or value.producer.view is not None:
             return False
         if value not in self._literals:
-            is_empty = value.producer.name == EMPTY
+            is_empty = value.producer.name in constants.EMPTY_OPS
             self._literals[value] = is_empty or constants.literal(value.handle) is not None
         return self._literals[value]
 
@@ -110,7 +111,7 @@ class State:
 
     def prefers_own_launch(self, tensor: TensorType, penalty: float) -> bool:
         """Whether a kernel that copies `tensor` beats storing it `penalty` times as slowly."""
-        memory = cost.memory_seconds(tensor.bytes, self.product)
+        memory = cost.memory_seconds(typical(tensor.bytes), self.product)
         return memory * penalty > cost.launch_seconds(self.product) + 2 * memory
 
 
@@ -132,7 +133,7 @@ def needs(node: Node) -> list[Node]:
     if node.view is None:
         return [x.producer for x in (*node.operands, *node.captures) if x.producer]
     # The largest input comes last, since an op joins the kernel of its latest one.
-    by_size = sorted(zip(node.inputs, input_types(node)), key=lambda pair: pair[1].size)
+    by_size = sorted(zip(node.inputs, input_types(node)), key=lambda pair: typical(pair[1].size))
     read = (node.context, *node.static_inputs, *(value for value, _ in by_size))
     return [x.producer for x in read if x and x.producer]
 

@@ -1,0 +1,142 @@
+"""Fits the model of tiled products to measured times, and says how well it then does.
+
+    python benchmarks/fit_model.py
+    python benchmarks/fit_model.py --add NAME BUNDLE DATABASE
+
+The second form adds to measurements/NAME.csv, from a bundle and the database that it was measured
+into. The times there are from an H200. The sets in HELD_OUT are never fitted to.
+"""
+
+import argparse
+import csv
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+from tables import print_table
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects import perf_config
+from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.spaces import Product
+from rocfuse.lowering.gemm_defaults import gemm_config
+from rocfuse.lowering.gemm_model import NVIDIA, Constants, modelled_seconds
+from rocfuse.storage.database import Database
+from rocfuse.targets.architectures import architecture
+from rocfuse.targets.products import typical_product
+from rocfuse.tuning.bundle import Bundle
+
+FOLDER = Path(__file__).parent / "measurements"
+HELD_OUT = ("vit",)
+ASSUMED = ("fetch_us",)
+CARD = typical_product("sm_90")
+KEYS = (
+    *("m", "n", "k", "waves", "stages", "split_k"),
+    *("stream_k", "workgroups", "fixup_kernel", "group"),
+)
+LEVEL_WEIGHT = 0.4
+"""Of a kernel's mean error. The model does not see epilogues, and its main job is to rank."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    product: Product
+    seconds: dict[GemmConfig, float]
+
+    def errors(self, fit: Constants) -> np.ndarray:
+        """Logarithms of modelled over measured time."""
+        modelled = [modelled_seconds(self.product, config, CARD, fit) for config in self.seconds]
+        return np.log(np.array(modelled) / list(self.seconds.values()))
+
+    def residuals(self, fit: Constants) -> np.ndarray:
+        """The faster configs count for more."""
+        errors, weights = self.errors(fit), 1 / np.array(list(map(self.regret, self.seconds)))
+        return (errors - (1 - LEVEL_WEIGHT) * np.average(errors, weights=weights**2)) * weights
+
+    def regret(self, config: GemmConfig) -> float:
+        return self.seconds[config] / min(self.seconds.values())
+
+
+def add(name: str, bundle: Bundle, database: Database) -> None:
+    path, trials = FOLDER / f"{name}.csv", [x for x in database.trials() if x.status == "passed"]
+    lines = path.read_text().splitlines()[1:] if path.exists() else []
+    times = dict(line.rsplit(",", 1) for line in lines)
+    for number in range(len(bundle.index.candidates)):
+        subject, _ = bundle.read(number)
+        _, shape, dtype = subject.kernel.summary.split()
+        for trial in (x for x in trials if x.key.kernel == subject.kernel.digest):
+            if isinstance(config := perf_config.parse(trial.config), GemmConfig):
+                row = (number, shape, dtype, *(getattr(config, key) for key in KEYS))
+                times[",".join(map(str, row))] = f"{trial.seconds * 1e6:.3f}"
+    heading = ",".join(("kernel", "shape", "dtype", *KEYS, "us"))
+    path.write_text("\n".join([heading, *sorted(map(",".join, times.items())), ""]))
+
+
+def read(path: Path) -> list[Kernel]:
+    times = defaultdict(dict)
+    with path.open() as stream:
+        for row in csv.DictReader(stream):
+            config = GemmConfig(**{key: int(row[key]) for key in KEYS})
+            times[row["kernel"], row["shape"], row["dtype"]][config] = float(row["us"]) * 1e-6
+    return [
+        Kernel(Product(*[1, *map(int, shape.split("x"))][-4:], DType(dtype), None), seconds)
+        for (_, shape, dtype), seconds in times.items()
+    ]
+
+
+def fitted(kernels: list[Kernel]) -> Constants:
+    free = {name: value for name, value in vars(NVIDIA).items() if name not in ASSUMED}
+
+    def residuals(logarithms: np.ndarray) -> np.ndarray:
+        fit = replace(NVIDIA, **dict(zip(free, map(float, np.exp(logarithms)))))
+        return np.concatenate([kernel.residuals(fit) for kernel in kernels])
+
+    start = np.log(list(free.values()))
+    best = least_squares(residuals, start, bounds=(-8, 3), loss="soft_l1", f_scale=0.05, ftol=1e-4)
+    return replace(NVIDIA, **{name: float(f"{x:.3g}") for name, x in zip(free, np.exp(best.x))})
+
+
+def scores(kernels: list[Kernel], fit: Constants) -> list[str]:
+    errors = np.expm1(np.abs(np.concatenate([kernel.errors(fit) for kernel in kernels])))
+    favourites = [
+        x.regret(min(x.seconds, key=lambda c, x=x: modelled_seconds(x.product, c, CARD, fit)))
+        for x in kernels
+    ]
+    defaults = [gemm_config(x.product, architecture(CARD.arch), may_split=True) for x in kernels]
+    timed = [x.regret(config) for x, config in zip(kernels, defaults) if config in x.seconds]
+    return [
+        *(str(len(kernels)), str(errors.size)),
+        *(f"{np.quantile(errors, share):.1%}" for share in (0.5, 0.9)),
+        f"{statistics.geometric_mean(favourites):.3f}",
+        f"{statistics.geometric_mean(timed):.3f}" if len(timed) == len(kernels) else "not timed",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--add", nargs=3, metavar=("NAME", "BUNDLE", "DATABASE"))
+    parser.add_argument("--no-fit", action="store_true", help="only score today's constants")
+    arguments = parser.parse_args()
+    if arguments.add:
+        name, bundle, path = arguments.add
+        with Database(path) as database:
+            add(name, Bundle(Path(bundle)), database)
+        return
+    sets = {path.stem: read(path) for path in sorted(FOLDER.glob("*.csv"))}
+    fit = NVIDIA
+    if not arguments.no_fit:
+        fit = fitted([x for name, kernels in sets.items() if name not in HELD_OUT for x in kernels])
+        for field in fields(fit):
+            print(f"    {field.name}={getattr(fit, field.name)},")
+    columns = ("Set", "Kernels", "Times", "Median error", "90th percentile")
+    rows = (
+        [name + " (held out)" * (name in HELD_OUT), *scores(x, fit)] for name, x in sets.items()
+    )
+    print_table((*columns, "Favourite / best", "Default / best"), rows)
+
+
+if __name__ == "__main__":
+    main()

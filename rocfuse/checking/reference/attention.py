@@ -1,0 +1,99 @@
+"""Attention, with room for a kernel that takes the keys a tile at a time."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from rocfuse.checking.reference.ball import FUNCTION_ULPS, Ball
+from rocfuse.checking.reference.rule import Node, Rule
+from rocfuse.datatypes import Array
+
+_EPSILON = 2.0**-23
+_SCORE_ROUNDINGS = 4
+"""Adding the mask, taking off the maximum and changing to base 2, in whatever order."""
+_LEAST_ABSORBING = 2.0**30
+"""A mask this large swallows an ordinary score whole, so that the keys under it tie."""
+
+
+def _attention(node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None) -> Ball:
+    """A head at a time, since the scores of all may not fit in memory."""
+    (batch, heads, queries, _), (_, shared_heads, keys, _) = q.shape, k.shape
+    value, error = np.zeros(node.result.shape), np.zeros(node.result.shape)
+    visible = np.tri(queries, keys, _diagonal(node, queries, keys), dtype=bool)
+    for item, head in np.ndindex(batch, heads) if keys else ():
+        shared = head // (heads // shared_heads)
+        scores = _part(q, item, head).contracted(
+            _part(k, item, shared), lambda a, b: a @ b.T, q.shape[3]
+        ) * float(node["scale"])
+        if isinstance(mask, Ball):
+            scores = _biased(scores, _part(mask, item, head))
+        elif mask is not None:
+            scores = _hidden(scores, _matrix(mask, item, head))
+        y = _averaged(node, _weights(node, _hidden(scores, visible)), _part(v, item, shared))
+        value[item, head], error[item, head] = y.value, y.error
+    return Ball(value, error, node.precision)
+
+
+def _diagonal(node: Node, queries: int, keys: int) -> int:
+    return int(max(-queries, min(node["diagonal"], keys))) if node["causal"] else keys
+
+
+def _matrix(x: Array, item: int, head: int) -> Array:
+    x = x.reshape((1,) * (4 - x.ndim) + x.shape)
+    return np.asarray(x[item % x.shape[0], head % x.shape[1]])
+
+
+def _part(x: Ball, item: int, head: int) -> Ball:
+    return x.moved(lambda array: _matrix(array, item, head))
+
+
+def _hidden(scores: Ball, visible: Array) -> Ball:
+    value, error = np.where(visible, scores.value, -np.inf), np.where(visible, scores.error, 0)
+    return Ball(value, error, scores.precision)
+
+
+def _biased(scores: Ball, mask: Ball) -> Ball:
+    """The sum is an f32 one, which is what makes a row under the lowest float uniform."""
+    value = (scores.value + mask.value).astype(np.float32).astype(np.float64)
+    swallows = mask.magnitude >= np.maximum(
+        _LEAST_ABSORBING, (scores.magnitude + scores.error) * 16 / _EPSILON
+    )
+    rounding = _SCORE_ROUNDINGS * _EPSILON * mask.magnitude
+    error = mask.error + np.where(swallows, 0, scores.error + rounding)
+    return Ball(value, error, scores.precision)
+
+
+def _weights(node: Node, scores: Ball) -> Ball:
+    """Unnormalised: the largest of a row is 1, and a row with no visible key has only zeros."""
+    # Any shift gives the same quotient, so the error of this one does not matter.
+    peak = scores.value.max(1, keepdims=True)
+    shifted = scores.value - np.where(peak == -np.inf, 0, peak)
+    size = np.where(scores.magnitude < _LEAST_ABSORBING, scores.magnitude, 0)
+    size = size + np.where(np.isfinite(shifted), -shifted, 0)
+    # Each new maximum rescales what has been summed so far.
+    ulps = _SCORE_ROUNDINGS * size + FUNCTION_ULPS + math.sqrt(scores.shape[1])
+    value, high = np.exp(shifted), np.exp(shifted + scores.error + ulps * _EPSILON)
+
+    limits = ml_dtypes.finfo(node.result.dtype.numpy)  # type: ignore[no-untyped-call]
+    error = high * (1 + float(limits.eps) / 2) - value
+    # A subnormal weight may be flushed, by exp2 or by the matrix unit.
+    least = float(limits.smallest_normal)
+    error = error + np.where(value - error < least, np.minimum(high, least), 0)
+    error = np.where(np.isnan(value), 0, error)
+    return Ball(value, np.where(np.isfinite(scores.error), error, np.inf), scores.precision)
+
+
+def _averaged(node: Node, weights: Ball, v: Ball) -> Ball:
+    total = weights.sum((1,))
+    y = weights.contracted(v, np.matmul, v.shape[0]) / total
+    is_empty = (total.value == 0) & np.isfinite(total.error)
+    value = np.where(is_empty, 0.0 if node["zero_hidden_rows"] else np.nan, y.value)
+    error = np.where(is_empty, np.finfo(np.float64).smallest_subnormal, y.error)
+    if (is_special := ~np.isfinite(v.value)).any():
+        # 0 times infinity is NaN, unless the key's tile is skipped.
+        error = np.where((weights.value <= weights.error) @ is_special, np.inf, error)
+    return Ball(value, error, y.precision)
+
+
+RULES = {"rocfuse.attention": Rule(_attention)}

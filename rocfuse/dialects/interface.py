@@ -1,0 +1,33 @@
+"""The names that a model's inputs and outputs go by."""
+
+from rocfuse import mlir
+from rocfuse.dialects import table
+from rocfuse.mlir import ir
+
+
+def graph_inputs(function: ir.Operation) -> dict[str, ir.Value]:
+    arguments = list(mlir.body_of(function).arguments)
+    numbers = [n for n, value in enumerate(arguments) if str(value.type) != table.CONTEXT_TYPE]
+    names = names_in(function, "arg_attrs", numbers, "input", set())
+    return dict(zip(names, (arguments[n] for n in numbers)))
+
+
+def names_in(
+    function: ir.Operation, attribute: str, numbers: list[int], stem: str, taken: set[str]
+) -> list[str]:
+    """The `onnx.name`s, or `input0`, `input1` and so on. One used twice gets a suffix."""
+    names = []
+    for count, number in enumerate(numbers):
+        known = function.attributes[attribute][number] if attribute in function.attributes else {}
+        given = known["onnx.name"] if "onnx.name" in known else None  # noqa: SIM401
+        name = given.value if isinstance(given, ir.StringAttr) and given.value else f"{stem}{count}"
+        names.append(fresh(name, taken))
+    return names
+
+
+def fresh(stem: str, taken: set[str]) -> str:
+    name, suffix = stem, 0
+    while name in taken:
+        name = f"{stem}.{(suffix := suffix + 1)}"
+    taken.add(name)
+    return name

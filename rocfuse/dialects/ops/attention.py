@@ -1,0 +1,117 @@
+"""Attention: a product of weights and values, whose weights are a softmax that is never stored."""
+
+import math
+
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
+from rocfuse.dialects.ops.rules import (
+    require,
+    require_broadcasts_to,
+    require_equal,
+    require_fixed,
+    require_one_dtype,
+    spell,
+)
+from rocfuse.elements.index import Index, Var
+from rocfuse.elements.position import Position
+from rocfuse.elements.site import Site
+from rocfuse.elements.spaces import Product, Scores
+from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, converted
+from rocfuse.extents.symbolic import greatest, least
+
+NAME = "rocfuse.attention"
+DTYPES = frozenset({DType.F16, DType.BF16, DType.F32})
+LARGEST_HEAD = 256
+"""A kernel keeps whole heads on chip."""
+
+
+def _infer(op: Op) -> list[TensorType]:
+    require_one_dtype(op, range(3))
+    q, k, v = op.types[:3]
+    require(q.rank == k.rank == v.rank == 4, "needs q, k and v as [batch, heads, length, size]")
+    (batch, heads, queries, depth), (_, shared_heads, keys, _) = q.shape, k.shape
+    require_equal(
+        (batch, depth),
+        (k.shape[0], k.shape[3]),
+        f"has keys of {spell(k.shape)} for queries of {spell(q.shape)}",
+    )
+    require_equal(k.shape[:3], v.shape[:3], f"has values of {spell(v.shape)} for keys of {k}")
+    require(
+        heads == shared_heads or (shared_heads and heads % shared_heads == 0),
+        f"cannot share {shared_heads} key heads among {heads} query heads",
+    )
+    require(math.isfinite(op["scale"]), "needs a finite scale")
+    if op.has(3):
+        mask = op.types[3]
+        legal = dict.fromkeys((DType.I1, q.dtype, DType.F32))
+        require(mask.dtype in legal, f"needs a mask of {' or '.join(map(str, legal))}")
+        require_broadcasts_to(mask.shape, (batch, heads, queries, keys), "a mask")
+    require_fixed((depth, v.shape[3]), "a head size")
+    for size in (depth, v.shape[3]):
+        if not 1 <= size <= LARGEST_HEAD:
+            raise Unsupported(f"has a head size of {size}; it takes 1 to {LARGEST_HEAD}")
+    return [TensorType((batch, heads, queries, v.shape[3]), q.dtype)]
+
+
+def _product(op: Op) -> Product:
+    """The heads that share keys are rows of one product, so that the keys are read once."""
+    batch, heads, queries, size = op.result.shape
+    _, shared_heads, keys, depth = op.types[1].shape
+    group = heads // (shared_heads or 1)
+
+    def position(item: Index, row: Index, column: Index) -> Position:
+        head = item % shared_heads * group + row % group
+        return Position.at(op.result.shape, (item // shared_heads, head, row // group, column))
+
+    scores = Scores(queries, depth, op["causal"], op.has(3)) if keys and op.result.size else None
+    dtype = op.result.dtype
+    return Product(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
+
+
+def _element(op: Op, site: Site) -> Element:
+    q, k, v = (tensor.shape for tensor in op.types[:3])
+    _, shared_heads, keys, size = k
+    if keys == 0:
+        return Literal(op.result.dtype, 0)
+    item, head, query, column = site.at.axes
+    key, depth = Var("key", keys), Var("depth", size)
+    key_place = (item, head // (q[1] // shared_heads), key.index)
+    operands = [
+        (yield site.read(0, Position.at(q, (item, head, query, depth.index)))),
+        (yield site.read(1, Position.at(k, (*key_place, depth.index)))),
+    ]
+    value = yield site.read(2, Position.at(v, (*key_place, column)))
+    mask = None
+    if op.has(3):
+        score = Position.at((*q[:3], keys), (item, head, query, key.index))
+        mask = yield site.read(3, score.broadcast_from(op.types[3].shape))
+    diagonal = greatest(-q[2], least(op["diagonal"], keys))
+    weight = SoftmaxWeight(
+        op.result.dtype,
+        key,
+        Dot(DType.F32, depth, *operands),
+        op["scale"],
+        mask,
+        query + diagonal if op["causal"] else None,
+        op["zero_hidden_rows"],
+    )
+    return converted(Dot(DType.F32, key, weight, value), op.result.dtype)
+
+
+ROWS = (
+    Definition(
+        NAME,
+        Kind.CONTRACTION,
+        ("q", "k", "v", "mask?"),
+        _infer,
+        _element,
+        {
+            "scale": Attribute("f32"),
+            "causal": Attribute("bool", False),
+            "diagonal": Attribute("extent", 0),
+            "zero_hidden_rows": Attribute("bool", False),
+        },
+        DTYPES,
+        product=_product,
+    ),
+)

@@ -1,0 +1,194 @@
+"""`rocfuse.formula`: a pointwise op that carries its own definition, in terms of the other ones.
+
+A host's op becomes one of these. Since the IR then says all there is to know, no table has to be
+shared with worker processes, caches or saved Programs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects import formula_text
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
+from rocfuse.dialects.formula_text import Argument, Call, Slot
+from rocfuse.dialects.ops import pointwise
+from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to
+from rocfuse.elements.site import Site
+from rocfuse.elements.terms import Literal, Term
+from rocfuse.errors import Error
+
+NAME = "rocfuse.formula"
+MOST_INPUTS = 8
+
+_ROWS = {row.name: row for row in pointwise.ROWS}
+FUNCTIONS = {
+    name.partition(".")[2]: row
+    for name, row in _ROWS.items()
+    if name not in ("hip.cast", "hip.miopen.add", "hip.pow")
+}
+"""What a formula can call."""
+
+T = TypeVar("T")
+
+
+def function_named(name: str) -> Definition:
+    if name not in FUNCTIONS:
+        raise Error(f"calls the unknown function '{name}'")
+    return FUNCTIONS[name]
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    """A view of a pointwise op that is in no module. All its tensors have the result's shape."""
+    operands: tuple[Slot | float, ...]
+
+
+class Formula:
+    """A checked formula as steps. 16-bit floats are widened first, and rounded once at the end."""
+
+    def __init__(self, op: Op) -> None:
+        self.steps: list[Step] = []
+        self._shape = op.result.shape if op.result_types else ()
+        self._dtypes = [tensor.dtype for tensor in op.types]
+        stored = set(self._dtypes) - {DType.I1} or {DType.I1}
+        require(len(stored) == 1, "needs inputs of one number type, and i1 for any others")
+        [declared] = stored
+        self._working = declared.widened
+        names = tuple(op["names"].split())
+        require(len(set(names)) == len(names) == len(op.types), "needs a name for each input")
+        try:
+            calls, result = formula_text.parse(op["formula"], names)
+            slots = [self._cast(Slot(n), tensor.dtype.widened) for n, tensor in enumerate(op.types)]
+            for call in calls:
+                slots.append(self._call(call, slots))
+            if not isinstance(result, Slot):
+                raise Error("does not depend on its inputs")
+        except Error as error:
+            raise Error(f"has a formula that {error.message}") from None
+        last = slots[result.number]
+        self.dtype = DType.I1 if self._dtypes[last.number].is_bool else declared
+        self._result = self._cast(last, self.dtype)
+
+    def evaluate(
+        self,
+        inputs: Sequence[T],
+        number: Callable[[float, DType], T],
+        apply: Callable[[Op, list[T]], T],
+    ) -> T:
+        values = list(inputs)
+        for step in self.steps:
+            operands = [
+                values[x.number] if isinstance(x, Slot) else number(x, self._working)
+                for x in step.operands
+            ]
+            values.append(apply(step.op, operands))
+        return values[self._result.number]
+
+    def _cast(self, x: Slot, dtype: DType) -> Slot:
+        if self._dtypes[x.number] == dtype:
+            return x
+        return self._add(_ROWS["hip.cast"], [x], {"to": 0}, [TensorType(self._shape, dtype)])
+
+    def _call(self, call: Call, slots: list[Slot]) -> Slot:
+        row, arguments, keywords = function_named(call.function), call.arguments, call.keywords
+        least = sum("?" not in name for name in row.inputs)
+        if not least <= len(arguments) <= len(row.inputs):
+            raise Error(f"gives '{call.function}' {len(arguments)} input(s), not {least}")
+        if call.function == "pow" and self._working.is_float and not isinstance(arguments[1], Slot):
+            # A known exponent has a shorter and more accurate form.
+            row, keywords = _ROWS["hip.pow"], {**keywords, "exponent": arguments[1]}
+            arguments = arguments[:1]
+        operands = [slots[x.number] if isinstance(x, Slot) else self._number(x) for x in arguments]
+        try:
+            return self._add(row, operands, _attributes(row, dict(keywords)), [])
+        except Error as error:
+            raise Error(f"calls '{call.function}', which {error.message}") from None
+
+    def _number(self, x: float | str) -> float:
+        dtype = self._working
+        if isinstance(x, str):
+            raise Error(f"has the text {x!r} for a number")
+        if dtype.is_float:
+            with np.errstate(over="ignore"):
+                return float(dtype.numpy.type(float(x)))
+        least = -(2 ** (dtype.bits - 1)) if dtype.is_signed else 0
+        if not least <= x < least + 2**dtype.bits or x != int(x):
+            raise Error(f"has the number {x}, which is no {dtype}")
+        return int(x)
+
+    def _add(
+        self,
+        row: Definition,
+        operands: Sequence[Slot | float],
+        attributes: dict[str, Any],
+        results: list[TensorType],
+    ) -> Slot:
+        dtypes = [
+            self._dtypes[x.number] if isinstance(x, Slot) else self._working for x in operands
+        ]
+        data = dtypes[row.inputs[0] == "condition"]
+        require(data in row.dtypes, f"does not take {data}")
+        present: list[Any] = list(operands)  # a rule asks no more of an input than that it is there
+        op = Op(row, present, [TensorType(self._shape, t) for t in dtypes], attributes, results)
+        op.result_types = row.infer(op)
+        self.steps.append(Step(op, tuple(operands)))
+        self._dtypes.append(op.result.dtype)
+        return Slot(len(self._dtypes) - 1)
+
+
+def _attributes(row: Definition, given: dict[str, Argument]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, declared in row.attributes.items():
+        value = values[name] = given.pop(name, declared.default)
+        is_text = declared.type == "string"
+        is_right = isinstance(value, str if is_text else int | float)
+        require(is_right, f"needs {'a string' if is_text else 'a known number'} for '{name}'")
+        if declared.type == "f64":
+            values[name] = float(values[name])
+    require(not given, f"has no attribute '{next(iter(given), '')}'")
+    return values
+
+
+def _infer(op: Op) -> list[TensorType]:
+    shape = broadcast([tensor.shape for tensor in op.types])
+    if op.result_types:
+        require_broadcasts_to(shape, op.result.shape, "inputs")
+        shape = op.result.shape
+    return [TensorType(shape, Formula(op).dtype)]
+
+
+def _element(op: Op, site: Site) -> Element:
+    def apply(step: Op, operands: list[Term]) -> Term:
+        rule = step.definition.element(step, site)
+        try:
+            read = next(rule)
+            while True:
+                read = rule.send(operands[read.input])
+        except StopIteration as finished:
+            term: Term = finished.value
+            return term
+
+    inputs = []
+    for number, tensor in enumerate(op.types):
+        inputs.append((yield site.read(number, site.at.broadcast_from(tensor.shape))))
+    return Formula(op).evaluate(inputs, lambda x, dtype: Literal(dtype, x), apply)
+
+
+ROWS = (
+    Definition(
+        NAME,
+        Kind.POINTWISE,
+        ("x0", *(f"x{number}?" for number in range(1, MOST_INPUTS))),
+        _infer,
+        _element,
+        {
+            "formula": Attribute("string"),
+            "names": Attribute("string", "x"),
+            "origin": Attribute("string", ""),
+        },
+    ),
+)

@@ -1,0 +1,69 @@
+"""The symbols of a function or a kernel, and putting other expressions in their place."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from rocfuse import mlir
+from rocfuse.dialects import table
+from rocfuse.dialects.attributes import read_attributes, write_attributes
+from rocfuse.dialects.definition import Attribute
+from rocfuse.dialects.verifier import ops_within
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.values import substitute
+from rocfuse.mlir import ir
+
+_EXPRESSIONS = {
+    name: {key: Attribute(a.type) for key, a in row.attributes.items() if "extent" in a.type}
+    for name, row in table.TABLE.items()
+}
+"""For each op, the attributes that may hold symbols."""
+
+
+def symbols_of(function: ir.Operation) -> list[Symbol]:
+    """Those in its types and attributes, by name. It may also be a module."""
+    ops = ops_within(function)
+    tensors = map(mlir.describe, {value.type for op in ops for value in _defined_by(op)})
+    extents = [n for tensor in tensors if tensor for n in tensor.shape]
+    for op in ops:
+        for given in read_attributes(_expressions_on(op), op.attributes).values():
+            extents += given if isinstance(given, tuple) else [given]
+    return symbols_in(*extents)
+
+
+def substitute_in(function: ir.Operation, values: Mapping[str, int]) -> None:
+    """Retype it in place. For a graph together with its kernels, give the module."""
+
+    @cache
+    def retyped(old: ir.Type) -> ir.Type:
+        tensor = mlir.describe(old)
+        return mlir.tensor_type(tensor.at(values)) if tensor and tensor.symbols else old
+
+    def rewritten(given: int | tuple[int, ...]) -> int | tuple[int, ...]:
+        if isinstance(given, tuple):
+            return tuple(substitute(n, values) for n in given)
+        return substitute(given, values)
+
+    with function.context, function.location:
+        for op in ops_within(function):
+            for value in _defined_by(op):
+                value.set_type(retyped(value.type))
+            declared = _expressions_on(op)
+            new = {k: rewritten(x) for k, x in read_attributes(declared, op.attributes).items()}
+            for name, attribute in write_attributes(declared, new).items():
+                op.attributes[name] = attribute
+            if op.name == "func.func":
+                old = op.attributes["function_type"].value
+                sides = ([retyped(x) for x in side] for side in (old.inputs, old.results))
+                op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*sides))
+
+
+def _defined_by(op: ir.Operation) -> Iterator[ir.Value]:
+    yield from op.results
+    for region in op.regions:
+        for block in region.blocks:
+            yield from block.arguments
+
+
+def _expressions_on(op: ir.Operation) -> dict[str, Attribute]:
+    return {key: a for key, a in _EXPRESSIONS.get(op.name, {}).items() if key in op.attributes}

@@ -1,0 +1,86 @@
+"""An ATen graph as plain data. It names no device and no version of PyTorch, and needs no MLIR.
+
+The `repr` of these records says all that they mean, so it makes their key in the cache.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from rocfuse.datatypes import Shape, TensorType
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import Symbolic, symbols_in
+
+
+@dataclass(frozen=True)
+class Value:
+    number: int
+    type: TensorType
+
+    def __repr__(self) -> str:
+        return f"%{self.number}:{self.type}"
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    """With its overload, as in `add.Tensor`. The default overload has no suffix."""
+    arguments: tuple[Any, ...]
+    """In the schema's order: Values, numbers, extents, strings, None, and tuples of these."""
+    type: TensorType
+    """Of the first result, even if nothing uses that."""
+    results: tuple[Value | None, ...]
+    """None stands for a result that nothing uses."""
+
+
+@dataclass(frozen=True)
+class Input:
+    value: Value
+    strides: Shape | None
+    """In elements. None makes it a weight, which the Program packs when it is bound."""
+
+    @property
+    def name(self) -> str:
+        return f"{'weight' if self.strides is None else 'input'}{self.value.number}"
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Value
+    order: tuple[int, ...]
+    """The axes as they lie in memory, outermost first."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+
+
+def key(record: Node | Graph) -> str:
+    """Without the symbols' typical values, so that the sizes of the first call do not matter."""
+    return re.sub(r"\[(\d+):\d+:(\d+)\]", r"[\1:\2]", repr(record))
+
+
+def with_extents(record: Any, change: Callable[[int], int]) -> Any:
+    """A copy in which each symbolic extent is changed."""
+    if isinstance(record, Symbolic):
+        return change(record)
+    if isinstance(record, tuple):
+        return tuple(with_extents(item, change) for item in record)
+    if not is_dataclass(record) or isinstance(record, type):
+        return record
+    return type(record)(*(with_extents(getattr(record, x.name), change) for x in fields(record)))
+
+
+def symbols_of(record: Node | Graph) -> list[Symbol]:
+    found = set[int]()
+
+    def note(extent: int) -> int:
+        found.add(extent)
+        return extent
+
+    with_extents(record, note)
+    return symbols_in(*found)

@@ -1,0 +1,163 @@
+"""From an ATen graph to a module of the hip dialect."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType, Shape, TensorType
+from rocfuse.dialects import symbols as in_ir
+from rocfuse.dialects.ops.rules import require, require_equal, spell
+from rocfuse.dialects.ops.views import inverse
+from rocfuse.errors import Error
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import greatest, least, of, possibly, typical
+from rocfuse.extents.values import substitute
+from rocfuse.frontends.aten import strides
+from rocfuse.frontends.aten.graph import Graph, Input, Node, Value, symbols_of, with_extents
+from rocfuse.frontends.aten.rules.table import RULES
+from rocfuse.frontends.onnx.emission import emit_module
+from rocfuse.frontends.onnx.operations import cast, expand, narrow, pad, reshape, transpose
+from rocfuse.frontends.onnx.tensors import Tensor, constant
+from rocfuse.frontends.symbols import Symbols
+from rocfuse.mlir import ir
+from rocfuse.traversal import bottom_up
+
+_ROUND = 8
+
+
+def refusal(node: Node) -> str | None:
+    """Why the node cannot be compiled. Its rule is tried, so there is no second list to keep."""
+    try:
+        _convert(with_extents(node, typical), lambda value: Tensor(value.type))
+    except Error as error:
+        return error.message
+    return None
+
+
+def import_graph(graph: Graph) -> ir.Module:
+    """Inputs and outputs have the shapes that they have in memory. The weights are zeros.
+
+    Each symbol adds a last input of shape (0, symbol), since the others need not show its value.
+    That extent also says what had to be assumed of the symbol.
+    """
+    if not (given := symbols_of(graph)):
+        return _import(graph, {})
+    symbols = Symbols({})
+    for symbol in given:
+        symbols.pin(symbol.name, of(symbol))
+
+    def attempt() -> ir.Module:
+        sizes = {symbol.name: symbols.extent(symbol.name, 0) for symbol in given}
+        try:
+            return _import(with_extents(graph, lambda n: substitute(n, sizes)), sizes)
+        except Error as error:
+            raise symbols.assume(error) from None
+
+    module = symbols.settle(attempt)
+    with module.context, ir.Location.unknown():
+        rounded = {x.name: of(_rounded(x)) for x in in_ir.symbols_of(module.operation)}
+        in_ir.substitute_in(module.operation, rounded)
+    return module
+
+
+def _rounded(symbol: Symbol) -> Symbol:
+    """Kernels get variants for aligned sizes only if the typical one is aligned."""
+    above = symbol.typical + -symbol.typical % _ROUND
+    is_near = symbol.typical > _ROUND and above <= symbol.most
+    return replace(symbol, typical=above) if is_near else symbol
+
+
+def _import(graph: Graph, sizes: Mapping[str, int]) -> ir.Module:
+    inputs, tensors, origins = [], {}, dict[Tensor, str]()
+
+    def note(x: Tensor, origin: str) -> Tensor:
+        new = bottom_up([x], lambda y: [z for z in y.operands if z not in origins])
+        origins.update((y, origin) for y in new if y not in origins)
+        return x
+
+    for given in graph.inputs:
+        if given.strides is None:
+            tensors[given.value] = _weight(given)
+            continue
+        memory, view = _strided(given.value.type, given.strides)
+        inputs.append((given.name, memory))
+        tensors[given.value] = note(view, given.name)
+    inputs += [(name, Tensor(TensorType((0, n), DType.UI8))) for name, n in sizes.items()]
+    for number, node in enumerate(graph.nodes):
+        for value, x in _convert_in_graph(node, tensors.__getitem__).items():
+            tensors[value] = note(x, f"{node.operator.partition('.')[0]}_{number}")
+    outputs = [
+        (name := f"output{number}", note(transpose(tensors[output.value], output.order), name))
+        for number, output in enumerate(graph.outputs)
+    ]
+    with mlir.new_context(), ir.Location.unknown():
+        return emit_module(inputs, outputs, origins, {})
+
+
+def _convert_in_graph(node: Node, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Tensor]:
+    """The rule is known to take plain numbers, so whatever fails here is due to a symbol."""
+    try:
+        return _convert(node, tensor_of)
+    except Error as error:
+        Error.__init__(error, f"{node.operator} {error.message}")
+        raise
+    except TypeError:
+        if not symbols_of(node):
+            raise
+        raise Error(f"{node.operator} needs a fixed number in place of a symbol") from None
+
+
+def _convert(node: Node, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Tensor]:
+    def resolve(argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return [resolve(item) for item in argument]
+        return tensor_of(argument) if isinstance(argument, Value) else argument
+
+    require(node.operator in RULES, "is not supported")
+    rule, arguments = RULES[node.operator], resolve(node.arguments)
+    try:
+        inspect.signature(rule).bind(node.type, *arguments)
+    except TypeError:
+        raise Error("has other arguments in this version of PyTorch") from None
+    # An empty Tensor is a constant, whatever it is made from.
+    results = {value: _empty(value.type) for value in node.results if value and not value.type.size}
+    wanted = {n: value for n, value in enumerate(node.results) if value and value.type.size}
+    made = rule(node.type, *arguments) if wanted else []
+    made = [made] if isinstance(made, Tensor) else made
+    for number, value in wanted.items():
+        require(number < len(made), f"is not supported if its result {number} is used")
+        shape, expected = made[number].shape, value.type.shape
+        require_equal(expected, shape, f"would give {spell(shape)}, not {spell(expected)}")
+        results[value] = cast(made[number], value.type.dtype)
+    return results
+
+
+def _empty(type: TensorType) -> Tensor:
+    return expand(constant(0, type.dtype), type.shape) if type.symbols else Tensor(type)
+
+
+def _weight(given: Input) -> Tensor:
+    type = given.value.type
+    return Tensor(type, name=given.name, weights=np.zeros(type.shape, type.dtype.numpy))
+
+
+def _strided(type: TensorType, steps: Shape) -> tuple[Tensor, Tensor]:
+    """The memory that holds a tensor with nested strides, and the tensor as a view of that."""
+    order = strides.memory_order(type.shape, steps)
+    stored = tuple(n if step else least(n, 1) for n, step in zip(type.shape, steps))
+    lying = tuple(stored[axis] for axis in order)
+    if strides.is_dense(stored, steps):
+        x = memory = Tensor(TensorType(lying, type.dtype))
+    else:
+        x = memory = Tensor(TensorType((strides.span(stored, steps),), type.dtype))
+        for axis in (axis for axis in order if possibly(stored[axis] > 1)):
+            # The last row may stop short of a whole step. What pads it is never read.
+            last, length = x.rank - 1, stored[axis] * steps[axis]
+            x = pad(narrow(x, last, 0, length), last, 0, greatest(length - x.shape[last], 0))
+            x = reshape(x, (*x.shape[:last], stored[axis], steps[axis]))
+        x = reshape(narrow(x, x.rank - 1, 0, 1), lying)
+    return memory, expand(transpose(x, inverse(order)), type.shape)

@@ -1,0 +1,103 @@
+"""Reading and writing at places that a tensor names."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rocfuse.datatypes import DType, TensorType
+from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.views import inverse
+from rocfuse.frontends.aten.rules.operands import Rules, filled, typed
+from rocfuse.frontends.onnx.operations import (
+    axis_of,
+    from_start,
+    gather,
+    reshape,
+    take,
+    transpose,
+    where,
+)
+from rocfuse.frontends.onnx.rules.indexing import scatter
+from rocfuse.frontends.onnx.tensors import Tensor
+
+_MOST_COMPARISONS = 2**24
+"""A kernel compares every place with every index. Past this, PyTorch's own stores are faster."""
+
+Indices = Sequence[Tensor | None]
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    """NumPy's indexing by several arrays, as indexing by one along one axis of `table`."""
+
+    order: list[int]
+    table: Tensor
+    """The tensor with its axes in `order`, and those that are indexed made one."""
+    axis: int
+    places: Tensor
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (DType.I1, DType.UI8)
+
+
+def _lookup(x: Tensor, indices: Indices) -> _Lookup:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(not any(map(_is_mask, given.values())), "selects by a mask, so its sizes vary")
+    (first, places), *rest = given.items()
+    # Unless the indexed axes are neighbours, theirs come first in the result.
+    axis = first if max(given) - first == len(rest) else 0
+    others = [n for n in range(x.rank) if n not in given]
+    order = [*others[:axis], *given, *others[axis:]]
+    places = from_start(places, x.shape[first]) if rest else places
+    for other, index in rest:
+        places = places * x.shape[other] + from_start(index, x.shape[other])
+    shape = [x.shape[n] for n in others]
+    shape.insert(axis, math.prod(x.shape[n] for n in given))
+    return _Lookup(order, reshape(transpose(x, order), shape), axis, places)
+
+
+def _index(_: TensorType, x: Tensor, indices: Indices) -> Tensor:
+    lookup = _lookup(x, indices)
+    return gather(lookup.table, lookup.places, lookup.axis)
+
+
+def _index_put(_: TensorType, x: Tensor, indices: Indices, new: Tensor, adds: bool) -> Tensor:
+    require(not adds, "is not supported with accumulate=True")
+    *skipped, mask = indices
+    if mask and _is_mask(mask) and not any(skipped) and new.size == 1:
+        mask = reshape(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
+        return where(typed(mask, DType.I1), typed(reshape(new, ()), x.dtype), x)
+    lookup = _lookup(x, indices)
+    table, axis, count = lookup.table, lookup.axis, lookup.places.size
+    require(count * table.shape[axis] <= _MOST_COMPARISONS, "writes to too many places")
+    before, after = table.shape[:axis], table.shape[axis + 1 :]
+    shape = (*before, *lookup.places.shape, *after)
+    new = filled(shape, reshape(new, new.shape[max(new.rank - len(shape), 0) :]), x.dtype)
+    places = from_start(lookup.places, table.shape[axis])
+    places = reshape(places, [count if n == axis else 1 for n in range(table.rank)])
+    written = scatter(table, places, reshape(new, (*before, count, *after)), axis, "none")
+    return transpose(reshape(written, [x.shape[n] for n in lookup.order]), inverse(lookup.order))
+
+
+def _at_least_a_vector(x: Tensor) -> Tensor:
+    return reshape(x, x.shape or [1])
+
+
+def _index_select(out: TensorType, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return reshape(gather(_at_least_a_vector(x), index, dim), out.shape)
+
+
+def _gather(out: TensorType, x: Tensor, dim: int, index: Tensor, _sparse_grad: bool) -> Tensor:
+    x = _at_least_a_vector(x)
+    return reshape(take(x, _at_least_a_vector(index), axis_of(x, dim)), out.shape)
+
+
+RULES: Rules = {
+    # The other arguments matter only to the gradient.
+    "embedding": lambda _, table, indices, _padding, _scaled, _sparse: gather(table, indices, 0),
+    "index_select": _index_select,
+    "gather": _gather,
+    "index.Tensor _unsafe_index.Tensor": _index,
+    "index_put _unsafe_index_put": _index_put,
+}

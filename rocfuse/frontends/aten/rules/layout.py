@@ -1,0 +1,139 @@
+"""Views, joins and padding."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects.ops import views
+from rocfuse.dialects.ops.rules import decided
+from rocfuse.extents.symbolic import typical
+from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
+from rocfuse.frontends.onnx.operations import (
+    axis_of,
+    concat,
+    expand,
+    flip,
+    narrow,
+    pad,
+    positions,
+    reshape,
+    sliced,
+    squeeze,
+    take,
+    transpose,
+    unsqueeze,
+    where,
+)
+from rocfuse.frontends.onnx.tensors import Tensor, apply, integers
+
+
+def _swap(_: TensorType, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return transpose(x, order)
+
+
+def _slice(
+    out: TensorType, x: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    axis, count = axis_of(x, dim), out.shape[dim]
+    first, _ = _places(x.shape[axis], start, end, step)
+    part = sliced(x, [first], [first + count * step], [axis], [step])
+    # PyTorch's guards may show that the slice fits where the ranges do not. Nothing is added then.
+    return pad(part, axis, 0, count - part.shape[axis])
+
+
+def _places(extent: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
+    """The first, and how many."""
+    return views.sliced(extent, start or 0, extent if end is None else end, step)
+
+
+def _place(index: int, extent: int) -> int:
+    return index + extent if decided(index < 0) else index
+
+
+def _select(_: TensorType, x: Tensor, dim: int, index: int) -> Tensor:
+    return squeeze(narrow(x, axis_of(x, dim), _place(index, x.shape[dim]), 1), dim)
+
+
+def _split(_: TensorType, x: Tensor, sizes: int | Sequence[int], dim: int) -> list[Tensor]:
+    if not isinstance(sizes, Sequence):
+        sizes = [sizes] * typical(-(-x.shape[dim] // sizes))  # PyTorch's guards fix how many
+    starts = accumulate(sizes, initial=0)
+    return [narrow(x, axis_of(x, dim), start, size) for start, size in zip(starts, sizes)]
+
+
+def _cat(out: TensorType, parts: Sequence[Tensor], dim: int) -> Tensor:
+    return concat([typed(x, out.dtype) for x in parts if x.size], dim)
+
+
+def _flip(_: TensorType, x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if x.rank else ():
+        x = flip(x, axis_of(x, dim))
+    return x
+
+
+def _repeat(out: TensorType, x: Tensor, times: Sequence[int]) -> Tensor:
+    x = reshape(x, (1,) * (out.rank - x.rank) + x.shape)
+    return x if x.shape == out.shape else apply("hip.tile", x, integers(times))
+
+
+def _pad(mode: str) -> Rule:
+    def rule(_: TensorType, x: Tensor, widths: Sequence[int], fill: float | None = None) -> Tensor:
+        pairs = np.zeros((x.rank, 2), object)
+        pairs[: len(widths) // 2] = np.reshape(widths, (-1, 2))  # from the last axis to the first
+        value = None if fill is None else typed(fill, x.dtype)
+        return apply("hip.pad", x, integers(pairs[::-1].T.ravel()), value, mode=mode)
+
+    return rule
+
+
+def _slice_scatter(
+    _: TensorType, x: Tensor, part: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    axis, part = axis_of(x, dim), typed(part, x.dtype)
+    (first, _count), count = _places(x.shape[axis], start, end, step), part.shape[axis]
+    if count == 0:
+        return x
+    if step == 1:
+        after = narrow(x, axis, first + count, x.shape[axis] - first - count)
+        return concat([narrow(x, axis, 0, first), part, after], axis)
+    distance = positions(x, axis) - first
+    source = distance / step
+    is_written = (distance >= 0) & (source < count) & distance.equals(source * step)
+    return where(is_written, take(part, expand(source, x.shape), axis), x)
+
+
+def _select_scatter(out: TensorType, x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
+    axis, place = axis_of(x, dim), _place(index, x.shape[dim])
+    return _slice_scatter(out, x, unsqueeze(part, axis), axis, place, place + 1, 1)
+
+
+def _above_diagonal(x: Tensor) -> Tensor:
+    return positions(x, x.rank - 1) - positions(x, x.rank - 2)
+
+
+RULES: Rules = {
+    "reshape": lambda out, x: reshape(x, out.shape),
+    "expand": lambda out, x, *_: expand(x, out.shape),
+    "permute": lambda _, x, dims: transpose(x, [axis_of(x, dim) for dim in dims]),
+    "t transpose.int": _swap,
+    "slice.Tensor": _slice,
+    "select.int": _select,
+    "split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes": _split,
+    "unbind.int": lambda out, x, dim: [_select(out, x, dim, n) for n in range(x.shape[dim])],
+    "cat": _cat,
+    "stack": lambda out, parts, dim: _cat(out, [unsqueeze(x, dim) for x in parts], dim),
+    "flip": _flip,
+    "repeat": _repeat,
+    "constant_pad_nd": _pad("constant"),
+    "reflection_pad1d reflection_pad2d reflection_pad3d": _pad("reflect"),
+    "replication_pad1d replication_pad2d replication_pad3d": _pad("edge"),
+    "slice_scatter": _slice_scatter,
+    "select_scatter": _select_scatter,
+    "tril": lambda _, x, diagonal: where(_above_diagonal(x) <= diagonal, x, 0),
+    "triu": lambda _, x, diagonal: where(_above_diagonal(x) >= diagonal, x, 0),
+}

@@ -1,0 +1,60 @@
+"""What rules share: their form, and PyTorch's ways with types and axes.
+
+A rule takes the type of the first result, and then the operator's arguments, less those such as
+`dtype` and `device`. It returns its results, which the importer casts to their types. It raises
+Error for a form that has to stay in PyTorch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from rocfuse.datatypes import DType
+from rocfuse.frontends.onnx.operations import axis_of, cast, expand
+from rocfuse.frontends.onnx.tensors import Operand, Tensor, constant
+
+Rule = Callable[..., Tensor | Sequence[Tensor]]
+Rules = Mapping[str, Rule]
+"""A key may name several operators, with spaces between them."""
+
+
+def typed(x: Operand, dtype: DType) -> Tensor:
+    """A tensor or a number, converted as PyTorch converts it."""
+    x = x if isinstance(x, Tensor) else constant(x)
+    if x.dtype.is_float and not dtype.is_float and 1 < dtype.bits < 32:
+        x = cast(x, DType.I64)  # and so wraps, where a direct cast would saturate
+    return cast(x, dtype)
+
+
+def filled(shape: Sequence[int], x: Operand, dtype: DType) -> Tensor:
+    return expand(typed(x, dtype), shape)
+
+
+def promoted(a: Operand, b: Operand) -> DType:
+    """`torch.result_type`: a number or a 0-d tensor counts only if it is of a higher kind."""
+    lesser, greater = sorted(map(_standing, (a, b)), key=lambda standing: standing[:2])
+    first, second = lesser[2], greater[2]
+    if lesser[:2] != greater[:2] or first == second:
+        return second
+    if first.is_float and first.bits == second.bits:
+        return DType.F32
+    if first.bits == second.bits:
+        return DType.I16  # ui8 with i8
+    return max(first, second, key=lambda dtype: dtype.bits)
+
+
+def _standing(x: Operand) -> tuple[int, int, DType]:
+    if isinstance(x, Tensor):
+        dtype, weight = x.dtype, 2 if x.rank else 1
+    else:
+        dtype, weight = {bool: DType.I1, float: DType.F32}.get(type(x), DType.I64), 0
+    return 2 if dtype.is_float else 0 if dtype.is_bool else 1, weight, dtype
+
+
+def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
+    """No dims means all axes. A 0-d tensor has none, though PyTorch lets one be named."""
+    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return sorted(axis_of(x, dim) for dim in dims) if x.rank else []
+
+
+def per_axis(values: Sequence[int], count: int) -> tuple[int, ...]:
+    """One value may stand for all spatial axes."""
+    return tuple(values) * count if len(values) == 1 else tuple(values)

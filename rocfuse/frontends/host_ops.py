@@ -1,0 +1,136 @@
+"""A host compiler's own pointwise ops, each described by one row."""
+
+import keyword
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rocfuse import mlir
+from rocfuse.dialects import builder, formula_text, table
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops import formula
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+_OUR_DIALECTS = ("hip", "rocfuse")
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """An op of another dialect, and how to compute one element of it.
+
+    Args:
+        name: the op's full name, such as `acme.mish`.
+        inputs: a name for each operand, separated by spaces.
+        formula: a Python expression of the inputs and attributes; see docs/embedding.md.
+        attributes: the op's numeric attributes and their defaults, None for one that is required.
+    """
+
+    name: str
+    inputs: str
+    formula: str
+    attributes: Mapping[str, float | None] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.name, self.inputs, self.formula)):
+            raise Error("a pointwise op's name, inputs and formula must be strings")
+        if not isinstance(self.attributes, Mapping) or not all(
+            isinstance(default, int | float | None) for default in self.attributes.values()
+        ):
+            raise Error(f"the attributes of '{self.name}' must map names to numbers or None")
+        if any(isinstance(n, int) and n.bit_length() > 1024 for n in self.attributes.values()):
+            raise Error(f"an attribute of '{self.name}' has a default that is too large")
+        object.__setattr__(self, "attributes", dict(self.attributes))
+        dialect, _, rest = self.name.partition(".")
+        if not dialect or not rest or dialect in _OUR_DIALECTS or self.name in table.TABLE:
+            raise Error(f"'{self.name}' must be the name of an op in a dialect of the host's")
+        names = (*self.inputs.split(), *self.attributes)
+        if not 1 <= len(self.inputs.split()) <= formula.MOST_INPUTS:
+            raise Error(f"'{self.name}' must have 1 to {formula.MOST_INPUTS} inputs")
+        for name in names:
+            is_word = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+            if not is_word or names.count(name) > 1:
+                raise Error(f"{name!r} cannot name an input or an attribute of '{self.name}'")
+        try:
+            for call in formula_text.parse(self.formula, names)[0]:
+                formula.function_named(call.function)
+        except Error as error:
+            raise Error(f"'{self.name}' has a formula that {error.message}") from None
+
+
+def rows_by_name(rows: Iterable[Pointwise]) -> dict[str, Pointwise]:
+    if not isinstance(rows, Sequence) or not all(isinstance(row, Pointwise) for row in rows):
+        raise Error("ops must be a list or a tuple of rocfuse.embedding.Pointwise")
+    found: dict[str, Pointwise] = {}
+    for row in rows:
+        if found.setdefault(row.name, row) != row:
+            raise Error(f"there are two different rows for '{row.name}'")
+    return found
+
+
+def convert(function: ir.Operation, rows: Mapping[str, Pointwise]) -> list[Error]:
+    """Make formulas of the function's own ops that have rows. Says why any had to be left."""
+    left: list[Error] = []
+    for block in function.regions[0].blocks:
+        with builder.building_in(block) as build:
+            for op in mlir.ops_in(block):
+                if op.name in rows:
+                    try:
+                        _replace(op, rows[op.name], build)
+                    except Error as error:
+                        reason = error.message.removeprefix(f"'{formula.NAME}' op ")
+                        complaint = mlir.error_at(op.location, f"'{op.name}' op {reason}")
+                        if not isinstance(error, Unsupported):
+                            raise complaint from None
+                        left.append(complaint)
+    return left
+
+
+def _replace(op: ir.Operation, row: Pointwise, build: builder.Builder) -> None:
+    inputs, count = list(op.operands), len(row.inputs.split())
+    context = build.context
+    if inputs and str(inputs[0].type) == table.CONTEXT_TYPE:
+        context, *inputs = inputs
+    if len(inputs) not in (count, count + 1):  # the last may be a destination
+        raise Error(f"has {len(inputs)} operand(s), but its row has {count}")
+    for value in (*inputs, *op.results):
+        if (tensor := mlir.describe(value.type)) is None or not tensor.is_static:
+            raise Unsupported(f"works on {value.type}, not on tensors of static shape")
+    if len(op.results) != 1 or len(op.regions):
+        raise Error("needs one result and no region")
+    if len(inputs) > count and inputs[-1].type != op.result.type:
+        raise Error(f"has a destination of {inputs[-1].type} for a result of {op.result.type}")
+    for name in op.attributes:
+        # MLIR's convention is that only an attribute with a dialect's prefix may be dropped.
+        if "." not in name and name not in row.attributes:
+            raise Unsupported(f"has the attribute '{name}', which its row does not")
+    settings = [f"{name} = {_setting(op, name, row.attributes[name])}" for name in row.attributes]
+    attributes = {"formula": "; ".join((*settings, row.formula.strip())), "names": row.inputs}
+    declared = mlir.type_of(op.result)
+    with ir.InsertionPoint(op), op.location:
+        value = builder.Builder(context).op(
+            formula.NAME, *inputs[:count], result=declared, origin=row.name, **attributes
+        )
+    if (given := mlir.type_of(value)) != declared:
+        builder.erase_with_destinations(value.owner.operation)
+        raise Error(f"has a result of {declared}, but its formula gives {given}")
+    op.result.replace_all_uses_with(value)
+    op.erase()
+
+
+def _setting(op: ir.Operation, name: str, default: float | None) -> str:
+    number = default
+    if name in op.attributes:
+        if not isinstance(
+            given := op.attributes[name], ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr
+        ):
+            raise Error(f"needs a number for '{name}', not {given}")
+        number = given.value
+    if number is None:
+        raise Error(f"needs the attribute '{name}'")
+    if isinstance(number, int):
+        return str(int(number))
+    # An input may be called `inf` or `nan`, so those are spelled as arithmetic.
+    if math.isnan(number):
+        return "1e999 * 0"
+    return repr(float(number)).replace("inf", "1e999")

@@ -1,0 +1,81 @@
+"""What every source of attention needs: heads, and several masks made into the op's one."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.attention import NAME
+from rocfuse.dialects.ops.rules import require, require_equal
+from rocfuse.extents.symbolic import possibly
+from rocfuse.frontends.onnx.folding import compact
+from rocfuse.frontends.onnx.operations import cast, iota, reshape, transpose, where
+from rocfuse.frontends.onnx.tensors import Tensor, apply
+
+_HEADS_AND_TOKENS_SWAPPED = (0, 2, 1, 3)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """[batch, length, heads * size] as [batch, heads, length, size]."""
+    is_divisible = x.rank == 3 and heads > 0 and x.shape[2] % heads == 0
+    require(is_divisible, f"cannot split {x.type} into {heads} heads")
+    tokens = reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+    return transpose(tokens, _HEADS_AND_TOKENS_SWAPPED)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, heads, length, size = x.shape
+    return reshape(transpose(x, _HEADS_AND_TOKENS_SWAPPED), (batch, length, heads * size))
+
+
+def query_places(count: int) -> Tensor:
+    """A column, to compare with the keys' `iota`."""
+    return reshape(iota(count), (count, 1))
+
+
+def per_item(x: Tensor, batch: int, name: str) -> Tensor:
+    """An integer for each item of the batch, or one for all, shaped to broadcast over heads."""
+    complaint = f"needs {batch} integers for '{name}', not {x.type}"
+    require(not x.dtype.is_float, complaint)
+    require_equal([1 if x.size == 1 else batch], [x.size], complaint)
+    return reshape(cast(x, DType.I64), (x.size, 1, 1, 1))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: Iterable[Tensor | None] = (),
+    scale: float | None = None,
+    diagonal: int | None = None,
+    zero_hidden_rows: bool = False,
+) -> Tensor:
+    """With a `diagonal` it is causal. The scale is by default 1/√size."""
+    require(q.rank == k.rank == 4, f"needs queries and keys with heads, not {q.type} and {k.type}")
+    causal = diagonal is not None and possibly(diagonal < k.shape[2] - 1)
+    return apply(
+        NAME,
+        q,
+        k,
+        v,
+        _combined([mask for mask in masks if mask is not None], q.dtype),
+        scale=1 / math.sqrt(q.shape[3] or 1) if scale is None else scale,
+        causal=causal,
+        diagonal=diagonal if causal else 0,
+        zero_hidden_rows=zero_hidden_rows,
+    )
+
+
+def _combined(masks: list[Tensor], dtype: DType) -> Tensor | None:
+    shown = [
+        x for x in masks if x.dtype.is_bool and (x.known is None or not compact(x.known).all())
+    ]
+    biases = [x for x in masks if not x.dtype.is_bool]
+    visible = functools.reduce(operator.and_, shown) if shown else None
+    if not biases:
+        return visible
+    if len(biases) > 1 or biases[0].dtype is not dtype:
+        biases = [cast(x, DType.F32) for x in biases]
+    bias: Tensor = functools.reduce(operator.add, biases)
+    return bias if visible is None else where(visible, bias, -math.inf)

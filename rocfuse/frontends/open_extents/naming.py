@@ -1,0 +1,184 @@
+"""Visits a function's ops in order, and gives each result the type that its inputs imply."""
+
+from collections.abc import Mapping, Sequence
+
+from rocfuse import mlir
+from rocfuse.datatypes import DYNAMIC, INTEGERS, TensorType
+from rocfuse.dialects import builder, constants, table
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops.rules import broadcast, require
+from rocfuse.dialects.symbols import substitute_in
+from rocfuse.dialects.verifier import ops_within
+from rocfuse.errors import Error
+from rocfuse.extents.symbolic import of
+from rocfuse.frontends import hip_attention
+from rocfuse.frontends.onnx.tensors import Step, result_of
+from rocfuse.frontends.open_extents import indices, views
+from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
+from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
+from rocfuse.mlir import ir
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def name_extents(
+    function: ir.Operation, inputs: Mapping[str, ir.Value], shapes: Shapes, ranges: Ranges
+) -> None:
+    """`function` has one block, and `inputs` are its arguments. An Error leaves it as it was."""
+    numbers = {name: ir.BlockArgument(value).arg_number for name, value in inputs.items()}
+    symbols = Symbols(ranges)
+
+    def rewrite(target: ir.Operation) -> None:
+        arguments = mlir.body_of(target).arguments
+        was_open = list(map(_is_open, mlir.ops_in(mlir.body_of(target))))
+        _declare(target, {name: arguments[n] for name, n in numbers.items()}, shapes, symbols)
+        _rewrite_body(target, was_open, symbols)
+
+    def rehearse() -> None:
+        copy = function.clone(ir.InsertionPoint(function)).operation
+        try:
+            rewrite(copy)
+        finally:
+            copy.erase()
+
+    symbols.settle(rehearse)
+    rewrite(function)
+
+
+def has_unnamed_extents(function: ir.Operation) -> bool:
+    block = mlir.body_of(function)
+    results = {x for op in block.operations for x in op.results.types}
+    return any(map(is_unnamed, {*block.arguments.types, *results}))
+
+
+def _is_open(op: ir.Operation) -> bool:
+    inner = ops_within(op) if len(op.regions) else [op]
+    return any(is_unnamed(value.type) for x in inner for value in (*x.operands, *x.results))
+
+
+def _declare(
+    function: ir.Operation, inputs: Mapping[str, ir.Value], shapes: Shapes, symbols: Symbols
+) -> None:
+    types = {name: x for name, value in inputs.items() if (x := mlir.describe(value.type))}
+    named = {s.name: s for tensor in types.values() for s in tensor.symbols}
+    plain = {of(symbol): symbol for symbol in named.values()}
+    for name, tensor in types.items():
+        for axis, (extent, given) in enumerate(zip(tensor.shape, shapes.get(name, ()))):
+            require(given >= 0, f"the shape given for '{name}' has a negative extent")
+            if extent == DYNAMIC:
+                symbols.pin(unnamed(name, axis), given)
+            elif (symbol := plain.get(extent)) and symbol.least <= given <= symbol.most:
+                symbols.pin(symbol.name, given)
+    if named:
+        substitute_in(function, {name: symbols.adopt(symbol) for name, symbol in named.items()})
+    for name, tensor in types.items():
+        if not tensor.is_static:
+            extents = enumerate(mlir.type_of(inputs[name]).shape)
+            shape = (symbols.extent(unnamed(name, n), n) if x == DYNAMIC else x for n, x in extents)
+            inputs[name].set_type(mlir.tensor_type(TensorType(tuple(shape), tensor.dtype)))
+    symbols.require_all_known()
+
+
+def _rewrite_body(function: ir.Operation, was_open: list[bool], symbols: Symbols) -> None:
+    block = mlir.body_of(function)
+    *ops, terminator = mlir.ops_in(block)
+    failed: list[tuple[ir.Operation, Error]] = []
+    with builder.building_in(block) as build:
+        facts = Facts(build)
+        for op, is_open in zip(ops, was_open):
+            try:
+                with ir.InsertionPoint(op), op.location:
+                    _visit(op, facts, is_open)
+            except Error as error:
+                if error.where is None and not error.message.startswith(f"'{op.name}'"):
+                    table.about(op.name, error, mlir.place(op.location))
+                error = symbols.assume(error)
+                facts.failures.update(dict.fromkeys(op.results, error))
+                if is_open:
+                    failed.append((op, error))
+        for op in reversed(mlir.ops_in(block)[:-1]):
+            if _is_pure(op) and all(next(x.uses, None) is None for x in op.results):
+                failed = [(other, error) for other, error in failed if other != op]
+                op.erase()
+    if failed:
+        raise failed[0][1]
+    signature = ir.FunctionType.get(
+        list(block.arguments.types), [x.type for x in terminator.operands]
+    )
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+def _is_pure(op: ir.Operation) -> bool:
+    is_ours = op.name in table.TABLE or op.name in views.RULES or op.name in hip_attention.ROWS
+    is_constant = op.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS)
+    return bool(len(op.results)) and (is_ours or is_constant or indices.gives_number(op))
+
+
+def _visit(op: ir.Operation, facts: Facts, is_open: bool) -> None:
+    takes_extents = any(x in facts.numbers or x in facts.elements for x in op.operands)
+    if indices.gives_number(op):
+        facts.numbers[op.result] = indices.number_of(op, facts)
+    elif op.name == "tensor.insert_slice":
+        views.insert_slice(op, facts, is_open or any(x in facts.numbers for x in op.operands))
+    elif not (is_open or takes_extents):
+        return
+    elif op.name in views.RULES:
+        views.RULES[op.name](op, facts)
+    elif op.name in table.TABLE:
+        _retype(op, facts)
+        if takes_extents:
+            _fold(op, facts)
+    elif op.name in hip_attention.ROWS:
+        for result, destination in zip(op.results, list(op.operands)[-len(op.results) :]):
+            result.set_type(mlir.tensor_type(facts.tensor(destination).type))
+        hip_attention.expansion(op)
+    else:
+        raise Unsupported("is not supported")
+
+
+def _retype(op: ir.Operation, facts: Facts) -> None:
+    """A destination says no more than the inputs do, and often says it less simply."""
+    require(len(op.results), "works on memrefs")
+    declared, first = list(map(mlir.type_of, op.results)), len(op.operands) - len(op.results)
+    for value in list(op.operands)[:first]:
+        if is_unnamed(value.type) or value in facts.failures:
+            raise facts.why_unknown(value)
+    old = table.destinations(op)
+    types = list(map(mlir.type_of, old))
+    if op.name == "hip.expand" and op.operands[2] in facts.elements:
+        x, shape = mlir.type_of(op.operands[1]), views.extents_in(op.operands[2], facts)
+        types = [TensorType(broadcast([x.shape, tuple(shape)]), x.dtype)]
+    if op.name == "hip.expand" and not types[0].is_static:
+        raise facts.why_unknown(old[0])
+    _set_results(op, types)
+    found = table.inferred_results(op)
+    for tensor, wanted, destination in zip(found, declared, old):
+        if not tensor.is_static:
+            raise facts.why_unknown(destination)
+        views.require_declared(wanted, tensor)
+    _set_results(op, found)
+    table.view(op)
+
+
+def _set_results(op: ir.Operation, types: list[TensorType]) -> None:
+    for number, (result, tensor) in enumerate(
+        zip(op.results, types), len(op.operands) - len(types)
+    ):
+        result.set_type(mlir.tensor_type(tensor))
+        if op.operands[number].type != result.type:
+            op.operands[number] = constants.empty(result.type)
+
+
+def _fold(op: ir.Operation, facts: Facts) -> None:
+    """An op of a shape subgraph."""
+    if len(op.results) != 1:
+        return
+    view = table.view(op)
+    inputs = [None if x is None else facts.tensor(x) for x in view.inputs]
+    folded = result_of(
+        Step(view.definition, inputs, view.types, view.attributes, view.result_types)
+    )
+    if folded.elements is not None and folded.dtype in INTEGERS:
+        facts.replace(op.result, folded)
+    elif folded.elements is not None:
+        facts.elements[op.result] = folded.elements

@@ -1,0 +1,94 @@
+"""The open extents of a model's inputs, and what a front end has had to assume of them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+from rocfuse.dialects.ops.rules import Unequal
+from rocfuse.errors import Error
+from rocfuse.extents.assumptions import so_that, so_that_equal
+from rocfuse.extents.atoms import LARGEST, Symbol
+from rocfuse.extents.symbolic import Undecided, bounds, of, symbols_in
+from rocfuse.extents.values import substitute
+
+Ranges = Mapping[str, Symbol]
+"""Those that the user gave."""
+
+_TYPICAL_BATCH, _TYPICAL_EXTENT = 1, 128
+_MOST_ASSUMPTIONS = 1000
+
+T = TypeVar("T")
+
+
+class _StartAgain(Exception):
+    """What has been built so far has the symbols as they were."""
+
+
+def unnamed(input_name: str, axis: int) -> str:
+    """The name of an extent that the model gives none."""
+    return f"{input_name}.{axis}"
+
+
+class Symbols:
+    def __init__(self, given: Ranges) -> None:
+        self._given = given
+        self._extents: dict[str, int] = {}
+        """What each name has come to stand for."""
+
+    def extent(self, name: str, axis: int) -> int:
+        return self.adopt(Symbol(name, 0, _TYPICAL_EXTENT if axis else _TYPICAL_BATCH, LARGEST))
+
+    def adopt(self, symbol: Symbol) -> int:
+        """What stands for a symbol that comes with a range, which a given one must lie within."""
+        given = self._given.get(symbol.name, symbol)
+        if given.least < symbol.least or given.most > symbol.most:
+            own = f"the model has the symbol '{symbol.name}' from {symbol.least} to {symbol.most}"
+            raise Error(f"{own}, not {_range(given)}")
+        return self._extents.setdefault(symbol.name, of(given))
+
+    def pin(self, name: str, extent: int) -> None:
+        given = self._given.get(name)
+        if given and not given.least <= extent <= given.most:
+            raise Error(f"a shape makes the symbol '{name}' {extent}, outside {_range(given)}")
+        self._extents[name] = extent
+
+    def require_all_known(self) -> None:
+        """Once every input has been declared."""
+        for name in self._given:
+            if name not in self._extents:
+                known = ", ".join(f"'{other}'" for other in self._extents) or "none"
+                raise Error(f"the model's inputs have no symbol '{name}'; they have {known}")
+
+    def settle(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt` until it has nothing more to `assume`."""
+        for _ in range(_MOST_ASSUMPTIONS):
+            with suppress(_StartAgain):
+                return attempt()
+        raise Error(f"the model needs more than {_MOST_ASSUMPTIONS} assumptions about its symbols")
+
+    def assume(self, error: Error) -> Error:
+        """Starts the attempt again if other symbols avoid `error`, or else gives what to report."""
+        if isinstance(error, Undecided):
+            values = so_that(error.condition, self._given) or {}
+            # That it can be proved at one point says nothing of what the model is meant for.
+            if not all(map(symbols_in, values.values())):
+                values = {}
+        elif isinstance(error, Unequal):
+            values = so_that_equal(error.a, error.b, self._given) or {}
+        else:
+            return error
+        if not values:
+            return Error(f"{error.message}; pin the shapes that this depends on", error.where)
+        extents = {name: substitute(x, values) for name, x in self._extents.items()}
+        for name, given in self._given.items():
+            low, high = bounds(extent := extents[name])
+            is_sum = len(symbols_in(extent)) > 1 and low <= given.least and given.most <= high
+            if extent != self._extents[name] and not is_sum and (low, high) != bounds(of(given)):
+                needed = f"the symbol '{name}' would have to be from {low} to {high}"
+                return Error(f"{error.message}: {needed}, not {_range(given)}", error.where)
+        self._extents = extents
+        raise _StartAgain
+
+
+def _range(given: Symbol) -> str:
+    return f"the given {given.least} to {given.most}"

@@ -1,0 +1,1 @@
+"""TOSA to `hip` ops."""

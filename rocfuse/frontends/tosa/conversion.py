@@ -1,0 +1,82 @@
+"""Replaces a function's TOSA ops by `hip` ops, where they stand."""
+
+from contextlib import suppress
+from types import MappingProxyType
+
+from rocfuse import mlir
+from rocfuse.dialects import builder, table
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.errors import Error
+from rocfuse.frontends.tosa import elementwise, layout, quantized, reductions, windows
+from rocfuse.frontends.tosa.idioms import IDIOMS
+from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, Node, static_type
+from rocfuse.mlir import ir
+
+PREFIX = "tosa."
+
+_FAMILIES = (elementwise, layout, reductions, windows, quantized)
+RULES = MappingProxyType({name: rule for f in _FAMILIES for name, rule in f.RULES.items()})
+"""By the op's name without its prefix."""
+
+
+def convert(function: ir.Operation) -> list[Error]:
+    """Ops inside regions stay, and so does each op that cannot be converted; this says why."""
+    left: list[Error] = []
+    for block in reversed(list(function.regions[0].blocks)):
+        ops = [op for op in mlir.ops_in(block) if op.name.startswith(PREFIX)]
+        with builder.building_in(block) as build:
+            for op in reversed(ops):
+                try:
+                    _convert(Node(op, build))
+                except Error as error:
+                    left.append(mlir.error_at(op.location, f"'{op.name}' op {error.message}"))
+    return left[::-1]
+
+
+def _convert(node: Node) -> None:
+    op, name = node.operation, node.name.removeprefix(PREFIX)
+    if name not in RULES and node.name != CONST_SHAPE:
+        raise Unsupported("is not supported")
+    uses = [(use.owner.operation, use.operand_number) for use in op.result.uses]
+    # A host may need the operands of the ops that are left to it to be its own kind of constant.
+    moving = [use for use in uses if node.name != CONST or _is_ours(use[0])]
+    if moving and node.name != CONST_SHAPE:
+        _replace(node, name, moving)
+    if next(op.result.uses, None) is None:
+        op.erase()
+
+
+def _is_ours(op: ir.Operation) -> bool:
+    return op.name in table.TABLE or op.name.startswith(("hip.", "rocfuse.", "func.return"))
+
+
+def _replace(node: Node, name: str, uses: list[tuple[ir.Operation, int]]) -> None:
+    """A rule builds apart from the function, so one that gives up leaves nothing behind."""
+    op = node.operation
+    for value in (*node.inputs, op.result):
+        if isinstance(value.type, ir.ShapedType):
+            static_type(value)
+    draft = ir.Module.create(op.location)
+    try:
+        with ir.InsertionPoint(draft.body), op.location:
+            value = _build(node, name)
+        if value.type != op.result.type:
+            raise Error(f"has a result of {op.result.type}, but its inputs give {value.type}")
+        for user, number in uses:
+            user.operands[number] = value
+    finally:
+        kept = []
+        for built in reversed(mlir.ops_in(draft.body)):
+            if any(next(result.uses, None) is not None for result in built.results):
+                kept.append(built)
+            else:
+                built.erase()
+        for built in reversed(kept):
+            built.move_before(op)
+
+
+def _build(node: Node, name: str) -> ir.Value:
+    with suppress(Unsupported):  # an op further up, which will speak for itself
+        if name in IDIOMS and (value := IDIOMS[name](node)) is not None:
+            return value
+    return RULES[name](node)

@@ -1,0 +1,150 @@
+"""TOSA's elementwise ops."""
+
+import math
+
+import numpy as np
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.frontends.tosa.node import Node, Rule, Rules, dtype_of
+from rocfuse.mlir import ir
+
+
+def unsigned(dtype: DType) -> DType:
+    return DType(f"ui{dtype.bits}")
+
+
+def _as(name: str) -> Rule:
+    return lambda node: node.apply(name, *node.inputs)
+
+
+def _mirrored(name: str) -> Rule:
+    return lambda node: node.apply(name, *reversed(node.inputs))
+
+
+def without_nan(node: Node, x: ir.Value, stand_in: ir.Value | float) -> ir.Value:
+    return node.build.op(
+        "hip.where",
+        node.apply("hip.isnan", x),
+        stand_in if isinstance(stand_in, ir.Value) else node.build.scalar(stand_in, dtype_of(x)),
+        x,
+    )
+
+
+def _extreme(name: str) -> Rule:
+    def convert(node: Node) -> ir.Value:
+        a, b = node.inputs
+        if node.ignores_nan:
+            a, b = without_nan(node, a, b), without_nan(node, b, a)
+        return node.apply(name, a, b)
+
+    return convert
+
+
+def _clamp(node: Node) -> ir.Value:
+    least, most = node["min_val"], node["max_val"]
+    x = without_nan(node, node.x, least) if node.ignores_nan else node.x
+    if least != -math.inf:
+        x = node.apply("hip.max", x, least)
+    return x if most == math.inf else node.apply("hip.min", x, most)
+
+
+def _mul(node: Node) -> ir.Value:
+    *factors, amount = node.inputs
+    dtype = node.result.dtype
+    shift = 0 if dtype.is_float else node.required_number(amount, "shift")
+    if not 0 <= shift < 64:
+        raise Unsupported(f"has a shift of {shift}")
+    wide = DType.I64 if shift else dtype
+    product = node.apply("hip.mul", *(node.build.cast(x, wide) for x in factors))
+    if shift:
+        product = node.apply("hip.add", product, 2 ** (shift - 1))
+        product = node.apply("rocfuse.shift_right", product, shift)
+    return node.build.cast(product, dtype)
+
+
+def _negate(node: Node) -> ir.Value:
+    x, zero_in, zero_out = node.inputs
+    dtype = node.result.dtype
+    if dtype.is_float or dtype.bits >= 32:
+        return node.apply("hip.neg", x)
+    negated = node.apply(
+        "hip.sub", node.build.cast(zero_out, DType.I32), node.centred(x, zero_in, DType.I32)
+    )
+    return saturated(node, negated, dtype)
+
+
+def saturated(node: Node, x: ir.Value, dtype: DType) -> ir.Value:
+    limits = np.iinfo(dtype.numpy)
+    return node.build.cast(node.clamped(x, limits.min, limits.max), dtype)
+
+
+def _pow(node: Node) -> ir.Value:
+    base, exponent = map(node.number, node.inputs)
+    if exponent == 0.5 and base is not None and base > 0:
+        # GELU's sqrt(2 / pi) comes like this, and has to be one number to be recognised.
+        root = node.build.scalar(math.sqrt(base), node.result.dtype)
+        return node.build.expand(root, node.result.shape)
+    return node.apply("rocfuse.pow", *node.inputs)
+
+
+def _cast(node: Node) -> ir.Value:
+    dtype = node.result.dtype
+    rounds = dtype_of(node.x).is_float and not dtype.is_float and not dtype.is_bool
+    return node.build.cast(node.apply("hip.round", node.x) if rounds else node.x, dtype)
+
+
+def _logical_right_shift(node: Node) -> ir.Value:
+    dtype = node.result.dtype
+    operands = (node.build.cast(x, unsigned(dtype)) for x in node.inputs)
+    return node.build.cast(node.apply("rocfuse.shift_right", *operands), dtype)
+
+
+def _arithmetic_right_shift(node: Node) -> ir.Value:
+    x, amount = node.inputs
+    shifted = node.apply("rocfuse.shift_right", x, amount)
+    if not node["round"]:
+        return shifted
+    last_out = node.apply("rocfuse.shift_right", x, node.apply("hip.sub", amount, 1))
+    carry = node.apply("rocfuse.bit_and", last_out, node.apply("hip.min", amount, 1))
+    return node.apply("hip.add", shifted, carry)
+
+
+def _clz(node: Node) -> ir.Value:
+    """Counts the shifts that leave nothing, by bisection."""
+    dtype = node.result.dtype
+    x = node.build.cast(node.x, unsigned(dtype))
+    count = node.build.scalar(dtype.bits, unsigned(dtype))
+    for step in (dtype.bits >> n for n in range(1, dtype.bits.bit_length())):
+        upper = node.apply("rocfuse.shift_right", x, step)
+        is_empty = node.apply("hip.equal", upper, 0)
+        count = node.apply("hip.where", is_empty, count, node.apply("hip.sub", count, step))
+        x = node.apply("hip.where", is_empty, x, upper)
+    return node.build.cast(node.apply("hip.sub", count, x), dtype)
+
+
+_SAME_NAME = "abs add sub ceil floor exp log sin cos tanh erf sigmoid reciprocal equal"
+
+RULES: Rules = {
+    **{name: _as(f"hip.{name}") for name in _SAME_NAME.split()},
+    **{f"logical_{name}": _as(f"hip.{name}") for name in ("and", "or", "not")},
+    **{f"bitwise_{name}": _as(f"rocfuse.bit_{name}") for name in ("and", "or", "xor")},
+    "logical_xor": lambda node: node.apply("hip.not", node.apply("hip.equal", *node.inputs)),
+    "bitwise_not": lambda node: node.apply("rocfuse.bit_xor", node.x, -1),
+    "logical_left_shift": _as("rocfuse.shift_left"),
+    "logical_right_shift": _logical_right_shift,
+    "arithmetic_right_shift": _arithmetic_right_shift,
+    "clz": _clz,
+    "intdiv": _as("hip.div"),
+    "select": _as("hip.where"),
+    "greater": _mirrored("hip.less"),
+    "greater_equal": _mirrored("rocfuse.less_equal"),
+    "maximum": _extreme("hip.max"),
+    "minimum": _extreme("hip.min"),
+    "rsqrt": lambda node: node.apply("hip.reciprocal", node.apply("hip.sqrt", node.x)),
+    "clamp": _clamp,
+    "mul": _mul,
+    "negate": _negate,
+    "pow": _pow,
+    "cast": _cast,
+}

@@ -1,0 +1,130 @@
+"""A TOSA op as a rule sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from rocfuse import mlir
+from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.dialects import constants
+from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.errors import Error
+from rocfuse.mlir import ir
+
+CONST = "tosa.const"
+CONST_SHAPE = "tosa.const_shape"
+
+
+def static_type(value: ir.Value) -> TensorType:
+    tensor = mlir.describe(value.type)
+    if tensor is None:
+        raise Unsupported(f"has the unsupported type {value.type}")
+    if not tensor.is_static:
+        raise Unsupported(f"has the dynamic shape {tensor}")
+    return tensor
+
+
+def dtype_of(value: ir.Value) -> DType:
+    return static_type(value).dtype
+
+
+class Node:
+    """Users are converted before producers, so the ops that give its operands are still TOSA."""
+
+    def __init__(self, operation: ir.Operation, build: Builder) -> None:
+        self.operation = operation
+        self.name: str = operation.name
+        self.inputs: list[ir.Value] = list(operation.operands)
+        self.build = build
+
+    @property
+    def x(self) -> ir.Value:
+        return self.inputs[0]
+
+    @property
+    def result(self) -> TensorType:
+        return static_type(self.operation.results[0])
+
+    def __getitem__(self, name: str) -> Any:
+        """A number, a tuple of them, or the name of an enum's case. None if it is absent."""
+        if name not in self.operation.attributes:
+            return None
+        attribute = self.operation.attributes[name]
+        if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+            return tuple(attribute)
+        if isinstance(attribute, ir.IntegerAttr | ir.FloatAttr | ir.BoolAttr):
+            return attribute.value
+        return str(attribute).rpartition("<")[2].removesuffix(">")
+
+    @property
+    def ignores_nan(self) -> bool:
+        return bool(self["nan_mode"] == "IGNORE" and dtype_of(self.x).is_float)
+
+    def producer(self, value: ir.Value, *names: str) -> Node | None:
+        operation = mlir.defining_op(value)
+        if operation is None or operation.name not in names:
+            return None
+        return Node(operation, self.build)
+
+    def as_hip_constant(self) -> ir.Value:
+        """Of a `tosa.const`. The two ops share their data."""
+        values = self.operation.attributes["values"]
+        if values.type != mlir.tensor_type(self.result):
+            raise Unsupported(f"holds {values.type} for a result of {self.result}")
+        return mlir.create("hip.constant", (), values.type, value=values)
+
+    def contents(self, value: ir.Value) -> Array | None:
+        constant = self.producer(value, CONST)
+        with suppress(Error):  # a resource that was elided
+            return constants.inline_value(constant.as_hip_constant() if constant else value)
+        return None
+
+    def number(self, value: ir.Value) -> float | None:
+        """What fills `value`, if it is a constant with one number stored."""
+        array = self.contents(value)
+        if array is None or not array.size or (array.size > 1 and any(array.strides)):
+            return None
+        return constants.first_element(array)
+
+    def required_number(self, value: ir.Value, what: str) -> float:
+        if (number := self.number(value)) is None:
+            raise Unsupported(f"needs a constant for its {what}")
+        return number
+
+    def extents(self, shape: ir.Value) -> tuple[int, ...]:
+        """The values of a `!tosa.shape`."""
+        constant = self.producer(shape, CONST_SHAPE)
+        if constant is None:
+            raise Unsupported(f"needs its shapes to come from '{CONST_SHAPE}'")
+        # The bindings take an `index` to be unsigned.
+        return tuple((n + 2**63) % 2**64 - 2**63 for n in constant.operation.attributes["values"])
+
+    def apply(
+        self, name: str, *inputs: ir.Value | float | Sequence[int], **options: Any
+    ) -> ir.Value:
+        """A `hip` op. A number takes the type of the last tensor, and a list is of i64."""
+        dtype = [dtype_of(x) for x in inputs if isinstance(x, ir.Value)][-1]
+
+        def operand(x: ir.Value | float | Sequence[int]) -> ir.Value:
+            if isinstance(x, int | float):
+                return self.build.scalar(x, dtype)
+            return x if isinstance(x, ir.Value) else self.build.integers(x)
+
+        return self.build.op(name, *map(operand, inputs), **options)
+
+    def clamped(self, x: ir.Value, least: float, most: float) -> ir.Value:
+        return self.apply("hip.min", self.apply("hip.max", x, least), most)
+
+    def centred(self, x: ir.Value, zero_point: ir.Value, dtype: DType) -> ir.Value:
+        """`x - zero_point` in `dtype`. Only integers have a zero point."""
+        wide = self.build.cast(x, dtype)
+        if dtype_of(x).is_float or self.number(zero_point) == 0:
+            return wide
+        return self.apply("hip.sub", wide, self.build.cast(zero_point, dtype))
+
+
+Rule = Callable[[Node], ir.Value]
+Rules = Mapping[str, Rule]

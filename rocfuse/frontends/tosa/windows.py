@@ -1,0 +1,149 @@
+"""TOSA's products, convolutions and pools. Its images have their channels last; ours, second."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops.windows import AVERAGE, MAX
+from rocfuse.frontends.tosa.node import Node, Rules, dtype_of, static_type
+from rocfuse.frontends.tosa.reductions import extreme
+from rocfuse.mlir import ir
+
+_EXACT_IN_F32 = 2**24
+
+
+def unbatched(node: Node, x: ir.Value) -> ir.Value:
+    """TOSA's matmul does not broadcast, so one matrix for the whole batch comes tiled."""
+    tile = node.producer(x, "tosa.tile")
+    is_repeated = tile and static_type(tile.x).shape == (1, *static_type(x).shape[1:])
+    return tile.x if tile and is_repeated else x
+
+
+def product(node: Node, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Of two tensors of rank 3. A lone right matrix is given as weights are elsewhere."""
+    batch, *matrix = static_type(b).shape
+    return node.apply("hip.matmul", a, node.build.reshape(b, matrix) if batch == 1 else b)
+
+
+def _matmul(node: Node) -> ir.Value:
+    a, b, zero_a, zero_b = node.inputs
+    dtype = node.result.dtype
+    a, b = node.centred(a, zero_a, dtype), node.centred(unbatched(node, b), zero_b, dtype)
+    return product(node, a, b)
+
+
+def _channels_second(node: Node, x: ir.Value) -> ir.Value:
+    last = static_type(x).rank - 1
+    return node.build.transpose(x, (0, last, *range(1, last)))
+
+
+def _channels_last(node: Node, x: ir.Value) -> ir.Value:
+    return node.build.transpose(x, (0, *range(2, static_type(x).rank), 1))
+
+
+def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
+    pads = node["pad"] or (0, 0) * len(kernel)
+    return {
+        "kernel_shape": tuple(kernel),
+        "strides": node["stride"],
+        "pads": (*pads[::2], *pads[1::2]),
+        "dilations": node["dilation"] or (1,) * len(kernel),
+    }
+
+
+def _untrimmed(node: Node) -> ir.Value:
+    """TOSA's windows must end at the edge, so the pixels that no window reaches come sliced off."""
+    x, used = node.x, static_type(node.x).shape
+    steps = [stride if pad == 0 else 1 for stride, pad in zip(node["stride"], node["pad"][1::2])]
+    while (cut := node.producer(x, "tosa.slice")) and not any(node.extents(cut.inputs[1])):
+        extents = zip(static_type(cut.x).shape, used, (1, *steps, 1))
+        if any(whole - kept >= step for whole, kept, step in extents):
+            break
+        x = cut.x
+    return x
+
+
+def _convolve(node: Node, name: str, x: ir.Value, weights: ir.Value, **options: Any) -> ir.Value:
+    """`weights` have their axes in our order, and `x` and the result have theirs in TOSA's."""
+    _, _, bias, zero_x, zero_weights = node.inputs
+    build, dtype, wanted = node.build, _arithmetic_type(node), node.result.dtype
+    inputs = [_channels_second(node, node.centred(x, zero_x, dtype))]
+    inputs.append(node.centred(weights, zero_weights, dtype))
+    has_bias = node.number(bias) != 0
+    if has_bias and wanted.is_float:
+        inputs.append(build.expand(build.cast(bias, dtype), node.result.shape[-1:]))
+    y = build.cast(_channels_last(node, node.apply(name, *inputs, **options)), wanted)
+    return node.apply("hip.add", y, bias) if has_bias and not wanted.is_float else y
+
+
+def _arithmetic_type(node: Node) -> DType:
+    """Our convolutions take floats. Integers go in one that holds every possible sum exactly."""
+    x, weights = static_type(node.x), static_type(node.inputs[1])
+    if x.dtype.is_float:
+        return node.result.dtype
+    if x.dtype.bits + weights.dtype.bits > 24:
+        raise Unsupported(f"multiplies {x.dtype} by {weights.dtype}")
+    terms = weights.size // max(node.result.shape[-1], 1)
+    return DType.F32 if terms << (x.dtype.bits + weights.dtype.bits) <= _EXACT_IN_F32 else DType.F64
+
+
+def _conv(node: Node) -> ir.Value:
+    weights = _channels_second(node, node.inputs[1])
+    geometry = _geometry(node, static_type(weights).shape[2:])
+    return _convolve(node, "hip.conv", _untrimmed(node), weights, group=1, **geometry)
+
+
+def _depthwise_conv(node: Node) -> ir.Value:
+    *kernel, channels, multiplier = static_type(node.inputs[1]).shape
+    weights = node.build.transpose(node.inputs[1], (2, 3, 0, 1))
+    weights = node.build.reshape(weights, (channels * multiplier, 1, *kernel))
+    geometry = _geometry(node, kernel)
+    return _convolve(node, "hip.conv", _untrimmed(node), weights, group=channels, **geometry)
+
+
+def _transpose_conv(node: Node) -> ir.Value:
+    """`out_pad` adds pixels or, if negative, removes them. Ours can add them only at the end."""
+    x, weights = node.x, node.build.transpose(node.inputs[1], (3, 0, 1, 2))
+    before, after = node["out_pad"][::2], node["out_pad"][1::2]
+    if max(before) > 0:
+        # Each pixel of zero that is put in front of the input moves the image on by a stride.
+        added = [-(-max(n, 0) // stride) for n, stride in zip(before, node["stride"])]
+        x = node.apply("hip.pad", x, [0, *added, 0, 0, 0, 0, 0], node.inputs[3])
+        before = [n - count * stride for n, count, stride in zip(before, added, node["stride"])]
+    options = _geometry(node, static_type(weights).shape[2:])
+    options["pads"] = tuple(max(-n, 0) for n in (*before, *after))
+    options["output_padding"] = tuple(max(n, 0) for n in after)
+    return _convolve(node, "hip.conv_transpose", x, weights, group=1, **options)
+
+
+def _pool(node: Node, x: ir.Value, mode: int) -> ir.Value:
+    image = _channels_second(node, x)
+    is_whole = static_type(image).shape[2:] == node["kernel"] and not any(node["pad"])
+    if is_whole and dtype_of(x).is_float:
+        return _channels_last(node, node.apply("hip.global_pool", image, mode=mode))
+    options = {"pool_mode": mode, "ceil_mode": 0, "storage_order": 0}
+    y = node.apply("hip.pool", image, **options, **_geometry(node, node["kernel"]))
+    return _channels_last(node, y)
+
+
+def _max_pool(node: Node) -> ir.Value:
+    return extreme(node, _untrimmed(node), lambda x: _pool(node, x, MAX), -math.inf)
+
+
+def _avg_pool(node: Node) -> ir.Value:
+    if not node.result.dtype.is_float:
+        raise Unsupported(f"averages {node.result.dtype}; only floats are supported")
+    return _pool(node, _untrimmed(node), AVERAGE)
+
+
+RULES: Rules = {
+    "matmul": _matmul,
+    "conv2d": _conv,
+    "conv3d": _conv,
+    "depthwise_conv2d": _depthwise_conv,
+    "transpose_conv2d": _transpose_conv,
+    "max_pool2d": _max_pool,
+    "avg_pool2d": _avg_pool,
+}

@@ -1,0 +1,135 @@
+"""The config that attention gets when it has none: a table of rules, fitted to the problem.
+
+It depends on the op alone, never on what is fused with it, since it fixes the bits.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.perf_config import AttentionConfig
+from rocfuse.elements.spaces import Product
+from rocfuse.lowering.access import ceil_div, power_of_two_above
+from rocfuse.lowering.schedules.contraction.tiling import units_for
+from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.matrix_units import HALVES, SINGLES
+from rocfuse.targets.products import typical_product
+
+_ENDLESS = 2**63
+_LEAST_KEYS_IN_A_PART = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Where all its conditions hold, it replaces what earlier rules gave its settings."""
+
+    settings: Mapping[str, int]
+    targets: tuple[str, ...] = ("",)
+    """How their names begin."""
+    dtypes: Container[DType] = HALVES | SINGLES
+    heads: range = range(_ENDLESS)
+    """The larger head size, of keys or of values."""
+    queries: range = range(_ENDLESS)
+    keys: range = range(_ENDLESS)
+
+    def holds(self, product: Product, target: Architecture) -> bool:
+        assert product.scores is not None
+        return (
+            target.name.startswith(self.targets)
+            and product.dtype in self.dtypes
+            and max(product.scores.depth, product.n) in self.heads
+            and product.scores.queries in self.queries
+            and product.k in self.keys
+        )
+
+
+def _above(least: int) -> range:
+    return range(least + 1, _ENDLESS)
+
+
+_NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx11", "gfx12")
+
+RULES = (
+    Rule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),
+    # Measured on an H200.
+    Rule({"hold_queries": 1}, _NVIDIA, HALVES, heads=range(129), keys=_above(256)),
+    Rule({"n": 128}, _NVIDIA, HALVES, heads=range(65), keys=range(257)),
+    Rule(
+        {"m": 128, "n": 32, "stages": 3, "hold_queries": 0},
+        _NVIDIA,
+        HALVES,
+        heads=range(129),
+        queries=_above(1536),
+    ),
+    # The rest of the tiles are the largest that fit LDS and registers.
+    Rule({"n": 32}, _NVIDIA, HALVES, heads=_above(128)),
+    Rule({"m": 32, "n": 32}, _NVIDIA, SINGLES),
+    Rule({"n": 16, "columns": 128}, _NVIDIA, SINGLES, heads=_above(128)),
+    # Left to itself, ptxas spills in these to make room for one more workgroup.
+    Rule({"waves_per_eu": 2}, _NVIDIA, HALVES, heads=range(65, 97), keys=_above(256)),
+    Rule({"waves_per_eu": 4}, _NVIDIA, SINGLES, heads=range(33), queries=_above(512)),
+    Rule({"hold_queries": 1, "kpack": 2}, _CDNA),
+    Rule({"m": 128}, _CDNA, HALVES, heads=range(129), queries=_above(512)),
+    Rule({"n": 32}, _CDNA, HALVES, heads=_above(64)),
+    Rule({"stages": 1}, _CDNA, HALVES, heads=_above(128)),
+    Rule({"n": 32, "kpack": 4}, _CDNA, SINGLES),
+    Rule({"n": 16}, _CDNA, SINGLES, heads=_above(64)),
+    Rule({"m": 32, "stages": 1}, _CDNA, SINGLES, heads=_above(128)),
+    Rule({"n": 32}, _RDNA, HALVES),
+    Rule({"n": 16}, ("gfx11",), HALVES, heads=_above(64)),
+    Rule({"stages": 1}, _RDNA, HALVES, heads=_above(96)),
+    Rule({"n": 16, "stages": 1, "columns": 128}, _RDNA, HALVES, heads=_above(128)),
+    Rule({"m": 32, "n": 16, "stages": 1, "columns": 64}, _RDNA, SINGLES),
+    # AMD's measurement of its own rocKE kernel: below 4096 queries, the bare instruction is no
+    # faster in this one case.
+    Rule({"fast_exp2": 0}, ("gfx942",), {DType.BF16}, range(128, 129), queries=range(4096)),
+)
+
+
+def ruled_config(product: Product, target: Architecture) -> AttentionConfig:
+    settings: dict[str, int] = {}
+    for rule in RULES:
+        settings |= rule.settings if rule.holds(product, target) else {}
+    return AttentionConfig(**settings)
+
+
+def lengths_that_matter(product: Product, target: Architecture) -> list[int]:
+    """Each number of queries or keys that is the last before a rule for this op starts or ends."""
+    anywhere = range(_ENDLESS)
+    spans = (
+        span
+        for rule in RULES
+        if replace(rule, queries=anywhere, keys=anywhere).holds(product, target)
+        for span in (rule.queries, rule.keys)
+    )
+    return sorted(
+        {end - 1 for span in spans for end in (span.start, span.stop)} - {-1, _ENDLESS - 1}
+    )
+
+
+def attention_config(product: Product, target: Architecture, *, may_split: bool) -> AttentionConfig:
+    """The rules' tile, made no larger than the problem, and small enough to keep the GPU busy."""
+    config, units = ruled_config(product, target), typical_product(target.name).compute_units
+    least_m = units_for(product.dtype, target)[0].m
+    m = min(config.m, max(least_m, power_of_two_above(product.m)))
+    n = min(config.n, max(32, power_of_two_above(product.k)))
+
+    def tiles(rows: int) -> int:
+        return product.batch * ceil_div(product.m, rows)
+
+    while m > 2 * least_m and tiles(m) < units // 2:
+        m //= 2
+    parts = min(2 * units // tiles(m), product.k // _LEAST_KEYS_IN_A_PART)
+    is_idle = may_split and tiles(m) <= units // 2
+    if not is_idle or parts < 2:
+        return replace(config, m=m, n=n)
+    # Waves with no rows of their own help to load, but each would store the part again.
+    waves = min(config.waves, max(2, m // least_m))
+    return replace(config, m=m, n=n, split_k=parts, waves=waves)
+
+
+def with_exp2(config: AttentionConfig, product: Product, target: Architecture) -> AttentionConfig:
+    """The rules choose for a config that does not."""
+    if config.fast_exp2 != -1:
+        return config
+    return replace(config, fast_exp2=ruled_config(product, target).fast_exp2)

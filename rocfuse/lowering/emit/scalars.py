@@ -1,0 +1,107 @@
+"""The numbers that a kernel is passed in place of symbolic extents, and what it takes for granted.
+
+The host does the dividing, and the kernel only scales and adds.
+"""
+
+import math
+from collections.abc import Hashable
+from functools import reduce
+
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.value import Value, register_type
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import (
+    Atom,
+    Call,
+    Condition,
+    Monomial,
+    Symbolic,
+    Terms,
+    of,
+    polynomial,
+    symbols_in,
+    terms_of,
+)
+from rocfuse.extents.values import call
+from rocfuse.mlir import ir
+
+_COARSE = 1024
+
+
+def _rounded_up(atom: Atom) -> int:
+    """The same for the quotients of neighbouring numbers, which unrolled code has many of."""
+    if isinstance(atom, Symbol) or atom.function != "div" or not symbols_in(atom.arguments[1]):
+        return of(atom)
+    number, divisor = atom.arguments
+    offset = terms_of(number).get((), 0)
+    return of(Call("div", number - offset + max(offset + -offset % _COARSE, _COARSE), divisor))
+
+
+class Scalars:
+    def __init__(self, entry: ir.Block, is_wide: bool) -> None:
+        """A kernel that is not wide assumes whatever lets it count in 32 bits."""
+        self._entry, self.is_wide = entry, is_wide
+        self.arguments: dict[int, Value] = {}
+        """By expression. They are i64, and follow the kernel's other arguments in this order."""
+        self._slacks: dict[Hashable, Terms] = {}
+
+    @property
+    def guard(self) -> list[int]:
+        """The kernel is right only where each of these is at least zero."""
+        return [polynomial(terms) for terms in self._slacks.values()]
+
+    def value(self, extent: int, dtype: DType) -> Value:
+        if not isinstance(extent, Symbolic):
+            return Value.constant(extent, dtype)
+        # Unrolled code has many multiples of a few strides, so only the products are passed.
+        parts = [
+            Value.constant(n, dtype) if not atoms else self._product(atoms, n, dtype)
+            for atoms, n in extent.terms.items()
+        ]
+        return reduce(Value.__add__, parts)
+
+    def _product(self, atoms: Monomial, factor: int, dtype: DType) -> Value:
+        if (extent := polynomial({atoms: 1})) not in self.arguments:
+            argument = self._entry.add_argument(register_type(DType.I64), ir.Location.current)
+            self.arguments[extent] = Value(argument, DType.I64)
+        value = convert(self.arguments[extent], dtype)
+        return value if factor == 1 else value * factor
+
+    def is_small(self, comparison: bool) -> bool:
+        """Whether a size stays within a limit. If that is open, a narrow kernel assumes so."""
+        if not isinstance(comparison, Condition):
+            return comparison
+        if not self.is_wide:
+            self._assume(comparison.slack)
+        return not self.is_wide
+
+    def _assume(self, slack: int) -> None:
+        """Slacks that differ only in their factors become one, which is the least of them."""
+        terms = terms_of(slack)
+        if any(atom.least < 0 for atoms in terms for atom in atoms):
+            self._slacks[slack] = terms
+            return
+        lowering = ((atoms, n) for atoms, n in terms.items() if n < 0 or not atoms)
+        terms = terms_of(sum(n * math.prod(map(_rounded_up, atoms)) for atoms, n in lowering))
+        known = self._slacks.get(key := frozenset(terms), terms)
+        self._slacks[key] = {atoms: min(n, known[atoms]) for atoms, n in terms.items()}
+
+    def counter_type(self, low: int, high: int) -> DType:
+        fits = self.is_small(high < 2**31) and self.is_small(low >= -(2**31))
+        return DType.I32 if fits else DType.I64
+
+    def quotient(self, number: Value, divisor: int) -> Value:
+        """Of what is not negative, by multiplying: for a constant, LLVM sees to that."""
+        if not isinstance(divisor, Symbolic):
+            return number.apply("arith.divui", divisor)
+        factor = self.value(call("reciprocal", divisor, number.dtype.bits), number.dtype)
+        operands, types = [(number + number).ssa, factor.ssa], [number.ssa.type] * 2
+        high = ir.Operation.create("arith.mului_extended", types, operands).results[1]
+        shift = self.value(call("log2", divisor), number.dtype)
+        return Value(high, number.dtype).apply("arith.shrui", shift)
+
+    def remainder(self, number: Value, modulus: int) -> Value:
+        if not isinstance(modulus, Symbolic):
+            return number.apply("arith.remui", modulus)
+        return number - self.quotient(number, modulus) * self.value(modulus, number.dtype)

@@ -1,0 +1,97 @@
+"""The gate between a recurrence's two paths, and the config of each."""
+
+from dataclasses import replace
+
+from rocfuse.dialects.perf_config import RecurrenceConfig
+from rocfuse.elements.recurrence import Recurrence
+from rocfuse.extents.symbolic import symbols_in, typical
+from rocfuse.lowering.access import ceil_div, power_of_two_above
+from rocfuse.lowering.schedules.recurrence.division import (
+    WORDS_AT_ONCE,
+    Division,
+    processors,
+    unsupported,
+)
+from rocfuse.targets.architectures import MOST_THREADS, Architecture
+
+_SOURCES_PER_LANE = 16
+_MOST_LANES = 32
+_WAVES = (4, 8, 16, 32)
+"""One for each SIMD is fastest. More queue for it at every step, but need fewer workgroups."""
+_MOST_ROWS = 16
+_MOST_ROWS_PER_STEP = 8
+_GATE_INSTRUCTIONS = 200
+_POLL_CYCLES = 1200
+_WORD_CYCLES = 100
+
+
+def recurrence_config(space: Recurrence, target: Architecture) -> RecurrenceConfig:
+    if why_per_step(space, target):
+        return per_step_config(space, target)
+    return min(_fitting(space, target), key=_step_cycles).config
+
+
+def per_step_config(space: Recurrence, target: Architecture) -> RecurrenceConfig:
+    lanes = _lanes(space)
+    rows = min(power_of_two_above(typical(space.row.extent)), lanes, _MOST_ROWS_PER_STEP)
+    return RecurrenceConfig(lanes, _wave_counts(space, target)[0], rows, per_step=1)
+
+
+def why_per_step(space: Recurrence, target: Architecture) -> str | None:
+    """None if one launch can walk the sequence."""
+    if reason := unsupported(space):
+        return reason
+    if _fitting(space, target):
+        return None
+    # The largest workgroups that have the registers come closest.
+    divisions = [d for d in _divisions(space, target) if d.config.rows == 1]
+    return next((d for d in reversed(divisions) if d.has_registers), divisions[0]).misfit()
+
+
+def _lanes(space: Recurrence) -> int:
+    """From the hidden size alone, since it fixes the bits, which both paths must share."""
+    hidden = space.unit.extent
+    return min(max(power_of_two_above(ceil_div(hidden, _SOURCES_PER_LANE)), 4), _MOST_LANES)
+
+
+def _wave_counts(space: Recurrence, target: Architecture) -> list[int]:
+    threads = min(power_of_two_above(space.unit.extent * _lanes(space)), MOST_THREADS)
+    return sorted({min(waves, ceil_div(threads, target.wave_size)) for waves in _WAVES})
+
+
+def _divisions(space: Recurrence, target: Architecture) -> list[Division]:
+    lanes = _lanes(space)
+    most_rows = min(power_of_two_above(typical(space.row.extent)), lanes, _MOST_ROWS)
+    configs = (
+        RecurrenceConfig(lanes, waves, 1 << bit)
+        for waves in _wave_counts(space, target)
+        for bit in range(most_rows.bit_length())
+    )
+    return [_with_teams(Division(space, config, target)) for config in configs]
+
+
+def _fitting(space: Recurrence, target: Architecture) -> list[Division]:
+    return [division for division in _divisions(space, target) if division.misfit() is None]
+
+
+def _with_teams(division: Division) -> Division:
+    """AMD has smaller cards of most targets, so extra teams leave a quarter of the GPU free."""
+    if division.members == 1:
+        return division
+    room = processors(division.target) * (3 if division.target.is_amd else 4) // 4
+    most = max(1, room // (division.members * division.space.direction.extent))
+    tiles = division.tiles
+    teams = most if symbols_in(tiles) else ceil_div(tiles, ceil_div(tiles, most))
+    return replace(division, config=replace(division.config, teams=teams))
+
+
+def _step_cycles(division: Division) -> float:
+    """For the whole batch. The constants are fitted to timings on an H200."""
+    space, target = division.space, division.target
+    products = division.config.rows * division.padded_units // division.config.lanes
+    instructions = products * space.gate.extent * 1.25 + _GATE_INSTRUCTIONS
+    polls = ceil_div(division.awaited, WORDS_AT_ONCE)
+    wait = space.products * (polls * _POLL_CYCLES + division.awaited * _WORD_CYCLES)
+    sharing = ceil_div(typical(division.workgroups), processors(target))
+    turns = typical(division.turns)
+    return turns * (wait + sharing * instructions * max(1, division.config.waves / 4))

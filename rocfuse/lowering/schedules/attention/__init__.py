@@ -1,0 +1,1 @@
+"""Attention in one kernel, from the parts of the contraction schedule."""

@@ -1,0 +1,99 @@
+"""Scaling and masking a tile of scores, in the lanes where the matrix unit left them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.index import Index, Mask, Var, mask_of
+from rocfuse.elements.series import LOG2_E
+from rocfuse.elements.terms import SoftmaxWeight
+from rocfuse.elements.value import Value, fma, select
+from rocfuse.lowering.emit.evaluator import Evaluator, Point
+from rocfuse.lowering.emit.lanes import contiguous_runs, lane_variable
+from rocfuse.lowering.schedules.contraction.tiling import Tiling
+
+_Corner = Mapping[Var, Index]
+_LARGEST_LATE_SCALE = 2.0**127
+"""The exponent's factor has to be a finite f32."""
+
+
+@dataclass(frozen=True)
+class Masks:
+    weight: SoftmaxWeight
+    row: Var
+    tiling: Tiling
+
+    @property
+    def _scales_first(self) -> bool:
+        """Otherwise the scale changes no comparison, and can wait for the exponent's factor."""
+        mask = self.weight.mask
+        is_added = mask is not None and mask.dtype.is_float
+        return is_added or not 0 < self.weight.scale <= _LARGEST_LATE_SCALE
+
+    @property
+    def factor(self) -> float:
+        return LOG2_E * (1 if self._scales_first else self.weight.scale)
+
+    def last_key(self, corner: _Corner) -> Index | None:
+        """The last that the causal rule lets any row of the tile see."""
+        if self.weight.last_key is None:
+            return None
+        last_row = (corner[self.row] + self.tiling.config.m - 1).at_most(self.row.extent - 1)
+        return self.weight.last_key.substitute({self.row: last_row})
+
+    def request(self, evaluator: Evaluator, corner: _Corner) -> None:
+        """Start loading the mask, so that the first product hides its latency."""
+        if self.weight.mask is not None:
+            for number in range(self.tiling.accumulators):
+                for point in self._runs(evaluator, corner, number):
+                    evaluator.prefetch([self.weight.mask], point)
+
+    def apply(self, evaluator: Evaluator, corner: _Corner, scores: list[Value]) -> list[Value]:
+        """Hidden scores become -inf. Only tiles at an edge pay for comparing places."""
+        scores = [self._with_mask(evaluator, corner, n, x) for n, x in enumerate(scores)]
+
+        def at_an_edge() -> list[Value]:
+            return [
+                select(self._visible_slots(evaluator, corner, n), x, -math.inf)
+                for n, x in enumerate(scores)
+            ]
+
+        key = self.weight.key
+        last = Point({**corner, key: corner[key] + self.tiling.config.n - 1})
+        return evaluator.thread.branch(self._visible(last), scores, lambda: scores, at_an_edge)
+
+    def _with_mask(self, evaluator: Evaluator, corner: _Corner, number: int, x: Value) -> Value:
+        term, scale = self.weight.mask, self.weight.scale
+        if term is None:
+            return x * scale if self._scales_first else x
+        runs = self._runs(evaluator, corner, number)
+        mask = Value.join([evaluator.value(term, at).spread(at.lane.extent) for at in runs])
+        if term.dtype.is_float:
+            return fma(x, scale, convert(mask, DType.F32))
+        return select(mask, x * scale if self._scales_first else x, -math.inf)
+
+    def _visible(self, point: Point) -> Mask:
+        key, last_key = self.weight.key, self.weight.last_key
+        inside = point.guard([key])
+        if last_key is None:
+            return inside
+        return mask_of(last_key.substitute(point.values) - point.values[key], *inside)
+
+    def _visible_slots(self, evaluator: Evaluator, corner: _Corner, number: int) -> Value:
+        runs = self._runs(evaluator, corner, number)
+        each = (evaluator.where(self._visible(at), at.lane).spread(at.lane.extent) for at in runs)
+        return Value.join(list(each))
+
+    def _runs(self, evaluator: Evaluator, corner: _Corner, number: int) -> list[Point]:
+        """The slots of accumulator `number`, with neighbouring keys as one vector."""
+        tiling, thread, key = self.tiling, evaluator.thread, self.weight.key
+        top, left = tiling.corner(tiling.own_wave(thread), *divmod(number, tiling.tiles_n))
+        places = [tiling.unit.d(thread.lane, slot) for slot in range(tiling.unit.d_slots)]
+        points = []
+        for first, count in contiguous_runs([i * 2 * tiling.unit.n + j for i, j in places]):
+            (i, j), lane = places[first], lane_variable(count)
+            row, start = corner[self.row] + top + i, corner[key] + left + j
+            points.append(Point({**corner, self.row: row, key: start + lane.index}, lane))
+        return points

@@ -1,0 +1,126 @@
+"""Walking along a sum: one slice is used while later ones are on their way to LDS."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of, never_holds
+from rocfuse.elements.value import Value
+from rocfuse.extents.symbolic import bounds, possibly
+from rocfuse.lowering.emit.kernel import Kernel
+from rocfuse.lowering.emit.memory import Lds, Memory
+from rocfuse.lowering.schedules.contraction import instructions
+from rocfuse.lowering.schedules.contraction.distribution import Segment
+from rocfuse.lowering.schedules.contraction.operands import Operand, Piece
+
+
+def stage_bytes(operands: Sequence[Operand]) -> int:
+    return sum(operand.stage_size * operand.term.dtype.bytes for operand in operands)
+
+
+def useful_stages(wanted: int, slices: int) -> int:
+    most = bounds(slices)[1]
+    return min(wanted, most + 1) if most > 1 else 1
+
+
+@dataclass(frozen=True)
+class Slice:
+    """One that has arrived in LDS."""
+
+    corner: Mapping[Var, Index]
+    stage: Index
+    copy_ahead: Callable[[], None]
+    """Starts the copies of a later slice. Call it once, where their issue is best hidden."""
+
+
+class Pipeline:
+    def __init__(
+        self,
+        kernel: Kernel,
+        lds: Lds,
+        operands: Sequence[Operand],
+        var: Var,
+        depth: int,
+        stages: int,
+        fixed: Sequence[Operand] = (),
+    ) -> None:
+        """A slice is `depth` values of `var`. `fixed` operands are loaded once, for all slices."""
+        self.thread, self.evaluator = kernel.thread, kernel.evaluator
+        self.var, self.depth, self.stages, self.fixed = var, depth, stages, fixed
+        self.lds: dict[Operand, Memory] = {}
+        start = 0
+        for x in (*operands, *fixed):
+            copies = 1 if x in fixed else stages
+            self.lds[x] = lds.view(start, x.term.dtype, x.stage_size * copies)
+            start += stage_bytes([x]) * copies
+        self.has_copies = any(x.is_async for x in self.lds)
+        self.copied = [x for x in operands if x.is_async]
+        self.loaded = [x for x in operands if not x.is_async]
+
+    def run(
+        self,
+        corner: Mapping[Var, Index],
+        segment: Segment,
+        carried: list[Value],
+        use: Callable[[Slice, list[Value]], list[Value]],
+    ) -> list[Value]:
+        """`carried = use(slice, carried)` for each slice of one segment of the tile at `corner`."""
+        thread, evaluator, ahead = self.thread, self.evaluator, self.stages - 1
+
+        def at(step: Index) -> dict[Var, Index]:
+            number = thread.narrowed(segment.first + step, segment.bound)
+            return {**corner, self.var: number * self.depth}
+
+        def copy(step: Index) -> None:
+            # Masked rather than skipped: with no branch, copies can issue between multiplies.
+            here, exists = at(step), mask_of(segment.count - 1 - step)
+            for x in self.copied if not never_holds(exists) else ():
+                x.copy(evaluator, x.pieces(thread, here), self.lds[x], step % self.stages, exists)
+            if self.has_copies:
+                instructions.commit_copies()
+
+        def request(step: Index) -> list[list[Piece]]:
+            # Past the end the last slice is fetched again, which costs less than a branch.
+            here = at(lesser(step, segment.count - 1))
+            requested = [x.pieces(thread, here) for x in self.loaded]
+            for x, pieces in zip(self.loaded, requested):
+                x.request(evaluator, pieces)
+            return requested
+
+        def stash(step: Index, requested: list[list[Piece]]) -> None:
+            for x, pieces in zip(self.loaded, requested):
+                x.stash(evaluator, pieces, self.lds[x], step % self.stages)
+
+        def synchronise(pending: int) -> None:
+            if self.has_copies:
+                instructions.wait_for_copies(token, pending)
+            thread.barrier()
+
+        def unpipelined(step: Index, carried: list[Value]) -> list[Value]:
+            requested = request(step)
+            if possibly(segment.count.high > 1):
+                thread.barrier()
+            copy(step)
+            stash(step, requested)
+            synchronise(0)
+            return use(Slice(at(step), ZERO, lambda: None), carried)
+
+        def pipelined(step: Index, carried: list[Value]) -> list[Value]:
+            synchronise(ahead - 1)
+            requested = request(step + ahead)
+            carried = use(Slice(at(step), step % self.stages, lambda: copy(step + ahead)), carried)
+            stash(step + ahead, requested)
+            return carried
+
+        for x in self.fixed:
+            if x.is_async:
+                x.copy(evaluator, x.pieces(thread, corner), self.lds[x], ZERO, ())
+            else:
+                x.stash(evaluator, x.pieces(thread, corner), self.lds[x], ZERO)
+        token = instructions.commit_copies() if self.has_copies else None
+        for first in map(constant, range(ahead)):
+            copy(first)
+            stash(first, request(first))
+        carried = thread.loop(segment.count, carried, pipelined if ahead else unpipelined)
+        if self.has_copies and ahead:
+            instructions.wait_for_copies(token, 0)  # before LDS is used for anything else
+        return carried

@@ -1,0 +1,90 @@
+"""All the variants of one kernel: by emptiness, then by size, then by alignment."""
+
+from dataclasses import replace
+
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.ops.recurrences import recurrence_of
+from rocfuse.extents.symbolic import bounds, of, symbols_in, typical
+from rocfuse.extents.values import substitute
+from rocfuse.lowering import defaults
+from rocfuse.lowering.index_width import NARROW_BYTES
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.variants.batches import by_batch
+from rocfuse.lowering.variants.empties import by_emptiness
+from rocfuse.lowering.variants.sizes import ALIGNMENT, at_large, by_size
+from rocfuse.lowering.variants.variant import Variant
+from rocfuse.targets.architectures import Architecture
+
+
+def variants_of(
+    graph: KernelGraph, target: Architecture, has_config: bool
+) -> list[tuple[Variant, bool]]:
+    """In order, each with whether it is narrow. The last applies wherever no other does."""
+    inner = (tensor for member in graph.members for tensor in member.op.result_types)
+    buffers = [*graph.argument_types, *graph.result_types]
+    extents = [n for tensor in (*buffers, *inner) for n in tensor.shape]
+    cores = (m.op for m in graph.members if m.op.kind not in (Kind.POINTWISE, Kind.VIEW))
+    of_cores = [n for op in cores for tensor in op.types for n in tensor.shape]
+    *empty, full = by_emptiness(extents, [tensor.size for tensor in graph.result_types], of_cores)
+    sized = [full] if has_config else [full.then(x) for x in _by_size(graph, full, target)]
+    planned = [(variant, False) for variant in empty]
+    for variant in sized:
+        if aligned := _aligned(graph, [tensor.at(variant.values) for tensor in buffers]):
+            planned.append((variant.then(aligned), True))
+        planned.append((variant, True))
+    # Tiles overshoot their tensors, so 32 bits can run out somewhat early.
+    can_be_large = any(bounds(x.at(full.values).bytes)[1] > NARROW_BYTES // 4 for x in buffers)
+    return [
+        *(planned if can_be_large else planned[:-1]),
+        (_everywhere(sized[-1], full, graph), False),
+    ]
+
+
+def _everywhere(largest: Variant, full: Variant, graph: KernelGraph) -> Variant:
+    """The largest size's config over the whole range, since a narrow variant may decline."""
+    tensors = (*graph.argument_types, *graph.result_types)
+    symbols = symbols_in(*(n for tensor in tensors for n in tensor.at(full.values).shape))
+    values = {
+        s.name: of(replace(s, typical=typical(largest.values.get(s.name, s.typical))))
+        for s in symbols
+    }
+    return full.then(Variant((), values))
+
+
+def _by_size(graph: KernelGraph, full: Variant, target: Architecture) -> list[Variant]:
+    if graph.product is not None and defaults.is_worth_tiling(graph.product):
+        return by_size(graph.product.at(full.values), target)
+    if graph.reductions:
+        return by_size(next(iter(graph.reductions.values())).at(full.values), target)
+    if graph.recurrence is not None:
+        return by_batch(recurrence_of(graph.recurrence.op).at(full.values), target)
+    largest = max(graph.result_types, key=lambda tensor: tensor.typical.size)
+    return [at_large(substitute(largest.size, full.values))]
+
+
+def _aligned(graph: KernelGraph, buffers: list[TensorType]) -> Variant | None:
+    """Rows of a symbolic length are loaded as vectors only if each starts at a multiple of one."""
+    ops = [member.op for member in graph.members]
+    has_windows = any(op.kind is Kind.WINDOW or "kernel_shape" in op.attributes for op in ops)
+    is_flat = graph.kind == "elementwise" and len({tensor.size for tensor in buffers} - {1}) == 1
+    if (
+        has_windows
+        or graph.recurrence
+        or (is_flat and all(op.kind is Kind.POINTWISE for op in ops))
+    ):
+        return None
+    heaviest = max(tensor.typical.bytes for tensor in buffers)
+    lengths = (x.shape[-1] for x in buffers if x.rank > 1 and 4 * x.typical.bytes >= heaviest)
+    symbols = {
+        s for n in lengths for s in symbols_in(n) if n == of(s) and s.typical % ALIGNMENT == 0
+    }
+    if not symbols:
+        return None
+    ordered = sorted(symbols, key=lambda symbol: symbol.name)
+    whole = (of(replace(s, least=-(-max(s.least, 1) // ALIGNMENT) * ALIGNMENT)) for s in ordered)
+    return Variant(
+        tuple(-(of(symbol) % ALIGNMENT) for symbol in ordered),
+        {s.name: n // ALIGNMENT * ALIGNMENT for s, n in zip(ordered, whole)},
+        is_aligned=True,
+    )

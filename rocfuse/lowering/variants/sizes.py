@@ -1,0 +1,125 @@
+"""A few sizes of a kernel's core, each with the config that suits it.
+
+They depend on the core alone, never on what is fused with it, since configs fix the bits.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from rocfuse.dialects.perf_config import Config
+from rocfuse.elements.recurrence import Recurrence
+from rocfuse.elements.spaces import Product, Rows
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import bounds, of, symbols_in, typical
+from rocfuse.extents.values import substitute
+from rocfuse.lowering import defaults
+from rocfuse.lowering.attention_defaults import lengths_that_matter
+from rocfuse.lowering.recurrence_defaults import recurrence_config
+from rocfuse.lowering.variants.variant import Variant
+from rocfuse.targets.architectures import Architecture
+
+Core = Product | Rows | Recurrence
+
+_FACTORS = (1, 48, 6, 1 / 8, 1 / 64)
+"""Of the typical work, in the order in which they are worth a variant."""
+_MOST_SIZES = 3
+_HALVINGS = 8
+ALIGNMENT = 8
+"""Large typical values are rounded to this, so that aligning them changes no config."""
+
+
+@dataclass(frozen=True)
+class _Size:
+    work: int
+    config: Config
+    values: Mapping[str, int]
+
+
+def by_size(core: Core, target: Architecture) -> list[Variant]:
+    """Small ones first."""
+    if isinstance(core, Product) and core.scores:
+        return _by_length(core, target)
+    return _ladder(core, _FACTORS, target)
+
+
+def at_large(work: int) -> Variant:
+    """For a kernel with no core: what suits a large size costs a small one little."""
+    return Variant((), _scaled(work, symbols_in(work), max(_FACTORS)))
+
+
+def _work(core: Core) -> int:
+    if isinstance(core, Rows):
+        return core.count * core.length
+    if isinstance(core, Recurrence):
+        return core.row.extent
+    return core.batch * core.m * core.n * core.k
+
+
+def _ladder(core: Core, factors: Sequence[float], target: Architecture) -> list[Variant]:
+    work, tried = _work(core), list[_Size]()
+    for factor in factors:
+        values = _scaled(work, symbols_in(work), factor)
+        there = core.at(values)
+        if isinstance(there, Rows):
+            config: Config = defaults.reduction_config(there, target)
+        elif isinstance(there, Recurrence):
+            config = recurrence_config(there, target)
+        else:
+            config = defaults.product_config(there, target)
+        configs = {size.config for size in tried}
+        if config in configs or len(configs) < _MOST_SIZES:
+            tried.append(_Size(typical(_work(there)), config, values))
+    firsts = {size.config: size.values for size in reversed(tried)}
+    tried.sort(key=lambda size: size.work)
+    steps = ((a, math.isqrt(a.work * b.work)) for a, b in pairwise(tried) if a.config != b.config)
+    smaller = [Variant((limit - work,), firsts[size.config]) for size, limit in steps]
+    return [*smaller, Variant((), firsts[tried[-1].config])]
+
+
+def _by_length(core: Product, target: Architecture) -> list[Variant]:
+    """The rules for attention change at certain lengths, so variants do too."""
+    assert core.scores is not None
+    length = core.scores.queries if symbols_in(core.scores.queries) else core.k
+    symbols = symbols_in(length)
+    if len(symbols) != 1 or symbols_in(length - of(symbols[0])):
+        return _ladder(core, _FACTORS, target)
+    least, most = bounds(length)
+    ends = [n for n in lengths_that_matter(core.typical, target) if least <= n < most]
+    variants: list[Variant] = []
+    for first, last in zip([least, *(n + 1 for n in ends)], [*ends, most]):
+        values = _confined(length, first, last)
+        is_typical = first <= typical(length) <= last
+        is_long_cache = not symbols_in(core.scores.queries) and last == most
+        factors = _FACTORS[: 3 if is_long_cache else 2] if is_typical or is_long_cache else (6,)
+        stretch = Variant().then(Variant((length - first, last - length), values))
+        variants += map(stretch.then, _ladder(core.at(values), factors, target))
+    return variants
+
+
+def _confined(length: int, first: int, last: int) -> dict[str, int]:
+    """The range of its symbol, cut to where `first <= length <= last`."""
+    [symbol] = symbols_in(length)
+    shift = length - of(symbol)
+    low, high = first - shift, last - shift
+    return {symbol.name: of(Symbol(symbol.name, low, min(max(symbol.typical, low), high), high))}
+
+
+def _scaled(work: int, symbols: Sequence[Symbol], factor: float) -> dict[str, int]:
+    """Typical values that make `work` about `factor` times as much, all growing alike."""
+
+    def grown(growth: float) -> dict[str, int]:
+        return {s.name: of(replace(s, typical=_value(s, s.typical * growth))) for s in symbols}
+
+    low, high, wanted = *sorted((1.0, factor)), max(typical(work), 1) * factor
+    for _ in range(_HALVINGS if factor != 1 else 0):
+        middle = math.sqrt(low * high)
+        there = substitute(work, {s.name: _value(s, s.typical * middle) for s in symbols})
+        low, high = (middle, high) if there < wanted else (low, middle)
+    return grown(high)
+
+
+def _value(symbol: Symbol, wanted: float) -> int:
+    step = ALIGNMENT if wanted >= 2 * ALIGNMENT else 1
+    return min(max(round(wanted / step) * step, symbol.least, 1), symbol.most)

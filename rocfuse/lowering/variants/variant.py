@@ -1,0 +1,23 @@
+"""One form of a kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rocfuse.extents.symbolic import possibly
+from rocfuse.extents.values import substitute
+
+
+@dataclass(frozen=True)
+class Variant:
+    guard: tuple[int, ...] = ()
+    """It applies where each of these is at least zero, and no earlier variant does."""
+    values: Mapping[str, int] = field(default_factory=dict)
+    """What its symbols are replaced by: there, equal expressions that say more."""
+    is_aligned: bool = False
+    """Then it only saves time: the next variant covers it."""
+
+    def then(self, inner: "Variant") -> "Variant":
+        """`inner` is in terms of this one's values."""
+        values = {name: substitute(x, inner.values) for name, x in self.values.items()}
+        guard = (*self.guard, *(slack for slack in inner.guard if possibly(slack < 0)))
+        return Variant(guard, {**inner.values, **values}, inner.is_aligned)

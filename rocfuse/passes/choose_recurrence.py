@@ -1,0 +1,61 @@
+"""`--choose-recurrence`, and what a report says of the choice."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.dialects.ops.recurrences import recurrence_of
+from rocfuse.dialects.perf_config import RecurrenceConfig
+from rocfuse.explain.records import RecurrencePath
+from rocfuse.lowering.kernel_graph import KernelGraph, Member
+from rocfuse.lowering.lower import architecture_of
+from rocfuse.lowering.recurrence_defaults import per_step_config, recurrence_config, why_per_step
+from rocfuse.lowering.schedules.recurrence.division import Division
+from rocfuse.mlir import ir
+from rocfuse.options import RECURRENCES, require_choice
+from rocfuse.passes.base import Pass
+from rocfuse.targets.architectures import Architecture
+
+
+@dataclass(frozen=True)
+class ChooseRecurrence(Pass):
+    """Make each recurrent kernel that has no perf_config one launch, or one for each step."""
+
+    name: ClassVar[str] = "choose-recurrence"
+
+    path: str = "auto"
+    """`fused`, `per-step`, or `auto` to leave the choice to `--assign-perf-config`."""
+
+    def __post_init__(self) -> None:
+        require_choice("recurrence path", self.path, RECURRENCES)
+
+    def rewrite(self, module: ir.Operation) -> None:
+        for kernel in dispatch.kernels_in(module) if self.path != "auto" else ():
+            with mlir.located(kernel.location):
+                member = KernelGraph.of(kernel).recurrence
+                has_config = dispatch.PERF_CONFIG in kernel.attributes
+                if member is not None and not has_config and member.op.perf_config is None:
+                    config = self._config(member, architecture_of(kernel))
+                    kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+
+    def _config(self, member: Member, target: Architecture) -> str:
+        space = recurrence_of(member.op)
+        if self.path == "per-step":
+            return str(per_step_config(space, target))
+        if reason := why_per_step(space, target):
+            message = f"'{member.op.name}' op cannot be one launch: {reason}"
+            raise mlir.error_at(member.results[0].owner.location, message)
+        return str(recurrence_config(space, target))
+
+
+def recurrence_path(op: str, kernel: ir.Operation, config: RecurrenceConfig) -> RecurrencePath:
+    member, name = KernelGraph.of(kernel).recurrence, dispatch.symbol(kernel)
+    assert member is not None
+    space = recurrence_of(member.op)
+    if not config.per_step:
+        turns = Division(space, config, architecture_of(kernel)).turns
+        return RecurrencePath(op, name, "fused", None, turns * space.time.extent * space.products)
+    reason = why_per_step(space, architecture_of(kernel))
+    asked = "the recurrence option or its perf_config asks for that"
+    return RecurrencePath(op, name, "per-step", reason or asked, 0)

@@ -1,0 +1,36 @@
+"""`--convert-tosa`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse.dialects import dispatch
+from rocfuse.frontends.sources import has_tosa, require_none
+from rocfuse.mlir import ir
+from rocfuse.passes.base import Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertTosa(Pass):
+    """Replace TOSA ops by hip ops, and leave those that cannot be."""
+
+    name: ClassVar[str] = "convert-tosa"
+
+    functions: tuple[str, ...] = ()
+    simplify: bool = True
+    """Then run `--simplify` on the functions that had TOSA, to find its norms and layouts again."""
+    strict: bool = False
+    """Fail, and say why, if any op is left."""
+
+    def rewrite(self, module: ir.Operation) -> None:
+        functions = list(filter(has_tosa, dispatch.chosen_functions(module, self.functions)))
+        if not functions:
+            return
+        # `--fuse` begins here, and most of its inputs need neither of these.
+        from rocfuse.frontends.tosa import conversion
+        from rocfuse.passes.simplify import Simplify
+
+        left = [error for function in functions for error in conversion.convert(function)]
+        if self.strict:
+            require_none(left)
+        if self.simplify:
+            Simplify(functions=tuple(map(dispatch.symbol, functions))).rewrite(module)

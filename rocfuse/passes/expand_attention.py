@@ -1,0 +1,50 @@
+"""Turns hip-ep's attention ops into `rocfuse.attention`, with views and masks around it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.dispatch import PERF_CONFIG
+from rocfuse.dialects.ops.attention import NAME
+from rocfuse.frontends import hip_attention
+from rocfuse.frontends.onnx.emission import emit
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.graph import RESHAPES, Graph, GraphPass, Node
+
+
+@dataclass(frozen=True)
+class ExpandAttention(GraphPass):
+    """Write the plain forms of hip.multi_head_attention and hip.gqa with rocfuse.attention."""
+
+    name: ClassVar[str] = "expand-attention"
+
+    def rewrite_graph(self, graph: Graph) -> None:
+        for node in graph.nodes():
+            if node.name in hip_attention.ROWS:
+                # As with any op that cannot be compiled, the refusal waits until it is needed.
+                with suppress(Unsupported):
+                    _replace(graph, node, hip_attention.expansion(node.operation))
+
+
+def _replace(graph: Graph, node: Node, expansion: hip_attention.Expansion) -> None:
+    used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
+    with graph.before(node):
+        values = emit(graph.build, expansion.arguments, list(used.values()))
+    if PERF_CONFIG in node.operation.attributes and node.results[0] in used:
+        _keep_config(graph, node, values[0])
+    for old, new in zip(used, values):
+        graph.replace(old, new)
+    sources = dict.fromkeys(graph.sources(node.operation.operands))
+    graph.erase(node)
+    for source in sources:
+        if source.is_dead:
+            graph.erase(source)
+
+
+def _keep_config(graph: Graph, node: Node, y: ir.Value) -> None:
+    """`y` is the attention, under the views that join its heads."""
+    while view := graph.producer(y, "hip.transpose", *RESHAPES):
+        y = view.inputs[0]
+    if graph.producer(y, NAME):
+        y.owner.attributes[PERF_CONFIG] = node.operation.attributes[PERF_CONFIG]

@@ -1,0 +1,41 @@
+"""`--name-extents`."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rocfuse import mlir
+from rocfuse.dialects import dispatch
+from rocfuse.dialects.interface import graph_inputs
+from rocfuse.dialects.verifier import ops_within
+from rocfuse.errors import Error
+from rocfuse.frontends.open_extents.naming import has_unnamed_extents, name_extents
+from rocfuse.mlir import ir
+from rocfuse.passes.base import Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class NameExtents(Pass):
+    """Make each ? extent an expression over symbols, in the functions where all can be."""
+
+    name: ClassVar[str] = "name-extents"
+
+    functions: tuple[str, ...] = ()
+    strict: bool = False
+    """Fail, and say why, if a function is left as it is."""
+
+    def rewrite(self, module: ir.Operation) -> None:
+        for function in dispatch.chosen_functions(module, self.functions):
+            if has_unnamed_extents(function):
+                with suppress(*([] if self.strict else [Error])):
+                    _require_free_signature(function, module)
+                    name_extents(function, graph_inputs(function), {}, {})
+
+
+def _require_free_signature(function: ir.Operation, module: ir.Operation) -> None:
+    if len(function.regions[0].blocks) != 1:
+        raise mlir.error_at(function.location, "the function has more than one block")
+    reference = ir.FlatSymbolRefAttr.get(dispatch.symbol(function))
+    for op in ops_within(module):
+        if any(op.attributes[number].attr == reference for number in range(len(op.attributes))):
+            raise mlir.error_at(op.location, f"{reference} is called, so its types cannot change")

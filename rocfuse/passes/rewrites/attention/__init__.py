@@ -1,0 +1,1 @@
+"""Finding attention where it is spelled out, and simplifying its operands."""

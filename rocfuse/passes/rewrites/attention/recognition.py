@@ -1,0 +1,125 @@
+"""Finds `softmax(q·k) · v`, working back from the second product.
+
+This gives the op whatever the graph has, and leaves tidying to the rules for its operands.
+"""
+
+import math
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType, Shape
+from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD, NAME
+from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.extents.symbolic import symbols_in
+from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.attention.guards import Guard
+from rocfuse.passes.rewrites.attention.scores import Scores, combined_mask, read_scores
+from rocfuse.passes.rewrites.driver import rule
+from rocfuse.passes.rewrites.graph import Graph
+from rocfuse.passes.rewrites.matching import (
+    LONGEST_IDIOM,
+    aligned,
+    keeps_matrices,
+    last_two_swapped,
+)
+
+
+@rule("hip.matmul")
+def attention(graph: Graph, op: Op) -> ir.Value | None:
+    if op["transA"] or op[SCALE] != 1 or not op.types[0].size:
+        return None
+    softmax, guard = _read_weights(graph, op.inputs[0])
+    if softmax is None:
+        return None
+    tests_scores = guard is not None and guard.tests(softmax)
+    scores = read_scores(graph, softmax.inputs[0], uses=1 + tests_scores)
+    if scores is None or not _fits(op, scores):
+        return None
+    zeroed = guard and (
+        scores if tests_scores or guard.replaces_nans() else guard.by_its_mask(scores)
+    )
+    if zeroed:
+        scores, guard = zeroed, None
+    if guard and not guard.is_by_row:
+        return None
+
+    build, heads, product = graph.build, _Heads(graph, softmax.result.shape), scores.product
+    dtype = op.result.dtype if product.result.dtype is op.result.dtype else DType.F32
+    q = heads.operand(product, 0, transposed=product["transA"])
+    k = heads.operand(product, 1, transposed=not product["transB"])
+    v = heads.operand(op, 1, transposed=op["transB"])
+    y = build.op(
+        NAME,
+        *(build.cast(x, dtype) for x in (q, k, v)),
+        combined_mask(graph, scores, heads.mask),
+        scale=scores.scale,
+        zero_hidden_rows=zeroed is not None,
+    )
+    y = build.cast(y, op.result.dtype)
+    if guard:
+        # Whole rows of weights are zeroed, so the same rows of the result can be instead.
+        sides = [y, build.scalar(0, op.result.dtype)]
+        condition = heads.mask(guard.condition, guard.op.result.shape)
+        y = build.op("hip.where", condition, *(sides if guard.carried == 1 else sides[::-1]))
+    return build.reshape(y, op.result.shape)
+
+
+def _fits(op: Op, scores: Scores) -> bool:
+    """A config on either product asks for that product's own kernel."""
+    sizes = scores.depth, op.result.shape[-1]
+    return (
+        not symbols_in(*sizes)
+        and all(1 <= size <= LARGEST_HEAD for size in sizes)
+        and math.prod(op.result.shape[:-1]) == math.prod(op.types[0].shape[:-1])
+        and op.perf_config is None
+        and scores.product.perf_config is None
+    )
+
+
+def _read_weights(graph: Graph, value: ir.Value) -> tuple[Op | None, Guard | None]:
+    """The softmax over rows that `value` comes from, if nothing else needs its result."""
+    guard, uses = None, 1
+    for _ in range(2 * LONGEST_IDIOM):
+        op = graph.definition(value)
+        if op is None or op.result.dtype not in DTYPES or len(graph.users(value)) != uses:
+            break
+        if op.name in ("hip.miopen.softmax", "rocfuse.softmax"):
+            is_over_rows = op.attributes.get("axis", -1) in (-1, op.result.rank - 1)
+            return (op if is_over_rows else None), guard
+        if op.name == "hip.cast" or keeps_matrices(op):
+            value, uses = op.inputs[0], 1
+        elif guard is None and (guard := Guard.of(graph, op)):
+            value, uses = op.inputs[guard.carried], 1 + guard.replaces_nans()
+        else:
+            break
+    return None, None
+
+
+class _Heads:
+    """Regroups whatever batch axes the graph has as the op's two."""
+
+    def __init__(self, graph: Graph, scores: Shape) -> None:
+        self.build = graph.build
+        first, *others = aligned(scores, max(4, len(scores)))[:-2]
+        self.batch = (first, math.prod(others))
+
+    def operand(self, product: Op, number: int, transposed: bool) -> ir.Value:
+        x, rank = product.inputs[number], product.types[number].rank
+        if transposed:
+            x = self.build.transpose(x, last_two_swapped(rank))
+        return self._regrouped(x, product.result.shape[:-2])
+
+    def mask(self, x: ir.Value, scores: Shape) -> ir.Value:
+        shape = mlir.type_of(x).shape
+        if aligned(scores[:-2], 2) == self.batch:
+            return x
+        if math.prod(shape[:-2]) == 1:
+            return self.build.reshape(x, shape[-2:])
+        return self._regrouped(x, scores[:-2])
+
+    def _regrouped(self, x: ir.Value, batch: Shape) -> ir.Value:
+        matrix = mlir.type_of(x).shape[-2:]
+        return self.build.reshape(self.build.expand(x, batch + matrix), self.batch + matrix)
+
+
+RULES = (attention,)

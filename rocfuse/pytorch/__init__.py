@@ -1,0 +1,1 @@
+"""The `torch.compile` backend. With a warm cache it imports neither MLIR nor ONNX."""

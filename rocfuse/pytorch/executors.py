@@ -1,0 +1,84 @@
+"""Running a Program on PyTorch's tensors, which lie just as the Program expects."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from rocfuse.errors import Error
+from rocfuse.pytorch.options import driver_for
+from rocfuse.runtime.gpu.launcher import Launcher, Placement
+from rocfuse.runtime.planner import MAX_PLANS
+from rocfuse.runtime.program import Program
+
+Values = tuple[tuple[str, int], ...]
+"""Of the Program's symbols, by name."""
+
+
+class Simulated:
+    was_captured = False
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def run(self, tensors: Sequence[Tensor], addresses: Sequence[int], values: Values) -> None:
+        """`tensors` are the inputs and then the outputs."""
+        inputs, outputs = self._program.inputs, self._program.outputs
+        types = (type.at(dict(values)) for type in (*inputs.values(), *outputs.values()))
+        memory = [
+            tensor.detach().as_strided([type.size], [1]).view(type.shape)
+            for tensor, type in zip(tensors, types)
+        ]
+        self._program.run(memory[: len(inputs)], "sim", outputs=memory[len(inputs) :])
+
+
+class OnGpu:
+    """Unlike `Program.run`, it takes each run's workspace from PyTorch's allocator.
+
+    All pieces then share that memory, a captured graph keeps its own, and runs on different streams
+    need no events between them.
+    """
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        manifest, planner = program.manifest, program.planner
+        self._device, self._driver = device, driver_for(device)
+        self._names = (*program.inputs, *program.outputs)
+        self._plan_at = lru_cache(MAX_PLANS)(lambda values: planner.at(dict(values)))
+        self._flags: dict[int, Tensor] = {}
+        self._lock = threading.Lock()
+        self.was_captured = False
+        weights = ((name, program.weight(name)) for name in manifest.types("weight"))
+        with self._driver.current():
+            if self._driver.is_capturing(_current_stream(device)):
+                raise Error("call the model once before capturing it, to load it on the GPU")
+            self._launcher = Launcher(self._driver, manifest, weights, has_scratch=False)
+
+    def run(self, tensors: Sequence[Tensor], addresses: Sequence[int], values: Values) -> None:
+        stream, places = _current_stream(self._device), dict(zip(self._names, addresses))
+        plan, workspace = self._plan_at(values), None
+        if size := plan.manifest.workspace_bytes:
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
+        with self._lock, self._driver.current():
+            is_capturing = self._driver.is_capturing(stream)
+            self.was_captured |= is_capturing
+            # Launches leave their flags zero, so a stream's can be kept, unless a launch fails.
+            flags = None if is_capturing else self._flags.pop(stream, None)
+            if plan.flag_bytes > (0 if flags is None else flags.numel()):
+                flags = torch.zeros(plan.flag_bytes, dtype=torch.uint8, device=self._device)
+            placement = Placement(plan, _address(workspace), _address(flags))
+            if is_capturing:
+                self._launcher.launch_each(places, stream, placement)
+            else:
+                self._launcher.launch(places, stream, placement)
+                if flags is not None:
+                    self._flags[stream] = flags
+
+
+def _address(memory: Tensor | None) -> int:
+    return 0 if memory is None else memory.data_ptr()
+
+
+def _current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)

@@ -1,0 +1,172 @@
+"""A traced graph as a callable, compiled once with its symbols, or else for each set of sizes."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rocfuse.errors import Error
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.values import substitute
+from rocfuse.pytorch import pieces, support
+from rocfuse.pytorch.describe import example, name_of, results_of
+from rocfuse.pytorch.options import Options
+from rocfuse.pytorch.partition import Piece, has_effect, partition, stitch
+from rocfuse.pytorch.sizes import Reader, Sizes, Traced, is_size, is_symbolic
+from rocfuse.runtime.planner import MAX_PLANS, spelled
+from rocfuse.runtime.solving import outside
+
+log = logging.getLogger("rocfuse.torch")
+
+Compiled = Callable[..., Any]
+
+_OFFSET_READERS = ("as_strided", "sym_storage_offset")
+
+
+class CompiledGraph:
+    """`constant` numbers the arguments that are parameters or buffers, and may be frozen."""
+
+    def __init__(self, module: fx.GraphModule, options: Options, constant: Collection[int]) -> None:
+        self._module, self._options, self._constant = module, options, constant
+        given = module.graph.find_nodes(op="placeholder")
+        self._symbolic = [n for n, x in enumerate(given) if x.users and is_symbolic(example(x))]
+        self._reads_offsets = any(
+            name_of(x).startswith(_OFFSET_READERS) for x in module.graph.nodes
+        )
+        self._by_sizes: dict[tuple[object, ...], Compiled] = {}
+        self._general: _General | None = None
+        self._is_untried = bool(self._symbolic)
+        self._lock = threading.Lock()
+        # AOTAutograd then passes one list. Its wrappers copy only the attributes of an instance.
+        self._boxed_call = True
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        if self._is_untried:
+            self._try_symbols(arguments)
+        if self._general and (compiled := self._general.for_call(arguments)):
+            return compiled(*arguments)
+        sizes = tuple(self._sizes(arguments[n]) for n in self._symbolic)
+        if sizes not in self._by_sizes:
+            with self._lock:
+                if sizes not in self._by_sizes:
+                    self._by_sizes[sizes] = self._compile(arguments)
+        return self._by_sizes[sizes](*arguments)
+
+    def _try_symbols(self, arguments: Sequence[Any]) -> None:
+        with self._lock:
+            if not self._is_untried:
+                return
+            try:
+                sizes = Sizes(self._module, arguments)
+                compiled = _Pieces(sizes.translated(), self._options, self._frozen(arguments))
+                self._general = _General(compiled, sizes.readers)
+            except Error as problem:
+                log.warning("rocfuse compiles a graph for each set of sizes: %s", problem)
+            self._is_untried = False
+
+    def _sizes(self, value: Any) -> object:
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        return value.shape, value.stride(), self._reads_offsets and value.storage_offset()
+
+    def _compile(self, arguments: Sequence[Any]) -> Compiled:
+        module = _specialised(self._module, arguments) if self._symbolic else self._module
+        return _Pieces(module, self._options, self._frozen(arguments)).at({})
+
+    def _frozen(self, arguments: Sequence[Any]) -> list[int]:
+        return [n for n in self._constant if _can_freeze(arguments[n])]
+
+
+class _General:
+    """Finds the symbols' values in a call, and remembers what the last few sets of them need."""
+
+    def __init__(self, compiled: "_Pieces", readers: Mapping[Symbol, Reader]) -> None:
+        def at(*values: int) -> Compiled | None:
+            sizes = {symbol.name: value for symbol, value in zip(readers, values)}
+            try:
+                for symbol, value in zip(readers, values):
+                    if not symbol.least <= value <= symbol.most:
+                        raise Error(outside(symbol))
+                compiled.require_taken(sizes)
+            except Error as problem:
+                log.warning("rocfuse compiles a graph anew for %s: %s", spelled(sizes), problem)
+                return None
+            return compiled.at(sizes)
+
+        self._readers, self._at = list(readers.values()), lru_cache(MAX_PLANS)(at)
+
+    def for_call(self, arguments: Sequence[Any]) -> Compiled | None:
+        return self._at(*[read(arguments) for read in self._readers])
+
+
+def _specialised(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModule:
+    """The same graph, with numbers in the place of its symbols."""
+    trace = make_fx(lambda *given: module(*given), tracing_mode="fake", _allow_non_fake_inputs=True)
+    # A tensor that is passed twice must still have two placeholders.
+    return trace(*(x.detach() if isinstance(x, torch.Tensor) else x for x in arguments))
+
+
+def _can_freeze(value: Any) -> bool:
+    """A tensor made in inference mode does not count its changes."""
+    if not isinstance(value, torch.Tensor) or value.is_inference():
+        return False
+    return value.is_floating_point() and value.numel() > 1
+
+
+class _Pieces:
+    """A graph with its pieces compiled, for whichever values of its symbols they can take."""
+
+    def __init__(self, module: fx.GraphModule, options: Options, constant: Collection[int]) -> None:
+        graph = module.graph
+        graph.eliminate_dead_code(lambda node: has_effect(node) and not _is_redundant(node))
+        module.recompile()
+        given = graph.find_nodes(op="placeholder")
+        self._extents = [example(x) for x in given if is_size(x)]
+        self._forward, self._runners = module.forward, dict[Piece, pieces.Runner]()
+        self._is_dry = options.compile_only
+        if writer := next((node for node in graph.nodes if _writes_in_place(node)), None):
+            log.warning("rocfuse leaves a graph to PyTorch: %s writes in place", writer.target)
+            return
+        state = (given[len(self._extents) + n] for n in constant)
+        frozen = {x for x in state if not isinstance(example(x), Traced)}
+        device = _device_of(graph, options)
+        refused = support.refusals(graph, device)
+        steps = partition(graph, refused)
+        for piece in (step for step in steps if isinstance(step, Piece)):
+            described = pieces.graph_of(piece, frozen)
+            program = pieces.program_of(described, options.arch_for(device), options)
+            if program is not None:
+                self._runners[piece] = pieces.Runner(piece, described, program, device)
+        support.report(refused)
+        if self._runners and not self._is_dry:
+            self._forward = stitch(module, steps, list(self._runners)).forward
+
+    def require_taken(self, sizes: Mapping[str, int]) -> None:
+        for runner in self._runners.values():
+            runner.values_at(sizes)
+
+    def at(self, sizes: Mapping[str, int]) -> Compiled:
+        calls = [] if self._is_dry else [runner.at(sizes) for runner in self._runners.values()]
+        return partial(self._forward, *calls, *(substitute(n, sizes) for n in self._extents))
+
+
+def _is_redundant(node: fx.Node) -> bool:
+    return name_of(node) == "_assert_tensor_metadata"  # Dynamo's guards have checked as much
+
+
+def _writes_in_place(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _device_of(graph: fx.Graph, options: Options) -> torch.device:
+    """The one that the pieces are for: the graph's first, of the best kind that it may use."""
+    values = (x for node in graph.nodes for x in results_of(node))
+    devices = [x.device for x in values if isinstance(x, torch.Tensor | Traced)]
+    kinds = options.device_kinds
+    usable = (device for kind in kinds for device in devices if device.type == kind)
+    return next(usable, torch.device(kinds[0]))

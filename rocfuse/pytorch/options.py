@@ -1,0 +1,72 @@
+"""What `torch.compile(..., options=...)` may say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from rocfuse.errors import Error
+from rocfuse.runtime.arguments import listed
+from rocfuse.runtime.gpu.devices import open_driver
+from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.targets.architectures import ARCHITECTURES, architecture
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "device": (None, "sim"),
+    "arch": (None, *ARCHITECTURES),
+    "fusion": ("graph", "chains", "none"),
+    "numerics": ("exact", "fast"),
+    "dtype": (None, "f16", "bf16"),
+    "freeze": (False, True),
+    "compile_only": (False, True),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/pytorch.md describes them."""
+
+    device: str | None = None
+    arch: str | None = None
+    fusion: str = "graph"
+    numerics: str = "exact"
+    dtype: str | None = None
+    freeze: bool = False
+    compile_only: bool = False
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in fields(Options)]
+        if unknown := [name for name in given if name not in known]:
+            raise Error(f"unknown option {listed(unknown)}; the options are {listed(known)}")
+        for name, value in given.items():
+            if value not in (choices := _CHOICES[name]):
+                raise Error(f"option {name!r} is {value!r}, not one of {listed(choices, 100)}")
+        return Options(**given)
+
+    @property
+    def device_kinds(self) -> tuple[str, ...]:
+        """Where PyTorch may keep the tensors of what is compiled, in order of preference."""
+        if self.compile_only:
+            return "cuda", "meta", "cpu"
+        return ("cpu",) if self.device == "sim" else ("cuda",)
+
+    def arch_for(self, device: torch.device) -> str:
+        if self.arch is not None:
+            return self.arch
+        if device.type != "cuda":
+            if self.compile_only:
+                raise Error("option 'compile_only' needs 'arch', unless the tensors are on a GPU")
+            return "gfx942"
+        present = driver_for(device).arch
+        if present.startswith("sm_"):  # PTX runs on every later architecture
+            earlier = [n for n in ARCHITECTURES if n.startswith("sm_")]
+            earlier = [n for n in earlier if int(n[3:]) <= int(present[3:])]
+            present = max(earlier, key=lambda name: int(name[3:]), default=present)
+        return architecture(present).name
+
+
+def driver_for(device: torch.device) -> Driver:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    return open_driver("hip" if torch.version.hip else "cuda", device.index)

@@ -1,0 +1,172 @@
+"""One piece of a graph: its Program, from the cache or the compiler, and its calls."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from rocfuse.compiler import compile_keyed
+from rocfuse.datatypes import Shape
+from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.values import substitute
+from rocfuse.frontends.aten import strides
+from rocfuse.frontends.aten.graph import Graph, key, symbols_of
+from rocfuse.imports import has_mlir
+from rocfuse.pytorch.describe import describe_piece, example
+from rocfuse.pytorch.executors import OnGpu, Simulated, Values
+from rocfuse.pytorch.options import Options
+from rocfuse.pytorch.partition import Piece
+from rocfuse.pytorch.weights import Executor, FrozenWeights
+from rocfuse.runtime.manifest import ALIGNMENT
+from rocfuse.runtime.program import Program
+from rocfuse.runtime.solving import Solver
+from rocfuse.storage.cache import Cache, key_of
+
+log = logging.getLogger("rocfuse.torch")
+
+
+def graph_of(piece: Piece, frozen: Collection[fx.Node]) -> Graph:
+    inputs = {x: None if x in frozen else _read_strides(example(x)) for x in piece.inputs}
+    return describe_piece(piece.members, inputs, piece.outputs)
+
+
+def _read_strides(tensor: Tensor) -> Shape:
+    """Those at which the kernels read it: its own, unless its elements interleave."""
+    shape, steps = tensor.shape, tensor.stride()
+    is_readable = strides.is_dense(shape, steps) or strides.is_nested(shape, steps)
+    if not tensor.numel() or not is_readable:
+        steps = strides.dense(shape, range(len(shape)))
+    return strides.significant(shape, steps)
+
+
+def program_of(graph: Graph, arch: str, options: Options) -> Program | None:
+    """None if the compiler refuses it, or with symbols an Error. Any weights are zeros."""
+    has_symbols, refusal = bool(symbols_of(graph)), key_of("aten symbols refused", key(graph))
+    with Cache() as cache:
+        if has_symbols and (reason := cache.read(refusal)) is not None:
+            raise Error(bytes(reason).decode())
+
+    def source() -> object:
+        from rocfuse.frontends.aten.importer import import_graph
+
+        try:
+            return import_graph(graph)
+        except Error as problem:
+            with Cache() as cache:  # or a warm process would import MLIR only to hear it again
+                cache.write(refusal, [memoryview(problem.message.encode())])
+            raise
+
+    types = {x.name: x.value.type for x in graph.inputs if x.strides is None}
+    zeros = {n: np.broadcast_to(np.zeros((), t.dtype.numpy), t.shape) for n, t in types.items()}
+    choices = {name: getattr(options, name) for name in ("fusion", "numerics", "dtype")}
+    try:
+        program = compile_keyed(key(graph), source, zeros, arch=arch, **choices)
+    except Error as problem:
+        if has_symbols or not has_mlir():
+            raise
+        log.warning("rocfuse leaves %d ops to PyTorch: %s", len(graph.nodes), problem)
+        return None
+    launches = len(program.manifest.launches)
+    log.info("rocfuse runs %d ops in %d launches on %s", len(graph.nodes), launches, arch)
+    return program
+
+
+class Runner:
+    """Holds a piece's Program and its weights, for all sizes."""
+
+    def __init__(self, piece: Piece, graph: Graph, program: Program, device: torch.device) -> None:
+        self._piece, self._graph, self._device = piece, graph, device
+        self._live = [n for n, x in enumerate(graph.inputs) if x.strides is not None]
+        self._frozen = [n for n, x in enumerate(graph.inputs) if x.strides is None]
+        names = (symbol.name for symbol in symbols_of(graph))
+        self._sizes = dict(zip(names, list(program.inputs.values())[len(self._live) :]))
+        self._solver = Solver(symbols_in(*(x.shape[1] for x in self._sizes.values())), self._sizes)
+
+        def load(weights: Mapping[str, Tensor]) -> Executor:
+            bound = program.bind(weights) if weights else program
+            return Simulated(bound) if device.type == "cpu" else OnGpu(bound, device)
+
+        self._weights = FrozenWeights([graph.inputs[n].name for n in self._frozen], load)
+        self._unfrozen = functools.cache(lambda: load({}))
+
+    def values_at(self, sizes: Mapping[str, int]) -> Values:
+        """From the graph's symbols to the Program's. Raises Error if they break an assumption."""
+        values = self._solver.solve({name: (0, sizes[name]) for name in self._sizes})
+        for name, type in self._sizes.items():
+            if type.at(values).shape[1] != sizes[name]:
+                raise Error(f"symbol {name!r} must be {type.shape[1]}, not {sizes[name]}")
+        return tuple(values.items())
+
+    def at(self, sizes: Mapping[str, int]) -> Callable[..., list[Tensor]]:
+        """A function from the piece's inputs to its outputs. Every call pays for what it does."""
+        live, frozen, weights, device = self._live, self._frozen, self._weights, self._device
+        values, inputs = self.values_at(sizes), self._graph.inputs
+        examples = [_Layout.of(example(self._piece.inputs[n]), sizes) for n in live]
+        steps = (_at(x.strides, sizes) for x in inputs if x.strides is not None)
+        wanted = [strides.significant(x.shape, s) for x, s in zip(examples, steps)]
+        # Unless a tensor is always copied, one comparison shows that it need not be.
+        usual = [x.steps if x.lies_at(s, device) else None for x, s in zip(examples, wanted)]
+        allocators = [
+            _allocator(_Layout.of(example(x), sizes), output.order, device)
+            for x, output in zip(self._piece.outputs, self._graph.outputs)
+        ]
+        empties = [torch.empty(0, dtype=torch.uint8, device="cpu")] * len(self._sizes)
+        nowhere = [0] * len(empties)
+        executor = None if frozen else self._unfrozen()
+
+        def rocfuse_piece(*given: Tensor) -> list[Tensor]:
+            inputs: Sequence[Tensor] = [given[n] for n in live] if frozen else given
+            addresses = list(map(Tensor.data_ptr, inputs))
+            if list(map(Tensor.stride, inputs)) != usual or math.gcd(*addresses) % ALIGNMENT:
+                inputs = [_conformed(x, steps, device) for x, steps in zip(inputs, wanted)]
+                addresses = list(map(Tensor.data_ptr, inputs))
+            outputs = [allocate() for allocate in allocators]
+            addresses += (*nowhere, *map(Tensor.data_ptr, outputs))
+            chosen = executor or weights.executor([given[n] for n in frozen])
+            chosen.run((*inputs, *empties, *outputs), addresses, values)
+            return outputs
+
+        return rocfuse_piece
+
+
+def _at(extents: Sequence[int], sizes: Mapping[str, int]) -> Shape:
+    return tuple(substitute(n, sizes) for n in extents)
+
+
+class _Layout(NamedTuple):
+    shape: Shape
+    steps: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(x: Tensor, sizes: Mapping[str, int]) -> "_Layout":
+        return _Layout(_at(x.shape, sizes), _at(x.stride(), sizes), x.dtype, x.device)
+
+    def lies_at(self, steps: Shape, device: torch.device) -> bool:
+        has_strides = 0 in self.shape or strides.significant(self.shape, self.steps) == steps
+        return has_strides and self.device == device
+
+
+def _allocator(like: _Layout, order: Sequence[int], device: torch.device) -> Callable[[], Tensor]:
+    shape, steps = like.shape, strides.dense(like.shape, order)
+    if strides.significant(shape, like.steps) == strides.significant(shape, steps):
+        steps = like.steps
+    return functools.partial(torch.empty_strided, shape, steps, dtype=like.dtype, device=device)
+
+
+def _conformed(tensor: Tensor, steps: Shape, device: torch.device) -> Tensor:
+    """The tensor, or if the kernels cannot read it where it is, a copy that they can."""
+    here = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    if _Layout(*here).lies_at(steps, device) and not tensor.data_ptr() % ALIGNMENT:
+        return tensor
+    if tensor.device != device:  # a 0-d tensor: a fill does not wait for the GPU, as a copy would
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+    distinct = tensor[tuple(slice(None if step else 1) for step in steps)]
+    return distinct.new_empty_strided(distinct.shape, steps).copy_(distinct)

@@ -1,0 +1,106 @@
+"""Which nodes of a graph stay in PyTorch, and why."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import fx
+
+from rocfuse.errors import Error
+from rocfuse.frontends.aten import strides
+from rocfuse.frontends.aten.graph import Node, Value, key
+from rocfuse.imports import require_mlir
+from rocfuse.pytorch.describe import (
+    describe,
+    example,
+    is_item,
+    is_view,
+    name_of,
+    results_of,
+    type_of,
+)
+from rocfuse.pytorch.partition import constants
+from rocfuse.storage.cache import Cache, key_of
+
+log = logging.getLogger("rocfuse.torch")
+
+
+def refusals(graph: fx.Graph, device: torch.device) -> dict[fx.Node, str]:
+    reasons = _unsupported(graph)
+    constant = constants(graph, reasons)
+    for node in _operations(graph):
+        if (
+            node not in reasons
+            and node not in constant
+            and (other := _strays(node, device, constant))
+        ):
+            reasons[node] = f"works on {other[0]}, not {device}"
+    return reasons
+
+
+def report(reasons: Mapping[fx.Node, str]) -> None:
+    counts = Counter(f"{_title(node)} {reason}" for node, reason in reasons.items())
+    if counts:
+        lines = "".join(f"\n  {count} x {line}" for line, count in counts.items())
+        log.warning("rocfuse leaves these ops to PyTorch:%s", lines)
+
+
+def _title(node: fx.Node) -> str:
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return str(node.target).removesuffix(".default") if is_operator else name_of(node)
+
+
+def _operations(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "call_function" and not is_item(node)]
+
+
+def _unsupported(graph: fx.Graph) -> dict[fx.Node, str]:
+    reasons: dict[fx.Node, str] = {}
+    described: dict[fx.Node, Node] = {}
+    reads_storage = any(name_of(node).startswith("as_strided") for node in graph.nodes)
+    for node in _operations(graph):
+        try:
+            description = describe(node, lambda x: Value(0, type_of(example(x))))
+            if reads_storage and not is_view(node):
+                _require_plain_results(node)
+        except Error as problem:
+            reasons[node] = problem.message
+            continue
+        # No reshape is refused, and one device may need a copy where another does not.
+        if description.operator != "reshape":
+            described[node] = description
+    verdicts = _verdicts({key(x): x for x in described.values()})
+    return {node: why for node, x in described.items() if (why := verdicts[key(x)])} | reasons
+
+
+def _strays(node: fx.Node, device: torch.device, constant: set[fx.Node]) -> list[torch.device]:
+    """A constant may start anywhere. A 0-d tensor on the CPU may join others, as in PyTorch."""
+    read = (example(x) for x in node.all_input_nodes if x not in constant)
+    tensors = (*(x for x in read if x.dim() or not x.is_cpu), *results_of(node))
+    return [x.device for x in tensors if x is not None and x.device != device]
+
+
+def _require_plain_results(node: fx.Node) -> None:
+    for tensor in results_of(node):
+        if tensor is not None and (
+            tensor.storage_offset() or not strides.is_dense(tensor.shape, tensor.stride())
+        ):
+            raise Error("gives a tensor with gaps, which as_strided could read")
+
+
+def _verdicts(nodes: Mapping[str, Node]) -> dict[str, str | None]:
+    """Only the rules know, and they need MLIR. So their answers are cached, like the Programs."""
+    if not nodes:
+        return {}
+    name = key_of("aten refusals", sorted(nodes))
+    with Cache() as cache:
+        if (entry := cache.read(name)) is not None:
+            return dict(json.loads(bytes(entry)))
+        require_mlir("a graph that is not in the cache")
+        from rocfuse.frontends.aten.importer import refusal
+
+        verdicts = {text: refusal(node) for text, node in nodes.items()}
+        cache.write(name, [memoryview(json.dumps(verdicts).encode())])
+    return verdicts

@@ -1,0 +1,42 @@
+"""The workspace and flags of a Program with symbols, which grow to fit the largest run so far."""
+
+import numpy as np
+
+from rocfuse.errors import Error
+from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.runtime.gpu.launcher import Placement
+from rocfuse.runtime.gpu.resources import GrowingMemory, Memory
+from rocfuse.runtime.resolving import Plan
+
+
+class Scratch:
+    """Its caller makes the driver current and keeps runs apart."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._workspace = GrowingMemory(driver, "the workspace")
+        self._flags = GrowingMemory(driver, "the flags")
+        self._captured: set[Memory] = set()
+        """A caller's graph may be replayed at any time, so what it uses is never given back."""
+
+    def place(self, plan: Plan, stream: int) -> Placement:
+        self._workspace.reserve(plan.manifest.workspace_bytes)
+        if plan.flag_bytes > self._flags.size:
+            self._flags.reserve(plan.flag_bytes)
+            self.clear_flags(stream)
+        return Placement(plan, self._workspace.address, self._flags.address)
+
+    def place_for_capture(self, plan: Plan) -> Placement:
+        """Allocating would end the capture."""
+        needs = (self._workspace, plan.manifest.workspace_bytes), (self._flags, plan.flag_bytes)
+        if any(size > growing.size for growing, size in needs):
+            raise Error("run the program once at these shapes before capturing it, to make room")
+        self._captured.update(x.memory for x, size in needs if size and x.memory)
+        return Placement(plan, self._workspace.address, self._flags.address)
+
+    def clear_flags(self, stream: int) -> None:
+        if self._flags.memory is not None:
+            self._flags.memory.upload(np.zeros(self._flags.size, np.uint8), stream)
+
+    def close(self) -> None:
+        for memory in filter(None, (self._workspace.memory, self._flags.memory, *self._captured)):
+            memory.release()

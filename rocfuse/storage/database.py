@@ -1,0 +1,177 @@
+"""The tuning database. Each method is one transaction, so many processes can share the file."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import astuple, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rocfuse.storage import sqlite_file
+from rocfuse.storage.folder import cache_folder
+from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, winner
+from rocfuse.storage.sqlite_file import KEY_COLUMNS
+
+Record = TypeVar("Record", Entry, Trial)
+
+_HAS_KEY = f"({KEY_COLUMNS}) = (?, ?, ?, ?, ?)"
+
+
+def default_path() -> Path:
+    """The database that a compile reads."""
+    return cache_folder() / "tuning.db"
+
+
+class Database:
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, *, writable: bool = False
+    ) -> None:
+        self.path = default_path() if path is None else Path(path)
+        self._connection = sqlite_file.connect(self.path, writable=writable)
+
+    def __enter__(self) -> "Database":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._connection.close()
+
+    def kernels(self) -> dict[str, TunedKernel]:
+        with self._transaction():
+            rows = self._connection.execute("SELECT * FROM kernels").fetchall()
+        return {row[0]: TunedKernel(row[0], row[1], bool(row[2]), *row[3:]) for row in rows}
+
+    def entries(self) -> list[Entry]:
+        with self._transaction():
+            return self._select(Entry, f"entries ORDER BY arch, {KEY_COLUMNS}")
+
+    def entry(self, key: Key) -> Entry | None:
+        with self._transaction():
+            return self._entry(key)
+
+    def trials(self, key: Key | None = None) -> list[Trial]:
+        with self._transaction():
+            return self._select(Trial, "trials") if key is None else self._trials(key)
+
+    def in_use(self, arch: str, wave_size: int, generator: str) -> dict[str, Entry]:
+        """By kernel, the entries for one card: of those of `arch`, the one measured last."""
+        with self._transaction():
+            where = "entries WHERE (arch, wave_size, generator) = (?, ?, ?)"
+            entries = self._select(Entry, where, (arch, wave_size, generator))
+        if not entries:
+            return {}
+        units = max(entries, key=lambda entry: entry.standing).key.compute_units
+        return {entry.key.kernel: entry for entry in entries if entry.key.compute_units == units}
+
+    def record(self, kernel: TunedKernel, trial: Trial, default: str) -> None:
+        """Keeps a trial, and brings the kernel's entry up to date with it."""
+        with self._transaction(writes=True):
+            self._insert("OR IGNORE INTO kernels", kernel)
+            self._add_trial(trial)
+            self._elect(trial.key, trial.device, default, time.time())
+
+    def prefer(self, key: Key, device: str, default: str) -> None:
+        """Makes `device` the one measured last, though all its trials are from earlier."""
+        with self._transaction(writes=True):
+            self._elect(key, device, default, time.time())
+
+    def offer(self, kernel: TunedKernel, entry: Entry) -> None:
+        """Keeps an entry, unless the one that is there outranks it."""
+        with self._transaction(writes=True):
+            self._insert("OR IGNORE INTO kernels", kernel)
+            self._offer(entry)
+
+    def merge(self, other: "Database") -> int:
+        """Takes all that `other` knows, and says how many entries that added or changed."""
+        # Kernels come last, so that each entry has its own even if `other` is being written.
+        entries, trials, kernels = other.entries(), other.trials(), other.kernels()
+        with self._transaction(writes=True):
+            before = self._choices()
+            for kernel in kernels.values():
+                self._insert("OR IGNORE INTO kernels", kernel)
+            for trial in trials:
+                self._add_trial(trial)
+            for entry in entries:
+                self._offer(entry)
+            for key in {record.key for record in trials} | {record.key for record in entries}:
+                if (kept := self._entry(key)) is not None:
+                    self._elect(key, kept.device, kept.default, kept.recorded)
+            return len(self._choices() - before)
+
+    def remove(self, entries: Iterable[Entry]) -> None:
+        """With their trials, which would bring them back. One that has changed since is kept."""
+        with self._transaction(writes=True):
+            for entry in entries:
+                if self._entry(entry.key) == entry:
+                    for table in ("entries", "trials"):
+                        self._delete(table, entry.key)
+            self._connection.execute(
+                "DELETE FROM kernels WHERE digest NOT IN "
+                "(SELECT kernel FROM entries UNION SELECT kernel FROM trials)"
+            )
+
+    def back_up(self, path: Path) -> None:
+        with sqlite_file.explained(path):
+            path.touch(exist_ok=False)
+            try:
+                with closing(sqlite3.connect(path)) as copy:
+                    self._connection.backup(copy)
+            except BaseException:
+                path.unlink()  # half a backup must not pass for one
+                raise
+
+    @contextmanager
+    def _transaction(self, writes: bool = False) -> Iterator[None]:
+        with (
+            sqlite_file.explained(self.path),
+            sqlite_file.transaction(self._connection, writes=writes),
+        ):
+            yield
+
+    def _add_trial(self, trial: Trial) -> None:
+        """The first result stands, except that a failure is never hidden by a pass."""
+        self._insert(f"OR {'IGNORE' if trial.status == 'passed' else 'REPLACE'} INTO trials", trial)
+
+    def _offer(self, entry: Entry) -> None:
+        if (kept := self._entry(entry.key)) is None or entry.outranks(kept):
+            self._insert("OR REPLACE INTO entries", entry)
+
+    def _elect(self, key: Key, device: str, default: str, recorded: float) -> None:
+        """Times compare only within one product, but a config that failed anywhere is out."""
+        trials = self._trials(key)
+        failed = {trial.config for trial in trials if trial.status != "passed"}
+        rivals = {t.config: t for t in trials if t.device == device and t.config not in failed}
+        if best := winner(rivals.values(), default):
+            before = rivals[default].seconds if default in rivals else 0.0
+            entry = Entry(
+                key, "measured", device, best.config, best.seconds, default, before, recorded
+            )
+            self._insert("OR REPLACE INTO entries", entry)
+        elif (kept := self._entry(key)) is not None and kept.config in failed:
+            self._delete("entries", key)
+            if others := {t.device for t in trials if t.config not in failed}:
+                heir = kept.device if kept.device in others else min(others)
+                self._elect(key, heir, default, kept.recorded)
+
+    def _choices(self) -> set[tuple[Key, str, str]]:
+        return {(x.key, x.origin, x.config) for x in self._select(Entry, "entries")}
+
+    def _entry(self, key: Key) -> Entry | None:
+        return next(iter(self._select(Entry, f"entries WHERE {_HAS_KEY}", astuple(key))), None)
+
+    def _trials(self, key: Key) -> list[Trial]:
+        return self._select(Trial, f"trials WHERE {_HAS_KEY}", astuple(key))
+
+    def _delete(self, table: str, key: Key) -> None:
+        self._connection.execute(f"DELETE FROM {table} WHERE {_HAS_KEY}", astuple(key))
+
+    def _select(self, kind: type[Record], rows: str, values: Sequence[Any] = ()) -> list[Record]:
+        found, first = self._connection.execute(f"SELECT * FROM {rows}", values), len(fields(Key))
+        return [kind(Key(*row[:first]), *row[first:]) for row in found]
+
+    def _insert(self, how: str, record: TunedKernel | Trial | Entry) -> None:
+        values = astuple(record)
+        if not isinstance(record, TunedKernel):
+            values = (*values[0], *values[1:])
+        self._connection.execute(f"INSERT {how} VALUES ({', '.join('?' * len(values))})", values)

@@ -1,0 +1,95 @@
+"""What the tuning database holds, and how an entry follows from the trials."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Origin = Literal["measured", "modelled"]
+Status = Literal["passed", "wrong", "crashed", "hung", "spills", "refused"]
+"""The last two are known without a GPU: the code uses scratch memory, or could not be generated."""
+
+_LEAST_GAIN = 0.02
+_SPREADS = 3
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    """A whole fused kernel, with what is needed to check its entries again."""
+
+    digest: str
+    numerics: str
+    plain_abi: bool
+    """Whether it is launched as hip-ep launches: once, and with no workspace."""
+    summary: str
+    source: str
+    """The function of `hip` ops, in generic form."""
+
+
+@dataclass(frozen=True)
+class Key:
+    kernel: str
+    """A TunedKernel's digest."""
+    arch: str
+    compute_units: int
+    wave_size: int
+    generator: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How one config fared on one product."""
+
+    key: Key
+    device: str
+    config: str
+    status: Status
+    seconds: float = 0.0
+    spread: float = 0.0
+    """The interquartile range of the samples whose median is `seconds`."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The config that a compile is to use."""
+
+    key: Key
+    origin: Origin
+    device: str
+    config: str
+    seconds: float
+    default: str
+    default_seconds: float
+    """0 if the default did not pass."""
+    recorded: float
+    """Seconds since the epoch."""
+
+    def outranks(self, other: "Entry") -> bool:
+        if self.origin == other.origin == "modelled":
+            return self.seconds < other.seconds
+        return self.standing > other.standing
+
+    @property
+    def standing(self) -> tuple[bool, float]:
+        return self.origin == "measured", self.recorded
+
+
+def kernel_digest(signature: object, numerics: str, plain_abi: bool) -> str:
+    """`signature` is a KernelGraph's, whose `repr` has no names and no addresses."""
+    return hashlib.sha256(repr((signature, numerics, plain_abi)).encode()).hexdigest()[:32]
+
+
+def winner(trials: Iterable[Trial], default: str) -> Trial | None:
+    """The default keeps its place unless the fastest right config beats it by more than noise."""
+    passed = {trial.config: trial for trial in trials if trial.status == "passed"}
+    holder = passed.get(default)
+
+    def is_clear_gain(trial: Trial) -> bool:
+        if holder is None:
+            return True
+        noise = max(_LEAST_GAIN * holder.seconds, _SPREADS * max(holder.spread, trial.spread))
+        return trial.seconds < holder.seconds - noise
+
+    better = filter(is_clear_gain, passed.values())
+    return min(better, key=lambda trial: (trial.seconds, trial.config), default=holder)

@@ -1,0 +1,60 @@
+"""Finding the entries that no longer parse, apply or compile."""
+
+from collections.abc import Mapping, Sequence
+
+from rocfuse.dialects import perf_config
+from rocfuse.errors import Error
+from rocfuse.lowering import pool
+from rocfuse.lowering.jobs import Job
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.passes.assign_perf_config import default_config, require_suitable
+from rocfuse.storage.records import Entry, TunedKernel, kernel_digest
+from rocfuse.targets.architectures import architecture
+from rocfuse.tuning import source
+from rocfuse.version import generator_version
+
+
+def stale(entries: Sequence[Entry], kernels: Mapping[str, TunedKernel]) -> dict[Entry, str]:
+    """Each with the reason."""
+    reasons, jobs = {}, {}
+    for entry in entries:
+        try:
+            config = perf_config.parse(entry.config)
+        except Error as problem:
+            reasons[entry] = f"does not parse: {problem.message}"
+            continue
+        try:
+            jobs[entry] = _job(entry, config, kernels.get(entry.key.kernel))
+        except Error as problem:
+            reasons[entry] = f"does not apply: {problem.message}"
+    for entry, compiled in zip(jobs, pool.run_jobs(list(jobs.values()))):
+        if isinstance(compiled, Error):
+            _require_toolchain(entry, kernels[entry.key.kernel])
+            reasons[entry] = f"does not compile: {compiled.message}"
+    return {entry: reasons[entry] for entry in entries if entry in reasons}
+
+
+def _job(entry: Entry, config: perf_config.Config, kernel: TunedKernel | None) -> Job:
+    key = entry.key
+    if key.generator != generator_version():
+        raise Error(f"it is for code generator {key.generator}, not {generator_version()}")
+    if key.wave_size != (target := architecture(key.arch)).wave_size:
+        raise Error(f"it is for waves of {key.wave_size}, and {key.arch} has {target.wave_size}")
+    if kernel is None:
+        raise Error("the database does not have its kernel")
+    with source.parsed(kernel.source) as function:
+        graph = KernelGraph.of(function)
+        if kernel_digest(graph.signature(), kernel.numerics, kernel.plain_abi) != key.kernel:
+            raise Error("its kernel does not have the key that it is stored under")
+        require_suitable(config, graph, target, kernel.plain_abi)
+        return source.job_for(function, entry.config, key.arch, kernel.numerics)
+
+
+def _require_toolchain(entry: Entry, kernel: TunedKernel) -> None:
+    """A machine that cannot compile for the target at all must not condemn its entries."""
+    with source.parsed(kernel.source) as function:
+        graph, target = KernelGraph.of(function), architecture(entry.key.arch)
+        config = str(default_config(graph, target, kernel.plain_abi))
+        job = source.job_for(function, config, target.name, kernel.numerics)
+    if isinstance(compiled := pool.run_jobs([job])[0], Error):
+        raise Error(f"cannot check entries for {target.name} here: {compiled.message}")

@@ -1,0 +1,80 @@
+"""Trying candidates in another process, which is replaced only when one crashes or hangs it."""
+
+import sys
+from typing import Any
+
+from rocfuse.checking.watchdog import Lost, Watched
+from rocfuse.errors import Error
+from rocfuse.runtime.gpu.driver import OutOfMemory
+from rocfuse.tuning.bench import Outcome
+from rocfuse.tuning.candidates import Candidate
+from rocfuse.tuning.exam import Exam
+
+WORKER = (sys.executable, "-P", "-m", "rocfuse.tuning.worker")
+SIMULATOR = "simulator"
+
+LAUNCH_PATIENCE = {"gpu": (2.0, 1e3), "sim": (120.0, 1e7)}
+"""A launch has hung after so many seconds, and so many times its modelled time."""
+_PATIENCE_SECONDS = 300.0
+"""For all else: starting the driver, moving tensors, comparing and timing."""
+
+
+class Examiner:
+    def __init__(self, device: str, arch: str) -> None:
+        """Raises Error if `device`, which may be "sim", is not there or cannot run `arch`."""
+        self._device, self._arch = device, arch
+        self._process: Watched | None = None
+        self._exam: Exam | None = None
+        self.name: str = SIMULATOR
+        self.compute_units: int | None = None
+        if device != "sim":
+            try:
+                self._start()
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.stop()
+        self._process = self._exam = None
+
+    def attempt(self, exam: Exam, candidate: Candidate) -> Outcome:
+        """Raises Error for a failure that is not the candidate's, such as a lack of memory."""
+        if self._process is None:
+            self._start()
+        if exam is not self._exam:
+            self._exam = None
+            self._ask("set", exam)
+            self._exam = exam
+        least, factor = LAUNCH_PATIENCE["sim" if self._device == "sim" else "gpu"]
+        patience = least + factor * candidate.modelled_seconds
+        try:
+            self._ask("load", *candidate.manifests)
+            self._ask("launch", patience=patience)
+            outcome: Outcome = self._ask("judge", patience=_PATIENCE_SECONDS + patience)
+            return outcome
+        except OutOfMemory:
+            raise
+        except Error as problem:
+            has_hung = isinstance(problem, Lost) and problem.has_hung
+            outcome = Outcome("hung" if has_hung else "crashed", detail=problem.message)
+        self.close()
+        return outcome
+
+    def _start(self) -> None:
+        self._process = Watched(WORKER)
+        if self._device != "sim":
+            self.name, self.compute_units = self._ask("open", self._device, self._arch)
+
+    def _ask(self, *request: object, patience: float = _PATIENCE_SECONDS) -> Any:
+        assert self._process is not None
+        try:
+            answer = self._process.ask(request, patience)
+        except Lost as lost:
+            raise Lost(
+                ": ".join([lost.message, *lost.last_words[-1:]]), lost.has_hung, ()
+            ) from None
+        if isinstance(answer, Error):
+            raise answer
+        return answer

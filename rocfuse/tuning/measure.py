@@ -1,0 +1,147 @@
+"""The measure step: candidates become trials and entries in a database. It needs no MLIR."""
+
+import time
+import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rocfuse.errors import Error
+from rocfuse.storage.database import Database
+from rocfuse.storage.records import Entry, Key, Trial
+from rocfuse.tuning.bench import Outcome
+from rocfuse.tuning.candidates import Candidate, Search, Subject
+from rocfuse.tuning.exam import Exam, exam_for
+from rocfuse.tuning.examiner import SIMULATOR, Examiner
+from rocfuse.tuning.pacing import Pace
+
+_AHEAD = 4
+"""Kernels whose candidates and references are being made while one is on the GPU."""
+
+_Begun = tuple[Search, Future[Exam] | None]
+
+
+class _Untried(Error):
+    """The kernel's candidates cannot be judged, through no fault of theirs."""
+
+
+@dataclass(frozen=True)
+class Session:
+    database: Database
+    examiner: Examiner
+    card: Key
+    """The key of every kernel, but for its digest."""
+
+    def key(self, subject: Subject) -> Key:
+        return replace(self.card, kernel=subject.kernel.digest)
+
+    def known(self, subject: Subject) -> set[str]:
+        """The configs that need no new trial. The simulator is not asked what a GPU has told."""
+        trials = self.database.trials(self.key(subject))
+        if self._is_modelled:
+            return {t.config for t in trials}
+        return {t.config for t in trials if t.device == self.examiner.name or t.status != "passed"}
+
+    def run(self, searches: Callable[[], Iterable[Search]], pace: Pace) -> dict[str, Any]:
+        """What became of each kernel, as JSON data. `searches` leaves out what is `known`."""
+        references = ThreadPoolExecutor(_AHEAD)
+        pace.callback(references.shutdown, wait=False, cancel_futures=True)
+
+        def begun(search: Search) -> _Begun:
+            fewest = 2 if self._is_modelled else 1  # a modelled default is not run
+            is_tried = len(search.pending) >= fewest and not pace.is_over()
+            return search, references.submit(exam_for, search.subject) if is_tried else None
+
+        results, tried = {}, defaultdict[str, Counter[str]](Counter)
+        tune = self._model if self._is_modelled else self._measure
+        while True:
+            for search, exam in _ahead(map(begun, searches())):
+                name, problem = search.subject.name, None
+                try:
+                    tried[name].update(tune(search.subject, pace.candidates(search), exam))
+                except _Untried as error:
+                    problem = error.message
+                    warnings.warn(f"kernel '{name}' is not tuned: {problem}", stacklevel=1)
+                search.abandon()
+                results[name] = self._result(search.subject, tried[name], problem)
+            if self._is_modelled or not pace.go_round_again():
+                return results
+
+    @property
+    def _is_modelled(self) -> bool:
+        return self.examiner.name == SIMULATOR
+
+    def _measure(
+        self, subject: Subject, candidates: Iterator[Candidate], exam: Future[Exam] | None
+    ) -> Iterator[str]:
+        for candidate in candidates:
+            outcome = self._attempt(subject, candidate, exam)
+            self._record(subject, candidate, outcome)
+            yield outcome.status
+        self.database.prefer(self.key(subject), self.examiner.name, subject.default)
+
+    def _model(
+        self, subject: Subject, candidates: Iterator[Candidate], exam: Future[Exam] | None
+    ) -> Iterator[str]:
+        """The first after the default that is right on the simulator wins, as they come sorted."""
+        if (default := next(candidates, None)) is None:
+            return
+        best = default
+        for candidate in candidates:
+            outcome = self._attempt(subject, candidate, exam)
+            yield outcome.status
+            if outcome.status == "passed":
+                best = candidate
+                break
+            self._record(subject, candidate, outcome)
+        times = best.config, best.modelled_seconds, default.config, default.modelled_seconds
+        entry = Entry(self.key(subject), "modelled", SIMULATOR, *times, time.time())
+        self.database.offer(subject.kernel, entry)
+
+    def _attempt(
+        self, subject: Subject, candidate: Candidate, exam: Future[Exam] | None
+    ) -> Outcome:
+        if candidate.status != "passed":
+            return Outcome(candidate.status, detail=candidate.detail)
+        assert exam is not None
+        try:
+            outcome = self.examiner.attempt(exam.result(), candidate)
+        except (Error, MemoryError) as problem:
+            self.examiner.close()
+            raise _Untried(getattr(problem, "message", "not enough memory")) from None
+        if outcome.status != "passed" and candidate.config == subject.default:
+            message = f"kernel '{subject.name}' fails with its default config: {outcome.detail}"
+            warnings.warn(message, stacklevel=1)
+        return outcome
+
+    def _record(self, subject: Subject, candidate: Candidate, outcome: Outcome) -> None:
+        # A failure to build may be the machine's, and must not bar the config for good.
+        if outcome.status != "refused":
+            trial = Trial(self.key(subject), self.examiner.name, candidate.config, **vars(outcome))
+            self.database.record(subject.kernel, trial, subject.default)
+
+    def _result(self, subject: Subject, tried: Counter[str], problem: str | None) -> dict[str, Any]:
+        entry = self.database.entry(self.key(subject))
+        return {
+            "summary": subject.kernel.summary,
+            "launches": subject.launches,
+            "perf_config": entry.config if entry else subject.default,
+            "config_origin": entry.origin if entry else "default",
+            "seconds": entry and entry.seconds,
+            "default_config": subject.default,
+            "default_seconds": entry and (entry.default_seconds or None),
+            "tried": dict(tried),
+            "problem": problem,
+        }
+
+
+def _ahead(items: Iterable[_Begun]) -> Iterator[_Begun]:
+    waiting = deque[_Begun]()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > _AHEAD:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()

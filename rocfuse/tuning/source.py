@@ -1,0 +1,88 @@
+"""A kernel's stored source, read back to be configured in other ways."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.checking.reference.application import Application
+from rocfuse.dialects import constants, dispatch
+from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops import formula
+from rocfuse.dialects.syntax.generic import parse_generic
+from rocfuse.errors import Error
+from rocfuse.lowering.jobs import Job
+from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.mlir import ir
+from rocfuse.passes import kernels
+from rocfuse.tuning.listing import Constant, Listing, Step
+
+
+@contextmanager
+def parsed(source: str) -> Iterator[ir.Operation]:
+    """The kernel function, which lasts as long as the block."""
+    with mlir.new_context() as context, ir.Location.unknown():
+        module = parse_generic(source, context)
+        functions = dispatch.kernels_in(module.operation)
+        if len(functions) != 1:
+            raise Error(f"a kernel's source must be one function, not {len(functions)}")
+        yield functions[0]
+
+
+def job_for(function: ir.Operation, config: str, arch: str, numerics: str) -> Job:
+    function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+    function.attributes[dispatch.ARCH] = ir.StringAttr.get(arch)
+    return Job(kernels.source_of(function), arch, kernels.is_fast(numerics))
+
+
+def summary_of(graph: KernelGraph) -> str:
+    """Such as `gemm+add 128x384x1536 f16`."""
+    ops = dict.fromkeys(member.op.name.partition(".")[2] for member in graph.members)
+    shape, dtype = graph.result_types[0].shape, graph.result_types[0].dtype
+    if (product := graph.product) is not None:
+        shape = (*[product.batch] * (product.batch > 1), product.m, product.n, product.k)
+        dtype = product.dtype
+    return f"{'+'.join(ops) or 'copy'} {'x'.join(map(str, shape)) or '1'} {dtype}"
+
+
+def listing_of(graph: KernelGraph) -> Listing:
+    fixed: list[Constant] = []
+    steps: list[Step] = []
+    numbers = {value: number for number, value in enumerate(graph.arguments)}
+    fresh = itertools.count(len(numbers))
+
+    def add_constant(constant: Constant) -> int:
+        fixed.append(constant)
+        return -len(fixed)
+
+    def number_of(value: ir.Value) -> int:
+        return numbers[value] if value in numbers else add_constant(_constant(value))
+
+    def add_step(op: Op, inputs: Sequence[int | None]) -> list[int]:
+        steps.append(Step(Application.of(op), tuple(inputs)))
+        return [next(fresh) for _ in op.result_types]
+
+    for member in graph.members:
+        op = member.op
+        read = op.inputs[:1] if op.definition.is_reshape else op.inputs
+        inputs = [None if value is None else number_of(value) for value in read]
+        if op.name == formula.NAME:
+            numbers[member.results[0]] = formula.Formula(op).evaluate(
+                [x for x in inputs if x is not None],
+                lambda x, dtype: add_constant(Constant.of(np.array(x, dtype.numpy))),
+                lambda step, operands: add_step(step, operands)[0],
+            )
+        else:
+            numbers.update(zip(member.results, add_step(op, inputs)))
+    results = tuple(map(number_of, graph.results))
+    return Listing(tuple(graph.argument_types), tuple(reversed(fixed)), tuple(steps), results)
+
+
+def _constant(value: ir.Value) -> Constant:
+    """Or a `tensor.empty`, which the reference takes for zeros."""
+    if (op := constants.constant_op(value)) is not None:
+        return Constant.of(constants.read(op, None))
+    tensor = mlir.type_of(value)
+    return Constant(tensor, np.zeros(1, tensor.dtype.numpy).tobytes())

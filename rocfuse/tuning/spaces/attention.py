@@ -1,0 +1,70 @@
+"""Tiles of queries and keys, pipelines and splits of the keys, for attention."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rocfuse.dialects.perf_config import AttentionConfig
+from rocfuse.elements.spaces import Product
+from rocfuse.errors import Error
+from rocfuse.lowering import gemm_model
+from rocfuse.lowering.access import ceil_div
+from rocfuse.lowering.schedules.attention.tiling import tilings_of
+from rocfuse.lowering.schedules.contraction.partials import tree_levels
+from rocfuse.lowering.schedules.contraction.pipeline import useful_stages
+from rocfuse.targets import cost, products
+from rocfuse.targets.architectures import architecture
+from rocfuse.tuning.spaces.contraction import covering
+
+_EXTENTS = (16, 32, 64, 128, 256)
+_MOST_SUMS = 192
+"""Of one thread. More would leave no registers for the fragments."""
+_SOFTMAX_INSTRUCTIONS = 8
+_MATRIX_EFFICIENCY = 0.5
+
+
+def space(
+    product: Product, default: AttentionConfig, card: products.Product
+) -> Iterator[tuple[AttentionConfig, float]]:
+    assert product.scores is not None
+    target, units = architecture(card.arch), card.compute_units
+    for m, n, waves in itertools.product(
+        covering(_EXTENTS, product.m), covering(_EXTENTS, product.k), (1, 2, 4, 8)
+    ):
+        tile = replace(default, m=m, n=n, waves=waves)
+        try:
+            both = tilings_of(tile, product.scores.depth, product.n, product.dtype, target)
+        except Error:
+            continue
+        sums = (both.scores.accumulators + both.sums.accumulators) * both.sums.unit.d_slots
+        # Waves beyond those with rows of their own still help to load.
+        if sums > _MOST_SUMS or waves > max(both.sums.waves_m, 4):
+            continue
+        tiles, slices = product.batch * ceil_div(product.m, m), ceil_div(product.k, n)
+        for parts in {
+            max(1, min(x * units // tiles, product.k // 128, slices)) for x in (0, 1, 2, 4)
+        }:
+            depths = {useful_stages(x, ceil_div(slices, parts)) for x in (1, 2, 3)}
+            for stages, holds in itertools.product(depths, (0, 1)):
+                config = replace(tile, split_k=parts, stages=stages, hold_queries=holds)
+                yield config, modelled_seconds(product, config, card)
+
+
+def modelled_seconds(product: Product, config: AttentionConfig, card: products.Product) -> float:
+    """A coarse one, on the constants of products. It knows nothing of masks."""
+    assert product.scores is not None
+    target, units = architecture(card.arch), card.compute_units
+    fit, heads = gemm_model.constants_for(target), product.scores.depth + product.n
+    queued = ceil_div(product.batch * ceil_div(product.m, config.m) * config.split_k, units)
+    slice_bytes, scores = config.n * heads * product.dtype.bytes, config.m * config.n
+    together = max(1, min(queued, target.lds_pool_bytes // (slice_bytes * config.stages)))
+    arithmetic = cost.instruction_seconds(scores * _SOFTMAX_INSTRUCTIONS * units, card)
+    rate = cost.matrix_flops_per_second(product.dtype, card) * _MATRIX_EFFICIENCY
+    arithmetic += 2 * scores * heads * units / rate
+    arithmetic *= max(1, 4 / (together * min(config.waves, ceil_div(config.m, 16))))
+    feeding = cost.memory_seconds(slice_bytes * units, card, working_set=0) / 2
+    latency = (fit.slice_us + fit.fetch_us / config.stages) * 1e-6
+    slices = ceil_div(ceil_div(product.k, config.n), config.split_k)
+    walking = slices * queued * (max(arithmetic, feeding) + latency / together)
+    fixed = (config.waves * fit.wave_us + tree_levels(config.split_k) * fit.handover_us) * 1e-6
+    return cost.launch_seconds(card) + fixed + walking

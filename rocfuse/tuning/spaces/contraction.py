@@ -1,0 +1,80 @@
+"""Tiles, pipelines and ways to share K, for a tiled product."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.spaces import Product
+from rocfuse.errors import Error
+from rocfuse.lowering.access import ceil_div
+from rocfuse.lowering.gemm_model import modelled_seconds, registers, tile_count
+from rocfuse.lowering.schedules.contraction.tiling import tiling_of
+from rocfuse.targets import products
+from rocfuse.targets.architectures import Architecture, architecture
+
+_EXTENTS = (16, 32, 48, 64, 96, 128, 256)
+_SLICE_BYTES = (64, 128, 256)
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
+_MOST_REGISTERS = 256
+_SHALLOWEST_PART = 128
+
+
+def space(
+    product: Product, default: GemmConfig, card: products.Product
+) -> Iterator[tuple[GemmConfig, float]]:
+    target = architecture(card.arch)
+    for tile in _tiles(product, default, target):
+        for config in _distributions(product, tile, card.compute_units):
+            slices = ceil_div(ceil_div(product.k, config.k), config.split_k)
+            stage_bytes = (config.m + config.n) * config.k * product.dtype.bytes
+            depths = (1, 2, 3) if target.is_amd else (2, 3, 4, 6)
+            for stages in {min(n, slices + 1) if slices > 1 else 1 for n in depths}:
+                if stages * stage_bytes <= target.lds_bytes:
+                    staged = replace(config, stages=stages)
+                    yield staged, modelled_seconds(product, staged, card)
+
+
+def covering(extents: tuple[int, ...], size: int) -> list[int]:
+    """Up to the first that holds all of `size`."""
+    return [x for x, before in zip(extents, (0, *extents)) if before < size]
+
+
+def _tiles(product: Product, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
+    """Those in which every wave has work, and whose sums fit in registers."""
+    depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
+    sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
+    for m, n, k, waves, size in itertools.product(
+        covering(_EXTENTS, product.m),
+        covering(_EXTENTS, product.n),
+        covering(depths, max(product.k, default.k)),
+        (1, 2, 4, 8, 16),
+        sizes,
+    ):
+        if waves == 1 and m * n > 16 * 32:
+            continue
+        config = GemmConfig(m, n, k, default.kpack, waves=waves, instruction_size=size)
+        try:
+            tiling = tiling_of(config, product.dtype, target)
+        except Error:
+            continue
+        most = min(_MOST_REGISTERS, target.vgprs_per_simd // ceil_div(waves, 4))
+        if tiling.waves_m * tiling.waves_n == waves and registers(tiling, product) <= most:
+            yield config
+
+
+def _distributions(product: Product, tile: GemmConfig, units: int) -> Iterator[GemmConfig]:
+    tiles, slices = tile_count(product, tile), ceil_div(product.k, tile.k)
+    deepest = product.k // max(_SHALLOWEST_PART, tile.k)
+    yield tile
+    splits = {n for n in (*_SPLITS, units // tiles) if 1 < n <= min(deepest, 3 * units // tiles)}
+    for parts in sorted({ceil_div(slices, ceil_div(slices, n)) for n in splits}):
+        yield replace(tile, split_k=parts)
+        yield replace(tile, split_k=parts, fixup_kernel=1)
+    for workgroups in (units, 2 * units):
+        shares_tiles = ceil_div(tiles * slices, workgroups) % slices
+        if shares_tiles and workgroups <= tiles * deepest and tiles < 16 * workgroups:
+            for fixup_kernel in (0, 1):
+                yield replace(tile, stream_k=1, workgroups=workgroups, fixup_kernel=fixup_kernel)
+        if tiles > 2 * workgroups:
+            yield replace(tile, workgroups=workgroups)

@@ -1,0 +1,331 @@
+"""ONNX's Attention, ONNX Runtime's two ops and hip-ep's twins of those, against onnxruntime."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support.graphs import main_graph
+from support.onnx_models import (
+    imported,
+    model_of,
+    node,
+    on_onnxruntime,
+    on_reference,
+    on_simulator,
+    op_names,
+)
+
+import rocfuse
+from rocfuse import mlir
+from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects.syntax.printer import print_module
+from rocfuse.dialects.syntax.reader import parse
+from rocfuse.passes.simplify import Simplify
+
+MHA, GQA = "MultiHeadAttention", "GroupQueryAttention"
+HIP = {MHA: "hip.multi_head_attention", GQA: "hip.gqa"}
+SLOTS = {
+    "Attention": "q k v mask past_k past_v lengths",
+    MHA: "q k v bias padding attention_bias past_k past_v past_length",
+    GQA: "q k v past_k past_v seqlens total cos sin positions attention_bias head_sink",
+}
+OUTPUTS = "y present_k present_v"
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def tokens(queries, keys=None, batch=2, shared=4):
+    """Four heads of 8."""
+    k, v = (normal(batch, keys or queries, shared * 8) for _ in "kv")
+    return {"q": normal(batch, queries, 32), "k": k, "v": v}
+
+
+def past(length, batch=2, heads=4):
+    return {name: normal(batch, heads, length, 8) for name in ("past_k", "past_v")}
+
+
+def lengths(totals, capacity):
+    return {"seqlens": np.int32(totals) - 1, "total": np.array(capacity, np.int32)}
+
+
+def hiding_row_1(keys):
+    bias = normal(2, 1, 3, keys)
+    bias[:, :, 1] = -np.inf
+    return bias
+
+
+def ordered(op_type, inputs):
+    return {name: inputs[name] for name in SLOTS[op_type].split() if name in inputs}
+
+
+def onnx_model(op_type, inputs, attributes, outputs=OUTPUTS, constant=("total",), opset=24):
+    """The model, and the inputs that are left to feed it."""
+    names = " ".join(n if n in inputs else "_" for n in SLOTS[op_type].split()).rstrip("_ ")
+    domain = "" if op_type == "Attention" else "com.microsoft"
+    fed = {name: x for name, x in ordered(op_type, inputs).items() if name not in constant}
+    stored = {name: x for name, x in inputs.items() if name in constant}
+    call = node(op_type, names, outputs, domain=domain, **attributes)
+    return model_of([call], fed, outputs, stored, opset), fed
+
+
+def hip_text(op_type, inputs, attributes, results):
+    """As hip-ep prints it: with nothing to show which optional inputs are left out."""
+
+    def spelled(name, x):
+        if name == "causal":
+            return f"no_causal = {str(not x).lower()}"
+        return (
+            f'{name} = "{x}"'
+            if isinstance(x, str)
+            else f"{name} = {x}" + " : f32" * (type(x) is float)
+        )
+
+    types = {f"%{name}": str(TensorType.of(x)) for name, x in ordered(op_type, inputs).items()}
+    outs = {f"%out{n}": str(TensorType.of(x)) for n, x in enumerate(results)}
+    ins, destinations = (f"{', '.join(x)} : {', '.join(x.values())}" for x in (types, outs))
+    returned = ", ".join(outs.values())
+    return f"""
+    func.func @main_graph(%ctx: !hip.context, {", ".join(map(": ".join, types.items()))})
+        -> ({returned}) {{
+      {" ".join(f"{name} = tensor.empty() : {tensor}" for name, tensor in outs.items())}
+      %r:{len(outs)} = {HIP[op_type]}(%ctx) ins({ins}) outs({destinations})
+          {{{", ".join(spelled(*item) for item in attributes.items())}}} : {returned}
+      return {", ".join(f"%r#{n}" for n in range(len(outs)))} : {returned}
+    }}"""
+
+
+def on_hip_reference(text, inputs):
+    module = parse(text, "attention.mlir", mlir.new_context())
+    return evaluate(main_graph(module), list(inputs.values()))
+
+
+def assert_agree(found, wanted):
+    for mine, theirs in zip(found, wanted, strict=True):
+        assert mine.shape == theirs.shape
+        np.testing.assert_allclose(mine, theirs, rtol=0, atol=5e-6)
+
+
+FOUR, GROUPED = {"num_heads": 4}, {"num_heads": 4, "kv_num_heads": 2}
+CAUSAL = {**FOUR, "unidirectional": 1}
+PADDING = np.int32([[1, 1, 0, 2, 0], [0, 0, 0, 0, 0]])
+
+# fmt: off
+CASES = {
+    "cross": (MHA, tokens(3, 5) | {"v": normal(2, 5, 12)}, FOUR | {"scale": 0.7}),
+    "biased": (MHA, tokens(3, 5) | {"bias": normal(96), "attention_bias": normal(1, 4, 3, 5)},
+               FOUR),
+    "lengths": (MHA, tokens(3, 5) | {"padding": np.int32([2, 5])}, FOUR),
+    "padded": (MHA, tokens(5) | {"padding": PADDING}, CAUSAL | {"mask_filter_value": -2.0}),
+    "padded by query": (MHA, tokens(3, 5) | {"padding": np.int32(normal(2, 3, 5) > -1)}, FOUR),
+    "past": (MHA, tokens(3) | past(4), CAUSAL),
+    "one query": (MHA, tokens(1) | past(4) | {"attention_bias": normal(2, 1, 1, 5)}, CAUSAL),
+    "a hidden row": (MHA, tokens(3) | {"attention_bias": hiding_row_1(3)}, FOUR),
+
+    "prompt": (GQA, tokens(5, shared=2) | lengths([5, 5], 5), GROUPED | {"scale": 0.7}),
+    "ragged prompt": (GQA, tokens(5, shared=2) | lengths([2, 5], 5), GROUPED),
+    "both ways": (GQA, tokens(5, shared=2) | lengths([2, 5], 5), GROUPED | {"causal": 0}),
+    "packed": (GQA, {"q": normal(2, 1, 64)} | past(4, heads=2) | lengths([5, 5], 5), GROUPED),
+    "ragged cache": (GQA, tokens(1, shared=2) | past(9, heads=2) | lengths([7, 2], 7), GROUPED),
+    "chunk": (GQA, tokens(3, batch=1, shared=2) | past(9, 1, 2) | lengths([7], 7)
+              | {"attention_bias": normal(1, 4, 3, 7)}, GROUPED),
+    "cached prompt": (GQA, tokens(3, shared=2) | past(9, heads=2) | lengths([3, 1], 3), GROUPED),
+    "a zeroed row": (GQA, tokens(3, shared=2) | lengths([3, 3], 3)
+                     | {"attention_bias": hiding_row_1(3)}, GROUPED),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_both_spellings_agree_with_onnxruntime(case):
+    op_type, inputs, attributes = CASES[case]
+    model, fed = onnx_model(op_type, inputs, attributes)
+    wanted = on_onnxruntime(model, fed)
+    assert_agree(on_reference(model, fed), wanted)
+    assert_agree(on_reference(*onnx_model(op_type, inputs, attributes, constant=inputs)), wanted)
+    baked = onnx_model(op_type, inputs, attributes, constant=("total", "seqlens", "padding"))
+    assert_agree(on_reference(*baked), wanted)
+    text = hip_text(op_type, inputs, attributes, wanted)
+    assert_agree(on_hip_reference(text, ordered(op_type, inputs)), wanted)
+
+
+@pytest.mark.parametrize(
+    ("case", "arch", "row"),
+    [
+        ("past", "gfx942", None),
+        ("ragged cache", "gfx1151", None),
+        ("chunk", "gfx1201", None),
+        ("a hidden row", "gfx950", np.nan),
+        ("a zeroed row", "gfx90a", 0),
+    ],
+)
+def test_hip_ops_compile(case, arch, row):
+    op_type, inputs, attributes = CASES[case]
+    wanted = on_onnxruntime(*onnx_model(op_type, inputs, attributes))
+    program = rocfuse.compile(hip_text(op_type, inputs, attributes, wanted), arch=arch)
+    kinds = [kernel["kind"] for kernel in program.report()["kernels"].values()]
+    assert kinds.count("attention") == 1
+    found = program.run(list(ordered(op_type, inputs).values()), device="sim")
+    assert_agree(found, wanted)
+    if row is not None:
+        np.testing.assert_array_equal(found[0][:, 1], row)
+
+
+def test_a_config_on_a_hip_op_reaches_its_kernel():
+    inputs, config = tokens(3), "attn:mPerBlockG0=16,nPerBlockG0=64,numWaves=1"
+    text = hip_text(MHA, inputs, FOUR | {"perf_config": config}, [inputs["q"]])
+    [kernel] = rocfuse.compile(text).report()["kernels"].values()
+    assert "nPerBlockG0=64" in kernel["perf_config"]
+
+
+def test_a_row_of_nothing_but_padding_is_as_if_it_had_none():
+    inputs = tokens(3, 5)
+    [plain] = on_reference(*onnx_model(MHA, inputs, FOUR, "y"))
+    [padded] = on_simulator(*onnx_model(MHA, inputs | {"padding": PADDING}, FOUR, "y"))
+    np.testing.assert_allclose(padded[1], plain[1], atol=3e-3)  # -10000 leaves a score 10 bits
+
+
+@pytest.mark.parametrize(
+    ("opset", "mask", "shown"),
+    [(23, normal(3, 1), 5), (24, normal(3, 1), 1), (24, np.ones((3, 2), np.uint8), 2)],
+)
+def test_a_short_mask_hides_the_other_keys_unless_it_broadcasts(opset, mask, shown):
+    inputs = {"q": normal(1, 2, 3, 4), "k": normal(1, 2, 5, 4), "v": normal(1, 2, 5, 4)}
+    fewer = inputs | {name: inputs[name][:, :, :shown] for name in "kv"}
+    found = on_reference(*onnx_model("Attention", inputs | {"mask": mask}, {}, "y", opset=opset))
+    assert_agree(found, on_onnxruntime(*onnx_model("Attention", fewer, {}, "y")))
+
+
+def test_other_layouts_of_keys_and_values():
+    inputs = tokens(5)
+    [wanted] = on_onnxruntime(*onnx_model(MHA, inputs, FOUR, "y"))
+    q, k, v = (x.reshape(2, 5, 4, 8) for x in inputs.values())
+    split = inputs | {"k": k.swapaxes(1, 2), "v": v.swapaxes(1, 2)}
+    for layout in (
+        split,
+        {"q": inputs["q"], "k": np.stack([k, v], 3)},
+        {"q": np.stack([q, k, v], 3)},
+    ):
+        assert_agree(on_hip_reference(hip_text(MHA, layout, FOUR, [wanted]), layout), [wanted])
+    # hip-ep's cross-attention, whose seqlens_k is the length itself.
+    cross = split | {"q": inputs["q"][:, :2]} | lengths([6], 5)
+    results = [wanted[:, :2], split["k"], split["v"]]
+    text = hip_text(GQA, cross, FOUR | {"kv_num_heads": 4, "causal": 0}, results)
+    assert_agree(on_hip_reference(text, cross), results)
+
+
+def test_the_unused_rows_of_a_cache_may_hold_nan():
+    op_type, inputs, attributes = CASES["ragged cache"]
+    spoiled = {name: inputs[name].copy() for name in ("past_k", "past_v")}
+    for x in spoiled.values():
+        x[0, :, 6:] = x[1, :, 1:] = np.nan
+    found = on_simulator(*onnx_model(op_type, inputs | spoiled, attributes))
+    assert_agree(found, on_onnxruntime(*onnx_model(op_type, inputs, attributes)))
+
+
+PROMPT = CASES["prompt"][1]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "named"),
+    [
+        *(
+            (GQA, PROMPT, GROUPED | {name: x}, f"{name} = {x}")
+            for name, x in {
+                "softcap": 30.0,
+                "do_rotary": 1,
+                "local_window_size": 2,
+                "smooth_softmax": 1,
+                "qk_output": 1,
+                "k_quant_type": "PER_TENSOR",
+            }.items()
+        ),
+        (GQA, PROMPT | {"head_sink": normal(4)}, GROUPED, "'head_sink'"),
+        (GQA, PROMPT | {"cos": normal(9, 4), "sin": normal(9, 4)}, GROUPED, "'cos"),
+        (GQA, PROMPT, GROUPED | {"num_heads": 5}, "into 5 heads"),
+        (GQA, PROMPT | tokens(5, 3, shared=2), GROUPED, "fewer new keys than queries"),
+        (MHA, tokens(3) | past(4) | {"past_length": np.int32([2])}, FOUR, "'past_"),
+        (MHA, tokens(3, 5), CAUSAL, "unidirectional with more new keys"),
+        (MHA, tokens(3) | {"padding": np.zeros(8, np.int32)}, FOUR, "holds offsets"),
+        (MHA, tokens(3) | {"bias": normal(95)}, FOUR, "a bias of 96"),
+        (MHA, {name: normal(1, 2, 512) for name in "qkv"}, {"num_heads": 1}, "head size of 512"),
+    ],
+)
+def test_other_options_are_refused_by_name(op_type, inputs, attributes, named):
+    results = [inputs["q"], normal(2, 2, 5, 8), normal(2, 2, 5, 8)]
+    text, (model, _) = (
+        hip_text(op_type, inputs, attributes, results),
+        onnx_model(op_type, inputs, attributes),
+    )
+    for source in (text, model):
+        with pytest.raises(rocfuse.Error, match=named):
+            rocfuse.compile(source)
+
+
+def test_the_scores_as_a_result_and_wrong_result_types_are_refused():
+    inputs = tokens(3)
+    present = normal(2, 4, 3, 8)
+    with pytest.raises(rocfuse.Error, match="the output 'qk'"):
+        rocfuse.compile(hip_text(MHA, inputs, FOUR, [inputs["q"], present, present, present]))
+    with pytest.raises(rocfuse.Error, match="its inputs give tensor<2x3x32xf32>"):
+        rocfuse.compile(hip_text(MHA, inputs, FOUR, [present]))
+
+
+HEADS = {"q_num_heads": 4, "kv_num_heads": 2}
+
+
+def test_onnx_attention_is_one_op_and_zeroes_a_hidden_row():
+    inputs = tokens(3, shared=2) | past(4, heads=2) | {"mask": hiding_row_1(7) > -1}
+    model, fed = onnx_model("Attention", inputs, HEADS | {"is_causal": 1})
+    text = print_module(imported(model))
+    assert "causal = true, diagonal = 4" in text and "softmax" not in text
+    found = on_simulator(model, fed)
+    assert_agree(found, on_onnxruntime(model, fed))
+    assert not found[0][:, 1].any() and found[0].any()
+
+
+@pytest.mark.parametrize(
+    ("attributes", "outputs"), [({"softcap": 2.0}, "y"), ({}, f"{OUTPUTS} scores")]
+)
+def test_onnx_attention_that_needs_its_scores_is_spelled_out(attributes, outputs):
+    model, fed = onnx_model("Attention", tokens(3, shared=2), HEADS | attributes, outputs)
+    assert "rocfuse.attention" not in op_names(imported(model))
+    assert_agree(on_reference(model, fed), on_onnxruntime(model, fed))
+
+
+@pytest.mark.parametrize(("diagonal", "is_causal"), [(2, True), (None, False)])
+def test_an_initializer_is_baked_only_if_it_is_a_causal_mask(diagonal, is_causal):
+    shown = normal(40, 40) > 0 if diagonal is None else np.tri(40, 40, diagonal, dtype=bool)
+    inputs = tokens(40, shared=2) | {"mask": np.where(shown, 0, -np.inf).astype(np.float32)}
+    module = imported(onnx_model("Attention", inputs, HEADS, "y", constant=("mask",))[0])
+    Simplify().run(module)
+    text = print_module(module)
+    assert ("causal = true" in text, 'source_name = "mask"' in text) == (is_causal, not is_causal)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("case", CASES)
+def test_inputs_of_any_shape_and_type_are_read_or_refused(case):
+    op_type, inputs, attributes = CASES[case]
+    results, rng = (
+        on_onnxruntime(*onnx_model(op_type, inputs, attributes)),
+        np.random.default_rng(0),
+    )
+    refusals = 0
+    for name, x in inputs.items():
+        axes = [np.take(x, range(rng.integers(2)), n) for n in range(x.ndim)]
+        for other in (*axes, x[None], x.ravel(), x.flat[0], x > 0, x.astype(np.float64)):
+            changed = inputs | {name: np.asarray(other)}
+            text = hip_text(op_type, changed, attributes, results)
+            for read in (
+                partial(on_hip_reference, text, ordered(op_type, changed)),
+                partial(imported, onnx_model(op_type, changed, attributes)[0]),
+            ):
+                try:
+                    read()
+                except rocfuse.Error:
+                    refusals += 1
+    assert refusals >= 2 * len(inputs)

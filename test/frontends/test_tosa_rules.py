@@ -1,0 +1,43 @@
+"""Each TOSA op against its specification."""
+
+import numpy as np
+import pytest
+from support.tosa_cases import CASES
+
+import rocfuse
+from rocfuse import mlir
+from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.dialects import dispatch, verifier
+from rocfuse.dialects.syntax.reader import parse
+from rocfuse.frontends.tosa.conversion import RULES
+from rocfuse.passes.convert_tosa import ConvertTosa
+
+EVERY_CASE = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+
+
+def assert_right(found, case):
+    assert (found.shape, found.dtype) == (case.expected.shape, case.expected.dtype)
+    if found.dtype.kind == "f":
+        np.testing.assert_allclose(found, case.expected, rtol=2e-6, atol=2e-6)
+    else:
+        np.testing.assert_array_equal(found, case.expected)
+
+
+def test_every_rule_has_a_case():
+    assert {case.op for case in CASES} | {"const"} == RULES.keys()
+
+
+@EVERY_CASE
+def test_the_hip_ops_mean_what_the_op_does(case):
+    module = parse(case.text(), "case.mlir", mlir.new_context())
+    ConvertTosa(strict=True, simplify=False).run(module)
+    verifier.verify(module)
+    assert "tosa." not in str(module)
+    [function] = dispatch.functions_in(module.operation)
+    assert_right(evaluate(function, case.arguments)[0], case)
+
+
+@pytest.mark.large
+@EVERY_CASE
+def test_the_kernels_compute_what_the_op_does(case):
+    assert_right(rocfuse.compile(case.text()).run(case.arguments, device="sim")[0], case)

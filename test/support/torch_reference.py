@@ -1,0 +1,30 @@
+"""A stand-in for a piece's Program that evaluates its `hip` ops in NumPy, with no kernels."""
+
+from rocfuse import mlir
+from rocfuse.checking.reference.evaluator import data_arguments, evaluate
+from rocfuse.dialects.symbols import substitute_in
+from rocfuse.extents.symbolic import symbols_in
+from rocfuse.frontends.aten.importer import import_graph
+from rocfuse.runtime.arguments import host_array
+from rocfuse.runtime.solving import Solver
+
+
+class Evaluated:
+    def __init__(self, graph, *_):
+        self._module = import_graph(graph)
+        [self._function] = mlir.ops_in(self._module.body)
+        results = mlir.ops_in(mlir.body_of(self._function))[-1].operands
+        self.inputs = dict(enumerate(map(mlir.type_of, data_arguments(self._function))))
+        self.outputs = dict(enumerate(map(mlir.type_of, results)))
+
+    def run(self, inputs, device, outputs):
+        symbols = symbols_in(*(n for type in self.inputs.values() for n in type.shape))
+        values = Solver(symbols, self.inputs).solve(dict(enumerate(x.shape for x in inputs)))
+        with self._module.context, mlir.ir.Location.unknown():
+            pinned = mlir.ir.Module.create()
+            with mlir.ir.InsertionPoint(pinned.body):
+                function = self._function.clone().operation
+            substitute_in(function, values)
+        arrays = [host_array(x, self.inputs[n].at(values), "input") for n, x in enumerate(inputs)]
+        for n, result in enumerate(evaluate(function, arrays)):
+            host_array(outputs[n], self.outputs[n].at(values), "output", True)[...] = result
