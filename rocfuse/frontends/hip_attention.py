@@ -14,9 +14,9 @@ from rocfuse.dialects.ops import opaque
 from rocfuse.dialects.ops.rules import Unequal, require, require_equal
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Undecided
-from rocfuse.frontends.onnx import microsoft_attention
-from rocfuse.frontends.onnx.operations import expand
-from rocfuse.frontends.onnx.tensors import Tensor, constant
+from rocfuse.frontends.vocabulary import microsoft_attention
+from rocfuse.frontends.vocabulary.operations import expand
+from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
 
 _GQA = "hip.gqa"

@@ -12,7 +12,7 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.op_cases import cases_of, module_of
 from rocfuse.datatypes import DType
-from rocfuse.frontends.onnx import folding, tensors
+from rocfuse.frontends.vocabulary import folding, tensors
 
 
 def folded(nodes):

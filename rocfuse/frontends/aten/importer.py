@@ -19,10 +19,10 @@ from rocfuse.extents.values import substitute
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.graph import Graph, Input, Node, Value, symbols_of, with_extents
 from rocfuse.frontends.aten.rules.table import RULES
-from rocfuse.frontends.onnx.emission import emit_module
-from rocfuse.frontends.onnx.operations import cast, expand, narrow, pad, reshape, transpose
-from rocfuse.frontends.onnx.tensors import Tensor, constant
 from rocfuse.frontends.symbols import Symbols
+from rocfuse.frontends.vocabulary.emission import emit_module
+from rocfuse.frontends.vocabulary.operations import cast, expand, narrow, pad, reshape, transpose
+from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
 from rocfuse.traversal import bottom_up
 

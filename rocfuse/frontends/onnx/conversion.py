@@ -19,10 +19,10 @@ from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of
 from rocfuse.frontends.onnx.loading import require_text
 from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Value
-from rocfuse.frontends.onnx.operations import cast
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
-from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.vocabulary.operations import cast
+from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.traversal import bottom_up
 
 _DEEPEST_NESTING = 200

@@ -9,12 +9,12 @@ from rocfuse.errors import Error
 from rocfuse.frontends.model import Model, open_model
 from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
-from rocfuse.frontends.onnx.emission import emit_module
 from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConstant
 from rocfuse.frontends.onnx.loading import TensorReader, load_model, require_text
 from rocfuse.frontends.onnx.problems import Problems
-from rocfuse.frontends.onnx.tensors import Tensor
 from rocfuse.frontends.symbols import Ranges, Symbols
+from rocfuse.frontends.vocabulary.emission import emit_module
+from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 
 __all__ = ["InputsMustBeConstant", "import_model"]

@@ -10,7 +10,7 @@ from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.onnx.loading import TensorReader, require_text
-from rocfuse.frontends.onnx.tensors import Tensor, result_of
+from rocfuse.frontends.vocabulary.tensors import Tensor, result_of
 from rocfuse.traversal import bottom_up
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto

@@ -12,8 +12,8 @@ from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
 from rocfuse.frontends.model import Extent, Model
 from rocfuse.frontends.onnx import wire
-from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
-from rocfuse.frontends.onnx.tensors import require_representable
+from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
+from rocfuse.frontends.vocabulary.tensors import require_representable
 
 _Proto = onnx.TensorProto
 

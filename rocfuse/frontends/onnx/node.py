@@ -14,8 +14,8 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic, surely
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
-from rocfuse.frontends.onnx.operations import cast, widened
-from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.vocabulary.operations import cast, widened
+from rocfuse.frontends.vocabulary.tensors import Tensor
 
 Value = Tensor | tuple[Tensor, ...]
 """An ONNX sequence exists only while importing, as a tuple."""

@@ -11,7 +11,7 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic
 from rocfuse.frontends.onnx.loading import TYPE_CODES, dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule
-from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.vocabulary.tensors import Tensor
 
 OLDEST_OPSET = 7
 """Before it, broadcasting followed other rules. An op that it left unchanged may be older."""

@@ -10,8 +10,8 @@ from rocfuse.errors import Error
 from rocfuse.frontends.onnx.initializers import Initializer, name_of
 from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
-from rocfuse.frontends.onnx.tensors import require_representable
 from rocfuse.frontends.symbols import Symbols, unnamed
+from rocfuse.frontends.vocabulary.tensors import require_representable
 
 Extents = list[int | str]
 """As declared: numbers and the names of symbols."""

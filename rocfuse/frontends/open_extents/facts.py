@@ -9,9 +9,9 @@ from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import surely
-from rocfuse.frontends.onnx.emission import emit
-from rocfuse.frontends.onnx.shape_folding import MOST_ELEMENTS
-from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.vocabulary.emission import emit
+from rocfuse.frontends.vocabulary.shape_folding import MOST_ELEMENTS
+from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 
 
@@ -45,7 +45,7 @@ class Facts:
         return self.numbers[value]
 
     def tensor(self, value: ir.Value) -> Tensor:
-        """`value`, for the vocabulary of the ONNX rules, which folds what it can."""
+        """`value`, for the rules' vocabulary, which folds what it can."""
         described = mlir.describe(value.type)
         if described is None or not described.is_static:
             raise self.why_unknown(value)

@@ -12,10 +12,10 @@ from rocfuse.dialects.verifier import ops_within
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import of
 from rocfuse.frontends import hip_attention
-from rocfuse.frontends.onnx.tensors import Step, result_of
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
+from rocfuse.frontends.vocabulary.tensors import Step, result_of
 from rocfuse.mlir import ir
 
 Shapes = Mapping[str, Sequence[int]]

@@ -11,9 +11,9 @@ from rocfuse.datatypes import DYNAMIC, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
 from rocfuse.extents.symbolic import Condition, Symbolic
-from rocfuse.frontends.onnx.operations import cast, concat, narrow, reshape, sliced
-from rocfuse.frontends.onnx.tensors import Tensor, integers
 from rocfuse.frontends.open_extents.facts import Facts
+from rocfuse.frontends.vocabulary.operations import cast, concat, narrow, reshape, sliced
+from rocfuse.frontends.vocabulary.tensors import Tensor, integers
 from rocfuse.mlir import ir
 
 

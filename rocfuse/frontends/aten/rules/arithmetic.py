@@ -8,8 +8,8 @@ from typing import Any
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.extents.symbolic import Symbolic
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, promoted, typed
-from rocfuse.frontends.onnx.operations import expand, where, widened
-from rocfuse.frontends.onnx.tensors import Operand, Tensor, apply
+from rocfuse.frontends.vocabulary.operations import expand, where, widened
+from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 

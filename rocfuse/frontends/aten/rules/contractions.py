@@ -5,8 +5,15 @@ import math
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.frontends.aten.rules.operands import Rules
-from rocfuse.frontends.onnx.operations import expand, repeat, reshape, squeeze, unsqueeze, widened
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.operations import (
+    expand,
+    repeat,
+    reshape,
+    squeeze,
+    unsqueeze,
+    widened,
+)
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def _product(name: str, a: Tensor, b: Tensor, *c: Tensor, **factors: float) -> Tensor:

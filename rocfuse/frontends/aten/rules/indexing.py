@@ -8,7 +8,7 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.frontends.aten.rules.operands import Rules, filled, typed
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     from_start,
     gather,
@@ -17,8 +17,8 @@ from rocfuse.frontends.onnx.operations import (
     transpose,
     where,
 )
-from rocfuse.frontends.onnx.rules.indexing import scatter
-from rocfuse.frontends.onnx.tensors import Tensor
+from rocfuse.frontends.vocabulary.scattering import scatter
+from rocfuse.frontends.vocabulary.tensors import Tensor
 
 _MOST_COMPARISONS = 2**24
 """A kernel compares every place with every index. Past this, PyTorch's own stores are faster."""

@@ -10,7 +10,7 @@ from rocfuse.dialects.ops import views
 from rocfuse.dialects.ops.rules import decided
 from rocfuse.extents.symbolic import typical
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     concat,
     expand,
@@ -26,7 +26,7 @@ from rocfuse.frontends.onnx.operations import (
     unsqueeze,
     where,
 )
-from rocfuse.frontends.onnx.tensors import Tensor, apply, integers
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 
 
 def _swap(_: TensorType, x: Tensor, first: int = 0, second: int = -1) -> Tensor:

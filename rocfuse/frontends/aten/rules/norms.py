@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rocfuse.datatypes import TensorType
 from rocfuse.frontends.aten.rules.operands import Rules, filled
-from rocfuse.frontends.onnx.operations import reshape, widened
-from rocfuse.frontends.onnx.rules.norms import moments
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.operations import reshape, widened
+from rocfuse.frontends.vocabulary.reductions import moments
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:

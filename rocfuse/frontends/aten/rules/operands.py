@@ -8,8 +8,8 @@ Error for a form that has to stay in PyTorch.
 from collections.abc import Callable, Mapping, Sequence
 
 from rocfuse.datatypes import DType
-from rocfuse.frontends.onnx.operations import axis_of, cast, expand
-from rocfuse.frontends.onnx.tensors import Operand, Tensor, constant
+from rocfuse.frontends.vocabulary.operations import axis_of, cast, expand
+from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, constant
 
 Rule = Callable[..., Tensor | Sequence[Tensor]]
 Rules = Mapping[str, Rule]

@@ -7,9 +7,9 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, axes_of, filled, typed
-from rocfuse.frontends.onnx.operations import cast, reduce, reshape, where, widened
-from rocfuse.frontends.onnx.rules.reductions import log_softmax, scan, softmax
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.operations import cast, reduce, reshape, where, widened
+from rocfuse.frontends.vocabulary.reductions import log_softmax, scan, softmax
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 Dims = int | Sequence[int] | None
 

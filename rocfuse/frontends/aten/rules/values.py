@@ -4,8 +4,8 @@ import numpy as np
 
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, filled, typed
-from rocfuse.frontends.onnx.operations import iota
-from rocfuse.frontends.onnx.tensors import Operand, Tensor, constant
+from rocfuse.frontends.vocabulary.operations import iota
+from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, constant
 
 
 def _fill(out: TensorType, value: Operand) -> Tensor:

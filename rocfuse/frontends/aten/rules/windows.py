@@ -10,8 +10,8 @@ from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, per_axis
-from rocfuse.frontends.onnx.operations import along, gather, reduce, reshape, where, widened
-from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
+from rocfuse.frontends.vocabulary.operations import along, gather, reduce, reshape, where, widened
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
 
 Sizes = Sequence[int]
 

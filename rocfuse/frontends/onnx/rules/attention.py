@@ -9,11 +9,17 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD
 from rocfuse.dialects.ops.rules import require
 from rocfuse.extents.symbolic import greatest, possibly, symbols_in
-from rocfuse.frontends.onnx import microsoft_attention
-from rocfuse.frontends.onnx.heads import attend, join_heads, per_item, query_places, split_heads
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import cast, concat, iota, pad
-from rocfuse.frontends.onnx.tensors import Tensor, integers
+from rocfuse.frontends.vocabulary import microsoft_attention
+from rocfuse.frontends.vocabulary.heads import (
+    attend,
+    join_heads,
+    per_item,
+    query_places,
+    split_heads,
+)
+from rocfuse.frontends.vocabulary.operations import cast, concat, iota, pad
+from rocfuse.frontends.vocabulary.tensors import Tensor, integers
 
 _MASK, _PAST_KEY, _PAST_VALUE, _LENGTHS = range(3, 7)
 

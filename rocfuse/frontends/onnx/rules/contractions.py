@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.frontends.onnx.node import Node, Rules
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.operations import (
     cast,
     expand,
     reduce,
@@ -18,7 +18,7 @@ from rocfuse.frontends.onnx.operations import (
     transpose,
     unsqueeze,
 )
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -5,11 +5,11 @@ from typing import Any
 
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import transpose
 from rocfuse.frontends.onnx.rules import quantization
 from rocfuse.frontends.onnx.rules.contractions import matmul, swap_last
 from rocfuse.frontends.onnx.rules.norms import rms_norm
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.operations import transpose
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def _skip_sum(node: Node, bias: int) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx.node import Call, Calls, Node, Rules, Value
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.onnx.rules.layout import split
+from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     concat,
     gather,
@@ -14,8 +15,7 @@ from rocfuse.frontends.onnx.operations import (
     unsqueeze,
     where,
 )
-from rocfuse.frontends.onnx.rules.layout import split
-from rocfuse.frontends.onnx.tensors import Tensor, constant, integers
+from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
 
 _MOST_ITERATIONS = 1024
 _TOO_LONG = f"runs more than {_MOST_ITERATIONS} times, which is too many to unroll"

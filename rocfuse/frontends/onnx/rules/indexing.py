@@ -1,7 +1,6 @@
 """Gathers, scatters and selections.
 
-A kernel computes each output element on its own, so a scatter asks of every place which updates
-land there, and TopK ranks each element against the rest. Both costs are quadratic, hence a limit.
+TopK ranks each element against the rest. Like a scatter's, that cost is quadratic, hence a limit.
 """
 
 import math
@@ -10,10 +9,10 @@ import numpy as np
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.onnx.rules.values import deciding_shape
+from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
+from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
     cast,
@@ -31,18 +30,13 @@ from rocfuse.frontends.onnx.operations import (
     unsqueeze,
     where,
 )
-from rocfuse.frontends.onnx.rules.reductions import COMBINERS, identity
-from rocfuse.frontends.onnx.rules.values import deciding_shape
-from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
-
-_MOST_COMPARISONS = 2**30
-
-_SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
-
-
-def _require_affordable(comparisons: int) -> None:
-    limit = f"would take {comparisons} comparisons, and at most {_MOST_COMPARISONS} are supported"
-    require(comparisons <= _MOST_COMPARISONS, limit)
+from rocfuse.frontends.vocabulary.scattering import (
+    SCATTER_REDUCTIONS,
+    landings,
+    require_affordable,
+    scatter,
+)
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 
 
 def _require_inside(indices: Tensor, extent: int) -> None:
@@ -67,50 +61,6 @@ def _gather_elements(node: Node) -> Tensor:
     x, indices = node.tensors()
     _require_inside(indices, x.shape[axis_of(x, node["axis"])])
     return take(x, indices, axis_of(x, node["axis"]))
-
-
-def _hits(indices: Tensor, extent: int, axis: int) -> Tensor:
-    """Whether each update lands on each place. Places run along `axis`, updates along the next."""
-    _require_affordable(indices.size * extent)
-    indices = unsqueeze(indices, axis)
-    return indices.equals(along(iota(extent), axis, indices.rank))
-
-
-def _last_update(indices: Tensor, extent: int, axis: int) -> Tensor:
-    """For each place along `axis`, the last update that lands on it, or -1."""
-    shape = (*indices.shape[:axis], extent, *indices.shape[axis + 1 :])
-    if indices.known is not None and not symbols_in(extent) and math.prod(shape) <= MOST_ELEMENTS:
-        last = np.full(shape, -1, np.int64)
-        places = list(np.indices(indices.shape, sparse=True))
-        update, places[axis] = places[axis], indices.known
-        np.maximum.at(last, tuple(places), np.where(indices.known < 0, -1, update))
-        return constant(last)
-    hits = _hits(indices, extent, axis)
-    return reduce("max", where(hits, positions(hits, axis + 1), -1), [axis + 1], keep=False)
-
-
-def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
-    """`updates` has the shape of `x` but for `axis`. `indices` broadcasts to it; -1 is nowhere."""
-    extent = x.shape[axis]
-    if updates.size == 0:
-        return x
-    if reduction == "none":
-        last = _last_update(indices, extent, axis)
-        return where(last < 0, x, take(updates, expand(last, x.shape), axis))
-    _require_affordable(updates.size * extent)
-    kind, hits = _SCATTER_REDUCTIONS[reduction], _hits(indices, extent, axis)
-    if x.dtype.is_bool:
-        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
-    wide = x.dtype.widened
-    if reduction == "mean" and not wide.is_float:
-        wide = DType.I64 if wide.is_signed else DType.UI64
-    landed = where(hits, unsqueeze(cast(updates, wide), axis), identity(kind, wide))
-    total = apply(COMBINERS[kind], cast(x, wide), reduce(kind, landed, [axis + 1], keep=False))
-    if reduction == "mean":
-        count = reduce("sum", cast(hits, wide), [axis + 1], keep=False) + 1
-        # The mean of integers is rounded down.
-        total = (total if wide.is_float else total - apply("hip.mod", total, count)) / count
-    return cast(total, x.dtype)
 
 
 def _scatter_elements(node: Node) -> Tensor:
@@ -175,7 +125,7 @@ def _top_k(node: Node) -> list[Tensor]:
     if k == 1:
         best = apply("rocfuse.argmax" if largest else "rocfuse.argmin", x, axis=axis)
         return [take(x, best, axis), best]
-    _require_affordable(x.size * x.shape[axis])
+    require_affordable(x.size * x.shape[axis])
     own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
     beats, ties = other > own if largest else other < own, other.equals(own)
     if x.dtype.is_float:
@@ -184,7 +134,7 @@ def _top_k(node: Node) -> list[Tensor]:
         beats, ties = beats | (other_nan & ~own_nan), ties | (other_nan & own_nan)
     is_earlier = positions(other, axis + 1) < positions(own, axis)
     ranks = reduce("sum", cast(beats | (ties & is_earlier), DType.I32), [axis + 1], keep=False)
-    hits = _hits(cast(ranks, DType.I64), k, axis)
+    hits = landings(cast(ranks, DType.I64), k, axis)
     best = reduce("max", where(hits, positions(hits, axis + 1), 0), [axis + 1], keep=False)
     return [take(x, best, axis), best]
 
@@ -203,7 +153,7 @@ def _reverse_sequence(node: Node) -> Tensor:
     return take(x, expand(where(steps < lengths, lengths - 1 - steps, steps), x.shape), time)
 
 
-_REDUCTIONS = {"reduction": ("none", *_SCATTER_REDUCTIONS)}
+_REDUCTIONS = {"reduction": ("none", *SCATTER_REDUCTIONS)}
 
 RULES: Rules = {
     "Gather": _gather,

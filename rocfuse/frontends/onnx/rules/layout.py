@@ -8,7 +8,7 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import axis_in, broadcast, require, require_equal
 from rocfuse.extents.symbolic import Symbolic, least, possibly, surely
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     cast,
     concat,
@@ -20,7 +20,7 @@ from rocfuse.frontends.onnx.operations import (
     transpose,
     where,
 )
-from rocfuse.frontends.onnx.tensors import Tensor, apply, integers, listed
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers, listed
 
 _HIGHEST = (2**31 - 1, 2**63 - 1)
 _LOWEST = (-(2**31), 1 - 2**63, -(2**63))

@@ -1,11 +1,9 @@
 """Normalisation."""
 
-from collections.abc import Sequence
-
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     cast,
     reduce,
@@ -14,14 +12,8 @@ from rocfuse.frontends.onnx.operations import (
     where,
     widened,
 )
-from rocfuse.frontends.onnx.tensors import Tensor, apply
-
-
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mean and the variance, in f32 or wider, with `axes` kept."""
-    mean = reduce("mean", x := widened(x), axes)
-    deviation = x - mean
-    return mean, reduce("mean", deviation * deviation, axes)
+from rocfuse.frontends.vocabulary.reductions import moments
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def _batch_norm(node: Node) -> list[Tensor]:

@@ -9,8 +9,8 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
-from rocfuse.frontends.onnx.operations import cast, expand, reshape, where
-from rocfuse.frontends.onnx.tensors import Tensor, apply, constant
+from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, where
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 
 
 def _direct(name: str, *attributes: str) -> Callable[[Node], Tensor]:

@@ -4,10 +4,10 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.extents.symbolic import greatest, surely
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import along, axis_of, cast, narrow, repeat, reshape
 from rocfuse.frontends.onnx.rules.contractions import matmul
 from rocfuse.frontends.onnx.rules.windows import AUTO_PADS, conv
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.operations import along, axis_of, cast, narrow, repeat, reshape
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def _per_axis(factor: Tensor, axis: int, rank: int) -> Tensor:

@@ -10,8 +10,8 @@ from rocfuse.dialects.ops.rules import require, require_equal, spell
 from rocfuse.elements.gate_functions import GateFunction
 from rocfuse.elements.recurrence import GATES, CellKind
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import expand, narrow, pad, reshape, transpose
-from rocfuse.frontends.onnx.tensors import Tensor, apply, apply_all
+from rocfuse.frontends.vocabulary.operations import expand, narrow, pad, reshape, transpose
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, apply_all
 
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "sigmoid": ("sigmoid", ()),

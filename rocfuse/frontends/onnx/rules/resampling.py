@@ -11,9 +11,10 @@ import numpy as np
 
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
-from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.onnx.rules import symbolic_resize
+from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
+from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
     cast,
@@ -28,8 +29,7 @@ from rocfuse.frontends.onnx.operations import (
     where,
     widened,
 )
-from rocfuse.frontends.onnx.rules import symbolic_resize
-from rocfuse.frontends.onnx.tensors import Tensor, apply, constant, integers
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
 
 _MOST_UNROLLED_TAPS = 4
 _CUBIC_COEFFICIENT = -0.75

@@ -9,7 +9,7 @@ from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import greatest, symbols_in
 from rocfuse.frontends.onnx.node import Node
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
     cast,
@@ -19,8 +19,8 @@ from rocfuse.frontends.onnx.operations import (
     where,
     widened,
 )
-from rocfuse.frontends.onnx.shape_folding import Real, lifted
-from rocfuse.frontends.onnx.tensors import Tensor, apply, integers
+from rocfuse.frontends.vocabulary.shape_folding import Real, lifted
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 
 _TRANSFORM = "coordinate_transformation_mode"
 _CENTRED = ("half_pixel", "pytorch_half_pixel")

@@ -7,10 +7,10 @@ from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
 from rocfuse.extents.symbolic import greatest, surely, symbols_in
-from rocfuse.frontends.onnx.folding import bounds
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.operations import pad
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.folding import bounds
+from rocfuse.frontends.vocabulary.operations import pad
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 

@@ -9,9 +9,9 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.extents.symbolic import possibly
-from rocfuse.frontends.onnx.folding import compact
-from rocfuse.frontends.onnx.operations import cast, iota, reshape, transpose, where
-from rocfuse.frontends.onnx.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.folding import compact
+from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 _HEADS_AND_TOKENS_SWAPPED = (0, 2, 1, 3)
 

@@ -10,8 +10,8 @@ from rocfuse.dialects.constants import IOTA
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
 from rocfuse.extents.symbolic import surely, symbols_in
-from rocfuse.frontends.onnx.folding import MOST_ELEMENTS
-from rocfuse.frontends.onnx.tensors import Operand, Tensor, apply, constant, integers, listed
+from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
+from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply, constant, integers, listed
 
 
 def axis_of(x: Tensor, axis: int) -> int:

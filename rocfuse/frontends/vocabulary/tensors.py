@@ -17,7 +17,7 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.table import TABLE
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic, symbols_in
-from rocfuse.frontends.onnx import folding, shape_folding
+from rocfuse.frontends.vocabulary import folding, shape_folding
 
 
 @dataclass(eq=False, repr=False)

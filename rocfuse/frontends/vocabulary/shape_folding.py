@@ -16,7 +16,7 @@ from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.rules import decided, require
 from rocfuse.extents.atoms import LARGEST
 from rocfuse.extents.symbolic import greatest, least, possibly, surely, symbols_in, terms_of
-from rocfuse.frontends.onnx import folding
+from rocfuse.frontends.vocabulary import folding
 
 MOST_ELEMENTS = 64
 """Enough for the pads of a tensor of any rank."""

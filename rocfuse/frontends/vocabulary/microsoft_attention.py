@@ -12,9 +12,15 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.extents.symbolic import least, possibly, symbols_in
-from rocfuse.frontends.onnx.folding import compact
-from rocfuse.frontends.onnx.heads import attend, join_heads, per_item, query_places, split_heads
-from rocfuse.frontends.onnx.operations import (
+from rocfuse.frontends.vocabulary.folding import compact
+from rocfuse.frontends.vocabulary.heads import (
+    attend,
+    join_heads,
+    per_item,
+    query_places,
+    split_heads,
+)
+from rocfuse.frontends.vocabulary.operations import (
     concat,
     expand,
     iota,
@@ -24,7 +30,7 @@ from rocfuse.frontends.onnx.operations import (
     take,
     where,
 )
-from rocfuse.frontends.onnx.tensors import Tensor, constant, integers
+from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
 
 Inputs = Mapping[str, Tensor]
 Attributes = Mapping[str, Any]

@@ -1,0 +1,1 @@
+"""What the front ends write their rules in: tensors that fold themselves, and ops on them."""

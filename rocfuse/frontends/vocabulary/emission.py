@@ -1,0 +1,128 @@
+"""Writing converted tensors as a module. What no output depends on is left out."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rocfuse import mlir
+from rocfuse.datatypes import Array, TensorType
+from rocfuse.dialects import constants, table
+from rocfuse.dialects.builder import Builder
+from rocfuse.frontends.vocabulary.folding import compact
+from rocfuse.frontends.vocabulary.tensors import Step, Tensor
+from rocfuse.mlir import ir
+from rocfuse.traversal import bottom_up
+
+_MOST_ELEMENTS_REPEATED = 1024
+"""A larger broadcast of a constant is written as a `hip.expand`."""
+
+Named = Sequence[tuple[str, Tensor]]
+
+
+def emit_module(
+    inputs: Named, outputs: Named, origins: Mapping[Tensor, str], baked: Mapping[str, Array]
+) -> ir.Module:
+    """`origins` gives the order of the steps, and the name that locates each."""
+    module = ir.Module.create()
+    if baked:
+        values = {name: _dense(array) for name, array in baked.items()}
+        module.operation.attributes[constants.BAKED] = ir.DictAttr.get(values)
+    argument_types = [ir.Type.parse(table.CONTEXT_TYPE), *_types(inputs)]
+    attributes = {
+        "sym_name": ir.StringAttr.get("main_graph"),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(argument_types, _types(outputs))),
+        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get({}), *_names(inputs)]),
+        "res_attrs": ir.ArrayAttr.get(_names(outputs)),
+    }
+    with ir.InsertionPoint(module.body):
+        function = ir.Operation.create("func.func", attributes=attributes, regions=1)
+    block = function.regions[0].blocks.append(*argument_types)
+    context, *arguments = block.arguments
+    emitter = _Emitter(Builder(context), dict(zip((x for _, x in inputs), arguments)))
+    live = set(bottom_up((x for _, x in outputs), lambda x: x.operands))
+    with ir.InsertionPoint(block):
+        for x, origin in origins.items():
+            if x in live and x.step is not None:
+                with ir.Location.name(origin):
+                    emitter.values[x] = emitter.result(x)
+        results = []
+        for name, x in outputs:
+            with ir.Location.name(name):
+                results.append(emitter.value(x))
+        mlir.create("func.return", results)
+    return module
+
+
+def emit(
+    builder: Builder, arguments: Mapping[Tensor, ir.Value], outputs: Sequence[Tensor]
+) -> list[ir.Value]:
+    """Into a function that exists, at the insertion point."""
+    emitter = _Emitter(builder, dict(arguments))
+    for x in bottom_up(outputs, lambda x: x.operands):
+        if x.step is not None:
+            emitter.values[x] = emitter.result(x)
+    return [emitter.value(x) for x in outputs]
+
+
+class _Emitter:
+    def __init__(self, builder: Builder, values: dict[Tensor, ir.Value]) -> None:
+        self.builder = builder
+        self.values = values
+        self.several: dict[Step, list[ir.Value]] = {}
+
+    def result(self, x: Tensor) -> ir.Value:
+        """A step with several results is written once, when the first of them is wanted."""
+        step = x.step
+        assert step is not None
+        if (count := len(step.result_types)) == 1:
+            return self.step(step)
+        if step not in self.several:
+            inputs = [None if y is None else self.value(y) for y in step.inputs]
+            self.several[step] = table.build(
+                step.name, self.builder.context, inputs, results=count, **step.attributes
+            )
+        return self.several[step][x.number]
+
+    def step(self, step: Step) -> ir.Value:
+        inputs = [
+            None if x is None else self.value(x, dense=step.is_static_input(number))
+            for number, x in enumerate(step.inputs)
+        ]
+        if step.definition.is_reshape:
+            return self.builder.reshape(inputs[0], step.result.shape)
+        if step.name == "tensor.concat":
+            return self.builder.concat(inputs, step["dim"])
+        if step.name == "hip.cast":
+            return self.builder.cast(inputs[0], step.result.dtype)
+        return self.builder.op(step.name, *inputs, result=step.result, **step.attributes)
+
+    def value(self, x: Tensor, dense: bool = False) -> ir.Value:
+        """A constant is written just before its first use."""
+        if x in self.values:
+            return self.values[x]
+        if x.known is None:
+            assert x.weights is not None
+            value = constants.create(x.weights, x.name)
+        elif dense or x.size <= _MOST_ELEMENTS_REPEATED:
+            value = constants.create(x.known)
+        else:
+            stored = compact(x.known)
+            stored = stored.reshape(()) if stored.size == 1 else stored
+            value = self.builder.expand(constants.create(stored), x.shape)
+        self.values[x] = value
+        return value
+
+
+def _types(tensors: Named) -> list[ir.Type]:
+    return [mlir.tensor_type(x.type) for _, x in tensors]
+
+
+def _names(tensors: Named) -> list[ir.Attribute]:
+    return [ir.DictAttr.get({"onnx.name": ir.StringAttr.get(name)}) for name, _ in tensors]
+
+
+def _dense(array: Array) -> ir.Attribute:
+    tensor = TensorType.of(array)
+    raw = np.asarray(array, order="C")
+    raw = raw.view(np.uint16) if tensor.dtype.is_narrow_float else raw
+    return ir.DenseElementsAttr.get(raw, type=mlir.tensor_type(tensor))
