@@ -8,7 +8,7 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.frontends import hip_attention
-from rocfuse.frontends.onnx.emission import emit
+from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph, GraphPass, Node
 

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.frontends.onnx import folding
+from rocfuse.frontends.vocabulary import folding
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Graph, fixed_contents
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
