@@ -180,7 +180,7 @@ def lower(
         schedule.follow_up is not None,
         schedule.cooperative,
         tuple(scalars.arguments),
-        tuple(scalars.guard),
+        tuple(scalars.guard.slacks),
     )
 
 

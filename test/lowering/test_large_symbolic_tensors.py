@@ -5,6 +5,7 @@ from bisect import bisect_left
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support.large import ENDS, filled, sparse
 from support.symbolic import symbol, symbolic_graph
 
@@ -14,7 +15,7 @@ from rocfuse.extents.atoms import LARGEST
 
 CORNERS = ENDS, ENDS
 """The first element and the last."""
-SYMBOLS = {name: symbol(name, 64, 1, LARGEST) for name in "mn"}
+SYMBOLS = {name: symbol(name, 64, 1, LARGEST) for name in "mnp"}
 
 
 def compiled(body, *inputs, arch="gfx942"):
@@ -41,17 +42,21 @@ def run_ends(program, *inputs):
     return kernel.index_bits, arrays[result]
 
 
-def around(program, columns, *others):
-    """The most rows that get 32 bits, one more, and more than 2^32 elements, with their bits."""
+def around(program, shapes):
+    """The most rows that get 32 bits, one more, and more than 2^32 elements, with their bits.
+
+    `shapes` gives the inputs' for a number of rows. The first input is the largest tensor.
+    """
 
     def is_wide(rows):
-        shapes = dict(zip(program.inputs, [(rows, columns), *(x.shape for x in others)]))
-        plan = program.planner.plan(shapes).manifest
+        plan = program.planner.plan(dict(zip(program.inputs, shapes(rows)))).manifest
         return plan.kernels[plan.launches[0].kernel].index_bits == 64
 
-    many = 2**32 // columns + 3
+    row, dtype = math.prod(shapes(1)[0]), next(iter(program.inputs.values())).dtype
+    many = 2**32 // row + 3
     first = bisect_left(range(many), True, lo=1, key=is_wide)
-    assert 2**26 <= (first - 1) * columns <= 2**31
+    assert (first - 1) * row * dtype.bytes <= 2**31, "32 bits last too long"
+    assert (first + 1) * row * dtype.bytes > 0.99 * 2**31, "32 bits are given up too early"
     return [(first - 1, 32), (first, 64), (many, 64)]
 
 
@@ -64,7 +69,7 @@ def test_a_division_by_a_symbol(arch):
     program = compiled(add, "m, n: i8", "n: i8", arch=arch)
     for n in (3, 2**15 + 1, 2**16, 2**28 + 1):
         row = filled(f"{n}xi8")
-        for m, wanted in around(program, n, row):
+        for m, wanted in around(program, lambda m, n=n: [(m, n), (n,)]):
             x = filled(f"{m}x{n}xi8", CORNERS)
             bits, y = run_ends(program, x, row)
             assert bits == wanted
@@ -81,7 +86,7 @@ def test_a_fixed_divisor_of_more_than_32_bits():
 
 def test_a_transpose():
     program = compiled(lambda b, x: b.transpose(x, (1, 0)), "m, n: f16")
-    for m, wanted in around(program, 30001):
+    for m, wanted in around(program, lambda m: [(m, 30001)]):
         x = filled(f"{m}x30001xf16", CORNERS)
         bits, y = run_ends(program, x)
         assert bits == wanted
@@ -92,7 +97,7 @@ def test_a_reduction():
     program = compiled(
         lambda b, x: b.op("hip.reduce_sum", x, b.integers([1]), keepdims=0), "m, n: f32"
     )
-    for m, wanted in around(program, 257):
+    for m, wanted in around(program, lambda m: [(m, 257)]):
         x = filled(f"{m}x257xf32")
         bits, y = run_ends(program, x)
         assert bits == wanted
@@ -102,11 +107,44 @@ def test_a_reduction():
 def test_a_product():
     program = compiled(lambda b, *xs: b.op("hip.matmul", *xs), "m, 64: f16", "64, 32: f16")
     w = filled("64x32xf16", np.s_[:])
-    for m, wanted in around(program, 64, w):
+    for m, wanted in around(program, lambda m: [(m, 64), w.shape]):
         x = filled(f"{m}x64xf16")
         bits, y = run_ends(program, x, w)
         assert bits == wanted
         np.testing.assert_array_equal(y[ENDS], x[ENDS] @ w)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=pytest.mark.large)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution(stride, arch):
+    def body(b, x, w):
+        window = {"kernel_shape": [3, 3], "pads": [1] * 4, "dilations": [1, 1]}
+        return b.op("hip.conv", x, w, strides=[stride] * 2, group=1, **window)
+
+    program = compiled(body, "m, 16, n, p: f16", "16, 16, 3, 3: f16", arch=arch)
+    w = filled("16x16x3x3xf16", np.s_[:])
+    for m, wanted in around(program, lambda m: [(m, 16, 5, 3), w.shape]):
+        x = filled(f"{m}x16x5x3xf16")
+        bits, y = run_ends(program, x, w)
+        windows = sliding_window_view(np.pad(x[ENDS], [(0, 0)] * 2 + [(1, 1)] * 2), (3, 3), (2, 3))
+        expected = np.einsum("bchwij,fcij->bfhw", np.float32(windows), np.float32(w))
+        assert bits == wanted
+        np.testing.assert_array_equal(y[ENDS], expected[..., ::stride, ::stride])
+
+
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=pytest.mark.large)])
+def test_attention(arch):
+    def body(b, *inputs):
+        return b.op("rocfuse.attention", *inputs, scale=0.125)
+
+    program = compiled(body, *["m, 1, n, 32: f16"] * 3, arch=arch)
+    for m, wanted in around(program, lambda m: [(m, 1, 21, 32)] * 3):
+        x = filled(f"{m}x1x21x32xf16")
+        bits, y = run_ends(program, x, x, x)
+        ends = np.float64(x[ENDS])
+        weights = np.exp(0.125 * ends @ ends.swapaxes(2, 3))
+        assert bits == wanted
+        np.testing.assert_allclose(y[ENDS], weights / weights.sum(3, keepdims=True) @ ends, 2e-3)
 
 
 def test_a_step_of_more_than_32_bits_over_a_small_tensor():

@@ -3,39 +3,15 @@
 The host does the dividing, and the kernel only scales and adds.
 """
 
-import math
-from collections.abc import Hashable
 from functools import reduce
 
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, register_type
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import (
-    Atom,
-    Call,
-    Condition,
-    Monomial,
-    Symbolic,
-    Terms,
-    of,
-    polynomial,
-    symbols_in,
-    terms_of,
-)
+from rocfuse.extents.symbolic import Condition, Monomial, Symbolic, polynomial
 from rocfuse.extents.values import call
+from rocfuse.lowering.emit.guard import Guard
 from rocfuse.mlir import ir
-
-_COARSE = 1024
-
-
-def _rounded_up(atom: Atom) -> int:
-    """The same for the quotients of neighbouring numbers, which unrolled code has many of."""
-    if isinstance(atom, Symbol) or atom.function != "div" or not symbols_in(atom.arguments[1]):
-        return of(atom)
-    number, divisor = atom.arguments
-    offset = terms_of(number).get((), 0)
-    return of(Call("div", number - offset + max(offset + -offset % _COARSE, _COARSE), divisor))
 
 
 class Scalars:
@@ -44,12 +20,7 @@ class Scalars:
         self._entry, self.is_wide = entry, is_wide
         self.arguments: dict[int, Value] = {}
         """By expression. They are i64, and follow the kernel's other arguments in this order."""
-        self._slacks: dict[Hashable, Terms] = {}
-
-    @property
-    def guard(self) -> list[int]:
-        """The kernel is right only where each of these is at least zero."""
-        return [polynomial(terms) for terms in self._slacks.values()]
+        self.guard = Guard()
 
     def value(self, extent: int, dtype: DType) -> Value:
         if not isinstance(extent, Symbolic):
@@ -73,19 +44,8 @@ class Scalars:
         if not isinstance(comparison, Condition):
             return comparison
         if not self.is_wide:
-            self._assume(comparison.slack)
+            self.guard.assume(comparison.slack)
         return not self.is_wide
-
-    def _assume(self, slack: int) -> None:
-        """Slacks that differ only in their factors become one, which is the least of them."""
-        terms = terms_of(slack)
-        if any(atom.least < 0 for atoms in terms for atom in atoms):
-            self._slacks[slack] = terms
-            return
-        lowering = ((atoms, n) for atoms, n in terms.items() if n < 0 or not atoms)
-        terms = terms_of(sum(n * math.prod(map(_rounded_up, atoms)) for atoms, n in lowering))
-        known = self._slacks.get(key := frozenset(terms), terms)
-        self._slacks[key] = {atoms: min(n, known[atoms]) for atoms, n in terms.items()}
 
     def counter_type(self, low: int, high: int) -> DType:
         fits = self.is_small(high < 2**31) and self.is_small(low >= -(2**31))
