@@ -165,3 +165,12 @@ def test_unsuitable_config_is_refused(arch, config, cause):
 def test_f16_convolution_uses_matrix_instructions(arch, instruction):
     module = graph(lambda b, x, w: conv(b, x, w, pad=1), "1x32x28x28xf16", "64x32x3x3xf16")
     assert instruction in assembly(rocfuse.compile(module, arch=arch))
+
+
+@pytest.mark.parametrize(("arch", "stages"), [("gfx1151", 1), ("gfx942", 2), ("sm_90", 3)])
+def test_a_slice_that_is_too_large_for_the_registers_is_gathered_in_a_loop(arch, stages):
+    module = graph(lambda b, *xs: conv(b, *xs, pad=1, stride=2), "2x16x19x19xf16", "16x16x3x3xf16")
+    config = f"gemm:mPerBlock=128,nPerBlock=16,kPerBlock=64,numWaves=1,numStages={stages}"
+    kernel = only_kernel(checked(with_config(module, config, arch), arch))
+    assert kernel.target_ir.count('"memref.load"') <= 2 * 16 * stages
+    assert kernel.resources.scratch_bytes == 0

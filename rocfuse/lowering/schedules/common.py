@@ -1,7 +1,8 @@
 """What the schedules share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rocfuse.elements.index import Index, Mask, Var, mask_of
@@ -52,8 +53,21 @@ class Share:
 
 def shares(thread: Thread, parts: int) -> list[Share]:
     """`parts` dealt out to the threads in turn."""
-    numbers = [thread.id + turn * thread.threads for turn in range(ceil_div(parts, thread.threads))]
-    return [Share(number % parts, mask_of(parts - 1 - number)) for number in numbers]
+    return [_share(thread, parts, turn) for turn in range(ceil_div(parts, thread.threads))]
+
+
+@contextmanager
+def shares_in_turns(thread: Thread, parts: int, most: int) -> Iterator[list[Share]]:
+    """A loop over the same shares, at most `most` at a time."""
+    turns = ceil_div(parts, thread.threads)
+    together = max(n for n in range(1, most + 1) if turns % n == 0)
+    with thread.repeat(turns // together) as batch:
+        yield [_share(thread, parts, batch * together + n) for n in range(together)]
+
+
+def _share(thread: Thread, parts: int, turn: Index | int) -> Share:
+    number = thread.id + turn * thread.threads
+    return Share(number % parts, mask_of(parts - 1 - number))
 
 
 def spread_over(variables: Sequence[Var], index: Index) -> dict[Var, Index]:

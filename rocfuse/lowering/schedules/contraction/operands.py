@@ -8,16 +8,21 @@ from dataclasses import dataclass
 from rocfuse.elements.index import ZERO, Index, Mask, Var, exclusive_or, mask_of
 from rocfuse.elements.terms import Load, Term
 from rocfuse.elements.value import Value, select
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.lowering import access
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.schedules.common import shares
+from rocfuse.lowering.schedules.common import Share, shares, shares_in_turns
 from rocfuse.lowering.schedules.contraction import instructions
 from rocfuse.lowering.schedules.contraction.tiling import Tiling
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.targets.matrix_units import LaneMap
+
+_MOST_HELD_LOADS = 48
+"""Of one thread, for one slice. Half as many with symbols, whose offsets take registers too."""
+_STREAMED_LOADS = 16
 
 
 class Walk(enum.Enum):
@@ -68,6 +73,10 @@ class Operand:
             and width == full
             and self._is_plain_copy()
         )
+        loads = rows * self.depth // (tiling.threads * (1 if self.walk is Walk.GATHER else width))
+        most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
+        self.is_streamed = not self.is_async and loads > most
+        """Whether a slice is too much to hold in registers, and so goes to LDS in a loop."""
 
     def _choose_walk(self, full: int, architecture: Architecture) -> tuple[Walk, int]:
         along_k = math.gcd(full, self.depth)
@@ -109,29 +118,30 @@ class Operand:
         return stage * self.stage_size + line * self.pitch + chunk * self.chunk + place % self.chunk
 
     def pieces(self, thread: Thread, corner: Mapping[Var, Index]) -> list[Piece]:
-        width, along_rows = self.lane.extent, self.walk is Walk.ALONG_ROWS
-        row_step, k_step = (width, self.run) if along_rows else (1, width)
+        return [self._piece(share, corner) for share in shares(thread, self._piece_count)]
+
+    @property
+    def _piece_shape(self) -> tuple[int, int]:
+        width = self.lane.extent
+        return (width, self.run) if self.walk is Walk.ALONG_ROWS else (1, width)
+
+    @property
+    def _piece_count(self) -> int:
+        return self.rows * self.depth // math.prod(self._piece_shape)
+
+    def _piece(self, share: Share, corner: Mapping[Var, Index]) -> Piece:
+        (row_step, k_step), n = self._piece_shape, share.number
         down, across = self.rows // row_step, self.depth // k_step
         rows_first = self.walk is Walk.GATHER or self.k_major
-        pieces = []
-        for share in shares(thread, down * across):
-            n = share.number
-            row, k = (n % down, n // down) if rows_first else (n // across, n % across)
-            row, k = row * row_step, k * k_step
-            offsets = (
-                [(row + self.lane.index, k + j) for j in range(self.run)]
-                if along_rows
-                else [(row, k + self.lane.index)]
-            )
-            points = [
-                Point(
-                    {**corner, self.row: corner[self.row] + i, self.k: corner[self.k] + j},
-                    self.lane,
-                )
-                for i, j in offsets
-            ]
-            pieces.append(Piece(points, row, k, share.mine))
-        return pieces
+        row, k = (n % down, n // down) if rows_first else (n // across, n % across)
+        row, k = row * row_step, k * k_step
+        offsets = (
+            [(row + self.lane.index, k + j) for j in range(self.run)]
+            if self.walk is Walk.ALONG_ROWS
+            else [(row, k + self.lane.index)]
+        )
+        places = ({self.row: corner[self.row] + i, self.k: corner[self.k] + j} for i, j in offsets)
+        return Piece([Point({**corner, **x}, self.lane) for x in places], row, k, share.mine)
 
     def request(self, evaluator: Evaluator, pieces: list[Piece]) -> None:
         """Start the global loads. Nothing waits for them until `stash`."""
@@ -148,6 +158,17 @@ class Operand:
                     continue
                 for n, run in enumerate(zip(*(vector.elements() for vector in vectors))):
                     lds.store_vector(Value.join(run), self._cell(stage, piece.row + n, piece.k))
+
+    def stream(
+        self, evaluator: Evaluator, corner: Mapping[Var, Index], lds: Memory, stage: Index
+    ) -> None:
+        """`request` and `stash`, a few pieces at a time."""
+        loads = self.lane.extent if self.walk is Walk.GATHER else self.run
+        together = max(1, _STREAMED_LOADS // loads)
+        with shares_in_turns(evaluator.thread, self._piece_count, together) as own:
+            pieces = [self._piece(share, corner) for share in own]
+            self.request(evaluator, pieces)
+            self.stash(evaluator, pieces, lds, stage)
 
     def copy(
         self, evaluator: Evaluator, pieces: list[Piece], lds: Memory, stage: Index, when: Mask

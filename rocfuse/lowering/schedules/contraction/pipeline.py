@@ -54,7 +54,8 @@ class Pipeline:
             start += stage_bytes([x]) * copies
         self.has_copies = any(x.is_async for x in self.lds)
         self.copied = [x for x in operands if x.is_async]
-        self.loaded = [x for x in operands if not x.is_async]
+        self.streamed = [x for x in operands if x.is_streamed]
+        self.loaded = [x for x in operands if not x.is_async and not x.is_streamed]
 
     def run(
         self,
@@ -89,6 +90,9 @@ class Pipeline:
         def stash(step: Index, requested: list[list[Piece]]) -> None:
             for x, pieces in zip(self.loaded, requested):
                 x.stash(evaluator, pieces, self.lds[x], step % self.stages)
+            for x in self.streamed:
+                with thread.when(mask_of(segment.count - 1 - step)):
+                    x.stream(evaluator, at(step), self.lds[x], step % self.stages)
 
         def synchronise(pending: int) -> None:
             if self.has_copies:
@@ -114,6 +118,8 @@ class Pipeline:
         for x in self.fixed:
             if x.is_async:
                 x.copy(evaluator, x.pieces(thread, corner), self.lds[x], ZERO, ())
+            elif x.is_streamed:
+                x.stream(evaluator, corner, self.lds[x], ZERO)
             else:
                 x.stash(evaluator, x.pieces(thread, corner), self.lds[x], ZERO)
         token = instructions.commit_copies() if self.has_copies else None
