@@ -86,6 +86,11 @@ class Product:
     """In attention, whose left matrix is a softmax of these and whose `k` counts keys."""
 
     @property
+    def work(self) -> int:
+        """How many multiplies it takes."""
+        return self.batch * self.m * self.n * self.k
+
+    @property
     def typical(self) -> "Product":
         return self._resized(_typical)
 

@@ -58,7 +58,7 @@ def product_config(product: Product, architecture: Architecture) -> Config:
     product = product.typical
     if product.scores:
         return attention_config(product, architecture, may_split=True)
-    if _is_matrix_vector(product):
+    if is_matrix_vector(product):
         return _matrix_vector_config(product, architecture)
     return gemm_config(product, architecture, may_split=True)
 
@@ -130,7 +130,7 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
 
 
-def _is_matrix_vector(product: Product) -> bool:
+def is_matrix_vector(product: Product) -> bool:
     """Unless its sums are so few and so long that splitting them is the only way to be busy."""
     sums = product.batch * product.m * product.n
     return (

@@ -54,7 +54,7 @@ def _best(
         elif 2 * tiles <= units:
             splits.add(units // tiles)  # no more: the workspace is certain, and the gain is not
         for split in sorted({max(1, min(n, deepest)) for n in splits}):
-            candidates += _pipelines(product, replace(tile, split_k=split), architecture)
+            candidates += _pipelines(product, _varied(tile, split_k=split), architecture)
 
     def rank(config: GemmConfig) -> tuple[int, float]:
         parts = ceil_div(ceil_div(product.k, config.k), _slices_in_a_part(product, config))
@@ -62,6 +62,11 @@ def _best(
         return -busy, modelled_seconds(product, config, card)
 
     return min(candidates, key=rank)
+
+
+@functools.lru_cache(maxsize=4096)  # making a config checks all its keys
+def _varied(config: GemmConfig, **changes: int) -> GemmConfig:
+    return replace(config, **changes)
 
 
 def _tile_configs(product: Product, architecture: Architecture) -> Iterator[GemmConfig]:
@@ -108,14 +113,14 @@ def _pipelines(
 ) -> list[GemmConfig]:
     """On AMD a slice passes through registers, so a third stage would have nothing to hold."""
     if architecture.is_amd:
-        return [replace(config, stages=2)]
+        return [_varied(config, stages=2)]
     slices = _slices_in_a_part(product, config)
     depths = {min(n, slices + 1) for n in (2, 3, 4)}
     depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
     # Code for sm_80 also runs on cards that have far less LDS than its own.
     room = 96 * KIB if architecture.name == "sm_80" else architecture.lds_bytes
     stage_bytes = (config.m + config.n) * config.k * product.dtype.bytes
-    return [replace(config, stages=n) for n in sorted(depths) if n * stage_bytes <= room]
+    return [_varied(config, stages=n) for n in sorted(depths) if n * stage_bytes <= room]
 
 
 def _slices_in_a_part(product: Product, config: GemmConfig) -> int:

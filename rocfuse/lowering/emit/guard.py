@@ -50,4 +50,6 @@ def _implies(strict: int, loose: int) -> bool:
     our_limit, their_limit = ours.get((), 0), theirs.get((), 0)
     if min(our_limit, their_limit) <= 0 or not (_counts_up(strict) and _counts_up(loose)):
         return strict == loose
-    return all(ours.get(x, 0) * their_limit <= theirs.get(x, 0) * our_limit for x in {*ours, *theirs})
+    return all(
+        ours.get(x, 0) * their_limit <= theirs.get(x, 0) * our_limit for x in {*ours, *theirs}
+    )

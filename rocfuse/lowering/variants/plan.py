@@ -12,8 +12,8 @@ from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.variants.batches import by_batch
 from rocfuse.lowering.variants.empties import by_emptiness
-from rocfuse.lowering.variants.sizes import ALIGNMENT, at_large, by_size
-from rocfuse.lowering.variants.variant import Variant
+from rocfuse.lowering.variants.sizes import at_large, by_size
+from rocfuse.lowering.variants.variant import ALIGNMENT, Variant
 from rocfuse.targets.architectures import Architecture
 
 

@@ -5,7 +5,7 @@ They depend on the core alone, never on what is fused with it, since configs fix
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from rocfuse.dialects.perf_config import Config
@@ -17,17 +17,15 @@ from rocfuse.extents.values import substitute
 from rocfuse.lowering import defaults
 from rocfuse.lowering.attention_defaults import lengths_that_matter
 from rocfuse.lowering.recurrence_defaults import recurrence_config
-from rocfuse.lowering.variants.variant import Variant
+from rocfuse.lowering.variants.tiles import by_tile
+from rocfuse.lowering.variants.variant import MOST_SIZES, Variant, typical_near
 from rocfuse.targets.architectures import Architecture
 
 Core = Product | Rows | Recurrence
 
 _FACTORS = (1, 48, 6, 1 / 8, 1 / 64)
 """Of the typical work, in the order in which they are worth a variant."""
-_MOST_SIZES = 3
 _HALVINGS = 8
-ALIGNMENT = 8
-"""Large typical values are rounded to this, so that aligning them changes no config."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,15 @@ class _Size:
 
 def by_size(core: Core, target: Architecture) -> list[Variant]:
     """Small ones first."""
-    if isinstance(core, Product) and core.scores:
+    if not isinstance(core, Product):
+        return _ladder(core, _FACTORS, target)
+    if core.scores:
         return _by_length(core, target)
+    if not defaults.is_matrix_vector(core.typical):
+        return by_tile(core, target)
+    thin = core.m if core.typical.m == 1 else core.n
+    if symbols_in(thin) and (tiled := by_tile(core, target)):
+        return [Variant((1 - thin,)), *tiled]
     return _ladder(core, _FACTORS, target)
 
 
@@ -54,7 +59,7 @@ def _work(core: Core) -> int:
         return core.count * core.length
     if isinstance(core, Recurrence):
         return core.row.extent
-    return core.batch * core.m * core.n * core.k
+    return core.work
 
 
 def _ladder(core: Core, factors: Sequence[float], target: Architecture) -> list[Variant]:
@@ -69,7 +74,7 @@ def _ladder(core: Core, factors: Sequence[float], target: Architecture) -> list[
         else:
             config = defaults.product_config(there, target)
         configs = {size.config for size in tried}
-        if config in configs or len(configs) < _MOST_SIZES:
+        if config in configs or len(configs) < MOST_SIZES:
             tried.append(_Size(typical(_work(there)), config, values))
     firsts = {size.config: size.values for size in reversed(tried)}
     tried.sort(key=lambda size: size.work)
@@ -110,16 +115,12 @@ def _scaled(work: int, symbols: Sequence[Symbol], factor: float) -> dict[str, in
     """Typical values that make `work` about `factor` times as much, all growing alike."""
 
     def grown(growth: float) -> dict[str, int]:
-        return {s.name: of(replace(s, typical=_value(s, s.typical * growth))) for s in symbols}
+        return {s.name: of(typical_near(s, s.typical * growth)) for s in symbols}
 
     low, high, wanted = *sorted((1.0, factor)), max(typical(work), 1) * factor
     for _ in range(_HALVINGS if factor != 1 else 0):
         middle = math.sqrt(low * high)
-        there = substitute(work, {s.name: _value(s, s.typical * middle) for s in symbols})
+        values = {s.name: typical_near(s, s.typical * middle).typical for s in symbols}
+        there = substitute(work, values)
         low, high = (middle, high) if there < wanted else (low, middle)
     return grown(high)
-
-
-def _value(symbol: Symbol, wanted: float) -> int:
-    step = ALIGNMENT if wanted >= 2 * ALIGNMENT else 1
-    return min(max(round(wanted / step) * step, symbol.least, 1), symbol.most)

@@ -1,10 +1,16 @@
 """One form of a kernel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import possibly
 from rocfuse.extents.values import substitute
+
+MOST_SIZES = 3
+"""Of one kernel, each with a config of its own."""
+ALIGNMENT = 8
+"""Large typical values are rounded to this, so that aligning them changes no config."""
 
 
 @dataclass(frozen=True)
@@ -21,3 +27,10 @@ class Variant:
         values = {name: substitute(x, inner.values) for name, x in self.values.items()}
         guard = (*self.guard, *(slack for slack in inner.guard if possibly(slack < 0)))
         return Variant(guard, {**inner.values, **values}, inner.is_aligned)
+
+
+def typical_near(symbol: Symbol, wanted: float) -> Symbol:
+    """The same symbol, for a variant that is made for about that value."""
+    step = ALIGNMENT if wanted >= 2 * ALIGNMENT else 1
+    rounded = round(wanted / step) * step
+    return replace(symbol, typical=min(max(rounded, symbol.least, 1), symbol.most))

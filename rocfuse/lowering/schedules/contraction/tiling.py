@@ -1,6 +1,7 @@
 """What a `gemm:` config means on one architecture: the matrix unit, and each wave's part."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
@@ -66,6 +67,7 @@ def packed(unit: MatrixUnit, kpack: int, dtype: DType) -> MatrixUnit:
     return mfma(unit.m, unit.k * kpack, unit.dtypes) if unit.instruction == "mfma" else unit
 
 
+@lru_cache(maxsize=4096)  # the model asks for the same few at every size
 def tiling_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> Tiling:
     if config.stream_k and (config.split_k > 1 or not config.workgroups):
         raise Error("streamK=1 needs a number of workgroups, and no splitKFactor")

@@ -1,0 +1,112 @@
+"""The few tiles that serve a product best over all its sizes, by the model of products."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations, cycle, pairwise
+
+from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.spaces import Product
+from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.symbolic import of, symbols_in
+from rocfuse.lowering.defaults import is_matrix_vector
+from rocfuse.lowering.gemm_defaults import gemm_config
+from rocfuse.lowering.gemm_model import modelled_seconds
+from rocfuse.lowering.variants.variant import MOST_SIZES, Variant, typical_near
+from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.products import typical_product
+
+_REACH = 16
+"""Sizes count from this fraction of the typical work, and up to at least this multiple."""
+_RESULTS_TO_FILL_A_UNIT = 4 * 128 * 128
+"""Past this, a larger product wants the same tile."""
+_MOST_STEPS = 24
+_SAMPLES_IN_A_STEP = 4
+_WEIGHT_OF_THE_SMALL = 0.5
+"""Below the typical size, more of a run's time is the host's."""
+_WORTH_A_KERNEL = 0.03
+"""The share of the time, over all sizes, that one more variant must save."""
+
+
+@dataclass(frozen=True)
+class _Size:
+    values: Mapping[str, int]
+    product: Product
+    """With plain extents."""
+
+
+def by_tile(product: Product, target: Architecture) -> list[Variant]:
+    """Small ones first, and none if no size is tiled. The typical size keeps its own tile."""
+    sizes = [size for size in _sizes(product, target) if not is_matrix_vector(size.product)]
+    if not sizes:
+        return []
+    card, usual = typical_product(target.name), product.typical.work
+    samples = [*(x for a, b in pairwise(sizes) for x in _between(a, b)), sizes[-1].product]
+    weights = [1 if x.work >= usual else _WEIGHT_OF_THE_SMALL for x in samples]
+    configs = [gemm_config(size.product, target, may_split=True) for size in sizes]
+
+    @cache
+    def log_times(config: GemmConfig) -> list[float]:
+        return [n * math.log(modelled_seconds(x, config, card)) for n, x in zip(weights, samples)]
+
+    def cost(chosen: Sequence[int]) -> float:
+        total, _ = _divided(chosen, [log_times(configs[n]) for n in chosen])
+        return total / sum(weights) + _WORTH_A_KERNEL * len(chosen)
+
+    typical = {n for n, size in enumerate(sizes) if size.product.work == usual}
+    # Where the typical size is no tile's, it has taken one of the variants already.
+    counts = range(1, MOST_SIZES + len(typical))
+    choices = (x for count in counts for x in combinations(range(len(sizes)), count))
+    best = min((x for x in choices if typical.issubset(x)), key=cost)
+    _, lasts = _divided(best, [log_times(configs[n]) for n in best])
+    guards = [*((samples[last].work - product.work,) for last in lasts), ()]
+    return [Variant(guard, sizes[n].values) for guard, n in zip(guards, best)]
+
+
+def _divided(chosen: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
+    """The least total of the times, and for each size but the largest its last sample."""
+    own = [n * _SAMPLES_IN_A_STEP for n in chosen]
+    total, lasts = sum(times[0][: own[0] + 1]) + sum(times[-1][own[-1] + 1 :]), []
+    for (first, end), (small, large) in zip(pairwise(own), pairwise(times)):
+        between, last = min(
+            (sum(small[first + 1 : n + 1]) + sum(large[n + 1 : end + 1]), n)
+            for n in range(first, end)
+        )
+        total += between
+        lasts.append(last)
+    return total, lasts
+
+
+def _sizes(product: Product, target: Architecture) -> list[_Size]:
+    """In order of work."""
+    usual = product.typical.work
+    full = _RESULTS_TO_FILL_A_UNIT * typical_product(target.name).compute_units
+
+    def is_large(x: Product) -> bool:
+        return x.work >= usual * _REACH and x.batch * x.m * x.n >= full
+
+    smaller = _walk(product, 1 / 2, lambda x: x.work * _REACH <= usual)
+    sizes = [_Size({}, product.typical), *smaller, *_walk(product, 2, is_large)]
+    by_work = {size.product.work: size for size in reversed(sizes)}
+    return [by_work[work] for work in sorted(by_work)]
+
+
+def _walk(product: Product, factor: float, is_far: Callable[[Product], bool]) -> Iterator[_Size]:
+    """Away from the typical values, scaling one symbol after another."""
+    now: dict[str, Symbol] = {symbol.name: symbol for symbol in symbols_in(product.work)}
+    for _, name in zip(range(_MOST_STEPS), cycle(now)):
+        if (moved := typical_near(now[name], max(now[name].typical, 1) * factor)) != now[name]:
+            now[name] = moved
+            values = {symbol.name: of(symbol) for symbol in now.values()}
+            yield (size := _Size(values, product.at(values).typical))
+            if is_far(size.product):
+                return
+
+
+def _between(small: _Size, large: _Size) -> Iterator[Product]:
+    a, b = small.product, large.product
+    for step in range(_SAMPLES_IN_A_STEP):
+        ends = (a.batch, b.batch), (a.m, b.m), (a.n, b.n), (a.k, b.k)
+        batch, m, n, k = (x + (y - x) * step // _SAMPLES_IN_A_STEP for x, y in ends)
+        yield replace(a, batch=batch, m=m, n=n, k=k)

@@ -1,0 +1,76 @@
+"""The tiles that a product with symbols gets, beside those of the same product pinned."""
+
+import statistics
+
+import pytest
+from support.symbolic import symbol
+
+from rocfuse.datatypes import DType
+from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
+from rocfuse.elements.spaces import Product
+from rocfuse.extents.atoms import LARGEST
+from rocfuse.extents.values import substitute
+from rocfuse.lowering.defaults import product_config
+from rocfuse.lowering.gemm_model import modelled_seconds
+from rocfuse.lowering.variants.sizes import by_size
+from rocfuse.targets.architectures import architecture
+from rocfuse.targets.products import typical_product
+
+ARCHES = ("gfx942", "gfx1151", "sm_90")
+
+
+def linear(rows, n=1536, k=768):
+    return Product(1, rows, n, k, DType.F16, None)
+
+
+def picker(product, arch):
+    """From values for the symbols to the config of the variant that is launched there."""
+    target = architecture(arch)
+    variants = by_size(product, target)
+    assert 1 <= len(variants) <= 3 and variants[-1].guard == ()
+
+    def config_at(**values):
+        first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))
+        return product_config(product.at(first.values), target)
+
+    return config_at
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("usual", [2, 128, 3000])
+def test_the_typical_size_has_its_own_tile_and_others_lose_little(arch, usual):
+    config_at = picker(linear(symbol("m", usual, 0, LARGEST)), arch)
+    target, card = architecture(arch), typical_product(arch)
+    assert config_at(m=usual) == product_config(linear(usual), target)
+
+    def loss(m):
+        configs = config_at(m=m), product_config(linear(m), target)
+        ours, pinned = (modelled_seconds(linear(m), config, card) for config in configs)
+        return ours / pinned
+
+    rows = [m for m in (3, 19, 77, 200, 450, 1100, 2900, 7000, 20000, 90000) if 8 * m >= usual]
+    assert statistics.geometric_mean(map(loss, rows)) < 1.15
+    assert loss(rows[-1]) < 1.15
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_one_typical_row_is_a_reduction_and_many_are_still_tiled(arch):
+    config_at = picker(linear(symbol("m", 1, 0, LARGEST)), arch)
+    assert isinstance(config_at(m=1), ReductionConfig)
+    assert isinstance(config_at(m=2), GemmConfig)
+    assert config_at(m=2).m <= 32 < config_at(m=4096).m
+
+
+def test_a_narrow_range_takes_one_variant():
+    assert len(by_size(linear(symbol("m", 128, 120, 136)), architecture("gfx942"))) == 1
+
+
+@pytest.mark.parametrize("usual", [0, 1, 64])
+@pytest.mark.parametrize("axis", ["batch", "m", "n", "k"])
+def test_each_variant_is_launched_at_the_size_that_it_was_made_for(axis, usual):
+    extents = {"batch": 2, "m": 200, "n": 96, "k": 256, axis: symbol("x", usual, 0, 2**16)}
+    product = Product(**extents, dtype=DType.F16, position=None)
+    target, config_at = architecture("gfx942"), picker(product, "gfx942")
+    for variant in by_size(product, target):
+        there = product.at(variant.values).typical
+        assert config_at(x=getattr(there, axis)) == product_config(there, target)
