@@ -1,30 +1,38 @@
 """`--assign-perf-config`."""
 
 import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
 from rocfuse.dialects.perf_config import Config, GemmConfig, RecurrenceConfig, TiledConfig
+from rocfuse.dialects.symbols import symbols_of
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.lowering import defaults
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import architecture_of, config_of, schedule_for
+from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.passes.variants import add_variants
+from rocfuse.runtime.template import formula
 from rocfuse.storage.lookups import Answers, Lookups
 from rocfuse.storage.records import kernel_digest
+from rocfuse.storage.scopes import Place, Scope
 from rocfuse.targets.architectures import Architecture
 
 
 @dataclass(frozen=True)
 class Assignment:
     notes: dict[str, dict[str, Any]]
-    """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`."""
+    """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`, and
+    with symbols `tuning_scope`."""
     answers: Answers
 
 
@@ -62,12 +70,16 @@ class AssignPerfConfig(Pass):
         add_variants(module)
         dispatches, lookups, notes = kernels.dispatches_by_kernel(module), Lookups(), {}
         chosen: dict[tuple[str, str], tuple[str, str]] = {}
-        for kernel in dispatch.kernels_in(module):
+        functions = {dispatch.symbol(kernel): kernel for kernel in dispatch.kernels_in(module)}
+        graphs = {name: _graph_of(kernel) for name, kernel in functions.items()}
+        signatures = {name: graph.signature() for name, graph in graphs.items()}
+        scopes = _scopes(functions, signatures, dispatches)
+        for name, kernel in functions.items():
             with mlir.located(kernel.location):
-                graph, target = KernelGraph.of(kernel), architecture_of(kernel)
-                ops = dispatches[name := dispatch.symbol(kernel)]
+                graph, target = graphs[name], architecture_of(kernel)
+                ops, scope = dispatches[name], scopes.get(name, "")
                 plain_abi = not ops or any(op.name != dispatch.DISPATCH for op in ops)
-                digest = kernel_digest(graph.signature(), self.numerics, plain_abi)
+                digest = kernel_digest(signatures[name], self.numerics, plain_abi, scope)
                 if dispatch.PERF_CONFIG in kernel.attributes:
                     require_suitable(config_of(kernel), graph, target, plain_abi)
                     origin = "given"
@@ -77,7 +89,43 @@ class AssignPerfConfig(Pass):
                     config, origin = chosen[key]
                     kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
             notes[name] = {"config_origin": origin, "plain_abi": plain_abi, "tuning_key": digest}
+            notes[name] |= {"tuning_scope": scope} if scope else {}
         return Assignment(notes, lookups.answers)
+
+
+def _graph_of(kernel: ir.Operation) -> KernelGraph:
+    with mlir.located(kernel.location):
+        return KernelGraph.of(kernel)
+
+
+def _scopes(
+    functions: Mapping[str, ir.Operation],
+    signatures: Mapping[str, Hashable],
+    dispatches: Mapping[str, Sequence[kernels.Call]],
+) -> dict[str, str]:
+    """Of the kernels with symbols. Equal ones share theirs, since they are going to be merged."""
+    forms = {
+        name: (signatures[name], dispatch.NARROW in x.attributes) for name, x in functions.items()
+    }
+    listings = defaultdict(list)
+    for op in (call for calls in dispatches.values() for call in calls):
+        if isinstance(op, ir.Operation) and dispatch.VARIANTS in op.attributes:
+            names, guards = zip(*dispatch.variants(op))
+            tensors = map(mlir.type_of, (*dispatch.inputs_of(op), *op.results))
+            extents = [n for tensor in tensors for n in tensor.shape]
+            for number, name in enumerate(names):
+                listings[forms.get(name)].append((extents, guards[: number + 1]))
+    scopes = {}
+    for name, form in forms.items():
+        if listings[form] and (own := symbols_of(functions[name])):
+            slacks = (slack for _, guards in listings[form] for x in guards for slack in x)
+            used = {symbol.name: symbol for symbol in (*own, *symbols_in(*slacks))}
+            whole = symbols_in(*(n for extents, _ in listings[form] for n in extents))
+            used |= {symbol.name: symbol for symbol in whole if symbol.name in used}
+            spelled = ([tuple(map(formula, x)) for x in guards] for _, guards in listings[form])
+            places = sorted({Place(x[-1], tuple(x[:-1])) for x in spelled}, key=repr)
+            scopes[name] = str(Scope(tuple(used[x] for x in sorted(used)), form[1], tuple(places)))
+    return scopes
 
 
 def default_config(graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:
@@ -88,9 +136,9 @@ def default_config(graph: KernelGraph, target: Architecture, plain_abi: bool) ->
 
 def require_suitable(
     config: Config, graph: KernelGraph, target: Architecture, plain_abi: bool
-) -> None:
+) -> Schedule:
     _require_abi(config, plain_abi)
-    schedule_for(graph, config, target)
+    return schedule_for(graph, config, target)
 
 
 def _require_abi(config: Config, plain_abi: bool) -> None:

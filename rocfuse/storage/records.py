@@ -24,6 +24,8 @@ class TunedKernel:
     summary: str
     source: str
     """The function of `hip` ops, in generic form."""
+    scope: str = ""
+    """The text of its `Scope`, if it has symbols."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,9 @@ class Entry:
         return self.origin == "measured", self.recorded
 
 
-def kernel_digest(signature: object, numerics: str, plain_abi: bool) -> str:
-    """`signature` is a KernelGraph's, whose `repr` has no names and no addresses."""
-    return hashlib.sha256(repr((signature, numerics, plain_abi)).encode()).hexdigest()[:32]
+def kernel_digest(signature: object, numerics: str, plain_abi: bool, scope: str) -> str:
+    """`signature` is a KernelGraph's, whose `repr` has no addresses, and names only symbols."""
+    return hashlib.sha256(repr((signature, numerics, plain_abi, scope)).encode()).hexdigest()[:32]
 
 
 def winner(trials: Iterable[Trial], default: str) -> Trial | None:

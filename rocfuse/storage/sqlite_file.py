@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rocfuse.errors import Error
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"rocf")
 _LOCK_SECONDS = 60.0
 
@@ -16,7 +16,8 @@ _KEY = """kernel TEXT NOT NULL REFERENCES kernels, arch TEXT NOT NULL,
     compute_units INTEGER NOT NULL, wave_size INTEGER NOT NULL, generator TEXT NOT NULL"""
 _TABLES = (
     """CREATE TABLE kernels (digest TEXT PRIMARY KEY, numerics TEXT NOT NULL,
-    plain_abi INTEGER NOT NULL, summary TEXT NOT NULL, source TEXT NOT NULL)""",
+    plain_abi INTEGER NOT NULL, summary TEXT NOT NULL, source TEXT NOT NULL,
+    scope TEXT NOT NULL)""",
     f"""CREATE TABLE trials ({_KEY}, device TEXT NOT NULL, config TEXT NOT NULL,
     status TEXT NOT NULL, seconds REAL NOT NULL, spread REAL NOT NULL, detail TEXT NOT NULL,
     PRIMARY KEY ({KEY_COLUMNS}, device, config))""",
@@ -109,9 +110,11 @@ def _vet(connection: sqlite3.Connection, path: Path) -> bool:
     if pragma("application_id") != _APPLICATION_ID:
         raise damaged(path, "it is not one of rocfuse's")
     if (version := pragma("user_version")) != SCHEMA_VERSION:
+        is_older = version in range(SCHEMA_VERSION)
+        advice = "move it away to start anew" if is_older else "upgrade rocfuse"
         raise Error(
             f"the tuning database has schema version {version}, and this rocfuse knows only "
-            f"{SCHEMA_VERSION}; upgrade rocfuse, or set ROCFUSE_CACHE_DIR to another folder",
+            f"{SCHEMA_VERSION}; {advice}, or set ROCFUSE_CACHE_DIR to another folder",
             str(path),
         )
     if (complaint := pragma("quick_check(1)")) != "ok":

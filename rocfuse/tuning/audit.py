@@ -44,7 +44,8 @@ def _job(entry: Entry, config: perf_config.Config, kernel: TunedKernel | None) -
         raise Error("the database does not have its kernel")
     with source.parsed(kernel.source) as function:
         graph = KernelGraph.of(function)
-        if kernel_digest(graph.signature(), kernel.numerics, kernel.plain_abi) != key.kernel:
+        digest = kernel_digest(graph.signature(), kernel.numerics, kernel.plain_abi, kernel.scope)
+        if digest != key.kernel:
             raise Error("its kernel does not have the key that it is stored under")
         require_suitable(config, graph, target, kernel.plain_abi)
         return source.job_for(function, entry.config, key.arch, kernel.numerics)

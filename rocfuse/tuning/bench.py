@@ -11,17 +11,17 @@ from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.runtime import timing
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
-from rocfuse.runtime.gpu.launcher import Launcher
+from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.gpu.resources import Memory
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.packing import raw_bytes
 from rocfuse.storage.records import Status
+from rocfuse.tuning.candidates import plan_at
 from rocfuse.tuning.exam import Exam
 
 _POISONS = (0xFF, 0x5A)
 """The first makes NaNs. A byte that comes out the same over both has been written."""
 _MARGIN = 1024
-"""Poisoned bytes on each side of a result, which must stay so."""
 _SAMPLES = 11
 
 
@@ -33,71 +33,112 @@ class Outcome:
     detail: str = ""
 
 
-class GpuBench:
-    """Call `load`, `launch` and `judge` for each candidate, with the driver current."""
+class _Fenced:
+    """GPU memory between two poisoned margins, which must stay so."""
+
+    def __init__(self, driver: Driver, size: int, purpose: str) -> None:
+        self._memory = Memory(driver, size + 2 * _MARGIN, purpose)
+        self.address = self._memory.address + _MARGIN
+
+    def fill(self, poison: int, contents: Array | None = None) -> None:
+        self._poison, whole = poison, np.full(self._memory.size, poison, np.uint8)
+        if contents is not None:
+            whole[_MARGIN:-_MARGIN] = raw_bytes(contents)
+        self._memory.upload(whole, DEFAULT_STREAM)
+
+    def read(self) -> Array:
+        """Raises _Wrong if a margin has changed."""
+        whole = self._memory.download(TensorType((self._memory.size,), DType.UI8), DEFAULT_STREAM)
+        if (whole[:_MARGIN] != self._poison).any() or (whole[-_MARGIN:] != self._poison).any():
+            raise _Wrong("it writes outside its results or its scratch")
+        return whole[_MARGIN:-_MARGIN]
+
+
+class _Wrong(Exception):
+    pass
+
+
+class _Desk:
+    """One exam's tensors on the GPU."""
 
     def __init__(self, driver: Driver, exam: Exam) -> None:
-        self._driver, self._exam = driver, exam
-        self._types = [TensorType.of(wanted.value) for wanted in exam.expected]
-        self._inputs = [Memory(driver, x.nbytes, "an input") for x in exam.inputs]
-        self._outputs = [Memory(driver, x.bytes + 2 * _MARGIN, "a result") for x in self._types]
-        self._right: set[bytes] = set()
+        self.exam = exam
+        self.types = [TensorType.of(wanted.value) for wanted in exam.expected]
+        self.inputs = [_Fenced(driver, x.nbytes, "an input") for x in exam.inputs]
+        self.outputs = [_Fenced(driver, x.bytes, "a result") for x in self.types]
+        self.right: set[bytes] = set()
         """Digests of results that have passed. Most configs give the same bits as another."""
-        self._upload_inputs()
+        self.upload_inputs()
+
+    def upload_inputs(self) -> None:
+        """Past a ragged edge, zeros would hide a mask that is missing."""
+        for memory, array in zip(self.inputs, self.exam.inputs):
+            memory.fill(_POISONS[0], array)
+
+
+class GpuBench:
+    """With the driver current, `load` a candidate. Then `stage`, `launch` and `judge` each exam."""
+
+    def __init__(self, driver: Driver, exams: Sequence[Exam]) -> None:
+        """The last is the one to time."""
+        self._driver, self._desks = driver, [_Desk(driver, exam) for exam in exams]
 
     def load(self, manifest: Manifest) -> None:
-        # Fresh memory may hold the last candidate's partial sums, which would hide missing ones.
-        scratch = manifest.types("workspace").items()
-        poisoned = [(name, np.full(x.bytes, _POISONS[0], np.uint8)) for name, x in scratch]
-        self._launcher = Launcher(self._driver, manifest, poisoned)
-        names = (*manifest.types("input"), *manifest.types("output"))
-        places = (*(x.address for x in self._inputs), *(x.address + _MARGIN for x in self._outputs))
-        self._addresses = dict(zip(names, places, strict=True))
+        self._manifest = manifest
+        self._launcher = Launcher(self._driver, manifest, (), has_scratch=False)
+
+    def stage(self, number: int) -> None:
+        desk = self._desk = self._desks[number]
+        plan = plan_at(self._manifest, desk.exam.values)
+        places = (memory.address for memory in (*desk.inputs, *desk.outputs))
+        self._addresses = dict(zip((*plan.inputs, *plan.outputs), places, strict=True))
+        self._workspace = _Fenced(self._driver, plan.manifest.workspace_bytes, "the workspace")
+        self._flags = _Fenced(self._driver, plan.flag_bytes, "the flags")
+        self._flags.fill(_POISONS[0], np.zeros(plan.flag_bytes, np.uint8))
+        self._placement = Placement(plan, self._workspace.address, self._flags.address)
         self._poison(_POISONS[0])
 
     def launch(self) -> None:
-        self._launcher.launch_each(self._addresses, DEFAULT_STREAM)
+        self._launcher.launch_each(self._addresses, DEFAULT_STREAM, self._placement)
         self._driver.synchronize()
 
     def judge(self) -> Outcome:
-        outcome = self._judge()
-        self._launcher.close()
-        if outcome.status != "passed":
-            self._upload_inputs()  # a wrong kernel may have written anywhere
+        try:
+            outcome = self._judge()
+        except _Wrong as fault:
+            outcome = Outcome("wrong", detail=str(fault))
+            for desk in self._desks:
+                desk.upload_inputs()  # a wrong kernel may have written anywhere
+        del self._workspace, self._flags
+        if outcome.status != "passed" or self._desk is self._desks[-1]:
+            self._launcher.close()
         return outcome
 
     def _judge(self) -> Outcome:
-        if (first := self._results(_POISONS[0])) is None:
-            return Outcome("wrong", detail="it writes outside its results")
-        if (digest := _digest(first)) not in self._right and (fault := self._exam.fault_in(first)):
-            return Outcome("wrong", detail=fault)
-        self._right.add(digest)
-        calls = self._launcher.calls(self._addresses)
-        low, median, high = statistics.quantiles(timing.sample(self._driver, calls, _SAMPLES))
+        desk, first, outcome = self._desk, self._results(), Outcome("passed")
+        if (digest := _digest(first)) not in desk.right and (fault := desk.exam.fault_in(first)):
+            raise _Wrong(fault)
+        desk.right.add(digest)
+        if desk is self._desks[-1]:
+            calls = self._launcher.calls(self._addresses, self._placement)
+            low, median, high = statistics.quantiles(timing.sample(self._driver, calls, _SAMPLES))
+            outcome = Outcome("passed", median, high - low)
         self._poison(_POISONS[1])
         self.launch()
-        if (again := self._results(_POISONS[1])) is None or _digest(again) != digest:
-            return Outcome("wrong", detail="a later run, over other poison, gave other bits")
-        return Outcome("passed", median, high - low)
-
-    def _upload_inputs(self) -> None:
-        for memory, array in zip(self._inputs, self._exam.inputs):
-            memory.upload(array, DEFAULT_STREAM)
+        if _digest(self._results()) != digest:
+            raise _Wrong("a later run, over other poison, gave other bits")
+        return outcome
 
     def _poison(self, byte: int) -> None:
-        for memory, tensor in zip(self._outputs, self._types):
-            memory.upload(np.full(tensor.bytes + 2 * _MARGIN, byte, np.uint8), DEFAULT_STREAM)
+        for memory in (*self._desk.outputs, self._workspace):
+            memory.fill(byte)
 
-    def _results(self, poison: int) -> list[Array] | None:
-        """None if a margin has changed."""
-        results = []
-        for memory, tensor in zip(self._outputs, self._types):
-            whole = TensorType((tensor.bytes + 2 * _MARGIN,), DType.UI8)
-            data = memory.download(whole, DEFAULT_STREAM)
-            if (data[:_MARGIN] != poison).any() or (data[-_MARGIN:] != poison).any():
-                return None
-            results.append(data[_MARGIN:-_MARGIN].view(tensor.dtype.numpy).reshape(tensor.shape))
-        return results
+    def _results(self) -> list[Array]:
+        self._workspace.read()
+        if self._flags.read().any():
+            raise _Wrong("it leaves a flag set, which would mislead the next launch")
+        pairs = zip(self._desk.outputs, self._desk.types)
+        return [memory.read().view(x.dtype.numpy).reshape(x.shape) for memory, x in pairs]
 
 
 def _digest(arrays: Sequence[Array]) -> bytes:
@@ -107,18 +148,24 @@ def _digest(arrays: Sequence[Array]) -> bytes:
 class SimulatedBench:
     """It needs no poison, since the simulator knows which bytes were written."""
 
-    def __init__(self, exam: Exam) -> None:
-        self._exam = exam
+    def __init__(self, exams: Sequence[Exam]) -> None:
+        self._exams = exams
 
     def load(self, manifest: Manifest) -> None:
-        self._manifest = manifest
+        from rocfuse.checking.simulator.program import SimulatedProgram  # it imports MLIR
+
+        self._manifest, self._program = manifest, SimulatedProgram(manifest)
+
+    def stage(self, number: int) -> None:
+        self._exam = self._exams[number]
 
     def launch(self) -> None:
-        from rocfuse.checking.simulator.program import simulate  # it imports MLIR
-
-        inputs = dict(zip(self._manifest.types("input"), self._exam.inputs))
+        plan = plan_at(self._manifest, self._exam.values)
         try:
-            self._fault = self._exam.fault_in(list(simulate(self._manifest, inputs).values()))
+            results = self._program.run(
+                dict(zip(plan.inputs, self._exam.inputs)), plan=plan.manifest
+            )
+            self._fault = self._exam.fault_in(list(results.values()))
         except SimulationFault as fault:
             self._fault = fault.message
 

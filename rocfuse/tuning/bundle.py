@@ -18,10 +18,10 @@ from rocfuse.checking import zips
 from rocfuse.checking.reference.rules import RULES
 from rocfuse.errors import Error
 from rocfuse.runtime import schema
-from rocfuse.runtime.validation import validate_stored
-from rocfuse.tuning.candidates import Candidate, Subject
+from rocfuse.runtime.validation import validate_plan, validate_stored
+from rocfuse.tuning.candidates import Candidate, Subject, plan_at
 
-FORMAT, FORMAT_VERSION = "rocfuse-tuning", 1
+FORMAT, FORMAT_VERSION = "rocfuse-tuning", 2
 _INDEX = "tuning.json"
 _MOST_BYTES = 2 << 30
 """Of one kernel's code. An exhaustive space has thousands of candidates."""
@@ -106,16 +106,20 @@ class Bundle:
 
 
 def _validate(stored: _Stored) -> None:
-    listing = stored.subject.listing
-    for name in sorted({step.op.name for step in listing.steps} - RULES.keys()):
+    if not (samples := stored.subject.samples):
+        raise Error("the bundle is damaged: a kernel has no shapes to be tried at")
+    for name in sorted({step.op.name for x in samples for step in x.listing.steps} - RULES.keys()):
         raise Error(f"this rocfuse has no reference for '{name}'")
-    tensors = [*listing.arguments, *listing.result_types()]
     for candidate in stored.candidates:
         if len(candidate.manifests) != (candidate.status == "passed"):
             raise Error(f"the bundle is damaged: candidate {candidate.config} has no code")
         for manifest in candidate.manifests:
             validate_stored(manifest, {})
-            if [*manifest.types("input").values(), *manifest.types("output").values()] != tensors:
-                raise Error(
-                    f"the bundle is damaged: candidate {candidate.config} has other tensors"
-                )
+            for sample in samples:
+                plan, listing = plan_at(manifest, sample.values), sample.listing
+                validate_plan(plan.manifest)
+                tensors = [*listing.arguments, *listing.result_types()]
+                if [*plan.inputs.values(), *plan.outputs.values()] != tensors:
+                    raise Error(
+                        f"the bundle is damaged: candidate {candidate.config} has other tensors"
+                    )

@@ -1,16 +1,31 @@
 """What the build step hands to the measure step."""
 
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from rocfuse.errors import Error
+from rocfuse.runtime.formulas import Formulas
 from rocfuse.runtime.manifest import KernelKind, Manifest
+from rocfuse.runtime.resolving import Plan, resolve
 from rocfuse.storage.records import Status, TunedKernel
 from rocfuse.tuning.listing import Listing
 
 SPACES = {"quick": 8, "full": 32, "exhaustive": None}
 """The most configs that each tries for a kernel, with its default."""
+_QUICK_FOR_OTHER_SHAPES = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A kernel at one set of shapes."""
+
+    values: Mapping[str, int]
+    """Of its symbols."""
+    listing: Listing
+    input_scale: float
+    """Keeps long sums near 1, where no activation hides their errors."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +35,17 @@ class Subject:
     name: str
     kind: KernelKind
     launches: int
+    """At the Program's typical shapes."""
     kernel: TunedKernel
     default: str
-    listing: Listing
-    input_scale: float
-    """Keeps long sums near 1, where no activation hides their errors."""
+    samples: tuple[Sample, ...]
+    """A candidate must be right on all, and is timed on the last."""
+    is_large: bool
+    """Whether runs pick it only for large tensors, and larger than typical."""
+
+    @property
+    def timed(self) -> Sample:
+        return self.samples[-1]
 
 
 @dataclass(frozen=True)
@@ -54,5 +75,14 @@ def require_space(space: object) -> None:
         raise Error(f"unknown space '{space}'; known: {', '.join(SPACES)}")
 
 
-def quota(space: str, kind: KernelKind) -> int | None:
-    return 0 if (space, kind) == ("quick", "elementwise") else SPACES[space]
+def quota(space: str, subject: Subject) -> int | None:
+    if space == "quick" and (subject.kind == "elementwise" or subject.is_large):
+        return 0
+    return _QUICK_FOR_OTHER_SHAPES if space == "quick" and not subject.launches else SPACES[space]
+
+
+def plan_at(manifest: Manifest, values: Mapping[str, int]) -> Plan:
+    """Not a Planner's, since a lone kernel's inputs need not tell the values of its symbols."""
+    if (template := manifest.template) is None:
+        return Plan(manifest, {})
+    return resolve(manifest, template, Formulas(template).at(values))

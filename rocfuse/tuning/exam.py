@@ -1,7 +1,8 @@
 """The inputs that a kernel's candidates are tried on, and the answers that the reference allows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from rocfuse.checking.compare import Expectation, compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
-from rocfuse.tuning.candidates import Subject
+from rocfuse.tuning.candidates import Sample, Subject
 
 _ENOUGH, _LEAST = 0.99, 0.25
 """Shares of the results that the reference pins to finite values."""
@@ -17,8 +18,13 @@ _ENOUGH, _LEAST = 0.99, 0.25
 
 @dataclass(frozen=True)
 class Exam:
+    values: Mapping[str, int]
     inputs: Sequence[Array]
     expected: Sequence[Expectation]
+
+    @cached_property
+    def telling_share(self) -> float:
+        return min((_telling_share(x) for x in self.expected if x.value.size), default=0.0)
 
     def fault_in(self, outputs: Sequence[Array]) -> str | None:
         for number, (output, wanted) in enumerate(zip(outputs, self.expected, strict=True)):
@@ -27,30 +33,40 @@ class Exam:
         return None
 
 
-def exam_for(subject: Subject) -> Exam:
+def exams_for(subject: Subject) -> list[Exam]:
+    """One for each sample. The last must tell; a small one may only find faults and overruns."""
+    exams = [_exam(subject, sample) for sample in subject.samples]
+    if exams[-1].telling_share <= _LEAST:
+        raise Error("on random inputs, the reference cannot tell a wrong result from a right one")
+    return exams
+
+
+def _exam(subject: Subject, sample: Sample) -> Exam:
     """A logarithm or a mask can turn any numbers into NaNs, so tamer ones are the second choice."""
-    best, best_share = None, _LEAST
+    drafts = []
     for is_tame in (False, True):
         generator = np.random.default_rng(0)
-        inputs = [_input(x, generator, subject, is_tame) for x in subject.listing.arguments]
+        listing, scale = sample.listing, sample.input_scale
+        inputs = [_input(x, generator, subject, scale, is_tame) for x in listing.arguments]
         try:
-            expected = subject.listing.expect(inputs, fast=subject.kernel.numerics == "fast")
+            expected = listing.expect(inputs, fast=subject.kernel.numerics == "fast")
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as problem:
             # The ops of a bundle have met no verifier on this machine.
             raise Error(f"the reference cannot evaluate its ops: {problem!r}") from problem
-        if (share := min(map(_telling_share, expected))) > best_share:
-            best, best_share = Exam(inputs, expected), share
-        if share >= _ENOUGH:
+        drafts.append(exam := Exam(sample.values, inputs, expected))
+        if exam.telling_share >= _ENOUGH:
             break
-    if best is None:
-        raise Error("on random inputs, the reference cannot tell a wrong result from a right one")
-    return best
+    return max(drafts, key=lambda exam: exam.telling_share)
 
 
 def _input(
-    tensor: TensorType, generator: np.random.Generator, subject: Subject, is_tame: bool
+    tensor: TensorType,
+    generator: np.random.Generator,
+    subject: Subject,
+    scale: float,
+    is_tame: bool,
 ) -> Array:
-    shape, dtype, scale = tensor.shape, tensor.dtype, subject.input_scale
+    shape, dtype = tensor.shape, tensor.dtype
     values: Array
     if dtype.is_float and is_tame:
         values = generator.uniform(0.1, 1, shape) * scale**2

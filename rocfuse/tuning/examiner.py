@@ -1,11 +1,14 @@
 """Trying candidates in another process, which is replaced only when one crashes or hangs it."""
 
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rocfuse.checking.watchdog import Lost, Watched
 from rocfuse.errors import Error
 from rocfuse.runtime.gpu.driver import OutOfMemory
+from rocfuse.runtime.planner import spelled
 from rocfuse.tuning.bench import Outcome
 from rocfuse.tuning.candidates import Candidate
 from rocfuse.tuning.exam import Exam
@@ -24,7 +27,7 @@ class Examiner:
         """Raises Error if `device`, which may be "sim", is not there or cannot run `arch`."""
         self._device, self._arch = device, arch
         self._process: Watched | None = None
-        self._exam: Exam | None = None
+        self._exams: Sequence[Exam] | None = None
         self.name: str = SIMULATOR
         self.compute_units: int | None = None
         if device != "sim":
@@ -37,28 +40,37 @@ class Examiner:
     def close(self) -> None:
         if self._process is not None:
             self._process.stop()
-        self._process = self._exam = None
+        self._process = self._exams = None
 
-    def attempt(self, exam: Exam, candidate: Candidate) -> Outcome:
-        """Raises Error for a failure that is not the candidate's, such as a lack of memory."""
+    def attempt(self, exams: Sequence[Exam], candidate: Candidate) -> Outcome:
+        """Of the first exam that it fails, or else of the last, which is timed.
+
+        Raises Error for a failure that is not the candidate's, such as a lack of memory.
+        """
         if self._process is None:
             self._start()
-        if exam is not self._exam:
-            self._exam = None
-            self._ask("set", exam)
-            self._exam = exam
+        if exams is not self._exams:
+            self._exams = None
+            self._ask("set", exams)
+            self._exams = exams
         least, factor = LAUNCH_PATIENCE["sim" if self._device == "sim" else "gpu"]
         patience = least + factor * candidate.modelled_seconds
+        where = ""
         try:
             self._ask("load", *candidate.manifests)
-            self._ask("launch", patience=patience)
-            outcome: Outcome = self._ask("judge", patience=_PATIENCE_SECONDS + patience)
+            for number, exam in enumerate(exams):
+                where = f"at {spelled(exam.values)}: " if exam.values else ""
+                self._ask("stage", number)
+                self._ask("launch", patience=patience)
+                outcome: Outcome = self._ask("judge", patience=_PATIENCE_SECONDS + patience)
+                if outcome.status != "passed":
+                    return replace(outcome, detail=where + outcome.detail)
             return outcome
         except OutOfMemory:
             raise
         except Error as problem:
             has_hung = isinstance(problem, Lost) and problem.has_hung
-            outcome = Outcome("hung" if has_hung else "crashed", detail=problem.message)
+            outcome = Outcome("hung" if has_hung else "crashed", detail=where + problem.message)
         self.close()
         return outcome
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rocfuse import mlir
 from rocfuse.checking.reference.application import Application
-from rocfuse.dialects import constants, dispatch
+from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.syntax.generic import parse_generic
@@ -58,7 +58,11 @@ def listing_of(graph: KernelGraph) -> Listing:
         return -len(fixed)
 
     def number_of(value: ir.Value) -> int:
-        return numbers[value] if value in numbers else add_constant(_constant(value))
+        if value in numbers:
+            return numbers[value]
+        if (op := mlir.defining_op(value)) is not None and op.name == constants.EXTENTS:
+            return add_step(table.view(op), ())[0]  # no member, if only the compiler reads it
+        return add_constant(_constant(value))
 
     def add_step(op: Op, inputs: Sequence[int | None]) -> list[int]:
         steps.append(Step(Application.of(op), tuple(inputs)))

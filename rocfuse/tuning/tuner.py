@@ -83,7 +83,8 @@ def tune(
 def _prepare(
     manifest: Manifest, space: str, executor: Executor | None, path: Path, pace: Pace
 ) -> Report:
-    from rocfuse.tuning.build import Builder, subjects_of
+    from rocfuse.tuning.build import Builder
+    from rocfuse.tuning.subjects import subjects_of
 
     subjects = subjects_of(manifest)
     pace.kernels = len(subjects)
@@ -111,7 +112,7 @@ def _measure(
         def search(number: int) -> Search:
             subject, candidates = prepared.read(number)
             known = session.known(subject)
-            wanted = candidates if space is None else candidates[: quota(space, subject.kind)]
+            wanted = candidates if space is None else candidates[: quota(space, subject)]
             return Search(subject, deque(_ready(x) for x in wanted if x.config not in known))
 
         return _run(session, lambda: map(search, range(pace.kernels)), pace)
@@ -125,7 +126,8 @@ def _build_and_measure(
     database: Database,
     pace: Pace,
 ) -> Report:
-    from rocfuse.tuning.build import Builder, subjects_of
+    from rocfuse.tuning.build import Builder
+    from rocfuse.tuning.subjects import subjects_of
 
     arch, subjects = manifest.arch, subjects_of(manifest)
     with ExitStack() as stack:

@@ -29,9 +29,10 @@ class _Worker:
                 driver = self._driver = _open(device)
                 devices.check_architecture(driver, arch)
                 return driver.name, driver.compute_units
-            case ("set", exam):
+            case ("set", exams):
                 self._bench = None  # frees the last kernel's tensors first
-                self._bench = GpuBench(self._driver, exam) if self._driver else SimulatedBench(exam)
+                gpu = self._driver
+                self._bench = GpuBench(gpu, exams) if gpu else SimulatedBench(exams)
                 return None
         return getattr(self._bench, request[0])(*request[1:])
 

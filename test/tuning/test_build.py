@@ -21,10 +21,11 @@ from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.processes import child_environment
 from rocfuse.storage.database import Database
 from rocfuse.targets.products import typical_product
-from rocfuse.tuning import build, candidates, source
+from rocfuse.tuning import candidates, source
 from rocfuse.tuning.bundle import Bundle
-from rocfuse.tuning.exam import exam_for
+from rocfuse.tuning.exam import exams_for
 from rocfuse.tuning.spaces.selection import ordered
+from rocfuse.tuning.subjects import subjects_of
 
 
 def biased(b, x, w, bias):
@@ -42,14 +43,14 @@ MODELS = {
 
 
 def subject_of(module, arch="gfx942", **options):
-    [subject] = build.subjects_of(rocfuse.compile(module, arch, **options).manifest)
+    [subject] = subjects_of(rocfuse.compile(module, arch, **options).manifest)
     return subject
 
 
 def space_of(subject, arch, count, plain_abi=False):
     with source.parsed(subject.kernel.source) as function:
         default = perf_config.parse(subject.default)
-        found = ordered(KernelGraph.of(function), default, typical_product(arch), plain_abi)
+        found = ordered(KernelGraph.of(function), default, typical_product(arch), plain_abi, {}, [])
         return [config for config, _ in islice(found, count)]
 
 
@@ -61,7 +62,7 @@ def test_each_kind_has_a_space_of_right_configs(kind, arch):
     for config in space[1], space[-1]:
         checked(with_config(MODELS[kind](), str(config), arch), arch)
 
-    exam = exam_for(subject)
+    [exam] = exams_for(subject)
     with source.parsed(subject.kernel.source) as function:
         [ours], [theirs] = exam.expected, expect(function, exam.inputs)
     assert np.isfinite(ours.value).all(), "the inputs suit the kernel"
@@ -156,6 +157,8 @@ def test_with_no_gpu_entries_are_modelled_and_simulated(poor_default, tmp_path, 
     with pytest.warns(UserWarning, match="modelled, not measured"):
         [tuned] = rocfuse.tune(tmp_path / "p.rocfuse")["kernels"].values()
     assert tuned["tried"] == {"passed": 1} and tuned["seconds"] < tuned["default_seconds"]
+    [again] = rocfuse.tune(tmp_path / "p.rocfuse", device="sim")["kernels"].values()
+    assert again == tuned | {"tried": {}}, "the winner is not simulated twice"
     program = checked(MODELS["contraction"](), "gfx1201")
     assert only_kernel(program).perf_config == tuned["perf_config"] != tuned["default_config"]
     assert [x["config_origin"] for x in program.report()["kernels"].values()] == ["modelled"]
@@ -185,7 +188,7 @@ def test_a_kernel_that_the_reference_cannot_pin_down_is_not_tuned():
         lambda b, x: b.op("hip.sqrt", b.op("hip.neg", b.op("hip.exp", x))), "9xf32"
     )
     with pytest.raises(rocfuse.Error, match="cannot tell a wrong result"):
-        exam_for(subject_of(never_a_number))
+        exams_for(subject_of(never_a_number))
 
 
 @pytest.mark.parametrize(

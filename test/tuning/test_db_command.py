@@ -13,7 +13,7 @@ from rocfuse.lowering import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.storage.database import Database, default_path
 from rocfuse.storage.records import Key, Trial
-from rocfuse.tuning.build import subjects_of
+from rocfuse.tuning.subjects import subjects_of
 from rocfuse.version import generator_version
 
 GOOD = "gemm:mPerBlock=16,nPerBlock=64"

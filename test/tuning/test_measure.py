@@ -218,7 +218,7 @@ def test_a_bundle_takes_no_flag_for_building(prepared, command, flag):
 @pytest.mark.parametrize(
     ("member", "damage", "message"),
     [
-        ("tuning.json", lambda x: x.replace(b'"version": 1', b'"version": 2'), "version 2"),
+        ("tuning.json", lambda x: x.replace(b'"version": 2', b'"version": 1'), "version 1"),
         ("0.json", lambda x: x[:-9], "damaged"),
         ("0.json", lambda x: x.replace(b'"launches"', b'"lunches"'), "field"),
         ("0.json", lambda x: x.replace(b'"hip.matmul"', b'"hip.unheard_of"'), "unheard_of"),
@@ -235,8 +235,9 @@ def test_a_damaged_bundle_is_refused(prepared, tmp_path, member, damage, message
 
 def test_a_kernel_whose_ops_are_damaged_is_passed_over(prepared, script, tmp_path):
     subject, built = Bundle(prepared).read(0)
-    steps = tuple(replace(step, inputs=(0, 99)) for step in subject.listing.steps)
-    broken = replace(subject, listing=replace(subject.listing, steps=steps))
+    listing = subject.timed.listing
+    listing = replace(listing, steps=tuple(replace(x, inputs=(0, 99)) for x in listing.steps))
+    broken = replace(subject, samples=(replace(subject.timed, listing=listing),))
     bundle.write(tmp_path / "b", "gfx942", "any", [(broken, built)])
     script()
     with pytest.warns(UserWarning, match="is not tuned"):

@@ -116,10 +116,11 @@ def _print_results(report: dict[str, Any]) -> None:
     tally = ", ".join(f"{status} {count}" for status, count in statuses.most_common())
     tried = f"Tried {counted(statuses.total(), 'new candidate')} on the {report['device']}"
     print(f"{tried}: {tally}." if tally else f"{tried}.")
-    if timed := [x for x in kernels.values() if x["default_seconds"]]:
+    if timed := [x for x in kernels.values() if x["default_seconds"] and x["launches"]]:
         before, after = (
             microseconds(sum(x[time] * x["launches"] for x in timed))
             for time in ("default_seconds", "seconds")
         )
-        print(f"All launches of the kernels with times: {before} µs untuned, {after} µs tuned.")
+        which = "Typical" if any(x["timed_at"] for x in timed) else "All"
+        print(f"{which} launches of the kernels with times: {before} µs untuned, {after} µs tuned.")
     print(f"Entries for {report['arch']} with {report['compute_units']} CUs: {report['database']}")

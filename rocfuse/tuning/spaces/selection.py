@@ -1,7 +1,7 @@
 """A kernel's configs in the order to try them. A smaller space is a prefix of a larger one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from functools import cache
 
 from rocfuse.dialects.perf_config import (
     AttentionConfig,
@@ -12,11 +12,16 @@ from rocfuse.dialects.perf_config import (
     TransposeConfig,
 )
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.values import substitute
 from rocfuse.lowering import gemm_model
 from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.lower import schedule_for
+from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.passes.assign_perf_config import require_suitable, splitting_key
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Product
+from rocfuse.tuning.shapes import Values
 from rocfuse.tuning.spaces import attention, contraction, streaming
 
 _SLOWEST = 1.6
@@ -26,22 +31,54 @@ _VARIED = 48
 _MODEL_ERROR = 0.1
 _CONTENDERS = 2000
 _LIKENESS_PENALTY = 0.12
+_MODEST_WORKSPACE = 64 * 2**20
 
 
 def ordered(
-    graph: KernelGraph, default: Config, card: Product, plain_abi: bool
+    graph: KernelGraph,
+    default: Config,
+    card: Product,
+    plain_abi: bool,
+    values: Values,
+    extremes: Sequence[Values],
 ) -> Iterator[tuple[Config, float]]:
-    """The default and then every other legal config, each with its modelled seconds."""
-    modelled = dict(_space(graph, default, card))
-    yield default, modelled.get(default) or _default_seconds(graph, default, card)
+    """The default and then every other legal config, each with its modelled seconds at `values`.
+
+    A config is legal for all values of the symbols. At `extremes` it needs no undue workspace.
+    """
+    modelled = dict(_space(graph, default, card, values))
+    yield default, modelled.get(default) or _default_seconds(graph, default, card, values)
     if plain_abi:
         modelled = {x: time for x, time in modelled.items() if not splitting_key(x)}
-    limit = _SLOWEST * min(modelled.values(), default=0)
+    if not modelled:
+        return
+    target = architecture(card.arch)
+    room = _room(graph, schedule_for(graph, default, target), extremes)
+
+    @cache
+    def suits(config: Config) -> bool:
+        try:
+            needed = _workspace(require_suitable(config, graph, target, plain_abi))
+        except Error:
+            return False
+        return all(substitute(needed, there) <= most for there, most in zip(extremes, room))
+
+    best = next(filter(suits, sorted(modelled, key=modelled.__getitem__)), None)
+    limit = 0 if best is None else _SLOWEST * modelled[best]
     hopeful = {x: time for x, time in modelled.items() if time <= limit and x != default}
-    for config in _varied_first(hopeful, default):
-        with suppress(Error):
-            require_suitable(config, graph, architecture(card.arch), plain_abi)
-            yield config, modelled[config]
+    for config in filter(suits, _varied_first(hopeful, default)):
+        yield config, modelled[config]
+
+
+def _workspace(schedule: Schedule) -> int:
+    return schedule.scratch.partials.bytes if schedule.scratch.partials else 0
+
+
+def _room(graph: KernelGraph, default: Schedule, extremes: Sequence[Values]) -> list[int]:
+    """Partial sums grow with the shapes. They could fill the GPU, or outgrow 32 bits early."""
+    tensors = sum(tensor.bytes for tensor in (*graph.argument_types, *graph.result_types))
+    allowed = _MODEST_WORKSPACE, tensors, 2 * _workspace(default)
+    return [max(substitute(size, values) for size in allowed) for values in extremes]
 
 
 def modelled_gains(configs: Sequence[tuple[Config, float]]) -> list[tuple[Config, float]]:
@@ -54,29 +91,37 @@ def modelled_gains(configs: Sequence[tuple[Config, float]]) -> list[tuple[Config
     return [configs[0], *sorted((x for x in others if x[1] < limit), key=lambda x: x[1])]
 
 
-def _space(graph: KernelGraph, default: Config, card: Product) -> Iterable[tuple[Config, float]]:
-    if not all(tensor.size for tensor in (*graph.argument_types, *graph.result_types)):
+def _space(
+    graph: KernelGraph, default: Config, card: Product, values: Values
+) -> Iterable[tuple[Config, float]]:
+    whole = graph.product
+    extents = (whole.batch, whole.m, whole.n, whole.k) if whole else ()
+    if 0 in extents or not any(tensor.size for tensor in graph.result_types):
         return ()
     match default:
-        case GemmConfig() if graph.product is not None:
-            return contraction.space(graph.product, default, card)
-        case AttentionConfig() if graph.product is not None:
-            return attention.space(graph.product, default, card)
+        case GemmConfig() if whole is not None:
+            found, is_open = (
+                contraction.space(whole.at(values), default, card),
+                symbols_in(*extents),
+            )
+            return ((x, time) for x, time in found if not (is_open and x.stream_k))
+        case AttentionConfig() if whole is not None:
+            return attention.space(whole.at(values), default, card)
         case ReductionConfig():
-            return streaming.reduction_space(graph, card)
+            return streaming.reduction_space(graph, card, values)
         case TransposeConfig():
-            return streaming.transpose_space(graph, card)
+            return streaming.transpose_space(graph, card, values)
         case ElementwiseConfig():
-            return streaming.elementwise_space(graph, card)
+            return streaming.elementwise_space(graph, card, values)
     return ()
 
 
-def _default_seconds(graph: KernelGraph, default: Config, card: Product) -> float:
+def _default_seconds(graph: KernelGraph, default: Config, card: Product, values: Values) -> float:
     if isinstance(default, GemmConfig) and graph.product is not None:
-        return gemm_model.modelled_seconds(graph.product, default, card)
+        return gemm_model.modelled_seconds(graph.product.at(values), default, card)
     if isinstance(default, AttentionConfig) and graph.product is not None:
-        return attention.modelled_seconds(graph.product, default, card)
-    return streaming.roofline_seconds(graph, card)
+        return attention.modelled_seconds(graph.product.at(values), default, card)
+    return streaming.roofline_seconds(graph, card, values)
 
 
 def _varied_first(modelled: Mapping[Config, float], default: Config) -> Iterator[Config]:

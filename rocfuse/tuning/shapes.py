@@ -1,0 +1,147 @@
+"""The values of its symbols at which a variant is timed, checked, and held to a workspace."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+
+from rocfuse.datatypes import TensorType
+from rocfuse.extents.atoms import LARGEST, Symbol
+from rocfuse.extents.text import parse
+from rocfuse.extents.values import substitute
+from rocfuse.storage.scopes import Guard, Scope
+
+Values = Mapping[str, int]
+
+_MIB = 2**20
+_CHECKED_BYTES, _TIMED_BYTES, _MOST_BYTES = 4 * _MIB, 64 * _MIB, 1024 * _MIB
+"""Of the tensors that grow with the symbols. The reference needs many times as much."""
+_RAGGED = ((2, 43), (3, 139))
+"""For a short and a long extent: within a tile or two, and then over several."""
+_LONG = 16
+_VECTOR = 8
+"""Guards ask for multiples of this, or of a factor of it."""
+_GROWTHS = [2 ** (step / 4) for step in range(-32, 33)] + [4.0**n for n in range(-15, 16)]
+
+
+class Shapes:
+    def __init__(
+        self,
+        scope: Scope,
+        symbols: Sequence[Symbol],
+        results: Sequence[TensorType],
+        others: Sequence[TensorType],
+    ) -> None:
+        """`symbols` are the kernel's own, and `others` what its reference holds beside results."""
+        whole = {symbol.name: symbol for symbol in scope.symbols}
+
+        def parsed(guard: Guard) -> list[int]:
+            return [parse(x, whole) if isinstance(x, str) else x for x in guard]
+
+        self._symbols = whole | {symbol.name: symbol for symbol in symbols}
+        self._places = [(parsed(x.guard), list(map(parsed, x.earlier))) for x in scope.places]
+        self._results = [tensor.size for tensor in results]
+        self._bytes = sum(tensor.bytes for tensor in (*results, *others) if tensor.symbols)
+        self._typical = {name: symbol.typical for name, symbol in self._symbols.items()}
+        usual = self._typical | {name: symbol.typical for name, symbol in whole.items()}
+        self._usual_bytes = min(max(_TIMED_BYTES, substitute(self._bytes, usual)), _MOST_BYTES)
+
+    def is_picked(self) -> bool:
+        """Not so for a last resort, which runs only when tensors outgrow 32 bits."""
+        return self._nearest(self._typical, self._unpicked) is not None
+
+    def is_large(self, values: Values) -> bool:
+        return substitute(self._bytes, values) > self._usual_bytes
+
+    def timed(self) -> Values | None:
+        """Where a run picks the variant, near its typical values. None if all such are huge."""
+        for most in (self._usual_bytes, min(4 * self._usual_bytes, _MOST_BYTES), _MOST_BYTES):
+            if (found := self._nearest(self._typical, self._unpicked, most)) is not None:
+                return found
+        return None
+
+    def checked(self, timed: Values) -> list[Values]:
+        """The least, and small ragged ones. An earlier variant may take these, or decline them."""
+        least = self._least()
+        most = max(_CHECKED_BYTES, 4 * substitute(self._bytes, least))
+        long = [name for name, n in timed.items() if n >= min(_LONG, max(timed.values()))]
+        wishes = [least]
+        for few, many in _RAGGED:
+            # Long extents differ, so that one cannot pass for another.
+            extents = {name: many + _LONG * number for number, name in enumerate(long)}
+            wishes.append({name: n - 1 + extents.get(name, few) for name, n in least.items()})
+        found = (self._nearest(self._clipped(wish), self._unguarded, most) for wish in wishes)
+        distinct = {tuple(values.items()): values for values in found if values is not None}
+        return [values for values in distinct.values() if values != timed]
+
+    def extremes(self, timed: Values) -> list[Values]:
+        """How far the guard lets each symbol go, and all together, to within a factor of two."""
+        starts = filter(None, (timed, self._nearest(self._least(), self._unguarded)))
+        ends = []
+        for start in starts:
+            for names in self._directions():
+                grown = ({x: start[x] << n for x in names} for n in range(LARGEST.bit_length() + 1))
+                ray = (self._clipped({**start, **values}) for values in grown)
+                ends.append([*takewhile(lambda values: not self._unguarded(values), ray)][-1])
+        return ends
+
+    def _least(self) -> Values:
+        return self._clipped(dict.fromkeys(self._symbols, 1))
+
+    def _clipped(self, values: Values) -> Values:
+        return {x: min(max(values[x], s.least), s.most) for x, s in self._symbols.items()}
+
+    def _directions(self) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys([*((name,) for name in self._symbols), tuple(self._symbols)]))
+
+    def _is_empty(self, values: Values) -> bool:
+        return not any(substitute(size, values) for size in self._results)
+
+    def _unguarded(self, values: Values) -> int:
+        """How many conditions keep the variant from applying."""
+        return self._is_empty(values) + min(_broken(own, values) for own, _ in self._places)
+
+    def _unpicked(self, values: Values) -> int:
+        """The same, and how many earlier variants apply."""
+        return self._is_empty(values) + min(
+            _broken(own, values) + sum(not _broken(guard, values) for guard in earlier)
+            for own, earlier in self._places
+        )
+
+    def _nearest(
+        self, values: Values, obstacles: Callable[[Values], int], most_bytes: int | None = None
+    ) -> Values | None:
+        """Takes the shortest step that removes an obstacle, until none is left."""
+
+        def count(there: Values) -> int:
+            is_over = most_bytes is not None and substitute(self._bytes, there) > most_bytes
+            return obstacles(there) + is_over
+
+        while left := count(values):
+            if (step := next((x for x in self._around(values) if count(x) < left), None)) is None:
+                return None
+            values = step
+        return values
+
+    def _around(self, here: Values) -> list[Values]:
+        """The nearest first. Of two, the smaller, which does not begin another tile."""
+
+        def distance(there: tuple[int, ...]) -> tuple[float, tuple[int, ...]]:
+            return sum(abs(a - b) / (b + 1) for a, b in zip(there, here.values())), there
+
+        steps = {tuple(self._clipped({**here, **step}).values()) for step in self._steps(here)}
+        return [dict(zip(here, there)) for there in sorted(steps, key=distance)]
+
+    def _steps(self, here: Values) -> Iterator[Values]:
+        for name, symbol in self._symbols.items():
+            for middle in (here[name], symbol.least, symbol.most):
+                yield from ({name: middle + offset} for offset in range(-_VECTOR, _VECTOR + 1))
+        for names in self._directions():
+            for growth in _GROWTHS:
+                scaled = {name: max(1, round(max(here[name], 1) * growth)) for name in names}
+                yield scaled
+                # Growing or shrinking must not have to change which extents are aligned.
+                long = {x: n for x, n in scaled.items() if n >= _VECTOR}
+                yield scaled | {x: n - n % _VECTOR + here[x] % _VECTOR for x, n in long.items()}
+
+
+def _broken(guard: Sequence[int], values: Values) -> int:
+    return sum(substitute(slack, values) < 0 for slack in guard)
