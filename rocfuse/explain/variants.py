@@ -1,9 +1,12 @@
 """A Program's symbols and variants, in words."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 
 from rocfuse.extents.symbolic import Condition
 from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.manifest import Kernel, Manifest
 from rocfuse.runtime.template import Template
 
 
@@ -23,3 +26,12 @@ def variant_rows(template: Template) -> Iterator[tuple[str, str]]:
             conditions = " and ".join(str(Condition(formulas.expression(x))) for x in guard)
             words = ["else"] * (number > 0) + [f"if {conditions}"] * bool(guard)
             yield kernel, " ".join(words)
+
+
+def launch_rows(manifest: Manifest) -> Iterator[tuple[Kernel, int, int, int]]:
+    """Each kernel, how many of its launches are alike, and the workgroups and bytes of one."""
+    alike = Counter(
+        (x.kernel, math.prod(x.grid), x.bytes_read + x.bytes_written) for x in manifest.launches
+    )
+    for (kernel, workgroups, moved), count in alike.items():
+        yield manifest.kernels[kernel], count, workgroups, moved

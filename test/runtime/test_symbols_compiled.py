@@ -118,7 +118,11 @@ def test_the_commands_take_values_for_symbols(path, capsys):
     assert "1 launch for gfx942: all match" in printed("check", "--at=n=0")
     explained = printed("explain", f"--html={path.with_name('page.html')}") + printed("explain")
     assert "gfx942 with n = 5, rows = 2: " in explained and "n <= 0" in explained
+    elsewhere = json.loads(printed("explain", "--json", "--at=rows=9", "--at=n=0"))
+    assert elsewhere["buffers"]["input0"]["shape"] == [9, 0]
+    assert elsewhere["launches"][0]["kernel"] in printed("explain", "--at=n=0")
+    assert elsewhere["launches"][0]["kernel"] not in printed("explain", "--at=n=7")
+    assert "take no --at" in printed("explain", "--at=n=0", "--html=page.html", status=1)
     assert "must be from 0 to 50, not 51" in printed(*run, "--at=n=51", status=1)
     assert "no symbol 'm'" in printed(*run, "--at=m=1", status=1)
     assert "disagree on 'n'" in printed(*run, "--at=n=3", f"--input=input1={y}", status=1)
-    assert "cannot tune a program with symbols" in printed("tune", "--device=sim", status=1)

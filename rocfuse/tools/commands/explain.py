@@ -8,16 +8,19 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocfuse import files
 from rocfuse.errors import Error
 from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load_or_compile
+from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
 
 if TYPE_CHECKING:
     from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp
+    from rocfuse.runtime.resolving import Plan
     from rocfuse.runtime.template import Template
 
 _MAIN_KINDS = ("recurrence", "contraction", "reduction", "window", "opaque", "pointwise", "view")
@@ -27,6 +30,7 @@ _UNSET_OPTION = re.compile(r",\w+=(0|-1)(?=,|$)")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_at_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a page for a browser")
     parser.add_argument(
@@ -45,7 +49,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise Error("--html and --save-plan name the same file", str(arguments.html))
     if arguments.html:
         files.refuse_overwriting(arguments.html, arguments.plan)
+    values = parse_values(arguments.at)
+    if values and outputs:
+        raise Error("--html and --save-plan are for the typical values, and take no --at")
     program = load_or_compile(arguments, lambda: DEFAULT_ARCH, outputs)
+    if values:
+        _print_plan(program.planner.at(values), arguments.json)
+        return 0
     report = program.report()
     if arguments.html:
         html.write(arguments.html, read_report(report), arguments.model.name)
@@ -121,6 +131,30 @@ def _print_template(template: "Template") -> None:
         print_table(("variant", "launched"), rows)
 
 
+def _print_plan(plan: "Plan", as_json: bool) -> None:
+    from rocfuse.explain.variants import launch_rows
+    from rocfuse.runtime.planner import spelled
+    from rocfuse.runtime.report import report
+
+    manifest = plan.manifest
+    if as_json:
+        # The compiler's notes and modelled times hold only for the typical values.
+        print(json.dumps(report(replace(manifest, explanation={})), indent=2))
+        return
+    launches, workspace = counted(len(manifest.launches), "launch"), size(manifest.workspace_bytes)
+    summary = f"{manifest.arch} with {spelled(plan.values)}: {launches}, {workspace} of workspace"
+    print(printable(summary), end="\n\n")
+    rows = (
+        (kernel.name, count, grid, size(moved), kernel.index_bits, _short(kernel.perf_config))
+        for kernel, count, grid, moved in launch_rows(manifest)
+    )
+    print_table(("kernel", ">launches", ">workgroups", ">bytes", ">index bits", "config"), rows)
+
+
+def _short(config: str) -> str:
+    return _UNSET_OPTION.sub("", config).replace(",", " ")
+
+
 def _numbers(launch: "LaunchFacts") -> str:
     last = launch.number + launch.repeats - 1
     return f"{launch.number}-{last}" if launch.repeats > 1 else str(last)
@@ -140,7 +174,7 @@ def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
     for name, kernel in explained.kernels.items():
         memory = size(kernel.lds_bytes), size(kernel.scratch_bytes)
         occupancy = f"{kernel.occupancy}/{explained.product.most_occupancy}"
-        config = _UNSET_OPTION.sub("", kernel.perf_config).replace(",", " ")
+        config = _short(kernel.perf_config)
         yield name, counts[name], kernel.vgprs, *memory, occupancy, kernel.config_origin, config
 
 
