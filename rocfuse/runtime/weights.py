@@ -14,7 +14,7 @@ import numpy as np
 import safetensors
 
 from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error
+from rocfuse.errors import Error, reading
 from rocfuse.runtime.arguments import host_array, listed
 from rocfuse.runtime.manifest import Baked
 from rocfuse.runtime.packing import raw_bytes
@@ -40,7 +40,7 @@ def read_weights(
     if not isinstance(weights, str | os.PathLike):
         raise Error(f"weights must be a mapping or a path, not {type(weights).__name__}")
     path = Path(weights)
-    try:
+    with reading(path, _UNREADABLE, "cannot read the weights"):
         if path.suffix not in (".safetensors", ".npz"):
             raise Error("weights must be in a .safetensors or .npz file")
         with path.open("rb") as stream:
@@ -49,12 +49,6 @@ def read_weights(
                     return _select(set(tensors.keys()), tensors.get_tensor, types, baked)
             with np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
                 return _select(set(arrays), lambda name: _from_npy(arrays[name]), types, baked)
-    except Error as problem:
-        raise Error(problem.message, str(path)) from None
-    except OSError as problem:
-        raise Error(f"cannot read the weights: {problem.strerror or problem}", str(path)) from None
-    except _UNREADABLE as problem:
-        raise Error(f"cannot read the weights: {problem}", str(path)) from None
 
 
 _UNREADABLE = (
