@@ -10,10 +10,10 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.errors import Error
-from rocfuse.frontends import hip_attention
+from rocfuse.frontends import hip_attention, host_ops
 from rocfuse.frontends.model import Model
-from rocfuse.frontends.open_extents.naming import has_unnamed_extents, name_extents
-from rocfuse.frontends.sources import Shapes, read_source
+from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
+from rocfuse.frontends.sources import Rows, convert_foreign, name_open_extents, read_source
 from rocfuse.lowering import pool
 from rocfuse.mlir import ir
 from rocfuse.options import Options
@@ -44,13 +44,14 @@ def build(
     model: Model, options: Options, cache: Cache | None, progress: Progress
 ) -> tuple[Program, Answers]:
     """The Program, and what the tuning database said. `cache` is for its kernels."""
-    arch, numerics = options.arch, options.numerics
+    arch, numerics, rows = options.arch, options.numerics, host_ops.rows_by_name(options.ops)
     with mlir.new_context() as context, ir.Location.unknown():
-        module = read_source(model, context, options.shapes, options.ops, options.symbols)
+        module = read_source(model, context, options.shapes, options.symbols)
         function = _entry(module.operation)
         pool.warm_up(len(mlir.body_of(function).operations) // _OPS_TO_A_WORKER)
         if not model.is_onnx:
-            _name_extents(function, options)
+            _name_extents(function, rows, options)
+            convert_foreign(function, rows)
             _require_one_range_each(function)
         _require_shapes(function, options.shapes)
         _require_supported(function)
@@ -96,14 +97,14 @@ def _entry(module: ir.Operation) -> ir.Operation:
     return function
 
 
-def _name_extents(function: ir.Operation, options: Options) -> None:
+def _name_extents(function: ir.Operation, rows: Rows, options: Options) -> None:
     inputs = graph_inputs(function)
     types = filter(None, (mlir.describe(value.type) for value in inputs.values()))
     if options.symbols or any(not x.is_static or (x.symbols and options.shapes) for x in types):
-        name_extents(function, inputs, options.shapes, options.symbols)
+        name_open_extents(function, rows, options.shapes, options.symbols)
     elif has_unnamed_extents(function):
         with suppress(Error):  # the ops that are left are refused if the results need them
-            name_extents(function, inputs, {}, {})
+            name_open_extents(function, rows, {}, {})
 
 
 def _require_one_range_each(function: ir.Operation) -> None:

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rocfuse import mlir
+from rocfuse.datatypes import DYNAMIC, TensorType
 from rocfuse.dialects import builder, formula_text, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import formula
+from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.errors import Error
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 
 _OUR_DIALECTS = ("hip", "rocfuse")
@@ -86,36 +89,77 @@ def convert(function: ir.Operation, rows: Mapping[str, Pointwise]) -> list[Error
     return left
 
 
-def _replace(op: ir.Operation, row: Pointwise, build: builder.Builder) -> None:
-    inputs, count = list(op.operands), len(row.inputs.split())
-    context = build.context
-    if inputs and str(inputs[0].type) == table.CONTEXT_TYPE:
-        context, *inputs = inputs
-    if len(inputs) not in (count, count + 1):  # the last may be a destination
-        raise Error(f"has {len(inputs)} operand(s), but its row has {count}")
-    for value in (*inputs, *op.results):
-        if (tensor := mlir.describe(value.type)) is None or not tensor.is_static:
-            raise Unsupported(f"works on {value.type}, not on tensors of static shape")
+def result_type(op: ir.Operation, row: Pointwise) -> TensorType:
+    """An extent is that of the inputs. Where theirs is 1, the result or its destination decides."""
+    inputs, declared = _inputs(op, row), mlir.type_of(op.result)
+    shape = broadcast([(1,) * declared.rank, *(mlir.type_of(x).shape for x in inputs)])
+    stated = [1 if n == DYNAMIC else n for n in declared.shape]
+    if (destination := _destination(op, row)) is not None:
+        stated = list(mlir.type_of(destination).shape)
+    if len(stated) == len(shape):
+        shape = tuple(wanted if n == 1 else n for n, wanted in zip(shape, stated))
+    if DYNAMIC in shape:
+        raise Unsupported("has an extent that does not follow from the shapes of the inputs")
+    return TensorType(shape, declared.dtype)
+
+
+def _destination(op: ir.Operation, row: Pointwise) -> ir.Value | None:
+    number = (_context(op) is not None) + len(row.inputs.split())
+    return op.operands[number] if number < len(op.operands) else None
+
+
+def _context(op: ir.Operation) -> ir.Value | None:
+    return next((x for x in list(op.operands)[:1] if str(x.type) == table.CONTEXT_TYPE), None)
+
+
+def _inputs(op: ir.Operation, row: Pointwise) -> list[ir.Value]:
+    """Of an op that its row covers, if the extents of its result can be named."""
+    operands, count = list(op.operands)[_context(op) is not None :], len(row.inputs.split())
+    if len(operands) not in (count, count + 1):  # the last may be a destination
+        raise Error(f"has {len(operands)} operand(s), but its row has {count}")
+    for value in (*operands, *op.results):
+        if mlir.describe(value.type) is None:
+            raise Unsupported(f"works on {value.type}, not on tensors")
     if len(op.results) != 1 or len(op.regions):
         raise Error("needs one result and no region")
-    if len(inputs) > count and inputs[-1].type != op.result.type:
-        raise Error(f"has a destination of {inputs[-1].type} for a result of {op.result.type}")
+    _require_named(*operands[:count])
     for name in op.attributes:
         # MLIR's convention is that only an attribute with a dialect's prefix may be dropped.
         if "." not in name and name not in row.attributes:
             raise Unsupported(f"has the attribute '{name}', which its row does not")
+    return operands[:count]
+
+
+def _require_named(*values: ir.Value) -> None:
+    for value in values:
+        if not mlir.type_of(value).is_static:
+            raise Unsupported(f"works on {value.type}, whose extents have no names")
+
+
+def _replace(op: ir.Operation, row: Pointwise, build: builder.Builder) -> None:
+    inputs, context = _inputs(op, row), _context(op)
+    _require_named(op.result)
+    if (destination := _destination(op, row)) is not None and not _agrees(destination, op.result):
+        raise Error(f"has a destination of {destination.type} for a result of {op.result.type}")
     settings = [f"{name} = {_setting(op, name, row.attributes[name])}" for name in row.attributes]
     attributes = {"formula": "; ".join((*settings, row.formula.strip())), "names": row.inputs}
     declared = mlir.type_of(op.result)
     with ir.InsertionPoint(op), op.location:
-        value = builder.Builder(context).op(
-            formula.NAME, *inputs[:count], result=declared, origin=row.name, **attributes
+        value = (build if context is None else builder.Builder(context)).op(
+            formula.NAME, *inputs, result=declared, origin=row.name, **attributes
         )
     if (given := mlir.type_of(value)) != declared:
         builder.erase_with_destinations(value.owner.operation)
         raise Error(f"has a result of {declared}, but its formula gives {given}")
     op.result.replace_all_uses_with(value)
     op.erase()
+
+
+def _agrees(destination: ir.Value, result: ir.Value) -> bool:
+    """A destination often spells an open extent in another way than the inputs do."""
+    a, b = mlir.type_of(destination), mlir.type_of(result)
+    alike = (m == n or DYNAMIC in (m, n) or symbols_in(m, n) for m, n in zip(a.shape, b.shape))
+    return (a.rank, a.dtype) == (b.rank, b.dtype) and all(alike)
 
 
 def _setting(op: ir.Operation, name: str, default: float | None) -> str:

@@ -1,41 +1,55 @@
-"""Whatever `rocfuse.compile` is given, as a module of `hip` ops of its own."""
+"""Whatever `rocfuse.compile` is given, as a module of its own, and then in `hip` ops alone."""
 
 from collections.abc import Mapping, Sequence
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch
+from rocfuse.datatypes import TensorType
+from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.errors import Error
 from rocfuse.frontends import host_ops
 from rocfuse.frontends.host_ops import Pointwise
-from rocfuse.frontends.model import Model, open_model
+from rocfuse.frontends.model import Model
+from rocfuse.frontends.open_extents.naming import Shapes, name_extents
 from rocfuse.frontends.symbols import Ranges
 from rocfuse.mlir import ir
 
-Shapes = Mapping[str, Sequence[int]]
+Rows = Mapping[str, Pointwise]
+"""Those of a host's own ops, by name."""
 
 
-def read_source(
-    source: object,
-    context: ir.Context,
-    shapes: Shapes | None,
-    ops: Sequence[Pointwise] = (),
-    ranges: Ranges | None = None,
-) -> ir.Module:
-    """`ops` are the rows of the host's own ops."""
-    rows, model = host_ops.rows_by_name(ops), open_model(source)
+def read_source(model: Model, context: ir.Context, shapes: Shapes, ranges: Ranges) -> ir.Module:
+    """MLIR comes as it is written, and may still need `name_open_extents` and `convert_foreign`."""
     if model.is_onnx:
         from rocfuse.frontends.onnx.importer import import_model  # onnx is slow to import
 
         return import_model(model, context, shapes, ranges)
-    module = _parse(model, context)
-    for function in dispatch.chosen_functions(module.operation, ()):
-        require_none(host_ops.convert(function, rows) if rows else [])
-        if has_tosa(function):
-            from rocfuse.frontends.tosa import conversion
+    return _parse(model, context)
 
-            require_none(conversion.convert(function))
-    return module
+
+def name_open_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges) -> None:
+    """Through `hip` ops, TOSA's and the host's. An Error leaves the function as it was."""
+
+    def result_type(op: ir.Operation, build: Builder) -> TensorType:
+        if op.name in rows:
+            return host_ops.result_type(op, rows[op.name])
+        if not _is_tosa(op):
+            raise Unsupported("is not supported")
+        from rocfuse.frontends.tosa import conversion
+
+        return conversion.result_type(op, build)
+
+    name_extents(function, graph_inputs(function), shapes, ranges, result_type)
+
+
+def convert_foreign(function: ir.Operation, rows: Rows) -> None:
+    require_none(host_ops.convert(function, rows) if rows else [])
+    if has_tosa(function):
+        from rocfuse.frontends.tosa import conversion
+
+        require_none(conversion.convert(function))
 
 
 def _parse(model: Model, context: ir.Context) -> ir.Module:
@@ -51,7 +65,11 @@ def _parse(model: Model, context: ir.Context) -> ir.Module:
 
 def has_tosa(function: ir.Operation) -> bool:
     ops = (op for block in function.regions[0].blocks for op in mlir.ops_in(block))
-    return any(op.name.startswith("tosa.") for op in ops)
+    return any(map(_is_tosa, ops))
+
+
+def _is_tosa(op: ir.Operation) -> bool:
+    return bool(op.name.startswith("tosa."))
 
 
 def require_none(refusals: Sequence[Error]) -> None:

@@ -7,6 +7,7 @@ from rocfuse.dialects import dispatch
 from rocfuse.frontends.sources import has_tosa, require_none
 from rocfuse.mlir import ir
 from rocfuse.passes.base import Pass
+from rocfuse.passes.name_extents import NameExtents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +30,10 @@ class ConvertTosa(Pass):
         from rocfuse.frontends.tosa import conversion
         from rocfuse.passes.simplify import Simplify
 
+        names = tuple(map(dispatch.symbol, functions))
+        NameExtents(functions=names, strict=self.strict).rewrite(module)
         left = [error for function in functions for error in conversion.convert(function)]
         if self.strict:
             require_none(left)
         if self.simplify:
-            Simplify(functions=tuple(map(dispatch.symbol, functions))).rewrite(module)
+            Simplify(functions=names).rewrite(module)

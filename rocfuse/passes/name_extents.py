@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.verifier import ops_within
 from rocfuse.errors import Error
-from rocfuse.frontends.open_extents.naming import has_unnamed_extents, name_extents
+from rocfuse.frontends.open_extents.naming import has_unnamed_extents
+from rocfuse.frontends.sources import Rows, name_open_extents
 from rocfuse.mlir import ir
 from rocfuse.passes.base import Pass
 
@@ -26,10 +26,15 @@ class NameExtents(Pass):
 
     def rewrite(self, module: ir.Operation) -> None:
         for function in dispatch.chosen_functions(module, self.functions):
-            if has_unnamed_extents(function):
-                with suppress(*([] if self.strict else [Error])):
-                    _require_free_signature(function, module)
-                    name_extents(function, graph_inputs(function), {}, {})
+            with suppress(*([] if self.strict else [Error])):
+                name_in(function, module, {})
+
+
+def name_in(function: ir.Operation, module: ir.Operation, rows: Rows) -> None:
+    """Raises Error if the function has to stay as it is."""
+    if has_unnamed_extents(function):
+        _require_free_signature(function, module)
+        name_open_extents(function, rows, {}, {})
 
 
 def _require_free_signature(function: ir.Operation, module: ir.Operation) -> None:

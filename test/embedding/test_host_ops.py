@@ -10,10 +10,11 @@ from rocfuse.checking.check import check
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import dispatch
-from rocfuse.embedding import ConvertPointwise, HipFuseRocmlir, Pointwise, parse, to_text
+from rocfuse.embedding import ConvertPointwise, Fuse, HipFuseRocmlir, Pointwise, parse, to_text
 
 X = np.array([-3, -0.5, 0, 0.25, 2, 7], np.float32)
 MISH = Pointwise("acme.op", "x", "x * tanh(softplus(x))")
+OPEN = "tensor<?x3xf32>"
 
 
 def text(inputs, result, attributes=""):
@@ -124,7 +125,8 @@ def test_an_op_in_destination_style_joins_a_chain_and_keeps_its_location():
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        (text(["tensor<?xf32>"], "tensor<?xf32>"), r"works on tensor<\?xf32>"),
+        (text(["tensor<*xf32>"], "tensor<*xf32>"), r"works on tensor<\*xf32>"),
+        (text([OPEN], OPEN, "{fast}"), "has the attribute 'fast', which its row does not"),
         (text(["f32"], "f32"), "works on f32"),
         (text([X], X, "{fast}"), "has the attribute 'fast', which its row does not"),
     ],
@@ -133,6 +135,48 @@ def test_what_the_row_does_not_cover_is_left_by_the_pass_and_refused_by_compile(
     assert str(converted(MISH, source)) == str(parse(source))
     with pytest.raises(rocfuse.Error, match=rf"'acme\.op' op {reason}"):
         rocfuse.compile(source, ops=[MISH])
+
+
+SHIFT = Pointwise("acme.op", "a b", "a + 2 * b")
+AMONG_OTHERS = """
+func.func @f(%a: tensor<?x3xf32>, %b: tensor<?x1xf32>) -> tensor<?x3xf32> {
+  %c0 = arith.constant 0 : index
+  %n = tensor.dim %b, %c0 : tensor<?x1xf32>
+  %out = tensor.empty(%n) : tensor<?x3xf32>
+  %y = "acme.op"(%a, %b, %out)
+      : (tensor<?x3xf32>, tensor<?x1xf32>, tensor<?x3xf32>) -> tensor<?x3xf32>
+  %z = tosa.abs %y : (tensor<?x3xf32>) -> tensor<?x3xf32>
+  return %z : tensor<?x3xf32>
+}
+"""
+
+
+def test_open_extents_become_symbols():
+    program = rocfuse.compile(AMONG_OTHERS, ops=[SHIFT], symbols={"input0.0": (1, 2, 9)})
+    assert list(program.symbols) == ["input0.0"]
+    for rows in (1, 2):
+        a, b = X.reshape(2, 3)[:rows], X[:rows, None]
+        np.testing.assert_array_equal(program.run([a, b], device="sim")[0], abs(a + 2 * b))
+
+
+def test_only_the_destination_may_have_an_open_extent():
+    source = text(["tensor<1x3xf32>", OPEN], OPEN)
+    assert "input1.0" in str(converted(MISH, source)).split("rocfuse.formula")[1].split("->")[1]
+
+
+def test_the_pass_names_extents_unless_it_is_told_not_to():
+    module = converted(SHIFT, AMONG_OTHERS)
+    Fuse().run(module)
+    assert len(dispatch.kernels_in(module.operation)) == 1 and "tosa." not in str(module)
+    ConvertPointwise([SHIFT], name_extents=False).run(kept := parse(AMONG_OTHERS))
+    assert str(kept) == str(parse(AMONG_OTHERS))
+
+
+def test_an_open_op_stays_if_another_extent_cannot_be_named():
+    source = AMONG_OTHERS.replace("tosa.abs %y", '"acme.filter"(%y)')
+    assert str(converted(SHIFT, source)) == str(parse(source))
+    with pytest.raises(rocfuse.Error, match=r"'acme\.filter' op is not supported"):
+        rocfuse.compile(source, ops=[SHIFT])
 
 
 INTEGERS = X.astype(np.int8)

@@ -57,9 +57,7 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize(("source", "shape", "wanted"), LAYERS, ids=[row[0] for row in LAYERS])
-def test_a_layer(fx, source, shape, wanted, dtype):
+def model_of(source):
     import torch
 
     class Model(torch.nn.Module):
@@ -71,14 +69,62 @@ def test_a_layer(fx, source, shape, wanted, dtype):
             return self.layer(x)
 
     torch.manual_seed(0)
-    model, x = Model().eval(), torch.randn(shape).to(getattr(torch, dtype))
+    model = Model().eval()
     for tensor in model.state_dict().values():
         if tensor.is_floating_point() and tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5)
-    module = fx.export_and_import(model.to(x.dtype), x, output_type="tosa")
-    program = rocfuse.compile(module)
+    return model
+
+
+def assert_agrees(program, model, x, wanted):
     expected = model(x).detach().numpy()
-    tolerance = (1e-5 if dtype == "float32" else 4e-3) * np.abs(expected).max()
+    tolerance = (4e-3 if x.itemsize == 2 else 1e-5) * np.abs(expected).max()
     np.testing.assert_allclose(program.run([x.numpy()], device="sim")[0], expected, atol=tolerance)
     ops = {op for kernel in program.report()["kernels"].values() for op in kernel["ops"]}
     assert wanted in ops or (wanted, "hip.gemm" in ops) == ("hip.matmul", True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("source", "shape", "wanted"), LAYERS, ids=[row[0] for row in LAYERS])
+def test_a_layer(fx, source, shape, wanted, dtype):
+    import torch
+
+    model, x = model_of(source), torch.randn(shape).to(getattr(torch, dtype))
+    module = fx.export_and_import(model.to(x.dtype), x, output_type="tosa")
+    assert_agrees(rocfuse.compile(module), model, x, wanted)
+
+
+CONV_NET = "nn.Sequential(nn.Conv2d(8, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU())"
+# The same, and the axis that is open. torch-mlir itself fails on most of the other layers.
+OPEN_LAYERS = [
+    ("nn.RMSNorm(16, eps=1e-6)", TOKENS, "hip.rms_norm", 1),
+    ("nn.BatchNorm1d(6)", TOKENS, "hip.batch_norm", 0),
+    ("nn.Softmax(1)", TOKENS, "rocfuse.softmax", 1),
+    ("nn.GELU()", TOKENS, "hip.gelu", 0),
+    ("nn.Sequential(nn.Linear(16, 9), nn.ReLU6(), nn.Linear(9, 4))", (2, 16), "hip.matmul", 0),
+    (CONV_NET, IMAGE, "hip.conv", 0),
+    (CONV_NET, IMAGE, "hip.conv", 2),
+    ("nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=2)", IMAGE, "hip.conv", 0),
+    ("nn.Conv2d(8, 16, 3, stride=2, groups=8)", IMAGE, "hip.conv", 0),
+    ("nn.ConvTranspose2d(8, 4, 3, 2, 1, 1)", IMAGE, "hip.conv_transpose", 0),
+    ("nn.MaxPool2d(3, 2, 1)", IMAGE, "hip.pool", 0),
+    ("nn.AvgPool2d(3, 2, 1)", IMAGE, "hip.pool", 0),
+    ("nn.AdaptiveAvgPool2d(1)", IMAGE, "hip.reduce_mean", 0),
+    ("lambda x: x.view(-1, 6, 2, 8).transpose(1, 2)", TOKENS, "hip.transpose", 0),
+    ("lambda x: x.argmax(1)", TOKENS, "rocfuse.argmax", 1),
+]
+
+
+@pytest.mark.parametrize(("source", "shape", "wanted", "axis"), OPEN_LAYERS)
+def test_a_layer_with_an_open_axis(fx, source, shape, wanted, axis):
+    import torch
+
+    model, axes = model_of(source), {"x": {axis: torch.export.Dim.DYNAMIC}}
+    module = fx.export_and_import(
+        model, torch.randn(shape), output_type="tosa", dynamic_shapes=axes
+    )
+    program = rocfuse.compile(module)
+    for extent in (3, 8):
+        assert_agrees(
+            program, model, torch.randn(*shape[:axis], extent, *shape[axis + 1 :]), wanted
+        )

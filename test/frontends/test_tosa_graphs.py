@@ -48,20 +48,19 @@ def test_pixels_that_a_window_would_reach_stay_sliced_off():
 
 
 MIXED = """
-func.func @main(%x: tensor<1x4x4xf32>, %open: tensor<?xf32>, %go: tensor<i1>)
-    -> (tensor<1x4x3xf32>, tensor<?xf32>, tensor<1x4x4xf32>) {
+func.func @main(%x: tensor<1x4x4xf32>, %go: tensor<i1>)
+    -> (tensor<1x4x3xf32>, tensor<1x4x4xf32>) {
   %two = "tosa.const"() <{values = dense<2.0> : tensor<1x1x1xf32>}> : () -> tensor<1x1x1xf32>
   %a = tosa.add %x, %two : (tensor<1x4x4xf32>, tensor<1x1x1xf32>) -> tensor<1x4x4xf32>
   %re, %im = tosa.rfft2d %a : (tensor<1x4x4xf32>) -> (tensor<1x4x3xf32>, tensor<1x4x3xf32>)
   %y = tosa.sub %re, %im : (tensor<1x4x3xf32>, tensor<1x4x3xf32>) -> tensor<1x4x3xf32>
-  %z = tosa.exp %open : (tensor<?xf32>) -> tensor<?xf32>
   %w = "tosa.cond_if"(%go) ({
     %b = tosa.sub %a, %two : (tensor<1x4x4xf32>, tensor<1x1x1xf32>) -> tensor<1x4x4xf32>
     tosa.yield %b : tensor<1x4x4xf32>
   }, {
     tosa.yield %a : tensor<1x4x4xf32>
   }) : (tensor<i1>) -> tensor<1x4x4xf32>
-  return %y, %z, %w : tensor<1x4x3xf32>, tensor<?xf32>, tensor<1x4x4xf32>
+  return %y, %w : tensor<1x4x3xf32>, tensor<1x4x4xf32>
 }
 """
 
@@ -75,7 +74,7 @@ def test_fusing_leaves_what_it_cannot_convert_with_its_constants():
     names = [op.name for op in mlir.ops_in(mlir.body_of(function)) if op.name != "tensor.empty"]
     assert sorted(names) == [
         *("func.return", "rocfuse.dispatch", "rocfuse.dispatch"),
-        *("tosa.cond_if", "tosa.const", "tosa.exp", "tosa.rfft2d", "ub.poison"),
+        *("tosa.cond_if", "tosa.const", "tosa.rfft2d", "ub.poison"),
     ]
     assert "tosa.sub" in str(function) and function.attributes["function_type"] == signature
 
@@ -86,8 +85,7 @@ def test_one_error_names_every_op_that_is_left(attempt):
         attempt(MIXED)
     assert [line.partition(":")[2] for line in str(raised.value).splitlines()] == [
         "6:14: error: 'tosa.rfft2d' op is not supported",
-        "8:8: error: 'tosa.exp' op has the dynamic shape tensor<?xf32>",
-        "9:8: error: 'tosa.cond_if' op is not supported",
+        "8:8: error: 'tosa.cond_if' op is not supported",
     ]
 
 

@@ -6,11 +6,13 @@ from support.tosa_cases import CASES
 
 import rocfuse
 from rocfuse import mlir
-from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.checking.reference.evaluator import data_arguments, evaluate
 from rocfuse.dialects import dispatch, verifier
+from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.passes.convert_tosa import ConvertTosa
+from rocfuse.runtime.solving import Solver
 
 EVERY_CASE = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 
@@ -34,6 +36,20 @@ def test_the_hip_ops_mean_what_the_op_does(case):
     verifier.verify(module)
     assert "tosa." not in str(module)
     [function] = dispatch.functions_in(module.operation)
+    assert_right(evaluate(function, case.arguments)[0], case)
+
+
+@pytest.mark.parametrize("open_axes", [(0,), pytest.param((1, 2), marks=pytest.mark.large)])
+@EVERY_CASE
+def test_they_mean_the_same_with_open_extents(case, open_axes):
+    if case.op in ("resize", "rescale") and open_axes != (0,):
+        pytest.skip("its image or its channels must be fixed")
+    module = parse(case.text(open_axes), "case.mlir", mlir.new_context())
+    ConvertTosa(strict=True, simplify=False).run(module)
+    [function] = dispatch.functions_in(module.operation)
+    types = dict(enumerate(map(mlir.type_of, data_arguments(function))))
+    shapes = dict(enumerate(x.shape for x in case.arguments))
+    substitute_in(function, Solver(symbols_of(function), types).solve(shapes))
     assert_right(evaluate(function, case.arguments)[0], case)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import TensorType
+from rocfuse.datatypes import DYNAMIC, TensorType
 
 NAN, INF = np.nan, np.inf
 RANDOM = np.random.default_rng(0)
@@ -29,7 +29,13 @@ class Case:
     def arguments(self):
         return [x for x in self.operands if isinstance(x, np.ndarray)]
 
-    def text(self):
+    def text(self, open_axes=()):
+        """With `open_axes`, the arguments have a `?` there, and the result wherever it can."""
+
+        def declared(x, axes):
+            shape = (DYNAMIC if n != 1 and axis in axes else n for axis, n in enumerate(x.shape))
+            return TensorType(tuple(shape), TensorType.of(x).dtype)
+
         lines, parameters, types = [], [], []
         for number, x in enumerate(self.operands):
             if isinstance(x, list):
@@ -39,11 +45,12 @@ class Case:
                 types.append(str(TensorType.of(x.array)))
                 op, values = "const", f'dense<"0x{x.array.tobytes().hex()}"> : {types[-1]}'
             else:
-                types.append(str(TensorType.of(x)))
+                types.append(str(declared(x, open_axes)))
                 parameters.append(f"%v{number}: {types[-1]}")
                 continue
             lines.append(f'%v{number} = "tosa.{op}"() <{{values = {values}}}> : () -> {types[-1]}')
-        names, result = (f"%v{n}" for n in range(len(types))), TensorType.of(self.expected)
+        names = (f"%v{n}" for n in range(len(types)))
+        result = declared(self.expected, range(self.expected.ndim) if open_axes else ())
         lines.append(
             f"%y = tosa.{self.op} {', '.join(names)} {{{self.attributes}}}"
             f" : ({', '.join(types)}) -> {result}"

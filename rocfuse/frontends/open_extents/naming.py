@@ -1,11 +1,10 @@
 """Visits a function's ops in order, and gives each result the type that its inputs imply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rocfuse import mlir
 from rocfuse.datatypes import DYNAMIC, INTEGERS, TensorType
 from rocfuse.dialects import builder, constants, table
-from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import broadcast, require
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.dialects.verifier import ops_within
@@ -19,10 +18,16 @@ from rocfuse.frontends.vocabulary.tensors import Step, result_of
 from rocfuse.mlir import ir
 
 Shapes = Mapping[str, Sequence[int]]
+Foreign = Callable[[ir.Operation, builder.Builder], TensorType]
+"""The type that an op of another dialect gives. It raises Unsupported for one that is unknown."""
 
 
 def name_extents(
-    function: ir.Operation, inputs: Mapping[str, ir.Value], shapes: Shapes, ranges: Ranges
+    function: ir.Operation,
+    inputs: Mapping[str, ir.Value],
+    shapes: Shapes,
+    ranges: Ranges,
+    foreign: Foreign,
 ) -> None:
     """`function` has one block, and `inputs` are its arguments. An Error leaves it as it was."""
     numbers = {name: ir.BlockArgument(value).arg_number for name, value in inputs.items()}
@@ -32,7 +37,7 @@ def name_extents(
         arguments = mlir.body_of(target).arguments
         was_open = list(map(_is_open, mlir.ops_in(mlir.body_of(target))))
         _declare(target, {name: arguments[n] for name, n in numbers.items()}, shapes, symbols)
-        _rewrite_body(target, was_open, symbols)
+        _rewrite_body(target, was_open, symbols, foreign)
 
     def rehearse() -> None:
         copy = function.clone(ir.InsertionPoint(function)).operation
@@ -79,7 +84,9 @@ def _declare(
     symbols.require_all_known()
 
 
-def _rewrite_body(function: ir.Operation, was_open: list[bool], symbols: Symbols) -> None:
+def _rewrite_body(
+    function: ir.Operation, was_open: list[bool], symbols: Symbols, foreign: Foreign
+) -> None:
     block = mlir.body_of(function)
     *ops, terminator = mlir.ops_in(block)
     failed: list[tuple[ir.Operation, Error]] = []
@@ -88,7 +95,7 @@ def _rewrite_body(function: ir.Operation, was_open: list[bool], symbols: Symbols
         for op, is_open in zip(ops, was_open):
             try:
                 with ir.InsertionPoint(op), op.location:
-                    _visit(op, facts, is_open)
+                    _visit(op, facts, is_open, foreign)
             except Error as error:
                 if error.where is None and not error.message.startswith(f"'{op.name}'"):
                     table.about(op.name, error, mlir.place(op.location))
@@ -114,7 +121,7 @@ def _is_pure(op: ir.Operation) -> bool:
     return bool(len(op.results)) and (is_ours or is_constant or indices.gives_number(op))
 
 
-def _visit(op: ir.Operation, facts: Facts, is_open: bool) -> None:
+def _visit(op: ir.Operation, facts: Facts, is_open: bool, foreign: Foreign) -> None:
     takes_extents = any(x in facts.numbers or x in facts.elements for x in op.operands)
     if indices.gives_number(op):
         facts.numbers[op.result] = indices.number_of(op, facts)
@@ -133,7 +140,9 @@ def _visit(op: ir.Operation, facts: Facts, is_open: bool) -> None:
             result.set_type(mlir.tensor_type(facts.tensor(destination).type))
         hip_attention.expansion(op)
     else:
-        raise Unsupported("is not supported")
+        found = foreign(op, facts.build)
+        views.require_declared(mlir.type_of(op.result), found)
+        op.result.set_type(mlir.tensor_type(found))
 
 
 def _retype(op: ir.Operation, facts: Facts) -> None:

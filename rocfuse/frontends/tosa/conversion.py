@@ -1,9 +1,11 @@
 """Replaces a function's TOSA ops by `hip` ops, where they stand."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 
 from rocfuse import mlir
+from rocfuse.datatypes import TensorType
 from rocfuse.dialects import builder, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.errors import Error
@@ -33,6 +35,14 @@ def convert(function: ir.Operation) -> list[Error]:
     return left[::-1]
 
 
+def result_type(op: ir.Operation, build: builder.Builder) -> TensorType:
+    """What the op's inputs give, whatever is declared. Its rule is tried, and then thrown away."""
+    if (name := op.name.removeprefix(PREFIX)) not in RULES:
+        raise Unsupported("is not supported")
+    with _drafting(op):
+        return static_type(RULES[name](Node(op, build)))
+
+
 def _convert(node: Node) -> None:
     op, name = node.operation, node.name.removeprefix(PREFIX)
     if name not in RULES and node.name != CONST_SHAPE:
@@ -51,19 +61,25 @@ def _is_ours(op: ir.Operation) -> bool:
 
 
 def _replace(node: Node, name: str, uses: list[tuple[ir.Operation, int]]) -> None:
-    """A rule builds apart from the function, so one that gives up leaves nothing behind."""
     op = node.operation
     for value in (*node.inputs, op.result):
         if isinstance(value.type, ir.ShapedType):
             static_type(value)
-    draft = ir.Module.create(op.location)
-    try:
-        with ir.InsertionPoint(draft.body), op.location:
-            value = _build(node, name)
+    with _drafting(op):
+        value = _build(node, name)
         if value.type != op.result.type:
             raise Error(f"has a result of {op.result.type}, but its inputs give {value.type}")
         for user, number in uses:
             user.operands[number] = value
+
+
+@contextmanager
+def _drafting(op: ir.Operation) -> Iterator[None]:
+    """A rule builds apart from the function. Only what has come to be used is put before `op`."""
+    draft = ir.Module.create(op.location)
+    try:
+        with ir.InsertionPoint(draft.body), op.location:
+            yield
     finally:
         kept = []
         for built in reversed(mlir.ops_in(draft.body)):

@@ -6,7 +6,8 @@ import numpy as np
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.frontends.tosa.node import Node, Rule, Rules, dtype_of
+from rocfuse.dialects.ops.rules import broadcast
+from rocfuse.frontends.tosa.node import Node, Rule, Rules, dtype_of, static_type
 from rocfuse.mlir import ir
 
 
@@ -51,7 +52,7 @@ def _clamp(node: Node) -> ir.Value:
 
 def _mul(node: Node) -> ir.Value:
     *factors, amount = node.inputs
-    dtype = node.result.dtype
+    dtype = node.dtype
     shift = 0 if dtype.is_float else node.required_number(amount, "shift")
     if not 0 <= shift < 64:
         raise Unsupported(f"has a shift of {shift}")
@@ -65,7 +66,7 @@ def _mul(node: Node) -> ir.Value:
 
 def _negate(node: Node) -> ir.Value:
     x, zero_in, zero_out = node.inputs
-    dtype = node.result.dtype
+    dtype = node.dtype
     if dtype.is_float or dtype.bits >= 32:
         return node.apply("hip.neg", x)
     negated = node.apply(
@@ -83,19 +84,19 @@ def _pow(node: Node) -> ir.Value:
     base, exponent = map(node.number, node.inputs)
     if exponent == 0.5 and base is not None and base > 0:
         # GELU's sqrt(2 / pi) comes like this, and has to be one number to be recognised.
-        root = node.build.scalar(math.sqrt(base), node.result.dtype)
-        return node.build.expand(root, node.result.shape)
+        root = node.build.scalar(math.sqrt(base), node.dtype)
+        return node.build.expand(root, broadcast([static_type(x).shape for x in node.inputs]))
     return node.apply("rocfuse.pow", *node.inputs)
 
 
 def _cast(node: Node) -> ir.Value:
-    dtype = node.result.dtype
+    dtype = node.dtype
     rounds = dtype_of(node.x).is_float and not dtype.is_float and not dtype.is_bool
     return node.build.cast(node.apply("hip.round", node.x) if rounds else node.x, dtype)
 
 
 def _logical_right_shift(node: Node) -> ir.Value:
-    dtype = node.result.dtype
+    dtype = node.dtype
     operands = (node.build.cast(x, unsigned(dtype)) for x in node.inputs)
     return node.build.cast(node.apply("rocfuse.shift_right", *operands), dtype)
 
@@ -112,7 +113,7 @@ def _arithmetic_right_shift(node: Node) -> ir.Value:
 
 def _clz(node: Node) -> ir.Value:
     """Counts the shifts that leave nothing, by bisection."""
-    dtype = node.result.dtype
+    dtype = node.dtype
     x = node.build.cast(node.x, unsigned(dtype))
     count = node.build.scalar(dtype.bits, unsigned(dtype))
     for step in (dtype.bits >> n for n in range(1, dtype.bits.bit_length())):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from rocfuse.datatypes import DType
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.tosa import reductions, windows
 from rocfuse.frontends.tosa.node import CONST, Node, dtype_of, static_type
 from rocfuse.mlir import ir
@@ -31,6 +32,8 @@ def _averaged(mul: Node | None) -> tuple[ir.Value, list[int]] | None:
         return None
     x, axes = reductions.chain(total)
     count = math.prod(static_type(x).shape[axis] for axis in axes)
+    if symbols_in(count):
+        return None
     is_mean = count and mul.number(mul.inputs[1]) == float(mul.result.dtype.numpy.type(1 / count))
     return (x, axes) if is_mean else None
 
@@ -61,6 +64,15 @@ def _inverse_deviation(node: Node) -> ir.Value | None:
     return node.apply("hip.reciprocal", deviation)
 
 
+def _under_inverse_root(node: Node, y: ir.Value) -> ir.Value | None:
+    """The `x` of `rsqrt(x)`, or of `1 / x ** 0.5`, as torch-mlir writes it for an open batch."""
+    if root := node.producer(y, "tosa.rsqrt"):
+        return root.x
+    inverse = node.producer(y, "tosa.reciprocal")
+    power = inverse and node.producer(inverse.x, "tosa.pow")
+    return power.x if power and node.number(power.inputs[1]) == 0.5 else None
+
+
 def _batch_norm(node: Node, dtype: DType | None = None) -> ir.Value | None:
     """`(x - mean) * rsqrt(variance + epsilon) * scale + bias`, with constants for each channel."""
     scaled = node.producer(node.x, "tosa.mul")
@@ -68,8 +80,8 @@ def _batch_norm(node: Node, dtype: DType | None = None) -> ir.Value | None:
     centred = normalised and node.producer(normalised.x, "tosa.sub")
     if not (scaled and normalised and centred) or static_type(centred.x) != node.result:
         return None
-    root = node.producer(_through(node, normalised.inputs[1], "tosa.reshape"), "tosa.rsqrt")
-    guarded = root and node.producer(root.x, "tosa.add")
+    radicand = _under_inverse_root(node, _through(node, normalised.inputs[1], "tosa.reshape"))
+    guarded = radicand and node.producer(radicand, "tosa.add")
     if not guarded or node.result.rank < 2 or node.result.dtype != DType.F32:
         return None
     channels = node.result.shape[1]

@@ -1,18 +1,34 @@
 """TOSA's ops that move elements."""
 
+import math
+
 import numpy as np
 
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects import constants
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_fixed
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.tosa.node import Node, Rules, static_type
 from rocfuse.mlir import ir
 
+_INFERRED = -1
+"""In a shape operand, the extent that the input leaves."""
+
+
+def _reshape(node: Node) -> ir.Value:
+    shape, size = node.extents(node.inputs[1]), static_type(node.x).size
+    others = math.prod(n for n in shape if n != _INFERRED)
+    require(shape.count(_INFERRED) <= bool(others), "has an extent that its input does not decide")
+    return node.build.reshape(node.x, [size // others if n == _INFERRED else n for n in shape])
+
 
 def _slice(node: Node) -> ir.Value:
-    starts = node.extents(node.inputs[1])
-    ends = [start + size for start, size in zip(starts, node.result.shape)]
-    require(min(starts, default=0) >= 0, "starts before its input does")
+    starts, sizes, shape = *map(node.extents, node.inputs[1:]), static_type(node.x).shape
+    ends = [n if size == _INFERRED else at + size for at, size, n in zip(starts, sizes, shape)]
+    for start, end, extent in zip(starts, ends, shape):
+        require(start >= 0, "starts before its input does")
+        require(start <= extent, "starts after its input ends")
+        require(end <= extent, "ends after its input does")
     return node.apply("hip.slice", node.x, starts, ends)
 
 
@@ -23,14 +39,16 @@ def _pad(node: Node) -> ir.Value:
 
 
 def _tile(node: Node) -> ir.Value:
-    repeats = node.extents(node.inputs[1])
-    if all(1 in pair for pair in zip(static_type(node.x).shape, repeats)):
-        return node.build.expand(node.x, node.result.shape)
+    shape, repeats = static_type(node.x).shape, node.extents(node.inputs[1])
+    require(_INFERRED not in repeats, "does not say how often it repeats its input")
+    if all(1 in pair for pair in zip(shape, repeats)):
+        return node.build.expand(node.x, [n * times for n, times in zip(shape, repeats)])
     return node.apply("hip.tile", node.x, repeats)
 
 
 def _reverse(node: Node) -> ir.Value:
-    return node.build.slice(node.x, node["axis"], -1, -node.result.shape[node["axis"]] - 1, -1)
+    extent = static_type(node.x).shape[node["axis"]]
+    return node.build.slice(node.x, node["axis"], -1, -extent - 1, -1)
 
 
 def _rows_at(node: Node, values: ir.Value, indices: ir.Value) -> ir.Value:
@@ -45,8 +63,11 @@ def _rows_at(node: Node, values: ir.Value, indices: ir.Value) -> ir.Value:
 def _scatter(node: Node) -> ir.Value:
     """A kernel only gathers, so each row searches the indices for itself. TOSA forbids repeats."""
     (values, indices, updates), build = node.inputs, node.build
-    (batch, rows, _), places = node.result.shape, static_type(indices)
-    own = constants.create(np.arange(rows, dtype=places.dtype.numpy).reshape(rows, 1))
+    (batch, rows, _), places = static_type(values).shape, static_type(indices)
+    if symbols_in(rows):
+        own = build.reshape(build.iota(rows, dtype=places.dtype), (rows, 1))
+    else:
+        own = constants.create(np.arange(rows, dtype=places.dtype.numpy).reshape(rows, 1))
     is_named = node.apply("hip.equal", build.reshape(indices, (batch, 1, places.shape[1])), own)
     source = node.apply("rocfuse.argmax", build.cast(is_named, DType.I32), axis=2, keepdims=0)
     is_replaced = node.apply("hip.reduce_max", is_named, [2])
@@ -54,12 +75,15 @@ def _scatter(node: Node) -> ir.Value:
 
 
 def _resize(node: Node) -> ir.Value:
-    x, scale, offset, _ = node.inputs
-    ratios, dtype = node.extents(scale), node.result.dtype
+    x, scale, offset, border = node.inputs
+    require_fixed(static_type(x).shape[1:3], "an image size")
+    ratios, dtype = node.extents(scale), node.dtype
     is_nearest = node["mode"] == "NEAREST_NEIGHBOR"
     x = x if is_nearest else node.build.cast(x, dtype.widened)
-    for axis, up, down, start in zip((1, 2), ratios[::2], ratios[1::2], node.extents(offset)):
-        whole, part = np.divmod(np.arange(node.result.shape[axis]) * down + start, up)
+    steps = zip((1, 2), ratios[::2], ratios[1::2], node.extents(offset), node.extents(border))
+    for axis, up, down, start, beyond in steps:
+        end = (static_type(x).shape[axis] - 1) * up + beyond
+        whole, part = np.divmod(np.arange(start, end + 1, down), up)
         if is_nearest:
             x = _take(node, x, axis, whole + (2 * part >= up))
             continue
@@ -82,7 +106,7 @@ def _take(node: Node, x: ir.Value, axis: int, places: Array) -> ir.Value:
 RULES: Rules = {
     "const": Node.as_hip_constant,
     "identity": lambda node: node.x,
-    "reshape": lambda node: node.build.reshape(node.x, node.result.shape),
+    "reshape": _reshape,
     "transpose": lambda node: node.build.transpose(node.x, node["perms"]),
     "concat": lambda node: node.build.concat(node.inputs, node["axis"]),
     "gather": lambda node: _rows_at(node, *node.inputs),

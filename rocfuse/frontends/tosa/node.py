@@ -18,11 +18,16 @@ CONST = "tosa.const"
 CONST_SHAPE = "tosa.const_shape"
 
 
-def static_type(value: ir.Value) -> TensorType:
+def declared_type(value: ir.Value) -> TensorType:
     tensor = mlir.describe(value.type)
     if tensor is None:
         raise Unsupported(f"has the unsupported type {value.type}")
-    if not tensor.is_static:
+    return tensor
+
+
+def static_type(value: ir.Value) -> TensorType:
+    """Its extents may be symbolic, but none is a `?` without a name."""
+    if not (tensor := declared_type(value)).is_static:
         raise Unsupported(f"has the dynamic shape {tensor}")
     return tensor
 
@@ -46,7 +51,12 @@ class Node:
 
     @property
     def result(self) -> TensorType:
+        """For idioms. A rule must do without its shape, since it is also run to find that."""
         return static_type(self.operation.results[0])
+
+    @property
+    def dtype(self) -> DType:
+        return declared_type(self.operation.results[0]).dtype
 
     def __getitem__(self, name: str) -> Any:
         """A number, a tuple of them, or the name of an enum's case. None if it is absent."""

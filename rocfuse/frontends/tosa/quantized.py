@@ -10,7 +10,7 @@ from rocfuse.mlir import ir
 def _rescale(node: Node) -> ir.Value:
     """`(x - zero_in) * multiplier >> shift`, rounded, plus `zero_out`. Channels come last."""
     x, multiplier, amount, zero_in, zero_out = node.inputs
-    if max(dtype_of(x).bits, node.result.dtype.bits) > 32:
+    if max(dtype_of(x).bits, node.dtype.bits) > 32:
         raise Unsupported("works on more than 32 bits")
 
     def wide(value: ir.Value, is_unsigned: bool = False) -> ir.Value:
@@ -27,7 +27,7 @@ def _rescale(node: Node) -> ir.Value:
     scaled = node.apply("hip.add", node.apply("hip.mul", value, wide(multiplier)), half)
     y = node.apply("rocfuse.shift_right", scaled, shift)
     y = node.apply("hip.add", y, wide(zero_out, node["output_unsigned"]))
-    dtype = node.result.dtype
+    dtype = node.dtype
     limited = saturated(node, y, unsigned(dtype) if node["output_unsigned"] else dtype)
     return node.build.cast(limited, dtype)
 

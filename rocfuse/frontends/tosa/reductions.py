@@ -45,9 +45,7 @@ def _argmax(node: Node) -> ir.Value:
     if node.ignores_nan:
         best = node.apply("hip.reduce_max", without_nan(node, x, -math.inf), [axis])
         x = node.build.cast(node.apply("hip.equal", x, best), DType.I32)
-    return node.build.cast(
-        node.apply("rocfuse.argmax", x, axis=axis, keepdims=0), node.result.dtype
-    )
+    return node.build.cast(node.apply("rocfuse.argmax", x, axis=axis, keepdims=0), node.dtype)
 
 
 RULES: Rules = {

@@ -6,7 +6,9 @@ from typing import Any
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops.rules import require_equal, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
+from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa.node import Node, Rules, dtype_of, static_type
 from rocfuse.frontends.tosa.reductions import extreme
 from rocfuse.mlir import ir
@@ -29,7 +31,7 @@ def product(node: Node, a: ir.Value, b: ir.Value) -> ir.Value:
 
 def _matmul(node: Node) -> ir.Value:
     a, b, zero_a, zero_b = node.inputs
-    dtype = node.result.dtype
+    dtype = node.dtype
     a, b = node.centred(a, zero_a, dtype), node.centred(unbatched(node, b), zero_b, dtype)
     return product(node, a, b)
 
@@ -44,12 +46,22 @@ def _channels_last(node: Node, x: ir.Value) -> ir.Value:
 
 
 def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
-    pads = node["pad"] or (0, 0) * len(kernel)
+    pads, dilations = node["pad"] or (0, 0) * len(kernel), node["dilation"] or (1,) * len(kernel)
+    require_fixed(kernel, "a window")
+    image = static_type(node.x).shape[1:-1]
+    axes = zip(image, pads[::2], pads[1::2], kernel, dilations, node["stride"])
+    for extent, before, after, size, dilation, stride in axes:
+        # Uneven pads were chosen to make the last window end at the edge, as TOSA demands. At other
+        # sizes the model would have had other pads, so those are ruled out.
+        if symbols_in(extent) and before != after:
+            travel = extent + before + after - (size - 1) * dilation - 1
+            complaint = "has uneven pads, and windows that do not end at the edge"
+            require_equal([travel // stride * stride], [travel], complaint)
     return {
         "kernel_shape": tuple(kernel),
         "strides": node["stride"],
         "pads": (*pads[::2], *pads[1::2]),
-        "dilations": node["dilation"] or (1,) * len(kernel),
+        "dilations": dilations,
     }
 
 
@@ -59,7 +71,7 @@ def _untrimmed(node: Node) -> ir.Value:
     steps = [stride if pad == 0 else 1 for stride, pad in zip(node["stride"], node["pad"][1::2])]
     while (cut := node.producer(x, "tosa.slice")) and not any(node.extents(cut.inputs[1])):
         extents = zip(static_type(cut.x).shape, used, (1, *steps, 1))
-        if any(whole - kept >= step for whole, kept, step in extents):
+        if any(possibly(whole - kept >= step) for whole, kept, step in extents):
             break
         x = cut.x
     return x
@@ -68,24 +80,26 @@ def _untrimmed(node: Node) -> ir.Value:
 def _convolve(node: Node, name: str, x: ir.Value, weights: ir.Value, **options: Any) -> ir.Value:
     """`weights` have their axes in our order, and `x` and the result have theirs in TOSA's."""
     _, _, bias, zero_x, zero_weights = node.inputs
-    build, dtype, wanted = node.build, _arithmetic_type(node), node.result.dtype
+    channels = static_type(weights).shape[name == "hip.conv_transpose"]
+    build, dtype, wanted = node.build, _arithmetic_type(node, channels), node.dtype
     inputs = [_channels_second(node, node.centred(x, zero_x, dtype))]
     inputs.append(node.centred(weights, zero_weights, dtype))
     has_bias = node.number(bias) != 0
     if has_bias and wanted.is_float:
-        inputs.append(build.expand(build.cast(bias, dtype), node.result.shape[-1:]))
+        inputs.append(build.expand(build.cast(bias, dtype), [channels]))
     y = build.cast(_channels_last(node, node.apply(name, *inputs, **options)), wanted)
     return node.apply("hip.add", y, bias) if has_bias and not wanted.is_float else y
 
 
-def _arithmetic_type(node: Node) -> DType:
+def _arithmetic_type(node: Node, channels: int) -> DType:
     """Our convolutions take floats. Integers go in one that holds every possible sum exactly."""
     x, weights = static_type(node.x), static_type(node.inputs[1])
     if x.dtype.is_float:
-        return node.result.dtype
+        return node.dtype
     if x.dtype.bits + weights.dtype.bits > 24:
         raise Unsupported(f"multiplies {x.dtype} by {weights.dtype}")
-    terms = weights.size // max(node.result.shape[-1], 1)
+    require_fixed(weights.shape, "a shape of its weights")
+    terms = weights.size // max(channels, 1)
     return DType.F32 if terms << (x.dtype.bits + weights.dtype.bits) <= _EXACT_IN_F32 else DType.F64
 
 
@@ -133,8 +147,8 @@ def _max_pool(node: Node) -> ir.Value:
 
 
 def _avg_pool(node: Node) -> ir.Value:
-    if not node.result.dtype.is_float:
-        raise Unsupported(f"averages {node.result.dtype}; only floats are supported")
+    if not node.dtype.is_float:
+        raise Unsupported(f"averages {node.dtype}; only floats are supported")
     return _pool(node, _untrimmed(node), AVERAGE)
 
 
