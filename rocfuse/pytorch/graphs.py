@@ -2,28 +2,31 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.values import substitute
+from rocfuse.frontends.aten.graph import Real, with_extents
 from rocfuse.pytorch import pieces, support
 from rocfuse.pytorch.describe import example, name_of, results_of
 from rocfuse.pytorch.options import Options
 from rocfuse.pytorch.partition import Piece, has_effect, partition, stitch
-from rocfuse.pytorch.sizes import Reader, Sizes, Traced, is_size, is_symbolic
-from rocfuse.runtime.planner import MAX_PLANS, spelled
-from rocfuse.runtime.solving import outside
+from rocfuse.pytorch.sizes import (
+    CannotTakeSymbols,
+    Sizes,
+    Traced,
+    is_size,
+    is_symbolic,
+    may_be_negative,
+)
+from rocfuse.pytorch.variants import Compiled, Variant
 
 log = logging.getLogger("rocfuse.torch")
-
-Compiled = Callable[..., Any]
 
 _OFFSET_READERS = ("as_strided", "sym_storage_offset")
 
@@ -38,70 +41,50 @@ class CompiledGraph:
         self._reads_offsets = any(
             name_of(x).startswith(_OFFSET_READERS) for x in module.graph.nodes
         )
+        self._signed = [n for n in self._symbolic if may_be_negative(example(given[n]))]
+        self._by_signs: dict[tuple[bool, ...], Variant] = {}
+        """A symbol is never negative, so it stands for an integer's magnitude."""
         self._by_sizes: dict[tuple[object, ...], Compiled] = {}
-        self._general: _General | None = None
-        self._is_untried = bool(self._symbolic)
+        self._takes_symbols = bool(self._symbolic)
         self._lock = threading.Lock()
         # AOTAutograd then passes one list. Its wrappers copy only the attributes of an instance.
         self._boxed_call = True
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if self._is_untried:
-            self._try_symbols(arguments)
-        if self._general and (compiled := self._general.for_call(arguments)):
-            return compiled(*arguments)
+        compiled = self._with_symbols(arguments) if self._takes_symbols else None
+        return (compiled or self._with_numbers(arguments))(*arguments)
+
+    def _with_symbols(self, arguments: Sequence[Any]) -> Compiled | None:
+        signs = tuple([arguments[n] < 0 for n in self._signed])
+        try:
+            if signs not in self._by_signs:
+                with self._lock:
+                    if signs not in self._by_signs:
+                        sizes = Sizes(self._module, arguments)
+                        self._by_signs[signs] = Variant(sizes, self._build, arguments)
+            return self._by_signs[signs].for_call(arguments)
+        except CannotTakeSymbols as problem:
+            log.warning("rocfuse compiles a graph for each set of sizes: %s", problem)
+            self._takes_symbols = False
+            return None
+
+    def _with_numbers(self, arguments: Sequence[Any]) -> Compiled:
         sizes = tuple(self._sizes(arguments[n]) for n in self._symbolic)
         if sizes not in self._by_sizes:
             with self._lock:
                 if sizes not in self._by_sizes:
-                    self._by_sizes[sizes] = self._compile(arguments)
-        return self._by_sizes[sizes](*arguments)
-
-    def _try_symbols(self, arguments: Sequence[Any]) -> None:
-        with self._lock:
-            if not self._is_untried:
-                return
-            try:
-                sizes = Sizes(self._module, arguments)
-                compiled = _Pieces(sizes.translated(), self._options, self._frozen(arguments))
-                self._general = _General(compiled, sizes.readers)
-            except Error as problem:
-                log.warning("rocfuse compiles a graph for each set of sizes: %s", problem)
-            self._is_untried = False
+                    module = _specialised(self._module, arguments) if sizes else self._module
+                    self._by_sizes[sizes] = self._build(module, arguments).at({})
+        return self._by_sizes[sizes]
 
     def _sizes(self, value: Any) -> object:
         if not isinstance(value, torch.Tensor):
             return repr(value)
         return value.shape, value.stride(), self._reads_offsets and value.storage_offset()
 
-    def _compile(self, arguments: Sequence[Any]) -> Compiled:
-        module = _specialised(self._module, arguments) if self._symbolic else self._module
-        return _Pieces(module, self._options, self._frozen(arguments)).at({})
-
-    def _frozen(self, arguments: Sequence[Any]) -> list[int]:
-        return [n for n in self._constant if _can_freeze(arguments[n])]
-
-
-class _General:
-    """Finds the symbols' values in a call, and remembers what the last few sets of them need."""
-
-    def __init__(self, compiled: "_Pieces", readers: Mapping[Symbol, Reader]) -> None:
-        def at(*values: int) -> Compiled | None:
-            sizes = {symbol.name: value for symbol, value in zip(readers, values)}
-            try:
-                for symbol, value in zip(readers, values):
-                    if not symbol.least <= value <= symbol.most:
-                        raise Error(outside(symbol))
-                compiled.require_taken(sizes)
-            except Error as problem:
-                log.warning("rocfuse compiles a graph anew for %s: %s", spelled(sizes), problem)
-                return None
-            return compiled.at(sizes)
-
-        self._readers, self._at = list(readers.values()), lru_cache(MAX_PLANS)(at)
-
-    def for_call(self, arguments: Sequence[Any]) -> Compiled | None:
-        return self._at(*[read(arguments) for read in self._readers])
+    def _build(self, module: fx.GraphModule, arguments: Sequence[Any]) -> "_Pieces":
+        frozen = [n for n in self._constant if _can_freeze(arguments[n])]
+        return _Pieces(module, self._options, frozen)
 
 
 def _specialised(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModule:
@@ -126,13 +109,13 @@ class _Pieces:
         graph.eliminate_dead_code(lambda node: has_effect(node) and not _is_redundant(node))
         module.recompile()
         given = graph.find_nodes(op="placeholder")
-        self._extents = [example(x) for x in given if is_size(x)]
+        self._numbers = [example(x) for x in given if is_size(x)]
         self._forward, self._runners = module.forward, dict[Piece, pieces.Runner]()
         self._is_dry = options.compile_only
         if writer := next((node for node in graph.nodes if _writes_in_place(node)), None):
             log.warning("rocfuse leaves a graph to PyTorch: %s writes in place", writer.target)
             return
-        state = (given[len(self._extents) + n] for n in constant)
+        state = (given[len(self._numbers) + n] for n in constant)
         frozen = {x for x in state if not isinstance(example(x), Traced)}
         device = _device_of(graph, options)
         refused = support.refusals(graph, device)
@@ -146,13 +129,18 @@ class _Pieces:
         if self._runners and not self._is_dry:
             self._forward = stitch(module, steps, list(self._runners)).forward
 
-    def require_taken(self, sizes: Mapping[str, int]) -> None:
-        for runner in self._runners.values():
-            runner.values_at(sizes)
+    def misfits(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        runners = self._runners.values()
+        return {name: why for runner in runners for name, why in runner.misfits(sizes).items()}
 
     def at(self, sizes: Mapping[str, int]) -> Compiled:
         calls = [] if self._is_dry else [runner.at(sizes) for runner in self._runners.values()]
-        return partial(self._forward, *calls, *(substitute(n, sizes) for n in self._extents))
+        return partial(self._forward, *calls, *(_at(x, sizes) for x in self._numbers))
+
+
+def _at(number: Any, sizes: Mapping[str, int]) -> Any:
+    number = with_extents(number, lambda n: substitute(n, sizes))
+    return number.value() if isinstance(number, Real) else number
 
 
 def _is_redundant(node: fx.Node) -> bool:

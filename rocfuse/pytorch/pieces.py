@@ -1,9 +1,11 @@
 """One piece of a graph: its Program, from the cache or the compiler, and its calls."""
 
 import functools
+import json
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +15,10 @@ from torch import Tensor, fx
 from rocfuse.compiler import compile_keyed
 from rocfuse.datatypes import Shape
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.symbolic import bounds, content, of, symbols_in
 from rocfuse.extents.values import substitute
 from rocfuse.frontends.aten import strides
-from rocfuse.frontends.aten.graph import Graph, key, symbols_of
+from rocfuse.frontends.aten.graph import Graph, TooGeneral, key, symbols_of
 from rocfuse.imports import has_mlir
 from rocfuse.pytorch.describe import describe_piece, example
 from rocfuse.pytorch.executors import OnGpu, Simulated, Values
@@ -46,20 +48,21 @@ def _read_strides(tensor: Tensor) -> Shape:
 
 
 def program_of(graph: Graph, arch: str, options: Options) -> Program | None:
-    """None if the compiler refuses it, or with symbols an Error. Any weights are zeros."""
+    """None if the compiler refuses it, or with symbols TooGeneral. Any weights are zeros."""
     has_symbols, refusal = bool(symbols_of(graph)), key_of("aten symbols refused", key(graph))
     with Cache() as cache:
         if has_symbols and (reason := cache.read(refusal)) is not None:
-            raise Error(bytes(reason).decode())
+            raise TooGeneral(*json.loads(bytes(reason)))
 
     def source() -> object:
         from rocfuse.frontends.aten.importer import import_graph
 
         try:
             return import_graph(graph)
-        except Error as problem:
+        except TooGeneral as problem:
+            entry = json.dumps([problem.message, problem.symbols])
             with Cache() as cache:  # or a warm process would import MLIR only to hear it again
-                cache.write(refusal, [memoryview(problem.message.encode())])
+                cache.write(refusal, [memoryview(entry.encode())])
             raise
 
     types = {x.name: x.value.type for x in graph.inputs if x.strides is None}
@@ -68,8 +71,10 @@ def program_of(graph: Graph, arch: str, options: Options) -> Program | None:
     try:
         program = compile_keyed(key(graph), source, zeros, arch=arch, **choices)
     except Error as problem:
-        if has_symbols or not has_mlir():
+        if isinstance(problem, TooGeneral) or not has_mlir():
             raise
+        if has_symbols:
+            raise TooGeneral(problem.message, [x.name for x in symbols_of(graph)]) from None
         log.warning("rocfuse leaves %d ops to PyTorch: %s", len(graph.nodes), problem)
         return None
     launches = len(program.manifest.launches)
@@ -95,7 +100,21 @@ class Runner:
         self._weights = FrozenWeights([graph.inputs[n].name for n in self._frozen], load)
         self._unfrozen = functools.cache(lambda: load({}))
 
-    def values_at(self, sizes: Mapping[str, int]) -> Values:
+    def misfits(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        """The symbols whose values may break what the Program assumes, and what that is."""
+        with suppress(Error):
+            self._values_at(sizes)
+            return {}
+        assumed = {name: type.shape[1] for name, type in self._sizes.items()}
+        fitting = {
+            symbol.name
+            for symbol in symbols_in(*assumed.values())
+            if assumed.get(symbol.name) == of(symbol)
+            and symbol.least <= sizes[symbol.name] <= symbol.most
+        }
+        return {name: _described(name, n) for name, n in assumed.items() if name not in fitting}
+
+    def _values_at(self, sizes: Mapping[str, int]) -> Values:
         """From the graph's symbols to the Program's. Raises Error if they break an assumption."""
         values = self._solver.solve({name: (0, sizes[name]) for name in self._sizes})
         for name, type in self._sizes.items():
@@ -106,7 +125,7 @@ class Runner:
     def at(self, sizes: Mapping[str, int]) -> Callable[..., list[Tensor]]:
         """A function from the piece's inputs to its outputs. Every call pays for what it does."""
         live, frozen, weights, device = self._live, self._frozen, self._weights, self._device
-        values, inputs = self.values_at(sizes), self._graph.inputs
+        values, inputs = self._values_at(sizes), self._graph.inputs
         examples = [_Layout.of(example(self._piece.inputs[n]), sizes) for n in live]
         steps = (_at(x.strides, sizes) for x in inputs if x.strides is not None)
         wanted = [strides.significant(x.shape, s) for x, s in zip(examples, steps)]
@@ -133,6 +152,17 @@ class Runner:
             return outputs
 
         return rocfuse_piece
+
+
+def _described(name: str, assumed: int) -> str:
+    """What the Program has in the place of a symbol: itself, a multiple of a part, or others."""
+    span = "from {} to {}".format(*bounds(assumed))
+    match [symbol.name for symbol in symbols_in(assumed)]:
+        case [only] if only == name:
+            return span
+        case [only] if only.startswith(f"{name}/"):
+            return f"a multiple of {content(assumed)} {span}"
+    return str(assumed)
 
 
 def _at(extents: Sequence[int], sizes: Mapping[str, int]) -> Shape:

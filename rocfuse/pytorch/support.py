@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import fx
@@ -22,9 +23,12 @@ from rocfuse.pytorch.describe import (
     type_of,
 )
 from rocfuse.pytorch.partition import constants
+from rocfuse.pytorch.sizes import Traced
 from rocfuse.storage.cache import Cache, key_of
 
 log = logging.getLogger("rocfuse.torch")
+
+_ON_THE_HOST = "is arithmetic on Python's numbers"
 
 
 def refusals(graph: fx.Graph, device: torch.device) -> dict[fx.Node, str]:
@@ -37,11 +41,11 @@ def refusals(graph: fx.Graph, device: torch.device) -> dict[fx.Node, str]:
             and (other := _strays(node, device, constant))
         ):
             reasons[node] = f"works on {other[0]}, not {device}"
-    return reasons
+    return reasons | dict.fromkeys(_python_arithmetic(graph, constant), _ON_THE_HOST)
 
 
 def report(reasons: Mapping[fx.Node, str]) -> None:
-    counts = Counter(f"{_title(node)} {reason}" for node, reason in reasons.items())
+    counts = Counter(f"{_title(x)} {why}" for x, why in reasons.items() if why != _ON_THE_HOST)
     if counts:
         lines = "".join(f"\n  {count} x {line}" for line, count in counts.items())
         log.warning("rocfuse leaves these ops to PyTorch:%s", lines)
@@ -73,6 +77,30 @@ def _unsupported(graph: fx.Graph) -> dict[fx.Node, str]:
             described[node] = description
     verdicts = _verdicts({key(x): x for x in described.values()})
     return {node: why for node, x in described.items() if (why := verdicts[key(x)])} | reasons
+
+
+def _python_arithmetic(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:
+    """The ops that touch no tensor but those in which Dynamo wraps a float: 0-d f64, on the CPU.
+
+    They are no work for a kernel, and must be left alike whether the model is on a GPU or not.
+    """
+
+    def is_scalar(node: fx.Node) -> bool:
+        return all(x.is_cpu and not x.dim() for x in _tensors(node))
+
+    given = graph.find_nodes(op="placeholder")
+    wrapped = (x for x in given if all(t.dtype == torch.float64 for t in _tensors(x)))
+    on_host, found = set(filter(is_scalar, wrapped)), []
+    for node in (node for node in _operations(graph) if node not in constant):
+        inputs = [x for x in node.all_input_nodes if x not in constant and _tensors(x)]
+        if on_host.issuperset(inputs) and is_scalar(node) and (inputs or not _tensors(node)):
+            on_host.add(node)
+            found.append(node)
+    return found
+
+
+def _tensors(node: fx.Node) -> list[Any]:
+    return [x for x in results_of(node) if isinstance(x, torch.Tensor | Traced)]
 
 
 def _strays(node: fx.Node, device: torch.device, constant: set[fx.Node]) -> list[torch.device]:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,29 @@ assert not [name for name in sys.modules if name.partition(".")[0] in ("flydsl",
         command = [sys.executable, "-c", script]
         done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
         assert done.returncode == 0 and "rocfuse" not in done.stderr, done.stderr
+
+
+@pytest.mark.large
+def test_the_cache_that_is_filled_for_the_gpu_tests_needs_no_compiler(tmp_path):
+    settings = {"ROCFUSE_TEST_CACHE": str(tmp_path), "ROCFUSE_TEST_FILL": "sm_90"}
+    tests = str(Path(__file__).with_name("test_gpu.py"))
+    for hidden in ("", "sys.modules['flydsl'] = sys.modules['onnx'] = None;"):
+        command = [sys.executable, "-c", f"import sys, pytest; {hidden} sys.exit(pytest.main())"]
+        done = subprocess.run(
+            [*command, tests], env=child_environment() | settings, capture_output=True, text=True
+        )
+        assert done.returncode == 0 and " passed" in done.stdout, done.stdout
+
+
+def test_a_traced_float_is_left_on_the_host_wherever_the_model_is(monkeypatch, log):
+    keys = []
+    monkeypatch.setattr(pieces, "program_of", lambda graph, *_: keys.append(repr(graph)))
+    compiled = torch.compile(
+        lambda x, scale: x / scale**0.5, backend="rocfuse", dynamic=True, options=AHEAD
+    )
+    for device in ("cpu", "meta"):
+        compiled(torch.ones(3, 4, device=device), 3.0)
+    assert (keys, log.warnings) == ([keys[0]] * 2, "")
 
 
 @torch.no_grad()

@@ -1,5 +1,8 @@
 """PyTorch's symbolic sizes become symbols, so that one Program serves every shape."""
 
+import math
+import re
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -133,36 +136,91 @@ def test_division_by_a_float_that_is_traced(graphs, log):
     assert (len(graphs), log.warnings) == (1, "")
 
 
-def test_a_graph_that_cannot_take_symbols_is_specialised(graphs, log):
-    def attend(x):
-        return F.scaled_dot_product_attention(x, x, x)
+@pytest.mark.parametrize("on", ["reference", pytest.param("simulator", marks=LARGE)])
+def test_only_the_head_size_of_a_growing_cache_is_fixed(graphs, log):
+    def step(keys, q):
+        keys = torch.cat([keys, q], 1)
+        return F.scaled_dot_product_attention(q, keys, keys), keys
 
-    assert_same_at(attend, [(2, 3, 5, 8), (2, 3, 6, 4), (2, 3, 5, 8)])
-    assert [symbols_of(graph) for graph in graphs] == [[], []]
-    assert log.warnings.count("for each set of sizes: attention needs a head size") == 1
+    compiled = simulated(step, dynamic=True)
+    for past, width in (5, 8), (6, 8), (7, 4), (33, 8):
+        keys, q = torch.randn(2, past, width), torch.randn(2, 1, width)
+        assert_same(compiled(keys, q), step(keys, q))
+    assert [len(symbols_of(graph)) for graph in graphs] == [2, 2]
+    [warning] = log.warnings.splitlines()
+    assert re.search(r"each value of L\['\w+'\].size\(\)\[2\]: attention needs a head", warning)
 
 
-def test_an_integer_outside_its_range_is_specialised(graphs, log):
+@pytest.mark.parametrize("on", ["reference", pytest.param("simulator", marks=LARGE)])
+def test_a_cache_of_open_length_is_written_and_read_at_any_place(graphs, log):
+    def step(cache, new, at):
+        cache[at : at + new.shape[0]] = new
+        cache.select(0, at - 2).add_(1)
+        return cache[: at + 1].sum(0), cache[at] * 2
+
+    compiled = simulated(step, dynamic=True)
+    for length, count, at in (16, 3, 4), (16, 2, 13), (70, 9, 50), (8, 2, 5):
+        cache, new = torch.randn(length, 7), torch.randn(count, 7)
+        ours, theirs = cache.clone(), cache.clone()
+        assert_same((compiled(ours, new, at), ours), (step(theirs, new, at), theirs))
+    assert (len(graphs), log.warnings) == (1, "")
+
+
+@pytest.mark.parametrize("on", ["reference", pytest.param("simulator", marks=LARGE)])
+def test_floats_and_roundings_of_sizes(graphs, log):
+    def function(x):
+        rows, columns = x.shape
+        return x * (1 / columns), rows / 2, x.new_ones(math.ceil(columns / 4) + 1) * 2, rows > 4
+
+    assert_same_at(function, [(5, 12), (3, 9), (7, 30)])
+    assert (len(graphs), log.warnings) == (1, "")
+
+
+@LARGE
+@pytest.mark.parametrize("on", ["simulator"])
+def test_the_gradient_of_a_batch_norm_is_compiled_once(graphs, log):
+    def loss(x):
+        return F.batch_norm(x, None, None, training=True).sin().var(0).sum()
+
+    compiled = simulated(loss, dynamic=True)
+    for rows in (5, 9, 12):
+        x = torch.randn(rows, 3, requires_grad=True)
+        ours, theirs = (torch.autograd.grad(way(x), x) for way in (compiled, loss))
+        assert_same(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert (len(graphs), log.warnings) == (2, "")
+
+
+def test_a_float_that_a_kernel_cannot_take_fixes_only_its_own_symbol(graphs, log):
+    assert_same_at(lambda x: F.leaky_relu(x, 1 / x.shape[1]), [(3, 4), (5, 4), (5, 6)])
+    assert [len(symbols_of(graph)) for graph in graphs] == [1, 1]
+    assert log.warnings.endswith("each value of L['x'].size()[1]: leaky_relu needs a fixed float")
+
+
+def test_integers_of_either_sign_and_beyond_a_symbol_s_range(graphs, log):
     compiled, x = simulated(lambda x, n: x + n, dynamic=True), torch.arange(4)
-    for n in (5, -3, 9, 2**40):
+    for n in (-3, 5, 9, -8, 2**40):
         assert_same(compiled(x, n), x + n)
     assert len(graphs) == 3
-    assert log.warnings.count("anew for") == 2 and "must be from 0 to" in log.warnings
+    assert log.warnings.endswith(f"for L['n'] = {2**40}, which it took to be at most 2147483647")
 
 
-def test_sizes_outside_a_narrowed_range_are_specialised(graphs, log):
-    def function(x, n):
-        return x[n] + 1
-
-    compiled = simulated(function, dynamic=True)
-    for rows, n in (10, 3), (12, 2), (50, 40), (3, 2):
-        x = torch.randn(rows, 4)
-        assert_same(compiled(x, n), function(x, n))
-    assert symbols_of(graphs[0]) and not symbols_of(graphs[-1])
-    assert "anew for" in log.warnings
+def test_a_negative_index(graphs, log):
+    compiled = simulated(lambda x, n: x[n] * 2, dynamic=True)
+    for rows, n in (5, -2), (40, -33):
+        assert_same(compiled(x := torch.randn(rows, 3), n), x[n] * 2)
+    assert (len(graphs), log.warnings) == (1, "")
 
 
-def test_an_integer_that_is_known_to_be_negative(log):
-    x = torch.randn(5, 3)
-    assert_same(simulated(lambda x, n: x[n] * 2, dynamic=True)(x, -2), x[-2] * 2)
-    assert "the integer -2 is outside 0 to 2147483647" in log.warnings
+def test_a_size_that_breaks_an_assumption_is_fixed_by_itself(graphs, log):
+    assert_same_at(lambda x: x.view(-1, 2).sum(1), [(4, 3), (6, 5), (3, 4), (3, 6)])
+    assert [len(symbols_of(graph)) for graph in graphs] == [2, 1]
+    [warning] = log.warnings.splitlines()
+    assert "anew for L['x'].size()[0] = 3, which it took to be a multiple of 2" in warning
+
+
+def test_assertions_about_sizes_are_not_reported_as_ops(graphs, log):
+    compiled = simulated(torch.exp)
+    for rows in (0, 1, 5):
+        torch._dynamo.decorators.mark_unbacked(x := torch.randn(rows, 4), 0)
+        assert_same(compiled(x), x.exp())
+    assert (len(graphs), log.warnings) == (1, "")

@@ -3,12 +3,15 @@
 The `repr` of these records says all that they mean, so it makes their key in the cache.
 """
 
+import math
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from rocfuse.datatypes import Shape, TensorType
+from rocfuse.errors import Error
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import Symbolic, symbols_in
 
@@ -23,11 +26,35 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Real:
+    """A float that is computed from extents, such as `1 / n`."""
+
+    function: str
+    """`float`, of an extent, or one of the others in `_FUNCTIONS`, of Reals and floats."""
+    arguments: tuple[Any, ...]
+
+    def value(self) -> float:
+        """Once its extents are numbers."""
+        numbers = (x.value() if isinstance(x, Real) else x for x in self.arguments)
+        return _FUNCTIONS[self.function](*numbers)
+
+
+_FUNCTIONS: dict[str, Callable[..., float]] = {
+    "float": float,
+    "add": lambda *terms: sum(terms),
+    "mul": lambda *factors: math.prod(factors),
+    "div": operator.truediv,
+    "pow": math.pow,
+    "sqrt": math.sqrt,
+}
+
+
+@dataclass(frozen=True)
 class Node:
     operator: str
     """With its overload, as in `add.Tensor`. The default overload has no suffix."""
     arguments: tuple[Any, ...]
-    """In the schema's order: Values, numbers, extents, strings, None, and tuples of these."""
+    """In the schema's order: Values, numbers, extents, Reals, strings, None, and tuples of such."""
     type: TensorType
     """Of the first result, even if nothing uses that."""
     results: tuple[Value | None, ...]
@@ -59,6 +86,14 @@ class Graph:
     outputs: tuple[Output, ...]
 
 
+class TooGeneral(Error):
+    """A graph can be compiled only with numbers in the place of the symbols that are named."""
+
+    def __init__(self, message: str, symbols: Sequence[str]) -> None:
+        super().__init__(message)
+        self.symbols = symbols
+
+
 def key(record: Node | Graph) -> str:
     """Without the symbols' typical values, so that the sizes of the first call do not matter."""
     return re.sub(r"\[(\d+):\d+:(\d+)\]", r"[\1:\2]", repr(record))
@@ -75,7 +110,7 @@ def with_extents(record: Any, change: Callable[[int], int]) -> Any:
     return type(record)(*(with_extents(getattr(record, x.name), change) for x in fields(record)))
 
 
-def symbols_of(record: Node | Graph) -> list[Symbol]:
+def symbols_of(record: Real | Node | Graph) -> list[Symbol]:
     found = set[int]()
 
     def note(extent: int) -> int:

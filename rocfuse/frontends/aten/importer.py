@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,17 @@ from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import greatest, least, of, possibly, typical
 from rocfuse.extents.values import substitute
 from rocfuse.frontends.aten import strides
-from rocfuse.frontends.aten.graph import Graph, Input, Node, Value, symbols_of, with_extents
+from rocfuse.frontends.aten.graph import (
+    Graph,
+    Input,
+    Node,
+    Real,
+    TooGeneral,
+    Value,
+    symbols_of,
+    with_extents,
+)
+from rocfuse.frontends.aten.rules.reals import as_operand
 from rocfuse.frontends.aten.rules.table import RULES
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
@@ -27,6 +37,9 @@ from rocfuse.mlir import ir
 from rocfuse.traversal import bottom_up
 
 _ROUND = 8
+
+Record = TypeVar("Record", Node, Graph)
+T = TypeVar("T")
 
 
 def refusal(node: Node) -> str | None:
@@ -42,26 +55,60 @@ def import_graph(graph: Graph) -> ir.Module:
     """Inputs and outputs have the shapes that they have in memory. The weights are zeros.
 
     Each symbol adds a last input of shape (0, symbol), since the others need not show its value.
-    That extent also says what had to be assumed of the symbol.
+    That extent also says what had to be assumed of the symbol. If no assumption will do, this
+    raises TooGeneral.
     """
-    if not (given := symbols_of(graph)):
+    if not symbols_of(graph):
         return _import(graph, {})
-    symbols = Symbols({})
-    for symbol in given:
-        symbols.pin(symbol.name, of(symbol))
-
-    def attempt() -> ir.Module:
-        sizes = {symbol.name: symbols.extent(symbol.name, 0) for symbol in given}
-        try:
-            return _import(with_extents(graph, lambda n: substitute(n, sizes)), sizes)
-        except Error as error:
-            raise symbols.assume(error) from None
-
-    module = symbols.settle(attempt)
+    try:
+        module = _settled(graph, _import)
+    except Error as error:
+        raise TooGeneral(error.message, _symbols_to_fix(graph)) from None
     with module.context, ir.Location.unknown():
         rounded = {x.name: of(_rounded(x)) for x in in_ir.symbols_of(module.operation)}
         in_ir.substitute_in(module.operation, rounded)
     return module
+
+
+def _settled(record: Record, convert: Callable[[Record, Mapping[str, int]], T]) -> T:
+    """Converts it with whatever has to be assumed of its symbols, which `convert` is also told."""
+    given, symbols = symbols_of(record), Symbols({})
+    for symbol in given:
+        symbols.pin(symbol.name, of(symbol))
+
+    def attempt() -> T:
+        sizes = {symbol.name: symbols.extent(symbol.name, 0) for symbol in given}
+        try:
+            return convert(with_extents(record, lambda n: substitute(n, sizes)), sizes)
+        except Error as error:
+            symbols.assume(error)
+            raise
+
+    return symbols.settle(attempt)
+
+
+def _symbols_to_fix(graph: Graph) -> list[str]:
+    """As few as let each node be converted by itself, or all if no single node is at fault."""
+    fixed: dict[str, int] = {}
+    for node in graph.nodes:
+        if not _is_convertible(node, fixed):
+            suspects = {x.name: x.typical for x in symbols_of(node) if x.name not in fixed}
+            fixed |= suspects
+            for name in suspects:
+                if _is_convertible(node, fewer := {k: n for k, n in fixed.items() if k != name}):
+                    fixed = fewer
+    return sorted(fixed) or [symbol.name for symbol in symbols_of(graph)]
+
+
+def _is_convertible(node: Node, fixed: Mapping[str, int]) -> bool:
+    try:
+        _settled(
+            with_extents(node, lambda n: substitute(n, fixed)),
+            lambda assumed, _: _convert_in_graph(assumed, lambda value: Tensor(value.type)),
+        )
+    except Error:
+        return False
+    return True
 
 
 def _rounded(symbol: Symbol) -> Symbol:
@@ -115,6 +162,8 @@ def _convert(node: Node, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Te
     def resolve(argument: Any) -> Any:
         if isinstance(argument, tuple):
             return [resolve(item) for item in argument]
+        if isinstance(argument, Real):
+            return as_operand(argument, node)
         return tensor_of(argument) if isinstance(argument, Value) else argument
 
     require(node.operator in RULES, "is not supported")

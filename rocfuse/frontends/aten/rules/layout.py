@@ -6,9 +6,8 @@ from itertools import accumulate
 import numpy as np
 
 from rocfuse.datatypes import TensorType
-from rocfuse.dialects.ops import views
-from rocfuse.dialects.ops.rules import decided
-from rocfuse.extents.symbolic import typical
+from rocfuse.dialects.ops.rules import require_fixed
+from rocfuse.extents.symbolic import greatest, least, surely, typical
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -37,33 +36,42 @@ def _swap(_: TensorType, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
 
 
 def _slice(
-    out: TensorType, x: Tensor, dim: int, start: int | None, end: int | None, step: int
+    out: TensorType, x: Tensor, dim: int, start: int | None, _end: int | None, step: int
 ) -> Tensor:
-    axis, count = axis_of(x, dim), out.shape[dim]
-    first, _ = _places(x.shape[axis], start, end, step)
-    part = sliced(x, [first], [first + count * step], [axis], [step])
-    # PyTorch's guards may show that the slice fits where the ranges do not. Nothing is added then.
+    require_fixed([step], "a step")
+    return _part(x, axis_of(x, dim), _first(start, x.shape[dim]), out.shape[dim], step)
+
+
+def _part(x: Tensor, axis: int, first: int, count: int, step: int = 1) -> Tensor:
+    """PyTorch's guards may show that it fits where the ranges do not, so nothing is assumed."""
+    first, span = greatest(first, 0), greatest(count, 0) * step
+    part = sliced(x, [first], [first + span], [axis], [step])
     return pad(part, axis, 0, count - part.shape[axis])
 
 
-def _places(extent: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
-    """The first, and how many."""
-    return views.sliced(extent, start or 0, extent if end is None else end, step)
+def _first(start: int | None, extent: int) -> int:
+    """Where a slice starts, unless it is empty."""
+    start = start or 0
+    is_from_end = least(greatest(-start, 0), 1)
+    return greatest(start + extent * is_from_end, 0)
 
 
 def _place(index: int, extent: int) -> int:
-    return index + extent if decided(index < 0) else index
+    if surely(index >= 0):
+        return index
+    return index + extent if surely(index < 0) else index % extent
 
 
 def _select(_: TensorType, x: Tensor, dim: int, index: int) -> Tensor:
-    return squeeze(narrow(x, axis_of(x, dim), _place(index, x.shape[dim]), 1), dim)
+    return squeeze(_part(x, axis_of(x, dim), _place(index, x.shape[dim]), 1), dim)
 
 
 def _split(_: TensorType, x: Tensor, sizes: int | Sequence[int], dim: int) -> list[Tensor]:
     if not isinstance(sizes, Sequence):
-        sizes = [sizes] * typical(-(-x.shape[dim] // sizes))  # PyTorch's guards fix how many
+        whole = typical((x.shape[dim] - 1) // sizes)  # PyTorch's guards fix how many
+        sizes = [*[sizes] * whole, x.shape[dim] - whole * sizes]
     starts = accumulate(sizes, initial=0)
-    return [narrow(x, axis_of(x, dim), start, size) for start, size in zip(starts, sizes)]
+    return [_part(x, axis_of(x, dim), start, size) for start, size in zip(starts, sizes)]
 
 
 def _cat(out: TensorType, parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -92,16 +100,19 @@ def _pad(mode: str) -> Rule:
 
 
 def _slice_scatter(
-    _: TensorType, x: Tensor, part: Tensor, dim: int, start: int | None, end: int | None, step: int
+    _: TensorType, x: Tensor, part: Tensor, dim: int, start: int | None, _end: int | None, step: int
 ) -> Tensor:
+    require_fixed([step], "a step")
     axis, part = axis_of(x, dim), typed(part, x.dtype)
-    (first, _count), count = _places(x.shape[axis], start, end, step), part.shape[axis]
+    first, count = _first(start, x.shape[axis]), part.shape[axis]
     if count == 0:
         return x
-    if step == 1:
-        after = narrow(x, axis, first + count, x.shape[axis] - first - count)
-        return concat([narrow(x, axis, 0, first), part, after], axis)
+    rest = x.shape[axis] - first - count
+    if step == 1 and surely(rest >= 0):
+        return concat([narrow(x, axis, 0, first), part, narrow(x, axis, first + count, rest)], axis)
     distance = positions(x, axis) - first
+    if step == 1:
+        return where((distance >= 0) & (distance < count), pad(part, axis, first, rest), x)
     source = distance / step
     is_written = (distance >= 0) & (source < count) & distance.equals(source * step)
     return where(is_written, take(part, expand(source, x.shape), axis), x)

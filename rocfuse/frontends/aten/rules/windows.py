@@ -7,7 +7,7 @@ import numpy as np
 
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, per_axis
 from rocfuse.frontends.vocabulary.operations import along, gather, reduce, reshape, where, widened
@@ -19,6 +19,7 @@ _CHANNEL_VECTOR = 4
 
 
 def _geometry(rank: int, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Any:
+    require_fixed([*kernel, *stride, *pad, *dilation], "a window")
     return {
         "kernel_shape": per_axis(kernel, rank),
         "strides": per_axis(stride or kernel, rank),
@@ -83,6 +84,7 @@ def _average_pool(rank: int) -> Callable[..., Tensor]:
 def _adaptive_average_pool(out: TensorType, x: Tensor, sizes: Sizes) -> Tensor:
     require(x.size, "pools an empty tensor")
     extents = x.shape[-len(sizes) :]
+    require_fixed([*extents, *sizes], "an image size")
     if not any(old % new for old, new in zip(extents, sizes)):
         return _average_pool(len(sizes))(out, x, [old // new for old, new in zip(extents, sizes)])
     x = widened(x)
