@@ -174,3 +174,9 @@ def test_a_slice_that_is_too_large_for_the_registers_is_gathered_in_a_loop(arch,
     kernel = only_kernel(checked(with_config(module, config, arch), arch))
     assert kernel.target_ir.count('"memref.load"') <= 2 * 16 * stages
     assert kernel.resources.scratch_bytes == 0
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("gfx1151", "f32"), ("gfx1201", "i64")])
+def test_a_short_loop_of_fmas_does_not_spill(arch, dtype):
+    module = graph(lambda b, *xs: b.op("hip.matmul", *xs), f"10x128x{dtype}", f"128x256x{dtype}")
+    assert only_kernel(checked(module, arch)).resources.scratch_bytes == 0

@@ -15,6 +15,7 @@ from rocfuse.elements.value import Value, fma, select
 from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.memory import SCALAR, Memory
+from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Store
 from rocfuse.mlir import ir
@@ -218,6 +219,4 @@ def _rounded_to_f32(x: Value) -> Value:
     op = mlir.defining_op(x.ssa)
     if op is not None and op.name != "math.fma" and all(map(is_widened, op.operands)):
         return x
-    # Empty inline assembly, since this LLVM cannot select its arithmetic fence on uniform values.
-    opaque = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
-    return Value.join([element.apply("llvm.inline_asm", **opaque) for element in x.elements()])
+    return opaque(x)

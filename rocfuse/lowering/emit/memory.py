@@ -11,6 +11,7 @@ from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_ho
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
 from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
@@ -165,8 +166,7 @@ class Memory:
         number = self.thread.number(offset, DType.I32)
         if wanted is not None:
             # Hidden from the optimiser, which would drop the `&` before the back end could use it.
-            opaque = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
-            number = select(wanted, number, 0).apply("llvm.inline_asm", **opaque)
+            number = opaque(select(wanted, number, 0))
         if self.dtype.bytes > 1:
             # No bit changes, but LLVM learns that the offset in bytes fits in the register too.
             number &= NARROW_BYTES // self.dtype.bytes - 1

@@ -9,6 +9,7 @@ from rocfuse.elements.value import Value
 from rocfuse.extents.symbolic import content
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
+from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule
@@ -91,6 +92,9 @@ class Contraction(Schedule):
             sums = [
                 instructions.multiply(tiling.instruction, x, y, d) for (x, y), d in zip(now, sums)
             ]
+        if unit.instruction == "fma" and pipeline.thread.architecture.is_amd:
+            # LLVM would unroll a short loop, put off its FMAs, and keep every slice in registers.
+            return [opaque(x, pinned=True) if x.dtype.bits >= 32 else x for x in sums]
         return sums
 
     def partials(self, kernel: Kernel) -> Partials:
