@@ -7,7 +7,7 @@ from support.symbolic import symbol
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import Product, Scores
 from rocfuse.extents.atoms import LARGEST
 from rocfuse.extents.values import substitute
 from rocfuse.lowering.defaults import product_config
@@ -74,3 +74,16 @@ def test_each_variant_is_launched_at_the_size_that_it_was_made_for(axis, usual):
     for variant in by_size(product, target):
         there = product.at(variant.values).typical
         assert config_at(x=getattr(there, axis)) == product_config(there, target)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize("length", [200, 1000, 8192])
+def test_attention_with_one_head_has_the_tile_of_a_full_gpu_at_a_large_batch(arch, length):
+    batch, n = symbol("batch", 1, 1, LARGEST), symbol("n", 128, 1, LARGEST)
+    product = Product(batch, n, 64, n, DType.F16, None, Scores(n, 64, True, False))
+    values, target = {"batch": 4096, "n": length}, architecture(arch)
+    variants = by_size(product, target)
+    first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))
+    assert product_config(product.at(first.values), target) == product_config(
+        product.at(values), target
+    )

@@ -25,6 +25,7 @@ Core = Product | Rows | Recurrence
 
 _FACTORS = (1, 48, 6, 1 / 8, 1 / 64)
 """Of the typical work, in the order in which they are worth a variant."""
+_FULL_GPU = 384
 _HALVINGS = 8
 
 
@@ -97,7 +98,9 @@ def _by_length(core: Product, target: Architecture) -> list[Variant]:
         values = _confined(length, first, last)
         is_typical = first <= typical(length) <= last
         is_long_cache = not symbols_in(core.scores.queries) and last == most
-        factors = _FACTORS[: 3 if is_long_cache else 2] if is_typical or is_long_cache else (6,)
+        usual = _FACTORS[:2] if is_typical else (6,)
+        # A long cache always needs its split. Long queries need a tile that suits a full GPU.
+        factors = _FACTORS[:3] if is_long_cache else (*usual, _FULL_GPU)
         stretch = Variant().then(Variant((length - first, last - length), values))
         variants += map(stretch.then, _ladder(core.at(values), factors, target))
     return variants
