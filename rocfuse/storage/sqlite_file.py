@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rocfuse.errors import Error
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"rocf")
 _LOCK_SECONDS = 60.0
 
@@ -110,11 +110,9 @@ def _vet(connection: sqlite3.Connection, path: Path) -> bool:
     if pragma("application_id") != _APPLICATION_ID:
         raise damaged(path, "it is not one of rocfuse's")
     if (version := pragma("user_version")) != SCHEMA_VERSION:
-        is_older = version in range(SCHEMA_VERSION)
-        advice = "move it away to start anew" if is_older else "upgrade rocfuse"
         raise Error(
             f"the tuning database has schema version {version}, and this rocfuse knows only "
-            f"{SCHEMA_VERSION}; {advice}, or set ROCFUSE_CACHE_DIR to another folder",
+            f"{SCHEMA_VERSION}; upgrade rocfuse, or set ROCFUSE_CACHE_DIR to another folder",
             str(path),
         )
     if (complaint := pragma("quick_check(1)")) != "ok":

@@ -21,7 +21,7 @@ from rocfuse.runtime import schema
 from rocfuse.runtime.validation import validate_plan, validate_stored
 from rocfuse.tuning.candidates import Candidate, Subject, plan_at
 
-FORMAT, FORMAT_VERSION = "rocfuse-tuning", 2
+FORMAT, FORMAT_VERSION = "rocfuse-tuning", 1
 _INDEX = "tuning.json"
 _MOST_BYTES = 2 << 30
 """Of one kernel's code. An exhaustive space has thousands of candidates."""

@@ -126,3 +126,4 @@ def test_the_commands_take_values_for_symbols(path, capsys):
     assert "must be from 0 to 50, not 51" in printed(*run, "--at=n=51", status=1)
     assert "no symbol 'm'" in printed(*run, "--at=m=1", status=1)
     assert "disagree on 'n'" in printed(*run, "--at=n=3", f"--input=input1={y}", status=1)
+    assert " at n = " in printed("tune", "--device=sim")

@@ -140,8 +140,7 @@ def zero_the_last_page(path):
 
 
 HARMS = {
-    "newer": (lambda p: execute(p, "PRAGMA user_version = 3"), "schema version 3.*upgrade"),
-    "older": (lambda p: execute(p, "PRAGMA user_version = 1"), "schema version 1.*move it away"),
+    "newer": (lambda p: execute(p, "PRAGMA user_version = 2"), "schema version 2.*upgrade"),
     "another program's": (lambda p: execute(p, "PRAGMA application_id = 7"), "not one of"),
     "one byte": (lambda p: p.write_bytes(b"x"), "damaged"),
     "text": (lambda p: p.write_bytes(b"text " * 999), "damaged"),

@@ -218,7 +218,7 @@ def test_a_bundle_takes_no_flag_for_building(prepared, command, flag):
 @pytest.mark.parametrize(
     ("member", "damage", "message"),
     [
-        ("tuning.json", lambda x: x.replace(b'"version": 2', b'"version": 1'), "version 1"),
+        ("tuning.json", lambda x: x.replace(b'"version": 1', b'"version": 2'), "version 2"),
         ("0.json", lambda x: x[:-9], "damaged"),
         ("0.json", lambda x: x.replace(b'"launches"', b'"lunches"'), "field"),
         ("0.json", lambda x: x.replace(b'"hip.matmul"', b'"hip.unheard_of"'), "unheard_of"),
