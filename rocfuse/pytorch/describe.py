@@ -67,6 +67,8 @@ def is_item(node: fx.Node) -> bool:
 
 
 def is_view(node: fx.Node) -> bool:
+    if node.op != "call_function":  # a saved activation has the name of the op that made it
+        return False
     return getattr(node.target, "is_view", False) or name_of(node) in _UNDECLARED_VIEWS
 
 

@@ -57,13 +57,7 @@ def program_of(graph: Graph, arch: str, options: Options) -> Program | None:
     def source() -> object:
         from rocfuse.frontends.aten.importer import import_graph
 
-        try:
-            return import_graph(graph)
-        except TooGeneral as problem:
-            entry = json.dumps([problem.message, problem.symbols])
-            with Cache() as cache:  # or a warm process would import MLIR only to hear it again
-                cache.write(refusal, [memoryview(entry.encode())])
-            raise
+        return import_graph(graph)
 
     types = {x.name: x.value.type for x in graph.inputs if x.strides is None}
     zeros = {n: np.broadcast_to(np.zeros((), t.dtype.numpy), t.shape) for n, t in types.items()}
@@ -71,10 +65,17 @@ def program_of(graph: Graph, arch: str, options: Options) -> Program | None:
     try:
         program = compile_keyed(key(graph), source, zeros, arch=arch, **choices)
     except Error as problem:
-        if isinstance(problem, TooGeneral) or not has_mlir():
+        if not has_mlir():
             raise
         if has_symbols:
-            raise TooGeneral(problem.message, [x.name for x in symbols_of(graph)]) from None
+            everything = [symbol.name for symbol in symbols_of(graph)]
+            names = problem.symbols if isinstance(problem, TooGeneral) else everything
+            # Any other failure may pass, so it is kept only for a machine that cannot try again.
+            if isinstance(problem, TooGeneral) or options.compile_only:
+                with Cache() as cache:  # or a warm process would need MLIR only to hear it again
+                    entry = json.dumps([problem.message, names]).encode()
+                    cache.write(refusal, [memoryview(entry)])
+            raise TooGeneral(problem.message, names) from None
         log.warning("rocfuse leaves %d ops to PyTorch: %s", len(graph.nodes), problem)
         return None
     launches = len(program.manifest.launches)

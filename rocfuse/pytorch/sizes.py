@@ -16,6 +16,7 @@ from rocfuse.errors import Error
 from rocfuse.extents.atoms import LARGEST, Symbol
 from rocfuse.extents.symbolic import greatest, least, of, surely
 from rocfuse.frontends.aten.graph import Real, TooGeneral
+from rocfuse.traversal import bottom_up
 
 Reader = Callable[[Sequence[Any]], int]
 """Finds a symbol's value in a call's arguments."""
@@ -114,8 +115,9 @@ class Sizes:
         So no tensor has to exist merely because its size is asked for.
         """
         graph, numbers = fx.Graph(), dict[str, fx.Node]()
-        graph.output(graph.graph_copy(self._module.graph, {}))
-        for node in list(graph.nodes):
+        output = graph.output(graph.graph_copy(self._module.graph, {}))
+        # The data flow numbers the symbols, as versions of PyTorch order arguments variously.
+        for node in list(bottom_up([output, *graph.nodes], lambda x: x.all_input_nodes)):
             value = node.meta.get("val")
             if not isinstance(value, _NUMBERS):
                 node.meta["val"] = self._example(value)

@@ -282,6 +282,14 @@ def test_gradients_and_attention_with_symbolic_sizes(no_kernels, runs):
     assert len(runs) == 4
 
 
+def test_a_saved_activation_is_no_view_whatever_it_is_called(no_kernels):
+    def function(x, w):
+        return (x.transpose(0, 1) @ w).sum()  # saves an `_unsafe_view` of a copy of x
+
+    x, w = torch.randn(3, 2, 4), torch.randn(4, 5, requires_grad=True)
+    assert_same(*(torch.autograd.grad(way(x, w), w) for way in (simulated(function), function)))
+
+
 def test_only_tensors_on_the_device_reach_a_piece(monkeypatch, log):
     def function(x, y):
         noise = (torch.rand(3) * 2).to(x.device)

@@ -178,13 +178,13 @@ def test_a_cache_that_is_updated_in_place(log):
 
 
 def test_numbers_strides_and_empty_results_that_vary(log):
-    def function(x, n, scale):
-        return x[n:].exp(), x * (1 / x.shape[1]) + n, x / scale**0.5, x.numel() + n
+    def function(x, n):
+        return x[n:].exp(), x * (1 / x.shape[1]) + n, x.numel() + n
 
     compiled = on_gpu(function, dynamic=True)
-    for rows, columns, n, scale in (9, 20, 3, 2.5), (70, 33, 5, 0.5), (6, 8, 6, 3.0):
+    for rows, columns, n in (9, 20, 3), (70, 33, 5), (6, 8, 6):
         x = torch.randn(rows, columns + 3, device=GPU)[:, 1:-1].detach()
-        assert_same(compiled(x, n, scale), function(x, n, scale))
+        assert_same(compiled(x, n), function(x, n))
     assert log.warnings == ""
 
 

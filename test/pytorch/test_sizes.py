@@ -9,9 +9,14 @@ torch = pytest.importorskip("torch")
 
 from support.torch_models import Decoder, Residual, assert_same, simulated  # noqa: E402
 from support.torch_reference import Evaluated  # noqa: E402
+from torch._subclasses import FakeTensorMode  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.fx.experimental.symbolic_shapes import ShapeEnv  # noqa: E402
 
 from rocfuse.frontends.aten.graph import key, symbols_of  # noqa: E402
 from rocfuse.pytorch import pieces  # noqa: E402
+from rocfuse.pytorch.graphs import CompiledGraph  # noqa: E402
+from rocfuse.pytorch.options import Options  # noqa: E402
 
 F = torch.nn.functional
 LARGE = pytest.mark.large
@@ -90,6 +95,15 @@ def test_a_marked_range_is_kept_and_the_first_size_is_not_in_the_key(graphs):
         assert_same(simulated(torch.sin)(x), x.sin())
     ranges = [(s.least, s.typical, s.most) for graph in graphs for s in symbols_of(graph)]
     assert ranges == [(3, 5, 64), (3, 33, 64)]
+    assert key(graphs[0]) == key(graphs[1])
+
+
+def test_the_order_of_the_arguments_is_not_in_the_key(graphs):
+    def size_first(x, n):
+        return (n + 0, x[:, 1:] * n)[1]
+
+    for function in (size_first, lambda x, n: x[:, 1:] * n):
+        assert_same(simulated(function, dynamic=True)(x := torch.randn(3, 4), 7), x[:, 1:] * 7)
     assert key(graphs[0]) == key(graphs[1])
 
 
@@ -216,6 +230,19 @@ def test_a_size_that_breaks_an_assumption_is_fixed_by_itself(graphs, log):
     assert [len(symbols_of(graph)) for graph in graphs] == [2, 1]
     [warning] = log.warnings.splitlines()
     assert "anew for L['x'].size()[0] = 3, which it took to be a multiple of 2" in warning
+
+
+def test_a_graph_whose_arguments_do_not_show_a_symbol_is_traced_for_each_size(graphs, log):
+    """As a backward graph could be, if it were given only a tensor of twice the size."""
+    real = torch.ones(10)
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        doubled = mode.from_tensor(real, static_shapes=False).repeat(2)
+        module = make_fx(lambda x: x.exp(), tracing_mode="symbolic")(doubled)
+    compiled = CompiledGraph(module, Options(device="sim"), ())
+    for size in (6, 8, 6):
+        assert_same(compiled([x := torch.randn(size)]), x.exp())
+    assert [symbols_of(graph) for graph in graphs] == [[], []]
+    assert log.warnings.count("for each set of sizes: no argument gives the size") == 1
 
 
 def test_assertions_about_sizes_are_not_reported_as_ops(graphs, log):
