@@ -14,6 +14,7 @@ from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.runtime.solving import Solver
 
+LARGE = pytest.mark.large
 EVERY_CASE = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 
 
@@ -39,11 +40,17 @@ def test_the_hip_ops_mean_what_the_op_does(case):
     assert_right(evaluate(function, case.arguments)[0], case)
 
 
-@pytest.mark.parametrize("open_axes", [(0,), pytest.param((1, 2), marks=pytest.mark.large)])
-@EVERY_CASE
+SHAPING = ("reshape", "slice", "tile", "reverse", "scatter", "resize", "conv2d")
+# The first would assume that one of two open axes is a multiple, and the others need them fixed.
+ONLY_THE_BATCH = ("reshape", "resize", "rescale")
+OPEN_CASES = [
+    *(pytest.param(x, (0,), marks=[] if x.op in SHAPING else LARGE, id=x.op) for x in CASES),
+    *(pytest.param(x, (1, 2), marks=LARGE, id=x.op) for x in CASES if x.op not in ONLY_THE_BATCH),
+]
+
+
+@pytest.mark.parametrize(("case", "open_axes"), OPEN_CASES)
 def test_they_mean_the_same_with_open_extents(case, open_axes):
-    if case.op in ("resize", "rescale") and open_axes != (0,):
-        pytest.skip("its image or its channels must be fixed")
     module = parse(case.text(open_axes), "case.mlir", mlir.new_context())
     ConvertTosa(strict=True, simplify=False).run(module)
     [function] = dispatch.functions_in(module.operation)
@@ -53,7 +60,7 @@ def test_they_mean_the_same_with_open_extents(case, open_axes):
     assert_right(evaluate(function, case.arguments)[0], case)
 
 
-@pytest.mark.large
+@LARGE
 @EVERY_CASE
 def test_the_kernels_compute_what_the_op_does(case):
     assert_right(rocfuse.compile(case.text()).run(case.arguments, device="sim")[0], case)
