@@ -101,10 +101,20 @@ def _name_extents(function: ir.Operation, rows: Rows, options: Options) -> None:
     inputs = graph_inputs(function)
     types = filter(None, (mlir.describe(value.type) for value in inputs.values()))
     if options.symbols or any(not x.is_static or (x.symbols and options.shapes) for x in types):
+        before = {symbol.name for symbol in symbols_of(function)}
         name_open_extents(function, rows, options.shapes, options.symbols)
+        _require_no_kernel_uses(before - {x.name for x in symbols_of(function)}, function.parent)
     elif has_unnamed_extents(function):
         with suppress(Error):  # the ops that are left are refused if the results need them
             name_open_extents(function, rows, {}, {})
+
+
+def _require_no_kernel_uses(pinned: set[str], module: ir.Operation) -> None:
+    """Its variants and their guards were made for the symbol's whole range."""
+    for kernel in dispatch.kernels_in(module) if pinned else ():
+        if used := sorted(pinned & {symbol.name for symbol in symbols_of(kernel)}):
+            complaint = f"cannot pin {used[0]!r}, which kernel '{dispatch.symbol(kernel)}' takes"
+            raise mlir.error_at(kernel.location, f"{complaint}: pin the model before it is fused")
 
 
 def _require_one_range_each(function: ir.Operation) -> None:

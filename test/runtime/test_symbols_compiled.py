@@ -12,6 +12,7 @@ from rocfuse import Error, pipeline
 from rocfuse.checking.check import check
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.lowering import pool
+from rocfuse.passes.fuse import Fuse
 from rocfuse.tools.main import main
 
 DISPATCH = ["program", "template", "dispatches", 0]
@@ -127,3 +128,10 @@ def test_the_commands_take_values_for_symbols(path, capsys):
     assert "no symbol 'm'" in printed(*run, "--at=m=1", status=1)
     assert "disagree on 'n'" in printed(*run, "--at=n=3", f"--input=input1={y}", status=1)
     assert " at n = " in printed("tune", "--device=sim")
+
+
+def test_a_symbol_that_kernels_take_cannot_be_pinned():
+    module = symbolic_graph(lambda b, x: b.op("hip.neg", x), "n: f32", n=symbol("n"))
+    Fuse().run(module)
+    with pytest.raises(Error, match=r"cannot pin 'n', which kernel '\w+' takes: pin the model"):
+        rocfuse.compile(module, shapes={"input0": (5,)})
