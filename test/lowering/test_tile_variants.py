@@ -1,10 +1,12 @@
 """The tiles that a product with symbols gets, beside those of the same product pinned."""
 
+import itertools
 import statistics
 
 import pytest
-from support.symbolic import symbol
+from support.symbolic import symbol, symbolic_graph
 
+import rocfuse
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
 from rocfuse.elements.spaces import Product, Scores
@@ -87,3 +89,32 @@ def test_attention_with_one_head_has_the_tile_of_a_full_gpu_at_a_large_batch(arc
     assert product_config(product.at(first.values), target) == product_config(
         product.at(values), target
     )
+
+
+def long_sum(b, *inputs):
+    return b.op("hip.matmul", *inputs)
+
+
+def long_cache(b, *inputs):
+    return b.op("rocfuse.attention", *inputs, scale=0.125)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=pytest.mark.large)])
+@pytest.mark.parametrize(
+    ("body", "inputs"),
+    [
+        (long_sum, ["m, k: f16", "k, n: f16"]),
+        pytest.param(
+            long_cache, ["m, 1, n, 64: f16", *["m, 1, k, 64: f16"] * 2], marks=pytest.mark.large
+        ),
+    ],
+)
+def test_a_split_for_a_long_sum_is_not_launched_for_many_short_ones(body, inputs, arch):
+    typical = {"m": 15, "n": 15, "k": 8191}
+    symbols = {name: symbol(name, n, 1, LARGEST) for name, n in typical.items()}
+    program = rocfuse.compile(symbolic_graph(body, *inputs, **symbols), arch=arch)
+    assert program.manifest.workspace_bytes > 0
+    for m, n, k in itertools.product((1, 64, 2**14), (1, 64, 2**14), (1, 300, 2**14)):
+        plan = program.planner.at({"m": m, "n": n, "k": k})
+        tensors = sum(x.bytes for x in (*plan.inputs.values(), *plan.outputs.values()))
+        assert plan.manifest.workspace_bytes <= 2**29 + 16 * tensors, (m, n, k)

@@ -8,16 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rocfuse.dialects.perf_config import Config
+from rocfuse.datatypes import DType
+from rocfuse.dialects.perf_config import Config, TiledConfig
 from rocfuse.elements.recurrence import Recurrence
 from rocfuse.elements.spaces import Product, Rows
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import bounds, of, symbols_in, typical
 from rocfuse.extents.values import substitute
 from rocfuse.lowering import defaults
+from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.attention_defaults import lengths_that_matter
 from rocfuse.lowering.recurrence_defaults import recurrence_config
-from rocfuse.lowering.variants.tiles import by_tile
+from rocfuse.lowering.variants.tiles import by_tile, results_to_fill
 from rocfuse.lowering.variants.variant import MOST_SIZES, Variant, typical_near
 from rocfuse.targets.architectures import Architecture
 
@@ -26,6 +28,9 @@ Core = Product | Rows | Recurrence
 _FACTORS = (1, 48, 6, 1 / 8, 1 / 64)
 """Of the typical work, in the order in which they are worth a variant."""
 _FULL_GPU = 384
+"""The factor at which attention with few heads has a tile for every compute unit."""
+_SPARE_BYTES, _PARTIALS_FOR_OPERANDS = 256 * 2**20, 4
+"""The partial sums of a split may take this much, and this many times the operands' bytes."""
 _HALVINGS = 8
 
 
@@ -42,17 +47,52 @@ def by_size(core: Core, target: Architecture) -> list[Variant]:
         return _ladder(core, _FACTORS, target)
     if core.scores:
         return _by_length(core, target)
-    if not defaults.is_matrix_vector(core.typical):
-        return by_tile(core, target)
-    thin = core.m if core.typical.m == 1 else core.n
-    if symbols_in(thin) and (tiled := by_tile(core, target)):
-        return [Variant((1 - thin,)), *tiled]
-    return _ladder(core, _FACTORS, target)
+    return _with_room_to_split(core, _by_work(core, target), target)
 
 
 def at_large(work: int) -> Variant:
     """For a kernel with no core: what suits a large size costs a small one little."""
     return Variant((), _scaled(work, symbols_in(work), max(_FACTORS)))
+
+
+def _by_work(product: Product, target: Architecture) -> list[Variant]:
+    if not defaults.is_matrix_vector(product.typical):
+        return by_tile(product, target)
+    thin = product.m if product.typical.m == 1 else product.n
+    if symbols_in(thin) and (tiled := by_tile(product, target)):
+        return [Variant((1 - thin,)), *tiled]
+    return _ladder(product, _FACTORS, target)
+
+
+def _with_room_to_split(
+    product: Product, variants: list[Variant], target: Architecture
+) -> list[Variant]:
+    """If K is open, little work can be many results, whose partial sums would fill the GPU."""
+    results = product.batch * product.m * product.n
+    if not symbols_in(product.k) or not symbols_in(results):
+        return variants
+    operands = product.batch * (product.m + product.n) * product.k * product.dtype.bytes
+    room = _SPARE_BYTES + _PARTIALS_FOR_OPERANDS * operands
+
+    def guarded(variant: Variant) -> Variant:
+        config = defaults.product_config(product.at(variant.values), target)
+        return variant.then(Variant((room - _partial_bytes(product, config),)))
+
+    variants = list(map(guarded, variants))
+    if variants[-1].guard:
+        growth = max(results_to_fill(target) / max(typical(results), 1), 1)
+        variants.append(Variant((), _scaled(results, symbols_in(results), growth)))
+    return variants
+
+
+def _partial_bytes(product: Product, config: Config) -> int:
+    """About. They are kept in whole tiles, but attention's `config.n` counts keys."""
+    if not isinstance(config, TiledConfig) or config.split_k == 1:
+        return 0
+    rows = ceil_div(product.m, config.m) * config.m
+    columns = product.n if product.scores else ceil_div(product.n, config.n) * config.n
+    sums = config.split_k * product.batch * rows * columns
+    return sums * max(product.dtype.bytes, DType.F32.bytes)
 
 
 def _work(core: Core) -> int:
@@ -90,7 +130,7 @@ def _by_length(core: Product, target: Architecture) -> list[Variant]:
     length = core.scores.queries if symbols_in(core.scores.queries) else core.k
     symbols = symbols_in(length)
     if len(symbols) != 1 or symbols_in(length - of(symbols[0])):
-        return _ladder(core, _FACTORS, target)
+        return _with_room_to_split(core, _ladder(core, _FACTORS, target), target)
     least, most = bounds(length)
     ends = [n for n in lengths_that_matter(core.typical, target) if least <= n < most]
     variants: list[Variant] = []
@@ -102,7 +142,9 @@ def _by_length(core: Product, target: Architecture) -> list[Variant]:
         # A long cache always needs its split. Long queries need a tile that suits a full GPU.
         factors = _FACTORS[:3] if is_long_cache else (*usual, _FULL_GPU)
         stretch = Variant().then(Variant((length - first, last - length), values))
-        variants += map(stretch.then, _ladder(core.at(values), factors, target))
+        there = core.at(values)
+        sized = _with_room_to_split(there, _ladder(there, factors, target), target)
+        variants += map(stretch.then, sized)
     return variants
 
 

@@ -20,7 +20,6 @@ from rocfuse.targets.products import typical_product
 _REACH = 16
 """Sizes count from this fraction of the typical work, and up to at least this multiple."""
 _RESULTS_TO_FILL_A_UNIT = 4 * 128 * 128
-"""Past this, a larger product wants the same tile."""
 _MOST_STEPS = 24
 _SAMPLES_IN_A_STEP = 4
 _WEIGHT_OF_THE_SMALL = 0.5
@@ -64,6 +63,11 @@ def by_tile(product: Product, target: Architecture) -> list[Variant]:
     return [Variant(guard, sizes[n].values) for guard, n in zip(guards, best)]
 
 
+def results_to_fill(target: Architecture) -> int:
+    """Past this many, a larger product wants the same tile, and no split."""
+    return _RESULTS_TO_FILL_A_UNIT * typical_product(target.name).compute_units
+
+
 def _divided(chosen: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
     """The least total of the times, and for each size but the largest its last sample."""
     own = [n * _SAMPLES_IN_A_STEP for n in chosen]
@@ -80,8 +84,7 @@ def _divided(chosen: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[f
 
 def _sizes(product: Product, target: Architecture) -> list[_Size]:
     """In order of work."""
-    usual = product.typical.work
-    full = _RESULTS_TO_FILL_A_UNIT * typical_product(target.name).compute_units
+    usual, full = product.typical.work, results_to_fill(target)
 
     def is_large(x: Product) -> bool:
         return x.work >= usual * _REACH and x.batch * x.m * x.n >= full
