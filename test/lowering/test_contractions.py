@@ -176,7 +176,14 @@ def test_a_slice_that_is_too_large_for_the_registers_is_gathered_in_a_loop(arch,
     assert kernel.resources.scratch_bytes == 0
 
 
-@pytest.mark.parametrize(("arch", "dtype"), [("gfx1151", "f32"), ("gfx1201", "i64")])
-def test_a_short_loop_of_fmas_does_not_spill(arch, dtype):
-    module = graph(lambda b, *xs: b.op("hip.matmul", *xs), f"10x128x{dtype}", f"128x256x{dtype}")
+@pytest.mark.parametrize(
+    ("arch", "left", "right"),
+    [
+        ("gfx1151", "10x128xf32", "128x256xf32"),
+        ("gfx1201", "10x128xi64", "128x256xi64"),
+        ("gfx1151", "10x64xi8", "64x250xi8"),
+    ],
+)
+def test_a_short_loop_of_fmas_does_not_spill(arch, left, right):
+    module = graph(lambda b, *xs: b.op("hip.matmul", *xs), left, right)
     assert only_kernel(checked(module, arch)).resources.scratch_bytes == 0

@@ -94,7 +94,7 @@ class Contraction(Schedule):
             ]
         if unit.instruction == "fma" and pipeline.thread.architecture.is_amd:
             # LLVM would unroll a short loop, put off its FMAs, and keep every slice in registers.
-            return [opaque(x, pinned=True) if x.dtype.bits >= 32 else x for x in sums]
+            return [opaque(x, pinned=True) for x in sums]
         return sums
 
     def partials(self, kernel: Kernel) -> Partials:
