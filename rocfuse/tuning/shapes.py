@@ -73,11 +73,15 @@ class Shapes:
         return [values for values in distinct.values() if values != timed]
 
     def extremes(self, timed: Values) -> list[Values]:
-        """How far the guard lets each symbol go, and all together, to within a factor of two."""
+        """How far the guard lets the symbols go, to within a factor of two.
+
+        Each goes alone, all go together, and all but one: partial sums are largest with a short K.
+        """
         starts = filter(None, (timed, self._nearest(self._least(), self._unguarded)))
-        ends = []
+        all_but_one = (tuple(x for x in self._symbols if x != kept) for kept in self._symbols)
+        directions, ends = dict.fromkeys([*self._directions(), *all_but_one]), []
         for start in starts:
-            for names in self._directions():
+            for names in filter(None, directions):
                 grown = ({x: start[x] << n for x in names} for n in range(LARGEST.bit_length() + 1))
                 ray = (self._clipped({**start, **values}) for values in grown)
                 ends.append([*takewhile(lambda values: not self._unguarded(values), ray)][-1])

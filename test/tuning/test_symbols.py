@@ -73,13 +73,13 @@ def tune_typical_variant(module, **options):
     return tuned
 
 
-def space_of(module, count):
-    """Of its kernel, taken as one variant for the whole range of `rows`."""
+def space_of(module, count, *guard):
+    """Of its kernel, taken as the only variant."""
     Fuse("gfx942").run(module)
     [function] = dispatch.kernels_in(module.operation)
     with module.context, function.location:
         graph, symbols = KernelGraph.of(function), symbols_of(function)
-        shapes = shapes_of(function, graph, str(Scope(symbols, True, (Place((), ()),))))
+        shapes = shapes_of(function, graph, str(Scope(symbols, True, (Place(guard, ()),))))
         timed, unsplit = shapes.timed(), perf_config.GemmConfig(16, 32, 64)
         card = typical_product("gfx942")
         found = ordered(graph, unsplit, card, False, timed, shapes.extremes(timed))
@@ -205,6 +205,13 @@ def test_a_split_is_tried_only_where_its_workspace_stays_in_proportion():
 
     assert max(splits(most=32)) > 1
     assert splits(most=2**18) == [1] * 8
+
+
+def test_a_split_is_held_to_many_results_with_a_short_sum_too():
+    extents = {"m": symbol("m", 16, 1, 4096), "n": symbol("n", 16, 1, 4096)}
+    extents["k"] = symbol("k", 4096, 1, 2**20)
+    module = symbolic_graph(single("hip.matmul"), "m, k: f16", "k, n: f16", **extents)
+    assert {config.split_k for config in space_of(module, 8, f"{2**26} - k*m*n")} == {1}
 
 
 def test_a_candidate_that_is_wrong_only_at_another_shape_loses(open_bundle, open_script, tmp_path):
