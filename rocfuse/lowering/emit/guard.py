@@ -30,7 +30,7 @@ def _counts_up(slack: int) -> bool:
 
 
 def _as_limit(slack: int) -> int:
-    """A number less some sizes, which is at most `slack`."""
+    """A constant less some sizes. It is at most `slack`, so it is the stricter of the two."""
     kept = ((atoms, n) for atoms, n in terms_of(slack).items() if n < 0 or not atoms)
     return sum(n * math.prod(map(_rounded_up, atoms)) for atoms, n in kept)
 
@@ -50,6 +50,7 @@ def _implies(strict: int, loose: int) -> bool:
     our_limit, their_limit = ours.get((), 0), theirs.get((), 0)
     if min(our_limit, their_limit) <= 0 or not (_counts_up(strict) and _counts_up(loose)):
         return strict == loose
+    # The sizes' factors are negative, so the lesser quotient is the larger share.
     return all(
         ours.get(x, 0) * their_limit <= theirs.get(x, 0) * our_limit for x in {*ours, *theirs}
     )
