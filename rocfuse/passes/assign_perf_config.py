@@ -1,17 +1,14 @@
 """`--assign-perf-config`."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
 from rocfuse.dialects.perf_config import Config, GemmConfig, RecurrenceConfig, TiledConfig
-from rocfuse.dialects.symbols import symbols_of
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.lowering import defaults
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import architecture_of, config_of, schedule_for
@@ -20,11 +17,10 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.passes.scopes import scopes_of
 from rocfuse.passes.variants import add_variants
-from rocfuse.runtime.template import formula
 from rocfuse.storage.lookups import Answers, Lookups
 from rocfuse.storage.records import kernel_digest
-from rocfuse.storage.scopes import Place, Scope
 from rocfuse.targets.architectures import Architecture
 
 
@@ -73,11 +69,11 @@ class AssignPerfConfig(Pass):
         functions = {dispatch.symbol(kernel): kernel for kernel in dispatch.kernels_in(module)}
         graphs = {name: _graph_of(kernel) for name, kernel in functions.items()}
         signatures = {name: graph.signature() for name, graph in graphs.items()}
-        scopes = _scopes(functions, signatures, dispatches)
+        scopes = scopes_of(functions, signatures, chain(*dispatches.values()))
         for name, kernel in functions.items():
             with mlir.located(kernel.location):
                 graph, target = graphs[name], architecture_of(kernel)
-                ops, scope = dispatches[name], scopes.get(name, "")
+                ops, scope = dispatches[name], str(scopes.get(name, ""))
                 plain_abi = not ops or any(op.name != dispatch.DISPATCH for op in ops)
                 digest = kernel_digest(signatures[name], self.numerics, plain_abi, scope)
                 if dispatch.PERF_CONFIG in kernel.attributes:
@@ -96,36 +92,6 @@ class AssignPerfConfig(Pass):
 def _graph_of(kernel: ir.Operation) -> KernelGraph:
     with mlir.located(kernel.location):
         return KernelGraph.of(kernel)
-
-
-def _scopes(
-    functions: Mapping[str, ir.Operation],
-    signatures: Mapping[str, Hashable],
-    dispatches: Mapping[str, Sequence[kernels.Call]],
-) -> dict[str, str]:
-    """Of the kernels with symbols. Equal ones share theirs, since they are going to be merged."""
-    forms = {
-        name: (signatures[name], dispatch.NARROW in x.attributes) for name, x in functions.items()
-    }
-    listings = defaultdict(list)
-    for op in (call for calls in dispatches.values() for call in calls):
-        if isinstance(op, ir.Operation) and dispatch.VARIANTS in op.attributes:
-            names, guards = zip(*dispatch.variants(op))
-            tensors = map(mlir.type_of, (*dispatch.inputs_of(op), *op.results))
-            extents = [n for tensor in tensors for n in tensor.shape]
-            for number, name in enumerate(names):
-                listings[forms.get(name)].append((extents, guards[: number + 1]))
-    scopes = {}
-    for name, form in forms.items():
-        if listings[form] and (own := symbols_of(functions[name])):
-            slacks = (slack for _, guards in listings[form] for x in guards for slack in x)
-            used = {symbol.name: symbol for symbol in (*own, *symbols_in(*slacks))}
-            whole = symbols_in(*(n for extents, _ in listings[form] for n in extents))
-            used |= {symbol.name: symbol for symbol in whole if symbol.name in used}
-            spelled = ([tuple(map(formula, x)) for x in guards] for _, guards in listings[form])
-            places = sorted({Place(x[-1], tuple(x[:-1])) for x in spelled}, key=repr)
-            scopes[name] = str(Scope(tuple(used[x] for x in sorted(used)), form[1], tuple(places)))
-    return scopes
 
 
 def default_config(graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:

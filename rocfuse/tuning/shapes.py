@@ -46,7 +46,7 @@ class Shapes:
 
     def is_picked(self) -> bool:
         """Not so for a last resort, which runs only when tensors outgrow 32 bits."""
-        return self._nearest(self._typical, self._unpicked) is not None
+        return self._nearest(self._typical, self._pick_misses) is not None
 
     def is_large(self, values: Values) -> bool:
         return substitute(self._bytes, values) > self._usual_bytes
@@ -54,7 +54,7 @@ class Shapes:
     def timed(self) -> Values | None:
         """Where a run picks the variant, near its typical values. None if all such are huge."""
         for most in (self._usual_bytes, min(4 * self._usual_bytes, _MOST_BYTES), _MOST_BYTES):
-            if (found := self._nearest(self._typical, self._unpicked, most)) is not None:
+            if (found := self._nearest(self._typical, self._pick_misses, most)) is not None:
                 return found
         return None
 
@@ -68,7 +68,7 @@ class Shapes:
             # Long extents differ, so that one cannot pass for another.
             extents = {name: many + _LONG * number for number, name in enumerate(long)}
             wishes.append({name: n - 1 + extents.get(name, few) for name, n in least.items()})
-        found = (self._nearest(self._clipped(wish), self._unguarded, most) for wish in wishes)
+        found = (self._nearest(self._clipped(wish), self._guard_misses, most) for wish in wishes)
         distinct = {tuple(values.items()): values for values in found if values is not None}
         return [values for values in distinct.values() if values != timed]
 
@@ -77,14 +77,14 @@ class Shapes:
 
         Each goes alone, all go together, and all but one: partial sums are largest with a short K.
         """
-        starts = filter(None, (timed, self._nearest(self._least(), self._unguarded)))
+        starts = filter(None, (timed, self._nearest(self._least(), self._guard_misses)))
         all_but_one = (tuple(x for x in self._symbols if x != kept) for kept in self._symbols)
         directions, ends = dict.fromkeys([*self._directions(), *all_but_one]), []
         for start in starts:
             for names in filter(None, directions):
                 grown = ({x: start[x] << n for x in names} for n in range(LARGEST.bit_length() + 1))
                 ray = (self._clipped({**start, **values}) for values in grown)
-                ends.append([*takewhile(lambda values: not self._unguarded(values), ray)][-1])
+                ends.append([*takewhile(lambda values: not self._guard_misses(values), ray)][-1])
         return ends
 
     def _least(self) -> Values:
@@ -99,11 +99,11 @@ class Shapes:
     def _is_empty(self, values: Values) -> bool:
         return not any(substitute(size, values) for size in self._results)
 
-    def _unguarded(self, values: Values) -> int:
+    def _guard_misses(self, values: Values) -> int:
         """How many conditions keep the variant from applying."""
         return self._is_empty(values) + min(_broken(own, values) for own, _ in self._places)
 
-    def _unpicked(self, values: Values) -> int:
+    def _pick_misses(self, values: Values) -> int:
         """The same, and how many earlier variants apply."""
         return self._is_empty(values) + min(
             _broken(own, values) + sum(not _broken(guard, values) for guard in earlier)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import combinations, cycle, pairwise
+from itertools import combinations, pairwise
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.spaces import Product
@@ -20,7 +20,8 @@ from rocfuse.targets.products import typical_product
 _REACH = 16
 """Sizes count from this fraction of the typical work, and up to at least this multiple."""
 _RESULTS_TO_FILL_A_UNIT = 4 * 128 * 128
-_MOST_STEPS = 24
+_MOST_DOUBLINGS = 16
+"""Of one symbol."""
 _SAMPLES_IN_A_STEP = 4
 _WEIGHT_OF_THE_SMALL = 0.5
 """Below the typical size, more of a run's time is the host's."""
@@ -58,8 +59,8 @@ def by_tile(product: Product, target: Architecture) -> list[Variant]:
     counts = range(1, MOST_SIZES + len(typical))
     choices = (x for count in counts for x in combinations(range(len(sizes)), count))
     best = min((x for x in choices if typical.issubset(x)), key=cost)
-    _, lasts = _divided(best, [log_times(configs[n]) for n in best])
-    guards = [*((samples[last].work - product.work,) for last in lasts), ()]
+    _, cuts = _divided(best, [log_times(configs[n]) for n in best])
+    guards = [*((samples[cut].work - product.work,) for cut in cuts), ()]
     return [Variant(guard, sizes[n].values) for guard, n in zip(guards, best)]
 
 
@@ -68,18 +69,22 @@ def results_to_fill(target: Architecture) -> int:
     return _RESULTS_TO_FILL_A_UNIT * typical_product(target.name).compute_units
 
 
-def _divided(chosen: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
-    """The least total of the times, and for each size but the largest its last sample."""
-    own = [n * _SAMPLES_IN_A_STEP for n in chosen]
-    total, lasts = sum(times[0][: own[0] + 1]) + sum(times[-1][own[-1] + 1 :]), []
-    for (first, end), (small, large) in zip(pairwise(own), pairwise(times)):
-        between, last = min(
-            (sum(small[first + 1 : n + 1]) + sum(large[n + 1 : end + 1]), n)
-            for n in range(first, end)
+def _divided(sizes: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
+    """Shares the samples out among the tiles of these sizes, each of which keeps its own sample.
+
+    `times` are those of each tile on every sample. Gives their least total, and the last sample
+    of each tile but the largest.
+    """
+    homes = [size * _SAMPLES_IN_A_STEP for size in sizes]
+    total, cuts = sum(times[0][: homes[0] + 1]) + sum(times[-1][homes[-1] + 1 :]), []
+    for (low, high), (smaller, larger) in zip(pairwise(homes), pairwise(times)):
+        between, cut = min(
+            (sum(smaller[low + 1 : sample + 1]) + sum(larger[sample + 1 : high + 1]), sample)
+            for sample in range(low, high)
         )
         total += between
-        lasts.append(last)
-    return total, lasts
+        cuts.append(cut)
+    return total, cuts
 
 
 def _sizes(product: Product, target: Architecture) -> list[_Size]:
@@ -98,7 +103,7 @@ def _sizes(product: Product, target: Architecture) -> list[_Size]:
 def _walk(product: Product, factor: float, is_far: Callable[[Product], bool]) -> Iterator[_Size]:
     """Away from the typical values, scaling one symbol after another."""
     now: dict[str, Symbol] = {symbol.name: symbol for symbol in symbols_in(product.work)}
-    for _, name in zip(range(_MOST_STEPS), cycle(now)):
+    for name in list(now) * _MOST_DOUBLINGS:
         if (moved := typical_near(now[name], max(now[name].typical, 1) * factor)) != now[name]:
             now[name] = moved
             values = {symbol.name: of(symbol) for symbol in now.values()}

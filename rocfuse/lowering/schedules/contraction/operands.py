@@ -34,6 +34,17 @@ class Walk(enum.Enum):
     """Neither axis gives vectors. Threads sit along the rows and each collects a run of K."""
 
 
+class Route(enum.Enum):
+    """How a slice gets from global memory to LDS."""
+
+    COPIED = enum.auto()
+    """Asynchronously, past the registers."""
+    HELD = enum.auto()
+    """In registers, while an earlier slice is used."""
+    STREAMED = enum.auto()
+    """In a loop, being too much to hold."""
+
+
 @dataclass(frozen=True)
 class Piece:
     """Vectors that one thread moves together, and the corner of the tile where they start."""
@@ -66,17 +77,14 @@ class Operand:
         self.pitch = access.ceil_div(rows if self.k_major else self.depth, full) * full
         self.chunks_in_banks = architecture.lds_banks * 4 // VECTOR_BYTES
         self.stage_size = self.pitch * (self.depth if self.k_major else rows)
-        self.is_async = (
-            not architecture.is_amd
-            and tiling.config.async_copy != 0
-            and not turns_in_registers
-            and width == full
-            and self._is_plain_copy()
-        )
+        may_copy = not architecture.is_amd and tiling.config.async_copy != 0
         loads = rows * self.depth // (tiling.threads * (1 if self.walk is Walk.GATHER else width))
-        most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
-        self.is_streamed = not self.is_async and loads > most
-        """Whether a slice is too much to hold in registers, and so goes to LDS in a loop."""
+        if may_copy and not turns_in_registers and width == full and self._is_plain_copy():
+            self.route = Route.COPIED
+        elif loads <= _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1):
+            self.route = Route.HELD
+        else:
+            self.route = Route.STREAMED
 
     def _choose_walk(self, full: int, architecture: Architecture) -> tuple[Walk, int]:
         along_k = math.gcd(full, self.depth)

@@ -10,7 +10,7 @@ from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction import instructions
 from rocfuse.lowering.schedules.contraction.distribution import Segment
-from rocfuse.lowering.schedules.contraction.operands import Operand, Piece
+from rocfuse.lowering.schedules.contraction.operands import Operand, Piece, Route
 
 
 def stage_bytes(operands: Sequence[Operand]) -> int:
@@ -52,10 +52,10 @@ class Pipeline:
             copies = 1 if x in fixed else stages
             self.lds[x] = lds.view(start, x.term.dtype, x.stage_size * copies)
             start += stage_bytes([x]) * copies
-        self.has_copies = any(x.is_async for x in self.lds)
-        self.copied = [x for x in operands if x.is_async]
-        self.streamed = [x for x in operands if x.is_streamed]
-        self.loaded = [x for x in operands if not x.is_async and not x.is_streamed]
+        self.has_copies = any(x.route is Route.COPIED for x in self.lds)
+        self.copied = [x for x in operands if x.route is Route.COPIED]
+        self.streamed = [x for x in operands if x.route is Route.STREAMED]
+        self.held = [x for x in operands if x.route is Route.HELD]
 
     def run(
         self,
@@ -82,13 +82,13 @@ class Pipeline:
         def request(step: Index) -> list[list[Piece]]:
             # Past the end the last slice is fetched again, which costs less than a branch.
             here = at(lesser(step, segment.count - 1))
-            requested = [x.pieces(thread, here) for x in self.loaded]
-            for x, pieces in zip(self.loaded, requested):
+            requested = [x.pieces(thread, here) for x in self.held]
+            for x, pieces in zip(self.held, requested):
                 x.request(evaluator, pieces)
             return requested
 
         def stash(step: Index, requested: list[list[Piece]]) -> None:
-            for x, pieces in zip(self.loaded, requested):
+            for x, pieces in zip(self.held, requested):
                 x.stash(evaluator, pieces, self.lds[x], step % self.stages)
             for x in self.streamed:
                 with thread.when(mask_of(segment.count - 1 - step)):
@@ -116,9 +116,9 @@ class Pipeline:
             return carried
 
         for x in self.fixed:
-            if x.is_async:
+            if x.route is Route.COPIED:
                 x.copy(evaluator, x.pieces(thread, corner), self.lds[x], ZERO, ())
-            elif x.is_streamed:
+            elif x.route is Route.STREAMED:
                 x.stream(evaluator, corner, self.lds[x], ZERO)
             else:
                 x.stash(evaluator, x.pieces(thread, corner), self.lds[x], ZERO)
