@@ -22,7 +22,8 @@ def as_path(path: object, what: str = "path") -> Path:
 
 def refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
     for source in filter(None, sources):
-        if os.path.realpath(output) == os.path.realpath(source):
+        # A model may name anything, and no file has a null character.
+        if "\0" not in str(source) and os.path.realpath(output) == os.path.realpath(source):
             raise Error("the output would overwrite a file that it is made from", str(output))
 
 

@@ -38,6 +38,8 @@ class _Entry:
     """Parameters, each as the number of one of `_regions` and an offset in that."""
     stored: Mapping[str, Any] | None = None
     """The other parameters."""
+    named: tuple[str, ...] = ()
+    """The model's files of weights, which no output may replace."""
 
 
 def model_key(model: Model, options: Options) -> str | None:
@@ -78,6 +80,7 @@ def find(cache: Cache, key: str, model: Model | None) -> Program | None:
         return None  # compiling says what is wrong
     for extent, data in probe.extents.items():
         model.note(extent, data)
+    model.named.update(entry.named)
     return program
 
 
@@ -93,7 +96,8 @@ def keep(
         located = _locate(parameters, _regions(model))
         stored = {name: array for name, array in parameters.items() if name not in located}
         extents = tuple((at, fingerprint(data).sha256) for at, data in model.extents.items())
-        entry = replace(entry, extents=extents, located=located, stored=stored)
+        named = tuple(sorted(model.named))
+        entry = replace(entry, extents=extents, located=located, stored=stored, named=named)
         if model.has_changed:
             return
     cache.write(key, encoding.encode(entry))

@@ -122,6 +122,19 @@ def read(op: ir.Operation, folder: Path | None) -> Array:
         return _typed(raw, tensor).reshape(tensor.shape)
 
 
+def files_named_in(module: ir.Operation) -> set[str]:
+    """By any constant, even one that nothing reads."""
+    names = set()
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name in CONSTANT_OPS and "location" in op.attributes:
+            names.add(op.attributes["location"])
+        return ir.WalkResult.ADVANCE
+
+    module.walk(visit)
+    return {name.value for name in names if isinstance(name, ir.StringAttr)}
+
+
 def _typed(raw: Array, tensor: TensorType) -> Array:
     """A kernel takes a bool to be 0 or 1."""
     return raw != 0 if tensor.dtype.is_bool else raw.view(tensor.dtype.numpy)

@@ -40,6 +40,8 @@ class Model:
     """The caller's module, whose bytecode the contents are."""
     extents: dict[Extent, Array] = field(default_factory=dict, repr=False)
     """All that has been read from files of weights so far."""
+    named: set[str] = field(default_factory=set, repr=False)
+    """Every file of weights that it names, read or not. Its reader fills this in."""
     _stamps: dict[str, object] = field(default_factory=dict, repr=False)
 
     @property
@@ -49,10 +51,10 @@ class Model:
 
     @property
     def files(self) -> list[Path]:
-        """Its own, and those of the weights that have been read so far."""
+        """Its own, and those that it names."""
         if self.path is None:
             return []
-        return [self.path, *(self.path.parent / name for name in self._stamps)]
+        return [self.path, *(self.path.parent / name for name in self.named)]
 
     @cached_property
     def digest(self) -> str:
@@ -60,7 +62,7 @@ class Model:
 
     def afresh(self) -> "Model":
         """The same contents, with no file of weights read yet."""
-        return replace(self, extents={}, _stamps={})
+        return replace(self, extents={}, named=set(), _stamps={})
 
     def map(self, extent: Extent) -> Array:
         """The model must be a file. An Error's message is a clause, to follow the file's name."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
+from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.interface import graph_inputs
@@ -26,7 +27,10 @@ def read_source(model: Model, context: ir.Context, shapes: Shapes, ranges: Range
         from rocfuse.frontends.onnx.importer import import_model  # onnx is slow to import
 
         return import_model(model, context, shapes, ranges)
-    return _parse(model, context)
+    module = _parse(model, context)
+    if model.path is not None:
+        model.named.update(constants.files_named_in(module.operation))
+    return module
 
 
 def name_open_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges) -> None:

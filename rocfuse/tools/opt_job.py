@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rocfuse import files, mlir, model_files
-from rocfuse.dialects import verifier
+from rocfuse.dialects import constants, verifier
 from rocfuse.dialects.syntax import printer, reader
 from rocfuse.errors import Error
 from rocfuse.frontends.model import open_model
@@ -112,7 +112,9 @@ class _Job:
 
     def _load(self, source: bytes, context: ir.Context) -> ir.Module:
         if not self.is_onnx:
-            return reader.parse(source, self.filename, context)
+            module = reader.parse(source, self.filename, context)
+            self._spare_weights_of(module)
+            return module
         from rocfuse.frontends.onnx import importer  # slow to import
 
         model = open_model(Path(self.flags.input))
@@ -120,6 +122,13 @@ class _Job:
         if self.flags.output != "-":
             files.refuse_overwriting(Path(self.flags.output), *model.files)
         return module
+
+    def _spare_weights_of(self, module: ir.Module) -> None:
+        """The text itself may be rewritten in place, as with mlir-opt."""
+        if self.flags.output != "-":
+            for name in constants.files_named_in(module.operation):
+                weights = Path(self.flags.input).parent / name
+                files.refuse_overwriting(Path(self.flags.output), weights)
 
     def _text(self, module: ir.Module) -> str:
         return printer.print_module(

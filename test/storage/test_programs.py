@@ -290,6 +290,43 @@ def test_nor_does_a_bundle_or_imported_ir(tmp_path, capsys):
     assert (data.read_bytes(), source.read_bytes()) == before
 
 
+def naming_an_unread_file(holder, location):
+    spare = onnx.numpy_helper.from_array(W, "spare")
+    onnx.external_data_helper.set_external_data(spare, location)
+    spare.ClearField("raw_data")
+    model = affine()
+    if holder == "initializer":
+        model.graph.initializer.append(spare)
+    else:
+        constant = onnx.helper.make_node("Constant", [], ["spare"], value=spare)
+        opsets = model.opset_import
+        model.functions.append(
+            onnx.helper.make_function("local", "Unused", [], ["spare"], [constant], opsets)
+        )
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize("holder", ["initializer", "function", "hip"])
+def test_a_file_of_weights_that_nothing_reads_is_kept_too(holder, tmp_path, work, capsys):
+    (data := tmp_path / "w.data").write_bytes(W.tobytes())
+    if holder == "hip":
+        (source := tmp_path / "model.mlir").write_text(IN_A_FILE.replace("%x, %w", "%x, %x"))
+    else:
+        (source := tmp_path / "model.onnx").write_bytes(naming_an_unread_file(holder, "w.data"))
+    for _ in ("miss", "hit"):
+        assert main(["compile", "--arch=gfx942", str(source), "-o", str(data)]) == 1
+        assert "would overwrite" in capsys.readouterr().err
+    assert opt_job.run([str(source), "-o", str(data)]) == 1
+    assert "would overwrite" in capsys.readouterr().err
+    assert (data.read_bytes(), work.programs) == (W.tobytes(), 1)
+
+
+def test_an_unread_name_that_no_file_can_have_stops_no_output(tmp_path):
+    (source := tmp_path / "model.onnx").write_bytes(naming_an_unread_file("initializer", "w\0"))
+    assert main(["compile", "--arch=gfx942", str(source), "-o", f"{source}.rocfuse"]) == 0
+    assert result(rocfuse.load(f"{source}.rocfuse")) == (X * 2 + W).tolist()
+
+
 def test_a_page_does_not_replace_the_plan(path, capsys):
     plan = path.with_name("plan.json")
     assert main(["explain", str(path), f"--save-plan={plan}"]) == 0

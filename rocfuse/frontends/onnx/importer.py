@@ -10,7 +10,7 @@ from rocfuse.frontends.model import Model, open_model
 from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
 from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConstant
-from rocfuse.frontends.onnx.loading import TensorReader, load_model, require_text
+from rocfuse.frontends.onnx.loading import TensorReader, files_named_in, load_model, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.symbols import Ranges, Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
@@ -34,6 +34,8 @@ def import_model(
     model = open_model(source)
     try:
         proto, initializers = load_model(model), Initializers(TensorReader(model))
+        if model.path is not None:
+            model.named.update(files_named_in(proto))
         symbols = Symbols(ranges or {})
         return symbols.settle(lambda: _import(proto, initializers, context, shapes or {}, symbols))
     except Error as error:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from typing import cast
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -56,6 +57,24 @@ def load_model(model: Model) -> onnx.ModelProto:
         if re.search("depth|recursion", str(problem), re.IGNORECASE):
             raise Error("the model is nested more than the limit of 100 messages deep") from None
         raise Error("this is not an ONNX model, or it is damaged or cut short") from None
+
+
+def files_named_in(model: onnx.ModelProto) -> set[str]:
+    """By any tensor, even one that nothing reads."""
+    tensors = (x for x in _tensors_in(model) if x.data_location == _Proto.EXTERNAL)
+    names = (x.value for tensor in tensors for x in tensor.external_data if x.key == "location")
+    return {name for name in names if isinstance(name, str)}
+
+
+def _tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    pending: list[Any] = [model]
+    while pending:
+        if isinstance(message := pending.pop(), _Proto):
+            yield message
+        elif not isinstance(message, onnx.ValueInfoProto | onnx.StringStringEntryProto):
+            for field, value in message.ListFields():
+                if field.message_type is not None:
+                    pending += value if hasattr(value, "add") else [value]
 
 
 class TensorReader:
