@@ -76,24 +76,16 @@ class _Desk:
             memory.fill(_POISONS[0], array)
 
 
-class GpuBench:
-    """With the driver current, `load` a candidate. Then `stage`, `launch` and `judge` each exam."""
+class _Sitting:
+    """One candidate at one desk, with scratch of its own."""
 
-    def __init__(self, driver: Driver, exams: Sequence[Exam]) -> None:
-        """The last is the one to time."""
-        self._driver, self._desks = driver, [_Desk(driver, exam) for exam in exams]
-
-    def load(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._launcher = Launcher(self._driver, manifest, (), has_scratch=False)
-
-    def stage(self, number: int) -> None:
-        desk = self._desk = self._desks[number]
-        plan = plan_at(self._manifest, desk.exam.values)
+    def __init__(self, driver: Driver, desk: _Desk, manifest: Manifest, launcher: Launcher) -> None:
+        self._driver, self._desk, self._launcher = driver, desk, launcher
+        plan = plan_at(manifest, desk.exam.values)
         places = (memory.address for memory in (*desk.inputs, *desk.outputs))
         self._addresses = dict(zip((*plan.inputs, *plan.outputs), places, strict=True))
-        self._workspace = _Fenced(self._driver, plan.manifest.workspace_bytes, "the workspace")
-        self._flags = _Fenced(self._driver, plan.flag_bytes, "the flags")
+        self._workspace = _Fenced(driver, plan.manifest.workspace_bytes, "the workspace")
+        self._flags = _Fenced(driver, plan.flag_bytes, "the flags")
         self._flags.fill(_POISONS[0], np.zeros(plan.flag_bytes, np.uint8))
         self._placement = Placement(plan, self._workspace.address, self._flags.address)
         self._poison(_POISONS[0])
@@ -102,32 +94,23 @@ class GpuBench:
         self._launcher.launch_each(self._addresses, DEFAULT_STREAM, self._placement)
         self._driver.synchronize()
 
-    def judge(self) -> Outcome:
-        try:
-            outcome = self._judge()
-        except _Wrong as fault:
-            outcome = Outcome("wrong", detail=str(fault))
-            for desk in self._desks:
-                desk.upload_inputs()  # a wrong kernel may have written anywhere
-        del self._workspace, self._flags
-        if outcome.status != "passed" or self._desk is self._desks[-1]:
-            self._launcher.close()
-        return outcome
-
-    def _judge(self) -> Outcome:
-        desk, first, outcome = self._desk, self._results(), Outcome("passed")
+    def judge(self, is_timed: bool) -> Outcome:
+        """Raises _Wrong."""
+        desk, first = self._desk, self._results()
         if (digest := _digest(first)) not in desk.right and (fault := desk.exam.fault_in(first)):
             raise _Wrong(fault)
         desk.right.add(digest)
-        if desk is self._desks[-1]:
-            calls = self._launcher.calls(self._addresses, self._placement)
-            low, median, high = statistics.quantiles(timing.sample(self._driver, calls, _SAMPLES))
-            outcome = Outcome("passed", median, high - low)
+        outcome = self._time() if is_timed else Outcome("passed")
         self._poison(_POISONS[1])
         self.launch()
         if _digest(self._results()) != digest:
             raise _Wrong("a later run, over other poison, gave other bits")
         return outcome
+
+    def _time(self) -> Outcome:
+        calls = self._launcher.calls(self._addresses, self._placement)
+        low, median, high = statistics.quantiles(timing.sample(self._driver, calls, _SAMPLES))
+        return Outcome("passed", median, high - low)
 
     def _poison(self, byte: int) -> None:
         for memory in (*self._desk.outputs, self._workspace):
@@ -139,6 +122,40 @@ class GpuBench:
             raise _Wrong("it leaves a flag set, which would mislead the next launch")
         pairs = zip(self._desk.outputs, self._desk.types)
         return [memory.read().view(x.dtype.numpy).reshape(x.shape) for memory, x in pairs]
+
+
+class GpuBench:
+    """With the driver current, `load` a candidate. Then `stage`, `launch` and `judge` each exam.
+
+    They are separate requests so that the caller can give the launch a short time limit.
+    """
+
+    def __init__(self, driver: Driver, exams: Sequence[Exam]) -> None:
+        """The last is the one to time."""
+        self._driver, self._desks = driver, [_Desk(driver, exam) for exam in exams]
+
+    def load(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._launcher = Launcher(self._driver, manifest, (), has_scratch=False)
+
+    def stage(self, number: int) -> None:
+        self._is_last = number == len(self._desks) - 1
+        self._sitting = _Sitting(self._driver, self._desks[number], self._manifest, self._launcher)
+
+    def launch(self) -> None:
+        self._sitting.launch()
+
+    def judge(self) -> Outcome:
+        try:
+            outcome = self._sitting.judge(is_timed=self._is_last)
+        except _Wrong as fault:
+            outcome = Outcome("wrong", detail=str(fault))
+            for desk in self._desks:
+                desk.upload_inputs()  # a wrong kernel may have written anywhere
+        del self._sitting  # frees its scratch before the next one's is allocated
+        if outcome.status != "passed" or self._is_last:
+            self._launcher.close()
+        return outcome
 
 
 def _digest(arrays: Sequence[Array]) -> bytes:
