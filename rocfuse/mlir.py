@@ -115,6 +115,24 @@ def ops_in(block: ir.Block) -> list[ir.Operation]:
     return [op.operation for op in block.operations]
 
 
+def own_ops(function: ir.Operation) -> list[ir.Operation]:
+    """Those in all of its blocks, but none that is inside another."""
+    return [op for block in function.regions[0].blocks for op in ops_in(block)]
+
+
+def ops_within(root: ir.Operation) -> list[ir.Operation]:
+    """`root`, then every op inside it, in the order of the text."""
+    ops: list[ir.Operation] = []
+    advance = ir.WalkResult.ADVANCE
+
+    def collect(op: ir.Operation) -> ir.WalkResult:
+        ops.append(op)
+        return advance
+
+    root.walk(collect, ir.WalkOrder.PRE_ORDER)
+    return ops
+
+
 def object_bytes(attribute: ir.Attribute) -> bytes:
     """The contents of a `#gpu.object`."""
     from flydsl._mlir._mlir_libs import _mlirDialectsGPU

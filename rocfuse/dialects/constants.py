@@ -124,14 +124,8 @@ def read(op: ir.Operation, folder: Path | None) -> Array:
 
 def files_named_in(module: ir.Operation) -> set[str]:
     """By any constant, even one that nothing reads."""
-    names = set()
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name in CONSTANT_OPS and "location" in op.attributes:
-            names.add(op.attributes["location"])
-        return ir.WalkResult.ADVANCE
-
-    module.walk(visit)
+    found = (op.attributes for op in mlir.ops_within(module) if op.name in CONSTANT_OPS)
+    names = (attributes["location"] for attributes in found if "location" in attributes)
     return {name.value for name in names if isinstance(name, ir.StringAttr)}
 
 

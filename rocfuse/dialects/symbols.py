@@ -7,7 +7,6 @@ from rocfuse import mlir
 from rocfuse.dialects import table
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Attribute
-from rocfuse.dialects.verifier import ops_within
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.extents.values import substitute
@@ -22,7 +21,7 @@ _EXPRESSIONS = {
 
 def symbols_of(function: ir.Operation) -> list[Symbol]:
     """Those in its types and attributes, by name. It may also be a module."""
-    ops = ops_within(function)
+    ops = mlir.ops_within(function)
     tensors = map(mlir.describe, {value.type for op in ops for value in _defined_by(op)})
     extents = [n for tensor in tensors if tensor for n in tensor.shape]
     for op in ops:
@@ -45,7 +44,7 @@ def substitute_in(function: ir.Operation, values: Mapping[str, int]) -> None:
         return substitute(given, values)
 
     with function.context, function.location:
-        for op in ops_within(function):
+        for op in mlir.ops_within(function):
             for value in _defined_by(op):
                 value.set_type(retyped(value.type))
             declared = _expressions_on(op)

@@ -27,24 +27,11 @@ def verify(module: ir.Module | ir.Operation) -> None:
     """Raise an Error at the first invalid op. Valid ops that cannot be compiled pass."""
     with mlir.native_errors():
         module.operation.verify()
-    verify_ours(ops_within(module.operation))
-
-
-def ops_within(root: ir.Operation) -> list[ir.Operation]:
-    """`root`, then every op inside it, in the order of the text."""
-    ops: list[ir.Operation] = []
-    advance = ir.WalkResult.ADVANCE
-
-    def collect(op: ir.Operation) -> ir.WalkResult:
-        ops.append(op)
-        return advance
-
-    root.walk(collect, ir.WalkOrder.PRE_ORDER)
-    return ops
+    verify_ours(mlir.ops_within(module.operation))
 
 
 def verify_ours(ops: list[ir.Operation]) -> None:
-    """`verify`, for the `ops_within` a module that MLIR's own verifier has passed."""
+    """`verify`, for the `mlir.ops_within` a module that MLIR's own verifier has passed."""
     verifier = _Verifier()
     with ops[0].context, ir.Location.unknown():
         for op in ops:

@@ -68,8 +68,7 @@ def _parse(model: Model, context: ir.Context) -> ir.Module:
 
 
 def has_tosa(function: ir.Operation) -> bool:
-    ops = (op for block in function.regions[0].blocks for op in mlir.ops_in(block))
-    return any(map(_is_tosa, ops))
+    return any(map(_is_tosa, mlir.own_ops(function)))
 
 
 def _is_tosa(op: ir.Operation) -> bool:

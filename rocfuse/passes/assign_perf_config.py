@@ -140,6 +140,6 @@ def _choose(
 
 def _adopt_config_of_anchor(kernel: ir.Operation) -> None:
     """A config written on an op, as rocMLIR has it, is the config of the op's kernel."""
-    for op in (op for block in kernel.regions[0].blocks for op in mlir.ops_in(block)):
+    for op in mlir.own_ops(kernel):
         if dispatch.PERF_CONFIG in op.attributes and dispatch.PERF_CONFIG not in kernel.attributes:
             kernel.attributes[dispatch.PERF_CONFIG] = op.attributes[dispatch.PERF_CONFIG]

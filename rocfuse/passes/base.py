@@ -49,7 +49,7 @@ class Pass(ABC):
         # MLIR aborts if this is set while passes run, so the host has to do it.
         if not module.context.allow_unregistered_dialects:
             raise Error(f"{title} needs context.allow_unregistered_dialects = True")
-        verifier.verify_ours(verifier.ops_within(module))
+        verifier.verify_ours(mlir.ops_within(module))
 
     @abstractmethod
     def rewrite(self, module: ir.Operation) -> None:

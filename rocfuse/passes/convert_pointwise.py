@@ -34,7 +34,7 @@ class ConvertPointwise(Pass):
     def rewrite(self, module: ir.Operation) -> None:
         rows = host_ops.rows_by_name(self.ops)
         for function in dispatch.chosen_functions(module, self.functions):
-            ops = (op for block in function.regions[0].blocks for op in mlir.ops_in(block))
+            ops = mlir.own_ops(function)
             values = (x for op in ops if op.name in rows for x in (*op.operands, *op.results))
             if self.name_extents and any(is_unnamed(x.type) for x in values):
                 with suppress(Error):  # the open ops are then left

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.dialects.verifier import ops_within
 from rocfuse.errors import Error
 from rocfuse.frontends.open_extents.naming import has_unnamed_extents
 from rocfuse.frontends.sources import Rows, name_open_extents
@@ -41,6 +40,6 @@ def _require_free_signature(function: ir.Operation, module: ir.Operation) -> Non
     if len(function.regions[0].blocks) != 1:
         raise mlir.error_at(function.location, "the function has more than one block")
     reference = ir.FlatSymbolRefAttr.get(dispatch.symbol(function))
-    for op in ops_within(module):
+    for op in mlir.ops_within(module):
         if any(op.attributes[number].attr == reference for number in range(len(op.attributes))):
             raise mlir.error_at(op.location, f"{reference} is called, so its types cannot change")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 
 from rocfuse import isolation, mlir
-from rocfuse.dialects import verifier
 from rocfuse.dialects.syntax.forms import FORMS
 from rocfuse.errors import Error
 from rocfuse.mlir import ir, passmanager
@@ -69,7 +68,7 @@ def _symbol_uses_visible(module: ir.Operation) -> Iterator[None]:
 
 
 def _set_region_count(module: ir.Operation, count: int) -> bool:
-    ops = [op for op in verifier.ops_within(module) if op.name in _REGION_OPS]
+    ops = [op for op in mlir.ops_within(module) if op.name in _REGION_OPS]
     for old in reversed(ops):
         with old.location, ir.InsertionPoint(old):
             attributes = dict(old.attributes.items())

@@ -9,7 +9,6 @@ import pytest
 
 from rocfuse import Error, mlir
 from rocfuse.datatypes import DType, TensorType
-from rocfuse.dialects import verifier
 from rocfuse.dialects.syntax import limits, trial
 from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.dialects.syntax.printer import print_module
@@ -111,7 +110,7 @@ def test_long_constants_and_binaries_survive():
 def test_ops_are_where_the_user_wrote_them(variant):
     text = VARIANTS[variant]
     module = read(text)
-    places = [mlir.place(op.location) for op in verifier.ops_within(module.operation)]
+    places = [mlir.place(op.location) for op in mlir.ops_within(module.operation)]
     names = ("func.func", "tensor.empty", "hip.max", "return")
     assert places == ["my file.mlir:0:0", *(place_of(text, name) for name in names)]
     argument = mlir.body_of(module.body.operations[0]).arguments[1]

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import rocfuse
-from rocfuse import embedding
-from rocfuse.dialects.verifier import ops_within
+from rocfuse import embedding, mlir
 from rocfuse.embedding import Fuse, PassManager, ir, parse, to_text
 from rocfuse.passes.registry import all_passes
 
@@ -53,7 +52,7 @@ def run(op, *passes, anchor="builtin.module"):
 
 
 def named(op, *names):
-    return [inner for inner in ops_within(op.operation) if inner.name in names]
+    return [inner for inner in mlir.ops_within(op.operation) if inner.name in names]
 
 
 def test_every_pass_is_public():

@@ -8,7 +8,6 @@ from support.graphs import graph
 
 from rocfuse import Program, mlir
 from rocfuse.checking.check import check
-from rocfuse.dialects.verifier import ops_within
 from rocfuse.lowering.lower import lower
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import ARCHITECTURES
@@ -34,7 +33,7 @@ def each_op(program, name):
         text = only_kernel(program).target_ir
         for number in range(text.count(f'"{name}"')):
             module = ir.Module.parse(text).operation
-            yield module, [op for op in ops_within(module) if op.name == name][number]
+            yield module, [op for op in mlir.ops_within(module) if op.name == name][number]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import rocfuse
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.syntax.reader import parse
-from rocfuse.dialects.verifier import ops_within, verify
+from rocfuse.dialects.verifier import verify
 from rocfuse.lowering import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.compile_kernels import CompileKernels
@@ -23,7 +23,7 @@ T = "tensor<64xf32>"
 
 
 def dispatches(module):
-    return [op for op in ops_within(module.operation) if dispatch.is_dispatch(op)]
+    return [op for op in mlir.ops_within(module.operation) if dispatch.is_dispatch(op)]
 
 
 def binary_of(op):

@@ -102,7 +102,7 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
                 location = ir.Location.from_attr(diagnostic.location.attr, context)
                 raise mlir.error_at(origins.of(location), diagnostic.message) from None
             raise Error("cannot read the text") from None
-        ops = verifier.ops_within(module.operation)
+        ops = mlir.ops_within(module.operation)
         for op in ops:
             origins.restore(op)
         verifier.verify_ours(ops)
@@ -120,7 +120,7 @@ def _parse_bytecode(data: bytes, filename: str, context: ir.Context) -> ir.Modul
         printed = module.operation.get_asm(binary=True, enable_debug_info=True)
         return _parse_text(printed.decode("latin-1"), filename, context)
     with _requiring_utf8():
-        verifier.verify_ours(verifier.ops_within(module.operation))
+        verifier.verify_ours(mlir.ops_within(module.operation))
     return module
 
 

@@ -7,7 +7,6 @@ from rocfuse.datatypes import DYNAMIC, INTEGERS, TensorType
 from rocfuse.dialects import builder, constants, table
 from rocfuse.dialects.ops.rules import broadcast, require
 from rocfuse.dialects.symbols import substitute_in
-from rocfuse.dialects.verifier import ops_within
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import of
 from rocfuse.frontends import hip_attention
@@ -57,7 +56,7 @@ def has_unnamed_extents(function: ir.Operation) -> bool:
 
 
 def _is_open(op: ir.Operation) -> bool:
-    inner = ops_within(op) if len(op.regions) else [op]
+    inner = mlir.ops_within(op) if len(op.regions) else [op]
     return any(is_unnamed(value.type) for x in inner for value in (*x.operands, *x.results))
 
 
