@@ -129,6 +129,8 @@ class GemmConfig(TiledConfig):
     stream_k: int = _key("streamK", 0, least=0, most=1, own=True)
     fixup_kernel: int = _key("fixupKernel", 0, least=0, most=1, own=True)
     """Whether partial sums are added by a second kernel, and not by the last workgroup."""
+    layers: int = _key("wavesAlongK", 1, most=32, own=True)
+    """How many waves share the same results, each summing its own depth of every slice."""
 
 
 @dataclass(frozen=True)

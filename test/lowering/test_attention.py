@@ -92,6 +92,36 @@ def test_a_scale_need_not_be_positive(scale, mask):
     checked(attention(scale=scale, mask=mask, causal=True))
 
 
+def padded(dtype):
+    """With a mask of keys that is computed from integers, as an encoder's is."""
+
+    def body(b, q, k, v, lengths):
+        hidden = b.op("hip.less", lengths, b.scalar(0, DType.I64))
+        mask = hidden if dtype.is_bool else b.cast(hidden, dtype)
+        return b.op(NAME, q, k, v, mask, scale=0.3)
+
+    return graph(body, "1x2x64x32xf16", *["1x2x150x32xf16"] * 2, "1x1x1x150xi64")
+
+
+@pytest.mark.parametrize("arch", EVERY_UNIT)
+@pytest.mark.parametrize(
+    ("dtype", "keys"),
+    [(DType.F16, "numStages=2"), (DType.I1, "holdQueries=1"), (DType.F16, "splitKFactor=2")],
+)
+def test_a_mask_of_keys_is_read_once_for_all_rows(arch, dtype, keys):
+    config = f"{OWN}mPerBlockG0=64,nPerBlockG0=64,{keys}"
+    program = checked(with_config(padded(dtype), config, arch), arch)
+    [counts], [launch] = counters(program), program.manifest.launches
+    heads, waves, tiles_of_keys = 2, 4, 4  # the last tile is fetched twice
+    assert counts.arguments[launch.args.index("input3")].accesses <= heads * waves * tiles_of_keys
+
+
+def test_a_mask_of_keys_takes_no_lds_that_would_cost_a_workgroup():
+    config = OWN + "mPerBlockG0=64,nPerBlockG0=128,numStages=2,holdQueries=1"
+    program = checked(with_config(padded(DType.F16), config, "gfx942"))
+    assert only_kernel(program).resources.lds_bytes == 32 * 1024
+
+
 def test_the_largest_scale_picks_the_best_key():
     program = rocfuse.compile(attention(1, 2, 1, "f32", heads=1, scale=3e38))
     inputs = [np.reshape(x, (1, 1, -1, 1)).astype("f4") for x in ([1], [0.25, 0.5], [3, 7])]

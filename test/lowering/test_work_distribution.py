@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from support.checked import checked, with_config
+from support.checked import checked, counters, with_config
 from support.graphs import ARCHITECTURES, graph
 
 import rocfuse
@@ -85,6 +85,47 @@ def test_the_bits_do_not_depend_on_who_comes_last(arch, mode, grids):
         np.testing.assert_array_equal(other, first)
 
 
+LAYERED = [
+    "mPerBlock=32,nPerBlock=64,kPerBlock=64,wavesAlongK=4,numStages=3",
+    "mPerBlock=16,nPerBlock=16,kPerBlock=128,wavesAlongK=4",
+    "mPerBlock=48,nPerBlock=32,kPerBlock=64,wavesAlongK=2,numStages=2,workgroups=2",
+    "kPerBlock=64,wavesAlongK=2,numStages=2,streamK=1,workgroups=5",
+    "kPerBlock=64,wavesAlongK=2,numStages=2,splitKFactor=3,fixupKernel=1",
+]
+
+
+@pytest.mark.parametrize(
+    ("config", "arch", "dtype"),
+    [
+        (config, arch, ("f16", "f32", "bf16", "f64", "i32")[(row + column) % 5])
+        for row, config in enumerate(LAYERED)
+        for column, arch in enumerate(("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90"))
+        if not (config == LAYERED[0] and column == 3)  # f64 needs more LDS than there is
+    ],
+)
+def test_waves_share_a_tile_along_k(config, arch, dtype):
+    module = graph(lambda b, x, w: b.op("hip.matmul", x, w), f"70x296x{dtype}", f"296x40x{dtype}")
+    checked(with_config(module, "contract:v1:" + config, arch), arch)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "sm_90"])
+def test_waves_along_k_read_less_from_lds_and_share_no_bank(arch):
+    def counted(layers):
+        module = graph(lambda b, x, w: b.op("hip.gemm", x, w, transB=1), *["32x2048xf16"] * 2)
+        config = f"contract:v1:kPerBlock=128,kpack=2,numStages=2,wavesAlongK={layers}"
+        return counters(checked(with_config(module, config, arch), arch))[0]
+
+    plain, layered = counted(1), counted(4)
+    assert layered.lds_accesses < 0.75 * plain.lds_accesses
+    assert layered.bank_conflict_cycles == 0
+
+
+def test_a_layer_with_idle_waves_is_refused():
+    config = "contract:v1:mPerBlock=16,nPerBlock=16,kPerBlock=32,wavesAlongK=2"
+    with pytest.raises(rocfuse.Error, match="no equal shares for 2 waves"):
+        rocfuse.compile(with_config(product(), config, "gfx942"))
+
+
 @pytest.mark.parametrize("mode", ["splitKFactor=2", "splitKFactor=2,fixupKernel=1"])
 def test_the_epilogue_runs_once_on_the_whole_sum(mode):
     def body(b, x, w, bias):
@@ -146,6 +187,8 @@ def test_a_dispatch_carries_its_second_kernel(passes):
     [
         ("streamK=1", "needs a number of workgroups"),
         ("streamK=1,workgroups=4,splitKFactor=2", "no splitKFactor"),
+        ("wavesAlongK=4", "wavesAlongK must divide numWaves"),
+        ("wavesAlongK=2,kpack=4,matrixInstrNonkdim=16", "the tile must be a multiple of 16x16x32"),
     ],
 )
 def test_contradictory_modes_are_refused(mode, cause):

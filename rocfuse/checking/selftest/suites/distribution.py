@@ -25,6 +25,7 @@ MODES = {
     "split-kernel": {"split_k": 3, "fixup_kernel": 1},
     "stream-tree": {"stream_k": 1, "workgroups": 23},
     "stream-kernel": {"stream_k": 1, "workgroups": 5, "fixup_kernel": 1},
+    "waves-split-tree": {"k": 64, "layers": 2, "split_k": 3},
 }
 _AXES = (
     tuple(MODES),

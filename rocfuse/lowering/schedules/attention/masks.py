@@ -11,7 +11,9 @@ from rocfuse.elements.series import LOG2_E
 from rocfuse.elements.terms import SoftmaxWeight
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
-from rocfuse.lowering.emit.lanes import contiguous_runs, lane_variable
+from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs, lane_variable
+from rocfuse.lowering.schedules.contraction.operands import Operand
+from rocfuse.lowering.schedules.contraction.pipeline import Pipeline, Slice
 from rocfuse.lowering.schedules.contraction.tiling import Tiling
 
 _Corner = Mapping[Var, Index]
@@ -24,6 +26,8 @@ class Masks:
     weight: SoftmaxWeight
     row: Var
     tiling: Tiling
+    staged: Operand | None = None
+    """A mask that all rows share, and that comes through LDS with the keys."""
 
     @property
     def _scales_first(self) -> bool:
@@ -45,14 +49,15 @@ class Masks:
 
     def request(self, evaluator: Evaluator, corner: _Corner) -> None:
         """Start loading the mask, so that the first product hides its latency."""
-        if self.weight.mask is not None:
+        if self.weight.mask is not None and self.staged is None:
             for number in range(self.tiling.accumulators):
                 for point in self._runs(evaluator, corner, number):
                     evaluator.prefetch([self.weight.mask], point)
 
-    def apply(self, evaluator: Evaluator, corner: _Corner, scores: list[Value]) -> list[Value]:
+    def apply(self, pipeline: Pipeline, keys: Slice, scores: list[Value]) -> list[Value]:
         """Hidden scores become -inf. Only tiles at an edge pay for comparing places."""
-        scores = [self._with_mask(evaluator, corner, n, x) for n, x in enumerate(scores)]
+        evaluator, corner = pipeline.evaluator, keys.corner
+        scores = [self._with_mask(pipeline, keys, n, x) for n, x in enumerate(scores)]
 
         def at_an_edge() -> list[Value]:
             return [
@@ -64,12 +69,20 @@ class Masks:
         last = Point({**corner, key: corner[key] + self.tiling.config.n - 1})
         return evaluator.thread.branch(self._visible(last), scores, lambda: scores, at_an_edge)
 
-    def _with_mask(self, evaluator: Evaluator, corner: _Corner, number: int, x: Value) -> Value:
-        term, scale = self.weight.mask, self.weight.scale
+    def _with_mask(self, pipeline: Pipeline, keys: Slice, number: int, x: Value) -> Value:
+        term, scale, key = self.weight.mask, self.weight.scale, self.weight.key
         if term is None:
             return x * scale if self._scales_first else x
-        runs = self._runs(evaluator, corner, number)
-        mask = Value.join([evaluator.value(term, at).spread(at.lane.extent) for at in runs])
+
+        def read(at: Point) -> Value:
+            if self.staged is None:
+                return pipeline.evaluator.value(term, at).spread(at.lane.extent)
+            first, lds = at_lane(at.values[key], at.lane, 0), pipeline.lds[self.staged]
+            return self.staged.run_along_k(
+                lds, keys.stage, first - keys.corner[key], at.lane.extent
+            )
+
+        mask = Value.join(list(map(read, self._runs(pipeline.evaluator, keys.corner, number))))
         if term.dtype.is_float:
             return fma(x, scale, convert(mask, DType.F32))
         return select(mask, x * scale if self._scales_first else x, -math.inf)

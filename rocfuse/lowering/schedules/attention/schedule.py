@@ -7,7 +7,7 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of
-from rocfuse.elements.terms import SoftmaxWeight
+from rocfuse.elements.terms import SoftmaxWeight, converted
 from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
@@ -31,6 +31,8 @@ from rocfuse.lowering.schedules.contraction.pipeline import (
 )
 from rocfuse.targets.architectures import Architecture
 
+_ENOUGH_WORKGROUPS = 3
+"""On one compute unit. Registers rarely allow more."""
 _Corner = dict[Var, Index]
 _Queries = Callable[[Index], list[Value]]
 """From a place in the head to this wave's fragments of the queries there."""
@@ -46,7 +48,7 @@ class Attention(Schedule):
         score, key = self.weight.score, dot.var
         tilings = tilings_of(config, score.var.extent, n.extent, self.weight.dtype, target)
         self.scores, self.sums = tilings.scores, tilings.sums
-        self.threads, self.masks = self.sums.threads, Masks(self.weight, m, self.scores)
+        self.threads = self.sums.threads
         self.queries = Operand(score.a, m, score.var, config.m, self.scores, target)
         self.keys = Operand(score.b, key, score.var, config.n, self.scores, target)
         self.values = Operand(dot.b, n, key, self.sums.config.n, self.sums, target)
@@ -55,14 +57,31 @@ class Attention(Schedule):
         tiles, slices = batch.extent * self.down * self.across, ceil_div(key.extent, config.n)
         self.distribution = SplitK(tiles, slices, config.split_k, config.workgroups)
         self.stages = useful_stages(config.stages, self.distribution.longest)
-        parts = stage_bytes([self.keys, self.values]) * self.stages, stage_bytes([self.queries])
-        staged = max(parts) if config.hold_queries else sum(parts)
+        self.masks = Masks(self.weight, m, self.scores, self._staged_mask(m, target))
+        self.walked = [self.keys, self.values, *filter(None, [self.masks.staged])]
+        staged = self._staged_bytes(self.walked)
         self.epilogue = Epilogue(self.formulas, dot, self.sums, target, staged)
         self.lds_bytes = max(staged, self.epilogue.slab.bytes)
         require_lds(self.lds_bytes, target)
         if self.distribution.most_parts > 1:
             per_slot = self._vectors * self.sums.unit.d_slots * self.threads
             self.scratch = scratch_for(self.distribution, per_slot, DType.F32)
+
+    def _staged_bytes(self, walked: list[Operand]) -> int:
+        parts = stage_bytes(walked) * self.stages, stage_bytes([self.queries])
+        return max(parts) if self.config.hold_queries else sum(parts)
+
+    def _staged_mask(self, row: Var, target: Architecture) -> Operand | None:
+        """A mask of keys is computed once for all rows, unless its LDS would cost a workgroup."""
+        term, key = self.weight.mask, self.weight.key
+        if term is None or key not in term.variables or row in term.variables:
+            return None
+        term = converted(term, DType.F32) if term.dtype.is_float else term
+        mask = Operand(term, row, key, 1, self.sums, target)
+        without, needed = (self._staged_bytes([self.keys, self.values, *x]) for x in ([], [mask]))
+        resident = min(target.lds_pool_bytes // without, _ENOUGH_WORKGROUPS)
+        room = min(target.lds_bytes, target.lds_pool_bytes // max(resident, 1))
+        return mask if needed <= room else None
 
     @property
     def _vectors(self) -> int:
@@ -116,17 +135,17 @@ class Attention(Schedule):
     def _walk_keys(
         self, kernel: Kernel, lds: Lds, softmax: Softmax, corner: _Corner, segment: Segment
     ) -> list[Band]:
-        operands, count = (self.keys, self.values), self.sums.tiles_m
+        count = self.sums.tiles_m
         fixed = [] if self.config.hold_queries else [self.queries]
         pipeline = Pipeline(
-            kernel, lds, operands, self.weight.key, self.config.n, self.stages, fixed
+            kernel, lds, self.walked, self.weight.key, self.config.n, self.stages, fixed
         )
         queries = self._staged(pipeline) if fixed else self._held(kernel, lds, corner)
 
         def use(keys: Slice, state: list[Value]) -> list[Value]:
             self.masks.request(kernel.evaluator, keys.corner)
             scores = self._multiply_keys(pipeline, keys, queries)
-            scores = self.masks.apply(kernel.evaluator, keys.corner, scores)
+            scores = self.masks.apply(pipeline, keys, scores)
             width = self.scores.tiles_n
             steps = [
                 softmax.step(band, scores[number * width : (number + 1) * width])
@@ -168,7 +187,7 @@ class Attention(Schedule):
             pairs = ((x, y) for x in left for y in right)
             return [multiply(tiling.instruction, x, y, d) for (x, y), d in zip(pairs, scores)]
 
-        keys.copy_ahead()
+        keys.copy_ahead(0, 1)
         scores, steps = tiling.zeros(DType.F32), tiling.config.k // unit.k
         if unit.instruction == "fma" and not self.config.hold_queries:
             # Unrolled, LLVM would load all the operands at once, and spill.

@@ -89,6 +89,8 @@ class Operand:
     def _choose_walk(self, full: int, architecture: Architecture) -> tuple[Walk, int]:
         along_k = math.gcd(full, self.depth)
         load = max(access.loads_under([self.term]), key=access.footprint, default=None)
+        if self.rows == 1:  # too little for vectors, which would leave most threads idle
+            return Walk.ALONG_K, 1
         if load is None:
             return Walk.ALONG_K, along_k
         aligned = access.needs_alignment(architecture)
@@ -198,6 +200,10 @@ class Operand:
         if inside and not (isinstance(self.term, Load) and self.k in self.term.variables):
             value = select(evaluator.where(inside, point.lane), value, 0)
         return value.spread(self.lane.extent)
+
+    def run_along_k(self, lds: Memory, stage: Index, k: Index, count: int) -> Value:
+        """Of the first row."""
+        return lds.load_vector(self._cell(stage, ZERO, k), count)
 
     def fragment(
         self, lds: Memory, stage: Index, row: Index, k: Index | int, layout: LaneMap, slots: int

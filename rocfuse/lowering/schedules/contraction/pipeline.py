@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of, never_holds
 from rocfuse.elements.value import Value
 from rocfuse.extents.symbolic import bounds, possibly
+from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction import instructions
@@ -28,8 +30,8 @@ class Slice:
 
     corner: Mapping[Var, Index]
     stage: Index
-    copy_ahead: Callable[[], None]
-    """Starts the copies of a later slice. Call it once, where their issue is best hidden."""
+    copy_ahead: Callable[[int, int], None]
+    """Starts share n of m of a later slice's copies. Call it for each, where it is best hidden."""
 
 
 class Pipeline:
@@ -71,12 +73,14 @@ class Pipeline:
             number = thread.narrowed(segment.first + step, segment.bound)
             return {**corner, self.var: number * self.depth}
 
-        def copy(step: Index) -> None:
+        def copy(step: Index, share: int = 0, shares: int = 1) -> None:
             # Masked rather than skipped: with no branch, copies can issue between multiplies.
             here, exists = at(step), mask_of(segment.count - 1 - step)
-            for x in self.copied if not never_holds(exists) else ():
-                x.copy(evaluator, x.pieces(thread, here), self.lds[x], step % self.stages, exists)
-            if self.has_copies:
+            pieces = [(x, piece) for x in self.copied for piece in x.pieces(thread, here)]
+            first, end = (ceil_div(n * len(pieces), shares) for n in (share, share + 1))
+            for x, piece in pieces[first:end] if not never_holds(exists) else ():
+                x.copy(evaluator, [piece], self.lds[x], step % self.stages, exists)
+            if self.has_copies and share == shares - 1:
                 instructions.commit_copies()
 
         def request(step: Index) -> list[list[Piece]]:
@@ -106,12 +110,12 @@ class Pipeline:
             copy(step)
             stash(step, requested)
             synchronise(0)
-            return use(Slice(at(step), ZERO, lambda: None), carried)
+            return use(Slice(at(step), ZERO, lambda *_: None), carried)
 
         def pipelined(step: Index, carried: list[Value]) -> list[Value]:
             synchronise(ahead - 1)
             requested = request(step + ahead)
-            carried = use(Slice(at(step), step % self.stages, lambda: copy(step + ahead)), carried)
+            carried = use(Slice(at(step), step % self.stages, partial(copy, step + ahead)), carried)
             stash(step + ahead, requested)
             return carried
 

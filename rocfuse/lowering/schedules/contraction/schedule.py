@@ -1,30 +1,27 @@
 """Tiles of a matrix product: sum a segment, join it with the tile's others, run the epilogue."""
 
 from dataclasses import replace
-from functools import partial
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
-from rocfuse.elements.value import Value
 from rocfuse.extents.symbolic import content
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
-from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule
-from rocfuse.lowering.schedules.contraction import instructions
 from rocfuse.lowering.schedules.contraction.distribution import distribution_of
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
+from rocfuse.lowering.schedules.contraction.layers import Layers
+from rocfuse.lowering.schedules.contraction.main_loop import MainLoop
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
 from rocfuse.lowering.schedules.contraction.pipeline import (
     Pipeline,
-    Slice,
     stage_bytes,
     useful_stages,
 )
-from rocfuse.lowering.schedules.contraction.tiling import tiling_of
+from rocfuse.lowering.schedules.contraction.tiling import layer_of, tiling_of
 from rocfuse.targets.architectures import Architecture
 
 _DEFAULT_GROUP = 8
@@ -44,7 +41,9 @@ class Contraction(Schedule):
         tiles = batch.extent * self.down * self.across
         self.distribution = distribution_of(config, tiles, ceil_div(self.dot.var.extent, config.k))
         self.stages = useful_stages(config.stages, self.distribution.longest)
-        self.lds_bytes = stage_bytes(self.operands) * self.stages
+        layer = layer_of(config, self.dot.a.dtype, architecture)
+        self.layers = Layers(config.layers, layer, self.tiling, self.dot.dtype)
+        self.lds_bytes = max(stage_bytes(self.operands) * self.stages, self.layers.lds_bytes)
         self.epilogue = Epilogue(self.formulas, self.dot, self.tiling, architecture, self.lds_bytes)
 
         if self.distribution.most_parts > 1:
@@ -62,8 +61,8 @@ class Contraction(Schedule):
         pipeline = Pipeline(kernel, lds, self.operands, self.dot.var, self.config.k, self.stages)
         with self.distribution.segments(thread) as segment:
             corner = self.corner(segment.tile)
-            sums = self.tiling.zeros(self.dot.dtype)
-            sums = pipeline.run(corner, segment, sums, partial(self._multiply, pipeline))
+            sums = MainLoop(pipeline, *self.operands, self.layers).run(corner, segment)
+            sums = self.layers.added(lds, sums)
             if self.follow_up is not None:
                 self.partials(kernel).store(segment.tile, segment.part, sums)
                 return
@@ -72,30 +71,6 @@ class Contraction(Schedule):
                 is_last, sums = self.partials(kernel).fix_up(segment, sums, kernel.flags, lds)
             with thread.when(mask_of(is_last - 1)):
                 self.epilogue.emit(kernel, lds, corner, sums)
-
-    def _multiply(self, pipeline: Pipeline, part: Slice, sums: list[Value]) -> list[Value]:
-        """Add the product of one slice to the sums, reading a step ahead of multiplying."""
-        tiling, unit, (a, b) = self.tiling, self.tiling.unit, self.operands
-        lds, stage, wave = pipeline.lds, part.stage, tiling.own_wave(pipeline.thread)
-        rows = [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)]
-        columns = [tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n)]
-
-        def read(k: int) -> list[tuple[Value, Value]]:
-            left = [a.fragment(lds[a], stage, i, k, unit.a, unit.a_slots) for i in rows]
-            right = [b.fragment(lds[b], stage, j, k, unit.b, unit.b_slots) for j in columns]
-            return [(x, y) for x in left for y in right]
-
-        pairs = read(0)
-        part.copy_ahead()
-        for k in range(unit.k, self.config.k + 1, unit.k):
-            now, pairs = pairs, read(k) if k < self.config.k else []
-            sums = [
-                instructions.multiply(tiling.instruction, x, y, d) for (x, y), d in zip(now, sums)
-            ]
-        if unit.instruction == "fma" and pipeline.thread.architecture.is_amd:
-            # LLVM would unroll a short loop, put off its FMAs, and keep every slice in registers.
-            return [opaque(x, pinned=True) for x in sums]
-        return sums
 
     def partials(self, kernel: Kernel) -> Partials:
         assert kernel.partials is not None

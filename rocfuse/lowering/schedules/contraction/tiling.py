@@ -1,6 +1,6 @@
 """What a `gemm:` config means on one architecture: the matrix unit, and each wave's part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rocfuse.datatypes import DType
@@ -72,10 +72,27 @@ def tiling_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> T
     if config.stream_k and (config.split_k > 1 or not config.workgroups):
         raise Error("streamK=1 needs a number of workgroups, and no splitKFactor")
     threads = thread_count(config.waves, architecture)
-    instruction, unit = choose_unit(config, dtype, architecture)
+    instruction, unit = choose_unit(config, dtype, architecture, config.layers)
     tiling = Tiling(config, threads, instruction, unit, *_wave_grid(config, unit))
     require_accumulators(tiling.accumulators * unit.d_slots)
     return tiling
+
+
+@lru_cache(maxsize=4096)
+def layer_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> Tiling:
+    """How the waves that sum the same depth of a slice cover the tile."""
+    whole, count = tiling_of(config, dtype, architecture), config.layers
+    if count == 1:
+        return whole
+    if config.waves % count:
+        raise Error("wavesAlongK must divide numWaves")
+    waves = config.waves // count
+    down, along = _wave_grid(replace(config, waves=waves), whole.unit)
+    if down * along < waves:
+        raise Error(f"the tile has no equal shares for {waves} waves: numWaves over wavesAlongK")
+    layer = replace(whole, waves_m=down, waves_n=along)
+    require_accumulators(layer.accumulators * whole.unit.d_slots)
+    return layer
 
 
 def require_accumulators(count: int) -> None:
@@ -84,7 +101,7 @@ def require_accumulators(count: int) -> None:
 
 
 def choose_unit(
-    config: TiledConfig, dtype: DType, architecture: Architecture
+    config: TiledConfig, dtype: DType, architecture: Architecture, layers: int = 1
 ) -> tuple[MatrixUnit, MatrixUnit]:
     """The best instruction that the config allows, and `kpack` of them as one."""
     _require_implemented(config, architecture)
@@ -97,11 +114,11 @@ def choose_unit(
             raise Error(f"matrixInstrNonkdim must be {legal} for {dtype} on {architecture.name}")
     for instruction in units:
         unit = packed(instruction, config.kpack, dtype)
-        if not (config.m % unit.m or config.n % unit.n or config.k % unit.k):
+        if not (config.m % unit.m or config.n % unit.n or config.k % (unit.k * layers)):
             return instruction, unit
     least = min((packed(unit, config.kpack, dtype) for unit in units), key=lambda u: (u.m, u.k))
     raise Error(
-        f"the tile must be a multiple of {least.m}x{least.n}x{least.k} "
+        f"the tile must be a multiple of {least.m}x{least.n}x{least.k * layers} "
         f"for {dtype} on {architecture.name}"
     )
 
