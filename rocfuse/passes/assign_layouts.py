@@ -15,7 +15,7 @@ from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops import attention
-from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, turns_filters
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors, turns_filters
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.kernel_graph import KernelGraph, Member
@@ -25,7 +25,6 @@ from rocfuse.passes.base import Pass
 from rocfuse.passes.pack_weights import is_constant
 from rocfuse.traversal import bottom_up
 
-_LEAST_CHANNEL_VECTOR = 4
 _CONVOLUTIONS = ("hip.conv", "hip.conv_transpose")
 _KEEP_AXES = ("tensor.concat", "hip.pad", "hip.slice", "tensor.extract_slice")
 
@@ -104,9 +103,8 @@ def _wants_channels_last(call: _Call, op: Op) -> bool:
     if op.name not in _CONVOLUTIONS or (weights := call.source_of(op.inputs[1])) is None:
         return False
     per_group = op.types[0].shape[1] // op["group"]
-    channels = op["group"] if per_group == 1 else per_group
     is_packed = is_constant(weights) or op[CHANNELS_INNERMOST]
-    return bool(is_packed) and channels % _LEAST_CHANNEL_VECTOR == 0
+    return bool(is_packed) and has_channel_vectors(per_group, op["group"])
 
 
 def _filter_order(op: Op) -> tuple[int, ...]:

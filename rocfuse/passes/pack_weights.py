@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse.dialects import dispatch
-from rocfuse.dialects.ops.contractions import turns_filters
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors, turns_filters
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node, is_constant
 from rocfuse.passes.rewrites.replay import packable
@@ -23,8 +23,25 @@ class PackWeights(GraphPass):
             if not node.is_constant:
                 node.operation.attributes[dispatch.PACKED] = ir.UnitAttr.get()
         for node in graph.nodes():
-            if node.op and turns_filters(node.op) and graph.node(node.op.inputs[1]) is None:
+            if node.op is None or node.name != "hip.conv":
+                continue
+            filters = graph.node(node.op.inputs[1])
+            if filters is None and turns_filters(node.op):
                 _copy_filters(graph, node)
+            elif filters is not None and _is_transposed_in_every_run(filters):
+                _sum_along_channels(node)
+
+
+def _is_transposed_in_every_run(filters: Node) -> bool:
+    return filters.name == "hip.transpose" and not is_constant(filters.results[0])
+
+
+def _sum_along_channels(conv: Node) -> None:
+    """A channels-last model's conv would otherwise gather its operands element by element."""
+    assert conv.op is not None
+    if has_channel_vectors(conv.op.types[1].shape[1], conv.op["group"]):
+        conv.operation.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
+        conv.forget_view()
 
 
 def _copy_filters(graph: Graph, conv: Node) -> None:

@@ -4,6 +4,7 @@ from support.checked import assembly, checked, conv, counters, only_kernel, relu
 from support.graphs import ARCHITECTURES, graph
 
 import rocfuse
+from rocfuse.checking.inputs import random_inputs
 from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
@@ -187,3 +188,21 @@ def test_a_slice_that_is_too_large_for_the_registers_is_gathered_in_a_loop(arch,
 def test_a_short_loop_of_fmas_does_not_spill(arch, left, right):
     module = graph(lambda b, *xs: b.op("hip.matmul", *xs), left, right)
     assert only_kernel(checked(module, arch)).resources.scratch_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("filters", "to_oihw"), [("32x3x3x64", (0, 3, 1, 2)), ("3x3x64x32", (3, 2, 0, 1))]
+)
+def test_a_channels_last_conv_loads_vectors_even_if_its_filters_are_an_input(filters, to_oihw):
+    def module():
+        def body(b, x, w):
+            return conv(b, b.transpose(x, (0, 3, 1, 2)), b.transpose(w, to_oihw))
+
+        return graph(body, "1x10x10x64xf16", f"{filters}xf16")
+
+    program = checked(module())
+    image = counters(program)[-1].arguments[program.manifest.launches[-1].args.index("input0")]
+    assert image.bytes_read >= image.accesses * 64 * 16  # a vector for each lane of the wave
+    inputs = random_inputs(program.inputs)
+    unfused = rocfuse.compile(module(), fusion="none")
+    np.testing.assert_array_equal(*(x.run(inputs, "sim")[0] for x in (program, unfused)))

@@ -21,6 +21,7 @@ from rocfuse.elements.spaces import Product
 from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
 from rocfuse.elements.value import Value
 
+_LEAST_CHANNEL_VECTOR = 4
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"
 """On a conv: sum over channels fastest, which suits weights packed channels-last."""
 SCALE = "rocfuse.scale"
@@ -122,6 +123,11 @@ def _infer_conv(op: Op) -> list[TensorType]:
     if op.has(2):
         require_equal(w.shape[:1], op.types[2].shape, f"needs a bias of {w.shape[0]} elements")
     return [TensorType((x.shape[0], w.shape[0], *extents), x.dtype)]
+
+
+def has_channel_vectors(per_group: int, groups: int) -> bool:
+    """Whether a convolution gains from channels-last. A depthwise one runs along its groups."""
+    return (groups if per_group == 1 else per_group) % _LEAST_CHANNEL_VECTOR == 0
 
 
 def turns_filters(op: Op) -> bool:

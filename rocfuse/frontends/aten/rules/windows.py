@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rocfuse.datatypes import TensorType
-from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, per_axis
@@ -14,8 +14,6 @@ from rocfuse.frontends.vocabulary.operations import along, gather, reduce, resha
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
 
 Sizes = Sequence[int]
-
-_CHANNEL_VECTOR = 4
 
 
 def _geometry(rank: int, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Any:
@@ -43,8 +41,7 @@ def _convolution(
     geometry = _geometry(w.rank - 2, w.shape[2:], stride, pad, dilation)
     if not is_transposed:
         # Weights that may change are worth turning channels-last in every run.
-        channels = groups if w.shape[1] == 1 else w.shape[1]
-        geometry[CHANNELS_INNERMOST] = channels % _CHANNEL_VECTOR == 0
+        geometry[CHANNELS_INNERMOST] = has_channel_vectors(w.shape[1], groups)
         return apply("hip.conv", x, w, bias, group=groups, **geometry)
     extras = per_axis(output_padding, w.rank - 2)
     return apply("hip.conv_transpose", x, w, bias, group=groups, output_padding=extras, **geometry)
