@@ -1,23 +1,34 @@
 """Fits the model of tiled products to measured times, and says how well it then does.
 
     python benchmarks/fit_model.py
+    python benchmarks/fit_model.py --prepare MODELS FOLDER
     python benchmarks/fit_model.py --add NAME BUNDLE DATABASE
 
-The second form adds to measurements/NAME.csv, from a bundle and the database that it was measured
-into. The times there are from an H200. The sets in HELD_OUT are never fitted to.
+`--prepare` builds each set's candidates, for `rocfuse tune FOLDER/NAME.zip` to measure. `--add`
+then puts them in measurements/NAME.csv, from the database that they were measured into. The times
+there are from an H200. The sets in HELD_OUT are never fitted to.
 """
 
 import argparse
 import csv
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from real_models import MODELS
 from scipy.optimize import least_squares
 from tables import print_table
+from workloads import Workload
+from workloads.contractions import MEDIUM, WORKLOADS
 
+import rocfuse
+from rocfuse.checking.selftest.graphs import graph
 from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.perf_config import GemmConfig
@@ -35,8 +46,9 @@ ASSUMED = ("fetch_us",)
 CARD = typical_product("sm_90")
 KEYS = (
     *("m", "n", "k", "waves", "stages", "split_k"),
-    *("stream_k", "workgroups", "fixup_kernel", "group"),
+    *("stream_k", "workgroups", "fixup_kernel", "group", "layers"),
 )
+LOG_BOUNDS = (-8, 3)
 LEVEL_WEIGHT = 0.4
 """Of a kernel's mean error. The model does not see epilogues, and its main job is to rank."""
 
@@ -58,6 +70,27 @@ class Kernel:
 
     def regret(self, config: GemmConfig) -> float:
         return self.seconds[config] / min(self.seconds.values())
+
+
+def prepare(models: Path, folder: Path) -> None:
+    large = [workload for workload in WORKLOADS if workload.group == "large"]
+    tune = partial(rocfuse.tune, arch=CARD.arch, space="full")
+    for name, workloads in ("medium", MEDIUM), ("large", large):
+        tune(_side_by_side(workloads), prepare=folder / f"{name}.zip")
+    for model in (model for model in MODELS if model.name in ("resnet50", "minilm", "vit")):
+        shapes = {name: array.shape for name, array in model.inputs.items()}
+        tune(model.path(models), prepare=folder / f"{model.name}.zip", dtype="f16", shapes=shapes)
+
+
+def _side_by_side(workloads: Sequence[Workload]) -> Any:
+    def body(builder: Any, *values: Any) -> list[Any]:
+        rest = iter(values)
+        return [
+            x.build(builder, *islice(rest, len(x.inputs)), prefix=f"{number}.")
+            for number, x in enumerate(workloads)
+        ]
+
+    return graph(body, *(tensor for workload in workloads for tensor in workload.inputs))
 
 
 def add(name: str, bundle: Bundle, database: Database) -> None:
@@ -94,8 +127,10 @@ def fitted(kernels: list[Kernel]) -> Constants:
         fit = replace(NVIDIA, **dict(zip(free, map(float, np.exp(logarithms)))))
         return np.concatenate([kernel.residuals(fit) for kernel in kernels])
 
-    start = np.log(list(free.values()))
-    best = least_squares(residuals, start, bounds=(-8, 3), loss="soft_l1", f_scale=0.05, ftol=1e-4)
+    start = np.log(list(free.values())).clip(*LOG_BOUNDS)
+    best = least_squares(
+        residuals, start, bounds=LOG_BOUNDS, loss="soft_l1", f_scale=0.05, ftol=1e-4
+    )
     return replace(NVIDIA, **{name: float(f"{x:.3g}") for name, x in zip(free, np.exp(best.x))})
 
 
@@ -117,9 +152,13 @@ def scores(kernels: list[Kernel], fit: Constants) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prepare", nargs=2, type=Path, metavar=("MODELS", "FOLDER"))
     parser.add_argument("--add", nargs=3, metavar=("NAME", "BUNDLE", "DATABASE"))
     parser.add_argument("--no-fit", action="store_true", help="only score today's constants")
     arguments = parser.parse_args()
+    if arguments.prepare:
+        prepare(*arguments.prepare)
+        return
     if arguments.add:
         name, bundle, path = arguments.add
         with Database(path) as database:

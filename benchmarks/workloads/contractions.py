@@ -12,7 +12,7 @@ def _finish(layers: Any, y: Any, epilogue: str, residual: Any) -> Any:
 
 
 def _conv(
-    extent: int, channels: int, filters: int, size: int, stride: int, epilogue: str
+    extent: int, channels: int, filters: int, size: int, stride: int, epilogue: str, batch: int = 1
 ) -> Workload:
     pad = size // 2 if size != stride else 0
     out = (extent + 2 * pad - size) // stride + 1
@@ -28,8 +28,8 @@ def _conv(
         f"conv{size}s{stride}_{extent}_{channels}_{filters}" + "_add" * ("add" in epilogue),
         "layers",
         f"conv, bias {epilogue}".strip(),
-        f"1x{extent}x{extent}x{channels}xf16"
-        + f" 1x{out}x{out}x{filters}xf16" * ("add" in epilogue),
+        f"{batch}x{extent}x{extent}x{channels}xf16"
+        + f" {batch}x{out}x{out}x{filters}xf16" * ("add" in epilogue),
         *on_both_sides(function),
         f"{filters}x{size}x{size}x{channels}xf16 {filters}xf16",
     )
@@ -106,3 +106,16 @@ WORKLOADS = (
         *on_both_sides(lambda layers, a, b: layers.matmul(a, b)),
     ),
 )
+
+MEDIUM = (
+    *(_conv(56, 64, 64, 3, 1, "relu", batch) for batch in (6, 32)),
+    *(_conv(28, 128, 128, 3, 1, "relu", batch) for batch in (6, 32)),
+    *(_conv(14, 256, 256, 3, 1, "relu", batch) for batch in (6, 32)),
+    *(_conv(7, 512, 512, 3, 1, "relu", batch) for batch in (6, 32)),
+    _conv(14, 1024, 256, 1, 1, "relu", 32),
+    _conv(7, 512, 2048, 1, 1, "add relu", 32),
+    *(_linear(m, 1536, 384, "gelu") for m in (512, 1500, 8192)),
+    *(_linear(m, 384, 1536, "add") for m in (512, 1500, 8192)),
+    _linear(512, 1024, 1024),
+)
+"""Between the layers and the large products. Only the model of products is fitted to them."""

@@ -73,16 +73,18 @@ class Workload:
     def module(self) -> Any:
         """Its weights are placeholders, to be bound when the Program is loaded."""
         from rocfuse.checking.selftest.graphs import graph
+
+        return graph(self.build, *self.inputs)
+
+    def build(self, builder: Any, *inputs: Any, prefix: str = "") -> Any:
+        """`prefix` begins the names of its weights."""
         from rocfuse.dialects import constants
 
-        def body(builder: Any, *inputs: Any) -> Any:
-            weights = (
-                constants.create(np.zeros(tensor.shape, tensor.dtype.numpy), name)
-                for name, tensor in self.weights.items()
-            )
-            return self.ours(builder, *inputs, *weights)
-
-        return graph(body, *self.inputs)
+        weights = (
+            constants.create(np.zeros(tensor.shape, tensor.dtype.numpy), prefix + name)
+            for name, tensor in self.weights.items()
+        )
+        return self.ours(builder, *inputs, *weights)
 
     def prepare(self, arch: str, folder: Path, models: Path | None) -> None:
         program = rocfuse.compile(self.module(), arch=arch)

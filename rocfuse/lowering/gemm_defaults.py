@@ -7,13 +7,14 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.position import Position
 from rocfuse.elements.spaces import Product
 from rocfuse.lowering.access import ceil_div, power_of_two_above
-from rocfuse.lowering.gemm_model import modelled_seconds, tile_count
+from rocfuse.lowering.gemm_model import layer_bytes, modelled_seconds, tile_count
 from rocfuse.lowering.schedules.contraction.tiling import packed, units_for
 from rocfuse.targets.architectures import KIB, VECTOR_BYTES, Architecture
 from rocfuse.targets.products import typical_product
@@ -22,7 +23,8 @@ _TILES = ((128, 128), (64, 128), (128, 64), (64, 64), (32, 64), (64, 32), (32, 3
 """None of these spills on any target."""
 _MEASURED_TILES = (
     *_TILES,
-    *((256, 64), (96, 128), (96, 64), (48, 256), (48, 128), (48, 64), (48, 32), (16, 64), (16, 32)),
+    *((128, 256), (256, 64), (96, 128), (96, 64), (48, 256), (48, 128), (48, 64), (48, 32)),
+    *((16, 64), (16, 32), (16, 16)),
 )
 """With those that won on an H200."""
 _CACHE_LINE = 128
@@ -30,6 +32,22 @@ _SHALLOWEST_PART = 256
 """K is not split into parts shallower than this."""
 _MOST_PREFETCHED = 5
 """A sum of up to this many slices can request them all at once."""
+_MOST_REGISTERS = 224
+
+
+class _Choice(NamedTuple):
+    row_bytes: int
+    """Of a slice."""
+    waves: int
+    layers: int = 1
+
+    def registers(self, m: int, n: int, target: Architecture) -> int:
+        """For the sums, and for a slice if prologues have to hold it."""
+        words = m * n * self.layers + (m + n) * self.row_bytes // 4
+        return words // (self.waves * target.wave_size)
+
+
+_LAYERED = (_Choice(256, 4, 2), _Choice(256, 4, 4), _Choice(512, 4, 4), _Choice(1024, 4, 4))
 
 
 def gemm_config(product: Product, architecture: Architecture, *, may_split: bool) -> GemmConfig:
@@ -76,36 +94,41 @@ def _tile_configs(product: Product, architecture: Architecture) -> Iterator[Gemm
     unit = packed(instruction, kpack, dtype)
     is_measured = unit.instruction == "mma.sync"
     # LLVM loads all of an FMA slice's operands at once, so a larger one would spill.
-    largest, deepest = (64, 16) if unit.instruction == "fma" else (256, 128)
+    largest, deepest = (64, 16) if unit.instruction == "fma" else (256, 512)
+    packs = kpack if unit.instruction == "mfma" else 1
     most_m, most_n = (min(largest, max(16, power_of_two_above(x))) for x in (product.m, product.n))
     tiles = _MEASURED_TILES if is_measured else _TILES
     choices = _measured_choices if is_measured else _safe_choice
     for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in tiles):
-        for row_bytes, waves in choices(product, m, n, architecture):
+        for row_bytes, waves, layers in choices(product, m, n, architecture):
             k = max(unit.k, min(row_bytes // dtype.bytes, deepest, power_of_two_above(product.k)))
-            packs, waves = (
-                kpack if unit.instruction == "mfma" else 1,
-                min(waves, m * n // (unit.m * unit.n)),
-            )
-            yield GemmConfig(m, n, k, packs, waves=waves)
+            blocks = m * n // (unit.m * unit.n)
+            if layers == 1 or blocks % (waves // layers) == 0:
+                yield GemmConfig(m, n, k, packs, waves=min(waves, blocks * layers), layers=layers)
 
 
-def _safe_choice(product: Product, m: int, n: int, target: Architecture) -> list[tuple[int, int]]:
-    """The bytes in a row of a slice, and the waves."""
+def _safe_choice(product: Product, m: int, n: int, target: Architecture) -> list[_Choice]:
     has_room = m + n <= 128 or target.lds_bytes > 64 * 1024
     is_rdna = target.is_amd and target.wave_size == 32
     row_bytes = min(_CACHE_LINE if has_room else _CACHE_LINE // 2, 64 * product.dtype.bytes)
-    return [(row_bytes, 8 if is_rdna and m * n >= 64 * 64 else 4)]
+    return [_Choice(row_bytes, 8 if is_rdna and m * n >= 64 * 64 else 4)]
 
 
-def _measured_choices(product: Product, m: int, n: int, _: Architecture) -> list[tuple[int, int]]:
-    if product.k * product.dtype.bytes % VECTOR_BYTES:
+def _measured_choices(product: Product, m: int, n: int, target: Architecture) -> list[_Choice]:
+    depth = product.k * product.dtype.bytes
+    if depth % VECTOR_BYTES:
         # Operands are gathered through registers, of which a thread has too few for a deep slice.
-        return [(_CACHE_LINE // 2, 8 if m * n >= 64 * 64 else 4)]
-    waves = (2, 4) if m * n <= 32 * 64 else (4,)
-    # A prologue would hold a slice in registers, beside the sums.
+        shallow = _Choice(_CACHE_LINE // 2, 8 if m * n >= 64 * 64 else 4)
+        return [shallow] if m * n <= 128 * 128 else []
+    waves = (2, 4) if m * n <= 32 * 64 else (4,) if m * n <= 128 * 128 else (8,)
     rows = (_CACHE_LINE, 2 * _CACHE_LINE) if m + n <= 192 else (_CACHE_LINE,)
-    return list(itertools.product(rows, waves))
+    # Without layers the least tile has one wave, which is slower than it is modelled to be.
+    is_avoidable = max(m, n) <= 16 < max(product.m, product.n)
+    choices = [] if is_avoidable else [_Choice(*x) for x in itertools.product(rows, waves)]
+    tiles = product.batch * ceil_div(product.m, m) * ceil_div(product.n, n)
+    if tiles <= 2 * typical_product(target.name).compute_units:
+        choices += (x for x in _LAYERED if 2 * x.row_bytes <= depth)
+    return [x for x in choices if x.registers(m, n, target) <= _MOST_REGISTERS]
 
 
 def _pipelines(
@@ -119,6 +142,8 @@ def _pipelines(
     depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
     # Code for sm_80 also runs on cards that have far less LDS than its own.
     room = 96 * KIB if architecture.name == "sm_80" else architecture.lds_bytes
+    if layer_bytes(config) > room:
+        return []
     stage_bytes = (config.m + config.n) * config.k * product.dtype.bytes
     return [_varied(config, stages=n) for n in sorted(depths) if n * stage_bytes <= room]
 

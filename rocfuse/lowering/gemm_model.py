@@ -1,6 +1,6 @@
 """How long a tiled product takes with one config. `benchmarks/fit_model.py` fits the constants."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
 from rocfuse.elements.spaces import Product
@@ -8,7 +8,7 @@ from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import StreamK, distribution_of
 from rocfuse.lowering.schedules.contraction.partials import FAN_IN, tree_levels
 from rocfuse.lowering.schedules.contraction.pipeline import useful_stages
-from rocfuse.lowering.schedules.contraction.tiling import Tiling, tiling_of
+from rocfuse.lowering.schedules.contraction.tiling import Tiling, layer_of
 from rocfuse.targets import cost, products
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture, architecture
 
@@ -34,8 +34,8 @@ class Constants:
     """A barrier, and a turn of the loop."""
     step_us: float
     """One of the matrix instructions that follow each other along K."""
-    gather_us: float
-    """One vector that a thread has to collect element by element."""
+    gather_ns: float
+    """One element of a left operand whose rows are not aligned, and so give no vectors."""
     matrix_slowdown: float
     cache_slowdown: float
     short_row_slowdown: float
@@ -48,6 +48,8 @@ class Constants:
     result_us: float
     """The epilogue, for one element of one thread."""
     store_slowdown: float
+    layers_us: float
+    """To add the layers' sums, beside their time in LDS."""
     handover_us: float
     """One level of adding partial sums."""
     partial_slowdown: float
@@ -56,34 +58,45 @@ class Constants:
 
 
 NVIDIA = Constants(
-    wave_us=0.0405,
+    wave_us=0.0743,
     fetch_us=0.12,
+    slice_us=0.0233,
+    step_us=0.00753,
+    gather_ns=0.203,
+    matrix_slowdown=0.464,
+    cache_slowdown=0.224,
+    short_row_slowdown=0.604,
+    lds_slowdown=0.517,
+    uneven_slowdown=1.12,
+    prefetched_slowdown=0.775,
+    result_us=0.0149,
+    store_slowdown=0.355,
+    layers_us=0.0919,
+    handover_us=0.919,
+    partial_slowdown=2.32,
+    gathering_slowdown=0.39,
+    second_launch_us=0.000335,
+)
+"""Fitted on an H200."""
+AMD = Constants(
+    wave_us=0.0405,
+    fetch_us=0.24,
     slice_us=0.038,
     step_us=0.0103,
-    gather_us=0.171,
+    gather_ns=0.2,
     matrix_slowdown=0.544,
-    cache_slowdown=0.169,
-    short_row_slowdown=1.08,
+    cache_slowdown=0.507,
+    short_row_slowdown=0.0,
     lds_slowdown=0.535,
     uneven_slowdown=1.18,
     prefetched_slowdown=0.82,
     result_us=0.011,
     store_slowdown=1.46,
-    handover_us=0.993,
-    partial_slowdown=1.8,
-    gathering_slowdown=0.553,
-    second_launch_us=0.264,
-)
-"""Fitted on an H200."""
-AMD = replace(
-    NVIDIA,
-    fetch_us=2 * NVIDIA.fetch_us,
-    handover_us=2 * NVIDIA.handover_us,
-    second_launch_us=2 * NVIDIA.second_launch_us,
-    cache_slowdown=3 * NVIDIA.cache_slowdown,
-    partial_slowdown=3 * NVIDIA.partial_slowdown,
-    gathering_slowdown=3 * NVIDIA.gathering_slowdown,
-    short_row_slowdown=0.0,
+    layers_us=0.18,
+    handover_us=1.986,
+    partial_slowdown=5.4,
+    gathering_slowdown=1.659,
+    second_launch_us=0.528,
 )
 """Assumed, since no AMD GPU has been measured. With no asynchronous copies, less is hidden."""
 
@@ -94,6 +107,10 @@ def constants_for(target: Architecture) -> Constants:
 
 def tile_count(product: Product, config: GemmConfig) -> int:
     return product.batch * ceil_div(product.m, config.m) * ceil_div(product.n, config.n)
+
+
+def layer_bytes(config: GemmConfig) -> int:
+    return config.layers * config.m * config.n * _SUM_BYTES if config.layers > 1 else 0
 
 
 def registers(tiling: Tiling, product: Product) -> int:
@@ -108,7 +125,7 @@ def modelled_seconds(
 ) -> float:
     """The time of the busiest compute unit."""
     target = architecture(card.arch)
-    fit, tiling = fit or constants_for(target), tiling_of(config, product.dtype, target)
+    fit, tiling = fit or constants_for(target), layer_of(config, product.dtype, target)
     work = distribution_of(config, tile_count(product, config), ceil_div(product.k, config.k))
     if isinstance(work, StreamK):
         workgroups, slices = work.workgroups, work.stretch
@@ -122,10 +139,11 @@ def modelled_seconds(
         ceil_div(workgroups, card.compute_units),
     )
     together = min(queued, _resident(tiling, product, stages, target))
-    alone, shared = _slice_times(product, tiling, stages, card, fit)
+    alone, shared = _slice_times(product, config, tiling, stages, card, fit)
     slowdown = fit.uneven_slowdown if config.n.bit_count() > 1 else 1
     slowdown *= fit.prefetched_slowdown if stages > work.longest else 1
     tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
+    exchanging = cost.instruction_seconds(2 * layer_bytes(config) * card.compute_units, card)
 
     def one_round(count: int) -> float:
         """Of `count` workgroups side by side."""
@@ -134,13 +152,16 @@ def modelled_seconds(
         results = config.m * config.n / tiling.threads * max(1, waves / (4 * _SIMDS))
         ends = (waves * fit.wave_us + results * fit.result_us) * 1e-6
         storing = count * tile * product.dtype.bytes * fit.store_slowdown
-        return slices * one_slice + segments * (ends + storing)
+        adding = fit.layers_us * 1e-6 + count * exchanging if config.layers > 1 else 0
+        return slices * one_slice + segments * (ends + storing + adding)
 
     rounds, rest = divmod(queued, together)
     seconds = rounds * one_round(together) + (one_round(rest) if rest else 0)
     if work.most_parts > 1:
         part, level = tile * _SUM_BYTES, fit.handover_us * 1e-6
         seconds += queued * segments * part * fit.partial_slowdown * (1 + config.fixup_kernel)
+        # Workgroups keep their place while they hand over, so each round waits for that.
+        seconds += (ceil_div(queued, together) - 1) * level * (1 - config.fixup_kernel)
         if config.fixup_kernel:
             seconds += fit.second_launch_us * 1e-6
         else:
@@ -150,10 +171,15 @@ def modelled_seconds(
 
 
 def _slice_times(
-    product: Product, tiling: Tiling, stages: int, card: products.Product, fit: Constants
+    product: Product,
+    config: GemmConfig,
+    tiling: Tiling,
+    stages: int,
+    card: products.Product,
+    fit: Constants,
 ) -> tuple[float, float]:
     """What a workgroup waits for by itself, and its time on the units that it takes turns on."""
-    config, size, units = tiling.config, product.dtype.bytes, card.compute_units
+    size, units = product.dtype.bytes, card.compute_units
     loaded = _slice_bytes(product, tiling)
     multiplying = _peak_seconds(product, config, card) * fit.matrix_slowdown
     read = (config.m * tiling.waves_n + config.n * tiling.waves_m) * config.k * size
@@ -161,8 +187,10 @@ def _slice_times(
     waste = max(0, _CACHE_LINE / (config.k * size) - 1) * fit.short_row_slowdown
     feeding = _cache_seconds(loaded, card) * fit.cache_slowdown * (1 + waste)
 
-    gathered = loaded / VECTOR_BYTES / tiling.threads if product.k * size % VECTOR_BYTES else 0
-    issuing = fit.slice_us + config.k * size / _STEP_BYTES * fit.step_us + gathered * fit.gather_us
+    if product.k * size % VECTOR_BYTES:
+        feeding += config.m * config.k * fit.gather_ns * 1e-9
+    steps = config.k // config.layers * size / _STEP_BYTES
+    issuing = fit.slice_us + steps * fit.step_us
     waiting = fit.fetch_us / max(0.5, stages - 1)
     alone = (issuing + waiting) * 1e-6 + multiplying * max(1, _SIMDS / config.waves)
     return alone, multiplying + reading + feeding

@@ -200,7 +200,8 @@ def test_stream_k_is_tried_only_for_fixed_extents():
 def test_a_split_is_tried_only_where_its_workspace_stays_in_proportion():
     def splits(most):
         rows = symbol("rows", 16, 1, most)
-        module = symbolic_graph(single("hip.matmul"), "rows, 512: f16", "512, 512: f16", rows=rows)
+        operands = "rows, 2048: f16", "2048, 512: f16"
+        module = symbolic_graph(single("hip.matmul"), *operands, rows=rows)
         return [config.split_k for config in space_of(module, 8)]
 
     assert max(splits(most=32)) > 1

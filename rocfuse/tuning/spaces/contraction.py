@@ -8,13 +8,15 @@ from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.spaces import Product
 from rocfuse.errors import Error
 from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.gemm_model import modelled_seconds, registers, tile_count
-from rocfuse.lowering.schedules.contraction.tiling import tiling_of
+from rocfuse.lowering.gemm_model import layer_bytes, modelled_seconds, registers, tile_count
+from rocfuse.lowering.schedules.contraction.tiling import layer_of
 from rocfuse.targets import products
 from rocfuse.targets.architectures import Architecture, architecture
 
 _EXTENTS = (16, 32, 48, 64, 96, 128, 256)
-_SLICE_BYTES = (64, 128, 256)
+_SLICE_BYTES = (64, 128, 256, 512, 1024)
+_DEEPEST_IN_A_LAYER = 256
+"""Bytes of a row of a slice."""
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _MOST_REGISTERS = 256
 _SHALLOWEST_PART = 128
@@ -44,22 +46,27 @@ def _tiles(product: Product, default: GemmConfig, target: Architecture) -> Itera
     """Those in which every wave has work, and whose sums fit in registers."""
     depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
     sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
-    for m, n, k, waves, size in itertools.product(
+    for m, n, k, waves, layers, size in itertools.product(
         covering(_EXTENTS, product.m),
         covering(_EXTENTS, product.n),
         covering(depths, max(product.k, default.k)),
         (1, 2, 4, 8, 16),
+        (1, 2, 4, 8),
         sizes,
     ):
-        if waves == 1 and m * n > 16 * 32:
+        is_too_deep = k * product.dtype.bytes > layers * _DEEPEST_IN_A_LAYER or k > 512
+        if (waves == 1 and m * n > 16 * 32) or waves < layers or is_too_deep:
             continue
-        config = GemmConfig(m, n, k, default.kpack, waves=waves, instruction_size=size)
+        config = GemmConfig(
+            m, n, k, default.kpack, waves=waves, instruction_size=size, layers=layers
+        )
         try:
-            tiling = tiling_of(config, product.dtype, target)
+            tiling = layer_of(config, product.dtype, target)
         except Error:
             continue
         most = min(_MOST_REGISTERS, target.vgprs_per_simd // ceil_div(waves, 4))
-        if tiling.waves_m * tiling.waves_n == waves and registers(tiling, product) <= most:
+        fits = registers(tiling, product) <= most and layer_bytes(config) <= target.lds_bytes
+        if fits and tiling.waves_m * tiling.waves_n * layers == waves:
             yield config
 
 
