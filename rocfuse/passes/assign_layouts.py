@@ -15,7 +15,12 @@ from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops import attention
-from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors, turns_filters
+from rocfuse.dialects.ops.contractions import (
+    CHANNELS_INNERMOST,
+    filter_order,
+    has_channel_vectors,
+    turns_filters,
+)
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.kernel_graph import KernelGraph, Member
@@ -69,7 +74,7 @@ class AssignLayouts(Pass):
         for call in calls.values():
             for op in (member.op for member in call.graph.members if turns_filters(member.op)):
                 if (filters := call.source_of(op.inputs[1])) is not None:
-                    orders[filters] = _filter_order(op)
+                    orders[filters] = filter_order(op)
         for call in calls.values():
             if call.graph.contraction is not None:
                 _pack_weights(call, call.graph.contraction)
@@ -100,18 +105,11 @@ def _channels_last(value: ir.Value) -> tuple[int, ...]:
 
 
 def _wants_channels_last(call: _Call, op: Op) -> bool:
-    if op.name not in _CONVOLUTIONS or (weights := call.source_of(op.inputs[1])) is None:
+    if op.name not in _CONVOLUTIONS:
         return False
-    per_group = op.types[0].shape[1] // op["group"]
-    is_packed = is_constant(weights) or op[CHANNELS_INNERMOST]
+    weights, per_group = call.source_of(op.inputs[1]), op.types[0].shape[1] // op["group"]
+    is_packed = op[CHANNELS_INNERMOST] or (weights is not None and is_constant(weights))
     return bool(is_packed) and has_channel_vectors(per_group, op["group"])
-
-
-def _filter_order(op: Op) -> tuple[int, ...]:
-    # A depthwise kernel's threads run along the filters, and a transposed convolution's
-    # weights begin with the channels.
-    first_goes_last = op.types[1].shape[1] == 1 or op.name == "hip.conv_transpose"
-    return (*range(1, op.types[1].rank), 0) if first_goes_last else _channels_last(op.inputs[1])
 
 
 def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
@@ -149,7 +147,7 @@ def _pack_weights(call: _Call, anchor: Member) -> None:
         return
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
-        order = _filter_order(op)
+        order = filter_order(op)
     elif op.name not in _CONVOLUTIONS and not op["transB"]:
         order = (*range(rank - 2), rank - 1, rank - 2)
     else:

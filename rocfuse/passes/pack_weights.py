@@ -28,12 +28,16 @@ class PackWeights(GraphPass):
             filters = graph.node(node.op.inputs[1])
             if filters is None and turns_filters(node.op):
                 _copy_filters(graph, node)
-            elif filters is not None and _is_transposed_in_every_run(filters):
+            elif filters is not None and _arrives_channels_last(filters):
                 _sum_along_channels(node)
 
 
-def _is_transposed_in_every_run(filters: Node) -> bool:
-    return filters.name == "hip.transpose" and not is_constant(filters.results[0])
+def _arrives_channels_last(filters: Node) -> bool:
+    """Whether they are transposed in every run, from a layout such as OHWI or HWIO."""
+    if filters.op is None or filters.name != "hip.transpose" or is_constant(filters.results[0]):
+        return False
+    _, channels, *window = filters.op["perm"]
+    return all(axis < channels for axis in window)
 
 
 def _sum_along_channels(conv: Node) -> None:

@@ -20,6 +20,7 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import Product
 from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
 from rocfuse.elements.value import Value
+from rocfuse.extents.symbolic import possibly
 
 _LEAST_CHANNEL_VECTOR = 4
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"
@@ -134,6 +135,25 @@ def turns_filters(op: Op) -> bool:
     """Whether it is a conv that reads its weights in another order than their axes have."""
     is_marked = op.name == "hip.conv" and op[CHANNELS_INNERMOST]
     return bool(is_marked) and math.prod(op["kernel_shape"]) > 1
+
+
+def filter_order(op: Op) -> tuple[int, ...]:
+    """The axes of a channels-last convolution's weights, outermost first."""
+    # A depthwise kernel's threads run along the filters, and a transposed convolution's
+    # weights begin with the channels.
+    filters = op.types[1]
+    if filters.shape[1] == 1 or op.name == "hip.conv_transpose":
+        return (*range(1, filters.rank), 0)
+    return (0, *range(2, filters.rank), 1)
+
+
+def finds_filters_turned(op: Op, producer: Op) -> bool:
+    """Whether the op that gives a conv its weights transposes a tensor in `filter_order`."""
+    if producer.name != "hip.transpose":
+        return False
+    shape = op.types[1].shape
+    stored = [producer["perm"][axis] for axis in filter_order(op) if possibly(shape[axis] > 1)]
+    return stored == sorted(stored)
 
 
 def _conv_product(op: Op) -> Product:

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from rocfuse.dialects.definition import Kind
-from rocfuse.dialects.ops.contractions import turns_filters
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.ops.contractions import finds_filters_turned, turns_filters
 from rocfuse.elements.spaces import Product
 from rocfuse.extents.symbolic import typical
 from rocfuse.lowering.defaults import is_worth_tiling
@@ -114,7 +114,7 @@ class ProducerPlacer:
         for number, (value, tensor, times) in enumerate(inputs):
             if value.producer not in self.cones or value.producer in draft.members:
                 continue
-            if number == 1 and turns_filters(op):
+            if number == 1 and _must_turn_filters(op, value):
                 self._need([value], draft.rank)  # to be stored in the order that the sum reads
                 continue
             is_row = op.kind is Kind.REDUCTION and number == 0
@@ -258,6 +258,11 @@ class ProducerPlacer:
 
 def _size(node: Node) -> int:
     return typical(view_of(node).result.size)
+
+
+def _must_turn_filters(op: Op, filters: Value) -> bool:
+    assert filters.producer is not None
+    return turns_filters(op) and not finds_filters_turned(op, view_of(filters.producer))
 
 
 def _unrolled(times: float) -> int:
