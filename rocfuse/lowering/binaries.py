@@ -28,6 +28,11 @@ def inspect_code_object(binary: bytes) -> Resources:
     )
 
 
+def scratch_bytes_in(assembly: bytes) -> int:
+    [size] = re.findall(rb"\.amdhsa_private_segment_fixed_size (\d+)", assembly)
+    return int(size)
+
+
 def assemble_ptx(ptx: bytes, target: Architecture, scratch: Path) -> tuple[bytes, Resources]:
     """The cubin, since only ptxas knows how many registers PTX takes."""
     _require_defined(re.findall(r"\.extern \.func\s+(?:\([^)]*\)\s*)?(\w+)", ptx.decode()))

@@ -33,6 +33,7 @@ _SHALLOWEST_PART = 256
 _MOST_PREFETCHED = 5
 """A sum of up to this many slices can request them all at once."""
 _MOST_REGISTERS = 224
+"""Of an NVIDIA thread's 255. The rest are for fragments and addresses."""
 
 
 class _Choice(NamedTuple):
@@ -123,8 +124,8 @@ def _measured_choices(product: Product, m: int, n: int, target: Architecture) ->
     waves = (2, 4) if m * n <= 32 * 64 else (4,) if m * n <= 128 * 128 else (8,)
     rows = (_CACHE_LINE, 2 * _CACHE_LINE) if m + n <= 192 else (_CACHE_LINE,)
     # Without layers the least tile has one wave, which is slower than it is modelled to be.
-    is_avoidable = max(m, n) <= 16 < max(product.m, product.n)
-    choices = [] if is_avoidable else [_Choice(*x) for x in itertools.product(rows, waves)]
+    needs_layers = max(m, n) <= 16 < max(product.m, product.n)
+    choices = [] if needs_layers else [_Choice(*x) for x in itertools.product(rows, waves)]
     tiles = product.batch * ceil_div(product.m, m) * ceil_div(product.n, n)
     if tiles <= 2 * typical_product(target.name).compute_units:
         choices += (x for x in _LAYERED if 2 * x.row_bytes <= depth)

@@ -55,6 +55,7 @@ class Constants:
     partial_slowdown: float
     gathering_slowdown: float
     second_launch_us: float
+    """Beside `handover_us`, which it pays too."""
 
 
 NVIDIA = Constants(

@@ -41,6 +41,15 @@ def convert(module: ir.Operation, target: Architecture) -> None:
                 op.attributes["alignment"] = ir.Attribute.parse("128 : i64", op.context)
 
 
+def save_registers(module: ir.Operation) -> None:
+    """Have AMD's back end order instructions for the fewest registers, rather than for speed."""
+    strategy = '[["amdgpu-sched-strategy", "iterative-minreg"]]'
+    for gpu_module in mlir.ops_in(mlir.body_of(module)):
+        for op in mlir.ops_in(mlir.body_of(gpu_module)):
+            if "rocdl.kernel" in op.attributes:
+                op.attributes["passthrough"] = ir.Attribute.parse(strategy, op.context)
+
+
 def fold_descriptors(module: ir.Operation) -> None:
     """Clear away the memref descriptors that `convert` leaves, for the sake of whoever reads it."""
     _run(module, "gpu.module(canonicalize,cse)")

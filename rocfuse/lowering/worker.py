@@ -19,6 +19,25 @@ from rocfuse.targets.architectures import architecture
 
 
 def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
+    compiled = _compile_one(job, scratch, follow_up)
+    # The usual order of instructions uses every register that it may, and at times a few more.
+    if architecture(job.arch).is_amd and _spilled_bytes(compiled):
+        frugal = _compile_one(job, scratch, follow_up, saves_registers=True)
+        compiled = min(compiled, frugal, key=_spilled_bytes)
+    if compiled.facts is not None and compiled.facts.has_follow_up:
+        return replace(compiled, follow_up=compile_job(job, scratch, follow_up=True))
+    return compiled
+
+
+def _spilled_bytes(compiled: Compiled) -> int:
+    if compiled.resources is None:
+        return binaries.scratch_bytes_in(compiled.binary)
+    return compiled.resources.scratch_bytes
+
+
+def _compile_one(
+    job: Job, scratch: Path, follow_up: bool, *, saves_registers: bool = False
+) -> Compiled:
     target, compiled = architecture(job.arch), Compiled(b"")
     with mlir.new_context(), ir.Location.unknown():
         with mlir.native_errors():
@@ -29,10 +48,10 @@ def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
                 b"", facts=facts, target_ir=module.get_asm(print_generic_op_form=True)
             )
             to_llvm.convert(module, target)
+        if saves_registers:
+            to_llvm.save_registers(module)
         as_text = job.assembly or not target.is_amd
         binary = to_llvm.serialise(module, target, "isa" if as_text else "bin", scratch)
-    if compiled.facts is not None and compiled.facts.has_follow_up:
-        compiled = replace(compiled, follow_up=compile_job(job, scratch, follow_up=True))
     if not target.is_amd:
         cubin, resources = binaries.assemble_ptx(binary, target, scratch)
         return replace(compiled, binary=binary, resources=resources, cubin=cubin)

@@ -1,5 +1,6 @@
 import itertools
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -224,8 +225,22 @@ def test_a_config_without_an_exp2_follows_the_rules():
     assert code("attn:") == code(OWN + "fastExp2=0") != code(OWN + "fastExp2=1")
 
 
+@pytest.mark.parametrize(
+    ("arch", "module"),
+    [
+        ("gfx1100", partial(attention, 512, 4096, 192)),
+        ("gfx1201", partial(attention, 16, 2047, 32, mask=["2047xf16"])),
+        ("gfx1100", partial(attention, 16, 2047, 160, "f32", 256, causal=True)),
+    ],
+)
+def test_what_the_usual_order_of_instructions_would_spill_fits_in_registers(arch, module):
+    program = rocfuse.compile(module(), arch=arch)
+    assert only_kernel(program).resources.scratch_bytes == 0
+    assert "scratch_store" not in assembly(program)
+
+
 @pytest.mark.large
-@pytest.mark.parametrize("size", [32, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("size", [32, 64, 80, 96, 128, 192, 256])
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize("arch", [*(x for x in ARCHITECTURES if x.startswith("gfx")), "sm_90"])
 def test_no_default_spills(arch, dtype, size):

@@ -190,10 +190,20 @@ def test_a_short_loop_of_fmas_does_not_spill(arch, left, right):
     assert only_kernel(checked(module, arch)).resources.scratch_bytes == 0
 
 
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_short_loop_of_wmmas_does_not_spill(dtype):
+    shapes = f"8192x256x{dtype}", f"4095x256x{dtype}"
+    module = graph(lambda b, *xs: b.op("hip.gemm", *xs, transB=1), *shapes)
+    assert only_kernel(rocfuse.compile(module, arch="gfx1100")).resources.scratch_bytes == 0
+
+
 @pytest.mark.parametrize(
-    ("filters", "to_oihw"), [("32x3x3x64", (0, 3, 1, 2)), ("3x3x64x32", (3, 2, 0, 1))]
+    ("filters", "to_oihw", "launches"),
+    [("32x3x3x64", (0, 3, 1, 2), 1), ("3x3x64x32", (3, 2, 0, 1), 2)],
 )
-def test_a_channels_last_conv_loads_vectors_even_if_its_filters_are_an_input(filters, to_oihw):
+def test_a_channels_last_conv_loads_vectors_of_filters_that_are_an_input(
+    filters, to_oihw, launches
+):
     def module():
         def body(b, x, w):
             return conv(b, b.transpose(x, (0, 3, 1, 2)), b.transpose(w, to_oihw))
@@ -201,8 +211,37 @@ def test_a_channels_last_conv_loads_vectors_even_if_its_filters_are_an_input(fil
         return graph(body, "1x10x10x64xf16", f"{filters}xf16")
 
     program = checked(module())
+    assert len(program.manifest.launches) == launches
     image = counters(program)[-1].arguments[program.manifest.launches[-1].args.index("input0")]
     assert image.bytes_read >= image.accesses * 64 * 16  # a vector for each lane of the wave
     inputs = random_inputs(program.inputs)
     unfused = rocfuse.compile(module(), fusion="none")
     np.testing.assert_array_equal(*(x.run(inputs, "sim")[0] for x in (program, unfused)))
+
+
+def test_the_tensor_between_two_such_convs_is_channels_last():
+    def body(b, x, *filters):
+        x = b.transpose(x, (0, 3, 1, 2))
+        for w in filters:
+            x = conv(b, x, b.transpose(w, (0, 3, 1, 2)))
+        return x
+
+    program = checked(graph(body, "1x10x10x64xf16", *["64x3x3x64xf16"] * 2))
+    first, second = program.manifest.launches
+    between = counters(program)[1].arguments[second.args.index(first.outputs[0])]
+    assert between.bytes_read >= between.accesses * 64 * 8
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "perms", "group"),
+    [
+        ("1x16x16x16", "3x3x1x16", [(0, 3, 1, 2), (3, 2, 0, 1)], 16),
+        ("8x16x8x8", "8x32x8x8", [(1, 0, 2, 3)] * 2, 1),
+    ],
+    ids=["depthwise", "gradient-of-weights"],
+)
+def test_filters_that_gain_nothing_from_turning_get_no_launch(image, filters, perms, group):
+    def body(b, *operands):
+        return conv(b, *map(b.transpose, operands, perms), pad=1, group=group)
+
+    assert len(checked(graph(body, f"{image}xf16", f"{filters}xf16")).manifest.launches) == 1

@@ -122,7 +122,7 @@ def test_waves_along_k_read_less_from_lds_and_share_no_bank(arch):
 
 def test_a_layer_with_idle_waves_is_refused():
     config = "contract:v1:mPerBlock=16,nPerBlock=16,kPerBlock=32,wavesAlongK=2"
-    with pytest.raises(rocfuse.Error, match="no equal shares for 2 waves"):
+    with pytest.raises(rocfuse.Error, match="the 2 waves of a layer cannot share the tile equally"):
         rocfuse.compile(with_config(product(), config, "gfx942"))
 
 

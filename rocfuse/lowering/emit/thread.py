@@ -18,6 +18,7 @@ from rocfuse.traversal import bottom_up
 
 _MOST_GRID_THREADS = 2**32 - 1
 """A dispatch packet counts its threads in 32 bits."""
+_NO_UNROLLING = "#llvm.loop_annotation<unroll = <disable = true>>"
 
 
 class Thread:
@@ -159,12 +160,16 @@ class Thread:
         count: Index | int,
         carried: Sequence[Value],
         body: Callable[[Index, list[Value]], Sequence[Value]],
+        *,
+        may_unroll: bool = True,
     ) -> list[Value]:
         """`carried = body(step, carried)` for each step below `count`."""
         count = ZERO + count
         if count.low == count.high and surely(count.high <= 1):
             return list(body(ZERO, list(carried)) if count.high == 1 else carried)
         op, step, inside = self._for(count, carried)
+        if not may_unroll:
+            op.attributes["loop_annotation"] = ir.Attribute.parse(_NO_UNROLLING)
         with self._inside(mlir.body_of(op)):
             results = body(self.bind("step", count.high, step), inside)
             mlir.create("scf.yield", [value.ssa for value in results])

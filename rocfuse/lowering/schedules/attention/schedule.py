@@ -12,6 +12,7 @@ from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.memory import Lds
+from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.attention.masks import Masks
@@ -213,4 +214,7 @@ class Attention(Schedule):
                 right = self.values.fragment(lds, keys.stage, column, key, layout, unit.b_slots)
                 for band, (left, _, _) in zip(sums, operands):
                     band[j] = multiply(tiling.instruction, left, right, band[j])
+        if unit.instruction == "fma" and pipeline.thread.architecture.is_amd:
+            # LLVM would put off the FMAs, and keep the whole tile of values in registers.
+            sums = [[opaque(x, pinned=True) for x in own] for own in sums]
         return [replace(band, sums=own) for (band, _), own in zip(steps, sums)]

@@ -49,7 +49,7 @@ class MainLoop:
             return carried
         sums = self._multiplied(carried)
         if self.is_fma and self.pipeline.thread.architecture.is_amd:
-            # LLVM would unroll a short loop, put off its FMAs, and keep every slice in registers.
+            # LLVM would put off the FMAs past the epilogue's branches, and spill their operands.
             return [opaque(x, pinned=True) for x in sums]
         return sums
 

@@ -89,7 +89,7 @@ class Operand:
     def _choose_walk(self, full: int, architecture: Architecture) -> tuple[Walk, int]:
         along_k = math.gcd(full, self.depth)
         load = max(access.loads_under([self.term]), key=access.footprint, default=None)
-        if self.rows == 1:  # too little for vectors, which would leave most threads idle
+        if self.rows == 1:  # attention's mask of keys: vectors would leave most threads idle
             return Walk.ALONG_K, 1
         if load is None:
             return Walk.ALONG_K, along_k

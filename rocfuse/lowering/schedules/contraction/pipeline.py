@@ -130,7 +130,9 @@ class Pipeline:
         for first in map(constant, range(ahead)):
             copy(first)
             stash(first, request(first))
-        carried = thread.loop(segment.count, carried, pipelined if ahead else unpipelined)
+        # AMD's back end would put off an unrolled loop's multiplies, and spill their operands.
+        body, may_unroll = pipelined if ahead else unpipelined, not thread.architecture.is_amd
+        carried = thread.loop(segment.count, carried, body, may_unroll=may_unroll)
         if self.has_copies and ahead:
             instructions.wait_for_copies(token, 0)  # before LDS is used for anything else
         return carried

@@ -89,7 +89,10 @@ def layer_of(config: GemmConfig, dtype: DType, architecture: Architecture) -> Ti
     waves = config.waves // count
     down, along = _wave_grid(replace(config, waves=waves), whole.unit)
     if down * along < waves:
-        raise Error(f"the tile has no equal shares for {waves} waves: numWaves over wavesAlongK")
+        raise Error(
+            f"the {waves} waves of a layer cannot share the tile equally: "
+            "use a larger tile or wavesAlongK, or a smaller numWaves"
+        )
     layer = replace(whole, waves_m=down, waves_n=along)
     require_accumulators(layer.accumulators * whole.unit.d_slots)
     return layer
