@@ -29,8 +29,9 @@ def inspect_code_object(binary: bytes) -> Resources:
 
 
 def scratch_bytes_in(assembly: bytes) -> int:
-    [size] = re.findall(rb"\.amdhsa_private_segment_fixed_size (\d+)", assembly)
-    return int(size)
+    """The most that one of its kernels takes."""
+    sizes = re.findall(rb"\.amdhsa_private_segment_fixed_size (\d+)", assembly)
+    return max(map(int, sizes), default=0)
 
 
 def assemble_ptx(ptx: bytes, target: Architecture, scratch: Path) -> tuple[bytes, Resources]:
