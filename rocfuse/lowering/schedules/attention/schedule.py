@@ -12,7 +12,6 @@ from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.memory import Lds
-from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.attention.masks import Masks
@@ -21,7 +20,7 @@ from rocfuse.lowering.schedules.attention.tiling import RowLayout, tilings_of
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.contraction.distribution import Segment, SplitK
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
-from rocfuse.lowering.schedules.contraction.instructions import multiply
+from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
 from rocfuse.lowering.schedules.contraction.pipeline import (
@@ -214,7 +213,5 @@ class Attention(Schedule):
                 right = self.values.fragment(lds, keys.stage, column, key, layout, unit.b_slots)
                 for band, (left, _, _) in zip(sums, operands):
                     band[j] = multiply(tiling.instruction, left, right, band[j])
-        if unit.instruction == "fma" and pipeline.thread.architecture.is_amd:
-            # LLVM would put off the FMAs, and keep the whole tile of values in registers.
-            sums = [[opaque(x, pinned=True) for x in own] for own in sums]
+        sums = [settled(own, unit, pipeline.thread.architecture) for own in sums]
         return [replace(band, sums=own) for (band, _), own in zip(steps, sums)]

@@ -6,8 +6,9 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.index import Index, Mask
 from rocfuse.elements.value import Value, fma, register_type, select
 from rocfuse.lowering.emit.memory import Memory
+from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.targets.matrix_units import MatrixUnit
 
 _TOKEN = "!nvgpu.device.async.token"
@@ -89,6 +90,13 @@ def copy_async(source: Memory, offset: Index, mask: Mask, lds: Memory, cell: Ind
         bypassL1=ir.UnitAttr.get(),
         operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, 1, 1, 1, int(bool(mask))]),
     )
+
+
+def settled(sums: list[Value], unit: MatrixUnit, target: Architecture) -> list[Value]:
+    """AMD's back end would put FMAs off past later branches, and spill their operands."""
+    if unit.instruction == "fma" and target.is_amd:
+        return [opaque(x, pinned=True) for x in sums]
+    return sums
 
 
 def commit_copies() -> ir.Value:

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.value import Value
-from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.schedules.contraction.distribution import Segment
-from rocfuse.lowering.schedules.contraction.instructions import multiply
+from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
 from rocfuse.lowering.schedules.contraction.layers import Layers
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline, Slice
@@ -26,8 +25,7 @@ class MainLoop:
         columns = (tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n))
         self.fragments = [(a, row, unit.a, unit.a_slots) for row in rows]
         self.fragments += [(b, column, unit.b, unit.b_slots) for column in columns]
-        self.is_fma = unit.instruction == "fma"
-        self.straddles_barriers = pipeline.stages > 1 and not self.is_fma
+        self.straddles_barriers = pipeline.stages > 1 and unit.instruction != "fma"
 
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         """The sums of this wave's layer."""
@@ -48,10 +46,7 @@ class MainLoop:
         if self.straddles_barriers:
             return carried
         sums = self._multiplied(carried)
-        if self.is_fma and self.pipeline.thread.architecture.is_amd:
-            # LLVM would put off the FMAs past the epilogue's branches, and spill their operands.
-            return [opaque(x, pinned=True) for x in sums]
-        return sums
+        return settled(sums, self.tiling.unit, self.pipeline.thread.architecture)
 
     def _read(self, stage: Index, step: int) -> list[Value]:
         k = self.layers.own(self.pipeline.thread) * self.layers.depth + step * self.tiling.unit.k

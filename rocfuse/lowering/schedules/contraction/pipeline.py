@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of, never_holds
 from rocfuse.elements.value import Value
@@ -73,10 +73,14 @@ class Pipeline:
             number = thread.narrowed(segment.first + step, segment.bound)
             return {**corner, self.var: number * self.depth}
 
+        @cache  # each share asks for the same ones
+        def pieces_to_copy(step: Index) -> list[tuple[Operand, Piece]]:
+            here = at(step)
+            return [(x, piece) for x in self.copied for piece in x.pieces(thread, here)]
+
         def copy(step: Index, share: int = 0, shares: int = 1) -> None:
             # Masked rather than skipped: with no branch, copies can issue between multiplies.
-            here, exists = at(step), mask_of(segment.count - 1 - step)
-            pieces = [(x, piece) for x in self.copied for piece in x.pieces(thread, here)]
+            pieces, exists = pieces_to_copy(step), mask_of(segment.count - 1 - step)
             first, end = (ceil_div(n * len(pieces), shares) for n in (share, share + 1))
             for x, piece in pieces[first:end] if not never_holds(exists) else ():
                 x.copy(evaluator, [piece], self.lds[x], step % self.stages, exists)
