@@ -20,7 +20,6 @@ from rocfuse.runtime.packing import raw_bytes
 from rocfuse.runtime.validation import validate_stored
 
 VERSION = 2
-"""Version 1 had no cooperative launches, and is still read."""
 MAX_MEMBER_BYTES = 256 << 20
 """The limit for every member but a weight, whose size the manifest states."""
 MAX_GROWTH = 64
@@ -123,12 +122,10 @@ def _read_contents(archive: zipfile.ZipFile, file_bytes: int, with_parameters: b
     if not isinstance(data, dict) or data.get("format") != "rocfuse":
         raise Error(f"not a .rocfuse file: its {_HEADER} is of another kind")
     version = schema.decode(int, data.get("version"), "version")
-    if not 1 <= version <= VERSION:
+    if version != VERSION:
         advice = "upgrade rocfuse" if version > VERSION else "compile the model again"
         raise Error(f"the file has format version {version}, not {VERSION}; {advice}")
     program = schema.decode(dict, data.get("program"), "manifest.program")
-    if version == 1:
-        _upgrade(program)
     program.setdefault("template", None)
     _attach_code(archive, program)
     header: _Header = schema.decode(_Header, data, "manifest")
@@ -148,12 +145,6 @@ def _check_directory(archive: zipfile.ZipFile, file_bytes: int) -> None:
         raise zipfile.BadZipFile("two members have one name")
     if sum(entry.file_size for entry in entries) > MAX_GROWTH * file_bytes + MAX_MEMBER_BYTES:
         raise Error(f"the members unpack to more than {MAX_GROWTH} times the size of the file")
-
-
-def _upgrade(program: dict[str, Any]) -> None:
-    where = "manifest.program.launches"
-    for launch in schema.decode(tuple[dict, ...], program.get("launches"), where):  # type: ignore[type-arg]
-        launch["cooperative"] = False
 
 
 def _attach_code(archive: zipfile.ZipFile, program: dict[str, Any]) -> None:

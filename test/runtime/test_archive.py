@@ -49,14 +49,6 @@ def test_zip64_offsets(path, monkeypatch):
     assert_original(load(path))
 
 
-def test_the_first_version_is_still_read(path):
-    members = edited(members_of(path), ["version"], 1)
-    for number in range(3):
-        members = edited(members, ["program", "launches", number, "cooperative"], REMOVE)
-    write_members(path, members)
-    assert_original(load(path))
-
-
 def test_other_weights_at_load(path):
     other = {"w": np.ones((5, 3), np.float32)}
     assert (load(path, weights=other).weight("packed") == 2).all()
@@ -106,6 +98,7 @@ def test_files_that_are_no_program(path):
     "place, value, message",
     [
         ("version", 3, "format version 3, not 2; upgrade rocfuse"),
+        ("version", 1, "format version 1, not 2; compile the model again"),
         ("version", True, "version cannot be True"),
         ("program arch", REMOVE, "lacks the field 'arch'"),
         ("program colour", 1, "has the unknown field 'colour'"),

@@ -1,0 +1,110 @@
+"""The models behind the samples in test/stored. Add to them, but change none."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+from onnx import numpy_helper
+
+import rocfuse
+
+RELEASE = Path(__file__).parents[1] / "stored" / "0.1.0"
+
+
+def waves(shape, dtype, phase=0):
+    """Values between -1/2 and 1/2 that no release of NumPy can change, as it can random ones."""
+    steps = (np.arange(np.prod(shape)) * 37 + 11 * phase) % 101
+    return ((steps - 50) / 128).reshape(shape).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Sample:
+    graph: str
+    arch: str
+    dtype: type
+    runs: list
+    """The shapes of the inputs, for each run whose results are stored."""
+    weights: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    has_weights: bool = True
+    """Whether its Program is saved with them."""
+
+    def parameters(self):
+        return {name: waves(shape, self.dtype, len(name)) for name, shape in self.weights.items()}
+
+    def model(self):
+        header = '<ir_version: 10, opset_import: ["" : 21]> sample '
+        model = onnx.parser.parse_model(header + self.graph)
+        arrays = self.parameters().items()
+        model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in arrays)
+        return model
+
+    def compile(self, **options):
+        return rocfuse.compile(self.model(), self.arch, **self.options, **options)
+
+    def inputs(self):
+        return [[waves(x, self.dtype, n) for n, x in enumerate(shapes)] for shapes in self.runs]
+
+
+_DENSE = """(float16[48, 64] x) => (float16[48, 32] y) {
+    product = Gemm <transB = 1> (x, weight, bias)
+    y = Relu(product)
+}"""
+_DENSE_WEIGHTS = {"weight": (32, 64), "bias": (32,)}
+_ATTENTION = """(float16[1, 2, 40, 32] q, float16[1, 2, 32, 40] k, float16[1, 2, 40, 32] v)
+        => (float16[1, 2, 40, 32] y) {
+    scores = MatMul(q, k)
+    weights = Softmax(scores)
+    y = MatMul(weights, v)
+}"""
+_HEADS = [[(1, 2, 40, 32), (1, 2, 32, 40), (1, 2, 40, 32)]]
+
+SAMPLES = {
+    "gemm-mfma": Sample(_DENSE, "gfx942", np.float16, [[(48, 64)]], _DENSE_WEIGHTS),
+    "gemm-wmma": Sample(_DENSE, "gfx1151", np.float16, [[(48, 64)]], _DENSE_WEIGHTS),
+    "attention-mfma": Sample(_ATTENTION, "gfx942", np.float16, _HEADS),
+    "attention-wmma": Sample(_ATTENTION, "gfx1201", np.float16, _HEADS),
+    "conv-norm": Sample(
+        """(float[1, 8, 6, 6] x) => (float[1, 16, 36] y) {
+            image = Conv <pads = [1, 1, 1, 1]> (x, filter)
+            shape = Constant <value_ints = [1, 16, 36]> ()
+            rows = Reshape(image, shape)
+            normal = LayerNormalization(rows, gamma)
+            y = Tanh(normal)
+        }""",
+        "gfx90a",
+        np.float32,
+        [[(1, 8, 6, 6)]],
+        {"filter": (16, 8, 3, 3), "gamma": (36,)},
+    ),
+    "split-k": Sample(
+        "(float16[32, 4096] x) => (float16[32, 32] y) { y = MatMul(x, weight) }",
+        "gfx950",
+        np.float16,
+        [[(32, 4096)]],
+        {"weight": (4096, 32)},
+        has_weights=False,
+    ),
+    "dynamic": Sample(
+        """(float16[rows, 32] x) => (float16[rows, 24] y) {
+            product = MatMul(x, weight)
+            y = Softmax(product)
+        }""",
+        "gfx942",
+        np.float16,
+        [[(1, 32)], [(19, 32)], [(48, 32)]],
+        {"weight": (32, 24)},
+        {"symbols": {"rows": (1, 32, 48)}},
+    ),
+    "cooperative": Sample(
+        """(float[3, 1, 4] x) => (float[3, 1, 1, 256] y) {
+            y = GRU <hidden_size = 256> (x, input, recurrent)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(3, 1, 4)]],
+        {"input": (1, 768, 4), "recurrent": (1, 768, 256)},
+        has_weights=False,
+    ),
+}
