@@ -15,6 +15,7 @@ from tables import GFX_TARGETS, is_chosen, new_parser, print_table, save
 from workloads import Workload, streaming
 
 import rocfuse
+from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.runtime.manifest import Launch, Manifest
 from rocfuse.targets.architectures import architecture
@@ -22,20 +23,27 @@ from rocfuse.targets.architectures import architecture
 _SAMPLE = 30
 
 
-def _inspect(manifest: Manifest, launch: Launch) -> dict[str, Any]:
-    kernel, target = manifest.kernels[launch.kernel], architecture(manifest.arch)
-    used, count = kernel.resources, math.prod(launch.grid)
+def sampled_counters(manifest: Manifest, launch: Launch, workgroups: list[int]) -> Counters:
+    """The simulator's counts for some workgroups of a launch, on zeros."""
     buffers = [manifest.buffers[str(name)] for name in launch.args]
-    counters = SimulatedKernel(kernel.target_ir).launch(
+    return SimulatedKernel(manifest.kernels[launch.kernel].target_ir).launch(
         launch.grid,
         launch.block,
         [np.zeros(x.type.shape, x.type.dtype.numpy) for x in buffers],  # only touched pages exist
         [position for position, name in enumerate(launch.args) if name in launch.outputs],
         dynamic_lds_bytes=launch.dynamic_lds_bytes,
         count=True,
-        workgroups=[0, count - 1, *np.random.default_rng(0).integers(count, size=_SAMPLE)],
+        workgroups=workgroups,
         scratch=[position for position, name in enumerate(launch.args) if name in launch.scratch],
     )
+
+
+def _inspect(manifest: Manifest, launch: Launch) -> dict[str, Any]:
+    kernel, target = manifest.kernels[launch.kernel], architecture(manifest.arch)
+    used, count = kernel.resources, math.prod(launch.grid)
+    buffers = [manifest.buffers[str(name)] for name in launch.args]
+    sample = np.random.default_rng(0).integers(count, size=_SAMPLE)
+    counters = sampled_counters(manifest, launch, [0, count - 1, *sample])
     lds_bytes = used.lds_bytes + launch.dynamic_lds_bytes
     return {
         "config": kernel.perf_config,

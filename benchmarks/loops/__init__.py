@@ -1,0 +1,1 @@
+"""The parts of `gfx_loops.py`."""

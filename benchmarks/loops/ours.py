@@ -1,0 +1,96 @@
+"""rocfuse's kernel for a case."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from workloads.layers import Ours
+
+import rocfuse
+from loops.cases import HEAD_SIZE, Attention, Case, Convolution, Gemm
+from rocfuse.checking.selftest.graphs import graph, relu, tensor
+from rocfuse.dialects import constants, dispatch, perf_config
+from rocfuse.lowering import pool
+from rocfuse.lowering.jobs import Job
+from rocfuse.mlir import ir
+from rocfuse.runtime.manifest import Kernel, Manifest
+
+
+@dataclass(frozen=True)
+class Built:
+    manifest: Manifest
+
+    @property
+    def kernel(self) -> Kernel:
+        """A second launch only adds partial results."""
+        return self.manifest.kernels[self.manifest.launches[0].kernel]
+
+    @property
+    def config(self) -> Any:
+        return perf_config.parse(self.kernel.perf_config)
+
+    @property
+    def slice_products(self) -> int:
+        config = self.config
+        is_attention = self.kernel.kind == "attention"
+        depth = HEAD_SIZE + (config.columns or HEAD_SIZE) if is_attention else config.k
+        return math.prod((config.m, config.n, depth)) // config.waves
+
+    def assembly(self) -> str:
+        [reply] = pool.run_jobs([Job(self.kernel.source, self.manifest.arch, assembly=True)])
+        if isinstance(reply, rocfuse.Error):
+            raise reply
+        return reply.binary.decode()
+
+
+def build(case: Case, arch: str, config: str | None = None) -> Built:
+    """`config` is a whole perf config, or `key=value` pairs that change the default one."""
+    if config and ":" not in config:
+        config = _changed(build(case, arch).config, config)
+    inputs = (f"{'x'.join(map(str, shape))}x{case.dtype}" for shape in _input_shapes(case))
+    module = graph(partial(_body, case, config), *inputs)
+    return Built(rocfuse.compile(module, arch=arch).manifest)
+
+
+def _changed(default: Any, pairs: str) -> str:
+    given = perf_config.parse(default.own_prefix + pairs)
+    keys = {pair.partition("=")[0].strip() for pair in pairs.split(",")}
+    names = (entry.name for entry in fields(given) if entry.metadata["key"] in keys)
+    return str(replace(default, **{name: getattr(given, name) for name in names}))
+
+
+def _input_shapes(case: Case) -> list[tuple[int, ...]]:
+    match case:
+        case Gemm(m, n, k, right):
+            return [(m, k), *{"weight": [], "nt": [(n, k)], "nn": [(k, n)]}[right]]
+        case Convolution(batch, side, channels):
+            return [(batch, side, side, channels)]
+        case Attention(heads, length):
+            return [(1, heads, length, HEAD_SIZE)] * 3
+
+
+def _body(case: Case, config: str | None, builder: Any, *inputs: ir.Value) -> ir.Value:
+    layers = Ours(builder)
+
+    def weight(name: str, *shape: int) -> ir.Value:
+        return constants.create(np.zeros(shape, tensor(case.dtype).dtype.numpy), name)
+
+    def configured(result: ir.Value) -> ir.Value:
+        if config:
+            result.owner.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+        return result
+
+    match case:
+        case Gemm(n=n, k=k, right="weight"):
+            return configured(layers.matmul(*inputs, weight("w", k, n)))
+        case Gemm(right=right):
+            return configured(layers.matmul(*inputs, transposed=right == "nt"))
+        case Convolution(channels=channels, filters=filters, stride=stride):
+            w, bias = weight("w", filters, 3, 3, channels), weight("bias", filters)
+            y = configured(layers.conv(layers.enter(*inputs), w, bias, 3, stride, 1))
+            return layers.leave(relu(builder, y))
+        case Attention(causal=causal):
+            scale = HEAD_SIZE**-0.5
+            return configured(builder.op("rocfuse.attention", *inputs, scale=scale, causal=causal))
