@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.graphs import graph
+from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse import mlir
@@ -226,3 +227,11 @@ def test_outputs_that_share_a_destination_get_their_own_buffers(arch):
     x = np.float32([1, -2])
     negated, absolute = rocfuse.compile(graph(body, x), arch=arch).run([x], device="sim")
     assert (negated.tolist(), absolute.tolist()) == ([-1, 2], [1, 2])
+
+
+@pytest.mark.parametrize("rows", [1, 127, 128, 150, 200])
+def test_a_loop_that_may_run_once_or_not_at_all_is_kept(arch, rows):
+    n = symbol("n", typical=128, least=1, most=200)
+    module = symbolic_graph(op("hip.reduce_sum", axes=[0]), "n, 8: f16", n=n)
+    [found] = rocfuse.compile(module, arch=arch).run([np.ones((rows, 8), np.float16)], device="sim")
+    assert found.ravel().tolist() == [rows] * 8

@@ -8,7 +8,18 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import ZERO, Atom, Digit, Index, Mask, Ramp, Var, mask_of, never_holds
+from rocfuse.elements.index import (
+    ZERO,
+    Atom,
+    Digit,
+    Index,
+    Mask,
+    Ramp,
+    Var,
+    constant,
+    mask_of,
+    never_holds,
+)
 from rocfuse.elements.value import Value, register_type
 from rocfuse.extents.symbolic import Symbolic, least, surely
 from rocfuse.lowering.emit.scalars import Scalars
@@ -165,8 +176,10 @@ class Thread:
     ) -> list[Value]:
         """`carried = body(step, carried)` for each step below `count`."""
         count = ZERO + count
-        if count.low == count.high and surely(count.high <= 1):
-            return list(body(ZERO, list(carried)) if count.high == 1 else carried)
+        if surely(count.high <= 0):
+            return list(carried)
+        if count == constant(1):
+            return list(body(ZERO, list(carried)))
         op, step, inside = self._for(count, carried)
         if not may_unroll:
             op.attributes["loop_annotation"] = ir.Attribute.parse(_NO_UNROLLING)
