@@ -9,7 +9,7 @@ from rocfuse.extents.symbolic import least, typical
 from rocfuse.lowering.emit.lanes import at_lane, lane_variable
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.targets.architectures import VECTOR_BYTES
 
 
 def ceil_div(number: int, divisor: int) -> int:
@@ -57,11 +57,6 @@ def vector_width(offset: Index, var: Var, most: int, *, aligned: bool) -> int:
             break
         width //= 2
     return width
-
-
-def needs_alignment(architecture: Architecture) -> bool:
-    """AMD's global loads and stores take any address; NVIDIA's must be split."""
-    return not architecture.is_amd
 
 
 def footprint(load: Load) -> int:

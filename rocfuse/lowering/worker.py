@@ -10,7 +10,8 @@ from pathlib import Path
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.errors import Error
-from rocfuse.lowering import binaries, to_llvm
+from rocfuse.lowering.backends import backend_for
+from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.lower import lower
 from rocfuse.mlir import ir
@@ -19,44 +20,33 @@ from rocfuse.targets.architectures import architecture
 
 
 def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
-    compiled = _compile_one(job, scratch, follow_up)
+    backend = backend_for(architecture(job.arch))
+    compiled, spilled = _compile_one(job, backend, scratch, follow_up)
     # The usual order of instructions uses every register that it may, and at times a few more.
-    if architecture(job.arch).is_amd and _spilled_bytes(compiled):
-        frugal = _compile_one(job, scratch, follow_up, saves_registers=True)
-        compiled = min(compiled, frugal, key=_spilled_bytes)
+    if spilled and backend.can_save_registers:
+        frugal, left = _compile_one(job, backend, scratch, follow_up, saves_registers=True)
+        compiled = frugal if left < spilled else compiled
     if compiled.facts is not None and compiled.facts.has_follow_up:
         return replace(compiled, follow_up=compile_job(job, scratch, follow_up=True))
     return compiled
 
 
-def _spilled_bytes(compiled: Compiled) -> int:
-    if compiled.resources is None:
-        return binaries.scratch_bytes_in(compiled.binary)
-    return compiled.resources.scratch_bytes
-
-
 def _compile_one(
-    job: Job, scratch: Path, follow_up: bool, *, saves_registers: bool = False
-) -> Compiled:
-    target, compiled = architecture(job.arch), Compiled(b"")
+    job: Job, backend: Backend, scratch: Path, follow_up: bool, *, saves_registers: bool = False
+) -> tuple[Compiled, int]:
+    """The kernel, and the bytes that it spills."""
+    facts, target_ir = None, ""
     with mlir.new_context(), ir.Location.unknown():
         with mlir.native_errors():
             module = source = ir.Module.parse(job.source).operation
         for function in dispatch.kernels_in(source):
             module, facts = lower(function, fast=job.fast, follow_up=follow_up)
-            compiled = Compiled(
-                b"", facts=facts, target_ir=module.get_asm(print_generic_op_form=True)
-            )
-            to_llvm.convert(module, target)
-        if saves_registers:
-            to_llvm.save_registers(module)
-        as_text = job.assembly or not target.is_amd
-        binary = to_llvm.serialise(module, target, "isa" if as_text else "bin", scratch)
-    if not target.is_amd:
-        cubin, resources = binaries.assemble_ptx(binary, target, scratch)
-        return replace(compiled, binary=binary, resources=resources, cubin=cubin)
-    inspected = None if job.assembly else binaries.inspect_code_object(binary)
-    return replace(compiled, binary=binary, resources=inspected)
+            target_ir = module.get_asm(print_generic_op_form=True)
+            backend.to_llvm(module)
+        code = backend.assemble(
+            module, scratch, as_text=job.assembly, saves_registers=saves_registers
+        )
+    return Compiled(code.image, code.resources, code.cubin, facts, target_ir), code.scratch_bytes
 
 
 def main(scratch: Path) -> None:

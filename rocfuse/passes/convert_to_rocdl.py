@@ -6,6 +6,7 @@ from typing import ClassVar
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.lowering import to_llvm
+from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.lower import Facts, architecture_of, lower
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
@@ -59,6 +60,6 @@ def _in_llvm_dialect(container: ir.Operation, target: Architecture) -> ir.Operat
 
     with mlir.new_context() as context, ir.Location.unknown(), mlir.native_errors():
         apart = copy(container, context)
-        to_llvm.convert(apart, target)
+        backend_for(target).to_llvm(apart)
         to_llvm.fold_descriptors(apart)
     return copy(apart, container.context)

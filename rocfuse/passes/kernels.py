@@ -10,6 +10,7 @@ from rocfuse.dialects import dispatch
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering import kernel_cache
+from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import Facts, architecture_of, config_of
@@ -148,8 +149,7 @@ def compile_all(
     for kernel in kernels:
         with mlir.located(kernel.location):
             target = architecture_of(kernel)
-            # LLVM drops or mangles some other characters, and the launch would not find its symbol.
-            legal = r"[A-Za-z_][\w.$]*" if target.is_amd else r"[A-Za-z_]\w*"
+            legal = backend_for(target).kernel_names
             if not re.fullmatch(legal, dispatch.symbol(kernel), re.ASCII):
                 raise Error(f"{dispatch.symbol(kernel)!r} cannot name a kernel on {target.name}")
         jobs.append(Job(source_of(kernel), target.name, fast, assembly))

@@ -1,6 +1,7 @@
 """One record for each instruction set. A new gfx name is one row of `ARCHITECTURES`."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from rocfuse.errors import Error
 from rocfuse.targets.matrix_units import (
@@ -34,10 +35,36 @@ class Architecture:
     vgpr_granule: int
     waves_per_simd: int
     lds_banks: int = 32
+    reserved_lds_bytes: int = 0
+    """What the driver takes of the pool for each workgroup."""
+    copy_bytes: int = 0
+    """What one lane moves in a load straight to LDS, or 0 if there is no such load."""
+    transposes: Literal["lds", "global", None] = None
+    """Which memory it can read 16-bit matrices from and transpose them on the way."""
 
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
+
+    @property
+    def needs_alignment(self) -> bool:
+        """Whether a vector in global memory must start at a multiple of its size."""
+        return not self.is_amd
+
+    @property
+    def has_buffer_loads(self) -> bool:
+        """Whether a load can go through a descriptor, and give zeros where it is out of bounds."""
+        return self.is_amd
+
+    @property
+    def copies_in_lane_order(self) -> bool:
+        """Whether a load straight to LDS must put each lane's bytes right after the last lane's."""
+        return self.is_amd
+
+    @property
+    def compute_units_in_a_pool(self) -> int:
+        """RDNA's CUs come in pairs, which share their LDS and take workgroups together."""
+        return 2 if self.is_amd and self.wave_size == 32 else 1
 
     def occupancy(self, vgprs: int, lds_bytes: int, threads: int) -> int:
         """Waves that one SIMD can hold of a kernel with these needs."""
@@ -53,12 +80,18 @@ def round_up(number: int, granule: int) -> int:
     return -(-number // granule) * granule
 
 
-_CDNA2 = Architecture("gfx90a", 64, CDNA2_UNITS, 64 * KIB, 64 * KIB, 512, 512, 8, 8)
-_CDNA4 = Architecture("gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8, 64)
+_CDNA2 = Architecture("gfx90a", 64, CDNA2_UNITS, 64 * KIB, 64 * KIB, 512, 512, 8, 8, copy_bytes=4)
+_CDNA4 = Architecture(
+    "gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8,
+    lds_banks=64, copy_bytes=16, transposes="lds",
+)  # fmt: skip
 _RDNA3 = Architecture("gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16)
 _RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
-_RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,))
-_AMPERE = Architecture("sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16)
+_RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,), transposes="global")
+_AMPERE = Architecture(
+    "sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16,
+    reserved_lds_bytes=KIB, copy_bytes=16, transposes="lds",
+)  # fmt: skip
 
 ARCHITECTURES = {
     row.name: row

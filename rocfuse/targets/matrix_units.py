@@ -34,6 +34,11 @@ class MatrixUnit:
     is_swapped: bool = False
     """Whether the instruction is given B as its first operand and A as its second."""
 
+    @property
+    def has_matrix_instruction(self) -> bool:
+        """False for a unit that is made of ordinary vector instructions."""
+        return self.instruction in ("mfma", "wmma", "mma.sync")
+
     def swapped(self) -> "MatrixUnit":
         """The same instruction with its operands exchanged, which transposes its result."""
         return replace(

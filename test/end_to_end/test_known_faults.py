@@ -232,6 +232,8 @@ def test_outputs_that_share_a_destination_get_their_own_buffers(arch):
 @pytest.mark.parametrize("rows", [1, 127, 128, 150, 200])
 def test_a_loop_that_may_run_once_or_not_at_all_is_kept(arch, rows):
     n = symbol("n", typical=128, least=1, most=200)
-    module = symbolic_graph(op("hip.reduce_sum", axes=[0]), "n, 8: f16", n=n)
+    module = symbolic_graph(
+        lambda b, x: b.op("hip.reduce_sum", x, b.integers([0])), "n, 8: f16", n=n
+    )
     [found] = rocfuse.compile(module, arch=arch).run([np.ones((rows, 8), np.float16)], device="sim")
     assert found.ravel().tolist() == [rows] * 8

@@ -15,7 +15,6 @@ from rocfuse.elements.value import Value, fma, select
 from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.memory import SCALAR, Memory
-from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Store
 from rocfuse.mlir import ir
@@ -142,8 +141,10 @@ class Evaluator:
         if result.dtype is DType.F32 and term.dtype.is_narrow_float:
             if self.fast:
                 return result
-            if term.dtype is DType.F16 and hardware.architecture.is_amd:
-                result = _rounded_to_f32(result)
+            if term.dtype is DType.F16 and not _is_one_half_op(result):
+                # Merged with the cast, it could become `v_fma_mixlo_f16`, which is not documented
+                # to round twice as `exact` must.
+                result = self.thread.backend.opaque(result)
         return convert(result, term.dtype)
 
     def _load(self, term: Load, point: Point) -> Value:
@@ -203,12 +204,8 @@ class Evaluator:
         return index
 
 
-def _rounded_to_f32(x: Value) -> Value:
-    """Keeps LLVM from merging the op that made `x` with the cast to f16 that follows.
-
-    The merged `v_fma_mixlo_f16` is not documented to round twice, as `exact` must. One op on f16
-    operands is left alone: it gives the same bits either way, and becomes a packed instruction.
-    """
+def _is_one_half_op(x: Value) -> bool:
+    """One op on f16 operands gives the same bits in f16, where it is a packed instruction."""
 
     def is_widened(value: ir.Value) -> bool:
         op = mlir.defining_op(value)
@@ -217,6 +214,4 @@ def _rounded_to_f32(x: Value) -> Value:
         return op is not None and op.name == "arith.extf"
 
     op = mlir.defining_op(x.ssa)
-    if op is not None and op.name != "math.fma" and all(map(is_widened, op.operands)):
-        return x
-    return opaque(x)
+    return op is not None and op.name != "math.fma" and all(map(is_widened, op.operands))

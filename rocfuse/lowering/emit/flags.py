@@ -29,12 +29,10 @@ class Flags:
     def arrive(self, counter: Index, expected: Index, ticket: Memory) -> Index:
         """1 in the last of `expected` workgroups to get here, which then sees what all wrote."""
         thread, is_leader = self.thread, mask_of(self.thread.id * -1)
-        # NVIDIA's barrier extends one thread's fence to its workgroup. AMD's waves each have
-        # their own stores in flight, and on RDNA their own cache, so there all of them fence.
-        all_fence = thread.architecture.is_amd
+        all_fence = not thread.backend.barriers_extend_fences
         if all_fence:
             self._fence(_RELEASE)
-        thread.barrier()
+        thread.barrier(orders_global_memory=True)
         with thread.when(is_leader):
             if not all_fence:
                 self._fence(_RELEASE)
@@ -45,7 +43,7 @@ class Flags:
                     self._fence(_ACQUIRE)
                 self._add(counter, -count)
             ticket.store_vector(came_last, ZERO)
-        thread.barrier()
+        thread.barrier(orders_global_memory=True)
         is_last = thread.bind("is_last", 2, ticket.load(ZERO))
         if all_fence:
             with thread.when(mask_of(is_last - 1)):
@@ -68,7 +66,7 @@ class Flags:
 
     @property
     def _whole_gpu(self) -> ir.Attribute:
-        return ir.StringAttr.get("agent" if self.thread.architecture.is_amd else "device")
+        return ir.StringAttr.get(self.thread.backend.gpu_scope)
 
     def _fence(self, order: int) -> None:
         mlir.create("llvm.fence", ordering=mlir.i64(order), syncscope=self._whole_gpu)

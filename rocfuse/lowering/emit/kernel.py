@@ -10,6 +10,7 @@ from rocfuse.elements.index import ZERO, Index
 from rocfuse.elements.value import Value, register_type
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic
+from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
 from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
@@ -60,15 +61,6 @@ def require_lds(size: int, architecture: Architecture) -> None:
         )
 
 
-def _target(architecture: Architecture) -> ir.Attribute:
-    if not architecture.is_amd:
-        return ir.Attribute.parse(
-            f'#nvvm.target<O = 3, chip = "{architecture.name}", features = "+ptx80">'
-        )
-    flags = ", flags = {no_wave64}" if architecture.wave_size == 32 else ""
-    return ir.Attribute.parse(f'#rocdl.target<O = 3, chip = "{architecture.name}"{flags}>')
-
-
 @contextmanager
 def new_kernel(
     name: str,
@@ -82,7 +74,7 @@ def new_kernel(
     is_wide: bool,
 ) -> Iterator[Kernel]:
     """Insert a `gpu.module` with one kernel, which takes inputs, results, scratch, then scalars."""
-    targets = ir.ArrayAttr.get([_target(architecture)])
+    targets = ir.ArrayAttr.get([backend_for(architecture).target_attribute()])
     module = ir.Operation.create(
         "gpu.module",
         attributes={"sym_name": ir.StringAttr.get(name), "targets": targets},
@@ -122,7 +114,8 @@ def new_kernel(
     _declare_arguments(function, tensors, private)
     if not isinstance(thread.grid, Symbolic):
         function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
-    for key, count in _occupancy_hints(kernel, waves_per_eu).items():
+    hints = thread.backend.occupancy_hints(threads, waves_per_eu, kernel.dynamic_lds_bytes)
+    for key, count in hints.items():
         function.attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), count)
 
 
@@ -135,16 +128,3 @@ def _declare_arguments(function: ir.Operation, tensors: list[TensorType], privat
             mark[UNKNOWN_SIZE] = ir.UnitAttr.get()
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
     function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(x) for x in marks])
-
-
-def _occupancy_hints(kernel: Kernel, waves_per_eu: int) -> dict[str, int]:
-    target, threads = kernel.thread.architecture, kernel.thread.threads
-    if target.is_amd:
-        return {"rocdl.waves_per_eu": waves_per_eu} if waves_per_eu else {}
-    if waves_per_eu:
-        return {"nvvm.minctasm": max(1, waves_per_eu * 4 * target.wave_size // threads)}
-    if kernel.dynamic_lds_bytes:
-        # ptxas cannot see dynamic LDS, and would save registers for workgroups that never fit.
-        fitting = target.lds_pool_bytes // (kernel.dynamic_lds_bytes + 1024)
-        return {"nvvm.minctasm": max(1, min(fitting, 256 // threads))}
-    return {}

@@ -10,15 +10,14 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
+from rocfuse.lowering.backends.backend import Pointer
 from rocfuse.lowering.emit import lanes
-from rocfuse.lowering.emit.opaque import opaque
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES
 
 _GLOBAL, _LDS = 1, 3
-_MOST_STATIC_CUDA_LDS = 48 * 1024
 _LARGEST_BUFFER = 2**44
 _IMMEDIATE_BYTES = 4096
 """The constant offset that a global access can hold on every AMD target."""
@@ -118,6 +117,9 @@ class Memory:
             operands = [part.ssa, self.memref, self.address(place)]
             mlir.create("vector.store", operands, alignment=self._alignment(place, width))
 
+    def pointer(self, offset: Index) -> Pointer:
+        return Pointer(self.memref, self.address(offset), _stored(self.dtype))
+
     def address(self, offset: Index) -> ir.Value:
         """The constant is added last, at full width, so that it can become an immediate."""
         immediate = terms_of(offset.constant).get((), 0)
@@ -150,13 +152,13 @@ class Memory:
         return mlir.create("arith.select", choices, ir.IndexType.get())
 
     @cached_property
-    def _is_amd_global(self) -> bool:
+    def _has_scalar_base(self) -> bool:
         is_global: bool = self.memref.type.memory_space == mlir.i64(_GLOBAL)
-        return is_global and self.thread.architecture.is_amd
+        return is_global and self.thread.backend.has_scalar_base
 
     def _takes_narrow(self, offset: Index) -> bool:
         """Whether the access can be AMD's scalar base plus a 32-bit register of bytes."""
-        if not self._is_amd_global:
+        if not self._has_scalar_base:
             return False
         reach = NARROW_BYTES // self.dtype.bytes
         return surely(offset.high < reach) or self.thread.scalars.is_small(self.size <= reach)
@@ -166,7 +168,7 @@ class Memory:
         number = self.thread.number(offset, DType.I32)
         if wanted is not None:
             # Hidden from the optimiser, which would drop the `&` before the back end could use it.
-            number = opaque(select(wanted, number, 0))
+            number = self.thread.backend.opaque(select(wanted, number, 0))
         if self.dtype.bytes > 1:
             # No bit changes, but LLVM learns that the offset in bytes fits in the register too.
             number &= NARROW_BYTES // self.dtype.bytes - 1
@@ -219,7 +221,7 @@ class Lds:
 
     def __init__(self, thread: Thread, module: ir.Operation, size: int) -> None:
         self.thread = thread
-        self.is_dynamic = not thread.architecture.is_amd and size > _MOST_STATIC_CUDA_LDS
+        self.is_dynamic = size > thread.backend.most_static_lds
         self.size = size
         if self.is_dynamic:
             space = ir.Attribute.parse("#gpu.address_space<workgroup>")

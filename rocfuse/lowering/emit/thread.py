@@ -22,6 +22,7 @@ from rocfuse.elements.index import (
 )
 from rocfuse.elements.value import Value, register_type
 from rocfuse.extents.symbolic import Symbolic, least, surely
+from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
@@ -37,7 +38,7 @@ class Thread:
 
     def __init__(self, architecture: Architecture, threads: int, scalars: Scalars) -> None:
         self.architecture, self.scalars = architecture, scalars
-        self.threads = threads
+        self.backend, self.threads = backend_for(architecture), threads
         self.grid = 1
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._ages: dict[Var, int] = {}
@@ -255,8 +256,9 @@ class Thread:
 
     # Working with other threads.
 
-    def barrier(self) -> None:
-        mlir.create("gpu.barrier")
+    def barrier(self, *, orders_global_memory: bool = False) -> None:
+        """Wait for the whole workgroup. By default only accesses to LDS are ordered by it."""
+        self.backend.barrier(lds_only=not orders_global_memory)
 
     def exchange(self, x: Value, distance: int) -> Value:
         """`x` from the lane whose number differs from this one's by the bit `distance`."""
@@ -275,14 +277,7 @@ class Thread:
         if x.dtype.bits < 32:
             wide = DType.F32 if x.dtype.is_float else DType.I32
             return convert(self.exchange(convert(x, wide), distance), x.dtype)
-        numbers = [
-            Value.constant(n, DType.I32).ssa for n in (distance, self.architecture.wave_size)
-        ]
-        mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode xor>")}
-        types = [x.ssa.type, register_type(DType.I1)]
-        return Value(
-            ir.Operation.create("gpu.shuffle", types, [x.ssa, *numbers], mode).results[0], x.dtype
-        )
+        return self.backend.shuffle(x, distance)
 
     @staticmethod
     def _hardware_id(name: str) -> Value:

@@ -90,7 +90,7 @@ class Reduction(Schedule):
             return None
         most = min(VECTOR_BYTES // load.dtype.bytes, 8, max(1, 32 // self.vector))
         most = most if row.extent == self.rows else content(most, row.extent)
-        aligned = access.needs_alignment(architecture)
+        aligned = architecture.needs_alignment
         return access.vector_width(load.offset, row, most, aligned=aligned)
 
     def emit(self, kernel: Kernel) -> None:

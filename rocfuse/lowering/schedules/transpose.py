@@ -113,7 +113,7 @@ class Transpose(Schedule):
     def _lane(self, widest: int, var: Var, tile_extent: int) -> Var:
         # A tile that spans its axis is contiguous from row to row, so vectors may cross rows.
         width = math.gcd(widest, self.size if tile_extent == var.extent else tile_extent)
-        if access.needs_alignment(self.architecture) and tile_extent != var.extent:
+        if self.architecture.needs_alignment and tile_extent != var.extent:
             width = content(width, var.extent)
         return lane_variable(min(width, access.power_of_two_below(self.size // self.threads)))
 

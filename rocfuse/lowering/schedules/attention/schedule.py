@@ -175,6 +175,7 @@ class Attention(Schedule):
 
     def _multiply_keys(self, pipeline: Pipeline, keys: Slice, queries: _Queries) -> list[Value]:
         tiling, unit, lds = self.scores, self.scores.unit, pipeline.lds[self.keys]
+        backend = pipeline.thread.backend
 
         def add(step: Index, scores: list[Value]) -> list[Value]:
             left = queries(step * unit.k)
@@ -185,7 +186,9 @@ class Attention(Schedule):
                 for j in range(0, tiling.config.n, unit.n)
             ]
             pairs = ((x, y) for x in left for y in right)
-            return [multiply(tiling.instruction, x, y, d) for (x, y), d in zip(pairs, scores)]
+            return [
+                multiply(backend, tiling.instruction, x, y, d) for (x, y), d in zip(pairs, scores)
+            ]
 
         keys.copy_ahead(0, 1)
         scores, steps = tiling.zeros(DType.F32), tiling.config.k // unit.k
@@ -205,6 +208,7 @@ class Attention(Schedule):
     ) -> list[Band]:
         """`steps` has each band with its weights."""
         tiling, unit, lds = self.sums, self.sums.unit, pipeline.lds[self.values]
+        backend = pipeline.thread.backend
         sums = [list(band.sums) for band, _ in steps]
         for operands in zip(*(rows.as_operands(weights) for _, weights in steps)):
             _, key, layout = operands[0]
@@ -212,6 +216,6 @@ class Attention(Schedule):
                 column = constant(j * unit.n)
                 right = self.values.fragment(lds, keys.stage, column, key, layout, unit.b_slots)
                 for band, (left, _, _) in zip(sums, operands):
-                    band[j] = multiply(tiling.instruction, left, right, band[j])
-        sums = [settled(own, unit, pipeline.thread.architecture) for own in sums]
+                    band[j] = multiply(backend, tiling.instruction, left, right, band[j])
+        sums = [settled(backend, unit, own) for own in sums]
         return [replace(band, sums=own) for (band, _), own in zip(steps, sums)]

@@ -48,7 +48,7 @@ class Epilogue:
         widest = access.widest_vector(formulas.loads, along, *stored)
         per_thread = access.power_of_two_below(self.slab.size // tiling.threads)
         most = math.gcd(widest, per_thread, self.slab.line_length)
-        aligned = access.needs_alignment(architecture)
+        aligned = architecture.needs_alignment
         self.lane = lane_variable(access.vector_width(offset, along, most, aligned=aligned))
 
     @property

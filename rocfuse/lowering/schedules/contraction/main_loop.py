@@ -46,7 +46,7 @@ class MainLoop:
         if self.straddles_barriers:
             return carried
         sums = self._multiplied(carried)
-        return settled(sums, self.tiling.unit, self.pipeline.thread.architecture)
+        return settled(self.pipeline.thread.backend, self.tiling.unit, sums)
 
     def _read(self, stage: Index, step: int) -> list[Value]:
         k = self.layers.own(self.pipeline.thread) * self.layers.depth + step * self.tiling.unit.k
@@ -57,9 +57,9 @@ class MainLoop:
 
     def _multiplied(self, carried: list[Value]) -> list[Value]:
         """`carried` has the sums, and then any fragments that are read but not yet multiplied."""
-        tiling = self.tiling
+        tiling, backend = self.tiling, self.pipeline.thread.backend
         sums, fragments = carried[: tiling.accumulators], carried[tiling.accumulators :]
         if not fragments:
             return sums
         pairs = itertools.product(fragments[: tiling.tiles_m], fragments[tiling.tiles_m :])
-        return [multiply(tiling.instruction, x, y, d) for (x, y), d in zip(pairs, sums)]
+        return [multiply(backend, tiling.instruction, x, y, d) for (x, y), d in zip(pairs, sums)]

@@ -15,7 +15,6 @@ from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.schedules.common import Share, shares, shares_in_turns
-from rocfuse.lowering.schedules.contraction import instructions
 from rocfuse.lowering.schedules.contraction.tiling import Tiling
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.targets.matrix_units import LaneMap
@@ -93,7 +92,7 @@ class Operand:
             return Walk.ALONG_K, 1
         if load is None:
             return Walk.ALONG_K, along_k
-        aligned = access.needs_alignment(architecture)
+        aligned = architecture.needs_alignment
         k_width = access.vector_width(load.offset, self.k, along_k, aligned=aligned)
         row_width = access.vector_width(
             load.offset, self.row, math.gcd(full, self.rows), aligned=aligned
@@ -192,7 +191,9 @@ class Operand:
             mask = lanes.for_all_lanes(point.mask(self.term.mask, self.term.variables), self.lane)
             cell = self._cell(stage, piece.row, piece.k)
             with evaluator.thread.when(piece.mine):
-                instructions.copy_async(source, start, mask_of(*mask, *when), lds, cell)
+                wanted = mask_of(*mask, *when)
+                holds = lds.thread.holds(wanted) if wanted else None
+                lds.thread.backend.copy(source.pointer(start), lds.pointer(cell), holds)
 
     def _value(self, evaluator: Evaluator, point: Point) -> Value:
         """Past the end of K it must be zero, which only a masked load is by itself."""
@@ -216,8 +217,8 @@ class Operand:
             down = row + sum(bit * origin[0] for bit, origin in bits)
             along = ZERO + k + sum(bit * origin[1] for bit, origin in bits)
             down, along = (down, along + lane % 8) if self.k_major else (down + lane % 8, along)
-            return instructions.load_matrices(
-                lds, self._cell(stage, down, along), transposed=self.k_major
+            return lds.thread.backend.read_matrices(
+                lds.pointer(self._cell(stage, down, along)), transposed=self.k_major
             )
         places = (layout(lane, slot) for slot in range(slots))
         cells = [self._cell(stage, row + i, ZERO + k + j) for i, j in places]

@@ -10,7 +10,6 @@ from rocfuse.extents.symbolic import bounds, possibly
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.memory import Lds, Memory
-from rocfuse.lowering.schedules.contraction import instructions
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.operands import Operand, Piece, Route
 
@@ -85,7 +84,7 @@ class Pipeline:
             for x, piece in pieces[first:end] if not never_holds(exists) else ():
                 x.copy(evaluator, [piece], self.lds[x], step % self.stages, exists)
             if self.has_copies and share == shares - 1:
-                instructions.commit_copies()
+                thread.backend.commit_copies()
 
         def request(step: Index) -> list[list[Piece]]:
             # Past the end the last slice is fetched again, which costs less than a branch.
@@ -104,7 +103,7 @@ class Pipeline:
 
         def synchronise(pending: int) -> None:
             if self.has_copies:
-                instructions.wait_for_copies(token, pending)
+                thread.backend.wait_for_copies(token, pending)
             thread.barrier()
 
         def unpipelined(step: Index, carried: list[Value]) -> list[Value]:
@@ -130,13 +129,12 @@ class Pipeline:
                 x.stream(evaluator, corner, self.lds[x], ZERO)
             else:
                 x.stash(evaluator, x.pieces(thread, corner), self.lds[x], ZERO)
-        token = instructions.commit_copies() if self.has_copies else None
+        token = thread.backend.commit_copies() if self.has_copies else None
         for first in map(constant, range(ahead)):
             copy(first)
             stash(first, request(first))
-        # AMD's back end would put off an unrolled loop's multiplies, and spill their operands.
-        body, may_unroll = pipelined if ahead else unpipelined, not thread.architecture.is_amd
+        body, may_unroll = pipelined if ahead else unpipelined, thread.backend.may_unroll_main_loops
         carried = thread.loop(segment.count, carried, body, may_unroll=may_unroll)
         if self.has_copies and ahead:
-            instructions.wait_for_copies(token, 0)  # before LDS is used for anything else
+            thread.backend.wait_for_copies(token, 0)  # before LDS is used for anything else
         return carried

@@ -9,6 +9,7 @@ from rocfuse.elements.recurrence import USUAL_FUNCTIONS, Recurrence
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import bounds, least, possibly
 from rocfuse.lowering.access import ceil_div, power_of_two_below
+from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.schedules.common import thread_count
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.products import typical_product
@@ -19,8 +20,10 @@ WORDS_AT_ONCE = 8
 """How many states a thread waits for together."""
 
 _MOST_REGISTERS = 255
-_OTHERS_ON_AMD, _OTHERS_ON_NVIDIA = 56, 60
-"""Registers for addresses, the states being multiplied, and the gates' arithmetic."""
+_OTHER_REGISTERS = 56
+"""For addresses, the states being multiplied, and the gates' arithmetic."""
+_POINTER_REGISTERS = 4
+"""More, where global addresses have no scalar base."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,9 @@ class Division:
         """About how many a thread of the single launch needs."""
         rows, gates = self.config.rows, self.space.gate.extent
         busiest = max(rows * (gates + VECTOR), 4 * min(self.awaited, WORDS_AT_ONCE))
-        others = _OTHERS_ON_AMD if self.target.is_amd else _OTHERS_ON_NVIDIA
+        others = _OTHER_REGISTERS + (
+            0 if backend_for(self.target).has_scalar_base else _POINTER_REGISTERS
+        )
         return self.chunks * VECTOR * gates + busiest + others
 
     @property
@@ -126,8 +131,7 @@ def processors(target: Architecture) -> int:
 
     Two on one processor would share its ALUs at every step, so no more are counted on.
     """
-    is_rdna = target.is_amd and target.wave_size == 32
-    return typical_product(target.name).compute_units // (2 if is_rdna else 1)
+    return typical_product(target.name).compute_units // target.compute_units_in_a_pool
 
 
 def unsupported(space: Recurrence) -> str | None:

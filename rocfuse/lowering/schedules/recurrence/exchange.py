@@ -59,7 +59,7 @@ class Exchange:
         for first in range(0, len(mine), WORDS_AT_ONCE):
             with self._thread.when(mine[first].mine):
                 self._await(number, mine[first : first + WORDS_AT_ONCE])
-        self._thread.barrier()
+        self._thread.barrier(orders_global_memory=True)
 
     def states(self, number: Index, chunk: Index) -> list[Value]:
         """For each row, those that this thread multiplies."""

@@ -1,0 +1,180 @@
+"""The back end for gfx targets, through the `amdgpu` and ROCDL dialects."""
+
+import sys
+from pathlib import Path
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.convert import convert
+from rocfuse.elements.value import Value, register_type, select
+from rocfuse.lowering import binaries, to_llvm, toolchain
+from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.targets.matrix_units import MatrixUnit
+
+_BUFFER_BYTES = 2**31
+"""Every descriptor claims this size, and an unwanted lane asks for this offset. The generations
+differ in whether the scalar offset counts in the bounds check, and with these it cannot matter."""
+_FORMAT_32_BITS = 7 << 12 | 4 << 15
+_RDNA_RAW_BOUNDS = 1 << 24 | 3 << 28
+"""RDNA's descriptors choose the bounds check. This one compares the offset in bytes."""
+_NONTEMPORAL = {"gfx9": 2, "gfx10": 2, "gfx11": 2, "gfx12": 1}
+"""The cache policy bits of a buffer load: `slc` or `nt`, and on gfx12 `TH_LOAD_NT`."""
+_FEWEST_REGISTERS = '[["amdgpu-sched-strategy", "iterative-minreg"]]'
+_DYNAMIC_INDEX = -(2**31)
+
+
+class Amd(Backend):
+    kernel_names = r"[A-Za-z_][\w.$]*"
+    most_static_lds = sys.maxsize
+    gpu_scope = "agent"
+    # Each wave has its own stores in flight, and on RDNA its own cache.
+    barriers_extend_fences = False
+    # LLVM would put off an unrolled loop's multiplies, and spill their operands.
+    may_unroll_main_loops = False
+    has_scalar_base = True
+    copies_take_masks = False
+    can_save_registers = True
+
+    def target_attribute(self) -> ir.Attribute:
+        flags = ", flags = {no_wave64}" if self.target.wave_size == 32 else ""
+        return ir.Attribute.parse(f'#rocdl.target<O = 3, chip = "{self.target.name}"{flags}>')
+
+    def occupancy_hints(self, threads: int, waves_per_eu: int, dynamic_lds: int) -> dict[str, int]:
+        return {"rocdl.waves_per_eu": waves_per_eu} if waves_per_eu else {}
+
+    def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
+        shape = {name: i32_attribute(getattr(unit, name)) for name in "mnk"}
+        return _like(d, f"amdgpu.{unit.instruction}", [a.ssa, b.ssa, d.ssa], **shape)
+
+    def opaque(self, x: Value, *, pinned: bool = False) -> Value:
+        # It is empty assembly, since LLVM cannot select its arithmetic fence on uniform values.
+        if x.dtype.bits < 32 and not x.dtype.is_float:  # the constraint takes whole registers
+            return convert(self.opaque(convert(x, DType.I32), pinned=pinned), x.dtype)
+        assembly = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
+        assembly |= {"has_side_effects": ir.UnitAttr.get()} if pinned else {}
+        return Value.join([part.apply("llvm.inline_asm", **assembly) for part in x.elements()])
+
+    def uniform(self, x: Value) -> Value:
+        return x.apply("rocdl.readfirstlane")
+
+    def load_from_buffer(self, address: BufferAddress, dtype: DType, count: int) -> Value:
+        descriptor, *offsets = self._buffer_operands(address)
+        result, policy = register_type(dtype, count), self._cache_policy(address)
+        loaded = mlir.create(
+            "rocdl.raw.ptr.buffer.load", [descriptor, *offsets], result, aux=policy
+        )
+        return Value(loaded, dtype, count)
+
+    def copy_from_buffer(self, address: BufferAddress, lds: Pointer) -> None:
+        descriptor, *offsets = self._buffer_operands(address)
+        size, immediate = (Value.constant(n, DType.I32).ssa for n in (self.target.copy_bytes, 0))
+        operands = [descriptor, _llvm_pointer(lds), size, *offsets, immediate]
+        mlir.create(
+            "rocdl.raw.ptr.buffer.load.async.lds", operands, aux=self._cache_policy(address)
+        )
+
+    def copy(self, source: Pointer, lds: Pointer, wanted: Value | None) -> None:
+        assert wanted is None
+        mlir.create(
+            "rocdl.global.load.async.lds",
+            [_llvm_pointer(source), _llvm_pointer(lds)],
+            size=i32_attribute(self.target.copy_bytes),
+            offset=i32_attribute(0),
+            aux=i32_attribute(0),
+        )
+
+    def commit_copies(self) -> None:
+        mlir.create("rocdl.asyncmark")
+
+    def wait_for_copies(self, token: ir.Value | None, pending: int) -> None:
+        mlir.create("rocdl.wait.asyncmark", count=_i16_attribute(pending))
+
+    def read_matrices(self, lds: Pointer, *, transposed: bool) -> Value:
+        """Of 16 lanes, lane `l` names piece `l % 4` of row `l // 4`, and gets column `l`."""
+        assert transposed
+        return _loaded("amdgpu.transpose_load", lds, 4)
+
+    def load_transposed(self, source: Pointer) -> Value:
+        return _loaded("amdgpu.global_transpose_load", source, VECTOR_BYTES // source.dtype.bytes)
+
+    def keep_order(self) -> None:
+        # Address arithmetic may still move to wherever it is best hidden.
+        may_cross = ir.Attribute.parse("#rocdl<sched_group_mask valu|salu>")
+        mlir.create("rocdl.sched.barrier", mask=may_cross)
+
+    def set_priority(self, level: int) -> None:
+        mlir.create("rocdl.s.setprio", priority=_i16_attribute(level))
+
+    def to_llvm(self, module: ir.Operation) -> None:
+        chip = f"chipset={self.target.name}"
+        kernel = f"convert-gpu-to-rocdl{{{chip} use-bare-ptr-memref-call-conv=1}}"
+        to_llvm.convert(module, f"convert-math-to-rocdl{{{chip}}}", kernel)
+
+    def assemble(
+        self, module: ir.Operation, scratch: Path, *, as_text: bool, saves_registers: bool
+    ) -> Binary:
+        for op in to_llvm.declarations(module) if saves_registers else ():
+            if "rocdl.kernel" in op.attributes:
+                op.attributes["passthrough"] = ir.Attribute.parse(_FEWEST_REGISTERS, op.context)
+        toolkit = toolchain.rocm_tools().lay_out(scratch)
+        image = to_llvm.serialise(module, "isa" if as_text else "bin", toolkit)
+        if as_text:
+            return Binary(image, None, binaries.scratch_bytes_in(image))
+        resources = binaries.inspect_code_object(image)
+        return Binary(image, resources, resources.scratch_bytes)
+
+    def _buffer_operands(self, address: BufferAddress) -> list[ir.Value]:
+        """The descriptor, the lane's offset and the wave's."""
+        size, lane = Value.constant(_BUFFER_BYTES, DType.I64), address.lane_bytes
+        if address.wave_wants is not None:
+            size = select(address.wave_wants, size, 0)
+        if address.lane_wants is None:
+            # No bit changes. But LLVM could split a sum into a negative register and a constant
+            # that makes up for it, and the hardware would take the register for out of bounds.
+            lane &= _BUFFER_BYTES - 1
+        else:
+            lane = select(address.lane_wants, lane, _BUFFER_BYTES)
+        flags = _FORMAT_32_BITS | (_RDNA_RAW_BOUNDS if self.target.wave_size == 32 else 0)
+        stride, word = Value.constant(0, DType.I16), Value.constant(flags, DType.I32)
+        fields = [_base_pointer(address.memref), stride.ssa, size.ssa, word.ssa]
+        descriptor = mlir.create("rocdl.make.buffer.rsrc", fields, ir.Type.parse("!llvm.ptr<8>"))
+        return [descriptor, lane.ssa, address.wave_bytes.ssa]
+
+    def _cache_policy(self, address: BufferAddress) -> ir.Attribute:
+        return i32_attribute(_NONTEMPORAL[self.target.name[:-2]] if address.is_nontemporal else 0)
+
+
+def _i16_attribute(number: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(register_type(DType.I16), number)
+
+
+def _like(x: Value, name: str, operands: list[ir.Value], **attributes: ir.Attribute) -> Value:
+    return Value(mlir.create(name, operands, x.ssa.type, **attributes), x.dtype, x.lanes)
+
+
+def _loaded(name: str, source: Pointer, count: int) -> Value:
+    result = register_type(source.dtype, count)
+    return Value(mlir.create(name, [source.memref, source.index], result), source.dtype, count)
+
+
+def _base_pointer(memref: ir.Value) -> ir.Value:
+    start = mlir.create("memref.extract_aligned_pointer_as_index", [memref], ir.IndexType.get())
+    pointer = ir.Type.parse(f"!llvm.ptr<{memref.type.memory_space.value}>")
+    return mlir.create("llvm.inttoptr", [_as_i64(start)], pointer)
+
+
+def _llvm_pointer(pointer: Pointer) -> ir.Value:
+    base = _base_pointer(pointer.memref)
+    return mlir.create(
+        "llvm.getelementptr",
+        [base, _as_i64(pointer.index)],
+        base.type,
+        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+        elem_type=ir.TypeAttr.get(register_type(pointer.dtype)),
+    )
+
+
+def _as_i64(index: ir.Value) -> ir.Value:
+    return mlir.create("arith.index_cast", [index], register_type(DType.I64))

@@ -1,0 +1,164 @@
+"""What the lowering needs from a vendor. It works on values, and knows nothing of schedules."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.value import Value, register_type
+from rocfuse.mlir import ir
+from rocfuse.runtime.manifest import Resources
+from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.matrix_units import MatrixUnit
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An element of a memref."""
+
+    memref: ir.Value
+    index: ir.Value
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class BufferAddress:
+    """A place in the first 2 GiB of a memref, for a load that the hardware can turn into zeros."""
+
+    memref: ir.Value
+    lane_bytes: Value
+    wave_bytes: Value
+    """It is added to `lane_bytes`, and is the same in all lanes. Neither is negative."""
+    lane_wants: Value | None
+    wave_wants: Value | None
+    """The load gives zeros unless both hold. None always holds."""
+    is_nontemporal: bool
+
+
+@dataclass(frozen=True)
+class Binary:
+    image: bytes
+    resources: Resources | None
+    """None for AMD's assembly."""
+    scratch_bytes: int
+    cubin: bytes = b""
+
+
+class Backend(ABC):
+    """Methods that emit code do so at the current insertion point.
+
+    Those that are not abstract may be called only where the `Architecture` has the feature.
+    """
+
+    kernel_names: ClassVar[str]
+    """A pattern. LLVM drops or mangles other characters, and a launch would not find its symbol."""
+    most_static_lds: ClassVar[int]
+    gpu_scope: ClassVar[str]
+    """LLVM's name for the scope of a fence or an atomic that covers the whole GPU."""
+    barriers_extend_fences: ClassVar[bool]
+    """Whether one thread's fence beside a barrier serves its whole workgroup."""
+    may_unroll_main_loops: ClassVar[bool]
+    has_scalar_base: ClassVar[bool]
+    """Whether a global address can be a scalar pointer plus an unsigned 32-bit offset."""
+    copies_take_masks: ClassVar[bool]
+    can_save_registers: ClassVar[bool]
+
+    def __init__(self, target: Architecture) -> None:
+        self.target = target
+
+    # The kernel's shell.
+
+    @abstractmethod
+    def target_attribute(self) -> ir.Attribute: ...
+
+    @abstractmethod
+    def occupancy_hints(self, threads: int, waves_per_eu: int, dynamic_lds: int) -> dict[str, int]:
+        """Attributes for the kernel's function."""
+
+    # Arithmetic.
+
+    @abstractmethod
+    def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
+        """`d + a * b`, by one matrix instruction."""
+
+    @abstractmethod
+    def opaque(self, x: Value, *, pinned: bool = False) -> Value:
+        """The same value, hidden from LLVM. If it is `pinned`, it is computed here and no later."""
+
+    def shuffle(self, x: Value, distance: int) -> Value:
+        """The 32 bits of `x` from the lane whose number differs from this one's by one bit."""
+        numbers = [Value.constant(n, DType.I32).ssa for n in (distance, self.target.wave_size)]
+        mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode xor>")}
+        types = [x.ssa.type, register_type(DType.I1)]
+        shuffled = ir.Operation.create("gpu.shuffle", types, [x.ssa, *numbers], mode)
+        return Value(shuffled.results[0], x.dtype)
+
+    @abstractmethod
+    def uniform(self, x: Value) -> Value:
+        """`x`, which is the same in all lanes, in a scalar register if the target has those."""
+
+    # Memory.
+
+    def load_from_buffer(self, address: BufferAddress, dtype: DType, count: int) -> Value:
+        raise NotImplementedError
+
+    def copy_from_buffer(self, address: BufferAddress, lds: Pointer) -> None:
+        """`copy`, from a buffer."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def copy(self, source: Pointer, lds: Pointer, wanted: Value | None) -> None:
+        """Start moving the target's `copy_bytes` for each lane to LDS, past the registers.
+
+        If the target `copies_in_lane_order`, `lds` is where the wave's first lane writes. A lane
+        that is not `wanted` writes zeros, which needs `copies_take_masks`.
+        """
+
+    @abstractmethod
+    def commit_copies(self) -> ir.Value | None:
+        """Close a group of copies. The result is a token for `wait_for_copies`."""
+
+    @abstractmethod
+    def wait_for_copies(self, token: ir.Value | None, pending: int) -> None:
+        """Wait until at most the `pending` newest groups are unfinished."""
+
+    @abstractmethod
+    def read_matrices(self, lds: Pointer, *, transposed: bool) -> Value:
+        """A read of 16-bit elements that the lanes of a wave share out among themselves."""
+
+    def load_transposed(self, source: Pointer) -> Value:
+        """Eight neighbouring lanes each name a row of an 8x8 matrix, and each get a column."""
+        raise NotImplementedError
+
+    # Order.
+
+    def barrier(self, *, lds_only: bool) -> None:
+        """One for LDS alone waits for no global access, and invalidates no cache."""
+        spaces = {"address_spaces": ir.Attribute.parse("[#gpu.address_space<workgroup>]")}
+        mlir.create("gpu.barrier", **(spaces if lds_only else {}))
+
+    @abstractmethod
+    def keep_order(self) -> None:
+        """Keep the instruction scheduler from moving memory and matrix instructions past here."""
+
+    @abstractmethod
+    def set_priority(self, level: int) -> None:
+        """Set this wave's priority over the others of its SIMD."""
+
+    # From the target's ops to a binary.
+
+    @abstractmethod
+    def to_llvm(self, module: ir.Operation) -> None:
+        """Convert the module to the LLVM dialect. Buffers become bare pointers."""
+
+    @abstractmethod
+    def assemble(
+        self, module: ir.Operation, scratch: Path, *, as_text: bool, saves_registers: bool
+    ) -> Binary:
+        """Generate code for the module's one kernel. LLVM may abort, so use a worker."""
+
+
+def i32_attribute(number: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(register_type(DType.I32), number)

@@ -1,0 +1,118 @@
+"""The back end for NVIDIA, which exists so that the schedules can be timed on a real GPU."""
+
+from pathlib import Path
+
+from rocfuse import mlir
+from rocfuse.datatypes import DType
+from rocfuse.elements.value import Value, register_type, select
+from rocfuse.lowering import binaries, to_llvm, toolchain
+from rocfuse.lowering.backends.backend import Backend, Binary, Pointer, i32_attribute
+from rocfuse.mlir import ir
+from rocfuse.targets.architectures import KIB
+from rocfuse.targets.matrix_units import MatrixUnit
+
+_TOKEN = "!nvgpu.device.async.token"
+
+
+class Nvidia(Backend):
+    """ptxas orders and allocates by itself, so hints for a scheduler emit nothing."""
+
+    kernel_names = r"[A-Za-z_]\w*"
+    most_static_lds = 48 * KIB
+    gpu_scope = "device"
+    barriers_extend_fences = True
+    may_unroll_main_loops = True
+    has_scalar_base = False
+    copies_take_masks = True
+    can_save_registers = False
+
+    def target_attribute(self) -> ir.Attribute:
+        chip = self.target.name
+        return ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx80">')
+
+    def occupancy_hints(self, threads: int, waves_per_eu: int, dynamic_lds: int) -> dict[str, int]:
+        target = self.target
+        if waves_per_eu:
+            return {"nvvm.minctasm": max(1, waves_per_eu * 4 * target.wave_size // threads)}
+        if dynamic_lds:
+            # ptxas cannot see dynamic LDS, and would save registers for workgroups that never fit.
+            fitting = target.lds_pool_bytes // (dynamic_lds + target.reserved_lds_bytes)
+            return {"nvvm.minctasm": max(1, min(fitting, 256 // threads))}
+        return {}
+
+    def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
+        shape = ir.ArrayAttr.get([mlir.i64(extent) for extent in (16, 8, 16)])
+        halves = []
+        for first in (0, 4):
+            operands = [_in_pairs(x) for x in (a, b.slice(first, 4), d.slice(first, 4))]
+            half = mlir.create("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape)
+            halves.append(_flat(half, d.dtype))
+        return Value.join(halves)
+
+    def opaque(self, x: Value, *, pinned: bool = False) -> Value:
+        return x
+
+    def uniform(self, x: Value) -> Value:
+        return x
+
+    def copy(self, source: Pointer, lds: Pointer, wanted: Value | None) -> None:
+        count = self.target.copy_bytes // source.dtype.bytes
+        operands = [lds.memref, lds.index, source.memref, source.index]
+        if wanted is not None:
+            copied = select(wanted, Value.constant(count, DType.I32), 0)
+            operands.append(mlir.create("arith.index_castui", [copied.ssa], ir.IndexType.get()))
+        mlir.create(
+            "nvgpu.device_async_copy",
+            operands,
+            ir.Type.parse(_TOKEN),
+            dstElements=ir.IntegerAttr.get(ir.IndexType.get(), count),
+            bypassL1=ir.UnitAttr.get(),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get([1, 1, 1, 1, int(wanted is not None)]),
+        )
+
+    def commit_copies(self) -> ir.Value:
+        return mlir.create("nvgpu.device_async_create_group", (), ir.Type.parse(_TOKEN))
+
+    def wait_for_copies(self, token: ir.Value | None, pending: int) -> None:
+        mlir.create("nvgpu.device_async_wait", [token], numGroups=i32_attribute(pending))
+
+    def read_matrices(self, lds: Pointer, *, transposed: bool) -> Value:
+        """`ldmatrix` of four 8x8 matrices. Lane `l` names row `l % 8` of matrix `l // 8`."""
+        pairs = ir.VectorType.get([4, 2], register_type(lds.dtype))
+        flags = {"numTiles": i32_attribute(4), "transpose": ir.BoolAttr.get(transposed)}
+        loaded = mlir.create("nvgpu.ldmatrix", [lds.memref, lds.index], pairs, **flags)
+        return _flat(loaded, lds.dtype)
+
+    def keep_order(self) -> None:
+        pass
+
+    def set_priority(self, level: int) -> None:
+        pass
+
+    def to_llvm(self, module: ir.Operation) -> None:
+        kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
+        rest = "convert-vector-to-llvm,convert-ub-to-llvm,convert-arith-to-llvm"
+        to_llvm.convert(module, "convert-nvgpu-to-nvvm", f"{kernel},{rest}")
+        for op in to_llvm.declarations(module):
+            if op.name == "llvm.mlir.global" and "dynamic_shmem" in op.attributes["sym_name"].value:
+                # MLIR declares dynamic LDS as one static byte, which nothing aligns.
+                op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>", op.context)
+                op.attributes["alignment"] = ir.Attribute.parse("128 : i64", op.context)
+
+    def assemble(
+        self, module: ir.Operation, scratch: Path, *, as_text: bool, saves_registers: bool
+    ) -> Binary:
+        ptx = to_llvm.serialise(module, "isa", toolchain.cuda_toolkit())
+        cubin, resources = binaries.assemble_ptx(ptx, self.target, scratch)
+        return Binary(ptx, resources, resources.scratch_bytes, cubin)
+
+
+def _in_pairs(x: Value) -> ir.Value:
+    pairs = ir.VectorType.get([x.lanes // 2, 2], register_type(x.dtype))
+    return mlir.create("vector.shape_cast", [x.ssa], pairs)
+
+
+def _flat(pairs: ir.Value, dtype: DType) -> Value:
+    lanes = pairs.type.shape[0] * 2
+    flat = mlir.create("vector.shape_cast", [pairs], register_type(dtype, lanes))
+    return Value(flat, dtype, lanes)
