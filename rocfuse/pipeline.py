@@ -64,7 +64,7 @@ def build(
         decisions = fuse.run_and_explain(module)
         AssignLayouts().run(module)
         ChooseRecurrence(options.recurrence).run(module)
-        assignment = AssignPerfConfig(arch, numerics).run_and_explain(module)
+        assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
         kernels.merge_identical(module.operation)
         reported = {name: getattr(options, name) for name in _REPORTED_OPTIONS}
         notes = {"options": reported, "kernels": assignment.notes}

@@ -31,7 +31,7 @@ def source_digest() -> str:
 
 @functools.cache
 def generator_version() -> str:
-    """Of the part that decides a kernel's code, so that tuning outlives other changes."""
+    """Of the part that decides a kernel's code. `tune` measures again when this has changed."""
     return _digest(name for name in _modules() if name.startswith(_GENERATOR))[:16]
 
 

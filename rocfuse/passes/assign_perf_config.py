@@ -1,15 +1,18 @@
 """`--assign-perf-config`."""
 
+import functools
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
 from rocfuse.dialects.perf_config import Config, GemmConfig, RecurrenceConfig, TiledConfig
 from rocfuse.errors import Error
-from rocfuse.lowering import defaults
+from rocfuse.lowering import defaults, kernel_cache
+from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import architecture_of, config_of, schedule_for
 from rocfuse.lowering.schedules.common import Schedule
@@ -17,11 +20,15 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.passes.predecessors import Predecessors
 from rocfuse.passes.scopes import scopes_of
 from rocfuse.passes.variants import add_variants
+from rocfuse.storage.cache import Cache
 from rocfuse.storage.lookups import Answers, Lookups
-from rocfuse.storage.records import kernel_digest
+from rocfuse.storage.records import Entry, Status, kernel_digest
+from rocfuse.storage.scopes import Scope
 from rocfuse.targets.architectures import Architecture
+from rocfuse.version import generator_version
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,41 @@ class Assignment:
     """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`, and
     with symbols `tuning_scope`."""
     answers: Answers
+
+
+class Flaw(NamedTuple):
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True, eq=False)
+class _Kernel:
+    function: ir.Operation
+    graph: KernelGraph
+    target: Architecture
+    plain_abi: bool
+    scope: Scope | None
+    digest: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """Kernels with equal keys get the same config."""
+        return self.digest, self.target.name
+
+    @functools.cached_property
+    def default(self) -> str:
+        with mlir.located(self.function.location):
+            return str(default_config(self.graph, self.target, self.plain_abi))
+
+    def require_suitable(self, config: Config) -> None:
+        require_suitable(config, self.graph, self.target, self.plain_abi)
+
+    def job(self, config: str, fast: bool) -> Job:
+        """The very job that compiles it later, so that the cache generates the code once."""
+        self.function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+        source = kernels.source_of(self.function)
+        del self.function.attributes[dispatch.PERF_CONFIG]
+        return Job(source, self.target.name, fast)
 
 
 @dataclass(frozen=True)
@@ -49,14 +91,17 @@ class AssignPerfConfig(Pass):
     """What the kernels will be compiled with, which tuning entries depend on."""
 
     def rewrite(self, module: ir.Operation) -> None:
-        self._assign(module)
+        self._assign(module, None)
 
-    def run_and_explain(self, module: ir.Module | ir.Operation) -> Assignment:
+    def run_and_explain(
+        self, module: ir.Module | ir.Operation, cache: Cache | None = None
+    ) -> Assignment:
+        """`cache` keeps the code that is generated to check the entries of other releases."""
         operation = module.operation
         with operation.context, operation.location:
-            return self._assign(operation)
+            return self._assign(operation, cache)
 
-    def _assign(self, module: ir.Operation) -> Assignment:
+    def _assign(self, module: ir.Operation, cache: Cache | None) -> Assignment:
         kernels.is_fast(self.numerics)
         if not dispatch.kernels_in(module) and not kernels.dispatches_by_kernel(module):
             HipFuseRocmlir(DEFAULT_ARCH if self.arch is None else self.arch).rewrite(module)
@@ -64,29 +109,92 @@ class AssignPerfConfig(Pass):
         for kernel in dispatch.kernels_in(module):
             _adopt_config_of_anchor(kernel)
         add_variants(module)
-        dispatches, lookups, notes = kernels.dispatches_by_kernel(module), Lookups(), {}
-        chosen: dict[tuple[str, str], tuple[str, str]] = {}
+        subjects, lookups = self._describe(module), Lookups()
+        unconfigured: dict[tuple[str, str], _Kernel] = {}
+        for kernel in subjects.values():
+            if dispatch.PERF_CONFIG in kernel.function.attributes:
+                with mlir.located(kernel.function.location):
+                    kernel.require_suitable(config_of(kernel.function))
+            else:
+                unconfigured.setdefault(kernel.key, kernel)
+        chosen = self._choose(list(unconfigured.values()), lookups, cache)
+        notes: dict[str, dict[str, Any]] = {}
+        for name, kernel in subjects.items():
+            origin = "given"
+            if dispatch.PERF_CONFIG not in kernel.function.attributes:
+                config, origin = chosen[kernel.key]
+                kernel.function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+            notes[name] = {"config_origin": origin, "plain_abi": kernel.plain_abi}
+            notes[name] |= {"tuning_key": kernel.digest}
+            notes[name] |= {"tuning_scope": str(kernel.scope)} if kernel.scope else {}
+        return Assignment(notes, lookups.answers)
+
+    def _describe(self, module: ir.Operation) -> dict[str, _Kernel]:
+        dispatches, described = kernels.dispatches_by_kernel(module), {}
         functions = {dispatch.symbol(kernel): kernel for kernel in dispatch.kernels_in(module)}
         graphs = {name: _graph_of(kernel) for name, kernel in functions.items()}
         signatures = {name: graph.signature() for name, graph in graphs.items()}
         scopes = scopes_of(functions, signatures, chain(*dispatches.values()))
-        for name, kernel in functions.items():
-            with mlir.located(kernel.location):
-                graph, target = graphs[name], architecture_of(kernel)
-                ops, scope = dispatches[name], str(scopes.get(name, ""))
-                plain_abi = not ops or any(op.name != dispatch.DISPATCH for op in ops)
-                digest = kernel_digest(signatures[name], self.numerics, plain_abi, scope)
-                if dispatch.PERF_CONFIG in kernel.attributes:
-                    require_suitable(config_of(kernel), graph, target, plain_abi)
-                    origin = "given"
-                else:
-                    if (key := (digest, target.name)) not in chosen:
-                        chosen[key] = _choose(graph, target, plain_abi, digest, lookups)
-                    config, origin = chosen[key]
-                    kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
-            notes[name] = {"config_origin": origin, "plain_abi": plain_abi, "tuning_key": digest}
-            notes[name] |= {"tuning_scope": scope} if scope else {}
-        return Assignment(notes, lookups.answers)
+        for name, function in functions.items():
+            with mlir.located(function.location):
+                target = architecture_of(function)
+            ops, scope = dispatches[name], scopes.get(name)
+            plain_abi = not ops or any(op.name != dispatch.DISPATCH for op in ops)
+            digest = kernel_digest(signatures[name], self.numerics, plain_abi, str(scope or ""))
+            described[name] = _Kernel(function, graphs[name], target, plain_abi, scope, digest)
+        return described
+
+    def _choose(
+        self, wanted: Sequence[_Kernel], lookups: Lookups, cache: Cache | None
+    ) -> dict[tuple[str, str], tuple[str, str]]:
+        """For each kernel, a config and where it came from."""
+        entries = self._entries(wanted, lookups)
+        faults: dict[tuple[_Kernel, Entry], str] = {}
+        jobs: dict[tuple[_Kernel, Entry], Job] = {}
+        for kernel in wanted:
+            for entry in entries[kernel]:
+                try:
+                    kernel.require_suitable(perf_config.parse(entry.config))
+                except Error as problem:
+                    faults[kernel, entry] = problem.message
+                    continue
+                # Only its code can tell whether a winner that `tune` has not built still fits.
+                if entry.key.generator == generator_version() or entry.config == kernel.default:
+                    break
+                jobs[kernel, entry] = kernel.job(entry.config, kernels.is_fast(self.numerics))
+        for (kernel, entry), code in zip(jobs, kernel_cache.run_jobs(list(jobs.values()), cache)):
+            if (flaw := flaw_of(code, kernel.plain_abi)) is not None:
+                faults[kernel, entry] = flaw.detail
+        chosen = {}
+        for kernel in wanted:
+            if best := next((x for x in entries[kernel] if (kernel, x) not in faults), None):
+                chosen[kernel.key] = best.config, str(best.origin)
+                continue
+            chosen[kernel.key] = kernel.default, "default"
+            if entries[kernel]:
+                warnings.warn(
+                    f"ignoring the tuning entry of kernel {kernel.digest}: "
+                    f"{faults[kernel, entries[kernel][0]]}; `rocfuse tune` replaces it",
+                    stacklevel=1,
+                )
+        return chosen
+
+    def _entries(self, wanted: Sequence[_Kernel], lookups: Lookups) -> dict[_Kernel, list[Entry]]:
+        digests = {kernel.digest for kernel in wanted}
+
+        @functools.cache
+        def predecessors(arch: str) -> Predecessors:
+            older = lookups.older_variants(arch)
+            return Predecessors(
+                x for x in older if x.numerics == self.numerics and x.digest not in digests
+            )
+
+        found = {}
+        for kernel in wanted:
+            arch = kernel.target.name
+            others = predecessors(arch).of(kernel.function, kernel.scope) if kernel.scope else []
+            found[kernel] = lookups.find(arch, kernel.digest, *others)
+        return found
 
 
 def _graph_of(kernel: ir.Operation) -> KernelGraph:
@@ -123,19 +231,16 @@ def splitting_key(config: Config) -> str | None:
     return None
 
 
-def _choose(
-    graph: KernelGraph, target: Architecture, plain_abi: bool, digest: str, lookups: Lookups
-) -> tuple[str, str]:
-    """A config, and where it came from."""
-    if (entry := lookups.find(target.name, digest)) is not None:
-        try:
-            require_suitable(perf_config.parse(entry.config), graph, target, plain_abi)
-            return entry.config, entry.origin
-        except Error as problem:
-            advice = "`rocfuse db clean` removes it"
-            message = f"ignoring the tuning entry of kernel {digest}: {problem.message}; {advice}"
-            warnings.warn(message, stacklevel=1)
-    return str(default_config(graph, target, plain_abi)), "default"
+def flaw_of(compiled: Compiled | Error, plain_abi: bool) -> Flaw | None:
+    """Why a config with this code may not replace a default."""
+    if isinstance(compiled, Error):
+        return Flaw("refused", compiled.message)
+    parts = filter(None, (compiled, compiled.follow_up))
+    if spilled := max(part.resources.scratch_bytes if part.resources else 0 for part in parts):
+        return Flaw("spills", f"it spills to {spilled} bytes of scratch")
+    if plain_abi and compiled.facts is not None and compiled.facts.dynamic_lds_bytes:
+        return Flaw("refused", "it needs dynamic LDS")
+    return None
 
 
 def _adopt_config_of_anchor(kernel: ir.Operation) -> None:

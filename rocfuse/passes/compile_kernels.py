@@ -29,8 +29,12 @@ class CompileKernels(Pass):
     """Whether to read and write the kernel cache."""
 
     def rewrite(self, module: ir.Operation) -> None:
+        with Cache() as cache:
+            self._compile(module, cache if self.cache else None)
+
+    def _compile(self, module: ir.Operation, cache: Cache | None) -> None:
         fast = kernels.is_fast(self.numerics)
-        AssignPerfConfig(self.arch, self.numerics).rewrite(module)
+        AssignPerfConfig(self.arch, self.numerics).run_and_explain(module, cache)
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         firsts = {follow_up_name(name): name for name in dispatches}
@@ -43,9 +47,7 @@ class CompileKernels(Pass):
             or (op.name == "gpu.module" and dispatch.symbol(op) in lowered)
         ]
         self._require_kernels(wanted, dispatches)
-        with Cache() as cache:
-            used = cache if self.cache else None
-            results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly, cache=used)
+        results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly, cache=cache)
         for kernel, compiled in zip(wanted, results):
             name = dispatch.symbol(kernel)
             if name in dispatches:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from rocfuse.storage import sqlite_file
 from rocfuse.storage.folder import cache_folder
-from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, winner
+from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, ranked, winner
 from rocfuse.storage.sqlite_file import KEY_COLUMNS
 
 Record = TypeVar("Record", Entry, Trial)
@@ -37,9 +37,10 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self._connection.close()
 
-    def kernels(self) -> dict[str, TunedKernel]:
+    def kernels(self, *, only_variants: bool = False) -> dict[str, TunedKernel]:
+        where = "WHERE scope != ''" if only_variants else ""
         with self._transaction():
-            rows = self._connection.execute("SELECT * FROM kernels").fetchall()
+            rows = self._connection.execute(f"SELECT * FROM kernels {where}").fetchall()
         return {row[0]: TunedKernel(row[0], row[1], bool(row[2]), *row[3:]) for row in rows}
 
     def entries(self) -> list[Entry]:
@@ -54,15 +55,28 @@ class Database:
         with self._transaction():
             return self._select(Trial, "trials") if key is None else self._trials(key)
 
-    def in_use(self, arch: str, wave_size: int, generator: str) -> dict[str, Entry]:
-        """By kernel, the entries for one card: of those of `arch`, the one measured last."""
+    def card_in_use(self, arch: str, wave_size: int) -> int | None:
+        """The compute units of the card that compiles are for: of `arch`, the one measured last."""
         with self._transaction():
-            where = "entries WHERE (arch, wave_size, generator) = (?, ?, ?)"
-            entries = self._select(Entry, where, (arch, wave_size, generator))
-        if not entries:
-            return {}
-        units = max(entries, key=lambda entry: entry.standing).key.compute_units
-        return {entry.key.kernel: entry for entry in entries if entry.key.compute_units == units}
+            entries = self._select(
+                Entry, "entries WHERE (arch, wave_size) = (?, ?)", (arch, wave_size)
+            )
+        return max(entries, key=lambda x: x.standing).key.compute_units if entries else None
+
+    def history(self, card: Key, kernel: str | None = None) -> tuple[list[Entry], list[Trial]]:
+        """A card's entries from every code generator, and the trials of their configs."""
+        values = [card.arch, card.compute_units, card.wave_size]
+        where = "WHERE (arch, compute_units, wave_size) = (?, ?, ?)"
+        if kernel is not None:
+            where, values = f"{where} AND kernel = ?", [*values, kernel]
+        with self._transaction():
+            entries = self._select(Entry, f"entries {where} ORDER BY {KEY_COLUMNS}", values)
+            winners = f"trials {where} AND config IN (SELECT config FROM entries)"
+            return entries, self._select(Trial, winners, values)
+
+    def ranked(self, key: Key) -> list[Entry]:
+        """The entries that a compile under `key` may use, the best first."""
+        return ranked(key, *self.history(key, key.kernel))
 
     def record(self, kernel: TunedKernel, trial: Trial, default: str) -> None:
         """Keeps a trial, and brings the kernel's entry up to date with it."""

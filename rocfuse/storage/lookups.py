@@ -1,16 +1,45 @@
 """A compile's questions to the tuning database, kept so that they can be asked again."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rocfuse.errors import Error
 from rocfuse.storage.database import Database
-from rocfuse.storage.records import Entry
+from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, ranked
 from rocfuse.targets.architectures import architecture
 from rocfuse.version import generator_version
 
-Answers = dict[str, dict[str, str | None]]
-"""JSON data: by architecture and kernel digest, what the database said. None is no entry."""
+Answers = dict[str, dict[str, list[str]]]
+"""JSON data: by architecture and question, what the database said."""
+
+_OLDER_VARIANTS = "*"
+"""Every other question is a list of digests."""
+
+
+class _Card:
+    """What the database has for the card in use of one architecture."""
+
+    def __init__(self, arch: str) -> None:
+        wave_size = architecture(arch).wave_size
+        self.key = Key("", arch, 0, wave_size, generator_version())
+        self.entries: dict[str, list[Entry]] = defaultdict(list)
+        self.trials: dict[str, list[Trial]] = defaultdict(list)
+        self.variants: dict[str, TunedKernel] = {}
+        try:
+            with Database() as database:
+                units = database.card_in_use(arch, wave_size)
+                self.key = replace(self.key, compute_units=units or 0)
+                entries, trials = database.history(self.key)
+                self.variants = database.kernels(only_variants=True)
+        except Error as problem:
+            warnings.warn(f"{problem.where}: {problem.message}. Going on untuned.", stacklevel=1)
+            return
+        for entry in entries:
+            self.entries[entry.key.kernel].append(entry)
+        for trial in trials:
+            self.trials[trial.key.kernel].append(trial)
 
 
 class Lookups:
@@ -18,30 +47,44 @@ class Lookups:
 
     def __init__(self) -> None:
         self.answers: Answers = {}
-        self._entries: dict[str, dict[str, Entry]] = {}
+        self._cards: dict[str, _Card] = {}
 
-    def find(self, arch: str, digest: str) -> Entry | None:
-        if arch not in self._entries:
-            self._entries[arch] = _entries_in_use(arch)
-        entry = self._entries[arch].get(digest)
-        answer = None if entry is None else f"{entry.origin} {entry.config}"
-        self.answers.setdefault(arch, {})[digest] = answer
-        return entry
+    def find(self, arch: str, digest: str, *predecessors: str) -> list[Entry]:
+        """The entries of a kernel and of those whose place it takes, the best first."""
+        card, digests = self._card(arch), (digest, *predecessors)
+        entries = ranked(
+            replace(card.key, kernel=digest),
+            [entry for each in digests for entry in card.entries[each]],
+            [trial for each in digests for trial in card.trials[each]],
+        )
+        answer = [f"{x.origin} {x.key.generator} {x.config}" for x in entries]
+        self.answers[arch][",".join(digests)] = answer
+        return entries
+
+    def older_variants(self, arch: str) -> list[TunedKernel]:
+        """The kernels with symbols that have an entry from another code generator."""
+        card = self._card(arch)
+        older = sorted(
+            digest
+            for digest in card.variants
+            if any(entry.key.generator != card.key.generator for entry in card.entries[digest])
+        )
+        self.answers[arch][_OLDER_VARIANTS] = older
+        return [card.variants[digest] for digest in older]
+
+    def _card(self, arch: str) -> _Card:
+        if arch not in self._cards:
+            self._cards[arch], self.answers[arch] = _Card(arch), {}
+        return self._cards[arch]
 
 
-def still_holds(answers: Mapping[str, Mapping[str, str | None]]) -> bool:
+def still_holds(answers: Mapping[str, Mapping[str, list[str]]]) -> bool:
     """Whether a compile would be told the same today."""
     today = Lookups()
-    for arch, digests in answers.items():
-        for digest in digests:
-            today.find(arch, digest)
+    for arch, questions in answers.items():
+        for question in questions:
+            if question == _OLDER_VARIANTS:
+                today.older_variants(arch)
+            else:
+                today.find(arch, *question.split(","))
     return today.answers == answers
-
-
-def _entries_in_use(arch: str) -> dict[str, Entry]:
-    try:
-        with Database() as database:
-            return database.in_use(arch, architecture(arch).wave_size, generator_version())
-    except Error as problem:
-        warnings.warn(f"{problem.where}: {problem.message}. Going on untuned.", stacklevel=1)
-        return {}

@@ -1,9 +1,12 @@
 """What the tuning database holds, and how an entry follows from the trials."""
 
 import hashlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from rocfuse.errors import Error
 
 Origin = Literal["measured", "modelled"]
 Status = Literal["passed", "wrong", "crashed", "hung", "spills", "refused"]
@@ -27,6 +30,13 @@ class TunedKernel:
     scope: str = ""
     """The text of its `Scope`, if it has symbols."""
 
+    def timed_at(self, symbols: Sequence[str]) -> list[int]:
+        """The values of all its symbols, in order, with which the summary ends."""
+        pattern = ", ".join(rf"{re.escape(name)} = ([0-9]{{1,18}})" for name in symbols)
+        if (found := re.search(rf" at {pattern}\Z", self.summary)) is None:
+            raise Error(f"the summary {self.summary!r} does not say where the kernel was timed")
+        return list(map(int, found.groups()))
+
 
 @dataclass(frozen=True)
 class Key:
@@ -36,6 +46,7 @@ class Key:
     compute_units: int
     wave_size: int
     generator: str
+    """Which code generator built what was tried. Times compare only within one."""
 
 
 @dataclass(frozen=True)
@@ -95,3 +106,22 @@ def winner(trials: Iterable[Trial], default: str) -> Trial | None:
 
     better = filter(is_clear_gain, passed.values())
     return min(better, key=lambda trial: (trial.seconds, trial.config), default=holder)
+
+
+def ranked(key: Key, entries: Iterable[Entry], trials: Sequence[Trial]) -> list[Entry]:
+    """What a compile under `key` may use, the best first. The entries are of one kernel and card.
+
+    A winner outlives its code generator. It gives way only when a later search has tried its
+    config again, or has measured a shorter time on the same device.
+    """
+    standing: list[Entry] = []
+    searched = {key}
+    for entry in sorted(entries, key=lambda x: (x.key == key, x.recorded), reverse=True):
+        was_retried = any(t.config == entry.config and t.key in searched for t in trials)
+        won_nothing = entry.origin == "modelled" and entry.config == entry.default
+        if entry.key == key or not (was_retried or won_nothing):
+            standing.append(entry)
+        searched.add(entry.key)
+    measured = [entry for entry in standing if entry.origin == "measured"]
+    latest = [entry for entry in measured if entry.device == measured[0].device]
+    return list(dict.fromkeys([*sorted(latest, key=lambda x: x.seconds), *measured, *standing]))

@@ -1,10 +1,13 @@
 """The shapes that a kernel with symbols is launched at. A measurement holds only for those."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rocfuse.errors import Error
 from rocfuse.extents.atoms import Symbol
+from rocfuse.extents.text import parse
+from rocfuse.extents.values import substitute
 from rocfuse.runtime import schema
 from rocfuse.runtime.template import Formula
 
@@ -30,6 +33,19 @@ class Scope:
 
     def __str__(self) -> str:
         return json.dumps(self, default=schema.encode)
+
+    def slacks(self, guard: Guard) -> list[int]:
+        """One of its guards, as expressions over its symbols."""
+        symbols = {symbol.name: symbol for symbol in self.symbols}
+        return [parse(x, symbols) if isinstance(x, str) else x for x in guard]
+
+    def picks(self, values: Mapping[str, int]) -> bool:
+        """Whether a run at these values takes this variant."""
+
+        def holds(guard: Guard) -> bool:
+            return all(substitute(slack, values) >= 0 for slack in self.slacks(guard))
+
+        return any(holds(x.guard) and not any(map(holds, x.earlier)) for x in self.places)
 
     @staticmethod
     def parse(text: str) -> "Scope":

@@ -1,4 +1,4 @@
-"""Finding the entries that no longer parse, apply or compile."""
+"""Finding the entries that no longer parse, apply, compile or fit in the registers."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,11 +7,10 @@ from rocfuse.errors import Error
 from rocfuse.lowering import pool
 from rocfuse.lowering.jobs import Job
 from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.passes.assign_perf_config import default_config, require_suitable
+from rocfuse.passes.assign_perf_config import default_config, flaw_of, require_suitable
 from rocfuse.storage.records import Entry, TunedKernel, kernel_digest
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning import source
-from rocfuse.version import generator_version
 
 
 def stale(entries: Sequence[Entry], kernels: Mapping[str, TunedKernel]) -> dict[Entry, str]:
@@ -28,16 +27,20 @@ def stale(entries: Sequence[Entry], kernels: Mapping[str, TunedKernel]) -> dict[
         except Error as problem:
             reasons[entry] = f"does not apply: {problem.message}"
     for entry, compiled in zip(jobs, pool.run_jobs(list(jobs.values()))):
+        kernel = kernels[entry.key.kernel]
+        if (flaw := flaw_of(compiled, kernel.plain_abi)) is None:
+            continue
+        default, job = _default(entry, kernel)
         if isinstance(compiled, Error):
-            _require_toolchain(entry, kernels[entry.key.kernel])
-            reasons[entry] = f"does not compile: {compiled.message}"
+            _require_toolchain(job)
+            reasons[entry] = f"does not compile: {flaw.detail}"
+        elif entry.config != default:
+            reasons[entry] = f"does not fit: {flaw.detail}"
     return {entry: reasons[entry] for entry in entries if entry in reasons}
 
 
 def _job(entry: Entry, config: perf_config.Config, kernel: TunedKernel | None) -> Job:
     key = entry.key
-    if key.generator != generator_version():
-        raise Error(f"it is for code generator {key.generator}, not {generator_version()}")
     if key.wave_size != (target := architecture(key.arch)).wave_size:
         raise Error(f"it is for waves of {key.wave_size}, and {key.arch} has {target.wave_size}")
     if kernel is None:
@@ -51,11 +54,14 @@ def _job(entry: Entry, config: perf_config.Config, kernel: TunedKernel | None) -
         return source.job_for(function, entry.config, key.arch, kernel.numerics)
 
 
-def _require_toolchain(entry: Entry, kernel: TunedKernel) -> None:
-    """A machine that cannot compile for the target at all must not condemn its entries."""
+def _default(entry: Entry, kernel: TunedKernel) -> tuple[str, Job]:
     with source.parsed(kernel.source) as function:
         graph, target = KernelGraph.of(function), architecture(entry.key.arch)
         config = str(default_config(graph, target, kernel.plain_abi))
-        job = source.job_for(function, config, target.name, kernel.numerics)
-    if isinstance(compiled := pool.run_jobs([job])[0], Error):
-        raise Error(f"cannot check entries for {target.name} here: {compiled.message}")
+        return config, source.job_for(function, config, target.name, kernel.numerics)
+
+
+def _require_toolchain(default: Job) -> None:
+    """A machine that cannot compile for the target at all must not condemn its entries."""
+    if isinstance(compiled := pool.run_jobs([default])[0], Error):
+        raise Error(f"cannot check entries for {default.arch} here: {compiled.message}")

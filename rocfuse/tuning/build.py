@@ -1,7 +1,7 @@
 """The build step: from a Program's kernels to compiled candidates. It needs no GPU."""
 
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,7 +14,7 @@ from rocfuse.extents.values import substitute
 from rocfuse.lowering import pool
 from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.passes.assign_perf_config import default_config
+from rocfuse.passes.assign_perf_config import default_config, flaw_of
 from rocfuse.runtime.formulas import Formulas
 from rocfuse.runtime.manifest import Buffer, Kernel, Manifest, Role
 from rocfuse.runtime.planner import spelled
@@ -37,8 +37,11 @@ class Builder:
     is_modelled: bool = False
     """Builds for the simulator, and only what the model prefers to the default."""
 
-    def start(self, subject: Subject, known: Container[str] = ()) -> Search:
-        """Hands the executor each config of the kernel's space that is not `known`."""
+    def start(self, subject: Subject, winners: Iterable[str], known: Container[str] = ()) -> Search:
+        """Hands the executor each config of the kernel's space that is not `known`.
+
+        The `winners` of earlier searches come right after the default, in the space or not.
+        """
         kernel, arch, search = subject.kernel, self.card.arch, Search(subject, deque())
         timed = subject.timed.values
         with source.parsed(kernel.source) as function:
@@ -47,18 +50,22 @@ class Builder:
             extremes = shapes_of(function, graph, kernel.scope).extremes(timed) if timed else []
             configs = ordered(graph, default, self.card, kernel.plain_abi, timed, extremes)
             chosen = list(islice(configs, quota(self.space, subject)))
-            if len(chosen) < 2:
+            earlier = [] if self.is_modelled else [x for x in winners if x != str(default)]
+            if len(chosen) < 2 and not earlier:
                 return search
+            chosen = chosen or list(islice(configs, 1))
+            chosen = modelled_gains(chosen) if self.is_modelled else chosen
+            times = {str(config): seconds for config, seconds in chosen}
             interface = _Interface(
                 tuple(replace(x, typical=timed[x.name]) for x in symbols_of(function)),
                 _named("input", graph.argument_types),
                 _named("output", graph.result_types),
             )
-            for config, seconds in modelled_gains(chosen) if self.is_modelled else chosen:
-                if str(config) not in known or (self.is_modelled and config == default):
-                    job = source.job_for(function, str(config), arch, kernel.numerics)
-                    version = generator_version()
-                    order = _Order(subject, interface, str(config), seconds, job, version)
+            for config in dict.fromkeys([str(default), *earlier, *times]):
+                if config not in known or (self.is_modelled and config == str(default)):
+                    job = source.job_for(function, config, arch, kernel.numerics)
+                    seconds = times.get(config, times[str(default)])
+                    order = _Order(subject, interface, config, seconds, job, generator_version())
                     search.pending.append(self.executor.submit(_build, order, self.is_modelled))
         return search
 
@@ -101,14 +108,9 @@ def _build(order: _Order, for_simulator: bool) -> Candidate:
         if any(substitute(slack, values) < 0 for slack in guard):
             detail = f"it cannot count in 32 bits at {spelled(values)}"
             return Candidate(config, seconds, "refused", detail, ())
-    manifest = _manifest(order, parts, guard)
-    spilled = max(kernel.resources.scratch_bytes for kernel in manifest.kernels.values())
-    if config != subject.default:
-        if spilled:
-            return Candidate(config, seconds, "spills", f"{spilled} bytes of scratch", ())
-        if subject.kernel.plain_abi and manifest.launches[0].dynamic_lds_bytes:
-            return Candidate(config, seconds, "refused", "it needs dynamic LDS", ())
-    return Candidate(config, seconds, "passed", "", (manifest,))
+    if config != subject.default and (flaw := flaw_of(compiled, subject.kernel.plain_abi)):
+        return Candidate(config, seconds, flaw.status, flaw.detail, ())
+    return Candidate(config, seconds, "passed", "", (_manifest(order, parts, guard),))
 
 
 def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) -> Manifest:

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocfuse.errors import Error
@@ -34,6 +34,7 @@ class Session:
     examiner: Examiner
     card: Key
     """The key of every kernel, but for its digest."""
+    _refused: set[tuple[Key, str]] = field(default_factory=set, init=False)
 
     def key(self, subject: Subject) -> Key:
         return replace(self.card, kernel=subject.kernel.digest)
@@ -44,6 +45,10 @@ class Session:
         if self._is_modelled:
             return {t.config for t in trials}
         return {t.config for t in trials if t.device == self.examiner.name or t.status != "passed"}
+
+    def winners(self, subject: Subject) -> list[str]:
+        """The configs that earlier searches chose, with whichever code generator."""
+        return [entry.config for entry in self.database.ranked(self.key(subject))]
 
     def run(self, searches: Callable[[], Iterable[Search]], pace: Pace) -> dict[str, Any]:
         """What became of each kernel, as JSON data. `searches` leaves out what is `known`."""
@@ -125,12 +130,16 @@ class Session:
 
     def _record(self, subject: Subject, candidate: Candidate, outcome: Outcome) -> None:
         # A failure to build may be the machine's, and must not bar the config for good.
-        if outcome.status != "refused":
+        if outcome.status == "refused":
+            self._refused.add((self.key(subject), candidate.config))
+        else:
             trial = Trial(self.key(subject), self.examiner.name, candidate.config, **vars(outcome))
             self.database.record(subject.kernel, trial, subject.default)
 
     def _result(self, subject: Subject, tried: Counter[str], problem: str | None) -> dict[str, Any]:
-        entry = self.database.entry(self.key(subject))
+        key = self.key(subject)
+        entries = self.database.ranked(key)
+        entry = next((x for x in entries if (key, x.config) not in self._refused), None)
         return {
             "summary": subject.kernel.summary,
             "launches": subject.launches,

@@ -5,9 +5,8 @@ from itertools import takewhile
 
 from rocfuse.datatypes import TensorType
 from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.text import parse
 from rocfuse.extents.values import substitute
-from rocfuse.storage.scopes import Guard, Scope
+from rocfuse.storage.scopes import Scope
 
 Values = Mapping[str, int]
 
@@ -32,12 +31,10 @@ class Shapes:
     ) -> None:
         """`symbols` are the kernel's own, and `others` what its reference holds beside results."""
         whole = {symbol.name: symbol for symbol in scope.symbols}
-
-        def parsed(guard: Guard) -> list[int]:
-            return [parse(x, whole) if isinstance(x, str) else x for x in guard]
-
         self._symbols = whole | {symbol.name: symbol for symbol in symbols}
-        self._places = [(parsed(x.guard), list(map(parsed, x.earlier))) for x in scope.places]
+        self._places = [
+            (scope.slacks(x.guard), list(map(scope.slacks, x.earlier))) for x in scope.places
+        ]
         self._results = [tensor.size for tensor in results]
         self._bytes = sum(tensor.bytes for tensor in (*results, *others) if tensor.symbols)
         self._typical = {name: symbol.typical for name, symbol in self._symbols.items()}

@@ -10,14 +10,14 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rocfuse.errors import Error
 from rocfuse.progress import Progress, silent
 from rocfuse.runtime.gpu.devices import driver_name
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.storage.database import Database
-from rocfuse.storage.records import Key
+from rocfuse.storage.records import Key, Origin
 from rocfuse.storage.sqlite_file import Inaccessible
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_product
@@ -91,9 +91,12 @@ def _prepare(
     with _builders(executor) as executor, pace:
         builder = Builder(typical_product(manifest.arch), space, executor)
 
+        def search(subject: Subject) -> Search:
+            return builder.start(subject, _winner_in(manifest, subject))
+
         def searches() -> Iterator[Search]:
             """All start at once, to keep a farm busy, but only once the file has been opened."""
-            yield from [pace.started(subject, builder.start) for subject in subjects]
+            yield from [pace.started(subject, search) for subject in subjects]
 
         built = ((search.subject, pace.candidates(search)) for search in searches())
         index = bundle.write(path, manifest.arch, generator_version(), built)
@@ -139,9 +142,17 @@ def _build_and_measure(
         stack.enter_context(pace).kernels = len(subjects)
 
         def search(subject: Subject) -> Search:
-            return builder.start(subject, session.known(subject))
+            winners = [*_winner_in(manifest, subject), *session.winners(subject)]
+            return builder.start(subject, winners, session.known(subject))
 
         return _run(session, lambda: (pace.started(x, search) for x in subjects), pace)
+
+
+def _winner_in(manifest: Manifest, subject: Subject) -> list[str]:
+    """The config that the Program has for the kernel, if that is from the database."""
+    note = manifest.explanation.get("kernels", {}).get(subject.name, {})
+    is_tuned = note.get("config_origin") in get_args(Origin)
+    return [manifest.kernels[subject.name].perf_config] if is_tuned else []
 
 
 def _examiner(arch: str, device: str | None) -> Examiner:
@@ -157,8 +168,8 @@ def _examiner(arch: str, device: str | None) -> Examiner:
 def _session(database: Database, examiner: Examiner, arch: str, generator: str) -> Session:
     """With no GPU to ask, the card is the one that compiles already look up."""
     wave_size = architecture(arch).wave_size
-    known = (x.key.compute_units for x in database.in_use(arch, wave_size, generator).values())
-    units = examiner.compute_units or next(known, typical_product(arch).compute_units)
+    known = examiner.compute_units or database.card_in_use(arch, wave_size)
+    units = known or typical_product(arch).compute_units
     return Session(database, examiner, Key("", arch, units, wave_size, generator))
 
 

@@ -35,8 +35,7 @@ def fill(path, *records):
 
 
 def answer():
-    entry = Lookups().find("gfx942", "digest")
-    return entry and (entry.origin, entry.config)
+    return next(((x.origin, x.config) for x in Lookups().find("gfx942", "digest")), None)
 
 
 @pytest.mark.parametrize(
@@ -107,23 +106,51 @@ def test_a_backup_that_fails_leaves_no_file(tmp_path):
     assert not (tmp_path / "backup").exists()
 
 
-@pytest.mark.parametrize(
-    "other", [{"kernel": "x"}, {"arch": "gfx950"}, {"wave_size": 32}, {"generator": "old"}]
-)
-def test_every_part_of_the_key_counts(other):
+@pytest.mark.parametrize("other", [{"kernel": "x"}, {"arch": "gfx950"}, {"wave_size": 32}])
+def test_the_kernel_and_the_card_count(other):
     fill(None, trial("a", 1, key=replace(KEY, **other)))
     assert answer() is None
+
+
+OLDEST, OLD = (replace(KEY, generator=name) for name in ("oldest", "old"))
+OLD_SEARCH = trial("default", 9, key=OLD), trial("a", 5, key=OLD)
+UPGRADES = {
+    "a winner stays": ([*OLD_SEARCH], "a"),
+    "so does a default that was measured to be best": ([OLD_SEARCH[0]], "default"),
+    "a search that is cut short does not displace it": ([*OLD_SEARCH, trial("default", 8)], "a"),
+    "a shorter time does": ([*OLD_SEARCH, trial("default", 4)], "default"),
+    "it can lose when tried again": ([*OLD_SEARCH, trial("b", 7), trial("a", 8)], "b"),
+    "or fail": ([*OLD_SEARCH, trial("a", status="spills")], None),
+    "another device is not compared": ([*OLD_SEARCH, trial("b", 7, device="slower")], "b"),
+    "a model does not displace it": ([*OLD_SEARCH, modelled("m")], "a"),
+    "a modelled winner stays": ([replace(modelled("m"), key=OLD)], "m"),
+    "until it is modelled again": ([replace(modelled("m"), key=OLD), modelled("n", 1.5)], "n"),
+    "a default that was only modelled does not": ([replace(modelled("default"), key=OLD)], None),
+    "what has lost does not come back": (
+        [trial("z", 1, key=OLDEST), *OLD_SEARCH, trial("z", 6, key=OLD)],
+        "a",
+    ),
+    "what has failed can win later": ([trial("a", status="wrong", key=OLDEST), *OLD_SEARCH], "a"),
+}
+
+
+@pytest.mark.parametrize("upgrade", UPGRADES)
+def test_entries_of_other_code_generators(upgrade):
+    records, expected = UPGRADES[upgrade]
+    fill(None, *records)
+    found = answer()
+    assert (found and found[1]) == expected
 
 
 def test_a_compile_takes_the_entries_of_one_card_the_last_measured():
     fill(None, trial("a", 1))
     fill(None, trial("b", 1, key=replace(KEY, kernel="another", compute_units=228)))
-    assert answer() is None and Lookups().find("gfx942", "another").config == "b"
+    assert answer() is None and Lookups().find("gfx942", "another")[0].config == "b"
 
 
 def test_answers_hold_until_an_entry_that_was_asked_for_changes():
     lookups = Lookups()
-    assert lookups.find("gfx942", "digest") is None and not default_path().parent.exists()
+    assert lookups.find("gfx942", "digest") == [] and not default_path().parent.exists()
     fill(None, trial("a", 1, key=replace(KEY, kernel="another")))
     assert still_holds(lookups.answers)
     fill(None, trial("a", 1))

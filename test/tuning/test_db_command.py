@@ -39,15 +39,19 @@ def entries(path=None):
 def test_check_says_why_and_clean_removes_only_those(kernel, command, monkeypatch):
     run_jobs = pool.run_jobs
 
-    def failing(jobs):
-        return [rocfuse.Error("no") if "=48" in x.source else run_jobs([x])[0] for x in jobs]
+    def flawed(job):
+        if "=48" in job.source:
+            return rocfuse.Error("no")
+        [compiled] = run_jobs([job])
+        spilled = 16 * ("mPerBlock=64" in job.source)
+        return replace(compiled, resources=replace(compiled.resources, scratch_bytes=spilled))
 
-    monkeypatch.setattr(pool, "run_jobs", failing)
+    monkeypatch.setattr(pool, "run_jobs", lambda jobs: list(map(flawed, jobs)))
     reasons = {
         "does not parse: bad perf_config": (kernel, "gemm:tile=3", {"compute_units": 1}),
         "multiple of 16x16": (kernel, "gemm:mPerBlock=20", {"compute_units": 2}),
         "does not compile: no": (kernel, "gemm:mPerBlock=48", {"compute_units": 3}),
-        "for code generator old": (kernel, GOOD, {"generator": "old"}),
+        "does not fit: it spills": (kernel, "gemm:mPerBlock=64", {"generator": "old"}),
         "unknown architecture 'gfx1'": (kernel, GOOD, {"arch": "gfx1"}),
         "for waves of 32": (kernel, GOOD, {"wave_size": 32}),
         "does not have the key": (replace(kernel, digest="moved"), GOOD, {}),
@@ -62,7 +66,7 @@ def test_check_says_why_and_clean_removes_only_those(kernel, command, monkeypatc
     plant(kernel)
     before = entries()
     status, listed, _ = command("db", "list")
-    assert status == 0 and "no: other generator" in listed and "no: other card" in listed
+    assert status == 0 and "no: superseded" in listed and "no: other card" in listed
     status, printed, _ = command("db", "check")
     assert status == 1 and "9 entries, 8 stale" in printed and entries() == before
     assert [printed.count(reason) for reason in reasons] == [1] * 8

@@ -386,7 +386,7 @@ def test_candidates_of_each_kind_are_right_at_every_sample(kind, arch, monkeypat
                     substitute_in(function, exam.values)
                     for ours, theirs in zip(exam.expected, expect(function, exam.inputs)):
                         assert np.array_equal(ours.value, theirs.value, equal_nan=True)
-            built = [future.result() for future in builder.start(subject).pending]
+            built = [future.result() for future in builder.start(subject, ()).pending]
             outcomes = [simulator.attempt(exams, x) for x in built if x.status != "spills"]
             assert len(outcomes) > 1 or not subject.launches
             assert [x for x in outcomes if x.status != "passed"] == []

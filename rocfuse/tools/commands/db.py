@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,14 +44,22 @@ def _list(arguments: argparse.Namespace) -> int:
         entries, kernels = database.entries(), database.kernels()
         trials = Counter(trial.key for trial in database.trials())
         targets = {(entry.key.arch, entry.key.wave_size) for entry in entries}
-        used = {x for t in targets for x in database.in_use(*t, generator_version()).values()}
+        cards = {target: database.card_in_use(*target) for target in targets}
+        keys = {replace(entry.key, generator=generator_version()) for entry in entries}
+        best = {entry for key in keys for entry in database.ranked(key)[:1]}
+
+    def use_of(entry: "Entry") -> str:
+        if entry.key.compute_units != cards[entry.key.arch, entry.key.wave_size]:
+            return "no: other card"
+        if entry not in best:
+            return "no: superseded"
+        return "yes" if entry.key.generator == generator_version() else "yes: carried over"
 
     def row(entry: "Entry") -> tuple[object, ...]:
         key, kernel = entry.key, kernels.get(entry.key.kernel)
-        why_not = "other card" if key.generator == generator_version() else "other generator"
         return (
             *(key.kernel[:8], kernel.summary if kernel else "?", key.arch, key.compute_units),
-            *(entry.origin, "yes" if entry in used else f"no: {why_not}", trials[key]),
+            *(entry.origin, use_of(entry), trials[key]),
             *(microseconds(entry.default_seconds), microseconds(entry.seconds), entry.config),
         )
 
@@ -62,7 +71,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    """Find the entries that no longer parse, apply or compile."""
+    """Find the entries that no longer parse, apply or compile, or that spill."""
     from rocfuse.storage.database import Database
 
     with Database(arguments.database) as database:
