@@ -11,15 +11,14 @@ from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported, first_true
 from rocfuse.checking.simulator.ordering import Clock, Event, Kind, join
+from rocfuse.checking.simulator.pointers import Pointer, is_into_memref
 from rocfuse.checking.simulator.semantics import (
     Effect,
     Meaning,
-    Pure,
     Rule,
     integer_attribute,
-    integers_attribute,
 )
-from rocfuse.checking.simulator.values import FLAG, spread, type_of, uniform
+from rocfuse.checking.simulator.values import FLAG, spread, type_of
 from rocfuse.checking.simulator.waiting import note_poll
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
@@ -28,7 +27,6 @@ from rocfuse.runtime.manifest import ALIGNMENT
 # The values of the LLVM dialect's enumerations.
 _MONOTONIC, _ACQUIRE, _RELEASE, _ACQ_REL = 2, 4, 5, 6
 _ADD = 1
-_DYNAMIC_INDEX = -(2**31)
 
 _ONE_FLAG = Access(FLAG, 1, FLAG.itemsize)
 _WORD = np.dtype(np.int64)
@@ -58,15 +56,6 @@ class Flags:
         return np.full(self.words.size, -1)
 
 
-class Pointer(NamedTuple):
-    flags: Flags
-    offset: Array = uniform(0)
-
-    @property
-    def name(self) -> str:
-        return self.flags.name
-
-
 class _Order(NamedTuple):
     acquires: bool
     releases: bool
@@ -87,20 +76,6 @@ def _spans_device(op: ir.Operation, chip: Chip) -> bool:
     if scope not in ("", device, *narrower, "singlethread"):
         raise Unsupported(f'{chip.name} has no syncscope "{scope}"')
     return scope in ("", device)
-
-
-def _element_pointer(op: ir.Operation, chip: Chip) -> Meaning:
-    indices = integers_attribute(op, "rawConstantIndices")
-    stride = {"i32": 1, "i64": 2}.get(str(op.attributes["elem_type"]))
-    if stride is None or len(indices) != 1:
-        raise Unsupported("only one index into i32 flags or i64 words is supported")
-
-    def advance(pointer: Pointer, index: Array) -> Pointer:
-        return Pointer(pointer.flags, pointer.offset + index * stride)
-
-    if indices[0] == _DYNAMIC_INDEX:
-        return Pure(advance)
-    return Pure(lambda pointer: advance(pointer, uniform(indices[0])))
 
 
 def _fence(op: ir.Operation, chip: Chip) -> Meaning:
@@ -127,9 +102,19 @@ def _atomic_order(op: ir.Operation, chip: Chip) -> _Order:
     return _order(op)
 
 
+def _require_flags(pointer: ir.Value) -> None:
+    if is_into_memref(pointer):
+        raise Unsupported("only an access to flags is supported, and this points into a memref")
+
+
+def _checked_flags(verb: str, batch: Batch, pointer: Pointer, access: Access) -> Array:
+    index = pointer.offset // FLAG.itemsize
+    return checked_index(verb, pointer.memory.region, access, index, batch.mask)
+
+
 def _each_thread(verb: str, batch: Batch, pointer: Pointer) -> Iterator[tuple[int, int, int]]:
     """The group, thread and flag of each active thread, in the order in which they take turns."""
-    offsets = checked_index(verb, pointer.flags.region, _ONE_FLAG, pointer.offset, batch.mask)
+    offsets = _checked_flags(verb, batch, pointer, _ONE_FLAG)
     groups, threads = np.nonzero(spread(batch.active, batch.shape)[0])
     offsets = spread(offsets, batch.shape)[0, groups, threads]
     return zip(groups.tolist(), threads.tolist(), offsets.tolist())
@@ -141,13 +126,14 @@ def _poll(batch: Batch, group: int, thread: int, flags: Flags, offset: int) -> N
 
 
 def _add(op: ir.Operation, chip: Chip) -> Meaning:
+    _require_flags(op.operands[0])
     if integer_attribute(op, "bin_op") != _ADD:
         raise Unsupported("only an atomic add is supported")
     acquires, releases = _atomic_order(op, chip)
 
     def add(batch: Batch, pointer: Pointer, amounts: Array) -> Array:
         old, amounts = np.zeros(batch.shape, FLAG), spread(amounts, batch.shape)
-        time, flags = batch.ordering.tick(), pointer.flags
+        time, flags = batch.ordering.tick(), pointer.memory
         for group, thread, offset in _each_thread("update", batch, pointer):
             workgroup = batch.clocks_of(group)
             clock = flags.clocks.get(offset, {})
@@ -166,6 +152,7 @@ def _add(op: ir.Operation, chip: Chip) -> Meaning:
 
 
 def _load(op: ir.Operation, chip: Chip) -> Meaning:
+    _require_flags(op.operands[0])
     if not integer_attribute(op, "ordering"):
         raise Unsupported("a load of a flag must be atomic")
     if type_of(op.result).dtype == _WORD:
@@ -174,7 +161,7 @@ def _load(op: ir.Operation, chip: Chip) -> Meaning:
     acquires, _ = _atomic_order(op, chip)
 
     def load(batch: Batch, pointer: Pointer) -> Array:
-        values, flags = np.zeros(batch.shape, FLAG), pointer.flags
+        values, flags = np.zeros(batch.shape, FLAG), pointer.memory
         for group, thread, offset in _each_thread("read", batch, pointer):
             workgroup = batch.clocks_of(group)
             workgroup.receive(thread, flags.clocks.get(offset, {}), acquires)
@@ -186,6 +173,7 @@ def _load(op: ir.Operation, chip: Chip) -> Meaning:
 
 
 def _store(op: ir.Operation, chip: Chip) -> Meaning:
+    _require_flags(op.operands[1])
     _require_relaxed_word(op, op.operands[0], chip)
     return Effect(_store_word)
 
@@ -200,12 +188,12 @@ def _require_relaxed_word(op: ir.Operation, word: ir.Value, chip: Chip) -> None:
 
 def _words_at(verb: str, batch: Batch, pointer: Pointer) -> tuple[Array, Array]:
     """Each thread's word, and whether the thread is active."""
-    offsets = checked_index(verb, pointer.flags.region, _ONE_WORD, pointer.offset, batch.mask)
+    offsets = _checked_flags(verb, batch, pointer, _ONE_WORD)
     return spread(offsets, batch.shape) // 2, spread(batch.active, batch.shape)
 
 
 def _load_word(batch: Batch, pointer: Pointer) -> Array:
-    flags, (words, active) = pointer.flags, _words_at("read", batch, pointer)
+    flags, (words, active) = pointer.memory, _words_at("read", batch, pointer)
     writers = flags.word_writers[words]
     by_others = active & (writers >= 0) & (writers != batch.workgroups[:, np.newaxis])
     _, group, thread = first_true(by_others if by_others.any() else active)
@@ -216,14 +204,13 @@ def _load_word(batch: Batch, pointer: Pointer) -> Array:
 
 
 def _store_word(batch: Batch, values: Array, pointer: Pointer) -> None:
-    flags, (words, active) = pointer.flags, _words_at("write", batch, pointer)
+    flags, (words, active) = pointer.memory, _words_at("write", batch, pointer)
     flags.words[words[active]] = spread(values, batch.shape)[active]
     flags.word_writers[words[active]] = batch.workgroups[np.nonzero(active)[1]]
     flags.changes += 1
 
 
 RULES: dict[str, Rule] = {
-    "llvm.getelementptr": _element_pointer,
     "llvm.fence": _fence,
     "llvm.atomicrmw": _add,
     "llvm.load": _load,

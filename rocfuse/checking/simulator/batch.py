@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,13 @@ def coordinates(linear: Any, extents: Dim3) -> tuple[Any, Any, Any]:
     return linear % x, linear // x % y, linear // (x * y)
 
 
+class Skew(NamedTuple):
+    ahead: Array
+    """Flags the threads that have passed one barrier more than others of their workgroup."""
+    origin: str
+    """The barrier at which it began."""
+
+
 @dataclass
 class Batch:
     chip: Chip
@@ -39,6 +46,7 @@ class Batch:
     """The active threads as an i1 value, or None for all. At least one is always active."""
     frames: list[Any] = field(default_factory=list)
     """The `scf` ops that have been entered, innermost last."""
+    skew: Skew | None = None
 
     @cached_property
     def threads(self) -> int:
@@ -48,6 +56,11 @@ class Batch:
     def shape(self) -> tuple[int, int, int]:
         """The shape of a scalar that differs from thread to thread."""
         return 1, len(self.workgroups), self.threads
+
+    @cached_property
+    def lanes(self) -> Array:
+        """Each thread's place in its wave."""
+        return np.arange(self.threads).reshape(1, 1, -1) % self.chip.wave_size
 
     @cached_property
     def thread_numbers(self) -> Array:
@@ -87,6 +100,25 @@ class Batch:
     def from_waves(self, value: Array) -> Array:
         """The inverse of `by_wave`."""
         return value.reshape(*value.shape[:2], -1)[:, :, : self.threads]
+
+    def first_lane(self, value: Array) -> Array:
+        """What the first active lane of each thread's wave holds."""
+        if value.shape[2] == 1:
+            return value
+        first = self.by_wave(self.active).argmax(axis=3, keepdims=True)
+        chosen = np.take_along_axis(self.by_wave(value), first, axis=3)
+        return self.from_waves(chosen.repeat(self.chip.wave_size, axis=3))
+
+    def require_same_in_wave(self, value: Array, name: str) -> None:
+        """The active lanes of each wave must agree on a value that goes in a scalar register."""
+        if value.shape[2] == 1:
+            return
+        waves = self.by_wave(value)
+        if (waves == waves[..., :1]).all():
+            return
+        if (differs := (value != self.first_lane(value)) & self.active).any():
+            problem = f"{name} differs from that of the wave's first active lane"
+            raise Violation(problem, *first_true(differs)[1:])
 
     def whole_waves(self) -> int:
         """How many waves are active. Each of them must have all its lanes active."""

@@ -19,6 +19,7 @@ class GlobalBuffer:
     ) -> None:
         self.name = name
         self.position = position
+        self.dtype = data.dtype
         self._region = Region(name, 0, data.nbytes, ALIGNMENT)
         self._data = data
         self._written = written

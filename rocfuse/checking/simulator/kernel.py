@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.simulator.atomics import Flags, Pointer
+from rocfuse.checking.simulator.atomics import Flags
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.global_memory import GlobalBuffer
 from rocfuse.checking.simulator.lds import Lds
 from rocfuse.checking.simulator.ordering import Ordering
+from rocfuse.checking.simulator.pointers import Pointer
 from rocfuse.checking.simulator.races import Touch
 from rocfuse.checking.simulator.scheduling import Order, in_order, run_together
 from rocfuse.checking.simulator.scratch import ScratchBuffer
@@ -97,7 +98,7 @@ class SimulatedKernel:
                 self._check_finished(values[position])
             for value in values:
                 if isinstance(value, Pointer):
-                    self._check_zero(value.flags, "is left at")
+                    self._check_zero(value.memory, "is left at")
         return counters
 
     def _batches(

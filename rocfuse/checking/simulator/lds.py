@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rocfuse.checking.simulator.addressing import Access, Region, Runs, checked_index
+from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.races import RaceDetector, Touch
 from rocfuse.checking.simulator.values import spread, uniform
 from rocfuse.datatypes import Array
@@ -87,6 +88,11 @@ class Lds:
                 self.races.land(_restrict(touch, landing))
             if (staying := started & ~due).any():
                 self._in_flight.append((_restrict(touch, staying), group))
+
+    def require_no_copies(self) -> None:
+        for touch, _ in self._in_flight:
+            problem = f"the kernel ends before the wait for an asynchronous copy to {touch.name}"
+            raise Violation(problem, *(() if touch.mask is None else first_true(touch.mask)[1:]))
 
 
 def _restrict(touch: Touch, mask: Array) -> Touch:

@@ -8,7 +8,7 @@ import numpy as np
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported
 from rocfuse.checking.simulator.semantics import Constant, Meaning, Pure, Rule, integers_attribute
-from rocfuse.checking.simulator.values import all_items, constant, poison, type_of
+from rocfuse.checking.simulator.values import NumpyType, all_items, constant, poison, type_of
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
 
@@ -17,6 +17,12 @@ def select(condition: Array, a: Array, b: Array) -> Array:
     if condition.size == 1:
         return a if condition.item() else b
     return np.where(condition, a, b)
+
+
+def reinterpret(value: Array, count: int, dtype: NumpyType) -> Array:
+    """The bytes of each thread's `count` items, as items of another type."""
+    by_thread = np.ascontiguousarray(all_items(value, count).transpose(1, 2, 0))
+    return by_thread.view(dtype).transpose(2, 0, 1)
 
 
 def _join(parts: Sequence[Array], counts: Sequence[int]) -> Array:
@@ -45,12 +51,7 @@ def _bitcast(op: ir.Operation, chip: Chip) -> Meaning:
         raise Unsupported("a bitcast between i1 and a wider type is not supported")
     if source.count == result.count:
         return Pure(lambda value: value.view(result.dtype))
-
-    def regroup(value: Array) -> Array:
-        by_thread = np.ascontiguousarray(all_items(value, source.count).transpose(1, 2, 0))
-        return by_thread.view(result.dtype).transpose(2, 0, 1)
-
-    return Pure(regroup)
+    return Pure(lambda value: reinterpret(value, source.count, result.dtype))
 
 
 def _broadcast(op: ir.Operation, chip: Chip) -> Meaning:

@@ -25,6 +25,7 @@ _IN_FLIGHT = -2
 _SEVERAL = -3
 
 _MOST_UNRECORDED_READS = 256
+_ONE_BARRIER = "one barrier between, and skewed waves need two"
 
 
 class _Cells(NamedTuple):
@@ -60,6 +61,8 @@ class RaceDetector:
         self._reader = np.zeros_like(self._writer)
         self._unrecorded_reads: list[_Cells] = []
         """Most reads meet a barrier before any write, and so never need to reach `_reader`."""
+        self._kept: Array | None = None
+        """While waves are skewed, the writers and readers from before the last barrier."""
 
     def read(self, touch: Touch, by_whole_wave: bool = False) -> None:
         cells = self._locate(touch)
@@ -69,6 +72,7 @@ class RaceDetector:
             if not by_whole_wave:
                 wrong &= writers != cells.threads
             self._refuse(touch, cells, wrong, writers, "read", "wrote")
+        self._check_kept(touch, cells, "read", by_whole_wave)
         if by_whole_wave:
             cells = _Cells(cells.positions, np.full_like(cells.threads, _SEVERAL))
         self._unrecorded_reads.append(cells)
@@ -86,6 +90,7 @@ class RaceDetector:
         if np.count_nonzero(writers):
             wrong = (writers != _NOBODY) & (writers != _UNWRITTEN) & (writers != cells.threads)
             self._refuse(touch, cells, wrong, writers, "write", "wrote")
+        self._check_kept(touch, cells, "write", by_whole_wave=False)
         self._writer.put(cells.positions, cells.threads)
         writers = self._writer.take(cells.positions)
         self._refuse(touch, cells, writers != cells.threads, writers, "write", "wrote")
@@ -97,19 +102,51 @@ class RaceDetector:
         cells = self._locate(touch)
         self._writer.put(cells.positions, cells.threads)
 
-    def barrier(self, arrived: Array | None) -> None:
-        """`arrived` flags the workgroups that reach the barrier, if not all do."""
-        if arrived is None or arrived.all():
+    def barrier(self, arrived: Array) -> None:
+        """`arrived` flags the workgroups in which every thread passes a barrier."""
+        if arrived.all():
             self._unrecorded_reads.clear()
             np.minimum(self._writer, _NOBODY, out=self._writer)
-            if len(self._writer) > 1 and (self._writer == self._writer[0]).all():
+            may_shrink = len(self._writer) > 1 and self._kept is None
+            if may_shrink and (self._writer == self._writer[0]).all():
                 self._writer = self._writer[:1].copy()
             self._reader = np.zeros_like(self._writer)
-        else:
+        elif arrived.any():
             self._refine(self._groups, self._cell_bytes)
             self._record_reads()
             self._writer[arrived] = np.minimum(self._writer[arrived], _NOBODY)
             self._reader[arrived] = _NOBODY
+
+    def keep_for_another_barrier(self, groups: Array) -> None:
+        """In these workgroups, the coming barrier orders only what was kept at the last one."""
+        if groups.any():
+            rows = self._rows_of(groups)
+            self._record_reads()
+            if self._kept is None:
+                self._kept = np.zeros((2, *self._writer.shape), np.int16)
+            self._kept[:, rows] = np.maximum(self._writer[rows], _NOBODY), self._reader[rows]
+
+    def drop_kept(self, groups: Array) -> None:
+        if groups.all():
+            self._kept = None
+        elif groups.any() and self._kept is not None:
+            rows = self._rows_of(groups)
+            self._kept[:, rows] = _NOBODY
+
+    def _rows_of(self, groups: Array) -> Array | slice:
+        if groups.all():
+            return slice(None)
+        self._refine(self._groups, self._cell_bytes)
+        return groups
+
+    def _check_kept(self, touch: Touch, cells: _Cells, verb: str, by_whole_wave: bool) -> None:
+        if self._kept is None:
+            return
+        for record, past in zip(self._kept, ("wrote", "read") if verb == "write" else ("wrote",)):
+            others = record.take(cells.positions)
+            if np.count_nonzero(others):
+                wrong = (others != _NOBODY) & (by_whole_wave | (others != cells.threads))
+                self._refuse(touch, cells, wrong, others, verb, past, _ONE_BARRIER)
 
     def _locate(self, touch: Touch) -> _Cells:
         if len(self._writer) == 1 and (known := touch.cells_in_one_row.get(self._cell_bytes)):
@@ -139,6 +176,8 @@ class RaceDetector:
         copies, parts = rows // len(self._writer), self._cell_bytes // cell_bytes
         self._writer = self._writer.repeat(parts, axis=1).repeat(copies, axis=0)
         self._reader = self._reader.repeat(parts, axis=1).repeat(copies, axis=0)
+        if self._kept is not None:
+            self._kept = self._kept.repeat(parts, axis=2).repeat(copies, axis=1)
         self._cell_bytes = cell_bytes
 
     def _record_reads(self) -> None:
@@ -154,7 +193,14 @@ class RaceDetector:
         self._reader.put(positions[shared], _SEVERAL)
 
     def _refuse(
-        self, touch: Touch, cells: _Cells, wrong: Array, others: Array, verb: str, past: str
+        self,
+        touch: Touch,
+        cells: _Cells,
+        wrong: Array,
+        others: Array,
+        verb: str,
+        past: str,
+        between: str = "no barrier between",
     ) -> None:
         if not np.count_nonzero(wrong):
             return
@@ -167,5 +213,5 @@ class RaceDetector:
             problem = f"{verb} of {place} before the wait for its asynchronous copy"
         else:
             who = "other threads" if other == _SEVERAL else f"thread {other - 1}"
-            problem = f"LDS race: {verb} of {place}, which {who} {past} with no barrier between"
+            problem = f"LDS race: {verb} of {place}, which {who} {past} with {between}"
         raise Violation(problem, group, int(cells.threads[at]) - 1)

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rocfuse.checking.simulator.atomics import Pointer
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.code import Code
 from rocfuse.checking.simulator.faults import SimulationFault, Violation
+from rocfuse.checking.simulator.pointers import Pointer
 from rocfuse.checking.simulator.waiting import Stall
 from rocfuse.errors import Error
 
@@ -30,7 +30,7 @@ def in_order(ids: Sequence[int], order: Order) -> Sequence[int]:
 
 def run_together(kernel: str, code: Code, batches: Sequence[Batch], arguments: list[Any]) -> None:
     """Run each batch until it ends or polls in vain, round and round until all have ended."""
-    flags = [argument.flags for argument in arguments if isinstance(argument, Pointer)]
+    flags = [argument.memory for argument in arguments if isinstance(argument, Pointer)]
     runs = [_run(kernel, code, batch, arguments) for batch in batches]
     changes = idle_rounds = 0
     while stalled := {run: fault for run in runs if (fault := next(run, None))}:

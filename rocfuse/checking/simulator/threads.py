@@ -1,14 +1,11 @@
-"""Thread and workgroup ids, barriers, and exchanges between the lanes of a wave."""
-
-import re
-from functools import partial
+"""Thread and workgroup ids, hints to the scheduler, and exchanges between the lanes of a wave."""
 
 import numpy as np
 
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.chips import Chip
-from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
-from rocfuse.checking.simulator.semantics import Constant, Effect, Function, Meaning, Rule
+from rocfuse.checking.simulator.faults import Violation, first_true
+from rocfuse.checking.simulator.semantics import Constant, Effect, Function, Meaning, Rule, keyword
 from rocfuse.checking.simulator.values import spread, uniform
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
@@ -21,13 +18,8 @@ _SOURCE_LANE: dict[str, Function] = {
 }
 
 
-def _keyword(op: ir.Operation, name: str) -> str:
-    """The `x` of `#gpu<dim x>`."""
-    return str(re.findall(r"\w+", str(op.attributes[name]))[-1])
-
-
 def _position(op: ir.Operation, chip: Chip) -> Meaning:
-    axis = "xyz".index(_keyword(op, "dimension"))
+    axis = "xyz".index(keyword(op, "dimension"))
 
     def thread_id(batch: Batch) -> Array:
         if batch.block[axis] == 1:
@@ -48,41 +40,11 @@ def _position(op: ir.Operation, chip: Chip) -> Meaning:
     return Effect(functions[op.name])
 
 
-def _lane_id(batch: Batch) -> Array:
-    return np.arange(batch.threads).reshape(1, 1, -1) % batch.chip.wave_size
-
-
-def _synchronize(orders_global_memory: bool, batch: Batch) -> None:
-    arrived = None if batch.mask is None else _whole_workgroups(batch.mask)
-    batch.lds.races.barrier(arrived)
-    if orders_global_memory:
-        everyone = arrived is None or arrived.all()
-        batch.last_barriers[slice(None) if everyone else arrived] = batch.ordering.tick()
-
-
-def _whole_workgroups(mask: Array) -> Array:
-    arrived = np.asarray(mask.any(axis=2, keepdims=True))
-    if (absent := arrived & ~mask).any():
-        problem = "divergent control flow: this thread misses a barrier that others reach"
-        raise Violation(problem, *first_true(absent)[1:])
-    return arrived.ravel()
-
-
-def _barrier(op: ir.Operation, chip: Chip) -> Meaning:
-    if "scope" in op.attributes and _keyword(op, "scope") != "workgroup":
-        raise Unsupported("only a workgroup barrier is supported")
-    fenced = str(op.attributes["address_spaces"]) if "address_spaces" in op.attributes else None
-    if len(op.operands) or (fenced is not None and "workgroup" not in fenced):
-        raise Unsupported("only a plain barrier that orders LDS accesses is supported")
-    # NVIDIA has one barrier, which orders all memory whatever the op asks for.
-    return Effect(partial(_synchronize, chip.is_nvidia or fenced is None or "global" in fenced))
-
-
 def _shuffle(op: ir.Operation, chip: Chip) -> Meaning:
-    source_lane = _SOURCE_LANE[_keyword(op, "mode")]
+    source_lane = _SOURCE_LANE[keyword(op, "mode")]
 
     def shuffle(batch: Batch, value: Array, offset: Array, width: Array) -> tuple[Array, Array]:
-        lane = _lane_id(batch)
+        lane = batch.lanes
         _require_first_lanes(batch, width)
         source = source_lane(lane, offset)
         valid = (source >= 0) & (source < width)
@@ -109,20 +71,10 @@ def _require_first_lanes(batch: Batch, width: Array) -> None:
         raise Violation(problem, group, wave * wave_size + lane)
 
 
-def _read_first_lane(batch: Batch, value: Array) -> Array:
-    if value.shape[2] == 1:
-        return value
-    first = batch.by_wave(batch.active).argmax(axis=3, keepdims=True)
-    chosen = np.take_along_axis(batch.by_wave(value), first, axis=3)
-    return batch.from_waves(chosen.repeat(batch.chip.wave_size, axis=3))
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("gpu.thread_id", "gpu.block_id", "gpu.block_dim", "gpu.grid_dim"), _position),
-    "gpu.lane_id": lambda op, chip: Effect(_lane_id),
-    "gpu.barrier": _barrier,
+    "gpu.lane_id": lambda op, chip: Effect(lambda batch: batch.lanes),
     "gpu.shuffle": _shuffle,
-    "gpu.return": lambda op, chip: Constant(None),
-    "rocdl.readfirstlane": lambda op, chip: Effect(_read_first_lane),
-    "rocdl.sched.barrier": lambda op, chip: Constant(None),
+    "rocdl.readfirstlane": lambda op, chip: Effect(Batch.first_lane),
+    **dict.fromkeys(("rocdl.sched.barrier", "rocdl.s.setprio"), lambda op, chip: Constant(None)),
 }

@@ -10,13 +10,18 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.checking.simulator import (
     atomics,
+    barriers,
+    buffers,
     control,
+    copies,
     floats,
     integers,
     matrix,
     memory,
     moves,
+    pointers,
     threads,
+    transposes,
     waiting,
 )
 from rocfuse.checking.simulator.addressing import Region
@@ -30,6 +35,7 @@ from rocfuse.checking.simulator.semantics import (
     Meaning,
     Pure,
     Rule,
+    describe,
     integer_attribute,
     integers_attribute,
 )
@@ -42,6 +48,11 @@ _RULES: dict[str, Rule] = {
     **floats.RULES,
     **moves.RULES,
     **memory.RULES,
+    **pointers.RULES,
+    **buffers.RULES,
+    **copies.RULES,
+    **transposes.RULES,
+    **barriers.RULES,
     **threads.RULES,
     **matrix.RULES,
     **atomics.RULES,
@@ -114,13 +125,6 @@ def _lay_out_lds(gpu_module: ir.Operation) -> tuple[dict[str, Region], int]:
     return views, end
 
 
-def _describe(op: ir.Operation) -> str:
-    location = op.location
-    if isinstance(location, ir.FileLineColLoc) and location.filename.startswith("-"):
-        return f"{op.name} on line {location.start_line}"
-    return str(op.name)
-
-
 class _Translator:
     """Methods that meet a region yield its block, and go on once that has been translated."""
 
@@ -154,7 +158,7 @@ class _Translator:
             name = op.name
             if name in _CHOICES and any(map(_is_memory, (*op.operands, *op.results))):
                 problem = "a choice between memrefs or pointers is not supported"
-                raise Unsupported(f"{_describe(op)}: {problem}")
+                raise Unsupported(f"{describe(op)}: {problem}")
             if name == "scf.if":
                 yield from self._if(op)
             elif name == "scf.for":
@@ -165,7 +169,7 @@ class _Translator:
                 try:
                     self._emit(op, self._meaning(op, name))
                 except Unsupported as refusal:
-                    raise Unsupported(f"{_describe(op)}: {refusal}") from None
+                    raise Unsupported(f"{describe(op)}: {refusal}") from None
 
     def _meaning(self, op: ir.Operation, name: str) -> Meaning:
         if name == "memref.get_global":
@@ -182,13 +186,15 @@ class _Translator:
         if isinstance(meaning, Constant):
             self._presets.update(dict.fromkeys(results, meaning.value))
             return
-        operands = self._use(op.operands)
+        is_pointer = op.name == "llvm.inttoptr"
+        operands = self._use([pointers.memref_behind(op)] if is_pointer else op.operands)
         for i, conversion in enumerate(meaning.conversions):
-            operands[i] = self._convert(operands[i], conversion)
+            if conversion is not None:
+                operands[i] = self._convert(operands[i], conversion)
         if isinstance(meaning, Pure):
             self._hoist(Step(meaning.function, operands, results))
         else:
-            self._append(Step(meaning.function, [BATCH, *operands], results, _describe(op)))
+            self._append(Step(meaning.function, [BATCH, *operands], results, describe(op)))
 
     def _convert(self, value: int, conversion: Conversion) -> int:
         if (value, conversion) not in self._converted:
@@ -223,7 +229,7 @@ class _Translator:
         body = mlir.body_of(op)
         self._levels.append([])
         enter = partial(control.enter_loop, "unsignedCmp" in op.attributes)
-        self._control(enter, op.operands).origin = _describe(op)
+        self._control(enter, op.operands).origin = describe(op)
         test = self._control(control.loop_continues)
         self._control(control.loop_arguments, results=body.arguments)
         yield body
@@ -241,7 +247,7 @@ class _Translator:
         test = self._control(waiting.continues, _yielded(before))
         self._control(waiting.after_arguments, results=after.arguments)
         yield after
-        self._control(waiting.end_round, _yielded(after)).origin = _describe(op)
+        self._control(waiting.end_round, _yielded(after)).origin = describe(op)
         self._control(waiting.repeat).otherwise = start
         loop = self._levels.pop()
         self._levels[-1] += loop

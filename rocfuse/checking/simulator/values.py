@@ -46,10 +46,10 @@ class ValueType:
 
 
 def type_of(value: ir.Value) -> ValueType:
-    return _parse_type(str(value.type))
+    return parse_type(str(value.type))
 
 
-def _parse_type(text: str) -> ValueType:
+def parse_type(text: str) -> ValueType:
     if text in _ELEMENTS:
         return ValueType((), _ELEMENTS[text])
     if text == "!llvm.ptr<1>":
