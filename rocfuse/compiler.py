@@ -37,7 +37,7 @@ def compile(
     """Compile a model: a path to `.mlir` or `.onnx`, MLIR text, an MLIR module or a ModelProto.
 
     Args:
-        arch: a gfx name, `sm_80` or `sm_90`.
+        arch: a gfx name, with or without the features that `rocminfo` prints; `sm_80` or `sm_90`.
         fusion: `graph`, `chains` or `none`. Under exact numerics all three give the same bits.
         numerics: `exact`, or `fast` to let fused ops keep f32 and approximate division.
         shapes: shapes that pin the open extents of inputs, by name.

@@ -9,11 +9,13 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
 
 _INSTRUCTIONS = {
-    "exp2": ("rocdl.exp2", "llvm.nvvm.ex2.approx.ftz.f32"),
-    "log2": ("rocdl.log", "llvm.nvvm.lg2.approx.ftz.f"),
-    "reciprocal": ("rocdl.rcp", "llvm.nvvm.rcp.approx.ftz.f"),
-    "rsqrt": ("rocdl.rsq", "llvm.nvvm.rsqrt.approx.ftz.f"),
+    "exp2": {"rocdl": "rocdl.exp2", "nvvm": "llvm.nvvm.ex2.approx.ftz.f32"},
+    "log2": {"rocdl": "rocdl.log", "nvvm": "llvm.nvvm.lg2.approx.ftz.f"},
+    "reciprocal": {"rocdl": "rocdl.rcp", "nvvm": "llvm.nvvm.rcp.approx.ftz.f"},
+    "rsqrt": {"rocdl": "rocdl.rsq", "nvvm": "llvm.nvvm.rsqrt.approx.ftz.f"},
+    "sqrt": {"rocdl": "math.sqrt", "nvvm": "llvm.nvvm.sqrt.rn.f"},
 }
+"""For f32, by the target's dialect. Each is an op, or an LLVM intrinsic that has no op."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,13 @@ class Hardware:
 
     def sqrt(self, x: Value) -> Value:
         """Correctly rounded, subnormals included. For NVIDIA, f32 `math.sqrt` is not."""
-        if self.architecture.is_amd or x.dtype == DType.F64:
-            return x.apply("math.sqrt")
-        return _intrinsic("llvm.nvvm.sqrt.rn.f", x)
+        return x.apply("math.sqrt") if x.dtype == DType.F64 else self._per_element("sqrt", x)
 
     def _per_element(self, function: str, x: Value) -> Value:
-        amd, nvidia = _INSTRUCTIONS[function]
-        if self.architecture.is_amd:
-            return Value.join([element.apply(amd) for element in x.elements()])
-        return _intrinsic(nvidia, x)
+        name = _INSTRUCTIONS[function][self.architecture.dialect]
+        if name.startswith("llvm."):
+            return _intrinsic(name, x)
+        return Value.join([element.apply(name) for element in x.elements()])
 
 
 def _intrinsic(name: str, x: Value) -> Value:

@@ -47,7 +47,7 @@ def _above(least: int) -> range:
     return range(least + 1, _ENDLESS)
 
 
-_NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx11", "gfx12")
+_NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx10", "gfx11", "gfx12")
 
 RULES = (
     Rule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),

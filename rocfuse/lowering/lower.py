@@ -1,6 +1,5 @@
 """A kernel function becomes a `gpu.module`, by the schedule that its config names."""
 
-import re
 from dataclasses import dataclass
 
 from rocfuse import mlir
@@ -69,9 +68,7 @@ def _string(function: ir.Operation, name: str) -> str:
 
 
 def architecture_of(function: ir.Operation) -> Architecture:
-    """rocMLIR writes a whole target ID. The code objects run with any setting of its features."""
-    target_id = _string(function, dispatch.ARCH).removeprefix("amdgcn-amd-amdhsa:")
-    return architecture(re.sub(r"(:(sramecc|xnack)[+-])+\Z", "", target_id))
+    return architecture(_string(function, dispatch.ARCH))
 
 
 def config_of(function: ir.Operation) -> Config:

@@ -13,6 +13,7 @@ from rocfuse.lowering.schedules.recurrence.division import (
     unsupported,
 )
 from rocfuse.targets.architectures import MOST_THREADS, Architecture
+from rocfuse.targets.products import typical_product
 
 _SOURCES_PER_LANE = 16
 _MOST_LANES = 32
@@ -75,10 +76,11 @@ def _fitting(space: Recurrence, target: Architecture) -> list[Division]:
 
 
 def _with_teams(division: Division) -> Division:
-    """AMD has smaller cards of most targets, so extra teams leave a quarter of the GPU free."""
+    """Extra teams take only the processors that a smaller card would have too."""
     if division.members == 1:
         return division
-    room = processors(division.target) * (3 if division.target.is_amd else 4) // 4
+    target = division.target
+    room = int(processors(target) * typical_product(target.name).dependable_share)
     most = max(1, room // (division.members * division.space.direction.extent))
     tiles = division.tiles
     teams = most if symbols_in(tiles) else ceil_div(tiles, ceil_div(tiles, most))

@@ -41,7 +41,7 @@ def _bindings() -> list[Path]:
 
 
 def _tools(target: Architecture) -> Iterator[Path]:
-    if target.is_amd:
+    if target.dialect == "rocdl":
         tools = toolchain.rocm_tools()
         yield Path(tools.linker[0])
         yield from sorted(tools.bitcode.glob("oc[km]l.bc"))

@@ -78,8 +78,10 @@ def retarget(module: ir.Operation, arch: str | None, default: str) -> None:
     for op in mlir.ops_in(mlir.body_of(module)):
         if arch is not None and op.name == "gpu.module" and dispatch.ARCH in op.attributes:
             with mlir.located(op.location):
-                if (lowered_for := architecture_of(op).name) != arch:
-                    raise Error(f"the kernel is already lowered for {lowered_for}, not {arch}")
+                if (lowered_for := architecture_of(op).name) != target.name:
+                    raise Error(
+                        f"the kernel is already lowered for {lowered_for}, not {target.name}"
+                    )
 
 
 def merge_identical(module: ir.Operation) -> None:

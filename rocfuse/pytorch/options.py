@@ -1,7 +1,7 @@
 """What `torch.compile(..., options=...)` may say."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from rocfuse.targets.architectures import ARCHITECTURES, architecture
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "device": (None, "sim"),
-    "arch": (None, *ARCHITECTURES),
     "fusion": ("graph", "chains", "none"),
     "numerics": ("exact", "fast"),
     "dtype": (None, "f16", "bf16"),
@@ -41,9 +40,15 @@ class Options:
         if unknown := [name for name in given if name not in known]:
             raise Error(f"unknown option {listed(unknown)}; the options are {listed(known)}")
         for name, value in given.items():
-            if value not in (choices := _CHOICES[name]):
+            if name in _CHOICES and value not in (choices := _CHOICES[name]):
                 raise Error(f"option {name!r} is {value!r}, not one of {listed(choices, 100)}")
-        return Options(**given)
+        options = Options(**given)
+        if options.arch is None:
+            return options
+        try:
+            return replace(options, arch=architecture(options.arch).name)
+        except Error as problem:
+            raise Error(f"option 'arch' is {options.arch!r}: {problem.message}") from None
 
     @property
     def device_kinds(self) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from rocfuse.errors import Error
 from rocfuse.runtime import elf
 from rocfuse.runtime.manifest import Kernel, Launch, Manifest
 from rocfuse.runtime.template import LaunchForm
+from rocfuse.targets.target_ids import TargetId
 
 _AMDGPU_METADATA = b"AMDGPU", 32
 _PTX_ENTRY = re.compile(rb"\.entry\s++([^\s(]++)\s*+\(([^()]*+)\)")
@@ -95,7 +96,7 @@ def _of_code_object(kernel: Kernel, arch: str) -> _Signature:
     packed = elf.note(kernel.binary, *_AMDGPU_METADATA)
     try:
         metadata: Any = msgpack.unpackb(packed)
-        target = metadata["amdhsa.target"].partition(":")[0].rpartition("-")[2]
+        target = TargetId.parse(metadata["amdhsa.target"]).processor
         entry = {entry[".name"]: entry for entry in metadata["amdhsa.kernels"]}.get(kernel.name)
         if entry is None:
             raise Error("does not define the kernel")

@@ -12,6 +12,7 @@ from rocfuse.targets.matrix_units import (
     WMMA_GFX12,
     MatrixUnit,
 )
+from rocfuse.targets.target_ids import TargetId
 
 KIB = 1024
 MOST_THREADS = 1024
@@ -45,6 +46,11 @@ class Architecture:
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
+
+    @property
+    def dialect(self) -> Literal["rocdl", "nvvm"]:
+        """The MLIR dialect of its instructions, which also decides its toolchain."""
+        return "rocdl" if self.is_amd else "nvvm"
 
     @property
     def needs_alignment(self) -> bool:
@@ -87,6 +93,7 @@ _CDNA4 = Architecture(
 )  # fmt: skip
 _RDNA3 = Architecture("gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16)
 _RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
+_RDNA2 = replace(_RDNA3_SMALL, matrix_units=())
 _RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,), transposes="global")
 _AMPERE = Architecture(
     "sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16,
@@ -99,12 +106,15 @@ ARCHITECTURES = {
         _CDNA2,
         replace(_CDNA2, name="gfx942"),
         _CDNA4,
+        *(replace(_RDNA2, name=f"gfx{number}") for number in range(1030, 1037)),
         _RDNA3,
         replace(_RDNA3, name="gfx1101"),
         replace(_RDNA3_SMALL, name="gfx1102"),
         replace(_RDNA3_SMALL, name="gfx1103"),
         replace(_RDNA3_SMALL, name="gfx1150"),
         replace(_RDNA3, name="gfx1151"),
+        replace(_RDNA3_SMALL, name="gfx1152"),
+        replace(_RDNA3_SMALL, name="gfx1153"),
         replace(_RDNA4, name="gfx1200"),
         replace(_RDNA4, name="gfx1201"),
         _AMPERE,
@@ -114,6 +124,9 @@ ARCHITECTURES = {
 
 
 def architecture(name: str) -> Architecture:
-    if not isinstance(name, str) or name not in ARCHITECTURES:
+    """By its name, or by a target ID such as `amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-`."""
+    target_id = TargetId.parse(name) if isinstance(name, str) else None
+    if target_id is None or target_id.processor not in ARCHITECTURES:
         raise Error(f"unknown architecture '{name}'; known: {', '.join(ARCHITECTURES)}")
-    return ARCHITECTURES[name]
+    target_id.require_known_features()
+    return ARCHITECTURES[target_id.processor]

@@ -14,6 +14,7 @@ from rocfuse.imports import require_mlir
 from rocfuse.runtime import archive
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.program import Program
+from rocfuse.targets.architectures import architecture
 from rocfuse.tuning.candidates import require_space
 
 
@@ -41,7 +42,8 @@ def manifest_of(
         manifest = archive.read(path, with_parameters=False).manifest
     else:
         return _compiled(source, arch, options, output).manifest
-    refuse("a compiled program", arch=None if arch == manifest.arch else arch, **options)
+    is_its_own = arch is not None and architecture(arch).name == manifest.arch
+    refuse("a compiled program", arch=None if is_its_own else arch, **options)
     return manifest
 
 

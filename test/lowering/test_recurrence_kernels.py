@@ -22,6 +22,7 @@ from rocfuse.dialects import table
 from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.elements.index import Var
 from rocfuse.lowering.recurrence_defaults import why_per_step
+from rocfuse.targets import architectures
 from rocfuse.targets.architectures import architecture
 
 TARGETS = (*ARCHITECTURES, "sm_80", "sm_90")
@@ -100,7 +101,7 @@ def test_a_huge_hidden_size_runs_per_step_with_one_kernel_for_all_steps():
     assert len(last["outputs"]) == 3 and len(report["kernels"]) == 2
 
 
-@pytest.mark.parametrize("arch", [*TARGETS, "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1200"])
+@pytest.mark.parametrize("arch", architectures.ARCHITECTURES)
 def test_the_manual_has_the_largest_hidden_sizes_that_are_fused(arch):
     def largest(direction):
         module, _ = recurrent(1, 1, 1, direction=direction)

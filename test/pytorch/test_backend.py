@@ -14,6 +14,7 @@ from support.torch_reference import Evaluated  # noqa: E402
 
 import rocfuse  # noqa: E402
 from rocfuse.pytorch import executors, pieces  # noqa: E402
+from rocfuse.pytorch.options import Options  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -100,6 +101,7 @@ def test_cpu_tensors_stay_in_pytorch_unless_the_simulator_is_asked_for(log, runs
         ({"frozen": True}, "unknown option 'frozen'; the options are 'device'"),
         ({"device": "gpu"}, "option 'device' is 'gpu', not one of None, 'sim'"),
         ({"arch": "gfx803"}, "option 'arch' is 'gfx803'"),
+        ({"arch": "gfx942:xnack"}, "option 'arch' is 'gfx942:xnack': feature 'xnack'"),
         ({"compile_only": True}, "needs 'arch'"),
     ],
 )
@@ -107,6 +109,10 @@ def test_a_bad_option_is_named(options, complaint):
     with pytest.raises(Exception, match=complaint) as caught:
         torch.compile(lambda x: x + 1, backend="rocfuse", options=options)(torch.ones(2))
     assert isinstance(getattr(caught.value, "inner_exception", caught.value), rocfuse.Error)
+
+
+def test_the_architecture_may_be_a_target_id():
+    assert Options.of({"arch": "gfx90a:sramecc+:xnack-"}) == Options.of({"arch": "gfx90a"})
 
 
 def test_what_stays_in_pytorch_is_logged_with_its_reason(no_kernels, log, runs):

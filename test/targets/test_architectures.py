@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support.checked import checked
 from support.code_objects import metadata
 from support.graphs import graph
 
@@ -56,6 +57,14 @@ def test_code_objects_have_the_table_s_wave_size(arch):
     assert kernel["amdhsa.target"].endswith(f"-{arch}")
     assert kernel[".wavefront_size"] == ARCHITECTURES[arch].wave_size
     assert kernel[".max_flat_workgroup_size"] == launch.block[0]
+
+
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx1036", "gfx1152", "gfx1153"])
+def test_a_small_network_is_right_with_the_device_library(arch):
+    def body(b, x, w):
+        return b.op("hip.miopen.softmax", b.op("hip.sin", b.op("hip.matmul", x, w)))
+
+    checked(graph(body, "37x70xf16", "70x45xf16"), arch)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

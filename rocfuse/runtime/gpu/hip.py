@@ -8,6 +8,7 @@ from typing import Any
 from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
+from rocfuse.targets.target_ids import TargetId
 
 
 class HipDriver(Driver):
@@ -30,7 +31,7 @@ class HipDriver(Driver):
             gpu = self._call(api.hipGetDevice)
         properties = self._call(api.hipGetDeviceProperties, gpu)
         self.name = _text(properties.name)
-        self.arch = _text(properties.gcnArchName).partition(":")[0]  # gfx942:sramecc+:xnack-
+        self.arch = TargetId.parse(_text(properties.gcnArchName)).processor
         self.device = (dlpack.ROCM, gpu)
         self._processors = properties.multiProcessorCount
         # On RDNA, HIP counts workgroup processors, which have two compute units each.

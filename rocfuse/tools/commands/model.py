@@ -33,7 +33,7 @@ def add_model_arguments(
         help="a .mlir or .onnx file" + (", or a compiled .rocfuse file" if programs else ""),
     )
     group = parser.add_argument_group("compiling a model")
-    group.add_argument("--arch", help="the target, such as gfx942 or gfx1151")
+    group.add_argument("--arch", help="the target as rocminfo prints it, such as gfx1151")
     if fusion:
         group.add_argument("--fusion", choices=FUSIONS, help="the planner; by default graph")
         group.add_argument("--plan", metavar="FILE", help="replay a plan from explain --save-plan")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from rocfuse import files
 from rocfuse.errors import Error
+from rocfuse.targets.architectures import architecture
 from rocfuse.tools.commands.devices import add_device_flag, arch_for, present_gpu
 from rocfuse.tools.commands.model import require_mlir
 from rocfuse.tools.display import counted, print_table, printable, size, with_progress
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     halves.add_argument(
         "--bundle", metavar="FILE", type=Path, help="run a prepared bundle; needs no MLIR"
     )
-    parser.add_argument("--arch", help="the target; by default the GPU's")
+    parser.add_argument("--arch", help="the target, as rocminfo prints it; by default the GPU's")
     add_device_flag(parser)
     parser.add_argument(
         "--only",
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         bundle = Bundle(arguments.bundle)
         device, gpu = _open(bundle.index.arch, arguments.device)
         return _run_bundle(bundle, arguments.only, device, gpu, output)
-    arch = arguments.arch or arch_for(arguments.device)
+    arch = architecture(arguments.arch or arch_for(arguments.device)).name
     device, gpu = _open(arch, arguments.device)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "selftest.zip"
@@ -85,13 +86,13 @@ def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> "Index":
     require_mlir("a selftest without --bundle")
     from rocfuse.checking.selftest import bundle
     from rocfuse.checking.selftest.catalogue import catalogue
-    from rocfuse.targets.architectures import architecture
     from rocfuse.tools.selftest_compiler import compile_case
 
-    recipes = catalogue(architecture(arch))
+    target = architecture(arch)
+    recipes = catalogue(target)
     names = _selected(list(recipes), patterns)
-    trials = ((name, compile_case(recipes[name], arch)) for name in names)
-    return bundle.write(path, arch, with_progress(trials, len(names), "Compiling"))
+    trials = ((name, compile_case(recipes[name], target.name)) for name in names)
+    return bundle.write(path, target.name, with_progress(trials, len(names), "Compiling"))
 
 
 def _selected(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
@@ -112,7 +113,6 @@ def _group(name: str) -> str:
 def _open(arch: str, device: str | None) -> tuple[str, "Driver | None"]:
     """Finds a missing or unsuitable GPU once, before it can fail every case."""
     from rocfuse.runtime.gpu.devices import check_architecture, driver_name
-    from rocfuse.targets.architectures import architecture
 
     architecture(arch)
     if device == "sim":

@@ -11,7 +11,7 @@ from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 
 _TYPES = (DType.F16, DType.BF16, DType.F32)
 
@@ -35,7 +35,7 @@ def cases(target: Architecture) -> Iterator[Named]:
             name = f"matmul/transA={trans_a},transB={trans_b}/{dtype}"
             yield name, partial(_transposed, trans_a, trans_b, dtype)
     # The compiler picks tiles this large only for products that are too big for a bundle.
-    stages = 2 if target.is_amd else 4
+    stages = 4 if target.copy_bytes == VECTOR_BYTES else 2
     large = GemmConfig(128, 128, 32, waves=256 // target.wave_size, stages=stages)
     types = "136x200xf16", "200x152xf16"
     product = partial(by_reference, single("hip.matmul"), *types, gemm_config=str(large))
