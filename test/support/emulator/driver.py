@@ -1,0 +1,102 @@
+"""The emulator as a GPU driver, so that weights, workspace and arguments come from the runtime."""
+
+import ctypes
+from contextlib import nullcontext
+from unittest import mock
+
+import numpy as np
+from support.emulator import code_object
+from support.emulator.memory import Region
+from support.emulator.scheduler import Scheduler
+
+from rocfuse.runtime import dlpack
+from rocfuse.runtime.gpu.driver import Driver
+
+_ALIGNMENT = 256
+_PLENTY = 2**40
+
+
+def regions_of(call, sizes):
+    """A launch may read its own buffers, and write its outputs and its scratch."""
+    launch = call.launch
+    return [
+        Region(name, address, sizes[name], name in (*launch.outputs, *launch.scratch))
+        for name, address in zip(launch.args, code_object.argument_values(call))
+        if isinstance(name, str)
+    ]
+
+
+class EmulatedGpu(Driver):
+    """Each call is done when it returns, so streams and events have nothing to do."""
+
+    name, compute_units, device = "tinygrad's emulator", 1, (dlpack.ROCM, 0)
+    dlpack_default_stream, has_cooperative_graphs = 0, True
+
+    def __init__(self, arch):
+        self.arch, self._allocations, self._sizes = arch, {}, {}
+        self.launches, self.executed = [], set()
+
+    def run(self, program, inputs):
+        """`program.run` on this GPU, where the Program stays loaded. `inputs` are by name."""
+        plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
+        self._sizes = {name: buffer.type.bytes for name, buffer in plan.manifest.buffers.items()}
+        with mock.patch("rocfuse.runtime.program.open_driver", return_value=self):
+            return program.run(inputs, device="hip")
+
+    def launch(self, call, stream):
+        scheduler = Scheduler(call.function, call, regions_of(call, self._sizes))
+        scheduler.run()
+        self.launches.append(call.launch)
+        self.executed |= scheduler.executed()
+
+    def allocate(self, size):
+        array = np.full(size + _ALIGNMENT, 0xFF, np.uint8)
+        address = array.ctypes.data + -array.ctypes.data % _ALIGNMENT
+        self._allocations[address] = array
+        return address
+
+    def free(self, address):
+        del self._allocations[address]
+
+    def upload(self, address, host_address, size, stream):
+        ctypes.memmove(address, host_address, size)
+
+    def download(self, host_address, address, size, stream):
+        ctypes.memmove(host_address, address, size)
+
+    def load_module(self, image):
+        return code_object.load(image)
+
+    def function(self, module, name, dynamic_lds_bytes):
+        return {module.name: module}[name]
+
+    def create_graph(self, calls):
+        return tuple(calls)
+
+    def launch_graph(self, graph, stream):
+        for call in graph:
+            self.launch(call, stream)
+
+    def current(self):
+        return nullcontext()
+
+    def free_bytes(self):
+        return _PLENTY
+
+    def resident_workgroups(self, function, threads, dynamic_lds_bytes):
+        return _PLENTY
+
+    def is_capturing(self, stream):
+        return False
+
+    def has_happened(self, event):
+        return True
+
+    def elapsed_seconds(self, start, end):
+        raise NotImplementedError("the emulator does not model time")
+
+    def _nothing(self, *arguments, **keywords):
+        pass
+
+    synchronize = unload_module = destroy_graph = _nothing
+    create_event = destroy_event = record = stream_wait = host_wait = _nothing
