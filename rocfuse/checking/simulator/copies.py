@@ -64,14 +64,14 @@ def _copy_asynchronously(op: ir.Operation, chip: Chip) -> Meaning:
     return Effect(copy)
 
 
-def _direct_load_sizes(chip: Chip) -> tuple[int, ...]:
+def _require_direct_loads(chip: Chip) -> None:
     if chip.family not in _DIRECT_LOAD_BYTES:
         raise Unsupported(f"loads straight to LDS are not supported on {chip.name}")
-    return _DIRECT_LOAD_BYTES[chip.family]
 
 
 def _check_direct_load(op: ir.Operation, chip: Chip, width: int, immediate: int) -> None:
-    if width not in _direct_load_sizes(chip):
+    _require_direct_loads(chip)
+    if width not in _DIRECT_LOAD_BYTES[chip.family]:
         raise Unsupported(
             f"a load of {width} bytes straight to LDS is not supported on {chip.name}"
         )
@@ -126,13 +126,13 @@ def _load_global_to_lds(op: ir.Operation, chip: Chip) -> Meaning:
 
 def _close_group(op: ir.Operation, chip: Chip) -> Meaning:
     if not chip.is_nvidia:
-        _direct_load_sizes(chip)
+        _require_direct_loads(chip)
     return Effect(lambda batch, *tokens: batch.lds.close_copy_group(batch.mask))
 
 
 def _wait(op: ir.Operation, chip: Chip) -> Meaning:
     if not chip.is_nvidia:
-        _direct_load_sizes(chip)
+        _require_direct_loads(chip)
     groups_left = integer_attribute(op, "numGroups" if chip.is_nvidia else "count")
     return Effect(lambda batch, *token: batch.lds.wait_for_copies(groups_left, batch.mask))
 

@@ -1,9 +1,10 @@
 """Finds LDS races, reads of unwritten LDS, and uses of an asynchronous copy before it lands.
 
 Threads run in lockstep here, so a missing barrier would not change a result. Instead each cell of
-LDS records which thread has written it and which have read it since the last barrier. The record
-is as small as the accesses so far allow: one row stands for all workgroups until they differ, and
-a cell is 16 bytes until an access splits one.
+LDS records which thread has written it and which have read it since the last barrier, and while
+waves are skewed, also between the last two. The record is as small as the accesses so far allow:
+one row stands for all workgroups until they differ, and a cell is 16 bytes until an access splits
+one.
 """
 
 import math

@@ -25,7 +25,7 @@ class Pure:
 
     function: Function
     conversions: tuple[Conversion | None, ...] = ()
-    """Applied to the leading operands first. Ops that convert a value alike share the work."""
+    """Applied first to the leading operands, but for None. Ops that convert alike share it."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ def test_exchanges(lines, chip):
         ([WRITE, SKEW, READ], "race: read .* no barrier between"),
         ([SKEW, WRITE, CATCH_UP, READ], "race: read .* no barrier between"),
         ([in_one_workgroup("a", SKEW), WRITE, ONE, READ], r"\(1, .* one barrier"),
+        ([SKEW, WRITE, ONE, in_one_workgroup("a", CATCH_UP), READ], r"\(0, .* one barrier between"),
         ([SKEW, ONE, SKEW], "thread 0 .* falls two barriers behind"),
         ([only_if("a", "ult, %tid, %c72 : index", ONE)], "thread 72 .* misses a barrier"),
         ([SKEW, "gpu.barrier"], "thread 0 .* cannot order global memory while .* skewed"),
