@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rocfuse import program_cache
+from rocfuse import files, program_cache
 from rocfuse.errors import Error, memory_errors
 from rocfuse.frontends.model import Model, open_model
 from rocfuse.imports import has_mlir, require_mlir
@@ -55,10 +55,13 @@ def compile(
 
 
 @memory_errors()
+@files.guarding()
 def compile_with(
     source: object, options: Options, cache: bool = True, progress: Progress = silent
 ) -> Program:
     model = open_model(source)
+    if options.plan is not None:
+        files.protect(options.plan, "plan")  # a hit in the cache does not parse it
     if not _is_on(cache):
         return _build(model, options, None, progress)[0]
     with Cache() as entries:

@@ -1,15 +1,30 @@
-"""Writing files so that a failure leaves the old contents in place."""
+"""Writing files so that nothing is lost: not the old contents on a failure, and never an input."""
 
 import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal, NamedTuple
 
 from rocfuse.errors import Error
+
+Kind = Literal[
+    "model", "weights", "input", "plan", "program", "tuning database", "bundle",
+    "results", "page", "report", "module",
+]  # fmt: skip
+"""What a file holds. A file may be rewritten in place only as what it was read as."""
+
+
+class Source(NamedTuple):
+    path: str
+    kind: Kind
+
+
+_guards: ContextVar[tuple[set[Source], ...]] = ContextVar("guards", default=())
 
 
 def as_path(path: object, what: str = "path") -> Path:
@@ -20,18 +35,57 @@ def as_path(path: object, what: str = "path") -> Path:
     return Path(name)
 
 
-def refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
-    for source in filter(None, sources):
-        # A model may name anything, and no file has a null character.
-        if "\0" not in str(source) and os.path.realpath(output) == os.path.realpath(source):
-            raise Error("the output would overwrite a file that it is made from", str(output))
+@contextmanager
+def guarding(sources: Iterable[Source] = ()) -> Iterator[None]:
+    """No output may replace `sources` in the block, nor any file that it goes on to `protect`."""
+    token = _guards.set((*_guards.get(), set(sources)))
+    try:
+        yield
+    finally:
+        _guards.reset(token)
+
+
+def protect(path: str | os.PathLike[str], kind: Kind) -> None:
+    """Says that the work in hand depends on this file. Whatever reads a user's file calls this."""
+    with suppress(OSError, ValueError):  # a model may name what no file can be called
+        source = Source(os.path.realpath(path), kind)
+        for guard in _guards.get():
+            guard.add(source)
+
+
+def protected() -> frozenset[Source]:
+    """For a result that outlives the block, and may be written later."""
+    return frozenset[Source]().union(*_guards.get())
+
+
+def claim(path: str | os.PathLike[str], kind: Kind) -> None:
+    """Refuses an output that would replace a protected file, or an output of another kind.
+
+    `replacing` calls this. A command may call it sooner, so as not to fail after long work.
+    """
+    output = os.path.realpath(as_path(path))
+    if os.path.exists(output) and not os.path.isfile(output):  # noqa: PTH110, PTH113
+        return  # a device or a pipe loses nothing
+    for source in sorted(protected()):
+        if source.kind != kind and _is_same_file(source.path, output):
+            raise Error(f"the output would overwrite the {source.kind}", str(path))
+    protect(output, kind)
+
+
+def _is_same_file(one: str, other: str) -> bool:
+    """Real paths can differ too: through a bind mount, or where case does not count."""
+    try:
+        return Path(one).samefile(other)
+    except OSError:
+        return one == other
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], kind: Kind) -> Iterator[BinaryIO]:
     """A stream whose contents replace the file that `path` leads to, once the block succeeds."""
     given = as_path(path)
     try:
+        claim(path, kind)
         mode = None
         with suppress(FileNotFoundError):
             mode = given.stat().st_mode

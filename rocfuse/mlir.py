@@ -3,7 +3,7 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -140,16 +140,16 @@ def object_bytes(attribute: ir.Attribute) -> bytes:
     return bytes(_mlirDialectsGPU.ObjectAttr(attribute).object)
 
 
-def place(location: ir.Location) -> str | None:
+def place(location: ir.Location, file_name: Callable[[str], str] = str) -> str | None:
     """`file:line:col`, or failing that a node's name, for the front of a message."""
     if isinstance(location, ir.FileLineColLoc):
-        return f"{location.filename}:{location.start_line}:{location.start_col}"
+        return f"{file_name(location.filename)}:{location.start_line}:{location.start_col}"
     if isinstance(location, ir.NameLoc):
-        return place(location.child_loc) or str(location.name_str)
+        return place(location.child_loc, file_name) or str(location.name_str)
     if isinstance(location, ir.CallSiteLoc):
-        return place(location.callee)
+        return place(location.callee, file_name)
     if isinstance(location, ir.FusedLoc):
-        return next(filter(None, map(place, location.locations)), None)
+        return next(filter(None, (place(x, file_name) for x in location.locations)), None)
     return None
 
 

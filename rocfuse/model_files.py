@@ -1,10 +1,8 @@
 """Reading a model's file, and the files of weights that it names."""
 
-import ctypes
-import mmap
 import os
-import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +17,15 @@ BYTECODE_MAGIC = b"ML\xefR"
 _PIECE_BYTES = 1 << 20
 _NO_MODELS_FOLDER = Path("/dev")
 """A model that is read as /dev/stdin must not get at /dev/shm."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Bytes of a file of weights, which is named as the model names it."""
+
+    file: str
+    offset: int
+    size: int
 
 
 def read_mlir(stream: BinaryIO) -> bytes:
@@ -48,20 +55,24 @@ def _read_rest(stream: BinaryIO, start: bytes, most: int, what: str) -> bytes:
     return b"".join(pieces)
 
 
-def map_weights(name: str, folders: Sequence[Path], offset: int, size: int) -> Array:
-    """Bytes of the file `name` in the first folder, which no link may lead out of the folders.
+def read_extent(extent: Extent, folders: Sequence[Path]) -> Array:
+    """The file is in the first folder, and no link may lead out of the folders.
 
-    An Error's message is a clause, to follow the file's name.
+    The bytes are copied, since a map would change with the file. An Error's message is a clause,
+    to follow the file's name.
     """
+    name, offset, size = extent.file, extent.offset, extent.size
     try:
         path = _confined(folders[0] / name, folders)
         # Opening a pipe would wait for ever.
         if not path.is_file():
             raise Error("is not a regular file" if name else "is missing")
         with path.open("rb") as stream:
-            if min(offset, size) < 0 or offset + size > os.fstat(stream.fileno()).st_size:
-                raise Error(f"has no {size} bytes at offset {offset}: that is past the end")
-            return _map(stream.fileno(), offset, size)
+            if min(offset, size) >= 0 and offset + size <= stream.seek(0, os.SEEK_END):
+                stream.seek(offset)
+                if len(data := stream.read(size)) == size:  # or it has just been cut
+                    return np.frombuffer(data, np.uint8)
+        raise Error(f"has no {size} bytes at offset {offset}: that is past the end")
     except FileNotFoundError:
         raise Error("is missing") from None
     except (OSError, ValueError) as problem:
@@ -77,17 +88,3 @@ def _confined(path: Path, folders: Sequence[Path]) -> Path:
         if not any(map(real.is_relative_to, allowed)):
             raise Error("is outside the model's folder")
     return real
-
-
-def _map(descriptor: int, offset: int, size: int) -> Array:
-    """Python's own maps each hold a file open, and a model may have thousands of weights."""
-    libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_ssize_t
-    libc.mmap.restype = word
-    skipped = offset % mmap.PAGESIZE
-    length, start = word(skipped + max(size, 1)), word(offset - skipped)
-    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory = (ctypes.c_uint8 * size).from_address(address + skipped)
-    weakref.finalize(memory, libc.munmap, word(address), length).atexit = False
-    return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)

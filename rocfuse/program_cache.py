@@ -15,12 +15,13 @@ import numpy as np
 
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
-from rocfuse.frontends.model import Extent, Model
+from rocfuse.frontends.model import Model
 from rocfuse.lowering.toolchain_version import toolchain_version
+from rocfuse.model_files import Extent
 from rocfuse.options import Options
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.program import Program
-from rocfuse.runtime.weights import fingerprint
+from rocfuse.runtime.weights import Owned, fingerprint
 from rocfuse.storage import encoding, lookups
 from rocfuse.storage.cache import Cache, key_of
 from rocfuse.targets.architectures import architecture
@@ -71,17 +72,14 @@ def find(cache: Cache, key: str, model: Model | None) -> Program | None:
         return None
     try:
         if model is None:
-            return Program(entry.manifest, None, entry.literals)
+            return Program(entry.manifest, None, Owned(entry.literals))
+        model.note_files(entry.named)
         # A miss must not leave the model depending on what only this entry has read.
-        if (parameters := _parameters(entry, probe := model.afresh())) is None:
+        if (parameters := _parameters(entry, model.afresh())) is None:
             return None
-        program = Program(entry.manifest, parameters, entry.literals)
+        return Program(entry.manifest, parameters, Owned(entry.literals))
     except Error:
         return None  # compiling says what is wrong
-    for extent, data in probe.extents.items():
-        model.note(extent, data)
-    model.named.update(entry.named)
-    return program
 
 
 def keep(
@@ -98,8 +96,6 @@ def keep(
         extents = tuple((at, fingerprint(data).sha256) for at, data in model.extents.items())
         named = tuple(sorted(model.named))
         entry = replace(entry, extents=extents, located=located, stored=stored, named=named)
-        if model.has_changed:
-            return
     cache.write(key, encoding.encode(entry))
 
 
@@ -129,13 +125,13 @@ def _locate(parameters: Mapping[str, Array], regions: list[Array]) -> dict[str, 
     return located
 
 
-def _parameters(entry: _Entry, model: Model) -> dict[str, Array] | None:
-    if any(fingerprint(model.map(extent)).sha256 != sha256 for extent, sha256 in entry.extents):
+def _parameters(entry: _Entry, model: Model) -> Owned | None:
+    if any(fingerprint(model.read(extent)).sha256 != sha256 for extent, sha256 in entry.extents):
         return None
     regions, types = _regions(model), entry.manifest.parameters
     located = (entry.located or {}).items()
     views = {name: _view(regions[number], at, types[name]) for name, (number, at) in located}
-    return views | dict(entry.stored or {})
+    return Owned(views | dict(entry.stored or {}))
 
 
 def _view(region: Array, offset: int, tensor: TensorType) -> Array:

@@ -16,7 +16,7 @@ def output(tmp_path):
 
 
 def write(path):
-    with files.replacing(path) as stream:
+    with files.replacing(path, "results") as stream:
         stream.write(b"newer")
 
 

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -138,7 +139,7 @@ def test_a_cached_program_does_not_excuse_a_link_that_now_leads_out(folder, plac
 
 def test_a_model_on_standard_input_has_no_folder():
     with pytest.raises(rocfuse.Error, match=OUTSIDE):
-        model_files.map_weights("null", [Path("/dev/stdin").parent], 0, 0)
+        model_files.read_extent(model_files.Extent("null", 0, 0), [Path("/dev/stdin").parent])
 
 
 def test_an_address_is_never_read(tmp_path, capfd):
@@ -154,13 +155,47 @@ def test_weights_may_outnumber_the_files_that_can_be_open(folder):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
     try:
-        arrays = [model_files.map_weights("near", [folder], 4, 20) for _ in range(1000)]
+        arrays = [
+            model_files.read_extent(model_files.Extent("near", 4, 20), [folder])
+            for _ in range(1000)
+        ]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert {array.tobytes() for array in arrays} == {WEIGHTS[1:].tobytes()}
     assert not arrays[0].flags.writeable
-    del arrays
-    assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("place", ["hip", "initializer"])
+def test_a_program_does_not_change_with_its_file_of_weights(folder, place, cache_folder):
+    path, data = saved(folder, place, "near"), folder / "near"
+    programs = [rocfuse.compile(path) for _ in ("miss", "hit")]
+    for contents in ((-WEIGHTS).tobytes(), b""):
+        data.write_bytes(contents)  # in place, as cp does it
+        for program in programs:
+            np.testing.assert_array_equal(program.run([WEIGHTS], "sim")[0], 2 * WEIGHTS)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".mlir"])
+def test_a_compile_holds_external_weights_once(tmp_path, suffix, cache_folder):
+    count = 1 << 23
+    np.ones(count, np.float32).tofile(tmp_path / "w.bin")
+    if suffix == ".onnx":
+        model = model_of([node("Add", "x w")], {"x": (count,)})
+        model.graph.initializer.append(external("w.bin"))
+        model.graph.initializer[0].dims[0] = count
+        contents = model.SerializeToString()
+    else:
+        text = hip_text('location = "w.bin", offset = 0').replace("<6x", f"<{count}x")
+        contents = text.replace("size = 24", f"size = {4 * count}").encode()
+    (path := tmp_path / f"model{suffix}").write_bytes(contents)
+    rocfuse.compile(path, cache=False)  # for the imports
+    for _ in ("miss", "hit"):
+        tracemalloc.start()
+        try:
+            rocfuse.compile(path).save(os.devnull)
+            assert 4 * count < tracemalloc.get_traced_memory()[1] < 6 * count
+        finally:
+            tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,15 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rocfuse import mlir, model_files
+from rocfuse import mlir
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
+from rocfuse.model_files import Extent
 from rocfuse.runtime.dlpack import capsule_address
 
 CONSTANT_OPS = ("hip.constant", "arith.constant")
@@ -102,8 +102,8 @@ def first_element(array: Array) -> float:
     return float(element) if DType.of(array.dtype).is_float else int(element)
 
 
-def read(op: ir.Operation, folder: Path | None) -> Array:
-    """The contents of any constant. A file must lie inside `folder`, the model's own."""
+def read(op: ir.Operation, read_file: Callable[[Extent], Array] | None) -> Array:
+    """The contents of any constant. `read_file` is None if the model has no folder."""
     with mlir.located(op.location):
         tensor = mlir.type_of(op.result)
         if (array := inline_value(op.result)) is not None:
@@ -113,10 +113,10 @@ def read(op: ir.Operation, folder: Path | None) -> Array:
         if "location" not in op.attributes:
             raise Error("the constant's data is in another process's memory, not in the model")
         name, offset = op.attributes["location"].value, op.attributes["offset"].value
-        if folder is None:
+        if read_file is None:
             raise Error(f"the constant is in the file '{name}', so the model must be a file too")
         try:
-            raw = model_files.map_weights(name, [folder], offset, tensor.bytes)
+            raw = read_file(Extent(name, offset, tensor.bytes))
         except Error as problem:
             raise Error(f"cannot read weights file '{name}': it {problem.message}") from None
         return _typed(raw, tensor).reshape(tensor.shape)

@@ -32,7 +32,7 @@ def write(path: str | os.PathLike[str], explained: Explained, title: str) -> Non
         # Without a `<`, no name can end the element that holds it.
         data=data.replace("<", r"\u003c"),
     )
-    with files.replacing(path) as stream:
+    with files.replacing(path, "page") as stream:
         stream.write(page.encode())
 
 

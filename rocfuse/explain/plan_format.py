@@ -43,7 +43,7 @@ class PlanText:
 
 
 def write(path: str | os.PathLike[str], graph: SourceGraph) -> None:
-    with files.replacing(path) as stream:
+    with files.replacing(path, "plan") as stream:
         stream.write(_text(graph).encode())
 
 
@@ -68,6 +68,7 @@ def _line(op: SourceOp, is_private: bool) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> PlanText:
+    files.protect(path, "plan")
     try:
         with Path(path).open("rb") as stream:
             contents = stream.read(MAX_BYTES + 1)

@@ -7,23 +7,16 @@ weights of a Program are views of them.
 import hashlib
 import io
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rocfuse import model_files
+from rocfuse import files, model_files
 from rocfuse.datatypes import Array
 from rocfuse.errors import Error
-
-
-@dataclass(frozen=True)
-class Extent:
-    """Bytes of a file of weights, which is named as the model names it."""
-
-    file: str
-    offset: int
-    size: int
+from rocfuse.model_files import Extent
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,57 +34,36 @@ class Model:
     extents: dict[Extent, Array] = field(default_factory=dict, repr=False)
     """All that has been read from files of weights so far."""
     named: set[str] = field(default_factory=set, repr=False)
-    """Every file of weights that it names, read or not. Its reader fills this in."""
-    _stamps: dict[str, object] = field(default_factory=dict, repr=False)
+    """Every file of weights that it names, read or not."""
 
     @property
     def folder(self) -> Path | None:
         """Where its files of weights are."""
         return None if self.path is None else self.path.parent
 
-    @property
-    def files(self) -> list[Path]:
-        """Its own, and those that it names."""
-        if self.path is None:
-            return []
-        return [self.path, *(self.path.parent / name for name in self.named)]
-
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.contents).hexdigest()
 
+    def note_files(self, names: Iterable[str]) -> None:
+        """Says that it names these files of weights, so that no output replaces one."""
+        if self.folder is not None:
+            for name in names:
+                self.named.add(name)
+                files.protect(self.folder / name, "weights")
+
     def afresh(self) -> "Model":
         """The same contents, with no file of weights read yet."""
-        return replace(self, extents={}, named=set(), _stamps={})
+        return replace(self, extents={})
 
-    def map(self, extent: Extent) -> Array:
+    def read(self, extent: Extent) -> Array:
         """The model must be a file. An Error's message is a clause, to follow the file's name."""
         assert self.path is not None
         if extent not in self.extents:
             # A download cache links both an ONNX model and its data to files in a second folder.
             linked = [Path(os.path.realpath(self.path)).parent] if self.is_onnx else []
-            folders = [self.path.parent, *linked]
-            self.note(
-                extent, model_files.map_weights(extent.file, folders, extent.offset, extent.size)
-            )
+            self.extents[extent] = model_files.read_extent(extent, [self.path.parent, *linked])
         return self.extents[extent]
-
-    def note(self, extent: Extent, array: Array) -> None:
-        """Says that the compiler depends on `extent`, which it has mapped as `array`."""
-        self.extents[extent] = array
-        self._stamps.setdefault(extent.file, self._stamp(extent.file))
-
-    @property
-    def has_changed(self) -> bool:
-        """Whether a file of weights was written to since it was mapped."""
-        return any(self._stamp(file) != stamp for file, stamp in self._stamps.items())
-
-    def _stamp(self, file: str) -> object:
-        try:
-            status = Path(self.folder or "", file).stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def open_model(source: object) -> Model:
@@ -121,6 +93,7 @@ def _is_mlir_text(source: str) -> bool:
 def _from_file(path: Path) -> Model:
     if "\0" in str(path):
         raise Error(f"cannot read the file {str(path)!r}: its name has a null character")
+    files.protect(path, "model")
     is_onnx = path.suffix.lower() == ".onnx"
     try:
         with path.open("rb") as stream:

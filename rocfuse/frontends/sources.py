@@ -29,7 +29,7 @@ def read_source(model: Model, context: ir.Context, shapes: Shapes, ranges: Range
         return import_model(model, context, shapes, ranges)
     module = _parse(model, context)
     if model.path is not None:
-        model.named.update(constants.files_named_in(module.operation))
+        model.note_files(constants.files_named_in(module.operation))
     return module
 
 

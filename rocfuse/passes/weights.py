@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, TensorType
+from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Op
-from rocfuse.frontends.model import Extent, Model
+from rocfuse.frontends.model import Model
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
 from rocfuse.runtime.manifest import Baked, PackingStep
-from rocfuse.runtime.weights import fingerprint
+from rocfuse.runtime.weights import Owned, fingerprint
 from rocfuse.traversal import bottom_up
 
 
@@ -20,16 +20,16 @@ class WeightTable:
 
     `names` gives each value's buffer name, which is never in `reserved`. A parameter's name is its
     `source_name`; if that is reserved, its buffer is a packing step that renames it. No array is
-    copied: each is a view that keeps its MLIR context or its mapped file alive.
+    copied: each is a view that keeps its MLIR context or the model's bytes alive.
     """
 
     def __init__(
         self, values: Iterable[ir.Value], model: Model | None = None, reserved: Iterable[str] = ()
     ) -> None:
-        self.parameters: dict[str, Array] = {}
-        self.literals: dict[str, Array] = {}
+        self.parameters = Owned()
+        self.literals = Owned()
         self.steps: list[PackingStep] = []
-        self._model = model
+        self._read_file = model.read if model and model.path else None
         self._reserved = frozenset(reserved)
         self._views: dict[ir.Value, Op] = {}
         self._names: dict[ir.Value, str] = {}
@@ -66,10 +66,7 @@ class WeightTable:
 
     def _read(self, value: ir.Value) -> str:
         operation: ir.Operation = constants.constant_op(value)
-        array = constants.read(operation, self._model.folder if self._model else None)
-        if self._model and "value" not in operation.attributes:
-            file, offset = (operation.attributes[key].value for key in ("location", "offset"))
-            self._model.note(Extent(file, offset, array.nbytes), array)
+        array = constants.read(operation, self._read_file)
         name = _source_name(value) or self._name_in_file(operation)
         if name is None:
             name = self._fresh("literal")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rocfuse.pytorch.executors import OnGpu, Simulated
+from rocfuse.runtime.weights import Owned
 
 Executor = OnGpu | Simulated
 
@@ -35,7 +36,9 @@ class FrozenWeights:
         del packed
         self._forget(key)
         memory, owner = [w.detach() for w in weights], weakref.ref(self)
-        executor = self._load({n: w.to("cpu", copy=True) for n, w in zip(self._names, memory)})
+        executor = self._load(
+            Owned({n: w.to("cpu", copy=True) for n, w in zip(self._names, memory)})
+        )
 
         def forget(_: object) -> None:
             if (alive := owner()) is not None:

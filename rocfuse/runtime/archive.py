@@ -18,6 +18,7 @@ from rocfuse.runtime import schema
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.packing import raw_bytes
 from rocfuse.runtime.validation import validate_stored
+from rocfuse.runtime.weights import Owned
 
 VERSION = 2
 MAX_MEMBER_BYTES = 256 << 20
@@ -80,7 +81,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     if parameters is not None:
         arrays |= {f"parameters/{i}": parameters[k] for i, k in enumerate(manifest.parameters)}
 
-    with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+    with files.replacing(path, "program") as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, data in members.items():
             archive.writestr(_entry(name), data, zipfile.ZIP_DEFLATED)
         for name, array in arrays.items():
@@ -96,7 +97,7 @@ def _entry(name: str) -> zipfile.ZipInfo:
 
 
 def read(path: str | os.PathLike[str], with_parameters: bool = True) -> Contents:
-    path = files.as_path(path)
+    files.protect(path := files.as_path(path), "program")
     try:
         with path.open("rb") as stream:
             if stream.read(2) != b"PK":
@@ -170,7 +171,7 @@ def _read_bytes(archive: zipfile.ZipFile, name: str) -> bytes:
 def _read_arrays(
     archive: zipfile.ZipFile, folder: str, types: Mapping[str, TensorType]
 ) -> dict[str, Array]:
-    arrays = {}
+    arrays = Owned()
     for index, (name, type) in enumerate(types.items()):
         entry = _find(archive, f"{folder}/{index}")
         if entry.file_size != type.bytes:

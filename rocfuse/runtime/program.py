@@ -19,7 +19,7 @@ from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.planner import Planner
 from rocfuse.runtime.report import report
 from rocfuse.runtime.validation import validate
-from rocfuse.runtime.weights import Weights, read_weights
+from rocfuse.runtime.weights import Owned, Weights, read_weights
 
 if TYPE_CHECKING:
     from rocfuse.checking.simulator.program import SimulatedProgram
@@ -29,9 +29,10 @@ class Program:
     """Kernels, the launches that join them, and weights.
 
     `parameters` are the model's named weights, or None until `bind` supplies them. `literals`
-    are constants of the compiled graph. Neither is copied, so leave their arrays unchanged.
+    are constants of the compiled graph. A Program never changes, so it copies what is not `Owned`.
     """
 
+    @memory_errors()
     def __init__(
         self,
         manifest: Manifest,
@@ -41,10 +42,12 @@ class Program:
         literal_types = {name: TensorType.of(array) for name, array in literals.items()}
         validate(manifest, literal_types)
         self.manifest = manifest
-        self._literals = read_weights(literals, literal_types)
+        self._literals = Owned(read_weights(literals, literal_types))
         self._parameters: dict[str, Array] | None = None if manifest.parameters else {}
         if parameters is not None:
             self._parameters = read_weights(parameters, manifest.parameters, manifest.baked)
+        self.sources = files.protected()
+        """The files that it was made from, which `save` will not replace. This is not public."""
         self.planner = Planner(manifest)
         self._inputs, self._outputs = self.planner.inputs, self.planner.outputs
         self._sessions: dict[int | None, Session] = {}
@@ -95,12 +98,14 @@ class Program:
 
     def bind(self, weights: Weights) -> "Program":
         """The same kernels with other weights: a mapping, or a .safetensors or .npz file."""
-        return Program(self.manifest, weights, self._literals)
+        with files.guarding(self.sources):
+            return Program(self.manifest, weights, self._literals)
 
     @memory_errors()
     def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
         """Writes a .rocfuse file. With `weights=False`, whoever loads it supplies them."""
-        archive.write(files.as_path(path), self.contents(weights))
+        with files.guarding(self.sources):
+            archive.write(files.as_path(path), self.contents(weights))
 
     def contents(self, weights: bool = True) -> archive.Contents:
         """What `save` writes. This is not public."""
@@ -177,6 +182,7 @@ class Program:
         return SimulatedProgram(self.manifest)
 
 
+@files.guarding()
 def load(path: str | os.PathLike[str], weights: Weights | None = None) -> Program:
     """Reads a .rocfuse file. `weights` takes the place of any that the file holds."""
     contents = archive.read(path, with_parameters=weights is None)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from rocfuse import files
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error, reading
 from rocfuse.runtime.arguments import host_array, listed
@@ -25,6 +26,10 @@ Weights = Mapping[str, Any] | str | os.PathLike[str]
 _FAULTS_SHOWN = 10
 
 
+class Owned(dict[str, Any]):
+    """Weights that nothing else can write to, so that a Program need not copy them."""
+
+
 def fingerprint(array: Array) -> Baked:
     return Baked(TensorType.of(array), hashlib.sha256(raw_bytes(array).data).hexdigest())
 
@@ -34,12 +39,16 @@ def read_weights(
     types: Mapping[str, TensorType],
     baked: Mapping[str, Baked] = MappingProxyType({}),
 ) -> dict[str, Array]:
-    """The weights that `types` names, each checked. Those `baked` must be absent or unchanged."""
+    """The weights that `types` names, each checked, and out of the caller's reach.
+
+    Those `baked` must be absent or unchanged.
+    """
     if isinstance(weights, Mapping):
-        return _select(weights.keys(), weights.__getitem__, types, baked)
+        arrays = _select(weights.keys(), weights.__getitem__, types, baked)
+        return arrays if isinstance(weights, Owned) else _copied(arrays)
     if not isinstance(weights, str | os.PathLike):
         raise Error(f"weights must be a mapping or a path, not {type(weights).__name__}")
-    path = Path(weights)
+    files.protect(path := Path(weights), "weights")
     with reading(path, _UNREADABLE, "cannot read the weights"):
         if path.suffix not in (".safetensors", ".npz"):
             raise Error("weights must be in a .safetensors or .npz file")
@@ -47,8 +56,8 @@ def read_weights(
             if path.suffix == ".safetensors":
                 with safetensors.safe_open(path, "numpy") as tensors:
                     return _select(set(tensors.keys()), tensors.get_tensor, types, baked)
-            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
-                return _select(set(arrays), lambda name: _from_npy(arrays[name]), types, baked)
+            with np.lib.npyio.NpzFile(stream, allow_pickle=False) as stored:
+                return _select(set(stored), lambda name: _from_npy(stored[name]), types, baked)
 
 
 _UNREADABLE = (
@@ -64,6 +73,18 @@ _UNREADABLE = (
     TypeError,
     ValueError,
 )
+
+
+def _copied(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Tied weights stay one array, and an axis that is broadcast stays so."""
+    copies: dict[object, Array] = {}
+    named = {}
+    for name, array in arrays.items():
+        if (key := (array.ctypes.data, array.shape, array.strides, array.dtype)) not in copies:
+            stored: Any = (*(slice(None if stride else 1) for stride in array.strides), ...)
+            copies[key] = np.broadcast_to(array[stored].copy(), array.shape)
+        named[name] = copies[key]
+    return named
 
 
 def _from_npy(array: Array) -> Array:

@@ -9,6 +9,7 @@ from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rocfuse import files
 from rocfuse.storage import sqlite_file
 from rocfuse.storage.folder import cache_folder
 from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, ranked, winner
@@ -29,6 +30,7 @@ class Database:
         self, path: str | os.PathLike[str] | None = None, *, writable: bool = False
     ) -> None:
         self.path = default_path() if path is None else Path(path)
+        files.protect(self.path, "tuning database")
         self._connection = sqlite_file.connect(self.path, writable=writable)
 
     def __enter__(self) -> "Database":

@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from rocfuse import files
 from rocfuse.tools.entry import exit_status
 from rocfuse.version import VERSION
 
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return exit_status("rocfuse", lambda: _run(sys.argv[1:] if argv is None else argv))
 
 
+@files.guarding()
 def _run(argv: Sequence[str]) -> int:
     from rocfuse.tools.arguments import Parser
 

@@ -27,6 +27,7 @@ _SPLIT = re.compile(rb"^[ \t]*" + _MARKER + rb"[ \t\r]*$", re.MULTILINE)
 _LONGEST_EXCERPT = 400
 
 
+@files.guarding()
 def run(argv: Sequence[str]) -> int:
     """The exit status. Raises Error for a bad command line or an unusable file."""
     flags, stages = opt_flags.parse(argv)
@@ -94,6 +95,8 @@ class _Job:
     def _process(self, source: bytes) -> bytes:
         with self._timed("Parser"):
             module = self._load(source, mlir.new_context())
+        if self.flags.output != "-":
+            files.claim(self.flags.output, "module")
         for stage in self.stages:
             if self.flags.mlir_print_ir_before_all:
                 self._dump(f"Before {stage.name}", module)
@@ -113,22 +116,13 @@ class _Job:
     def _load(self, source: bytes, context: ir.Context) -> ir.Module:
         if not self.is_onnx:
             module = reader.parse(source, self.filename, context)
-            self._spare_weights_of(module)
+            for name in constants.files_named_in(module.operation):
+                files.protect(Path(self.flags.input).parent / name, "weights")
             return module
         from rocfuse.frontends.onnx import importer  # slow to import
 
         model = open_model(Path(self.flags.input))
-        module = importer.import_model(model, context, self.shapes, self.ranges)
-        if self.flags.output != "-":
-            files.refuse_overwriting(Path(self.flags.output), *model.files)
-        return module
-
-    def _spare_weights_of(self, module: ir.Module) -> None:
-        """The text itself may be rewritten in place, as with mlir-opt."""
-        if self.flags.output != "-":
-            for name in constants.files_named_in(module.operation):
-                weights = Path(self.flags.input).parent / name
-                files.refuse_overwriting(Path(self.flags.output), weights)
+        return importer.import_model(model, context, self.shapes, self.ranges)
 
     def _text(self, module: ir.Module) -> str:
         return printer.print_module(
@@ -156,6 +150,8 @@ def _printable(path: str) -> str:
 
 
 def _read(path: str) -> bytes:
+    """The module may be rewritten in place, as with mlir-opt."""
+    files.protect("/dev/stdin" if path == "-" else path, "module")
     try:
         if path == "-":
             return model_files.read_mlir(sys.stdin.buffer)
@@ -169,7 +165,7 @@ def _read(path: str) -> bytes:
 
 def _write(path: str, data: bytes) -> None:
     if path != "-":
-        with files.replacing(path) as stream:
+        with files.replacing(path, "module") as stream:
             stream.write(data)
         return
     try:

@@ -9,7 +9,6 @@ from typing import Any
 
 from rocfuse import files
 from rocfuse.errors import Error
-from rocfuse.frontends.model import open_model
 from rocfuse.imports import require_mlir
 from rocfuse.runtime import archive
 from rocfuse.runtime.manifest import Manifest
@@ -26,40 +25,28 @@ def file_named_by(source: object) -> Path | None:
 
 
 def manifest_of(
-    source: object,
-    path: Path | None,
-    arch: str | None,
-    options: dict[str, Any],
-    output: Path | None = None,
+    source: object, path: Path | None, arch: str | None, options: dict[str, Any]
 ) -> Manifest:
-    """`output` is about to be written, so it must be none of the files that this reads."""
-    if output is not None:
-        files.refuse_overwriting(output, path)
     require_mlir("building candidates")
     if isinstance(source, Program):
         manifest = source.manifest
     elif path is not None and (path.suffix == ".rocfuse" or zipfile.is_zipfile(path)):
         manifest = archive.read(path, with_parameters=False).manifest
     else:
-        return _compiled(source, arch, options, output).manifest
+        return _compiled(source, arch, options).manifest
     is_its_own = arch is not None and architecture(arch).name == manifest.arch
     refuse("a compiled program", arch=None if is_its_own else arch, **options)
     return manifest
 
 
-def _compiled(
-    source: object, arch: str | None, options: dict[str, Any], output: Path | None
-) -> Program:
+def _compiled(source: object, arch: str | None, options: dict[str, Any]) -> Program:
     from rocfuse.compiler import compile
 
     if arch is None:
         raise Error("tuning a model needs its target, such as arch='gfx942'")
     for name in sorted(options.keys() - inspect.signature(compile).parameters.keys()):
         raise Error(f"neither tune nor compile has the argument '{name}'")
-    program = compile(model := open_model(source), arch, **options)
-    if output is not None:
-        files.refuse_overwriting(output, options.get("plan"), *model.files)
-    return program
+    return compile(source, arch, **options)
 
 
 def refuse(what: str, **arguments: object) -> None:

@@ -48,7 +48,10 @@ def write(
     path: Path, arch: str, generator: str, searches: Iterable[tuple[Subject, Iterable[Candidate]]]
 ) -> Index:
     counts = []
-    with files.replacing(path) as stream, zipfile.ZipFile(stream, "w", zipfile.ZIP_LZMA) as archive:
+    with (
+        files.replacing(path, "bundle") as stream,
+        zipfile.ZipFile(stream, "w", zipfile.ZIP_LZMA) as archive,
+    ):
         for number, (subject, candidates) in enumerate(searches):
             stored = _Stored(subject, tuple(candidates))
             for suffix, data in zip(("json", "bin"), _encoded(stored)):
@@ -84,6 +87,7 @@ def is_bundle(path: Path) -> bool:
 class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
+        files.protect(path, "bundle")
         with zips.opened(self.path, _WHAT) as archive:
             data = json.loads(zips.read(archive, _INDEX))
             if data["format"] != FORMAT or data["version"] != FORMAT_VERSION:

@@ -12,10 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+from rocfuse import files
 from rocfuse.errors import Error
 from rocfuse.progress import Progress, silent
 from rocfuse.runtime.gpu.devices import driver_name
 from rocfuse.runtime.manifest import Manifest
+from rocfuse.runtime.program import Program
 from rocfuse.storage.database import Database
 from rocfuse.storage.records import Key, Origin
 from rocfuse.storage.sqlite_file import Inaccessible
@@ -33,6 +35,7 @@ PathLike = str | os.PathLike[str]
 Report = dict[str, Any]
 
 
+@files.guarding()
 def tune(
     source: object,
     arch: str | None = None,
@@ -70,8 +73,9 @@ def tune(
         return _into(database, lambda opened: _measure(prepared, space, device, opened, pace))
     if prepare is not None:
         refuse("preparing, which runs nothing", device=device, database=database)
-        manifest = manifest_of(source, path, arch, options, Path(prepare))
-        return _prepare(manifest, space or "quick", executor, Path(prepare), pace)
+        manifest = manifest_of(source, path, arch, options)
+        with files.guarding(source.sources if isinstance(source, Program) else ()):
+            return _prepare(manifest, space or "quick", executor, Path(prepare), pace)
     compiled = functools.cache(lambda: manifest_of(source, path, arch, options))
 
     def both_steps(opened: Database) -> Report:

@@ -10,10 +10,12 @@ from support.named_models import NAMES, hostile_model
 from support.recurrences import layer
 
 import rocfuse
+from rocfuse import files
 from rocfuse.tools.arguments import Parser
 from rocfuse.tools.commands import explain
 
 
+@files.guarding()
 def run(*argv):
     explain.add_arguments(parser := Parser())
     assert explain.run(parser.parse_args(list(map(str, argv)))) == 0
@@ -86,7 +88,7 @@ def test_a_programs_plan_can_be_edited_and_replayed(model, program, tmp_path, ca
 
 @pytest.mark.parametrize("flag", ["--html", "--save-plan"])
 def test_the_model_is_not_overwritten(program, flag):
-    with pytest.raises(rocfuse.Error, match="would overwrite the model"):
+    with pytest.raises(rocfuse.Error, match="would overwrite the program"):
         run(program, flag, program)
 
 

@@ -25,11 +25,11 @@ def saved_apart(folder, **changes):
     return path
 
 
-def test_external_data_is_mapped_not_copied(tmp_path):
+def test_a_module_does_not_change_with_its_external_data(tmp_path):
     module = imported(saved_apart(tmp_path / "my model"))
     with (tmp_path / "my model" / "w.bin").open("r+b") as stream:
         stream.write(np.float32(1).tobytes())
-    assert "0000803F0000803F00000040" in str(module)
+    assert "000000000000803F00000040" in str(module)
 
 
 def test_a_model_and_its_data_may_both_be_links_into_a_cache(tmp_path):

@@ -12,7 +12,8 @@ from rocfuse import Error
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.manifest import Buffer, Manifest
-from rocfuse.runtime.program import Program
+from rocfuse.runtime.program import Program, load
+from rocfuse.runtime.weights import read_weights
 
 X = programs.random(0)
 WEIGHTS = {
@@ -203,3 +204,27 @@ except Error as problem:
 """
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "p.rocfuse"])
     assert b'"sim" device needs the MLIR bindings' in printed
+
+
+@pytest.mark.parametrize("way", ["array", "dlpack", "safetensors", "npz"])
+def test_a_program_does_not_change_with_what_was_bound(way, tmp_path):
+    w, path = programs.random(0, (5, 3)), tmp_path / f"w.{way}"
+    expected, weights = 2 * w.T, {"w": w if way == "array" else HostTensor(w)}
+    if way in ("safetensors", "npz"):
+        save_file({"w": w}, path) if way == "safetensors" else np.savez(path, w=w)
+        weights = path
+    programs.scaling().save(tmp_path / "p")
+    made = programs.scaling().bind(weights), load(tmp_path / "p", weights)
+    w[:] = 0
+    path.write_bytes(b"")
+    (tmp_path / "p").write_bytes(b"")
+    for program in made:
+        np.testing.assert_array_equal(program.weight("packed"), expected)
+
+
+def test_binding_copies_no_more_than_the_caller_holds():
+    tied, zeros = programs.random(0, (5, 3)), np.broadcast_to(np.float32(0), (1 << 20, 1 << 20))
+    given = {"a": tied, "b": tied, "zeros": zeros}
+    copies = read_weights(given, {name: TensorType.of(x) for name, x in given.items()})
+    assert copies["a"] is copies["b"] and copies["zeros"].strides == (0, 0)
+    assert not any(np.may_share_memory(copies[name], given[name]) for name in given)

@@ -222,7 +222,7 @@ def test_compare_has_a_row_for_each_planner(command):
         ("run p.rocfuse --input z=x.npy", "there is no input 'z'"),
         ("run p.rocfuse --input x=x.npy --input x=x.npy", "given twice"),
         ("run p.rocfuse --random --input x=absent.npy", "absent.npy: error: cannot read"),
-        ("run p.rocfuse --random --input x=out -o out", "out: error: the output would overwrite"),
+        ("run p.rocfuse --random --input x=x.npy -o x.npy", "x.npy: error: the output would"),
         ("run p.rocfuse --random --input x=objects.npy", "not a .npy file of numbers"),
         ("run p.rocfuse --random --input x=row.npy", "row.npy: error: input 'x' has shape (3,)"),
         ("run bare.rocfuse --random --device sim -o out", "give --weights"),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from rocfuse.dialects.ops import formula
 from rocfuse.errors import Error
 from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
+from rocfuse.model_files import read_extent
 from rocfuse.traversal import bottom_up
 
 
@@ -107,7 +109,8 @@ class _Evaluator:
             return self._expanded(operation, inputs)
         tensor = mlir.type_of(operation.result)
         if operation.name in constants.CONSTANT_OPS:
-            return [Expectation.exactly(_checked(constants.read(operation, self.folder), tensor))]
+            read_file = partial(read_extent, folders=[self.folder]) if self.folder else None
+            return [Expectation.exactly(_checked(constants.read(operation, read_file), tensor))]
         if not tensor.is_static:
             raise Error(f"cannot evaluate the dynamic shape {tensor}")
         return [Expectation.exactly(np.zeros(tensor.shape, tensor.dtype.numpy))]

@@ -73,7 +73,7 @@ class Index:
 
 def write(path: Path, arch: str, trials: Iterable[tuple[str, Trial | str]]) -> Index:
     """In place of a Trial, a case may have the reason why there is none."""
-    with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+    with files.replacing(path, "bundle") as stream, zipfile.ZipFile(stream, "w") as archive:
         writer = _Writer(archive)
         entries = tuple(writer.entry(name, trial) for name, trial in trials)
         index = Index(FORMAT, FORMAT_VERSION, VERSION, arch, entries)
@@ -127,6 +127,7 @@ def _narrowed(bound: Array, dtype: np.dtype[Any]) -> Array:
 class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
+        files.protect(path, "bundle")
         with zips.opened(self.path, _WHAT) as archive:
             self.index = _decode(
                 json.loads(zips.read(archive, _INDEX)) if _INDEX in archive.namelist() else None

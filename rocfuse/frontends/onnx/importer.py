@@ -35,7 +35,7 @@ def import_model(
     try:
         proto, initializers = load_model(model), Initializers(TensorReader(model))
         if model.path is not None:
-            model.named.update(files_named_in(proto))
+            model.note_files(files_named_in(proto))
         symbols = Symbols(ranges or {})
         return symbols.settle(lambda: _import(proto, initializers, context, shapes or {}, symbols))
     except Error as error:

@@ -11,10 +11,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.errors import Error
-from rocfuse.frontends.model import Extent, Model
+from rocfuse.frontends.model import Model
 from rocfuse.frontends.onnx import wire
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import require_representable
+from rocfuse.model_files import Extent
 
 _Proto = onnx.TensorProto
 
@@ -122,7 +123,7 @@ class TensorReader:
         if self._model.path is None:
             raise Error(f"is in the file '{name}', so pass the model's path, or load its data")
         try:
-            return self._model.map(Extent(name, offset, length)).data
+            return self._model.read(Extent(name, offset, length)).data
         except Error as problem:
             raise Error(f"is in the file '{name}', which {problem.message}") from None
 

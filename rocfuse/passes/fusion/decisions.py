@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
@@ -59,7 +60,7 @@ class Catalogue:
             kind, inputs = "opaque", [*node.operands, *node.captures]
         type = ", ".join(map(self._type, node.results))
         return SourceOp(
-            id, node.name, kind, mlir.place(node.location), type, self._operands(inputs)
+            id, node.name, kind, mlir.place(node.location, _portable), type, self._operands(inputs)
         )
 
     def _operands(self, values: Sequence[Value]) -> tuple[Operand, ...]:
@@ -85,6 +86,12 @@ class Catalogue:
             attributes = sorted(node.view.attributes.items()) if node.view else None
             digest.update(repr((op.name, op.type, op.inputs, attributes)).encode())
         return digest.hexdigest()[:32]
+
+
+def _portable(file: str) -> str:
+    """Programs, plans and pages are passed on, and must not show where their source lay."""
+    path = PureWindowsPath(file)  # it reads POSIX paths too
+    return path.name if path.root else file
 
 
 def _short(tensor: TensorType) -> str:

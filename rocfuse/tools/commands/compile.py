@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from rocfuse import files
 from rocfuse.tools.commands.model import add_model_arguments, compile_model
 from rocfuse.tools.display import bytes_moved, counted, size
 
@@ -20,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     output = Path(arguments.output or f"{arguments.model.stem}.rocfuse")
-    files.refuse_overwriting(output, arguments.plan)
-    program = compile_model(arguments, [output])
+    program = compile_model(arguments)
     program.save(output, weights=not arguments.no_weights)
     manifest = program.manifest
     print(

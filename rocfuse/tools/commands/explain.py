@@ -42,17 +42,14 @@ def run(arguments: argparse.Namespace) -> int:
     from rocfuse.explain import html, plan_format
     from rocfuse.explain.records import read_report
 
-    outputs = [path.resolve() for path in (arguments.html, arguments.save_plan) if path]
-    if arguments.model.resolve() in outputs:
-        raise Error("the output would overwrite the model", str(arguments.model))
-    if len(set(outputs)) < len(outputs):
-        raise Error("--html and --save-plan name the same file", str(arguments.html))
-    if arguments.html:
-        files.refuse_overwriting(arguments.html, arguments.plan)
+    asked: dict[files.Kind, Path] = {"page": arguments.html, "plan": arguments.save_plan}
+    outputs = {kind: path for kind, path in asked.items() if path}
     values = parse_values(arguments.at)
     if values and outputs:
         raise Error("--html and --save-plan are for the typical values, and take no --at")
-    program = load_or_compile(arguments, lambda: DEFAULT_ARCH, outputs)
+    program = load_or_compile(arguments, lambda: DEFAULT_ARCH)
+    for kind, path in outputs.items():
+        files.claim(path, kind)  # neither is written if the other is refused
     if values:
         _print_plan(program.planner.at(values), arguments.json)
         return 0

@@ -1,11 +1,10 @@
 """The arguments that name a model or a Program, and say how to compile the former."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocfuse import files
 from rocfuse.errors import Error
 from rocfuse.imports import require_mlir as require_mlir
 from rocfuse.options import NUMERICS, RECURRENCES, Options
@@ -57,19 +56,15 @@ def add_weights_flag(parser: argparse.ArgumentParser) -> None:
 def load_or_compile(
     arguments: argparse.Namespace,
     default_arch: Callable[[], str] | None = None,
-    outputs: Sequence[Path | None] = (),
 ) -> "Program":
-    """A model needs `--arch`, unless there is a `default_arch` to ask.
-
-    `outputs` are about to be written, so none may be one of the model's files.
-    """
+    """A model needs `--arch`, unless there is a `default_arch` to ask."""
     weights = getattr(arguments, "weights", None)
     if not is_program(arguments.model):
         if weights is not None:
             raise Error("--weights is for a compiled program; a model brings its own weights")
         if arguments.arch is None and default_arch is not None:
-            return compile_model(arguments, outputs, arch=default_arch())
-        return compile_model(arguments, outputs)
+            return compile_model(arguments, arch=default_arch())
+        return compile_model(arguments)
     refuse_compile_flags(arguments, "a program that is already compiled")
     return _load(arguments.model, weights, needs_weights="weights" in arguments)
 
@@ -94,9 +89,7 @@ def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
     return Program(manifest, parameters, contents.literals)
 
 
-def compile_model(
-    arguments: argparse.Namespace, outputs: Sequence[Path | None] = (), **overrides: str
-) -> "Program":
+def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
     """`overrides` are keywords of `rocfuse.compile` that take the place of flags."""
     if is_program(arguments.model):
         raise Error("this is a compiled program; give a .mlir or .onnx model", str(arguments.model))
@@ -107,14 +100,10 @@ def compile_model(
     if "arch" not in options:
         raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
     from rocfuse.compiler import compile_with
-    from rocfuse.frontends.model import open_model
 
-    checked, model = Options.of(**options), open_model(arguments.model)
+    checked = Options.of(**options)
     with progress_bar() as progress:
-        program = compile_with(model, checked, not arguments.no_cache, progress)
-    for output in filter(None, outputs):
-        files.refuse_overwriting(output, *model.files)
-    return program
+        return compile_with(arguments.model, checked, not arguments.no_cache, progress)
 
 
 def is_program(path: Path) -> bool:

@@ -40,15 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise Error("--seed is for random inputs: add --random")
     if arguments.bench and arguments.device == "sim":
         raise Error("--bench needs a GPU; the simulator does not model time")
-    if arguments.output is not None:
-        # Both a name and a path may hold an equals sign.
-        arrays = [x[at + 1 :] for x in arguments.input for at, c in enumerate(x) if c == "="]
-        sources = arguments.model, arguments.weights, arguments.plan, *arrays
-        files.refuse_overwriting(arguments.output, *sources)
-    with load_or_compile(
-        arguments, lambda: arch_for(arguments.device), [arguments.output]
-    ) as program:
+    with load_or_compile(arguments, lambda: arch_for(arguments.device)) as program:
         inputs = tensors.gather_inputs(arguments, program.planner, allow_random)
+        if arguments.output is not None:
+            files.claim(arguments.output, "results")
         outputs = dict(zip(program.outputs, program.run(inputs, arguments.device)))
         plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
         if arguments.bench:

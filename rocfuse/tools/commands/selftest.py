@@ -56,8 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.bundle is not None:
         if arguments.arch is not None:
             raise Error("--arch is for compiling, and a bundle is already compiled")
-        files.refuse_overwriting(output, arguments.bundle)
         bundle = Bundle(arguments.bundle)
+        files.claim(output, "report")
         device, gpu = _open(bundle.index.arch, arguments.device)
         return _run_bundle(bundle, arguments.only, device, gpu, output)
     arch = architecture(arguments.arch or arch_for(arguments.device)).name
@@ -135,7 +135,10 @@ def _run_bundle(
     if not entries:
         raise Error("the bundle has no cases", str(bundle.path))
     # Opened first, so that a path that cannot be written does not cost a whole run.
-    with files.replacing(output) as stream, closing(run_cases(bundle, entries, device)) as running:
+    with (
+        files.replacing(output, "report") as stream,
+        closing(run_cases(bundle, entries, device)) as running,
+    ):
         verdicts = list(with_progress(running, len(entries), "Running"))
         stream.write(json.dumps(report(bundle.index, device, gpu, verdicts), indent=1).encode())
     _print_verdicts(verdicts)

@@ -6,11 +6,13 @@ read from f32 or from the two opaque bytes that `numpy.save` makes of them.
 
 import argparse
 import re
+import warnings
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 import numpy as np
 
@@ -24,6 +26,10 @@ from rocfuse.runtime.arguments import host_array, listed
 if TYPE_CHECKING:
     from rocfuse.runtime.planner import Planner
 
+_LONGEST_KEY = 4000
+"""Even in UTF-8, it then fits the name of a member."""
+_UNSAFE = re.compile(r"^/|^[A-Za-z]:|[\\\0]|(^|/)\.{0,2}/")
+"""What could lead out of the folder that the file is unpacked in, or onto another member."""
 _MALFORMED = (
     EOFError,
     OverflowError,
@@ -113,6 +119,7 @@ def _paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]:
 
 
 def _read(path: Path, name: str, tensor: TensorType) -> Array:
+    files.protect(path, "input")
     with reading(path, _MALFORMED, "not a .npy file of numbers"):
         with path.open("rb") as stream:
             array: Array = np.lib.format.read_array(stream, allow_pickle=False)
@@ -130,8 +137,26 @@ def plain(array: Array) -> Array:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    keys = _keys(arrays)
     # `numpy.savez` takes names as keywords, and so cannot have an array called "file".
-    with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+    with files.replacing(path, "results") as stream, zipfile.ZipFile(stream, "w") as archive:
+        for key, array in zip(keys, arrays.values()):
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, plain(array), allow_pickle=False)
+
+
+def _keys(names: Collection[str]) -> list[str]:
+    """What `numpy.load` will call each array. A model chooses the names, so some are escaped."""
+    taken, keys = {*names, *(f"{name}.npy" for name in names)}, []
+    for name in names:
+        # `numpy.load` gives `y` for "y.npy", since that is the name of its member.
+        is_shadowed = name.endswith(".npy") and name.removesuffix(".npy") in names
+        key = name
+        if is_shadowed or _UNSAFE.search(name) or len(name) > _LONGEST_KEY:
+            key = quote(name, safe="").replace(".", "%2E")[:_LONGEST_KEY]
+            while key in taken or f"{key}.npy" in taken:
+                key += "_"
+            taken.add(key)
+            warnings.warn(f"the output {name!r} is saved as {key!r}", stacklevel=1)
+        keys.append(key)
+    return keys

@@ -5,7 +5,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from rocfuse import files
 from rocfuse.errors import Error
 from rocfuse.tools.commands.devices import add_device_flag, arch_for
 from rocfuse.tools.commands.model import add_model_arguments, load_or_compile, refuse_compile_flags
@@ -62,13 +61,9 @@ def _source(arguments: argparse.Namespace) -> object:
     if is_bundle(arguments.model):
         refuse_compile_flags(arguments, "a bundle")
         return arguments.model
-    if arguments.prepare is not None:
-        files.refuse_overwriting(arguments.prepare, arguments.model, arguments.plan)
     may_ask_gpu = arguments.prepare is None and arguments.device != "sim"
     return load_or_compile(
-        arguments,
-        (lambda: _gpu_arch(arguments.device)) if may_ask_gpu else None,
-        [arguments.prepare],
+        arguments, (lambda: _gpu_arch(arguments.device)) if may_ask_gpu else None
     )
 
 
