@@ -5,11 +5,15 @@ from collections.abc import Iterable
 
 from rocfuse.elements.index import Digit, Index, Var
 from rocfuse.elements.terms import Load, Term, terms_under
-from rocfuse.extents.symbolic import least, typical
+from rocfuse.extents.symbolic import least, possibly, typical
 from rocfuse.lowering.emit.lanes import at_lane, lane_variable
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.targets.products import typical_product
+
+_SHARE_OF_THE_CACHE = 1 / 32
+"""A model has some dozens of weights like its larger ones."""
 
 
 def ceil_div(number: int, divisor: int) -> int:
@@ -77,6 +81,26 @@ def widest_vector(loads: Iterable[Load], var: Var, *stored: Term) -> int:
     """The lanes that fill one access of the widest type streamed along `var`."""
     streamed = [*stored, *(load for load in loads if runs_along(load.offset, var))]
     return VECTOR_BYTES // max((term.dtype.bytes for term in streamed), default=4)
+
+
+def read_once(
+    graph: KernelGraph, term: Term, variables: Iterable[Var], target: Architecture
+) -> frozenset[int]:
+    """The large arguments that are read no more than once as `variables` run through `term`.
+
+    Such weights would only push out of the cache what is needed again. Small ones are left alone,
+    since all of a small model's may stay in it from run to run.
+    """
+    walked = {var for var in variables if possibly(var.extent > 1)}
+    count = typical(math.prod(var.extent for var in walked))
+    least_bytes = max(typical_product(target.name).cache_mib * _SHARE_OF_THE_CACHE, 1) * 2**20
+    return frozenset(
+        load.argument
+        for load in loads_under([term])
+        if walked <= set(load.variables)
+        and count <= typical(graph.argument_types[load.argument].size)
+        and count * load.dtype.bytes >= least_bytes
+    )
 
 
 def bytes_read(graph: KernelGraph, formulas: Formulas) -> int:

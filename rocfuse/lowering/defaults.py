@@ -21,11 +21,10 @@ from rocfuse.lowering.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph
 from rocfuse.lowering.recurrence_defaults import recurrence_config
 from rocfuse.lowering.schedules.elementwise import natural_vector
 from rocfuse.lowering.schedules.transpose import Turn, find_turn
-from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, Architecture
+from rocfuse.targets.architectures import CACHE_LINE, MOST_THREADS, VECTOR_BYTES, Architecture
 from rocfuse.targets.products import typical_product
 
 _THREADS = 256
-_CACHE_LINE = 128
 _LARGE_TENSOR = 2**22
 _LONGEST_DOT = 2**15
 
@@ -99,7 +98,7 @@ def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig
         size if isinstance(v.extent, Symbolic) else v.extent for v in (turn.across, turn.along)
     )
     write = min(
-        _CACHE_LINE // VECTOR_BYTES * turn.write_vector, power_of_two_below(math.isqrt(size))
+        CACHE_LINE // VECTOR_BYTES * turn.write_vector, power_of_two_below(math.isqrt(size))
     )
     if along < write:
         write = along

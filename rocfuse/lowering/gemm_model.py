@@ -7,7 +7,7 @@ from rocfuse.elements.spaces import Product
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import StreamK, distribution_of
 from rocfuse.lowering.schedules.contraction.partials import FAN_IN, tree_levels
-from rocfuse.lowering.schedules.contraction.pipeline import useful_stages
+from rocfuse.lowering.schedules.contraction.staging import useful_stages
 from rocfuse.lowering.schedules.contraction.tiling import Tiling, layer_of
 from rocfuse.targets import cost, products
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture, architecture

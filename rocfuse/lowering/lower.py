@@ -150,7 +150,7 @@ def lower(
             name, schedule = follow_up_name(name), schedule.follow_up
         results = [] if schedule.follow_up else graph.result_types
         wide = dispatch.NARROW not in function.attributes
-        buffers = graph.argument_types, results, schedule.scratch
+        buffers = graph.argument_types, results, schedule.scratch, schedule.loads
         with new_kernel(
             name, *buffers, target, schedule.threads, config.waves_per_eu, fast, wide
         ) as kernel:

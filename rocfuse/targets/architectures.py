@@ -17,6 +17,9 @@ from rocfuse.targets.target_ids import TargetId
 KIB = 1024
 MOST_THREADS = 1024
 """In one workgroup."""
+SIMDS = 4
+"""That share one pool of LDS: a CU on CDNA, a WGP on RDNA, an SM on NVIDIA."""
+CACHE_LINE = 128
 VECTOR_BYTES = 16
 """The widest load or store. Every buffer starts at a multiple of it."""
 
@@ -68,6 +71,11 @@ class Architecture:
         return self.is_amd
 
     @property
+    def counts_barrier_arrivals(self) -> bool:
+        """Whether waves may meet at a barrier from different places in the code."""
+        return self.is_amd
+
+    @property
     def compute_units_in_a_pool(self) -> int:
         """RDNA's CUs come in pairs, which share their LDS and take workgroups together."""
         return 2 if self.is_amd and self.wave_size == 32 else 1
@@ -78,7 +86,7 @@ class Architecture:
         waves = min(self.waves_per_simd, by_registers)
         if lds_bytes:
             workgroups = self.lds_pool_bytes // round_up(lds_bytes, self.lds_granule)
-            waves = min(waves, -(-workgroups * -(-threads // self.wave_size) // 4))
+            waves = min(waves, -(-workgroups * -(-threads // self.wave_size) // SIMDS))
         return waves
 
 

@@ -113,7 +113,7 @@ def test_a_mask_of_keys_is_read_once_for_all_rows(arch, dtype, keys):
     config = f"{OWN}mPerBlockG0=64,nPerBlockG0=64,{keys}"
     program = checked(with_config(padded(dtype), config, arch), arch)
     [counts], [launch] = counters(program), program.manifest.launches
-    heads, waves, tiles_of_keys = 2, 4, 4  # the last tile is fetched twice
+    heads, waves, tiles_of_keys = 2, 4, 3 + 2  # the loop asks for two past the end
     assert counts.arguments[launch.args.index("input3")].accesses <= heads * waves * tiles_of_keys
 
 

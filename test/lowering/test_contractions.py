@@ -141,7 +141,7 @@ def test_gemm_config_is_obeyed(arch, config, grid, block):
         ("gfx1151", "gemm:matrixInstrNonkdim=32", "matrixInstrNonkdim must be 0 or 16"),
         ("gfx942", "gemm:numWaves=32", "2048 threads"),
         ("gfx942", "gemm:mPerBlock=256,nPerBlock=256,kPerBlock=128,numWaves=8", "bytes of LDS"),
-        ("gfx942", "gemm:useBlockPingpong=1", "useBlockPingpong=1 is not available"),
+        ("gfx942", "gemm:useBlockPingpong=1", "useBlockPingpong=1 needs an even numWaves"),
         ("gfx942", "gemm:useBf16x3ForF32=1", "useBf16x3ForF32=1 is not available"),
         ("gfx942", "transpose:v1:read=8,write=8", "reads no input across"),
     ],

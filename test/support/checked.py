@@ -17,7 +17,8 @@ __all__ = ["assembly", "checked", "conv", "counters", "only_kernel", "relu", "wi
 def checked(module, arch="gfx942", **options):
     program = rocfuse.compile(module, arch=arch, **options)
     results = check(program)
-    assert results and [result.failure for result in results if not result.passed] == []
+    failures = [result.failure for result in results if not result.passed]
+    assert results and not failures, failures
     return program
 
 

@@ -31,7 +31,7 @@ from rocfuse.mlir import ir
 DWORD = 4
 _LOAD_BYTES = (1, 2, 4, 8, 12, 16)
 _MOST_BYTES = 2**31
-"""The largest size. As a lane's offset it is out of every range, and does not count as negative."""
+"""The largest size. A lane's offset with this bit set is out of every range."""
 
 # Fields of a descriptor's last word.
 _DESTINATION_SELECTS = 0xFFF
@@ -73,16 +73,14 @@ class LaneOffsets(NamedTuple):
     wanted: Array | None
     """The lanes whose offset is below `_MOST_BYTES`, or None for all."""
     highest: int
-    """The highest offset but for those that are just `_MOST_BYTES`."""
+    """The highest offset, leaving out the bit that marks an unwanted lane."""
 
     @staticmethod
     def of(offsets: Array) -> "LaneOffsets":
         wide = unsigned(offsets).astype(np.int64)
         if (highest := int(wide.max())) < _MOST_BYTES:
             return LaneOffsets(wide, None, highest)
-        if highest == _MOST_BYTES:
-            highest = int(offsets.max(initial=0))
-        return LaneOffsets(wide, offsets >= 0, highest)
+        return LaneOffsets(wide, offsets >= 0, int((offsets & _MOST_BYTES - 1).max()))
 
 
 def require_plain_policy(op: ir.Operation, chip: Chip) -> None:
@@ -149,7 +147,6 @@ def _in_range(batch: Batch, width: int, size: Array, lane: Array, scalar: Array)
     for wrong, problem in (
         (unsigned(size) > _MOST_BYTES, "a size over 2 GiB is not supported"),
         (scalar < 0, "the scalar offset is negative"),
-        (lane > _MOST_BYTES, "the lane's offset is negative"),
         (start + width > 2**32, "the sum of the offsets wraps"),
         (~outside & (start >= size), "only the scalar offset takes the access out of range"),
         (~outside & ~inside, "the access is partly in range"),

@@ -121,6 +121,7 @@ RULES: dict[str, Rule] = {
     "arith.select": lambda op, chip: Pure(select),
     "arith.bitcast": _bitcast,
     "vector.bitcast": _bitcast,
+    "llvm.bitcast": _bitcast,
     "vector.broadcast": _broadcast,
     "vector.shape_cast": lambda op, chip: Pure(lambda value: value),
     "vector.extract": _extract,

@@ -10,6 +10,8 @@ from rocfuse.checking.simulator.values import spread, uniform
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
 
+_TIMING = ("rocdl.sched.barrier", "rocdl.s.setprio", "rocdl.s.waitcnt", "rocdl.s.wait.dscnt")
+"""These change when instructions run. Nothing here relies on one of them for an order."""
 _SOURCE_LANE: dict[str, Function] = {
     "xor": np.bitwise_xor,
     "down": np.add,
@@ -76,5 +78,5 @@ RULES: dict[str, Rule] = {
     "gpu.lane_id": lambda op, chip: Effect(lambda batch: batch.lanes),
     "gpu.shuffle": _shuffle,
     "rocdl.readfirstlane": lambda op, chip: Effect(Batch.first_lane),
-    **dict.fromkeys(("rocdl.sched.barrier", "rocdl.s.setprio"), lambda op, chip: Constant(None)),
+    **dict.fromkeys(_TIMING, lambda op, chip: Constant(None)),
 }

@@ -10,18 +10,19 @@ from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering import binaries, to_llvm, toolchain
 from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES
 from rocfuse.targets.matrix_units import MatrixUnit
 
 _BUFFER_BYTES = 2**31
-"""Every descriptor claims this size, and an unwanted lane asks for this offset. The generations
+"""Every descriptor claims this size, and an unwanted lane adds it to its offset. The generations
 differ in whether the scalar offset counts in the bounds check, and with these it cannot matter."""
 _FORMAT_32_BITS = 7 << 12 | 4 << 15
 _RDNA_RAW_BOUNDS = 1 << 24 | 3 << 28
 """RDNA's descriptors choose the bounds check. This one compares the offset in bytes."""
 _NONTEMPORAL = {"gfx9": 2, "gfx10": 2, "gfx11": 2, "gfx12": 1}
 """The cache policy bits of a buffer load: `slc` or `nt`, and on gfx12 `TH_LOAD_NT`."""
-_FEWEST_REGISTERS = '[["amdgpu-sched-strategy", "iterative-minreg"]]'
+_WAIT_FOR_LDS = {"gfx9": 0xC07F, "gfx10": 0xC07F, "gfx11": 0xFC07}
+"""The operand of `s_waitcnt` that has `lgkmcnt` at zero, and the other counters at their most."""
 _DYNAMIC_INDEX = -(2**31)
 
 
@@ -34,6 +35,7 @@ class Amd(Backend):
     # LLVM would put off an unrolled loop's multiplies, and spill their operands.
     may_unroll_main_loops = False
     has_scalar_base = True
+    has_nontemporal_loads = True
     copies_take_masks = False
     can_save_registers = True
 
@@ -61,10 +63,17 @@ class Amd(Backend):
 
     def load_from_buffer(self, address: BufferAddress, dtype: DType, count: int) -> Value:
         descriptor, *offsets = self._buffer_operands(address)
-        result, policy = register_type(dtype, count), self._cache_policy(address)
+        # LLVM cannot select a buffer load of a vector of bytes, so those go as wider integers.
+        size, result = count * dtype.bytes, register_type(dtype, count)
+        as_words = register_type(DType.I32, size // 4) if size > 2 else register_type(DType.I16)
         loaded = mlir.create(
-            "rocdl.raw.ptr.buffer.load", [descriptor, *offsets], result, aux=policy
+            "rocdl.raw.ptr.buffer.load",
+            [descriptor, *offsets],
+            as_words if dtype.bytes == 1 and count > 1 else result,
+            aux=self._cache_policy(address),
         )
+        if loaded.type != result:
+            loaded = mlir.create("llvm.bitcast", [loaded], result)
         return Value(loaded, dtype, count)
 
     def copy_from_buffer(self, address: BufferAddress, lds: Pointer) -> None:
@@ -99,9 +108,18 @@ class Amd(Backend):
     def load_transposed(self, source: Pointer) -> Value:
         return _loaded("amdgpu.global_transpose_load", source, VECTOR_BYTES // source.dtype.bytes)
 
+    def barrier(self, *, lds_only: bool) -> None:
+        # LLVM drops its own wait for LDS from a barrier at the top of a loop, if nothing is pending
+        # on the way into the loop. A wait that is asked for by name stays.
+        if self._generation == "gfx12":
+            mlir.create("rocdl.s.wait.dscnt", count=_i16_attribute(0))
+        else:
+            mlir.create("rocdl.s.waitcnt", bitfield=i32_attribute(_WAIT_FOR_LDS[self._generation]))
+        super().barrier(lds_only=lds_only)
+
     def keep_order(self) -> None:
-        # Address arithmetic may still move to wherever it is best hidden.
-        may_cross = ir.Attribute.parse("#rocdl<sched_group_mask valu|salu>")
+        # Vector instructions stay too, or a prologue would be hoisted, and with it its wait.
+        may_cross = ir.Attribute.parse("#rocdl<sched_group_mask salu>")
         mlir.create("rocdl.sched.barrier", mask=may_cross)
 
     def set_priority(self, level: int) -> None:
@@ -111,13 +129,18 @@ class Amd(Backend):
         chip = f"chipset={self.target.name}"
         kernel = f"convert-gpu-to-rocdl{{{chip} use-bare-ptr-memref-call-conv=1}}"
         to_llvm.convert(module, f"convert-math-to-rocdl{{{chip}}}", kernel)
+        for function in _kernels(module):
+            waves = function.attributes["rocdl.reqd_work_group_size"][0] // self.target.wave_size
+            if self.target.wave_size == 64 and waves > SIMDS:
+                # Two waves on a SIMD have no more registers than VGPRs can name. Yet on meeting
+                # inline assembly, LLVM would set half of them aside as AGPRs, and copy to and fro.
+                _pass_to_llvm(function, "amdgpu-agpr-alloc", "0")
 
     def assemble(
         self, module: ir.Operation, scratch: Path, *, as_text: bool, saves_registers: bool
     ) -> Binary:
-        for op in to_llvm.declarations(module) if saves_registers else ():
-            if "rocdl.kernel" in op.attributes:
-                op.attributes["passthrough"] = ir.Attribute.parse(_FEWEST_REGISTERS, op.context)
+        for function in _kernels(module) if saves_registers else ():
+            _pass_to_llvm(function, "amdgpu-sched-strategy", "iterative-minreg")
         toolkit = toolchain.rocm_tools().lay_out(scratch)
         image = to_llvm.serialise(module, "isa" if as_text else "bin", toolkit)
         if as_text:
@@ -125,25 +148,42 @@ class Amd(Backend):
         resources = binaries.inspect_code_object(image)
         return Binary(image, resources, resources.scratch_bytes)
 
+    @property
+    def _generation(self) -> str:
+        return self.target.name[:-2]
+
     def _buffer_operands(self, address: BufferAddress) -> list[ir.Value]:
         """The descriptor, the lane's offset and the wave's."""
-        size, lane = Value.constant(_BUFFER_BYTES, DType.I64), address.lane_bytes
+        # No bit changes. But LLVM could split a sum into a negative register and a constant that
+        # makes up for it, and the hardware would take the register for out of bounds.
+        lane, wave = address.lane_bytes & _BUFFER_BYTES - 1, address.wave_bytes
+        if address.lane_sign is not None:
+            lane |= address.lane_sign & _BUFFER_BYTES
+        size, base = Value.constant(_BUFFER_BYTES, DType.I64), _base_pointer(address.memref)
         if address.wave_wants is not None:
-            size = select(address.wave_wants, size, 0)
-        if address.lane_wants is None:
-            # No bit changes. But LLVM could split a sum into a negative register and a constant
-            # that makes up for it, and the hardware would take the register for out of bounds.
-            lane &= _BUFFER_BYTES - 1
-        else:
-            lane = select(address.lane_wants, lane, _BUFFER_BYTES)
+            size, wave = (select(address.wave_wants, x, 0) for x in (size, wave))
+        if address.start is not None:
+            base = _moved(base, address.start.ssa, DType.I8)
         flags = _FORMAT_32_BITS | (_RDNA_RAW_BOUNDS if self.target.wave_size == 32 else 0)
         stride, word = Value.constant(0, DType.I16), Value.constant(flags, DType.I32)
-        fields = [_base_pointer(address.memref), stride.ssa, size.ssa, word.ssa]
+        fields = [base, stride.ssa, size.ssa, word.ssa]
         descriptor = mlir.create("rocdl.make.buffer.rsrc", fields, ir.Type.parse("!llvm.ptr<8>"))
-        return [descriptor, lane.ssa, address.wave_bytes.ssa]
+        return [descriptor, lane.ssa, wave.ssa]
 
     def _cache_policy(self, address: BufferAddress) -> ir.Attribute:
-        return i32_attribute(_NONTEMPORAL[self.target.name[:-2]] if address.is_nontemporal else 0)
+        return i32_attribute(_NONTEMPORAL[self._generation] if address.is_nontemporal else 0)
+
+
+def _kernels(module: ir.Operation) -> list[ir.Operation]:
+    return [op for op in to_llvm.declarations(module) if "rocdl.kernel" in op.attributes]
+
+
+def _pass_to_llvm(function: ir.Operation, key: str, value: str) -> None:
+    """Give the function an attribute that MLIR has no name for."""
+    attributes, context = function.attributes, function.context
+    others = list(attributes["passthrough"]) if "passthrough" in attributes else []
+    pair = ir.Attribute.parse(f'["{key}", "{value}"]', context)
+    attributes["passthrough"] = ir.ArrayAttr.get([*others, pair], context)
 
 
 def _i16_attribute(number: int) -> ir.Attribute:
@@ -166,13 +206,16 @@ def _base_pointer(memref: ir.Value) -> ir.Value:
 
 
 def _llvm_pointer(pointer: Pointer) -> ir.Value:
-    base = _base_pointer(pointer.memref)
+    return _moved(_base_pointer(pointer.memref), _as_i64(pointer.index), pointer.dtype)
+
+
+def _moved(base: ir.Value, count: ir.Value, dtype: DType) -> ir.Value:
     return mlir.create(
         "llvm.getelementptr",
-        [base, _as_i64(pointer.index)],
+        [base, count],
         base.type,
         rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-        elem_type=ir.TypeAttr.get(register_type(pointer.dtype)),
+        elem_type=ir.TypeAttr.get(register_type(dtype)),
     )
 
 

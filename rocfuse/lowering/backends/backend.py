@@ -25,15 +25,18 @@ class Pointer:
 
 @dataclass(frozen=True)
 class BufferAddress:
-    """A place in the first 2 GiB of a memref, for a load that the hardware can turn into zeros."""
+    """A place in a memref, for a load that the hardware can turn into zeros."""
 
     memref: ir.Value
+    start: Value | None
+    """The byte that the offsets count from, if not the first. It may lie before the memref."""
     lane_bytes: Value
     wave_bytes: Value
-    """It is added to `lane_bytes`, and is the same in all lanes. Neither is negative."""
-    lane_wants: Value | None
+    """It is the same in all lanes. Neither offset is negative, and their sum is under 2 GiB."""
+    lane_sign: Value | None
+    """The lanes in which this is negative get zeros."""
     wave_wants: Value | None
-    """The load gives zeros unless both hold. None always holds."""
+    """All lanes get zeros unless this holds."""
     is_nontemporal: bool
 
 
@@ -62,6 +65,7 @@ class Backend(ABC):
     may_unroll_main_loops: ClassVar[bool]
     has_scalar_base: ClassVar[bool]
     """Whether a global address can be a scalar pointer plus an unsigned 32-bit offset."""
+    has_nontemporal_loads: ClassVar[bool]
     copies_take_masks: ClassVar[bool]
     can_save_registers: ClassVar[bool]
 
@@ -141,7 +145,7 @@ class Backend(ABC):
 
     @abstractmethod
     def keep_order(self) -> None:
-        """Keep the instruction scheduler from moving memory and matrix instructions past here."""
+        """Keep the instruction scheduler from moving anything but scalar arithmetic past here."""
 
     @abstractmethod
     def set_priority(self, level: int) -> None:

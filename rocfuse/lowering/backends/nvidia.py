@@ -23,6 +23,7 @@ class Nvidia(Backend):
     barriers_extend_fences = True
     may_unroll_main_loops = True
     has_scalar_base = False
+    has_nontemporal_loads = False
     copies_take_masks = True
     can_save_registers = False
 

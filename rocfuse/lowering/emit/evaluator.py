@@ -32,6 +32,8 @@ class Point:
 
     values: Mapping[Var, Index]
     lane: Var = SCALAR
+    wanted: Mask = ()
+    """Nothing is loaded unless it holds, and the values are then of no use."""
 
     def moved(self, values: Mapping[Var, Index]) -> Point:
         return replace(self, values={**self.values, **values})
@@ -42,6 +44,20 @@ class Point:
     def mask(self, mask: Mask, guarded: Iterable[Var] = ()) -> Mask:
         """`mask` at this point, and the `guarded` variables in range."""
         return mask_of(*(c.substitute(self.values) for c in mask), *self.guard(guarded))
+
+    def load_mask(self, load: Load) -> Mask:
+        return mask_of(*self.mask(load.mask, load.variables), *self.wanted)
+
+
+def plain_loads(terms: Iterable[Term], skip: Iterable[Term] = ()) -> list[Load]:
+    """The loads under `terms` that wait for nothing else."""
+    stops = set(skip)
+
+    def operands(term: Term) -> Sequence[Term]:
+        return () if term in stops or isinstance(term, Fold | Dot) else term.operands
+
+    found = (term for term in bottom_up(terms, operands) if term not in stops)
+    return [term for term in found if isinstance(term, Load) and not term.operands]
 
 
 @dataclass(frozen=True)
@@ -67,14 +83,8 @@ class Evaluator:
 
     def prefetch(self, terms: Iterable[Term], point: Point, skip: Iterable[Term] = ()) -> None:
         """Start the plain loads under `terms`, so that their latency overlaps what comes next."""
-        stops = set(skip)
-
-        def operands(term: Term) -> Sequence[Term]:
-            return () if term in stops or isinstance(term, Fold | Dot) else term.operands
-
-        for term in bottom_up(terms, operands):
-            if isinstance(term, Load) and not term.operands and term not in stops:
-                self.value(term, point)
+        for load in plain_loads(terms, skip):
+            self.value(load, point)
 
     def store(self, store: Store, point: Point, when: Mask = ()) -> None:
         mask = mask_of(*point.mask(store.mask, store.domain), *when)
@@ -148,7 +158,7 @@ class Evaluator:
         return convert(result, term.dtype)
 
     def _load(self, term: Load, point: Point) -> Value:
-        offset, mask = term.offset.substitute(point.values), point.mask(term.mask, term.variables)
+        offset, mask = term.offset.substitute(point.values), point.load_mask(term)
         return self.arguments[term.argument].load(offset, point.lane, mask)
 
     def _count(self, term: Count, point: Point) -> Value:
@@ -192,7 +202,7 @@ class Evaluator:
         each = []
         for number in range(point.lane.extent):
             values = {v: lanes.at_lane(x, point.lane, number) for v, x in point.values.items()}
-            each.append(emit(Point(values | bound(number), SCALAR)))
+            each.append(emit(Point(values | bound(number), SCALAR, point.wanted)))
         return Value.join(each)
 
     def _bind(self, lookup: Lookup, value: Value, number: int) -> Index:

@@ -13,7 +13,7 @@ from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
-from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
+from rocfuse.lowering.emit.memory import Lds, LoadPolicy, Memory, buffer_type
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
@@ -67,6 +67,7 @@ def new_kernel(
     inputs: Sequence[TensorType],
     results: Sequence[TensorType],
     scratch: Scratch,
+    loads: LoadPolicy,
     architecture: Architecture,
     threads: int,
     waves_per_eu: int,
@@ -96,19 +97,20 @@ def new_kernel(
     with ir.InsertionPoint(entry):
         thread = Thread(architecture, threads, Scalars(entry, is_wide))
         buffers = [
-            Memory(thread, memref, tensor.dtype, tensor.size, read_only=number < len(inputs))
-            for number, (memref, tensor) in enumerate(zip(entry.arguments, tensors))
+            Memory(thread, memref, tensor.dtype, tensor.size)
+            for memref, tensor in zip(entry.arguments, tensors)
         ]
+        sources = [loads.applied(x, number) for number, x in enumerate(buffers[: len(inputs)])]
         kernel = Kernel(
             module,
             thread,
-            Evaluator(thread, buffers[: len(inputs)], buffers[len(inputs) : private], fast),
+            Evaluator(thread, sources, buffers[len(inputs) : private], fast),
             buffers[private] if scratch.partials else None,
             Flags(thread, entry.arguments[len(tensors)]) if scratch.flags else None,
         )
         if scratch.launches != 1:
             number = Value(entry.arguments[len(types) - 1], DType.I32)
-            kernel.launch = thread.bind("launch", scratch.launches, number)
+            kernel.launch = thread.bind("launch", scratch.launches, number, is_uniform=True)
         yield kernel
         mlir.create("gpu.return")
     _declare_arguments(function, tensors, private)

@@ -1,8 +1,9 @@
 """Loads and stores, each as wide as its offsets allow."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from rocfuse import mlir
 from rocfuse.datatypes import DType
@@ -10,8 +11,8 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
-from rocfuse.lowering.backends.backend import Pointer
-from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.backends.backend import BufferAddress, Pointer
+from rocfuse.lowering.emit import buffers, lanes
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
@@ -22,6 +23,7 @@ _LARGEST_BUFFER = 2**44
 _IMMEDIATE_BYTES = 4096
 """The constant offset that a global access can hold on every AMD target."""
 SCALAR = lanes.lane_variable(1)
+BufferLoads = Literal["never", "if masked", "always"]
 
 
 def _stored(dtype: DType) -> DType:
@@ -52,6 +54,8 @@ class Memory:
     dtype: DType
     size: int
     read_only: bool = False
+    buffer_loads: BufferLoads = "never"
+    is_nontemporal: bool = False
 
     def load(self, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> Value:
         """Zero where `mask` fails. If no lane differs from the next, the result is a scalar."""
@@ -66,13 +70,16 @@ class Memory:
         if run is None or run.stride not in (0, 1):
             return one_by_one()
 
-        def together() -> Value:
+        def together(wanted: Mask = ()) -> Value:
             if run.stride == 0:
-                return self._load_element(run.start, ()).spread(lane.extent)
-            return self.load_vector(run.start, lane.extent)
+                return self._load_element(run.start, wanted).spread(lane.extent)
+            return self.load_vector(run.start, lane.extent, wanted)
 
         zero = Value.constant(0, self.dtype, lane.extent)
         whole = mask_of(*lanes.for_all_lanes(mask, lane), *run.unbroken)
+        is_all_or_none = not (own or run.unbroken or never_holds(whole))
+        if is_all_or_none and self._takes_buffer(run.start, lane.extent, whole):
+            return together(whole)
         self._prepare(run.start)
         otherwise = one_by_one if own or run.unbroken else lambda: zero
         return self.thread.branch(whole, [zero], lambda: [together()], lambda: [otherwise()])[0]
@@ -94,18 +101,44 @@ class Memory:
                 whole = mask_of(*lanes.for_all_lanes(own, lane), *run.unbroken)
                 self.thread.either(whole, lambda: self.store_vector(value, run.start), one_by_one)
 
-    def load_vector(self, start: Index, count: int) -> Value:
+    def load_vector(self, start: Index, count: int, mask: Mask = ()) -> Value:
+        """Only a buffer load can take a mask."""
         if count == 1:
-            return self._load_element(start, ())
-        parts = []
+            return self._load_element(start, mask)
+        parts, stored = [], _stored(self.dtype)
         for place, width in self._pieces(start, count):
-            result = register_type(_stored(self.dtype), width)
-            operands = [self.memref, self.address(place)]
-            loaded = mlir.create(
-                "vector.load", operands, result, alignment=self._alignment(place, width)
-            )
-            parts.append(Value(loaded, _stored(self.dtype), width))
+            if mask or self._takes_buffer(start, count, ()):
+                address = self._buffer_address(place, mask)
+                parts.append(self.thread.backend.load_from_buffer(address, stored, width))
+                continue
+            operands, result = [self.memref, self.address(place)], register_type(stored, width)
+            hints = {"nontemporal": ir.BoolAttr.get(True)} if self.is_nontemporal else {}
+            alignment = self._alignment(place, width)
+            loaded = mlir.create("vector.load", operands, result, alignment=alignment, **hints)
+            parts.append(Value(loaded, stored, width))
         return convert(Value.join(parts), self.dtype)
+
+    def load_transposed(self, start: Index) -> Value:
+        """Eight neighbouring lanes each name a row of an 8x8 matrix, and each get a column."""
+        return self.thread.backend.load_transposed(self.pointer(start))
+
+    def copy(self, start: Index, mask: Mask, lds: "Memory", cell: Index) -> None:
+        """Start a load straight to LDS, which writes zeros where `mask` fails."""
+        thread, backend, target = self.thread, self.thread.backend, self.thread.architecture
+        count, first = target.copy_bytes // self.dtype.bytes, cell
+        if target.copies_in_lane_order:
+            first_lane = thread.uniform_wave() * target.wave_size
+            first = cell.substitute(dict.fromkeys(thread.id.variables, first_lane))
+        if self._takes_buffer(start, count, mask):
+            backend.copy_from_buffer(self._buffer_address(start, mask), lds.pointer(first))
+        elif backend.copies_take_masks and mask:
+            backend.copy(self.pointer(start), lds.pointer(first), thread.holds(mask))
+        else:
+            thread.either(
+                mask,
+                lambda: backend.copy(self.pointer(start), lds.pointer(first), None),
+                lambda: lds.store_vector(Value.constant(0, self.dtype, count), cell),
+            )
 
     def store_vector(self, value: Value, start: Index) -> None:
         value = convert(value, _stored(self.dtype))
@@ -136,6 +169,19 @@ class Memory:
         if immediate == 0:
             return base
         return mlir.create("arith.addi", [base, _index_constant(immediate)], base.type)
+
+    def _takes_buffer(self, start: Index, count: int, mask: Mask) -> bool:
+        """An address that all lanes share is left alone, since the scalar unit can load that."""
+        is_allowed = self.buffer_loads == "always" or (self.buffer_loads == "if masked" and mask)
+        return (
+            bool(is_allowed)
+            and not self.thread.is_uniform(start)
+            and buffers.can_reach(self.thread, start, _stored(self.dtype), count)
+        )
+
+    def _buffer_address(self, start: Index, mask: Mask) -> BufferAddress:
+        dtype = _stored(self.dtype)
+        return buffers.address_of(self.thread, self.memref, start, dtype, mask, self.is_nontemporal)
 
     def _prepare(self, offset: Index) -> None:
         """Sum an offset ahead of a branch, where it can be shared and hoisted."""
@@ -185,6 +231,17 @@ class Memory:
             return known
         if never_holds(mask):
             return Value.constant(0, self.dtype)
+        if self._takes_buffer(offset, 1, mask):
+            address = self._buffer_address(offset, mask)
+            loaded = self.thread.backend.load_from_buffer(address, _stored(self.dtype), 1)
+            element = convert(loaded, self.dtype)
+        else:
+            element = self._load_through_pointer(offset, mask)
+        if self.read_only:
+            self.thread.remember(key, element)
+        return element
+
+    def _load_through_pointer(self, offset: Index, mask: Mask) -> Value:
         if mask and symbols_in(self.size) and possibly(self.size < 1):  # there may be no element 0
             zeros = [Value.constant(0, self.dtype)]
             return self.thread.branch(
@@ -196,10 +253,7 @@ class Memory:
         stored = _stored(self.dtype)
         loaded = mlir.create("memref.load", [self.memref, address], register_type(stored))
         element = convert(Value(loaded, stored), self.dtype)
-        element = element if wanted is None else select(wanted, element, 0)
-        if self.read_only:
-            self.thread.remember(key, element)
-        return element
+        return element if wanted is None else select(wanted, element, 0)
 
     def _pieces(self, start: Index, count: int) -> list[tuple[Index, int]]:
         width = min(count, VECTOR_BYTES // self.dtype.bytes)
@@ -214,6 +268,29 @@ def _each(offset: Index, lane: Var, mask: Mask) -> list[tuple[Index, Mask]]:
         (lanes.at_lane(offset, lane, number), lanes.mask_at_lane(mask, lane, number))
         for number in range(lane.extent)
     ]
+
+
+@dataclass(frozen=True)
+class LoadPolicy:
+    """How a kernel reads its arguments, on a target that has the choice."""
+
+    buffer_loads: BufferLoads = "if masked"
+    nontemporal: frozenset[int] = frozenset()
+    """The arguments that are not worth keeping in the cache."""
+
+    @staticmethod
+    def of(switch: int, nontemporal: frozenset[int] = frozenset()) -> "LoadPolicy":
+        """For a config's `useBufferOps`."""
+        return LoadPolicy("always" if switch else "never", nontemporal)
+
+    def applied(self, argument: Memory, number: int) -> Memory:
+        thread = argument.thread
+        return replace(
+            argument,
+            read_only=True,
+            buffer_loads=self.buffer_loads if thread.architecture.has_buffer_loads else "never",
+            is_nontemporal=number in self.nontemporal and thread.backend.has_nontemporal_loads,
+        )
 
 
 class Lds:

@@ -20,9 +20,10 @@ from rocfuse.elements.index import (
     mask_of,
     never_holds,
 )
-from rocfuse.elements.value import Value, register_type
+from rocfuse.elements.value import Value, register_type, select
 from rocfuse.extents.symbolic import Symbolic, least, surely
 from rocfuse.lowering.backends import backend_for
+from rocfuse.lowering.emit import stepping
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
@@ -42,6 +43,10 @@ class Thread:
         self.grid = 1
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._ages: dict[Var, int] = {}
+        self._uniform: set[Var] = set()
+        """The variables that are the same in all lanes of a wave."""
+        self._stepping: set[Var] = set()
+        """Those of them that change from trip to trip of a loop."""
         self.id = self.bind("thread", threads, self._hardware_id("gpu.thread_id"))
         self.wave, self.lane = self.id // architecture.wave_size, self.id % architecture.wave_size
 
@@ -63,10 +68,11 @@ class Thread:
 
     # Index arithmetic.
 
-    def bind(self, name: str, extent: int, value: Value) -> Index:
+    def bind(self, name: str, extent: int, value: Value, *, is_uniform: bool = False) -> Index:
         """A run-time value in `range(extent)`, as an index expression."""
         var = Var(f"{name}.{len(self._ages)}", extent)
         self._ages[var] = len(self._ages)
+        self._uniform.update([var] * is_uniform)
         self.remember(var, value)
         return var.index
 
@@ -74,7 +80,30 @@ class Thread:
         """`index`, for use where it is known to be in `range(bound)`."""
         if not index.factors or (surely(index.low >= 0) and surely(index.high < bound)):
             return index
-        return self.bind("narrow", bound, self.number(index))
+        return self.renamed(index, bound)
+
+    def renamed(self, index: Index, bound: int) -> Index:
+        """`index`, which is in `range(bound)`, as one variable."""
+        name = self.bind("narrow", bound, self.number(index), is_uniform=self.is_uniform(index))
+        self._stepping.update(name.variables if self.steps(index) else ())
+        return name
+
+    def is_uniform(self, x: Index | Atom) -> bool:
+        return x.variables <= self._uniform
+
+    def steps(self, x: Index | Atom) -> bool:
+        """Whether it is the same in all lanes, and changes with a loop."""
+        return self.is_uniform(x) and not self._stepping.isdisjoint(x.variables)
+
+    def uniform_wave(self) -> Index:
+        """`wave`, in a form that LLVM knows to be the same in all lanes."""
+
+        def bound() -> Index:
+            value = self.backend.uniform(self.number(self.wave, DType.I32))
+            return self.bind("wave", self.wave.high + 1, value, is_uniform=True)
+
+        wave: Index = self.once("uniform wave", bound)
+        return wave
 
     def number(self, index: Index, dtype: DType | None = None) -> Value:
         """Sums wrap, so `dtype` need only hold the result; by default it is the least that does."""
@@ -125,9 +154,33 @@ class Thread:
     def holds(self, mask: Mask) -> Value:
         if not mask or never_holds(mask):
             return Value.constant(not mask, DType.I1)
-        tests = [self.once((c, "holds"), lambda c=c: self.number(c) >= 0) for c in mask]  # type: ignore[misc]
+        own = tuple(c for c in mask if not self.is_uniform(c))
+        tabulated = own if stepping.tabulate(own, self.steps) else ()
+        tests = [
+            self.once((c, "holds"), lambda c=c: self.number(c) >= 0)  # type: ignore[misc]
+            for c in mask
+            if c not in tabulated
+        ]
+        tests += [self.sign_of(tabulated) >= 0] if tabulated else []
         result: Value = reduce(Value.__and__, tests)
         return result
+
+    def sign_of(self, mask: Mask) -> Value:
+        """An i32 that is negative exactly where `mask` fails."""
+        if table := stepping.tabulate(mask, self.steps):
+            words = (
+                select(self.holds(kept), 0, Value.constant(bits, DType.I32))
+                for kept, bits in table.failures
+            )
+            word = reduce(Value.__or__, words, Value.constant(0, DType.I32))
+            # Past the end of its loop, where the answer is of no use, the entry can be any number.
+            return word << (self.number(table.entry, DType.I32) & stepping.TABLE_BITS - 1)
+        moving = tuple(c for c in mask if any(map(self.steps, c.factors)))
+        numbers = [self.number(c) for c in moving]
+        signs = [x if x.dtype is DType.I32 else convert(x >> 32, DType.I32) for x in numbers]
+        if staying := tuple(c for c in mask if c not in moving):
+            signs.append(select(self.holds(staying), 0, Value.constant(-1, DType.I32)))
+        return reduce(Value.__or__, signs)
 
     # Control flow.
 
@@ -185,7 +238,7 @@ class Thread:
         if not may_unroll:
             op.attributes["loop_annotation"] = ir.Attribute.parse(_NO_UNROLLING)
         with self._inside(mlir.body_of(op)):
-            results = body(self.bind("step", count.high, step), inside)
+            results = body(self._step(count, step), inside)
             mlir.create("scf.yield", [value.ssa for value in results])
         return [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(op.results, carried)]
 
@@ -197,7 +250,7 @@ class Thread:
             return
         op, step, _ = self._for(ZERO + count, ())
         with self._inside(mlir.body_of(op)):
-            yield self.bind("step", count, step)
+            yield self._step(ZERO + count, step)
             mlir.create("scf.yield")
 
     def repeat_while(self, body: Callable[[], tuple[Value, Sequence[Value]]]) -> list[Value]:
@@ -227,7 +280,9 @@ class Thread:
             self.grid = least(count, limit)
         else:
             self.grid = -(-count // rounds)  # so that the rounds are about equal
-        workgroup = self.bind("workgroup", self.grid, self._hardware_id("gpu.block_id"))
+        workgroup = self.bind(
+            "workgroup", self.grid, self._hardware_id("gpu.block_id"), is_uniform=True
+        )
         if rounds == 1:
             yield workgroup
             return
@@ -235,6 +290,11 @@ class Thread:
             with self.below(turn * self.grid + workgroup, count) as tile:
                 yield tile
             self.barrier()
+
+    def _step(self, count: Index, counter: Value) -> Index:
+        step = self.bind("step", count.high, counter, is_uniform=self.is_uniform(count))
+        self._stepping.update(step.variables & self._uniform)
+        return step
 
     def _for(
         self, count: Index, carried: Sequence[Value]

@@ -11,6 +11,7 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, Scratch
+from rocfuse.lowering.emit.memory import LoadPolicy
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.targets.architectures import MOST_THREADS, Architecture
@@ -22,6 +23,7 @@ class Schedule(ABC):
     formulas: Formulas
     threads: int
     scratch = Scratch()
+    loads = LoadPolicy()
     follow_up: "Schedule | None" = None
     """A second kernel, which then writes the results in this one's place."""
     cooperative = False

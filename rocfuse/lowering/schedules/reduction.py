@@ -19,7 +19,7 @@ from rocfuse.lowering import access
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.lanes import lane_variable
-from rocfuse.lowering.emit.memory import Lds
+from rocfuse.lowering.emit.memory import Lds, LoadPolicy
 from rocfuse.lowering.formulas import Store, product_formulas, row_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule, spread_over, thread_count
@@ -56,6 +56,10 @@ class Reduction(Schedule):
         else:
             self.formulas, dot = product_formulas(graph)
             self.folds = {dot: _as_fold(dot)}
+            everything = (*self.formulas.space, dot.var)
+            self.loads = LoadPolicy(
+                nontemporal=access.read_once(graph, dot, everything, architecture)
+            )
         self.space = self.formulas.space
         self.rows = math.prod(var.extent for var in self.space)
         self.threads = thread_count(config.waves, architecture)

@@ -11,7 +11,7 @@ from rocfuse.lowering import gemm_model
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.attention.tiling import tilings_of
 from rocfuse.lowering.schedules.contraction.partials import tree_levels
-from rocfuse.lowering.schedules.contraction.pipeline import useful_stages
+from rocfuse.lowering.schedules.contraction.staging import useful_stages
 from rocfuse.targets import cost, products
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning.spaces.contraction import covering

@@ -63,7 +63,7 @@ def only_at(thread, special, usual):
 @pytest.mark.parametrize("chip", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1151", "gfx1201"])
 def test_offsets_add_up_and_lanes_out_of_range_give_zero(chip):
     wanted, scalar = THREAD % 5 != 0, THREAD // 64 * 100
-    out, _ = loader(chip=chip)(np.where(wanted, 12 * THREAD, OUT_OF_RANGE), scalar)
+    out, _ = loader(chip=chip)(12 * THREAD | ~wanted * OUT_OF_RANGE, scalar)
     assert (out == pairs_at(12 * THREAD + scalar, wanted)).all()
 
 
@@ -124,7 +124,7 @@ def test_inactive_lanes_may_hold_anything():
         ({"lane": only_at(9, 8188, 0)}, "thread 9 .* out-of-bounds read .* offset 2047"),
         ({"lane": only_at(9, 6, 0)}, "thread 9 .* byte 6 is not a multiple of 4"),
         ({"lane": 0, "scalar": 2}, "byte 2 is not a multiple of 4"),
-        ({"lane": only_at(137, -8, 0), "scalar": 8}, r"\(1, .* thread 9 .* offset -8, scalar"),
+        ({"lane": only_at(137, -8, 0), "scalar": 8}, r"\(1, .* thread 9 .* wraps"),
         ({"lane": 8, "scalar": -8}, r"scalar offset is negative \(lane's offset 8, scalar"),
         ({"lane": 8, "scalar": -8, "size": 0}, "scalar offset is negative"),
         ({"lane": OUT_OF_RANGE, "scalar": 2**31 - 4}, "wraps"),

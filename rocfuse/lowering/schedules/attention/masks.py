@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import Index, Mask, Var, mask_of
+from rocfuse.elements.index import ZERO, Index, Mask, Var, mask_of
 from rocfuse.elements.series import LOG2_E
 from rocfuse.elements.terms import SoftmaxWeight
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs, lane_variable
 from rocfuse.lowering.schedules.contraction.operands import Operand
-from rocfuse.lowering.schedules.contraction.pipeline import Pipeline, Slice
+from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
+from rocfuse.lowering.schedules.contraction.slices import Slice
 from rocfuse.lowering.schedules.contraction.tiling import Tiling
 
 _Corner = Mapping[Var, Index]
@@ -56,7 +57,7 @@ class Masks:
 
     def apply(self, pipeline: Pipeline, keys: Slice, scores: list[Value]) -> list[Value]:
         """Hidden scores become -inf. Only tiles at an edge pay for comparing places."""
-        evaluator, corner = pipeline.evaluator, keys.corner
+        evaluator, corner = pipeline.kernel.evaluator, keys.corner
         scores = [self._with_mask(pipeline, keys, n, x) for n, x in enumerate(scores)]
 
         def at_an_edge() -> list[Value]:
@@ -76,13 +77,15 @@ class Masks:
 
         def read(at: Point) -> Value:
             if self.staged is None:
-                return pipeline.evaluator.value(term, at).spread(at.lane.extent)
-            first, lds = at_lane(at.values[key], at.lane, 0), pipeline.lds[self.staged]
-            return self.staged.run_along_k(
-                lds, keys.stage, first - keys.corner[key], at.lane.extent
-            )
+                return pipeline.kernel.evaluator.value(term, at).spread(at.lane.extent)
+            x, buffers = self.staged, pipeline.buffers
+            first = at_lane(at.values[key], at.lane, 0) - keys.corner[key]
+            cell = x.tile.cell(buffers.stage(x, keys.step), ZERO, first)
+            return buffers.memory[x].load_vector(cell, at.lane.extent)
 
-        mask = Value.join(list(map(read, self._runs(pipeline.evaluator, keys.corner, number))))
+        mask = Value.join(
+            list(map(read, self._runs(pipeline.kernel.evaluator, keys.corner, number)))
+        )
         if term.dtype.is_float:
             return fma(x, scale, convert(mask, DType.F32))
         return select(mask, x * scale if self._scales_first else x, -math.inf)

@@ -11,7 +11,7 @@ from rocfuse.elements.terms import SoftmaxWeight, converted
 from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
-from rocfuse.lowering.emit.memory import Lds
+from rocfuse.lowering.emit.memory import Lds, LoadPolicy
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.attention.masks import Masks
@@ -21,14 +21,12 @@ from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.contraction.distribution import Segment, SplitK
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
+from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
-from rocfuse.lowering.schedules.contraction.pipeline import (
-    Pipeline,
-    Slice,
-    stage_bytes,
-    useful_stages,
-)
+from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
+from rocfuse.lowering.schedules.contraction.slices import Slice
+from rocfuse.lowering.schedules.contraction.staging import Buffers, Staging, staging_for
 from rocfuse.targets.architectures import Architecture
 
 _ENOUGH_WORKGROUPS = 3
@@ -49,14 +47,16 @@ class Attention(Schedule):
         tilings = tilings_of(config, score.var.extent, n.extent, self.weight.dtype, target)
         self.scores, self.sums = tilings.scores, tilings.sums
         self.threads = self.sums.threads
-        self.queries = Operand(score.a, m, score.var, config.m, self.scores, target)
-        self.keys = Operand(score.b, key, score.var, config.n, self.scores, target)
-        self.values = Operand(dot.b, n, key, self.sums.config.n, self.sums, target)
+        unit = self.sums.unit
+        left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
+        self.queries = Operand(score.a, m, score.var, config.m, self.scores, target, left)
+        self.keys = Operand(score.b, key, score.var, config.n, self.scores, target, right)
+        self.values = Operand(dot.b, n, key, self.sums.config.n, self.sums, target, right)
+        self.loads, self.target = LoadPolicy.of(config.buffer_ops), target
 
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, self.values.rows)
         tiles, slices = batch.extent * self.down * self.across, ceil_div(key.extent, config.n)
         self.distribution = SplitK(tiles, slices, config.split_k, config.workgroups)
-        self.stages = useful_stages(config.stages, self.distribution.longest)
         self.masks = Masks(self.weight, m, self.scores, self._staged_mask(m, target))
         self.walked = [self.keys, self.values, *filter(None, [self.masks.staged])]
         staged = self._staged_bytes(self.walked)
@@ -68,8 +68,12 @@ class Attention(Schedule):
             self.scratch = scratch_for(self.distribution, per_slot, DType.F32)
 
     def _staged_bytes(self, walked: list[Operand]) -> int:
-        parts = stage_bytes(walked) * self.stages, stage_bytes([self.queries])
+        parts = self._staging(walked).lds_bytes, self.queries.tile.bytes
         return max(parts) if self.config.hold_queries else sum(parts)
+
+    def _staging(self, walked: list[Operand]) -> Staging:
+        room = self.target.lds_bytes - (0 if self.config.hold_queries else self.queries.tile.bytes)
+        return staging_for(self.config, self.distribution.longest, walked, room)
 
     def _staged_mask(self, row: Var, target: Architecture) -> Operand | None:
         """A mask of keys is computed once for all rows, unless its LDS would cost a workgroup."""
@@ -77,7 +81,7 @@ class Attention(Schedule):
         if term is None or key not in term.variables or row in term.variables:
             return None
         term = converted(term, DType.F32) if term.dtype.is_float else term
-        mask = Operand(term, row, key, 1, self.sums, target)
+        mask = Operand(term, row, key, 1, self.sums, target, Fragment(lambda _, slot: (0, slot), 4))
         without, needed = (self._staged_bytes([self.keys, self.values, *x]) for x in ([], [mask]))
         resident = min(target.lds_pool_bytes // without, _ENOUGH_WORKGROUPS)
         room = min(target.lds_bytes, target.lds_pool_bytes // max(resident, 1))
@@ -137,9 +141,8 @@ class Attention(Schedule):
     ) -> list[Band]:
         count = self.sums.tiles_m
         fixed = [] if self.config.hold_queries else [self.queries]
-        pipeline = Pipeline(
-            kernel, lds, self.walked, self.weight.key, self.config.n, self.stages, fixed
-        )
+        buffers = Buffers(lds, self.walked, self._staging(self.walked), fixed)
+        pipeline = Pipeline(kernel, buffers)
         queries = self._staged(pipeline) if fixed else self._held(kernel, lds, corner)
 
         def use(keys: Slice, state: list[Value]) -> list[Value]:
@@ -151,38 +154,45 @@ class Attention(Schedule):
                 softmax.step(band, scores[number * width : (number + 1) * width])
                 for number, band in enumerate(Band.split(state, count))
             ]
-            return Band.flattened(self._multiply_values(pipeline, keys, softmax.rows, steps))
+            bands = self._multiply_values(pipeline, keys, softmax.rows, steps)
+            if keys.overwriting:
+                kernel.thread.barrier()
+            for move in keys.overwriting:
+                move()
+            return Band.flattened(bands)
 
         state = Band.flattened([softmax.start(self.sums.tiles_n)] * count)
-        return Band.split(pipeline.run(corner, segment, state, use), count)
+        return Band.split(
+            pipeline.run(corner, self.weight.key, self.config.n, segment, state, use), count
+        )
 
     def _staged(self, pipeline: Pipeline) -> _Queries:
-        tiling, unit, lds = self.scores, self.scores.unit, pipeline.lds[self.queries]
+        tiling, x = self.scores, self.queries
         wave = tiling.own_wave(pipeline.thread)
         rows = [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)]
-        return lambda k: [
-            self.queries.fragment(lds, ZERO, i, k, unit.a, unit.a_slots) for i in rows
-        ]
+        return lambda k: [pipeline.buffers.read(x, ZERO, i, k, x.tile.fragment) for i in rows]
 
     def _held(self, kernel: Kernel, lds: Lds, corner: Mapping[Var, Index]) -> _Queries:
-        depth = self.queries.depth
-        pipeline = Pipeline(kernel, lds, [self.queries], self.queries.k, depth, 1)
-        pipeline.run(corner, Segment(ZERO, ZERO, constant(1), ZERO, 1), [], lambda _, none: none)
+        x, depth, whole = (
+            self.queries,
+            self.queries.depth,
+            Segment(ZERO, ZERO, constant(1), ZERO, 1),
+        )
+        pipeline = Pipeline(kernel, Buffers(lds, [x], staging_for(self.config, 1, [x], lds.size)))
+        pipeline.run(corner, x.k, depth, whole, [], lambda _, none: none)
         places = map(constant, range(0, depth, self.scores.unit.k))
         fragments = {k: self._staged(pipeline)(k) for k in places}
         kernel.thread.barrier()
         return fragments.__getitem__
 
     def _multiply_keys(self, pipeline: Pipeline, keys: Slice, queries: _Queries) -> list[Value]:
-        tiling, unit, lds = self.scores, self.scores.unit, pipeline.lds[self.keys]
+        tiling, unit, x = self.scores, self.scores.unit, self.keys
         backend = pipeline.thread.backend
 
         def add(step: Index, scores: list[Value]) -> list[Value]:
             left = queries(step * unit.k)
             right = [
-                self.keys.fragment(
-                    lds, keys.stage, constant(j), step * unit.k, unit.b, unit.b_slots
-                )
+                pipeline.buffers.read(x, keys.step, constant(j), step * unit.k, x.tile.fragment)
                 for j in range(0, tiling.config.n, unit.n)
             ]
             pairs = ((x, y) for x in left for y in right)
@@ -190,7 +200,10 @@ class Attention(Schedule):
                 multiply(backend, tiling.instruction, x, y, d) for (x, y), d in zip(pairs, scores)
             ]
 
-        keys.copy_ahead(0, 1)
+        for moves in keys.moves.values():
+            for move in moves:
+                move()
+        backend.keep_order()
         scores, steps = tiling.zeros(DType.F32), tiling.config.k // unit.k
         if unit.instruction == "fma" and not self.config.hold_queries:
             # Unrolled, LLVM would load all the operands at once, and spill.
@@ -207,14 +220,16 @@ class Attention(Schedule):
         steps: list[tuple[Band, list[Value]]],
     ) -> list[Band]:
         """`steps` has each band with its weights."""
-        tiling, unit, lds = self.sums, self.sums.unit, pipeline.lds[self.values]
+        tiling, unit = self.sums, self.sums.unit
         backend = pipeline.thread.backend
         sums = [list(band.sums) for band, _ in steps]
         for operands in zip(*(rows.as_operands(weights) for _, weights in steps)):
             _, key, layout = operands[0]
             for j in range(tiling.tiles_n):
                 column = constant(j * unit.n)
-                right = self.values.fragment(lds, keys.stage, column, key, layout, unit.b_slots)
+                right = pipeline.buffers.read(
+                    self.values, keys.step, column, constant(key), Fragment(layout, unit.b_slots)
+                )
                 for band, (left, _, _) in zip(sums, operands):
                     band[j] = multiply(backend, tiling.instruction, left, right, band[j])
         sums = [settled(backend, unit, own) for own in sums]

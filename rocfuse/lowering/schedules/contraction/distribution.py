@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import Index, constant, mask_of
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic, symbols_in
+from rocfuse.extents.symbolic import Symbolic, surely, symbols_in
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.thread import Thread
 
@@ -22,6 +22,18 @@ class Segment:
     part: Index
     bound: int
     """No segment's slices reach this."""
+
+
+def _gathered(thread: Thread, dealt: Index, count: int, chiplets: int) -> Index:
+    """A renumbering of `range(count)` that gives each chiplet neighbouring numbers.
+
+    The GPU deals workgroups to its chiplets in turn, and each has an L2 cache of its own.
+    """
+    if chiplets == 1 or surely(count <= chiplets):
+        return dealt
+    own = dealt % chiplets
+    number = own * (count // chiplets) + own.at_most(count % chiplets) + dealt // chiplets
+    return thread.renamed(number, count)
 
 
 class SplitK:
@@ -45,9 +57,10 @@ class SplitK:
         return tile * self.most_parts + part
 
     @contextmanager
-    def segments(self, thread: Thread) -> Iterator[Segment]:
+    def segments(self, thread: Thread, chiplets: int = 1) -> Iterator[Segment]:
         bound = self.most_parts * self.longest if isinstance(self.slices, Symbolic) else self.slices
-        with thread.tiles(self.slots, self.workgroups or None) as item:
+        with thread.tiles(self.slots, self.workgroups or None) as dealt:
+            item = _gathered(thread, dealt, self.slots, chiplets)
             first = item % self.most_parts * self.longest
             count = (self.slices - first).at_most(self.longest)
             if self.most_parts > 1 and isinstance(self.slices, Symbolic):
@@ -82,9 +95,10 @@ class StreamK:
         return workgroup * 2 + part.at_most(1)
 
     @contextmanager
-    def segments(self, thread: Thread) -> Iterator[Segment]:
+    def segments(self, thread: Thread, chiplets: int = 1) -> Iterator[Segment]:
         turns = ceil_div(self.stretch - 1, self.slices) + 1
-        with thread.tiles(self.workgroups) as workgroup, thread.repeat(turns) as turn:
+        with thread.tiles(self.workgroups) as dealt, thread.repeat(turns) as turn:
+            workgroup = _gathered(thread, dealt, self.workgroups, chiplets)
             start = workgroup * self.stretch
             tile = start // self.slices + turn
             first = (start - tile * self.slices).at_least(0)

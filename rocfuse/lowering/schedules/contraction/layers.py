@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import reduce
 
 from rocfuse.datatypes import DType
+from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index
 from rocfuse.elements.value import Value
 from rocfuse.lowering.emit.memory import Lds
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.schedules.contraction.tiling import Tiling
-from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.lowering.schedules.contraction.tiling import Tiling, layer_of, tiling_of
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Layers:
     @property
     def depth(self) -> int:
         return self.whole.config.k // self.count
+
+    @staticmethod
+    def of(config: GemmConfig, operands: DType, sums: DType, target: Architecture) -> "Layers":
+        tilings = layer_of(config, operands, target), tiling_of(config, operands, target)
+        return Layers(config.layers, *tilings, sums)
 
     @property
     def _size(self) -> int:

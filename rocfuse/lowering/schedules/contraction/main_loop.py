@@ -1,65 +1,146 @@
-"""One wave's multiplies, in the order that keeps its matrix unit busy.
-
-Fragments are multiplied a step after they are read, even where a barrier lies between. Copies are
-spread over the steps, since fragments would wait behind a burst of them.
-"""
+"""One wave's multiplies, in an order that keeps the matrix unit busy while data moves."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.value import Value
+from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
 from rocfuse.lowering.schedules.contraction.layers import Layers
-from rocfuse.lowering.schedules.contraction.operands import Operand
-from rocfuse.lowering.schedules.contraction.pipeline import Pipeline, Slice
+from rocfuse.lowering.schedules.contraction.operands import Route
+from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
+from rocfuse.lowering.schedules.contraction.registers import reads_ahead
+from rocfuse.lowering.schedules.contraction.slices import Move, Slice
+
+Item = TypeVar("Item")
+_Task = Callable[[], None]
+
+
+def dealt(items: Sequence[Item], hands: int) -> list[Sequence[Item]]:
+    """In order, and as evenly as can be. The first hands are never the empty ones."""
+    ends = [ceil_div(n * len(items), hands) for n in range(hands + 1)]
+    return [items[start:end] for start, end in itertools.pairwise(ends)]
 
 
 class MainLoop:
-    def __init__(self, pipeline: Pipeline, a: Operand, b: Operand, layers: Layers) -> None:
+    """A slice is multiplied in steps, each as deep as one fragment."""
+
+    def __init__(self, pipeline: Pipeline, layers: Layers) -> None:
         self.pipeline, self.layers, self.tiling = pipeline, layers, layers.one
-        tiling, unit = self.tiling, self.tiling.unit
-        wave = tiling.own_wave(pipeline.thread)
-        rows = (tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m))
-        columns = (tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n))
-        self.fragments = [(a, row, unit.a, unit.a_slots) for row in rows]
-        self.fragments += [(b, column, unit.b, unit.b_slots) for column in columns]
-        self.straddles_barriers = pipeline.stages > 1 and unit.instruction != "fma"
+        self.thread, self.backend = pipeline.thread, pipeline.thread.backend
+        tiling, (a, b) = self.tiling, pipeline.buffers.operands
+        wave = tiling.own_wave(self.thread)
+        self.places = [(a, tiling.corner(wave, i, 0)[0]) for i in range(tiling.tiles_m)]
+        self.places += [(b, tiling.corner(wave, 0, j)[1]) for j in range(tiling.tiles_n)]
+        self.steps = layers.depth // tiling.unit.k
+        self.sums: list[Value] = []
+        """The accumulators as they stand at the insertion point."""
 
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         """The sums of this wave's layer."""
-        carried = self.tiling.zeros(self.layers.dtype)
-        if self.straddles_barriers:
-            carried += [Value.constant(0, x.term.dtype, slots) for x, *_, slots in self.fragments]
-        return self._multiplied(self.pipeline.run(corner, segment, carried, self._use))
+        pipeline, a = self.pipeline, self.pipeline.buffers.operands[0]
+        run = partial(pipeline.run, corner, a.k, a.depth, segment)
+        zeros = self.tiling.zeros(self.layers.dtype)
+        if pipeline.ping_pong:
+            return run(zeros, self._in_turns)
+        if not reads_ahead(self.tiling, a.term.dtype, pipeline.staging, self.thread.architecture):
+            return run(zeros, self._step_by_step)
+        blanks = [Value.constant(0, x.term.dtype, x.tile.fragment.slots) for x, _ in self.places]
+        _run(self._multiplies(self._resume(run(zeros + blanks, self._reading_ahead))))
+        return self.sums
 
-    def _use(self, part: Slice, carried: list[Value]) -> list[Value]:
-        steps = self.layers.depth // self.tiling.unit.k
-        # With two stages the copies are waited for at the next barrier, so they start early.
-        shares = steps if self.pipeline.stages > 2 else max(1, steps // 2)
-        for step in range(steps):
-            fresh = self._read(part.stage, step)
-            if step < shares:
-                part.copy_ahead(step, shares)
-            carried = self._multiplied(carried) + fresh
-        if self.straddles_barriers:
-            return carried
-        sums = self._multiplied(carried)
-        return settled(self.pipeline.thread.backend, self.tiling.unit, sums)
+    def _reading_ahead(self, part: Slice, carried: list[Value]) -> list[Value]:
+        """Fragments are multiplied a step after they are read, even across the barrier."""
+        fragments = self._resume(carried)
+        for step, moves in enumerate(self._moves_by_step(part)):
+            fresh: list[Value] = []
+            self._interleave([*self._reads(part, step, fresh), *moves], self._multiplies(fragments))
+            fragments = fresh
+        return self.sums + fragments
 
-    def _read(self, stage: Index, step: int) -> list[Value]:
-        k = self.layers.own(self.pipeline.thread) * self.layers.depth + step * self.tiling.unit.k
-        return [
-            x.fragment(self.pipeline.lds[x], stage, row, k, layout, slots)
-            for x, row, layout, slots in self.fragments
-        ]
+    def _step_by_step(self, part: Slice, carried: list[Value]) -> list[Value]:
+        """With one set of fragments, it is other waves that hide the reads."""
+        self._resume(carried)
+        for step, moves in enumerate(self._moves_by_step(part)):
+            fragments: list[Value] = []
+            _run(self._reads(part, step, fragments))
+            if step == self.steps - 1 and part.overwriting:
+                moves = [*moves, self.thread.barrier, *part.overwriting]
+            self._interleave(moves, self._multiplies(fragments))
+        return settled(self.backend, self.tiling.unit, self.sums)
 
-    def _multiplied(self, carried: list[Value]) -> list[Value]:
-        """`carried` has the sums, and then any fragments that are read but not yet multiplied."""
-        tiling, backend = self.tiling, self.pipeline.thread.backend
-        sums, fragments = carried[: tiling.accumulators], carried[tiling.accumulators :]
-        if not fragments:
-            return sums
+    def _in_turns(self, part: Slice, carried: list[Value]) -> list[Value]:
+        """Ping-pong: a wave either moves data or multiplies, while its partner does the other."""
+        self._resume(carried)
+        for step, moves in enumerate(self._moves_by_step(part)):
+            fragments: list[Value] = []
+            _run([*self._reads(part, step, fragments), *moves])
+            multiplies, is_last = self._multiplies(fragments), step == self.steps - 1
+            if is_last and part.overwriting:
+                first, multiplies = dealt(multiplies, 2)
+                self._take_turn(first)
+                _run(part.overwriting)
+            if is_last:
+                self.pipeline.land()
+            self._take_turn(multiplies)
+        return settled(self.backend, self.tiling.unit, self.sums)
+
+    def _take_turn(self, multiplies: Sequence[_Task]) -> None:
+        raise_priority, lower_priority = (partial(self.backend.set_priority, n) for n in (1, 0))
+        barrier: list[_Task] = [self.thread.barrier]
+        turn: list[_Task] = [raise_priority, *multiplies, lower_priority]
+        for tasks in (barrier, turn, barrier):
+            self.backend.keep_order()
+            _run(tasks)
+        self.backend.keep_order()
+
+    def _moves_by_step(self, part: Slice) -> list[Sequence[Move]]:
+        """Spread out, since reads of fragments would wait behind a burst of them."""
+        moves = [move for own in part.moves.values() for move in own]
+        # With two stages the copies are waited for on this very trip, so they start early.
+        has_copies = any(x.route is Route.COPIED for x in part.moves)
+        is_urgent = has_copies and self.pipeline.staging.stages == 2
+        steps = max(1, self.steps // 2) if is_urgent else self.steps
+        return dealt(moves, steps) + [()] * (self.steps - steps)
+
+    def _interleave(self, others: Sequence[_Task], multiplies: Sequence[_Task]) -> None:
+        """A wave issues in order, so it is between multiplies that other work costs nothing."""
+        groups = max(1, min(len(others), len(multiplies)))
+        for before, group in zip(dealt(others, groups), dealt(multiplies, groups)):
+            for tasks in (before, group):
+                _run(tasks)
+                if others:
+                    self.backend.keep_order()
+
+    def _resume(self, carried: list[Value]) -> list[Value]:
+        """Take up the sums that a loop carries, and give the fragments that follow them."""
+        self.sums = carried[: self.tiling.accumulators]
+        return carried[self.tiling.accumulators :]
+
+    def _reads(self, part: Slice, step: int, fragments: list[Value]) -> list[_Task]:
+        """Each appends one fragment."""
+        k = self.layers.own(self.thread) * self.layers.depth + step * self.tiling.unit.k
+
+        def read(number: int) -> None:
+            x, row = self.places[number]
+            fragments.append(self.pipeline.buffers.read(x, part.step, row, k, x.tile.fragment))
+
+        return [partial(read, number) for number in range(len(self.places))]
+
+    def _multiplies(self, fragments: list[Value]) -> Sequence[_Task]:
+        tiling = self.tiling
+
+        def add(number: int, a: Value, b: Value) -> None:
+            self.sums[number] = multiply(self.backend, tiling.instruction, a, b, self.sums[number])
+
         pairs = itertools.product(fragments[: tiling.tiles_m], fragments[tiling.tiles_m :])
-        return [multiply(backend, tiling.instruction, x, y, d) for (x, y), d in zip(pairs, sums)]
+        return [partial(add, number, *pair) for number, pair in enumerate(pairs)]
+
+
+def _run(tasks: Sequence[_Task]) -> None:
+    for task in tasks:
+        task()

@@ -1,140 +1,162 @@
-"""Walking along a sum: one slice is used while later ones are on their way to LDS."""
+"""The software-pipelined loop along a sum: one slice is used while later ones are on their way."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import islice
 
-from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of, never_holds
+from rocfuse.elements.index import ZERO, Index, Var, constant, mask_of
 from rocfuse.elements.value import Value
-from rocfuse.extents.symbolic import bounds, possibly
-from rocfuse.lowering.access import ceil_div
+from rocfuse.extents.symbolic import possibly, typical
 from rocfuse.lowering.emit.kernel import Kernel
-from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction.distribution import Segment
-from rocfuse.lowering.schedules.contraction.operands import Operand, Piece, Route
+from rocfuse.lowering.schedules.contraction.operands import Route
+from rocfuse.lowering.schedules.contraction.slices import Registers, Slice, Slices
+from rocfuse.lowering.schedules.contraction.staging import Buffers
+from rocfuse.mlir import ir
 
-
-def stage_bytes(operands: Sequence[Operand]) -> int:
-    return sum(operand.stage_size * operand.term.dtype.bytes for operand in operands)
-
-
-def useful_stages(wanted: int, slices: int) -> int:
-    most = bounds(slices)[1]
-    return min(wanted, most + 1) if most > 1 else 1
-
-
-@dataclass(frozen=True)
-class Slice:
-    """One that has arrived in LDS."""
-
-    corner: Mapping[Var, Index]
-    stage: Index
-    copy_ahead: Callable[[int, int], None]
-    """Starts share n of m of a later slice's copies. Call it for each, where it is best hidden."""
+_LONG_LOOP = 12
+_MOST_UNROLLED = 4
+Use = Callable[[Slice, list[Value]], list[Value]]
 
 
 class Pipeline:
-    def __init__(
-        self,
-        kernel: Kernel,
-        lds: Lds,
-        operands: Sequence[Operand],
-        var: Var,
-        depth: int,
-        stages: int,
-        fixed: Sequence[Operand] = (),
-    ) -> None:
-        """A slice is `depth` values of `var`. `fixed` operands are loaded once, for all slices."""
-        self.thread, self.evaluator = kernel.thread, kernel.evaluator
-        self.var, self.depth, self.stages, self.fixed = var, depth, stages, fixed
-        self.lds: dict[Operand, Memory] = {}
-        start = 0
-        for x in (*operands, *fixed):
-            copies = 1 if x in fixed else stages
-            self.lds[x] = lds.view(start, x.term.dtype, x.stage_size * copies)
-            start += stage_bytes([x]) * copies
-        self.has_copies = any(x.route is Route.COPIED for x in self.lds)
-        self.copied = [x for x in operands if x.route is Route.COPIED]
-        self.streamed = [x for x in operands if x.route is Route.STREAMED]
-        self.held = [x for x in operands if x.route is Route.HELD]
+    """Each trip starts with a barrier, after which its slice is in LDS.
+
+    In ping-pong, half of the waves run one barrier behind the others, so that one wave of a SIMD
+    multiplies while another moves data. The user then places all the barriers, two of them between
+    any accesses that conflict, and calls `land` two barriers before the end of a trip.
+    """
+
+    def __init__(self, kernel: Kernel, buffers: Buffers, *, ping_pong: bool = False) -> None:
+        self.kernel, self.thread = kernel, kernel.thread
+        self.buffers, self.staging = buffers, buffers.staging
+        self.ping_pong = ping_pong and self.staging.stages > 1
+        self._has_copies = any(x.route is Route.COPIED for x in buffers.memory)
+        self._token: ir.Value | None = None
+
+    def land(self) -> None:
+        """Close this trip's copies, and wait for those of the next slice."""
+        self._commit()
+        self._wait(self.staging.stages - 2)
 
     def run(
         self,
         corner: Mapping[Var, Index],
+        var: Var,
+        depth: int,
         segment: Segment,
         carried: list[Value],
-        use: Callable[[Slice, list[Value]], list[Value]],
+        use: Use,
     ) -> list[Value]:
-        """`carried = use(slice, carried)` for each slice of one segment of the tile at `corner`."""
-        thread, evaluator, ahead = self.thread, self.evaluator, self.stages - 1
+        """`carried = use(slice, carried)` for each slice of a segment, `depth` values of `var`."""
+        slices = Slices(self.kernel, self.buffers, corner, var, depth, segment)
+        for x in self.buffers.fixed:
+            slices.fetch(x, ZERO)
+        if self.staging.stages == 1:
+            return self._loop(segment.count, carried, partial(self._unpipelined, slices, use))
+        held = self._fill(slices)
+        if self.ping_pong:
+            self._wait(self.staging.stages - 2)
+            self.thread.barrier()
+            self._barrier_for_half(1)
+        carried = self._pipelined(slices, use, held, carried)
+        if self.ping_pong:
+            self._barrier_for_half(0)
+        self._wait(0)  # before LDS is used for anything else
+        return carried
 
-        def at(step: Index) -> dict[Var, Index]:
-            number = thread.narrowed(segment.first + step, segment.bound)
-            return {**corner, self.var: number * self.depth}
+    def _unpipelined(
+        self, slices: Slices, use: Use, step: Index, carried: list[Value]
+    ) -> list[Value]:
+        requested = slices.request(step)
+        if possibly(slices.segment.count.high > 1):
+            self.thread.barrier()
+        for x in self.buffers.operands:
+            if x.route is not Route.HELD:
+                slices.fetch(x, step)
+        slices.stash(step, requested)
+        self._commit()
+        self._wait(0)
+        self.thread.barrier()
+        return use(Slice(slices.corner_of(step), step), carried)
 
-        @cache  # each share asks for the same ones
-        def pieces_to_copy(step: Index) -> list[tuple[Operand, Piece]]:
-            here = at(step)
-            return [(x, piece) for x in self.copied for piece in x.pieces(thread, here)]
+    def _fill(self, slices: Slices) -> list[Registers]:
+        """Start the first slices. Gives the registers of the second and those after it."""
+        requested = [slices.request(constant(n)) for n in range(self.staging.register_sets + 1)]
+        for number in range(self.staging.stages - 1):
+            for x in self.buffers.operands:
+                if x.route is Route.COPIED or (x.route is Route.STREAMED and number == 0):
+                    slices.fetch(x, constant(number))
+            self._commit()
+        slices.stash(ZERO, requested[0])
+        return requested[1:]
 
-        def copy(step: Index, share: int = 0, shares: int = 1) -> None:
-            # Masked rather than skipped: with no branch, copies can issue between multiplies.
-            pieces, exists = pieces_to_copy(step), mask_of(segment.count - 1 - step)
-            first, end = (ceil_div(n * len(pieces), shares) for n in (share, share + 1))
-            for x, piece in pieces[first:end] if not never_holds(exists) else ():
-                x.copy(evaluator, [piece], self.lds[x], step % self.stages, exists)
-            if self.has_copies and share == shares - 1:
-                thread.backend.commit_copies()
+    def _pipelined(
+        self, slices: Slices, use: Use, held: list[Registers], carried: list[Value]
+    ) -> list[Value]:
+        thread, count, own = self.thread, slices.segment.count, len(carried)
+        period = self._period(count)
 
-        def request(step: Index) -> list[list[Piece]]:
-            # Past the end the last slice is fetched again, which costs less than a branch.
-            here = at(lesser(step, segment.count - 1))
-            requested = [x.pieces(thread, here) for x in self.held]
-            for x, pieces in zip(self.held, requested):
-                x.request(evaluator, pieces)
-            return requested
+        def trip(step: Index, number: int, state: list[Value], *, refills: bool) -> list[Value]:
+            rest = iter(state[own:])
+            registers = [{key: [*islice(rest, len(x))] for key, x in one.items()} for one in held]
+            part = slices.slice_at(step, registers[number % len(held)], refills=refills)
+            if not self.ping_pong:
+                self._wait(self.staging.stages - 2)
+                thread.barrier()
+            results = use(part, state[:own])
+            if not self.ping_pong:
+                self._commit()
+            return results + _flattened(registers)
 
-        def stash(step: Index, requested: list[list[Piece]]) -> None:
-            for x, pieces in zip(self.held, requested):
-                x.stash(evaluator, pieces, self.lds[x], step % self.stages)
-            for x in self.streamed:
-                with thread.when(mask_of(segment.count - 1 - step)):
-                    x.stream(evaluator, at(step), self.lds[x], step % self.stages)
+        def trips(turn: Index, state: list[Value]) -> list[Value]:
+            for number in range(period):
+                state = trip(turn * period + number, number, state, refills=True)
+            return state
 
-        def synchronise(pending: int) -> None:
-            if self.has_copies:
-                thread.backend.wait_for_copies(token, pending)
+        state = self._loop(count // period, carried + _flattened(held), trips)
+        for number in range(period - 1):
+            step, exists = count // period * period + number, mask_of(count % period - 1 - number)
+            refills = number + 1 + len(held) < period - 1
+            state = thread.branch(
+                exists, state, partial(trip, step, number, state, refills=refills), state.copy
+            )
+        return state[:own]
+
+    def _period(self, count: Index) -> int:
+        """How far the loop is unrolled.
+
+        Each set of registers needs a trip of its own, or they would be copied to each other. A long
+        loop also gives one to each buffer, which makes all addresses in LDS constant.
+        """
+        sets = self.staging.register_sets
+        whole = math.lcm(sets, *self.buffers.counts.values())
+        is_long = typical(count.high) >= _LONG_LOOP and whole <= _MOST_UNROLLED
+        return whole if is_long and not self.thread.backend.may_unroll_main_loops else sets
+
+    def _loop(
+        self, count: Index, carried: list[Value], body: Callable[[Index, list[Value]], list[Value]]
+    ) -> list[Value]:
+        may_unroll = self.thread.backend.may_unroll_main_loops
+        return self.thread.loop(count, carried, body, may_unroll=may_unroll)
+
+    def _barrier_for_half(self, half: int) -> None:
+        """A workgroup's waves are dealt to the SIMDs in turn, so each SIMD gets both halves."""
+        thread = self.thread
+        own = thread.uniform_wave() // (thread.threads // thread.architecture.wave_size // 2)
+        with thread.when(mask_of(own - half, half - own)):
             thread.barrier()
 
-        def unpipelined(step: Index, carried: list[Value]) -> list[Value]:
-            requested = request(step)
-            if possibly(segment.count.high > 1):
-                thread.barrier()
-            copy(step)
-            stash(step, requested)
-            synchronise(0)
-            return use(Slice(at(step), ZERO, lambda *_: None), carried)
+    def _commit(self) -> None:
+        if self._has_copies:
+            token = self.thread.backend.commit_copies()
+            self._token = token if self._token is None else self._token
 
-        def pipelined(step: Index, carried: list[Value]) -> list[Value]:
-            synchronise(ahead - 1)
-            requested = request(step + ahead)
-            carried = use(Slice(at(step), step % self.stages, partial(copy, step + ahead)), carried)
-            stash(step + ahead, requested)
-            return carried
+    def _wait(self, pending: int) -> None:
+        if self._has_copies:
+            self.thread.backend.wait_for_copies(self._token, pending)
 
-        for x in self.fixed:
-            if x.route is Route.COPIED:
-                x.copy(evaluator, x.pieces(thread, corner), self.lds[x], ZERO, ())
-            elif x.route is Route.STREAMED:
-                x.stream(evaluator, corner, self.lds[x], ZERO)
-            else:
-                x.stash(evaluator, x.pieces(thread, corner), self.lds[x], ZERO)
-        token = thread.backend.commit_copies() if self.has_copies else None
-        for first in map(constant, range(ahead)):
-            copy(first)
-            stash(first, request(first))
-        body, may_unroll = pipelined if ahead else unpipelined, thread.backend.may_unroll_main_loops
-        carried = thread.loop(segment.count, carried, body, may_unroll=may_unroll)
-        if self.has_copies and ahead:
-            thread.backend.wait_for_copies(token, 0)  # before LDS is used for anything else
-        return carried
+
+def _flattened(sets: list[Registers]) -> list[Value]:
+    return [value for registers in sets for values in registers.values() for value in values]

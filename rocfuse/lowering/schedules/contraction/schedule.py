@@ -4,25 +4,24 @@ from dataclasses import replace
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
-from rocfuse.extents.symbolic import content
-from rocfuse.lowering.access import ceil_div
+from rocfuse.extents.symbolic import content, surely
+from rocfuse.lowering.access import ceil_div, read_once
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
+from rocfuse.lowering.emit.memory import LoadPolicy
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.contraction.distribution import distribution_of
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
 from rocfuse.lowering.schedules.contraction.layers import Layers
+from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.main_loop import MainLoop
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
-from rocfuse.lowering.schedules.contraction.pipeline import (
-    Pipeline,
-    stage_bytes,
-    useful_stages,
-)
-from rocfuse.lowering.schedules.contraction.tiling import layer_of, tiling_of
-from rocfuse.targets.architectures import Architecture
+from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
+from rocfuse.lowering.schedules.contraction.staging import Buffers, staging_for
+from rocfuse.targets.architectures import CACHE_LINE, Architecture
+from rocfuse.targets.products import typical_product
 
 _DEFAULT_GROUP = 8
 
@@ -30,20 +29,23 @@ _DEFAULT_GROUP = 8
 class Contraction(Schedule):
     def __init__(self, graph: KernelGraph, config: GemmConfig, architecture: Architecture) -> None:
         self.formulas, self.dot = product_formulas(graph)
-        self.config, self.tiling = config, tiling_of(config, self.dot.a.dtype, architecture)
-        self.threads = self.tiling.threads
+        self.layers = Layers.of(config, self.dot.a.dtype, self.dot.dtype, architecture)
+        self.config, self.tiling = config, self.layers.whole
+        self.threads, unit, k = self.tiling.threads, self.tiling.unit, self.dot.var
         batch, m, n = self.formulas.space
+        left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
         self.operands = (
-            Operand(self.dot.a, m, self.dot.var, config.m, self.tiling, architecture),
-            Operand(self.dot.b, n, self.dot.var, config.n, self.tiling, architecture),
+            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left),
+            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right),
         )
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across
-        self.distribution = distribution_of(config, tiles, ceil_div(self.dot.var.extent, config.k))
-        self.stages = useful_stages(config.stages, self.distribution.longest)
-        layer = layer_of(config, self.dot.a.dtype, architecture)
-        self.layers = Layers(config.layers, layer, self.tiling, self.dot.dtype)
-        self.lds_bytes = max(stage_bytes(self.operands) * self.stages, self.layers.lds_bytes)
+        self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
+        self.chiplets = typical_product(architecture.name).chiplets
+        slices, room = self.distribution.longest, architecture.lds_bytes
+        self.staging = staging_for(config, slices, self.operands, room)
+        self.lds_bytes = max(self.staging.lds_bytes, self.layers.lds_bytes)
+        self.loads = LoadPolicy.of(config.buffer_ops, self._read_once(graph, architecture))
         self.epilogue = Epilogue(self.formulas, self.dot, self.tiling, architecture, self.lds_bytes)
 
         if self.distribution.most_parts > 1:
@@ -56,12 +58,23 @@ class Contraction(Schedule):
             self.lds_bytes = max(self.lds_bytes, self.epilogue.slab.bytes)
         require_lds(self.lds_bytes, architecture)
 
+    def _read_once(self, graph: KernelGraph, target: Architecture) -> frozenset[int]:
+        """The arguments that no second tile reads, and no second slice a cache line of."""
+        if self.config.k * self.dot.a.dtype.bytes < CACHE_LINE:
+            return frozenset()
+        batch, others = self.formulas.space[0], (self.across, self.down)
+        alone = (x for x, tiles in zip(self.operands, others) if surely(tiles <= 1))
+        return frozenset().union(
+            *(read_once(graph, x.term, (batch, x.row, x.k), target) for x in alone)
+        )
+
     def emit(self, kernel: Kernel) -> None:
         thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
-        pipeline = Pipeline(kernel, lds, self.operands, self.dot.var, self.config.k, self.stages)
-        with self.distribution.segments(thread) as segment:
+        buffers = Buffers(lds, self.operands, self.staging)
+        pipeline = Pipeline(kernel, buffers, ping_pong=self.config.ping_pong == 1)
+        with self.distribution.segments(thread, self.chiplets) as segment:
             corner = self.corner(segment.tile)
-            sums = MainLoop(pipeline, *self.operands, self.layers).run(corner, segment)
+            sums = MainLoop(pipeline, self.layers).run(corner, segment)
             sums = self.layers.added(lds, sums)
             if self.follow_up is not None:
                 self.partials(kernel).store(segment.tile, segment.part, sums)

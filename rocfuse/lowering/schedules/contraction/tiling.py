@@ -143,17 +143,24 @@ def _wave_grid(config: GemmConfig, unit: MatrixUnit) -> tuple[int, int]:
     return min(grids, key=cost)
 
 
+def wants_copies(config: TiledConfig, target: Architecture) -> bool:
+    """Whether bare operands go straight to LDS. Narrow copies take too many instructions to pay."""
+    return config.async_copy == 1 or (config.async_copy == -1 and target.copy_bytes == VECTOR_BYTES)
+
+
 def _require_implemented(config: TiledConfig, architecture: Architecture) -> None:
     if config.kpack == 3:
         raise Error("kpack must be 1, 2 or 4")
-    asked = {
-        "useAsyncCopy": config.async_copy == 1 and architecture.is_amd,
-        "useBlockPingpong": config.ping_pong == 1,
-        "useBufferOps": config.buffer_ops == 1,
+    if config.ping_pong == 1 and (config.waves % 2 or config.stages < 2):
+        raise Error("useBlockPingpong=1 needs an even numWaves, and numStages of 2 or more")
+    missing = {
+        "useAsyncCopy": config.async_copy == 1 and not architecture.copy_bytes,
+        "useBlockPingpong": config.ping_pong == 1 and not architecture.counts_barrier_arrivals,
+        "useBufferOps": config.buffer_ops == 1 and not architecture.has_buffer_loads,
         "useBufferAtomics": config.buffer_atomics == 1,
         "useReductionLayout": config.reduction_layout == 1,
         "useBf16x3ForF32": config.bf16x3 == 1,
     }
-    for key, is_on in asked.items():
-        if is_on:
+    for key, is_asked_for in missing.items():
+        if is_asked_for:
             raise Error(f"{key}=1 is not available on {architecture.name}; use -1 or 0")
