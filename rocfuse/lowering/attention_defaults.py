@@ -80,6 +80,9 @@ RULES = (
     Rule({"stages": 1}, _RDNA, HALVES, heads=_above(96)),
     Rule({"n": 16, "stages": 1, "columns": 128}, _RDNA, HALVES, heads=_above(128)),
     Rule({"m": 32, "n": 16, "stages": 1, "columns": 64}, _RDNA, SINGLES),
+    # On RDNA2, four rows a lane keep dot2 from waiting for LDS. Its bf16 uses FMAs, as f32 does.
+    Rule({"m": 128}, ("gfx10",), {DType.F16}, heads=range(65), queries=_above(512)),
+    Rule({"m": 32, "n": 16, "stages": 1, "columns": 64}, ("gfx10",), {DType.BF16}),
     # AMD's measurement of its own rocKE kernel: below 4096 queries, the bare instruction is no
     # faster in this one case.
     Rule({"fast_exp2": 0}, ("gfx942",), {DType.BF16}, range(128, 129), queries=range(4096)),

@@ -7,6 +7,7 @@ from rocfuse.errors import Error
 from rocfuse.targets.matrix_units import (
     CDNA2_UNITS,
     CDNA4_UNITS,
+    DOT2,
     MMA_SYNC,
     WMMA_GFX11,
     WMMA_GFX12,
@@ -45,6 +46,10 @@ class Architecture:
     """What one lane moves in a load straight to LDS, or 0 if there is no such load."""
     transposes: Literal["lds", "global", None] = None
     """Which memory it can read 16-bit matrices from and transpose them on the way."""
+    has_row_xmask: bool = False
+    """Whether one DPP move can make any exchange within a row of 16 lanes."""
+    permlane: Literal["x16", "swap", None] = None
+    """How it moves values between rows without the LDS crossbar."""
 
     @property
     def is_amd(self) -> bool:
@@ -97,11 +102,14 @@ def round_up(number: int, granule: int) -> int:
 _CDNA2 = Architecture("gfx90a", 64, CDNA2_UNITS, 64 * KIB, 64 * KIB, 512, 512, 8, 8, copy_bytes=4)
 _CDNA4 = Architecture(
     "gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8,
-    lds_banks=64, copy_bytes=16, transposes="lds",
+    lds_banks=64, copy_bytes=16, transposes="lds", permlane="swap",
 )  # fmt: skip
-_RDNA3 = Architecture("gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16)
+_RDNA3 = Architecture(
+    "gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16,
+    has_row_xmask=True, permlane="x16",
+)  # fmt: skip
 _RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
-_RDNA2 = replace(_RDNA3_SMALL, matrix_units=())
+_RDNA2 = replace(_RDNA3_SMALL, matrix_units=(DOT2,))
 _RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,), transposes="global")
 _AMPERE = Architecture(
     "sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16,

@@ -17,7 +17,7 @@ LaneMap = Callable[[Any, int], tuple[Any, Any]]
 class MatrixUnit:
     """One wave computes `D[m, n] += A[m, k] * B[n, k]`, with D in f32 or wider."""
 
-    instruction: Literal["mfma", "wmma", "mma.sync", "fma"]
+    instruction: Literal["mfma", "wmma", "mma.sync", "dot2", "fma"]
     m: int
     n: int
     k: int
@@ -101,15 +101,25 @@ MMA_SYNC = MatrixUnit(
 )  # fmt: skip
 
 
-def fma_unit(wave_size: int) -> MatrixUnit:
-    """Plain FMAs in a matrix unit's shape, for the types that a chip has no instruction for."""
+def _vector_unit(
+    instruction: Literal["dot2", "fma"], wave_size: int, k: int, dtypes: frozenset[DType]
+) -> MatrixUnit:
+    """Each lane multiplies one row by four columns, and reads all `k` elements of each."""
     return MatrixUnit(
-        "fma", wave_size // 4, 16, 4, NUMBERS, a_slots=4, b_slots=16, d_slots=4,
+        instruction, wave_size // 4, 16, k, dtypes, a_slots=k, b_slots=4 * k, d_slots=4,
         a=lambda lane, slot: (lane // 4, slot),
-        b=lambda lane, slot: (lane % 4 + slot // 4 * 4, slot % 4),
+        b=lambda lane, slot: (lane % 4 + slot // k * 4, slot % k),
         d=lambda lane, slot: (lane // 4, lane % 4 + slot * 4),
     )  # fmt: skip
 
+
+def fma_unit(wave_size: int) -> MatrixUnit:
+    """Plain FMAs in a matrix unit's shape, for the types that a chip has no instruction for."""
+    return _vector_unit("fma", wave_size, 4, NUMBERS)
+
+
+DOT2 = _vector_unit("dot2", 32, 8, frozenset({DType.F16}))
+"""RDNA2's `v_dot2c_f32_f16`. Eight elements of a row or a column are one 16-byte read."""
 
 CDNA2_UNITS = (
     mfma(16, 16, HALVES),

@@ -14,7 +14,7 @@ class Product:
     compute_units: int
     memory_gb_per_s: float
     matrix_tflops: float
-    """Dense f16."""
+    """Dense f16. On RDNA2 it is the rate of `dot2`, which is twice that of FMAs."""
     vector_tflops: float
     """f32 FMA, without dual issue."""
     cache_mib: float

@@ -242,7 +242,9 @@ def test_what_the_usual_order_of_instructions_would_spill_fits_in_registers(arch
 @pytest.mark.large
 @pytest.mark.parametrize("size", [32, 64, 80, 96, 128, 192, 256])
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
-@pytest.mark.parametrize("arch", [*(x for x in ARCHITECTURES if x.startswith("gfx")), "sm_90"])
+@pytest.mark.parametrize(
+    "arch", [*(x for x in ARCHITECTURES if x.startswith("gfx")), "gfx1030", "sm_90"]
+)
 def test_no_default_spills(arch, dtype, size):
     for module in (
         attention(2000, 2000, size, dtype, 32, causal=True),

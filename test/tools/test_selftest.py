@@ -93,7 +93,7 @@ def test_every_op_has_a_case():
     assert {f"op/{name}" for name in TABLE} <= RECIPES.keys()
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1030", "gfx1151", "gfx1201", "sm_90"])
 def test_every_matrix_unit_is_used_in_each_of_its_types(arch):
     target = architecture(arch)
     used = set()

@@ -14,11 +14,13 @@ from rocfuse.checking.simulator import (
     buffers,
     control,
     copies,
+    dots,
     floats,
     integers,
     matrix,
     memory,
     moves,
+    permutes,
     pointers,
     threads,
     transposes,
@@ -54,7 +56,9 @@ _RULES: dict[str, Rule] = {
     **transposes.RULES,
     **barriers.RULES,
     **threads.RULES,
+    **permutes.RULES,
     **matrix.RULES,
+    **dots.RULES,
     **atomics.RULES,
 }
 _CHOICES = ("scf.if", "scf.for", "scf.while", "arith.select")

@@ -8,6 +8,7 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering import binaries, to_llvm, toolchain
+from rocfuse.lowering.backends import amd_shuffles
 from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES
@@ -47,6 +48,8 @@ class Amd(Backend):
         return {"rocdl.waves_per_eu": waves_per_eu} if waves_per_eu else {}
 
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
+        if unit.instruction == "dot2":
+            return _dot_products(a, b, d)
         shape = {name: i32_attribute(getattr(unit, name)) for name in "mnk"}
         return _like(d, f"amdgpu.{unit.instruction}", [a.ssa, b.ssa, d.ssa], **shape)
 
@@ -57,6 +60,10 @@ class Amd(Backend):
         assembly = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=v,0")}
         assembly |= {"has_side_effects": ir.UnitAttr.get()} if pinned else {}
         return Value.join([part.apply("llvm.inline_asm", **assembly) for part in x.elements()])
+
+    def shuffle(self, x: Value, distance: int) -> Value:
+        exchanged = amd_shuffles.exchange(x, distance, self.target)
+        return super().shuffle(x, distance) if exchanged is None else exchanged
 
     def uniform(self, x: Value) -> Value:
         return x.apply("rocdl.readfirstlane")
@@ -192,6 +199,18 @@ def _i16_attribute(number: int) -> ir.Attribute:
 
 def _like(x: Value, name: str, operands: list[ir.Value], **attributes: ir.Attribute) -> Value:
     return Value(mlir.create(name, operands, x.ssa.type, **attributes), x.dtype, x.lanes)
+
+
+def _dot_products(row: Value, columns: Value, sums: Value) -> Value:
+    """Each of `sums` gains the product of `row` with its own run of `columns`."""
+    totals = sums.elements()
+    for k in range(0, row.lanes, 2):
+        pair = row.slice(k, 2).ssa
+        totals = [
+            _like(total, "rocdl.fdot2", [pair, columns.slice(n * row.lanes + k, 2).ssa, total.ssa])
+            for n, total in enumerate(totals)
+        ]
+    return Value.join(totals)
 
 
 def _loaded(name: str, source: Pointer, count: int) -> Value:

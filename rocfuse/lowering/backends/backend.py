@@ -85,7 +85,7 @@ class Backend(ABC):
 
     @abstractmethod
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
-        """`d + a * b`, by one matrix instruction."""
+        """`d + a * b`, by one of the target's matrix units."""
 
     @abstractmethod
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:

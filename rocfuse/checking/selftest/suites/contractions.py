@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from rocfuse.checking.selftest.graphs import conv, relu, single
+import numpy as np
+
+from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.graphs import conv, graph, main_graph, relu, single
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, random_arrays
 from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
@@ -54,6 +57,17 @@ def cases(target: Architecture) -> Iterator[Named]:
             stem = f"matrix-unit/{unit.instruction}-{unit.m}x{unit.n}x{unit.k}/{dtype}"
             yield f"{stem}/matmul", partial(_ragged, dtype, config)
             yield f"{stem}/conv", partial(_convolution, "3x3", dtype, True, config)
+        if unit.instruction == "dot2":
+            yield f"{stem}/subnormals", partial(_subnormals, config)
+
+
+def _subnormals(config: str) -> Recipe:
+    """The ISA guide does not say outright that dot2 keeps them. Each operand has its turn."""
+    a, b = random_arrays("32x64xf16", "64x32xf16")
+    scales = np.resize(np.array([2.0**-17, 2.0**4], np.float16), 32)
+    inputs = [a * scales[:, None], b * scales]
+    module = graph(single("hip.matmul"), "32x64xf16", "64x32xf16")
+    return Recipe(module, inputs, expect(main_graph(module), inputs), gemm_config=config)
 
 
 def _ragged(dtype: DType, config: str | None = None) -> Recipe:

@@ -1,4 +1,4 @@
-"""Multiplying fragments, on a matrix unit or by plain FMAs."""
+"""Multiplying fragments, on one of the target's units or by plain FMAs."""
 
 from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, fma
@@ -26,5 +26,5 @@ def _fma(unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
 
 
 def settled(backend: Backend, unit: MatrixUnit, sums: list[Value]) -> list[Value]:
-    """LLVM would put FMAs off past later branches, and spill their operands."""
+    """LLVM would put vector instructions off past later branches, and spill their operands."""
     return sums if unit.has_matrix_instruction else [backend.opaque(x, pinned=True) for x in sums]
