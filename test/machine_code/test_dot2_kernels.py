@@ -1,0 +1,49 @@
+"""RDNA2's `dot2` kernels, built for gfx1100, since the emulator has no RDNA2."""
+
+from dataclasses import replace
+
+import pytest
+from support.checked import conv
+from support.emulator.driver import EmulatedGpu
+from support.graphs import graph, main_graph
+
+import rocfuse
+from rocfuse.checking.compare import compare
+from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.graphs import single
+from rocfuse.checking.selftest.recipe import random_arrays
+from rocfuse.lowering import kernel_cache
+from rocfuse.lowering.worker import compile_job
+from rocfuse.targets.architectures import ARCHITECTURES
+from rocfuse.targets.matrix_units import DOT2
+
+ARCH = "gfx1100"
+
+
+@pytest.fixture(autouse=True)
+def _dot2_in_place_of_wmma(monkeypatch, tmp_path):
+    """A worker process would not see the changed row."""
+    monkeypatch.setitem(ARCHITECTURES, ARCH, replace(ARCHITECTURES[ARCH], matrix_units=(DOT2,)))
+    monkeypatch.setattr(
+        kernel_cache, "run_jobs", lambda jobs, *_: [compile_job(x, tmp_path) for x in jobs]
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes"),
+    [
+        (single("hip.matmul"), ["37x70", "70x45"]),
+        (lambda b, x, w: conv(b, x, w, pad=1), ["1x8x6x5", "20x8x3x3"]),
+        (single("rocfuse.attention", scale=0.3, causal=True), ["1x1x40x24"] * 3),
+    ],
+    ids=["product", "convolution", "attention"],
+)
+def test_dot2_kernels(body, shapes):
+    types, gpu = [f"{shape}xf16" for shape in shapes], EmulatedGpu(ARCH)
+    module, inputs = graph(body, *types), random_arrays(*types)
+    [expected] = expect(main_graph(module), inputs)
+    with rocfuse.compile(module, ARCH) as program:
+        [result] = gpu.run(program, dict(zip(program.inputs, inputs)))
+    assert compare(result, expected) is None
+    executed = "\n".join(x.text for x in gpu.executed)
+    assert "dot2" in executed and "wmma" not in executed
