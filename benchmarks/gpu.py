@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_bench import PEERS, Bench, parse_flags
+from through_registers import through_registers
 from workloads import WORKLOADS, Workload
 
 _bench: Bench
@@ -82,6 +83,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["*"], help="patterns of names or groups")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile the peers")
+    parser.add_argument(
+        "--through-registers",
+        action="store_true",
+        help="also compile each workload with no asynchronous copies, as WORKLOAD@registers",
+    )
     options = parse_flags(parser)
     chosen = [
         w for w in WORKLOADS if any(fnmatch(n, p) for p in options.only for n in (w.name, w.group))
@@ -92,6 +98,9 @@ def main() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             for workload in chosen:
                 workload.prepare(options.arch, folder, options.models)
+                if options.through_registers:
+                    with through_registers():
+                        workload.prepare(options.arch, folder, options.models, "@registers")
         if not options.prepare:
             sys.exit(not measure(chosen, folder, options.peers, options.jobs, options.json))
 

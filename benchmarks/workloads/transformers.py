@@ -27,7 +27,7 @@ class Transformer:
     """The submodule that was exported, if not all of it."""
     group: str = "transformers"
 
-    def prepare(self, arch: str, folder: Path, models: Path | None) -> None:
+    def prepare(self, arch: str, folder: Path, models: Path | None, note: str = "") -> None:
         import transformers
         from real_models import MODELS
 
@@ -36,7 +36,7 @@ class Transformer:
         [model] = (model for model in MODELS if model.name == self.name)
         shapes = {name: array.shape for name, array in model.inputs.items()}
         program = rocfuse.compile(model.path(models), arch=arch, shapes=shapes, dtype=_HALF)
-        program.save(path := folder / f"{self.name}.rocfuse")
+        program.save(path := folder / f"{self.name}{note}.rocfuse")
         ours = archive.read(path, with_parameters=True).parameters
         program.save(path, weights=False)
 

@@ -86,9 +86,9 @@ class Workload:
         )
         return self.ours(builder, *inputs, *weights)
 
-    def prepare(self, arch: str, folder: Path, models: Path | None) -> None:
+    def prepare(self, arch: str, folder: Path, models: Path | None, note: str = "") -> None:
         program = rocfuse.compile(self.module(), arch=arch)
-        program.save(folder / f"{self.name}.rocfuse", weights=False)
+        program.save(folder / f"{self.name}{note}.rocfuse", weights=False)
 
     def import_peer(self) -> None:
         """Whatever is slow to import, so that it is not done during a turn on the GPU."""

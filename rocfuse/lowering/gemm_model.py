@@ -1,24 +1,24 @@
 """How long a tiled product takes with one config. `benchmarks/fit_model.py` fits the constants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
 from rocfuse.elements.spaces import Product
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import StreamK, distribution_of
 from rocfuse.lowering.schedules.contraction.partials import FAN_IN, tree_levels
-from rocfuse.lowering.schedules.contraction.staging import useful_stages
-from rocfuse.lowering.schedules.contraction.tiling import Tiling, layer_of
+from rocfuse.lowering.schedules.contraction.resources import Resources, usual_resources
 from rocfuse.targets import cost, products
-from rocfuse.targets.architectures import VECTOR_BYTES, Architecture, architecture
+from rocfuse.targets.architectures import (
+    CACHE_LINE,
+    SIMDS,
+    VECTOR_BYTES,
+    Architecture,
+    architecture,
+)
 
-_SIMDS = 4
-_CACHE_LINE = 128
 _STEP_BYTES = 32
-_SUM_BYTES = 4
-_RESERVED_LDS = 1024
-_SPARE_REGISTERS = 48
-"""For addresses, beside the sums and the fragments."""
+_USUAL_BANKS = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Constants:
     fetch_us: float
     """What a load's latency costs a pipeline of two stages. It is assumed, since times with warm
     caches hardly show it, and a model's weights come from memory."""
+    latency_us: float
+    """No slice takes less than this, divided by the number of slices in flight."""
     slice_us: float
     """A barrier, and a turn of the loop."""
     step_us: float
@@ -41,6 +43,8 @@ class Constants:
     short_row_slowdown: float
     """For rows of a slice that use only part of a cache line."""
     lds_slowdown: float
+    held_slowdown: float
+    """Of a slice's time in LDS, for writing it there from registers."""
     uneven_slowdown: float
     """Of a tile whose width is no power of two."""
     prefetched_slowdown: float
@@ -61,6 +65,7 @@ class Constants:
 NVIDIA = Constants(
     wave_us=0.0743,
     fetch_us=0.12,
+    latency_us=0.2,
     slice_us=0.0233,
     step_us=0.00753,
     gather_ns=0.203,
@@ -68,6 +73,7 @@ NVIDIA = Constants(
     cache_slowdown=0.224,
     short_row_slowdown=0.604,
     lds_slowdown=0.517,
+    held_slowdown=1.0,
     uneven_slowdown=1.12,
     prefetched_slowdown=0.775,
     result_us=0.0149,
@@ -79,27 +85,22 @@ NVIDIA = Constants(
     second_launch_us=0.000335,
 )
 """Fitted on an H200."""
-AMD = Constants(
-    wave_us=0.0405,
-    fetch_us=0.24,
-    slice_us=0.038,
-    step_us=0.0103,
-    gather_ns=0.2,
-    matrix_slowdown=0.544,
-    cache_slowdown=0.507,
-    short_row_slowdown=0.0,
-    lds_slowdown=0.535,
-    uneven_slowdown=1.18,
-    prefetched_slowdown=0.82,
-    result_us=0.011,
-    store_slowdown=1.46,
-    layers_us=0.18,
-    handover_us=1.986,
-    partial_slowdown=5.4,
-    gathering_slowdown=1.659,
-    second_launch_us=0.528,
+AMD = replace(
+    NVIDIA,
+    # AMD's Gluon tutorial gains from 774 to 1,113 TFLOP/s on gfx950 by prefetching a 256x256x64
+    # slice. That takes 0.85 µs off each slice.
+    latency_us=0.85,
+    # With this, large products come out near the 60% of the data sheet that the best kernels reach.
+    matrix_slowdown=0.6,
+    # These count in the time of a vector lane, and a CU has half an SM's lanes for the same LDS.
+    lds_slowdown=NVIDIA.lds_slowdown / 2,
+    held_slowdown=NVIDIA.held_slowdown / 2,
+    # ETX measured 0.87 µs for an atomic ticket on an MI300X, and 0.8 from producer to consumer.
+    handover_us=1.67,
+    # ETX measured 1.6 µs for a launch there.
+    second_launch_us=1.6,
 )
-"""Assumed, since no AMD GPU has been measured. With no asynchronous copies, less is hidden."""
+"""From published measurements, since no AMD GPU has been timed here. The rest are the H200's."""
 
 
 def constants_for(target: Architecture) -> Constants:
@@ -110,15 +111,17 @@ def tile_count(product: Product, config: GemmConfig) -> int:
     return product.batch * ceil_div(product.m, config.m) * ceil_div(product.n, config.n)
 
 
-def layer_bytes(config: GemmConfig) -> int:
-    return config.layers * config.m * config.n * _SUM_BYTES if config.layers > 1 else 0
+def is_aligned(product: Product) -> bool:
+    """Whether rows along K can be loaded as vectors."""
+    return product.k * product.dtype.bytes % VECTOR_BYTES == 0
 
 
-def registers(tiling: Tiling, product: Product) -> int:
-    """An estimate: the sums, and two steps' fragments."""
-    unit, size = tiling.unit, product.dtype.bytes
-    fragments = (tiling.tiles_m * unit.a_slots + tiling.tiles_n * unit.b_slots) * size // 2
-    return tiling.accumulators * unit.d_slots * max(1, size // 4) + fragments + _SPARE_REGISTERS
+def resources_for(
+    product: Product, config: GemmConfig, slices: int, target: Architecture
+) -> Resources:
+    # Beyond its stages the length of a loop makes no difference, so many products share an answer.
+    slices = min(slices, config.stages + 1)
+    return usual_resources(config, product.dtype, slices, is_aligned(product), target)
 
 
 def modelled_seconds(
@@ -126,7 +129,7 @@ def modelled_seconds(
 ) -> float:
     """The time of the busiest compute unit."""
     target = architecture(card.arch)
-    fit, tiling = fit or constants_for(target), layer_of(config, product.dtype, target)
+    fit = fit or constants_for(target)
     work = distribution_of(config, tile_count(product, config), ceil_div(product.k, config.k))
     if isinstance(work, StreamK):
         workgroups, slices = work.workgroups, work.stretch
@@ -135,22 +138,21 @@ def modelled_seconds(
         workgroups = min(config.workgroups or work.slots, work.slots)
         segments = ceil_div(work.slots, workgroups)
         slices = segments * work.longest
-    stages, queued = (
-        useful_stages(config.stages, work.longest),
-        ceil_div(workgroups, card.compute_units),
-    )
-    together = min(queued, _resident(tiling, product, stages, target))
-    alone, shared = _slice_times(product, config, tiling, stages, card, fit)
+    needs = resources_for(product, config, work.longest, target)
+    stages, queued = needs.staging.stages, ceil_div(workgroups, card.processors)
+    together = min(queued, _resident(needs, target))
+    alone, shared = _slice_times(product, config, needs, card, fit)
+    latency = fit.latency_us * 1e-6 / max(1, needs.staging.slices_in_flight)
     slowdown = fit.uneven_slowdown if config.n.bit_count() > 1 else 1
     slowdown *= fit.prefetched_slowdown if stages > work.longest else 1
     tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
-    exchanging = cost.instruction_seconds(2 * layer_bytes(config) * card.compute_units, card)
+    exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)
 
     def one_round(count: int) -> float:
         """Of `count` workgroups side by side."""
-        one_slice = max((alone + count * shared) * slowdown, count * peak)
+        one_slice = max((alone + count * shared) * slowdown, count * peak, latency)
         waves = count * config.waves
-        results = config.m * config.n / tiling.threads * max(1, waves / (4 * _SIMDS))
+        results = config.m * config.n / needs.layers.one.threads * max(1, waves / (4 * SIMDS))
         ends = (waves * fit.wave_us + results * fit.result_us) * 1e-6
         storing = count * tile * product.dtype.bytes * fit.store_slowdown
         adding = fit.layers_us * 1e-6 + count * exchanging if config.layers > 1 else 0
@@ -159,7 +161,7 @@ def modelled_seconds(
     rounds, rest = divmod(queued, together)
     seconds = rounds * one_round(together) + (one_round(rest) if rest else 0)
     if work.most_parts > 1:
-        part, level = tile * _SUM_BYTES, fit.handover_us * 1e-6
+        part, level = tile * needs.layers.dtype.bytes, fit.handover_us * 1e-6
         seconds += queued * segments * part * fit.partial_slowdown * (1 + config.fixup_kernel)
         # Workgroups keep their place while they hand over, so each round waits for that.
         seconds += (ceil_div(queued, together) - 1) * level * (1 - config.fixup_kernel)
@@ -172,48 +174,48 @@ def modelled_seconds(
 
 
 def _slice_times(
-    product: Product,
-    config: GemmConfig,
-    tiling: Tiling,
-    stages: int,
-    card: products.Product,
-    fit: Constants,
+    product: Product, config: GemmConfig, needs: Resources, card: products.Product, fit: Constants
 ) -> tuple[float, float]:
     """What a workgroup waits for by itself, and its time on the units that it takes turns on."""
-    size, units = product.dtype.bytes, card.compute_units
-    loaded = _slice_bytes(product, tiling)
+    size, layer, staging = product.dtype.bytes, needs.layers.one, needs.staging
+    loaded = (config.m + config.n) * config.k * size
     multiplying = _peak_seconds(product, config, card) * fit.matrix_slowdown
-    read = (config.m * tiling.waves_n + config.n * tiling.waves_m) * config.k * size
-    reading = cost.instruction_seconds((read + loaded) * units, card) * fit.lds_slowdown
-    waste = max(0, _CACHE_LINE / (config.k * size) - 1) * fit.short_row_slowdown
+    slots = layer.tiles_m * layer.unit.a_slots + layer.tiles_n * layer.unit.b_slots
+    read = slots * size * layer.threads * (needs.layers.depth // layer.unit.k)
+    through_lds = (read + loaded) * fit.lds_slowdown + staging.holds * loaded * fit.held_slowdown
+    through_lds *= _USUAL_BANKS / architecture(card.arch).lds_banks
+    # In ping-pong, one wave's time in LDS is its partner's time at the matrix unit.
+    reading = (
+        0
+        if needs.plays_ping_pong
+        else cost.instruction_seconds(through_lds * card.processors, card)
+    )
+    waste = max(0, CACHE_LINE / (config.k * size) - 1) * fit.short_row_slowdown
     feeding = _cache_seconds(loaded, card) * fit.cache_slowdown * (1 + waste)
 
-    if product.k * size % VECTOR_BYTES:
+    if not is_aligned(product):
         feeding += config.m * config.k * fit.gather_ns * 1e-9
     steps = config.k // config.layers * size / _STEP_BYTES
-    issuing = fit.slice_us + steps * fit.step_us
-    waiting = fit.fetch_us / max(0.5, stages - 1)
-    alone = (issuing + waiting) * 1e-6 + multiplying * max(1, _SIMDS / config.waves)
+    issuing = fit.slice_us * (2 if staging.buffers == 1 else 1) + steps * fit.step_us
+    waiting = fit.fetch_us / max(0.5, staging.slices_in_flight)
+    alone = (issuing + waiting) * 1e-6 + multiplying * max(1, SIMDS / config.waves)
     return alone, multiplying + reading + feeding
 
 
 def _peak_seconds(product: Product, config: TiledConfig, card: products.Product) -> float:
     """Of one slice, on one compute unit's matrix units."""
-    flops = 2 * config.m * config.n * config.k * card.compute_units
+    flops = 2 * config.m * config.n * config.k * card.processors
     return flops / cost.matrix_flops_per_second(product.dtype, card)
-
-
-def _slice_bytes(product: Product, tiling: Tiling) -> int:
-    return (tiling.config.m + tiling.config.n) * tiling.config.k * product.dtype.bytes
 
 
 def _cache_seconds(count: float, card: products.Product) -> float:
     """For the bytes of one compute unit."""
-    return cost.memory_seconds(count * card.compute_units, card, working_set=0)
+    return cost.memory_seconds(count * card.processors, card, working_set=0)
 
 
-def _resident(tiling: Tiling, product: Product, stages: int, target: Architecture) -> int:
+def _resident(needs: Resources, target: Architecture) -> int:
     """How many workgroups a compute unit holds at once."""
-    waves = target.occupancy(registers(tiling, product), 0, tiling.threads) * _SIMDS
-    lds_bytes = _slice_bytes(product, tiling) * stages + (0 if target.is_amd else _RESERVED_LDS)
+    tiling = needs.layers.one
+    waves = target.occupancy(needs.registers, 0, tiling.threads) * SIMDS
+    lds_bytes = needs.lds_bytes + target.reserved_lds_bytes
     return max(1, min(waves // tiling.config.waves, target.lds_pool_bytes // lds_bytes))

@@ -21,6 +21,7 @@ MOST_THREADS = 1024
 SIMDS = 4
 """That share one pool of LDS: a CU on CDNA, a WGP on RDNA, an SM on NVIDIA."""
 CACHE_LINE = 128
+REGISTER_BYTES = 4
 VECTOR_BYTES = 16
 """The widest load or store. Every buffer starts at a multiple of it."""
 

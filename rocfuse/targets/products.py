@@ -26,6 +26,11 @@ class Product:
     """XCDs. Each has its own L2, and workgroups are dealt to them in turn."""
 
     @property
+    def processors(self) -> int:
+        """How many places take workgroups: CUs, RDNA's pairs of them, or SMs."""
+        return self.compute_units // architecture(self.arch).compute_units_in_a_pool
+
+    @property
     def dependable_share(self) -> float:
         """Of its CUs, how much to count on. AMD has smaller cards of most architectures."""
         return 0.75 if architecture(self.arch).is_amd else 1

@@ -8,17 +8,17 @@ from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.spaces import Product
 from rocfuse.errors import Error
 from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.gemm_model import layer_bytes, modelled_seconds, registers, tile_count
-from rocfuse.lowering.schedules.contraction.tiling import layer_of
+from rocfuse.lowering.gemm_model import modelled_seconds, resources_for, tile_count
+from rocfuse.lowering.schedules.contraction.tiling import layer_of, wants_copies
 from rocfuse.targets import products
-from rocfuse.targets.architectures import Architecture, architecture
+from rocfuse.targets.architectures import SIMDS, Architecture, architecture
 
 _EXTENTS = (16, 32, 48, 64, 96, 128, 256)
 _SLICE_BYTES = (64, 128, 256, 512, 1024)
 _DEEPEST_IN_A_LAYER = 256
 """Bytes of a row of a slice."""
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
-_MOST_REGISTERS = 256
+_STAGES = (2, 3, 4, 6)
 _SHALLOWEST_PART = 128
 
 
@@ -27,14 +27,24 @@ def space(
 ) -> Iterator[tuple[GemmConfig, float]]:
     target = architecture(card.arch)
     for tile in _tiles(product, default, target):
-        for config in _distributions(product, tile, card.compute_units):
+        for config in _distributions(product, tile, card.processors):
             slices = ceil_div(ceil_div(product.k, config.k), config.split_k)
-            stage_bytes = (config.m + config.n) * config.k * product.dtype.bytes
-            depths = (1, 2, 3) if target.is_amd else (2, 3, 4, 6)
-            for stages in {min(n, slices + 1) if slices > 1 else 1 for n in depths}:
-                if stages * stage_bytes <= target.lds_bytes:
-                    staged = replace(config, stages=stages)
+            for stages in {min(n, slices + 1) if slices > 1 else 1 for n in _STAGES}:
+                staged = replace(config, stages=stages)
+                if resources_for(product, staged, slices, target).fits(target.lds_bytes):
                     yield staged, modelled_seconds(product, staged, card)
+    for other in _other_instructions(default, target):
+        yield other, modelled_seconds(product, other, card)
+
+
+def _other_instructions(default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
+    """The default with each switch set, since the model cannot tell what these are worth."""
+    if target.copy_bytes:
+        yield replace(default, async_copy=int(not wants_copies(default, target)), stages=2)
+    if target.has_buffer_loads:
+        yield replace(default, buffer_ops=0)
+    if target.counts_barrier_arrivals and default.waves >= 2 * SIMDS and default.stages > 1:
+        yield from (replace(default, ping_pong=switch) for switch in (0, 1))
 
 
 def covering(extents: tuple[int, ...], size: int) -> list[int]:
@@ -43,7 +53,7 @@ def covering(extents: tuple[int, ...], size: int) -> list[int]:
 
 
 def _tiles(product: Product, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
-    """Those in which every wave has work, and whose sums fit in registers."""
+    """Those in which every wave has work."""
     depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
     sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
     for m, n, k, waves, layers, size in itertools.product(
@@ -60,13 +70,12 @@ def _tiles(product: Product, default: GemmConfig, target: Architecture) -> Itera
         config = GemmConfig(
             m, n, k, default.kpack, waves=waves, instruction_size=size, layers=layers
         )
+        config = replace(config, async_copy=default.async_copy)
         try:
             tiling = layer_of(config, product.dtype, target)
         except Error:
             continue
-        most = min(_MOST_REGISTERS, target.vgprs_per_simd // ceil_div(waves, 4))
-        fits = registers(tiling, product) <= most and layer_bytes(config) <= target.lds_bytes
-        if fits and tiling.waves_m * tiling.waves_n * layers == waves:
+        if tiling.waves_m * tiling.waves_n * layers == waves:
             yield config
 
 

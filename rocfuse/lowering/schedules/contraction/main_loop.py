@@ -10,10 +10,9 @@ from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
-from rocfuse.lowering.schedules.contraction.layers import Layers
 from rocfuse.lowering.schedules.contraction.operands import Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
-from rocfuse.lowering.schedules.contraction.registers import reads_ahead
+from rocfuse.lowering.schedules.contraction.resources import Resources
 from rocfuse.lowering.schedules.contraction.slices import Move, Slice
 
 Item = TypeVar("Item")
@@ -29,14 +28,15 @@ def dealt(items: Sequence[Item], hands: int) -> list[Sequence[Item]]:
 class MainLoop:
     """A slice is multiplied in steps, each as deep as one fragment."""
 
-    def __init__(self, pipeline: Pipeline, layers: Layers) -> None:
-        self.pipeline, self.layers, self.tiling = pipeline, layers, layers.one
+    def __init__(self, pipeline: Pipeline, resources: Resources) -> None:
+        self.pipeline, self.reads_ahead = pipeline, resources.reads_ahead
+        self.layers, self.tiling = resources.layers, resources.layers.one
         self.thread, self.backend = pipeline.thread, pipeline.thread.backend
         tiling, (a, b) = self.tiling, pipeline.buffers.operands
         wave = tiling.own_wave(self.thread)
         self.places = [(a, tiling.corner(wave, i, 0)[0]) for i in range(tiling.tiles_m)]
         self.places += [(b, tiling.corner(wave, 0, j)[1]) for j in range(tiling.tiles_n)]
-        self.steps = layers.depth // tiling.unit.k
+        self.steps = self.layers.depth // tiling.unit.k
         self.sums: list[Value] = []
         """The accumulators as they stand at the insertion point."""
 
@@ -47,7 +47,7 @@ class MainLoop:
         zeros = self.tiling.zeros(self.layers.dtype)
         if pipeline.ping_pong:
             return run(zeros, self._in_turns)
-        if not reads_ahead(self.tiling, a.term.dtype, pipeline.staging, self.thread.architecture):
+        if not self.reads_ahead:
             return run(zeros, self._step_by_step)
         blanks = [Value.constant(0, x.term.dtype, x.tile.fragment.slots) for x, _ in self.places]
         _run(self._multiplies(self._resume(run(zeros + blanks, self._reading_ahead))))

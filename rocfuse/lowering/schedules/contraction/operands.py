@@ -1,13 +1,15 @@
 """One operand's way from global memory, through its prologue, into LDS."""
 
 import enum
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rocfuse.elements.index import Index, Mask, Var
 from rocfuse.elements.terms import Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.extents.symbolic import symbols_in
+from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Evaluator, Point, plain_loads
 from rocfuse.lowering.emit.memory import Memory
@@ -15,11 +17,13 @@ from rocfuse.lowering.schedules.common import Share, shares_in_turns
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment, LdsTile, Writes
 from rocfuse.lowering.schedules.contraction.tiling import Tiling, wants_copies
 from rocfuse.lowering.schedules.contraction.walks import Kind, walk_for
-from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
 
 _MOST_HELD_LOADS = 48
 """Of one thread, for one slice. Half as many with symbols, whose offsets take registers too."""
 _STREAMED_LOADS = 16
+_OVERDRAFT = 16
+"""Estimates of registers err on the safe side by about this many, and streaming is slow."""
 
 
 class Route(enum.Enum):
@@ -72,6 +76,8 @@ class Operand:
         else:
             self.route = Route.STREAMED
         self.walk, self.lane = walk, lanes.lane_variable(walk.width)
+        self.registers = ceil_div(walk.count, tiling.threads) * self._registers_of_a_piece()
+        """That a thread needs to hold a slice."""
         self._is_in_lane_order = self.route is Route.COPIED and target.copies_in_lane_order
 
         k_major = walk.kind is Kind.ALONG_ROWS
@@ -79,6 +85,12 @@ class Operand:
         writes = Writes(place, walk.piece[0 if k_major else 1])
         unit = tiling.unit
         self.tile = LdsTile(rows, self.depth, term.dtype, k_major, unit, target, fragment, writes)
+
+    def _registers_of_a_piece(self) -> int:
+        elements = math.prod(self.walk.piece)
+        if self.walk.kind is Kind.GATHER:
+            return elements * sum(ceil_div(x.dtype.bytes, REGISTER_BYTES) for x in self._loads)
+        return sum(ceil_div(elements * x.dtype.bytes, REGISTER_BYTES) for x in self._loads)
 
     @property
     def heeds_masks(self) -> bool:
@@ -174,3 +186,10 @@ class Operand:
         if inside and not (isinstance(self.term, Load) and self.k in self.term.variables):
             value = select(evaluator.where(inside, point.lane), value, 0)
         return value.spread(self.lane.extent)
+
+
+def stream_what_would_spill(operands: Sequence[Operand], spare_registers: int) -> None:
+    """Change routes, the heaviest operand's first, until what is held fits."""
+    held = sorted((x for x in operands if x.route is Route.HELD), key=lambda x: x.registers)
+    while sum(x.registers for x in held) > max(spare_registers, 0) + _OVERDRAFT:
+        held.pop().route = Route.STREAMED

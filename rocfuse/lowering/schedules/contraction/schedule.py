@@ -16,10 +16,11 @@ from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
 from rocfuse.lowering.schedules.contraction.layers import Layers
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.main_loop import MainLoop
-from rocfuse.lowering.schedules.contraction.operands import Operand
+from rocfuse.lowering.schedules.contraction.operands import Operand, stream_what_would_spill
 from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
-from rocfuse.lowering.schedules.contraction.staging import Buffers, staging_for
+from rocfuse.lowering.schedules.contraction.resources import resources_of, spare_registers
+from rocfuse.lowering.schedules.contraction.staging import Buffers, Traffic
 from rocfuse.targets.architectures import CACHE_LINE, Architecture
 from rocfuse.targets.products import typical_product
 
@@ -42,9 +43,11 @@ class Contraction(Schedule):
         tiles = batch.extent * self.down * self.across
         self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
         self.chiplets = typical_product(architecture.name).chiplets
-        slices, room = self.distribution.longest, architecture.lds_bytes
-        self.staging = staging_for(config, slices, self.operands, room)
-        self.lds_bytes = max(self.staging.lds_bytes, self.layers.lds_bytes)
+        dtype, slices = self.dot.a.dtype, self.distribution.longest
+        stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, architecture))
+        traffic = Traffic.of(self.operands)
+        self.resources = resources_of(config, self.layers, dtype, slices, traffic, architecture)
+        self.lds_bytes = self.resources.lds_bytes
         self.loads = LoadPolicy.of(config.buffer_ops, self._read_once(graph, architecture))
         self.epilogue = Epilogue(self.formulas, self.dot, self.tiling, architecture, self.lds_bytes)
 
@@ -70,11 +73,11 @@ class Contraction(Schedule):
 
     def emit(self, kernel: Kernel) -> None:
         thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
-        buffers = Buffers(lds, self.operands, self.staging)
-        pipeline = Pipeline(kernel, buffers, ping_pong=self.config.ping_pong == 1)
+        buffers = Buffers(lds, self.operands, self.resources.staging)
+        pipeline = Pipeline(kernel, buffers, ping_pong=self.resources.plays_ping_pong)
         with self.distribution.segments(thread, self.chiplets) as segment:
             corner = self.corner(segment.tile)
-            sums = MainLoop(pipeline, self.layers).run(corner, segment)
+            sums = MainLoop(pipeline, self.resources).run(corner, segment)
             sums = self.layers.added(lds, sums)
             if self.follow_up is not None:
                 self.partials(kernel).store(segment.tile, segment.part, sums)

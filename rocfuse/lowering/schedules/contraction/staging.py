@@ -11,13 +11,33 @@ from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
 
+_USUALLY_SPARE = 64
+"""The registers of a thread that slices may take, where nobody has counted the others."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one slice of all the operands comes to."""
+
+    copied_bytes: int
+    held_bytes: int
+    """In LDS, of what gets there through registers."""
+    registers: int
+    """Of one thread, while that is on its way."""
+
+    @staticmethod
+    def of(operands: Sequence[Operand]) -> "Traffic":
+        copied = sum(x.tile.bytes for x in operands if x.route is Route.COPIED)
+        held = sum(x.tile.bytes for x in operands) - copied
+        return Traffic(copied, held, sum(x.registers for x in operands if x.route is Route.HELD))
+
 
 @dataclass(frozen=True)
 class Staging:
     """Copies have a buffer in LDS for each stage.
 
-    What goes through registers has one set of them for each stage but the first, and two buffers
-    in LDS. Where two do not fit it has one, and waits at a second barrier to overwrite it.
+    What goes through registers has a set of them for each stage but the first, as far as they
+    last, and two buffers in LDS. Where two do not fit it has one, and a second barrier.
     """
 
     stages: int
@@ -26,8 +46,14 @@ class Staging:
     buffers: int
     """Of what goes through registers."""
     lds_bytes: int
-    held_bytes: int
-    """In the registers of all threads together."""
+    holds: bool
+    """Whether anything waits in registers."""
+    is_cut_short: bool
+    """Whether registers ran out before the stages did."""
+
+    @property
+    def slices_in_flight(self) -> int:
+        return min(self.stages - 1, self.register_sets) if self.holds else self.stages - 1
 
 
 def useful_stages(wanted: int, slices: int) -> int:
@@ -35,20 +61,24 @@ def useful_stages(wanted: int, slices: int) -> int:
     return min(wanted, most + 1) if most > 1 else 1
 
 
-def staging_of(config: TiledConfig, slices: int, copied: int, held: int, room: int) -> Staging:
-    """`copied` and `held` are the bytes of a slice that go each way, and `room` is that of LDS."""
+def staging_of(
+    config: TiledConfig, slices: int, traffic: Traffic, lds_room: int, spare_registers: int
+) -> Staging:
     stages = useful_stages(config.stages, slices)
-    buffers = 2 if stages > 1 and stages * copied + 2 * held <= room else 1
+    copied = stages * traffic.copied_bytes
+    buffers = 2 if stages > 1 and copied + 2 * traffic.held_bytes <= lds_room else 1
     # The first slice goes to LDS before the loop, and so needs no registers in it.
-    sets = max(1, min(stages, bounds(slices)[1]) - 1) if held else 1
-    return Staging(stages, sets, buffers, stages * copied + buffers * held, sets * held)
+    ahead = min(stages, bounds(slices)[1]) - 1
+    holds = traffic.registers > 0
+    sets = max(1, min(ahead, spare_registers // traffic.registers)) if holds else 1
+    lds_bytes = copied + buffers * traffic.held_bytes
+    return Staging(stages, sets, buffers, lds_bytes, holds, holds and sets < ahead)
 
 
 def staging_for(
     config: TiledConfig, slices: int, operands: Sequence[Operand], room: int
 ) -> Staging:
-    copied = sum(x.tile.bytes for x in operands if x.route is Route.COPIED)
-    return staging_of(config, slices, copied, sum(x.tile.bytes for x in operands) - copied, room)
+    return staging_of(config, slices, Traffic.of(operands), room, _USUALLY_SPARE)
 
 
 class Buffers:

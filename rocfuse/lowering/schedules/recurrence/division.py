@@ -131,7 +131,7 @@ def processors(target: Architecture) -> int:
 
     Two on one processor would share its ALUs at every step, so no more are counted on.
     """
-    return typical_product(target.name).compute_units // target.compute_units_in_a_pool
+    return typical_product(target.name).processors
 
 
 def unsupported(space: Recurrence) -> str | None:
