@@ -116,6 +116,11 @@ def test_large_problems_read_16_bytes_for_a_dozen_instructions_and_do_not_spill(
     assert only_kernel(program).resources.scratch_bytes == 0
 
 
+def test_a_gathered_convolution_does_not_spill():
+    module = graph(partial(conv, pad=3, stride=2), "8x3x224x224xf16", "64x3x7x7xf16")
+    assert only_kernel(rocfuse.compile(module, ARCH)).resources.scratch_bytes == 0
+
+
 @pytest.mark.parametrize("depth", [16, 32, 64])
 def test_fragments_are_read_without_bank_conflicts(depth):
     config = f"gemm:mPerBlock=64,nPerBlock=64,kPerBlock={depth}"

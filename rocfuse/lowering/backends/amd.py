@@ -49,7 +49,8 @@ class Amd(Backend):
 
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
         if unit.instruction == "dot2":
-            return _dot_products(a, b, d)
+            # Left free, LLVM would read all of a slice's fragments first, and spill them.
+            return self.opaque(_dot_products(a, b, d), pinned=True)
         shape = {name: i32_attribute(getattr(unit, name)) for name in "mnk"}
         return _like(d, f"amdgpu.{unit.instruction}", [a.ssa, b.ssa, d.ssa], **shape)
 
