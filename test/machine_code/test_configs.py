@@ -3,33 +3,50 @@
 The factors of products are small integers, so every sum is exact and one wrong element shows.
 """
 
+import re
+
 import numpy as np
 import pytest
-from support.checked import conv, with_config
+from support.checked import conv
 from support.emulator.driver import EmulatedGpu
 from support.graphs import graph
 
 import rocfuse
 from rocfuse.datatypes import DType
+from rocfuse.dialects import constants, dispatch
+from rocfuse.mlir import ir
 
 SMALL = "mPerBlock=32,nPerBlock=32,kPerBlock=32,numWaves=2"
 MEDIUM = "mPerBlock=64,nPerBlock=64,kPerBlock=32,numWaves=4"
 on_cdna = pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+with_direct_loads = pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+off_and_on = pytest.mark.parametrize("switch", [0, 1])
 
 
 def integers(dtype, *shape):
     return np.random.default_rng(shape).integers(-3, 4, shape).astype(DType(dtype).numpy)
 
 
-def run(arch, config, body, *inputs):
+def configured(result, config):
+    result.owner.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+    return result
+
+
+def run(arch, body, *inputs):
     """The result, and the text of the instructions that ran."""
     gpu = EmulatedGpu(arch)
-    with rocfuse.compile(with_config(graph(body, *inputs), config, arch), arch=arch) as program:
+    with rocfuse.compile(graph(body, *inputs), arch=arch) as program:
+        first = program.manifest.launches[0].kernel
+        assert program.report()["kernels"][first]["config_origin"] == "given"
         named = dict(zip(program.inputs, inputs))
         [result] = gpu.run(program, named)
         if program.manifest.types("flags"):  # each run must leave them ready for the next
             assert gpu.run(program, named)[0].tobytes() == result.tobytes()
     return result, "\n".join(x.text for x in gpu.executed)
+
+
+def loads_directly(executed):
+    return re.search(r"load_lds| lds\b", executed) is not None
 
 
 def assert_exact(result, wanted):
@@ -43,9 +60,9 @@ def multiply(arch, keys, m, n, k, dtype="f16", layout="nt"):
 
     def body(builder, *operands):
         turned = {f"trans{name}": int(form == "t") for name, form in zip("AB", layout)}
-        return builder.op("hip.gemm", *operands, None, **turned)
+        return configured(builder.op("hip.gemm", *operands, None, **turned), f"contract:v1:{keys}")
 
-    result, executed = run(arch, f"contract:v1:{keys}", body, *stored)
+    result, executed = run(arch, body, *stored)
     assert_exact(result, a.astype(float) @ b.astype(float))
     return executed
 
@@ -54,11 +71,12 @@ def convolve(arch, keys, channels, stride):
     """3x3 and padded, on two channels-last images."""
     images, filters = integers("f16", 2, 9, 7, channels), integers("f16", 40, 3, 3, channels)
 
-    def body(builder, *operands):
-        x, w = (builder.transpose(operand, (0, 3, 1, 2)) for operand in operands)
-        return builder.transpose(conv(builder, x, w, stride=stride, pad=1), (0, 2, 3, 1))
+    def body(builder, x):
+        x, w = (builder.transpose(y, (0, 3, 1, 2)) for y in (x, constants.create(filters, "w")))
+        y = configured(conv(builder, x, w, stride=stride, pad=1), f"contract:v1:{keys}")
+        return builder.transpose(y, (0, 2, 3, 1))
 
-    result, executed = run(arch, f"contract:v1:{keys}", body, images, filters)
+    result, executed = run(arch, body, images)
     padded = np.pad(images.astype(float), [(0, 0), (1, 1), (1, 1), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
     assert_exact(result, np.einsum("nhwcij,fijc->nhwf", windows[:, ::stride, ::stride], filters))
@@ -70,9 +88,10 @@ def attend(arch, keys, length, size, causal, dtype="f16"):
     inputs = inputs.astype(DType(dtype).numpy)
 
     def body(builder, *operands):
-        return builder.op("rocfuse.attention", *operands, scale=size**-0.5, causal=causal)
+        y = builder.op("rocfuse.attention", *operands, scale=size**-0.5, causal=causal)
+        return configured(y, f"attention:v1:{keys}")
 
-    result, executed = run(arch, f"attention:v1:{keys}", body, *inputs)
+    result, executed = run(arch, body, *inputs)
     q, k, v = inputs.astype(float)
     shares = np.exp(q @ k.mT * size**-0.5) * (np.tri(length) if causal else 1)
     wanted, limit = shares @ v / shares.sum(-1, keepdims=True), {"f16": 2e-3, "bf16": 1.6e-2}[dtype]
@@ -123,3 +142,79 @@ def test_a_padded_convolution(arch, channels, stride):
 @pytest.mark.parametrize("keys", ["numStages=1", "numStages=2,holdQueries=1", "splitKFactor=2"])
 def test_attention(arch, keys):
     attend(arch, f"mPerBlockG0=64,nPerBlockG0=32,{keys}", 150, 64, causal=True)
+
+
+@off_and_on
+def test_buffer_loads(arch, switch):
+    keys = f"{MEDIUM},numStages=2,useAsyncCopy=0,useBufferOps={switch}"
+    for executed in (multiply(arch, keys, 72, 56, 136), convolve(arch, keys, 32, 1)):
+        assert ("buffer_load" in executed) == switch
+
+
+@with_direct_loads
+@off_and_on
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_loads_straight_to_lds(arch, switch, stages):
+    """With buffer loads and without. Only those can fill an edge with zeros."""
+    keys = f"{MEDIUM},numStages={stages},useAsyncCopy=1,useBufferOps={switch}"
+    assert loads_directly(multiply(arch, keys, 64, 128, 224))
+    multiply(arch, keys, 72, 56, 136, layout="nn")
+
+
+@with_direct_loads
+@off_and_on
+def test_padding_with_and_without_loads_straight_to_lds(arch, switch):
+    keys = f"{MEDIUM},numStages=3,useAsyncCopy={switch}"
+    assert loads_directly(convolve(arch, keys, 32, 2)) == switch
+
+
+@pytest.mark.parametrize(("stages", "depth"), [(1, 72), (3, 64), (3, 232), (4, 104), (4, 256)])
+def test_stages_through_registers(arch, stages, depth):
+    multiply(arch, f"{MEDIUM},numStages={stages},useAsyncCopy=0", 72, 56, depth)
+
+
+@off_and_on
+@pytest.mark.parametrize("stages", [2, 3])
+def test_ping_pong(arch, switch, stages):
+    keys = "mPerBlock=128,nPerBlock=64,kPerBlock=64,numWaves=8"
+    keys += f",numStages={stages},useBlockPingpong={switch}"
+    assert "s_setprio" in multiply(arch, keys, 136, 64, 328) or not switch
+
+
+def test_ping_pong_in_a_workgroup_that_stays_on(arch):
+    keys = f"{MEDIUM},numStages=2,useBlockPingpong=1,streamK=1,workgroups=3"
+    multiply(arch, keys, 72, 72, 232)
+
+
+@on_cdna
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+def test_the_largest_tile(arch, layout):
+    keys = "mPerBlock=256,nPerBlock=256,kPerBlock=64,kpack=2,numWaves=8,numStages=2"
+    multiply(arch, keys, 264, 248, 200, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"), [("gfx950", "ds_read_b64_tr_b16"), ("gfx1201", "global_load_tr_b128")]
+)
+@pytest.mark.parametrize(("layout", "dtype"), [("nn", "f16"), ("tt", "bf16"), ("tn", "f16")])
+def test_transposing_loads(arch, instruction, layout, dtype):
+    assert instruction in multiply(arch, f"{MEDIUM},numStages=2", 64, 128, 160, dtype, layout)
+    multiply(arch, f"{MEDIUM},numStages=2", 72, 56, 136, dtype, layout)
+
+
+def test_every_tile_is_computed_when_tiles_are_ordered_by_chiplet(arch):
+    multiply(arch, "mPerBlock=16,nPerBlock=16,kPerBlock=32,numWaves=1", 16 * 19, 16 * 17, 32)
+
+
+@on_cdna
+@pytest.mark.parametrize(("causal", "dtype"), [(True, "f16"), (False, "bf16")])
+def test_attention_with_32x32_instructions(arch, causal, dtype):
+    keys = "mPerBlockG0=128,nPerBlockG0=64,matrixInstrNonkdim=32,numStages=2,holdQueries=1"
+    assert "32x32" in attend(arch, keys, 200, 128, causal, dtype)
+
+
+@with_direct_loads
+@off_and_on
+def test_attention_with_and_without_loads_straight_to_lds(arch, switch):
+    keys = f"mPerBlockG0=64,nPerBlockG0=32,numStages=2,useAsyncCopy={switch}"
+    assert loads_directly(attend(arch, keys, 150, 64, causal=True)) == switch

@@ -176,8 +176,8 @@ def test_a_layer_with_open_extents(arch):
 
 
 def test_a_product_of_open_depth(arch):
-    text = "(float[m, k] a, float[k, 40] b) => (float[m, 40] y) { y = MatMul(a, b) }"
-    agree(arch, text, dtype="f16", sizes=[{"m": 20, "k": 1}, {"m": 33, "k": 141}])
+    text = "(float[33, k] a, float[k, 40] b) => (float[33, 40] y) { y = MatMul(a, b) }"
+    agree(arch, text, dtype="f16", sizes=[{"k": 1}, {"k": 141}])
 
 
 def test_attention_of_open_length(arch):

@@ -6,12 +6,9 @@ from pathlib import Path
 from string import Template
 
 import numpy as np
-from support.emulator import code_object
-from support.emulator.driver import regions_of
-from support.emulator.scheduler import Scheduler
+from support.emulator.driver import launch_on
 
 from rocfuse.lowering.toolchain import rocm_tools
-from rocfuse.runtime.gpu.driver import KernelCall
 from rocfuse.runtime.manifest import Launch
 from rocfuse.targets.architectures import architecture
 
@@ -74,10 +71,9 @@ def run_assembly(arch, body, data=None, waves=1):
         lds_bytes=LDS_BYTES,
         wave_size=size,
     )
-    kernel, threads = code_object.load(_assemble(source, arch)), waves * size
+    threads = waves * size
     arrays = {"data": np.array(0 if data is None else data, order="C")}
     arrays["results"] = np.zeros((threads, 4), np.uint32)
     launch = Launch("kernel", (1, 1, 1), (threads, 1, 1), tuple(arrays), ("results",), 0, 0)
-    call = KernelCall(kernel, launch, [array.ctypes.data for array in arrays.values()])
-    Scheduler(kernel, call, regions_of(call, {n: x.nbytes for n, x in arrays.items()})).run()
+    launch_on(_assemble(source, arch), launch, arrays)
     return arrays["results"]

@@ -97,11 +97,10 @@ class CodeObject:
         return segment
 
     def user_registers(self, kernarg_address):
+        """The other pointers are null. LLVM may ask for them, but a read through one faults."""
         words = []
         for bit, (name, count) in enumerate(_USER_REGISTERS.items()):
             if self._properties >> bit & 1:
-                if name in ("dispatch", "queue"):
-                    raise Unsupported(f"{self.name} reads the {name} pointer")
                 value = kernarg_address if name == "kernarg" else 0
                 words += [value >> 32 * n & 0xFFFFFFFF for n in range(count)]
         return words

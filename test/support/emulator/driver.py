@@ -10,13 +10,13 @@ from support.emulator.memory import Region
 from support.emulator.scheduler import Scheduler
 
 from rocfuse.runtime import dlpack
-from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.runtime.gpu.driver import Driver, KernelCall
 
 _ALIGNMENT = 256
 _PLENTY = 2**40
 
 
-def regions_of(call, sizes):
+def _regions_of(call, sizes):
     """A launch may read its own buffers, and write its outputs and its scratch."""
     launch = call.launch
     return [
@@ -24,6 +24,13 @@ def regions_of(call, sizes):
         for name, address in zip(launch.args, code_object.argument_values(call))
         if isinstance(name, str)
     ]
+
+
+def launch_on(binary, launch, arrays, groups=None):
+    """One launch, or some of its workgroups, on arrays that are given by name and not copied."""
+    values = [arrays[x].ctypes.data if isinstance(x, str) else x for x in launch.args]
+    call = KernelCall(code_object.load(binary), launch, values)
+    Scheduler(call, _regions_of(call, {name: x.nbytes for name, x in arrays.items()})).run(groups)
 
 
 class EmulatedGpu(Driver):
@@ -44,7 +51,7 @@ class EmulatedGpu(Driver):
             return program.run(inputs, device="hip")
 
     def launch(self, call, stream):
-        scheduler = Scheduler(call.function, call, regions_of(call, self._sizes))
+        scheduler = Scheduler(call, _regions_of(call, self._sizes))
         scheduler.run()
         self.launches.append(call.launch)
         self.executed |= scheduler.executed()

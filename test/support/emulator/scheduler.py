@@ -26,7 +26,8 @@ def _has_hazard(wave, step):
 
 
 class Scheduler:
-    def __init__(self, kernel, call, regions):
+    def __init__(self, call, regions):
+        kernel = call.function
         self._kernel, self._launch, self._random = kernel, call.launch, random.Random(0)
         if (threads := math.prod(call.launch.block)) > kernel.most_threads:
             raise Fault(f"{kernel.name} takes {kernel.most_threads} threads, not {threads}")
