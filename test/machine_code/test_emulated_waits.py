@@ -122,3 +122,23 @@ def test_two_waves_in_ping_pong_meet_at_barriers_in_different_places(arch):
         s_cmp_eq_u32 s12, 0; s_cbranch_scc0 done; {meet} ds_read_b32 v4, v2; done:"""
     got = on_two_waves(arch, body)
     assert (got == opposites(got)).all()
+
+
+@pytest.mark.parametrize(
+    ("arch", "wait"),
+    [
+        ("gfx942", "s_waitcnt vmcnt(0);"),
+        ("gfx1100", "s_waitcnt_vscnt null, 0;"),
+        ("gfx1201", "s_wait_storecnt 0;"),
+        ("gfx1201", "s_wait_storecnt_dscnt 0;"),
+    ],
+)
+def test_an_atomic_may_signal_only_stores_that_were_waited_for(arch, wait):
+    store = "global_store_dword v1, v0, s[6:7] offset:8;"
+    signal = "v_mov_b32 v1, 0; v_mov_b32 v2, 1; global_atomic_add v1, v2, s[6:7];"
+    count = f"{wait}{barrier(arch)} global_load_dword v4, v1, s[6:7]; s_waitcnt vmcnt(0);"
+    got = on_two_waves(arch, store + wait + barrier(arch) + signal + count + barrier(arch))
+    assert (got == len(got)).all()
+    for too_early in (store + lds_wait(arch), store + barrier(arch) + wait):
+        with pytest.raises(Fault, match="signals before"):
+            on_two_waves(arch, too_early + signal)

@@ -1,12 +1,18 @@
 """Loads, stores and atomics. Each is checked, and then left to tinygrad where that has it right.
 
-A function here makes what runs one instruction. That returns the LDS that it touched, if any.
+A function here makes what runs one instruction. That returns the LDS that it touched, if any,
+or `SHARED_STORE`.
 """
 
 import re
 
 import numpy as np
-from support.emulator.counters import is_direct_load, is_returning_atomic
+from support.emulator.counters import (
+    SHARED_STORE,
+    has_shared_stores,
+    is_direct_load,
+    is_returning_atomic,
+)
 from support.emulator.errors import Fault, Unsupported
 from support.emulator.translation import translated
 
@@ -77,6 +83,7 @@ def global_access(x):
             wave.memory.write(starts, _stored(wave, x, x.operands[1]))
         else:
             _deliver(wave, x, wave.memory.read(starts, size))
+        return SHARED_STORE if is_store and wave.memory.is_shared(starts) else None
 
     return run
 
@@ -103,9 +110,14 @@ def global_load_transposed(x):
 
 
 def atomic_add(x):
-    """tinygrad returns the old value on RDNA3 alone, and touches memory for lanes that are off."""
+    """tinygrad returns the old value on RDNA3 alone, and touches memory for lanes that are off.
+
+    Kernels use it to tell other workgroups that their stores are done, so those must be.
+    """
 
     def run(wave):
+        if wave.active().any() and (wave.follows_open_stores or has_shared_stores(wave)):
+            raise Fault("it signals before the workgroup's stores to scratch have been waited for")
         addends = _stored(wave, x, x.operands[-2]).copy().view(np.uint32)
         olds = np.empty_like(addends)
         for lane, start in enumerate(_global_starts(wave, x)[:, None]):
@@ -164,7 +176,7 @@ def buffer_access(x):
                 wave.lds.bytes[touch.places] = data.ravel()
             else:
                 _deliver(wave, x, data.reshape(-1, x.access_bytes))
-        return touch
+        return SHARED_STORE if is_store and wave.memory.is_shared(starts[inside]) else touch
 
     return run
 

@@ -74,6 +74,7 @@ def run_assembly(arch, body, data=None, waves=1):
     threads = waves * size
     arrays = {"data": np.array(0 if data is None else data, order="C")}
     arrays["results"] = np.zeros((threads, 4), np.uint32)
-    launch = Launch("kernel", (1, 1, 1), (threads, 1, 1), tuple(arrays), ("results",), 0, 0)
+    grid, block = (1, 1, 1), (threads, 1, 1)
+    launch = Launch("kernel", grid, block, tuple(arrays), (), 0, 0, scratch=("results",))
     launch_on(_assemble(source, arch), launch, arrays)
     return arrays["results"]

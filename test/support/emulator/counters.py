@@ -4,24 +4,29 @@ import re
 from typing import NamedTuple
 
 from support.emulator.instruction import vector_halves
+from support.emulator.lds import Touch
 
 _LOW_HALVES = int("01" * 512, 2)
+SHARED_STORE = object()
+"""What a store returns if it is to a launch's scratch buffers, which other workgroups read."""
 
 
 class InFlight(NamedTuple):
     results: int
     """The halves of registers that it writes."""
-    touch: object
-    """The LDS that it reads or writes, if any."""
+    touch: Touch | None
+    """The LDS that it reads or writes."""
+    is_shared_store: bool
 
 
 def counter_of(x):
-    """CDNA counts stores with loads. RDNA counts them apart, and nothing here waits for those."""
+    """CDNA counts stores with loads, and RDNA counts them apart."""
     if x.name.startswith("ds_"):
         return "lds"
-    counted = "" if x.family == "cdna" else "(load|inv$)"
-    is_counted = re.match(f"(global|buffer|scratch)_{counted}", x.name) or is_returning_atomic(x)
-    return "vector" if is_counted else None
+    if not re.match("(global|buffer|scratch)_(?!gl[01]_inv)", x.name):
+        return None
+    is_load = re.search("_(load|inv$)", x.name) or is_returning_atomic(x)
+    return "vector" if is_load or x.family == "cdna" else "store"
 
 
 def is_returning_atomic(x):
@@ -46,19 +51,27 @@ def limits_of(x):
     if x.name == "s_waitcnt":
         found = re.findall(r"(vm|lgkm)cnt\((\d+)\)", x.text)
         return {"vector" if name == "vm" else "lds": int(count) for name, count in found}
+    if x.name == "s_waitcnt_vscnt":
+        return {"store": int(x.operands[1], 0)}
     limits = {}
     if re.match("s_wait_(load|store|ds)cnt", x.name):
         count, is_pair = int(x.operands[0], 0), x.name.count("cnt") == 2
-        if "loadcnt" in x.name:
-            limits["vector"] = count >> 8 * is_pair & 63
+        if not x.name.startswith("s_wait_dscnt"):
+            limits["vector" if "load" in x.name else "store"] = count >> 8 * is_pair & 63
         if "dscnt" in x.name:
             limits["lds"] = count & 63
     return limits
 
 
-def issue(wave, counter, results, touch):
-    wave.in_flight[counter].append(InFlight(results, touch))
+def issue(wave, counter, results, outcome):
+    """`outcome` is what running the instruction returned."""
+    is_shared = outcome is SHARED_STORE
+    wave.in_flight[counter].append(InFlight(results, None if is_shared else outcome, is_shared))
     wave.awaited |= results
+
+
+def has_shared_stores(wave):
+    return any(entry.is_shared_store for queue in wave.in_flight.values() for entry in queue)
 
 
 def awaited_of(wave, counter):

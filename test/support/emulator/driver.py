@@ -18,9 +18,9 @@ _PLENTY = 2**40
 
 def _regions_of(call, sizes):
     """A launch may read its own buffers, and write its outputs and its scratch."""
-    launch = call.launch
+    launch, writable = call.launch, (*call.launch.outputs, *call.launch.scratch)
     return [
-        Region(name, address, sizes[name], name in (*launch.outputs, *launch.scratch))
+        Region(name, address, sizes[name], name in writable, name in launch.scratch)
         for name, address in zip(launch.args, code_object.argument_values(call))
         if isinstance(name, str)
     ]

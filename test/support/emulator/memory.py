@@ -14,7 +14,9 @@ class Region(NamedTuple):
     name: str
     start: int
     size: int
-    is_writable: bool
+    is_writable: bool = False
+    is_shared: bool = False
+    """Whether one workgroup may read what another writes."""
 
 
 def _places(starts, size):
@@ -37,6 +39,10 @@ class Memory:
             starts = starts[(starts < x.start) | (starts + size > x.start + x.size)]
         if starts.size:
             raise Fault(self._describe(int(starts.flat[0]), size, is_write))
+
+    def is_shared(self, starts):
+        shared = (x for x in self._regions if x.is_shared)
+        return any(((starts >= x.start) & (starts < x.start + x.size)).any() for x in shared)
 
     def _describe(self, start, size, is_write):
         near = min(self._regions, key=lambda x: max(x.start - start, start - x.start - x.size))

@@ -15,14 +15,14 @@ from support.emulator.wave import Wave
 
 MOST_BRANCHES = 200_000
 """Of one wave, after which it is taken to hang."""
-_OTHER_COUNTER = {"vector": "lds", "lds": "vector"}
 
 
 def _has_hazard(wave, step):
     """A load may overwrite the result of an earlier one only if the two finish in order."""
     if step.named & wave.awaited:
         return True
-    return bool(step.results & counters.awaited_of(wave, _OTHER_COUNTER[step.counter]))
+    other = "vector" if step.counter == "lds" else "lds"
+    return bool(step.results & counters.awaited_of(wave, other))
 
 
 class Scheduler:
@@ -33,7 +33,7 @@ class Scheduler:
             raise Fault(f"{kernel.name} takes {kernel.most_threads} threads, not {threads}")
         self._waves = math.ceil(threads / kernel.wave_size)
         self._kernarg = kernel.kernarg_segment(call)
-        arguments = Region("the arguments", self._kernarg.ctypes.data, self._kernarg.size, False)
+        arguments = Region("the arguments", self._kernarg.ctypes.data, self._kernarg.size)
         self._memory = Memory([*regions, arguments])
         self._steps = {}
 
@@ -58,7 +58,7 @@ class Scheduler:
         kernel, launch = self._kernel, self._launch
         lds = Lds(kernel.lds_bytes + launch.dynamic_lds_bytes)
         shared = kernel.user_registers(self._kernarg.ctypes.data), lds, self._memory
-        waves = (Wave.start(kernel, launch.block, group, n, *shared) for n in range(self._waves))
+        waves = [Wave.start(kernel, launch.block, group, n, *shared) for n in range(self._waves)]
         running, waiting = [self._wave(wave, group) for wave in waves], []
         while running:
             self._random.shuffle(running)
@@ -67,6 +67,8 @@ class Scheduler:
             running = [wave for wave, stop in stops if stop == "poll"]
             if not running:
                 lds.release()
+                for wave in waves:
+                    wave.follows_open_stores = any(x.left_stores_open for x in waves)
                 running, waiting = waiting, []
             yield True
 

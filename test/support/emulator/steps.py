@@ -14,7 +14,7 @@ from support.emulator.translation import translated
 
 class Step(NamedTuple):
     run: Callable
-    """A branch's returns how far it goes, and a memory access's the LDS that it touched."""
+    """A branch's returns how far it goes, and a memory access's what `counters.issue` takes."""
     size: int
     named: int
     """The halves of vector registers that it reads or writes, other than `results`."""
@@ -37,7 +37,11 @@ def _wait(x):
 
 
 def _arrive(x):
-    return lambda wave: wave.lds.arrive(wave)
+    def run(wave):
+        wave.lds.arrive(wave)
+        wave.left_stores_open = counters.has_shared_stores(wave)
+
+    return run
 
 
 def _branch(x):
@@ -52,7 +56,7 @@ def _branch(x):
 
 _MAKERS = {
     r"s_c?branch.*": _branch,
-    r"s_waitcnt|s_wait_(load|store|ds)cnt.*": _wait,
+    r"s_waitcnt(_vscnt)?|s_wait_(load|store|ds)cnt.*": _wait,
     r"s_barrier(_signal)?": _arrive,
     r"s_(wait.*|barrier_wait|endpgm|nop|sleep|setprio|delay_alu|clause|sendmsg)": _nothing,
     r"s_(set_)?inst_prefetch.*|(buffer|global)_(gl\d_)?(inv|wb).*": _nothing,

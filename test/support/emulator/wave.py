@@ -42,10 +42,14 @@ class Wave:
         self.scratch = np.full(scratch_bytes * self.size + 4, 0xFF, np.uint8)
         arrays = self.s, v, None, lds and lds.bytes, self.scratch, a
         self.arguments = _Arguments([0 if x is None else x.ctypes.data for x in arrays])
-        self.in_flight = {"vector": deque(), "lds": deque()}
+        self.in_flight = {"vector": deque(), "store": deque(), "lds": deque()}
         """Each counter's instructions that no wait has covered yet, oldest first."""
         self.awaited = 0
         """The halves of registers that those will write."""
+        self.left_stores_open = False
+        """Whether it came to its last barrier with stores to shared buffers in flight."""
+        self.follows_open_stores = False
+        """Whether any wave did."""
 
     @staticmethod
     def start(kernel, block, group, number, user_registers, lds, memory):
