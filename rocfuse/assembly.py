@@ -19,12 +19,14 @@ from rocfuse.mlir import ir
 from rocfuse.passes.fusion.decisions import Decisions
 from rocfuse.passes.pack_weights import is_constant
 from rocfuse.passes.steps import (
+    Calls,
     Choice,
     Generate,
     Step,
     arithmetic_of,
     compiled_dispatches,
     kernel_of,
+    per_step_dispatches,
     recurrence_paths,
 )
 from rocfuse.passes.weights import WeightTable, baked_weights
@@ -76,7 +78,7 @@ class _Buffers:
         self._workspace: dict[str, TensorType] = {}
         self._flags = fresh("%flags", self._taken)
 
-    def template(self, calls: Iterable[tuple[ir.Operation, list[Choice]]]) -> Template:
+    def template(self, calls: Calls) -> Template:
         dispatches = tuple(self._dispatch(op, choices) for op, choices in calls)
         types = {name: TypeForm.of(x) for name, x in (self._interface | self._workspace).items()}
         return Template(_symbols(self._interface.values()), types, self._flags, dispatches)
@@ -137,7 +139,11 @@ def assemble(
     calls = compiled_dispatches(function, generate)
     buffers = _Buffers(function, (op for op, _ in calls), model)
     template = buffers.template(calls)
-    steps = {x.facts.name: x for _, choices in calls for choice in choices for x in choice.steps}
+    given = {name for name, note in notes["kernels"].items() if note["config_origin"] == "given"}
+    per_step = per_step_dispatches(calls, generate, given)
+    fallback = buffers.template(per_step) if per_step else None
+    choices = (choice for _, listed in (*calls, *(per_step or ())) for choice in listed)
+    steps = {step.facts.name: step for choice in choices for step in choice.steps}
     graphs = {name: KernelGraph.of(step.function) for name, step in steps.items()}
     unplanned = Manifest(
         arch,
@@ -151,7 +157,9 @@ def assemble(
         baked_weights(function.parent),
     )
     plan = resolve(unplanned, template, Formulas(template).at(template.typical))
-    manifest = replace(plan.manifest, template=template if template.symbols else None)
+    manifest = replace(
+        plan.manifest, template=template if template.symbols else None, fallback=fallback
+    )
 
     [graph] = decisions.graphs
     unfused = [edge.record() for edge in decisions.unfused]

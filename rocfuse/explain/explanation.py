@@ -85,9 +85,8 @@ def _modelled(launch: Launch, arithmetic: Work, barriers: int, product: Product)
 
 def _threads(manifest: Manifest) -> dict[str, int]:
     """Of each kernel's workgroups."""
-    if manifest.template is not None:
-        return {form.kernel: form.block for form in manifest.template.launches()}
-    return {launch.kernel: math.prod(launch.block) for launch in manifest.launches}
+    launched = {launch.kernel: math.prod(launch.block) for launch in manifest.launches}
+    return launched | {form.kernel: form.block for form in manifest.forms()}
 
 
 def _occupancy(manifest: Manifest, kernel: str, threads: int) -> int:

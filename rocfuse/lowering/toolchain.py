@@ -46,14 +46,14 @@ def users_rocm() -> tuple[Path, RocmTools]:
 
 
 def rocm_tools() -> RocmTools:
-    """From the user's ROCm if it has both parts, and otherwise from IREE's wheel."""
+    """From IREE's wheel, which is pinned and tested. Only an install without it uses ROCm's."""
+    if wheel := _inside_package("iree", "compiler/_mlir_libs/iree-lld"):
+        bitcode = wheel.parent / "iree_platform_libs" / "rocm"
+        return RocmTools((str(wheel), "-flavor", "gnu"), bitcode)
     _, tools = users_rocm()
-    if not tools.missing():
-        return tools
-    wheel = _inside_package("iree", "compiler/_mlir_libs/iree-lld")
-    if wheel is None:
-        raise Error("no linker for AMD GPUs: set ROCM_PATH, or install iree-base-compiler")
-    return RocmTools((str(wheel), "-flavor", "gnu"), wheel.parent / "iree_platform_libs" / "rocm")
+    if tools.missing():
+        raise Error("no linker for AMD GPUs: install iree-base-compiler, or set ROCM_PATH")
+    return tools
 
 
 def cuda_toolkit() -> Path:

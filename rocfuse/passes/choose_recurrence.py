@@ -49,6 +49,22 @@ class ChooseRecurrence(Pass):
         return str(recurrence_config(space, target))
 
 
+def per_step_twin(kernel: ir.Operation) -> ir.Operation:
+    """A copy of a recurrent kernel that is launched for each step, and gives the same bits."""
+    member = KernelGraph.of(kernel).recurrence
+    assert member is not None
+    config = per_step_config(recurrence_of(member.op), architecture_of(kernel))
+    taken = set(map(dispatch.symbol, dispatch.functions_in(kernel.parent)))
+    name = f"{dispatch.symbol(kernel)}_per_step"
+    while name in taken:
+        name += "_"
+    with ir.InsertionPoint(kernel):
+        twin = kernel.clone().operation
+    twin.attributes["sym_name"] = ir.StringAttr.get(name)
+    twin.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(str(config))
+    return twin
+
+
 def recurrence_path(op: str, kernel: ir.Operation, config: RecurrenceConfig) -> RecurrencePath:
     member, name = KernelGraph.of(kernel).recurrence, dispatch.symbol(kernel)
     assert member is not None

@@ -1,6 +1,6 @@
 """A function's dispatches as launches of compiled kernels, and what a manifest says of each."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rocfuse import mlir
@@ -15,7 +15,7 @@ from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import Facts, config_of
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
-from rocfuse.passes.choose_recurrence import recurrence_path
+from rocfuse.passes.choose_recurrence import per_step_twin, recurrence_path
 from rocfuse.passes.fusion.profile import work_of
 from rocfuse.runtime.manifest import Kernel, KernelKind
 from rocfuse.targets.cost import Work
@@ -50,9 +50,11 @@ class Choice:
     steps: tuple[Step, ...]
 
 
-def compiled_dispatches(
-    function: ir.Operation, generate: Generate
-) -> list[tuple[ir.Operation, list[Choice]]]:
+Calls = list[tuple[ir.Operation, list[Choice]]]
+"""A function's dispatches in order, each with its variants."""
+
+
+def compiled_dispatches(function: ir.Operation, generate: Generate) -> Calls:
     ops = filter(_launches, mlir.ops_in(mlir.body_of(function)))
     calls = [(op, dispatch.variants(op)) for op in ops]
     used = {name for _, variants in calls for name, _ in variants}
@@ -60,12 +62,34 @@ def compiled_dispatches(
     compiled = generate(functions)
     by_name = {dispatch.symbol(kernel): (kernel, code) for kernel, code in zip(functions, compiled)}
 
-    def choice(op: ir.Operation, name: str, guard: tuple[int, ...]) -> Choice:
-        kernel, code = by_name[name]
-        steps = tuple(Step(op, kernel, part) for part in (code, code.follow_up) if part)
-        return Choice((*guard, *(slack for step in steps for slack in step.facts.guard)), steps)
+    return [
+        (op, [_choice(op, guard, *by_name[name]) for name, guard in variants])
+        for op, variants in calls
+    ]
 
-    return [(op, [choice(op, *variant) for variant in variants]) for op, variants in calls]
+
+def _choice(op: ir.Operation, guard: Sequence[int], kernel: ir.Operation, code: Compiled) -> Choice:
+    steps = tuple(Step(op, kernel, part) for part in (code, code.follow_up) if part)
+    return Choice((*guard, *(slack for step in steps for slack in step.facts.guard)), steps)
+
+
+def per_step_dispatches(calls: Calls, generate: Generate, given: Container[str]) -> Calls | None:
+    """The calls with each cooperative recurrence launched per step. None if there is none.
+
+    The kernels in `given` have the config that the user asked for, and keep it.
+    """
+    steps = (step for _, choices in calls for choice in choices for step in choice.steps)
+    cooperative = {x.facts.name: x.function for x in steps if x.facts.cooperative}
+    twins = {name: per_step_twin(x) for name, x in cooperative.items() if name not in given}
+    if not twins:
+        return None
+    compiled = dict(zip(twins, generate(list(twins.values()))))
+
+    def per_step(op: ir.Operation, choice: Choice) -> Choice:
+        name = choice.steps[0].facts.name
+        return _choice(op, choice.guard, twins[name], compiled[name]) if name in twins else choice
+
+    return [(op, [per_step(op, choice) for choice in choices]) for op, choices in calls]
 
 
 def _launches(op: ir.Operation) -> bool:

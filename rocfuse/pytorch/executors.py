@@ -46,6 +46,7 @@ class OnGpu:
         self._device, self._driver = device, driver_for(device)
         self._names = (*program.inputs, *program.outputs)
         self._plan_at = lru_cache(MAX_PLANS)(lambda values: planner.at(dict(values)))
+        self._fallback = planner.fallback
         self._flags: dict[int, Tensor] = {}
         self._lock = threading.Lock()
         self.was_captured = False
@@ -58,11 +59,15 @@ class OnGpu:
     def run(self, tensors: Sequence[Tensor], addresses: Sequence[int], values: Values) -> None:
         stream, places = _current_stream(self._device), dict(zip(self._names, addresses))
         plan, workspace = self._plan_at(values), None
-        if size := plan.manifest.workspace_bytes:
-            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
         with self._lock, self._driver.current():
             is_capturing = self._driver.is_capturing(stream)
             self.was_captured |= is_capturing
+            if address := next(filter(None, addresses), None):
+                self._driver.require_own(address, "the model's tensor")
+            if not self._launcher.can_launch(plan, is_capturing):
+                plan = self._fallback(plan)
+            if size := plan.manifest.workspace_bytes:
+                workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
             # Launches leave their flags zero, so a stream's can be kept, unless a launch fails.
             flags = None if is_capturing else self._flags.pop(stream, None)
             if plan.flag_bytes > (0 if flags is None else flags.numel()):

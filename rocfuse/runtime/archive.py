@@ -20,7 +20,9 @@ from rocfuse.runtime.packing import raw_bytes
 from rocfuse.runtime.validation import validate_stored
 from rocfuse.runtime.weights import Owned
 
-VERSION = 2
+VERSION = 3
+"""It adds `fallback`. A Program without one is written as version 2, which 0.1.0 reads too."""
+_FIRST_VERSION = 2
 MAX_MEMBER_BYTES = 256 << 20
 """The limit for every member but a weight, whose size the manifest states."""
 MAX_GROWTH = 64
@@ -60,8 +62,9 @@ class _Header:
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     manifest, parameters = contents.manifest, contents.parameters
     literal_types = {name: TensorType.of(array) for name, array in contents.literals.items()}
+    version = VERSION if manifest.fallback else _FIRST_VERSION
     header = schema.encode(
-        _Header("rocfuse", VERSION, parameters is not None, literal_types, manifest)
+        _Header("rocfuse", version, parameters is not None, literal_types, manifest)
     )
     header["program"] = schema.encode(manifest) | {
         "kernels": {
@@ -69,8 +72,9 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
             for name, kernel in manifest.kernels.items()
         }
     }
-    if manifest.template is None:
-        del header["program"]["template"]
+    for optional in ("template", "fallback"):
+        if header["program"][optional] is None:
+            del header["program"][optional]
     members = {_HEADER: json.dumps(header, default=schema.encode).encode()}
     for index, kernel in enumerate(manifest.kernels.values()):
         for field, member in _KERNEL_BINARIES.items():
@@ -123,7 +127,7 @@ def _read_contents(archive: zipfile.ZipFile, file_bytes: int, with_parameters: b
     if not isinstance(data, dict) or data.get("format") != "rocfuse":
         raise Error(f"not a .rocfuse file: its {_HEADER} is of another kind")
     version = schema.decode(int, data.get("version"), "version")
-    if version != VERSION:
+    if not _FIRST_VERSION <= version <= VERSION:
         advice = "upgrade rocfuse" if version > VERSION else "compile the model again"
         raise Error(f"the file has format version {version}, not {VERSION}; {advice}")
     program = schema.decode(dict, data.get("program"), "manifest.program")

@@ -1,11 +1,12 @@
 """What a Program is made of: buffers, kernels, and the launches that join them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rocfuse.datatypes import TensorType
-from rocfuse.runtime.template import Template
+from rocfuse.runtime.schema import ADDED
+from rocfuse.runtime.template import LaunchForm, Template
 
 Role = Literal["input", "output", "weight", "workspace", "flags"]
 """Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero."""
@@ -112,6 +113,17 @@ class Manifest:
     baked: Mapping[str, Baked] = field(default_factory=dict)
     template: Template | None = None
     """If there are symbols. The buffers and launches above are then those at typical values."""
+    fallback: Template | None = field(default=None, metadata=ADDED)
+    """The same work without cooperative launches, for a GPU or a capture that cannot take them."""
+
+    @property
+    def has_several_plans(self) -> bool:
+        return self.template is not None or self.fallback is not None
+
+    def forms(self) -> Iterator[LaunchForm]:
+        """Every launch in its templates."""
+        for template in filter(None, (self.template, self.fallback)):
+            yield from template.launches()
 
     def types(self, role: Role) -> dict[str, TensorType]:
         """The buffers that have one role, in order."""

@@ -1,7 +1,6 @@
 """The plan for each set of shapes that a Program is run at: made once, checked, and kept."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from rocfuse.datatypes import Shape
@@ -28,19 +27,22 @@ class Planner:
         self.typical = Plan(manifest, {})
         self.inputs, self.outputs = self.typical.inputs, self.typical.outputs
         self.symbols: Mapping[str, Symbol] = {}
+        self._manifest = manifest
+        if manifest.fallback is not None:
+            self._fallback = lru_cache(MAX_PLANS)(_Maker(manifest, manifest.fallback).at)
         if (template := manifest.template) is None:
             return
-        try:
-            formulas = Formulas(template)
-        except Error as problem:
-            raise Error(f"invalid program: {problem.message}") from None
+        maker = _Maker(manifest, template)
+        formulas = maker.formulas
         self.symbols = formulas.symbols
         self.inputs, self.outputs = (
             {name: formulas.type(template.types[name]) for name in side}
             for side in (self.inputs, self.outputs)
         )
-        maker = _Maker(manifest, template, formulas, Solver(template.symbols, self.inputs))
-        self._plan = lru_cache(MAX_PLANS)(maker.plan)
+        solver = Solver(template.symbols, self.inputs)
+        self._plan = lru_cache(MAX_PLANS)(
+            lambda shapes: maker.at(solver.solve(dict(shapes)).items())
+        )
         self.typical = self.at({})
         found = self.typical.manifest
         if (found.buffers, found.launches) != (manifest.buffers, manifest.launches):
@@ -67,27 +69,38 @@ class Planner:
         whole = {name: values.get(name, symbol.typical) for name, symbol in self.symbols.items()}
         return self.plan({name: tensor.at(whole).shape for name, tensor in self.inputs.items()})
 
+    def fallback(self, plan: Plan) -> Plan:
+        """The same work without cooperative launches, if the Program has such a form."""
+        if self._manifest.fallback is None:
+            return plan
+        other = self._fallback(tuple(plan.values.items()))
+        if (other.inputs, other.outputs) != (plan.inputs, plan.outputs):
+            raise Error("invalid program: its fallback has other inputs or outputs")
+        return other
+
 
 def spelled(values: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in sorted(values.items()))
 
 
-@dataclass(frozen=True)
 class _Maker:
-    manifest: Manifest
-    template: Template
-    formulas: Formulas
-    solver: Solver
-    declarations: Declarations = field(default_factory=Declarations)
-
-    def plan(self, shapes: tuple[tuple[str, Shape], ...]) -> Plan:
-        values = self.solver.solve(dict(shapes))
+    def __init__(self, manifest: Manifest, template: Template) -> None:
+        self._manifest, self._template, self._declarations = manifest, template, Declarations()
         try:
-            plan = resolve(self.manifest, self.template, self.formulas.at(values))
+            self.formulas = Formulas(template)
+        except Error as problem:
+            raise Error(f"invalid program: {problem.message}") from None
+
+    def at(self, pairs: Iterable[tuple[str, int]]) -> Plan:
+        values = dict(pairs)
+        try:
+            plan = resolve(self._manifest, self._template, self.formulas.at(values))
             validate_plan(plan.manifest)
             lifetimes.check_order(plan.manifest)
-            self.declarations.check(plan.manifest)
+            self._declarations.check(plan.manifest)
         except Error as problem:
+            if not values:
+                raise
             reason = problem.message.removeprefix("invalid program: ")
             raise Error(f"the program cannot run with {spelled(values)}: {reason}") from None
         return plan

@@ -33,6 +33,10 @@ class Plan:
         return self.manifest.types("output")
 
     @cached_property
+    def cooperative(self) -> list[Launch]:
+        return [launch for launch in self.manifest.launches if launch.cooperative]
+
+    @cached_property
     def flag_bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.manifest.types("flags").values())
 
@@ -64,7 +68,12 @@ def resolve(manifest: Manifest, template: Template, known: Evaluation) -> Plan:
     numbered = [(n, x) for n, form in chosen for x in launches_of(form, template.flags, known)]
     launches = tuple(launch for _, launch in numbered)
     plain = replace(
-        manifest, buffers=buffers, workspace_bytes=size, launches=launches, template=None
+        manifest,
+        buffers=buffers,
+        workspace_bytes=size,
+        launches=launches,
+        template=None,
+        fallback=None,
     )
     return Plan(plain, known.symbols, tuple(number for number, _ in numbered))
 

@@ -11,6 +11,9 @@ from rocfuse.datatypes import DType
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic
 
+ADDED = {"added": True}
+"""The metadata of a field that files from an earlier release lack. It is None in those."""
+
 
 def encode(value: object) -> Any:
     """The `default` of `json.dumps` for a manifest."""
@@ -46,6 +49,9 @@ def decode(schema: Any, data: Any, where: str) -> Any:
         return {key: decode(arguments[1], item, f"{where}[{key!r}]") for key, item in data.items()}
     if isinstance(schema, type) and dataclasses.is_dataclass(schema) and isinstance(data, dict):
         fields = _fields(schema)
+        data = (
+            dict.fromkeys(x.name for x in dataclasses.fields(schema) if x.metadata == ADDED) | data
+        )
         for name in sorted(fields.keys() ^ data.keys()):
             problem = "lacks the" if name in fields else "has the unknown"
             raise Error(f"invalid program: {where} {problem} field {name!r}")

@@ -55,7 +55,7 @@ def check_launches(manifest: Manifest) -> None:
     for number, launch in enumerate(manifest.launches):
         with _about(f"launch {number}"):
             _check_binary(launch, len(launch.args), signatures[launch.kernel], manifest)
-    for form in manifest.template.launches() if manifest.template else ():
+    for form in manifest.forms():
         with _about(f"the variant {form.kernel!r}"):
             _check_binary(form, form.argument_count, signatures[form.kernel], manifest)
     Declarations().check(manifest)

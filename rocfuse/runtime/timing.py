@@ -10,6 +10,7 @@ from rocfuse.runtime.arguments import Call, Tensors
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, KernelCall
 from rocfuse.runtime.gpu.resources import Event, Graph
 from rocfuse.runtime.gpu.tensors import borrow_all
+from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.program import Program
 
 _LAUNCH_REPEATS = 16
@@ -25,7 +26,9 @@ class Timings:
     gpu: str
     total_seconds: float
     launch_seconds: tuple[float, ...]
-    """One for each launch of the inputs' plan."""
+    """One for each launch of `manifest`."""
+    manifest: Manifest
+    """What ran: the Program at the inputs' shapes, in the form that the GPU can launch."""
 
 
 def measure(
@@ -42,13 +45,14 @@ def measure(
     borrowed = borrow_all(call, driver, DEFAULT_STREAM)
     plan = program.planner.plan(call.shapes(borrowed))
     with session.exclusive(), session.turn(DEFAULT_STREAM, borrowed.values()):
+        plan = session.launchable(plan)
         addresses = {name: view.pointer for name, view in borrowed.items()}
         addresses |= session.stage(call, plan.outputs, DEFAULT_STREAM)
         calls = launcher.calls(addresses, session.place(plan, DEFAULT_STREAM))
         total = statistics.median(_replay(driver, calls, samples))
         # In order, because buffers share the workspace: each launch then reads its true inputs.
         each = [statistics.median(sample(driver, [call], samples)) for call in calls]
-    return Timings(driver.name, total, tuple(each))
+    return Timings(driver.name, total, tuple(each), plan.manifest)
 
 
 def sample(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[float]:

@@ -27,7 +27,12 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _require(len(kernel.binary) > 0, f"kernel {name!r} has no code")
     validate_plan(manifest)
     if manifest.template is not None:
+        _require(len(manifest.template.symbols) > 0, "its template has no symbols")
         _check_template(manifest.template, manifest)
+    if manifest.fallback is not None:
+        symbols = manifest.template.symbols if manifest.template else ()
+        _require(manifest.fallback.symbols == symbols, "its fallback has other symbols")
+        _check_template(manifest.fallback, manifest)
     _check_explanation(manifest)
 
 
@@ -86,7 +91,6 @@ def _check_weight(buffer: Buffer, arrays: Mapping[str, TensorType]) -> None:
 
 def _check_template(template: Template, manifest: Manifest) -> None:
     """Its names. Its numbers are checked in each plan that is made from it."""
-    _require(len(template.symbols) > 0, "its template has no symbols")
     for name in (*manifest.types("input"), *manifest.types("output")):
         _require(name in template.types, f"its template has no type for {name!r}")
     buffers = {*template.types, *manifest.types("weight")}

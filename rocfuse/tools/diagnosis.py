@@ -20,6 +20,7 @@ import numpy as np
 import rocfuse
 from rocfuse.errors import Error
 from rocfuse.lowering import toolchain
+from rocfuse.runtime.gpu import hip_library
 from rocfuse.runtime.gpu.devices import open_driver
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.database import Database
@@ -31,7 +32,7 @@ _TOOL_SECONDS = 30
 _MOST_GPUS = 64
 _TRIALS = {
     "trial": ("sim", ("linker", "device libraries")),
-    "trial on AMD": ("hip", ("linker", "device libraries", "AMD GPU")),
+    "trial on AMD": ("hip", ("linker", "device libraries", "HIP runtime", "AMD GPU")),
     "trial on NVIDIA": ("cuda", ("ptxas", "NVIDIA GPU")),
 }
 _MODEL = """
@@ -65,6 +66,7 @@ def findings() -> Iterator[Finding]:
         "linker": _linker,
         "device libraries": _device_libraries,
         "ptxas": _ptxas,
+        "HIP runtime": _hip_runtime,
         "AMD GPU": lambda: _gpus("hip"),
         "NVIDIA GPU": lambda: _gpus("cuda"),
         "cache": _cache,
@@ -121,7 +123,7 @@ def _why_not_rocm() -> str:
 def _linker() -> str:
     linker = _rocm_tools().linker
     version = _version_of(*linker).splitlines()[0].partition(" (")[0]
-    return f"{linker[0]} ({version}){_why_not_rocm()}"
+    return f"{linker[0]} ({version})"
 
 
 def _device_libraries() -> str:
@@ -151,6 +153,22 @@ def _version_of(*command: str) -> str:
     if done.returncode or not done.stdout.strip():
         raise Error(f"{command[0]} --version gives status {done.returncode}: {done.stderr.strip()}")
     return done.stdout.strip()
+
+
+def _hip_runtime() -> str:
+    try:
+        api = importlib.import_module("rocm.bindings.hip")
+        hip_library.attach(api)
+    except ImportError:
+        raise _Absent("its bindings are not installed: pip install 'rocfuse[hip]'") from None
+    except Error as problem:
+        raise _Absent(problem.message) from None
+    _, number = api.hipRuntimeGetVersion()
+    version = number // 10**7, number // 10**5 % 100
+    found = f"HIP {version[0]}.{version[1]} in {' and '.join(hip_library.loaded_copies())}"
+    if version < (least := hip_library.LEAST_VERSION):
+        raise Error(f"{found} is too old: install ROCm {least[0]}.{least[1]} or later")
+    return found
 
 
 def _gpus(device: str) -> str:

@@ -28,9 +28,10 @@ def subjects_of(manifest: Manifest) -> list[Subject]:
     """
     notes = manifest.explanation.get("kernels", {})
     launches = Counter(launch.kernel for launch in manifest.launches)
+    variants = [form.kernel for form in manifest.template.launches()] if manifest.template else []
     found = (
         _subject(manifest, manifest.kernels[name], notes.get(name, {}), launches[name])
-        for name in dict.fromkeys([*launches, *manifest.kernels])
+        for name in dict.fromkeys([*launches, *variants])
     )
     return list({subject.kernel.digest: subject for subject in found if subject}.values())
 

@@ -66,13 +66,13 @@ def test_a_worker_that_dies_at_work(monkeypatch):
     assert len(rocfuse.compile(module).manifest.launches) == 1
 
 
-def test_a_new_rocm_path_is_not_left_to_an_old_worker(monkeypatch, tmp_path):
-    assert isinstance(pool.run_jobs([job()])[0], Compiled)
+def test_an_installed_rocm_does_not_change_the_code(monkeypatch, tmp_path):
+    assert isinstance(before := pool.run_jobs([job()])[0], Compiled)
     for file in ("llvm/bin/ld.lld", "amdgcn/bitcode/ocml.bc"):
         (tmp_path / file).parent.mkdir(parents=True)
         (tmp_path / file).touch()
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    assert isinstance(pool.run_jobs([job()])[0], rocfuse.Error)
+    assert pool.run_jobs([job()]) == [before]
 
 
 def test_compiling_from_several_threads():

@@ -97,8 +97,8 @@ def test_files_that_are_no_program(path):
 @pytest.mark.parametrize(
     "place, value, message",
     [
-        ("version", 3, "format version 3, not 2; upgrade rocfuse"),
-        ("version", 1, "format version 1, not 2; compile the model again"),
+        ("version", 4, "format version 4, not 3; upgrade rocfuse"),
+        ("version", 1, "format version 1, not 3; compile the model again"),
         ("version", True, "version cannot be True"),
         ("program arch", REMOVE, "lacks the field 'arch'"),
         ("program colour", 1, "has the unknown field 'colour'"),

@@ -139,6 +139,7 @@ def test_hip_launches_cooperatively_and_says_how_many_workgroups_fit(hip):
     driver = HipDriver(api, 0)
     assert (driver.compute_units, driver.resident_workgroups(call.function, 256, 0)) == (304, 608)
     call.launch = dataclasses.replace(call.launch, cooperative=True)
+    api._results["hipStreamIsCapturing"] = hip.hipStreamCaptureStatus.hipStreamCaptureStatusNone
     driver.launch(call, 0)
     [arguments] = api.arguments("hipModuleLaunchCooperativeKernel")
     assert arguments[1:] == [4, 1, 1, 256, 1, 1, 65536, 0, call.parameters]
@@ -163,7 +164,7 @@ def test_hip_errors_and_the_callers_device(hip):
 @pytest.mark.parametrize(
     "name, bindings, first_call, library",
     [
-        ("hip", "rocm.bindings.hip", "hipGetDeviceCount", "libamdhip64"),
+        ("hip", "rocm.bindings.hip", "hipRuntimeGetVersion", "libamdhip64"),
         ("cuda", "cuda.bindings.driver", "cuInit", "libcuda"),
     ],
 )
@@ -174,7 +175,7 @@ def test_missing_bindings_and_libraries(monkeypatch, name, bindings, first_call,
     monkeypatch.setitem(sys.modules, bindings, None)
     with pytest.raises(Error, match=rf"""pip install 'rocfuse\[{name}\]'; the device "sim" """):
         open_driver(name)
-    monkeypatch.setitem(sys.modules, bindings, SimpleNamespace(**{first_call: fail_to_load}))
+    monkeypatch.setitem(sys.modules, bindings, type("Bindings", (), {first_call: fail_to_load}))
     with pytest.raises(Error, match=f'{library}, cannot be loaded.*the device "sim"'):
         open_driver(name)
 

@@ -1,8 +1,10 @@
 """`rocfuse doctor`, on machines that lack things or have broken ones."""
 
 import os
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,7 +35,15 @@ def doctor(monkeypatch, capfd, tmp_path):
     return lambda: (main(["doctor"]), *rows_of(capfd.readouterr().out))
 
 
-def fake_rocm(folder, script, libraries=("ocml.bc", "ockl.bc")):
+def fake_hip(monkeypatch, version):
+    bindings = SimpleNamespace(hipRuntimeGetVersion=lambda: (0, version))
+    monkeypatch.setitem(sys.modules, "rocm.bindings.hip", bindings)
+    monkeypatch.setattr(diagnosis.hip_library, "attach", lambda api: None)
+
+
+def fake_rocm(monkeypatch, folder, script, libraries=("ocml.bc", "ockl.bc")):
+    """In an install without the wheel that has the tested tools."""
+    monkeypatch.setitem(sys.modules, "iree", None)
     for part in ("llvm/bin/ld.lld", *(f"amdgcn/bitcode/{name}" for name in libraries)):
         (folder / part).parent.mkdir(parents=True, exist_ok=True)
         (folder / part).write_text(f"#!/bin/sh\n{script}\n")
@@ -44,7 +54,6 @@ def test_a_plain_install_compiles_and_nothing_is_left_behind(doctor, tmp_path):
     status, rows, summary = doctor()
     assert status == 0
     assert "iree-lld (LLD " in rows["linker"][1]
-    assert rows["linker"][1].endswith("is passed over, since it has no llvm/bin/ld.lld")
     assert rows["device libraries"] == ("ok", str(toolchain.rocm_tools().bitcode))
     assert rows["AMD GPU"] == ("absent", "no hip here")
     assert rows["trial"] == ("ok", "compiled a kernel for gfx942 and ran it on the simulator")
@@ -58,7 +67,8 @@ def test_the_users_rocm_and_every_amd_gpu_are_named(doctor, tmp_path, monkeypatc
             no_gpu(name)
         return FakeDriver(("gfx1100", "gfx1036")[number], number=number)
 
-    fake_rocm(tmp_path / "rocm", "echo 'AMD LLD 19.0.0 (compatible with GNU linkers)'")
+    fake_hip(monkeypatch, 70125424)
+    fake_rocm(monkeypatch, tmp_path / "rocm", "echo 'AMD LLD 19.0.0 (compatible with GNU linkers)'")
     monkeypatch.setattr(diagnosis, "open_driver", two_gpus)
     monkeypatch.setattr(diagnosis, "_trial", str)
     status, rows, summary = doctor()
@@ -68,8 +78,16 @@ def test_the_users_rocm_and_every_amd_gpu_are_named(doctor, tmp_path, monkeypatc
     assert summary.endswith("run on AMD.")
 
 
-def test_each_broken_part_is_named(doctor, tmp_path):
-    fake_rocm(tmp_path / "rocm", "echo 'no libz.so' >&2; exit 127", ["ocml.bc"])
+def test_a_rocm_that_is_too_old_is_broken(doctor, monkeypatch):
+    fake_hip(monkeypatch, 60241134)
+    monkeypatch.setattr(diagnosis, "_trial", str)
+    status, rows, _ = doctor()
+    assert (status, rows["HIP runtime"][0]) == (1, "BROKEN")
+    assert re.match("HIP 6.2 .* install ROCm 6.3 or later", rows["HIP runtime"][1])
+
+
+def test_each_broken_part_is_named(doctor, tmp_path, monkeypatch):
+    fake_rocm(monkeypatch, tmp_path / "rocm", "echo 'no libz.so' >&2; exit 127", ["ocml.bc"])
     (tmp_path / "cache").mkdir()
     for name in ("cache", "tuning.db"):
         (tmp_path / "cache" / name).write_text("a note")
@@ -97,6 +115,7 @@ def test_it_needs_none_of_what_it_looks_for(tmp_path):
     rows, summary = rows_of(done.stdout.decode())
     assert rows["MLIR bindings"] == ("absent", "not installed: pip install flydsl==0.5.0")
     assert "install iree-base-compiler" in rows["linker"][1]
+    assert rows["linker"][1].endswith("is passed over, since it has no llvm/bin/ld.lld")
     assert "pip install 'rocfuse[hip]'" in rows["AMD GPU"][1]
     assert {state for state, _ in rows.values()} == {"ok", "absent"}
     assert (done.returncode, summary) == (1, "This machine can: only load and explain programs.")

@@ -210,6 +210,20 @@ def test_a_graph_replay_that_does_nothing_is_noticed(monkeypatch):
     driver.launch_graph = lambda *x: None if driver.calls["launch_graph"] else replay(*x)
     monkeypatch.setattr("rocfuse.runtime.program.open_driver", lambda name, number: driver)
     verdict = judge("case", trial, "hip")
+    assert verdict.status == "failed" and "ROCFUSE_GRAPHS=0" in verdict.messages[0]
+    monkeypatch.setenv("ROCFUSE_GRAPHS", "0")
+    assert judge("case", trial, "hip").status == "passed"
+    monkeypatch.setenv("ROCFUSE_GRAPHS", "off")
+    with pytest.raises(rocfuse.Error, match="must be 0 or 1"):
+        judge("case", trial, "hip")
+
+
+def test_a_kernel_that_does_not_repeat_itself_is_not_blamed_on_graphs(monkeypatch):
+    driver, trial = FakeDriver(), scaling_trial()
+    execute = driver.execute
+    driver.execute = lambda *x: None if driver.calls["download"] > 2 else execute(*x)
+    monkeypatch.setattr("rocfuse.runtime.program.open_driver", lambda name, number: driver)
+    verdict = judge("case", trial, "hip")
     assert verdict.status == "failed" and "a second run gave other bits" in verdict.messages[0]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from rocfuse.checking.compare import Expectation, compare
 from rocfuse.checking.selftest.bundle import Trial
 from rocfuse.datatypes import Array
+from rocfuse.runtime.gpu.resources import uses_graphs
 
 _FAULTS_SHOWN = 8
 
@@ -35,20 +36,35 @@ def judge(name: str, trial: Trial, device: str) -> Verdict:
             labels = [f"{label}, with the unfused graph as its reference" for label in labels]
         faults = _faults(labels, outputs, expected, trial.inputs)
         if device != "sim":
-            # Later runs replay a graph. Other inputs go first, to wipe out the first run's results.
-            program.run([np.zeros_like(x) for x in trial.inputs], device)
-            again = program.run(trial.inputs, device)
-            faults += [
-                f"{label}: a second run gave other bits than the first"
-                for label, first, second in zip(labels, outputs, again)
-                if first.tobytes() != second.tobytes()
-            ]
+            faults += _replay_faults(trial, device, labels, outputs)
     if len(faults) > _FAULTS_SHOWN:
         faults[_FAULTS_SHOWN:] = [f"and {len(faults) - _FAULTS_SHOWN} more"]
     with np.errstate(invalid="ignore"):  # signalling NaNs
         values = sum(int((~x.unconstrained()).sum()) for x in expected)
     launches = len(program.manifest.launches)
     return Verdict(name, "failed" if faults else "passed", tuple(faults), launches, values)
+
+
+def _replay_faults(
+    trial: Trial, device: str, labels: Sequence[str], plain: Sequence[Array]
+) -> list[str]:
+    """`plain` is from the first run, which launches each kernel. Later runs replay a graph."""
+
+    def differing() -> list[str]:
+        again = trial.program.run(trial.inputs, device)
+        return [x for x, a, b in zip(labels, plain, again) if a.tobytes() != b.tobytes()]
+
+    # Other inputs go first, to wipe out the first run's results.
+    trial.program.run([np.zeros_like(x) for x in trial.inputs], device)
+    if not (replayed := differing()):
+        return []
+    trial.program.close()  # so that the next run is a first one again
+    if uses_graphs() and not differing():
+        advice = "set ROCFUSE_GRAPHS=0 to run without graphs"
+        return [
+            f"{x}: a graph replay gave other bits than plain launches; {advice}" for x in replayed
+        ]
+    return [f"{x}: a second run gave other bits than the first" for x in replayed]
 
 
 def _faults(

@@ -60,6 +60,9 @@ class Driver(ABC):
     def synchronize(self) -> None:
         """Waits for every stream of the GPU."""
 
+    def require_own(self, address: int, what: str) -> None:  # noqa: B027
+        """Refuses memory whose streams this driver cannot be ordered with."""
+
     @abstractmethod
     def free_bytes(self) -> int: ...
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
+from rocfuse.runtime.gpu import hip_library
 from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
 from rocfuse.targets.target_ids import TargetId
 
@@ -18,13 +19,10 @@ class HipDriver(Driver):
 
     def __init__(self, api: Any, gpu: int | None) -> None:
         self._api = api
-        try:
-            status, count = api.hipGetDeviceCount()
-        except RuntimeError as problem:
-            raise Error(
-                f"the HIP runtime library, libamdhip64, cannot be loaded ({problem}): "
-                "install ROCm, or set ROCM_PATH to where it is"
-            ) from None
+        # The bindings take this function's argument for a result, and so cannot pass one.
+        self._exchange_capture_mode = hip_library.attach(api).hipThreadExchangeStreamCaptureMode
+        self._relaxed = int(api.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        status, count = api.hipGetDeviceCount()
         if status != api.hipError_t.hipSuccess or not count:
             raise Error(f"HIP finds no AMD GPU ({status.name})")
         if gpu is None:
@@ -51,13 +49,30 @@ class HipDriver(Driver):
     def current(self) -> Iterator[None]:
         callers = self._call(self._api.hipGetDevice)
         self._call(self._api.hipSetDevice, self.device[1])
+        # In the default mode, allocating or freeing ends any capture that is going on elsewhere.
+        mode = ctypes.byref(ctypes.c_int(self._relaxed))
+        self._exchange_capture_mode(mode)
         try:
             yield
         finally:
+            self._exchange_capture_mode(mode)
             self._api.hipSetDevice(callers)
 
     def synchronize(self) -> None:
-        self._call(self._api.hipDeviceSynchronize)
+        # hipDeviceSynchronize ends every capture in any mode. Freeing waits too, and ends none.
+        self._call(self._api.hipHostFree, self._call(self._api.hipHostMalloc, 1, 0))
+
+    def require_own(self, address: int, what: str) -> None:
+        if len(copies := hip_library.loaded_copies()) > 1:
+            status, _, size = self._api.hipMemGetAddressRange(address)
+            # HIP counts memory that another client of its HSA runtime made as one endless range.
+            if status != self._api.hipError_t.hipSuccess or size >= 1 << 63:
+                self._api.hipGetLastError()
+                raise Error(
+                    f"{what} belongs to another copy of the HIP library than rocfuse uses (the "
+                    f"process has {' and '.join(copies)}); import the library that made it "
+                    "before rocfuse first uses a GPU"
+                )
 
     def free_bytes(self) -> int:
         return int(self._call(self._api.hipMemGetInfo))
@@ -95,10 +110,25 @@ class HipDriver(Driver):
         launch = call.launch
         shape = (*launch.grid, *launch.block, launch.dynamic_lds_bytes)
         arguments = (call.function, *shape, stream, call.parameters)
-        if launch.cooperative:
-            self._call(self._api.hipModuleLaunchCooperativeKernel, *arguments)
-        else:
+        if not launch.cooperative:
             self._call(self._api.hipModuleLaunchKernel, *arguments, None)
+            return
+        before = self._last_captured(stream)
+        self._call(self._api.hipModuleLaunchCooperativeKernel, *arguments)
+        # HIP 6.3 reports success, runs the kernel at once, and leaves it out of the graph.
+        if before is not None and self._last_captured(stream) == before:
+            raise Error(
+                "this version of HIP cannot capture a cooperative launch; "
+                'compile the model again, with recurrence="auto" or "per-step"'
+            )
+
+    def _last_captured(self, stream: int) -> list[int] | None:
+        """The nodes that the stream's next one would follow. None if it is not being captured."""
+        if not self.is_capturing(stream):
+            return None
+        nodes = ctypes.POINTER(ctypes.c_void_p)()
+        *_, count = self._api.hipStreamGetCaptureInfo_v2(stream, ctypes.addressof(nodes))
+        return list(nodes[:count]) if count else []
 
     def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
         graph = self._call(self._api.hipGraphCreate, 0)

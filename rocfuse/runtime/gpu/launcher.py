@@ -13,6 +13,7 @@ from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCal
 from rocfuse.runtime.gpu.resources import Graph, Memory, Resource
 from rocfuse.runtime.manifest import Launch, Manifest
 from rocfuse.runtime.resolving import Plan
+from rocfuse.runtime.template import LaunchForm
 
 MAX_GRAPHS = 32
 MAX_GRAPHS_WITH_SYMBOLS = 256
@@ -33,7 +34,8 @@ class Placement(NamedTuple):
 class Launcher:
     """Its caller makes the driver current and keeps runs apart.
 
-    With symbols, or without `has_scratch`, it has no workspace or flags, and needs a `Placement`.
+    With several plans, or without `has_scratch`, it has no workspace or flags of its own, and
+    needs a `Placement`.
     """
 
     def __init__(
@@ -45,11 +47,13 @@ class Launcher:
     ) -> None:
         check_architecture(driver, manifest.arch)
         self._driver, self._manifest = driver, manifest
-        self._has_scratch = has_scratch and manifest.template is None
+        self._has_scratch = has_scratch and not manifest.has_several_plans
         self._interface = (*manifest.types("input"), *manifest.types("output"))
         self._graphs: dict[tuple[object, ...], Graph | None] = {}
         """By the plan and addresses they use, the most recent last. None: seen only once so far."""
         self._most_graphs = MAX_GRAPHS if manifest.template is None else MAX_GRAPHS_WITH_SYMBOLS
+
+        self._rooms: dict[tuple[str, int, int], int] = {}
 
         offsets, size = _layout(manifest, self._has_scratch)
         self._memory = Memory(driver, size, "the weights and the workspace")
@@ -57,8 +61,8 @@ class Launcher:
         self._modules: dict[bytes, Resource] = {}
         try:
             self._functions = self._load_kernels()
-            if manifest.template is None:
-                self._require_room(manifest)
+            if not manifest.has_several_plans:
+                self._require_room(manifest.launches)
             for name, array in weights:
                 self._memory.upload(array, DEFAULT_STREAM, offsets[name])
             self.clear_flags(DEFAULT_STREAM)
@@ -76,6 +80,12 @@ class Launcher:
             offset = self._addresses[name] - self._memory.address
             self._memory.upload(np.zeros(type.bytes, np.uint8), stream, offset)
 
+    def can_launch(self, plan: Plan, is_capturing: bool) -> bool:
+        """Whether the plan's cooperative launches are safe here, so that no fallback is needed."""
+        if plan.cooperative and is_capturing and not self._driver.has_cooperative_graphs:
+            return False
+        return all(math.prod(launch.grid) <= self._room_for(launch) for launch in plan.cooperative)
+
     def calls(self, addresses: Addresses, placement: Placement | None = None) -> list[KernelCall]:
         manifest, buffers = self._manifest, addresses | self._addresses
         if placement is not None:
@@ -83,8 +93,7 @@ class Launcher:
             starts = {"workspace": placement.workspace, "flags": placement.flags}
             scratch = (x for x in manifest.buffers.values() if x.role in starts)
             buffers |= {x.name: starts[x.role] + x.offset for x in scratch}
-        if self._manifest.template is not None:
-            self._require_room(manifest)
+            self._require_room(placement.plan.cooperative)
         return [
             KernelCall(
                 self._functions[launch.kernel],
@@ -117,9 +126,10 @@ class Launcher:
             del self._graphs[next(iter(self._graphs))]  # a graph waits for the GPU before it goes
 
     def _load_kernels(self) -> dict[str, Handle]:
-        driver, template = self._driver, self._manifest.template
+        driver, manifest = self._driver, self._manifest
+        launches: list[Launch | LaunchForm] = [*manifest.launches, *manifest.forms()]
         lds_bytes: dict[str, int] = {}
-        for x in self._manifest.launches if template is None else template.launches():
+        for x in launches:
             lds_bytes[x.kernel] = max(lds_bytes.get(x.kernel, 0), x.dynamic_lds_bytes)
         functions = {}
         for name, most in lds_bytes.items():
@@ -135,21 +145,23 @@ class Launcher:
                 raise Error(f"cannot load kernel {name!r}: {problem}") from None
         return functions
 
-    def _require_room(self, manifest: Manifest) -> None:
-        for launch in manifest.launches:
-            if launch.cooperative:
-                self._require_residence(launch)
+    def _room_for(self, launch: Launch) -> int:
+        """How many of its workgroups fit at once. The compiler knew only a typical card."""
+        threads, lds_bytes = math.prod(launch.block), launch.dynamic_lds_bytes
+        if (key := (launch.kernel, threads, lds_bytes)) not in self._rooms:
+            function = self._functions[launch.kernel]
+            self._rooms[key] = self._driver.resident_workgroups(function, threads, lds_bytes)
+        return self._rooms[key]
 
-    def _require_residence(self, launch: Launch) -> None:
-        """The compiler knew only a typical card. A workgroup left waiting would hang the rest."""
-        function, threads = self._functions[launch.kernel], math.prod(launch.block)
-        room = self._driver.resident_workgroups(function, threads, launch.dynamic_lds_bytes)
-        if (needed := math.prod(launch.grid)) > room:
-            raise Error(
-                f"kernel {launch.kernel!r} needs {needed} workgroups on the GPU at once, but "
-                f"{self._driver.name} can hold {room} in a cooperative launch; "
-                'compile the model with recurrence="per-step"'
-            )
+    def _require_room(self, launches: Iterable[Launch]) -> None:
+        """A workgroup that is left waiting would hang the rest."""
+        for launch in launches:
+            if launch.cooperative and (needed := math.prod(launch.grid)) > self._room_for(launch):
+                raise Error(
+                    f"kernel {launch.kernel!r} needs {needed} workgroups on the GPU at once, but "
+                    f"{self._driver.name} can hold {self._room_for(launch)} in a cooperative "
+                    'launch; compile the model again, with recurrence="auto" or "per-step"'
+                )
 
 
 def _layout(manifest: Manifest, has_scratch: bool) -> tuple[dict[str, int], int]:

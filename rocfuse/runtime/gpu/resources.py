@@ -1,5 +1,6 @@
 """Driver objects that are released when their Python owner goes."""
 
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -95,12 +96,21 @@ class Event(Resource):
         driver.record(self.handle, stream)
 
 
+def uses_graphs() -> bool:
+    """Some releases of ROCm replay graphs wrongly, so they can be turned off."""
+    if (setting := os.environ.get("ROCFUSE_GRAPHS") or "1") not in ("0", "1"):
+        raise Error(f"ROCFUSE_GRAPHS must be 0 or 1, not {setting!r}")
+    return setting == "1"
+
+
 class Graph:
     """Calls to replay. Those that the driver's graphs cannot hold are launched between graphs."""
 
     def __init__(self, driver: Driver, calls: Sequence[KernelCall]) -> None:
+        is_on = uses_graphs()
+
         def stands_alone(call: KernelCall) -> bool:
-            return call.launch.cooperative and not driver.has_cooperative_graphs
+            return not is_on or (call.launch.cooperative and not driver.has_cooperative_graphs)
 
         self._driver = driver
         self._parts: list[Resource | KernelCall] = []

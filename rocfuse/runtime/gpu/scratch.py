@@ -1,4 +1,4 @@
-"""The workspace and flags of a Program with symbols, which grow to fit the largest run so far."""
+"""The workspace and flags of a Program with several plans, which grow to fit the largest run."""
 
 import numpy as np
 
@@ -19,14 +19,17 @@ class Scratch:
         """A caller's graph may be replayed at any time, so what it uses is never given back."""
 
     def place(self, plan: Plan, stream: int) -> Placement:
-        self._workspace.reserve(plan.manifest.workspace_bytes)
+        self.reserve_workspace(plan)
         if plan.flag_bytes > self._flags.size:
             self._flags.reserve(plan.flag_bytes)
             self.clear_flags(stream)
         return Placement(plan, self._workspace.address, self._flags.address)
 
+    def reserve_workspace(self, plan: Plan) -> None:
+        self._workspace.reserve(plan.manifest.workspace_bytes)
+
     def place_for_capture(self, plan: Plan) -> Placement:
-        """Allocating would end the capture."""
+        """Zeroing new flags would end the capture, and on CUDA so would allocating."""
         needs = (self._workspace, plan.manifest.workspace_bytes), (self._flags, plan.flag_bytes)
         if any(size > growing.size for growing, size in needs):
             raise Error("run the program once at these shapes before capturing it, to make room")

@@ -40,7 +40,7 @@ class Session:
                 raise Error("run the program once before capturing it, to load it on the GPU")
             self.launcher = Launcher(driver, manifest, weights)
             self._last_run = Event(driver, DEFAULT_STREAM)
-        self._scratch = Scratch(driver) if planner.symbols else None
+        self._scratch = Scratch(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
         self._staging = {
             name: GrowingMemory(driver, f"{role} {name!r}")
@@ -68,11 +68,11 @@ class Session:
         outputs = plan.outputs
         addresses = {name: view.pointer for name, view in borrowed.items()}
         with self.exclusive():
+            plan = self.launchable(plan)
             if self.driver.is_capturing(stream):
                 if call.host_inputs or len(call.device_outputs) != len(outputs):
                     raise Error("a run that is being captured needs inputs and outputs= on the GPU")
-                placement = self._scratch.place_for_capture(plan) if self._scratch else None
-                self.launcher.launch_each(addresses, stream, placement)
+                self.launcher.launch_each(addresses, stream, self._place_for_capture(plan))
                 return call.deliver({})
 
             self._release_finished()
@@ -89,9 +89,23 @@ class Session:
             staged = {n: self._staging[n].reserve(x.bytes) for n, x in to_host.items()}
             return call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
 
+    def launchable(self, plan: Plan, is_capturing: bool = False) -> Plan:
+        """The plan, or its fallback if this GPU cannot take its cooperative launches."""
+        return (
+            plan if self.launcher.can_launch(plan, is_capturing) else self._planner.fallback(plan)
+        )
+
     def place(self, plan: Plan, stream: int) -> Placement | None:
         """Makes room for the plan, if it is one of several."""
         return self._scratch.place(plan, stream) if self._scratch else None
+
+    def _place_for_capture(self, plan: Plan) -> Placement | None:
+        if self._scratch is None:
+            return None
+        if (captured := self.launchable(plan, is_capturing=True)) is not plan:
+            # No earlier run made room for it. Only HIP comes here, and it can allocate meanwhile.
+            self._scratch.reserve_workspace(captured)
+        return self._scratch.place_for_capture(captured)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

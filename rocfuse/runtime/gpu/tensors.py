@@ -64,6 +64,8 @@ def _borrow(
         raise Error(f"{what} is not contiguous: its strides are {view.strides}")
     if view.pointer % ALIGNMENT and 0 not in view.shape:
         raise Error(f"{what} is not aligned to {ALIGNMENT} bytes: it starts at {view.pointer:#x}")
+    if 0 not in view.shape:
+        driver.require_own(view.pointer, what)
     if role == "output" and not view.is_writable:
         raise Error(f"{what} is read-only")
     return view

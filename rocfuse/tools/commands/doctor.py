@@ -12,7 +12,7 @@ _ABILITIES = {
     "compile for AMD": {"MLIR bindings", "linker", "device libraries", "trial"},
     "compile for NVIDIA": {"MLIR bindings", "ptxas"},
     "simulate": {"MLIR bindings"},
-    "run on AMD": {"AMD GPU", "trial on AMD"},
+    "run on AMD": {"HIP runtime", "AMD GPU", "trial on AMD"},
     "run on NVIDIA": {"NVIDIA GPU", "trial on NVIDIA"},
 }
 

@@ -14,7 +14,6 @@ from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, 
 from rocfuse.tools.display import bytes_moved, print_table, size
 
 if TYPE_CHECKING:
-    from rocfuse.runtime.manifest import Manifest
     from rocfuse.runtime.timing import Timings
 
 _VALUES_SHOWN = 6
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.bench:
             from rocfuse.runtime.timing import measure
 
-            _print_timings(plan.manifest, measure(program, inputs, arguments.device))
+            _print_timings(measure(program, inputs, arguments.device))
         if arguments.output is not None:
             tensors.write_npz(arguments.output, outputs)
         elif not arguments.bench:
@@ -67,7 +66,9 @@ def _print_outputs(outputs: Mapping[str, Array], types: Mapping[str, TensorType]
     print_table(("output", "type", "values"), rows)
 
 
-def _print_timings(manifest: "Manifest", timings: "Timings") -> None:
+def _print_timings(timings: "Timings") -> None:
+    manifest = timings.manifest
+
     def figures(moved: int, seconds: float) -> tuple[str, str, str]:
         rate = f"{moved / seconds / 1e9:.1f}" if seconds else "-"
         return f"{seconds * 1e6:.1f}", size(moved), rate
