@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from rocfuse import mlir
 from rocfuse.datatypes import DType
-from rocfuse.elements.value import Value
-from rocfuse.mlir import ir
+from rocfuse.elements.value import Value, intrinsic
 from rocfuse.targets.architectures import Architecture
 
 _INSTRUCTIONS = {
@@ -51,13 +49,4 @@ class Hardware:
 
 
 def _intrinsic(name: str, x: Value) -> Value:
-    call = {
-        "intrin": ir.StringAttr.get(name),
-        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0]),
-    }
-    results = [
-        mlir.create("llvm.call_intrinsic", [element.ssa], element.ssa.type, **call)
-        for element in x.elements()
-    ]
-    return Value.join([Value(result, x.dtype) for result in results])
+    return Value.join([intrinsic(name, element) for element in x.elements()])

@@ -10,7 +10,7 @@ at least 1, since no code runs over an empty range.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar, cast
 
@@ -43,6 +43,10 @@ def _remembered(function: Function) -> Function:
     return cast(Function, call)
 
 
+def _digest(*parts: object) -> bytes:
+    return blake2b(repr(parts).encode(), digest_size=16).digest()
+
+
 class _Structural:
     """Equal when built alike. The digest keeps comparison flat, however deep the expression."""
 
@@ -50,9 +54,6 @@ class _Structural:
     high: int
     variables: frozenset[Var]
     digest: bytes
-
-    def _identify(self, *parts: object) -> None:
-        self.digest = blake2b(repr(parts).encode(), digest_size=16).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Structural) and self.digest == other.digest
@@ -67,7 +68,7 @@ class Var(_Structural):
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
         self.low, self.high = 0, extent - 1 if extent else 0
-        self._identify("var", name, extent)
+        self.digest = _digest("var", name, extent)
         self.variables = frozenset([self])
 
     def __repr__(self) -> str:
@@ -86,7 +87,7 @@ class Digit(_Structural):
         self.low = 0 if modulus else of.low // divisor
         self.high = modulus - 1 if modulus else of.high // divisor
         self.variables = of.variables
-        self._identify("digit", of.digest, divisor, modulus)
+        self.digest = _digest("digit", of.digest, divisor, modulus)
 
     def __repr__(self) -> str:
         quotient = f"({self.of})" + (f"//{self.divisor}" if self.divisor != 1 else "")
@@ -103,7 +104,7 @@ class Ramp(_Structural):
         self.of = of
         self.low, self.high = 0, greatest(of.high, 0)
         self.variables = of.variables
-        self._identify("ramp", of.digest)
+        self.digest = _digest("ramp", of.digest)
 
     def __repr__(self) -> str:
         return f"max({self.of}, 0)"
@@ -125,13 +126,33 @@ class Index(_Structural):
                 constant += factor * atom.low
             elif factor:
                 self.factors[atom] = factor
-        self.constant = self.low = self.high = constant
+        self.constant = constant
+
+    # Most expressions are steps on the way to another, and are never asked for these.
+
+    @cached_property
+    def digest(self) -> bytes:  # type: ignore[override]
+        return _digest(self.constant, *((atom.digest, n) for atom, n in self.factors.items()))
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:  # type: ignore[override]
+        return frozenset().union(*(atom.variables for atom in self.factors))
+
+    @cached_property
+    def _bounds(self) -> tuple[int, int]:
+        low = high = self.constant
         for atom, factor in self.factors.items():
-            low, high = _scaled_bounds(atom, factor)
-            self.low += low
-            self.high += high
-        self.variables = frozenset().union(*(atom.variables for atom in self.factors))
-        self._identify(constant, *((atom.digest, n) for atom, n in self.factors.items()))
+            ends = _scaled_bounds(atom, factor)
+            low, high = low + ends[0], high + ends[1]
+        return low, high
+
+    @property
+    def low(self) -> int:  # type: ignore[override]
+        return self._bounds[0]
+
+    @property
+    def high(self) -> int:  # type: ignore[override]
+        return self._bounds[1]
 
     def __repr__(self) -> str:
         parts = [f"{atom}" if n == 1 else f"{n}*{atom}" for atom, n in self.factors.items()]

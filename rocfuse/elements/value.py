@@ -116,6 +116,12 @@ class Value:
             return self.apply("arith.bitcast", to=dtype)
         return Value(self.ssa, dtype, self.lanes)
 
+    def regrouped(self, dtype: DType) -> Value:
+        """The bits of a vector as a vector of wider or narrower elements."""
+        lanes = self.lanes * self.dtype.bits // dtype.bits
+        cast = mlir.create("vector.bitcast", [self.ssa], register_type(dtype, lanes))
+        return Value(cast, dtype, lanes)
+
     def _by_type(self, floats: str, signed: str, unsigned: str, other: Operand) -> Value:
         name = floats if self.dtype.is_float else signed if self.dtype.is_signed else unsigned
         return self.apply(f"arith.{name}", other)
@@ -242,3 +248,14 @@ def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
 def fma(x: Value, y: Operand, z: Operand) -> Value:
     """`x * y + z`, rounded once."""
     return x.apply("math.fma", y, z) if x.dtype.is_float else x * y + z
+
+
+def intrinsic(name: str, first: Value, *others: Value) -> Value:
+    """A call of an LLVM intrinsic that MLIR has no op for, giving the type of `first`."""
+    return first.apply(
+        "llvm.call_intrinsic",
+        *others,
+        intrin=ir.StringAttr.get(name),
+        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([1 + len(others), 0]),
+    )

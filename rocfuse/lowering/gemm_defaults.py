@@ -79,7 +79,7 @@ def _tile_configs(product: Product, target: Architecture) -> Iterator[GemmConfig
     kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
     unit = packed(instruction, kpack, dtype)
     # LLVM loads all of an FMA slice's operands at once, so a larger one would spill.
-    largest, deepest = (256, 512) if unit.has_matrix_instruction else (64, 16)
+    largest, deepest = (64, 16) if unit.instruction == "fma" else (256, 512)
     packs = kpack if unit.instruction == "mfma" else 1
     most_m, most_n = (min(largest, max(16, power_of_two_above(x))) for x in (product.m, product.n))
     for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in _TILES):

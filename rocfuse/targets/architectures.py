@@ -52,6 +52,10 @@ class Architecture:
     permlane: Literal["x16", "swap", None] = None
     """How it moves values between rows without the LDS crossbar."""
 
+    def __hash__(self) -> int:
+        """Searches look up targets all the time, and hashing every field is slow."""
+        return hash(self.name)
+
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
@@ -142,6 +146,8 @@ ARCHITECTURES = {
 
 def architecture(name: str) -> Architecture:
     """By its name, or by a target ID such as `amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-`."""
+    if isinstance(name, str) and name in ARCHITECTURES:
+        return ARCHITECTURES[name]
     target_id = TargetId.parse(name) if isinstance(name, str) else None
     if target_id is None or target_id.processor not in ARCHITECTURES:
         raise Error(f"unknown architecture '{name}'; known: {', '.join(ARCHITECTURES)}")

@@ -4,7 +4,7 @@ A row is 16 lanes, and a bank is 4 lanes of a row. The hardware gives a lane tha
 one a zero or its old value. No kernel means that, so here it is a fault.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from rocfuse.checking.simulator.semantics import (
     Meaning,
     Pure,
     Rule,
+    constant_operand,
     integer_attribute,
     integers_attribute,
 )
@@ -147,7 +148,22 @@ def _swizzle(op: ir.Operation, chip: Chip) -> Meaning:
     return Effect(move)
 
 
+def _permute_bytes(op: ir.Operation, chip: Chip) -> Meaning:
+    """`v_perm_b32`: each byte of the selector picks one of eight, the second operand's first."""
+    picks = constant_operand(op, 2, "selector").to_bytes(4, "little")
+    if chip.is_nvidia or max(picks) > 7:
+        raise Unsupported("only AMD's selectors of plain bytes are supported")
+
+    def permute(high: Array, low: Array, _: Array) -> Array:
+        parts = (unsigned(low if n < 4 else high) >> n % 4 * 8 & 0xFF for n in picks)
+        word: Array = reduce(np.bitwise_or, (part << 8 * n for n, part in enumerate(parts)))
+        return word.view(np.int32)
+
+    return Pure(permute)
+
+
 RULES: dict[str, Rule] = {
+    "llvm.amdgcn.perm": _permute_bytes,
     "rocdl.update.dpp": _dpp,
     "rocdl.permlanex16": _permlanex16,
     "rocdl.permlane16.swap": partial(_swap, 16),

@@ -178,6 +178,8 @@ class _Translator:
     def _meaning(self, op: ir.Operation, name: str) -> Meaning:
         if name == "memref.get_global":
             return Constant(self._lds[op.attributes["name"].value])
+        if name == "llvm.call_intrinsic" and op.attributes["intrin"].value in _RULES:
+            name = op.attributes["intrin"].value
         if name not in _RULES:
             raise Unsupported("unknown op")
         foreign = ("rocdl.", "amdgpu.") if self._chip.is_nvidia else ("nvgpu.", "nvvm.")

@@ -1,12 +1,13 @@
 """The back end for gfx targets, through the `amdgpu` and ROCDL dialects."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
-from rocfuse.elements.value import Value, register_type, select
+from rocfuse.elements.value import Value, intrinsic, register_type, select
 from rocfuse.lowering import binaries, to_llvm, toolchain
 from rocfuse.lowering.backends import amd_shuffles
 from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
@@ -24,6 +25,7 @@ _NONTEMPORAL = {"gfx9": 2, "gfx10": 2, "gfx11": 2, "gfx12": 1}
 """The cache policy bits of a buffer load: `slc` or `nt`, and on gfx12 `TH_LOAD_NT`."""
 _WAIT_FOR_LDS = {"gfx9": 0xC07F, "gfx10": 0xC07F, "gfx11": 0xFC07}
 """The operand of `s_waitcnt` that has `lgkmcnt` at zero, and the other counters at their most."""
+_LOW_HALVES, _HIGH_HALVES = 0x05040100, 0x07060302
 _DYNAMIC_INDEX = -(2**31)
 
 
@@ -65,6 +67,18 @@ class Amd(Backend):
     def shuffle(self, x: Value, distance: int) -> Value:
         exchanged = amd_shuffles.exchange(x, distance, self.target)
         return super().shuffle(x, distance) if exchanged is None else exchanged
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        first = rows[0]
+        if first.dtype.bits != 16 or first.lanes % 4 or len(rows) % 4:
+            return super().transposed(rows)
+        # One `v_perm_b32` pairs two halves. Left to itself, LLVM moves them singly on gfx11.
+        columns = []
+        for words in zip(*(row.regrouped(DType.I32).elements() for row in rows)):
+            for picks in (Value.constant(x, DType.I32) for x in (_LOW_HALVES, _HIGH_HALVES)):
+                pairs = zip(words[::2], words[1::2])
+                columns.append([intrinsic("llvm.amdgcn.perm", b, a, picks) for a, b in pairs])
+        return [Value.join(column).regrouped(first.dtype) for column in columns]
 
     def uniform(self, x: Value) -> Value:
         return x.apply("rocdl.readfirstlane")

@@ -1,6 +1,7 @@
 """What the lowering needs from a vendor. It works on values, and knows nothing of schedules."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -90,6 +91,10 @@ class Backend(ABC):
     @abstractmethod
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
         """The same value, hidden from LLVM. If it is `pinned`, it is computed here and no later."""
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a matrix that one thread holds."""
+        return [Value.join(column) for column in zip(*(row.elements() for row in rows))]
 
     def shuffle(self, x: Value, distance: int) -> Value:
         """The 32 bits of `x` from the lane whose number differs from this one's by one bit."""

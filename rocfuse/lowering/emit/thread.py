@@ -323,9 +323,7 @@ class Thread:
     def exchange(self, x: Value, distance: int) -> Value:
         """`x` from the lane whose number differs from this one's by the bit `distance`."""
         if x.dtype.bits == 16 and x.lanes % 4 == 0:
-            words = mlir.create("vector.bitcast", [x.ssa], register_type(DType.I32, x.lanes // 2))
-            moved = self.exchange(Value(words, DType.I32, x.lanes // 2), distance)
-            return Value(mlir.create("vector.bitcast", [moved.ssa], x.ssa.type), x.dtype, x.lanes)
+            return self.exchange(x.regrouped(DType.I32), distance).regrouped(x.dtype)
         if x.lanes > 1:
             return Value.join([self.exchange(element, distance) for element in x.elements()])
         if x.dtype.bits == 64:

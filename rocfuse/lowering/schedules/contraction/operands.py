@@ -140,7 +140,7 @@ class Operand:
             self._provide(evaluator, piece, loaded)
             vectors = [self._value(evaluator, point) for point in piece.points]
         if self.walk.kind is Kind.TRANSPOSED_IN_REGISTERS:
-            vectors = list(map(Value.join, zip(*(vector.elements() for vector in vectors))))
+            vectors = evaluator.thread.backend.transposed(vectors)
         with evaluator.thread.when(piece.share.mine):
             for n, vector in enumerate(vectors):
                 lds.store_vector(vector, self.tile.cell(stage, piece.row + n, piece.k))

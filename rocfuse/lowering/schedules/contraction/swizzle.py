@@ -38,14 +38,19 @@ class Swizzle:
 
     def moved(self, chunk: Index, line: Index) -> Index:
         """`chunk` counts from the start of the tile."""
-        weights = [1 << bit for bit in range(max(self.flips, default=0).bit_length())]
-        span = 1 << len(weights)
+        span = 1 << max(self.flips).bit_length()
+        # Most accesses differ only in bits that the swizzle leaves alone.
+        lines = 1 << max((bit + 1 for bit, x in enumerate(self.flips) if x), default=0)
+        return chunk // span * span + _flipped(self.flips, chunk % span, line % lines)
 
-        def digit(weight: int) -> Index:
-            sources = (line // (1 << bit) for bit, x in enumerate(self.flips) if x & weight)
-            return total([chunk // weight, *sources]) % 2 * weight
 
-        return total([chunk // span * span, *map(digit, weights)])
+@lru_cache(maxsize=4096)
+def _flipped(flips: tuple[int, ...], chunk: Index, line: Index) -> Index:
+    def digit(weight: int) -> Index:
+        sources = (line // (1 << bit) % 2 for bit, x in enumerate(flips) if x & weight)
+        return total([chunk // weight % 2, *sources]) % 2 * weight
+
+    return total(digit(1 << bit) for bit in range(max(flips).bit_length()))
 
 
 @lru_cache(maxsize=1024)

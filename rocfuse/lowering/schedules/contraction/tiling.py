@@ -109,7 +109,7 @@ def choose_unit(
     """The best instruction that the config allows, and `kpack` of them as one."""
     _require_implemented(config, architecture)
     units = units_for(dtype, architecture)
-    if config.instruction_size and units[0].instruction != "fma":
+    if config.instruction_size and units[0].has_matrix_instruction:
         sizes = sorted({unit.m for unit in units})
         units = [unit for unit in units if unit.m == config.instruction_size]
         if not units:
