@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from support.checked import assembly, checked, conv, counters, only_kernel, relu, with_config
@@ -173,7 +175,7 @@ def test_a_slice_that_is_too_large_for_the_registers_is_gathered_in_a_loop(arch,
     module = graph(lambda b, *xs: conv(b, *xs, pad=1, stride=2), "2x16x19x19xf16", "16x16x3x3xf16")
     config = f"gemm:mPerBlock=128,nPerBlock=16,kPerBlock=64,numWaves=1,numStages={stages}"
     kernel = only_kernel(checked(with_config(module, config, arch), arch))
-    assert kernel.target_ir.count('"memref.load"') <= 2 * 16 * stages
+    assert len(re.findall(r'(memref|buffer)\.load"', kernel.target_ir)) <= 2 * 16 * stages
     assert kernel.resources.scratch_bytes == 0
 
 

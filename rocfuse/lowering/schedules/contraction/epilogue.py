@@ -41,7 +41,7 @@ class Epilogue:
         offset = formulas.stores[0].offset
         along_m = access.least_step(offset, self.m) < access.least_step(offset, self.n)
         counts = (count for count in range(1, tiling.tiles_m + 1) if tiling.tiles_m % count == 0)
-        least, *larger = (Slab(tiling, dot.dtype, bands, along_m) for bands in counts)
+        least, *larger = (Slab(tiling, dot.dtype, bands, along_m, architecture) for bands in counts)
         self.slab = [least, *(x for x in larger if x.bytes <= max(lds_bytes, _FREE_LDS_BYTES))][-1]
 
         along, stored = self.m if along_m else self.n, (store.term for store in formulas.stores)

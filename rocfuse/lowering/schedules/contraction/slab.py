@@ -11,9 +11,11 @@ from rocfuse.elements.value import Value
 from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.schedules.contraction.tiling import Tiling
-from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.targets.banks import BANK_BYTES
 
 _CHUNKS_IN_BANKS = 8
+"""Writes see 32 banks on every target."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Slab:
     """How many of each wave's rows of accumulators it holds."""
     along_m: bool
     """Whether its lines run along M, as they should if the results' memory does."""
+    target: Architecture
 
     @property
     def rows(self) -> int:
@@ -76,7 +79,8 @@ class Slab:
         line_step, chunks = self._footprint()
         key = line // line_step * chunks
         if reader.extent > size:
-            key = exclusive_or(key, (line * length + place) // (size * _CHUNKS_IN_BANKS), 2)
+            row_of_banks = self.target.lds_banks * BANK_BYTES // self.dtype.bytes
+            key = exclusive_or(key, (line * length + place) // row_of_banks, 2)
         return line * length + exclusive_or(place // size, key, choices) * size + place % size
 
     def _footprint(self) -> tuple[int, int]:
