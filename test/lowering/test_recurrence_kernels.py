@@ -115,6 +115,12 @@ def test_the_manual_has_the_largest_hidden_sizes_that_are_fused(arch):
     assert [largest("forward"), largest("bidirectional")] == [int(n) for n in listed.groups()]
 
 
+def launched_kernel(program):
+    """The others are those of its per-step fallback."""
+    [launch] = program.manifest.launches
+    return program.manifest.kernels[launch.kernel]
+
+
 def assert_no_scratch(arch, *shape, **options):
     program = rocfuse.compile(recurrent(*shape, **options)[0], arch)
     assert {kernel["scratch_bytes"] for kernel in program.report()["kernels"].values()} == {0}
@@ -132,7 +138,8 @@ def test_a_speech_models_lstm_is_one_launch_without_scratch(arch, dtype):
     [("gfx942", r"global_load_dwordx2 .* sc1"), ("gfx1201", r"global_load_b64 .* scope:SCOPE_DEV")],
 )
 def test_a_step_polls_past_the_caches_and_is_not_unrolled(arch, poll):
-    code = assembly(rocfuse.compile(recurrent(256, 1, 256)[0], arch))
+    program = rocfuse.compile(recurrent(256, 1, 256)[0], arch)
+    code = assembly(program, launched_kernel(program))
     assert len(re.findall(poll, code)) == 1
 
 
@@ -146,7 +153,7 @@ def test_no_default_config_spills(arch, cell):
 
 @pytest.mark.parametrize(("batch", "rows"), [(8, 2), pytest.param(64, 16, marks=pytest.mark.large)])
 def test_a_batch_gets_the_config_that_was_fastest_on_an_h200(batch, rows):
-    [kernel] = assert_no_scratch("sm_90", 4, batch, 256).manifest.kernels.values()
+    kernel = launched_kernel(assert_no_scratch("sm_90", 4, batch, 256))
     assert f"lanes=16,numWaves=8,rows={rows},teams=4," in kernel.perf_config
 
 
