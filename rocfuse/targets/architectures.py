@@ -51,6 +51,10 @@ class Architecture:
     """Whether one DPP move can make any exchange within a row of 16 lanes."""
     permlane: Literal["x16", "swap", None] = None
     """How it moves values between rows without the LDS crossbar."""
+    has_dot2: bool = False
+    """Whether one instruction adds two f16 products to an f32, and keeps subnormals."""
+    rounds_to_bf16: bool = False
+    """Whether that takes one instruction."""
 
     def __hash__(self) -> int:
         """Searches look up targets all the time, and hashing every field is slow."""
@@ -108,17 +112,18 @@ _CDNA2 = Architecture("gfx90a", 64, CDNA2_UNITS, 64 * KIB, 64 * KIB, 512, 512, 8
 _CDNA4 = Architecture(
     "gfx950", 64, CDNA4_UNITS, 160 * KIB, 160 * KIB, 1280, 512, 8, 8,
     lds_banks=64, copy_bytes=16, transposes="lds", permlane="swap",
+    rounds_to_bf16=True,
 )  # fmt: skip
 _RDNA3 = Architecture(
     "gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16,
-    has_row_xmask=True, permlane="x16",
+    has_row_xmask=True, permlane="x16", has_dot2=True,
 )  # fmt: skip
 _RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
 _RDNA2 = replace(_RDNA3_SMALL, matrix_units=(DOT2,))
 _RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,), transposes="global")
 _AMPERE = Architecture(
     "sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16,
-    reserved_lds_bytes=KIB, copy_bytes=16, transposes="lds",
+    reserved_lds_bytes=KIB, copy_bytes=16, transposes="lds", rounds_to_bf16=True,
 )  # fmt: skip
 
 ARCHITECTURES = {

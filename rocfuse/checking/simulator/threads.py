@@ -4,9 +4,9 @@ import numpy as np
 
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.chips import Chip
-from rocfuse.checking.simulator.faults import Violation, first_true
+from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
 from rocfuse.checking.simulator.semantics import Constant, Effect, Function, Meaning, Rule, keyword
-from rocfuse.checking.simulator.values import spread, uniform
+from rocfuse.checking.simulator.values import spread, type_of, uniform
 from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
 
@@ -73,10 +73,25 @@ def _require_first_lanes(batch: Batch, width: Array) -> None:
         raise Violation(problem, group, wave * wave_size + lane)
 
 
+def _ballot(op: ir.Operation, chip: Chip) -> Meaning:
+    """A bit for each lane, which is set if the lane is active and its condition holds."""
+    dtype = type_of(op.result).dtype
+    if dtype.itemsize * 8 != chip.wave_size:
+        raise Unsupported("the result must have one bit for each lane of a wave")
+
+    def ballot(batch: Batch, condition: Array) -> Array:
+        bits = np.packbits(batch.by_wave(condition & batch.active), axis=3, bitorder="little")
+        words = np.ascontiguousarray(bits).view(dtype)
+        return batch.from_waves(words.repeat(chip.wave_size, axis=3))
+
+    return Effect(ballot)
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("gpu.thread_id", "gpu.block_id", "gpu.block_dim", "gpu.grid_dim"), _position),
     "gpu.lane_id": lambda op, chip: Effect(lambda batch: batch.lanes),
     "gpu.shuffle": _shuffle,
+    "rocdl.ballot": _ballot,
     "rocdl.readfirstlane": lambda op, chip: Effect(Batch.first_lane),
     **dict.fromkeys(_TIMING, lambda op, chip: Constant(None)),
 }

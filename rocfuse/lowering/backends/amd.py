@@ -41,6 +41,8 @@ class Amd(Backend):
     has_nontemporal_loads = True
     copies_take_masks = False
     can_save_registers = True
+    can_keep_order = True
+    has_scalar_branches = True
 
     def target_attribute(self) -> ir.Attribute:
         flags = ", flags = {no_wave64}" if self.target.wave_size == 32 else ""
@@ -72,16 +74,21 @@ class Amd(Backend):
         first = rows[0]
         if first.dtype.bits != 16 or first.lanes % 4 or len(rows) % 4:
             return super().transposed(rows)
-        # One `v_perm_b32` pairs two halves. Left to itself, LLVM moves them singly on gfx11.
-        columns = []
-        for words in zip(*(row.regrouped(DType.I32).elements() for row in rows)):
-            for picks in (Value.constant(x, DType.I32) for x in (_LOW_HALVES, _HIGH_HALVES)):
-                pairs = zip(words[::2], words[1::2])
-                columns.append([intrinsic("llvm.amdgcn.perm", b, a, picks) for a, b in pairs])
-        return [Value.join(column).regrouped(first.dtype) for column in columns]
+        return [
+            _paired(words, halves).regrouped(first.dtype)
+            for words in zip(*(row.regrouped(DType.I32).elements() for row in rows))
+            for halves in (_LOW_HALVES, _HIGH_HALVES)
+        ]
+
+    def high_halves(self, words: Value) -> Value:
+        return _paired(words.elements(), _HIGH_HALVES)
 
     def uniform(self, x: Value) -> Value:
         return x.apply("rocdl.readfirstlane")
+
+    def in_any_lane(self, condition: Value) -> Value:
+        lanes = DType.I64 if self.target.wave_size == 64 else DType.I32
+        return condition.apply("rocdl.ballot", to=lanes).differs(0)
 
     def load_from_buffer(self, address: BufferAddress, dtype: DType, count: int) -> Value:
         descriptor, *offsets = self._buffer_operands(address)
@@ -139,9 +146,9 @@ class Amd(Backend):
             mlir.create("rocdl.s.waitcnt", bitfield=i32_attribute(_WAIT_FOR_LDS[self._generation]))
         super().barrier(lds_only=lds_only)
 
-    def keep_order(self) -> None:
+    def keep_order(self, *, strictly: bool = False) -> None:
         # Vector instructions stay too, or a prologue would be hoisted, and with it its wait.
-        may_cross = ir.Attribute.parse("#rocdl<sched_group_mask salu>")
+        may_cross = ir.Attribute.parse(f"#rocdl<sched_group_mask {'none' if strictly else 'salu'}>")
         mlir.create("rocdl.sched.barrier", mask=may_cross)
 
     def set_priority(self, level: int) -> None:
@@ -152,8 +159,10 @@ class Amd(Backend):
         kernel = f"convert-gpu-to-rocdl{{{chip} use-bare-ptr-memref-call-conv=1}}"
         to_llvm.convert(module, f"convert-math-to-rocdl{{{chip}}}", kernel)
         for function in _kernels(module):
-            waves = function.attributes["rocdl.reqd_work_group_size"][0] // self.target.wave_size
-            if self.target.wave_size == 64 and waves > SIMDS:
+            attributes, hint = function.attributes, "rocdl.waves_per_eu"
+            waves = attributes["rocdl.reqd_work_group_size"][0] // self.target.wave_size
+            shares_a_simd = waves > SIMDS or (hint in attributes and attributes[hint].value > 1)
+            if self.target.wave_size == 64 and shares_a_simd:
                 # Two waves on a SIMD have no more registers than VGPRs can name. Yet on meeting
                 # inline assembly, LLVM would set half of them aside as AGPRs, and copy to and fro.
                 _pass_to_llvm(function, "amdgpu-agpr-alloc", "0")
@@ -214,6 +223,12 @@ def _i16_attribute(number: int) -> ir.Attribute:
 
 def _like(x: Value, name: str, operands: list[ir.Value], **attributes: ir.Attribute) -> Value:
     return Value(mlir.create(name, operands, x.ssa.type, **attributes), x.dtype, x.lanes)
+
+
+def _paired(words: Sequence[Value], halves: int) -> Value:
+    """One `v_perm_b32` pairs two halves. Left to itself, LLVM moves them singly on gfx11."""
+    picks, pairs = Value.constant(halves, DType.I32), zip(words[::2], words[1::2])
+    return Value.join([intrinsic("llvm.amdgcn.perm", b, a, picks) for a, b in pairs])
 
 
 def _dot_products(row: Value, columns: Value, sums: Value) -> Value:

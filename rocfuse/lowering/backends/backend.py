@@ -69,6 +69,9 @@ class Backend(ABC):
     has_nontemporal_loads: ClassVar[bool]
     copies_take_masks: ClassVar[bool]
     can_save_registers: ClassVar[bool]
+    can_keep_order: ClassVar[bool]
+    has_scalar_branches: ClassVar[bool]
+    """Whether a wave can skip code by `in_any_lane`, for a few scalar instructions."""
 
     def __init__(self, target: Architecture) -> None:
         self.target = target
@@ -107,6 +110,13 @@ class Backend(ABC):
     @abstractmethod
     def uniform(self, x: Value) -> Value:
         """`x`, which is the same in all lanes, in a scalar register if the target has those."""
+
+    def high_halves(self, words: Value) -> Value:
+        """Of four or more 32-bit words, two to a word."""
+        raise NotImplementedError
+
+    def in_any_lane(self, condition: Value) -> Value:
+        raise NotImplementedError
 
     # Memory.
 
@@ -149,8 +159,12 @@ class Backend(ABC):
         mlir.create("gpu.barrier", **(spaces if lds_only else {}))
 
     @abstractmethod
-    def keep_order(self) -> None:
-        """Keep the instruction scheduler from moving anything but scalar arithmetic past here."""
+    def keep_order(self, *, strictly: bool = False) -> None:
+        """Keep the instruction scheduler from moving anything past here.
+
+        Unless `strictly`, scalar instructions may pass, barriers among them, and so may a read from
+        LDS that joins another with the same base.
+        """
 
     @abstractmethod
     def set_priority(self, level: int) -> None:

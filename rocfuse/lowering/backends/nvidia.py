@@ -26,6 +26,8 @@ class Nvidia(Backend):
     has_nontemporal_loads = False
     copies_take_masks = True
     can_save_registers = False
+    can_keep_order = False
+    has_scalar_branches = False
 
     def target_attribute(self) -> ir.Attribute:
         chip = self.target.name
@@ -84,7 +86,7 @@ class Nvidia(Backend):
         loaded = mlir.create("nvgpu.ldmatrix", [lds.memref, lds.index], pairs, **flags)
         return _flat(loaded, lds.dtype)
 
-    def keep_order(self) -> None:
+    def keep_order(self, *, strictly: bool = False) -> None:
         pass
 
     def set_priority(self, level: int) -> None:

@@ -320,6 +320,11 @@ class Thread:
         """Wait for the whole workgroup. By default only accesses to LDS are ordered by it."""
         self.backend.barrier(lds_only=not orders_global_memory)
 
+    def in_any_lane(self, condition: Value) -> Mask:
+        """Holds in all lanes of a wave, if `condition` does in one."""
+        found = convert(self.backend.in_any_lane(condition), DType.I32)
+        return mask_of(self.bind("any", 2, found, is_uniform=True) - 1)
+
     def exchange(self, x: Value, distance: int) -> Value:
         """`x` from the lane whose number differs from this one's by the bit `distance`."""
         if x.dtype.bits == 16 and x.lanes % 4 == 0:

@@ -116,6 +116,17 @@ def test_a_shuffle_with_the_wrong_lanes(body, block, thread):
         run(body, block)
 
 
+def test_a_ballot_has_a_bit_for_each_active_lane_that_agrees():
+    body = """%late = arith.cmpi uge, %tid, %bid : index
+        %early = arith.cmpi ult, %tid, %c40 : index
+        %r = scf.if %late -> index {
+          %votes = rocdl.ballot %early : i32
+          %wide = arith.index_castui %votes : i32 to index
+          scf.yield %wide : index
+        } else { scf.yield %c999 : index }"""
+    assert run(body) == table(lambda b, t: 999 if t < b else 2**32 - 2**b if t < 32 else 0xFF)
+
+
 def test_readfirstlane_takes_the_first_active_lane():
     body = """%mine = arith.index_cast %tid : index to i32
         %late = arith.cmpi uge, %tid, %bid : index
