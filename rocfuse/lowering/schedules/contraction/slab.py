@@ -78,8 +78,12 @@ class Slab:
             return line * length + place
         line_step, chunks = self._footprint()
         key = line // line_step * chunks
-        if reader.extent > size:
-            row_of_banks = self.target.lds_banks * BANK_BYTES // self.dtype.bytes
+        row_of_banks = self.target.lds_banks * BANK_BYTES // self.dtype.bytes
+        # A reader of two chunks needs the lowest bit to change with each row of banks. Where every
+        # lane writes a line of its own, that must not cancel the lowest bit of the line.
+        is_by_lane = line_step * chunks == 1
+        if reader.extent > size and not (is_by_lane and length == row_of_banks):
+            key = line % 4 * 2 + line // 4 % 2 if is_by_lane and length > row_of_banks else key
             key = exclusive_or(key, (line * length + place) // row_of_banks, 2)
         return line * length + exclusive_or(place // size, key, choices) * size + place % size
 
