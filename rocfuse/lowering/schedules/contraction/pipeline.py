@@ -63,6 +63,7 @@ class Pipeline:
         carried = self._pipelined(slices, use, held, carried)
         if self.ping_pong:
             self._barrier_for_half(0)
+            self._commit()  # what the last trip started after `land`
         self._wait(0)  # before LDS is used for anything else
         return carried
 
