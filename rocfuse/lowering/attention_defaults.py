@@ -5,6 +5,7 @@ It depends on the op alone, never on what is fused with it, since it fixes the b
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import AttentionConfig
@@ -31,15 +32,19 @@ class Rule:
     """The larger head size, of keys or of values."""
     queries: range = range(_ENDLESS)
     keys: range = range(_ENDLESS)
+    least_rows: int = 0
+    """Of all heads together, for each compute unit."""
 
     def holds(self, product: Product, target: Architecture) -> bool:
         assert product.scores is not None
+        units = typical_product(target.name).compute_units
         return (
             target.name.startswith(self.targets)
             and product.dtype in self.dtypes
             and max(product.scores.depth, product.n) in self.heads
             and product.scores.queries in self.queries
             and product.k in self.keys
+            and product.batch * product.m >= self.least_rows * units
         )
 
 
@@ -48,6 +53,9 @@ def _above(least: int) -> range:
 
 
 _NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx10", "gfx11", "gfx12")
+_WMMA = ("gfx11", "gfx12")
+_large = partial(Rule, dtypes=HALVES, queries=_above(511), least_rows=64)
+"""For problems that fill the GPU with tiles of 128 queries."""
 
 RULES = (
     Rule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),
@@ -68,17 +76,34 @@ RULES = (
     # Left to itself, ptxas spills in these to make room for one more workgroup.
     Rule({"waves_per_eu": 2}, _NVIDIA, HALVES, heads=range(65, 97), keys=_above(256)),
     Rule({"waves_per_eu": 4}, _NVIDIA, SINGLES, heads=range(33), queries=_above(512)),
-    Rule({"hold_queries": 1, "kpack": 2}, _CDNA),
-    Rule({"m": 128}, _CDNA, HALVES, heads=range(129), queries=_above(512)),
-    Rule({"n": 32}, _CDNA, HALVES, heads=_above(64)),
-    Rule({"stages": 1}, _CDNA, HALVES, heads=_above(128)),
+    # Two waves on a SIMD hide each other's softmax.
+    Rule({"hold_queries": 1, "kpack": 2, "waves_per_eu": 2}, _CDNA),
+    Rule({"n": 32}, _CDNA, HALVES, heads=_above(128)),
+    _large({"m": 128, "instruction_size": 32}, _CDNA),
+    _large({"waves_per_eu": 0}, ("gfx90a", "gfx942"), heads=_above(128)),
+    _large({"n": 64, "waves_per_eu": 0}, ("gfx950",), heads=_above(192)),
+    # FlyDSL's attention and HipKittens' products alternate two groups of waves on this chip.
+    _large(
+        {"m": 256, "waves": 8, "stages": 3, "ping_pong": 1},
+        ("gfx950",),
+        heads=range(65, 129),
+        queries=_above(2047),
+        least_rows=256,
+    ),
     Rule({"n": 32, "kpack": 4}, _CDNA, SINGLES),
     Rule({"n": 16}, _CDNA, SINGLES, heads=_above(64)),
     Rule({"m": 32, "stages": 1}, _CDNA, SINGLES, heads=_above(128)),
     Rule({"n": 32}, _RDNA, HALVES),
-    Rule({"n": 16}, ("gfx11",), HALVES, heads=_above(64)),
-    Rule({"stages": 1}, _RDNA, HALVES, heads=_above(96)),
-    Rule({"n": 16, "stages": 1, "columns": 128}, _RDNA, HALVES, heads=_above(128)),
+    _large({"m": 128, "waves": 8}, _WMMA, heads=range(193)),
+    _large({"n": 64, "hold_queries": 1}, _WMMA, heads=range(65)),
+    # On gfx11 both halves of a wave hold all of an operand, so that queries take twice the room.
+    _large({"hold_queries": 1}, ("gfx12",), heads=range(193)),
+    Rule({"n": 16, "columns": 96}, _WMMA, HALVES, heads=_above(128)),
+    _large({"columns": 0}, _WMMA, heads=range(193)),
+    Rule({"columns": 128}, _WMMA, HALVES, heads=_above(192)),
+    _large({"columns": 0}, ("gfx12",)),
+    Rule({"stages": 1}, ("gfx10",), HALVES, heads=_above(96)),
+    Rule({"n": 16, "columns": 128}, ("gfx10",), HALVES, heads=_above(128)),
     Rule({"m": 32, "n": 16, "stages": 1, "columns": 64}, _RDNA, SINGLES),
     # On RDNA2, four rows a lane keep dot2 from waiting for LDS. Its bf16 uses FMAs, as f32 does.
     Rule({"m": 128}, ("gfx10",), {DType.F16}, heads=range(65), queries=_above(512)),
@@ -102,7 +127,7 @@ def lengths_that_matter(product: Product, target: Architecture) -> list[int]:
     spans = (
         span
         for rule in RULES
-        if replace(rule, queries=anywhere, keys=anywhere).holds(product, target)
+        if replace(rule, queries=anywhere, keys=anywhere, least_rows=0).holds(product, target)
         for span in (rule.queries, rule.keys)
     )
     return sorted(

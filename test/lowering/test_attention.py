@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support.attention import OWN, attention
 from support.checked import assembly, checked, counters, only_kernel, with_config
 from support.graphs import ARCHITECTURES, graph
 
@@ -19,13 +20,6 @@ from rocfuse.targets.architectures import architecture
 from rocfuse.tools.selftest_compiler import compile_case
 
 EVERY_UNIT = ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90")
-OWN = "attention:v1:"
-
-
-def attention(queries=70, keys=150, size=32, dtype="f16", heads=2, mask=(), **attributes):
-    shapes = [f"1x{heads}x{length}x{size}x{dtype}" for length in (queries, keys, keys)]
-    attributes.setdefault("scale", 2 * size**-0.5)
-    return graph(lambda b, *inputs: b.op(NAME, *inputs, **attributes), *shapes, *mask)
 
 
 def configured(config, arch="gfx942", **options):
@@ -93,7 +87,7 @@ def test_a_scale_need_not_be_positive(scale, mask):
     checked(attention(scale=scale, mask=mask, causal=True))
 
 
-def padded(dtype):
+def padded(dtype, size=32):
     """With a mask of keys that is computed from integers, as an encoder's is."""
 
     def body(b, q, k, v, lengths):
@@ -101,7 +95,7 @@ def padded(dtype):
         mask = hidden if dtype.is_bool else b.cast(hidden, dtype)
         return b.op(NAME, q, k, v, mask, scale=0.3)
 
-    return graph(body, "1x2x64x32xf16", *["1x2x150x32xf16"] * 2, "1x1x1x150xi64")
+    return graph(body, f"1x2x64x{size}xf16", *[f"1x2x150x{size}xf16"] * 2, "1x1x1x150xi64")
 
 
 @pytest.mark.parametrize("arch", EVERY_UNIT)
@@ -119,7 +113,7 @@ def test_a_mask_of_keys_is_read_once_for_all_rows(arch, dtype, keys):
 
 def test_a_mask_of_keys_takes_no_lds_that_would_cost_a_workgroup():
     config = OWN + "mPerBlockG0=64,nPerBlockG0=128,numStages=2,holdQueries=1"
-    program = checked(with_config(padded(DType.F16), config, "gfx942"))
+    program = checked(with_config(padded(DType.F16, 64), config, "gfx942"))
     assert only_kernel(program).resources.lds_bytes == 32 * 1024
 
 

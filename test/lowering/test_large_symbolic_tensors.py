@@ -37,7 +37,8 @@ def run_ends(program, *inputs):
         [launch.args.index(result)],
         [None] * len(launch.args),
         launch.dynamic_lds_bytes,
-        workgroups=[n % grid for n in range(-2, 2)],
+        # Two at each end for each of eight chiplets, since those take stretches of the tiles.
+        workgroups=sorted({n % grid for n in range(-16, 16)}),
     )
     return kernel.index_bits, arrays[result]
 

@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+from support.attention import OWN, large_default
 from support.checked import conv
 from support.emulator.driver import EmulatedGpu
 from support.graphs import graph
@@ -211,6 +212,12 @@ def test_every_tile_is_computed_when_tiles_are_ordered_by_chiplet(arch):
 def test_attention_with_32x32_instructions(arch, causal, dtype):
     keys = "mPerBlockG0=128,nPerBlockG0=64,matrixInstrNonkdim=32,numStages=2,holdQueries=1"
     assert "32x32" in attend(arch, keys, 200, 128, causal, dtype)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(128, "f16"), (192, "bf16")])
+def test_attention_with_the_defaults_of_large_problems(arch, size, dtype):
+    keys = str(large_default(arch, size, dtype)).removeprefix(OWN)
+    attend(arch, keys, 200, size, causal=True, dtype=dtype)
 
 
 @with_direct_loads

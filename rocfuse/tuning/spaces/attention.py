@@ -12,13 +12,16 @@ from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.attention.tiling import tilings_of
 from rocfuse.lowering.schedules.contraction.partials import tree_levels
 from rocfuse.lowering.schedules.contraction.staging import useful_stages
+from rocfuse.lowering.schedules.contraction.tiling import units_for
 from rocfuse.targets import cost, products
-from rocfuse.targets.architectures import architecture
+from rocfuse.targets.architectures import SIMDS, architecture
 from rocfuse.tuning.spaces.contraction import covering
 
 _EXTENTS = (16, 32, 64, 128, 256)
 _MOST_SUMS = 192
 """Of one thread. More would leave no registers for the fragments."""
+_MOST_SHARING_SUMS = 112
+"""Of a thread whose wave is held to half of a SIMD's registers."""
 _SOFTMAX_INSTRUCTIONS = 8
 _MATRIX_EFFICIENCY = 0.5
 
@@ -28,10 +31,14 @@ def space(
 ) -> Iterator[tuple[AttentionConfig, float]]:
     assert product.scores is not None
     target, units = architecture(card.arch), card.compute_units
-    for m, n, waves in itertools.product(
-        covering(_EXTENTS, product.m), covering(_EXTENTS, product.k), (1, 2, 4, 8)
+    for m, n, waves, size in itertools.product(
+        covering(_EXTENTS, product.m),
+        covering(_EXTENTS, product.k),
+        (1, 2, 4, 8),
+        # 0 takes the smallest instruction.
+        [0, *sorted({unit.m for unit in units_for(product.dtype, target)})[1:]],
     ):
-        tile = replace(default, m=m, n=n, waves=waves)
+        tile = replace(default, m=m, n=n, waves=waves, instruction_size=size, ping_pong=-1)
         try:
             both = tilings_of(tile, product.scores.depth, product.n, product.dtype, target)
         except Error:
@@ -40,6 +47,9 @@ def space(
         # Waves beyond those with rows of their own still help to load.
         if sums > _MOST_SUMS or waves > max(both.sums.waves_m, 4):
             continue
+        if target.is_amd and sums > _MOST_SHARING_SUMS:
+            tile = replace(tile, waves_per_eu=0)
+        may_alternate = target.counts_barrier_arrivals and waves == 2 * SIMDS
         tiles, slices = product.batch * ceil_div(product.m, m), ceil_div(product.k, n)
         for parts in {
             max(1, min(x * units // tiles, product.k // 128, slices)) for x in (0, 1, 2, 4)
@@ -47,7 +57,10 @@ def space(
             depths = {useful_stages(x, ceil_div(slices, parts)) for x in (1, 2, 3)}
             for stages, holds in itertools.product(depths, (0, 1)):
                 config = replace(tile, split_k=parts, stages=stages, hold_queries=holds)
-                yield config, modelled_seconds(product, config, card)
+                seconds = modelled_seconds(product, config, card)
+                yield config, seconds
+                if may_alternate and stages > 1:
+                    yield replace(config, ping_pong=1), seconds
 
 
 def modelled_seconds(product: Product, config: AttentionConfig, card: products.Product) -> float:
@@ -61,7 +74,8 @@ def modelled_seconds(product: Product, config: AttentionConfig, card: products.P
     arithmetic = cost.instruction_seconds(scores * _SOFTMAX_INSTRUCTIONS * units, card)
     rate = cost.matrix_flops_per_second(product.dtype, card) * _MATRIX_EFFICIENCY
     arithmetic += 2 * scores * heads * units / rate
-    arithmetic *= max(1, 4 / (together * min(config.waves, ceil_div(config.m, 16))))
+    bands = ceil_div(config.m, config.instruction_size or 16)
+    arithmetic *= max(1, SIMDS / (together * min(config.waves, bands)))
     feeding = cost.memory_seconds(slice_bytes * units, card, working_set=0) / 2
     latency = (fit.slice_us + fit.fetch_us / config.stages) * 1e-6
     slices = ceil_div(ceil_div(product.k, config.n), config.split_k)

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import ZERO, Index, Mask, Var, mask_of
+from rocfuse.elements.index import ZERO, Index, Mask, Var, lesser, mask_of
 from rocfuse.elements.series import LOG2_E
 from rocfuse.elements.terms import SoftmaxWeight
 from rocfuse.elements.value import Value, fma, select
+from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs, lane_variable
+from rocfuse.lowering.schedules.attention.tiling import Tilings
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.slices import Slice
-from rocfuse.lowering.schedules.contraction.tiling import Tiling
 
 _Corner = Mapping[Var, Index]
 _LARGEST_LATE_SCALE = 2.0**127
@@ -26,7 +28,7 @@ _LARGEST_LATE_SCALE = 2.0**127
 class Masks:
     weight: SoftmaxWeight
     row: Var
-    tiling: Tiling
+    tilings: Tilings
     staged: Operand | None = None
     """A mask that all rows share, and that comes through LDS with the keys."""
 
@@ -38,6 +40,10 @@ class Masks:
         return is_added or not 0 < self.weight.scale <= _LARGEST_LATE_SCALE
 
     @property
+    def is_in_registers(self) -> bool:
+        return self.weight.mask is not None and self.staged is None
+
+    @property
     def factor(self) -> float:
         return LOG2_E * (1 if self._scales_first else self.weight.scale)
 
@@ -45,13 +51,13 @@ class Masks:
         """The last that the causal rule lets any row of the tile see."""
         if self.weight.last_key is None:
             return None
-        last_row = (corner[self.row] + self.tiling.config.m - 1).at_most(self.row.extent - 1)
-        return self.weight.last_key.substitute({self.row: last_row})
+        last_row = corner[self.row] + self.tilings.scores.config.m - 1
+        return self.weight.last_key.substitute({self.row: last_row.at_most(self.row.extent - 1)})
 
     def request(self, evaluator: Evaluator, corner: _Corner) -> None:
         """Start loading the mask, so that the first product hides its latency."""
-        if self.weight.mask is not None and self.staged is None:
-            for number in range(self.tiling.accumulators):
+        if self.weight.mask is not None and self.is_in_registers:
+            for number in range(self.tilings.scores.accumulators):
                 for point in self._runs(evaluator, corner, number):
                     evaluator.prefetch([self.weight.mask], point)
 
@@ -67,7 +73,7 @@ class Masks:
             ]
 
         key = self.weight.key
-        last = Point({**corner, key: corner[key] + self.tiling.config.n - 1})
+        last = Point({**corner, key: corner[key] + self.tilings.scores.config.n - 1})
         return evaluator.thread.branch(self._visible(last), scores, lambda: scores, at_an_edge)
 
     def _with_mask(self, pipeline: Pipeline, keys: Slice, number: int, x: Value) -> Value:
@@ -98,14 +104,32 @@ class Masks:
         return mask_of(last_key.substitute(point.values) - point.values[key], *inside)
 
     def _visible_slots(self, evaluator: Evaluator, corner: _Corner, number: int) -> Value:
-        runs = self._runs(evaluator, corner, number)
-        each = (evaluator.where(self._visible(at), at.lane).spread(at.lane.extent) for at in runs)
-        return Value.join(list(each))
+        """Each row's last visible key is found once, and its slots are compared with constants."""
+        thread, slots = evaluator.thread, []
+
+        def opaque(index: Index) -> Value:
+            # LLVM would add each slot's constant ahead of the loop, in a register of its own.
+            return thread.backend.opaque(thread.number(index))
+
+        for at in self._runs(evaluator, corner, number):
+            key = at_lane(at.values[self.weight.key], at.lane, 0)
+            limits = [self.weight.key.extent - 1, self.weight.last_key]
+            rooms = [(ZERO + x).substitute(at.values) - key for x in limits if x is not None]
+            offset = (key - corner[self.weight.key]).constant
+            bounded = [room + offset for room in rooms if possibly(room.low < at.lane.high)]
+            if not bounded:
+                slots.append(Value.constant(True, DType.I1, at.lane.extent))
+                continue
+            least = reduce(lesser, bounded)
+            room = thread.once((least, "room"), partial(opaque, least))
+            slots += [room >= offset + n for n in range(at.lane.extent)]
+        return Value.join(slots)
 
     def _runs(self, evaluator: Evaluator, corner: _Corner, number: int) -> list[Point]:
         """The slots of accumulator `number`, with neighbouring keys as one vector."""
-        tiling, thread, key = self.tiling, evaluator.thread, self.weight.key
-        top, left = tiling.corner(tiling.own_wave(thread), *divmod(number, tiling.tiles_n))
+        tiling, thread, key = self.tilings.scores, evaluator.thread, self.weight.key
+        top, _ = tiling.corner(tiling.own_wave(thread), number // tiling.tiles_n, 0)
+        left = self.tilings.rows.first_key(number % tiling.tiles_n)
         places = [tiling.unit.d(thread.lane, slot) for slot in range(tiling.unit.d_slots)]
         points = []
         for first, count in contiguous_runs([i * 2 * tiling.unit.n + j for i, j in places]):
