@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.attention import OWN, attention, large_default
-from support.checked import checked, only_kernel, with_config
+from support.checked import assembly, checked, only_kernel, with_config
+from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse.checking.compare import compare
@@ -49,6 +50,12 @@ def test_the_defaults_of_large_problems_are_right(arch, size, dtype):
     checked(with_config(module, str(large_default(arch, size, dtype)), arch), arch)
 
 
+@pytest.mark.parametrize(("arch", "mask"), [("gfx942", "70x150xf16"), ("gfx950", "150xf32")])
+def test_masks_follow_the_order_of_keys_in_32x32_instructions(arch, mask):
+    config = f"{OWN}mPerBlockG0=64,nPerBlockG0=64,matrixInstrNonkdim=32,kpack=2,splitKFactor=2"
+    checked(with_config(attention(mask=[mask]), config, arch), arch)
+
+
 @pytest.mark.parametrize(
     ("arch", "keys", "size"),
     [
@@ -69,6 +76,18 @@ def test_the_kinds_of_load_are_obeyed(buffers, copies):
     config = f"{OWN}numStages=2,useBufferOps={buffers},useAsyncCopy={copies}"
     text = only_kernel(checked(with_config(attention(), config, "gfx950"), "gfx950")).target_ir
     assert ("buffer.load" in text, "load.async.lds" in text) == (buffers, copies)
+
+
+@pytest.mark.parametrize("keys", ["numStages=2", "numStages=2,splitKFactor=3"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_an_open_length_leaves_the_descriptors_of_loads_scalar(keys, causal):
+    def body(b, *inputs):
+        return b.op("rocfuse.attention", *inputs, scale=0.1, causal=causal)
+
+    module = symbolic_graph(body, *["1, 2, n, 32: f16"] * 3, n=symbol("n", 128, 100, 8192))
+    program = rocfuse.compile(with_config(module, OWN + keys, "gfx1201"), arch="gfx1201")
+    text = assembly(program)
+    assert "buffer_load" in text and "v_cmpx_eq_u64" not in text
 
 
 def with_scores(dtype, factors, scores, values, arch="gfx942"):

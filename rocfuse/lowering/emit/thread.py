@@ -105,6 +105,17 @@ class Thread:
         wave: Index = self.once("uniform wave", bound)
         return wave
 
+    def in_scalar_register(self, index: Index, bound: int) -> Index:
+        """`index`, which is in `range(bound)` and the same in all lanes.
+
+        LLVM computes some clamps on the vector unit. A buffer load that depends on one would then
+        be put in a loop over its lanes' descriptors, and be waited for at once.
+        """
+        if not index.factors:
+            return index
+        value = self.backend.uniform(self.backend.opaque(self.number(index)))
+        return self.bind("scalar", bound, value, is_uniform=True)
+
     def number(self, index: Index, dtype: DType | None = None) -> Value:
         """Sums wrap, so `dtype` need only hold the result; by default it is the least that does."""
 

@@ -126,7 +126,8 @@ class Attention(Schedule):
         chiplets = self.card.chiplets if self.weight.last_key is None else 1
         with self.distribution.segments(thread, chiplets) as segment:
             corner = self._corner(thread, segment.tile)
-            bands = self._walk_keys(kernel, lds, softmax, corner, self._visible(corner, segment))
+            visible = self._visible(thread, corner, segment)
+            bands = self._walk_keys(kernel, lds, softmax, corner, visible)
             is_last, state = constant(1), Band.flattened([softmax.finish(x) for x in bands])
             if kernel.partials is not None and kernel.flags is not None:
                 lanes = self.sums.unit.d_slots
@@ -153,12 +154,13 @@ class Attention(Schedule):
         places = item, row * self.config.m, column * self.values.rows
         return {**dict(zip(self.formulas.space, places)), self.weight.score.var: ZERO}
 
-    def _visible(self, corner: _Corner, segment: Segment) -> Segment:
+    def _visible(self, thread: Thread, corner: _Corner, segment: Segment) -> Segment:
         """Without the tiles of keys that the causal rule hides from every row, but never empty."""
         if (last_key := self.masks.last_key(corner)) is None:
             return segment
         reached = last_key // self.config.n + 1 - segment.first
-        return replace(segment, count=lesser(segment.count, reached).at_least(1))
+        last = lesser(segment.count, reached).at_least(1) - 1
+        return replace(segment, count=thread.in_scalar_register(last, last.high + 1) + 1)
 
     def _walk_keys(
         self, kernel: Kernel, lds: Lds, softmax: Softmax, corner: _Corner, segment: Segment
