@@ -16,6 +16,8 @@ from rocfuse.targets.banks import BANK_BYTES, service_of
 _LINE_BITS = 6
 """One instruction never reaches over more lines than these bits count."""
 _BEAM = 6
+_READS_OF_A_WRITE = 4
+"""About. Where no order suits both, it is the reads that count, since several waves repeat them."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def find_swizzle(
                 for line, byte in places
             }
             queues = Counter((group, word % (span // width)) for group, word in words)
-            found += len(words) - len(queues)
+            found += (len(words) - len(queues)) * (1 if access.is_write else _READS_OF_A_WRITE)
         return found
 
     own = math.gcd(pitch, row) // chunk
