@@ -16,9 +16,7 @@ def through_registers() -> Iterator[None]:
 
     tiles, ruled = gemm_defaults._tile_configs, attention_defaults.ruled_config
     with (
-        patch.object(
-            gemm_defaults, "_tile_configs", lambda *x: (replace(c, async_copy=0) for c in tiles(*x))
-        ),
+        patch.object(gemm_defaults, "_tile_configs", partial(tiles, copies=0)),
         patch.object(
             attention_defaults, "ruled_config", lambda *x: replace(ruled(*x), async_copy=0)
         ),

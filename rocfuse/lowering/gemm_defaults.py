@@ -73,7 +73,8 @@ def _varied(config: GemmConfig, **changes: int) -> GemmConfig:
     return replace(config, **changes)
 
 
-def _tile_configs(product: Product, target: Architecture) -> Iterator[GemmConfig]:
+def _tile_configs(product: Product, target: Architecture, copies: int = -1) -> Iterator[GemmConfig]:
+    """`copies` is their `useAsyncCopy`."""
     dtype = product.dtype
     instruction = units_for(dtype, target)[0]
     kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
@@ -88,10 +89,22 @@ def _tile_configs(product: Product, target: Architecture) -> Iterator[GemmConfig
         blocks = m * n // (unit.m * unit.n)
         for row_bytes, waves, layers in _slices_and_waves(product, m, n, target):
             k = max(unit.k, min(row_bytes // dtype.bytes, deepest, power_of_two_above(product.k)))
-            divides = layers == 1 or not (blocks % (waves // layers) or k % (unit.k * layers))
-            if divides and m * n * layers <= _MOST_SUMS * waves * target.wave_size:
-                waves = min(waves, blocks * layers)
-                yield GemmConfig(m, n, k, packs, waves=waves, layers=layers)
+            if layers > 1 and (blocks % (waves // layers) or k % (unit.k * layers)):
+                continue
+            # More waves each have less of the tile, but together they read more from LDS.
+            for count in (waves, 2 * waves) if layers == 1 else (waves,):
+                count = min(count, blocks * layers)
+                tile = GemmConfig(m, n, k, packs, waves=count, layers=layers, async_copy=copies)
+                if _has_registers(product, tile, target):
+                    yield tile
+                    break
+
+
+def _has_registers(product: Product, tile: GemmConfig, target: Architecture) -> bool:
+    if tile.m * tile.n * tile.layers > _MOST_SUMS * tile.waves * target.wave_size:
+        return False
+    needs = resources_for(product, _varied(tile, stages=2), 2, target)
+    return needs.registers <= needs.most_registers
 
 
 def _slices_and_waves(
@@ -102,8 +115,8 @@ def _slices_and_waves(
     if not is_aligned(product):
         # Operands are gathered through registers, of which a thread has too few for a deep slice.
         return [(CACHE_LINE // 2, 8 if area >= 64 * 64 else 4, 1)] if area <= 128 * 128 else []
-    waves = (2, 4) if area <= 32 * 64 else (4,) if area < 64 * 128 else (4, 8, 16)
-    rows = [CACHE_LINE, 2 * CACHE_LINE if m + n <= 192 else CACHE_LINE // 2]
+    waves = (2, 4) if area <= 32 * 64 else (4,) if area <= 128 * 128 else (8,)
+    rows = (CACHE_LINE, 2 * CACHE_LINE) if m + n <= 192 else (CACHE_LINE,)
     # Without layers the least tile has one wave, which is slower than it is modelled to be.
     needs_layers = max(m, n) <= 16 < max(product.m, product.n)
     choices = [] if needs_layers else [(*x, 1) for x in itertools.product(rows, waves)]

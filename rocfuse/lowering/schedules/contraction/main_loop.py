@@ -94,9 +94,9 @@ class MainLoop:
         barrier: list[_Task] = [self.thread.barrier]
         turn: list[_Task] = [raise_priority, *multiplies, lower_priority]
         for tasks in (barrier, turn, barrier):
-            self.backend.keep_order()
+            self.backend.keep_order(strictly=True)
             _run(tasks)
-        self.backend.keep_order()
+        self.backend.keep_order(strictly=True)
 
     def _moves_by_step(self, part: Slice) -> list[Sequence[Move]]:
         """Spread out, since reads of fragments would wait behind a burst of them."""
