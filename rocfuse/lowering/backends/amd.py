@@ -11,11 +11,12 @@ from rocfuse.elements.value import Value, intrinsic, register_type, select
 from rocfuse.lowering import binaries, to_llvm, toolchain
 from rocfuse.lowering.backends import amd_shuffles
 from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
+from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES
 from rocfuse.targets.matrix_units import MatrixUnit
 
-_BUFFER_BYTES = 2**31
+_BUFFER_BYTES = NARROW_BYTES
 """Every descriptor claims this size, and an unwanted lane adds it to its offset. The generations
 differ in whether the scalar offset counts in the bounds check, and with these it cannot matter."""
 _FORMAT_32_BITS = 7 << 12 | 4 << 15

@@ -33,7 +33,11 @@ class Point:
     values: Mapping[Var, Index]
     lane: Var = SCALAR
     wanted: Mask = ()
-    """Nothing is loaded unless it holds, and the values are then of no use."""
+    """Nothing is loaded unless it holds, and the values are then of no use.
+
+    Terms are remembered without it. So a term that does not move with a loop must first be asked
+    for where this holds, as it does for a loop's first slice.
+    """
 
     def moved(self, values: Mapping[Var, Index]) -> Point:
         return replace(self, values={**self.values, **values})

@@ -11,10 +11,10 @@ from rocfuse.lowering.schedules.attention.masks import Masks
 from rocfuse.lowering.schedules.attention.softmax import Band, Softmax, Step
 from rocfuse.lowering.schedules.attention.tiling import Tilings
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
-from rocfuse.lowering.schedules.contraction.main_loop import dealt
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.slices import Move, Slice
+from rocfuse.lowering.schedules.contraction.tasks import dealt, run_all
 
 _BYTES_READ_AHEAD = 64
 """By one lane. Their multiplies take about as long as a read from LDS."""
@@ -107,7 +107,7 @@ class KeyLoop:
             return scores
 
         if not self._interleaves:
-            _run_all([*moves, thread.backend.keep_order])
+            run_all([*moves, thread.backend.keep_order])
             moves = []
         zeros, count = tiling.zeros(DType.F32), tiling.config.k // tiling.unit.k
         if tiling.unit.instruction == "fma" and self.pipeline.buffers.fixed:
@@ -166,9 +166,4 @@ class KeyLoop:
             tasks += [[read() for read in x] for x in groups[len(tasks) : number + ahead + 1]]
             own = [*tasks[number], *(hands[number] if number < len(hands) else ())]
             own = [*after_reads, *own] if number == len(groups) - 1 else own
-            _run_all([keep_order, *own, keep_order] if ahead else own)
-
-
-def _run_all(tasks: Sequence[Callable[[], None]]) -> None:
-    for task in tasks:
-        task()
+            run_all([keep_order, *own, keep_order] if ahead else own)

@@ -1,28 +1,18 @@
 """One wave's multiplies, in an order that keeps the matrix unit busy while data moves."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TypeVar
 
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.value import Value
-from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
 from rocfuse.lowering.schedules.contraction.operands import Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import Resources
 from rocfuse.lowering.schedules.contraction.slices import Move, Slice
-
-Item = TypeVar("Item")
-_Task = Callable[[], None]
-
-
-def dealt(items: Sequence[Item], hands: int) -> list[Sequence[Item]]:
-    """In order, and as evenly as can be. The first hands are never the empty ones."""
-    ends = [ceil_div(n * len(items), hands) for n in range(hands + 1)]
-    return [items[start:end] for start, end in itertools.pairwise(ends)]
+from rocfuse.lowering.schedules.contraction.tasks import Task, dealt, run_all
 
 
 class MainLoop:
@@ -50,7 +40,7 @@ class MainLoop:
         if not self.reads_ahead:
             return run(zeros, self._step_by_step)
         blanks = [Value.constant(0, x.term.dtype, x.tile.fragment.slots) for x, _ in self.places]
-        _run(self._multiplies(self._resume(run(zeros + blanks, self._reading_ahead))))
+        run_all(self._multiplies(self._resume(run(zeros + blanks, self._reading_ahead))))
         return self.sums
 
     def _reading_ahead(self, part: Slice, carried: list[Value]) -> list[Value]:
@@ -67,7 +57,7 @@ class MainLoop:
         self._resume(carried)
         for step, moves in enumerate(self._moves_by_step(part)):
             fragments: list[Value] = []
-            _run(self._reads(part, step, fragments))
+            run_all(self._reads(part, step, fragments))
             if step == self.steps - 1 and part.overwriting:
                 moves = [*moves, self.thread.barrier, *part.overwriting]
             self._interleave(moves, self._multiplies(fragments))
@@ -78,24 +68,24 @@ class MainLoop:
         self._resume(carried)
         for step, moves in enumerate(self._moves_by_step(part)):
             fragments: list[Value] = []
-            _run([*self._reads(part, step, fragments), *moves])
+            run_all([*self._reads(part, step, fragments), *moves])
             multiplies, is_last = self._multiplies(fragments), step == self.steps - 1
             if is_last and part.overwriting:
                 first, multiplies = dealt(multiplies, 2)
                 self._take_turn(first)
-                _run(part.overwriting)
+                run_all(part.overwriting)
             if is_last:
                 self.pipeline.land()
             self._take_turn(multiplies)
         return settled(self.backend, self.tiling.unit, self.sums)
 
-    def _take_turn(self, multiplies: Sequence[_Task]) -> None:
+    def _take_turn(self, multiplies: Sequence[Task]) -> None:
         raise_priority, lower_priority = (partial(self.backend.set_priority, n) for n in (1, 0))
-        barrier: list[_Task] = [self.thread.barrier]
-        turn: list[_Task] = [raise_priority, *multiplies, lower_priority]
+        barrier: list[Task] = [self.thread.barrier]
+        turn: list[Task] = [raise_priority, *multiplies, lower_priority]
         for tasks in (barrier, turn, barrier):
             self.backend.keep_order(strictly=True)
-            _run(tasks)
+            run_all(tasks)
         self.backend.keep_order(strictly=True)
 
     def _moves_by_step(self, part: Slice) -> list[Sequence[Move]]:
@@ -107,12 +97,12 @@ class MainLoop:
         steps = max(1, self.steps // 2) if is_urgent else self.steps
         return dealt(moves, steps) + [()] * (self.steps - steps)
 
-    def _interleave(self, others: Sequence[_Task], multiplies: Sequence[_Task]) -> None:
+    def _interleave(self, others: Sequence[Task], multiplies: Sequence[Task]) -> None:
         """A wave issues in order, so it is between multiplies that other work costs nothing."""
         groups = max(1, min(len(others), len(multiplies)))
         for before, group in zip(dealt(others, groups), dealt(multiplies, groups)):
             for tasks in (before, group):
-                _run(tasks)
+                run_all(tasks)
                 if others:
                     self.backend.keep_order()
 
@@ -121,7 +111,7 @@ class MainLoop:
         self.sums = carried[: self.tiling.accumulators]
         return carried[self.tiling.accumulators :]
 
-    def _reads(self, part: Slice, step: int, fragments: list[Value]) -> list[_Task]:
+    def _reads(self, part: Slice, step: int, fragments: list[Value]) -> list[Task]:
         """Each appends one fragment."""
         k = self.layers.own(self.thread) * self.layers.depth + step * self.tiling.unit.k
 
@@ -131,7 +121,7 @@ class MainLoop:
 
         return [partial(read, number) for number in range(len(self.places))]
 
-    def _multiplies(self, fragments: list[Value]) -> Sequence[_Task]:
+    def _multiplies(self, fragments: list[Value]) -> Sequence[Task]:
         tiling = self.tiling
 
         def add(number: int, a: Value, b: Value) -> None:
@@ -139,8 +129,3 @@ class MainLoop:
 
         pairs = itertools.product(fragments[: tiling.tiles_m], fragments[tiling.tiles_m :])
         return [partial(add, number, *pair) for number, pair in enumerate(pairs)]
-
-
-def _run(tasks: Sequence[_Task]) -> None:
-    for task in tasks:
-        task()

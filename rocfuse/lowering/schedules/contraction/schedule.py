@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
-from rocfuse.extents.symbolic import content, surely
+from rocfuse.extents.symbolic import content, possibly
 from rocfuse.lowering.access import ceil_div, read_once
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.memory import LoadPolicy
@@ -62,14 +62,14 @@ class Contraction(Schedule):
         require_lds(self.lds_bytes, architecture)
 
     def _read_once(self, graph: KernelGraph, target: Architecture) -> frozenset[int]:
-        """The arguments that no second tile reads, and no second slice a cache line of."""
-        if self.config.k * self.dot.a.dtype.bytes < CACHE_LINE:
+        """Weights that no second tile reads, and no second slice a cache line of.
+
+        The left operand is left alone, since it is most often what the last kernel wrote.
+        """
+        right, row_bytes = self.operands[1], self.config.k * self.dot.b.dtype.bytes
+        if possibly(self.down > 1) or row_bytes < CACHE_LINE:
             return frozenset()
-        batch, others = self.formulas.space[0], (self.across, self.down)
-        alone = (x for x, tiles in zip(self.operands, others) if surely(tiles <= 1))
-        return frozenset().union(
-            *(read_once(graph, x.term, (batch, x.row, x.k), target) for x in alone)
-        )
+        return read_once(graph, right.term, (self.formulas.space[0], right.row, right.k), target)
 
     def emit(self, kernel: Kernel) -> None:
         thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
