@@ -46,7 +46,7 @@ def _models() -> tuple[Model, ...]:
         "token_type_ids": (positions > 50).astype(np.int64),
     }
     every_matrix_unit = tuple(
-        (arch, dtype) for arch in ("gfx942", "gfx1151", "gfx1201") for dtype in TOLERANCE
+        (arch, dtype) for arch in ("gfx942", "gfx950", "gfx1151", "gfx1201") for dtype in TOLERANCE
     )
 
     def twice(f16_arch: str) -> tuple[tuple[str, str], ...]:
@@ -55,7 +55,7 @@ def _models() -> tuple[Model, ...]:
     return (
         Model("resnet18", {"input": image}, every_matrix_unit, 24, 60, 4 * 2**30),
         Model("resnet50", {"pixel_values": image}, twice("gfx1151"), 57),
-        Model("minilm", sentences, twice("gfx1151"), 44),
+        Model("minilm", sentences, every_matrix_unit, 44),
         Model("vit", {"pixel_values": image}, twice("gfx1201"), 90),
         Model("distilgpt2", {"input_ids": tokens}, twice("gfx1201"), 47),
         Model("whisper_encoder", {"input_features": sound}, twice("gfx942"), 33),
