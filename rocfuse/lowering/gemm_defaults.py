@@ -111,7 +111,10 @@ def _slices_and_waves(
     product: Product, m: int, n: int, target: Architecture
 ) -> list[tuple[int, int, int]]:
     """Each is the bytes in a row of a slice, the waves, and the layers that they form."""
-    area = m * n
+    area, unit = m * n, units_for(product.dtype, target)[0]
+    if unit.instruction == "fma":
+        # LLVM loads all of such a slice's operands at once, which the estimate does not count.
+        return [(CACHE_LINE, 4 * target.compute_units_in_a_pool if area >= 64 * 64 else 4, 1)]
     if not is_aligned(product):
         # Operands are gathered through registers, of which a thread has too few for a deep slice.
         return [(CACHE_LINE // 2, 8 if area >= 64 * 64 else 4, 1)] if area <= 128 * 128 else []
@@ -121,7 +124,7 @@ def _slices_and_waves(
     needs_layers = max(m, n) <= 16 < max(product.m, product.n)
     choices = [] if needs_layers else [(*x, 1) for x in itertools.product(rows, waves)]
     tiles = product.batch * ceil_div(product.m, m) * ceil_div(product.n, n)
-    if tiles <= 2 * typical_product(target.name).processors:
+    if unit.has_matrix_instruction and tiles <= 2 * typical_product(target.name).processors:
         choices += (x for x in _LAYERED if 2 * x[0] <= product.k * product.dtype.bytes)
     return choices
 
@@ -133,7 +136,11 @@ def _pipelines(product: Product, config: GemmConfig, target: Architecture) -> It
     room = _PORTABLE_LDS.get(target.name, target.lds_bytes)
     for staged in (_varied(config, stages=n) for n in sorted(depths)):
         needs = resources_for(product, staged, slices, target)
-        if needs.fits(room):
+        # Without a matrix unit, one slice's arithmetic is long enough to hide the next one's loads.
+        is_needless = (
+            needs.staging.register_sets > 1 and not needs.layers.one.unit.has_matrix_instruction
+        )
+        if needs.fits(room) and not is_needless:
             yield staged
 
 

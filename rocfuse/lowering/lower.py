@@ -1,6 +1,6 @@
 """A kernel function becomes a `gpu.module`, by the schedule that its config names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
@@ -137,13 +137,18 @@ def _flat_or_turned(
 
 
 def lower(
-    function: ir.Operation, *, fast: bool = False, follow_up: bool = False
+    function: ir.Operation, *, fast: bool = False, follow_up: bool = False, shallow: bool = False
 ) -> tuple[ir.Operation, Facts]:
-    """A new module with the kernel's `gpu.module`, or its follow-up's, in the target's ops."""
+    """A new module with the kernel's `gpu.module`, or its follow-up's, in the target's ops.
+
+    If `shallow`, a main loop has two stages at most, whatever its config says.
+    """
     module = ir.Module.create(function.location)
     with mlir.located(function.location), function.location, ir.InsertionPoint(module.body):
         graph, config = KernelGraph.of(function), config_of(function)
         name, target = dispatch.symbol(function), architecture_of(function)
+        if shallow and isinstance(config, TiledConfig):
+            config = replace(config, stages=min(config.stages, 2))
         schedule = schedule_for(graph, config, target)
         if follow_up:
             assert schedule.follow_up is not None

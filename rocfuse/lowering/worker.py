@@ -1,5 +1,6 @@
 """A code generation process. It reads Jobs from standard input until that closes."""
 
+import enum
 import os
 import pickle
 import shutil
@@ -19,20 +20,31 @@ from rocfuse.processes import collect_rarely
 from rocfuse.targets.architectures import architecture
 
 
+class _Thrift(enum.IntEnum):
+    """Each includes those before it."""
+
+    NONE = enum.auto()
+    SHALLOW = enum.auto()
+    """A main loop has two stages at most."""
+    REORDERED = enum.auto()
+    """LLVM orders instructions for the fewest registers, rather than for speed."""
+
+
 def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
     backend = backend_for(architecture(job.arch))
-    compiled, spilled = _compile_one(job, backend, scratch, follow_up)
-    # The usual order of instructions uses every register that it may, and at times a few more.
-    if spilled and backend.can_save_registers:
-        frugal, left = _compile_one(job, backend, scratch, follow_up, saves_registers=True)
-        compiled = frugal if left < spilled else compiled
+    compiled, spilled = _compile_one(job, backend, scratch, follow_up, _Thrift.NONE)
+    # Registers are only estimated. Neither of these ways to save some changes a bit of the result.
+    for thrift in (_Thrift.SHALLOW, _Thrift.REORDERED) if backend.can_save_registers else ():
+        if spilled:
+            frugal, left = _compile_one(job, backend, scratch, follow_up, thrift)
+            compiled, spilled = (frugal, left) if left < spilled else (compiled, spilled)
     if compiled.facts is not None and compiled.facts.has_follow_up:
         return replace(compiled, follow_up=compile_job(job, scratch, follow_up=True))
     return compiled
 
 
 def _compile_one(
-    job: Job, backend: Backend, scratch: Path, follow_up: bool, *, saves_registers: bool = False
+    job: Job, backend: Backend, scratch: Path, follow_up: bool, thrift: _Thrift
 ) -> tuple[Compiled, int]:
     """The kernel, and the bytes that it spills."""
     facts, target_ir = None, ""
@@ -40,11 +52,13 @@ def _compile_one(
         with mlir.native_errors():
             module = source = ir.Module.parse(job.source).operation
         for function in dispatch.kernels_in(source):
-            module, facts = lower(function, fast=job.fast, follow_up=follow_up)
+            module, facts = lower(
+                function, fast=job.fast, follow_up=follow_up, shallow=thrift >= _Thrift.SHALLOW
+            )
             target_ir = module.get_asm(print_generic_op_form=True)
             backend.to_llvm(module)
         code = backend.assemble(
-            module, scratch, as_text=job.assembly, saves_registers=saves_registers
+            module, scratch, as_text=job.assembly, saves_registers=thrift >= _Thrift.REORDERED
         )
     return Compiled(code.image, code.resources, code.cubin, facts, target_ir), code.scratch_bytes
 

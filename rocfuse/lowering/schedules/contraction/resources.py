@@ -17,7 +17,9 @@ from rocfuse.targets.architectures import REGISTER_BYTES, SIMDS, Architecture
 _MOST_REGISTERS = 256
 """That instructions can name. CDNA may keep sums in as many more."""
 _FOR_ADDRESSES = 40
-_MOST_HELD = 128
+_FOR_HELD_ADDRESSES = 24
+"""A convolution's pieces have offsets and masks of their own. Looking ahead leaves them this."""
+_MOST_HELD = 152
 _LEAST_SUMS_FOR_PING_PONG = 64
 """With fewer, a turn at the matrix unit is too short to be worth two barriers."""
 
@@ -59,6 +61,7 @@ def resources_of(
     target: Architecture,
 ) -> Resources:
     spare, unit = spare_registers(layers, dtype, target), layers.one.unit
+    spare -= _FOR_HELD_ADDRESSES if traffic.registers else 0
     staging = staging_of(config, slices, traffic, target.lds_bytes, spare)
     sums, fragments = _sums_and_fragments(layers, dtype)
     held = staging.register_sets * traffic.registers
