@@ -154,7 +154,8 @@ def test_partial_sums(rows, depth, second_kernel, bits):
     x, w = filled(f"{rows}x{depth}xf16"), filled(f"{depth}x32xf16", np.s_[:])
     tile = "contract:v1:mPerBlock=32,nPerBlock=32,kPerBlock=16,numWaves=4"
     config = f"{tile},splitKFactor=2,fixupKernel={second_kernel}"
-    found, y = run_ends(matmul, x, w, config=config)
+    # With one chiplet, the workgroups at the ends of the grid have both parts of the end tiles.
+    found, y = run_ends(matmul, x, w, arch="gfx90a", config=config)
     assert found == bits
     np.testing.assert_array_equal(y[ENDS], x[ENDS] @ w)
 
@@ -220,8 +221,10 @@ def test_can_hold_agrees_with_counting():
         assert can_hold(mask_of(*conditions(i.index, j.index, least))) == holds
 
 
-def test_a_32_bit_kernel_addresses_from_a_scalar_base():
+@pytest.mark.parametrize(("switch", "kind"), [(0, "global"), (-1, "buffer")])
+def test_a_32_bit_kernel_addresses_from_a_scalar_base(switch, kind):
     module = graph(lambda b, x, w: conv(b, x, w, stride=2, pad=1), "8x8x56x56xf16", "16x8x3x3xf16")
-    text = assembly(rocfuse.compile(module, arch="gfx942"))
-    gathered = re.findall(r"global_load_ushort.*", text)
+    config = f"gemm:mPerBlock=64,nPerBlock=16,kPerBlock=32,numStages=2,useBufferOps={switch}"
+    text = assembly(rocfuse.compile(with_config(module, config, "gfx942"), arch="gfx942"))
+    gathered = re.findall(rf"{kind}_load_ushort.*", text)
     assert gathered and all("s[" in load for load in gathered)

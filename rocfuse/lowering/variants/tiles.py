@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, pairwise
 
+from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.position import Position
 from rocfuse.elements.spaces import Product
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import of, symbols_in
@@ -19,7 +21,8 @@ from rocfuse.targets.products import typical_product
 
 _REACH = 16
 """Sizes count from this fraction of the typical work, and up to at least this multiple."""
-_RESULTS_TO_FILL_A_UNIT = 4 * 128 * 128
+_TILES_TO_FILL_A_UNIT = 4
+_HUGE = Product(1, 2**15, 2**15, 2**12, DType.F16, lambda *place: Position.at((), ()))
 _MOST_DOUBLINGS = 16
 """Of one symbol."""
 _SAMPLES_IN_A_STEP = 4
@@ -66,7 +69,10 @@ def by_tile(product: Product, target: Architecture) -> list[Variant]:
 
 def results_to_fill(target: Architecture) -> int:
     """Past this many, a larger product wants the same tile, and no split."""
-    return _RESULTS_TO_FILL_A_UNIT * typical_product(target.name).compute_units
+    largest = gemm_config(_HUGE, target, may_split=False)
+    return (
+        _TILES_TO_FILL_A_UNIT * largest.m * largest.n * typical_product(target.name).compute_units
+    )
 
 
 def _divided(sizes: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
