@@ -37,6 +37,7 @@ from gfx_quality import sampled_counters
 from loops import ours
 from loops.cases import CASES, Case
 from loops.counts import Loop, main_loop
+from loops.listing import matrix_loops
 from tables import is_chosen, new_parser, print_table, save
 
 _TARGETS = ("gfx942", "gfx950", "gfx1151", "gfx1201")
@@ -67,9 +68,12 @@ class Result:
     """The columns whose guards rocfuse misses."""
 
 
-def _tritons(python: str, case: Case, arch: str) -> Side:
+def _tritons(python: str, case: Case, arch: str) -> Side | None:
+    """None where a short loop has been unrolled away."""
     command = [python, "-m", "loops.triton_kernels", case.name, arch]
     built = json.loads(subprocess.check_output(command, cwd=Path(__file__).parent))
+    if not matrix_loops(built["assembly"]):
+        return None
     return Side(built["config"], main_loop(built["assembly"], built["slice_products"]))
 
 
@@ -139,7 +143,7 @@ def main() -> int:
             if result.triton:
                 _show(f"{arch} {case.name} in Triton", result.triton, options)
             results[f"{arch} {case.name}"] = asdict(result)
-            rows.append(_row(case.name, result))
+            rows.append(_row(case.name, result) + ([] if result.triton else ["-"] * len(theirs)))
         print_table([arch, *_COLUMNS, "Conflicts", *theirs], rows)
     save(options, results)
     failures = sum(bool(result["missed"]) for result in results.values())

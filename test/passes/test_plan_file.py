@@ -312,7 +312,7 @@ def test_rocfuse_opt_saves_and_replays(path, tmp_path, capsys):
     model.write_text(str(graph(diamond, SQUARE)))
     assert opt.main([str(model), f"--fuse=save-plan={path}"]) == 0
     assert capsys.readouterr().out.count("rocfuse.dispatch") == 1
-    assert f"{model}:4:" in path.read_text()
+    assert " model.mlir:4:" in path.read_text() and str(tmp_path) not in path.read_text()
     edit(path, forbid=[["tanh.0", "neg.0"]])
     assert opt.main([str(model), f"--fuse=plan={path}"]) == 0
     assert capsys.readouterr().out.count("rocfuse.dispatch") == 2
