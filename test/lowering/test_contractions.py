@@ -214,8 +214,8 @@ def test_a_channels_last_conv_loads_vectors_of_filters_that_are_an_input(
 
     program = checked(module())
     assert len(program.manifest.launches) == launches
-    image = counters(program)[-1].arguments[program.manifest.launches[-1].args.index("input0")]
-    assert image.bytes_read >= image.accesses * 64 * 16  # a vector for each lane of the wave
+    text = program.manifest.kernels[program.manifest.launches[-1].kernel].target_ir
+    assert set(re.findall(r'buffer\.load".* -> (.*)', text)) == {"vector<8xf16>"}
     inputs = random_inputs(program.inputs)
     unfused = rocfuse.compile(module(), fusion="none")
     np.testing.assert_array_equal(*(x.run(inputs, "sim")[0] for x in (program, unfused)))

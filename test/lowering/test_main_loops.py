@@ -154,9 +154,12 @@ def test_each_chiplet_gets_neighbouring_tiles():
     assert (result[:16] == 16).all() and not result[16:].any()
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201"])
-def test_amd_searches_small_and_large_tiles_layers_and_deep_pipelines(arch):
-    shape = Product(1, 512, 512, 4096, DType.F16, None)
-    found = list(candidates(shape, architecture(arch), may_split=True))
-    assert {(16, 32), (256, 256)} <= {(x.m, x.n) for x in found}
+@pytest.mark.parametrize(
+    ("arch", "columns"), [("gfx942", 256), ("gfx950", 256), ("gfx1151", 128), ("gfx1201", 256)]
+)
+def test_amd_searches_small_and_large_tiles_layers_and_deep_pipelines(arch, columns):
+    """gfx11's fragments are twice as large, and leave no registers for the largest tile."""
+    shapes = (Product(1, side, side, 4096, DType.F16, None) for side in (64, 512))
+    found = [x for shape in shapes for x in candidates(shape, architecture(arch), may_split=True)]
+    assert {(16, 16), (256, columns)} <= {(x.m, x.n) for x in found}
     assert max(x.layers for x in found) == 4 and max(x.stages for x in found) >= 4
