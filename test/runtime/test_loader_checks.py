@@ -30,11 +30,15 @@ def test_launches_must_fit_their_kernels_and_each_other(path):
     program = json.loads(members["manifest.json"])["program"]
     launches = program["launches"]
     (*read, a), (_, b), (_, c) = (launch["args"] for launch in launches[:3])
-    taken = program["buffers"][b]["offset"]
+    taken, grid = program["buffers"][b]["offset"], tuple(launches[0]["grid"])
     for keys, value, message in [
         (("launches", 0, "args"), [read[0], a], "has 2 arguments, but its kernel needs 3"),
         (("launches", 0, "args", 0), 4096, "has the integer 4096 where its kernel needs a buffer"),
-        (("launches", 0, "grid"), [9, 1, 1], "has the grid (9, 1, 1), but its kernel needs (1, "),
+        (
+            ("launches", 0, "grid"),
+            [9, 1, 1],
+            f"has the grid (9, 1, 1), but its kernel needs {grid}",
+        ),
         (("launches", 0, "block"), [7, 1, 1], "has the block (7, 1, 1), but its kernel needs"),
         (("buffers", "y", "type", "shape"), [4, 23], "368 bytes in 'y', but its kernel needs 384"),
         (("buffers", "x", "type", "dtype"), "f16", "128 bytes in 'x', but its kernel needs 256"),
