@@ -58,12 +58,12 @@ def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
     space = tuple(Var(f"i{n}", extent) for n, extent in enumerate(extents))
     offset = flatten([var.index for var in space], extents)
     placement = {largest: Placed(Position.flat(tensor.shape, offset), space)}
-    for value, result in zip(graph.results, graph.result_types):
+    for number, (value, result) in enumerate(zip(graph.results, graph.result_types)):
         if len(graph.results) > 1 and value not in placement:
             spread_backward(graph, placement)
             if graph.contraction and (anchor := graph.contraction.results[0]) in placement:
                 # Results follow the sums, and not some other operand that they have in common.
-                placement = {anchor: placement[anchor], largest: placement[largest]}
+                placement = {x: placement[x] for x in (anchor, largest, *graph.results[:number])}
             spread_forward(graph, placement, resizing=False)
         if result.size == tensor.size:
             placement.setdefault(value, Placed(Position.flat(result.shape, offset), space))

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from support.onnx_models import model_of, node
 from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
@@ -97,3 +98,14 @@ def test_either_result_of_a_kernel_may_be_the_larger():
         x, y = (np.arange(n, dtype=np.float32) for n in sizes)
         results = program.run([x, y, np.float32([1])], "sim")
         np.testing.assert_array_equal(np.concatenate(results), np.concatenate([x, y]) + 1)
+
+
+def test_a_split_product_is_zeros_when_it_sums_nothing():
+    nodes = [node("MatMul", "p q", "m"), node("Split", "m", "a b c", num_outputs=3)]
+    program = rocfuse.compile(model_of(nodes, {"p": (7, 2, "k"), "q": ("k", 6)}, "m a c"))
+    for k in (0, 3):
+        p = np.arange(14 * k, dtype=np.float32).reshape(7, 2, k)
+        product = p @ (q := np.ones((k, 6), np.float32))
+        results = program.run([p, q], device="sim")
+        for actual, expected in zip(results, (product, product[:3], product[6:]), strict=True):
+            np.testing.assert_array_equal(actual, expected, strict=True)
