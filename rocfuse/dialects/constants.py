@@ -22,7 +22,7 @@ EXTENTS, IOTA = "rocfuse.extents", "rocfuse.iota"
 BAKED = "rocfuse.baked"
 """On a module: the named weights that its importer replaced by their values."""
 
-_LARGEST_UNIQUED_BYTES = 1024
+LARGEST_UNIQUED_BYTES = 1024
 """Larger arrays become resources, which MLIR neither copies nor hashes."""
 
 
@@ -35,7 +35,7 @@ def create(array: Array, name: str | None = None) -> ir.Value:
     """A `hip.constant`. With a `name` it is a parameter of the model, which can be bound anew."""
     array = np.asarray(array, order="C")
     tensor = mlir.tensor_type(TensorType.of(array))
-    if array.nbytes > _LARGEST_UNIQUED_BYTES:
+    if array.nbytes > LARGEST_UNIQUED_BYTES:
         raw = array.reshape(-1).view(np.uint8)
         value = ir.DenseResourceElementsAttr.get_from_buffer(raw, "weights", tensor, alignment=8)
     elif DType.of(array.dtype) is DType.BF16:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch
+from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops import attention
@@ -32,6 +32,9 @@ from rocfuse.traversal import bottom_up
 
 _CONVOLUTIONS = ("hip.conv", "hip.conv_transpose")
 _KEEP_AXES = ("tensor.concat", "hip.pad", "hip.slice", "tensor.extract_slice")
+
+_Packed = dict[tuple[ir.Value, tuple[int, ...]], ir.Value]
+"""A weight in an order of its axes, which all the kernels that want it so share."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,10 @@ class AssignLayouts(Pass):
             for op in (member.op for member in call.graph.members if turns_filters(member.op)):
                 if (filters := call.source_of(op.inputs[1])) is not None:
                     orders[filters] = filter_order(op)
+        packed: _Packed = {}
         for call in calls.values():
             if call.graph.contraction is not None:
-                _pack_weights(call, call.graph.contraction)
+                _pack_weights(call, call.graph.contraction, packed)
         for call in calls.values():
             for result in call.dispatch.results:
                 readers = _readers(result, calls) if result in orders else None
@@ -140,7 +144,7 @@ def _is_image(value: ir.Value, rank: int) -> bool:
     return tensor.rank == rank >= 3 and is_long[1] and any(is_long[2:])
 
 
-def _pack_weights(call: _Call, anchor: Member) -> None:
+def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
     op = anchor.op
     weights, rank = call.source_of(op.inputs[1]), op.types[1].rank
     if weights is None or not is_constant(weights) or op.name == attention.NAME:
@@ -155,12 +159,45 @@ def _pack_weights(call: _Call, anchor: Member) -> None:
     moved = [axis for axis in order if op.types[1].shape[axis] > 1]
     if moved == sorted(moved):
         return
-    with ir.InsertionPoint(call.dispatch), call.dispatch.location:
-        packed = Builder(call.dispatch.operands[0]).transpose(weights, order)
-    packed.owner.attributes[dispatch.PACKED] = ir.UnitAttr.get()
     number = list(call.graph.arguments).index(op.inputs[1])
-    call.dispatch.operands[1 + number] = packed
+    call.dispatch.operands[1 + number] = _packed(weights, order, call.dispatch, packed)
+    _erase_if_unused(weights)
     _permute_argument(call, number, order)
+
+
+def _packed(
+    weights: ir.Value, order: tuple[int, ...], reader: ir.Operation, made: _Packed
+) -> ir.Value:
+    """A transpose that undoes the model's own gives the weight itself, as a tied embedding is."""
+    source = mlir.defining_op(weights)
+    if source is not None and source.name == "hip.transpose":
+        earlier = table.view(source)
+        if inverse(earlier["perm"]) == order:
+            return earlier.inputs[0]
+    if (weights, order) not in made:
+        with ir.InsertionPoint(_first_reader(weights, reader)), reader.location:
+            made[weights, order] = Builder(reader.operands[0]).transpose(weights, order)
+        made[weights, order].owner.attributes[dispatch.PACKED] = ir.UnitAttr.get()
+    return made[weights, order]
+
+
+def _erase_if_unused(value: ir.Value) -> None:
+    """With its destination."""
+    operation = mlir.defining_op(value)
+    if operation is not None and next(value.uses, None) is None:
+        sources = filter(None, map(mlir.defining_op, operation.operands))
+        destinations = [op.result for op in sources if op.name in constants.EMPTY_OPS]
+        operation.erase()
+        for destination in destinations:
+            _erase_if_unused(destination)
+
+
+def _first_reader(value: ir.Value, reader: ir.Operation) -> ir.Operation:
+    """In the block of `reader`. Kernels need not be defined in the order of their dispatches."""
+    for other in (use.owner.operation for use in value.uses):
+        if other.block == reader.block and other.is_before_in_block(reader):
+            reader = other
+    return reader
 
 
 def _permute_argument(call: _Call, number: int, order: Sequence[int]) -> None:
@@ -185,9 +222,8 @@ def _permute_result(call: _Call, number: int, order: Sequence[int]) -> None:
     with ir.InsertionPoint(call.dispatch), call.dispatch.location:
         call.dispatch.operands[place] = constants.empty(stored.type)
     call.dispatch.results[number].set_type(stored.type)
-    unused = mlir.defining_op(old)
-    if unused is not None and unused.name in constants.EMPTY_OPS and next(old.uses, None) is None:
-        unused.erase()
+    if (source := mlir.defining_op(old)) is not None and source.name in constants.EMPTY_OPS:
+        _erase_if_unused(old)
 
 
 def _update_signature(kernel: ir.Operation) -> None:

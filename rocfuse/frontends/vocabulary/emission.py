@@ -11,6 +11,8 @@ from rocfuse.dialects.builder import Builder
 from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.tensors import Step, Tensor
 from rocfuse.mlir import ir
+from rocfuse.runtime.manifest import Baked
+from rocfuse.runtime.weights import fingerprint
 from rocfuse.traversal import bottom_up
 
 _MOST_ELEMENTS_REPEATED = 1024
@@ -69,6 +71,7 @@ class _Emitter:
         self.builder = builder
         self.values = values
         self.several: dict[Step, list[ir.Value]] = {}
+        self.literals: dict[Baked, ir.Value] = {}
 
     def result(self, x: Tensor) -> ir.Value:
         """A step with several results is written once, when the first of them is wanted."""
@@ -104,13 +107,21 @@ class _Emitter:
             assert x.weights is not None
             value = constants.create(x.weights, x.name)
         elif dense or x.size <= _MOST_ELEMENTS_REPEATED:
-            value = constants.create(x.known)
+            value = self.literal(x.known)
         else:
             stored = compact(x.known)
             stored = stored.reshape(()) if stored.size == 1 else stored
-            value = self.builder.expand(constants.create(stored), x.shape)
+            value = self.builder.expand(self.literal(stored), x.shape)
         self.values[x] = value
         return value
+
+    def literal(self, array: Array) -> ir.Value:
+        """A loop or a function makes its constants at each use, and MLIR merges only small ones."""
+        if array.nbytes <= constants.LARGEST_UNIQUED_BYTES:
+            return constants.create(array)
+        if (key := fingerprint(array)) not in self.literals:
+            self.literals[key] = constants.create(array)
+        return self.literals[key]
 
 
 def _types(tensors: Named) -> list[ir.Type]:
