@@ -47,6 +47,8 @@ class Attribute:
     """An extent is an i64, or a string that holds an expression."""
     default: Any = None
     """None: the attribute is required."""
+    is_extension: bool = False
+    """It is newer than its op. At its default it is no part of a kernel's key, so tuning lasts."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,12 @@ class Op:
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
+
+    @property
+    def identifying_attributes(self) -> dict[str, Any]:
+        declared = self.definition.attributes
+        unused = {n for n, x in declared.items() if x.is_extension and self[n] == x.default}
+        return {name: value for name, value in self.attributes.items() if name not in unused}
 
     def has(self, number: int) -> bool:
         return number < len(self.inputs) and self.inputs[number] is not None

@@ -124,14 +124,24 @@ class SoftmaxWeight(Term):
     scale: float
     mask: Term | None
     """Added to the scaled score, or a boolean that hides the key where it is false."""
+    keep: Term | None
+    """Where it is false, `score` counts as zero."""
     last_key: Index | None
     """Later keys are hidden."""
+    fill: float
+    """A hidden key's score."""
+    adds_fill: bool
+    """Whether the keys after `last_key` keep their scaled score, and have `fill` added to it."""
+    floor: float
+    """Lower scores are raised to it. A `fill` that is not added is no lower."""
     zero_hidden_rows: bool
-    """Whether the weights are zeros when every key is hidden, and not NaN."""
+    """Whether the weights are zeros when every score is -inf, and not NaN."""
+    zero_nan_rows: bool
+    """Whether they are zeros whenever they would be NaN."""
 
     def __post_init__(self) -> None:
         indices = filter(None, (self.key.index, self.last_key))
-        self._depend_on(filter(None, (self.score, self.mask)), indices)
+        self._depend_on(filter(None, (self.score, self.mask, self.keep)), indices)
 
 
 def apply(dtype: DType, function: Callable[..., Value], *inputs: Term) -> Term:

@@ -117,7 +117,8 @@ class KernelGraph:
         ops = []
         for member in self.members:
             op = member.op
-            ops.append((op.name, repr(op.attributes), *op.result_types, *map(identify, op.inputs)))
+            attributes = repr(op.identifying_attributes)
+            ops.append((op.name, attributes, *op.result_types, *map(identify, op.inputs)))
             numbers.update({value: len(numbers) + n for n, value in enumerate(member.results)})
         return (tuple(self.argument_types), tuple(ops), tuple(map(identify, self.results)))
 

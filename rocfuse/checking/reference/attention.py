@@ -16,7 +16,9 @@ _LEAST_ABSORBING = 2.0**30
 """A mask this large swallows an ordinary score whole, so that the keys under it tie."""
 
 
-def _attention(node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None) -> Ball:
+def _attention(
+    node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None, keep: Array | None
+) -> Ball:
     """A head at a time, since the scores of all may not fit in memory."""
     (batch, heads, queries, _), (_, shared_heads, keys, _) = q.shape, k.shape
     value, error = np.zeros(node.result.shape), np.zeros(node.result.shape)
@@ -26,11 +28,15 @@ def _attention(node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None)
         scores = _part(q, item, head).contracted(
             _part(k, item, shared), lambda a, b: a @ b.T, q.shape[3]
         ) * float(node["scale"])
+        hidden = _hidden(node, scores)
+        if keep is not None:
+            scores = _chosen(_matrix(keep, item, head), scores, _number(node, 0))
         if isinstance(mask, Ball):
             scores = _biased(scores, _part(mask, item, head))
         elif mask is not None:
-            scores = _hidden(scores, _matrix(mask, item, head))
-        y = _averaged(node, _weights(node, _hidden(scores, visible)), _part(v, item, shared))
+            scores = _chosen(_matrix(mask, item, head), scores, hidden)
+        scores = _floored(node, _chosen(visible, scores, hidden))
+        y = _averaged(node, _weights(node, scores), _part(v, item, shared))
         value[item, head], error[item, head] = y.value, y.error
     return Ball(value, error, node.precision)
 
@@ -48,8 +54,24 @@ def _part(x: Ball, item: int, head: int) -> Ball:
     return x.moved(lambda array: _matrix(array, item, head))
 
 
-def _hidden(scores: Ball, visible: Array) -> Ball:
-    value, error = np.where(visible, scores.value, -np.inf), np.where(visible, scores.error, 0)
+def _number(node: Node, number: float) -> Ball:
+    return Ball(np.array(number, np.float64), np.zeros(()), node.precision)
+
+
+def _hidden(node: Node, scores: Ball) -> Ball:
+    """What the scores become where their keys are hidden."""
+    fill = _number(node, node["fill"])
+    return _biased(scores, fill) if node["adds_fill"] and node["fill"] > -np.inf else fill
+
+
+def _chosen(condition: Array, then: Ball, otherwise: Ball) -> Ball:
+    value = np.where(condition, then.value, otherwise.value)
+    return Ball(value, np.where(condition, then.error, otherwise.error), then.precision)
+
+
+def _floored(node: Node, scores: Ball) -> Ball:
+    value = np.maximum(scores.value, node["floor"])
+    error = np.where(scores.value + scores.error < node["floor"], 0, scores.error)
     return Ball(value, error, scores.precision)
 
 
@@ -88,7 +110,10 @@ def _averaged(node: Node, weights: Ball, v: Ball) -> Ball:
     total = weights.sum((1,))
     y = weights.contracted(v, np.matmul, v.shape[0]) / total
     is_empty = (total.value == 0) & np.isfinite(total.error)
-    value = np.where(is_empty, 0.0 if node["zero_hidden_rows"] else np.nan, y.value)
+    if node["zero_nan_rows"]:
+        is_empty |= np.isnan(total.value)
+    zeroes = node["zero_hidden_rows"] or node["zero_nan_rows"]
+    value = np.where(is_empty, 0.0 if zeroes else np.nan, y.value)
     error = np.where(is_empty, np.finfo(np.float64).smallest_subnormal, y.error)
     if (is_special := ~np.isfinite(v.value)).any():
         # 0 times infinity is NaN, unless the key's tile is skipped.

@@ -12,11 +12,13 @@ from rocfuse.dialects.ops.rules import (
     require_one_dtype,
     spell,
 )
+from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import Product, Scores
-from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, converted
+from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, apply, converted
+from rocfuse.elements.value import Value, select
 from rocfuse.extents.symbolic import greatest, least
 
 NAME = "rocfuse.attention"
@@ -41,11 +43,17 @@ def _infer(op: Op) -> list[TensorType]:
         f"cannot share {shared_heads} key heads among {heads} query heads",
     )
     require(math.isfinite(op["scale"]), "needs a finite scale")
+    for name in ("fill", "floor"):
+        require(op[name] < math.inf, f"needs a finite number or -inf for '{name}'")
     if op.has(3):
         mask = op.types[3]
         legal = dict.fromkeys((DType.I1, q.dtype, DType.F32))
         require(mask.dtype in legal, f"needs a mask of {' or '.join(map(str, legal))}")
         require_broadcasts_to(mask.shape, (batch, heads, queries, keys), "a mask")
+    if op.has(4):
+        require(op.has(3) and op.types[3].dtype.is_float, "takes 'keep' only with a float mask")
+        require(op.types[4].dtype is DType.I1, "needs i1 for 'keep'")
+        require_broadcasts_to(op.types[4].shape, (batch, heads, queries, keys), "'keep'")
     require_fixed((depth, v.shape[3]), "a head size")
     for size in (depth, v.shape[3]):
         if not 1 <= size <= LARGEST_HEAD:
@@ -81,10 +89,13 @@ def _element(op: Op, site: Site) -> Element:
         (yield site.read(1, Position.at(k, (*key_place, depth.index)))),
     ]
     value = yield site.read(2, Position.at(v, (*key_place, column)))
-    mask = None
-    if op.has(3):
-        score = Position.at((*q[:3], keys), (item, head, query, key.index))
-        mask = yield site.read(3, score.broadcast_from(op.types[3].shape))
+    score = Position.at((*q[:3], keys), (item, head, query, key.index))
+    mask = (yield site.read(3, score.broadcast_from(op.types[3].shape))) if op.has(3) else None
+    keep = (yield site.read(4, score.broadcast_from(op.types[4].shape))) if op.has(4) else None
+    adds_fill = op["adds_fill"] and op["fill"] > -math.inf
+    fill = op["fill"] if adds_fill else max(op["fill"], op["floor"])
+    if adds_fill and mask is not None and mask.dtype.is_bool:
+        mask = apply(DType.F32, _bias, mask, Literal(DType.F32, fill))
     diagonal = greatest(-q[2], least(op["diagonal"], keys))
     weight = SoftmaxWeight(
         op.result.dtype,
@@ -92,17 +103,26 @@ def _element(op: Op, site: Site) -> Element:
         Dot(DType.F32, depth, *operands),
         op["scale"],
         mask,
+        keep,
         query + diagonal if op["causal"] else None,
+        fill,
+        adds_fill,
+        op["floor"],
         op["zero_hidden_rows"],
+        op["zero_nan_rows"],
     )
     return converted(Dot(DType.F32, key, weight, value), op.result.dtype)
+
+
+def _bias(_: Hardware, is_visible: Value, fill: Value) -> Value:
+    return select(is_visible, 0.0, fill)
 
 
 ROWS = (
     Definition(
         NAME,
         Kind.CONTRACTION,
-        ("q", "k", "v", "mask?"),
+        ("q", "k", "v", "mask?", "keep?"),
         _infer,
         _element,
         {
@@ -110,6 +130,10 @@ ROWS = (
             "causal": Attribute("bool", False),
             "diagonal": Attribute("extent", 0),
             "zero_hidden_rows": Attribute("bool", False),
+            "zero_nan_rows": Attribute("bool", False, is_extension=True),
+            "fill": Attribute("f32", -math.inf, is_extension=True),
+            "adds_fill": Attribute("bool", False, is_extension=True),
+            "floor": Attribute("f32", -math.inf, is_extension=True),
         },
         DTYPES,
         product=_product,

@@ -66,6 +66,16 @@ class Thread:
             self.remember(key, known := make())
         return known
 
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """The block works out its own addresses, so that no earlier code has to hold on to them."""
+        before, size = (self.id, self.wave, self.lane), self.architecture.wave_size
+        own = self.backend.opaque(self.number(self.id), pinned=True)
+        self.id = self.bind("thread", self.threads, own)
+        self.wave, self.lane = self.id // size, self.id % size
+        yield
+        self.id, self.wave, self.lane = before
+
     # Index arithmetic.
 
     def bind(self, name: str, extent: int, value: Value, *, is_uniform: bool = False) -> Index:

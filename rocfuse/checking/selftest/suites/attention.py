@@ -52,6 +52,7 @@ _MASKS: Mapping[str, tuple[Masking, Mapping[str, Any]]] = {
     "ten-thousand": (partial(_additive, fill=-1e4, dtype=DType.F32), {}),
     "key-lengths": (lambda _: np.arange(_KEYS) < np.reshape([_KEYS, 37], (2, 1, 1, 1)), {}),
     "per-head": (lambda d: d(2, 1, _KEYS), {"causal": True, "diagonal": _KEYS - _QUERIES}),
+    "mild-fill": (_boolean, {"causal": True, "diagonal": 100, "fill": -2.0, "adds_fill": True}),
 }
 
 # fmt: off

@@ -1,15 +1,16 @@
 """One wave's work on a tile of keys: scores, a step of softmax, then weights times values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 from rocfuse.datatypes import DType
-from rocfuse.elements.index import Index, constant
+from rocfuse.elements.index import Index, Var, constant
 from rocfuse.elements.value import Value
 from rocfuse.lowering.schedules.attention.masks import Masks
 from rocfuse.lowering.schedules.attention.softmax import Band, Softmax, Step
 from rocfuse.lowering.schedules.attention.tiling import Tilings
+from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
@@ -39,7 +40,13 @@ class KeyLoop:
     keys: Operand
     values: Operand
 
-    def trip(self, part: Slice, state: list[Value]) -> list[Value]:
+    def run(self, corner: Mapping[Var, Index], segment: Segment, bands: list[Band]) -> list[Band]:
+        """`bands` after the keys of `segment`, and finished."""
+        key, state = self.masks.weight.key, Band.flattened(bands)
+        state = self.pipeline.run(corner, key, self.keys.rows, segment, state, self._trip)
+        return [self.softmax.finish(band) for band in Band.split(state, len(bands))]
+
+    def _trip(self, part: Slice, state: list[Value]) -> list[Value]:
         pipeline, tiling = self.pipeline, self.tilings.scores
         self.masks.request(pipeline.kernel.evaluator, part.corner)
         with_keys, with_values = self._moves(part)
@@ -68,7 +75,7 @@ class KeyLoop:
     @property
     def _read_together(self) -> int:
         """Fragments. WMMA has more waves to hide its reads, and a mask needs the registers."""
-        is_frugal = self.tilings.sums.unit.instruction == "wmma" or self.masks.is_in_registers
+        is_frugal = self.tilings.sums.unit.instruction == "wmma" or self.masks.in_registers
         tile, size = self.keys.tile, _BYTES_READ_AHEAD // (2 if is_frugal else 1)
         return size // (tile.fragment.slots * tile.dtype.bytes)
 

@@ -9,7 +9,7 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import ZERO, Index, Mask, Var, lesser, mask_of
 from rocfuse.elements.series import LOG2_E
-from rocfuse.elements.terms import SoftmaxWeight
+from rocfuse.elements.terms import SoftmaxWeight, Term
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
@@ -29,23 +29,30 @@ class Masks:
     weight: SoftmaxWeight
     row: Var
     tilings: Tilings
-    staged: Operand | None = None
-    """A mask that all rows share, and that comes through LDS with the keys."""
+    staged: Mapping[Term, Operand]
+    """The masks that all rows share, and that come through LDS with the keys."""
 
     @property
     def _scales_first(self) -> bool:
         """Otherwise the scale changes no comparison, and can wait for the exponent's factor."""
-        mask = self.weight.mask
-        is_added = mask is not None and mask.dtype.is_float
-        return is_added or not 0 < self.weight.scale <= _LARGEST_LATE_SCALE
+        weight, mask = self.weight, self.weight.mask
+        meets_numbers = mask is not None and (mask.dtype.is_float or weight.fill > -math.inf)
+        is_tame = 0 < weight.scale <= _LARGEST_LATE_SCALE
+        return meets_numbers or weight.floor > -math.inf or not is_tame
 
     @property
-    def is_in_registers(self) -> bool:
-        return self.weight.mask is not None and self.staged is None
+    def in_registers(self) -> list[Term]:
+        terms = self.weight.mask, self.weight.keep
+        return [term for term in terms if term is not None and term not in self.staged]
+
+    @property
+    def late_scale(self) -> float:
+        """What the scores that `apply` gives have yet to be multiplied by."""
+        return 1 if self._scales_first else self.weight.scale
 
     @property
     def factor(self) -> float:
-        return LOG2_E * (1 if self._scales_first else self.weight.scale)
+        return LOG2_E * self.late_scale
 
     def last_key(self, corner: _Corner) -> Index | None:
         """The last that the causal rule lets any row of the tile see."""
@@ -56,19 +63,19 @@ class Masks:
 
     def request(self, evaluator: Evaluator, corner: _Corner) -> None:
         """Start loading the mask, so that the first product hides its latency."""
-        if self.weight.mask is not None and self.is_in_registers:
+        if self.in_registers:
             for number in range(self.tilings.scores.accumulators):
                 for point in self._runs(evaluator, corner, number):
-                    evaluator.prefetch([self.weight.mask], point)
+                    evaluator.prefetch(self.in_registers, point)
 
     def apply(self, pipeline: Pipeline, keys: Slice, scores: list[Value]) -> list[Value]:
-        """Hidden scores become -inf. Only tiles at an edge pay for comparing places."""
+        """Scores past the diagonal become -inf. Only tiles at an edge pay for comparing places."""
         evaluator, corner = pipeline.kernel.evaluator, keys.corner
-        scores = [self._with_mask(pipeline, keys, n, x) for n, x in enumerate(scores)]
+        scores = [self._floored(self._masked(pipeline, keys, *x)) for x in enumerate(scores)]
 
         def at_an_edge() -> list[Value]:
             return [
-                select(self._visible_slots(evaluator, corner, n), x, -math.inf)
+                select(self._slots_up_to(self.weight.last_key, evaluator, corner, n), x, -math.inf)
                 for n, x in enumerate(scores)
             ]
 
@@ -76,25 +83,38 @@ class Masks:
         last = Point({**corner, key: corner[key] + self.tilings.scores.config.n - 1})
         return evaluator.thread.branch(self._visible(last), scores, lambda: scores, at_an_edge)
 
-    def _with_mask(self, pipeline: Pipeline, keys: Slice, number: int, x: Value) -> Value:
-        term, scale, key = self.weight.mask, self.weight.scale, self.weight.key
-        if term is None:
-            return x * scale if self._scales_first else x
+    def slots_with_rows(self, evaluator: Evaluator, corner: _Corner, band: int) -> Value:
+        """False in the slots of a band that lie past the last row."""
+        first = band * self.tilings.scores.tiles_n
+        runs = self._runs(evaluator, {**corner, self.weight.key: ZERO}, first)
+        exists = evaluator.thread.holds
+        return Value.join([exists(at.guard([self.row])).spread(at.lane.extent) for at in runs])
 
-        def read(at: Point) -> Value:
-            if self.staged is None:
-                return pipeline.kernel.evaluator.value(term, at).spread(at.lane.extent)
-            x, buffers = self.staged, pipeline.buffers
+    def _masked(self, pipeline: Pipeline, keys: Slice, number: int, x: Value) -> Value:
+        weight, read = self.weight, partial(self._read, pipeline, keys, number)
+        if weight.keep is not None:
+            x = select(read(weight.keep), x, 0.0)
+        if weight.mask is not None and weight.mask.dtype.is_float:
+            return fma(x, weight.scale, convert(read(weight.mask), DType.F32))
+        x = x * weight.scale if self._scales_first else x
+        return x if weight.mask is None else select(read(weight.mask), x, weight.fill)
+
+    def _floored(self, x: Value) -> Value:
+        floor = self.weight.floor
+        return select(x < floor, floor, x) if floor > -math.inf else x
+
+    def _read(self, pipeline: Pipeline, keys: Slice, number: int, term: Term) -> Value:
+        """A mask's elements for the slots of accumulator `number`."""
+        evaluator, buffers, key = pipeline.kernel.evaluator, pipeline.buffers, self.weight.key
+
+        def run(at: Point) -> Value:
+            if (x := self.staged.get(term)) is None:
+                return evaluator.value(term, at).spread(at.lane.extent)
             first = at_lane(at.values[key], at.lane, 0) - keys.corner[key]
             cell = x.tile.cell(buffers.stage(x, keys.step), ZERO, first)
             return buffers.memory[x].load_vector(cell, at.lane.extent)
 
-        mask = Value.join(
-            list(map(read, self._runs(pipeline.kernel.evaluator, keys.corner, number)))
-        )
-        if term.dtype.is_float:
-            return fma(x, scale, convert(mask, DType.F32))
-        return select(mask, x * scale if self._scales_first else x, -math.inf)
+        return Value.join(list(map(run, self._runs(evaluator, keys.corner, number))))
 
     def _visible(self, point: Point) -> Mask:
         key, last_key = self.weight.key, self.weight.last_key
@@ -103,7 +123,9 @@ class Masks:
             return inside
         return mask_of(last_key.substitute(point.values) - point.values[key], *inside)
 
-    def _visible_slots(self, evaluator: Evaluator, corner: _Corner, number: int) -> Value:
+    def _slots_up_to(
+        self, last_key: Index | None, evaluator: Evaluator, corner: _Corner, number: int
+    ) -> Value:
         """Each row's last visible key is found once, and its slots are compared with constants."""
         thread, slots = evaluator.thread, []
 
@@ -113,7 +135,7 @@ class Masks:
 
         for at in self._runs(evaluator, corner, number):
             key = at_lane(at.values[self.weight.key], at.lane, 0)
-            limits = [self.weight.key.extent - 1, self.weight.last_key]
+            limits = [self.weight.key.extent - 1, last_key]
             rooms = [(ZERO + x).substitute(at.values) - key for x in limits if x is not None]
             offset = (key - corner[self.weight.key]).constant
             bounded = [room + offset for room in rooms if possibly(room.low < at.lane.high)]
@@ -137,3 +159,33 @@ class Masks:
             row, start = corner[self.row] + top + i, corner[key] + left + j
             points.append(Point({**corner, self.row: row, key: start + lane.index}, lane))
         return points
+
+
+class MasksPastDiagonal(Masks):
+    """For the keys that `Masks` leaves out: it gives them their fill, and the others -inf."""
+
+    @property
+    def _scales_first(self) -> bool:
+        return True
+
+    @property
+    def in_registers(self) -> list[Term]:
+        return []
+
+    def apply(self, pipeline: Pipeline, keys: Slice, scores: list[Value]) -> list[Value]:
+        weight, evaluator = self.weight, pipeline.kernel.evaluator
+
+        def hidden(number: int, x: Value) -> Value:
+            exists, is_visible = (
+                self._slots_up_to(last_key, evaluator, keys.corner, number)
+                for last_key in (None, weight.last_key)
+            )
+            return select(exists & ~is_visible, self.filled(x), -math.inf)
+
+        return [hidden(*x) for x in enumerate(scores)]
+
+    def filled(self, product: Value) -> Value:
+        """A hidden key's score."""
+        if self.weight.adds_fill:
+            return self._floored(fma(product, self.weight.scale, self.weight.fill))
+        return product.like(self.weight.fill)

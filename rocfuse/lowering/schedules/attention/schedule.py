@@ -1,12 +1,13 @@
 """Attention's workgroups: which queries each takes, what it keeps in LDS, and its results."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of
-from rocfuse.elements.terms import Dot, SoftmaxWeight, converted
+from rocfuse.elements.terms import Dot, SoftmaxWeight, Term, converted
 from rocfuse.elements.value import Value
 from rocfuse.extents.symbolic import surely
 from rocfuse.lowering.access import ceil_div
@@ -15,8 +16,9 @@ from rocfuse.lowering.emit.memory import Lds, LoadPolicy
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.schedules.attention.hidden_keys import HiddenKeys
 from rocfuse.lowering.schedules.attention.key_loop import KeyLoop, Queries
-from rocfuse.lowering.schedules.attention.masks import Masks
+from rocfuse.lowering.schedules.attention.masks import Masks, MasksPastDiagonal
 from rocfuse.lowering.schedules.attention.order import causal_place
 from rocfuse.lowering.schedules.attention.softmax import Band, Softmax
 from rocfuse.lowering.schedules.attention.tiling import tilings_of
@@ -57,8 +59,8 @@ class Attention(Schedule):
         tiles, slices = batch.extent * self.down * self.across, ceil_div(key.extent, config.n)
         self.distribution = SplitK(tiles, slices, config.split_k, config.workgroups)
         self.room = self._room()
-        self.masks = Masks(self.weight, m, self.tilings, self._staged_mask(m))
-        self.walked = [self.keys, self.values, *filter(None, [self.masks.staged])]
+        self.masks = Masks(self.weight, m, self.tilings, self._staged_masks(m))
+        self.walked = [self.keys, self.values, *self.masks.staged.values()]
         staged = self._staged_bytes(self.walked, self.room)
         self.epilogue = self._epilogue(dot, staged)
         self.lds_bytes = max(staged, self.epilogue.slab.bytes)
@@ -82,15 +84,17 @@ class Attention(Schedule):
         parts = self._staging(walked, room).lds_bytes, self.queries.tile.bytes
         return max(parts) if self.config.hold_queries else sum(parts)
 
-    def _staged_mask(self, row: Var) -> Operand | None:
+    def _staged_masks(self, row: Var) -> dict[Term, Operand]:
         """A mask of keys is computed once for all rows, unless its LDS would cost a workgroup."""
-        term, key = self.weight.mask, self.weight.key
-        if term is None or key not in term.variables or row in term.variables:
-            return None
-        term = converted(term, DType.F32) if term.dtype.is_float else term
+        key, staged = self.weight.key, dict[Term, Operand]()
         in_a_row = Fragment(lambda _, slot: (0, slot), 4)
-        mask = Operand(term, row, key, 1, self.sums, self.target, in_a_row)
-        return mask if self._staged_bytes([self.keys, self.values, mask], 0) <= self.room else None
+        for term in filter(None, (self.weight.mask, self.weight.keep)):
+            if key in term.variables and row not in term.variables:
+                wide = converted(term, DType.F32) if term.dtype.is_float else term
+                mask = Operand(wide, row, key, 1, self.sums, self.target, in_a_row)
+                walked = [self.keys, self.values, *staged.values(), mask]
+                staged |= {term: mask} if self._staged_bytes(walked, 0) <= self.room else {}
+        return staged
 
     def _epilogue(self, dot: Dot, staged: int) -> Epilogue:
         """For as many columns at a time as fit in the LDS that the keys have left."""
@@ -127,15 +131,18 @@ class Attention(Schedule):
         with self.distribution.segments(thread, chiplets) as segment:
             corner = self._corner(thread, segment.tile)
             visible = self._visible(thread, corner, segment)
-            bands = self._walk_keys(kernel, lds, softmax, corner, visible)
-            is_last, state = constant(1), Band.flattened([softmax.finish(x) for x in bands])
+            loop = self._key_loop(kernel, lds, corner, softmax)
+            bands = loop.run(corner, visible, [softmax.start(self.sums.tiles_n)] * count)
+            is_last, state = constant(1), Band.flattened(bands)
             if kernel.partials is not None and kernel.flags is not None:
                 lanes = self.sums.unit.d_slots
                 partials = Partials(kernel.partials, self.distribution, self._vectors, lanes, join)
                 is_last, state = partials.fix_up(segment, state, kernel.flags, lds)
             with thread.when(mask_of(is_last - 1)):
-                zeros = self.weight.zero_hidden_rows
-                sums = [softmax.normalised(band, zeros) for band in Band.split(state, count)]
+                bands = Band.split(state, count)
+                if self.weight.last_key is not None and self.weight.fill > -math.inf:
+                    bands = self._with_hidden_keys(kernel, lds, corner, softmax, bands)
+                sums = [softmax.normalised(band, self.weight) for band in bands]
                 self._store(kernel, lds, corner, sums)
 
     def _store(self, kernel: Kernel, lds: Lds, corner: _Corner, bands: list[list[Value]]) -> None:
@@ -162,17 +169,46 @@ class Attention(Schedule):
         last = lesser(segment.count, reached).at_least(1) - 1
         return replace(segment, count=thread.in_scalar_register(last, last.high + 1) + 1)
 
-    def _walk_keys(
-        self, kernel: Kernel, lds: Lds, softmax: Softmax, corner: _Corner, segment: Segment
+    def _with_hidden_keys(
+        self, kernel: Kernel, lds: Lds, corner: _Corner, softmax: Softmax, bands: list[Band]
     ) -> list[Band]:
-        count, fixed = self.sums.tiles_m, [] if self.config.hold_queries else [self.queries]
-        buffers = Buffers(lds, self.walked, self._staging(self.walked, self.room), fixed)
+        """Takes in the keys past the diagonal too, unless their fill leaves them no weight."""
+        thread, state = kernel.thread, Band.flattened(bands)
+        masks = MasksPastDiagonal(self.weight, self.masks.row, self.tilings, {})
+        hidden = HiddenKeys(kernel, lds, masks, self.queries, self.keys, corner)
+        bands = [softmax.resumed(band, self.masks.late_scale) for band in bands]
+
+        def walk() -> list[Value]:
+            thread.barrier()
+            own = replace(softmax, factor=masks.factor, has_one_step=False)
+            loop = self._key_loop(kernel, lds, corner, own, masks)
+            return Band.flattened(loop.run(corner, hidden.segment(), bands))
+
+        def check() -> list[Value]:
+            with thread.afresh():
+                largest = [self.tilings.rows.per_slot(band.largest) for band in bands]
+                return thread.branch(hidden.may_weigh(largest), state, walk, state.copy)
+
+        return Band.split(thread.branch(hidden.exist, state, check, state.copy), len(bands))
+
+    def _key_loop(
+        self,
+        kernel: Kernel,
+        lds: Lds,
+        corner: _Corner,
+        softmax: Softmax,
+        past_diagonal: MasksPastDiagonal | None = None,
+    ) -> KeyLoop:
+        """The loop past the diagonal seldom runs, so it is kept short and is not pipelined."""
+        masks, walked, staging = self.masks, self.walked, self._staging(self.walked, self.room)
+        if past_diagonal is not None:
+            masks, walked = past_diagonal, [self.keys, self.values]
+            staging = staging_for(self.config, 1, walked, self.room)
+        fixed = [] if self.config.hold_queries else [self.queries]
+        buffers = Buffers(lds, walked, staging, fixed)
         pipeline = Pipeline(kernel, buffers, ping_pong=self.config.ping_pong == 1)
         queries = self._staged(pipeline) if fixed else self._held(kernel, lds, corner)
-        loop = KeyLoop(pipeline, self.tilings, self.masks, softmax, queries, self.keys, self.values)
-        state = Band.flattened([softmax.start(self.sums.tiles_n)] * count)
-        state = pipeline.run(corner, self.weight.key, self.config.n, segment, state, loop.trip)
-        return Band.split(state, count)
+        return KeyLoop(pipeline, self.tilings, masks, softmax, queries, self.keys, self.values)
 
     def _staged(self, pipeline: Pipeline) -> Queries:
         tiling, x = self.tilings.scores, self.queries

@@ -9,6 +9,7 @@ import numpy as np
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.terms import SoftmaxWeight
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.schedules.attention.rows import RowLayout
@@ -70,6 +71,12 @@ class Softmax:
         largest, total = (self.rows.per_slot(x).spread(self.rows.unit.d_slots) for x in statistics)
         return Band(largest, total, band.sums)
 
+    def resumed(self, band: Band, scale: float) -> Band:
+        """A finished band, ready for more keys, whose scores are `scale` times as large."""
+        largest, total = (self.rows.columns(x)[0] for x in (band.largest, band.total))
+        largest = select(total.equals(0), _LOWEST, (largest * scale).at_least(_LOWEST))
+        return Band(largest, total * 0.5 ** len(self.rows.distances), band.sums)
+
     def join(self, a: Band, b: Band) -> Band:
         """Two finished bands over different keys. One whose total is zero adds nothing."""
         first, second = (select(x.total.equals(0), _LOWEST, x.largest) for x in (a, b))
@@ -79,9 +86,11 @@ class Softmax:
         total, *sums = (fma(x, of_a, y * of_b) for x, y in pairs)
         return Band(largest, total, sums)
 
-    def normalised(self, band: Band, zero_hidden_rows: bool) -> list[Value]:
+    def normalised(self, band: Band, weight: SoftmaxWeight) -> list[Value]:
         scale = 1.0 / band.total
-        if zero_hidden_rows:
+        if weight.zero_nan_rows:
+            return [select(band.total > 0, x * scale, 0.0) for x in band.sums]
+        if weight.zero_hidden_rows:
             scale = select(band.total.equals(0), 0.0, scale)
         return [x * scale for x in band.sums]
 
