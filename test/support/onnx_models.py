@@ -88,10 +88,14 @@ def on_simulator(model, inputs=None, shapes=None):
     return program.run(list((inputs or {}).values()), device="sim")
 
 
-def on_onnxruntime(model, inputs=None):
+def onnxruntime_session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options)
+
+
+def on_onnxruntime(model, inputs=None):
     feeds = {name: np.asarray(x) for name, x in (inputs or {}).items()}
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime_session(model).run(None, feeds)

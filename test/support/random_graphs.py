@@ -40,12 +40,29 @@ def random_graph(seed):
     return graph(grower.grow), grower.inputs
 
 
-class Grower:
-    """Adds ops to values chosen at random, favouring the newest so that chains form."""
-
+class Chooser:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.generator = np.random.default_rng(seed)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def broadcastable(self, shape):
+        if self.chance(0.5):
+            return shape
+        shape = [n if self.chance(0.6) else 1 for n in shape]
+        return shape[self.random.randint(0, len(shape)) :]
+
+
+class Grower(Chooser):
+    """Adds ops to values chosen at random, favouring the newest so that chains form."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
         self.inputs, self.values = [], []
 
     def grow(self, b):
@@ -75,9 +92,6 @@ class Grower:
             shape[shape.index(max(shape))] //= 2
         return shape
 
-    def chance(self, probability):
-        return self.random.random() < probability
-
     def argument(self, shape, dtype):
         tensor = TensorType(tuple(shape), dtype)
         self.inputs.append(random_array(tensor, self.generator))
@@ -94,12 +108,6 @@ class Grower:
         if self.chance(0.3):
             return constants.create(np.full(shape, self.random.choice((0, 1, 2)), dtype.numpy))
         return constants.create(random_array(TensorType(tuple(shape), dtype), self.generator))
-
-    def broadcastable(self, shape):
-        if self.chance(0.5):
-            return shape
-        shape = [n if self.chance(0.6) else 1 for n in shape]
-        return shape[self.random.randint(0, len(shape)) :]
 
     def floats(self, x, t):
         return x if t.dtype in FLOATS else self.b.cast(x, self.random.choice(DTYPES[:10]))
@@ -305,8 +313,8 @@ def print_faults(faults_of):
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         try:
             print("\n".join(faults_of(seed)) or f"seed {seed} passes", flush=True)
-        except rocfuse.Error as error:
-            print(f"seed {seed}: {error}", flush=True)
+        except Exception as error:
+            print(f"seed {seed}: {error!r}", flush=True)
 
 
 if __name__ == "__main__":
