@@ -22,7 +22,7 @@ from rocfuse.lowering.lower import lower
 from rocfuse.runtime.manifest import Resources
 
 _DOCUMENTED_LIMIT = "can be 0 in too many ways"
-_SEEDS_TO_A_BINARY = 50
+_SEEDS_TO_A_BINARY = 100
 
 
 def _lowered(kernel, fast, follow_up=False):
