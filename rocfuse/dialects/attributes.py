@@ -14,7 +14,7 @@ from rocfuse.dialects.extent_attributes import (
     write_extents,
 )
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 
 _WRITERS: dict[str, Callable[[Any], ir.Attribute]] = {
@@ -50,7 +50,7 @@ def write_attributes(
     return {
         name: _WRITERS[declared[name].type](value)
         for name, value in values.items()
-        if value != declared[name].default
+        if possibly(value != declared[name].default)
     }
 
 

@@ -56,7 +56,11 @@ class _Structural:
     digest: bytes
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Structural) and self.digest == other.digest
+        if isinstance(other, _Structural):
+            return self.digest == other.digest
+        if isinstance(other, int | Symbolic):
+            raise TypeError(f"{self} is no number: compare its bounds, or with constant({other})")
+        return False
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -67,7 +71,7 @@ class Var(_Structural):
 
     def __init__(self, name: str, extent: int) -> None:
         self.name, self.extent = name, extent
-        self.low, self.high = 0, extent - 1 if extent else 0
+        self.low, self.high = 0, 0 if extent == 0 else extent - 1
         self.digest = _digest("var", name, extent)
         self.variables = frozenset([self])
 
@@ -84,17 +88,17 @@ class Digit(_Structural):
 
     def __init__(self, of: Index, divisor: int, modulus: int | None) -> None:
         self.of, self.divisor, self.modulus = of, divisor, modulus
-        self.low = 0 if modulus else of.low // divisor
-        self.high = modulus - 1 if modulus else of.high // divisor
+        self.low = of.low // divisor if modulus is None else 0
+        self.high = of.high // divisor if modulus is None else modulus - 1
         self.variables = of.variables
         self.digest = _digest("digit", of.digest, divisor, modulus)
 
     def __repr__(self) -> str:
-        quotient = f"({self.of})" + (f"//{self.divisor}" if self.divisor != 1 else "")
-        return f"({quotient}%{self.modulus})" if self.modulus else f"({quotient})"
+        quotient = f"({self.of})" + ("" if self.divisor == 1 else f"//{self.divisor}")
+        return f"({quotient})" if self.modulus is None else f"({quotient}%{self.modulus})"
 
     def over(self, of: Index) -> Index:
-        return (of // self.divisor) % self.modulus if self.modulus else of // self.divisor
+        return of // self.divisor if self.modulus is None else of // self.divisor % self.modulus
 
 
 class Ramp(_Structural):
@@ -124,7 +128,7 @@ class Index(_Structural):
         for atom, factor in sorted((factors or {}).items(), key=lambda item: item[0].digest):
             if atom.low == atom.high:
                 constant += factor * atom.low
-            elif factor:
+            elif possibly(factor != 0):
                 self.factors[atom] = factor
         self.constant = constant
 
@@ -156,11 +160,13 @@ class Index(_Structural):
 
     def __repr__(self) -> str:
         parts = [f"{atom}" if n == 1 else f"{n}*{atom}" for atom, n in self.factors.items()]
-        return " + ".join(sorted(parts) + [str(self.constant)] * (self.constant != 0)) or "0"
+        return (
+            " + ".join(sorted(parts) + [str(self.constant)] * possibly(self.constant != 0)) or "0"
+        )
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return Index(self.factors, self.constant + other) if other else self
+            return self if other == 0 else Index(self.factors, self.constant + other)
         return total([self, other])
 
     __radd__ = __add__
@@ -187,12 +193,12 @@ class Index(_Structural):
             return whole + rest.constant // divisor
         if surely(rest.high < divisor):
             return whole
-        if step := rest._carry_free_step(divisor):
+        if (step := rest._carry_free_step(divisor)) is not None:
             return whole + rest._split(step)[0] // (divisor // step)
         match rest.atom:
             case Digit(modulus=None) as digit:
                 return whole + digit.of // (digit.divisor * divisor)
-            case Digit(modulus=modulus) as digit if modulus and modulus % divisor == 0:
+            case Digit(modulus=modulus) as digit if modulus is not None and modulus % divisor == 0:
                 return whole + digit.of // (digit.divisor * divisor) % (modulus // divisor)
         return whole + Index({Digit(rest, divisor, None): 1})
 
@@ -203,11 +209,11 @@ class Index(_Structural):
             return Index(constant=rest.constant % modulus)
         if surely(rest.high < modulus):
             return rest
-        if step := rest._carry_free_step(modulus):
+        if (step := rest._carry_free_step(modulus)) is not None:
             coarse, fine = rest._split(step)
             return coarse % (modulus // step) * step + fine
         match rest.atom:
-            case Digit() as digit if (digit.modulus or modulus) % modulus == 0:
+            case Digit() as digit if digit.modulus is None or digit.modulus % modulus == 0:
                 return Index({Digit(digit.of, digit.divisor, modulus): 1})
         return Index({Digit(rest, 1, modulus): 1})
 
@@ -272,7 +278,8 @@ class Index(_Structural):
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole * divisor + rest`, where `rest` is not negative and starts as low as it can."""
         whole = {atom: n // divisor for atom, n in self.factors.items() if n % divisor == 0}
-        rest = Index({atom: n for atom, n in self.factors.items() if n % divisor}, self.constant)
+        left = {atom: n for atom, n in self.factors.items() if possibly(n % divisor != 0)}
+        rest = Index(left, self.constant)
         carried = rest.low // divisor
         if isinstance(divisor, Symbolic) and symbols_in(carried) and surely(rest.low >= 0):
             # Each offset of unrolled code would be one more quotient for the host to pass.
@@ -329,18 +336,18 @@ def total(parts: Iterable[Index]) -> Index:
 
 def _take_neighbours(factors: dict[Atom, int]) -> list[Index]:
     """Remove one pair such as `x % 4` and `4 * (x // 4)`, and return what it adds up to."""
-    digits = [atom for atom, factor in factors.items() if factor and isinstance(atom, Digit)]
+    digits = [atom for atom, n in factors.items() if isinstance(atom, Digit) and possibly(n != 0)]
     for low in digits:
         for high in digits:
             if (
-                low.modulus
+                low.modulus is not None
                 and high.of == low.of
                 and high.divisor == low.divisor * low.modulus
                 and factors[high] == factors[low] * low.modulus
             ):
                 joined = low.of // low.divisor
                 del factors[high]
-                if high.modulus:
+                if high.modulus is not None:
                     joined %= low.modulus * high.modulus
                 return [joined * factors.pop(low)]
     return []

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rocfuse.datatypes import Shape
 from rocfuse.elements.index import ZERO, Index, total
-from rocfuse.extents.symbolic import Symbolic, possibly, surely
+from rocfuse.extents.symbolic import Symbolic, as_divisor, possibly, surely
 
 
 def flatten(axes: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -21,14 +21,14 @@ def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
         if surely(extent <= 1):
             axes.append(ZERO)
             continue
-        quotient = offset // (math.prod(shape[n + 1 :]) or 1)
+        quotient = offset // as_divisor(math.prod(shape[n + 1 :]))
         axes.append(quotient % extent if possibly(math.prod(shape[:n]) > 1) else quotient)
     return tuple(axes)
 
 
 def _is_less(a: int, b: int) -> bool:
     """Of two different products of extents."""
-    return a % b != 0 if isinstance(a - b, Symbolic) else a < b
+    return possibly(a % b != 0) if isinstance(a - b, Symbolic) else a < b
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,10 @@ class Position:
         taken = 0
         while len(axes) < len(shape):
             old, new = taken, len(axes) + 1
-            while (have := math.prod(self.shape[:old])) != (want := math.prod(shape[:new])):
+            while True:
+                have, want = math.prod(self.shape[:old]), math.prod(shape[:new])
+                if have == want:
+                    break
                 is_behind = old < len(self.shape) and (new == len(shape) or _is_less(have, want))
                 old, new = (old + 1, new) if is_behind else (old, new + 1)
             group = flatten(self.axes[taken:old], self.shape[taken:old])

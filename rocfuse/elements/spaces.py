@@ -13,7 +13,7 @@ from rocfuse.extents.values import substitute
 
 def _typical(extent: int) -> int:
     """Configs are chosen for this. A symbolic extent is not always 0, whatever is typical."""
-    return extent and max(typical(extent), 1)
+    return 0 if extent == 0 else max(typical(extent), 1)
 
 
 @dataclass(frozen=True)

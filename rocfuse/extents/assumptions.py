@@ -38,7 +38,7 @@ def so_that_equal(a: int, b: int, kept: Collection[str] = ()) -> Values | None:
 
     What takes a symbol's place is not held to its range.
     """
-    shared = common_factor(a, b) if a and b else 1
+    shared = 1 if 0 in (a, b) else common_factor(a, b)
     gap = a // shared - b // shared
     gap //= content(gap) or 1
 
@@ -117,7 +117,7 @@ def _narrowed_together(symbols: Sequence[Symbol], is_good: _Test) -> Values | No
     values = grown(bisect_left(range(LARGEST), True, key=lambda n: not is_good(grown(n))) - 1)
     for symbol in symbols:
         values = _widest(symbol, symbol.typical, is_good, values) or values
-    return {s.name: values[s.name] for s in symbols if values[s.name] != of(s)}
+    return {s.name: values[s.name] for s in symbols if possibly(values[s.name] != of(s))}
 
 
 def _widest(symbol: Symbol, start: int, is_good: _Test, others: Values) -> Values | None:

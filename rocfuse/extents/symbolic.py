@@ -1,8 +1,9 @@
 """Integer polynomials that stand in for an `int`, so that shape code is written once.
 
 - `==` is true only for the same expression, so `n == 1` asks whether `n` is known to be 1.
-- `<` and its relatives give a bool where the symbols' ranges decide, and otherwise a `Condition`,
-  which raises if it is used as a bool. Ask with `surely` or `possibly`, or estimate with `typical`.
+  Its false proves nothing: the code for that case must be right when `n` is 1 too.
+- `<`, `!=` and their relatives, and `if n:`, raise where the symbols' ranges do not decide them.
+  Ask with `surely` or `possibly`, or estimate with `typical`.
 - Whatever needs a real number, such as `range`, raises an Error.
 """
 
@@ -83,6 +84,26 @@ class Condition:
         raise Undecided(self)
 
 
+class Difference:
+    """`a != b` of two unlike expressions. `possibly`, which most code asks, needs no proof."""
+
+    __slots__ = ("a", "b")
+
+    def __init__(self, a: int, b: int) -> None:
+        self.a, self.b = a, b
+
+    @property
+    def is_proved(self) -> bool:
+        gap = self.a - self.b
+        return surely(gap > 0) or surely(gap < 0)
+
+    def __bool__(self) -> bool:
+        if not self.is_proved:
+            # No range of a symbol cures this, so it is no Error for a caller to recover from.
+            raise TypeError(f"{self.a} may equal {self.b}: ask with surely() or possibly()")
+        return True
+
+
 class Symbolic(_Number):
     """Made by `polynomial` or by arithmetic. Type checkers are told that it is an `int`."""
 
@@ -112,6 +133,14 @@ class Symbolic(_Number):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Symbolic) and self._key == other._key
+
+    def __ne__(self, other: object) -> bool:
+        if not _is_extent(other):
+            return NotImplemented
+        return False if self == other else cast(bool, Difference(self, cast(int, other)))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -255,11 +284,18 @@ def symbols_in(*extents: int) -> list[Symbol]:
 
 
 def surely(comparison: object) -> bool:
+    if isinstance(comparison, Difference):
+        return comparison.is_proved
     return not isinstance(comparison, Condition) and bool(comparison)
 
 
 def possibly(comparison: object) -> bool:
-    return isinstance(comparison, Condition) or bool(comparison)
+    return isinstance(comparison, (Condition, Difference)) or bool(comparison)
+
+
+def as_divisor(extent: int) -> int:
+    """1 in place of a plain 0. Division takes an expression to be at least 1 anyway."""
+    return 1 if extent == 0 else extent
 
 
 def least(a: int, b: int) -> int:
@@ -284,7 +320,7 @@ def common_factor(a: int, b: int) -> int:
     if not isinstance(a, Symbolic) and not isinstance(b, Symbolic):
         return math.gcd(a, b)
     for x, other in ((a, b), (b, a)):
-        if surely(x >= 0) and x != 0 and other % x == 0:
+        if surely(x >= 0) and possibly(x != 0) and other % x == 0:
             return x
     monomials = (Counter(monomial) for x in (a, b) for monomial in terms_of(x))
     shared = [atom for atom in reduce(and_, monomials).elements() if atom.least >= 0]

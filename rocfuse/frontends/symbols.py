@@ -8,7 +8,7 @@ from rocfuse.dialects.ops.rules import Unequal
 from rocfuse.errors import Error
 from rocfuse.extents.assumptions import so_that, so_that_equal
 from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.symbolic import Undecided, bounds, of, symbols_in
+from rocfuse.extents.symbolic import Undecided, bounds, of, possibly, symbols_in
 from rocfuse.extents.values import substitute
 
 Ranges = Mapping[str, Symbol]
@@ -83,7 +83,8 @@ class Symbols:
         for name, given in self._given.items():
             low, high = bounds(extent := extents[name])
             is_sum = len(symbols_in(extent)) > 1 and low <= given.least and given.most <= high
-            if extent != self._extents[name] and not is_sum and (low, high) != bounds(of(given)):
+            is_changed = possibly(extent != self._extents[name])
+            if is_changed and not is_sum and (low, high) != bounds(of(given)):
                 needed = f"the symbol '{name}' would have to be from {low} to {high}"
                 return Error(f"{error.message}: {needed}, not {_range(given)}", error.where)
         self._extents = extents

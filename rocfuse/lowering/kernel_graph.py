@@ -30,7 +30,8 @@ class Member:
 def shared_rows(op: Op) -> Rows | None:
     """The rows of a reduction that threads work on together."""
     rows = op.definition.rows(op) if op.definition.rows else None
-    return rows if rows and rows.count and possibly(rows.length > LONGEST_SERIAL_ROW) else None
+    is_long = rows and possibly(rows.count != 0) and possibly(rows.length > LONGEST_SERIAL_ROW)
+    return rows if is_long else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,8 @@ class KernelGraph:
     @cached_property
     def recurrence(self) -> Member | None:
         """One with no steps does not count: its results are plain zeros."""
-        found = [m for m in self.members if m.op.kind is Kind.RECURRENCE and m.op.types[0].size]
+        recurrent = (member for member in self.members if member.op.kind is Kind.RECURRENCE)
+        found = [member for member in recurrent if possibly(member.op.types[0].size != 0)]
         if found and (len(found) > 1 or self.contraction or self.reductions):
             raise Error("a recurrent op can share its kernel only with pointwise ops and views")
         return found[0] if found else None

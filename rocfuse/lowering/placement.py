@@ -60,7 +60,7 @@ def spread_backward(graph: KernelGraph, placement: Placement) -> None:
         if placed is None or op.result.size == 0:
             continue
         for number, (value, tensor) in enumerate(zip(op.inputs, op.types)):
-            if value is None or value in placement or tensor.size != op.result.size:
+            if value is None or value in placement or possibly(tensor.size != op.result.size):
                 continue
             if op.kind is Kind.POINTWISE or (op.definition.is_reshape and number == 0):
                 placement[value] = placed.reshaped(tensor.shape)
@@ -78,7 +78,7 @@ def place_product(op: Op) -> Placed:
         return Placed(Position.flat(op.result.shape, space[2].index), space)
     position = product.position(*(var.index for var in space))
     inside = (extent - 1 - axis for axis, extent in zip(position.axes, position.shape))
-    is_ragged = math.prod(var.extent for var in space) != op.result.size
+    is_ragged = possibly(math.prod(var.extent for var in space) != op.result.size)
     return Placed(position, space, mask_of(*inside) if is_ragged else ())
 
 
@@ -110,7 +110,7 @@ def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
         return None
     number = max(sources, key=lambda n: op.types[n].typical.size)
     source, keeps_size = sources[number], op.types[number].size == op.result.size
-    if not keeps_size and not (resizing and op.result.size and op.types[number].size):
+    if not keeps_size and (not resizing or 0 in (op.result.size, op.types[number].size)):
         return None
     if op.kind is Kind.POINTWISE or (op.name == "hip.expand" and number == 0):
         placed = source.reshaped(op.result.shape) if keeps_size else _broadcast(source, op)
@@ -120,9 +120,8 @@ def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
         position, kept = op.definition.forward(op, source.position)
         placed = Placed(position, source.domain, mask_of(*source.mask, *kept))
     elif (corner := _corner(op, number)) is not None:
-        if any(
-            symbols_in(n, m) and n != m for n, m in zip(op.types[number].shape, op.result.shape)
-        ):
+        extents = zip(op.types[number].shape, op.result.shape)
+        if any(symbols_in(n, m) and possibly(n != m) for n, m in extents):
             return None  # the block would have to tile an extent that is not known
         placed = _surround(source, corner, op.result.shape)
     else:

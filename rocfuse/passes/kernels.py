@@ -8,7 +8,7 @@ from typing import TypeAlias
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
+from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.lowering import kernel_cache
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.jobs import Compiled, Job
@@ -114,7 +114,7 @@ def set_launch(dispatches: Sequence[Call], facts: Facts, prefix: str = "") -> No
         f"{prefix}dynamic_lds_bytes": facts.dynamic_lds_bytes,
         "workspace_bytes": partials.bytes if partials else 0,
         "flag_bytes": facts.scratch.flags * 4,
-        "launches": facts.scratch.launches if facts.scratch.launches != 1 else 0,
+        "launches": 0 if facts.scratch.launches == 1 else facts.scratch.launches,
     }
     for op in dispatches:
         if facts.dynamic_lds_bytes and op.name == dispatch.HIP_EP_DISPATCH:
@@ -127,7 +127,7 @@ def set_launch(dispatches: Sequence[Call], facts: Facts, prefix: str = "") -> No
         if facts.cooperative:
             op.attributes["cooperative"] = ir.UnitAttr.get()
         for name, size in optional.items():
-            if size:
+            if possibly(size != 0):
                 op.attributes[name] = _count(size)
         for name, extents in (("scalars", facts.scalars), ("narrow_guard", facts.guard)):
             if extents:

@@ -51,7 +51,7 @@ class SplitRows(GraphPass):
 
 def parts_wanted(rows: Rows, units: int) -> int:
     """Into about how many parts each row should be cut, on a GPU of `units` compute units."""
-    if not rows.count:
+    if rows.count == 0:
         return 1
     if rows.run_along_memory:
         workgroups, most = rows.count, rows.length // SHORTEST_PART

@@ -9,6 +9,7 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.perf_config import RecurrenceConfig
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.explain.records import Origin, RecurrencePath, SourceGraph
+from rocfuse.extents.symbolic import possibly
 from rocfuse.extents.values import substitute
 from rocfuse.lowering.jobs import Compiled
 from rocfuse.lowering.kernel_graph import KernelGraph
@@ -93,7 +94,8 @@ def per_step_dispatches(calls: Calls, generate: Generate, given: Container[str])
 
 
 def _launches(op: ir.Operation) -> bool:
-    return dispatch.is_dispatch(op) and any(mlir.type_of(result).size for result in op.results)
+    sizes = (mlir.type_of(result).size for result in op.results)
+    return dispatch.is_dispatch(op) and any(possibly(size != 0) for size in sizes)
 
 
 def arithmetic_of(step: Step, graph: KernelGraph, values: Mapping[str, int]) -> Work:

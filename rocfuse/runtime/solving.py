@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rocfuse.datatypes import Shape, TensorType
 from rocfuse.errors import Error
 from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import of, polynomial, symbols_in, terms_of, without
+from rocfuse.extents.symbolic import of, polynomial, possibly, symbols_in, terms_of, without
 from rocfuse.extents.values import substitute
 
 
@@ -40,7 +40,7 @@ class Solver:
         self._axes = [axis for axis in axes if symbols_in(axis.extent)]
         self._steps: dict[str, _Step] = {}
         while steps := [step for axis in self._axes if (step := self._step(axis))]:
-            plainest = min(steps, key=lambda x: (len(symbols_in(x.scale)), x.rest != 0))
+            plainest = min(steps, key=lambda x: (len(symbols_in(x.scale)), possibly(x.rest != 0)))
             self._steps[plainest.symbol.name] = plainest
         for symbol in symbols:
             if symbol.name not in self._steps:

@@ -130,6 +130,11 @@ def test_bounds_remove_divisions():
     assert t // 12 * 12 + t // 4 % 3 * 4 + t % 4 == t
 
 
+def test_an_index_is_not_compared_with_a_number():
+    with pytest.raises(TypeError, match="3 is no number"):
+        _ = constant(3) == 3
+
+
 def test_depth_needs_no_recursion():
     x, y = Var("x", 1009), Var("y", 1009)
     index, number = x.index, 5

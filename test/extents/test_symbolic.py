@@ -75,6 +75,16 @@ def test_an_open_question_is_never_answered():
             use(N)
 
 
+def test_a_difference_is_taken_for_granted_only_if_it_is_proved():
+    for undecided in (B, A - 1, A != 1, A != B, A % 2):
+        with pytest.raises(TypeError, match=r"may equal .*surely\(\) or possibly\(\)"):
+            bool(undecided)
+    assert possibly(A != 1) and not surely(A != 1)
+    assert A and A != 0 and A != 10 and A != A + B + 1 and surely(A != -B)
+    assert not possibly(A + B != B + A)
+    assert (A, 2) != (B, 2) and A != "a" and 1 not in (A, B)
+
+
 def test_assumptions_narrow_and_merge():
     assert so_that((N - 3) // 2 + 1 >= 1) == {"n": of(Symbol("n", 3, 128, LARGEST))}
     assert so_that_equal(least(N, 100), N) == {"n": of(Symbol("n", 1, 100, 100))}

@@ -132,7 +132,7 @@ def test_attention_is_recognised_with_its_triangle(name):
     outcome = rewritten([Simplify()], body, "b, 2, n, 4: f32", keys, keys, tolerance=2e-3)
     [attention] = outcome.views("attention")
     assert attention["causal"] == (diagonal is not None) != attention.has(3)
-    assert attention["diagonal"] == (diagonal or 0)
+    assert attention["diagonal"] == (0 if diagonal is None else diagonal)
 
 
 def test_siblings_are_merged():

@@ -19,7 +19,7 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import Product, Scores
 from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, apply, converted
 from rocfuse.elements.value import Value, select
-from rocfuse.extents.symbolic import greatest, least
+from rocfuse.extents.symbolic import as_divisor, greatest, least, possibly
 
 NAME = "rocfuse.attention"
 DTYPES = frozenset({DType.F16, DType.BF16, DType.F32})
@@ -39,7 +39,7 @@ def _infer(op: Op) -> list[TensorType]:
     )
     require_equal(k.shape[:3], v.shape[:3], f"has values of {spell(v.shape)} for keys of {k}")
     require(
-        heads == shared_heads or (shared_heads and heads % shared_heads == 0),
+        heads == shared_heads or (possibly(shared_heads != 0) and heads % shared_heads == 0),
         f"cannot share {shared_heads} key heads among {heads} query heads",
     )
     require(math.isfinite(op["scale"]), "needs a finite scale")
@@ -65,13 +65,14 @@ def _product(op: Op) -> Product:
     """The heads that share keys are rows of one product, so that the keys are read once."""
     batch, heads, queries, size = op.result.shape
     _, shared_heads, keys, depth = op.types[1].shape
-    group = heads // (shared_heads or 1)
+    group = heads // as_divisor(shared_heads)
 
     def position(item: Index, row: Index, column: Index) -> Position:
         head = item % shared_heads * group + row % group
         return Position.at(op.result.shape, (item // shared_heads, head, row // group, column))
 
-    scores = Scores(queries, depth, op["causal"], op.has(3)) if keys and op.result.size else None
+    is_empty = 0 in (keys, op.result.size)
+    scores = None if is_empty else Scores(queries, depth, op["causal"], op.has(3))
     dtype = op.result.dtype
     return Product(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
 

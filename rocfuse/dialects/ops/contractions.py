@@ -20,7 +20,7 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import Product
 from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
 from rocfuse.elements.value import Value
-from rocfuse.extents.symbolic import possibly
+from rocfuse.extents.symbolic import as_divisor, possibly
 
 _LEAST_CHANNEL_VECTOR = 4
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"
@@ -69,7 +69,7 @@ def _matrix_product(op: Op) -> Product:
     shape = op.result.shape
     # One right-hand matrix for all batches makes one tall product.
     batch = 1 if math.prod(b[:-2]) == 1 else math.prod(shape[:-2])
-    m = math.prod(shape[:-1]) // (batch or 1)
+    m = math.prod(shape[:-1]) // as_divisor(batch)
 
     def position(*axes: Index) -> Position:
         return Position.at((batch, m, b[-1]), axes).reshaped(shape)

@@ -17,7 +17,7 @@ from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import Product
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
-from rocfuse.extents.symbolic import bounds
+from rocfuse.extents.symbolic import as_divisor, bounds
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,10 @@ def _element(op: Op, site: Site) -> Element:
         channel, *numbers = unflatten(k.index, (per_group, *counts))
     places, taps, masks = zip(*map(_Axis.source, axes, pixel, numbers))
     exists = mask_of(*(condition for mask in masks for condition in mask))
-    channel += filter_ // (filters or 1) * per_group
+    channel += filter_ // as_divisor(filters) * per_group
     # A missing tap zeroes the sample too, which may be infinite.
     sample = yield from _factor(op, 0, (image, channel, *places), exists)
-    weight = yield from _factor(op, 1, (channel, filter_ % (filters or 1), *taps), exists)
+    weight = yield from _factor(op, 1, (channel, filter_ % as_divisor(filters), *taps), exists)
     dot = Dot(op.result.dtype.widened, k, sample, weight)
     if not op.has(2):
         return converted(dot, op.result.dtype)

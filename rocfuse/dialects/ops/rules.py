@@ -26,7 +26,7 @@ def require(condition: object, complaint: str) -> None:
 
 
 def require_equal(a: Sequence[int], b: Sequence[int], complaint: str) -> None:
-    differing = [(x, y) for x, y in zip(a, b) if x != y]
+    differing = [(x, y) for x, y in zip(a, b) if possibly(x != y)]
     is_possible = all(possibly(x <= y) and possibly(x >= y) for x, y in differing)
     require(len(a) == len(b) and is_possible, complaint)
     if differing:
@@ -56,7 +56,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
-        first, *others = [n for n in dict.fromkeys(extents) if n != 1] or [1]
+        first, *others = [n for n in dict.fromkeys(extents) if possibly(n != 1)] or [1]
         if others:
             complaint = f"cannot broadcast {' with '.join(map(spell, shapes))}"
             require_equal([first] * len(others), others, complaint)

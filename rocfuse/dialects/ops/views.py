@@ -27,7 +27,7 @@ from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Literal, Term, choose
-from rocfuse.extents.symbolic import Symbolic, greatest, least, possibly, symbols_in
+from rocfuse.extents.symbolic import Symbolic, as_divisor, greatest, least, possibly, symbols_in
 
 
 def _copy_from(source: Callable[[Op, Position], Position]) -> Callable[[Op, Site], Element]:
@@ -82,7 +82,7 @@ def _infer_tile(op: Op) -> list[TensorType]:
 
 def _tiled(op: Op, at: Position) -> Position:
     shape = op.types[0].shape
-    return Position.at(shape, (axis % (extent or 1) for axis, extent in zip(at.axes, shape)))
+    return Position.at(shape, (axis % as_divisor(extent) for axis, extent in zip(at.axes, shape)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Box:
         ):
             distance = place - start if step > 0 else start - place
             axes.append(distance // abs(step))
-            if size != extent:
+            if possibly(size != extent):
                 conditions += [*within(axes[-1], size), distance % abs(step) * -1]
         return Position.at(self.sizes, axes).reshaped(shape), mask_of(*conditions)
 
@@ -141,7 +141,7 @@ def sliced(extent: int, start: int, end: int, step: int) -> tuple[int, int]:
         start = least(start, extent - 1)
         span = start - greatest(end, -1)
     count = -(-greatest(span, 0) // abs(step))
-    return (start if count else 0), count
+    return (0 if count == 0 else start), count
 
 
 def _is_negative(bound: int) -> int:

@@ -173,8 +173,8 @@ def _convert(node: Node, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Te
     except TypeError:
         raise Error("has other arguments in this version of PyTorch") from None
     # An empty Tensor is a constant, whatever it is made from.
-    results = {value: _empty(value.type) for value in node.results if value and not value.type.size}
-    wanted = {n: value for n, value in enumerate(node.results) if value and value.type.size}
+    results = {x: _empty(x.type) for x in node.results if x and x.type.size == 0}
+    wanted = {n: x for n, x in enumerate(node.results) if x and x not in results}
     made = rule(node.type, *arguments) if wanted else []
     made = [made] if isinstance(made, Tensor) else made
     for number, value in wanted.items():
@@ -197,7 +197,7 @@ def _weight(given: Input) -> Tensor:
 def _strided(type: TensorType, steps: Shape) -> tuple[Tensor, Tensor]:
     """The memory that holds a tensor with nested strides, and the tensor as a view of that."""
     order = strides.memory_order(type.shape, steps)
-    stored = tuple(n if step else least(n, 1) for n, step in zip(type.shape, steps))
+    stored = tuple(least(n, 1) if step == 0 else n for n, step in zip(type.shape, steps))
     lying = tuple(stored[axis] for axis in order)
     if strides.is_dense(stored, steps):
         x = memory = Tensor(TensorType(lying, type.dtype))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rocfuse.datatypes import Shape
-from rocfuse.extents.symbolic import bounds, possibly, typical
+from rocfuse.extents.symbolic import as_divisor, bounds, possibly, typical
 
 
 def significant(shape: Sequence[int], strides: Sequence[int]) -> Shape:
@@ -15,9 +15,9 @@ def significant(shape: Sequence[int], strides: Sequence[int]) -> Shape:
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The axes, outermost first. Those that take no step keep their places."""
     steps = significant(shape, strides)
-    axes = (axis for axis, step in enumerate(steps) if step)
+    axes = (axis for axis, step in enumerate(steps) if possibly(step != 0))
     moving = iter(sorted(axes, key=lambda axis: _length(steps[axis]), reverse=True))
-    return tuple(next(moving) if step else axis for axis, step in enumerate(steps))
+    return tuple(axis if step == 0 else next(moving) for axis, step in enumerate(steps))
 
 
 def _length(step: int) -> tuple[int, int]:
@@ -26,7 +26,9 @@ def _length(step: int) -> tuple[int, int]:
 
 def dense(shape: Sequence[int], order: Sequence[int]) -> Shape:
     """The strides of a tensor whose axes lie in `order` with no gaps."""
-    inner = {a: math.prod(shape[b] or 1 for b in order[n + 1 :]) for n, a in enumerate(order)}
+    inner = {
+        a: math.prod(as_divisor(shape[b]) for b in order[n + 1 :]) for n, a in enumerate(order)
+    }
     return tuple(inner[axis] for axis in range(len(shape)))
 
 
@@ -44,7 +46,7 @@ def is_nested(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether each step passes all that the inner axes reach, unlike the windows of `unfold`."""
     steps, reach = significant(shape, strides), 1
     for axis in reversed(memory_order(shape, strides)):
-        if steps[axis] and possibly(steps[axis] < reach):
+        if possibly(steps[axis] != 0) and possibly(steps[axis] < reach):
             return False
         reach += (shape[axis] - 1) * steps[axis]
     return True

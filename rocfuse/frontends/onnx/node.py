@@ -11,7 +11,7 @@ import onnx
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic, surely
+from rocfuse.extents.symbolic import Symbolic, possibly, surely
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.vocabulary.operations import cast, widened
@@ -100,7 +100,7 @@ class Node:
 
     def extent(self, number: int) -> int:
         """One integer, which may be symbolic."""
-        if self.input(number).dtype.is_float or self.input(number).size != 1:
+        if self.input(number).dtype.is_float or possibly(self.input(number).size != 1):
             return int(self.scalar(number))
         return _extent(self.elements(number).item())
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.extents.symbolic import Symbolic, greatest, least
+from rocfuse.extents.symbolic import Symbolic, greatest, least, possibly
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.shape_folding import equal, less, remainder, select, truncated
 from rocfuse.mlir import ir
@@ -50,7 +50,8 @@ def _evaluate(op: ir.Operation, facts: Facts) -> int:
         raise Unsupported("is not supported in the arithmetic of extents")
     for number in numbers if name in _UNSIGNED else ():
         require(number >= 0, "takes a negative number as unsigned")
-    require(("div" not in name and "rem" not in name) or numbers[1] != 0, "divides by 0")
+    if "div" in name or "rem" in name:
+        require(possibly(numbers[1] != 0), "divides by 0")
     return functions[name](*numbers)
 
 

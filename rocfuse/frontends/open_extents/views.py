@@ -10,7 +10,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import DYNAMIC, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
-from rocfuse.extents.symbolic import Condition, Symbolic
+from rocfuse.extents.symbolic import Condition, Symbolic, possibly
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.operations import cast, concat, narrow, reshape, sliced
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
@@ -123,13 +123,13 @@ def insert_slice(op: ir.Operation, facts: Facts, is_open: bool) -> None:
         if offset == 0 and isinstance(size <= extent, Condition):
             require_equal([extent], [size], "inserts a part that may not fit")
         _require_inside(offset, size, 1, extent)
-    axes = [axis for axis in range(into.rank) if sizes[axis] != into.shape[axis]]
+    axes = [axis for axis in range(into.rank) if possibly(sizes[axis] != into.shape[axis])]
     source = mlir.defining_op(destination)
     earlier = [] if source and source.name in constants.EMPTY_OPS else facts.stacks.get(destination)
     stack, whole = None, None
     if earlier is not None and len(axes) == 1:
         [axis] = axes
-        are_alike = all(x.shape[axis] != into.shape[axis] for x in earlier)
+        are_alike = not any(x.shape[axis] == into.shape[axis] for x in earlier)
         if are_alike and offsets[axis] == sum(x.shape[axis] for x in earlier):
             stack = [*earlier, part]
             whole = concat(stack, axis) if offsets[axis] + sizes[axis] == into.shape[axis] else None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from rocfuse.datatypes import DType
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa import reductions, windows
 from rocfuse.frontends.tosa.node import CONST, Node, dtype_of, static_type
 from rocfuse.mlir import ir
@@ -139,7 +139,7 @@ def _narrow_product(node: Node, last: ir.Value, add: Node | None) -> ir.Value | 
     if add is None:
         return windows.product(node, a, b)
     batch, rows, columns = matmul.result.shape
-    if batch != 1 or not static_type(add.x).shape == add.result.shape == (rows, columns):
+    if possibly(batch != 1) or not static_type(add.x).shape == add.result.shape == (rows, columns):
         return None
     matrices = (node.build.reshape(x, static_type(x).shape[1:]) for x in (a, b))
     return node.apply("hip.gemm", *matrices, *bias)

@@ -7,7 +7,7 @@ import numpy as np
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects import constants
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa.node import Node, Rules, static_type
 from rocfuse.mlir import ir
 
@@ -17,8 +17,9 @@ _INFERRED = -1
 
 def _reshape(node: Node) -> ir.Value:
     shape, size = node.extents(node.inputs[1]), static_type(node.x).size
-    others = math.prod(n for n in shape if n != _INFERRED)
-    require(shape.count(_INFERRED) <= bool(others), "has an extent that its input does not decide")
+    others = math.prod(n for n in shape if possibly(n != _INFERRED))
+    is_decided = shape.count(_INFERRED) <= possibly(others != 0)
+    require(is_decided, "has an extent that its input does not decide")
     return node.build.reshape(node.x, [size // others if n == _INFERRED else n for n in shape])
 
 

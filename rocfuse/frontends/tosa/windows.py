@@ -69,7 +69,7 @@ def _untrimmed(node: Node) -> ir.Value:
     """TOSA's windows must end at the edge, so the pixels that no window reaches come sliced off."""
     x, used = node.x, static_type(node.x).shape
     steps = [stride if pad == 0 else 1 for stride, pad in zip(node["stride"], node["pad"][1::2])]
-    while (cut := node.producer(x, "tosa.slice")) and not any(node.extents(cut.inputs[1])):
+    while (cut := node.producer(x, "tosa.slice")) and set(node.extents(cut.inputs[1])) <= {0}:
         extents = zip(static_type(cut.x).shape, used, (1, *steps, 1))
         if any(possibly(whole - kept >= step) for whole, kept, step in extents):
             break

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.extents.symbolic import possibly
+from rocfuse.extents.symbolic import as_divisor, possibly
 from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
@@ -60,7 +60,7 @@ def attend(
         k,
         v,
         _combined([mask for mask in masks if mask is not None], q.dtype),
-        scale=1 / math.sqrt(q.shape[3] or 1) if scale is None else scale,
+        scale=1 / math.sqrt(as_divisor(q.shape[3])) if scale is None else scale,
         causal=causal,
         diagonal=diagonal if causal else 0,
         zero_hidden_rows=zero_hidden_rows,

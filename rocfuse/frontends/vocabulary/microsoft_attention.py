@@ -90,7 +90,7 @@ def _projections(inputs: Inputs, heads: int) -> list[Tensor]:
 def _unpadded(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.rank == 1:
         _equate(batch, mask.size)
-        _refuse(["a key_padding_mask that holds offsets"] * (mask.size != batch))
+        _refuse(["a key_padding_mask that holds offsets"] * possibly(mask.size != batch))
         return iota(keys) < per_item(mask, batch, "key_padding_mask")
     complaint = f"has a key_padding_mask of {mask.type} for {batch} items of {keys} keys"
     require(mask.rank in (2, 3), complaint)
@@ -110,7 +110,7 @@ def grouped_query(inputs: Inputs, attributes: Attributes, capacity: int) -> list
     is_causal = not attributes["no_causal"]
     if is_causal or past:
         _equate(queries, new)
-        _refuse(["more or fewer new keys than queries"] * (new != queries))
+        _refuse(["more or fewer new keys than queries"] * possibly(new != queries))
     require(new <= capacity, f"has {new} new keys, but room for {capacity}")
 
     last = per_item(inputs["seqlens_k"], batch, "seqlens_k")

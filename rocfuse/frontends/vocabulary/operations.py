@@ -9,7 +9,7 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.constants import IOTA
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
-from rocfuse.extents.symbolic import surely, symbols_in
+from rocfuse.extents.symbolic import possibly, surely, symbols_in
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply, constant, integers, listed
 
@@ -101,9 +101,9 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     axis = axis_of(first, axis)
     # Exporters start a growing tensor from an empty one of any rank.
-    parts = [x for x in parts if x.size or x.rank == first.rank]
+    parts = [x for x in parts if possibly(x.size != 0) or x.rank == first.rank]
     result = concatenated([x.type for x in parts], axis)
-    parts = [x for x in parts if x.shape[axis]] or [first]
+    parts = [x for x in parts if possibly(x.shape[axis] != 0)] or [first]
     if len(parts) == 1:
         return parts[0]
     return apply("tensor.concat", *parts, dim=axis, result=result)

@@ -9,7 +9,7 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.elements.index import ZERO, Index
 from rocfuse.elements.value import Value, register_type
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
+from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
@@ -83,8 +83,9 @@ def new_kernel(
     )
     tensors = [*inputs, *results, *([scratch.partials] if scratch.partials else [])]
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
-    types += [ir.Type.parse(POINTER_TYPE)] if scratch.flags else []
-    types += [register_type(DType.I32)] if scratch.launches != 1 else []
+    has_flags, is_repeated = possibly(scratch.flags != 0), possibly(scratch.launches != 1)
+    types += [ir.Type.parse(POINTER_TYPE)] if has_flags else []
+    types += [register_type(DType.I32)] if is_repeated else []
     private = len(inputs) + len(results)
     attributes = {
         "sym_name": ir.StringAttr.get(name),
@@ -106,9 +107,9 @@ def new_kernel(
             thread,
             Evaluator(thread, sources, buffers[len(inputs) : private], fast),
             buffers[private] if scratch.partials else None,
-            Flags(thread, entry.arguments[len(tensors)]) if scratch.flags else None,
+            Flags(thread, entry.arguments[len(tensors)]) if has_flags else None,
         )
-        if scratch.launches != 1:
+        if is_repeated:
             number = Value(entry.arguments[len(types) - 1], DType.I32)
             kernel.launch = thread.bind("launch", scratch.launches, number, is_uniform=True)
         yield kernel

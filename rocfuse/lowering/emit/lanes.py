@@ -71,7 +71,9 @@ def run_of(offset: Index, lane: Var) -> Run | None:
         if isinstance(atom, Var):
             return atom.index
         if isinstance(atom, Digit) and operand.stride(lane) == 1:
-            period = atom.divisor if atom.divisor != 1 else atom.modulus or 1
+            period = (
+                atom.modulus if atom.divisor == 1 and atom.modulus is not None else atom.divisor
+            )
             if typical(period) >= _SHORTEST_RUN * lane.extent:
                 first = at_lane(operand, lane, 0)
                 unbroken.append(period - lane.extent - first % period)

@@ -95,7 +95,7 @@ class Memory:
 
         with self.thread.when(shared):
             run = lanes.run_of(offset, lane)
-            if run is None or run.stride != 1:
+            if run is None or possibly(run.stride != 1):
                 one_by_one()
             else:
                 whole = mask_of(*lanes.for_all_lanes(own, lane), *run.unbroken)

@@ -21,7 +21,7 @@ from rocfuse.elements.index import (
     never_holds,
 )
 from rocfuse.elements.value import Value, register_type, select
-from rocfuse.extents.symbolic import Symbolic, least, surely
+from rocfuse.extents.symbolic import Symbolic, least, possibly, surely
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit import stepping
 from rocfuse.lowering.emit.scalars import Scalars
@@ -146,12 +146,13 @@ class Thread:
 
     def _digit(self, digit: Digit) -> Value:
         # With symbols, a divisor can exceed all that it divides in a narrow kernel.
-        scalars, ends = self.scalars, (digit.of.high, digit.divisor, digit.modulus or 1)
+        scalars, modulus = self.scalars, 1 if digit.modulus is None else digit.modulus
+        ends = (digit.of.high, digit.divisor, modulus)
         dtype = max((scalars.counter_type(0, end) for end in ends), key=lambda dtype: dtype.bits)
         value = self._sum(digit.of, dtype)
-        if digit.divisor != 1:
+        if possibly(digit.divisor != 1):
             value = scalars.quotient(value, digit.divisor)
-        if digit.modulus:
+        if digit.modulus is not None:
             value = scalars.remainder(value, digit.modulus)
         return convert(value, scalars.counter_type(digit.low, digit.high))
 
@@ -170,7 +171,7 @@ class Thread:
             total = known
         if total is None:
             return self.scalars.value(index.constant, dtype)
-        return total + self.scalars.value(index.constant, dtype) if index.constant else total
+        return total if index.constant == 0 else total + self.scalars.value(index.constant, dtype)
 
     def holds(self, mask: Mask) -> Value:
         if not mask or never_holds(mask):
@@ -296,7 +297,7 @@ class Thread:
         fits = surely(count <= limit) if most else self.scalars.is_small(count <= limit)
         rounds = 1 if fits else -(-count // limit)
         if fits:
-            self.grid = count or 1
+            self.grid = 1 if count == 0 else count
         elif most or isinstance(count, Symbolic):
             self.grid = least(count, limit)
         else:

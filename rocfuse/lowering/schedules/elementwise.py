@@ -5,7 +5,7 @@ from functools import reduce
 
 from rocfuse.dialects.perf_config import ElementwiseConfig
 from rocfuse.elements.index import Index, Var, mask_of
-from rocfuse.extents.symbolic import Symbolic, greatest
+from rocfuse.extents.symbolic import Symbolic, greatest, possibly
 from rocfuse.lowering import access
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
@@ -84,7 +84,7 @@ class Elementwise(Schedule):
             number = start // width + turn * self.threads + thread.id
             with thread.below(number, self.size // width) as vector:
                 self._compute(kernel, [vector * width + self.lane.index], self.lane)
-        if self.size % width:
+        if possibly(self.size % width != 0):
             with thread.below(self.size // width * width + thread.id, self.size) as element:
                 self._compute(kernel, [element], SCALAR)
 

@@ -11,7 +11,7 @@ from rocfuse.dialects.perf_config import TransposeConfig
 from rocfuse.elements.index import Digit, Index, Mask, Var
 from rocfuse.elements.terms import Load, Term
 from rocfuse.errors import Error
-from rocfuse.extents.symbolic import content, surely
+from rocfuse.extents.symbolic import content, possibly, surely
 from rocfuse.lowering import access
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
@@ -59,7 +59,8 @@ def find_turn(graph: KernelGraph, flat: Formulas) -> Turn | None:
         return None
     for load in sorted(flat.loads, key=access.footprint, reverse=True):
         digits = [a for a in load.offset.factors if isinstance(a, Digit) and a.of == element.index]
-        unit = next((d for d in digits if load.offset.factors[d] == 1 and d.divisor != 1), None)
+        coarse = (digit for digit in digits if possibly(digit.divisor != 1))
+        unit = next((digit for digit in coarse if load.offset.factors[digit] == 1), None)
         # Without a finer digit the input is broadcast along the result, not transposed.
         if unit is None or not any(_is_finer(digit, unit) for digit in digits):
             continue
@@ -73,7 +74,7 @@ def find_turn(graph: KernelGraph, flat: Formulas) -> Turn | None:
 
 
 def _is_finer(a: Digit, b: Digit) -> bool:
-    return a.divisor != b.divisor and surely(a.divisor <= b.divisor)
+    return possibly(a.divisor != b.divisor) and surely(a.divisor <= b.divisor)
 
 
 def _terms_to_stage(formulas: Formulas) -> list[Term]:
@@ -113,7 +114,7 @@ class Transpose(Schedule):
     def _lane(self, widest: int, var: Var, tile_extent: int) -> Var:
         # A tile that spans its axis is contiguous from row to row, so vectors may cross rows.
         width = math.gcd(widest, self.size if tile_extent == var.extent else tile_extent)
-        if self.architecture.needs_alignment and tile_extent != var.extent:
+        if self.architecture.needs_alignment and possibly(tile_extent != var.extent):
             width = content(width, var.extent)
         return lane_variable(min(width, access.power_of_two_below(self.size // self.threads)))
 

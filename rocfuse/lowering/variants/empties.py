@@ -5,7 +5,7 @@ empty cache that is appended to, gets a variant in which that extent is a plain 
 too many ways, as for `max(0, n - m)`, the masks of views still keep it from being read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rocfuse.errors import Error
@@ -32,7 +32,7 @@ def by_emptiness(
                 for rest in by_emptiness(*([substitute(n, step.values) for n in x] for x in groups))
             ]
     for extent in of_cores:
-        if extent in open_ones and any(size % extent != 0 for size in result_sizes):
+        if extent in open_ones and not all(size % extent == 0 for size in result_sizes):
             names = " or ".join(f"'{symbol.name}'" for symbol in symbols_in(extent))
             raise Error(
                 f"the extent {extent} can be 0 in too many ways: narrow the range of {names}"
@@ -60,8 +60,12 @@ def _values_left_out(whole: Symbol, kept: int, sizes: Sequence[int]) -> list[int
         if low > high:
             continue
         there = {whole.name: of(replace(whole, least=low, typical=low, most=high))}
-        if any(substitute(size, there) != 0 for size in sizes):
+        if _has_work(sizes, there):
             if high - low >= _MOST_PINNED_VALUES:
                 return None
             left_out += range(low, high + 1)
-    return [n for n in left_out if any(substitute(size, {whole.name: n}) != 0 for size in sizes)]
+    return [n for n in left_out if _has_work(sizes, {whole.name: n})]
+
+
+def _has_work(sizes: Sequence[int], values: Mapping[str, int]) -> bool:
+    return any(possibly(substitute(size, values) != 0) for size in sizes)

@@ -34,7 +34,7 @@ def fold_constants(graph: Graph, op: Op) -> ir.Value | None:
         return None
     contents = [fixed_contents(x) for x in replay.replayed_inputs(op)]
     arrays = {str(n): array for n, array in enumerate(contents) if array is not None}
-    if len(arrays) < len(contents) or not op.result.size or not replay.can_replay(op):
+    if len(arrays) < len(contents) or op.result.size == 0 or not replay.can_replay(op):
         return None
     steps = replay.steps(op, list(arrays), "result", "scratch")
     [(_name, result)] = packing.pack(steps, arrays, ["result"])

@@ -47,13 +47,13 @@ def compose_transposes_across_reshape(graph: Graph, op: Op) -> ir.Value | None:
 @rule("hip.transpose")
 def transpose_of_unit_axes(graph: Graph, op: Op) -> ir.Value | None:
     """If the longer axes keep their order, no element moves."""
-    longer = [axis for axis in op["perm"] if op.types[0].shape[axis] != 1]
+    longer = [axis for axis in op["perm"] if possibly(op.types[0].shape[axis] != 1)]
     return graph.build.reshape(op.inputs[0], op.result.shape) if longer == sorted(longer) else None
 
 
 @rule("hip.expand", "hip.tile")
 def repeat_once(graph: Graph, op: Op) -> ir.Value | None:
-    if op.types[0].size == op.result.size != 0:
+    if op.types[0].size == op.result.size and possibly(op.result.size != 0):
         return graph.build.reshape(op.inputs[0], op.result.shape)
     return None
 
@@ -67,7 +67,7 @@ def compose_expands(graph: Graph, op: Op) -> ir.Value | None:
 @rule("hip.slice", "tensor.extract_slice")
 def slice_of_everything(graph: Graph, op: Op) -> ir.Value | None:
     box = slice_box(op)
-    if box.sizes == op.types[0].shape and not any(box.starts):
+    if box.sizes == op.types[0].shape and all(start == 0 for start in box.starts):
         return graph.build.reshape(op.inputs[0], op.result.shape)
     return None
 
@@ -75,12 +75,12 @@ def slice_of_everything(graph: Graph, op: Op) -> ir.Value | None:
 @rule("hip.pad")
 def pad_by_nothing(_: Graph, op: Op) -> ir.Value | None:
     before, after = pad_widths(op)
-    return None if any(before + after) else op.inputs[0]
+    return op.inputs[0] if all(width == 0 for width in before + after) else None
 
 
 @rule("tensor.concat")
 def concat_without_empty_parts(graph: Graph, op: Op) -> ir.Value | None:
-    parts = [x for x, tensor in zip(op.inputs, op.types) if tensor.size]
+    parts = [x for x, tensor in zip(op.inputs, op.types) if possibly(tensor.size != 0)]
     if len(parts) == 1 or 1 < len(parts) < len(op.inputs):
         return graph.build.concat(parts, op["dim"])
     return None
@@ -92,7 +92,7 @@ def gather_of_a_range(graph: Graph, op: Op) -> ir.Value | None:
     indices = fixed_contents(op.inputs[1])
     axis = op["axis"] % op.types[0].rank
     extent = op.types[0].shape[axis]
-    if indices is None or not op.result.size:
+    if indices is None or op.result.size == 0:
         return None
     first = int(indices.flat[0])
     start = first + extent if first < 0 else first
@@ -107,7 +107,7 @@ def gather_of_a_range(graph: Graph, op: Op) -> ir.Value | None:
 @rule("hip.conv")
 def pad_into_conv(graph: Graph, op: Op) -> ir.Value | None:
     pad = graph.producer(op.inputs[0], "hip.pad")
-    if pad is None or not pads_with_zeros(pad) or not pad.types[0].size:
+    if pad is None or not pads_with_zeros(pad) or pad.types[0].size == 0:
         return None
     before, after = pad_widths(pad)
     if any(before[:2] + after[:2]) or possibly(math.prod(pad.types[0].shape[2:]) < 1):

@@ -7,7 +7,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.elements.spaces import Rows
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import SIGNIFICANT_BITS
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph
@@ -112,7 +112,7 @@ def reduced(graph: Graph, value: ir.Value, name: str) -> Statistic | None:
     if op is None or op.definition.rows is None:
         return None
     rows = op.definition.rows(op)
-    return Statistic(op.inputs[0], rows) if rows.axes and op.types[0].size else None
+    return Statistic(op.inputs[0], rows) if rows.axes and possibly(op.types[0].size != 0) else None
 
 
 def averaged(graph: Graph, value: ir.Value) -> Statistic | None:

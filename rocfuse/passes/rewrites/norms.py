@@ -13,7 +13,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph, has_one_use
@@ -114,7 +114,8 @@ def scale_or_bias_into_norm(graph: Graph, op: Op) -> ir.Value | None:
         if norm is None or norm.has(2) or norm.result != op.result or not has_one_use(y):
             continue
         rank = op.result.rank
-        if math.prod(aligned(mlir.type_of(parameter).shape, rank)[: norm["axis"] % rank]) != 1:
+        rows = math.prod(aligned(mlir.type_of(parameter).shape, rank)[: norm["axis"] % rank])
+        if possibly(rows != 1):
             continue
         if op.name == "hip.mul" and graph.number(norm.inputs[1]) == 1:
             return graph.rebuilt(norm, [norm.inputs[0], parameter])
@@ -127,12 +128,11 @@ def scale_or_bias_into_norm(graph: Graph, op: Op) -> ir.Value | None:
 def group_norm(graph: Graph, op: Op) -> ir.Value | None:
     """An instance norm over [N, groups, ...], between two reshapes."""
     norm = graph.producer(op.inputs[0], "hip.instance_norm")
-    if norm is None or not graph.producer(norm.inputs[0], *RESHAPES) or not op.result.size:
+    if norm is None or not graph.producer(norm.inputs[0], *RESHAPES) or op.result.size == 0:
         return None
     shape, (images, groups) = op.result.shape, norm.result.shape[:2]
-    if len(shape) < 2 or shape[0] != images or shape[1] % groups or not has_one_use(op.inputs[0]):
-        return None
-    if symbols_in(groups):
+    is_grouped = len(shape) >= 2 and shape[0] == images and shape[1] % groups == 0
+    if not is_grouped or symbols_in(groups) or not has_one_use(op.inputs[0]):
         return None
     build = graph.build
 

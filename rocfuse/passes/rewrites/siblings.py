@@ -79,7 +79,7 @@ class SiblingFinder:
         op = node.op
         if op is None or op.types[1].rank != 2 or not self._is_weight(op.inputs[1], op):
             return None
-        if not op.result.size or not op.result.dtype.is_float or op.types[1].symbols:
+        if op.result.size == 0 or not op.result.dtype.is_float or op.types[1].symbols:
             return None
         if op.has(2) and not self._is_bias(op.inputs[2], op):
             return None

@@ -12,7 +12,7 @@ from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import windows
 from rocfuse.elements import monoids
 from rocfuse.elements.spaces import Rows
-from rocfuse.extents.symbolic import Symbolic, greatest, typical
+from rocfuse.extents.symbolic import Symbolic, greatest, possibly, typical
 from rocfuse.mlir import ir
 
 VECTOR = 8
@@ -39,7 +39,7 @@ class Stages:
         self.parts = 1
         if wanted == 1:
             return
-        longer = [(axis in rows.axes, n) for axis, n in enumerate(rows.shape) if n != 1]
+        longer = [(axis in rows.axes, n) for axis, n in enumerate(rows.shape) if possibly(n != 1)]
         runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(longer, lambda a: a[0])]
         self.shape = tuple(extent for _, extent in runs)
         self.axes = [axis for axis, (is_reduced, _) in enumerate(runs) if is_reduced]
@@ -63,7 +63,8 @@ class Stages:
     def cut(self, x: ir.Value, kind: str) -> ir.Value:
         """`x` with `axis` made into two, padded with what a reduction of this kind ignores."""
         build, axis, dtype = self.build, self.axis, mlir.type_of(x).dtype
-        if missing := self.parts * self.part_length - self.shape[axis]:
+        missing = self.parts * self.part_length - self.shape[axis]
+        if possibly(missing != 0):
             pads = [0] * (2 * len(self.shape))
             pads[len(self.shape) + axis] = missing
             identity = build.scalar(_MONOIDS[kind].identity(dtype), dtype)

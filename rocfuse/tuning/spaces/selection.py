@@ -96,7 +96,7 @@ def _space(
 ) -> Iterable[tuple[Config, float]]:
     whole = graph.product
     extents = (whole.batch, whole.m, whole.n, whole.k) if whole else ()
-    if 0 in extents or not any(tensor.size for tensor in graph.result_types):
+    if 0 in extents or all(tensor.size == 0 for tensor in graph.result_types):
         return ()
     match default:
         case GemmConfig() if whole is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rocfuse.datatypes import DType, TensorType
-from rocfuse.extents.symbolic import Symbolic
+from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, promoted, typed
 from rocfuse.frontends.vocabulary.operations import expand, where, widened
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply
@@ -32,7 +32,7 @@ def _operands(out: TensorType, *given: Operand) -> list[Tensor]:
 def _sum(function: Binary) -> Rule:
     def rule(out: TensorType, a: Operand, b: Operand, alpha: float) -> Tensor:
         x, y = _operands(out, a, b)
-        if alpha != 1:
+        if possibly(alpha != 1):
             x, y = widened(x), widened(y) * alpha
         return function(x, y)
 

@@ -4,6 +4,7 @@ import math
 
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.rules import require, require_fixed
+from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.aten.rules.operands import Rules
 from rocfuse.frontends.vocabulary.operations import (
     expand,
@@ -33,19 +34,19 @@ def _add_product(
 ) -> Tensor:
     if (
         a.rank == 2
-        and a.size
+        and possibly(a.size != 0)
         and out.dtype.is_float
         and (out.dtype.bits <= 32 or alpha == beta == 1)
     ):
         return _product("hip.gemm", a, b, c, alpha=float(alpha), beta=float(beta))
     product = widened(_matmul(out, a, b)) * alpha
-    return product + widened(c) * beta if beta else product
+    return product if beta == 0 else product + widened(c) * beta
 
 
 def _as_heads(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     """[batch, heads, rows, columns]. One axis stands for all of `batch`, or broadcasts to it."""
     x = reshape(x, (1,) * (len(batch) + 3 - x.rank) + x.shape)
-    if math.prod(x.shape[:-3]) != 1:
+    if possibly(math.prod(x.shape[:-3]) != 1):
         x = expand(x, (*batch, *x.shape[-3:]))
     return reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
 
@@ -60,7 +61,7 @@ def _attention(
     scale: float | None,
     _shares_heads: bool,
 ) -> Tensor:
-    require(q.shape[-1], "has heads of size 0")
+    require(possibly(q.shape[-1] != 0), "has heads of size 0")
     require_fixed(q.shape[-1:], "a head size")
     batch, heads = out.shape[:-3], math.prod(out.shape[-3:-2])
     q, k, v = (_as_heads(x, batch) for x in (q, k, v))

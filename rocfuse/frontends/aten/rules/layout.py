@@ -7,7 +7,7 @@ import numpy as np
 
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.rules import require_fixed
-from rocfuse.extents.symbolic import greatest, least, surely, typical
+from rocfuse.extents.symbolic import greatest, least, possibly, surely, typical
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -51,7 +51,7 @@ def _part(x: Tensor, axis: int, first: int, count: int, step: int = 1) -> Tensor
 
 def _first(start: int | None, extent: int) -> int:
     """Where a slice starts, unless it is empty."""
-    start = start or 0
+    start = 0 if start is None else start
     is_from_end = least(greatest(-start, 0), 1)
     return greatest(start + extent * is_from_end, 0)
 
@@ -75,7 +75,7 @@ def _split(_: TensorType, x: Tensor, sizes: int | Sequence[int], dim: int) -> li
 
 
 def _cat(out: TensorType, parts: Sequence[Tensor], dim: int) -> Tensor:
-    return concat([typed(x, out.dtype) for x in parts if x.size], dim)
+    return concat([typed(x, out.dtype) for x in parts if possibly(x.size != 0)], dim)
 
 
 def _flip(_: TensorType, x: Tensor, dims: Sequence[int]) -> Tensor:

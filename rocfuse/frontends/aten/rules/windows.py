@@ -9,6 +9,7 @@ from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
+from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, per_axis
 from rocfuse.frontends.vocabulary.operations import along, gather, reduce, reshape, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
@@ -79,7 +80,7 @@ def _average_pool(rank: int) -> Callable[..., Tensor]:
 
 
 def _adaptive_average_pool(out: TensorType, x: Tensor, sizes: Sizes) -> Tensor:
-    require(x.size, "pools an empty tensor")
+    require(possibly(x.size != 0), "pools an empty tensor")
     extents = x.shape[-len(sizes) :]
     require_fixed([*extents, *sizes], "an image size")
     if not any(old % new for old, new in zip(extents, sizes)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require, require_equal
+from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.vocabulary.operations import (
     cast,
@@ -36,7 +37,7 @@ def swap_last(x: Tensor) -> Tensor:
 def _gemm(node: Node) -> Tensor:
     a, b, alpha, beta = node.x, node.input(1), node["alpha"], node["beta"]
     c = node.optional(2) if beta else None
-    if a.rank == 2 and a.dtype.is_float and a.size:
+    if a.rank == 2 and a.dtype.is_float and possibly(a.size != 0):
         return apply("hip.gemm", a, b, c, **node.attributes)
     require(b.rank == 2, f"needs a matrix for 'B', not {b.type}")
     product = matmul(swap_last(a) if node["transA"] else a, swap_last(b) if node["transB"] else b)
@@ -117,7 +118,7 @@ def _einsum(node: Node) -> Tensor:
         for label, extent in zip(labels, x.shape):
             if extents.get(label, 1) == 1:
                 extents[label] = extent
-            if extent != 1:
+            if possibly(extent != 1):
                 require_equal([extents[label]], [extent], f"has unequal extents for '{label}'")
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))

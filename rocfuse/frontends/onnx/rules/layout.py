@@ -30,7 +30,7 @@ def _reshape(node: Node) -> Tensor:
     x, shape = node.x, node.required_integers(1)
     if not node.get("allowzero"):
         require(0 not in shape[x.rank :], f"copies an extent that {x.type} does not have")
-        shape = [extent or x.shape[axis] for axis, extent in enumerate(shape)]
+        shape = [x.shape[axis] if n == 0 else n for axis, n in enumerate(shape)]
     rest = -math.prod(shape)
     if shape.count(-1) == 1 and possibly(rest > 0) and possibly(x.size % rest <= 0):
         shape[shape.index(-1)] = x.size // rest
@@ -49,7 +49,7 @@ def _squeeze(node: Node) -> Tensor:
         for n in x.shape:
             is_open = isinstance(n, Symbolic) and possibly(n <= 1) and possibly(n >= 1)
             require(not is_open, f"has no axes, so its rank depends on whether {n} is 1")
-        return reshape(x, [extent for extent in x.shape if extent != 1])
+        return reshape(x, [extent for extent in x.shape if possibly(extent != 1)])
     axes = {axis_of(x, axis) for axis in given}
     dropped = [x.shape[axis] for axis in axes]
     require_equal(dropped, [1] * len(axes), f"cannot drop axes {given} of {x.type}")
@@ -113,7 +113,7 @@ def _pad(node: Node) -> Tensor:
     widths = [0] * (2 * x.rank)
     for axis, lead, trail in zip(axes, pads, pads[len(pads) // 2 :]):
         widths[axis_of(x, axis)], widths[axis_of(x, axis) + x.rank] = lead, trail
-    if not any(widths):
+    if all(width == 0 for width in widths):
         return x
     fill = x.like(node.optional(2) or node.get("value", 0))
     is_zero = fill.known is not None and fill.size == 1 and not any(fill.known.tobytes())

@@ -11,6 +11,7 @@ import numpy as np
 
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
+from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.onnx.rules import symbolic_resize
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
@@ -226,7 +227,7 @@ def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor
 
 def _grid_sample(node: Node) -> Tensor:
     x, grid = node.tensors()
-    require(x.dtype.is_float and x.size, f"cannot sample {x.type}")
+    require(x.dtype.is_float and possibly(x.size != 0), f"cannot sample {x.type}")
     fits = 3 <= x.rank == grid.rank <= 5 and grid.shape[-1] == x.rank - 2
     require(fits, complaint := f"cannot sample {x.type} by {grid.type}")
     require_equal(x.shape[:1], grid.shape[:1], complaint)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from rocfuse.dialects.definition import Kind
-from rocfuse.extents.symbolic import typical
+from rocfuse.extents.symbolic import possibly, typical
 from rocfuse.passes.fusion.by_cost.state import LAST, Draft, Rank, State, input_types, view_of
 from rocfuse.passes.fusion.graph import Node, Value
 
@@ -84,7 +84,7 @@ def _fit_together(early: Draft, late: Draft) -> bool:
     reordering = [{node for node in draft.members if _reorders(node)} for draft in (early, late)]
     if early.size == late.size:
         return reordering[0] == reordering[1] and (share_reads or not reordering[0])
-    if early.size * typical(late.size) != late.size * typical(early.size):
+    if possibly(early.size * typical(late.size) != late.size * typical(early.size)):
         return False  # their ratio depends on the symbols
     small, large = sorted((typical(early.size), typical(late.size)))
     return share_reads and not any(reordering) and large <= _MOST_SIZE_RATIO * small
@@ -97,7 +97,7 @@ def _reads_in_step(draft: Draft, values: set[Value]) -> bool:
         for value, tensor in zip(node.inputs, input_types(node)):
             if value in derived:
                 keeps_order = view_of(node).kind is Kind.POINTWISE or node.is_reshape
-                if not keeps_order or tensor.size != draft.size:
+                if not keeps_order or possibly(tensor.size != draft.size):
                     return False
                 derived.update(node.results)
     return True

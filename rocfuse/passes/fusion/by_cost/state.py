@@ -77,7 +77,7 @@ class State:
         if node not in self._profile_of:
             op = view_of(node)
             # Shapes change nothing for a pointwise op, and most ops are that.
-            shapes = bool(op.result.size) if op.kind is Kind.POINTWISE else (*op.types, op.result)
+            shapes = op.result.size == 0 if op.kind is Kind.POINTWISE else (*op.types, op.result)
             dtypes = (*(t.dtype for t in op.types[:1]), op.result.dtype, len(node.inputs))
             key = (op.name, *op.attributes.values(), dtypes, shapes)
             if key not in self._profiles:

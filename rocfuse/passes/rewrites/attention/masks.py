@@ -52,7 +52,7 @@ def _visible(graph: Graph, where: Op, kept: int) -> ir.Value:
 @rule(NAME)
 def causal_mask(graph: Graph, op: Op) -> ir.Value | None:
     queries, keys = op.types[0].shape[2], op.types[1].shape[2]
-    if not op.has(3) or not keys or not op.result.size:
+    if not op.has(3) or 0 in (keys, op.result.size):
         return None
     diagonals, mask = Diagonals(graph, queries, keys), op.inputs[3]
     limit = op["diagonal"] if op["causal"] else keys

@@ -7,7 +7,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.extents.symbolic import surely
+from rocfuse.extents.symbolic import possibly, surely
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph, has_one_use
@@ -93,7 +93,7 @@ def _repeat(graph: Graph, value: ir.Value) -> _Repeat | None:
     axis = perm[1]
     shape, reshape = mlir.type_of(value).shape, graph.producer(value, *RESHAPES)
     expand = graph.producer(reshape.inputs[0] if reshape else value, "hip.expand")
-    if expand is None or not expand.result.size:
+    if expand is None or expand.result.size == 0:
         return None
     extents = expand.result.shape
     for n, (before, times) in enumerate(zip(aligned(expand.types[0].shape, len(extents)), extents)):
@@ -107,7 +107,7 @@ def _repeat(graph: Graph, value: ir.Value) -> _Repeat | None:
 @rule(NAME)
 def grouped_heads(graph: Graph, op: Op) -> ir.Value | None:
     k, v = (_repeat(graph, x) for x in op.inputs[1:3])
-    if k is None or v is None or k.times != v.times:
+    if k is None or v is None or possibly(k.times != v.times):
         return None
     return graph.rebuilt(op, [op.inputs[0], k.undone(graph), v.undone(graph), *op.inputs[3:]])
 

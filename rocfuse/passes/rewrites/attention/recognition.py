@@ -26,7 +26,7 @@ from rocfuse.passes.rewrites.matching import (
 
 @rule("hip.matmul")
 def attention(graph: Graph, op: Op) -> ir.Value | None:
-    if op["transA"] or op[SCALE] != 1 or not op.types[0].size:
+    if op["transA"] or op[SCALE] != 1 or op.types[0].size == 0:
         return None
     softmax, guard = _read_weights(graph, op.inputs[0])
     if softmax is None:

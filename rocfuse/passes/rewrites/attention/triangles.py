@@ -9,7 +9,7 @@ from rocfuse.datatypes import Array, DType, Shape, TensorType
 from rocfuse.dialects.constants import EXTENTS, IOTA
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.views import slice_box
-from rocfuse.extents.symbolic import greatest, least, surely
+from rocfuse.extents.symbolic import greatest, least, possibly, surely
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals, folded
 from rocfuse.passes.rewrites.graph import Graph, fixed_contents
@@ -80,8 +80,9 @@ def _of_places(graph: Graph, op: Op, matrix: Shape) -> Triangle | None:
         return None
     slack = greater.plus(lesser, -1)
     margin, sides = slack.first - (op.name == "hip.less"), np.array([1, 0], op.result.dtype.numpy)
+    longer = _longer_axes(matrix)
     for sign in (1, -1):
-        wanted = {axis: step for axis, step in ((-2, sign), (-1, -sign)) if matrix[axis] != 1}
+        wanted = {axis: step for axis, step in ((-2, sign), (-1, -sign)) if axis in longer}
         if slack.steps == wanted:
             return Triangle(margin, sides) if sign == 1 else Triangle(-1 - margin, sides[::-1])
     return None
@@ -114,9 +115,9 @@ def _counting(graph: Graph, value: ir.Value, depth: int) -> _Count | None:
     count = _counted_by(graph, op, depth) if op else _in_a_literal(fixed_contents(value))
     if count is None or not count.fits(tensor):
         return None
-    return replace(
-        count, steps={a: n for a, n in count.steps.items() if n and tensor.shape[a] != 1}
-    )
+    longer = _longer_axes(tensor.shape)
+    steps = {axis: n for axis, n in count.steps.items() if axis in longer and possibly(n != 0)}
+    return replace(count, steps=steps)
 
 
 def _in_a_literal(array: Array | None) -> _Count | None:
@@ -147,10 +148,10 @@ def _counted_by(graph: Graph, op: Op, depth: int) -> _Count | None:
     if op.definition.is_reshape:
         old, new = op.types[0].shape, op.result.shape
         moved = dict(zip(_longer_axes(old), _longer_axes(new)))
-        if [n for n in old if n != 1] == [n for n in new if n != 1]:
+        if [old[axis] for axis in _longer_axes(old)] == [new[axis] for axis in _longer_axes(new)]:
             return _Count(x.first, {moved[axis]: step for axis, step in x.steps.items()})
     return None
 
 
 def _longer_axes(shape: Shape) -> list[int]:
-    return [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+    return [axis for axis in range(-len(shape), 0) if possibly(shape[axis] != 1)]
