@@ -55,7 +55,10 @@ class Loop:
 def main_loop(assembly: str, slice_products: int) -> Loop:
     """`slice_products` is the number of multiplications that a wave does for one slice."""
     scratch_bytes = int(re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", assembly)[0])
-    loops = (_measure(path, slice_products, scratch_bytes) for path in matrix_loops(assembly))
+    paths = matrix_loops(assembly)
+    # On gfx90a a loop of f32 instructions stands by, for what the 16-bit ones would flush.
+    narrow = [path for path in paths if any(re.match(r"v_mfma\S*f16", x) for x in path)]
+    loops = (_measure(path, slice_products, scratch_bytes) for path in narrow or paths)
     return min(loops, key=lambda x: (not _count(x.instructions, *LOADS), x.valu))
 
 

@@ -75,15 +75,18 @@ def config_of(function: ir.Operation) -> Config:
     return perf_config.parse(_string(function, dispatch.PERF_CONFIG))
 
 
-def schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Schedule:
+def schedule_for(
+    graph: KernelGraph, config: Config, target: Architecture, *, fast: bool = False
+) -> Schedule:
+    """Whether the config suits the kernel does not depend on `fast`."""
     try:
-        return _schedule_for(graph, config, target)
+        return _schedule_for(graph, config, target, fast)
     except Error as error:
         message = f"the perf_config does not suit the kernel: {error.message}"
         raise Error(message, error.where) from None
 
 
-def _schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> Schedule:
+def _schedule_for(graph: KernelGraph, config: Config, target: Architecture, fast: bool) -> Schedule:
     product = graph.product
     is_empty = product is not None and 0 in (product.k, *(t.size for t in graph.result_types))
     is_recurrent = any(member.op.kind is Kind.RECURRENCE for member in graph.members)
@@ -105,7 +108,7 @@ def _schedule_for(graph: KernelGraph, config: Config, target: Architecture) -> S
         case _ if product and product.scores:
             raise Error(f"attention needs {AttentionConfig.prefix} or {AttentionConfig.own_prefix}")
         case GemmConfig():
-            return Contraction(graph, config, target)
+            return Contraction(graph, config, target, fast)
         case ReductionConfig():
             return Reduction(graph, config, target)
         case TransposeConfig():
@@ -149,7 +152,7 @@ def lower(
         name, target = dispatch.symbol(function), architecture_of(function)
         if shallow and isinstance(config, TiledConfig):
             config = replace(config, stages=min(config.stages, 2))
-        schedule = schedule_for(graph, config, target)
+        schedule = schedule_for(graph, config, target, fast=fast)
         if follow_up:
             assert schedule.follow_up is not None
             name, schedule = follow_up_name(name), schedule.follow_up

@@ -55,6 +55,8 @@ class Architecture:
     """Whether one instruction adds two f16 products to an f32, and keeps subnormals."""
     rounds_to_bf16: bool = False
     """Whether that takes one instruction."""
+    flushes_narrow_floats: bool = False
+    """Whether its f16 and bf16 matrix instructions take subnormal operands and sums for zero."""
 
     def __hash__(self) -> int:
         """Searches look up targets all the time, and hashing every field is slow."""
@@ -129,7 +131,7 @@ _AMPERE = Architecture(
 ARCHITECTURES = {
     row.name: row
     for row in (
-        _CDNA2,
+        replace(_CDNA2, flushes_narrow_floats=True),
         replace(_CDNA2, name="gfx942"),
         _CDNA4,
         *(replace(_RDNA2, name=f"gfx{number}") for number in range(1030, 1037)),

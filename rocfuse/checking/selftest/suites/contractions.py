@@ -13,6 +13,7 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.lowering.schedules.contraction.subnormals import needs_guard
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 
@@ -57,16 +58,22 @@ def cases(target: Architecture) -> Iterator[Named]:
             stem = f"matrix-unit/{unit.instruction}-{unit.m}x{unit.n}x{unit.k}/{dtype}"
             yield f"{stem}/matmul", partial(_ragged, dtype, config)
             yield f"{stem}/conv", partial(_convolution, "3x3", dtype, True, config)
-        if unit.instruction == "dot2":
-            yield f"{stem}/subnormals", partial(_subnormals, config)
+            if unit.instruction == "dot2" or needs_guard(dtype, target, fast=False):
+                yield f"{stem}/subnormals", partial(_subnormals, dtype, config)
 
 
-def _subnormals(config: str) -> Recipe:
-    """The ISA guide does not say outright that dot2 keeps them. Each operand has its turn."""
-    a, b = random_arrays("32x64xf16", "64x32xf16")
-    scales = np.resize(np.array([2.0**-17, 2.0**4], np.float16), 32)
-    inputs = [a * scales[:, None], b * scales]
-    module = graph(single("hip.matmul"), "32x64xf16", "64x32xf16")
+def _subnormals(dtype: DType, config: str) -> Recipe:
+    """The ISA guide does not say outright that dot2 keeps them, and gfx90a needs help to.
+
+    Each operand has its turn. In f16 only the last tile has numbers too large to be guarded.
+    """
+    types = f"128x64x{dtype}", f"64x32x{dtype}"
+    a, b = random_arrays(*types)
+    tiny = 2.0 ** (-17 if dtype is DType.F16 else -129)
+    scales = np.resize(np.array([tiny, 8], dtype.numpy), 128)
+    scales[-1] = 256
+    inputs = [a * scales[:, None], b * scales[:32]]
+    module = graph(single("hip.matmul"), *types)
     return Recipe(module, inputs, expect(main_graph(module), inputs), gemm_config=config)
 
 

@@ -6,8 +6,10 @@ from functools import partial
 
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.value import Value
+from rocfuse.lowering.schedules.contraction import subnormals
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
+from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import Resources
@@ -32,6 +34,18 @@ class MainLoop:
 
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         """The sums of this wave's layer."""
+        sums, a = self._through_lds(corner, segment), self.pipeline.buffers.operands[0]
+        if not a.is_guarded:
+            return sums
+        sums = [x * subnormals.gain(a.term.dtype) ** -2 for x in sums]
+        when, zeros = (
+            subnormals.any_spoiled(self.thread, sums),
+            self.tiling.zeros(self.layers.dtype),
+        )
+        again = partial(self._in_f32, corner, segment)
+        return subnormals.redone(self.thread, when, sums, zeros, again)
+
+    def _through_lds(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         pipeline, a = self.pipeline, self.pipeline.buffers.operands[0]
         run = partial(pipeline.run, corner, a.k, a.depth, segment)
         zeros = self.tiling.zeros(self.layers.dtype)
@@ -42,6 +56,28 @@ class MainLoop:
         blanks = [Value.constant(0, x.term.dtype, x.tile.fragment.slots) for x, _ in self.places]
         run_all(self._multiplies(self._resume(run(zeros + blanks, self._reading_ahead))))
         return self.sums
+
+    def _in_f32(
+        self, corner: Mapping[Var, Index], segment: Segment, zeros: list[Value]
+    ) -> list[Value]:
+        """The wave is on its own here, so it reads global memory and meets no barrier."""
+        thread, evaluator = self.thread, self.pipeline.kernel.evaluator
+        unit, rows = self.tiling.instruction, self.tiling.tiles_m
+        fragment, steps = Fragment(unit.a, unit.a_slots), self.layers.depth // unit.k
+
+        def add(turn: Index, sums: list[Value]) -> list[Value]:
+            k = thread.narrowed(segment.first + turn // steps, segment.bound) * self.tiling.config.k
+            k += self.layers.own(thread) * self.layers.depth + turn % steps * unit.k
+            parts = [
+                x.read_past_lds(evaluator, {**corner, x.row: corner[x.row] + row, x.k: k}, fragment)
+                for x, row in self.places
+            ]
+            return [
+                subnormals.multiply_in_f32(self.backend, unit, *pair, total)
+                for pair, total in zip(itertools.product(parts[:rows], parts[rows:]), sums)
+            ]
+
+        return thread.loop(segment.count * steps, zeros, add, may_unroll=False)
 
     def _reading_ahead(self, part: Slice, carried: list[Value]) -> list[Value]:
         """Fragments are multiplied a step after they are read, even across the barrier."""

@@ -15,6 +15,7 @@ from rocfuse.lowering.emit.evaluator import Evaluator, Point, plain_loads
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.schedules.common import Share, shares_in_turns
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment, LdsTile, Writes
+from rocfuse.lowering.schedules.contraction.subnormals import guarded
 from rocfuse.lowering.schedules.contraction.tiling import Tiling, wants_copies
 from rocfuse.lowering.schedules.contraction.walks import Kind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
@@ -59,9 +60,10 @@ class Operand:
         tiling: Tiling,
         target: Architecture,
         fragment: Fragment,
+        is_guarded: bool = False,
     ) -> None:
-        """`fragment` is how the tile will mostly be read."""
-        self.term, self.row, self.k = term, row, k
+        """`fragment` is how the tile will mostly be read. For guards, see `subnormals`."""
+        self.term, self.row, self.k, self.is_guarded = term, row, k, is_guarded
         self.rows, self.depth = rows, tiling.config.k
         self._loads = [load for load in plain_loads([term]) if k in load.variables]
         walk = walk_for(term, row, k, rows, tiling, target)
@@ -141,6 +143,8 @@ class Operand:
             vectors = [self._value(evaluator, point) for point in piece.points]
         if self.walk.kind is Kind.TRANSPOSED_IN_REGISTERS:
             vectors = evaluator.thread.backend.transposed(vectors)
+        if self.is_guarded:
+            vectors = [guarded(evaluator.thread.backend, vector) for vector in vectors]
         with evaluator.thread.when(piece.share.mine):
             for n, vector in enumerate(vectors):
                 lds.store_vector(vector, self.tile.cell(stage, piece.row + n, piece.k))
@@ -165,6 +169,15 @@ class Operand:
         with evaluator.thread.when(piece.share.mine):
             source.copy(start, mask, lds, cell)
 
+    def read_past_lds(
+        self, evaluator: Evaluator, corner: Mapping[Var, Index], fragment: Fragment
+    ) -> Value:
+        """This lane's part of the matrix at `corner`, unguarded. Its slots must run along K."""
+        row, k = fragment.layout(evaluator.thread.lane, 0)
+        lane = lanes.lane_variable(fragment.slots)
+        place = {self.row: corner[self.row] + row, self.k: corner[self.k] + k + lane.index}
+        return self._value(evaluator, Point({**corner, **place}, lane))
+
     def _source(self, evaluator: Evaluator, piece: Piece) -> tuple[Memory, Index, Mask]:
         """Where the vector of a bare load starts, and when it is wanted."""
         assert isinstance(self.term, Load)
@@ -181,11 +194,15 @@ class Operand:
                 evaluator.provide(load, point, Value.join([next(rest) for _ in range(count)]))
 
     def _value(self, evaluator: Evaluator, point: Point) -> Value:
-        """Past the end of K it must be zero, which only a masked load is by itself."""
-        value, inside = evaluator.value(self.term, point), point.guard([self.k])
+        """Past the end of K it must be zero, which only a masked load is by itself.
+
+        So must a guarded one past the last row, lest sums that nobody wants be summed again.
+        """
+        edges = [self.k, self.row] if self.is_guarded else [self.k]
+        value, inside = evaluator.value(self.term, point), point.guard(edges)
         if inside and not (isinstance(self.term, Load) and self.k in self.term.variables):
             value = select(evaluator.where(inside, point.lane), value, 0)
-        return value.spread(self.lane.extent)
+        return value.spread(point.lane.extent)
 
 
 def stream_what_would_spill(operands: Sequence[Operand], spare_registers: int) -> None:

@@ -10,6 +10,7 @@ from rocfuse.extents.symbolic import bounds
 from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
+from rocfuse.lowering.schedules.contraction.subnormals import guarded
 
 _USUALLY_SPARE = 64
 """The registers of a thread that slices may take, where nobody has counted the others."""
@@ -103,4 +104,8 @@ class Buffers:
 
     def read(self, x: Operand, step: Index, row: Index, k: Index, fragment: Fragment) -> Value:
         """This lane's part of the matrix at (`row`, `k`) of a slice."""
-        return x.tile.read(self.memory[x], self.stage(x, step), row, k, fragment)
+        lds = self.memory[x]
+        value = x.tile.read(lds, self.stage(x, step), row, k, fragment)
+        # A copy has not been in registers before.
+        is_due = x.is_guarded and x.route is Route.COPIED
+        return guarded(lds.thread.backend, value) if is_due else value
