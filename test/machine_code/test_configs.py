@@ -225,3 +225,25 @@ def test_attention_with_the_defaults_of_large_problems(arch, size, dtype):
 def test_attention_with_and_without_loads_straight_to_lds(arch, switch):
     keys = f"mPerBlockG0=64,nPerBlockG0=32,numStages=2,useAsyncCopy={switch}"
     assert loads_directly(attend(arch, keys, 150, 64, causal=True)) == switch
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right", "starts_again"),
+    [
+        ("f16", -24, 4, False),
+        ("f16", -24, 12, True),
+        ("bf16", 0, 0, False),
+        ("bf16", -133, 90, True),
+    ],
+)
+def test_gfx90a_guards_subnormals(dtype, left, right, starts_again):
+    """The emulator flushes nothing, so it also matters which instructions ran."""
+    x, y = integers(dtype, 37, 88), integers(dtype, 88, 24)
+    x, y = ((z.astype(float) * 2.0**power).astype(z.dtype) for z, power in ((x, left), (y, right)))
+
+    def body(builder, *operands):
+        return configured(builder.op("hip.matmul", *operands), f"contract:v1:{SMALL}")
+
+    result, executed = run("gfx90a", body, x, y)
+    assert_exact(result, x.astype(float) @ y.astype(float))
+    assert ("v_mfma_f32_16x16x4f32" in executed) == starts_again
