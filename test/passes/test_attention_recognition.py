@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support.rewriting import build, kernel_ops, rewrite
+from support.graphs import main_graph
+from support.rewriting import assert_close, build, kernel_ops, rewrite
 
 import rocfuse
+from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.datatypes import DType
 from rocfuse.dialects import table
 from rocfuse.mlir import ir
@@ -185,15 +187,60 @@ MASKINGS = {
 def test_a_fully_masked_row_keeps_its_meaning(case):
     masking, meaning = MASKINGS[case]
     identity = np.broadcast_to(np.eye(7, dtype=np.float32), (2, 4, 7, 7))
-    op, _, result = fused(masked(masking), Q, KV, identity, SHOWN)
+    _, _, result = fused(masked(masking), Q, KV, identity, SHOWN)
     wanted = {"NaN": np.nan, "uniform": 1 / 7}[meaning]
     np.testing.assert_allclose(result[0, :, 2], wanted, rtol=1e-6)
-    assert op.types[3].dtype is DType.F32 or meaning == "NaN"
 
 
-def test_a_fill_of_minus_infinity_becomes_a_boolean_mask():
-    op, others, _ = fused(masked(lambda o, s, m: o.where(m, s, -INF)), Q, KV, KV, SHOWN)
-    assert (op.types[3].dtype, others) == (DType.I1, [])
+@pytest.mark.parametrize("fill", [-INF, -1e4])
+def test_a_lone_where_becomes_a_boolean_mask(fill):
+    op, others, _ = fused(masked(lambda o, s, m: o.where(m, s, fill)), Q, KV, KV, SHOWN)
+    assert (op.types[3].dtype, op["fill"], others) == (DType.I1, fill, [])
+
+
+def awkward_data():
+    """Queries and keys whose scores are about -14,400, then others with junk in the last key."""
+    q, k = (np.random.default_rng(n).integers(-2, 3, (2, 4, n, 8)).astype("f") for n in (5, 7))
+    yield np.full_like(q, 60), k - 60
+    for junk in (np.nan, INF, 1e20):
+        yield q, np.where(np.arange(7)[:, None] == 6, np.float32(junk), k)
+
+
+EARLY = np.arange(7) < 5
+FILLS = {
+    "filled": lambda o, s: o.where(EARLY, s, -1e4),
+    "mild fill": lambda o, s: o.where(SHOWN, s, -3),
+    "triangle": lambda o, s: o.where(triangle(), s, -1e4),
+    "added triangle": lambda o, s: o.add(s, additive(triangle(), -1e4)),
+    "window": lambda o, s: o.where(triangle() & ~triangle(-2), s, -1e4),
+    "two fills": lambda o, s: o.where(triangle(), o.where(SHOWN, s, -1e4), -2e4),
+    "rival masks": lambda o, s: o.add(o.where(triangle(), s, -1e4), additive(PADDING, -1e4)),
+    "filled and added": lambda o, s: o.add(o.where(triangle(), s, -1e4), additive(triangle(), -1)),
+    "over a bias": lambda o, s: o.where(EARLY, o.add(s, additive(SHOWN, -2)), -INF),
+    "floor": lambda o, s: o.max(o.add(s, additive(triangle(), -1e4)), -1e4),
+}
+WEIGHTS = {
+    **{name: lambda o, s, fill=fill: o.softmax(fill(o, s)) for name, fill in FILLS.items()},
+    "isnan": lambda o, s: o.where(o.isnan(p := o.softmax(s)), 0, p),
+    "masked again": lambda o, s: o.where(m := o.weight(EARLY), o.softmax(o.where(m, s, -1e4)), 0),
+    "zeroed by the mask": lambda o, s: o.where(
+        hidden_rows(o, bias := o.weight(additive(SHOWN, -INF))), 0, o.softmax(o.add(s, bias))
+    ),
+}
+
+
+@pytest.mark.parametrize("case", WEIGHTS)
+def test_nothing_is_assumed_of_the_scores(case):
+    def body(o, q, k, v):
+        return o.matmul(WEIGHTS[case](o, o.mul(o.matmul(q, k, transB=1), 0.5)), v)
+
+    before, after = (build(body, Q, KV, KV) for _ in range(2))
+    Simplify().run(after)
+    assert "attention" in dict(kernel_ops(after))
+    v = np.random.default_rng(0).standard_normal((2, 4, 7, 8), np.float32)
+    for q, k in awkward_data():
+        [wanted], [found] = (evaluate(main_graph(x), [q, k, v]) for x in (before, after))
+        assert_close(found, wanted, 1e-6)
 
 
 def hidden_rows(o, x):
@@ -206,7 +253,6 @@ def negated(o, x):
 
 GUARDS = {
     "isnan": lambda o, p, s, bias: o.where(o.isnan(p), 0, p),
-    "by the mask": lambda o, p, s, bias: o.where(hidden_rows(o, bias), 0, p),
     "by the peak": lambda o, p, s, bias: o.where(hidden_rows(o, s), 0, p),
     "all": lambda o, p, s, bias: o.where(o.reduce_min(o.equal(s, -INF), [3]), 0, p),
     "not any": lambda o, p, s, bias: o.where(
@@ -226,13 +272,13 @@ def guarded(guard):
 @pytest.mark.parametrize("case", GUARDS)
 def test_guards_against_hidden_rows(case):
     op, others, result = fused(guarded(GUARDS[case]), Q, KV, KV, additive(SHOWN, -INF))
-    assert (op["zero_hidden_rows"], others) == (True, [])
+    assert (op["zero_nan_rows" if case == "isnan" else "zero_hidden_rows"], others) == (True, [])
     assert not result[0, :, 2].any()
 
 
 def test_a_mask_that_is_applied_again_to_the_weights():
     def body(o, q, k, v, m):
-        return o.matmul(o.where(m, o.softmax(o.where(m, scores(o, q, k), -1e4)), 0), v)
+        return o.matmul(o.where(m, o.softmax(o.where(m, scores(o, q, k), LOWEST)), 0), v)
 
     op, others, _ = fused(body, Q, KV, KV, SHOWN)
     assert (op["zero_hidden_rows"], others) == (True, [])
@@ -276,16 +322,20 @@ LITERALS = {
         True,
     ),
     "over a bias": (lambda o, s, m: o.where(triangle(), o.add(s, wide(o, m)), -INF), 0, True),
-    # A row under a finite fill is uniform over all the keys, the later ones too.
-    "finite, empty rows": (lambda o, s, m: o.where(triangle(-1), s, LOWEST), None, True),
+    "finite, empty rows": (lambda o, s, m: o.where(triangle(-1), s, LOWEST), -1, False),
+    "filled and added": (
+        lambda o, s, m: o.add(o.where(triangle(), s, -1e4), additive(triangle(), -1e4)),
+        0,
+        False,
+    ),
     "finite, and padding": (
         lambda o, s, m: o.where(getattr(o, "and")(triangle(), m), s, LOWEST),
-        None,
+        0,
         True,
     ),
     "finite, shifted window": (
         lambda o, s, m: o.where(triangle(4) & ~triangle(2), s, LOWEST),
-        None,
+        4,
         True,
     ),
     "mild": (lambda o, s, m: o.add(s, additive(triangle(), -3)), None, True),
@@ -301,6 +351,7 @@ def test_literal_masks(case):
     masking, diagonal, has_mask = LITERALS[case]
     op, _, _ = fused(masked(masking), Q, KV, KV, PADDING)
     assert (op["diagonal"] if op["causal"] else None, op.has(3)) == (diagonal, has_mask)
+    assert not op.has(4) or case == "plus padding"
 
 
 def test_a_triangle_that_is_too_large_to_store():
@@ -325,10 +376,9 @@ LEFT_ALONE = {
     **{f"step {n} is returned": also_returned(n) for n in range(3)},
     "capped": masked(lambda o, s, m: o.tanh(s)),
     "multiplied": masked(lambda o, s, m: o.mul(s, wide(o, m))),
-    "mild fill": masked(lambda o, s, m: o.where(m, s, -3)),
-    "two mild fills": masked(lambda o, s, m: o.where(triangle(), o.where(m, s, -1e4), -2e4)),
-    "rival masks": masked(
-        lambda o, s, m: o.add(o.where(triangle(), s, -1e4), additive(PADDING, -1e4))
+    "floor, then bias": masked(lambda o, s, m: o.add(o.max(s, -1), wide(o, m))),
+    "masked again, under a fill that may count": lambda o, q, k, v, m: o.matmul(
+        o.where(m, o.softmax(o.where(m, scores(o, q, k), -1e4)), 0), v
     ),
     "negated mask": masked(lambda o, s, m: o.mul(o.where(m, s, LOWEST), -1)),
     "subtracted from": masked(lambda o, s, m: o.sub(wide(o, m), s)),
@@ -370,7 +420,6 @@ def test_types_and_sizes_that_the_op_does_not_take(types):
         (lambda o, s, m: o.add(o.add(s, m), o.weight("7xf32")), additive(SHOWN, LOWEST)),
         (lambda o, s, m: o.add(s, o.weight(additive(SHOWN, -1e9))), SHOWN),
         (lambda o, s, m: o.add(s, o.mul(o.sub(1, wide(o, m)), -1e4)), SHOWN),
-        (lambda o, s, m: o.where(m, s, LOWEST), SHOWN),
     ],
 )
 def test_narrowing_leaves_the_mask_in_f32(dtype, masking, mask):

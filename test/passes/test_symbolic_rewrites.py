@@ -112,7 +112,7 @@ MASKS = {
     ),
     "a stored triangle": (lambda o, s: o.where(_tril(o), s, -math.inf), PAST),
     "a finite bias": (lambda o, s: _added(o, s, PAST, -1e9), PAST),
-    "a finite bias over a whole row": (lambda o, s: _added(o, s, PAST - 1, -1e4), None),
+    "a finite bias over a whole row": (lambda o, s: _added(o, s, PAST - 1, -1e4), PAST - 1),
     "the other side": (
         lambda o, s: o.where(o.less_equal(_rows(o), o.iota(PAST + N)), s, -math.inf),
         None,

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
+
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.scores import Scores
@@ -34,6 +36,10 @@ class Guard:
     def is_by_row(self) -> bool:
         return self.op.types[0].shape[-1:] in ((), (1,))
 
+    @property
+    def is_by_key(self) -> bool:
+        return self.op.types[0].shape[-2:-1] in ((), (1,))
+
     def replaces_nans(self) -> bool:
         test = self.graph.producer(self.condition, "hip.isnan")
         is_own = test is not None and test.inputs[0] == self.op.inputs[2]
@@ -42,17 +48,14 @@ class Guard:
     def tests(self, softmax: Op) -> bool:
         """Whether it looks at the softmax's own input, as PyTorch's safe softmax does."""
         is_alike = softmax.result.shape == self.op.result.shape
-        return is_alike and self._zeroes_rows_of(softmax.inputs[0], privately=True)
+        return is_alike and self._zeroes_rows_of(softmax.inputs[0])
 
-    def _zeroes_rows_of(self, x: ir.Value, privately: bool = False) -> bool:
-        """Whether the rows zeroed are those in which `x` has nothing but -inf.
-
-        `privately`: only if no step of the test has another user.
-        """
+    def _zeroes_rows_of(self, x: ir.Value) -> bool:
+        """Whether it zeroes the rows where `x` is all -inf, by a test that nothing else uses."""
         graph, value, zeroes_if, is_folded = self.graph, self.condition, self.carried == 2, False
         for _ in range(2 * LONGEST_IDIOM):
             op = graph.definition(value)
-            if op is None or (privately and not has_one_use(value)):
+            if op is None or not has_one_use(value):
                 break
             if op.name == "hip.equal" and zeroes_if and graph.number(op.inputs[1]) == -math.inf:
                 tested = op.inputs[0] if is_folded else self._rows(op.inputs[0], "hip.reduce_max")
@@ -75,13 +78,18 @@ class Guard:
         is_over_rows = found and found.rows.axes == (len(found.rows.shape) - 1,)
         return found.of if found and is_over_rows and found.lines_up(self.condition) else None
 
-    def by_its_mask(self, scores: Scores) -> Scores | None:
-        """If the guard goes by the one mask: the scores for which zeroing hidden rows will do."""
+    def repeats_mask_of(self, scores: Scores) -> bool:
+        """Whether it zeroes the weights of just those scores that a `where` has filled."""
         if [masking.op.result.shape for masking in scores.maskings] != [self.op.result.shape]:
-            return None
+            return False
         [masking] = scores.maskings
-        if masking.op.name == "hip.where":
-            is_repeat = (masking.operand, masking.carried) == (self.condition, self.carried)
-            return scores.filled_with(-math.inf) if is_repeat else None
-        is_added = masking.op.name == "hip.add"
-        return scores if is_added and self._zeroes_rows_of(masking.operand) else None
+        is_same = (masking.operand, masking.carried) == (self.condition, self.carried)
+        return masking.op.name == "hip.where" and is_same
+
+    def leaves_whole_weights(self, scores: Scores) -> bool:
+        """Whether it repeats a mask whose fill is below all scores, and so takes none's weight."""
+        if not self.repeats_mask_of(scores):
+            return False
+        [masking] = scores.maskings
+        limits = ml_dtypes.finfo(masking.op.result.dtype.numpy)  # type: ignore[no-untyped-call]
+        return masking.fill is not None and masking.fill <= float(limits.min)

@@ -1,38 +1,60 @@
 """Makes attention's mask smaller, or has `causal` take its place so that tiles are skipped."""
 
 import math
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, DType
+from rocfuse.datatypes import Array
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.extents.symbolic import least, possibly, surely, symbols_in
+from rocfuse.extents.symbolic import least, possibly, symbols_in
 from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.attention.combining import visible
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals
-from rocfuse.passes.rewrites.attention.scores import HIDING
-from rocfuse.passes.rewrites.attention.triangles import triangle_of
+from rocfuse.passes.rewrites.attention.triangles import Triangle, triangle_of
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import Graph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, unwidened
 
+_HIDING = -9984.0
+"""-10,000 in bf16. Ordinary scores are so far above it that its tiles are worth trying to skip."""
+
+
+@dataclass(frozen=True)
+class _Hiding:
+    """What becomes of a hidden key's score."""
+
+    fill: float = -math.inf
+    adds_fill: bool = False
+
+    @staticmethod
+    def by(fill: float, *, is_added: bool) -> "_Hiding":
+        return _Hiding(float(fill), is_added and bool(fill > -math.inf))
+
+    @staticmethod
+    def of(op: Op) -> "_Hiding":
+        return _Hiding.by(op["fill"], is_added=op["adds_fill"])
+
 
 @rule(NAME)
 def smaller_mask(graph: Graph, op: Op) -> ir.Value | None:
+    for n in filter(op.has, (3, 4)):
+        if expand := graph.producer(op.inputs[n], "hip.expand"):
+            return graph.rebuilt(op, [*op.inputs[:n], expand.inputs[0], *op.inputs[n + 1 :]])
     if not op.has(3):
         return None
     mask = op.inputs[3]
-    narrow = unwidened(graph, mask)
-    if expand := graph.producer(mask, "hip.expand"):
-        mask = expand.inputs[0]
-    elif narrow != mask and mlir.type_of(narrow).dtype is op.result.dtype:
-        mask = narrow
-    elif (kept := _kept_side(graph, mask)) and graph.number(kept[0].inputs[kept[1]]) == 0:
-        mask = _visible(graph, *kept)
-    else:
+    narrow, kept = unwidened(graph, mask), _kept_side(graph, mask)
+    if narrow != mask and mlir.type_of(narrow).dtype is op.result.dtype:
+        return graph.rebuilt(op, [*op.inputs[:3], narrow, *op.inputs[4:]])
+    if kept is None or op.has(4) or op["fill"] > -math.inf:
         return None
-    return graph.rebuilt(op, [*op.inputs[:3], mask])
+    where, side = kept
+    if graph.number(where.inputs[side]) != 0:
+        return None
+    return graph.rebuilt(op, [*op.inputs[:3], visible(graph.build, where.inputs[0], side)])
 
 
 def _kept_side(graph: Graph, mask: ir.Value) -> tuple[Op, int] | None:
@@ -44,9 +66,8 @@ def _kept_side(graph: Graph, mask: ir.Value) -> tuple[Op, int] | None:
     return None
 
 
-def _visible(graph: Graph, where: Op, kept: int) -> ir.Value:
-    condition = graph.build.cast(where.inputs[0], DType.I1)
-    return condition if kept == 1 else graph.build.op("hip.not", condition)
+_Split = tuple[ir.Value | None, int]
+"""What is left of a mask, and the last diagonal that it shows."""
 
 
 @rule(NAME)
@@ -54,61 +75,97 @@ def causal_mask(graph: Graph, op: Op) -> ir.Value | None:
     queries, keys = op.types[0].shape[2], op.types[1].shape[2]
     if not op.has(3) or 0 in (keys, op.result.size):
         return None
-    diagonals, mask = Diagonals(graph, queries, keys), op.inputs[3]
-    limit = op["diagonal"] if op["causal"] else keys
-    if not symbols_in(queries, keys, limit) and (vector := diagonals.of(mask)) is not None:
-        found = _of_a_literal(diagonals, mask, vector, limit)
-    else:
-        found = _of_symbols(diagonals, mask, is_alone=True)
-        found = found or _without_triangle(diagonals, mask, LONGEST_IDIOM)
+    diagonals = Diagonals(graph, queries, keys)
+    found = _of_literals(diagonals, op) or _of_triangles(diagonals, op) or _of_a_part(diagonals, op)
     if found is None:
         return None
-    rest, diagonal = found[0], least(found[1], limit) if op["causal"] else found[1]
+    (rest, diagonal), hiding = found
+    diagonal = least(diagonal, op["diagonal"]) if op["causal"] else diagonal
     is_causal = possibly(diagonal < keys - 1)
-    inputs = [*op.inputs[:3], rest]
-    return graph.rebuilt(op, inputs, causal=is_causal, diagonal=diagonal if is_causal else 0)
+    return graph.rebuilt(
+        op,
+        [*op.inputs[:3], *([] if rest is None else [rest, *op.inputs[4:]])],
+        causal=is_causal,
+        diagonal=diagonal if is_causal else 0,
+        **asdict(hiding if is_causal or rest is not None else _Hiding()),
+    )
 
 
-_Split = tuple[ir.Value | None, int]
-"""What is left of a mask, and the last diagonal that it shows."""
-
-
-def _of_a_literal(diagonals: Diagonals, mask: ir.Value, vector: Array, limit: int) -> _Split | None:
-    """A low finite number hides a key too, but only in a row that has a visible one."""
-    bias, offsets = _as_bias(vector), diagonals.offsets
-    shown = offsets[~(bias <= HIDING)]
-    if not shown.size:
+@rule(NAME)
+def keep_up_to_the_diagonal(graph: Graph, op: Op) -> ir.Value | None:
+    """Past it `keep` has no say, so a triangle there can go."""
+    queries, keys = op.types[0].shape[2], op.types[1].shape[2]
+    if not op.has(4) or not op["causal"] or 0 in (keys, op.result.size):
         return None
-    last = int(shown[-1])
-    is_triangle = not bias[offsets <= last].any()
-    if np.isfinite(bias[offsets > last]).any():
-        in_every_row = (offsets >= 0) & (offsets <= min(limit, diagonals.keys - diagonals.queries))
-        if not (last >= 0 if is_triangle else (bias[in_every_row] == 0).any()):
-            return None
-    if is_triangle:
-        return None, last
+    found = _without_triangle(Diagonals(graph, queries, keys), op.inputs[4], LONGEST_IDIOM)
+    if found is None or possibly(found[1] < op["diagonal"]):
+        return None
+    return graph.rebuilt(op, [*op.inputs[:4], found[0]])
+
+
+def _may_hide(op: Op, hiding: _Hiding) -> bool:
+    """The op has one fill for all that it hides."""
+    return hiding.fill <= _HIDING and (not op["causal"] or hiding == _Hiding.of(op))
+
+
+def _of_literals(diagonals: Diagonals, op: Op) -> tuple[_Split, _Hiding] | None:
+    """Masks that are the same all along each diagonal, and hide all the last ones alike."""
+    limit = op["diagonal"] if op["causal"] else diagonals.keys
+    if symbols_in(diagonals.queries, diagonals.keys, limit):
+        return None
+    bias, keep = (diagonals.of(op.inputs[n]) if op.has(n) else np.True_ for n in (3, 4))
+    matters = diagonals.offsets <= limit
+    if bias is None or keep is None or not matters.any():
+        return None
+    if bias.dtype == bool:
+        bias, keep = np.where(bias, 0, op["fill"]), bias | op["adds_fill"]
+    bias, keep = (x[matters] for x in np.broadcast_arrays(bias.astype(np.float64), keep))
+    hiding = _Hiding.by(bias[-1], is_added=bool(keep[-1]))
+    if _may_hide(op, hiding):
+        is_hidden = (bias == hiding.fill) & ((keep == keep[-1]) | np.isinf(bias))
+    else:
+        hiding, is_hidden = _Hiding.of(op), np.zeros_like(keep)
+    if is_hidden.all():
+        return None
+    count = np.flatnonzero(~is_hidden)[-1] + 1
+    last = int(diagonals.offsets[count - 1])
+    if keep[:count].all() and not bias[:count].any():
+        return (None, last), hiding
     # Of a sliding window, say, at least the tiles above it can be skipped.
-    return (mask, last) if last < min(limit, diagonals.keys - 1) else None
+    return ((op.inputs[3], last), hiding) if is_hidden[-1] else None
 
 
-def _of_symbols(
-    diagonals: Diagonals, mask: ir.Value, hides: bool = False, is_alone: bool = False
-) -> _Split | None:
+def _of_triangles(diagonals: Diagonals, op: Op) -> tuple[_Split, _Hiding] | None:
+    """A float mask that is nothing but a triangle, as is `keep`."""
+    mask, keep = (_symbolic(diagonals, op.inputs[n]) if op.has(n) else None for n in (3, 4))
+    if mask is None or op.types[3].dtype.is_bool or mask.sides[0] != 0:
+        return None
+    if op.has(4) and not (keep and keep.diagonal == mask.diagonal and keep.sides[0]):
+        return None
+    hiding = _Hiding.by(mask.sides[1], is_added=keep is None or bool(keep.sides[1]))
+    return ((None, mask.diagonal), hiding) if _may_hide(op, hiding) else None
+
+
+def _of_a_part(diagonals: Diagonals, op: Op) -> tuple[_Split, _Hiding] | None:
+    hiding = _Hiding.of(op) if op.types[3].dtype.is_bool else _Hiding()
+    if not _may_hide(op, hiding):
+        return None
+    found = _without_triangle(diagonals, op.inputs[3], LONGEST_IDIOM)
+    if found is None or (found[0] is None and op.has(4)):
+        return None
+    return found, hiding
+
+
+def _symbolic(diagonals: Diagonals, mask: ir.Value) -> Triangle | None:
     """A mask that is nothing but a triangle, and that has symbols in its shape or its making."""
     op, matrix = diagonals.graph.definition(mask), (diagonals.queries, diagonals.keys)
-    triangle = triangle_of(diagonals.graph, mask, matrix) if op and op.is_symbolic else None
-    if triangle is None:
-        return None
-    below, above = _as_bias(~triangle.sides if hides else triangle.sides)
-    always_shows_a_key = is_alone and surely(triangle.diagonal >= 0)
-    is_causal = below == 0 and above <= (HIDING if always_shows_a_key else -math.inf)
-    return (None, triangle.diagonal) if is_causal else None
+    return triangle_of(diagonals.graph, mask, matrix) if op and op.is_symbolic else None
 
 
 def _without_triangle(
     diagonals: Diagonals, mask: ir.Value, depth: int, hides: bool = False
 ) -> _Split | None:
-    """Takes a triangle of -inf out of a combination of masks. `hides`: a true hides its key."""
+    """Takes a triangle of false or -inf out of a combination. `hides`: a true hides its key."""
     graph = diagonals.graph
     is_fixed = not symbols_in(diagonals.queries, diagonals.keys)
     if is_fixed and (vector := diagonals.of(mask)) is not None:
@@ -116,8 +173,12 @@ def _without_triangle(
         count = int((bias == 0).sum())
         is_triangle = count and (bias[count:] == -math.inf).all()
         return (None, int(diagonals.offsets[count - 1])) if is_triangle else None
-    if (whole := _of_symbols(diagonals, mask, hides)) or not depth:
-        return whole
+    if triangle := _symbolic(diagonals, mask):
+        below, above = _as_bias(~triangle.sides if hides else triangle.sides)
+        if (below, above) == (0, -math.inf):
+            return None, triangle.diagonal
+    if not depth:
+        return None
 
     def replacing(op: Op, n: int, hides: bool, alone: ir.Value | None) -> _Split | None:
         """`alone` is what `op` comes to if its input `n` is nothing but the triangle."""
@@ -141,4 +202,4 @@ def _as_bias(vector: Array) -> Array:
     return np.where(vector, 0, -math.inf) if vector.dtype == bool else vector.astype(np.float64)
 
 
-RULES = (smaller_mask, causal_mask)
+RULES = (smaller_mask, causal_mask, keep_up_to_the_diagonal)

@@ -12,8 +12,9 @@ from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.attention.combining import combined
 from rocfuse.passes.rewrites.attention.guards import Guard
-from rocfuse.passes.rewrites.attention.scores import Scores, combined_mask, read_scores
+from rocfuse.passes.rewrites.attention.scores import Scores, read_scores
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import Graph
 from rocfuse.passes.rewrites.matching import (
@@ -35,12 +36,13 @@ def attention(graph: Graph, op: Op) -> ir.Value | None:
     scores = read_scores(graph, softmax.inputs[0], uses=1 + tests_scores)
     if scores is None or not _fits(op, scores):
         return None
-    zeroed = guard and (
-        scores if tests_scores or guard.replaces_nans() else guard.by_its_mask(scores)
-    )
-    if zeroed:
-        scores, guard = zeroed, None
-    if guard and not guard.is_by_row:
+    zeroes_nans = guard is not None and guard.replaces_nans()
+    zeroes_hidden = tests_scores
+    if guard and guard.leaves_whole_weights(scores):
+        scores, zeroes_hidden = scores.filled_with(-math.inf), True
+    if zeroes_hidden or zeroes_nans:
+        guard = None
+    if guard and not (guard.is_by_row or (guard.is_by_key and guard.repeats_mask_of(scores))):
         return None
 
     build, heads, product = graph.build, _Heads(graph, softmax.result.shape), scores.product
@@ -48,20 +50,35 @@ def attention(graph: Graph, op: Op) -> ir.Value | None:
     q = heads.operand(product, 0, transposed=product["transA"])
     k = heads.operand(product, 1, transposed=not product["transB"])
     v = heads.operand(op, 1, transposed=op["transB"])
+    if guard and not guard.is_by_row:
+        v, guard = _zeroed(graph, guard, heads, v, transposed=True), None
+    masks = combined(build, scores.maskings, heads.mask)
     y = build.op(
         NAME,
         *(build.cast(x, dtype) for x in (q, k, v)),
-        combined_mask(graph, scores, heads.mask),
+        masks.mask,
+        masks.keep,
         scale=scores.scale,
-        zero_hidden_rows=zeroed is not None,
+        fill=masks.fill,
+        floor=masks.floor,
+        zero_hidden_rows=zeroes_hidden,
+        zero_nan_rows=zeroes_nans,
     )
     y = build.cast(y, op.result.dtype)
     if guard:
-        # Whole rows of weights are zeroed, so the same rows of the result can be instead.
-        sides = [y, build.scalar(0, op.result.dtype)]
-        condition = heads.mask(guard.condition, guard.op.result.shape)
-        y = build.op("hip.where", condition, *(sides if guard.carried == 1 else sides[::-1]))
+        y = _zeroed(graph, guard, heads, y, transposed=False)
     return build.reshape(y, op.result.shape)
+
+
+def _zeroed(graph: Graph, guard: Guard, heads: "_Heads", x: ir.Value, transposed: bool) -> ir.Value:
+    """Zeroing rows of weights is zeroing the result's, and zeroing columns is zeroing values."""
+    build = graph.build
+    condition = heads.mask(guard.condition, guard.op.result.shape)
+    if transposed:
+        *batch, _, keys = aligned(mlir.type_of(condition).shape, 2)
+        condition = build.reshape(condition, (*batch, keys, 1))
+    sides = [x, build.scalar(0, mlir.type_of(x).dtype)]
+    return build.op("hip.where", condition, *(sides if guard.carried == 1 else sides[::-1]))
 
 
 def _fits(op: Op, scores: Scores) -> bool:

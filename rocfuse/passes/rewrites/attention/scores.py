@@ -1,12 +1,10 @@
-"""Reads how a softmax's input is made from q·k, and restates that as one scale and one mask."""
+"""Reads how a softmax's input is made from q·k."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import DTYPES
 from rocfuse.dialects.ops.contractions import SCALE
@@ -15,14 +13,8 @@ from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Graph
 from rocfuse.passes.rewrites.matching import keeps_matrices, scaling
 
-HIDING = -9984.0
-"""-10,000 in bf16. Beside an ordinary score, one that is this low has a weight of 0."""
-_ABSORBING = -1e15
-"""Adding an ordinary score to this in f32 leaves it as it is, so adding is as good as filling."""
 _MOST_STEPS = 12
-
-Placing = Callable[[ir.Value, Shape], ir.Value]
-"""Given a mask and the shape of the scores that it was put on, the mask for the fused op."""
+_F32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
@@ -40,6 +32,18 @@ class Masking:
     @property
     def operand(self) -> ir.Value:
         return self.op.inputs[0 if self.op.name == "hip.where" else 1 - self.carried]
+
+    @property
+    def scaled_fill(self) -> float | None:
+        """As the softmax gets it, in f32."""
+        with np.errstate(over="ignore"):
+            return None if self.fill is None else float(np.float32(self.fill * self.factor))
+
+    @property
+    def is_finite_in_f32(self) -> bool:
+        """But for a fill of -inf. A factor that f32 cannot hold would make NaN of a mask."""
+        has_factor = float(_F32.smallest_normal) <= self.factor <= float(_F32.max)
+        return has_factor and (self.scaled_fill or 0) < math.inf
 
 
 @dataclass(frozen=True)
@@ -66,16 +70,12 @@ class Scores:
 def read_scores(graph: Graph, value: ir.Value, uses: int) -> Scores | None:
     """None unless the fused op can say the same, and nothing else needs the scores."""
     scores = _traced(graph, value, _MOST_STEPS, uses)
-    if scores is None or not abs(scores.scale) <= float(np.finfo(np.float32).max):
+    if scores is None or not abs(scores.scale) <= float(_F32.max):
         return None
-    if all(each.fill is None or each.fill <= _ABSORBING for each in scores.maskings):
-        return scores
-    # A score would show through so mild a fill. A lower fill gives the same weights, unless
-    # another mask can bring the visible keys down to the level of the hidden ones.
-    if any(each.op.name != "hip.where" for each in scores.maskings):
+    if not all(each.is_finite_in_f32 for each in scores.maskings):
         return None
-    [(fill, factor), *others] = {(each.fill or 0, each.factor) for each in scores.maskings}
-    return None if others or fill * factor > HIDING else scores.filled_with(_ABSORBING)
+    # The op raises its scores to a floor only as its last step.
+    return None if any(each.op.name == "hip.max" for each in scores.maskings[:-1]) else scores
 
 
 def _traced(graph: Graph, value: ir.Value, steps: int, uses: int = 1) -> Scores | None:
@@ -109,28 +109,4 @@ def _maskings(graph: Graph, op: Op) -> list[Masking]:
         return [Masking(op, 0)]
     pairs = {"hip.where": ((1, 2), (2, 1)), "hip.max": ((0, 1), (1, 0))}.get(op.name, ())
     fills = [(carried, graph.number(op.inputs[other])) for carried, other in pairs]
-    return [Masking(op, carried, fill) for carried, fill in fills if fill and fill <= HIDING]
-
-
-def combined_mask(graph: Graph, scores: Scores, placed: Placing) -> ir.Value | None:
-    """What the maskings would make of scores of zero, in f32."""
-    build, mask = graph.build, None
-
-    def number(value: float) -> ir.Value:
-        with np.errstate(over="ignore"):
-            return build.scalar(value, DType.F32)
-
-    for each in scores.maskings:
-        operand = placed(each.operand, each.op.result.shape)
-        if each.fill is None:
-            term = build.cast(operand, DType.F32)
-            factor = math.copysign(each.factor, -1 if each.op.name == "hip.sub" else 1)
-            term = term if factor == 1 else build.op("hip.mul", term, number(factor))
-            mask = term if mask is None else build.op("hip.add", mask, term)
-            continue
-        sides = [number(0) if mask is None else mask, number(each.fill * each.factor)]
-        if each.op.name == "hip.max":
-            mask = build.op("hip.max", *sides)
-        else:
-            mask = build.op("hip.where", operand, *(sides if each.carried == 1 else sides[::-1]))
-    return mask
+    return [Masking(op, carried, fill) for carried, fill in fills if fill is not None]
