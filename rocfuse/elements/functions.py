@@ -35,6 +35,7 @@ _NEAR = 2.0**-7
 """This close to a function's zero, the start of its Taylor series is enough for 16 bits."""
 
 _TWO_THIRDS_BITS = 0x3F2AAAAB
+_LOG10_E = math.log10(math.e)
 
 
 def exp(hardware: Hardware, x: Value) -> Value:
@@ -53,20 +54,45 @@ def exp(hardware: Hardware, x: Value) -> Value:
 def log(hardware: Hardware, x: Value) -> Value:
     if x.dtype == DType.F64:
         return x.apply("math.log")
+    return _logarithm(hardware, x, 1.0, lambda n, rest: fma(n, LN2, rest))
+
+
+def log2(hardware: Hardware, x: Value) -> Value:
+    """Exact at the powers of two."""
+    if x.dtype == DType.F64:
+        return x.apply("math.log2")
+    return _logarithm(hardware, x, LOG2_E, lambda n, rest: fma(rest, LOG2_E, n))
+
+
+def log10(hardware: Hardware, x: Value) -> Value:
+    """Exact at the powers of ten, for which log10(2) needs more bits than one f32 has."""
+    if x.dtype == DType.F64:
+        return x.apply("math.log10")
+    high, low = split(math.log10(2))
+    return _logarithm(
+        hardware, x, _LOG10_E, lambda n, rest: fma(n, high, fma(n, low, rest * _LOG10_E))
+    )
+
+
+def _logarithm(
+    hardware: Hardware, x: Value, of_e: float, combine: Callable[[Value, Value], Value]
+) -> Value:
+    """`of_e` is the logarithm of e, and `combine(n, rest)` that of `2^n * exp(rest)`."""
     tiny = x < LEAST_NORMAL
     normal = select(tiny, x * 2.0**24, x)
     rough = hardware.log2(normal)
     if hardware.result.is_narrow_float:
         # Near 1, NVIDIA bounds only the absolute error of its instruction.
-        far = fma(rough, LN2, select(tiny, x.like(-24 * LN2), 0.0))
+        far = fma(rough, LN2 * of_e, select(tiny, x.like(-24 * LN2 * of_e), 0.0))
         d = x - 1
-        return select(abs(d) < _NEAR, fma(d * -0.5, d, d), far)
+        near = fma(d * -0.5, d, d)
+        return select(abs(d) < _NEAR, near if of_e == 1 else near * of_e, far)
     # normal = (1 + d) * 2^n, with 1 + d between 2/3 and 4/3.
     bits = normal.bitcast(DType.I32)
     exponent_bits = (bits - _TWO_THIRDS_BITS) & -(2**23)
     d = (bits - exponent_bits).bitcast(DType.F32) - 1
     n = fma(convert(exponent_bits, DType.F32), 2.0**-23, select(tiny, x.like(-24), 0.0))
-    result = fma(n, LN2, fma(polynomial(d, _LOG) * d, d, d))
+    result = combine(n, fma(polynomial(d, _LOG) * d, d, d))
     # The instruction is right wherever the answer is not finite.
     return select(abs(rough) < math.inf, result, rough)
 

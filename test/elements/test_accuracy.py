@@ -1,5 +1,8 @@
 """The bounds of docs/numerics.md, on compiled kernels."""
 
+import math
+
+import ml_dtypes
 import numpy as np
 import pytest
 from support import accuracy
@@ -101,6 +104,18 @@ def test_known_values(op, dtype, x, expected):
     np.testing.assert_allclose(
         got.astype(float), np.array(expected, dtype.numpy).astype(float), 2e-7
     )
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_logarithms_of_powers_are_exact(dtype, monkeypatch):
+    info = ml_dtypes.finfo(dtype.numpy)
+    twos = np.arange(info.minexp - info.nmant, info.maxexp)
+    tens = np.arange(math.ceil(math.log10(info.smallest_normal)), int(math.log10(info.max)) + 1)
+    tens = tens[tens >= 0] if dtype in NARROW else tens  # 0.1 in 16 bits is too far from a tenth
+    inputs = [x.astype(dtype.numpy) for x in (np.ldexp(1.0, twos), np.float_power(10, tens))]
+    RoughInstructions(monkeypatch).leaning = "up"
+    got = run(lambda b, x, y: [b.op("rocfuse.log2", x), b.op("rocfuse.log10", y)], *inputs)
+    assert [x.tolist() for x in got] == [twos.tolist(), tens.tolist()]
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

@@ -198,6 +198,8 @@ def function_cases(dtype):
     gate, tail = (8, 4096) if dtype == DType.F64 else (ulps, ulps)
     yield Case("hip.exp", dtype, np.exp, ulps)
     yield Case("hip.log", dtype, np.log, ulps)
+    yield Case("rocfuse.log2", dtype, np.log2, ulps)
+    yield Case("rocfuse.log10", dtype, np.log10, ulps)
     yield Case("hip.tanh", dtype, np.tanh, ulps)
     yield Case("hip.erf", dtype, _each(math.erf), ulps)
     yield Case("hip.sigmoid", dtype, _sigmoid, ulps)

@@ -164,6 +164,8 @@ RULES = {
     "hip.pow": Rule(_fixed_power),
     "rocfuse.pow": Rule(_power, _whole_exponents),
     "rocfuse.expm1": _function(np.expm1),
+    "rocfuse.log2": _function(np.log2),
+    "rocfuse.log10": _function(np.log10),
     "rocfuse.log1p": _function(np.log1p),
     "rocfuse.tan": _function(np.tan, _tangent_poles),
     "rocfuse.asin": _function(np.arcsin),

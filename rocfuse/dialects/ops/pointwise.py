@@ -161,6 +161,8 @@ ROWS = (
     pointwise("hip.swiglu", "gate up", FLOATS, lambda h, gate, up: activations.silu(h, gate) * up),
     pointwise("hip.pow", "x", FLOATS, arithmetic.fixed_power, exponent=Attribute("f64")),
     pointwise("hip.isnan", "x", FLOATS, lambda _, x: x.differs(x), gives="boolean"),
+    pointwise("rocfuse.log2", "x", FLOATS, functions.log2),
+    pointwise("rocfuse.log10", "x", FLOATS, functions.log10),
     pointwise("rocfuse.pow", "x exponent", NUMBERS, arithmetic.power),
     pointwise("rocfuse.less_equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a <= b, gives="boolean"),
     pointwise("rocfuse.bit_and", "lhs rhs", INTEGERS, lambda _, a, b: a & b),

@@ -123,7 +123,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
        for name in ("exp", "log", "sin", "cos", "atan", "tanh")},
     **{f"rocfuse.{name}": _in_f64(getattr(np, name))
        for name in ("expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh",
-                    "atanh")},
+                    "atanh", "log2", "log10")},
 }
 # fmt: on
 

@@ -54,14 +54,36 @@ def _divide(out: TensorType, a: Operand, b: Operand, rounding: str | None = None
     x, y = _operands(out, a, b)
     if rounding is None or (rounding == "trunc" and not out.dtype.is_float):
         return x / y
-    if rounding == "trunc":
-        return _truncated(typed(x / y, out.dtype))
-    x, y = widened(x), widened(y)
+    if rounding == "floor":
+        return _floor_divide(widened(x), widened(y))
+    # Only a quotient by a scalar is not rounded to 16 bits first.
+    is_scalar = not isinstance(b, Tensor) or not b.rank
+    return _truncated(widened(x) / widened(y) if is_scalar else typed(x / y, out.dtype))
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Python's: the floor of the true quotient, which the rounded one may have passed."""
+    rest, plain = apply("hip.mod", x, y, fmod=1), x / y
+    whole = (x - rest) / y if x.dtype.is_float else plain
+    whole = where(_opposes(rest, y), whole - 1, whole)
+    if not x.dtype.is_float:
+        return whole
+    below = apply("hip.floor", whole)
+    nearest = where(whole - below > 0.5, below + 1, below)
+    return where(y.equals(0), plain, where(whole.equals(0), plain * 0, nearest))
+
+
+def _opposes(rest: Tensor, divisor: Tensor) -> Tensor:
+    return ~rest.equals(0) & ~(rest < 0).equals(divisor < 0)
+
+
+def _remainder(out: TensorType, a: Operand, b: Operand) -> Tensor:
+    """Unlike that of `hip.mod`, a zero keeps the dividend's sign."""
+    x, y = typed(a, out.dtype), typed(b, out.dtype)
+    if not out.dtype.is_float:
+        return apply("hip.mod", x, y, fmod=0)
     rest = apply("hip.mod", x, y, fmod=1)
-    quotient = (x - rest) / y if out.dtype.is_float else x / y
-    is_above = ~rest.equals(0) & ~(rest < 0).equals(y < 0)
-    quotient = where(is_above, quotient - 1, quotient)
-    return where(y.equals(0), x / y, apply("hip.round", quotient)) if y.dtype.is_float else quotient
+    return where(_opposes(rest, y), rest + y, rest)
 
 
 def _power(out: TensorType, a: Operand, b: Operand) -> Tensor:
@@ -77,10 +99,6 @@ def _power(out: TensorType, a: Operand, b: Operand) -> Tensor:
 
 def _reciprocal_root(out: TensorType, x: Tensor) -> Tensor:
     return apply("hip.reciprocal", apply("hip.sqrt", typed(x, out.dtype.widened)))
-
-
-def _logarithm(base: float) -> Rule:
-    return lambda out, x: apply("hip.log", typed(x, out.dtype.widened)) / math.log(base)
 
 
 def _rounding(function: Callable[[Tensor], Tensor]) -> Rule:
@@ -161,12 +179,12 @@ RULES: Rules = {
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
     "true_divide.Tensor true_divide.Scalar": _divide,
     "floor_divide floor_divide.Scalar": lambda out, a, b: _divide(out, a, b, "floor"),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _named("hip.mod", fmod=0),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _remainder,
     "fmod.Tensor fmod.Scalar": _named("hip.mod", fmod=1),
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
     "exp2": lambda out, x: _power(out, 2.0, x),
-    "log2": _logarithm(2),
-    "log10": _logarithm(10),
+    "log2": _named("rocfuse.log2"),
+    "log10": _named("rocfuse.log10"),
     "rsqrt": _reciprocal_root,
     "sign sgn": _sign,
     "floor": _rounding(lambda x: apply("hip.floor", x)),

@@ -2,15 +2,31 @@
 
 from collections.abc import Sequence
 
-from rocfuse.datatypes import TensorType
+import numpy as np
+
+from rocfuse.datatypes import DType, TensorType
 from rocfuse.frontends.aten.rules.operands import Rules, filled
-from rocfuse.frontends.vocabulary.operations import reshape, widened
+from rocfuse.frontends.vocabulary.operations import along, cast, reshape, widened
 from rocfuse.frontends.vocabulary.reductions import moments
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
     return apply("hip.reciprocal", apply("hip.sqrt", widened(variance) + epsilon))
+
+
+def _needs_f64(x: Tensor, epsilon: float) -> bool:
+    """A `hip` op's epsilon is an f32, so such a norm is spelled out."""
+    return x.dtype == DType.F64 and float(np.float32(epsilon)) != epsilon
+
+
+def _affine(y: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    y = y if scale is None else y * cast(scale, y.dtype)
+    return y if bias is None else y + cast(bias, y.dtype)
+
+
+def _on_channels(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    return [vector and along(vector, 1, x.rank) for vector in vectors]
 
 
 def _per_channel(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> list[Tensor]:
@@ -26,9 +42,13 @@ def _layer_norm(
     epsilon: float,
 ) -> list[Tensor]:
     axis = x.rank - len(shape)
-    y = apply("hip.layer_norm", x, scale or x.like(1), bias, axis=axis, epsilon=epsilon)
     mean, variance = moments(x, range(axis, x.rank))
-    return [y, mean, _inverse_deviation(variance, epsilon)]
+    inverse = _inverse_deviation(variance, epsilon)
+    if _needs_f64(x, epsilon):
+        y = _affine((x - mean) * inverse, scale, bias)
+    else:
+        y = apply("hip.layer_norm", x, scale or x.like(1), bias, axis=axis, epsilon=epsilon)
+    return [y, mean, inverse]
 
 
 def _group_norm(
@@ -42,11 +62,15 @@ def _group_norm(
     groups: int,
     epsilon: float,
 ) -> list[Tensor]:
-    affine = _per_channel(x, scale, bias)
-    y = apply("hip.group_norm", x, *affine, groups=groups, channels_last=0, epsilon=epsilon)
-    mean, variance = moments(reshape(x, (images, groups, channels // groups * pixels)), [2])
-    statistics = mean, _inverse_deviation(variance, epsilon)
-    return [y, *(reshape(statistic, (images, groups)) for statistic in statistics)]
+    rows = reshape(x, (images, groups, channels // groups * pixels))
+    mean, variance = moments(rows, [2])
+    inverse = _inverse_deviation(variance, epsilon)
+    if _needs_f64(x, epsilon):
+        y = _affine(reshape((rows - mean) * inverse, x.shape), *_on_channels(x, scale, bias))
+    else:
+        affine = _per_channel(x, scale, bias)
+        y = apply("hip.group_norm", x, *affine, groups=groups, channels_last=0, epsilon=epsilon)
+    return [y, *(reshape(statistic, (images, groups)) for statistic in (mean, inverse))]
 
 
 def _batch_norm(
@@ -59,8 +83,14 @@ def _batch_norm(
     _momentum: float,
     epsilon: float,
 ) -> list[Tensor]:
-    y = apply("hip.batch_norm", x, *_per_channel(x, scale, bias), mean, variance, epsilon=epsilon)
-    return [y, mean, _inverse_deviation(variance, epsilon)]
+    inverse = _inverse_deviation(variance, epsilon)
+    if _needs_f64(x, epsilon):
+        normal = (x - along(mean, 1, x.rank)) * along(inverse, 1, x.rank)
+        y = _affine(normal, *_on_channels(x, scale, bias))
+    else:
+        affine = _per_channel(x, scale, bias)
+        y = apply("hip.batch_norm", x, *affine, mean, variance, epsilon=epsilon)
+    return [y, mean, inverse]
 
 
 RULES: Rules = {
