@@ -181,6 +181,26 @@ def test_top_k_puts_nan_first_and_keeps_ties_in_order():
     assert on_reference(model, inputs)[0].tolist() == [1, 4, 2, 3, 0]
 
 
+@pytest.mark.parametrize(("k", "expected"), [(1, [[2], [1], [0]]), (2, [[2, 3], [1, 0], [0, 1]])])
+def test_the_smallest_are_numbers_before_nan(k, expected):
+    nan = np.nan
+    inputs = {"x": np.float32([[3, nan, 1, 2], [nan, np.inf, nan, nan], [nan] * 4])}
+    model = model_of([constant("k", [k]), node("TopK", "x k", "y i", largest=0)], inputs, "i")
+    assert on_reference(model, inputs)[0].tolist() == expected
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_a_pad_crops_first(mode):
+    nodes = [constant("p", [2, -3, -2, 3]), node("Pad", "x p", mode=mode)]
+    assert_matches_onnxruntime(nodes, {"x": normal(5, 7)})
+
+
+def test_a_pad_cannot_reflect_what_it_crops():
+    model = model_of([constant("p", [3, -2]), node("Pad", "x p", mode="reflect")], {"x": (5,)})
+    with pytest.raises(rocfuse.Error, match="crops away some of what it should reflect"):
+        imported(model)
+
+
 def test_a_selection_of_quadratic_cost_is_refused_when_large():
     model = model_of([constant("k", [5]), node("TopK", "x k", "y i")], {"x": (100_000,)})
     with pytest.raises(rocfuse.Error, match="TopK would take 10000000000 comparisons"):

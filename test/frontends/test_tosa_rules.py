@@ -40,6 +40,16 @@ def test_the_hip_ops_mean_what_the_op_does(case):
     assert_right(evaluate(function, case.arguments)[0], case)
 
 
+def test_a_negative_pad_is_no_crop():
+    text = """func.func @main(%x: tensor<5xf32>, %fill: tensor<1xf32>) -> tensor<?xf32> {
+      %widths = tosa.const_shape {values = dense<[2, -1]> : tensor<2xindex>} : () -> !tosa.shape<2>
+      %y = tosa.pad %x, %widths, %fill
+          : (tensor<5xf32>, !tosa.shape<2>, tensor<1xf32>) -> tensor<?xf32>
+      return %y : tensor<?xf32> }"""
+    with pytest.raises(rocfuse.Error, match="has a negative width"):
+        ConvertTosa(strict=True).run(parse(text, "case.mlir", mlir.new_context()))
+
+
 SHAPING = ("reshape", "slice", "tile", "reverse", "scatter", "resize", "conv2d")
 # The first would assume that one of two open axes is a multiple, and the others need them fixed.
 ONLY_THE_BATCH = ("reshape", "resize", "rescale")

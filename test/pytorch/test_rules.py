@@ -92,6 +92,7 @@ def layout(x):
         [x.tril(-1), x.triu(2), torch.cat([x.new_empty(0), x, x[:, :2]], 1)],
         [F.pad(x, (1, 2, -1, 0), value=3), F.pad(x, (2, 1), "reflect"), F.pixel_shuffle(x, 2)],
         [F.pad(x, (1, 1, 0, 2), "replicate"), F.pad(x, (1, 2), "circular")],
+        [F.pad(x, (3, -2, -4, 5), "reflect"), F.pad(x, (-6, 3, 2, -1), "replicate")],
     )
 
 
@@ -206,3 +207,32 @@ def test_a_family_agrees_with_symbolic_sizes(name, log, monkeypatch):
     inputs = [maker() if callable(maker) else torch.randn(maker) for maker in makers]
     assert_same(simulated(function, dynamic=True)(*inputs), function(*inputs))
     assert "to PyTorch" not in log.warnings
+
+
+def test_results_that_pytorch_has_exactly(monkeypatch):
+    monkeypatch.setattr("rocfuse.pytorch.pieces.program_of", Evaluated)
+
+    def function(twos, tens, x, half):
+        y = x[:, None]
+        whole = twos.log2().long(), tens.log10().long(), half.div(3, rounding_mode="trunc")
+        return *whole, (x // y).double(), (x % y).double()
+
+    tens = torch.tensor([1e-30, 0.1, 1e3, 1e15, 1e30], dtype=torch.float64)
+    x, half = torch.tensor([-27, -3, -1, -0.0, 0.0, 0.1, 3]), torch.arange(6000, 6200).half()
+    inputs = 2.0 ** torch.arange(-126, 128), tens, x, half
+    for got, wanted in zip(simulated(function)(*inputs), function(*inputs), strict=True):
+        assert repr(got.tolist()) == repr(wanted.tolist())  # which tells the two zeros apart
+
+
+def test_a_norm_in_f64_has_its_epsilon_in_f64(monkeypatch):
+    monkeypatch.setattr("rocfuse.pytorch.pieces.program_of", Evaluated)
+
+    def function(x, a, b):
+        return (
+            F.layer_norm(x, [4], a, b, eps=0.1),
+            F.group_norm(x, 2, a, b, eps=0.1),
+            F.batch_norm(x, a, b.abs(), b, a, eps=0.1),
+        )
+
+    inputs = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 4, 4), (4,), (4,))]
+    assert_same(simulated(function)(*inputs), function(*inputs), rtol=0, atol=1e-13)

@@ -27,7 +27,15 @@ from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Literal, Term, choose
-from rocfuse.extents.symbolic import Symbolic, as_divisor, greatest, least, possibly, symbols_in
+from rocfuse.extents.symbolic import (
+    Symbolic,
+    as_divisor,
+    greatest,
+    least,
+    possibly,
+    surely,
+    symbols_in,
+)
 
 
 def _copy_from(source: Callable[[Op, Position], Position]) -> Callable[[Op, Site], Element]:
@@ -242,6 +250,10 @@ def _infer_pad(op: Op) -> list[TensorType]:
         if mode != "constant" and (possibly(lead > 0) or possibly(trail > 0)):
             require(extent >= 1, f"cannot {mode}-pad an empty tensor")
             require(extent + least(lead, trail) >= 1, f"crops away all that it should {mode}-pad")
+        if mode == "reflect" and surely(least(lead, trail) < 0):
+            # Frameworks disagree on what such a pad means, and onnxruntime refuses it.
+            is_enough = extent + least(lead, trail) > greatest(lead, trail)
+            require(is_enough, "crops away some of what it should reflect")
     return [TensorType(shape, x.dtype)]
 
 

@@ -36,6 +36,7 @@ def _slice(node: Node) -> ir.Value:
 def _pad(node: Node) -> ir.Value:
     x, padding, fill = node.inputs
     widths = node.extents(padding)
+    require(min(widths, default=0) >= 0, "has a negative width, which in TOSA is no crop")
     return node.apply("hip.pad", x, (*widths[::2], *widths[1::2]), fill)
 
 

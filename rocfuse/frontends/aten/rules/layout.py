@@ -90,11 +90,18 @@ def _repeat(out: TensorType, x: Tensor, times: Sequence[int]) -> Tensor:
 
 
 def _pad(mode: str) -> Rule:
-    def rule(_: TensorType, x: Tensor, widths: Sequence[int], fill: float | None = None) -> Tensor:
+    def rule(out: TensorType, x: Tensor, widths: Sequence[int], fill: float = 0) -> Tensor:
         pairs = np.zeros((x.rank, 2), object)
         pairs[: len(widths) // 2] = np.reshape(widths, (-1, 2))  # from the last axis to the first
-        value = None if fill is None else typed(fill, x.dtype)
-        return apply("hip.pad", x, integers(pairs[::-1].T.ravel()), value, mode=mode)
+        before, after = pairs[::-1].T
+        if mode == "constant":
+            return apply("hip.pad", x, integers([*before, *after]), typed(fill, x.dtype))
+        # PyTorch mirrors or repeats the whole input and then crops, where `hip.pad` crops first.
+        x = apply("hip.pad", x, integers([greatest(n, 0) for n in (*before, *after)]), mode=mode)
+        for axis, (lead, trail) in enumerate(zip(before, after)):
+            if possibly(least(lead, trail) < 0):
+                x = _part(x, axis, -lead, out.shape[axis])
+        return x
 
     return rule
 

@@ -118,20 +118,29 @@ def _one_hot(node: Node) -> Tensor:
     return where(is_hot, on, off)
 
 
+def _place_of_least(x: Tensor, axis: int) -> Tensor:
+    """Unlike `rocfuse.argmin`, it picks a NaN only if there is nothing else."""
+    if not x.dtype.is_float:
+        return apply("rocfuse.argmin", x, axis=axis)
+    least = reduce("min", where(apply("hip.isnan", x), math.inf, x), [axis])
+    return apply("rocfuse.argmax", cast(x.equals(least), DType.UI8), axis=axis)
+
+
 def _top_k(node: Node) -> list[Tensor]:
+    """NaN is above every number, as in onnxruntime and PyTorch."""
     x, k = node.x, node["k"] if node.version < 10 else node.extent(1)
     axis, largest = axis_of(x, node["axis"]), node.get("largest", 1)
     require(0 <= k <= x.shape[axis], f"cannot take {k} of {x.shape[axis]} elements")
     if k == 1:
-        best = apply("rocfuse.argmax" if largest else "rocfuse.argmin", x, axis=axis)
+        best = apply("rocfuse.argmax", x, axis=axis) if largest else _place_of_least(x, axis)
         return [take(x, best, axis), best]
     require_affordable(x.size * x.shape[axis])
     own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
     beats, ties = other > own if largest else other < own, other.equals(own)
     if x.dtype.is_float:
-        # NaN is the extreme, as it is for argmax and argmin.
         own_nan, other_nan = apply("hip.isnan", own), apply("hip.isnan", other)
-        beats, ties = beats | (other_nan & ~own_nan), ties | (other_nan & own_nan)
+        beats |= other_nan & ~own_nan if largest else own_nan & ~other_nan
+        ties |= other_nan & own_nan
     is_earlier = positions(other, axis + 1) < positions(own, axis)
     ranks = reduce("sum", cast(beats | (ties & is_earlier), DType.I32), [axis + 1], keep=False)
     hits = landings(cast(ranks, DType.I64), k, axis)
