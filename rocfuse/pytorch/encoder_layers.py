@@ -24,7 +24,10 @@ def multi_head_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Whatever the mask's type, anything but zero hides a key."""
+    """A float mask is added to the scores, as the layers' docs and their slow paths have it.
+
+    PyTorch's own operator hides every key whose mask is not zero.
+    """
     if query is key is value:
         projected = functional.linear(query, weight, bias).chunk(3, -1)
     else:
@@ -33,14 +36,20 @@ def multi_head_attention(
         )
     q, k, v = (torch.unflatten(x, -1, (heads, -1)).transpose(1, 2) for x in projected)
     if mask is not None:
-        mask = (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
+        mask = _as_bias(mask[:, None, None] if mask_type == _KEY_PADDING else mask, q.dtype)
     attended = functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
     result = functional.linear(attended.flatten(2), out_weight, out_bias)
     if not need_weights:
         return result, query.new_empty(0)
     scores = q / math.sqrt(width // heads) @ k.transpose(2, 3)
-    weights = (scores if mask is None else scores.masked_fill(~mask, -math.inf)).softmax(-1)
+    weights = (scores if mask is None else scores + mask).softmax(-1).to(q.dtype)
     return result, weights.mean(1) if average_attn_weights else weights
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if not mask.is_floating_point():
+        return torch.zeros_like(mask, dtype=dtype).masked_fill(mask != 0, -math.inf)
+    return mask.to(dtype if mask.dtype == dtype else torch.promote_types(dtype, torch.float32))
 
 
 def encoder_layer(

@@ -88,6 +88,21 @@ def test_the_fast_paths_of_pytorchs_own_layers(norm_first, no_kernels, log):
     assert log.warnings == ""
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fast_path_adds_a_float_mask(dtype, no_kernels, log, monkeypatch):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, dtype=dtype).eval()
+    x, bias, key_bias = torch.randn(2, 5, 16, dtype=dtype), torch.randn(5, 5), torch.randn(2, 5)
+
+    def function(x):
+        return layer(x, bias), layer(x, src_key_padding_mask=key_bias)
+
+    got = simulated(function)(x)
+    monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: False)
+    torch.testing.assert_close(got, function(x), rtol=0, atol=8 * torch.finfo(dtype).eps)
+    assert log.warnings == ""
+
+
 def test_cpu_tensors_stay_in_pytorch_unless_the_simulator_is_asked_for(log, runs):
     x = torch.randn(4)
     assert_same(torch.compile(lambda x: x.sin() + 1, backend="rocfuse")(x), x.sin() + 1)
