@@ -17,7 +17,7 @@ from rocfuse.frontends.sources import Rows, convert_foreign, name_open_extents, 
 from rocfuse.lowering import pool
 from rocfuse.mlir import ir
 from rocfuse.options import Options
-from rocfuse.passes import kernels
+from rocfuse.passes import kernels, leftovers
 from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.base import Pass
@@ -65,6 +65,7 @@ def build(
         AssignLayouts().run(module)
         ChooseRecurrence(options.recurrence).run(module)
         assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
+        leftovers.warn(AssignPerfConfig.name, assignment.left)
         kernels.merge_identical(module.operation)
         reported = {name: getattr(options, name) for name in _REPORTED_OPTIONS}
         notes = {"options": reported, "kernels": assignment.notes}

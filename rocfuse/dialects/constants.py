@@ -10,6 +10,7 @@ import numpy as np
 
 from rocfuse import mlir
 from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.model_files import Extent
@@ -21,6 +22,9 @@ EMPTY_OPS = ("tensor.empty", "rocfuse.empty")
 EXTENTS, IOTA = "rocfuse.extents", "rocfuse.iota"
 BAKED = "rocfuse.baked"
 """On a module: the named weights that its importer replaced by their values."""
+
+_SOURCES = ("value", "location", "offset", "size", "memory_address")
+_ATTRIBUTES = frozenset({*_SOURCES, "serialization_order", "symbol_name_hint", "source_name"})
 
 LARGEST_UNIQUED_BYTES = 1024
 """Larger arrays become resources, which MLIR neither copies nor hashes."""
@@ -60,7 +64,7 @@ def parameter_name(op: ir.Operation) -> str | None:
 def inline_value(value: ir.Value | None) -> Array | None:
     """The contents of a tensor constant that the IR itself holds. Valid while its context lives."""
     op = constant_op(value)
-    if op is None or "value" not in op.attributes:
+    if op is None or "value" not in op.attributes or complaint_about(op, _ATTRIBUTES):
         return None
     tensor = mlir.describe(op.result.type)
     try:
@@ -106,6 +110,8 @@ def read(op: ir.Operation, read_file: Callable[[Extent], Array] | None) -> Array
     """The contents of any constant. `read_file` is None if the model has no folder."""
     with mlir.located(op.location):
         tensor = mlir.type_of(op.result)
+        if complaint := complaint_about(op, _ATTRIBUTES):
+            raise Error(f"the constant {complaint}")
         if (array := inline_value(op.result)) is not None:
             return array
         if "value" in op.attributes:

@@ -26,6 +26,8 @@ from rocfuse.dialects.ops import (
     views,
     windows,
 )
+from rocfuse.dialects.unknown_attributes import SEGMENTS as SEGMENTS
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Undecided
 from rocfuse.mlir import ir
@@ -47,8 +49,9 @@ _FAMILIES = (
 TABLE = MappingProxyType({row.name: row for family in _FAMILIES for row in family.ROWS})
 
 CONTEXT_TYPE = "!hip.context"
-SEGMENTS = "operandSegmentSizes"
 _ABSENT = TensorType((), DType.I1)
+_OF_A_RESHAPE = ("reassociation", "static_output_shape")
+"""The result's type says the same."""
 
 
 def view(operation: ir.Operation) -> Op:
@@ -87,6 +90,12 @@ def try_view(operation: ir.Operation) -> Op | None:
         return view(operation)
     except Unsupported:
         return None
+
+
+def unknown_attribute(operation: ir.Operation) -> str | None:
+    """The complaint, if an op of the table has an attribute that its row does not know."""
+    row = TABLE[operation.name]
+    return complaint_about(operation, _OF_A_RESHAPE if row.is_reshape else row.attributes)
 
 
 def inferred_results(operation: ir.Operation) -> list[TensorType]:
@@ -166,6 +175,8 @@ def _read(definition: Definition, operation: ir.Operation) -> Op:
         for n, x in enumerate(inputs)
     ]
     attributes = read_attributes(definition.attributes, operation.attributes)
+    if complaint := unknown_attribute(operation):
+        raise Unsupported(complaint)
     config = operation.attributes[PERF_CONFIG] if PERF_CONFIG in operation.attributes else None  # noqa: SIM401
     return Op(definition, inputs, types, attributes, result_types, config)
 

@@ -12,6 +12,7 @@ from rocfuse.dialects.attributes import read_attributes
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import opaque
 from rocfuse.dialects.ops.rules import Unequal, require, require_equal
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Undecided
 from rocfuse.frontends.vocabulary import microsoft_attention
@@ -53,6 +54,8 @@ def _expansion(operation: ir.Operation) -> Expansion:
     require(len(operation.results) < 4, "is not supported with the output 'qk'")
     declared = [_type(result) for result in operation.results]
     attributes = read_attributes(ROWS[operation.name].attributes, operation.attributes)
+    if complaint := complaint_about(operation, attributes):
+        raise Unsupported(complaint)
     values = _named_inputs(operation)
     inputs = {name: Tensor(_type(x)) for name, x in values.items()}
     if "seqlens_k" in values and (last := constants.literal(values["seqlens_k"])) is not None:

@@ -27,6 +27,7 @@ from rocfuse.lowering.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers, computing_ops, refusal
 from rocfuse.passes.pack_weights import is_constant
 from rocfuse.traversal import bottom_up
 
@@ -61,7 +62,14 @@ class AssignLayouts(Pass):
 
     name: ClassVar[str] = "assign-layouts"
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        if not dispatch.kernels_in(module):
+            ops = (op for x in dispatch.chosen_functions(module, ()) for op in computing_ops(x))
+            return [refusal(op, "is in no kernel; run --fuse first") for op in ops]
+        self._assign(module)
+        return []
+
+    def _assign(self, module: ir.Operation) -> None:
         dispatches = kernels.dispatches_by_kernel(module)
         calls = {
             dispatch.symbol(kernel): _Call(ops[0], kernel, KernelGraph.of(kernel))

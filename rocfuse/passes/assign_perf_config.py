@@ -20,6 +20,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.passes.leftovers import Leftovers, at
 from rocfuse.passes.predecessors import Predecessors
 from rocfuse.passes.scopes import scopes_of
 from rocfuse.passes.variants import add_variants
@@ -37,6 +38,7 @@ class Assignment:
     """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`, and
     with symbols `tuning_scope`."""
     answers: Answers
+    left: Leftovers
 
 
 class Flaw(NamedTuple):
@@ -90,8 +92,8 @@ class AssignPerfConfig(Pass):
     numerics: str = "exact"
     """What the kernels will be compiled with, which tuning entries depend on."""
 
-    def rewrite(self, module: ir.Operation) -> None:
-        self._assign(module, None)
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        return self._assign(module, None).left
 
     def run_and_explain(
         self, module: ir.Module | ir.Operation, cache: Cache | None = None
@@ -103,11 +105,12 @@ class AssignPerfConfig(Pass):
 
     def _assign(self, module: ir.Operation, cache: Cache | None) -> Assignment:
         kernels.is_fast(self.numerics)
+        left: list[Error] = []
         if not dispatch.kernels_in(module) and not kernels.dispatches_by_kernel(module):
-            HipFuseRocmlir(DEFAULT_ARCH if self.arch is None else self.arch).rewrite(module)
+            left += HipFuseRocmlir(DEFAULT_ARCH if self.arch is None else self.arch).rewrite(module)
         kernels.retarget(module, self.arch, DEFAULT_ARCH)
         for kernel in dispatch.kernels_in(module):
-            _adopt_config_of_anchor(kernel)
+            left += _adopt_config_of_anchor(kernel)
         add_variants(module)
         subjects, lookups = self._describe(module), Lookups()
         unconfigured: dict[tuple[str, str], _Kernel] = {}
@@ -127,7 +130,7 @@ class AssignPerfConfig(Pass):
             notes[name] = {"config_origin": origin, "plain_abi": kernel.plain_abi}
             notes[name] |= {"tuning_key": kernel.digest}
             notes[name] |= {"tuning_scope": str(kernel.scope)} if kernel.scope else {}
-        return Assignment(notes, lookups.answers)
+        return Assignment(notes, lookups.answers, left)
 
     def _describe(self, module: ir.Operation) -> dict[str, _Kernel]:
         dispatches, described = kernels.dispatches_by_kernel(module), {}
@@ -243,8 +246,11 @@ def flaw_of(compiled: Compiled | Error, plain_abi: bool) -> Flaw | None:
     return None
 
 
-def _adopt_config_of_anchor(kernel: ir.Operation) -> None:
+def _adopt_config_of_anchor(kernel: ir.Operation) -> Leftovers:
     """A config written on an op, as rocMLIR has it, is the config of the op's kernel."""
-    for op in mlir.own_ops(kernel):
-        if dispatch.PERF_CONFIG in op.attributes and dispatch.PERF_CONFIG not in kernel.attributes:
-            kernel.attributes[dispatch.PERF_CONFIG] = op.attributes[dispatch.PERF_CONFIG]
+    key = dispatch.PERF_CONFIG
+    asking = [op for op in mlir.own_ops(kernel) if key in op.attributes]
+    if asking and key not in kernel.attributes:
+        kernel.attributes[key] = asking[0].attributes[key]
+    overruled = (op for op in asking if op.attributes[key] != kernel.attributes[key])
+    return [at(op, f"has a {key}, but its kernel has another") for op in overruled]

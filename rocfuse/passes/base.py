@@ -8,6 +8,8 @@ from rocfuse import mlir
 from rocfuse.dialects import verifier
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
+from rocfuse.passes import leftovers
+from rocfuse.passes.leftovers import Leftovers
 
 DEFAULT_ARCH = "gfx1151"
 """What hip-ep assumes when it is told nothing."""
@@ -23,10 +25,15 @@ class Pass(ABC):
     """False: its options cannot be written on a command line."""
 
     def run(self, module: ir.Module | ir.Operation) -> None:
-        """Rewrite a verified `module` in place, raising `rocfuse.Error` on bad input."""
+        """Rewrite a verified `module` in place, raising `rocfuse.Error` on bad input.
+
+        A warning names the work that the pass is for and had to leave.
+        """
         operation = module.operation
         with operation.context, operation.location:
-            self.rewrite(operation)
+            left = self.rewrite(operation) or ()
+            missing = leftovers.passed_over(operation, getattr(self, "functions", ()))
+        leftovers.warn(self.name, [*missing, *left])
 
     @property
     def __name__(self) -> str:
@@ -52,5 +59,5 @@ class Pass(ABC):
         verifier.verify_ours(mlir.ops_within(module))
 
     @abstractmethod
-    def rewrite(self, module: ir.Operation) -> None:
-        """Called with the module's context and location entered."""
+    def rewrite(self, module: ir.Operation) -> Leftovers | None:
+        """Called with the module's context and location entered. Returns the work that it left."""

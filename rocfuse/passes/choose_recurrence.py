@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
+from rocfuse.dialects.ops import recurrences
 from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.dialects.perf_config import RecurrenceConfig
 from rocfuse.explain.records import RecurrencePath
@@ -15,6 +16,7 @@ from rocfuse.lowering.schedules.recurrence.division import Division
 from rocfuse.mlir import ir
 from rocfuse.options import RECURRENCES, require_choice
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers, computing_ops, refusal
 from rocfuse.targets.architectures import Architecture
 
 
@@ -30,14 +32,19 @@ class ChooseRecurrence(Pass):
     def __post_init__(self) -> None:
         require_choice("recurrence path", self.path, RECURRENCES)
 
-    def rewrite(self, module: ir.Operation) -> None:
-        for kernel in dispatch.kernels_in(module) if self.path != "auto" else ():
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        if self.path == "auto":
+            return []
+        for kernel in dispatch.kernels_in(module):
             with mlir.located(kernel.location):
                 member = KernelGraph.of(kernel).recurrence
                 has_config = dispatch.PERF_CONFIG in kernel.attributes
                 if member is not None and not has_config and member.op.perf_config is None:
                     config = self._config(member, architecture_of(kernel))
                     kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
+        names = {row.name for row in recurrences.ROWS}
+        ops = (op for x in dispatch.chosen_functions(module, ()) for op in computing_ops(x))
+        return [refusal(op, "is in no kernel; run --fuse first") for op in ops if op.name in names]
 
     def _config(self, member: Member, target: Architecture) -> str:
         space = recurrence_of(member.op)

@@ -11,6 +11,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers
 from rocfuse.storage.cache import Cache
 
 
@@ -28,13 +29,13 @@ class CompileKernels(Pass):
     cache: bool = True
     """Whether to read and write the kernel cache."""
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
         with Cache() as cache:
-            self._compile(module, cache if self.cache else None)
+            return self._compile(module, cache if self.cache else None)
 
-    def _compile(self, module: ir.Operation, cache: Cache | None) -> None:
+    def _compile(self, module: ir.Operation, cache: Cache | None) -> Leftovers:
         fast = kernels.is_fast(self.numerics)
-        AssignPerfConfig(self.arch, self.numerics).run_and_explain(module, cache)
+        assignment = AssignPerfConfig(self.arch, self.numerics).run_and_explain(module, cache)
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         firsts = {follow_up_name(name): name for name in dispatches}
@@ -55,6 +56,11 @@ class CompileKernels(Pass):
             else:
                 _embed(dispatches[firsts[name]], compiled, kernels.FOLLOW_UP)
             kernel.erase()
+        idle = (
+            mlir.error_at(x.location, f"nothing dispatches kernel '{dispatch.symbol(x)}'")
+            for x in dispatch.kernels_in(module)
+        )
+        return [*assignment.left, *idle]
 
     def _require_kernels(
         self, present: list[ir.Operation], dispatches: dict[str, list[ir.Operation]]

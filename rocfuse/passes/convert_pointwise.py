@@ -13,6 +13,7 @@ from rocfuse.frontends.host_ops import Pointwise
 from rocfuse.frontends.open_extents.facts import is_unnamed
 from rocfuse.mlir import ir
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers
 from rocfuse.passes.name_extents import name_in
 
 
@@ -31,12 +32,14 @@ class ConvertPointwise(Pass):
     def __post_init__(self) -> None:
         object.__setattr__(self, "ops", tuple(host_ops.rows_by_name(self.ops).values()))
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
         rows = host_ops.rows_by_name(self.ops)
+        left: list[Error] = []
         for function in dispatch.chosen_functions(module, self.functions):
             ops = mlir.own_ops(function)
             values = (x for op in ops if op.name in rows for x in (*op.operands, *op.results))
             if self.name_extents and any(is_unnamed(x.type) for x in values):
                 with suppress(Error):  # the open ops are then left
                     name_in(function, module, rows)
-            host_ops.convert(function, rows)
+            left += host_ops.convert(function, rows)
+        return left

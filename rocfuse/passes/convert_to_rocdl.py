@@ -12,6 +12,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers
 from rocfuse.targets.architectures import Architecture
 
 
@@ -25,9 +26,9 @@ class ConvertToRocdl(Pass):
     """Replaces each kernel's `rock.arch`."""
     numerics: str = "exact"
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
         fast = kernels.is_fast(self.numerics)
-        AssignPerfConfig(self.arch, self.numerics).rewrite(module)
+        left = AssignPerfConfig(self.arch, self.numerics).rewrite(module)
         kernels.merge_identical(module)
         dispatches = kernels.dispatches_by_kernel(module)
         for kernel in dispatch.kernels_in(module):
@@ -38,6 +39,7 @@ class ConvertToRocdl(Pass):
                 facts = _insert_lowered(kernel, fast, follow_up=True)
                 kernels.set_launch(ops, facts, kernels.FOLLOW_UP)
             kernel.erase()
+        return left
 
 
 def _insert_lowered(kernel: ir.Operation, fast: bool, follow_up: bool) -> Facts:

@@ -7,6 +7,7 @@ from rocfuse.dialects import dispatch
 from rocfuse.frontends.sources import has_tosa, require_none
 from rocfuse.mlir import ir
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers
 from rocfuse.passes.name_extents import NameExtents
 
 
@@ -20,12 +21,12 @@ class ConvertTosa(Pass):
     simplify: bool = True
     """Then run `--simplify` on the functions that had TOSA, to find its norms and layouts again."""
     strict: bool = False
-    """Fail, and say why, if any op is left."""
+    """Fail, rather than warn, if any op is left."""
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
         functions = list(filter(has_tosa, dispatch.chosen_functions(module, self.functions)))
         if not functions:
-            return
+            return []
         # `--fuse` begins here, and most of its inputs need neither of these.
         from rocfuse.frontends.tosa import conversion
         from rocfuse.passes.simplify import Simplify
@@ -37,3 +38,4 @@ class ConvertTosa(Pass):
             require_none(left)
         if self.simplify:
             Simplify(functions=names).rewrite(module)
+        return left

@@ -1,15 +1,19 @@
 """Turns hip-ep's attention ops into `rocfuse.attention`, with views and masks around it."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+from rocfuse.dialects import dispatch
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops.attention import NAME
+from rocfuse.errors import Error
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
+from rocfuse.passes.leftovers import Leftovers, computing_ops
 from rocfuse.passes.rewrites.graph import RESHAPES, Graph, GraphPass, Node
 
 
@@ -19,12 +23,26 @@ class ExpandAttention(GraphPass):
 
     name: ClassVar[str] = "expand-attention"
 
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        super().rewrite(module)
+        functions = dispatch.chosen_functions(module, self.functions)
+        return [error for function in functions for error in _refusals(function)]
+
     def rewrite_graph(self, graph: Graph) -> None:
         for node in graph.nodes():
             if node.name in hip_attention.ROWS:
                 # As with any op that cannot be compiled, the refusal waits until it is needed.
                 with suppress(Unsupported):
                     _replace(graph, node, hip_attention.expansion(node.operation))
+
+
+def _refusals(function: ir.Operation) -> Iterator[Error]:
+    for op in computing_ops(function):
+        if op.name in hip_attention.ROWS:
+            try:
+                hip_attention.expansion(op)
+            except Unsupported as error:
+                yield error
 
 
 def _replace(graph: Graph, node: Node, expansion: hip_attention.Expansion) -> None:

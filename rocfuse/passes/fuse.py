@@ -9,7 +9,9 @@ from typing import ClassVar
 from rocfuse.dialects import dispatch
 from rocfuse.errors import Error
 from rocfuse.explain import plan_format
+from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
+from rocfuse.passes import leftovers
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand_attention import ExpandAttention
@@ -22,6 +24,7 @@ from rocfuse.passes.fusion.graph import Graph, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Plan
 from rocfuse.passes.fusion.wide_concats import without_wide_concats
+from rocfuse.passes.leftovers import Leftovers
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
 from rocfuse.targets.products import Product, typical_product
@@ -50,8 +53,15 @@ class Fuse(Pass):
     merge_siblings: bool = True
     """Whether the graph planner first runs `--merge-siblings`."""
 
-    def rewrite(self, module: ir.Operation) -> None:
-        self._apply(module, Decisions() if self.plan or self.save_plan else None)
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        unconverted = self._apply(module, Decisions() if self.plan or self.save_plan else None)
+        ops = (
+            op
+            for function in dispatch.chosen_functions(module, self.functions)
+            for op in leftovers.computing_ops(function)
+            if not op.name.startswith("tosa.") and op.name not in hip_attention.ROWS
+        )
+        return [*unconverted, *(leftovers.refusal(op, "is in no kernel") for op in ops)]
 
     def run_and_explain(self, module: ir.Module | ir.Operation) -> Decisions:
         """Do what `run` does, and say what was decided."""
@@ -62,14 +72,15 @@ class Fuse(Pass):
         return decisions
 
     @collector_paused()
-    def _apply(self, module: ir.Operation, decisions: Decisions | None) -> None:
+    def _apply(self, module: ir.Operation, decisions: Decisions | None) -> Leftovers:
+        """Returns the TOSA and attention ops that could not be written in ops of the table."""
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")
         convention = NativeConvention(module, self.arch)
         names = tuple(map(dispatch.symbol, dispatch.chosen_functions(module, self.functions)))
-        ConvertTosa(functions=self.functions).rewrite(module)
+        tosa = ConvertTosa(functions=self.functions).rewrite(module)
         NameExtents(functions=self.functions).rewrite(module)
-        ExpandAttention(functions=self.functions).rewrite(module)
+        attention = ExpandAttention(functions=self.functions).rewrite(module)
         if self.merge_siblings and self.planner == "graph":
             MergeSiblings(functions=self.functions).rewrite(module)
         graphs: Iterable[Graph] = map(without_wide_concats, graphs_in(module, names))
@@ -94,3 +105,4 @@ class Fuse(Pass):
             decisions.add(catalogue, outline(graph, plan, convention), unfused)
             if self.save_plan:
                 plan_format.write(Path(self.save_plan), decisions.graphs[0])
+        return [*tosa, *attention]

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from rocfuse.dialects import dispatch, table
 from rocfuse.mlir import ir
+from rocfuse.passes import leftovers
 from rocfuse.passes.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.fusion import hip_ep_legality as legality
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.conventions import HipEpConvention
 from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
+from rocfuse.passes.leftovers import Leftovers
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,19 @@ class HipFuseRocmlir(Pass):
     functions: tuple[str, ...] = DEFAULT_FUNCTIONS
 
     @collector_paused()
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
         convention = HipEpConvention(module, self.arch)
         for graph in graphs_in(module, self.functions, symbols=False):
             outline(graph, plan_chains(graph), convention)
+        return leftovers.without_kernels(module, self.functions) or self._left_to_hip_ep(module)
+
+    def _left_to_hip_ep(self, module: ir.Operation) -> Leftovers:
+        """The ops that hip-ep's own pass might have fused. It leaves the others too."""
+        fusible = {*legality.ANCHORS, *legality.POINTWISE, legality.TRANSPOSE}
+        return [
+            leftovers.at(op, complaint)
+            for function in dispatch.functions_in(module)
+            if dispatch.symbol(function) in self.functions
+            for op in leftovers.computing_ops(function)
+            if op.name in fusible and (complaint := table.unknown_attribute(op))
+        ]

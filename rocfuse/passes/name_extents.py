@@ -1,6 +1,5 @@
 """`--name-extents`."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,6 +10,7 @@ from rocfuse.frontends.open_extents.naming import has_unnamed_extents
 from rocfuse.frontends.sources import Rows, name_open_extents
 from rocfuse.mlir import ir
 from rocfuse.passes.base import Pass
+from rocfuse.passes.leftovers import Leftovers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +21,18 @@ class NameExtents(Pass):
 
     functions: tuple[str, ...] = ()
     strict: bool = False
-    """Fail, and say why, if a function is left as it is."""
+    """Fail, rather than warn, if a function is left as it is."""
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        left: list[Error] = []
         for function in dispatch.chosen_functions(module, self.functions):
-            with suppress(*([] if self.strict else [Error])):
+            try:
                 name_in(function, module, {})
+            except Error as error:
+                if self.strict:
+                    raise
+                left.append(error)
+        return left
 
 
 def name_in(function: ir.Operation, module: ir.Operation, rows: Rows) -> None:

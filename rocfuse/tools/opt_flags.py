@@ -3,7 +3,8 @@
 import argparse
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from rocfuse.errors import Error
 from rocfuse.passes import registry
@@ -100,7 +101,18 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[pipeline.Stage]
             stages += pipeline.from_pipeline(value, flags.arch)
         else:
             stages.append(pipeline.from_flag(name, value, flags.arch))
+    for complaint in _without_effect(flags, stages):
+        warnings.warn(complaint, stacklevel=1)
     return flags, stages
+
+
+def _without_effect(flags: argparse.Namespace, stages: list[pipeline.Stage]) -> Iterator[str]:
+    if flags.arch is not None and not any(stage.takes_arch for stage in stages):
+        yield "--arch has no effect, since no pass takes its target from it"
+    is_dumping = flags.mlir_print_ir_before_all or flags.mlir_print_ir_after_all
+    for name in _LIMITS if flags.emit_bytecode and not is_dumping else ():
+        if getattr(flags, name.replace("-", "_")) is not None:
+            yield f"--{name} has no effect on bytecode"
 
 
 def help_text() -> str:

@@ -21,6 +21,8 @@ _MOST_NESTING = 32
 class Stage:
     name: str
     run: Callable[[ir.Module], None]
+    takes_arch: bool = False
+    """Whether `--arch` reaches it: it has that option, and does not set it."""
 
 
 def from_flag(name: str, options: str, arch: str | None) -> Stage:
@@ -66,13 +68,16 @@ def _ours(name: str, options: str, arch: str | None) -> Stage | None:
     if kind is None:
         return None
     values = {"arch": arch} if arch is not None and "arch" in registry.options_of(kind) else {}
+    given = {}
     for option in _split(options, " "):
         key, _, value = option.partition("=")
         is_quoted = len(value) > 1 and value[0] + value[-1] in ("''", '""', "{}")
-        values[key] = value[1:-1] if is_quoted else value
+        given[key] = value[1:-1] if is_quoted else value
+    takes_arch = "arch" in values and "arch" not in given
+    values |= given
     if "arch" in values:
         architecture(values["arch"])
-    return Stage(name, registry.create(kind, values).run)
+    return Stage(name, registry.create(kind, values).run, takes_arch)
 
 
 def _parse_element(element: str) -> tuple[str, str | None, str | None]:

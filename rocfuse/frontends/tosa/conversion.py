@@ -9,7 +9,7 @@ from rocfuse.datatypes import TensorType
 from rocfuse.dialects import builder, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.errors import Error
-from rocfuse.frontends.tosa import elementwise, layout, quantized, reductions, windows
+from rocfuse.frontends.tosa import attributes, elementwise, layout, quantized, reductions, windows
 from rocfuse.frontends.tosa.idioms import IDIOMS
 from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, Node, static_type
 from rocfuse.mlir import ir
@@ -39,6 +39,7 @@ def result_type(op: ir.Operation, build: builder.Builder) -> TensorType:
     """What the op's inputs give, whatever is declared. Its rule is tried, and then thrown away."""
     if (name := op.name.removeprefix(PREFIX)) not in RULES:
         raise Unsupported("is not supported")
+    _require_known_attributes(op)
     with _drafting(op):
         return static_type(RULES[name](Node(op, build)))
 
@@ -47,6 +48,7 @@ def _convert(node: Node) -> None:
     op, name = node.operation, node.name.removeprefix(PREFIX)
     if name not in RULES and node.name != CONST_SHAPE:
         raise Unsupported("is not supported")
+    _require_known_attributes(op)
     uses = [(use.owner.operation, use.operand_number) for use in op.result.uses]
     # A host may need the operands of the ops that are left to it to be its own kind of constant.
     moving = [use for use in uses if node.name != CONST or _is_ours(use[0])]
@@ -54,6 +56,11 @@ def _convert(node: Node) -> None:
         _replace(node, name, moving)
     if next(op.result.uses, None) is None:
         op.erase()
+
+
+def _require_known_attributes(op: ir.Operation) -> None:
+    if complaint := attributes.complaint(op):
+        raise Unsupported(complaint)
 
 
 def _is_ours(op: ir.Operation) -> bool:

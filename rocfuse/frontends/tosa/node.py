@@ -12,6 +12,7 @@ from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.errors import Error
+from rocfuse.frontends.tosa import attributes
 from rocfuse.mlir import ir
 
 CONST = "tosa.const"
@@ -75,7 +76,7 @@ class Node:
 
     def producer(self, value: ir.Value, *names: str) -> Node | None:
         operation = mlir.defining_op(value)
-        if operation is None or operation.name not in names:
+        if operation is None or operation.name not in names or attributes.complaint(operation):
             return None
         return Node(operation, self.build)
 

@@ -177,7 +177,7 @@ class _Viewer:
         present = node.operation.attributes
         attributes = [present.get(name) for name in (*row.attributes, table.SEGMENTS)]
         types = [value.type for value in (*node.operands, *node.results)]
-        key = (node.name, len(node.results), *attributes, *types)
+        key = (node.name, len(node.results), tuple(present), *attributes, *types)
         if (view := self._seen.get(key)) is None:
             view = self._seen[key] = table.try_view(node.operation)
             return view

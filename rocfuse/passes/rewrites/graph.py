@@ -15,6 +15,7 @@ from rocfuse.dialects.builder import Builder, context_of
 from rocfuse.dialects.definition import Op
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
+from rocfuse.passes import leftovers
 from rocfuse.passes.base import Pass
 
 RESHAPES = frozenset(name for name, row in table.TABLE.items() if row.is_reshape)
@@ -198,11 +199,16 @@ class GraphPass(Pass):
 
     functions: tuple[str, ...] = field(default=(), kw_only=True)
 
-    def rewrite(self, module: ir.Operation) -> None:
+    def rewrite(self, module: ir.Operation) -> leftovers.Leftovers:
+        left: list[Error] = []
         for function in dispatch.chosen_functions(module, self.functions):
             block = mlir.body_of(function)
             if (context := context_of(block)) is not None:
                 self.rewrite_graph(Graph(block, context))
+            else:
+                why = f"comes before any {table.CONTEXT_TYPE}"
+                left += (leftovers.refusal(op, why) for op in leftovers.computing_ops(function))
+        return left
 
     @abstractmethod
     def rewrite_graph(self, graph: Graph) -> None: ...
