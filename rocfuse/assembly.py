@@ -1,12 +1,12 @@
 """From a module of dispatches to a Program: names, buffers, launches and weights."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
+from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.interface import fresh, graph_inputs, names_in
 from rocfuse.errors import Error
@@ -31,7 +31,7 @@ from rocfuse.passes.steps import (
 )
 from rocfuse.passes.weights import WeightTable, baked_weights
 from rocfuse.runtime.formulas import Formulas
-from rocfuse.runtime.manifest import Buffer, Manifest, Role
+from rocfuse.runtime.manifest import Buffer, Check, Manifest, Role
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.resolving import resolve
 from rocfuse.runtime.template import Dispatch, LaunchForm, Template, TypeForm, Variant, formula
@@ -49,7 +49,7 @@ def _storage(value: ir.Value) -> ir.Value:
 class _Buffers:
     """Gives every value that a launch touches a named buffer."""
 
-    def __init__(self, function: ir.Operation, ops: Iterable[ir.Operation], model: Model) -> None:
+    def __init__(self, function: ir.Operation, ops: Sequence[ir.Operation], model: Model) -> None:
         inputs = graph_inputs(function)
         results = list(mlir.ops_in(mlir.body_of(function))[-1].operands)
         self._taken = set(inputs)
@@ -77,6 +77,14 @@ class _Buffers:
         self._interface = {name: mlir.type_of(x) for name, x in (inputs | outputs).items()}
         self._workspace: dict[str, TensorType] = {}
         self._flags = fresh("%flags", self._taken)
+        self.checks: dict[str, tuple[Check, ...]] = {}
+        self._faults: dict[ir.Value, str] = {}
+        for op in ops:
+            if checks := tuple(starmap(Check, dispatch.checks_of(op))):
+                name = fresh(f"%faults{len(self.checks)}", self._taken)
+                self._faults[op.results[0]], self.checks[name] = name, checks
+                words = TensorType((len(checks),), DType.I64)
+                self.outside_workspace[name] = Buffer(name, "faults", words)
 
     def template(self, calls: Calls) -> Template:
         dispatches = tuple(self._dispatch(op, choices) for op, choices in calls)
@@ -107,6 +115,7 @@ class _Buffers:
             formula(facts.bytes_written),
             facts.dynamic_lds_bytes,
             facts.cooperative,
+            self._faults[step.op.results[0]] if facts.scratch.has_faults else None,
         )
 
     def _holding(self, value: ir.Value) -> str:
@@ -137,7 +146,7 @@ def assemble(
 ) -> Program:
     """`function` holds dispatches, constants, packed ops and reshapes, and nothing else."""
     calls = compiled_dispatches(function, generate)
-    buffers = _Buffers(function, (op for op, _ in calls), model)
+    buffers = _Buffers(function, [op for op, _ in calls], model)
     template = buffers.template(calls)
     given = {name for name, note in notes["kernels"].items() if note["config_origin"] == "given"}
     per_step = per_step_dispatches(calls, generate, given)
@@ -155,6 +164,7 @@ def assemble(
         tuple(buffers.weights.steps),
         notes,
         baked_weights(function.parent),
+        checks=buffers.checks or None,
     )
     plan = resolve(unplanned, template, Formulas(template).at(template.typical))
     manifest = replace(

@@ -13,11 +13,13 @@ from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
+from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
 
@@ -31,6 +33,7 @@ __all__ = [
     "ConvertTosa",
     "ExpandAttention",
     "Fuse",
+    "GuardChecks",
     "HipFuseRocmlir",
     "MergeSiblings",
     "NameExtents",
@@ -38,6 +41,7 @@ __all__ = [
     "PackWeights",
     "PassManager",
     "Pointwise",
+    "RecordFaults",
     "Simplify",
     "SplitRows",
     "ir",

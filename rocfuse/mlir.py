@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -151,6 +151,12 @@ def place(location: ir.Location, file_name: Callable[[str], str] = str) -> str |
     if isinstance(location, ir.FusedLoc):
         return next(filter(None, (place(x, file_name) for x in location.locations)), None)
     return None
+
+
+def portable(file: str) -> str:
+    """Programs, plans and pages are passed on, and must not show where their source lay."""
+    path = PureWindowsPath(file)  # it reads POSIX paths too
+    return path.name if path.root else file
 
 
 def error_at(location: ir.Location, message: str) -> Error:

@@ -24,9 +24,11 @@ from rocfuse.passes.base import Pass
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
 from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
+from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
 from rocfuse.progress import Progress
@@ -63,6 +65,7 @@ def build(
         fuse = Fuse(arch, options.fusion, names, options.plan, merge_siblings=False)
         decisions = fuse.run_and_explain(module)
         AssignLayouts().run(module)
+        RecordFaults().run(module)
         ChooseRecurrence(options.recurrence).run(module)
         assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
         leftovers.warn(AssignPerfConfig.name, assignment.left)
@@ -78,6 +81,7 @@ def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -
     """Every rewrite that can change a bit is here, so that it is the same for all planners."""
     return [
         ExpandAttention(functions=functions),
+        GuardChecks(functions=functions),
         Simplify(functions=functions),
         MergeSiblings(functions=functions),
         SplitRows(arch=arch, functions=functions),

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from rocfuse import mlir
 from rocfuse.datatypes import ALL_TYPES, Array, DType, TensorType
 from rocfuse.dialects import constants
+from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.extent_attributes import read_extents
 from rocfuse.elements.index import Mask
 from rocfuse.elements.position import Position
@@ -49,6 +50,8 @@ class Attribute:
     """None: the attribute is required."""
     is_extension: bool = False
     """It is newer than its op. At its default it is no part of a kernel's key, so tuning lasts."""
+    is_essential: bool = True
+    """False: it changes no result, and so no plan or tuning depends on it."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ class Definition:
     """If no element of the first input is used twice: where one goes, and whether it is kept."""
     rows: Callable[[Op], Rows] | None = None
     product: Callable[[Op], Product] | None = None
+    demand: Callable[[Op], Demand | None] | None = None
+    """What is an error in the op's data. Its element rule makes the check, by way of its Site."""
     is_reshape: bool = False
     """The result is the first input's bytes, so the op needs no kernel."""
     verified: bool = True
@@ -123,9 +128,15 @@ class Op:
         return self.result_types[0]
 
     @property
+    def demand(self) -> Demand | None:
+        return self.definition.demand(self) if self.definition.demand else None
+
+    @property
     def is_symbolic(self) -> bool:
         """Whether its shapes, or the inputs that the compiler reads, may hold a symbol."""
         if any(Symbolic in map(type, tensor.shape) for tensor in (*self.result_types, *self.types)):
+            return True
+        if any(isinstance(x, Symbolic) for x in self.attributes.values()):
             return True
         read = (x for n, x in enumerate(self.inputs) if x is not None and self.is_static_input(n))
         sources = filter(None, map(mlir.defining_op, read))
@@ -138,6 +149,7 @@ class Op:
     def identifying_attributes(self) -> dict[str, Any]:
         declared = self.definition.attributes
         unused = {n for n, x in declared.items() if x.is_extension and self[n] == x.default}
+        unused |= {name for name, x in declared.items() if not x.is_essential}
         return {name: value for name, value in self.attributes.items() if name not in unused}
 
     def has(self, number: int) -> bool:

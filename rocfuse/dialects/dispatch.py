@@ -22,6 +22,10 @@ NARROW = "rocfuse.narrow"
 """On a variant: where symbols leave it open, it counts in 32 bits and is guarded by that too."""
 PACKED = "rocfuse.packed"
 """On an op over constants alone: it runs on the host when weights are loaded, not in a kernel."""
+CHECKS = "checks"
+"""On a dispatch: `where` and `complaint` for each word of faults that its kernels are passed."""
+CHECK = "rocfuse.check"
+"""On an op in a kernel: the number of the word in which it records a value that fails."""
 
 
 def is_dispatch(op: ir.Operation) -> bool:
@@ -73,6 +77,17 @@ def variants(dispatch: ir.Operation) -> list[tuple[str, tuple[int, ...]]]:
     listed = dispatch.attributes[VARIANTS] if VARIANTS in dispatch.attributes else ()  # noqa: SIM401
     guards = (parse_list(x["guard"].value) if "guard" in x else () for x in listed)
     return [*zip((x["kernel"].value for x in listed), guards), (callee(dispatch), ())]
+
+
+def checks_of(dispatch: ir.Operation) -> list[tuple[str, str]]:
+    listed = dispatch.attributes[CHECKS] if CHECKS in dispatch.attributes else ()  # noqa: SIM401
+    return [(x["where"].value, x["complaint"].value) for x in listed]
+
+
+def remove_checks(kernel: ir.Operation) -> None:
+    for op in mlir.ops_within(kernel):
+        if CHECK in op.attributes:
+            del op.attributes[CHECK]
 
 
 def inputs_of(dispatch: ir.Operation) -> list[ir.Value]:

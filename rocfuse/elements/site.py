@@ -8,9 +8,9 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of
 from rocfuse.elements.position import Position
-from rocfuse.elements.terms import Count, Literal, Lookup, Term, apply, converted
+from rocfuse.elements.terms import Checked, Count, Literal, Lookup, Term, apply, converted
 from rocfuse.elements.value import Value, select
-from rocfuse.extents.symbolic import Symbolic, greatest, least
+from rocfuse.extents.symbolic import Symbolic, greatest, least, surely
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,15 @@ def fold_variable(extent: int, depth: int = 0) -> Var:
     return Var(f"r{depth}", extent)
 
 
+def extent_term(extent: int) -> Term:
+    is_open = isinstance(extent, Symbolic)
+    return Count(DType.I64, constant(extent)) if is_open else Literal(DType.I64, extent)
+
+
+def _is_outside(_: Hardware, x: Value, low: Value, high: Value) -> Value:
+    return (x < low) | (x > high)
+
+
 @dataclass(frozen=True)
 class Site:
     at: Position
@@ -34,6 +43,8 @@ class Site:
     mask: Mask
     """Where this fails the element is thrown away, and `at` may lie outside the tensor."""
     serials: Iterator[int]
+    check: int | None = None
+    """The number under which the op records bad data, if its kernel has a place for that."""
 
     def read(self, number: int, position: Position, when: Mask = ()) -> Read:
         return Read(number, position, mask_of(*self.mask, *when) if when else self.mask)
@@ -47,9 +58,27 @@ class Site:
         candidates = (fold_variable(extent, depth) for depth in count())
         return next(var for var in candidates if var not in taken)
 
+    def nonzero(self, term: Term) -> Term:
+        """`term`, with a fault recorded where it is 0."""
+        return self._checked(term, apply(DType.I1, lambda _, x: x.equals(0), term))
+
+    def within(self, term: Term, low: int, high: int) -> Term:
+        """`term`, with a fault recorded where it is not from `low` to `high`."""
+        known = int(term.number) if isinstance(term, Literal) else None
+        if known is not None and surely(low <= known) and surely(known <= high):
+            return term
+        # Only the largest ui64 look negative, and they are out of any range.
+        low = greatest(low, 0) if term.dtype.is_unsigned else low
+        operands = converted(term, DType.I64), extent_term(low), extent_term(high)
+        return self._checked(term, apply(DType.I1, _is_outside, *operands))
+
+    def _checked(self, term: Term, fails: Term) -> Term:
+        if self.check is None:
+            return term
+        return Checked(term.dtype, self.check, term, fails, self.mask)
+
     def lookup(self, term: Term, extent: int) -> Index:
         """`term` as an index. Negative ones count from the end, and stray ones are clamped."""
-
         if isinstance(term, Literal):
             known = int(term.number)
             return constant(greatest(least(known + extent if known < 0 else known, extent - 1), 0))

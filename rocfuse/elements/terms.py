@@ -85,6 +85,19 @@ class Choose(Term):
         self._depend_on((self.then, self.otherwise), self.mask)
 
 
+@dataclass(eq=False, repr=False)
+class Checked(Term):
+    """`value`, which the kernel records as a fault of check `number` where `fails` and `mask`."""
+
+    number: int
+    value: Term
+    fails: Term
+    mask: Mask
+
+    def __post_init__(self) -> None:
+        self._depend_on((self.value, self.fails), self.mask)
+
+
 @dataclass(frozen=True)
 class Monoid:
     identity: Callable[[DType], float]

@@ -173,7 +173,7 @@ class _Tracer:
             self.known[key] = self._leaf(value, position, mask)
             return self.known[key]
         member, result = self.producers[value]
-        site = Site(position, result, mask, self.serials)
+        site = Site(position, result, mask, self.serials, member.check)
         self.running.append((key, member, member.op.definition.element(member.op, site), origin))
         return None
 

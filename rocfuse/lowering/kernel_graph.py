@@ -8,7 +8,7 @@ from functools import cached_property
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
-from rocfuse.dialects import constants, table
+from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.spaces import Product, Rows
 from rocfuse.errors import Error
@@ -25,6 +25,20 @@ LONGEST_SERIAL_ROW = 8
 class Member:
     op: Op
     results: Sequence[ir.Value]
+
+    @property
+    def operation(self) -> ir.Operation:
+        return self.results[0].owner
+
+    @property
+    def check(self) -> int | None:
+        """The word in which the op records bad data, if it does."""
+        if self.op.definition.demand is None or dispatch.CHECK not in self.operation.attributes:
+            return None
+        number = self.operation.attributes[dispatch.CHECK]
+        if not isinstance(number, ir.IntegerAttr) or number.value < 0:
+            raise Error(f"'{self.op.name}' op needs a word's number for '{dispatch.CHECK}'")
+        return int(number.value) if self.op.demand else None
 
 
 def shared_rows(op: Op) -> Rows | None:
@@ -101,6 +115,12 @@ class KernelGraph:
     @cached_property
     def reductions(self) -> dict[Member, Rows]:
         return {m: rows for m in self.members if (rows := shared_rows(m.op)) is not None}
+
+    @property
+    def checks(self) -> tuple[Hashable, ...]:
+        """What it records. Kernels of one signature can differ in this, and share their tuning."""
+        marked = ((n, x) for n, x in enumerate(self.members) if x.check is not None)
+        return tuple((n, x.check, x.op.demand) for n, x in marked)
 
     def signature(self) -> Hashable:
         """Equal for kernels that compute the same, whatever their names and locations."""

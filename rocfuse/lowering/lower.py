@@ -158,7 +158,8 @@ def lower(
             name, schedule = follow_up_name(name), schedule.follow_up
         results = [] if schedule.follow_up else graph.result_types
         wide = dispatch.NARROW not in function.attributes
-        buffers = graph.argument_types, results, schedule.scratch, schedule.loads
+        scratch = replace(schedule.scratch, has_faults=bool(graph.checks))
+        buffers = graph.argument_types, results, scratch, schedule.loads
         with new_kernel(
             name, *buffers, target, schedule.threads, config.waves_per_eu, fast, wide
         ) as kernel:
@@ -181,7 +182,7 @@ def lower(
         kernel.dynamic_lds_bytes,
         bits,
         *traffic,
-        schedule.scratch,
+        scratch,
         schedule.follow_up is not None,
         schedule.cooperative,
         tuple(scalars.arguments),

@@ -91,7 +91,8 @@ def merge_identical(module: ir.Operation) -> None:
     for kernel in dispatch.kernels_in(module):
         name = dispatch.symbol(kernel)
         form = config_of(kernel), architecture_of(kernel).name, dispatch.NARROW in kernel.attributes
-        key = (KernelGraph.of(kernel).signature(), form)
+        graph = KernelGraph.of(kernel)
+        key = (graph.signature(), graph.checks, form)
         kept = first.setdefault(key, name) if dispatches[name] else name
         if kept != name:
             for op in dispatches[name]:

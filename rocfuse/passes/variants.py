@@ -27,7 +27,7 @@ def add_variants(module: ir.Operation) -> None:
         with mlir.located(kernel.location):
             graph = KernelGraph.of(kernel)
             given = (kernel.attributes.get(key) for key in (dispatch.ARCH, dispatch.PERF_CONFIG))
-            if (key := (graph.signature(), *given)) in done:
+            if (key := (graph.signature(), graph.checks, *given)) in done:
                 kernel.erase()
             else:
                 done[key] = ir.FlatSymbolRefAttr.get(name), _split(kernel, graph, taken)

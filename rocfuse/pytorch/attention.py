@@ -4,9 +4,8 @@ Left alone, it becomes one of five fused operators or a dozen plain ones, with i
 and padded to suit, all depending on the device. So it is traced as `rocfuse::attention` instead.
 """
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from rocfuse.frontends.aten import strides
+from rocfuse.pytorch.composites import COMPOSITE, traced_as
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ORIGINAL = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -73,7 +72,7 @@ def _redirected(
 ) -> Any:
     def as_pytorch_would(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
         given = q, k, v, mask, dropout_p, is_causal
-        return _ORIGINAL._op_dk(_COMPOSITE, *given, scale=scale, enable_gqa=enable_gqa)
+        return _ORIGINAL._op_dk(COMPOSITE, *given, scale=scale, enable_gqa=enable_gqa)
 
     tensors = [x for x in (q, k, v, attn_mask) if x is not None]
     wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
@@ -85,21 +84,5 @@ def _redirected(
     return _attention(q, k, v, attn_mask, is_causal, scale, enable_gqa, order)
 
 
-@contextmanager
-def kept_whole() -> Iterator[None]:
-    """Overrides the operator in the Python dispatcher, which only tracing uses."""
-    thread, before = threading.get_ident(), dict(_ORIGINAL.py_kernels)
-
-    def dispatch(*arguments: Any, **keywords: Any) -> Any:
-        if threading.get_ident() == thread:
-            return _redirected(*arguments, **keywords)
-        return _ORIGINAL._op_dk(_COMPOSITE, *arguments, **keywords)
-
-    _ORIGINAL.py_kernels[_COMPOSITE] = dispatch
-    _ORIGINAL._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        _ORIGINAL.py_kernels.clear()
-        _ORIGINAL.py_kernels.update(before)
-        _ORIGINAL._dispatch_cache.clear()
+def kept_whole() -> AbstractContextManager[None]:
+    return traced_as(_ORIGINAL, _redirected)

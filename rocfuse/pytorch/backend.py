@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
-from rocfuse.pytorch import attention
+from rocfuse.pytorch import attention, composites
 from rocfuse.pytorch.decompositions import decompositions
 from rocfuse.pytorch.graphs import CompiledGraph
 from rocfuse.pytorch.options import Options
@@ -45,7 +45,7 @@ def compile_graph(
     trace = aot_autograd(
         inference_compiler=for_inference, fw_compiler=for_training, decompositions=decompositions()
     )
-    with attention.kept_whole():
+    with attention.kept_whole(), composites.checked_one_hot():
         return trace(module, example_inputs)
 
 

@@ -1,6 +1,7 @@
 """Running a Program on PyTorch's tensors, which lie just as the Program expects."""
 
 import threading
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -55,6 +56,13 @@ class OnGpu:
             if self._driver.is_capturing(_current_stream(device)):
                 raise Error("call the model once before capturing it, to load it on the GPU")
             self._launcher = Launcher(self._driver, manifest, weights, has_scratch=False)
+        if manifest.checks:
+            _checking.add(self)
+
+    def wait(self) -> None:
+        with self._driver.current():
+            self._driver.synchronize()
+            self._launcher.report_faults()
 
     def run(self, tensors: Sequence[Tensor], addresses: Sequence[int], values: Values) -> None:
         stream, places = _current_stream(self._device), dict(zip(self._names, addresses))
@@ -62,6 +70,8 @@ class OnGpu:
         with self._lock, self._driver.current():
             is_capturing = self._driver.is_capturing(stream)
             self.was_captured |= is_capturing
+            if not is_capturing:
+                self._launcher.report_faults()
             if address := next(filter(None, addresses), None):
                 self._driver.require_own(address, "the model's tensor")
             if not self._launcher.can_launch(plan, is_capturing):
@@ -79,6 +89,15 @@ class OnGpu:
                 self._launcher.launch(places, stream, placement)
                 if flags is not None:
                     self._flags[stream] = flags
+
+
+_checking: weakref.WeakSet[OnGpu] = weakref.WeakSet()
+
+
+def wait() -> None:
+    """Raises the Error of a compiled model that has met bad data, once its GPU has caught up."""
+    for executor in list(_checking):
+        executor.wait()
 
 
 def _address(memory: Tensor | None) -> int:

@@ -21,7 +21,7 @@ from rocfuse.runtime.validation import validate_stored
 from rocfuse.runtime.weights import Owned
 
 VERSION = 3
-"""It adds `fallback`. A Program without one is written as version 2, which 0.1.0 reads too."""
+"""It adds `fallback` and `checks`. A Program with neither has version 2, which 0.1.0 reads."""
 _FIRST_VERSION = 2
 MAX_MEMBER_BYTES = 256 << 20
 """The limit for every member but a weight, whose size the manifest states."""
@@ -62,7 +62,7 @@ class _Header:
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     manifest, parameters = contents.manifest, contents.parameters
     literal_types = {name: TensorType.of(array) for name, array in contents.literals.items()}
-    version = VERSION if manifest.fallback else _FIRST_VERSION
+    version = VERSION if manifest.fallback or manifest.checks else _FIRST_VERSION
     header = schema.encode(
         _Header("rocfuse", version, parameters is not None, literal_types, manifest)
     )
@@ -72,9 +72,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
             for name, kernel in manifest.kernels.items()
         }
     }
-    for optional in ("template", "fallback"):
-        if header["program"][optional] is None:
-            del header["program"][optional]
+    if manifest.template is None:
+        del header["program"]["template"]
     members = {_HEADER: json.dumps(header, default=schema.encode).encode()}
     for index, kernel in enumerate(manifest.kernels.values()):
         for field, member in _KERNEL_BINARIES.items():

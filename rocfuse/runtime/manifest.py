@@ -8,8 +8,11 @@ from rocfuse.datatypes import TensorType
 from rocfuse.runtime.schema import ADDED
 from rocfuse.runtime.template import LaunchForm, Template
 
-Role = Literal["input", "output", "weight", "workspace", "flags"]
-"""Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero."""
+Role = Literal["input", "output", "weight", "workspace", "flags", "faults"]
+"""Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero.
+
+Faults are i64 words, one for each of a dispatch's checks. They stay zero unless that fails.
+"""
 KernelKind = Literal["elementwise", "reduction", "contraction", "attention", "recurrence"]
 Dim3 = tuple[int, int, int]
 
@@ -68,7 +71,7 @@ class Launch:
     bytes_written: int
     dynamic_lds_bytes: int = 0
     scratch: tuple[str, ...] = ()
-    """The buffers among `args`, workspace or flags, that the launch reads and writes in part.
+    """The buffers among `args`, workspace, flags or faults, that the launch writes in part.
 
     What it writes is still there for the next launch, if that names the buffer here too.
     """
@@ -97,6 +100,16 @@ class Baked:
 
 
 @dataclass(frozen=True)
+class Check:
+    """What a word of faults means, if it is not zero."""
+
+    where: str
+    """The node's name, or its place in a file."""
+    complaint: str
+    """The value that failed takes the place of `{}`."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     arch: str
     buffers: Mapping[str, Buffer]
@@ -115,6 +128,8 @@ class Manifest:
     """If there are symbols. The buffers and launches above are then those at typical values."""
     fallback: Template | None = field(default=None, metadata=ADDED)
     """The same work without cooperative launches, for a GPU or a capture that cannot take them."""
+    checks: Mapping[str, tuple[Check, ...]] | None = field(default=None, metadata=ADDED)
+    """For each buffer of faults, in the order of the launches."""
 
     @property
     def has_several_plans(self) -> bool:

@@ -3,8 +3,11 @@
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from rocfuse import files
 from rocfuse.datatypes import Array, TensorType
@@ -12,6 +15,7 @@ from rocfuse.errors import Error, memory_errors
 from rocfuse.imports import require_mlir
 from rocfuse.runtime import archive, arguments, packing
 from rocfuse.runtime.arguments import Tensors
+from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.gpu.devices import driver_name, open_driver
 from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import stream_handle
@@ -87,6 +91,9 @@ class Program:
 
         Host inputs give NumPy arrays. If any tensor is on a GPU, the run is queued on `stream`
         and gives DLPack device arrays. Results go into `outputs` if that is given.
+
+        Bad data, such as an index out of range, raises an Error: from this call if it waits for
+        the GPU, and otherwise from the next call that waits or that finds it recorded.
         """
         call = arguments.Call(self._inputs, self._outputs, inputs, outputs)
         if device == "sim":
@@ -95,6 +102,12 @@ class Program:
             return self._simulate(call)
         handle = stream_handle(stream)
         return self._session(device, call.gpu, handle).run(call, handle)
+
+    def wait(self) -> None:
+        """Waits for each GPU that the Program is loaded on, and raises if a run met bad data."""
+        with self._lock:
+            for session in dict.fromkeys(self._sessions.values()):
+                session.wait()
 
     def bind(self, weights: Weights) -> "Program":
         """The same kernels with other weights: a mapping, or a .safetensors or .npz file."""
@@ -134,9 +147,10 @@ class Program:
 
     def close(self) -> None:
         """Frees the GPU's copy of the Program. Results stay valid; a later run uploads again."""
-        with self._lock:
-            while self._sessions:
-                self._sessions.popitem()[1].close()
+        with self._lock, ExitStack() as closing:
+            for session in dict.fromkeys(self._sessions.values()):
+                closing.callback(session.close)
+            self._sessions.clear()
 
     def _bound_parameters(self) -> dict[str, Array]:
         if self._parameters is None:
@@ -171,8 +185,12 @@ class Program:
         plan = self.planner.plan(call.shapes({}))
         arrays = dict(self._packed(self.manifest.types("weight")))
         arrays |= {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
+        words = {n: np.zeros(x.shape, np.int64) for n, x in self.manifest.types("faults").items()}
         with self._lock:
-            return call.deliver(self._simulator.run(arrays, plan=plan.manifest))
+            results = call.deliver(self._simulator.run(arrays | words, plan=plan.manifest))
+        if (fault := first_fault(self.manifest, words)) is not None:
+            raise fault
+        return results
 
     @cached_property
     def _simulator(self) -> "SimulatedProgram":

@@ -29,6 +29,8 @@ def report(manifest: Manifest) -> dict[str, Any]:
     }
     if manifest.template is not None:
         facts["template"] = json.loads(json.dumps(manifest.template, default=schema.encode))
+    if manifest.checks:
+        facts["checks"] = {name: list(map(asdict, x)) for name, x in manifest.checks.items()}
     return _merged(facts, notes)
 
 

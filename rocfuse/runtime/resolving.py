@@ -12,6 +12,7 @@ from rocfuse.runtime.template import LaunchForm, Template
 from rocfuse.runtime.workspace import Lifetime, plan_workspace
 
 MOST_REPEATS = 2**20
+_FIXED = ("weight", "faults")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +43,10 @@ class Plan:
 
 
 def resolve(manifest: Manifest, template: Template, known: Evaluation) -> Plan:
-    """Of the manifest's buffers, only the weights and the roles of the others count."""
+    """Of the manifest's buffers, only weights, faults and the roles of the others count."""
     chosen = list(_chosen(template, known))
     buffers = {
-        name: x if x.role == "weight" else Buffer(name, x.role, known.type(template.types[name]))
+        name: x if x.role in _FIXED else Buffer(name, x.role, known.type(template.types[name]))
         for name, x in manifest.buffers.items()
         if x.role not in ("workspace", "flags")
     }
@@ -95,6 +96,7 @@ def launches_of(form: LaunchForm, flags: str, known: Evaluation) -> Iterator[Lau
     if (repeats := known[form.repeats]) > MOST_REPEATS:
         raise Error(f"kernel {form.kernel!r} would be launched more than {MOST_REPEATS} times")
     scratch = (*form.partials, *([flags] if form.flags != 0 else []))
+    scratch += () if form.faults is None else (form.faults,)
     scalars = [_signed(known[x]) for x in form.scalars]
     for repeat in range(repeats):
         number = [repeat] if form.repeats != 1 else []

@@ -12,15 +12,21 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic
 
 ADDED = {"added": True}
-"""The metadata of a field that files from an earlier release lack. It is None in those."""
+"""The metadata of a field that files from an earlier release lack. It is None in those,
+and is not written while it is None, so that such a release can read what has no need of it.
+"""
 
 
 def encode(value: object) -> Any:
     """The `default` of `json.dumps` for a manifest."""
     if dataclasses.is_dataclass(value):
         # Code is no JSON: the archive gives it members of its own.
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {k: v for k, v in items if not isinstance(v, bytes)}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {
+            field.name: v
+            for field, v in items
+            if not isinstance(v, bytes) and not (v is None and field.metadata == ADDED)
+        }
     if isinstance(value, DType):
         return value.value
     if isinstance(value, Mapping):

@@ -1,11 +1,12 @@
 """A Program's buffers and launches for every value of its symbols."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import Symbolic
+from rocfuse.runtime.schema import ADDED
 
 Formula = int | str
 """A number, or an expression over the template's symbols in the form of `extents/text.py`."""
@@ -28,7 +29,7 @@ class TypeForm:
 
 @dataclass(frozen=True)
 class LaunchForm:
-    """Its kernel takes inputs, outputs, partials, flags, the repeat's number, and then scalars."""
+    """Its kernel takes inputs, outputs, partials, flags, faults, the repeat's number, scalars."""
 
     kernel: str
     grid: Formula
@@ -45,11 +46,12 @@ class LaunchForm:
     bytes_written: Formula
     dynamic_lds_bytes: int
     cooperative: bool
+    faults: str | None = field(default=None, metadata=ADDED)
 
     @property
     def argument_count(self) -> int:
         listed = (*self.inputs, *self.outputs, *self.partials, *self.scalars)
-        return len(listed) + (self.flags != 0) + (self.repeats != 1)
+        return len(listed) + (self.flags != 0) + (self.faults is not None) + (self.repeats != 1)
 
 
 @dataclass(frozen=True)

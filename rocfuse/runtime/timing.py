@@ -45,6 +45,7 @@ def measure(
     borrowed = borrow_all(call, driver, DEFAULT_STREAM)
     plan = program.planner.plan(call.shapes(borrowed))
     with session.exclusive(), session.turn(DEFAULT_STREAM, borrowed.values()):
+        launcher.report_faults()
         plan = session.launchable(plan)
         addresses = {name: view.pointer for name, view in borrowed.items()}
         addresses |= session.stage(call, plan.outputs, DEFAULT_STREAM)
@@ -52,6 +53,8 @@ def measure(
         total = statistics.median(_replay(driver, calls, samples))
         # In order, because buffers share the workspace: each launch then reads its true inputs.
         each = [statistics.median(sample(driver, [call], samples)) for call in calls]
+        if launcher.faults is not None:
+            launcher.faults.clear()  # no result of these runs is seen
     return Timings(driver.name, total, tuple(each), plan.manifest)
 
 

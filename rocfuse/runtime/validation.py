@@ -25,6 +25,7 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _require(name == kernel.name, f"kernel {kernel.name!r} is listed as {name!r}")
         _require(name.isprintable() and name != "", f"{name!r} cannot name a kernel")
         _require(len(kernel.binary) > 0, f"kernel {name!r} has no code")
+    _check_faults(manifest)
     validate_plan(manifest)
     if manifest.template is not None:
         _require(len(manifest.template.symbols) > 0, "its template has no symbols")
@@ -80,6 +81,13 @@ def _check_buffer(buffer: Buffer, workspace_bytes: int) -> None:
         _require(type.dtype is DType.I32, f"{what} holds flags, which are i32 and not {type.dtype}")
 
 
+def _check_faults(manifest: Manifest) -> None:
+    checks = manifest.checks or {}
+    wanted = {name: TensorType((len(x),), DType.I64) for name, x in checks.items() if x}
+    is_paired = wanted == manifest.types("faults") and len(wanted) == len(checks)
+    _require(is_paired, "its buffers of faults do not have one i64 for each of its checks")
+
+
 def _check_weight(buffer: Buffer, arrays: Mapping[str, TensorType]) -> None:
     what, type = f"buffer {buffer.name!r}", buffer.type
     _check_type(type, what)
@@ -101,6 +109,8 @@ def _check_template(template: Template, manifest: Manifest) -> None:
     for form in template.launches():
         _require(form.kernel in manifest.kernels, f"a variant has unknown kernel {form.kernel!r}")
         _require(0 <= form.dynamic_lds_bytes < 2**31, "a variant has an LDS size out of range")
+        has_faults = form.faults is None or form.faults in (manifest.checks or {})
+        _require(has_faults, f"a variant has unknown faults {form.faults!r}")
         for name in (*form.inputs, *form.outputs, *form.partials):
             _require(name in buffers, f"a variant has unknown buffer {name!r}")
 
@@ -129,10 +139,11 @@ def _check_scratch(launch: Launch, what: str, manifest: Manifest) -> None:
         _require(name in launch.args, f"{what} has the scratch {name!r}, which is not an argument")
         _require(name not in launch.outputs, f"{what} has {name!r} as both output and scratch")
         role = manifest.buffers[name].role
-        _require(role in ("workspace", "flags"), f"{what} uses the {role} {name!r} as scratch")
+        is_scratch = role in ("workspace", "flags", "faults")
+        _require(is_scratch, f"{what} uses the {role} {name!r} as scratch")
     for arg in launch.args:
-        if isinstance(arg, str) and manifest.buffers[arg].role == "flags":
-            _require(arg in launch.scratch, f"{what} does not list the flags {arg!r} as scratch")
+        if isinstance(arg, str) and (role := manifest.buffers[arg].role) in ("flags", "faults"):
+            _require(arg in launch.scratch, f"{what} does not list the {role} {arg!r} as scratch")
 
 
 def _check_explanation(manifest: Manifest) -> None:

@@ -32,6 +32,8 @@ def parsed(source: str) -> Iterator[ir.Operation]:
 
 
 def job_for(function: ir.Operation, config: str, arch: str, numerics: str) -> Job:
+    """A candidate makes no checks: it is timed on random data, which would fail them."""
+    dispatch.remove_checks(function)
     function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
     function.attributes[dispatch.ARCH] = ir.StringAttr.get(arch)
     return Job(kernels.source_of(function), arch, kernels.is_fast(numerics))

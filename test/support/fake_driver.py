@@ -35,6 +35,7 @@ class FakeDriver(Driver):
         self.arch, self.capacity, self.device = arch, capacity, (dlpack.ROCM, number)
         self.calls = Counter()
         self.allocations, self.images, self.lds_limits = {}, [], {}
+        self.mapped = {}
         self.live = Counter()
         self.captures = {}
         """By stream: the calls that have been captured."""
@@ -109,6 +110,16 @@ class FakeDriver(Driver):
         self._note("free")
         self.access(object(), writes=[(address, self.allocations[address].size)])
         del self.allocations[address]
+
+    def allocate_mapped(self, size):
+        self._note("allocate_mapped")
+        data = np.full(size, 0xAB, np.uint8)
+        self.mapped[data.ctypes.data] = data
+        return data.ctypes.data, data.ctypes.data
+
+    def free_mapped(self, host_address):
+        self._note("free_mapped")
+        del self.mapped[host_address]
 
     def upload(self, address, host_address, size, stream):
         self._note("upload")

@@ -85,6 +85,11 @@ def _gather_nd(node: Node, data: Array, indices: Array) -> Array:
     return np.broadcast_to(data[tuple(places)], outer + data.shape[len(places) :])
 
 
+def _in_range(node: Node, x: Array) -> Array:
+    clamped = np.maximum(np.minimum(x.astype(object), node["most"]), node["least"])
+    return np.asarray(clamped, np.int64)
+
+
 def _elements(node: Node, numbers: Any) -> Array:
     return np.array(numbers, np.int64).astype(node.result.dtype.numpy).reshape(node.result.shape)
 
@@ -112,4 +117,5 @@ RULES = {
     "hip.gather": Rule(_gather),
     "hip.gather_elements": Rule(_gather_elements),
     "hip.gather_nd": Rule(_gather_nd),
+    "rocfuse.in_range": Rule(_in_range),
 }

@@ -106,6 +106,7 @@ def _pointwise(name: str, d: Data) -> Iterator[Variant]:
 
 POINTWISE_ATTRIBUTES: Mapping[str, Sequence[Attributes]] = {
     "hip.mod": [{"fmod": 0}, {"fmod": 1}],
+    "rocfuse.in_range": [{"least": -3, "most": 40}, {"least": 1, "most": 2**40}],
     "hip.gelu": [{}, {"approximate": "tanh"}],
     "rocfuse.formula": [{"formula": "y = x * x; y - x if x < y else -x"}],
     "hip.leaky_relu": [{}, {"alpha": -1.7}],

@@ -96,8 +96,8 @@ class SimulatedKernel:
         if workgroups is None:
             for position in outputs:
                 self._check_finished(values[position])
-            for value in values:
-                if isinstance(value, Pointer):
+            for position, value in enumerate(values):
+                if isinstance(value, Pointer) and position != self._translation.faults:
                     self._check_zero(value.memory, "is left at")
         return counters
 
@@ -171,7 +171,8 @@ class SimulatedKernel:
             if not is_scratch:
                 raise self._fault(f"{name} points to flags, so it must be scratch")
             flags = Flags(name, data)
-            self._check_zero(flags, "starts at")
+            if position != self._translation.faults:
+                self._check_zero(flags, "starts at")
             return Pointer(flags)
         if written is not None:
             if written.size != data.size or written.dtype != bool or not written.flags.c_contiguous:

@@ -14,6 +14,7 @@ from rocfuse.runtime.manifest import ALIGNMENT, Buffer, Launch, Manifest
 
 Observer = Callable[[Launch, list[Array | int], Counters], None]
 """Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""
+_POINTED_TO = ("flags", "faults")
 
 
 def simulate(
@@ -43,7 +44,8 @@ class SimulatedProgram:
     ) -> dict[str, Array]:
         """The outputs by name, given the inputs and weight buffers by name.
 
-        `plan` is the manifest at other values of its symbols than the typical ones.
+        `plan` is the manifest at other values of its symbols than the typical ones. Bad data is
+        recorded in the buffers of faults, if they are among `arrays`.
         """
         plan = plan or self._manifest
         buffers = plan.buffers
@@ -86,9 +88,9 @@ class SimulatedProgram:
 
 def _check_flags(kernel: SimulatedKernel, launch: Launch, buffers: Mapping[str, Buffer]) -> None:
     for arg, parameter in zip(launch.args, kernel.parameters):
-        if isinstance(arg, str) and parameter.is_pointer != (buffers[arg].role == "flags"):
+        if isinstance(arg, str) and parameter.is_pointer != (buffers[arg].role in _POINTED_TO):
             raise SimulationFault(
-                f"kernel '{launch.kernel}': flags, and only flags, are passed as pointers, "
+                f"kernel '{launch.kernel}': only flags and faults are passed as pointers, "
                 f"and '{arg}' has the role {buffers[arg].role}"
             )
 
@@ -110,7 +112,8 @@ def _scratch_masks(
 
 def _place(buffer: Buffer, arrays: Mapping[str, Array], workspace: Array) -> Array:
     shape, dtype = buffer.type.shape, buffer.type.dtype.numpy
-    if buffer.role in ("output", "flags"):
+    is_unwatched = buffer.role == "faults" and buffer.name not in arrays
+    if buffer.role in ("output", "flags") or is_unwatched:
         return np.zeros(shape, dtype)
     if buffer.role == "workspace":
         start, stop = buffer.offset, buffer.offset + buffer.type.bytes

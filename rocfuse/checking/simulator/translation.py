@@ -75,6 +75,8 @@ class Translation:
     known_block: tuple[int, ...] | None
     known_grid: tuple[int, ...] | None
     code: Code
+    faults: int | None
+    """The parameter that points to words of faults. Unlike flags, they may be left set."""
 
 
 def translate(target_ir: str) -> Translation:
@@ -94,7 +96,9 @@ def translate(target_ir: str) -> Translation:
             tuple(integers_attribute(function, key)) if key in function.attributes else None
             for key in ("known_block_size", "known_grid_size")
         )
-        return Translation(name, chip, parameters, lds_bytes, block, grid, code)
+        marks = function.attributes.get("arg_attrs") or ()
+        faults = next((n for n, mark in enumerate(marks) if "rocfuse.faults" in mark), None)
+        return Translation(name, chip, parameters, lds_bytes, block, grid, code, faults)
 
 
 def _only(parent: ir.Operation, name: str) -> ir.Operation:

@@ -1,18 +1,43 @@
-"""Ops that move elements from places that another tensor names."""
+"""Ops that move elements from places that another tensor names, and one that checks places."""
 
-from rocfuse.datatypes import INTEGERS, TensorType
+import typing
+from collections.abc import Callable
+from functools import partial
+
+from rocfuse.datatypes import INTEGERS, DType, Shape, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
-from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
-from rocfuse.elements.index import constant
+from rocfuse.dialects.demands import Demand, Range
+from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed, spell
+from rocfuse.elements.hardware import Hardware
+from rocfuse.elements.index import Index, constant
 from rocfuse.elements.position import Position
-from rocfuse.elements.site import Site
+from rocfuse.elements.site import Site, extent_term
+from rocfuse.elements.terms import Term, apply, converted
+from rocfuse.elements.value import Value, select
 from rocfuse.extents.symbolic import symbols_in
+
+IN_RANGE = "rocfuse.in_range"
+INDICES = "rocfuse.indices"
+Indices = typing.Literal["signed", "unsigned", "clamped"]
+"""What a gather allows: -n to n - 1, 0 to n - 1, or any index."""
+CLAMPED = {INDICES: "clamped"}
+"""The attribute of a gather whose indices are the compiler's own, and need no check."""
 
 
 def _operands(op: Op) -> tuple[TensorType, TensorType]:
     data, indices = op.types
     require(indices.dtype in INTEGERS, f"needs integer indices, not {indices.dtype}")
+    kinds = typing.get_args(Indices)
+    require(op[INDICES] in kinds, f'has {INDICES} = "{op[INDICES]}", not one of {", ".join(kinds)}')
     return data, indices
+
+
+def _allowed(op: Op, extent: int) -> Range:
+    return -extent if op[INDICES] == "signed" else 0, extent - 1
+
+
+def _place(op: Op, site: Site, index: Term, extent: int) -> Index:
+    return site.lookup(site.within(index, *_allowed(op, extent)), extent)
 
 
 def _require_something_to_gather(extent: int, indices: TensorType) -> None:
@@ -32,7 +57,7 @@ def _gather(op: Op, site: Site) -> Element:
     axis, axes = op["axis"] % data.rank, site.at.axes
     after = axis + indices.rank
     index = yield site.read(1, Position.at(indices.shape, axes[axis:after]))
-    place = site.lookup(index, data.shape[axis])
+    place = _place(op, site, index, data.shape[axis])
     return (yield site.read(0, Position.at(data.shape, (*axes[:axis], place, *axes[after:]))))
 
 
@@ -48,7 +73,7 @@ def _infer_gather_elements(op: Op) -> list[TensorType]:
 
 def _gather_elements(op: Op, site: Site) -> Element:
     shape, axes = op.types[0].shape, list(site.at.axes)
-    axes[op["axis"]] = site.lookup((yield site.read(1, site.at)), shape[op["axis"]])
+    axes[op["axis"]] = _place(op, site, (yield site.read(1, site.at)), shape[op["axis"]])
     return (yield site.read(0, Position.at(shape, axes)))
 
 
@@ -71,23 +96,97 @@ def _gather_nd(op: Op, site: Site) -> Element:
     axes = list(outer[: op["batch_dims"]])
     for coordinate in range(indices.shape[-1]):
         index = yield site.read(1, Position.at(indices.shape, (*outer, constant(coordinate))))
-        axes.append(site.lookup(index, data.shape[len(axes)]))
+        axes.append(_place(op, site, index, data.shape[len(axes)]))
     return (yield site.read(0, Position.at(data.shape, (*axes, *inner))))
 
 
-ROWS = tuple(
+def _demand(extents: Callable[[Op], Shape], op: Op) -> Demand | None:
+    shape = extents(op)
+    if op[INDICES] == "clamped" or not shape:
+        return None
+    axes = f"an axis of {shape[0]}" if len(shape) == 1 else f"axes of {spell(shape)}"
+    ranges = tuple(_allowed(op, extent) for extent in shape)
+    return Demand(1, f"index {{}} is out of range for {axes} elements", ranges)
+
+
+def _one_axis(op: Op) -> Shape:
+    return (op.types[0].shape[op["axis"]],)
+
+
+def _coordinates(op: Op) -> Shape:
+    data, indices = op.types
+    return data.shape[op["batch_dims"] :][: indices.shape[-1]]
+
+
+def index_axes(op: Op) -> slice | None:
+    """The axes of a gather's result that run over its indices. None for any other op."""
+    match op.name:
+        case "hip.gather":
+            axis = op["axis"] % op.types[0].rank
+            return slice(axis, axis + op.types[1].rank)
+        case "hip.gather_elements":
+            return slice(None)
+        case "hip.gather_nd":
+            return slice(op.types[1].rank - 1)
+    return None
+
+
+def _infer_in_range(op: Op) -> list[TensorType]:
+    return [TensorType(op.types[0].shape, DType.I64)]
+
+
+def _in_range(op: Op, site: Site) -> Element:
+    given, low, high = (yield site.read(0, site.at)), op["least"], op["most"]
+
+    def clamp(_: Hardware, x: Value, least: Value, most: Value) -> Value:
+        # Only the largest ui64 look negative.
+        x = select(x < 0, most, x) if given.dtype.is_unsigned else x
+        return x.minimum(most).maximum(least)
+
+    checked = converted(site.within(given, low, high), DType.I64)
+    return apply(DType.I64, clamp, checked, extent_term(low), extent_term(high))
+
+
+def _demand_in_range(op: Op) -> Demand:
+    low, high = op["least"], op["most"]
+    return Demand(0, f"{op['what']} {{}} is outside {low} to {high}", ((low, high),))
+
+
+_GATHERS = (
+    ("hip.gather", _infer_gather, _gather, "axis", _one_axis),
+    ("hip.gather_elements", _infer_gather_elements, _gather_elements, "axis", _one_axis),
+    ("hip.gather_nd", _infer_gather_nd, _gather_nd, "batch_dims", _coordinates),
+)
+
+ROWS = (
+    *(
+        Definition(
+            name,
+            Kind.VIEW,
+            ("data", "indices"),
+            infer,
+            element,
+            {
+                attribute: Attribute("i64", 0),
+                INDICES: Attribute("string", "signed", is_essential=False),
+            },
+            demand=partial(_demand, extents),
+            verified=False,
+        )
+        for name, infer, element, attribute, extents in _GATHERS
+    ),
     Definition(
-        name,
-        Kind.VIEW,
-        ("data", "indices"),
-        infer,
-        element,
-        {attribute: Attribute("i64", 0)},
-        verified=False,
-    )
-    for name, infer, element, attribute in (
-        ("hip.gather", _infer_gather, _gather, "axis"),
-        ("hip.gather_elements", _infer_gather_elements, _gather_elements, "axis"),
-        ("hip.gather_nd", _infer_gather_nd, _gather_nd, "batch_dims"),
-    )
+        IN_RANGE,
+        Kind.POINTWISE,
+        ("x",),
+        _infer_in_range,
+        _in_range,
+        {
+            "least": Attribute("extent"),
+            "most": Attribute("extent"),
+            "what": Attribute("string", "index", is_essential=False),
+        },
+        INTEGERS,
+        demand=_demand_in_range,
+    ),
 )

@@ -15,6 +15,7 @@ from rocfuse.datatypes import (
     TensorType,
 )
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
+from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to, require_one_dtype
 from rocfuse.elements import activations, arithmetic, functions
 from rocfuse.elements.hardware import Hardware
@@ -35,9 +36,13 @@ def pointwise(
     gives: Literal["same", "boolean", "declared"] = "same",
     syntax: Syntax | None = None,
     check: Callable[[Op], None] | None = None,
+    divides: bool = False,
     **attributes: Attribute,
 ) -> Definition:
-    """A row for `compute(hardware, *inputs, **attributes)`."""
+    """A row for `compute(hardware, *inputs, **attributes)`.
+
+    If it `divides`, an integer 0 as its second input is an error.
+    """
     names = tuple(inputs.split())
 
     def infer(op: Op) -> list[TensorType]:
@@ -63,12 +68,19 @@ def pointwise(
         for number, tensor in enumerate(op.types):
             if op.has(number):
                 operands.append((yield site.read(number, site.at.broadcast_from(tensor.shape))))
+        if op.demand:
+            operands[1] = site.nonzero(operands[1])
         function = partial(compute, **op.attributes) if attributes else compute
         return apply(op.result.dtype, function, *operands)
 
+    syntax, demand = syntax or Syntax(), _divisor if divides else None
     return Definition(
-        name, Kind.POINTWISE, names, infer, element, attributes, dtypes, syntax or Syntax()
+        name, Kind.POINTWISE, names, infer, element, attributes, dtypes, syntax, demand=demand
     )
+
+
+def _divisor(op: Op) -> Demand | None:
+    return None if op.types[1].dtype.is_float else Demand(1, "an integer is divided by zero")
 
 
 def _library(name: str) -> Callable[[Hardware, Value], Value]:
@@ -114,8 +126,8 @@ HIP_EP_POINTWISE = (
     pointwise("hip.mul", "lhs rhs", ALL_TYPES, lambda _, a, b: a * b, syntax=ARROW),
     pointwise("hip.min", "lhs rhs", ALL_TYPES, lambda _, a, b: a.minimum(b)),
     pointwise("hip.max", "lhs rhs", ALL_TYPES, lambda _, a, b: a.maximum(b)),
-    pointwise("hip.div", "lhs rhs", NUMBERS, arithmetic.divide),
-    pointwise("hip.mod", "lhs rhs", NUMBERS, arithmetic.modulo, check=_check_mod,
+    pointwise("hip.div", "lhs rhs", NUMBERS, arithmetic.divide, divides=True),
+    pointwise("hip.mod", "lhs rhs", NUMBERS, arithmetic.modulo, check=_check_mod, divides=True,
               fmod=Attribute("i64", 0)),
     pointwise("hip.equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a.equals(b), gives="boolean"),
     pointwise("hip.less", "lhs rhs", ALL_TYPES, lambda _, a, b: a < b, gives="boolean"),

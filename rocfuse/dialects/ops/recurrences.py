@@ -1,9 +1,11 @@
 """LSTM, GRU and the plain RNN, as in ONNX, but with the input already projected onto the gates."""
 
 import math
+from dataclasses import replace
 
 from rocfuse.datatypes import FLOATS, INTEGERS, Shape, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
+from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import (
     require,
     require_equal,
@@ -110,7 +112,16 @@ def _element(op: Op, site: Site) -> Element:
     for name, (number, axes) in places.items():
         if op.has(number):
             inputs[name] = yield Read(number, Position.at(op.types[number].shape, axes), ())
+    if space.has_lengths:
+        inputs["lengths"] = replace(site, mask=()).within(inputs["lengths"], 0, space.time.extent)
     return converted(State(space.dtype.widened, site.result, site.at, inputs), space.dtype)
+
+
+def _demand(op: Op) -> Demand | None:
+    if not op.has(_LENGTHS):
+        return None
+    steps = op.types[0].shape[0]
+    return Demand(_LENGTHS, f"sequence length {{}} is outside 0 to {steps}", ((0, steps),))
 
 
 def _row(cell: CellKind, **own: Attribute) -> Definition:
@@ -130,6 +141,7 @@ def _row(cell: CellKind, **own: Attribute) -> Definition:
         attributes | own,
         FLOATS,
         syntax,
+        demand=_demand,
     )
 
 

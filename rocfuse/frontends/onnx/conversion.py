@@ -50,6 +50,7 @@ class Frame:
     prefix: str = ""
     owner: tuple[str, str] | None = None
     """The type and name of the standard op that the body defines; its nodes are not the user's."""
+    is_certain: bool = True
 
 
 Walk = Generator[Frame, list[Slot], list[Slot]]
@@ -160,6 +161,7 @@ class Conversion:
         node = Node(
             proto.op_type, version, usable, list(proto.output), values, schema, self._initializers
         )
+        node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
         schemas.check_input_kinds(node)
         is_covered = rule.covers(node)
         results: Any = (
@@ -180,7 +182,8 @@ class Conversion:
             except StopIteration as finished:
                 return finished.value
             if isinstance(call.body, onnx.GraphProto):
-                answer = yield _subgraph_frame(call.body, list(call.arguments), frame)
+                inner = _subgraph_frame(call.body, list(call.arguments), frame)
+                answer = yield replace(inner, is_certain=frame.is_certain and call.is_certain)
             else:
                 attributes = {**_defaults(node.schema), **given}
                 inner = _function_frame(call.body, list(call.arguments), frame, attributes)
@@ -210,7 +213,7 @@ def _function_frame(
     values: dict[str, Slot | Initializer] = dict.fromkeys(function.input)
     values.update(zip(function.input, arguments))
     opsets = {**caller.opsets, **schemas.opsets_of(function)}
-    return Frame(function, ChainMap(values), opsets, given)
+    return Frame(function, ChainMap(values), opsets, given, is_certain=caller.is_certain)
 
 
 def _subgraph_frame(graph: onnx.GraphProto, arguments: list[Slot], parent: Frame) -> Frame:

@@ -29,6 +29,8 @@ class Call:
 
     body: onnx.GraphProto | onnx.FunctionProto
     arguments: Sequence[Value | None]
+    is_certain: bool = True
+    """False for a branch that may not be taken."""
 
 
 Calls = Generator[Call, list[Value], Results]
@@ -56,6 +58,10 @@ class Node:
     """As Python values, with the schema's defaults."""
     schema: onnx.defs.OpSchema | None
     initializers: Initializers
+    is_certain: bool = True
+    """Whether every run needs it. If not, a bad constant is an error only in a run that does."""
+    owner: str | None = None
+    """The type of the standard op whose definition it is part of."""
 
     def __getitem__(self, attribute: str) -> Any:
         require(attribute in self.attributes, f"needs the attribute '{attribute}'")

@@ -6,6 +6,7 @@ import numpy as np
 
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects import constants
+from rocfuse.dialects.ops.gathers import CLAMPED, IN_RANGE
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa.node import Node, Rules, static_type
@@ -53,19 +54,21 @@ def _reverse(node: Node) -> ir.Value:
     return node.build.slice(node.x, node["axis"], -1, -extent - 1, -1)
 
 
-def _rows_at(node: Node, values: ir.Value, indices: ir.Value) -> ir.Value:
+def _rows_at(node: Node, values: ir.Value, indices: ir.Value, **options: str) -> ir.Value:
     """`values[n, indices[n, w], c]`"""
     batch, count = static_type(indices).shape
     if batch == 1:
-        return node.apply("hip.gather", values, node.build.reshape(indices, (count,)), axis=1)
+        places = node.build.reshape(indices, (count,))
+        return node.apply("hip.gather", values, places, axis=1, **options)
     coordinates = node.build.reshape(indices, (batch, count, 1))
-    return node.apply("hip.gather_nd", values, coordinates, batch_dims=1)
+    return node.apply("hip.gather_nd", values, coordinates, batch_dims=1, **options)
 
 
 def _scatter(node: Node) -> ir.Value:
     """A kernel only gathers, so each row searches the indices for itself. TOSA forbids repeats."""
     (values, indices, updates), build = node.inputs, node.build
     (batch, rows, _), places = static_type(values).shape, static_type(indices)
+    indices = build.cast(build.op(IN_RANGE, indices, least=0, most=rows - 1), places.dtype)
     if symbols_in(rows):
         own = build.reshape(build.iota(rows, dtype=places.dtype), (rows, 1))
     else:
@@ -73,7 +76,7 @@ def _scatter(node: Node) -> ir.Value:
     is_named = node.apply("hip.equal", build.reshape(indices, (batch, 1, places.shape[1])), own)
     source = node.apply("rocfuse.argmax", build.cast(is_named, DType.I32), axis=2, keepdims=0)
     is_replaced = node.apply("hip.reduce_max", is_named, [2])
-    return node.apply("hip.where", is_replaced, _rows_at(node, updates, source), values)
+    return node.apply("hip.where", is_replaced, _rows_at(node, updates, source, **CLAMPED), values)
 
 
 def _resize(node: Node) -> ir.Value:

@@ -2,6 +2,7 @@
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.frontends.tosa.elementwise import saturated, unsigned
 from rocfuse.frontends.tosa.node import Node, Rules, dtype_of
 from rocfuse.mlir import ir
@@ -40,13 +41,13 @@ def _table(node: Node) -> ir.Value:
         raise Unsupported(f"looks up {dtype_of(x)}")
     place = node.apply("hip.add", node.build.cast(x, DType.I32), 2 ** (bits - 1))
     if bits == 8:
-        return node.apply("hip.gather", entries, place)
+        return node.apply("hip.gather", entries, place, **CLAMPED)
     entries, index = (
         node.build.cast(entries, DType.I32),
         node.apply("rocfuse.shift_right", place, 7),
     )
-    base = node.apply("hip.gather", entries, index)
-    following = node.apply("hip.gather", entries, node.apply("hip.add", index, 1))
+    base = node.apply("hip.gather", entries, index, **CLAMPED)
+    following = node.apply("hip.gather", entries, node.apply("hip.add", index, 1), **CLAMPED)
     slope, fraction = (
         node.apply("hip.sub", following, base),
         node.apply("rocfuse.bit_and", place, 127),

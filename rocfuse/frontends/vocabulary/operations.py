@@ -2,16 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.constants import IOTA
+from rocfuse.dialects.ops.gathers import IN_RANGE, INDICES, Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
 from rocfuse.extents.symbolic import possibly, surely, symbols_in
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
-from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply, constant, integers, listed
+from rocfuse.frontends.vocabulary.tensors import (
+    Operand,
+    Tensor,
+    apply,
+    constant,
+    fails,
+    integers,
+    listed,
+)
 
 
 def axis_of(x: Tensor, axis: int) -> int:
@@ -117,11 +127,13 @@ def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Ten
     return apply("hip.pad", x, integers(widths.ravel()), x.like(fill))
 
 
-def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def gather(x: Tensor, indices: Tensor, axis: int, allowed: Indices = "clamped") -> Tensor:
     """Known indices that are evenly spaced make a slice, which reads no table."""
     axis = axis_of(x, axis)
-    result = apply("hip.gather", x, indices, axis=axis)
-    if result.elements is not None or (found := _progression(indices, x.shape[axis])) is None:
+    result = _gathered("hip.gather", x, indices, axis, allowed)
+    if result.elements is not None or (result.step and fails(result.step)):
+        return result
+    if (found := _progression(indices, x.shape[axis])) is None:
         return result
     first, step = found
     last = first + (indices.size - 1) * step
@@ -129,6 +141,11 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         return result
     part = sliced(x, [first], [first + indices.size * step], [axis], [step])
     return reshape(part, result.shape) if part.size == result.size else result
+
+
+def _gathered(name: str, x: Tensor, indices: Tensor, axis: int, allowed: Indices) -> Tensor:
+    attributes: dict[str, Any] = {"axis": axis, INDICES: allowed}
+    return apply(name, x, indices, **attributes)
 
 
 def _progression(indices: Tensor, extent: int) -> tuple[int, int] | None:
@@ -206,6 +223,19 @@ def from_start(indices: Tensor, extent: int) -> Tensor:
     return where(indices < 0, indices + extent, indices)
 
 
-def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def in_range(x: Tensor, least: int, most: int, what: str = "index") -> Tensor:
+    """Integers as i64. One that is not from `least` to `most` is an error, which names `what`."""
+    checked = apply(IN_RANGE, x, least=least, most=most, what=what)
+    ends = np.array(spans(x), object) if x.elements is None else x.elements
+    demand = checked.step and checked.step.demand
+    return cast(x, DType.I64) if demand and ends.size and demand.is_met(ends) else checked
+
+
+def checked_places(indices: Tensor, extent: int) -> Tensor:
+    """Indices from either end of an axis, as places from its start."""
+    return from_start(in_range(indices, -extent, extent - 1), extent)
+
+
+def take(x: Tensor, indices: Tensor, axis: int, allowed: Indices = "clamped") -> Tensor:
     """NumPy's `take_along_axis`."""
-    return apply("hip.gather_elements", x, indices, axis=axis)
+    return _gathered("hip.gather_elements", x, indices, axis, allowed)

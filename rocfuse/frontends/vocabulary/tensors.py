@@ -187,7 +187,7 @@ def result_of(step: Step) -> Tensor:
     arrays = [x.elements for x in step.inputs if x is not None]
     known = [array for array in arrays if array is not None]
     tensor, folded = step.result, None
-    if known and len(known) == len(arrays) and not tensor.symbols:
+    if known and len(known) == len(arrays) and not tensor.symbols and not fails(step):
         is_symbolic = tensor.size and any(array.dtype == object for array in known)
         folded = (shape_folding if is_symbolic else folding).fold(step, known)
     if folded is not None and folded.dtype != object:
@@ -195,6 +195,14 @@ def result_of(step: Step) -> Tensor:
     if folded is not None and tensor.dtype in INTEGERS:
         return _extents(folded, tensor.dtype)
     return Tensor(tensor, step=step, expressions=folded)
+
+
+def fails(step: Step) -> bool:
+    """Whether it is known to be given bad data. That is an error only if it comes to be run."""
+    if (demand := step.demand) is None:
+        return False
+    values = step.inputs[demand.input].elements  # type: ignore[union-attr]
+    return values is not None and demand.objection(values) is not None
 
 
 def apply_all(name: str, *inputs: Tensor | None, **attributes: Any) -> list[Tensor]:

@@ -10,10 +10,22 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
-from rocfuse.elements.terms import Apply, Choose, Count, Dot, Fold, Literal, Load, Lookup, Term
+from rocfuse.elements.terms import (
+    Apply,
+    Checked,
+    Choose,
+    Count,
+    Dot,
+    Fold,
+    Literal,
+    Load,
+    Lookup,
+    Term,
+)
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.extents.symbolic import Symbolic
 from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit.faults import Faults
 from rocfuse.lowering.emit.memory import SCALAR, Memory
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Store
@@ -38,6 +50,8 @@ class Point:
     Terms are remembered without it. So a term that does not move with a loop must first be asked
     for where this holds, as it does for a loop's first slice.
     """
+    owned: Mask = ()
+    """Where this fails, what the schedule has provided may be anything, and is not checked."""
 
     def moved(self, values: Mapping[Var, Index]) -> Point:
         return replace(self, values={**self.values, **values})
@@ -49,7 +63,7 @@ class Point:
         """`mask` at this point, and the `guarded` variables in range."""
         return mask_of(*(c.substitute(self.values) for c in mask), *self.guard(guarded))
 
-    def load_mask(self, load: Load) -> Mask:
+    def load_mask(self, load: Load | Checked) -> Mask:
         return mask_of(*self.mask(load.mask, load.variables), *self.wanted)
 
 
@@ -76,6 +90,7 @@ class Evaluator:
     arguments: Sequence[Memory]
     results: Sequence[Memory]
     fast: bool
+    faults: Faults | None = None
 
     def value(self, term: Term, point: Point) -> Value:
         self._emit_all([term], point, lambda _: True)
@@ -93,7 +108,7 @@ class Evaluator:
     def store(self, store: Store, point: Point, when: Mask = ()) -> None:
         mask = mask_of(*point.mask(store.mask, store.domain), *when)
         if not never_holds(mask):
-            value = self.value(store.term, point)
+            value = self.value(store.term, replace(point, owned=when))
             offset = store.offset.substitute(point.values)
             self.results[store.result].store(value, offset, point.lane, mask)
 
@@ -144,6 +159,8 @@ class Evaluator:
                     point, term.mask, lambda at: self.where(at.mask(term.mask), at.lane)
                 )
                 return select(chosen, *(self.value(x, point) for x in (term.then, term.otherwise)))
+            case Checked():
+                return self._check(term, point)
             case Count():
                 return self._with_lookups(point, [term.index], lambda at: self._count(term, at))
         raise TypeError(f"no code for {type(term).__name__}")
@@ -164,6 +181,18 @@ class Evaluator:
     def _load(self, term: Load, point: Point) -> Value:
         offset, mask = term.offset.substitute(point.values), point.load_mask(term)
         return self.arguments[term.argument].load(offset, point.lane, mask)
+
+    def _check(self, term: Checked, point: Point) -> Value:
+        """The value is a real element just where a load of it would not be masked."""
+
+        def is_real(at: Point) -> Value:
+            return self.where(mask_of(*at.load_mask(term), *at.owned), at.lane)
+
+        assert self.faults is not None
+        value, fails = self._known(term.value, point), self._known(term.fails, point)
+        fails = select(self._with_lookups(point, term.mask, is_real), fails, 0)
+        self.faults.record(term.number, fails, value)
+        return value
 
     def _count(self, term: Count, point: Point) -> Value:
         index, lane = term.index.substitute(point.values), point.lane
@@ -206,7 +235,7 @@ class Evaluator:
         each = []
         for number in range(point.lane.extent):
             values = {v: lanes.at_lane(x, point.lane, number) for v, x in point.values.items()}
-            each.append(emit(Point(values | bound(number), SCALAR, point.wanted)))
+            each.append(emit(replace(point, values=values | bound(number), lane=SCALAR)))
         return Value.join(each)
 
     def _bind(self, lookup: Lookup, value: Value, number: int) -> Index:

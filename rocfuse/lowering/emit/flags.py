@@ -14,9 +14,19 @@ from rocfuse.mlir import ir
 POINTER_TYPE = "!llvm.ptr<1>"
 
 # The LLVM dialect's numbers for memory orders, for `atomicrmw add`, and for a dynamic GEP index.
-_MONOTONIC, _ACQUIRE, _RELEASE = 2, 4, 5
+MONOTONIC, _ACQUIRE, _RELEASE = 2, 4, 5
 _ADD = 1
 _DYNAMIC_INDEX = -(2**31)
+
+
+def element_address(thread: Thread, pointer: ir.Value, index: Index, dtype: DType) -> ir.Value:
+    return mlir.create(
+        "llvm.getelementptr",
+        [pointer, thread.number(index).ssa],
+        pointer.type,
+        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+        elem_type=ir.TypeAttr.get(register_type(dtype)),
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class Flags:
 
     @property
     def _relaxed_word(self) -> dict[str, ir.Attribute]:
-        order, alignment = mlir.i64(_MONOTONIC), mlir.i64(DType.UI64.bytes)
+        order, alignment = mlir.i64(MONOTONIC), mlir.i64(DType.UI64.bytes)
         return {"ordering": order, "syncscope": self._whole_gpu, "alignment": alignment}
 
     @property
@@ -72,13 +82,7 @@ class Flags:
         mlir.create("llvm.fence", ordering=mlir.i64(order), syncscope=self._whole_gpu)
 
     def _address(self, index: Index, dtype: DType) -> ir.Value:
-        return mlir.create(
-            "llvm.getelementptr",
-            [self.pointer, self.thread.number(index).ssa],
-            self.pointer.type,
-            rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-            elem_type=ir.TypeAttr.get(register_type(dtype)),
-        )
+        return element_address(self.thread, self.pointer, index, dtype)
 
     def _add(self, counter: Index, amount: Value) -> Value:
         old = mlir.create(
@@ -86,7 +90,7 @@ class Flags:
             [self._address(counter, DType.I32), amount.ssa],
             amount.ssa.type,
             bin_op=mlir.i64(_ADD),
-            ordering=mlir.i64(_MONOTONIC),
+            ordering=mlir.i64(MONOTONIC),
             syncscope=self._whole_gpu,
         )
         return Value(old, DType.I32)

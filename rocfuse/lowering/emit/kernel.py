@@ -12,6 +12,7 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit.evaluator import Evaluator
+from rocfuse.lowering.emit.faults import Faults
 from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
 from rocfuse.lowering.emit.memory import Lds, LoadPolicy, Memory, buffer_type
 from rocfuse.lowering.emit.scalars import Scalars
@@ -21,6 +22,8 @@ from rocfuse.targets.architectures import Architecture
 
 UNKNOWN_SIZE = "rocfuse.unknown_size"
 """On a buffer whose type gives only the most elements that it can have."""
+FAULTS = "rocfuse.faults"
+"""On the pointer to the words in which a kernel records bad data."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Scratch:
     """How many i32 counters."""
     launches: int = 1
     """How many launches in a row share the buffers. If several, each is passed its number last."""
+    has_faults: bool = False
+    """Whether a pointer to the words of its checks follows the flags."""
 
 
 @dataclass
@@ -85,6 +90,8 @@ def new_kernel(
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
     has_flags, is_repeated = possibly(scratch.flags != 0), possibly(scratch.launches != 1)
     types += [ir.Type.parse(POINTER_TYPE)] if has_flags else []
+    faults = len(types) if scratch.has_faults else None
+    types += [ir.Type.parse(POINTER_TYPE)] if scratch.has_faults else []
     types += [register_type(DType.I32)] if is_repeated else []
     private = len(inputs) + len(results)
     attributes = {
@@ -102,10 +109,11 @@ def new_kernel(
             for memref, tensor in zip(entry.arguments, tensors)
         ]
         sources = [loads.applied(x, number) for number, x in enumerate(buffers[: len(inputs)])]
+        recorder = None if faults is None else Faults(thread, entry.arguments[faults])
         kernel = Kernel(
             module,
             thread,
-            Evaluator(thread, sources, buffers[len(inputs) : private], fast),
+            Evaluator(thread, sources, buffers[len(inputs) : private], fast, recorder),
             buffers[private] if scratch.partials else None,
             Flags(thread, entry.arguments[len(tensors)]) if has_flags else None,
         )
@@ -114,7 +122,8 @@ def new_kernel(
             kernel.launch = thread.bind("launch", scratch.launches, number, is_uniform=True)
         yield kernel
         mlir.create("gpu.return")
-    _declare_arguments(function, tensors, private)
+        thread.end(entry)
+    _declare_arguments(function, tensors, private, faults)
     if not isinstance(thread.grid, Symbolic):
         function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
     hints = thread.backend.occupancy_hints(threads, waves_per_eu, kernel.dynamic_lds_bytes)
@@ -122,12 +131,16 @@ def new_kernel(
         function.attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), count)
 
 
-def _declare_arguments(function: ir.Operation, tensors: list[TensorType], private: int) -> None:
+def _declare_arguments(
+    function: ir.Operation, tensors: list[TensorType], private: int, faults: int | None
+) -> None:
     types = [argument.type for argument in mlir.body_of(function).arguments]
     # `noalias` would also promise that no other workgroup writes the buffer.
     marks = [{"llvm.noalias": ir.UnitAttr.get()} if n < private else {} for n in range(len(types))]
     for mark, tensor in zip(marks, tensors):
         if tensor.symbols:
             mark[UNKNOWN_SIZE] = ir.UnitAttr.get()
+    if faults is not None:
+        marks[faults][FAULTS] = ir.UnitAttr.get()
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
     function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(x) for x in marks])

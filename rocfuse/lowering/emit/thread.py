@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from rocfuse import mlir
 from rocfuse.datatypes import DType
@@ -33,6 +33,8 @@ _MOST_GRID_THREADS = 2**32 - 1
 """A dispatch packet counts its threads in 32 bits."""
 _NO_UNROLLING = "#llvm.loop_annotation<unroll = <disable = true>>"
 
+Ending = TypeVar("Ending", bound=Callable[[], None])
+
 
 class Thread:
     """Emits at the current insertion point, and remembers what is already in scope there."""
@@ -42,6 +44,7 @@ class Thread:
         self.backend, self.threads = backend_for(architecture), threads
         self.grid = 1
         self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._endings: list[dict[Hashable, Any]] = [{}]
         self._ages: dict[Var, int] = {}
         self._uniform: set[Var] = set()
         """The variables that are the same in all lanes of a wave."""
@@ -75,6 +78,18 @@ class Thread:
         self.wave, self.lane = self.id // size, self.id % size
         yield
         self.id, self.wave, self.lane = before
+
+    def at_end(self, key: Hashable, make: Callable[[], Ending]) -> Ending:
+        """The current block's own for `key`. It is called to emit the last code of that block."""
+        endings = self._endings[-1]
+        ending: Ending = endings[key] if key in endings else endings.setdefault(key, make())
+        return ending
+
+    def end(self, block: ir.Block) -> None:
+        """Emits what was put off in the current block, ahead of its terminator."""
+        for ending in self._endings[-1].values():
+            with ir.InsertionPoint(block.operations[len(block.operations) - 1]):
+                ending()
 
     # Index arithmetic.
 
@@ -332,8 +347,11 @@ class Thread:
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
         self._scopes.append({})
+        self._endings.append({})
         with ir.InsertionPoint(block):
             yield
+        self.end(block)
+        self._endings.pop()
         self._scopes.pop()
 
     # Working with other threads.

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PureWindowsPath
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
@@ -60,7 +59,12 @@ class Catalogue:
             kind, inputs = "opaque", [*node.operands, *node.captures]
         type = ", ".join(map(self._type, node.results))
         return SourceOp(
-            id, node.name, kind, mlir.place(node.location, _portable), type, self._operands(inputs)
+            id,
+            node.name,
+            kind,
+            mlir.place(node.location, mlir.portable),
+            type,
+            self._operands(inputs),
         )
 
     def _operands(self, values: Sequence[Value]) -> tuple[Operand, ...]:
@@ -83,15 +87,9 @@ class Catalogue:
         """Of what the ops compute. Places and weights are left out, as no plan depends on them."""
         digest = hashlib.sha256(repr(self._outputs).encode())
         for node, op in self.ops.items():
-            attributes = sorted(node.view.attributes.items()) if node.view else None
+            attributes = sorted(node.view.identifying_attributes.items()) if node.view else None
             digest.update(repr((op.name, op.type, op.inputs, attributes)).encode())
         return digest.hexdigest()[:32]
-
-
-def _portable(file: str) -> str:
-    """Programs, plans and pages are passed on, and must not show where their source lay."""
-    path = PureWindowsPath(file)  # it reads POSIX paths too
-    return path.name if path.root else file
 
 
 def _short(tensor: TensorType) -> str:

@@ -10,6 +10,7 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import windows
+from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.elements import monoids
 from rocfuse.elements.spaces import Rows
 from rocfuse.extents.symbolic import Symbolic, greatest, possibly, typical
@@ -134,7 +135,8 @@ def _arg_extreme(kind: str, stages: Stages, op: Op) -> list[ir.Value]:
     places = build.op(op.name, parts, axis=axis + 1, select_last_index=last)
     part = build.op(op.name, stages.partials(parts, kind), axis=axis, select_last_index=last)
     start = stages.with_number("hip.mul", part, stages.part_length)
-    place = build.op("hip.add", start, build.op("hip.gather_elements", places, part, axis=axis))
+    own = build.op("hip.gather_elements", places, part, axis=axis, **CLAMPED)
+    place = build.op("hip.add", start, own)
     if last:
         # The padding wins only if the whole row equals it.
         place = stages.with_number("hip.min", place, stages.length - 1)

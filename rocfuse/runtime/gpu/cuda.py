@@ -71,6 +71,13 @@ class CudaDriver(Driver):
     def free(self, address: int) -> None:
         self._call(self._api.cuMemFree, address)
 
+    def allocate_mapped(self, size: int) -> tuple[int, int]:
+        host = int(self._call(self._api.cuMemHostAlloc, size, self._api.CU_MEMHOSTALLOC_DEVICEMAP))
+        return host, int(self._call(self._api.cuMemHostGetDevicePointer, host, 0))
+
+    def free_mapped(self, host_address: int) -> None:
+        self._call(self._api.cuMemFreeHost, host_address)
+
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
         self._call(self._api.cuMemcpyHtoDAsync, address, host_address, size, stream)
         self._call(self._api.cuStreamSynchronize, stream)

@@ -74,6 +74,13 @@ class Driver(ABC):
     def free(self, address: int) -> None: ...
 
     @abstractmethod
+    def allocate_mapped(self, size: int) -> tuple[int, int]:
+        """Host memory that kernels can write: its address on the host, and on the GPU."""
+
+    @abstractmethod
+    def free_mapped(self, host_address: int) -> None: ...
+
+    @abstractmethod
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
         """Copies in the stream's order, and returns when that is done."""
 

@@ -83,6 +83,15 @@ class HipDriver(Driver):
     def free(self, address: int) -> None:
         self._call(self._api.hipFree, address)
 
+    def allocate_mapped(self, size: int) -> tuple[int, int]:
+        # Memory that is not coherent may stay in the GPU's cache after a wait for an event.
+        flags = self._api.hipHostMallocMapped | self._api.hipHostMallocCoherent
+        host = int(self._call(self._api.hipHostMalloc, size, flags))
+        return host, int(self._call(self._api.hipHostGetDevicePointer, host, 0))
+
+    def free_mapped(self, host_address: int) -> None:
+        self._call(self._api.hipHostFree, host_address)
+
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
         self._call(self._api.hipMemcpyHtoDAsync, address, host_address, size, stream)
         self._call(self._api.hipStreamSynchronize, stream)

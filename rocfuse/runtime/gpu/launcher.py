@@ -10,6 +10,7 @@ from rocfuse.datatypes import Array
 from rocfuse.errors import Error
 from rocfuse.runtime.gpu.devices import check_architecture
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall
+from rocfuse.runtime.gpu.faults import Faults
 from rocfuse.runtime.gpu.resources import Graph, Memory, Resource
 from rocfuse.runtime.manifest import Launch, Manifest
 from rocfuse.runtime.resolving import Plan
@@ -59,7 +60,11 @@ class Launcher:
         self._memory = Memory(driver, size, "the weights and the workspace")
         self._addresses = {name: self._memory.address + at for name, at in offsets.items()}
         self._modules: dict[bytes, Resource] = {}
+        self.faults: Faults | None = None
         try:
+            if manifest.checks:
+                self.faults = Faults(driver, manifest)
+                self._addresses |= self.faults.addresses
             self._functions = self._load_kernels()
             if not manifest.has_several_plans:
                 self._require_room(manifest.launches)
@@ -71,9 +76,15 @@ class Launcher:
             raise
 
     def close(self) -> None:
-        for resource in (*self._graphs.values(), *self._modules.values(), self._memory):
+        owned = (*self._graphs.values(), *self._modules.values(), self._memory)
+        for resource in (*owned, self.faults):
             if resource is not None:
                 resource.release()
+
+    def report_faults(self) -> None:
+        """Raises a DataError if a kernel has met bad data since the last one was raised."""
+        if self.faults is not None:
+            self.faults.report()
 
     def clear_flags(self, stream: int) -> None:
         for name, type in self._manifest.types("flags").items() if self._has_scratch else ():

@@ -9,6 +9,7 @@ from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime.arguments import Call
 from rocfuse.runtime.dlpack import Borrowed
+from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.gpu.resources import Event, GrowingMemory
@@ -53,14 +54,36 @@ class Session:
         self._has_failed = False
 
     def close(self) -> None:
+        """Raises the DataError of a run that nothing has waited for, once all is freed."""
         with self._lock:
             self._is_closed = True
-            self.launcher.close()  # waits for the GPU
             if self._scratch is not None:
                 self._scratch.close()
             self._pools.clear()
             self._staging.clear()
-            self._pending.clear()
+            try:
+                self._report_last_faults()
+            finally:
+                self.launcher.close()  # waits for the GPU
+                self._pending.clear()
+
+    def _report_last_faults(self) -> None:
+        if self.launcher.faults is not None:
+            try:
+                self._wait()
+            except DataError:
+                raise
+            except Error:
+                pass  # after a kernel's crash every call fails, and its run has reported that
+
+    def wait(self) -> None:
+        with self._lock:
+            self._wait()
+
+    def _wait(self) -> None:
+        with self.driver.current():
+            self.driver.synchronize()  # no event marks the replay of a caller's graph
+            self.launcher.report_faults()
 
     def run(self, call: Call, stream: int) -> list[Any]:
         borrowed = borrow_all(call, self.driver, stream)
@@ -76,6 +99,7 @@ class Session:
                 return call.deliver({})
 
             self._release_finished()
+            self.launcher.report_faults()
             kept = outputs if call.gpu is not None and call.outputs is None else {}
             to_host = {n: x for n, x in outputs.items() if n not in borrowed and n not in kept}
             with self.turn(stream, borrowed.values()):
@@ -84,10 +108,16 @@ class Session:
                 addresses |= self.stage(call, to_host, stream)
                 self.launcher.launch(addresses, stream, self.place(plan, stream))
             if kept:
-                done = self._last_run
-                return [DeviceArray(self._pools[n], b, kept[n], done) for n, b in blocks.items()]
+                done, faults = self._last_run, self.launcher.faults
+                return [
+                    DeviceArray(self._pools[name], block, kept[name], done, faults)
+                    for name, block in blocks.items()
+                ]
             staged = {n: self._staging[n].reserve(x.bytes) for n, x in to_host.items()}
-            return call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
+            results = call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
+            if to_host:
+                self.launcher.report_faults()
+            return results
 
     def launchable(self, plan: Plan, is_capturing: bool = False) -> Plan:
         """The plan, or its fallback if this GPU cannot take its cooperative launches."""
@@ -115,8 +145,8 @@ class Session:
                 raise Error("the program was closed while this run was starting")
             try:
                 yield
-            except Error:
-                self._has_failed = True
+            except Error as error:
+                self._has_failed |= not isinstance(error, DataError)
                 raise
 
     @contextmanager

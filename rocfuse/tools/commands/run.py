@@ -1,19 +1,25 @@
 """Run a model or a compiled program, or time it."""
 
 import argparse
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from rocfuse import files
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
+from rocfuse.runtime.faults import DataError
 from rocfuse.tools.commands import tensors
 from rocfuse.tools.commands.devices import add_device_flag, arch_for
 from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import bytes_moved, print_table, size
 
 if TYPE_CHECKING:
+    from rocfuse.runtime.program import Program
     from rocfuse.runtime.timing import Timings
 
 _VALUES_SHOWN = 6
@@ -43,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
         inputs = tensors.gather_inputs(arguments, program.planner, allow_random)
         if arguments.output is not None:
             files.claim(arguments.output, "results")
-        outputs = dict(zip(program.outputs, program.run(inputs, arguments.device)))
+        made_up = inputs.keys() - tensors.given_paths(arguments.input, inputs).keys()
+        inputs, results = _run(program, inputs, made_up, arguments.device)
+        outputs = dict(zip(program.outputs, results))
         plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
         if arguments.bench:
             from rocfuse.runtime.timing import measure
@@ -54,6 +62,24 @@ def run(arguments: argparse.Namespace) -> int:
         elif not arguments.bench:
             _print_outputs(outputs, plan.outputs)
     return 0
+
+
+def _run(
+    program: "Program", inputs: dict[str, Array], made_up: Collection[str], device: str | None
+) -> tuple[dict[str, Array], list[Array]]:
+    """The inputs that were used, and the results. Random integers need not be valid indices."""
+    integers = [name for name in made_up if inputs[name].dtype.kind in "iu"]
+    try:
+        return inputs, program.run(inputs, device)
+    except DataError as fault:
+        for number in (1, 0) if integers else ():
+            plain = inputs | {name: np.full_like(inputs[name], number) for name in integers}
+            with suppress(DataError):
+                results = program.run(plain, device)
+                note = f"random integers do not suit {fault.where}, so they are all {number}"
+                warnings.warn(note, stacklevel=1)
+                return plain, results
+        raise
 
 
 def _print_outputs(outputs: Mapping[str, Array], types: Mapping[str, TensorType]) -> None:

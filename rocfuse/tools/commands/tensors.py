@@ -85,7 +85,7 @@ def gather_inputs(
     arguments: argparse.Namespace, planner: "Planner", allow_random: bool
 ) -> dict[str, Array]:
     types, asked = planner.inputs, parse_values(arguments.at)
-    paths = _paths(arguments.input, types)
+    paths = given_paths(arguments.input, types)
     missing = {name: tensor for name, tensor in types.items() if name not in paths}
     if missing and not allow_random:
         wanted = ", ".join(f"{name!r} ({tensor})" for name, tensor in missing.items())
@@ -103,7 +103,7 @@ def gather_inputs(
     return inputs
 
 
-def _paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]:
+def given_paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]:
     paths: dict[str, Path] = {}
     for flag in flags:
         if "=" not in flag:

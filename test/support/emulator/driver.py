@@ -65,6 +65,11 @@ class EmulatedGpu(Driver):
     def free(self, address):
         del self._allocations[address]
 
+    def allocate_mapped(self, size):
+        return (self.allocate(size),) * 2
+
+    free_mapped = free
+
     def upload(self, address, host_address, size, stream):
         ctypes.memmove(address, host_address, size)
 

@@ -10,7 +10,7 @@ from rocfuse.dialects.ops.views import inverse
 from rocfuse.frontends.aten.rules.operands import Rules, filled, typed
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
-    from_start,
+    checked_places,
     gather,
     reshape,
     take,
@@ -35,6 +35,8 @@ class _Lookup:
     """The tensor with its axes in `order`, and those that are indexed made one."""
     axis: int
     places: Tensor
+    """Checked and counted from the start, if they are made from several arrays."""
+    is_joint: bool
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -49,17 +51,19 @@ def _lookup(x: Tensor, indices: Indices) -> _Lookup:
     axis = first if max(given) - first == len(rest) else 0
     others = [n for n in range(x.rank) if n not in given]
     order = [*others[:axis], *given, *others[axis:]]
-    places = from_start(places, x.shape[first]) if rest else places
+    places = checked_places(places, x.shape[first]) if rest else places
     for other, index in rest:
-        places = places * x.shape[other] + from_start(index, x.shape[other])
+        places = places * x.shape[other] + checked_places(index, x.shape[other])
     shape = [x.shape[n] for n in others]
     shape.insert(axis, math.prod(x.shape[n] for n in given))
-    return _Lookup(order, reshape(transpose(x, order), shape), axis, places)
+    return _Lookup(order, reshape(transpose(x, order), shape), axis, places, bool(rest))
 
 
 def _index(_: TensorType, x: Tensor, indices: Indices) -> Tensor:
     lookup = _lookup(x, indices)
-    return gather(lookup.table, lookup.places, lookup.axis)
+    return gather(
+        lookup.table, lookup.places, lookup.axis, "clamped" if lookup.is_joint else "signed"
+    )
 
 
 def _index_put(_: TensorType, x: Tensor, indices: Indices, new: Tensor, adds: bool) -> Tensor:
@@ -74,7 +78,7 @@ def _index_put(_: TensorType, x: Tensor, indices: Indices, new: Tensor, adds: bo
     before, after = table.shape[:axis], table.shape[axis + 1 :]
     shape = (*before, *lookup.places.shape, *after)
     new = filled(shape, reshape(new, new.shape[max(new.rank - len(shape), 0) :]), x.dtype)
-    places = from_start(lookup.places, table.shape[axis])
+    places = lookup.places if lookup.is_joint else checked_places(lookup.places, table.shape[axis])
     places = reshape(places, [count if n == axis else 1 for n in range(table.rank)])
     written = scatter(table, places, reshape(new, (*before, count, *after)), axis, "none")
     return transpose(reshape(written, [x.shape[n] for n in lookup.order]), inverse(lookup.order))
@@ -84,18 +88,24 @@ def _at_least_a_vector(x: Tensor) -> Tensor:
     return reshape(x, x.shape or [1])
 
 
+def _embedding(
+    _: TensorType, table: Tensor, indices: Tensor, _padding: int, _scaled: bool, _sparse: bool
+) -> Tensor:
+    """The other arguments matter only to the gradient."""
+    return gather(table, indices, 0, "unsigned")
+
+
 def _index_select(out: TensorType, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return reshape(gather(_at_least_a_vector(x), index, dim), out.shape)
+    return reshape(gather(_at_least_a_vector(x), index, dim, "unsigned"), out.shape)
 
 
 def _gather(out: TensorType, x: Tensor, dim: int, index: Tensor, _sparse_grad: bool) -> Tensor:
     x = _at_least_a_vector(x)
-    return reshape(take(x, _at_least_a_vector(index), axis_of(x, dim)), out.shape)
+    return reshape(take(x, _at_least_a_vector(index), axis_of(x, dim), "unsigned"), out.shape)
 
 
 RULES: Rules = {
-    # The other arguments matter only to the gradient.
-    "embedding": lambda _, table, indices, _padding, _scaled, _sparse: gather(table, indices, 0),
+    "embedding": _embedding,
     "index_select": _index_select,
     "gather": _gather,
     "index.Tensor _unsafe_index.Tensor": _index,

@@ -18,7 +18,7 @@ from rocfuse.frontends.vocabulary.heads import (
     query_places,
     split_heads,
 )
-from rocfuse.frontends.vocabulary.operations import cast, concat, iota, pad
+from rocfuse.frontends.vocabulary.operations import cast, concat, in_range, iota, pad
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
 
 _MASK, _PAST_KEY, _PAST_VALUE, _LENGTHS = range(3, 7)
@@ -69,6 +69,7 @@ def _masks(node: Node, queries: int, keys: int, diagonal: int) -> Iterator[Tenso
     first = integers(diagonal)
     if node.has(_LENGTHS):
         lengths = per_item(node.input(_LENGTHS), node.x.shape[0], "nonpad_kv_seqlen")
+        lengths = in_range(lengths, 0, keys, "nonpad_kv_seqlen")
         first = lengths - queries
         yield iota(keys) <= (query_places(queries) + first if node["is_causal"] else lengths - 1)
     places = query_places(queries) + first
@@ -111,7 +112,7 @@ def _grouped_query(node: Node) -> list[Tensor]:
         known = node.input(6).elements
         capacity = sum(node.x.shape[1:2]) if known is None else node.extent(6)
     attributes = {**node.attributes, "no_causal": not node["causal"]}
-    return microsoft_attention.grouped_query(inputs, attributes, capacity)
+    return microsoft_attention.grouped_query(inputs, attributes, capacity, least_last=0)
 
 
 # fmt: off

@@ -36,9 +36,9 @@ def _present(values: Sequence[Value | None]) -> list[Value]:
 def _if(node: Node) -> Calls:
     if node.x.elements is not None:
         return (yield Call(node["then_branch" if node.scalar(0) else "else_branch"], ()))
-    # No op can trap, so it is safe to compute both branches and select.
-    then = yield Call(node["then_branch"], ())
-    otherwise = yield Call(node["else_branch"], ())
+    # No kernel can trap, and what a select discards is not checked, so both are computed.
+    then = yield Call(node["then_branch"], (), is_certain=False)
+    otherwise = yield Call(node["else_branch"], (), is_certain=False)
     pairs = list(zip(then, otherwise))
     if all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.type == b.type for a, b in pairs):
         return [where(reshape(node.x, ()), _tensor(a), _tensor(b)) for a, b in pairs]

@@ -4,10 +4,13 @@ TopK ranks each element against the rest. Like a scatter's, that cost is quadrat
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.gathers import Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules.values import deciding_shape
@@ -16,9 +19,11 @@ from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
     cast,
+    checked_places,
     expand,
     from_start,
     gather,
+    in_range,
     iota,
     narrow,
     pad,
@@ -38,10 +43,15 @@ from rocfuse.frontends.vocabulary.scattering import (
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 
+_COUNT_FROM_START = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding")
+"""ONNX defines these by gathers, but no label or position of theirs may be negative."""
 
-def _require_inside(indices: Tensor, extent: int) -> None:
-    """A kernel clamps a stray index, but one that is known now is a fault in the model."""
+
+def _require_inside(node: Node, indices: Tensor, extent: int) -> None:
+    """What is known of the indices now may be an error, or may narrow the symbols' ranges."""
     require(not indices.dtype.is_float, f"needs integer indices, not {indices.dtype}")
+    if not node.is_certain:
+        return
     ends = spans(indices)
     if indices.known is not None and 0 < indices.size <= MOST_ELEMENTS:
         ends = [(int(indices.known.min()), int(indices.known.max()))]
@@ -51,16 +61,16 @@ def _require_inside(indices: Tensor, extent: int) -> None:
         require(low >= -extent, complaint)
 
 
-def _gather(node: Node) -> Tensor:
+def _gathering(pick: Callable[[Tensor, Tensor, int, Indices], Tensor], node: Node) -> Tensor:
     x, indices = node.tensors()
-    _require_inside(indices, x.shape[axis_of(x, node["axis"])])
-    return gather(x, indices, node["axis"])
+    axis = axis_of(x, node["axis"])
+    _require_inside(node, indices, x.shape[axis])
+    return pick(x, indices, axis, "unsigned" if node.owner in _COUNT_FROM_START else "signed")
 
 
-def _gather_elements(node: Node) -> Tensor:
-    x, indices = node.tensors()
-    _require_inside(indices, x.shape[axis_of(x, node["axis"])])
-    return take(x, indices, axis_of(x, node["axis"]))
+def _places(node: Node, indices: Tensor, extent: int) -> Tensor:
+    _require_inside(node, indices, extent)
+    return checked_places(indices, extent)
 
 
 def _scatter_elements(node: Node) -> Tensor:
@@ -68,8 +78,7 @@ def _scatter_elements(node: Node) -> Tensor:
     axis = axis_of(x, node["axis"])
     complaint = f"cannot scatter {updates.type} by {indices.type} into {x.type}"
     require_equal((x.rank, *indices.shape), (updates.rank, *updates.shape), complaint)
-    _require_inside(indices, x.shape[axis])
-    indices = from_start(indices, x.shape[axis])
+    indices = _places(node, indices, x.shape[axis])
     missing = [0 if n == axis else x.shape[n] - indices.shape[n] for n in range(x.rank)]
     for other, count in enumerate(missing):
         require(count >= 0, "has indices wider than its data")
@@ -87,8 +96,7 @@ def _scatter_nd(node: Node) -> Tensor:
     rows = expand(integers(0), (count, 1))
     for axis, extent in enumerate(x.shape[:depth]):
         coordinate = narrow(reshape(indices, (count, depth)), 1, axis, 1)
-        _require_inside(coordinate, extent)
-        rows = from_start(coordinate, extent) + rows * extent
+        rows = _places(node, coordinate, extent) + rows * extent
     width = math.prod(x.shape[depth:])
     table = reshape(x, (math.prod(x.shape[:depth]), width))
     updates = reshape(updates, (count, width))
@@ -99,9 +107,12 @@ def _tensor_scatter(node: Node) -> Tensor:
     cache, update = node.x, node.input(1)
     axis = axis_of(cache, node["axis"])
     require(axis > 0 and update.rank == cache.rank, f"cannot write {update.type} to {cache.type}")
-    first = along(cast(node.optional(2) or integers([0]), DType.I64), 0, cache.rank)
-    source = positions(cache, axis) - first
-    if node["mode"] == "circular":
+    first, is_circular = integers([0]), node["mode"] == "circular"
+    if node.has(2):
+        last = 2**63 - 1 if is_circular else cache.shape[axis] - update.shape[axis]
+        first = in_range(node.input(2), 0, last, "write index")
+    source = positions(cache, axis) - along(first, 0, cache.rank)
+    if is_circular:
         source = apply("hip.mod", source, source.like(cache.shape[axis]))
     is_written = (source >= 0) & (source < update.shape[axis])
     return where(is_written, take(update, expand(source, cache.shape), axis), cache)
@@ -151,13 +162,14 @@ def _top_k(node: Node) -> list[Tensor]:
 def _compress(node: Node) -> Tensor:
     x = node.x if "axis" in node.attributes else reshape(node.x, [node.x.size])
     kept = integers(np.flatnonzero(deciding_shape(node, 1)))
-    _require_inside(kept, x.shape[axis_of(x, node.get("axis", 0))])
-    return gather(x, kept, node.get("axis", 0))
+    _require_inside(node, kept, x.shape[axis_of(x, node.get("axis", 0))])
+    return gather(x, kept, node.get("axis", 0), "signed")
 
 
 def _reverse_sequence(node: Node) -> Tensor:
     x, time = node.x, axis_of(node.x, node["time_axis"])
-    lengths = along(node.input(1), node["batch_axis"], x.rank)
+    lengths = in_range(node.input(1), 0, x.shape[time], "sequence length")
+    lengths = along(lengths, node["batch_axis"], x.rank)
     steps = positions(x, time)
     return take(x, expand(where(steps < lengths, lengths - 1 - steps, steps), x.shape), time)
 
@@ -165,8 +177,8 @@ def _reverse_sequence(node: Node) -> Tensor:
 _REDUCTIONS = {"reduction": ("none", *SCATTER_REDUCTIONS)}
 
 RULES: Rules = {
-    "Gather": _gather,
-    "GatherElements": _gather_elements,
+    "Gather": partial(_gathering, gather),
+    "GatherElements": partial(_gathering, take),
     "GatherND": lambda node: apply(
         "hip.gather_nd", *node.tensors(), batch_dims=node.get("batch_dims", 0)
     ),

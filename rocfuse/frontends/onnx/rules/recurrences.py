@@ -45,7 +45,7 @@ def _recurrence(node: Node, cell: CellKind, **attributes: Any) -> list[Tensor]:
     states = [time_first(node.input(n)) if node.has(n) else None for n in (5, 6)]
     states = states if cell == "lstm" else states[:1]
 
-    length, lengths = _lengths(node.optional(4), steps, batch)
+    length, lengths = _lengths(node, steps, batch)
     projected, bias = _projected(node, narrow(x, 0, 0, length), GATES[cell] * hidden)
     if projected.size == 0:
         shapes = [(steps, directions, batch, hidden), *[(directions, batch, hidden)] * len(states)]
@@ -64,15 +64,15 @@ def _recurrence(node: Node, cell: CellKind, **attributes: Any) -> list[Tensor]:
     return [transpose(y, (2, 0, 1, 3)) if is_batch_first else y, *map(time_first, finals)]
 
 
-def _lengths(given: Tensor | None, steps: int, batch: int) -> tuple[int, Tensor | None]:
+def _lengths(node: Node, steps: int, batch: int) -> tuple[int, Tensor | None]:
     """How many steps to take, and the lengths unless every sequence is known to have as many."""
-    if given is None:
+    if (given := node.optional(4)) is None:
         return steps, None
     complaint = f"needs {batch} for 'sequence_lens', not {spell(given.shape)}"
     require_equal((batch,), given.shape, complaint)
     if _is_all(given, steps):
         return steps, None
-    if given.known is None or batch == 0:
+    if given.known is None or batch == 0 or not node.is_certain:
         return steps, given
     lengths = np.unique(given.known).tolist()
     for is_inside in (lengths[0] >= 0, lengths[-1] <= steps):

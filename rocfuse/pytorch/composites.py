@@ -1,0 +1,44 @@
+"""Tracing in our own way the operators that PyTorch takes apart before any decomposition."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ONE_HOT = torch.ops.aten.one_hot.default
+
+
+@contextmanager
+def traced_as(operator: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Overrides the operator in the Python dispatcher, which only tracing uses."""
+    thread, before = threading.get_ident(), dict(operator.py_kernels)
+
+    def dispatch(*arguments: Any, **keywords: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(*arguments, **keywords)
+        return operator._op_dk(COMPOSITE, *arguments, **keywords)
+
+    operator.py_kernels[COMPOSITE] = dispatch
+    operator._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        operator.py_kernels.clear()
+        operator.py_kernels.update(before)
+        operator._dispatch_cache.clear()
+
+
+def checked_one_hot() -> AbstractContextManager[None]:
+    """As PyTorch traces it, a class out of range gives zeros, where its own op raises an error."""
+    return traced_as(_ONE_HOT, _one_hot)
+
+
+def _one_hot(classes: Tensor, num_classes: int = -1) -> Any:
+    if classes.dtype is torch.int64 and num_classes > 0:
+        every = torch.arange(num_classes, device=classes.device)
+        classes = every.index_select(0, classes.reshape(-1)).view(classes.shape)
+    return _ONE_HOT._op_dk(COMPOSITE, classes, num_classes)
