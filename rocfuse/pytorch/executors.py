@@ -95,7 +95,6 @@ _checking: weakref.WeakSet[OnGpu] = weakref.WeakSet()
 
 
 def wait() -> None:
-    """Raises the Error of a compiled model that has met bad data, once its GPU has caught up."""
     for executor in list(_checking):
         executor.wait()
 

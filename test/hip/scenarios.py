@@ -8,12 +8,14 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from rocm.bindings import hip
+from support.onnx_models import model_of, node
 from support.recurrences import layer
 from support.stored_models import RELEASE, SAMPLES
 from support.stub_gpu import HipTensor, StubGpu, checked
@@ -193,6 +195,30 @@ def closing_waits_for_queued_runs():
         wait()
         assert len(gpu.dispatches) == count + 1
     assert_array_equal(result.contents, expected)
+
+
+def a_bad_index_is_raised_by_launches_replays_and_captures():
+    gpu, stream = _gpu(), _stream()
+    x, good, bad = np.float32([10, 20, 30]), np.int64([2, -3]), np.int64([0, 3])
+    model = model_of([node("Gather", "x i")], {"x": x, "i": good})
+    program = rocfuse.compile(model, gpu.arch)
+    raises = partial(pytest.raises, rocfuse.Error, match="Gather:y: error: index 3 ")
+    for _ in range(2):
+        with raises():
+            program.run([x, bad])
+        assert_array_equal(program.run([x, good])[0], [30, 10])
+    inputs, result = [HipTensor(x), HipTensor(bad)], HipTensor(x[:2])
+    gpu.delay = 0.1
+    [queued] = program.run(inputs, stream=stream)
+    with raises():
+        queued.numpy()
+    with _capturing(stream) as replay:
+        program.run(inputs, stream=stream, outputs=[result])
+    for wait in (program.wait, program.close):
+        program.wait()
+        replay()
+        with raises():
+            wait()
 
 
 def the_copy_of_hip_that_is_loaded_is_used():

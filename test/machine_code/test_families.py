@@ -64,6 +64,14 @@ def test_gather_and_concat(arch):
     agree(arch, text)
 
 
+def test_a_stray_index_is_recorded(arch):
+    text = "(float[50, 20] table, int64[11] rows) => (float[11, 20] y) { y = Gather(table, rows) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 23]> graph {text}')
+    inputs = {"table": weight(50, 20), "rows": np.int64([*range(10), -(2**40)])}
+    with pytest.raises(rocfuse.Error, match=f"index {-(2**40)} "):
+        EmulatedGpu(arch).run(rocfuse.compile(model, arch), inputs)
+
+
 @both_widths
 def test_transpose(arch, dtype):
     text = """(float[2, 136, 72] x) => (float[2, 72, 136] y) {

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from support.fake_driver import FakeDriver  # noqa: E402
 from support.torch_models import assert_same, simulated  # noqa: E402
 
+import rocfuse.pytorch  # noqa: E402
 from rocfuse.checking.simulator.kernel import SimulatedKernel  # noqa: E402
 from rocfuse.pytorch import executors, pieces  # noqa: E402
 from rocfuse.runtime.manifest import ALIGNMENT  # noqa: E402
@@ -133,3 +134,14 @@ def test_the_same_addresses_at_two_sizes_replay_two_graphs(driver, monkeypatch):
         assert_same(compiled(x[:size].detach()), x[:size].exp())
         assert not y[size:].any()
     assert (driver.calls["create_graph"], driver.calls["launch_graph"]) == (2, 4)
+
+
+def test_a_bad_index_is_raised_by_the_next_call_or_by_a_wait(driver):
+    compiled, table = simulated(torch.nn.functional.embedding), torch.randn(3, 4)
+    good, bad = torch.tensor([2, 0]), torch.tensor([0, -1])
+    for call in (lambda: compiled(good, table), rocfuse.pytorch.wait):
+        compiled(bad, table)
+        with pytest.raises(rocfuse.Error, match="embedding_0: error: index -1 "):
+            call()
+        assert_same(compiled(good, table), table[good])
+    assert driver.calls["synchronize"] == 3  # only to raise, and for the wait itself

@@ -33,7 +33,7 @@ class Faults:
         self._bytes = (ctypes.c_char * size).from_address(host)
         self._zeros = bytes(size)
         self._words = {
-            name: np.frombuffer(self._bytes, np.int64, type.size, offsets[name])
+            name: np.frombuffer(memoryview(self._bytes), np.int64, type.size, offsets[name])
             for name, type in types.items()
         }
         self.addresses = {name: device + offset for name, offset in offsets.items()}
