@@ -80,7 +80,7 @@ CASES = {
           t = Constant<value=int32 {5}>()
           [n] y, k, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(
             q, q, q, p, p, i, t)}""",
-        [4], {(5,): "seqlens_k 5 is outside 0 to 4", (-1,): "seqlens_k -1 "}),
+        [4], {(5,): "seqlens_k 5 is outside -1 to 4"}),
     "Div": (
         "(int32[5] a, int32[5] i) => (int32[] y) {[n] y = Div(a, i)}",
         [1, -1, 2, 3, 4], {(1, 1, 1, 1, 0): "an integer is divided by zero"}),

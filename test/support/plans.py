@@ -16,6 +16,7 @@ from support.random_graphs import DTYPES, Grower, bits
 import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.checking.running import run_regardless
 from rocfuse.dialects import dispatch
 from rocfuse.elements.terms import Dot
 from rocfuse.lowering.defaults import is_worth_tiling
@@ -251,7 +252,7 @@ def simulate_seed(seed, planners=("none", "chains", "graph")):
     module, inputs = tangled_graph(seed)
     drop_foreign_ops(module)
     programs = [rocfuse.compile(module, arch=arch, fusion=planner) for planner in planners]
-    first, *others = ([bits(x) for x in p.run(inputs, device="sim")] for p in programs)
+    first, *others = ([bits(x) for x in run_regardless(p, inputs)] for p in programs)
     assert all(other == first for other in others), "the bits differ from those without fusion"
 
 

@@ -16,6 +16,7 @@ from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.op_cases import strided_slice
 from rocfuse.datatypes import FLOATS, INTEGERS, DType, TensorType
 from rocfuse.dialects import constants, table
@@ -295,9 +296,7 @@ def faults_of(seed):
     module, inputs = random_graph(seed)
     expected = expect(main_graph(module), inputs)
     for fusion in ("none", "chains", "graph"):
-        results[fusion] = rocfuse.compile(module, arch=arch, fusion=fusion).run(
-            inputs, device="sim"
-        )
+        results[fusion] = run_regardless(rocfuse.compile(module, arch=arch, fusion=fusion), inputs)
         for n, (output, unfused) in enumerate(zip(results[fusion], results["none"])):
             where = f"seed {seed} on {arch}, fusion={fusion}, output {n}"
             if mismatch := compare(output, expected[n]):

@@ -9,6 +9,7 @@ from support.symbolic import settled, symbol, values_for
 import rocfuse
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.data import Data
 from rocfuse.checking.selftest.op_cases import Case, cases_of
 from rocfuse.datatypes import DType, TensorType
@@ -145,7 +146,7 @@ def faults_of(template, arch):
         extents = {n: values[f"n{n}"] for n in template.open}
         inputs = [np.resize(array, shape) for array, shape in template.arrays(extents)]
         static = template.module(*extents.values())
-        outputs = program.run(inputs, device="sim")
+        outputs = run_regardless(program, inputs)
         for output, expected in zip(outputs, expect(main_graph(static), inputs), strict=True):
             if mismatch := compare(output, expected):
                 yield f"{template.make(lambda n: n)} at {values} on {arch}: {mismatch}"

@@ -15,6 +15,7 @@ from rocfuse import mlir
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import data_arguments, expect
+from rocfuse.checking.running import run_regardless
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import table
 from rocfuse.dialects.definition import Kind
@@ -118,9 +119,9 @@ def faults_of(seed, fusions=("graph", "none")):
         static = pinned(module, values)
         types = map(mlir.type_of, data_arguments(main_graph(static)))
         inputs = [random_array(tensor, generator) for tensor in types]
-        results = {name: x.run(inputs, device="sim") for name, x in programs.items()}
+        results = {name: run_regardless(x, inputs) for name, x in programs.items()}
         if values is last:
-            results["pinned"] = rocfuse.compile(static, arch=arch).run(inputs, device="sim")
+            results["pinned"] = run_regardless(rocfuse.compile(static, arch=arch), inputs)
         for n, expected in enumerate(expect(main_graph(static), inputs)):
             for name, outputs in results.items():
                 where = f"seed {seed} on {arch} at {values}, {name}, output {n}"

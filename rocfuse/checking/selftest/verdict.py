@@ -1,18 +1,16 @@
 """Running one case, and judging what it gave."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from rocfuse.checking.compare import Expectation, compare
+from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.bundle import Trial
 from rocfuse.datatypes import Array
-from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.gpu.resources import uses_graphs
-from rocfuse.runtime.program import Program
 
 _FAULTS_SHOWN = 8
 
@@ -32,10 +30,10 @@ def judge(name: str, trial: Trial, device: str) -> Verdict:
     program = trial.program
     # Both stay open to the end, so that one's outputs cannot land on the other's right answers.
     with program, trial.unfused or program as unfused:
-        outputs, expected = _run(program, trial.inputs, device), trial.expected
+        outputs, expected = run_regardless(program, trial.inputs, device), trial.expected
         labels = trial.labels or list(program.outputs)
         if trial.unfused is not None:
-            expected = list(map(Expectation.exactly, _run(unfused, trial.inputs, device)))
+            expected = list(map(Expectation.exactly, run_regardless(unfused, trial.inputs, device)))
             labels = [f"{label}, with the unfused graph as its reference" for label in labels]
         faults = _faults(labels, outputs, expected, trial.inputs)
         if device != "sim":
@@ -48,28 +46,17 @@ def judge(name: str, trial: Trial, device: str) -> Verdict:
     return Verdict(name, "failed" if faults else "passed", tuple(faults), launches, values)
 
 
-def _run(program: Program, inputs: Sequence[Array], device: str) -> list[Array]:
-    """Cases divide by zero and give stray indices, to show that kernels stay in bounds."""
-    if not program.manifest.checks:
-        return program.run(inputs, device)
-    plan = program.planner.plan({name: x.shape for name, x in zip(program.inputs, inputs)})
-    outputs = [np.empty(x.shape, x.dtype.numpy) for x in plan.outputs.values()]
-    with suppress(DataError):
-        program.run(inputs, device, outputs=outputs)
-    return outputs
-
-
 def _replay_faults(
     trial: Trial, device: str, labels: Sequence[str], plain: Sequence[Array]
 ) -> list[str]:
     """`plain` is from the first run, which launches each kernel. Later runs replay a graph."""
 
     def differing() -> list[str]:
-        again = _run(trial.program, trial.inputs, device)
+        again = run_regardless(trial.program, trial.inputs, device)
         return [x for x, a, b in zip(labels, plain, again) if a.tobytes() != b.tobytes()]
 
     # Other inputs go first, to wipe out the first run's results.
-    _run(trial.program, [np.zeros_like(x) for x in trial.inputs], device)
+    run_regardless(trial.program, [np.zeros_like(x) for x in trial.inputs], device)
     if not (replayed := differing()):
         return []
     trial.program.close()  # so that the next run is a first one again

@@ -99,13 +99,8 @@ def _unpadded(mask: Tensor, batch: int, keys: int) -> Tensor:
     return reshape(mask > 0, (batch, 1, mask.shape[1] if mask.rank == 3 else 1, keys))
 
 
-def grouped_query(
-    inputs: Inputs, attributes: Attributes, capacity: int, least_last: int = -1
-) -> list[Tensor]:
-    """`capacity` is the length of the present keys. A row with no visible key gives zeros.
-
-    `least_last` is the least that `seqlens_k` may hold: hip-ep marks a first prompt with -1.
-    """
+def grouped_query(inputs: Inputs, attributes: Attributes, capacity: int) -> list[Tensor]:
+    """`capacity` is the length of the present keys. A row with no visible key gives zeros."""
     _refuse(
         [f"{name} = {attributes[name]}" for name, x in _PLAIN_GQA.items() if attributes[name] != x]
         + ["smooth_softmax = 1"] * (attributes["smooth_softmax"] == 1)
@@ -121,8 +116,9 @@ def grouped_query(
 
     last = per_item(inputs["seqlens_k"], batch, "seqlens_k")
     most_cached = least(past[0].shape[2], capacity - new) if past else 0
-    last = in_range(last, least_last, (most_cached + new if past else capacity) - 1, "seqlens_k")
-    total = where(last < 0, new, last + 1)
+    # With no past, hip-ep's cross-attention gives the number of keys, and not the last one.
+    last = in_range(last, -1, most_cached + new - 1 if past else capacity, "seqlens_k")
+    total = where(last < 0, new, last + 1)  # hip-ep marks a first prompt with -1
     cached = (total - new).maximum(0) if past else integers(0)
     if cached.known is not None:
         needed = int(compact(cached.known).max(initial=0))

@@ -112,7 +112,7 @@ def _grouped_query(node: Node) -> list[Tensor]:
         known = node.input(6).elements
         capacity = sum(node.x.shape[1:2]) if known is None else node.extent(6)
     attributes = {**node.attributes, "no_causal": not node["causal"]}
-    return microsoft_attention.grouped_query(inputs, attributes, capacity, least_last=0)
+    return microsoft_attention.grouped_query(inputs, attributes, capacity)
 
 
 # fmt: off
