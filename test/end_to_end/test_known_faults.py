@@ -184,10 +184,12 @@ def launch_only(program, arrays, workgroups):
     [launch] = program.manifest.launches
     kernel = program.manifest.kernels[launch.kernel]
     named = dict(zip([*program.inputs, *program.outputs], arrays))
+    named |= {n: np.zeros(x.shape, np.int64) for n, x in program.manifest.types("faults").items()}
     args = [named[name] for name in launch.args]
+    output, *scratch = range(len(arrays) - 1, len(args))
     chosen = [n % math.prod(launch.grid) for n in workgroups(math.prod(launch.grid))]
     simulated = SimulatedKernel(kernel.target_ir)
-    simulated.launch(launch.grid, launch.block, args, [len(args) - 1], workgroups=chosen)
+    simulated.launch(launch.grid, launch.block, args, [output], workgroups=chosen, scratch=scratch)
     return kernel, launch
 
 

@@ -8,6 +8,7 @@ from support.graphs import ARCHITECTURES, main_graph
 import rocfuse
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.op_cases import cases_of, module_of
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind
@@ -17,7 +18,7 @@ from rocfuse.dialects.table import TABLE
 def mismatches(cases, arch, numerics="exact"):
     module, inputs, owners = module_of(cases)
     expected = expect(main_graph(module), inputs, numerics=numerics)
-    outputs = rocfuse.compile(module, arch=arch, numerics=numerics).run(inputs, device="sim")
+    outputs = run_regardless(rocfuse.compile(module, arch=arch, numerics=numerics), inputs)
     verdicts = map(compare, outputs, expected)
     return [f"{case} on {arch}: {wrong}" for case, wrong in zip(owners, verdicts) if wrong]
 
