@@ -13,6 +13,7 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.gathers import index_axes
+from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node, fixed_contents
 from rocfuse.traversal import bottom_up
@@ -48,7 +49,7 @@ class GuardChecks(GraphPass):
         }
         guards = _guards(nodes) if demands else {}
         for node, demand in demands.items():
-            if node not in guards or node.op is None or not node.op.result.size:
+            if node not in guards or node.op is None or node.op.result.size == 0:
                 continue
             # A divisor can be broadcast as far as the condition needs. Indices keep their shape.
             op, guard = node.op, guards[node]
@@ -112,7 +113,7 @@ def _shape_at_input(shape: Shape, op: Op, number: int) -> Shape | None:
 
 
 def _trimmed(shape: Shape) -> Shape:
-    return next((shape[axis:] for axis, extent in enumerate(shape) if extent != 1), ())
+    return next((shape[axis:] for axis, extent in enumerate(shape) if possibly(extent != 1)), ())
 
 
 def _spare(graph: Graph, node: Node, demand: Demand, guard: _Guard) -> None:

@@ -1,6 +1,7 @@
 """What is computed from compile-time values alone is evaluated at import, as a kernel would."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.op_cases import cases_of, module_of
 from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.frontends.vocabulary import folding, tensors
 
 
@@ -50,6 +52,16 @@ def test_non_zero_of_a_constant():
     ]
 
 
+def without_bad_data(case):
+    """Which would be left for a run to report."""
+    if "gather" in case.op:
+        return replace(case, attributes={**case.attributes, **CLAMPED})
+    if case.op in ("hip.div", "hip.mod") and case.inputs[1].dtype.kind in "iu":
+        a, b = case.inputs
+        return replace(case, inputs=(a, b + (b == 0)))
+    return case
+
+
 @pytest.mark.parametrize("name", sorted(folding.FOLDED - {"tensor.reshape", "tensor.concat"}))
 def test_folding_agrees_with_the_reference(name):
     # ONNX has no arithmetic on bools, and one spelling of each integer type.
@@ -60,6 +72,7 @@ def test_folding_agrees_with_the_reference(name):
         if not (is_arithmetic and case.arrays[0].dtype == bool)
         and not (case.attributes.get("to") == 9 and case.attributes["result"].dtype is DType.UI8)
     ]
+    cases = list(map(without_bad_data, cases))
     module, inputs, _ = module_of(cases)
     for case, expected in zip(cases, expect(main_graph(module), inputs)):
         arguments = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require
@@ -11,6 +12,7 @@ from rocfuse.frontends.aten.rules.operands import Rules, filled, typed
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     checked_places,
+    from_start,
     gather,
     reshape,
     take,
@@ -35,7 +37,7 @@ class _Lookup:
     """The tensor with its axes in `order`, and those that are indexed made one."""
     axis: int
     places: Tensor
-    """Checked and counted from the start, if they are made from several arrays."""
+    """Counted from the start, and checked axis by axis, if they are made from several arrays."""
     is_joint: bool
 
 
@@ -43,7 +45,7 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype in (DType.I1, DType.UI8)
 
 
-def _lookup(x: Tensor, indices: Indices) -> _Lookup:
+def _lookup(x: Tensor, indices: Indices, is_checked: bool = True) -> _Lookup:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(not any(map(_is_mask, given.values())), "selects by a mask, so its sizes vary")
     (first, places), *rest = given.items()
@@ -51,19 +53,19 @@ def _lookup(x: Tensor, indices: Indices) -> _Lookup:
     axis = first if max(given) - first == len(rest) else 0
     others = [n for n in range(x.rank) if n not in given]
     order = [*others[:axis], *given, *others[axis:]]
-    places = checked_places(places, x.shape[first]) if rest else places
+    placed = checked_places if is_checked else from_start
+    places = placed(places, x.shape[first]) if rest else places
     for other, index in rest:
-        places = places * x.shape[other] + checked_places(index, x.shape[other])
+        places = places * x.shape[other] + placed(index, x.shape[other])
     shape = [x.shape[n] for n in others]
     shape.insert(axis, math.prod(x.shape[n] for n in given))
     return _Lookup(order, reshape(transpose(x, order), shape), axis, places, bool(rest))
 
 
-def _index(_: TensorType, x: Tensor, indices: Indices) -> Tensor:
-    lookup = _lookup(x, indices)
-    return gather(
-        lookup.table, lookup.places, lookup.axis, "clamped" if lookup.is_joint else "signed"
-    )
+def _index(_: TensorType, x: Tensor, indices: Indices, *, is_checked: bool = True) -> Tensor:
+    lookup = _lookup(x, indices, is_checked)
+    checks = is_checked and not lookup.is_joint
+    return gather(lookup.table, lookup.places, lookup.axis, "signed" if checks else "clamped")
 
 
 def _index_put(_: TensorType, x: Tensor, indices: Indices, new: Tensor, adds: bool) -> Tensor:
@@ -108,6 +110,7 @@ RULES: Rules = {
     "embedding": _embedding,
     "index_select": _index_select,
     "gather": _gather,
-    "index.Tensor _unsafe_index.Tensor": _index,
+    "index.Tensor": _index,
+    "_unsafe_index.Tensor": partial(_index, is_checked=False),
     "index_put _unsafe_index_put": _index_put,
 }
