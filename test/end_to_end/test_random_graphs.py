@@ -1,8 +1,13 @@
-"""Random graphs give the same bits however they are fused, and match the reference."""
+"""Random graphs give the same bits however they are fused, and match the reference.
+
+Random models with symbols match onnxruntime.
+"""
 
 import pytest
+from support import onnxruntime_property
 from support.graphs import main_graph
 from support.random_graphs import faults_of, random_graph
+from support.symbolic_models import ModelGrower
 
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import expect
@@ -31,3 +36,24 @@ def test_the_graphs_are_varied_and_their_results_are_pinned_down():
     assert kinds == set(Kind) - {Kind.RECURRENCE, Kind.SOURCE}
     assert {"hip.conv", "hip.matmul", "hip.gather", "hip.pad", "tensor.concat"} <= names
     assert unconstrained < 0.05 * elements
+
+
+ONCE_FAILED = {
+    193: "products that share an operand, with an open weight",
+    245: "two concats of the parts of a product whose K may be 0",
+    490: "products that share an operand, with an open weight",
+}
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [*(pytest.param(n, marks=[pytest.mark.large] * (n > 16)) for n in range(1, 101)), *ONCE_FAILED],
+)
+def test_a_model_with_symbols_matches_onnxruntime_at_every_size(seed):
+    assert list(onnxruntime_property.faults_of(seed)) == []
+
+
+def test_the_models_are_varied():
+    names = {node.op_type for seed in range(300) for node in ModelGrower(seed).grow().graph.node}
+    assert {"Slice", "Concat", "Pad", "Reshape", "Transpose", "Gather", "Expand"} <= names
+    assert {"ReduceMean", "Softmax", "LayerNormalization", "MatMul", "Conv", "MaxPool"} <= names

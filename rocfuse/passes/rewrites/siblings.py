@@ -77,9 +77,9 @@ class SiblingFinder:
 
     def _sibling(self, node: Node) -> Sibling | None:
         op = node.op
-        if op is None or op.types[1].rank != 2 or not self._is_weight(op.inputs[1], op):
+        if op is None or op.types[1].rank != 2 or op.types[1].symbols or op.result.size == 0:
             return None
-        if op.result.size == 0 or not op.result.dtype.is_float or op.types[1].symbols:
+        if not op.result.dtype.is_float or not self._is_weight(op.inputs[1], op):
             return None
         if op.has(2) and not self._is_bias(op.inputs[2], op):
             return None
