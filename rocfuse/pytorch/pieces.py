@@ -42,7 +42,7 @@ def _read_strides(tensor: Tensor) -> Shape:
     """Those at which the kernels read it: its own, unless its elements interleave."""
     shape, steps = tensor.shape, tensor.stride()
     is_readable = strides.is_dense(shape, steps) or strides.is_nested(shape, steps)
-    if not tensor.numel() or not is_readable:
+    if tensor.numel() == 0 or not is_readable:
         steps = strides.dense(shape, range(len(shape)))
     return strides.significant(shape, steps)
 
