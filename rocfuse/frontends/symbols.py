@@ -46,11 +46,16 @@ class Symbols:
             raise Error(f"{own}, not {_range(given)}")
         return self._extents.setdefault(symbol.name, of(given))
 
-    def pin(self, name: str, extent: int) -> None:
+    def pin(self, name: str, *extents: int) -> None:
+        """Exporters give unrelated extents one name, so a name with several values stays open."""
         given = self._given.get(name)
-        if given and not given.least <= extent <= given.most:
-            raise Error(f"a shape makes the symbol '{name}' {extent}, outside {_range(given)}")
-        self._extents[name] = extent
+        for extent in extents:
+            if given and not given.least <= extent <= given.most:
+                raise Error(f"a shape makes the symbol '{name}' {extent}, outside {_range(given)}")
+        if len(extents) == 1:
+            [self._extents[name]] = extents
+        elif given:
+            self.adopt(given)
 
     def require_all_known(self) -> None:
         """Once every input has been declared."""

@@ -120,13 +120,21 @@ def test_pinning_a_symbol_pins_it_in_every_input():
     assert "%arg2: tensor<5x1xf32>" in str(imported(SYMBOLIC, {"a": (5, 3)}))
 
 
+def test_a_symbol_that_is_pinned_to_two_values_stays_open_elsewhere():
+    nodes = [node("MatMul", "a b"), node("Neg", "c", "z")]
+    model = model_of(nodes, {"a": ("n", "n"), "b": ("n", 1), "c": ("n",)}, "y z")
+    program = rocfuse.compile(model, shapes={"a": (2, 3), "b": (3, 1)})
+    y, z = program.run([X, np.ones((3, 1), np.float32), X.ravel()], device="sim")
+    assert (y.tolist(), z.tolist()) == ([[-3], [6]], [2, 1, 0, -1, -2, -3])
+
+
 @pytest.mark.parametrize(
     ("shapes", "words"),
     [
         ({"c": (1,)}, "a shape is given for 'c', but the model's inputs are 'a', 'b'"),
         ({"a": (2, 4)}, "input 'a' has the shape ['n', 3], so it cannot be [2, 4]"),
         ({"a": (2,)}, "so it cannot be [2]"),
-        ({"a": (2, 3), "b": (4, 1)}, "'n' is given as 2 for input 'a' and as 4 for input 'b'"),
+        ({"a": (2, 3), "b": (4, 1)}, "Add cannot broadcast 2x3 with 4x1"),
         ({"a": (-1, 3)}, "negative extent"),
         ({"a": "2x3"}, "not a sequence of integers"),
         ({"a": (2**62, 3)}, "too large"),
@@ -168,7 +176,7 @@ def test_inputs_that_must_be_constant_are_named():
         imported(model_of(nodes, inputs, "y z"))
     assert caught.value.names == ("s", "axes")
     with pytest.raises(rocfuse.Error) as caught:
-        imported(model_of([*nodes, node("Det", "x", "d")], inputs, "y z"))
+        imported(model_of([*nodes, node("Det", "x", "d")], inputs, "y z d"))
     assert not isinstance(caught.value, InputsMustBeConstant)
 
 
@@ -177,6 +185,8 @@ def test_inputs_that_must_be_constant_are_named():
     [
         ([node("Add", "x missing")], 21, "reads 'missing', which nothing before it defines"),
         ([node("Relu", "x", "z")], 21, "output 'y' reads 'y', which nothing"),
+        ([node("Neg", "y", "z"), node("Neg", "z")], 21, "which nothing before it defines"),
+        ([node("Neg", "x"), node("Abs", "x")], 21, "the model defines 'y' twice"),
         ([node("Add", "x")], 21, "needs 2 inputs, but has 1"),
         ([node("Relu", "x x")], 21, "takes at most 1 inputs"),
         ([node("Relu", "x", alpha=1.0)], 21, "has the unknown attribute 'alpha'"),

@@ -4,30 +4,20 @@ import numpy as np
 import pytest
 from onnx import AttributeProto, TensorProto, helper
 from support.onnx_models import (
+    assert_matches_onnxruntime,
     compute_ops,
     constant,
     graph_of,
     imported,
     model_of,
     node,
-    on_onnxruntime,
+    normal,
     on_reference,
     op_names,
 )
 
 import rocfuse
 from rocfuse import mlir
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
-
-
-def assert_matches_onnxruntime(nodes, inputs, outputs="y", **options):
-    model = model_of(nodes, inputs, outputs, **options)
-    results = on_reference(model, inputs), on_onnxruntime(model, inputs)
-    for actual, expected in zip(*results, strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-5, strict=True)
 
 
 def run(one_node, opset=21, **inputs):

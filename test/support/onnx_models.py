@@ -99,3 +99,13 @@ def onnxruntime_session(model):
 def on_onnxruntime(model, inputs=None):
     feeds = {name: np.asarray(x) for name, x in (inputs or {}).items()}
     return onnxruntime_session(model).run(None, feeds)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def assert_matches_onnxruntime(nodes, inputs, outputs="y", run=on_reference, **options):
+    model = model_of(nodes, inputs, outputs, **options)
+    for actual, expected in zip(run(model, inputs), on_onnxruntime(model, inputs), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-5, strict=True)

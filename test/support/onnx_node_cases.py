@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from support.onnx_models import on_onnxruntime
 
 import rocfuse
 from rocfuse.frontends.onnx.importer import InputsMustBeConstant
@@ -14,6 +15,12 @@ from rocfuse.frontends.onnx.importer import InputsMustBeConstant
 LOOSENED = ("test_attention_4d_causal_fp16_expanded",)
 """Its expected values come from a softmax summed in f16, and ask for agreement to 1e-3. The
 reference, which takes it op by op, differs by 1.2e-3. The compiled kernel meets the tolerance."""
+
+READ_AS_ONNXRUNTIME = (
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+)
+"""Its expected values count what hangs over the edge as padding, though it has no pads. PyTorch
+and onnxruntime do not, so onnxruntime's results are expected instead."""
 
 
 @functools.cache
@@ -59,6 +66,8 @@ def refusal(case, run):
             outputs = _run_binding_constants(run, case.model, inputs)
         except rocfuse.Error as error:
             return error
+        if case.name in READ_AS_ONNXRUNTIME:
+            expected = on_onnxruntime(case.model, inputs)
         assert len(outputs) == len(expected)
         for actual, wanted in zip(outputs, expected):
             _check(actual, np.asarray(_array(wanted)), case)

@@ -1,12 +1,13 @@
 """Walking a model's graph, subgraphs and functions, and applying the rule of each node.
 
-The walk goes on past a node that fails, so that one error can list every problem.
+Only what the outputs need is walked. The walk goes on past a node that fails, so that one error
+can list every problem.
 """
 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,13 +17,14 @@ from onnx.defs import OpSchema
 from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx import schemas
-from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of
+from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
+from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
 from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Value
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
 from rocfuse.frontends.vocabulary.operations import cast
-from rocfuse.frontends.vocabulary.tensors import Tensor
+from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.traversal import bottom_up
 
 _DEEPEST_NESTING = 200
@@ -42,11 +44,13 @@ Slot = Value | Failed | None
 class Frame:
     """One use of a graph or of a function's body."""
 
-    body: onnx.GraphProto | onnx.FunctionProto
+    body: Body
     values: ChainMap[str, Slot | Initializer]
     opsets: Mapping[str, int]
     attributes: schemas.Attributes
     """Those of the enclosing function's call."""
+    wanted: Collection[int] | None = None
+    """The outputs that the caller reads, if not all. A placeholder is given for each other."""
     prefix: str = ""
     owner: tuple[str, str] | None = None
     """The type and name of the standard op that the body defines; its nodes are not the user's."""
@@ -87,29 +91,31 @@ class Conversion:
     def _walk(self, frame: Frame) -> Walk:
         body = frame.body
         if isinstance(body, onnx.GraphProto):
-            stored: list[Initializer] = [*body.initializer, *body.sparse_initializer]
-            for initializer in stored:
+            for initializer in stored_in(body):
                 frame.values.maps[0].setdefault(name_of(initializer), initializer)
         self._nodes_seen += 1 + len(body.node)
-        for proto in body.node:
+        wanted = range(len(body.output)) if frame.wanted is None else frame.wanted
+        needed = needs(body, wanted)
+        for proto in needed.nodes:
             require_text(proto.name, proto.op_type, proto.domain, *proto.output)
             label = proto.name or ":".join([proto.op_type, *proto.output[:1]])
             label = frame.owner[1] if frame.owner else frame.prefix + label
+            names = [name if name in needed.names else "" for name in proto.output]
             results: list[Slot]
             try:
-                results = yield from self._convert(frame, proto, label)
+                results = yield from self._convert(frame, proto, names, label)
             except Error as error:
                 self._problems.add(_subject(frame, proto), error, label)
                 results = [FAILED] * len(proto.output)
-            frame.values.update((name, x) for name, x in zip(proto.output, results) if name)
+            frame.values.update((name, x) for name, x in zip(names, results) if name)
             self._record_origins(results, label)
         outputs: list[Slot] = []
-        for output in body.output:
-            name = output if isinstance(output, str) else output.name
+        for number, name in enumerate(names_of(body.output)):
+            if number not in wanted:
+                outputs.append(_placeholder())
+                continue
             try:
-                # A standard function leaves out the optional outputs that its caller does.
-                is_left_out = frame.owner is not None and name not in frame.values
-                outputs.append(None if is_left_out else self._read(frame, name))
+                outputs.append(self._read(frame, name))
             except Error as error:
                 self._problems.add(f"output '{name}'", error)
                 outputs.append(FAILED)
@@ -129,15 +135,17 @@ class Conversion:
             if x.step is not None:
                 self.origins.setdefault(x, label)
 
-    def _convert(self, frame: Frame, proto: onnx.NodeProto, label: str) -> Walk:
+    def _convert(self, frame: Frame, proto: onnx.NodeProto, names: list[str], label: str) -> Walk:
+        """`names` are the node's outputs, with those that nothing reads left out."""
         domain = schemas.domain_of(proto.domain)
         given = _resolve_attributes(proto, frame.attributes)
+        wanted = [number for number, name in enumerate(names) if name]
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             arguments = [self._read(frame, name) for name in proto.input]
             require(len(arguments) <= len(function.input), "has more inputs than its function")
             attributes = {a.name: a for a in function.attribute_proto} | given
             inner = _function_frame(function, arguments, frame, attributes)
-            return _checked((yield replace(inner, prefix=f"{label}/")), proto)
+            return _checked((yield replace(inner, wanted=wanted, prefix=f"{label}/")), names)
 
         schema = schemas.find_schema(proto.op_type, domain, frame.opsets)
         rule = RULES.get(f"{domain}.{proto.op_type}" if domain else proto.op_type)
@@ -151,16 +159,18 @@ class Conversion:
         elif rule.defaults is None:
             raise Error(f"does not exist in opset {frame.opsets.get(domain)}")
         values = schemas.read_attributes(given, schema, rule)
-        inputs = [self._read(frame, name) for name in proto.input]
+        unread = rule.unread(values, len(proto.input), wanted)
+        inputs = [
+            _placeholder() if number in unread else self._read(frame, name)
+            for number, name in enumerate(proto.input)
+        ]
         usable = [x for x in inputs if not isinstance(x, Failed)]
         if len(usable) < len(inputs):
             yield from self._survey(frame, given)
             return [FAILED] * len(proto.output)
 
         version = schema.since_version if schema else 1
-        node = Node(
-            proto.op_type, version, usable, list(proto.output), values, schema, self._initializers
-        )
+        node = Node(proto.op_type, version, usable, names, values, schema, self._initializers)
         node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
         schemas.check_input_kinds(node)
         is_covered = rule.covers(node)
@@ -169,7 +179,7 @@ class Conversion:
         )
         if isinstance(results, Generator):
             results = yield from self._serve(results, frame, node, given, label)
-        return _checked([results] if isinstance(results, Tensor) else results, proto)
+        return _checked([results] if isinstance(results, Tensor) else results, names)
 
     def _serve(
         self, calls: Calls, frame: Frame, node: Node, given: schemas.Attributes, label: str
@@ -183,19 +193,29 @@ class Conversion:
                 return finished.value
             if isinstance(call.body, onnx.GraphProto):
                 inner = _subgraph_frame(call.body, list(call.arguments), frame)
-                answer = yield replace(inner, is_certain=frame.is_certain and call.is_certain)
+                inner = replace(inner, is_certain=frame.is_certain and call.is_certain)
             else:
                 attributes = {**_defaults(node.schema), **given}
                 inner = _function_frame(call.body, list(call.arguments), frame, attributes)
-                answer = yield replace(inner, owner=frame.owner or (node.op_type, label))
+                inner = replace(inner, owner=frame.owner or (node.op_type, label))
+            answer = yield replace(
+                inner, wanted=node.wanted if call.wanted is None else call.wanted
+            )
             if FAILED in answer:
-                return [FAILED] * len(node.output_names)
+                if not call.may_fail:
+                    return [FAILED] * len(node.output_names)
+                answer = []
 
     def _survey(self, frame: Frame, given: schemas.Attributes) -> Generator[Frame, Any, None]:
         """Look for more problems in the subgraphs of a node that cannot be converted."""
         for attribute in given.values():
             if attribute.HasField("g"):
                 yield _subgraph_frame(attribute.g, [FAILED] * len(attribute.g.input), frame)
+
+
+def _placeholder() -> Tensor:
+    """Stands for a value that nothing reads."""
+    return constant(False)
 
 
 def _expand(node: Node, given: schemas.Attributes, opset: int) -> Calls:
@@ -220,7 +240,7 @@ def _subgraph_frame(graph: onnx.GraphProto, arguments: list[Slot], parent: Frame
     counts = f"passes {len(arguments)} values to a subgraph that takes {len(graph.input)}"
     require(len(arguments) == len(graph.input), counts)
     values: dict[str, Slot | Initializer] = {x.name: a for x, a in zip(graph.input, arguments)}
-    return replace(parent, body=graph, values=parent.values.new_child(values))
+    return replace(parent, body=graph, values=parent.values.new_child(values), wanted=None)
 
 
 def _resolve_attributes(
@@ -238,8 +258,8 @@ def _defaults(schema: OpSchema | None) -> schemas.Attributes:
     return {name: a.default_value for name, a in declared.items() if a.default_value.type}
 
 
-def _checked(results: list[Slot], proto: onnx.NodeProto) -> list[Slot]:
-    for number, name in enumerate(proto.output):
+def _checked(results: list[Slot], names: list[str]) -> list[Slot]:
+    for number, name in enumerate(names):
         if name and (number >= len(results) or results[number] is None):
             raise Error(f"is not supported with output {number}")
     return results

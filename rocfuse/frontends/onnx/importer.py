@@ -59,6 +59,8 @@ def _import(
     inputs = {name: Tensor(type, name=name) for name, type in types.items() if type}
     conversion = Conversion(model, initializers, problems)
     results = conversion.run({name: inputs.get(name, FAILED) for name in types})
+    if None not in types.values() and FAILED not in results:
+        problems.clear()  # only a branch that is never taken, or the like, needed what failed
     outputs = []
     for info, result in zip(model.graph.output, results):
         try:

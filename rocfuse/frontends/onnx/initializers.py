@@ -33,6 +33,10 @@ def name_of(initializer: Initializer) -> str:
     return dense.name
 
 
+def stored_in(graph: onnx.GraphProto) -> list[Initializer]:
+    return [*graph.initializer, *graph.sparse_initializer]
+
+
 def _is_fixed_mask(array: Array) -> bool:
     """Whether this shows every key, or is causal. Knowing that lets attention skip tiles."""
     dtype = DType.of(array.dtype)

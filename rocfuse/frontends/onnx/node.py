@@ -29,6 +29,10 @@ class Call:
 
     body: onnx.GraphProto | onnx.FunctionProto
     arguments: Sequence[Value | None]
+    wanted: Collection[int] | None = None
+    """The numbers of the outputs that the rule reads, if they are not the node's own."""
+    may_fail: bool = False
+    """If so, a body that cannot be converted is answered with no outputs."""
     is_certain: bool = True
     """False for a branch that may not be taken."""
 
@@ -45,6 +49,8 @@ class Rule:
     """For an op that ONNX has no schema for: every attribute that it may have."""
     covers: Callable[[Node], bool] = lambda _: True
     """A node that the rule does not cover is expanded by ONNX's own definition of its op."""
+    unread: Callable[[Mapping[str, Any], int, list[int]], Collection[int]] = lambda *_: ()
+    """The inputs that are not needed, given the attributes, their count and the wanted outputs."""
 
 
 @dataclass
@@ -54,6 +60,7 @@ class Node:
     """The opset in which the op last changed."""
     inputs: list[Value | None]
     output_names: Sequence[str]
+    """Empty for one that nothing reads."""
     attributes: Mapping[str, Any]
     """As Python values, with the schema's defaults."""
     schema: onnx.defs.OpSchema | None
@@ -82,6 +89,10 @@ class Node:
 
     def wants(self, output: int) -> bool:
         return output < len(self.output_names) and bool(self.output_names[output])
+
+    @property
+    def wanted(self) -> list[int]:
+        return [number for number, name in enumerate(self.output_names) if name]
 
     def input(self, number: int) -> Tensor:
         require(self.has(number), f"needs {self._role(number)}")

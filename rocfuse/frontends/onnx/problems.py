@@ -31,6 +31,9 @@ class Problems:
         else:
             self._constants_suffice = False
 
+    def clear(self) -> None:
+        self._places, self._constants, self._constants_suffice = {}, {}, True
+
     def error(self) -> Error:
         lines = [
             f"{subject} {complaint}{_listed(list(nodes))}"

@@ -51,6 +51,12 @@ def find_schema(op_type: str, domain: str, opsets: Mapping[str, int]) -> OpSchem
 
 
 def read_attributes(given: Attributes, schema: OpSchema | None, rule: Rule) -> dict[str, Any]:
+    # A leading "__" marks a tool's own note, and an empty `auto_pad` is the default to onnxruntime.
+    given = {
+        name: attribute
+        for name, attribute in given.items()
+        if name[:2] != "__" and not (name == "auto_pad" and _value(attribute) == "")
+    }
     values = {name: _value(attribute) for name, attribute in given.items()}
     if schema is None:
         for name, value in values.items():

@@ -7,7 +7,7 @@ import onnx
 
 from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.errors import Error
-from rocfuse.frontends.onnx.initializers import Initializer, name_of
+from rocfuse.frontends.onnx.initializers import name_of, stored_in
 from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.symbols import Symbols, unnamed
@@ -27,18 +27,17 @@ def input_types(
 ) -> dict[str, TensorType | None]:
     """None marks an input whose problem has been reported."""
     # Old models list their initializers as inputs too.
-    stored: list[Initializer] = [*graph.initializer, *graph.sparse_initializer]
-    initialized = set(map(name_of, stored))
+    initialized = set(map(name_of, stored_in(graph)))
     inputs = {x.name: x for x in graph.input if x.name not in initialized}
-    values: dict[str, tuple[int, str]] = {}
+    values: dict[str, set[int]] = {}
     pinned = {}
     for name, shape in shapes.items():
         if name not in inputs:
             known = ", ".join(f"'{other}'" for other in inputs) or "none"
             raise Error(f"a shape is given for '{name}', but the model's inputs are {known}")
         pinned[name] = _pin(name, _declared(inputs[name]), shape, values)
-    for symbol, (extent, _) in values.items():
-        symbols.pin(symbol, extent)
+    for symbol, extents in values.items():
+        symbols.pin(symbol, *extents)
     types: dict[str, TensorType | None] = dict.fromkeys(inputs)
     for name, info in inputs.items():
         try:
@@ -72,9 +71,9 @@ def _declared(info: onnx.ValueInfoProto) -> Extents | None:
 
 
 def _pin(
-    name: str, declared: Extents | None, given: Sequence[int], symbols: dict[str, tuple[int, str]]
+    name: str, declared: Extents | None, given: Sequence[int], symbols: dict[str, set[int]]
 ) -> Shape:
-    """Check a given shape, and note the value that it gives each symbol."""
+    """Check a given shape, and note the values that it gives each symbol."""
     try:
         shape = tuple(map(operator.index, given))
     except TypeError:
@@ -88,12 +87,7 @@ def _pin(
         raise Error(f"input '{name}' has the shape {declared}, so it cannot be {list(shape)}")
     for symbol, extent in zip(_named(name, declared), shape):
         if isinstance(symbol, str):
-            earlier, source = symbols.setdefault(symbol, (extent, name))
-            if earlier != extent:
-                raise Error(
-                    f"the extent '{symbol}' is given as {earlier} for input '{source}' "
-                    f"and as {extent} for input '{name}'"
-                )
+            symbols.setdefault(symbol, set()).add(extent)
     return shape
 
 

@@ -1,14 +1,17 @@
 """Ops that ONNX Runtime's optimiser writes into models, and that ONNX has no schema for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from rocfuse.dialects.ops.rules import require
+from rocfuse.datatypes import DType
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules import quantization
 from rocfuse.frontends.onnx.rules.contractions import matmul, swap_last
-from rocfuse.frontends.onnx.rules.norms import rms_norm
-from rocfuse.frontends.vocabulary.operations import transpose
+from rocfuse.frontends.onnx.rules.layout import trilu
+from rocfuse.frontends.onnx.rules.norms import rms_norm, row_statistics
+from rocfuse.frontends.onnx.rules.resampling import GRID_SAMPLE
+from rocfuse.frontends.vocabulary.operations import cast, transpose
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
@@ -17,22 +20,28 @@ def _skip_sum(node: Node, bias: int) -> Tensor:
     return total + node.input(bias) if node.has(bias) else total
 
 
-def _with_sum(node: Node, y: Tensor, total: Tensor) -> list[Tensor]:
-    """The sum is output 3. The two before it are statistics for training."""
-    require(not node.wants(1) and not node.wants(2), "is not supported with its statistics")
-    return [y, y, y, total]
+def _with_sum(node: Node, y: Tensor, total: Tensor, centred: bool) -> list[Tensor]:
+    statistics = row_statistics(total, -1, node["epsilon"], centred)
+    return [y, *(cast(s, DType.F32) for s in statistics), total]
 
 
 def _skip_layer_norm(node: Node) -> list[Tensor]:
     total = _skip_sum(node, bias=4)
     y = apply("hip.layer_norm", total, node.input(2), node.optional(3), epsilon=node["epsilon"])
-    return _with_sum(node, y, total)
+    return _with_sum(node, y, total, centred=True)
 
 
 def _skip_rms_norm(node: Node) -> list[Tensor]:
     total = _skip_sum(node, bias=3)
     y = apply("hip.rms_norm", total, node.input(2), axis=-1, epsilon=node["epsilon"], stash_type=1)
-    return _with_sum(node, y, total)
+    return _with_sum(node, y, total, centred=False)
+
+
+def _simplified_layer_norm(node: Node) -> list[Tensor]:
+    if node.wanted == [0]:
+        return [rms_norm(node)]
+    _, inverse = row_statistics(node.x, node["axis"], node["epsilon"], centred=False)
+    return [rms_norm(node), cast(inverse, node.dtype("stash_type", DType.F32))]
 
 
 def _fused_matmul(node: Node) -> Tensor:
@@ -61,6 +70,10 @@ _MICROSOFT = {
     "FusedMatMul": _rule(
         _fused_matmul, alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0
     ),
+    "Trilu": _rule(trilu, upper=1),
+    "GridSample": replace(
+        GRID_SAMPLE, defaults={"mode": "bilinear", "padding_mode": "zeros", "align_corners": 0}
+    ),
     "QuantizeLinear": _rule(quantization.quantize, axis=1),
     "DequantizeLinear": _rule(quantization.dequantize, axis=1),
 }
@@ -68,5 +81,7 @@ _MICROSOFT = {
 RULES: Rules = {
     **{f"com.microsoft.{op_type}": rule for op_type, rule in _MICROSOFT.items()},
     # ONNX Runtime puts this one in ONNX's own domain.
-    "SimplifiedLayerNormalization": _rule(rms_norm, axis=-1, epsilon=1e-5, stash_type=1),
+    "SimplifiedLayerNormalization": _rule(
+        _simplified_layer_norm, axis=-1, epsilon=1e-5, stash_type=1
+    ),
 }

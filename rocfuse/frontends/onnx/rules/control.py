@@ -1,17 +1,30 @@
 """Branches, loops and sequences. All are resolved when compiling, so none reaches the IR."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
+import onnx
+
+from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
 from rocfuse.errors import Error
-from rocfuse.frontends.onnx.node import Call, Calls, Node, Rules, Value
+from rocfuse.frontends.onnx.liveness import with_carried
+from rocfuse.frontends.onnx.loading import dtype_of
+from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Rules, Value
 from rocfuse.frontends.onnx.rules.layout import split
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     concat,
+    expand,
+    flip,
     gather,
+    narrow,
+    pad,
     reshape,
     squeeze,
+    transpose,
     unsqueeze,
     where,
 )
@@ -19,6 +32,9 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
 
 _MOST_ITERATIONS = 1024
 _TOO_LONG = f"runs more than {_MOST_ITERATIONS} times, which is too many to unroll"
+_PLACEHOLDER = TensorType((), DType.I1)
+
+Columns = Generator[Call, list[Value], list[Tensor]]
 
 
 def _tensor(value: Value | None) -> Tensor:
@@ -46,61 +62,147 @@ def _if(node: Node) -> Calls:
 
 
 def _stack(parts: Sequence[Value], axis: int) -> Tensor:
-    require(parts, "has nothing to stack, so the shape of its result is unknown")
     return concat([unsqueeze(_tensor(part), axis) for part in parts], axis)
 
 
+def _columns(trip: Call, rows: list[list[Value]], first: int) -> Columns:
+    """The body's outputs from `first` on, each stacked over the trips that gave `rows`.
+
+    With no trips, the types come from converting one, or failing that from the model.
+    """
+    assert isinstance(trip.body, onnx.GraphProto) and trip.wanted is not None
+    numbers = range(first, len(trip.body.output))
+    if rows:
+        return [_stack([row[n] for row in rows], 0) for n in numbers]
+    wanted = [n for n in numbers if n in trip.wanted]
+    row = yield replace(trip, wanted=wanted, may_fail=True, is_certain=False)
+    types = {n: _tensor(row[n]).type if row else _declared(trip.body.output[n]) for n in wanted}
+    return [_zeros(types.get(n, _PLACEHOLDER), 0) for n in numbers]
+
+
+def _declared(output: onnx.ValueInfoProto) -> TensorType:
+    """An open extent is 0, as in onnxruntime."""
+    tensor = output.type.tensor_type
+    require(tensor.elem_type, f"makes no trips, and the type of '{output.name}' is unknown")
+    shape = tuple(max(d.dim_value, 0) for d in tensor.shape.dim)
+    return TensorType(shape, dtype_of(tensor.elem_type))
+
+
+def _zeros(tensor: TensorType, *counts: int) -> Tensor:
+    return expand(constant(0, tensor.dtype), (*counts, *tensor.shape))
+
+
+def _loop_outputs(body: onnx.GraphProto, count: int, wanted: list[int]) -> set[int]:
+    """Those of the body that are needed, where `count` values are carried."""
+    return with_carried(body, [0, *(1 + n for n in wanted)], {1 + n: 2 + n for n in range(count)})
+
+
+def _unread_by_loop(attributes: Mapping[str, Any], inputs: int, wanted: list[int]) -> list[int]:
+    needed = _loop_outputs(attributes["body"], inputs - 2, wanted)
+    return [number for number in range(2, inputs) if number - 1 not in needed]
+
+
 def _loop(node: Node) -> Calls:
-    limit = node.scalar(0) if node.has(0) else None
-    goes_on = bool(node.scalar(1)) if node.has(1) else True
+    """As in onnxruntime, the body's condition counts even if the node has none to start with."""
+    limit = node.scalar(0) if node.has(0) else math.inf
     carried, body = _present(node.inputs[2:]), node["body"]
-    require(len(body.output) > len(carried), "has a body with too few outputs")
+    count = len(carried)
+    require(len(body.output) > count, "has a body with too few outputs")
+    wanted = _loop_outputs(body, count, node.wanted)
+    # The trip's number and the condition are vectors if the body declares them so.
+    shapes = [(1,) * len(x.type.tensor_type.shape.dim) for x in body.input[:2]]
     rows: list[list[Value]] = []
-    while goes_on and (limit is None or len(rows) < limit):
+
+    def trip() -> Call:
+        counters = map(reshape, (integers(len(rows)), constant(True)), shapes)
+        return Call(body, [*counters, *carried], wanted)
+
+    while len(rows) < limit and (
+        _goes_on(rows[-1][0]) if rows else not node.has(1) or node.scalar(1)
+    ):
         require(len(rows) < _MOST_ITERATIONS, _TOO_LONG)
-        condition, *results = yield Call(body, [integers(len(rows)), constant(True), *carried])
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
-        if node.has(1):
-            known = _tensor(condition).known
-            if known is None or known.size != 1:
-                raise Error("ends on a condition that is not known when compiling")
-            goes_on = bool(known.item())
-    scanned = range(len(body.output) - 1 - len(carried))
-    return [*carried, *(_stack([row[n] for row in rows], 0) for n in scanned)]
+        rows.append((yield trip()))
+        carried = rows[-1][1 : 1 + count]
+    return [*carried, *(yield from _columns(trip(), rows, 1 + count))]
+
+
+def _goes_on(condition: Value) -> bool:
+    known = _tensor(condition).known
+    if known is None or known.size != 1:
+        raise Error("ends on a condition that is not known when compiling")
+    return bool(known.item())
+
+
+def _listed(node: Node, name: str, length: int) -> list[int]:
+    values: list[int] = node.get(name) or [0] * length
+    require(len(values) == length, f"needs {length} values in '{name}'")
+    return values
 
 
 def _scan(node: Node) -> Calls:
-    require(node.version >= 9, "is not supported before opset 9")
-    inputs, count, body = node.tensors(), node["num_scan_inputs"], node["body"]
+    count, first = node["num_scan_inputs"], int(node.version < 9)
+    inputs = [node.input(number) for number in range(first, len(node.inputs))]
     require(1 <= count <= len(inputs), f"cannot scan {count} of its {len(inputs)} inputs")
-    carried: list[Value] = list(inputs[:-count])
-    outputs = len(body.output) - len(carried)
-
-    def listed(name: str, length: int) -> list[int]:
-        values: list[int] = node.get(name) or [0] * length
-        require(len(values) == length, f"needs {length} values in '{name}'")
-        return values
-
-    scanned = list(zip(inputs[-count:], listed("scan_input_axes", count)))
-    steps, *others = [x.shape[axis_of(x, axis)] for x, axis in scanned]
-    require_equal([steps] * len(others), others, "scans inputs of unequal lengths")
-    require_fixed([steps], "a length")
-    require(steps <= _MOST_ITERATIONS, _TOO_LONG)
-    rows = []
-    for step in range(steps):
-        elements = [
-            gather(x, integers(-1 - step if backwards else step), axis)
-            for (x, axis), backwards in zip(scanned, listed("scan_input_directions", count))
-        ]
-        results = yield Call(body, [*carried, *elements])
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
-    layouts = zip(listed("scan_output_axes", outputs), listed("scan_output_directions", outputs))
-    return carried + [
-        _stack([row[n] for row in (rows[::-1] if backwards else rows)], axis)
-        for n, (axis, backwards) in enumerate(layouts)
+    states, scanned = inputs[:-count], inputs[-count:]
+    require(len(node["body"].output) >= len(states), "has a body with too few outputs")
+    if first:
+        return (yield from _scan_batch(node, states, scanned))
+    axes = _listed(node, "scan_input_axes", count)
+    scanned = [_moved(x, axis, 0) for x, axis in zip(scanned, axes)]
+    results = yield from _scan_along(node, states, scanned, "scan_input_directions")
+    finals, columns = results[: len(states)], results[len(states) :]
+    layouts = (_listed(node, f"scan_output_{key}", len(columns)) for key in ("axes", "directions"))
+    return finals + [
+        _moved(flip(x, 0) if backwards else x, 0, axis) if node.wants(number) else x
+        for number, (x, axis, backwards) in enumerate(zip(columns, *layouts), len(finals))
     ]
+
+
+def _moved(x: Tensor, axis: int, place: int) -> Tensor:
+    order = list(range(x.rank))
+    order.insert(axis_of(x, place), order.pop(axis_of(x, axis)))
+    return transpose(x, order)
+
+
+def _common_length(parts: Sequence[Tensor], axis: int) -> int:
+    length, *others = [x.shape[axis_of(x, axis)] for x in parts]
+    require_equal([length] * len(others), others, "scans inputs of unequal lengths")
+    require_fixed([length], "a length")
+    require(length <= _MOST_ITERATIONS, _TOO_LONG)
+    return length
+
+
+def _scan_along(node: Node, states: list[Tensor], scanned: list[Tensor], turns: str) -> Columns:
+    """The last states and the stacked outputs, of a scan along the first axis."""
+    body, count = node["body"], len(states)
+    wanted = with_carried(body, node.wanted, {n: n for n in range(count)})
+    directions = _listed(node, turns, len(scanned))
+    rows: list[list[Value]] = []
+    for step in range(_common_length(scanned, 0)):
+        places = (integers(-1 - step if backwards else step) for backwards in directions)
+        elements = [gather(x, place, 0) for x, place in zip(scanned, places)]
+        rows.append((yield Call(body, [*states, *elements], wanted)))
+        states = list(map(_tensor, rows[-1][:count]))
+    samples = [_zeros(TensorType(x.shape[1:], x.dtype)) for x in scanned]
+    return states + (yield from _columns(Call(body, [*states, *samples], wanted), rows, count))
+
+
+def _scan_batch(node: Node, states: list[Tensor], scanned: list[Tensor]) -> Columns:
+    """Opset 8 scans each item of a batch, up to its own length, and pads the outputs with zeros."""
+    batch, steps = _common_length(states + scanned, 0), _common_length(scanned, 1)
+    lengths = node.required_integers(0) if node.has(0) else [steps] * batch
+    require(
+        0 < len(lengths) == batch, "needs a batch that is not empty, and a length for each item"
+    )
+    items = []
+    for item, length in enumerate(lengths):
+        require(0 <= length <= steps, f"has sequence_lens outside 0 to {steps}")
+        starts = [gather(x, integers(item), 0) for x in states]
+        parts = [narrow(gather(x, integers(item), 0), 0, 0, length) for x in scanned]
+        results = yield from _scan_along(node, starts, parts, "directions")
+        padded = [pad(x, 0, 0, steps - length) for x in results[len(states) :]]
+        items.append(results[: len(states)] + padded)
+    return [_stack(column, 0) for column in zip(*items)]
 
 
 def _sequence(node: Node) -> tuple[Tensor, ...]:
@@ -145,7 +247,8 @@ def _split_to_sequence(node: Node) -> list[Value]:
     require_fixed([extent], "a number of parts")
     require(size > 0 and extent <= size * 2**16, f"cannot split {extent} into parts of {size}")
     parts = split(x, axis, [min(size, extent - start) for start in range(0, extent, size)])
-    is_squeezed = not node.has(1) and not node["keepdims"]
+    # PyTorch writes `unbind` with a `split` of 1, for which the standard would ignore `keepdims`.
+    is_squeezed = size == 1 and not node["keepdims"]
     return [tuple(squeeze(part, axis) if is_squeezed else part for part in parts)]
 
 
@@ -158,7 +261,7 @@ def _concat_from_sequence(node: Node) -> Tensor:
 RULES: Rules = {
     "Identity": lambda node: _present(node.inputs[:1]),
     "If": _if,
-    "Loop": _loop,
+    "Loop": Rule(_loop, unread=_unread_by_loop),
     "Scan": _scan,
     "SequenceEmpty": _sequence_construct,
     "SequenceConstruct": _sequence_construct,

@@ -45,7 +45,7 @@ def _flatten(node: Node) -> Tensor:
 
 def _squeeze(node: Node) -> Tensor:
     x, given = node.x, node.integers(1, "axes")
-    if given is None:
+    if not given:
         for n in x.shape:
             is_open = isinstance(n, Symbolic) and possibly(n <= 1) and possibly(n >= 1)
             require(not is_open, f"has no axes, so its rank depends on whether {n} is 1")
@@ -80,11 +80,12 @@ def _slice(node: Node) -> Tensor:
     steps = node.integers(4) or [1] * len(starts)
     for n, (axis, end, step) in enumerate(zip(axes, ends, steps)):
         # Exporters write these for "to the end", which a product of symbols could lie beyond.
-        if isinstance(extent := node.x.shape[axis_of(node.x, axis)], Symbolic):
-            if end in _HIGHEST and surely(step > 0):
-                ends[n] = extent
-            elif end in _LOWEST and surely(step < 0):
-                ends[n] = -extent - 1
+        # To onnxruntime the highest is the far end of a backward slice too.
+        extent = node.x.shape[axis_of(node.x, axis)]
+        if end in _HIGHEST and surely(step > 0) and isinstance(extent, Symbolic):
+            ends[n] = extent
+        elif end in _HIGHEST + _LOWEST and surely(step < 0):
+            ends[n] = -extent - 1
     return sliced(node.x, starts, ends, axes, steps)
 
 
@@ -144,10 +145,11 @@ def _space_to_depth(node: Node) -> Tensor:
     return reshape(transpose(blocks, order), (n, c * block**2, h // block, w // block))
 
 
-def _trilu(node: Node) -> Tensor:
+def trilu(node: Node) -> Tensor:
     x = node.x
     require(x.rank >= 2, f"needs matrices, not {x.type}")
     k = reshape(cast(node.optional(1) or integers(0), DType.I64), ())
+    k = k.minimum(2**62) if k.expressions is None else k  # so that the sum cannot overflow
     rows, columns = positions(x, -2) + k, positions(x, -1)
     return where(columns >= rows if node["upper"] else columns <= rows, x, 0)
 
@@ -168,5 +170,5 @@ RULES: Rules = {
     "Pad": Rule(_pad, {"mode": ("constant", "reflect", "edge", "wrap")}),
     "DepthToSpace": Rule(_depth_to_space, _BLOCK_ORDERS),
     "SpaceToDepth": Rule(_space_to_depth, _BLOCK_ORDERS),
-    "Trilu": _trilu,
+    "Trilu": trilu,
 }

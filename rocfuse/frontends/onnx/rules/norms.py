@@ -1,11 +1,14 @@
 """Normalisation."""
 
+import math
+
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     cast,
+    expand,
     reduce,
     repeat,
     reshape,
@@ -20,27 +23,48 @@ def _batch_norm(node: Node) -> list[Tensor]:
     x, scale, bias, *running = node.tensors()
     # A vector is a batch of samples of one channel.
     batch = reshape(x, (x.size, 1)) if x.rank == 1 else x
-    statistics, updated = running, []
-    if node.get("training_mode"):
+    if not node.get("spatial", 1):
+        # Each element of a sample is a channel of its own.
+        batch = reshape(batch, (*batch.shape[:1], math.prod(batch.shape[1:])))
+        scale, bias, *running = (reshape(v, [v.size]) for v in (scale, bias, *running))
+    statistics, saved, epsilon = running, [], node["epsilon"]
+    # Before opset 14, a node is in training if it has outputs for the statistics.
+    if node.get("training_mode", len(node.output_names) > 1):
         others = [axis for axis in range(batch.rank) if axis != 1]
-        statistics = [reshape(moment, scale.shape) for moment in moments(batch, others)]
+        mean, variance = statistics = [reshape(m, scale.shape) for m in moments(batch, others)]
         momentum = node["momentum"]
-        updated = [
+        saved = [
             cast(cast(old, new.dtype) * momentum + new * (1 - momentum), old.dtype)
             for old, new in zip(running, statistics)
         ]
-    y = apply("hip.batch_norm", batch, scale, bias, *statistics, epsilon=node["epsilon"])
-    return [reshape(y, x.shape), *updated]
+        saved += [cast(s, x.dtype) for s in (mean, _inverse_root(variance, epsilon))]
+    y = apply("hip.batch_norm", batch, scale, bias, *statistics, epsilon=epsilon)
+    return [reshape(y, x.shape), *(reshape(s, node.input(3).shape) for s in saved)]
+
+
+def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
+    return apply("hip.reciprocal", apply("hip.sqrt", x + epsilon))
+
+
+def row_statistics(x: Tensor, axis: int, epsilon: float, centred: bool) -> list[Tensor]:
+    """The mean and the inverse deviation that a norm uses. Unless `centred`, the mean is 0."""
+    axes = range(axis_of(x, axis), x.rank)
+    if centred:
+        mean, variance = moments(x, axes)
+    else:
+        variance = reduce("mean", (wide := widened(x)) * wide, axes)
+        mean = expand(variance.like(0), variance.shape)
+    return [mean, _inverse_root(variance, epsilon)]
 
 
 def _layer_norm(node: Node) -> list[Tensor]:
     x, axis, epsilon = node.x, node["axis"], node["epsilon"]
-    y = apply("hip.layer_norm", x, node.input(1), node.optional(2), axis=axis, epsilon=epsilon)
-    if len(node.output_names) == 1:
+    bias = None if not node.has(2) or node.input(2).size == 0 else node.input(2)
+    y = apply("hip.layer_norm", x, node.input(1), bias, axis=axis, epsilon=epsilon)
+    if node.wanted == [0]:
         return [y]
-    mean, variance = moments(x, range(axis_of(x, axis), x.rank))
-    inverse_deviation = apply("hip.reciprocal", apply("hip.sqrt", variance + epsilon))
-    return [y, *(cast(s, dtype_of(node["stash_type"])) for s in (mean, inverse_deviation))]
+    statistics = row_statistics(x, axis, epsilon, centred=True)
+    return [y, *(cast(s, dtype_of(node["stash_type"])) for s in statistics)]
 
 
 def rms_norm(node: Node) -> Tensor:
@@ -69,8 +93,22 @@ def _lp_norm(node: Node) -> Tensor:
     return where(norm.equals(0), 0, x / norm)
 
 
+def _mean_variance_norm(node: Node) -> Tensor:
+    """ONNX's older definitions subtract two squares, which cancel unless the mean is small."""
+    x = node.x
+    # Before opset 9 the op is ONNX Runtime's, with flags in place of the axes.
+    axes = node.get("axes", (0, 1, 2, 3) if node.get("across_channels") else (0, 2, 3))
+    is_default = tuple(axes) in ((0, 2, 3), (0, 1, 2, 3))  # which suit any rank in onnxruntime
+    mean, variance = moments(
+        x, [n for n in axes if n < x.rank] if is_default else axes or range(x.rank)
+    )
+    if not node.get("normalize_variance", 1):
+        return x - mean
+    return (x - mean) / (apply("hip.sqrt", variance) + node.get("epsilon", 1e-9))
+
+
 RULES: Rules = {
-    "BatchNormalization": Rule(_batch_norm, {"spatial": (1,)}),
+    "BatchNormalization": _batch_norm,
     # ONNX Runtime had this op, in ONNX's own domain, before opset 17 did.
     "LayerNormalization": Rule(
         _layer_norm, defaults={"axis": -1, "epsilon": 1e-5, "stash_type": 1}
@@ -81,5 +119,8 @@ RULES: Rules = {
     ),
     "GroupNormalization": _group_norm,
     "LpNormalization": Rule(in_f32(_lp_norm), {"p": (1, 2)}),
+    "MeanVarianceNormalization": Rule(
+        in_f32(_mean_variance_norm), defaults={"across_channels": 0, "normalize_variance": 1}
+    ),
     "LRN": lambda node: apply("hip.lrn", node.x, **node.attributes),
 }

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import ml_dtypes
+
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.errors import Error
@@ -39,9 +41,16 @@ def _pow(node: Node) -> Tensor:
     return cast(apply("rocfuse.pow", cast(x, common), cast(exponent, common)), x.dtype)
 
 
+def _largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+
+
 def _clip(node: Node) -> Tensor:
+    """An absent bound is the type's last finite number, so no infinity comes out on that side."""
     x = node.x
-    low, high = node.optional(1) or node.get("min"), node.optional(2) or node.get("max")
+    largest = _largest(x.dtype) if x.dtype.is_float else None
+    low = node.optional(1) or node.get("min", largest and -largest)
+    high = node.optional(2) or node.get("max", largest)
     for bound, limit in ((low, Tensor.maximum), (high, Tensor.minimum)):
         if bound is not None:
             bound = x.like(bound)
@@ -130,7 +139,10 @@ RULES: Rules = {
     "Dropout": _dropout,
     "Relu": lambda node: node.x.maximum(0),
     "LeakyRelu": _direct("hip.leaky_relu", "alpha"),
-    "ThresholdedRelu": in_f32(lambda node: where(node.x > node["alpha"], node.x, 0)),
+    # ONNX Runtime has this op before opset 10 too.
+    "ThresholdedRelu": Rule(
+        in_f32(lambda node: where(node.x > node["alpha"], node.x, 0)), defaults={"alpha": 1.0}
+    ),
     "Gelu": Rule(_direct("hip.gelu", "approximate"), {"approximate": ("none", "tanh")}),
     "Swish": _direct("hip.swish", "alpha"),
     "Elu": in_f32(lambda node: _elu(node.x, node["alpha"])),

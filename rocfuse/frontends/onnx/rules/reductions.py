@@ -1,9 +1,11 @@
 """Reductions, running totals and the softmax family."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 from rocfuse.datatypes import DType
+from rocfuse.extents.symbolic import least, possibly
 from rocfuse.frontends.onnx.node import Node, Rules, in_f32
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -16,7 +18,7 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.reductions import log_normaliser, log_softmax, scan, softmax
-from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 
 
 def _axes(node: Node) -> Sequence[int]:
@@ -30,6 +32,15 @@ def _reduce(kind: str, node: Node, x: Tensor) -> Tensor:
 
 def _plain(kind: str) -> Callable[[Node], Tensor]:
     return lambda node: _reduce(kind, node, node.x)
+
+
+def _mean(node: Node) -> Tensor:
+    """The standard leaves the mean of nothing open, and onnxruntime gives 0."""
+    x, mean = node.x, _reduce("mean", node, node.x)
+    extents = [x.shape[axis_of(x, axis)] for axis in _axes(node)]
+    if not (open_ones := [n for n in extents if possibly(n < 1)]):
+        return mean
+    return where(integers(functools.reduce(least, open_ones)) > 0, mean, 0)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -72,6 +83,8 @@ def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Callable[[Node], Te
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
+    if x.size == 0:
+        return x
     return cast(apply("rocfuse.argmax", x, axis=axis).equals(positions(x, axis)), x.dtype)
 
 
@@ -97,11 +110,12 @@ def _log(node: Node) -> Tensor:
 
 
 RULES: Rules = {
-    **{f"Reduce{kind}": _plain(kind.lower()) for kind in ("Sum", "Prod", "Max", "Min", "Mean")},
+    **{f"Reduce{kind}": _plain(kind.lower()) for kind in ("Sum", "Prod", "Max", "Min")},
+    "ReduceMean": _mean,
     "ReduceL1": lambda node: _reduce("sum", node, abs(node.x)),
     "ReduceL2": lambda node: _reduce("l2", node, node.x) if _axes(node) else abs(node.x),
     "ReduceSumSquare": in_f32(lambda node: _reduce("sum", node, node.x * node.x)),
-    "ReduceLogSum": in_f32(lambda node: apply("hip.log", _real(_reduce("sum", node, node.x)))),
+    "ReduceLogSum": in_f32(lambda node: apply("hip.log", _reduce("sum", node, _real(node.x)))),
     "ReduceLogSumExp": in_f32(_log_sum_exp),
     "ArgMax": _arg_extreme,
     "ArgMin": _arg_extreme,

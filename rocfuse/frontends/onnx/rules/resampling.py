@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rocfuse.datatypes import Array, DType
-from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
-from rocfuse.extents.symbolic import possibly
+from rocfuse.dialects.ops.rules import require, require_equal
+from rocfuse.extents.symbolic import greatest
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.onnx.rules import symbolic_resize
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
@@ -87,15 +87,16 @@ def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_Axis]:
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
     is_fixed = np.array([axis not in symbolic for axis in numbers])
     old = np.array([1 if axis in symbolic else x.shape[axis] for axis in numbers])
-    require(old.all(), f"cannot resize the empty {x.type}")
     is_cropped = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    region = node.constant(1).astype(float) if is_cropped else np.repeat([0.0, 1.0], len(old))
+    has_region = is_cropped and node.has(1) and node.input(1).size
+    region = node.constant(1).astype(float) if has_region else np.repeat([0.0, 1.0], len(old))
     require(region.shape == (2 * len(old),), f"needs {2 * len(old)} values for 'roi'")
     if node.has(3) and node.input(3).size:
         sizes = node.required_integers(3)
         require(len(sizes) == len(old), f"needs {len(old)} sizes")
         exact = np.array([n if fixed else 1 for n, fixed in zip(sizes, is_fixed)], float)
         if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            require(old.all(), f"cannot keep the aspect ratio of the empty {x.type}")
             exact = old * (min if policy == "not_larger" else max)(exact / old)
         new = np.floor(exact + 0.5)
     else:
@@ -105,6 +106,7 @@ def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_Axis]:
         # In f32, as runtimes do it: 10 * 0.7f is then 7, not just under.
         new = np.floor(exact.astype(np.float32))
     require(((new >= 0) & (new <= MOST_ELEMENTS)).all(), f"cannot resize to {new.tolist()}")
+    require((old > 0)[new > 0].all(), f"cannot resize the empty {x.type} to {new.tolist()}")
     columns = numbers, old.tolist(), map(int, new), exact, region, region[len(old) :]
     precision = np.float32 if node["mode"] == "nearest" else np.float64
     axes = (_Axis(*axis) for axis in zip(*columns, itertools.repeat(precision)))
@@ -152,7 +154,6 @@ def _taps(node: Node, axis: _Axis, places: Array) -> tuple[Array, Array]:
 
 
 def _interpolate(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
-    require(x.dtype.is_float, f"can only resize {x.dtype} by the nearest element")
     indices, weights = _taps(node, axis, places)
     x, number = widened(x), axis.number
     if indices.shape[1] > _MOST_UNROLLED_TAPS:
@@ -170,8 +171,18 @@ def _resize(node: Node) -> Tensor:
     x, transform = node.x, node.get("coordinate_transformation_mode", "asymmetric")
     resample = _nearest if node["mode"] == "nearest" else _interpolate
     outside, symbolic = [], symbolic_resize.open_axes(node)
+    axes, is_cropped = _resized_axes(node, symbolic), transform == "tf_crop_and_resize"
+    if not is_cropped:
+        # As in onnxruntime, a scale of 1 changes nothing, and nor do scales that keep the shape.
+        axes = [axis for axis in axes if axis.exact != axis.old]
+        keeps_open_axes = all(to.up == to.down for to in symbolic.values())
+        if keeps_open_axes and all(axis.new == axis.old for axis in axes):
+            return x
+    if resample is _interpolate and not x.dtype.is_float:
+        require(not x.dtype.is_bool, "can only resize booleans by the nearest element")
+        x = cast(x, DType.F32 if x.dtype.bits <= 16 else DType.F64)
     # Shrinking first leaves less to do for the other axes.
-    for axis in sorted(_resized_axes(node, symbolic), key=lambda axis: axis.new / axis.old):
+    for axis in sorted(axes, key=lambda axis: axis.new / max(axis.old, 1)):
         if axis.new == 0:
             x = narrow(x, axis.number, 0, 0)
             continue
@@ -180,21 +191,25 @@ def _resize(node: Node) -> Tensor:
         if not np.array_equal(places, np.arange(axis.old)):
             x = resample(node, x, axis, places)
         stray = (places < 0) | (places > axis.old - 1)
-        if transform == "tf_crop_and_resize" and stray.any():
+        if is_cropped and stray.any():
             outside.append(along(constant(stray), axis.number, x.rank))
     for number, resized in symbolic.items():
         x = symbolic_resize.resize(node, x, number, resized)
     if outside:
         x = where(functools.reduce(Tensor.__or__, outside), node["extrapolation_value"], x)
+    if x.dtype.is_float and not node.x.dtype.is_float:
+        x = apply("hip.round", x) if node.get("antialias") else _nudged(x)
     return cast(x, node.x.dtype)
 
 
-def _reflected(x: Tensor, low: float, high: float) -> Tensor:
-    span = high - low
-    if span == 0:
-        return x * 0
+def _nudged(x: Tensor) -> Tensor:
+    """onnxruntime truncates, and a sum that falls just short of a whole number must not lose 1."""
+    return x * (1 + 8 * float(np.finfo(x.dtype.numpy).eps))
+
+
+def _reflected(x: Tensor, low: float, span: int) -> Tensor:
     phase = apply("hip.mod", abs(x - low), x.like(2 * span), fmod=1)
-    return high - abs(phase - span)
+    return x.like(span) - abs(phase - span) + low
 
 
 def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor, Tensor]]:
@@ -204,8 +219,7 @@ def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor
 
     def brought_inside(place: Tensor) -> Tensor:
         if padding == "reflection":
-            require_fixed([extent], "an image to reflect")
-            place = _reflected(place, -margin, extent - 1 + margin)
+            place = _reflected(place, -margin, greatest(extent - 1, 1) if is_aligned else extent)
         return place if padding == "zeros" else place.maximum(0).minimum(extent - 1)
 
     if is_aligned:
@@ -227,11 +241,13 @@ def _grid_taps(node: Node, coordinate: Tensor, extent: int) -> list[tuple[Tensor
 
 def _grid_sample(node: Node) -> Tensor:
     x, grid = node.tensors()
-    require(x.dtype.is_float and possibly(x.size != 0), f"cannot sample {x.type}")
+    require(x.dtype.is_float, f"cannot sample {x.type}")
     fits = 3 <= x.rank == grid.rank <= 5 and grid.shape[-1] == x.rank - 2
     require(fits, complaint := f"cannot sample {x.type} by {grid.type}")
     require_equal(x.shape[:1], grid.shape[:1], complaint)
     images, channels, *extents = x.shape
+    if 0 in (images, channels):
+        return expand(x.like(0), (images, channels, *grid.shape[1:-1]))
     points = math.prod(grid.shape[1:-1])
     coordinates = transpose(reshape(grid, (images, points, len(extents))), (0, 2, 1))
     pixels = reshape(x, (images, channels, math.prod(extents)))
@@ -262,14 +278,12 @@ _RESIZE = Rule(
     },
 )
 
-RULES: Rules = {
-    "Resize": _RESIZE,
-    "Upsample": _RESIZE,
-    "GridSample": Rule(
-        in_f32(_grid_sample),
-        {
-            "mode": ("nearest", "linear", "bilinear", "cubic", "bicubic"),
-            "padding_mode": ("zeros", "border", "reflection"),
-        },
-    ),
-}
+GRID_SAMPLE = Rule(
+    in_f32(_grid_sample),
+    {
+        "mode": ("nearest", "linear", "bilinear", "cubic", "bicubic"),
+        "padding_mode": ("zeros", "border", "reflection"),
+    },
+)
+
+RULES: Rules = {"Resize": _RESIZE, "Upsample": _RESIZE, "GridSample": GRID_SAMPLE}

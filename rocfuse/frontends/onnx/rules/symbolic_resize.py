@@ -64,14 +64,13 @@ def _scaled(extent: int, scale: float) -> Resized:
 def resize(node: Node, x: Tensor, axis: int, to: Resized) -> Tensor:
     old, mode, transform = x.shape[axis], node["mode"], node.get(_TRANSFORM, "asymmetric")
     is_known = transform in (*_CENTRED, "asymmetric", "align_corners")
-    if to.up == to.down and (is_known or transform == "half_pixel_symmetric"):
+    if to.up == to.down and transform != "tf_crop_and_resize":
         return x
     refusal = f"is not supported over the open extent {old} with"
     require(is_known, f"{refusal} {_TRANSFORM} = {transform!r}")
     require(mode != "cubic", f"{refusal} mode = 'cubic'")
     require(not node.get("antialias"), f"{refusal} antialias")
     if mode != "nearest":
-        require(x.dtype.is_float, f"can only resize {x.dtype} by the nearest element")
         return _linear(widened(x), axis, *_places(transform, old, to))
     rounding = node.get("nearest_mode") or ("floor" if to.up >= to.down else "ceil")
     times = to.up // to.down

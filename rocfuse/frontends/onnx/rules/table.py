@@ -12,6 +12,7 @@ from rocfuse.frontends.onnx.rules import (
     layout,
     norms,
     pointwise,
+    pools,
     quantization,
     recurrences,
     reductions,
@@ -31,6 +32,7 @@ _FAMILIES = (
     attention,
     recurrences,
     windows,
+    pools,
     resampling,
     quantization,
     control,
@@ -45,7 +47,5 @@ RULES = MappingProxyType(
     }
 )
 
-EXPANDED_IN_F32 = frozenset(
-    {"MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
-)
+EXPANDED_IN_F32 = frozenset({"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"})
 """Standard functions whose bodies would overflow, or lose digits, in a 16-bit float."""

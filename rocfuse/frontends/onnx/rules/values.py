@@ -83,7 +83,7 @@ def deciding_shape(node: Node, number: int) -> Array:
 
 
 def _non_zero(node: Node) -> Tensor:
-    return integers(np.argwhere(deciding_shape(node, 0) != 0).T)
+    return integers(np.argwhere(np.atleast_1d(deciding_shape(node, 0)) != 0).T)
 
 
 RULES: Rules = {

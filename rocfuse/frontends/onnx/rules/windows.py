@@ -1,15 +1,14 @@
-"""Convolutions and pools."""
+"""Convolutions, and the sliding windows that they share with pools."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.sliding import Slide
-from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
-from rocfuse.extents.symbolic import greatest, surely, symbols_in
+from rocfuse.extents.symbolic import greatest, possibly, symbols_in
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.vocabulary.folding import bounds
-from rocfuse.frontends.vocabulary.operations import pad
+from rocfuse.frontends.vocabulary.operations import along, pad
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
@@ -29,36 +28,49 @@ def _halves(totals: Sequence[int], more_after: bool) -> list[int]:
     return smaller + larger if more_after else larger + smaller
 
 
-def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
-    """The attributes of a sliding window, with `auto_pad` worked out."""
+def slides_of(node: Node, kernel: Sequence[int]) -> list[Slide]:
+    """How the node's window moves along each axis, with `auto_pad` worked out."""
     require_fixed(kernel, "a window")
     strides, dilations = _per_axis(node, "strides", 1), _per_axis(node, "dilations", 1)
     pads = _per_axis(node, "pads", 0, 2)
+    require(len(kernel) == len(strides), f"needs a window of {len(strides)} axes")
     if node["auto_pad"] == "VALID":
         pads = [0] * len(pads)
     elif node["auto_pad"] != "NOTSET":
+        is_upper = node["auto_pad"] == "SAME_UPPER"
         totals = [
-            greatest((n - 1) // stride * stride + dilation * (taps - 1) + 1 - n, 0)
+            (n - 1) // stride * stride + dilation * (taps - 1) + 1 - n
             for n, taps, stride, dilation in zip(node.x.shape[2:], kernel, strides, dilations)
         ]
-        pads = _halves(totals, node["auto_pad"] == "SAME_UPPER")
-    lists = {"kernel_shape": kernel, "strides": strides, "pads": pads, "dilations": dilations}
-    return {name: tuple(values) for name, values in lists.items()}
+        pads = _halves([greatest(total, 0) for total in totals], is_upper)
+        # Where the windows leave elements over, onnxruntime skips about half of them at the start.
+        slack = (not is_upper) + ("Pool" not in node.op_type)
+        for axis, total in enumerate(totals):
+            if possibly(-total - slack >= 2):
+                pads[axis] -= greatest(-total - slack, 0) // 2
+    columns = node.x.shape[2:], kernel, strides, dilations, pads, pads[len(kernel) :]
+    return [Slide(*axis) for axis in zip(*columns)]
 
 
-def _with_fixed_pads(x: Tensor, geometry: dict[str, Any], fill: float) -> Tensor:
-    """Pads that depend on a symbol, as those of a strided `auto_pad` do, become an op."""
-    pads = geometry["pads"]
-    if symbols_in(*pads):
-        geometry["pads"] = (0,) * len(pads)
-        for axis, widths in enumerate(zip(pads, pads[len(pads) // 2 :]), 2):
-            x = pad(x, axis, *widths, fill)
+def with_fixed_pads(
+    x: Tensor, slides: Sequence[Slide], fill: float
+) -> tuple[Tensor, dict[str, Any]]:
+    """An op's input and attributes. Pads that crop or depend on a symbol become a `hip.pad`."""
+    _, taps, strides, dilations, leads, trails = zip(*(vars(slide).values() for slide in slides))
+    pads = leads + trails
+    if symbols_in(*pads) or min(pads) < 0:
+        x, pads = _padded(x, pads, fill), (0,) * len(pads)
+    return x, {"kernel_shape": taps, "strides": strides, "pads": pads, "dilations": dilations}
+
+
+def _padded(x: Tensor, pads: Sequence[int], fill: float) -> Tensor:
+    for axis, widths in enumerate(zip(pads, pads[len(pads) // 2 :]), 2):
+        x = pad(x, axis, *widths, fill)
     return x
 
 
 def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    geometry = _geometry(node, node.get("kernel_shape") or w.shape[2:])
-    x = _with_fixed_pads(x, geometry, 0)
+    x, geometry = with_fixed_pads(x, slides_of(node, node.get("kernel_shape") or w.shape[2:]), 0)
     return apply("hip.conv", x, w, bias, group=node["group"], **geometry)
 
 
@@ -69,77 +81,35 @@ def _conv_transpose(node: Node) -> Tensor:
     require(w.rank == x.rank, f"cannot apply {w.type} to {x.type}")
     pads = [0] * 2 * rank if node["auto_pad"] == "VALID" else _per_axis(node, "pads", 0, 2)
     require_fixed(w.shape[2:], "a window")
-    extents = node.get("output_shape", [])[-rank:]
-    if not extents and node["auto_pad"].startswith("SAME"):
-        extents = [n * stride for n, stride in zip(x.shape[2:], strides)]
-    if extents:
+    wanted, is_same = node.get("output_shape", [])[-rank:], node["auto_pad"].startswith("SAME")
+    if wanted or is_same:
+        extents = wanted or [n * stride for n, stride in zip(x.shape[2:], strides)]
         require(len(extents) == rank, f"needs {rank} values in 'output_shape'")
         axes = zip(x.shape[2:], w.shape[2:], strides, dilations, extras, extents)
         excess = [s * (n - 1) + d * (k - 1) + 1 + extra - want for n, k, s, d, extra, want in axes]
-        require_fixed(excess, "padding")
-        pads = _halves([max(n, 0) for n in excess], node["auto_pad"] == "SAME_UPPER")
-        extras = [extra + max(-n, 0) for extra, n in zip(extras, excess)]
-    return apply(
+        pads = _halves([greatest(n, 0) for n in excess], node["auto_pad"] == "SAME_UPPER")
+        # Only a given shape makes the result longer, in onnxruntime and in ONNX's shape inference.
+        if wanted:
+            extras = [extra + greatest(-n, 0) for extra, n in zip(extras, excess)]
+    convolve = partial(
+        apply,
         "hip.conv_transpose",
         x,
         w,
-        node.optional(2),
         kernel_shape=tuple(node.get("kernel_shape") or w.shape[2:]),
         strides=tuple(strides),
-        pads=tuple(pads),
         dilations=tuple(dilations),
-        output_padding=tuple(extras),
         group=node["group"],
     )
-
-
-def _require_agreed_divisor(node: Node, geometry: dict[str, Any]) -> None:
-    """With no pads, ONNX's tests count what hangs over the edge, and onnxruntime does not."""
-    if "pads" in node.attributes or node["auto_pad"] != "NOTSET":
-        return
-    columns = (geometry[name] for name in ("kernel_shape", "strides", "dilations", "pads", "pads"))
-    slides = [Slide(*axis) for axis in zip(node.x.shape[2:], *columns)]
-    require(
-        all(surely(slide.steps(ceil=True) <= slide.steps()) for slide in slides),
-        "has count_include_pad but no pads, so the divisor of a window that ceil_mode adds is "
-        "ambiguous; give pads of 0 to count only its elements",
-    )
-
-
-def _pool(mode: int) -> Rule:
-    def convert(node: Node) -> Tensor:
-        require(not node.wants(1), "also gives the indices of its maxima, which is not supported")
-        geometry = _geometry(node, node["kernel_shape"])
-        if node.get("count_include_pad") and node.get("ceil_mode"):
-            _require_agreed_divisor(node, geometry)
-        if mode == AVERAGE and not node.get("count_include_pad"):
-            require_fixed(geometry["pads"], "padding")
-        x = _with_fixed_pads(node.x, geometry, bounds(node.x.dtype)[0] if mode == MAX else 0)
-        return apply(
-            "hip.pool",
-            x,
-            pool_mode=mode,
-            ceil_mode=node.get("ceil_mode", 0),
-            storage_order=0,
-            count_include_pad=node.get("count_include_pad", 0),
-            p=node.get("p", 2),
-            **geometry,
-        )
-
-    return Rule(convert, AUTO_PADS)
-
-
-def _global_pool(mode: int) -> Callable[[Node], Tensor]:
-    return lambda node: apply("hip.global_pool", node.x, mode=mode, p=node.get("p", 2))
+    if not symbols_in(*pads, *extras):
+        return convolve(node.optional(2), pads=tuple(pads), output_padding=tuple(extras))
+    whole = convolve(None, pads=(0,) * 2 * rank, output_padding=(0,) * rank)
+    trails = [want + lead - n for want, lead, n in zip(wanted, pads, whole.shape[2:])]
+    y = _padded(whole, [-lead for lead in pads[:rank]] + trails, 0)
+    return y + along(node.input(2), 1, y.rank) if node.has(2) else y
 
 
 RULES: Rules = {
     "Conv": Rule(lambda node: conv(node, node.x, node.input(1), node.optional(2)), AUTO_PADS),
     "ConvTranspose": Rule(_conv_transpose, AUTO_PADS),
-    "AveragePool": _pool(AVERAGE),
-    "MaxPool": _pool(MAX),
-    "LpPool": _pool(LP),
-    "GlobalAveragePool": _global_pool(AVERAGE),
-    "GlobalMaxPool": _global_pool(MAX),
-    "GlobalLpPool": _global_pool(LP),
 }
