@@ -49,7 +49,7 @@ class Attribute:
     default: Any = None
     """None: the attribute is required."""
     is_extension: bool = False
-    """It is newer than its op. At its default it is no part of a kernel's key, so tuning lasts."""
+    """It is newer than its op. No plan depends on it, nor, at its default, does a kernel's key."""
     is_essential: bool = True
     """False: it changes no result, and so no plan or tuning depends on it."""
 

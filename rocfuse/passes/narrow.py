@@ -8,10 +8,13 @@ from rocfuse import mlir
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops.pointwise import CHECK
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
+from rocfuse.passes.rewrites.replay import packable
+from rocfuse.passes.rewrites.weight_ranges import checks, has_scaled_filters, with_unit_filters
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,23 @@ class Narrow(GraphPass):
     def rewrite_graph(self, graph: Graph) -> None:
         dtype = DType(self.dtype)
         chosen = narrowable(graph, dtype)
-        retyper = _Retyper(graph, dtype, chosen)
+        weights = {node.results[0] for node in packable(graph.nodes())}
+        retyper = _Retyper(graph, dtype, chosen, checks(chosen.values(), weights))
         for node, op in chosen.items():
+            if dtype is DType.F16 and has_scaled_filters(op, weights):
+                op = with_unit_filters(graph, node, op)
             retyper.retype(node, op)
         graph.remove_dead_code()
 
 
 class _Retyper:
-    def __init__(self, graph: Graph, dtype: DType, chosen: Mapping[Node, Op]) -> None:
+    def __init__(
+        self, graph: Graph, dtype: DType, chosen: Mapping[Node, Op], checks: Mapping[ir.Value, str]
+    ) -> None:
         self.graph = graph
         self.dtype = dtype
         self.chosen = chosen
+        self.checks = checks
         self.narrowed: dict[ir.Value, ir.Value] = {}
         self.types: dict[tuple[int, ...], ir.Type] = {}
 
@@ -64,7 +73,9 @@ class _Retyper:
             producer = self.graph.node(value)
             if producer is not None and producer.name in constants.EMPTY_OPS:
                 return constants.empty(self._type(tensor))
-            self.narrowed[value] = self.graph.build.cast(value, self.dtype)
+            self.narrowed[value] = cast = self.graph.build.cast(value, self.dtype)
+            if value in self.checks:
+                cast.owner.attributes[CHECK] = ir.StringAttr.get(self.checks[value])
         return self.narrowed[value]
 
     def _widen_for_others(self, node: Node, result: ir.Value) -> None:

@@ -21,7 +21,8 @@ from rocfuse.runtime.validation import validate_stored
 from rocfuse.runtime.weights import Owned
 
 VERSION = 3
-"""It adds `fallback` and `checks`. A Program with neither has version 2, which 0.1.0 reads."""
+"""It adds `fallback`, `checks` and the packing step `reduce_max`. A Program with none of them has
+version 2, which 0.1.0 reads."""
 _FIRST_VERSION = 2
 MAX_MEMBER_BYTES = 256 << 20
 """The limit for every member but a weight, whose size the manifest states."""
@@ -62,7 +63,8 @@ class _Header:
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     manifest, parameters = contents.manifest, contents.parameters
     literal_types = {name: TensorType.of(array) for name, array in contents.literals.items()}
-    version = VERSION if manifest.fallback or manifest.checks else _FIRST_VERSION
+    reduces = any(step.op == "reduce_max" for step in manifest.packing)
+    version = VERSION if manifest.fallback or manifest.checks or reduces else _FIRST_VERSION
     header = schema.encode(
         _Header("rocfuse", version, parameters is not None, literal_types, manifest)
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
+from rocfuse.datatypes import Array, DType, Shape
+from rocfuse.errors import Error
 from rocfuse.runtime.manifest import PackingStep
 
 
@@ -34,8 +35,12 @@ BINARY: Mapping[str, Callable[..., Any]] = {
 }
 _ARITHMETIC = {**UNARY, **BINARY}
 LAYOUT = frozenset({"reshape", "transpose", "broadcast", "slice", "pad", "concat"})
-OPS = frozenset({*LAYOUT, "cast", *UNARY, *BINARY})
+OPS = frozenset({*LAYOUT, "cast", "reduce_max", *UNARY, *BINARY})
 """Every value that `PackingStep.op` can have."""
+_COARSE_IN_F16 = 2.0**-17
+"""Below this, f16 keeps fewer digits of a number than bf16 does."""
+_NEGLIGIBLE = 2.0**-41
+"""Its product with the largest f16 rounds to zero in f16."""
 
 
 def pack(
@@ -81,7 +86,11 @@ def evaluate(step: PackingStep, inputs: Sequence[Array]) -> Array:
         return _rearrange(step, [_bits(array) for array in inputs]).view(dtype.numpy)
     with np.errstate(all="ignore"):
         if step.op == "cast":
+            if check := step.attributes.get("check"):
+                _require_fit(step.inputs[0], inputs[0], dtype, check)
             return _cast(inputs[0], dtype)
+        if step.op == "reduce_max":
+            return _greatest(inputs[0], step.type.shape)
         operands = [array.astype(dtype.widened.numpy, copy=False) for array in inputs]
         result = np.asarray(_ARITHMETIC[step.op](*operands)).astype(dtype.numpy, copy=False)
     return np.broadcast_to(result, step.type.shape)
@@ -138,6 +147,28 @@ def _cast(array: Array, dtype: DType) -> Array:
     elif array.itemsize == 2 and array.dtype != dtype.numpy:
         array = array.astype(np.float32)
     return array.astype(dtype.numpy, copy=False)
+
+
+def _require_fit(name: str, array: Array, dtype: DType, check: str) -> None:
+    """A factor that the type cannot hold would spoil products that it can."""
+    largest = float(np.abs(array).max(initial=0, where=np.isfinite(array)))
+    is_huge = np.isinf(_cast(np.asarray(largest), dtype))
+    is_tiny = check == "range" and dtype is DType.F16 and _NEGLIGIBLE < largest < _COARSE_IN_F16
+    if is_huge or is_tiny:
+        raise Error(
+            f"weight '{name.partition('@')[0]}' is too {'large' if is_huge else 'small'} for "
+            f"{dtype}: the largest of its elements comes to {largest:.3g}; "
+            f"compile the model {'with dtype bf16, or ' * (dtype is DType.F16)}without a dtype"
+        )
+
+
+def _greatest(array: Array, shape: Shape) -> Array:
+    """Over the axes that have extent 1 in `shape`."""
+    axes = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
+    greatest = np.asarray(array.max(axes, keepdims=True))
+    # Kernels order -0 below +0.
+    is_positive = ~np.signbit(array).all(axes, keepdims=True)
+    return np.where(is_positive, np.abs(greatest), greatest)
 
 
 def _round_to_odd(wide: Array) -> Array:

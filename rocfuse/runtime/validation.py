@@ -222,6 +222,8 @@ def _shapes_fit(step: PackingStep, shapes: Sequence[Shape]) -> bool:
             return math.prod(source) == math.prod(result)
         case "cast":
             return source == result
+        case "reduce_max":
+            return len(source) == rank and 0 not in source and _broadcasts(result, source)
         case "transpose":
             axes = per_axis("perm")
             if axes is None or sorted(axis for _, _, axis in axes) != list(range(rank)):

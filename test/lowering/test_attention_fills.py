@@ -63,3 +63,12 @@ def test_ordinary_data_takes_no_more_multiplies_than_under_minus_infinity(adds_f
         return counters(program)[0].matrix_instructions
 
     assert multiplies(fill=-1e4, adds_fill=adds_fill) == multiplies() > 0
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_score_may_fit_only_once_it_is_scaled(dtype):
+    module = attention(queries=1, keys=2, size=1, dtype=dtype, heads=1, scale=1e-3)
+    program = rocfuse.compile(module, "gfx942")
+    given = zip(([1e20], [1e20, 2e20], [5, 7]), program.inputs.values())
+    inputs = [np.reshape(x, like.shape).astype(like.dtype.numpy) for x, like in given]
+    assert program.run(inputs, "sim")[0].item() == 7

@@ -105,7 +105,7 @@ def test_rewritten_weights_follow_new_parameters():
         Simplify().run(module)
         Narrow().run(module)
         conv = next(op for op in operations(module) if op.name == "hip.conv")
-        return table_of(module, values=list(conv.operands)[2:4])
+        return table_of(module, values=list(conv.operands)[2:5])
 
     first, second = folded(1), folded(2)
     for rebound, wanted in zip(loaded(*first, second[0].parameters), loaded(*second)):

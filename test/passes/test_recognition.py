@@ -228,7 +228,7 @@ def batch_norm(o, y, scale=None):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("f16", 4e-3), ("f64", 1e-12)])
 @pytest.mark.parametrize("biases", [0, 1])
-def test_batch_norm_folds_into_weights(dtype, tolerance, biases):
+def test_batch_norm_folds_into_the_convolution(dtype, tolerance, biases):
     def body(o, x):
         bias = [o.weight(f"4x{dtype}") for _ in range(biases)]
         return batch_norm(o, o.convolve(x, o.weight(f"4x2x3x3x{dtype}"), *bias, group=2))

@@ -1,6 +1,7 @@
 """Attention, with room for a kernel that takes the keys a tile at a time."""
 
 import math
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -14,12 +15,15 @@ _SCORE_ROUNDINGS = 4
 """Adding the mask, taking off the maximum and changing to base 2, in whatever order."""
 _LEAST_ABSORBING = 2.0**30
 """A mask this large swallows an ordinary score whole, so that the keys under it tie."""
+_EXTENSIONS = {"zero_nan_rows": False, "fill": -np.inf, "adds_fill": False, "floor": -np.inf}
+"""The ops in a stored bundle may be without these."""
 
 
 def _attention(
-    node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None, keep: Array | None
+    node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None, keep: Array | None = None
 ) -> Ball:
     """A head at a time, since the scores of all may not fit in memory."""
+    node = replace(node, attributes={**_EXTENSIONS, **node.attributes})
     (batch, heads, queries, _), (_, shared_heads, keys, _) = q.shape, k.shape
     value, error = np.zeros(node.result.shape), np.zeros(node.result.shape)
     visible = np.tri(queries, keys, _diagonal(node, queries, keys), dtype=bool)

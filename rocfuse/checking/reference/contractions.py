@@ -69,12 +69,17 @@ def _scatter(node: Node, x: Array, w: Array) -> Array:
     return _window(canvas, kept)
 
 
+def _per_filter(vector: Ball, y: Ball) -> Ball:
+    return vector.reshape((*vector.shape, *[1] * (len(y.shape) - 2)))
+
+
 def _biased(y: Ball, bias: Ball | None) -> Ball:
-    return y if bias is None else y + bias.reshape((*bias.shape, *[1] * (len(y.shape) - 2)))
+    return y if bias is None else y + _per_filter(bias, y)
 
 
-def _conv(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:
-    return _biased(x.contracted(w, partial(_correlate, node), math.prod(w.shape[1:])), bias)
+def _conv(node: Node, x: Ball, w: Ball, bias: Ball | None, scale: Ball | None = None) -> Ball:
+    y = x.contracted(w, partial(_correlate, node), math.prod(w.shape[1:]))
+    return _biased(y if scale is None else y * _per_filter(scale, y), bias)
 
 
 def _conv_transpose(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:

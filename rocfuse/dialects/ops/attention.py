@@ -1,6 +1,7 @@
 """Attention: a product of weights and values, whose weights are a softmax that is never stored."""
 
 import math
+from functools import partial
 
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
@@ -12,6 +13,7 @@ from rocfuse.dialects.ops.rules import (
     require_one_dtype,
     spell,
 )
+from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.position import Position
@@ -89,6 +91,9 @@ def _element(op: Op, site: Site) -> Element:
         (yield site.read(0, Position.at(q, (item, head, query, depth.index)))),
         (yield site.read(1, Position.at(k, (*key_place, depth.index)))),
     ]
+    early = _early_scale(op)
+    if early != 1:
+        operands[0] = apply(op.result.dtype, partial(_shrunk, early), operands[0])
     value = yield site.read(2, Position.at(v, (*key_place, column)))
     score = Position.at((*q[:3], keys), (item, head, query, key.index))
     mask = (yield site.read(3, score.broadcast_from(op.types[3].shape))) if op.has(3) else None
@@ -102,7 +107,7 @@ def _element(op: Op, site: Site) -> Element:
         op.result.dtype,
         key,
         Dot(DType.F32, depth, *operands),
-        op["scale"],
+        op["scale"] / early,
         mask,
         keep,
         query + diagonal if op["causal"] else None,
@@ -113,6 +118,23 @@ def _element(op: Op, site: Site) -> Element:
         op["zero_nan_rows"],
     )
     return converted(Dot(DType.F32, key, weight, value), op.result.dtype)
+
+
+def _early_scale(op: Op) -> float:
+    """A power of two for the queries, after which q·k overflows only if the scaled score does.
+
+    It changes no bit otherwise. Products of f16 cannot overflow f32.
+    """
+    if op.result.dtype is DType.F16 or not 0 < abs(op["scale"]) < 1:
+        return 1
+    return math.ldexp(0.5, math.frexp(op["scale"])[1])
+
+
+def _shrunk(power: float, hardware: Hardware, x: Value) -> Value:
+    if hardware.result is not DType.BF16:
+        return x * power
+    # The product is exact, so it needs none of the work of rounding to bf16.
+    return convert((x * power).bitcast(DType.I32) >> 16, DType.I16).bitcast(DType.BF16)
 
 
 def _bias(_: Hardware, is_visible: Value, fill: Value) -> Value:

@@ -1,6 +1,7 @@
 """Matrix products and convolutions. Each element is one `Dot`, summed in f32 or wider."""
 
 import math
+from collections.abc import Sequence
 
 from rocfuse.datatypes import FLOATS, NUMBERS, Shape, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
@@ -19,7 +20,7 @@ from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import Product
 from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
-from rocfuse.elements.value import Value
+from rocfuse.elements.value import Value, fma
 from rocfuse.extents.symbolic import as_divisor, possibly
 
 _LEAST_CHANNEL_VECTOR = 4
@@ -39,8 +40,8 @@ def _matrices(op: Op) -> tuple[Shape, Shape]:
     )
 
 
-def require_uniform(op: Op) -> None:
-    require_one_dtype(op)
+def require_uniform(op: Op, numbers: Sequence[int] | None = None) -> None:
+    require_one_dtype(op, numbers)
     if op.result_types and op.result.dtype != op.types[0].dtype:
         raise Unsupported(f"gives {op.result.dtype} from {op.types[0].dtype}")
 
@@ -110,7 +111,7 @@ def _gemm(op: Op, site: Site) -> Element:
 
 
 def _infer_conv(op: Op) -> list[TensorType]:
-    require_uniform(op)
+    require_uniform(op, (0, 1) if op.has(3) else None)
     x, w, group = op.types[0], op.types[1], op["group"]
     extents = sliding.output_extents(sliding.slides(op))
     require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")
@@ -123,6 +124,10 @@ def _infer_conv(op: Op) -> list[TensorType]:
     )
     if op.has(2):
         require_equal(w.shape[:1], op.types[2].shape, f"needs a bias of {w.shape[0]} elements")
+    if op.has(3):
+        require_equal(w.shape[:1], op.types[3].shape, f"needs a scale of {w.shape[0]} elements")
+        wide = x.dtype.widened
+        require(op.types[2].dtype is op.types[3].dtype is wide, f"needs a scale and bias of {wide}")
     return [TensorType((x.shape[0], w.shape[0], *extents), x.dtype)]
 
 
@@ -184,7 +189,10 @@ def _conv(op: Op, site: Site) -> Element:
     if not op.has(2):
         return converted(dot, op.result.dtype)
     bias = yield site.read(2, Position.at(w[:1], [filter_]))
-    return apply(op.result.dtype, lambda _, total, b: total + b, dot, bias)
+    if not op.has(3):
+        return apply(op.result.dtype, lambda _, total, b: total + b, dot, bias)
+    scale = yield site.read(3, Position.at(w[:1], [filter_]))
+    return apply(op.result.dtype, lambda _, total, s, b: fma(total, s, b), dot, scale, bias)
 
 
 _TRANSPOSES = dict.fromkeys(("transA", "transB"), Attribute("i64", 0))
@@ -213,7 +221,7 @@ ROWS = (
     Definition(
         "hip.conv",
         Kind.CONTRACTION,
-        ("x", "w", "bias?"),
+        ("x", "w", "bias?", "scale?"),
         _infer_conv,
         _conv,
         {

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from rocfuse.datatypes import (
     ALL_TYPES,
@@ -24,6 +24,8 @@ from rocfuse.elements.terms import apply
 from rocfuse.elements.value import Value, select
 
 ONNX_BOOL = 9
+CHECK = "rocfuse.check"
+"""On a cast of weights: refuse to load them on "overflow", or if they leave the type's "range"."""
 ARROW = Syntax(separator="->")
 
 
@@ -92,8 +94,14 @@ def _truth(x: Value) -> Value:
     return x if x.dtype.is_bool else x.differs(0)
 
 
-def _cast(hardware: Hardware, x: Value, to: int) -> Value:
+def _cast(hardware: Hardware, x: Value, to: int, **_: str) -> Value:
     return _truth(x) if to == ONNX_BOOL and hardware.result in BOOLEANS else x
+
+
+_CAST_ATTRIBUTES: dict[str, Any] = {
+    "to": Attribute("i64"),
+    CHECK: Attribute("string", "", is_essential=False),
+}
 
 
 def _with_bias(approximate: str) -> Callable[..., Value]:
@@ -161,7 +169,7 @@ HIP_EP_POINTWISE = (
     pointwise("hip.bias_gelu", "x bias", FLOATS, _with_bias("none")),
     pointwise("hip.fast_gelu", "x bias?", FLOATS, _with_bias("tanh"),
               syntax=Syntax(clauses=("bias",))),
-    pointwise("hip.cast", "x", ALL_TYPES, _cast, gives="declared", to=Attribute("i64")),
+    pointwise("hip.cast", "x", ALL_TYPES, _cast, gives="declared", **_CAST_ATTRIBUTES),
 )
 """The ops that hip-ep's own pass fuses."""
 

@@ -107,7 +107,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "hip.mod": lambda a, b, fmod: np.fmod(a, b) if fmod else np.mod(a, b),
     "hip.equal": np.equal, "hip.less": np.less, "rocfuse.less_equal": np.less_equal,
     "hip.and": np.logical_and, "hip.or": np.logical_or, "hip.not": np.logical_not,
-    "hip.where": np.where, "hip.isnan": np.isnan, "hip.cast": lambda x, to: x,
+    "hip.where": np.where, "hip.isnan": np.isnan, "hip.cast": lambda x, **_: x,
     "hip.abs": np.abs, "hip.neg": np.negative,
     "hip.sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "hip.ceil": np.ceil, "hip.floor": np.floor, "hip.round": np.rint,

@@ -5,11 +5,13 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rocfuse import mlir
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import dispatch, table
+from rocfuse.dialects.definition import Op
 from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGroup, SourceOp
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.graph import Graph, Node, Value
@@ -87,9 +89,18 @@ class Catalogue:
         """Of what the ops compute. Places and weights are left out, as no plan depends on them."""
         digest = hashlib.sha256(repr(self._outputs).encode())
         for node, op in self.ops.items():
-            attributes = sorted(node.view.identifying_attributes.items()) if node.view else None
-            digest.update(repr((op.name, op.type, op.inputs, attributes)).encode())
+            details = _as_planned(node.view, op.inputs) if node.view else (op.inputs, None)
+            digest.update(repr((op.name, op.type, *details)).encode())
         return digest.hexdigest()[:32]
+
+
+def _as_planned(op: Op, inputs: tuple[Operand, ...]) -> tuple[tuple[Operand, ...], list[Any]]:
+    """Its inputs and attributes, less those that no plan depends on and older plans lack."""
+    if op.name == "hip.conv" and op.has(3):
+        bias = TensorType(op.types[2].shape, op.result.dtype)
+        inputs = (*inputs[:2], replace(inputs[2], type=_short(bias)))
+    declared, attributes = op.definition.attributes, op.identifying_attributes.items()
+    return inputs, sorted((name, x) for name, x in attributes if not declared[name].is_extension)
 
 
 def _short(tensor: TensorType) -> str:

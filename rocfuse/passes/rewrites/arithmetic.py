@@ -8,7 +8,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import DType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.pointwise import ONNX_BOOL
+from rocfuse.dialects.ops.pointwise import CHECK, ONNX_BOOL
 from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
@@ -115,6 +115,8 @@ def compose_casts(graph: Graph, op: Op) -> ir.Value | None:
     via_float = middle.is_float and not source.is_float and not holds_every(source, target)
     if via_float and (not target.is_float or middle is DType.F64):
         return None
+    if op[CHECK] and source is not target:
+        return graph.rebuilt(op, inner.inputs, result=op.result)
     return graph.build.cast(inner.inputs[0], target)
 
 

@@ -72,10 +72,12 @@ def narrowable(graph: Graph, dtype: DType) -> dict[Node, Op]:
 
 
 def f32_inputs(op: Op) -> list[int]:
-    """The inputs that must change type along with the op. A norm's parameters need not,
-    nor need attention's mask."""
+    """The inputs that must change type along with the op. A norm's parameters need not, even when
+    they are folded into a convolution, nor need attention's mask."""
     if op.name == ATTENTION:
         numbers = [0, 1, 2]
+    elif op.name == "hip.conv" and op.has(3):
+        numbers = [0, 1]
     elif op.name in NORMS or op.name == "hip.batch_norm":
         numbers = [0, 1, 3] if op.name == "hip.skip_rms_norm" else [0]
     else:

@@ -8,6 +8,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.ops.pointwise import CHECK
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
@@ -93,8 +94,11 @@ def _recipe(op: Op) -> tuple[str, dict[str, Any]] | None:
         return "reshape", {}
     if op.name in _ARITHMETIC:
         on_floats = op.types[0].dtype.is_float and op.result.dtype.is_float
-        return (_ARITHMETIC[op.name], {}) if on_floats else None
+        attributes = {"check": check} if (check := op.attributes.get(CHECK)) else {}
+        return (_ARITHMETIC[op.name], attributes) if on_floats else None
     match op.name:
+        case "hip.reduce_max" if op["keepdims"] and op.result.dtype.is_float:
+            return ("reduce_max", {}) if op.types[0].size != 0 else None
         case "hip.transpose":
             return "transpose", {"perm": list(op["perm"])}
         case "hip.expand":

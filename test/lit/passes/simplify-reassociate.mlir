@@ -5,12 +5,12 @@
 // OFF: hip.batch_norm
 // OFF-NOT: {{layer_norm|rms_norm|group_norm|softmax|gelu}}
 
-// A batch norm becomes arithmetic on the convolution's weights.
+// A batch norm becomes the convolution's bias and scale.
 // CHECK-LABEL: func.func @main_graph
 // CHECK: hip.sqrt(
-// CHECK: %[[W:.*]] = hip.mul({{.*}}tensor<2x1x1x1xf32>
+// CHECK: %[[F:.*]] = hip.div(
 // CHECK: %[[B:.*]] = hip.sub(
-// CHECK: hip.conv({{.*}}) ins(%arg1, %[[W]], %[[B]] :
+// CHECK: hip.conv({{.*}}) ins(%arg1, %{{.*}}, %[[B]], %[[F]] :
 // CHECK-NEXT: return
 func.func @main_graph(%ctx: !hip.context, %x: tensor<1x1x4x4xf32>) -> tensor<1x2x4x4xf32> {
   %0 = hip.constant {source_name = "w1", value = dense<[[[[0.25]]], [[[1.0]]]]> : tensor<2x1x1x1xf32>} : tensor<2x1x1x1xf32>

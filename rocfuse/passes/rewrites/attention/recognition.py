@@ -37,10 +37,10 @@ def attention(graph: Graph, op: Op) -> ir.Value | None:
     if scores is None or not _fits(op, scores):
         return None
     zeroes_nans = guard is not None and guard.replaces_nans()
-    zeroes_hidden = tests_scores
+    zeroes_hidden = tests_scores or zeroes_nans
     if guard and guard.leaves_whole_weights(scores):
         scores, zeroes_hidden = scores.filled_with(-math.inf), True
-    if zeroes_hidden or zeroes_nans:
+    if zeroes_hidden:
         guard = None
     if guard and not (guard.is_by_row or (guard.is_by_key and guard.repeats_mask_of(scores))):
         return None
