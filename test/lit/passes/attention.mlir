@@ -5,7 +5,7 @@
 // The scale, the transposition and the causal mask all become attributes.
 // CHECK-LABEL: func.func @main_graph
 // CHECK-NEXT: %[[Y:.*]] = rocfuse.attention({{.*}}) ins(%arg1, %arg2, %arg3 :
-// CHECK-SAME: {causal = true, diagonal = 1 : i64, scale = 5.000000e-01 : f32}
+// CHECK-SAME: {adds_fill = true, causal = true, diagonal = 1 : i64, fill = -3.400000e+38 : f32, scale = 5.000000e-01 : f32}
 // CHECK-NEXT: return %[[Y]]
 // FUSE: hip.miopen.softmax
 func.func @main_graph(%ctx: !hip.context, %q: tensor<1x2x2x4xf32>, %k: tensor<1x2x3x4xf32>, %v: tensor<1x2x3x4xf32>) -> tensor<1x2x2x4xf32> {
