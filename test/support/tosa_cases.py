@@ -149,6 +149,7 @@ def _elementwise():
     yield Case("cast", [f32(0.5, 1.5, 2.5, -2.7, 1e9)], ints(I8, 0, 2, 2, -3, 127))
     yield Case("cast", [ints(I32, 0, 256, -1)], np.array([False, True, True]))
     yield Case("cast", [ints(I32, 257, -1)], ints(I8, 1, -1))
+    yield Case("cast", [ints(I8, 1, -1)], ints(I32, 1, 255), "input_unsigned = true")
     yield Case("cast", [x], x.astype(np.float16))
 
 

@@ -1,4 +1,4 @@
-"""The attributes of TOSA 1.0 that the rules honour. An op with any other is not converted."""
+"""The attributes of TOSA ops that the rules honour. An op with any other is not converted."""
 
 from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.mlir import ir
@@ -12,6 +12,7 @@ _BY_OPS = {
     "arithmetic_right_shift": "round",
     "concat reverse reduce_sum reduce_product reduce_any reduce_all": "axis",
     "argmax reduce_max reduce_min": "axis nan_mode",
+    "cast": "input_unsigned",
     "transpose": "perms",
     "resize": "mode",
     "conv2d conv3d depthwise_conv2d": "pad stride dilation acc_type local_bound",

@@ -90,9 +90,11 @@ def _pow(node: Node) -> ir.Value:
 
 
 def _cast(node: Node) -> ir.Value:
-    dtype = node.dtype
-    rounds = dtype_of(node.x).is_float and not dtype.is_float and not dtype.is_bool
-    return node.build.cast(node.apply("hip.round", node.x) if rounds else node.x, dtype)
+    x, source, dtype = node.x, dtype_of(node.x), node.dtype
+    if node["input_unsigned"] and source.is_signed:
+        x = node.build.cast(x, unsigned(source))
+    rounds = source.is_float and not dtype.is_float and not dtype.is_bool
+    return node.build.cast(node.apply("hip.round", x) if rounds else x, dtype)
 
 
 def _logical_right_shift(node: Node) -> ir.Value:
