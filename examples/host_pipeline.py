@@ -1,5 +1,7 @@
 """Run rocfuse's passes in a host's own PassManager, between upstream passes."""
 
+import warnings
+
 from rocfuse.embedding import CompileKernels, Fuse, PassManager, ir
 
 SOURCE = """
@@ -15,6 +17,9 @@ func.func @step(%x: tensor<256xf32>, %is_logged: i1) -> tensor<256xf32> {
   return %y : tensor<256xf32>
 }
 """
+
+# The host runs its own ops, so it need not be told that they get no kernel.
+warnings.filterwarnings("ignore", "pass 'fuse' leaves work undone")
 
 with ir.Context() as context:
     context.allow_unregistered_dialects = True
