@@ -129,8 +129,18 @@ def _widest(symbol: Symbol, start: int, is_good: _Test, others: Values) -> Value
     if not is_good(within(start, start)):
         return None
     lows, highs = range(symbol.least, start + 1), range(start, symbol.most + 1)
-    low = lows[bisect_left(lows, True, key=lambda n: is_good(within(n, start)))]
-    high = start + bisect_left(highs, True, key=lambda n: not is_good(within(low, n))) - 1
+
+    def lowest(high: int) -> int:
+        return lows[bisect_left(lows, True, key=lambda n: is_good(within(n, high)))]
+
+    def highest(low: int) -> int:
+        return start + bisect_left(highs, True, key=lambda n: not is_good(within(low, n))) - 1
+
+    low = lowest(start)
+    high = highest(low)
+    # One end can hold the other back: of a divisor, more is proved if it cannot be 0.
+    if low < start and (other := highest(start)) > high and other - lowest(other) > high - low:
+        return within(lowest(other), other)
     return within(low, high)
 
 

@@ -42,6 +42,7 @@ ONCE_FAILED = {
     193: "products that share an operand, with an open weight",
     245: "two concats of the parts of a product whose K may be 0",
     490: "products that share an operand, with an open weight",
+    1023: "indices taken modulo an extent that is given no range",
 }
 
 

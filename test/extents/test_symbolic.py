@@ -87,6 +87,8 @@ def test_a_difference_is_taken_for_granted_only_if_it_is_proved():
 
 def test_assumptions_narrow_and_merge():
     assert so_that((N - 3) // 2 + 1 >= 1) == {"n": of(Symbol("n", 3, 128, LARGEST))}
+    divisor = of(Symbol("m", 0, 1, LARGEST))
+    assert so_that(-476 % divisor < divisor) == so_that(5 % divisor >= -divisor) == {"m": M}
     assert so_that_equal(least(N, 100), N) == {"n": of(Symbol("n", 1, 100, 100))}
     assert so_that_equal(N, M) == {"m": N}
     assert so_that_equal(N, 7) == {"n": 7}
