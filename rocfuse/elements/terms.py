@@ -98,6 +98,17 @@ class Checked(Term):
         self._depend_on((self.value, self.fails), self.mask)
 
 
+@dataclass(eq=False, repr=False)
+class After(Term):
+    """`value`, once `others` have been computed for the sake of the checks in them."""
+
+    value: Term
+    others: tuple[Term, ...]
+
+    def __post_init__(self) -> None:
+        self._depend_on((*self.others, self.value))
+
+
 @dataclass(frozen=True)
 class Monoid:
     identity: Callable[[DType], float]
@@ -180,6 +191,14 @@ def choose(mask: Mask, then: Term, otherwise: Term) -> Term:
         and repr(float(otherwise.number)) == "0.0"
     )
     return then if not mask or zero_filled else Choose(then.dtype, mask, then, otherwise)
+
+
+def keeping_checks(value: Term, others: Iterable[Term]) -> Term:
+    """`value`, with the checks under `others` made even if it has no use for those terms."""
+    checking = [x for x in others if any(isinstance(y, Checked) for y in terms_under([x]))]
+    used = set(terms_under([value])) if checking else set()
+    lost = tuple(x for x in checking if x not in used)
+    return After(value.dtype, value, lost) if lost else value
 
 
 def terms_under(roots: Iterable[Term]) -> list[Term]:

@@ -32,6 +32,12 @@ def traced_as(operator: Any, replacement: Callable[..., Any]) -> Iterator[None]:
         operator._dispatch_cache.clear()
 
 
+def checked(indices: Tensor, extent: int) -> Tensor:
+    """The same indices, by way of an op for which any but 0 to `extent - 1` is an error."""
+    every = torch.arange(extent, device=indices.device)
+    return every.index_select(0, indices.reshape(-1)).view(indices.shape)
+
+
 def checked_one_hot() -> AbstractContextManager[None]:
     """As PyTorch traces it, a class out of range gives zeros, where its own op raises an error."""
     return traced_as(_ONE_HOT, _one_hot)
@@ -39,6 +45,5 @@ def checked_one_hot() -> AbstractContextManager[None]:
 
 def _one_hot(classes: Tensor, num_classes: int = -1) -> Any:
     if classes.dtype is torch.int64 and num_classes > 0:
-        every = torch.arange(num_classes, device=classes.device)
-        classes = every.index_select(0, classes.reshape(-1)).view(classes.shape)
+        classes = checked(classes, num_classes)
     return _ONE_HOT._op_dk(COMPOSITE, classes, num_classes)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from rocfuse.pytorch import encoder_layers
+from rocfuse.pytorch import composites, encoder_layers
 
 _aten = torch.ops.aten
 
@@ -53,7 +53,14 @@ def _miopen_batch_norm(x: Tensor, *arguments: Any) -> Any:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = " ".join([_ACTIVATIONS, _ARITHMETIC, _LAYOUT, _NORMS, _LOSSES, _GRADIENTS]).split()
     table: dict[Any, Callable[..., Any]] = get_decompositions([getattr(_aten, n) for n in names])
+    index_copy = table[_aten.index_copy.default]
+
+    def checked_index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+        """PyTorch's decomposition lets through a negative index, which its own op refuses."""
+        return index_copy(x, dim, composites.checked(index, x.shape[dim] if x.ndim else 1), source)
+
     return table | {
+        _aten.index_copy.default: checked_index_copy,
         _aten.miopen_batch_norm.default: _miopen_batch_norm,
         _aten._native_multi_head_attention.default: encoder_layers.multi_head_attention,
         _aten._transformer_encoder_layer_fwd.default: encoder_layers.encoder_layer,

@@ -44,6 +44,9 @@ CASES = {
         "(float[3] x, int64[2] i) => (float[] y) {[n] y = Gather(x, i)}",
         [2, -3], {(0, 3): "index 3 is out of range for an axis of 3", (-4, 0): "index -4 ",
                   (0, -2**63): f"index {-2**63} "}),
+    "Gather from one row": (
+        "(float[1,3] x, int64[9] i) => (float[] y) {[n] y = Gather(x, i)}",
+        [0, -1, 0] * 3, {(0,) * 8 + (1,): "index 1 "}),
     "GatherElements": (
         "(float[1,3] x, int32[1,2] i) => (float[] y) {[n] y = GatherElements<axis=1>(x, i)}",
         [[2, -3]], {((0, 3),): "index 3 "}),
@@ -61,8 +64,8 @@ CASES = {
         "(float[1,5,2] x, float[1,2,2] u, int64[1] i) => (float[] y) {[n] y=TensorScatter(x,u,i)}",
         [3], {(4,): "write index 4 is outside 0 to 3", (-1,): "write index -1 "}),
     "ReverseSequence": (
-        "(float[3,2] x, int64[2] i) => (float[] y) {[n] y = ReverseSequence(x, i)}",
-        [3, 1], {(1, 4): "sequence length 4 is outside 0 to 3", (-1, 1): "length -1 "}),
+        "(float[1,2] x, int64[2] i) => (float[] y) {[n] y = ReverseSequence(x, i)}",
+        [1, 1], {(1, 2): "sequence length 2 is outside 0 to 1", (-1, 1): "length -1 "}),
     "GRU": (
         """(float[2,3,2] x, float[1,6,2] w, int32[3] i) => (float[] y)
         {[n] y = GRU<hidden_size=2>(x, w, w, , i)}""",

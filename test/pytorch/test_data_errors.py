@@ -10,12 +10,13 @@ from torch.nn import functional  # noqa: E402
 from rocfuse import Error  # noqa: E402
 
 
-def everything(x, select, gather, rows, columns, put, labels, classes, divisors):
+def everything(x, select, gather, rows, columns, put, copy, labels, classes, divisors):
     return (
         x.index_select(0, select),
         x.gather(1, gather[:, None]),
         x[rows, columns],
         x.index_put((put,), x[0]),
+        x.index_copy(1, copy, x[:, :2]),
         functional.cross_entropy(x, labels),
         functional.one_hot(classes, 3),
         labels // divisors,
@@ -29,6 +30,7 @@ GOOD = {
     "rows": [-2, 1],
     "columns": [-3, 2],
     "put": [-2, 1],
+    "copy": [2, 0],
     "labels": [2, -100],
     "classes": [0, 2],
     "divisors": [-1, 7],
@@ -39,6 +41,7 @@ BAD = {
     "rows": 2,
     "columns": 3,
     "put": -3,
+    "copy": -1,
     "labels": -1,
     "classes": 3,
     "divisors": 0,

@@ -1,7 +1,7 @@
 """Ops that move elements from places that another tensor names, and one that checks places."""
 
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from rocfuse.datatypes import INTEGERS, DType, Shape, TensorType
@@ -12,7 +12,7 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, constant
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site, extent_term
-from rocfuse.elements.terms import Term, apply, converted
+from rocfuse.elements.terms import Term, apply, converted, keeping_checks
 from rocfuse.elements.value import Value, select
 from rocfuse.extents.symbolic import symbols_in
 
@@ -36,8 +36,17 @@ def _allowed(op: Op, extent: int) -> Range:
     return -extent if op[INDICES] == "signed" else 0, extent - 1
 
 
-def _place(op: Op, site: Site, index: Term, extent: int) -> Index:
-    return site.lookup(site.within(index, *_allowed(op, extent)), extent)
+def _picked(
+    op: Op, site: Site, before: Sequence[Index], indices: Sequence[Term], after: Sequence[Index]
+) -> Element:
+    """The element of the data for which `indices` give the axes between `before` and `after`."""
+    shape = op.types[0].shape
+    extents = shape[len(before) :]
+    checked = [site.within(x, *_allowed(op, n)) for x, n in zip(indices, extents)]
+    places = map(site.lookup, checked, extents)
+    element = yield site.read(0, Position.at(shape, (*before, *places, *after)))
+    # No index is needed to read an axis of one element, or one that is broadcast.
+    return keeping_checks(element, checked)
 
 
 def _require_something_to_gather(extent: int, indices: TensorType) -> None:
@@ -57,8 +66,7 @@ def _gather(op: Op, site: Site) -> Element:
     axis, axes = op["axis"] % data.rank, site.at.axes
     after = axis + indices.rank
     index = yield site.read(1, Position.at(indices.shape, axes[axis:after]))
-    place = _place(op, site, index, data.shape[axis])
-    return (yield site.read(0, Position.at(data.shape, (*axes[:axis], place, *axes[after:]))))
+    return (yield from _picked(op, site, axes[:axis], [index], axes[after:]))
 
 
 def _infer_gather_elements(op: Op) -> list[TensorType]:
@@ -72,9 +80,9 @@ def _infer_gather_elements(op: Op) -> list[TensorType]:
 
 
 def _gather_elements(op: Op, site: Site) -> Element:
-    shape, axes = op.types[0].shape, list(site.at.axes)
-    axes[op["axis"]] = _place(op, site, (yield site.read(1, site.at)), shape[op["axis"]])
-    return (yield site.read(0, Position.at(shape, axes)))
+    axis, axes = op["axis"] % op.result.rank, site.at.axes
+    index = yield site.read(1, site.at)
+    return (yield from _picked(op, site, axes[:axis], [index], axes[axis + 1 :]))
 
 
 def _infer_gather_nd(op: Op) -> list[TensorType]:
@@ -91,13 +99,12 @@ def _infer_gather_nd(op: Op) -> list[TensorType]:
 
 
 def _gather_nd(op: Op, site: Site) -> Element:
-    data, indices = op.types
+    indices = op.types[1]
     outer, inner = site.at.axes[: indices.rank - 1], site.at.axes[indices.rank - 1 :]
-    axes = list(outer[: op["batch_dims"]])
-    for coordinate in range(indices.shape[-1]):
-        index = yield site.read(1, Position.at(indices.shape, (*outer, constant(coordinate))))
-        axes.append(_place(op, site, index, data.shape[len(axes)]))
-    return (yield site.read(0, Position.at(data.shape, (*axes, *inner))))
+    coordinates = []
+    for n in range(indices.shape[-1]):
+        coordinates.append((yield site.read(1, Position.at(indices.shape, (*outer, constant(n))))))
+    return (yield from _picked(op, site, outer[: op["batch_dims"]], coordinates, inner))
 
 
 def _demand(extents: Callable[[Op], Shape], op: Op) -> Demand | None:

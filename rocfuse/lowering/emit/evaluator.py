@@ -11,6 +11,7 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
 from rocfuse.elements.terms import (
+    After,
     Apply,
     Checked,
     Choose,
@@ -161,6 +162,8 @@ class Evaluator:
                 return select(chosen, *(self.value(x, point) for x in (term.then, term.otherwise)))
             case Checked():
                 return self._check(term, point)
+            case After():
+                return self._known(term.value, point)
             case Count():
                 return self._with_lookups(point, [term.index], lambda at: self._count(term, at))
         raise TypeError(f"no code for {type(term).__name__}")
