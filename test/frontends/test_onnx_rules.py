@@ -124,6 +124,14 @@ def test_onnxruntimes_own_ops(one_node, outputs):
     assert_matches_onnxruntime([one_node], inputs, outputs)
 
 
+@pytest.mark.parametrize(("alpha", "a", "b"), [(2.0**-20, 2.0**-10, 2.0**15), (2.0**10, 256, 0.01)])
+def test_a_fused_matmul_scales_its_sums(alpha, a, b):
+    product = node("FusedMatMul", "a b", alpha=alpha)
+    product.domain = "com.microsoft"
+    y = run(product, a=np.full((1, 4), a, np.float16), b=np.full((4, 1), b, np.float16))
+    np.testing.assert_allclose(y, 4 * alpha * a * b, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [

@@ -224,6 +224,12 @@ def test_results_that_pytorch_has_exactly(monkeypatch):
         assert repr(got.tolist()) == repr(wanted.tolist())  # which tells the two zeros apart
 
 
+def test_a_batched_product_is_scaled_before_it_is_rounded(monkeypatch):
+    monkeypatch.setattr("rocfuse.pytorch.pieces.program_of", Evaluated)
+    scores = simulated(lambda a: torch.baddbmm(a[..., :1], a, a.mT, alpha=0.125))
+    assert scores(torch.full((1, 1, 4), 256, dtype=torch.float16)).item() == 2**15 + 256
+
+
 def test_a_norm_in_f64_has_its_epsilon_in_f64(monkeypatch):
     monkeypatch.setattr("rocfuse.pytorch.pieces.program_of", Evaluated)
 

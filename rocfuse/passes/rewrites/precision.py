@@ -14,6 +14,7 @@ import numpy as np
 from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
+from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
 from rocfuse.passes.rewrites.graph import Graph, Node, fixed_contents, without_repeats
@@ -153,8 +154,8 @@ class _Hazards:
         return Hazard.TINY if is_tiny else Hazard.NONE
 
     def _of_factors(self, op: Op) -> Hazard:
-        is_scaled = op.name == "hip.gemm" and op.result.dtype is DType.F32
-        return self._of_size(abs(op["alpha"])) if is_scaled else Hazard.NONE
+        factor = op.attributes.get("alpha", op.attributes.get(SCALE, 1))
+        return self._of_size(abs(factor)) if op.result.dtype is DType.F32 else Hazard.NONE
 
     def _of_scaling(self, node: Node, op: Op) -> Hazard:
         """Literal factors that each fit may not fit together."""

@@ -3,6 +3,7 @@
 import math
 
 from rocfuse.datatypes import TensorType
+from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.aten.rules.operands import Rules
@@ -39,7 +40,10 @@ def _add_product(
         and (out.dtype.bits <= 32 or alpha == beta == 1)
     ):
         return _product("hip.gemm", a, b, c, alpha=float(alpha), beta=float(beta))
-    product = widened(_matmul(out, a, b)) * alpha
+    if out.dtype.is_narrow_float:  # the product may fit only once it is scaled
+        product = widened(_product("hip.matmul", a, b, **{SCALE: float(alpha)}))
+    else:
+        product = _matmul(out, a, b) * alpha
     return product if beta == 0 else product + widened(c) * beta
 
 

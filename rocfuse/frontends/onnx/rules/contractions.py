@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.onnx.node import Node, Rules
@@ -22,10 +24,11 @@ from rocfuse.frontends.vocabulary.operations import (
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, *, scale: float = 1.0) -> Tensor:
     """As NumPy's: a vector is a row on the left and a column on the right."""
-    left = unsqueeze(a, 0) if a.rank == 1 else a
-    product = apply("hip.matmul", left, unsqueeze(b, 1) if b.rank == 1 else b)
+    left, right = unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b
+    attributes: dict[str, Any] = {SCALE: scale}
+    product = apply("hip.matmul", left, right, **attributes)
     product = squeeze(product, -2) if a.rank == 1 else product
     return squeeze(product, -1) if b.rank == 1 else product
 

@@ -51,8 +51,8 @@ def _fused_matmul(node: Node) -> Tensor:
             x = transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
         operands.append(swap_last(x) if node[f"trans{side}"] else x)
     a, b = operands
-    # Scaling first keeps a large product, such as attention's scores, inside the range of f16.
-    return matmul(a if node["alpha"] == 1 else a * node["alpha"], b)
+    # On the sums, alpha can take neither an operand nor the unscaled product out of f16's range.
+    return matmul(a, b, scale=node["alpha"])
 
 
 def _rule(convert: Callable[[Node], Any], **defaults: Any) -> Rule:
