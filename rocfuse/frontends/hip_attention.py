@@ -51,7 +51,6 @@ def expansion(operation: ir.Operation) -> Expansion:
 
 def _expansion(operation: ir.Operation) -> Expansion:
     require(len(operation.results), "works on memrefs")
-    require(len(operation.results) < 4, "is not supported with the output 'qk'")
     declared = [_type(result) for result in operation.results]
     attributes = read_attributes(ROWS[operation.name].attributes, operation.attributes)
     if complaint := complaint_about(operation, attributes):
@@ -61,10 +60,11 @@ def _expansion(operation: ir.Operation) -> Expansion:
     if "seqlens_k" in values and (last := constants.literal(values["seqlens_k"])) is not None:
         inputs["seqlens_k"] = expand(constant(last), inputs["seqlens_k"].shape)
     if operation.name == _GQA:
+        require(len(declared) < 4, "is not supported with the output 'qk'")
         require(declared[1].rank == 4, f"needs a present key of rank 4, not {declared[1]}")
         results = microsoft_attention.grouped_query(inputs, attributes, declared[1].shape[2])
     else:
-        results = microsoft_attention.multi_head(inputs, attributes)
+        results = microsoft_attention.multi_head(inputs, attributes, gives_scores=len(declared) > 3)
     for wanted, found in zip(declared, results):
         complaint = f"has a result of {wanted}, but its inputs give {found.type}"
         require(wanted.dtype == found.dtype, complaint)

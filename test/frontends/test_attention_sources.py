@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from support.graphs import main_graph
 from support.onnx_models import (
     imported,
@@ -27,7 +28,7 @@ MHA, GQA = "MultiHeadAttention", "GroupQueryAttention"
 HIP = {MHA: "hip.multi_head_attention", GQA: "hip.gqa"}
 SLOTS = {
     "Attention": "q k v mask past_k past_v lengths",
-    MHA: "q k v bias padding attention_bias past_k past_v past_length",
+    MHA: "q k v bias padding attention_bias past_k past_v past_length beams",
     GQA: "q k v past_k past_v seqlens total cos sin positions attention_bias head_sink",
 }
 OUTPUTS = "y present_k present_v"
@@ -123,6 +124,12 @@ CASES = {
     "padded by query": (MHA, tokens(3, 5) | {"padding": np.int32(normal(2, 3, 5) > -1)}, FOUR),
     "past": (MHA, tokens(3) | past(4), CAUSAL),
     "one query": (MHA, tokens(1) | past(4) | {"attention_bias": normal(2, 1, 1, 5)}, CAUSAL),
+    "offsets": (MHA, tokens(3) | {"padding": np.int32([3, 2, 0, 3, 6, 0, 3, 6])}, FOUR),
+    "fixed cache": (MHA, tokens(3) | past(7) | {"past_length": np.int32([2]), "padding": PADDING},
+                    CAUSAL | {"mask_filter_value": -2.0}),
+    "beams": (MHA, tokens(1) | past(4) | {"past_length": np.int32([2]),
+                                          "beams": np.int32([[[1, 0, 9, 9], [0, 0, 9, 9]]])}, FOUR),
+    "a large head": (MHA, {name: normal(1, 3, 300) for name in "qkv"}, CAUSAL | {"num_heads": 1}),
     "a hidden row": (MHA, tokens(3) | {"attention_bias": hiding_row_1(3)}, FOUR),
 
     "prompt": (GQA, tokens(5, shared=2) | lengths([5, 5], 5), GROUPED | {"scale": 0.7}),
@@ -156,6 +163,7 @@ def test_both_spellings_agree_with_onnxruntime(case):
     ("case", "arch", "row"),
     [
         ("past", "gfx942", None),
+        ("beams", "gfx942", None),
         ("ragged cache", "gfx1151", None),
         ("chunk", "gfx1201", None),
         ("a hidden row", "gfx950", np.nan),
@@ -247,11 +255,9 @@ PROMPT = CASES["prompt"][1]
         (GQA, PROMPT | {"cos": normal(9, 4), "sin": normal(9, 4)}, GROUPED, "'cos"),
         (GQA, PROMPT, GROUPED | {"num_heads": 5}, "into 5 heads"),
         (GQA, PROMPT | tokens(5, 3, shared=2), GROUPED, "fewer new keys than queries"),
-        (MHA, tokens(3) | past(4) | {"past_length": np.int32([2])}, FOUR, "'past_"),
         (MHA, tokens(3, 5), CAUSAL, "unidirectional with more new keys"),
-        (MHA, tokens(3) | {"padding": np.zeros(8, np.int32)}, FOUR, "holds offsets"),
+        (MHA, tokens(3) | {"padding": np.zeros(4, np.int32)}, FOUR, "needs 2 lengths"),
         (MHA, tokens(3) | {"bias": normal(95)}, FOUR, "a bias of 96"),
-        (MHA, {name: normal(1, 2, 512) for name in "qkv"}, {"num_heads": 1}, "head size of 512"),
     ],
 )
 def test_other_options_are_refused_by_name(op_type, inputs, attributes, named):
@@ -265,11 +271,19 @@ def test_other_options_are_refused_by_name(op_type, inputs, attributes, named):
             rocfuse.compile(source)
 
 
-def test_the_scores_as_a_result_and_wrong_result_types_are_refused():
-    inputs = tokens(3)
-    present = normal(2, 4, 3, 8)
-    with pytest.raises(rocfuse.Error, match="the output 'qk'"):
-        rocfuse.compile(hip_text(MHA, inputs, FOUR, [inputs["q"], present, present, present]))
+def test_the_scores_as_a_result():
+    inputs = tokens(3) | past(2) | {"padding": PADDING, "attention_bias": normal(1, 4, 3, 5)}
+    model, fed = onnx_model(MHA, inputs, CAUSAL, f"{OUTPUTS} qk")
+    model.graph.output[3].type.tensor_type.elem_type = TensorProto.FLOAT
+    wanted = on_onnxruntime(model, fed)
+    text = hip_text(MHA, inputs, CAUSAL, wanted)
+    for found in (on_simulator(model, fed), on_hip_reference(text, fed)):
+        np.testing.assert_allclose(found[3], wanted[3], rtol=1e-6, atol=5e-6)
+        np.testing.assert_allclose(found[0], wanted[0], atol=3e-3)  # -10000 leaves 10 bits
+
+
+def test_wrong_result_types_are_refused():
+    inputs, present = tokens(3), normal(2, 4, 3, 8)
     with pytest.raises(rocfuse.Error, match="its inputs give tensor<2x3x32xf32>"):
         rocfuse.compile(hip_text(MHA, inputs, FOUR, [present]))
 

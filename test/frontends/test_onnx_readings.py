@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, TensorProto, helper
 from support.onnx_models import (
     assert_matches_onnxruntime,
     model_of,
@@ -15,6 +15,8 @@ from support.onnx_models import (
     on_reference_with_symbols,
     on_simulator,
 )
+
+import rocfuse
 
 NONE, INF = np.int64([]), np.inf
 MICROSOFT = {"domain": "com.microsoft"}
@@ -60,6 +62,8 @@ def statistics(*shape):
         case("ThresholdedRelu", normal(5), opset=9, alpha=0.1),
         case("ReduceMean", normal(2, 0), [1]),
         case("ReduceLogSum", np.int32([2**30] * 3)),
+        case("OneHot", np.int64([-1, 0, 3]), 3, np.float32([2, 5]), opset=9),
+        case("Compress", normal(2), [True, False, True]),
         case("Hardmax", normal(3, 0)),
         case("BatchNormalization", TOKENS, *statistics(3, 4), opset=7, spatial=0),
         case("BatchNormalization", TOKENS, *statistics(3), opset=9, outputs="y a b c d"),
@@ -179,3 +183,40 @@ def test_unbind_as_pytorch_exports_it():
 
 def test_the_places_in_a_scalar_have_one_coordinate():
     assert_matches_onnxruntime([node("NonZero", "one")], {}, initializers={"one": 1})
+
+
+def test_inputs_that_decide_no_shape_may_come_at_run_time():
+    nodes = [
+        node("CumSum", "x at", reverse=1),
+        node("SequenceConstruct", "x y x", "items"),
+        node("SequenceAt", "items at", "z"),
+        node("Dropout", "x ratio trains", "kept"),
+    ]
+    inputs = {"x": TOKENS, "at": np.array(-2), "trains": np.array(True)}
+    assert_matches_onnxruntime(nodes, inputs, "y z kept", initializers={"ratio": np.float32(0)})
+
+
+def test_bit_casts_at_run_time():
+    pairs = (
+        "float32 uint32",
+        "int64 float64",
+        "float16 bfloat16",
+        "bfloat16 int16",
+        "uint16 float16",
+    )
+    nodes, inputs, expected = [], {}, []
+    for number, (source, target) in enumerate(map(str.split, pairs)):
+        inputs[f"x{number}"] = x = np.float32([0, 1, 3, 300, 31744]).astype(source)
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(target))
+        nodes.append(node("BitCast", f"x{number}", f"y{number}", to=code))
+        expected.append((np.dtype(target), x.tobytes()))
+    model = model_of(nodes, inputs, " ".join(x.output[0] for x in nodes), opset=26)
+    for run in (on_reference, on_simulator):
+        assert [(y.dtype, y.tobytes()) for y in run(model, inputs)] == expected
+
+
+def test_narrowing_leaves_a_bit_cast_its_f32():
+    inputs = {"x": normal(5)}
+    nodes = [node("Neg", "x", "n"), node("BitCast", "n", to=TensorProto.INT32)]
+    program = rocfuse.compile(model_of(nodes, inputs, opset=26), dtype="f16")
+    assert program.run(inputs, device="sim")[0].tobytes() == (-inputs["x"]).tobytes()

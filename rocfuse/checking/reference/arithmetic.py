@@ -100,6 +100,13 @@ def _cast(node: Node, x: Array) -> Array:
     return x if is_float(x) else widened(converted(x, dtype))
 
 
+def _bit_cast(node: Node, x: Array) -> Array:
+    dtype = node.result.dtype
+    if dtype.is_float:
+        return widened(x.astype(f"i{dtype.bytes}").view(dtype.numpy))
+    return x.astype(f"f{dtype.bytes}").view(dtype.numpy)
+
+
 def _leaky_relu(node: Node, x: Array) -> Outcome:
     # Alpha itself is rounded to the working precision.
     return node.near(np.where(x < 0, x * node["alpha"], x), 1.5 * (x < 0))
@@ -135,6 +142,7 @@ RULES = {
     "hip.not": _exact(np.logical_not),
     "hip.where": _exact(_select),
     "hip.cast": Rule(_cast),
+    "rocfuse.bit_cast": Rule(_bit_cast),
     "rocfuse.bit_and": _exact(np.bitwise_and),
     "rocfuse.bit_or": _exact(np.bitwise_or),
     "rocfuse.bit_xor": _exact(np.bitwise_xor),

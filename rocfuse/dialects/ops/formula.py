@@ -27,7 +27,7 @@ _ROWS = {row.name: row for row in pointwise.ROWS}
 FUNCTIONS = {
     name.partition(".")[2]: row
     for name, row in _ROWS.items()
-    if name not in ("hip.cast", "hip.miopen.add", "hip.pow")
+    if name not in ("hip.cast", "hip.miopen.add", "hip.pow", "rocfuse.bit_cast")
 }
 """What a formula can call."""
 

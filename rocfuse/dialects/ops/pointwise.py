@@ -18,6 +18,7 @@ from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to, require_one_dtype
 from rocfuse.elements import activations, arithmetic, functions
+from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import apply
@@ -125,6 +126,19 @@ def _check_mod(op: Op) -> None:
     require(op["fmod"] in (0, 1), f"has fmod = {op['fmod']}, not 0 or 1")
 
 
+_BITS_OF = {DType.F16: DType.I16, DType.F32: DType.I32, DType.F64: DType.I64}
+SAME_BITS = _BITS_OF | {bits: real for real, bits in _BITS_OF.items()}
+"""What `rocfuse.bit_cast` gives for each type."""
+
+
+def _bit_cast(hardware: Hardware, x: Value) -> Value:
+    return convert(x, SAME_BITS[hardware.result]).bitcast(hardware.result)
+
+
+_BIT_CAST = replace(
+    pointwise("rocfuse.bit_cast", "x", frozenset(SAME_BITS), _bit_cast),
+    infer=lambda op: [replace(op.types[0], dtype=SAME_BITS[op.types[0].dtype])],
+)
 _ADD = pointwise("hip.add", "lhs rhs", ALL_TYPES, lambda _, a, b: a + b, syntax=ARROW)
 
 # fmt: off
@@ -185,6 +199,7 @@ ROWS = (
     pointwise("rocfuse.log10", "x", FLOATS, functions.log10),
     pointwise("rocfuse.pow", "x exponent", NUMBERS, arithmetic.power),
     pointwise("rocfuse.less_equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a <= b, gives="boolean"),
+    _BIT_CAST,
     pointwise("rocfuse.bit_and", "lhs rhs", INTEGERS, lambda _, a, b: a & b),
     pointwise("rocfuse.bit_or", "lhs rhs", INTEGERS, lambda _, a, b: a | b),
     pointwise("rocfuse.bit_xor", "lhs rhs", INTEGERS, lambda _, a, b: a ^ b),

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Iterable
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects.ops.attention import NAME
+from rocfuse.dialects.ops.attention import LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.extents.symbolic import as_divisor, possibly
+from rocfuse.extents.symbolic import as_divisor, possibly, symbols_in
 from rocfuse.frontends.vocabulary.folding import compact
-from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where
+from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 _HEADS_AND_TOKENS_SWAPPED = (0, 2, 1, 3)
@@ -65,6 +65,21 @@ def attend(
         diagonal=diagonal if causal else 0,
         zero_hidden_rows=zero_hidden_rows,
     )
+
+
+def fits_kernel(q: Tensor, v: Tensor) -> bool:
+    """Whether `attend` takes heads of these sizes."""
+    return all(not symbols_in(n) and 1 <= n <= LARGEST_HEAD for n in (q.shape[3], v.shape[3]))
+
+
+def scores_of(q: Tensor, k: Tensor, masks: Iterable[Tensor | None], scale: float | None) -> Tensor:
+    """What `attend` takes the softmax of, in f32."""
+    sums = apply("hip.matmul", widened(q), widened(k), transB=1)
+    scores = sums / apply("hip.sqrt", sums.like(q.shape[3])) if scale is None else sums * scale
+    mask = _combined([mask for mask in masks if mask is not None], scores.dtype)
+    if mask is None:
+        return scores
+    return where(mask, scores, -math.inf) if mask.dtype.is_bool else scores + mask
 
 
 def _combined(masks: list[Tensor], dtype: DType) -> Tensor | None:

@@ -15,23 +15,28 @@ from rocfuse.extents.symbolic import least, possibly, symbols_in
 from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.heads import (
     attend,
+    fits_kernel,
     join_heads,
     per_item,
     query_places,
+    scores_of,
     split_heads,
 )
 from rocfuse.frontends.vocabulary.operations import (
+    cast,
     concat,
     expand,
     in_range,
     iota,
     narrow,
     pad,
+    repeat,
     reshape,
     take,
     where,
 )
-from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
+from rocfuse.frontends.vocabulary.reductions import softmax
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
 
 Inputs = Mapping[str, Tensor]
 Attributes = Mapping[str, Any]
@@ -47,24 +52,68 @@ _PLAIN_GQA: Attributes = {
 }
 
 
-def multi_head(inputs: Inputs, attributes: Attributes) -> list[Tensor]:
+def multi_head(inputs: Inputs, attributes: Attributes, gives_scores: bool) -> list[Tensor]:
     """A padded key gets `mask_filter_value` added, so only a bias of -inf makes a row NaN."""
-    _refuse(_other_inputs(inputs, "bias", "key_padding_mask"))
-    q, k, v = _projections(inputs, attributes["num_heads"])
-    (batch, _, queries, _), new = q.shape, k.shape[2]
-    if past := _past(inputs):
-        k, v = concat([past[0], k], 2), concat([past[1], v], 2)
-    keys, padding, diagonal = k.shape[2], None, None
-    if "key_padding_mask" in inputs:
-        kept = _unpadded(inputs["key_padding_mask"], batch, keys)
-        padding = where(kept, 0, constant(attributes["mask_filter_value"], DType.F32))
-    if attributes["unidirectional"] and possibly(queries > 1):
+    q, *fresh = _projections(inputs, attributes["num_heads"])
+    (batch, _, queries, _), new, past = q.shape, fresh[0].shape[2], _past(inputs)
+    is_fixed_cache = bool(past) and "past_length" in inputs
+    if is_fixed_cache:
+        cached = per_item(inputs["past_length"], 1, "past_length")
+        cached = in_range(cached, 0, past[0].shape[2] - new, "past length")
+        beams = inputs.get("cache_indirection")
+        (k, v), present = zip(*(_written(old, x, cached, beams) for old, x in zip(past, fresh)))
+    else:
+        _refuse(["cache_indirection but no past_length"] * ("cache_indirection" in inputs))
+        k, v = present = tuple(concat([old, x], 2) for old, x in zip(past, fresh)) or tuple(fresh)
+        cached = integers(k.shape[2] - new)
+    keys, scale = k.shape[2], attributes["scale"] or None
+
+    padding, bias = inputs.get("key_padding_mask"), inputs.get("attention_bias")
+    if is_fixed_cache:
+        padding, bias = (_resized(x, -1, keys) if x and x.rank > 1 else x for x in (padding, bias))
+    if padding is not None:
+        filler = constant(attributes["mask_filter_value"], DType.F32)
+        padding = where(_unpadded(padding, batch, keys), 0, filler)
+    masks = [padding, bias, iota(keys) < cached + new if is_fixed_cache else None]
+    is_causal = attributes["unidirectional"] and possibly(queries > 1)
+    earlier = None
+    if is_causal:
         # ONNX Runtime's own kernels disagree on where the diagonal then lies.
         _equate(queries, new)
         _refuse(["unidirectional with more new keys than queries"] * possibly(new > queries))
-        diagonal = keys - new
-    masks = padding, inputs.get("attention_bias")
-    return [join_heads(attend(q, k, v, masks, attributes["scale"] or None, diagonal)), k, v]
+        earlier = iota(keys) <= query_places(queries) + cached
+
+    if fits_kernel(q, v) and not gives_scores:
+        diagonal = keys - new if is_causal and not is_fixed_cache else None
+        y = attend(q, k, v, [*masks, earlier if is_fixed_cache else None], scale, diagonal)
+        return [join_heads(y), *present]
+    scores = scores_of(q, k, masks, scale)
+    scores = scores if earlier is None else where(earlier, scores, float(np.finfo(np.float32).min))
+    y = apply("hip.matmul", cast(softmax(scores, 3), v.dtype), v)
+    if gives_scores and is_fixed_cache:
+        total = _uniform(cached + new)
+        _refuse(["the output 'qk' and a past_length that is not a constant"] * (total is None))
+        scores = narrow(scores, 3, 0, total or 0)
+    return [join_heads(y), *present, cast(scores, q.dtype)]
+
+
+def _written(
+    cache: Tensor, new: Tensor, cached: Tensor, beams: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The rows to attend to, and the cache with `new` written after its first `cached` rows.
+
+    `beams` says, for each beam of each item, from which of the item's beams it takes each row.
+    """
+    batch, _, length, _ = cache.shape
+    places, past = query_places(length) - cached, cache
+    if beams is not None:
+        require(beams.rank == 3, f"needs a cache_indirection of rank 3, not {beams.type}")
+        items, width, _ = beams.shape
+        beams = where(places < 0, reshape(beams, (batch, 1, length, 1)), 0)
+        firsts = reshape(repeat(iota(items) * width, 0, width), (batch, 1, 1, 1))
+        past = take(cache, expand(firsts + in_range(beams, 0, width - 1, "beam"), cache.shape), 0)
+    rows = _resized(_appended(past, new, cached, length), 2, length)
+    return rows, where((places >= 0) & (places < new.shape[2]), rows, cache)
 
 
 def _projections(inputs: Inputs, heads: int) -> list[Tensor]:
@@ -90,8 +139,10 @@ def _projections(inputs: Inputs, heads: int) -> list[Tensor]:
 
 def _unpadded(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.rank == 1:
-        _equate(batch, mask.size)
-        _refuse(["a key_padding_mask that holds offsets"] * possibly(mask.size != batch))
+        # The lengths may be followed by the offsets of packed queries and keys.
+        if mask.size == 3 * batch + 2:
+            mask = narrow(mask, 0, 0, batch)
+        require_equal([batch], [mask.size], f"needs {batch} lengths in its key_padding_mask")
         return iota(keys) < per_item(mask, batch, "key_padding_mask")
     complaint = f"has a key_padding_mask of {mask.type} for {batch} items of {keys} keys"
     require(mask.rank in (2, 3), complaint)

@@ -53,7 +53,7 @@ _CARRYING = _ADDITIVE | _names("mul div neg gemm")
 _GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.sinh rocfuse.cosh")
 _FOLDS = _names("reduce_max reduce_min reduce_mean reduce_l2 global_pool")
 _MASK = (ATTENTION, 3)
-_NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod")
+_NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod rocfuse.bit_cast")
 """Their results hang on the low digits of large inputs."""
 
 

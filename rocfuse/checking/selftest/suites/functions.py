@@ -17,11 +17,13 @@ from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
 
+_NOT_FUNCTIONS = ("hip.cast", "rocfuse.bit_cast", "rocfuse.formula")
+
 
 def cases() -> Iterator[Named]:
     for name, row in TABLE.items():
         is_unary = sum("?" not in operand for operand in row.inputs) == 1
-        if row.kind != Kind.POINTWISE or not is_unary or name in ("hip.cast", "rocfuse.formula"):
+        if row.kind != Kind.POINTWISE or not is_unary or name in _NOT_FUNCTIONS:
             continue
         for attributes in POINTWISE_ATTRIBUTES.get(name, [{}]):
             call = ",".join([name, *(f"{key}={value}" for key, value in attributes.items())])

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from rocfuse.datatypes import DType
-from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD
+from rocfuse.dialects.ops.attention import DTYPES
 from rocfuse.dialects.ops.rules import require
-from rocfuse.extents.symbolic import greatest, possibly, symbols_in
+from rocfuse.extents.symbolic import greatest, possibly
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.vocabulary import microsoft_attention
 from rocfuse.frontends.vocabulary.heads import (
     attend,
+    fits_kernel,
     join_heads,
     per_item,
     query_places,
@@ -29,10 +30,7 @@ def _is_fusible(node: Node) -> bool:
     needs_scores = node["softcap"] or node.wants(3)
     needs_f64 = node.get("softmax_precision") == TensorProto.DOUBLE
     takes_types = q.dtype in DTYPES and q.dtype is k.dtype is v.dtype
-    takes_sizes = all(
-        not symbols_in(n) and 1 <= n <= LARGEST_HEAD for n in (q.shape[3], v.shape[3])
-    )
-    return takes_types and takes_sizes and not needs_scores and not needs_f64
+    return takes_types and fits_kernel(q, v) and not needs_scores and not needs_f64
 
 
 def _with_heads(node: Node) -> list[Tensor]:
@@ -84,7 +82,6 @@ def _masks(node: Node, queries: int, keys: int, diagonal: int) -> Iterator[Tenso
 def _named(node: Node, names: str) -> dict[str, Tensor]:
     listed = names.split()
     require(not any(node.inputs[len(listed) :]), f"takes at most {len(listed)} inputs")
-    require(not node.wants(3), "is not supported with the output 'qk'")
     inputs = {name: node.input(n) for n, name in enumerate(listed) if node.has(n)}
     return {"q": node.x, **inputs}
 
@@ -92,13 +89,13 @@ def _named(node: Node, names: str) -> dict[str, Tensor]:
 def _multi_head(node: Node) -> list[Tensor]:
     inputs = _named(
         node,
-        "q k v bias key_padding_mask attention_bias past_k past_v past_sequence_length"
-        " cache_indirection",
+        "q k v bias key_padding_mask attention_bias past_k past_v past_length cache_indirection",
     )
-    return microsoft_attention.multi_head(inputs, node.attributes)
+    return microsoft_attention.multi_head(inputs, node.attributes, gives_scores=node.wants(3))
 
 
 def _grouped_query(node: Node) -> list[Tensor]:
+    require(not node.wants(3), "is not supported with the output 'qk'")
     inputs = _named(
         node,
         "q k v past_k past_v seqlens_k total_seq_len cos_cache sin_cache position_ids"

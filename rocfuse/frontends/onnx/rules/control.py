@@ -224,7 +224,10 @@ def _position(node: Node, number: int, last: int) -> int:
 
 
 def _sequence_at(node: Node) -> Tensor:
-    return _sequence(node)[_position(node, 1, len(_sequence(node)) - 1)]
+    items = _sequence(node)
+    if node.input(1).known is None and len({x.type for x in items}) == 1:
+        return gather(_stack(items, 0), reshape(node.input(1), ()), 0, "signed")
+    return items[_position(node, 1, len(items) - 1)]
 
 
 def _sequence_insert(node: Node) -> list[Value]:

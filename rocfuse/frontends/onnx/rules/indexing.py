@@ -12,6 +12,7 @@ import numpy as np
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.gathers import Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
+from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules.values import deciding_shape
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
@@ -123,7 +124,7 @@ def _one_hot(node: Node) -> Tensor:
     require(depth >= 1, "needs a positive depth and two values")
     require_equal([values.size], [2], "needs a positive depth and two values")
     axis = axis_in(node["axis"], indices.rank + 1)
-    indices = from_start(indices, depth) if node.version >= 11 else cast(indices, DType.I64)
+    indices = from_start(indices, depth)  # onnxruntime does so before opset 11 too
     is_hot = unsqueeze(indices, axis).equals(along(iota(depth), axis, indices.rank + 1))
     off, on = (gather(reshape(values, [2]), integers(n), 0) for n in (0, 1))
     return where(is_hot, on, off)
@@ -161,9 +162,12 @@ def _top_k(node: Node) -> list[Tensor]:
 
 def _compress(node: Node) -> Tensor:
     x = node.x if "axis" in node.attributes else reshape(node.x, [node.x.size])
-    kept = integers(np.flatnonzero(deciding_shape(node, 1)))
-    _require_inside(node, kept, x.shape[axis_of(x, node.get("axis", 0))])
-    return gather(x, kept, node.get("axis", 0), "signed")
+    axis = axis_of(x, node.get("axis", 0))
+    kept = np.flatnonzero(deciding_shape(node, 1))
+    # onnxruntime ignores the part of a condition that is longer than the axis.
+    places = integers(kept if symbols_in(x.shape[axis]) else kept[kept < x.shape[axis]])
+    _require_inside(node, places, x.shape[axis])
+    return gather(x, places, axis, "signed")
 
 
 def _reverse_sequence(node: Node) -> Tensor:

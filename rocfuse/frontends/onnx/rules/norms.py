@@ -104,7 +104,7 @@ def _mean_variance_norm(node: Node) -> Tensor:
     )
     if not node.get("normalize_variance", 1):
         return x - mean
-    return (x - mean) / (apply("hip.sqrt", variance) + node.get("epsilon", 1e-9))
+    return (x - mean) / (apply("hip.sqrt", variance) + float(node.get("epsilon", 1e-9)))
 
 
 RULES: Rules = {

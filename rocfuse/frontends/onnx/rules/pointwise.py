@@ -7,11 +7,11 @@ from functools import reduce
 import ml_dtypes
 
 from rocfuse.datatypes import DType
+from rocfuse.dialects.ops.pointwise import SAME_BITS
 from rocfuse.dialects.ops.rules import require
-from rocfuse.errors import Error
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
-from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, where
+from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 
 
@@ -68,15 +68,29 @@ def _is_inf(node: Node) -> Tensor:
 def _bit_cast(node: Node) -> Tensor:
     x, dtype = node.x, dtype_of(node["to"])
     require(x.dtype.bytes == dtype.bytes, f"cannot view {x.dtype} as {dtype}")
-    if x.dtype == dtype or not (x.dtype.is_float or dtype.is_float):
-        return cast(x, dtype)
-    if x.known is None:
-        raise Error("is not supported to or from a float, unless its input is a constant")
-    return constant(x.known.view(dtype.numpy))
+    if x.known is not None and not dtype.is_bool:
+        return constant(x.known.view(dtype.numpy))
+    return x if x.dtype == dtype else _from_bits(_bits(x), dtype)
+
+
+def _bits(x: Tensor) -> Tensor:
+    if x.dtype is DType.BF16:  # it is the high half of an f32
+        return apply("rocfuse.shift_right", _bits(widened(x)), constant(16, DType.I32))
+    return apply("rocfuse.bit_cast", x) if x.dtype.is_float else x
+
+
+def _from_bits(bits: Tensor, dtype: DType) -> Tensor:
+    if dtype is DType.BF16:
+        high = apply("rocfuse.shift_left", cast(bits, DType.I32), constant(16, DType.I32))
+        return cast(_from_bits(high, DType.F32), dtype)
+    if dtype.is_float:
+        return apply("rocfuse.bit_cast", cast(bits, SAME_BITS[dtype]))
+    return cast(bits, dtype)
 
 
 def _dropout(node: Node) -> list[Tensor]:
-    if node.has(2) and node.scalar(2):
+    ratio = node.input(1).known if node.has(1) else None
+    if node.has(2) and (ratio is None or ratio.any()) and node.scalar(2):
         require(node.has(1) and node.scalar(1) == 0, "is in training mode, which is random")
     kept = constant(True, DType.I1 if node.version >= 10 else node.x.dtype)
     return [node.x, expand(kept, node.x.shape)]

@@ -11,6 +11,8 @@ from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     cast,
     flip,
+    from_start,
+    in_range,
     positions,
     reduce,
     reshape,
@@ -61,11 +63,20 @@ def _arg_extreme(node: Node) -> Tensor:
 
 
 def _cumulative(kind: str) -> Callable[[Node], Tensor]:
-    def convert(node: Node) -> Tensor:
-        axis = axis_of(node.x, int(node.scalar(1)))
+    def along(node: Node, axis: int) -> Tensor:
         if node["reverse"]:
             return flip(scan(kind, flip(node.x, axis), axis, node["exclusive"]), axis)
         return scan(kind, node.x, axis, node["exclusive"])
+
+    def convert(node: Node) -> Tensor:
+        if node.input(1).known is not None:
+            return along(node, axis_of(node.x, int(node.scalar(1))))
+        # An axis that only a run knows chooses among the totals along each.
+        rank, totals = node.x.rank, node.x
+        chosen = from_start(in_range(reshape(node.input(1), ()), -rank, rank - 1, "axis"), rank)
+        for axis in range(rank):
+            totals = where(chosen.equals(axis), along(node, axis), totals)
+        return totals
 
     return in_f32(convert)
 
