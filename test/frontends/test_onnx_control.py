@@ -12,6 +12,7 @@ from support.onnx_models import (
     node,
     normal,
     on_reference,
+    on_simulator,
     op_names,
 )
 
@@ -29,7 +30,9 @@ def loop(inputs, nodes, results="c w s", outputs="y z", declared=TRIP):
 @pytest.mark.parametrize(("trips", "starts"), [(0, True), (-1, True), (3, False)])
 def test_a_loop_of_no_trips_has_empty_scan_outputs(trips, starts):
     nodes = [loop("n go x", [node("Less", "v w", "s")])]
-    assert_matches_onnxruntime(nodes, X, "y z", initializers={"n": trips, "go": starts})
+    assert_matches_onnxruntime(
+        nodes, X, "y z", on_simulator, initializers={"n": trips, "go": starts}
+    )
 
 
 def test_a_body_that_is_never_run_may_be_unsupported_if_it_declares_its_types():
@@ -120,6 +123,12 @@ UNNEEDED = {
 @pytest.mark.parametrize("where", UNNEEDED)
 def test_what_no_output_needs_may_be_unsupported(where):
     assert op_names(imported(model_of(UNNEEDED[where], X, functions=[PAIR]))) == ["hip.neg"]
+
+
+def test_a_state_that_nothing_needs_may_start_from_an_unsupported_node():
+    body = graph_of([NEGATE], {"unread": (2,), "v": ()}, "unread w")
+    nodes = [dead("x"), node("Scan", "dead x", "z y", body=body, num_scan_inputs=1)]
+    np.testing.assert_array_equal(on_reference(model_of(nodes, X), X)[0], -X["x"])
 
 
 def test_a_carried_value_that_only_a_later_trip_reads_is_kept():

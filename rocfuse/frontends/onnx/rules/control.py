@@ -139,6 +139,13 @@ def _listed(node: Node, name: str, length: int) -> list[int]:
     return values
 
 
+def _unread_by_scan(attributes: Mapping[str, Any], inputs: int, wanted: list[int]) -> set[int]:
+    body, states = attributes["body"], range(inputs - max(attributes["num_scan_inputs"], 0))
+    if inputs > len(body.input):
+        return set()  # in opset 8 the lengths come first, and every state has the batch's axis
+    return set(states) - with_carried(body, wanted, {n: n for n in states})
+
+
 def _scan(node: Node) -> Calls:
     count, first = node["num_scan_inputs"], int(node.version < 9)
     inputs = [node.input(number) for number in range(first, len(node.inputs))]
@@ -265,7 +272,7 @@ RULES: Rules = {
     "Identity": lambda node: _present(node.inputs[:1]),
     "If": _if,
     "Loop": Rule(_loop, unread=_unread_by_loop),
-    "Scan": _scan,
+    "Scan": Rule(_scan, unread=_unread_by_scan),
     "SequenceEmpty": _sequence_construct,
     "SequenceConstruct": _sequence_construct,
     "SequenceLength": lambda node: integers(len(_sequence(node))),
