@@ -100,7 +100,7 @@ def _schedule_for(graph: KernelGraph, config: Config, target: Architecture, fast
         case _ if graph.recurrence:
             raise Error(f"a recurrent op needs {RecurrenceConfig.prefix}")
         case AttentionConfig() if product and product.scores:
-            return Attention(graph, with_exp2(config, product.typical, target), target)
+            return Attention(graph, with_exp2(config, product.typical, target), target, fast)
         case TiledConfig() if is_empty:
             return Elementwise(map_formulas(graph), ElementwiseConfig(waves=config.waves), target)
         case AttentionConfig():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.attention import OWN, attention
 from support.checked import conv, only_kernel, with_config
 from support.graphs import graph
 from support.symbolic import symbol, symbolic_graph
@@ -138,3 +139,63 @@ def test_only_fast_flushes():
     for numerics, wanted in (("exact", 0.8), ("fast", 0)):
         program = compiled(graph(matmul, x, y), numerics=numerics)
         np.testing.assert_allclose(program.run([x, y], "sim")[0], wanted, rtol=1e-3)
+        assert_right(program, [x, y])
+
+
+@pytest.fixture(scope="module", params=["f16", "bf16"])
+def attending(request):
+    """One wave, with 16 queries and 96 keys. A scale of 16 lets small numbers move the scores."""
+    module = attention(16, 96, 16, request.param, heads=1, scale=16.0)
+    return compiled(module, f"{OWN}mPerBlockG0=16,numWaves=1"), request.param
+
+
+def heads(dtype, q, k, v, queries=16, keys=96):
+    """Each argument scales normal numbers."""
+    shapes = [(1, 1, length, 16) for length in (queries, keys, keys)]
+    generator, numpy = np.random.default_rng(0), DType(dtype).numpy
+    return [(generator.standard_normal(x) * y).astype(numpy) for x, y in zip(shapes, (q, k, v))]
+
+
+def test_attention_keeps_subnormal_queries_keys_and_values(attending):
+    program, dtype = attending
+    tiny, large = {"f16": (2.0**-16, (8, 2.0**10)), "bf16": (2.0**-128, (2.0**122,))}[dtype]
+    for other in large:
+        assert_right(program, heads(dtype, tiny, other, 1))
+        assert_right(program, heads(dtype, other, tiny, 1))
+    q, k, v = heads(dtype, 0, 1, 1)
+    v[...] = tiny
+    assert np.all(program.run([q, k, v], "sim")[0] == tiny)
+
+
+def test_attention_keeps_small_weights_at_full_speed(attending):
+    """The first key has all the weight but no value, so the result is made of the others."""
+    program, dtype = attending
+    q, k, v = heads(dtype, 0, 0, 0)
+    drop, value = {"f16": (0.75, 32), "bf16": (5.25, 2.0**-10)}[dtype]
+    q[..., 0], k[..., 1:, 0], v[..., 1:, :] = 1, -drop, value
+    wanted = 95 * np.exp(-16 * drop) * value
+    np.testing.assert_allclose(program.run([q, k, v], "sim")[0].astype(float), wanted, rtol=0.01)
+    assert matrix_instructions(program, q, k, v) == 2 * 6
+
+
+def test_a_key_that_overflows_its_guard_does_not_pass_for_hidden(attending):
+    program, dtype = attending
+    q, k, v = heads(dtype, 0.1, 0.1, 1)
+    q[..., 3], k[..., 40, 3] = -(2.0**-12), 100
+    assert_right(program, [q, k, v])
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ("splitKFactor=2,kpack=2,holdQueries=1", {"mask": ["70xf32"]}),
+        ("matrixInstrNonkdim=32", {"causal": True, "fill": -2.0}),
+    ],
+)
+def test_waves_of_attention_that_start_again_join_those_that_do_not(keys, options):
+    program = compiled(attention(20, 70, 16, heads=1, **options), OWN + keys)
+    q, k, v = heads("f16", 1, 1, 1, 20, 70)
+    masks = [normal("f32", (70,))] * ("mask" in options)
+    assert_right(program, [q, k, v, *masks])
+    v[..., 5, 2] = 1000
+    assert_right(program, [q, k, v, *masks])

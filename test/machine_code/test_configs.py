@@ -247,3 +247,19 @@ def test_gfx90a_guards_subnormals(dtype, left, right, starts_again):
     result, executed = run("gfx90a", body, x, y)
     assert_exact(result, x.astype(float) @ y.astype(float))
     assert ("v_mfma_f32_16x16x4f32" in executed) == starts_again
+
+
+@pytest.mark.parametrize(("key", "starts_again"), [(1, False), (100, True)])
+def test_gfx90a_guards_attention(key, starts_again):
+    """The values are subnormal, and one element of one key may be too large for its guard."""
+    q, k, v = (integers("f16", 1, 1, 40, 16) * np.float16(x) for x in (0.25, -0.25, 2**-18))
+    q[..., 3], k[..., 20, 3] = -(2.0**-12), key
+
+    def body(builder, *operands):
+        return configured(builder.op("rocfuse.attention", *operands, scale=1.0), OWN + "numWaves=2")
+
+    result, executed = run("gfx90a", body, q, k, v)
+    shares = np.exp(q.astype(float) @ k.astype(float).mT)
+    wanted = shares @ v.astype(float) / shares.sum(-1, keepdims=True)
+    np.testing.assert_allclose(result.astype(float), wanted, 0, 2**-24, equal_nan=False)
+    assert ("v_mfma_f32_16x16x4f32" in executed) == starts_again

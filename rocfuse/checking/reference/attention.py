@@ -11,6 +11,7 @@ from rocfuse.checking.reference.rule import Node, Rule
 from rocfuse.datatypes import Array
 
 _EPSILON = 2.0**-23
+_LEAST_OF_EXP2 = 2.0**-126
 _SCORE_ROUNDINGS = 4
 """Adding the mask, taking off the maximum and changing to base 2, in whatever order."""
 _LEAST_ABSORBING = 2.0**30
@@ -29,8 +30,8 @@ def _attention(
     visible = np.tri(queries, keys, _diagonal(node, queries, keys), dtype=bool)
     for item, head in np.ndindex(batch, heads) if keys else ():
         shared = head // (heads // shared_heads)
-        scores = _part(q, item, head).contracted(
-            _part(k, item, shared), lambda a, b: a @ b.T, q.shape[3]
+        scores = node.product(
+            _part(q, item, head), _part(k, item, shared), lambda a, b: a @ b.T, q.shape[3]
         ) * float(node["scale"])
         hidden = _hidden(node, scores)
         if keep is not None:
@@ -103,16 +104,17 @@ def _weights(node: Node, scores: Ball) -> Ball:
 
     limits = ml_dtypes.finfo(node.result.dtype.numpy)  # type: ignore[no-untyped-call]
     error = high * (1 + float(limits.eps) / 2) - value
-    # A subnormal weight may be flushed, by exp2 or by the matrix unit.
+    # A subnormal weight is rounded to a fixed step. exp2 may flush one that is subnormal in f32.
     least = float(limits.smallest_normal)
-    error = error + np.where(value - error < least, np.minimum(high, least), 0)
+    lost = max(float(limits.smallest_subnormal) / 2, _LEAST_OF_EXP2)
+    error = error + np.where(value - error < least, np.minimum(high, lost), 0)
     error = np.where(np.isnan(value), 0, error)
     return Ball(value, np.where(np.isfinite(scores.error), error, np.inf), scores.precision)
 
 
 def _averaged(node: Node, weights: Ball, v: Ball) -> Ball:
     total = weights.sum((1,))
-    y = weights.contracted(v, np.matmul, v.shape[0]) / total
+    y = node.product(weights, v, np.matmul, v.shape[0]) / total
     is_empty = (total.value == 0) & np.isfinite(total.error)
     if node["zero_nan_rows"]:
         is_empty |= np.isnan(total.value)

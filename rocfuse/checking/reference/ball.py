@@ -44,6 +44,12 @@ class Ball:
     def reshape(self, shape: Sequence[int]) -> Ball:
         return self.moved(lambda x: x.reshape(shape))
 
+    def flushed_below(self, least: float) -> Ball:
+        """With room for whatever is smaller than `least` to be taken for zero."""
+        size = self.magnitude
+        error = np.where(size - self.error < least, np.maximum(self.error, size), self.error)
+        return Ball(self.value, error, self.precision)
+
     def __neg__(self) -> Ball:
         return Ball(-self.value, self.error, self.precision)
 

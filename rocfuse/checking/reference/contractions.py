@@ -17,7 +17,7 @@ def _multiply(node: Node, a: Array, b: Array) -> Array:
 
 
 def _product(node: Node, a: Ball, b: Ball) -> Ball:
-    return a.contracted(b, partial(_multiply, node), a.shape[-2 if node["transA"] else -1])
+    return node.product(a, b, partial(_multiply, node), a.shape[-2 if node["transA"] else -1])
 
 
 def _matmul(node: Node, a: Ball | Array, b: Ball | Array) -> Outcome:
@@ -78,13 +78,13 @@ def _biased(y: Ball, bias: Ball | None) -> Ball:
 
 
 def _conv(node: Node, x: Ball, w: Ball, bias: Ball | None, scale: Ball | None = None) -> Ball:
-    y = x.contracted(w, partial(_correlate, node), math.prod(w.shape[1:]))
+    y = node.product(x, w, partial(_correlate, node), math.prod(w.shape[1:]))
     return _biased(y if scale is None else y * _per_filter(scale, y), bias)
 
 
 def _conv_transpose(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:
     depth = w.shape[0] // node["group"] * math.prod(w.shape[2:])
-    return _biased(x.contracted(w, partial(_scatter, node), depth), bias)
+    return _biased(node.product(x, w, partial(_scatter, node), depth), bias)
 
 
 RULES = {

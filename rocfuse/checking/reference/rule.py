@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from rocfuse.checking.compare import Expectation, extremes
@@ -41,6 +42,17 @@ class Node:
             # Rounding to the result adds the other half of the one ulp that is allowed.
             return self.near(value, ulps, plus + ulp(value, self.result.dtype) / 2)
         return self.near(value, FUNCTION_ULPS + ulps, plus)
+
+    def product(
+        self, a: Ball, b: Ball, bilinear: Callable[[Array, Array], Array], depth: int
+    ) -> Ball:
+        """`a.contracted(b, ...)` by a matrix unit, which under `fast` may flush in 16 bits."""
+        if not (self.fast and self.result.dtype.is_narrow_float):
+            return a.contracted(b, bilinear, depth)
+        limits = ml_dtypes.finfo(self.result.dtype.numpy)  # type: ignore[no-untyped-call]
+        a, b = (x.flushed_below(float(limits.smallest_normal)) for x in (a, b))
+        y = a.contracted(b, bilinear, depth)
+        return Ball(y.value, y.error + depth * float(np.finfo(np.float32).tiny), y.precision)
 
 
 Outcome = Array | Ball | Expectation

@@ -41,16 +41,17 @@ class KeyLoop:
     values: Operand
 
     def run(self, corner: Mapping[Var, Index], segment: Segment, bands: list[Band]) -> list[Band]:
-        """`bands` after the keys of `segment`, and finished."""
+        """`bands` after the keys of `segment`."""
         key, state = self.masks.weight.key, Band.flattened(bands)
         state = self.pipeline.run(corner, key, self.keys.rows, segment, state, self._trip)
-        return [self.softmax.finish(band) for band in Band.split(state, len(bands))]
+        return Band.split(state, len(bands))
 
     def _trip(self, part: Slice, state: list[Value]) -> list[Value]:
         pipeline, tiling = self.pipeline, self.tilings.scores
         self.masks.request(pipeline.kernel.evaluator, part.corner)
         with_keys, with_values = self._moves(part)
-        scores = self.masks.apply(pipeline, part, self._multiply_keys(part, with_keys))
+        scores = self._multiply_keys(part, with_keys)
+        scores = self.masks.apply(pipeline.kernel.evaluator, part, scores, pipeline.buffers)
         if pipeline.ping_pong:
             pipeline.land()
             self._change_turns(priority=0)

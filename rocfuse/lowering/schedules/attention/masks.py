@@ -1,7 +1,7 @@
 """Scaling and masking a tile of scores, in the lanes where the matrix unit left them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -16,8 +16,8 @@ from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs, lane_variable
 from rocfuse.lowering.schedules.attention.tiling import Tilings
 from rocfuse.lowering.schedules.contraction.operands import Operand
-from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.slices import Slice
+from rocfuse.lowering.schedules.contraction.staging import Buffers
 
 _Corner = Mapping[Var, Index]
 _LARGEST_LATE_SCALE = 2.0**127
@@ -31,6 +31,12 @@ class Masks:
     tilings: Tilings
     staged: Mapping[Term, Operand]
     """The masks that all rows share, and that come through LDS with the keys."""
+    gain: float = 1
+    """How much too large the products are, for the guards on their operands."""
+
+    @property
+    def _scale(self) -> float:
+        return self.weight.scale / self.gain
 
     @property
     def _scales_first(self) -> bool:
@@ -48,7 +54,7 @@ class Masks:
     @property
     def late_scale(self) -> float:
         """What the scores that `apply` gives have yet to be multiplied by."""
-        return 1 if self._scales_first else self.weight.scale
+        return 1 if self._scales_first else self._scale
 
     @property
     def factor(self) -> float:
@@ -68,10 +74,12 @@ class Masks:
                 for point in self._runs(evaluator, corner, number):
                     evaluator.prefetch(self.in_registers, point)
 
-    def apply(self, pipeline: Pipeline, keys: Slice, scores: list[Value]) -> list[Value]:
+    def apply(
+        self, evaluator: Evaluator, keys: Slice, scores: list[Value], buffers: Buffers | None = None
+    ) -> list[Value]:
         """Scores past the diagonal become -inf. Only tiles at an edge pay for comparing places."""
-        evaluator, corner = pipeline.kernel.evaluator, keys.corner
-        scores = [self._floored(self._masked(pipeline, keys, *x)) for x in enumerate(scores)]
+        corner, read = keys.corner, partial(self._read, evaluator, buffers, keys)
+        scores = [self._floored(self._masked(partial(read, n), x)) for n, x in enumerate(scores)]
 
         def at_an_edge() -> list[Value]:
             return [
@@ -90,26 +98,29 @@ class Masks:
         exists = evaluator.thread.holds
         return Value.join([exists(at.guard([self.row])).spread(at.lane.extent) for at in runs])
 
-    def _masked(self, pipeline: Pipeline, keys: Slice, number: int, x: Value) -> Value:
-        weight, read = self.weight, partial(self._read, pipeline, keys, number)
+    def _masked(self, read: Callable[[Term], Value], x: Value) -> Value:
+        weight = self.weight
         if weight.keep is not None:
             x = select(read(weight.keep), x, 0.0)
         if weight.mask is not None and weight.mask.dtype.is_float:
-            return fma(x, weight.scale, convert(read(weight.mask), DType.F32))
-        x = x * weight.scale if self._scales_first else x
+            return fma(x, self._scale, convert(read(weight.mask), DType.F32))
+        x = x * self._scale if self._scales_first else x
         return x if weight.mask is None else select(read(weight.mask), x, weight.fill)
 
     def _floored(self, x: Value) -> Value:
         floor = self.weight.floor
         return select(x < floor, floor, x) if floor > -math.inf else x
 
-    def _read(self, pipeline: Pipeline, keys: Slice, number: int, term: Term) -> Value:
+    def _read(
+        self, evaluator: Evaluator, buffers: Buffers | None, keys: Slice, number: int, term: Term
+    ) -> Value:
         """A mask's elements for the slots of accumulator `number`."""
-        evaluator, buffers, key = pipeline.kernel.evaluator, pipeline.buffers, self.weight.key
+        key = self.weight.key
 
         def run(at: Point) -> Value:
             if (x := self.staged.get(term)) is None:
                 return evaluator.value(term, at).spread(at.lane.extent)
+            assert buffers is not None
             first = at_lane(at.values[key], at.lane, 0) - keys.corner[key]
             cell = x.tile.cell(buffers.stage(x, keys.step), ZERO, first)
             return buffers.memory[x].load_vector(cell, at.lane.extent)
@@ -172,13 +183,13 @@ class MasksPastDiagonal(Masks):
     def in_registers(self) -> list[Term]:
         return []
 
-    def apply(self, pipeline: Pipeline, keys: Slice, scores: list[Value]) -> list[Value]:
-        weight, evaluator = self.weight, pipeline.kernel.evaluator
-
+    def apply(
+        self, evaluator: Evaluator, keys: Slice, scores: list[Value], buffers: Buffers | None = None
+    ) -> list[Value]:
         def hidden(number: int, x: Value) -> Value:
             exists, is_visible = (
                 self._slots_up_to(last_key, evaluator, keys.corner, number)
-                for last_key in (None, weight.last_key)
+                for last_key in (None, self.weight.last_key)
             )
             return select(exists & ~is_visible, self.filled(x), -math.inf)
 

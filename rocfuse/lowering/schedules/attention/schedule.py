@@ -20,9 +20,11 @@ from rocfuse.lowering.schedules.attention.hidden_keys import HiddenKeys
 from rocfuse.lowering.schedules.attention.key_loop import KeyLoop, Queries
 from rocfuse.lowering.schedules.attention.masks import Masks, MasksPastDiagonal
 from rocfuse.lowering.schedules.attention.order import causal_place
-from rocfuse.lowering.schedules.attention.softmax import Band, Softmax
+from rocfuse.lowering.schedules.attention.softmax import LIFTS, Band, Softmax
 from rocfuse.lowering.schedules.attention.tiling import tilings_of
+from rocfuse.lowering.schedules.attention.wide_loop import WideLoop
 from rocfuse.lowering.schedules.common import Schedule
+from rocfuse.lowering.schedules.contraction import subnormals
 from rocfuse.lowering.schedules.contraction.distribution import Segment, SplitK
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
@@ -39,7 +41,9 @@ _Corner = dict[Var, Index]
 
 
 class Attention(Schedule):
-    def __init__(self, graph: KernelGraph, config: AttentionConfig, target: Architecture) -> None:
+    def __init__(
+        self, graph: KernelGraph, config: AttentionConfig, target: Architecture, fast: bool
+    ) -> None:
         """`config` says which exp2 it wants."""
         self.config, self.target, self.card = config, target, typical_product(target.name)
         self.formulas, dot = product_formulas(graph)
@@ -50,9 +54,12 @@ class Attention(Schedule):
         scores, sums, rows = self.tilings.scores, self.tilings.sums, self.tilings.rows
         self.sums, self.threads, unit = sums, sums.threads, scores.unit
         left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
-        self.queries = Operand(score.a, m, score.var, config.m, scores, target, left)
-        self.keys = Operand(score.b, key, score.var, config.n, scores, target, right)
-        self.values = Operand(dot.b, n, key, sums.config.n, sums, target, rows.values)
+        self.is_guarded = subnormals.needs_guard(self.weight.dtype, target, fast)
+        first = subnormals.guarded_by_nan if self.is_guarded else None
+        second = subnormals.guarded if self.is_guarded else None
+        self.queries = Operand(score.a, m, score.var, config.m, scores, target, left, first)
+        self.keys = Operand(score.b, key, score.var, config.n, scores, target, right, first)
+        self.values = Operand(dot.b, n, key, sums.config.n, sums, target, rows.values, second)
         self.loads = LoadPolicy.of(config.buffer_ops)
 
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, self.values.rows)
@@ -131,9 +138,8 @@ class Attention(Schedule):
         with self.distribution.segments(thread, chiplets) as segment:
             corner = self._corner(thread, segment.tile)
             visible = self._visible(thread, corner, segment)
-            loop = self._key_loop(kernel, lds, corner, softmax)
-            bands = loop.run(corner, visible, [softmax.start(self.sums.tiles_n)] * count)
-            is_last, state = constant(1), Band.flattened(bands)
+            bands = self._walk_visible_keys(kernel, lds, corner, softmax, visible)
+            is_last, state = constant(1), Band.flattened([softmax.finish(x) for x in bands])
             if kernel.partials is not None and kernel.flags is not None:
                 lanes = self.sums.unit.d_slots
                 partials = Partials(kernel.partials, self.distribution, self._vectors, lanes, join)
@@ -169,6 +175,30 @@ class Attention(Schedule):
         last = lesser(segment.count, reached).at_least(1) - 1
         return replace(segment, count=thread.in_scalar_register(last, last.high + 1) + 1)
 
+    def _walk_visible_keys(
+        self, kernel: Kernel, lds: Lds, corner: _Corner, softmax: Softmax, segment: Segment
+    ) -> list[Band]:
+        thread, count, dtype = kernel.thread, self.sums.tiles_m, self.weight.dtype
+        gain = subnormals.gain(dtype) if self.is_guarded else 1
+        masks = replace(self.masks, gain=gain**2)
+        lifted = replace(softmax, factor=masks.factor, lift=LIFTS[dtype] if self.is_guarded else 0)
+        loop = self._key_loop(kernel, lds, corner, lifted, masks)
+        start = [softmax.start(self.sums.tiles_n)] * count
+        bands = loop.run(corner, segment, start)
+        if not self.is_guarded:
+            return bands
+
+        def again(state: list[Value]) -> list[Value]:
+            with thread.afresh():
+                wide = self._wide_loop(kernel, softmax, self.masks)
+                return Band.flattened(wide.run(corner, segment, Band.split(state, count)))
+
+        down = 2.0**-lifted.lift
+        bands = [x.scaled(masks.factor / softmax.factor, down, down / gain) for x in bands]
+        when = subnormals.any_spoiled(thread, [x for b in bands for x in (*b.sums, b.total)])
+        state = subnormals.redone(thread, when, Band.flattened(bands), Band.flattened(start), again)
+        return Band.split(state, count)
+
     def _with_hidden_keys(
         self, kernel: Kernel, lds: Lds, corner: _Corner, softmax: Softmax, bands: list[Band]
     ) -> list[Band]:
@@ -181,8 +211,13 @@ class Attention(Schedule):
         def walk() -> list[Value]:
             thread.barrier()
             own = replace(softmax, factor=masks.factor, has_one_step=False)
-            loop = self._key_loop(kernel, lds, corner, own, masks)
-            return Band.flattened(loop.run(corner, hidden.segment(), bands))
+            loop = (
+                self._wide_loop(kernel, own, masks)
+                if self.is_guarded
+                else self._key_loop(kernel, lds, corner, own, masks)
+            )
+            walked = loop.run(corner, hidden.segment(), bands)
+            return Band.flattened([own.finish(band) for band in walked])
 
         def check() -> list[Value]:
             with thread.afresh():
@@ -192,23 +227,26 @@ class Attention(Schedule):
         return Band.split(thread.branch(hidden.exist, state, check, state.copy), len(bands))
 
     def _key_loop(
-        self,
-        kernel: Kernel,
-        lds: Lds,
-        corner: _Corner,
-        softmax: Softmax,
-        past_diagonal: MasksPastDiagonal | None = None,
+        self, kernel: Kernel, lds: Lds, corner: _Corner, softmax: Softmax, masks: Masks
     ) -> KeyLoop:
         """The loop past the diagonal seldom runs, so it is kept short and is not pipelined."""
-        masks, walked, staging = self.masks, self.walked, self._staging(self.walked, self.room)
-        if past_diagonal is not None:
-            masks, walked = past_diagonal, [self.keys, self.values]
+        walked, staging = self.walked, self._staging(self.walked, self.room)
+        if isinstance(masks, MasksPastDiagonal):
+            walked = [self.keys, self.values]
             staging = staging_for(self.config, 1, walked, self.room)
         fixed = [] if self.config.hold_queries else [self.queries]
         buffers = Buffers(lds, walked, staging, fixed)
         pipeline = Pipeline(kernel, buffers, ping_pong=self.config.ping_pong == 1)
         queries = self._staged(pipeline) if fixed else self._held(kernel, lds, corner)
         return KeyLoop(pipeline, self.tilings, masks, softmax, queries, self.keys, self.values)
+
+    def _wide_loop(self, kernel: Kernel, softmax: Softmax, masks: Masks) -> WideLoop:
+        size, extents = self.sums.unit.n, (self.keys.k.extent, self.values.row.extent)
+        config = replace(self.config, n=size, kpack=1, instruction_size=size)
+        tilings = tilings_of(config, *extents, self.weight.dtype, self.target)
+        masks = replace(masks, tilings=tilings, staged={})
+        softmax = replace(softmax, rows=tilings.rows, has_one_step=False)
+        return WideLoop(kernel.evaluator, masks, softmax, self.queries, self.keys, self.values)
 
     def _staged(self, pipeline: Pipeline) -> Queries:
         tiling, x = self.tilings.scores, self.queries

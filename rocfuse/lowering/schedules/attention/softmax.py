@@ -22,6 +22,10 @@ _SHIFT = 64
 _F16_HEADROOM = 8
 """An f16 weight may reach 2 to this power before its row is rescaled. The other types have none,
 since their values can be so large that a weight above 1 would overflow the sum."""
+_F16_CEILING = 15
+LIFTS = {DType.F16: 11, DType.BF16: 24}
+"""For a unit that flushes. An f16 weight is then normal unless it would have rounded to zero, and
+the bf16 sums that are flushed come to less than the least normal result."""
 _LARGEST_OFFSET = 2.0**10
 """Up to here, rounding an exponent's offset changes a row's weights by less than 2^-15."""
 _HALF_A_BF16_STEP = 0x8000
@@ -36,6 +40,9 @@ class Band:
     total: Value
     """Of this lane's weights, until `finish` makes it the row's."""
     sums: list[Value]
+
+    def scaled(self, largest: float, total: float, sums: float) -> "Band":
+        return Band(self.largest * largest, self.total * total, [x * sums for x in self.sums])
 
     @staticmethod
     def flattened(bands: Sequence["Band"]) -> list[Value]:
@@ -59,6 +66,8 @@ class Softmax:
     """The values', which the weights are rounded to."""
     has_one_step: bool
     """Then there is never anything to rescale."""
+    lift: int = 0
+    """All weights are 2 to this power too large."""
 
     def start(self, accumulators: int) -> Band:
         largest = Value.constant(_LOWEST, DType.F32, self.rows.count)
@@ -99,7 +108,8 @@ class Softmax:
         thread, one = self.thread, band.total.like(1)
         own = reduce(_larger, (reduce(_larger, self.rows.columns(x)) for x in scores))
         may_skip = thread.backend.has_scalar_branches
-        headroom = _F16_HEADROOM if may_skip and self.dtype is DType.F16 else 0
+        room = min(_F16_HEADROOM, _F16_CEILING - self.lift)
+        headroom = room if may_skip and self.dtype is DType.F16 else 0
 
         def outgrows(score: Value) -> Value:
             if headroom:
@@ -133,6 +143,7 @@ class Softmax:
         """From the number of a batch of slots to the exponents of their weights."""
         thread, rows = self.thread, self.rows
         if not (thread.backend.has_scalar_branches and self.dtype.is_narrow_float):
+            assert not self.lift
             batches = rows.batches(scores)
             return lambda number: self._exponent(batches[number], rows.per_slot(largest))
         # One fma both scales and subtracts, but for rows whose offset is too large to round.
@@ -146,6 +157,7 @@ class Softmax:
             thread.branch(thread.in_any_lane(is_huge), scores, subtracted, scores.copy)
         )
         offset = select(is_huge, 0.0, offset)
+        offset = offset + self.lift if self.lift else offset
         return lambda number: fma(batches[number], self.factor, offset)
 
     def exp2(self, exponent: Value) -> Value:

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from rocfuse.elements.index import Index, Var
+from rocfuse.elements.index import ZERO, Index, Var
 from rocfuse.elements.value import Value
 from rocfuse.lowering.schedules.contraction import subnormals
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
-from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import Resources
@@ -35,7 +34,7 @@ class MainLoop:
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         """The sums of this wave's layer."""
         sums, a = self._through_lds(corner, segment), self.pipeline.buffers.operands[0]
-        if not a.is_guarded:
+        if a.guard is None:
             return sums
         sums = [x * subnormals.gain(a.term.dtype) ** -2 for x in sums]
         when, zeros = (
@@ -63,13 +62,13 @@ class MainLoop:
         """The wave is on its own here, so it reads global memory and meets no barrier."""
         thread, evaluator = self.thread, self.pipeline.kernel.evaluator
         unit, rows = self.tiling.instruction, self.tiling.tiles_m
-        fragment, steps = Fragment(unit.a, unit.a_slots), self.layers.depth // unit.k
+        steps = self.layers.depth // unit.k
 
         def add(turn: Index, sums: list[Value]) -> list[Value]:
             k = thread.narrowed(segment.first + turn // steps, segment.bound) * self.tiling.config.k
             k += self.layers.own(thread) * self.layers.depth + turn % steps * unit.k
             parts = [
-                x.read_past_lds(evaluator, {**corner, x.row: corner[x.row] + row, x.k: k}, fragment)
+                x.read_past_lds(evaluator, {**corner, x.k: ZERO}, row, k, unit)
                 for x, row in self.places
             ]
             return [

@@ -15,10 +15,11 @@ from rocfuse.lowering.emit.evaluator import Evaluator, Point, plain_loads
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.schedules.common import Share, shares_in_turns
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment, LdsTile, Writes
-from rocfuse.lowering.schedules.contraction.subnormals import guarded
+from rocfuse.lowering.schedules.contraction.subnormals import Guard
 from rocfuse.lowering.schedules.contraction.tiling import Tiling, wants_copies
 from rocfuse.lowering.schedules.contraction.walks import Kind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
+from rocfuse.targets.matrix_units import MatrixUnit
 
 _MOST_HELD_LOADS = 48
 """Of one thread, for one slice. Half as many with symbols, whose offsets take registers too."""
@@ -60,10 +61,10 @@ class Operand:
         tiling: Tiling,
         target: Architecture,
         fragment: Fragment,
-        is_guarded: bool = False,
+        guard: Guard | None = None,
     ) -> None:
         """`fragment` is how the tile will mostly be read. For guards, see `subnormals`."""
-        self.term, self.row, self.k, self.is_guarded = term, row, k, is_guarded
+        self.term, self.row, self.k, self.guard = term, row, k, guard
         self.rows, self.depth = rows, tiling.config.k
         self._loads = [load for load in plain_loads([term]) if k in load.variables]
         walk = walk_for(term, row, k, rows, tiling, target)
@@ -143,8 +144,8 @@ class Operand:
             vectors = [self._value(evaluator, point) for point in piece.points]
         if self.walk.kind is Kind.TRANSPOSED_IN_REGISTERS:
             vectors = evaluator.thread.backend.transposed(vectors)
-        if self.is_guarded:
-            vectors = [guarded(evaluator.thread.backend, vector) for vector in vectors]
+        if self.guard:
+            vectors = [self.guard(evaluator.thread.backend, vector) for vector in vectors]
         with evaluator.thread.when(piece.share.mine):
             for n, vector in enumerate(vectors):
                 lds.store_vector(vector, self.tile.cell(stage, piece.row + n, piece.k))
@@ -170,12 +171,19 @@ class Operand:
             source.copy(start, mask, lds, cell)
 
     def read_past_lds(
-        self, evaluator: Evaluator, corner: Mapping[Var, Index], fragment: Fragment
+        self,
+        evaluator: Evaluator,
+        corner: Mapping[Var, Index],
+        row: Index,
+        k: Index,
+        unit: MatrixUnit,
     ) -> Value:
-        """This lane's part of the matrix at `corner`, unguarded. Its slots must run along K."""
-        row, k = fragment.layout(evaluator.thread.lane, 0)
-        lane = lanes.lane_variable(fragment.slots)
-        place = {self.row: corner[self.row] + row, self.k: corner[self.k] + k + lane.index}
+        """This lane's part of the matrix at (`row`, `k`) from `corner`, unguarded.
+
+        `unit` is an MFMA, which gives a lane the same run of K of either operand.
+        """
+        (i, j), lane = unit.a(evaluator.thread.lane, 0), lanes.lane_variable(unit.a_slots)
+        place = {self.row: corner[self.row] + row + i, self.k: corner[self.k] + k + j + lane.index}
         return self._value(evaluator, Point({**corner, **place}, lane))
 
     def _source(self, evaluator: Evaluator, piece: Piece) -> tuple[Memory, Index, Mask]:
@@ -198,7 +206,7 @@ class Operand:
 
         So must a guarded one past the last row, lest sums that nobody wants be summed again.
         """
-        edges = [self.k, self.row] if self.is_guarded else [self.k]
+        edges = [self.k, self.row] if self.guard else [self.k]
         value, inside = evaluator.value(self.term, point), point.guard(edges)
         if inside and not (isinstance(self.term, Load) and self.k in self.term.variables):
             value = select(evaluator.where(inside, point.lane), value, 0)

@@ -21,7 +21,7 @@ from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_fo
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import resources_of, spare_registers
 from rocfuse.lowering.schedules.contraction.staging import Buffers, Traffic
-from rocfuse.lowering.schedules.contraction.subnormals import needs_guard
+from rocfuse.lowering.schedules.contraction.subnormals import guarded, needs_guard
 from rocfuse.targets.architectures import CACHE_LINE, Architecture
 from rocfuse.targets.products import typical_product
 
@@ -38,10 +38,10 @@ class Contraction(Schedule):
         self.threads, unit, k = self.tiling.threads, self.tiling.unit, self.dot.var
         batch, m, n = self.formulas.space
         left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
-        is_guarded = needs_guard(self.dot.a.dtype, architecture, fast)
+        guard = guarded if needs_guard(self.dot.a.dtype, architecture, fast) else None
         self.operands = (
-            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left, is_guarded),
-            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right, is_guarded),
+            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left, guard),
+            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right, guard),
         )
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across

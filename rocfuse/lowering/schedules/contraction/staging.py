@@ -10,7 +10,6 @@ from rocfuse.extents.symbolic import bounds
 from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
-from rocfuse.lowering.schedules.contraction.subnormals import guarded
 
 _USUALLY_SPARE = 64
 """The registers of a thread that slices may take, where nobody has counted the others."""
@@ -107,5 +106,4 @@ class Buffers:
         lds = self.memory[x]
         value = x.tile.read(lds, self.stage(x, step), row, k, fragment)
         # A copy has not been in registers before.
-        is_due = x.is_guarded and x.route is Route.COPIED
-        return guarded(lds.thread.backend, value) if is_due else value
+        return x.guard(lds.thread.backend, value) if x.guard and x.route is Route.COPIED else value

@@ -12,7 +12,7 @@ from functools import reduce
 from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import Mask
-from rocfuse.elements.value import Value, select
+from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.schedules.contraction.instructions import multiply
@@ -24,6 +24,7 @@ _F16_GAIN = 2.0**10
 _LEAST_BF16 = (127 - 56) << 7
 """The bits of 2^-56. Products of such numbers, and so their sums, are multiples of 2^-126."""
 _TWO_NANS = -1
+Guard = Callable[[Backend, Value], Value]
 
 
 def needs_guard(dtype: DType, target: Architecture, fast: bool) -> bool:
@@ -49,6 +50,12 @@ def guarded(backend: Backend, run: Value) -> Value:
         return select(is_tiny, math.nan, run)
     first, *rest = run.regrouped(DType.I32).elements()
     return Value.join([select(is_tiny, _TWO_NANS, first), *rest]).regrouped(run.dtype)
+
+
+def guarded_by_nan(backend: Backend, run: Value) -> Value:
+    """For attention's scores, where an infinite one could pass for a hidden key."""
+    run = guarded(backend, run)
+    return fma(run, 0.0, run) if run.dtype is DType.F16 else run
 
 
 def any_spoiled(thread: Thread, sums: Sequence[Value]) -> Mask:
