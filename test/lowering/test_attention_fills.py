@@ -65,6 +65,17 @@ def test_ordinary_data_takes_no_more_multiplies_than_under_minus_infinity(adds_f
     assert multiplies(fill=-1e4, adds_fill=adds_fill) == multiplies() > 0
 
 
+@pytest.mark.parametrize(
+    "options", [{"mask": ["40xi1"], "fill": -2.0}, {"mask": ["9x40xf32", "40xi1"], "floor": -1.0}]
+)
+def test_a_replaced_score_owes_nothing_to_its_key(options):
+    options |= {"queries": 9, "keys": 40, "size": 8, "heads": 1}
+    program = rocfuse.compile(attention(**options), "gfx942")
+    inputs = inputs_of(program)
+    inputs[1][..., 30:, :], inputs[-1] = np.nan, np.arange(40) < 30
+    assert np.isfinite(run(program, inputs, **options)).all()
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_a_score_may_fit_only_once_it_is_scaled(dtype):
     module = attention(queries=1, keys=2, size=1, dtype=dtype, heads=1, scale=1e-3)

@@ -9,7 +9,7 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import ZERO, Index, Mask, Var, lesser, mask_of
 from rocfuse.elements.series import LOG2_E
-from rocfuse.elements.terms import SoftmaxWeight, Term
+from rocfuse.elements.terms import SoftmaxWeight, Term, apply, converted
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
@@ -22,6 +22,8 @@ from rocfuse.lowering.schedules.contraction.staging import Buffers
 _Corner = Mapping[Var, Index]
 _LARGEST_LATE_SCALE = 2.0**127
 """The exponent's factor has to be a finite f32."""
+_LARGEST_UNSCALED_FILL = 2.0**100
+"""It leaves room for any `gain`."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,16 @@ class Masks:
     def _scales_first(self) -> bool:
         """Otherwise the scale changes no comparison, and can wait for the exponent's factor."""
         weight, mask = self.weight, self.weight.mask
-        meets_numbers = mask is not None and (mask.dtype.is_float or weight.fill > -math.inf)
+        meets_numbers = mask is not None and (mask.dtype.is_float or not self._can_unscale_fill)
         is_tame = 0 < weight.scale <= _LARGEST_LATE_SCALE
         return meets_numbers or weight.floor > -math.inf or not is_tame
+
+    @property
+    def _can_unscale_fill(self) -> bool:
+        """A finite one must stay finite, and tie with that of any keys past the diagonal."""
+        fill, weight = self.weight.fill, self.weight
+        fits = abs(fill) < weight.scale * _LARGEST_UNSCALED_FILL
+        return fill == -math.inf or (fits and weight.last_key is None)
 
     @property
     def in_registers(self) -> list[Term]:
@@ -101,11 +110,12 @@ class Masks:
     def _masked(self, read: Callable[[Term], Value], x: Value) -> Value:
         weight = self.weight
         if weight.keep is not None:
-            x = select(read(weight.keep), x, 0.0)
+            x = _chosen(read(weight.keep), x, 0.0)
         if weight.mask is not None and weight.mask.dtype.is_float:
             return fma(x, self._scale, convert(read(weight.mask), DType.F32))
         x = x * self._scale if self._scales_first else x
-        return x if weight.mask is None else select(read(weight.mask), x, weight.fill)
+        fill = weight.fill / self.late_scale
+        return x if weight.mask is None else _chosen(read(weight.mask), x, fill)
 
     def _floored(self, x: Value) -> Value:
         floor = self.weight.floor
@@ -200,3 +210,17 @@ class MasksPastDiagonal(Masks):
         if self.weight.adds_fill:
             return self._floored(fma(product, self.weight.scale, self.weight.fill))
         return product.like(self.weight.fill)
+
+
+def staged_form(term: Term) -> Term:
+    """A boolean becomes a word of all ones or zeros, by which one instruction can choose."""
+    if term.dtype.is_float:
+        return converted(term, DType.F32)
+    return apply(DType.I32, lambda _, x: -convert(x, DType.I32), term)
+
+
+def _chosen(mask: Value, x: Value, otherwise: float) -> Value:
+    if mask.dtype.is_bool:
+        return select(mask, x, otherwise)
+    other = x.like(otherwise).bitcast(DType.I32)
+    return (mask & x.bitcast(DType.I32) | ~mask & other).bitcast(DType.F32)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.index import ZERO, Index, Var, constant, lesser, mask_of
-from rocfuse.elements.terms import Dot, SoftmaxWeight, Term, converted
+from rocfuse.elements.terms import Dot, SoftmaxWeight, Term
 from rocfuse.elements.value import Value
 from rocfuse.extents.symbolic import surely
 from rocfuse.lowering.access import ceil_div
@@ -18,7 +18,7 @@ from rocfuse.lowering.formulas import product_formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.schedules.attention.hidden_keys import HiddenKeys
 from rocfuse.lowering.schedules.attention.key_loop import KeyLoop, Queries
-from rocfuse.lowering.schedules.attention.masks import Masks, MasksPastDiagonal
+from rocfuse.lowering.schedules.attention.masks import Masks, MasksPastDiagonal, staged_form
 from rocfuse.lowering.schedules.attention.order import causal_place
 from rocfuse.lowering.schedules.attention.softmax import LIFTS, Band, Softmax
 from rocfuse.lowering.schedules.attention.tiling import tilings_of
@@ -97,8 +97,7 @@ class Attention(Schedule):
         in_a_row = Fragment(lambda _, slot: (0, slot), 4)
         for term in filter(None, (self.weight.mask, self.weight.keep)):
             if key in term.variables and row not in term.variables:
-                wide = converted(term, DType.F32) if term.dtype.is_float else term
-                mask = Operand(wide, row, key, 1, self.sums, self.target, in_a_row)
+                mask = Operand(staged_form(term), row, key, 1, self.sums, self.target, in_a_row)
                 walked = [self.keys, self.values, *staged.values(), mask]
                 staged |= {term: mask} if self._staged_bytes(walked, 0) <= self.room else {}
         return staged
