@@ -134,13 +134,17 @@ def _pipelines(product: Product, config: GemmConfig, target: Architecture) -> It
     depths = {min(n, slices + 1) for n in (2, 3, 4)}
     depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
     room = _PORTABLE_LDS.get(target.name, target.lds_bytes)
+    # Fetching a sum whole shortens one workgroup's wait and spares a gather its loop. Otherwise
+    # its LDS is better spent on more workgroups.
+    units = typical_product(target.name).processors
+    is_crowded = is_aligned(product) and tile_count(product, config) * config.split_k > 2 * units
     for staged in (_varied(config, stages=n) for n in sorted(depths)):
         needs = resources_for(product, staged, slices, target)
         # Without a matrix unit, one slice's arithmetic is long enough to hide the next one's loads.
         is_needless = (
             needs.staging.register_sets > 1 and not needs.layers.one.unit.has_matrix_instruction
         )
-        if needs.fits(room) and not is_needless:
+        if needs.fits(room) and not is_needless and not (needs.staging.is_whole and is_crowded):
             yield staged
 
 

@@ -48,7 +48,7 @@ class Constants:
     uneven_slowdown: float
     """Of a tile whose width is no power of two."""
     prefetched_slowdown: float
-    """Of a sum whose slices are all being copied before the first is used."""
+    """Of a sum whose slices are all on their way before the first is used."""
     result_us: float
     """The epilogue, for one element of one thread."""
     store_slowdown: float
@@ -144,7 +144,8 @@ def modelled_seconds(
     alone, shared = _slice_times(product, config, needs, card, fit)
     latency = fit.latency_us * 1e-6 / max(1, needs.staging.slices_in_flight)
     slowdown = fit.uneven_slowdown if config.n.bit_count() > 1 else 1
-    slowdown *= fit.prefetched_slowdown if stages > work.longest and not needs.staging.holds else 1
+    is_prefetched = needs.staging.is_whole or (stages > work.longest and not needs.staging.holds)
+    slowdown *= fit.prefetched_slowdown if is_prefetched else 1
     tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
     exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)
 

@@ -46,6 +46,26 @@ def test_stages_wait_in_registers_and_take_no_more_lds(arch, stages, depth):
     assert only_kernel(program).resources.lds_bytes == 2 * 128 * 64 * 2
 
 
+@pytest.mark.parametrize(
+    ("arch", "keys", "depth", "layout"),
+    [
+        ("gfx942", "splitKFactor=2", 64 * 5, "nt"),
+        ("gfx950", "numWaves=8", 147, "nn"),
+        ("gfx1151", "workgroups=1", 136, "nt"),
+        ("gfx1201", "splitKFactor=2", 64 * 5, "tn"),
+    ],
+)
+def test_a_short_sum_is_fetched_whole(arch, keys, depth, layout):
+    program = checked(product(arch, f"{TILE},numStages=4,{keys}", k=depth, layout=layout), arch)
+    assert only_kernel(program).resources.lds_bytes == 3 * 128 * 64 * 2
+
+
+def test_ptxas_is_not_asked_to_save_the_registers_of_a_prefetch():
+    config = f"{TILE},numStages=3,useAsyncCopy=0"
+    program = rocfuse.compile(product("sm_90", config), arch="sm_90")
+    assert b".minnctapersm" in only_kernel(program).binary
+
+
 @pytest.mark.parametrize("keys", ["numStages=4,useAsyncCopy=0", "numStages=3,splitKFactor=2"])
 def test_an_unrolled_loop_ends_wherever_an_open_sum_does(keys):
     k = symbol("k", typical=128, least=1, most=256)

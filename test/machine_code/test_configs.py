@@ -169,7 +169,9 @@ def test_padding_with_and_without_loads_straight_to_lds(arch, switch):
     assert loads_directly(convolve(arch, keys, 32, 2)) == switch
 
 
-@pytest.mark.parametrize(("stages", "depth"), [(1, 72), (3, 64), (3, 232), (4, 104), (4, 256)])
+@pytest.mark.parametrize(
+    ("stages", "depth"), [(1, 72), (3, 64), (3, 232), (4, 88), (4, 104), (4, 256)]
+)
 def test_stages_through_registers(arch, stages, depth):
     multiply(arch, f"{MEDIUM},numStages={stages},useAsyncCopy=0", 72, 56, depth)
 

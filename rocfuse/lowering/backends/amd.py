@@ -49,7 +49,9 @@ class Amd(Backend):
         flags = ", flags = {no_wave64}" if self.target.wave_size == 32 else ""
         return ir.Attribute.parse(f'#rocdl.target<O = 3, chip = "{self.target.name}"{flags}>')
 
-    def occupancy_hints(self, threads: int, waves_per_eu: int, dynamic_lds: int) -> dict[str, int]:
+    def occupancy_hints(
+        self, threads: int, waves_per_eu: int, dynamic_lds: int, holds_loads: bool
+    ) -> dict[str, int]:
         return {"rocdl.waves_per_eu": waves_per_eu} if waves_per_eu else {}
 
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:

@@ -82,7 +82,9 @@ class Backend(ABC):
     def target_attribute(self) -> ir.Attribute: ...
 
     @abstractmethod
-    def occupancy_hints(self, threads: int, waves_per_eu: int, dynamic_lds: int) -> dict[str, int]:
+    def occupancy_hints(
+        self, threads: int, waves_per_eu: int, dynamic_lds: int, holds_loads: bool
+    ) -> dict[str, int]:
         """Attributes for the kernel's function."""
 
     # Arithmetic.

@@ -33,12 +33,15 @@ class Nvidia(Backend):
         chip = self.target.name
         return ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx80">')
 
-    def occupancy_hints(self, threads: int, waves_per_eu: int, dynamic_lds: int) -> dict[str, int]:
+    def occupancy_hints(
+        self, threads: int, waves_per_eu: int, dynamic_lds: int, holds_loads: bool
+    ) -> dict[str, int]:
         target = self.target
         if waves_per_eu:
             return {"nvvm.minctasm": max(1, waves_per_eu * 4 * target.wave_size // threads)}
-        if dynamic_lds:
+        if dynamic_lds or holds_loads:
             # ptxas cannot see dynamic LDS, and would save registers for workgroups that never fit.
+            # It would also save them by moving each load down to its use, which undoes a prefetch.
             fitting = target.lds_pool_bytes // (dynamic_lds + target.reserved_lds_bytes)
             return {"nvvm.minctasm": max(1, min(fitting, 256 // threads))}
         return {}

@@ -49,6 +49,8 @@ class Kernel:
     partials: Memory | None
     flags: Flags | None
     dynamic_lds_bytes: int = 0
+    holds_loads: bool = False
+    """Whether several slices of a loop wait in registers at once."""
     launch: Index = ZERO
     """Which of `Scratch.launches` this is."""
 
@@ -126,7 +128,9 @@ def new_kernel(
     _declare_arguments(function, tensors, private, faults)
     if not isinstance(thread.grid, Symbolic):
         function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
-    hints = thread.backend.occupancy_hints(threads, waves_per_eu, kernel.dynamic_lds_bytes)
+    hints = thread.backend.occupancy_hints(
+        threads, waves_per_eu, kernel.dynamic_lds_bytes, kernel.holds_loads
+    )
     for key, count in hints.items():
         function.attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), count)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 from rocfuse.elements.index import ZERO, Index, Var, constant, mask_of
 from rocfuse.elements.value import Value
@@ -34,6 +34,7 @@ class Pipeline:
         self.ping_pong = ping_pong and self.staging.stages > 1
         self._has_copies = any(x.route is Route.COPIED for x in buffers.memory)
         self._token: ir.Value | None = None
+        kernel.holds_loads |= self.staging.register_sets > 1
 
     def land(self) -> None:
         """Close this trip's copies, and wait for those of the next slice."""
@@ -53,6 +54,11 @@ class Pipeline:
         slices = Slices(self.kernel, self.buffers, corner, var, depth, segment)
         for x in self.buffers.fixed:
             slices.fetch(x, ZERO)
+        if self.staging.is_whole:
+            self._fetch_whole(slices)
+            return self._loop(
+                segment.count, carried, lambda n, sums: use(Slice(slices.corner_of(n), n), sums)
+            )
         if self.staging.stages == 1:
             return self._loop(segment.count, carried, partial(self._unpipelined, slices, use))
         held = self._fill(slices)
@@ -81,6 +87,20 @@ class Pipeline:
         self._wait(0)
         self.thread.barrier()
         return use(Slice(slices.corner_of(step), step), carried)
+
+    def _fetch_whole(self, slices: Slices) -> None:
+        """Bring every slice to LDS, while the sums take no registers yet."""
+        steps, sets = [constant(n) for n in range(self.staging.buffers)], self.staging.register_sets
+        requested = [slices.request(step) for step in steps[:sets]]
+        for route, step, x in product((Route.COPIED, Route.STREAMED), steps, self.buffers.operands):
+            if x.route is route:
+                slices.fetch(x, step)
+        for number, step in enumerate(steps):
+            slices.stash(step, requested[number])
+            requested += [slices.request(later) for later in steps[number + sets :][:1]]
+        self._commit()
+        self._wait(0)
+        self.thread.barrier()
 
     def _fill(self, slices: Slices) -> list[Registers]:
         """Start the first slices. Gives the registers of the second and those after it."""

@@ -10,7 +10,12 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.layers import Layers
-from rocfuse.lowering.schedules.contraction.staging import Staging, Traffic, staging_of
+from rocfuse.lowering.schedules.contraction.staging import (
+    Staging,
+    Traffic,
+    staging_of,
+    whole_staging,
+)
 from rocfuse.lowering.schedules.contraction.tiling import wants_copies
 from rocfuse.targets.architectures import REGISTER_BYTES, SIMDS, Architecture
 
@@ -62,18 +67,24 @@ def resources_of(
 ) -> Resources:
     spare, unit = spare_registers(layers, dtype, target), layers.one.unit
     spare -= _FOR_HELD_ADDRESSES if traffic.registers else 0
-    staging = staging_of(config, slices, traffic, target.lds_bytes, spare)
+    most = min(_MOST_REGISTERS, _most_registers(config.waves, target))
+    whole = whole_staging(config, slices, traffic, target.lds_bytes, most - _FOR_ADDRESSES)
+    if whole is None or config.ping_pong == 1:
+        staging = staging_of(config, slices, traffic, target.lds_bytes, spare)
+    else:
+        staging = whole
     sums, fragments = _sums_and_fragments(layers, dtype)
-    held = staging.register_sets * traffic.registers
+    loaded = staging.register_sets * traffic.registers
+    held = 0 if staging.is_whole else loaded
     # Ping-pong suits a workgroup that has a CU to itself, with two waves on each SIMD.
     is_alone = target.wave_size == 64 and sums >= _LEAST_SUMS_FOR_PING_PONG
     suits = is_alone and config.waves == 2 * SIMDS and unit.has_matrix_instruction
-    ping_pong = staging.stages > 1 and (config.ping_pong == 1 or (config.ping_pong and suits))
+    is_pipelined = staging.stages > 1 and not staging.is_whole
+    ping_pong = is_pipelined and (config.ping_pong == 1 or (config.ping_pong and suits))
     # With one step to a slice, the two sets of fragments would have to be copied to each other.
     has_steps = layers.depth > unit.k and unit.has_matrix_instruction
     reads_ahead = has_steps and staging.buffers > 1 and held + fragments <= spare and not ping_pong
-    registers = sums + fragments * (1 + reads_ahead) + held + _FOR_ADDRESSES
-    most = min(_MOST_REGISTERS, _most_registers(config.waves, target))
+    registers = max(loaded, sums + fragments * (1 + reads_ahead) + held) + _FOR_ADDRESSES
     return Resources(layers, staging, bool(ping_pong), reads_ahead, registers, most)
 
 

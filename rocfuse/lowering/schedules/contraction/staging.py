@@ -50,10 +50,13 @@ class Staging:
     """Whether anything waits in registers."""
     is_cut_short: bool
     """Whether registers ran out before the stages did."""
+    is_whole: bool = False
+    """Whether all slices go to LDS before the first is used. Each has a stage and a buffer."""
 
     @property
     def slices_in_flight(self) -> int:
-        return min(self.stages - 1, self.register_sets) if self.holds else self.stages - 1
+        ahead = self.stages if self.is_whole else self.stages - 1
+        return min(ahead, self.register_sets) if self.holds else ahead
 
 
 def useful_stages(wanted: int, slices: int) -> int:
@@ -73,6 +76,21 @@ def staging_of(
     sets = max(1, min(ahead, spare_registers // traffic.registers)) if holds else 1
     lds_bytes = copied + buffers * traffic.held_bytes
     return Staging(stages, sets, buffers, lds_bytes, holds, holds and sets < ahead)
+
+
+def whole_staging(
+    config: TiledConfig, slices: int, traffic: Traffic, lds_room: int, spare_registers: int
+) -> Staging | None:
+    """For a sum of fewer slices than stages, if it fits.
+
+    A sum that is all copied has no need of this, since its pipeline starts every copy at once.
+    """
+    most, holds = bounds(slices)[1], traffic.registers > 0
+    lds_bytes = most * (traffic.copied_bytes + traffic.held_bytes)
+    if not (1 < most < config.stages and traffic.held_bytes and lds_bytes <= lds_room):
+        return None
+    sets = max(1, min(most, spare_registers // traffic.registers)) if holds else 1
+    return Staging(most, sets, most, lds_bytes, holds, is_cut_short=False, is_whole=True)
 
 
 def staging_for(
