@@ -144,7 +144,9 @@ def modelled_seconds(
     alone, shared = _slice_times(product, config, needs, card, fit)
     latency = fit.latency_us * 1e-6 / max(1, needs.staging.slices_in_flight)
     slowdown = fit.uneven_slowdown if config.n.bit_count() > 1 else 1
-    is_prefetched = needs.staging.is_whole or (stages > work.longest and not needs.staging.holds)
+    is_prefetched = stages > work.longest and not needs.staging.holds
+    # A gather that is fetched whole is spared the index arithmetic of a loop.
+    is_prefetched |= needs.staging.is_whole and not is_aligned(product)
     slowdown *= fit.prefetched_slowdown if is_prefetched else 1
     tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
     exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)

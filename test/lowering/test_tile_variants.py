@@ -50,8 +50,9 @@ def test_the_typical_size_has_its_own_tile_and_others_lose_little(arch, usual):
         ours, pinned = (modelled_seconds(linear(m), config, card) for config in configs)
         return ours / pinned
 
-    rows = [m for m in (3, 19, 77, 200, 450, 1100, 2900, 7000, 20000, 90000) if 8 * m >= usual]
-    assert statistics.geometric_mean(map(loss, rows)) < 1.21
+    # The loss peaks beside each guard, so a few sizes would tell more of luck than of the tiles.
+    rows = [m for m in (*(round(3 * 1.5**n) for n in range(25)), 90000) if 8 * m >= usual]
+    assert statistics.geometric_mean(map(loss, rows)) < 1.2
     assert loss(rows[-1]) < 1.15
 
 

@@ -14,8 +14,8 @@ from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
-from rocfuse.lowering.schedules.contraction.slices import Move, Slice
-from rocfuse.lowering.schedules.contraction.tasks import dealt, run_all
+from rocfuse.lowering.schedules.contraction.slices import Slice
+from rocfuse.lowering.schedules.contraction.tasks import Task, dealt, run_all
 
 _BYTES_READ_AHEAD = 64
 """By one lane. Their multiplies take about as long as a read from LDS."""
@@ -80,7 +80,7 @@ class KeyLoop:
         tile, size = self.keys.tile, _BYTES_READ_AHEAD // (2 if is_frugal else 1)
         return size // (tile.fragment.slots * tile.dtype.bytes)
 
-    def _moves(self, part: Slice) -> tuple[list[Move], list[Move]]:
+    def _moves(self, part: Slice) -> tuple[list[Task], list[Task]]:
         """Those that go with the first product, and with the second."""
         # A copy may be waited for on this very trip, so it starts as soon as its buffer is free.
         can_wait = self._interleaves and self.values.route is Route.HELD
@@ -95,7 +95,7 @@ class KeyLoop:
         thread.barrier()
         thread.backend.keep_order(strictly=True)
 
-    def _multiply_keys(self, part: Slice, moves: list[Move]) -> list[Value]:
+    def _multiply_keys(self, part: Slice, moves: list[Task]) -> list[Value]:
         tiling, thread, x = self.tilings.scores, self.pipeline.thread, self.keys
         queries = cache(self.queries)
 
@@ -109,7 +109,7 @@ class KeyLoop:
 
             return add
 
-        def add_steps(steps: Sequence[Index], scores: list[Value], own: list[Move]) -> list[Value]:
+        def add_steps(steps: Sequence[Index], scores: list[Value], own: list[Task]) -> list[Value]:
             places = ((step * tiling.unit.k, j) for step in steps for j in range(tiling.tiles_n))
             self._run([partial(read, scores, *place) for place in places], tiling.tiles_n, own)
             return scores
@@ -123,7 +123,7 @@ class KeyLoop:
             return thread.loop(count, zeros, lambda step, scores: add_steps([step], scores, []))
         return add_steps([*map(constant, range(count))], zeros, moves)
 
-    def _multiply_values(self, part: Slice, steps: list[Step], moves: list[Move]) -> None:
+    def _multiply_values(self, part: Slice, steps: list[Step], moves: list[Task]) -> None:
         tiling, thread, x = self.tilings.sums, self.pipeline.thread, self.values
 
         def read(batch: int, number: int, key: int, j: int) -> Callable[[], None]:
@@ -149,7 +149,7 @@ class KeyLoop:
         for step in steps:
             step.sums = settled(thread.backend, tiling.unit, step.sums)
 
-    def _overwriting(self, part: Slice) -> list[Move]:
+    def _overwriting(self, part: Slice) -> list[Task]:
         """The moves into this slice's own buffers, with their barriers."""
         if not part.overwriting:
             return []
@@ -159,7 +159,7 @@ class KeyLoop:
         return [barrier, *part.overwriting]
 
     def _run(
-        self, reads: Sequence[_Read], size: int, moves: list[Move], after_reads: Sequence[Move] = ()
+        self, reads: Sequence[_Read], size: int, moves: list[Task], after_reads: Sequence[Task] = ()
     ) -> None:
         """In groups of `size`, or else in groups that are each read one before they are used."""
         keep_order = partial(self.pipeline.thread.backend.keep_order, strictly=True)

@@ -12,7 +12,7 @@ from rocfuse.lowering.schedules.contraction.instructions import multiply, settle
 from rocfuse.lowering.schedules.contraction.operands import Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import Resources
-from rocfuse.lowering.schedules.contraction.slices import Move, Slice
+from rocfuse.lowering.schedules.contraction.slices import Slice
 from rocfuse.lowering.schedules.contraction.tasks import Task, dealt, run_all
 
 
@@ -123,7 +123,7 @@ class MainLoop:
             run_all(tasks)
         self.backend.keep_order(strictly=True)
 
-    def _moves_by_step(self, part: Slice) -> list[Sequence[Move]]:
+    def _moves_by_step(self, part: Slice) -> list[Sequence[Task]]:
         """Spread out, since reads of fragments would wait behind a burst of them."""
         moves = [move for own in part.moves.values() for move in own]
         # With two stages the copies are waited for on this very trip, so they start early.

@@ -1,6 +1,6 @@
 """Moving the slices of one segment to LDS, whole or a piece at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,9 +12,8 @@ from rocfuse.lowering.schedules.common import Share, shares
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.operands import Operand, Piece, Route
 from rocfuse.lowering.schedules.contraction.staging import Buffers
+from rocfuse.lowering.schedules.contraction.tasks import Task
 
-Move = Callable[[], None]
-"""Emits the code that takes one piece of a later slice a step nearer to LDS."""
 Registers = dict[tuple[Operand, Share], list[Value]]
 """What has been requested of one slice."""
 
@@ -25,8 +24,9 @@ class Slice:
 
     corner: Mapping[Var, Index]
     step: Index
-    moves: dict[Operand, list[Move]] = field(default_factory=dict)
-    overwriting: list[Move] = field(default_factory=list)
+    moves: dict[Operand, list[Task]] = field(default_factory=dict)
+    """Each takes one piece of a later slice a step nearer to LDS."""
+    overwriting: list[Task] = field(default_factory=list)
     """Moves into this slice's own buffer. They follow a barrier that follows its last read."""
 
 
@@ -73,7 +73,7 @@ class Slices:
             self._stash(x, share, step, loaded)
 
     def fetch(self, x: Operand, step: Index) -> None:
-        """Move all of one operand's slice to LDS, with nothing in between."""
+        """Task all of one operand's slice to LDS, with nothing in between."""
         if x.route is Route.HELD:
             own = shares(self.thread, x.walk.count)
             for share, loaded in [(share, self._request(x, share, step)) for share in own]:
@@ -124,7 +124,7 @@ class Slices:
     def _stash(self, x: Operand, share: Share, step: Index, loaded: list[Value]) -> None:
         x.stash(self.evaluator, self._piece(x, share, step), loaded, *self._buffer(x, step))
 
-    def _moves_past_registers(self, x: Operand, step: Index) -> list[Move]:
+    def _moves_past_registers(self, x: Operand, step: Index) -> list[Task]:
         """The moves of the routes that hold nothing from one trip to the next."""
 
         def copy(share: Share) -> None:
