@@ -24,6 +24,7 @@ from rocfuse.passes.base import Pass
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
 from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.fusion.decisions import source_fingerprint
 from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
@@ -58,12 +59,13 @@ def build(
         _require_shapes(function, options.shapes)
         _require_supported(function)
         names = (dispatch.symbol(function),)
+        source = source_fingerprint(function, options.dtype)
         progress("Rewriting", 0, 0)
         for step in _before_planning(arch, options.dtype, names):
             step.run(module)
         progress("Fusing", 0, 0)
         fuse = Fuse(arch, options.fusion, names, options.plan, merge_siblings=False)
-        decisions = fuse.run_and_explain(module)
+        decisions = fuse.run_and_explain(module, source)
         AssignLayouts().run(module)
         RecordFaults().run(module)
         ChooseRecurrence(options.recurrence).run(module)

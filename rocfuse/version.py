@@ -51,7 +51,7 @@ def _modules() -> list[str]:
 
 
 def _digest(modules: Iterable[str]) -> str:
-    digest = hashlib.sha256(BINDINGS.encode())
+    digest = hashlib.sha256(f"{VERSION} {BINDINGS}".encode())
     for name in modules:
         text = (_PACKAGE / name).read_bytes()
         digest.update(f"{name!a} {len(text)}\n".encode() + text)

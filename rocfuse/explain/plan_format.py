@@ -17,9 +17,10 @@ FORMAT = "rocfuse-plan"
 VERSION = 1
 MAX_BYTES = 64 << 20
 
-_KEYS = ("format", "version", "fingerprint", "help", "force", "forbid", "groups")
+_ORIGINS = ("compiler", "source")
+_KEYS = ("format", "version", "fingerprint", *_ORIGINS, "help", "force", "forbid", "groups")
 _HELP = (
-    "Each group is one kernel. Move lines between groups; only a line's first word is read.",
+    "Each group is one kernel. Move lines between groups; keep each line whole.",
     "A group computes an op in (parentheses) for its own use, and never stores it.",
     "force and forbid take [producer, consumer] pairs, which join two groups or split one.",
 )
@@ -27,9 +28,19 @@ _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*+[\]}])')
 
 
 @dataclass(frozen=True)
+class Description:
+    """What follows the id. It finds the op again when another release has given it another id."""
+
+    name: str
+    type: str
+    place: str
+
+
+@dataclass(frozen=True)
 class Entry:
     id: str
     is_private: bool
+    description: Description | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class PlanText:
     groups: list[list[Entry]]
     force: list[tuple[str, str]]
     forbid: list[tuple[str, str]]
+    compiler: str | None
+    source: str | None
 
 
 def write(path: str | os.PathLike[str], graph: SourceGraph) -> None:
@@ -51,6 +64,7 @@ def _text(graph: SourceGraph) -> str:
     """One op a line, with names in any script left readable."""
     ops = {op.id: op for op in graph.ops}
     header = {"format": FORMAT, "version": VERSION, "fingerprint": graph.fingerprint}
+    header |= {key: digest for key in _ORIGINS if (digest := getattr(graph, key))}
     header |= {"help": _HELP, "force": [], "forbid": []}
     groups = []
     for group in graph.groups:
@@ -109,7 +123,11 @@ def _plan(data: Any) -> PlanText:
     if not isinstance(data.get("fingerprint"), str):
         raise Error("the plan needs the 'fingerprint' that it was saved with")
     groups = [_entries(group, "a group") for group in _list(data.get("groups"), "'groups'")]
-    return PlanText(data["fingerprint"], groups, _pairs(data, "force"), _pairs(data, "forbid"))
+    for key in _ORIGINS:
+        if not isinstance(data.get(key, ""), str):
+            raise Error(f"'{key}' must be the text that the plan was saved with")
+    force, forbid = _pairs(data, "force"), _pairs(data, "forbid")
+    return PlanText(data["fingerprint"], groups, force, forbid, *map(data.get, _ORIGINS))
 
 
 def _pairs(data: dict[str, Any], key: str) -> list[tuple[str, str]]:
@@ -129,8 +147,22 @@ def _entries(data: object, what: str) -> list[Entry]:
             raise Error(f"{what} holds strings that start with an op, not {reprlib.repr(line)}")
         word = line.split(maxsplit=1)[0]
         is_private = word.startswith("(") and word.endswith(")")
-        entries.append(Entry(word[1:-1] if is_private else word, is_private))
+        entries.append(Entry(word[1:-1] if is_private else word, is_private, _description(line)))
     return entries
+
+
+def _description(line: str) -> Description | None:
+    """A type has spaces only after a comma, and inside the parentheses of a symbolic extent."""
+    words = line.split(maxsplit=2)
+    if len(words) < 3:
+        return None
+    rest, depth, end = words[2], 0, len(words[2])
+    for mark in re.finditer(r"[()]|(?<!,)\s", rest):
+        depth += {"(": 1, ")": -1}.get(mark[0], 0)
+        if depth <= 0 and mark[0].isspace():
+            end = mark.start()
+            break
+    return Description(words[1], rest[:end], rest[end:].strip())
 
 
 def _list(data: object, what: str) -> list[Any]:

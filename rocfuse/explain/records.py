@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, TypeVar
 
@@ -49,6 +49,10 @@ class SourceGraph:
     outputs: tuple[Operand, ...]
     groups: tuple[SourceGroup, ...]
     """The plan, in launch order."""
+    compiler: str | None = field(default=None, metadata=schema.ADDED)
+    """A digest of the rocfuse whose rewrites made this graph."""
+    source: str | None = field(default=None, metadata=schema.ADDED)
+    """A fingerprint of the model before those rewrites."""
 
 
 @dataclass(frozen=True)

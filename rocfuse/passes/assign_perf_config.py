@@ -35,8 +35,8 @@ from rocfuse.version import generator_version
 @dataclass(frozen=True)
 class Assignment:
     notes: dict[str, dict[str, Any]]
-    """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`, and
-    with symbols `tuning_scope`."""
+    """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`; with
+    symbols `tuning_scope`; and `tuned_as` if its entry is another kernel's."""
     answers: Answers
     left: Leftovers
 
@@ -123,11 +123,11 @@ class AssignPerfConfig(Pass):
         chosen = self._choose(list(unconfigured.values()), lookups, cache)
         notes: dict[str, dict[str, Any]] = {}
         for name, kernel in subjects.items():
-            origin = "given"
+            origin: dict[str, Any] = {"config_origin": "given"}
             if dispatch.PERF_CONFIG not in kernel.function.attributes:
                 config, origin = chosen[kernel.key]
                 kernel.function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
-            notes[name] = {"config_origin": origin, "plain_abi": kernel.plain_abi}
+            notes[name] = origin | {"plain_abi": kernel.plain_abi}
             notes[name] |= {"tuning_key": kernel.digest}
             notes[name] |= {"tuning_scope": str(kernel.scope)} if kernel.scope else {}
         return Assignment(notes, lookups.answers, left)
@@ -149,7 +149,7 @@ class AssignPerfConfig(Pass):
 
     def _choose(
         self, wanted: Sequence[_Kernel], lookups: Lookups, cache: Cache | None
-    ) -> dict[tuple[str, str], tuple[str, str]]:
+    ) -> dict[tuple[str, str], tuple[str, dict[str, Any]]]:
         """For each kernel, a config and where it came from."""
         entries = self._entries(wanted, lookups)
         faults: dict[tuple[_Kernel, Entry], str] = {}
@@ -168,12 +168,13 @@ class AssignPerfConfig(Pass):
         for (kernel, entry), code in zip(jobs, kernel_cache.run_jobs(list(jobs.values()), cache)):
             if (flaw := flaw_of(code, kernel.plain_abi)) is not None:
                 faults[kernel, entry] = flaw.detail
-        chosen = {}
+        chosen: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
         for kernel in wanted:
             if best := next((x for x in entries[kernel] if (kernel, x) not in faults), None):
-                chosen[kernel.key] = best.config, str(best.origin)
+                heir = {"tuned_as": best.key.kernel} if best.key.kernel != kernel.digest else {}
+                chosen[kernel.key] = best.config, {"config_origin": best.origin, **heir}
                 continue
-            chosen[kernel.key] = kernel.default, "default"
+            chosen[kernel.key] = kernel.default, {"config_origin": "default"}
             if entries[kernel]:
                 warnings.warn(
                     f"ignoring the tuning entry of kernel {kernel.digest}: "
@@ -185,17 +186,20 @@ class AssignPerfConfig(Pass):
     def _entries(self, wanted: Sequence[_Kernel], lookups: Lookups) -> dict[_Kernel, list[Entry]]:
         digests = {kernel.digest for kernel in wanted}
 
+        older = functools.cache(lookups.older_kernels)
+
         @functools.cache
-        def predecessors(arch: str) -> Predecessors:
-            older = lookups.older_variants(arch)
-            return Predecessors(
-                x for x in older if x.numerics == self.numerics and x.digest not in digests
-            )
+        def predecessors(arch: str, plain_abi: bool) -> Predecessors:
+            how = self.numerics, plain_abi
+            return Predecessors(x for x in older(arch).values() if (x.numerics, x.plain_abi) == how)
 
         found = {}
         for kernel in wanted:
-            arch = kernel.target.name
-            others = predecessors(arch).of(kernel.function, kernel.scope) if kernel.scope else []
+            arch, function, scope = kernel.target.name, kernel.function, kernel.scope
+            earlier = predecessors(arch, kernel.plain_abi)
+            others = earlier.variants(function, scope, digests) if scope else []
+            if not others and kernel.digest not in older(arch):
+                others = earlier.relative(function, scope)
             found[kernel] = lookups.find(arch, kernel.digest, *others)
         return found
 

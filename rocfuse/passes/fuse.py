@@ -63,16 +63,20 @@ class Fuse(Pass):
         )
         return [*unconverted, *(leftovers.refusal(op, "is in no kernel") for op in ops)]
 
-    def run_and_explain(self, module: ir.Module | ir.Operation) -> Decisions:
-        """Do what `run` does, and say what was decided."""
+    def run_and_explain(
+        self, module: ir.Module | ir.Operation, source: str | None = None
+    ) -> Decisions:
+        """Do what `run` does, and say what was decided. `source` is the model's fingerprint."""
         decisions = Decisions()
         operation = module.operation
         with operation.context, operation.location:
-            self._apply(operation, decisions)
+            self._apply(operation, decisions, source)
         return decisions
 
     @collector_paused()
-    def _apply(self, module: ir.Operation, decisions: Decisions | None) -> Leftovers:
+    def _apply(
+        self, module: ir.Operation, decisions: Decisions | None, source: str | None = None
+    ) -> Leftovers:
         """Returns the TOSA and attention ops that could not be written in ops of the table."""
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")
@@ -95,7 +99,7 @@ class Fuse(Pass):
             if decisions is None:
                 outline(graph, plan, convention)
                 continue
-            catalogue = Catalogue(graph)
+            catalogue = Catalogue(graph, source)
             unfused: Reasons = plan.unfused
             if self.plan:
                 # Checking a plan takes the lowering, which is slow to import.

@@ -39,10 +39,9 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self._connection.close()
 
-    def kernels(self, *, only_variants: bool = False) -> dict[str, TunedKernel]:
-        where = "WHERE scope != ''" if only_variants else ""
+    def kernels(self) -> dict[str, TunedKernel]:
         with self._transaction():
-            rows = self._connection.execute(f"SELECT * FROM kernels {where}").fetchall()
+            rows = self._connection.execute("SELECT * FROM kernels").fetchall()
         return {row[0]: TunedKernel(row[0], row[1], bool(row[2]), *row[3:]) for row in rows}
 
     def entries(self) -> list[Entry]:

@@ -14,7 +14,7 @@ from rocfuse.version import generator_version
 Answers = dict[str, dict[str, list[str]]]
 """JSON data: by architecture and question, what the database said."""
 
-_OLDER_VARIANTS = "*"
+_OLDER_KERNELS = "*"
 """Every other question is a list of digests."""
 
 
@@ -26,13 +26,18 @@ class _Card:
         self.key = Key("", arch, 0, wave_size, generator_version())
         self.entries: dict[str, list[Entry]] = defaultdict(list)
         self.trials: dict[str, list[Trial]] = defaultdict(list)
-        self.variants: dict[str, TunedKernel] = {}
+        self.older: dict[str, TunedKernel] = {}
+        """The kernels that have an entry from another code generator."""
         try:
             with Database() as database:
                 units = database.card_in_use(arch, wave_size)
                 self.key = replace(self.key, compute_units=units or 0)
                 entries, trials = database.history(self.key)
-                self.variants = database.kernels(only_variants=True)
+                if older := {
+                    x.key.kernel for x in entries if x.key.generator != self.key.generator
+                }:
+                    kernels = database.kernels()
+                    self.older = {x: kernels[x] for x in sorted(older & kernels.keys())}
         except Error as problem:
             warnings.warn(f"{problem.where}: {problem.message}. Going on untuned.", stacklevel=1)
             return
@@ -61,16 +66,11 @@ class Lookups:
         self.answers[arch][",".join(digests)] = answer
         return entries
 
-    def older_variants(self, arch: str) -> list[TunedKernel]:
-        """The kernels with symbols that have an entry from another code generator."""
-        card = self._card(arch)
-        older = sorted(
-            digest
-            for digest in card.variants
-            if any(entry.key.generator != card.key.generator for entry in card.entries[digest])
-        )
-        self.answers[arch][_OLDER_VARIANTS] = older
-        return [card.variants[digest] for digest in older]
+    def older_kernels(self, arch: str) -> Mapping[str, TunedKernel]:
+        """Those that have an entry from another code generator, by their digests."""
+        older = self._card(arch).older
+        self.answers[arch][_OLDER_KERNELS] = list(older)
+        return older
 
     def _card(self, arch: str) -> _Card:
         if arch not in self._cards:
@@ -83,8 +83,8 @@ def still_holds(answers: Mapping[str, Mapping[str, list[str]]]) -> bool:
     today = Lookups()
     for arch, questions in answers.items():
         for question in questions:
-            if question == _OLDER_VARIANTS:
-                today.older_variants(arch)
+            if question == _OLDER_KERNELS:
+                today.older_kernels(arch)
             else:
                 today.find(arch, *question.split(","))
     return today.answers == answers

@@ -17,6 +17,7 @@ from rocfuse.lowering.jobs import Job
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
+from rocfuse.passes.predecessors import size_of
 from rocfuse.tuning.listing import Constant, Listing, Step
 
 
@@ -42,11 +43,7 @@ def job_for(function: ir.Operation, config: str, arch: str, numerics: str) -> Jo
 def summary_of(graph: KernelGraph) -> str:
     """Such as `gemm+add 128x384x1536 f16`."""
     ops = dict.fromkeys(member.op.name.partition(".")[2] for member in graph.members)
-    shape, dtype = graph.result_types[0].shape, graph.result_types[0].dtype
-    if (product := graph.product) is not None:
-        shape = (*[product.batch] * (product.batch > 1), product.m, product.n, product.k)
-        dtype = product.dtype
-    return f"{'+'.join(ops) or 'copy'} {'x'.join(map(str, shape)) or '1'} {dtype}"
+    return f"{'+'.join(ops) or 'copy'} {size_of(graph)}"
 
 
 def listing_of(graph: KernelGraph) -> Listing:

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from support import scripted_gpu
-from support.stored_models import SAMPLES
+from support.stored_models import REWRITTEN, SAMPLES
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import graph, single
@@ -58,12 +58,12 @@ def write_plan(folder):
     path.write_text(path.read_text().replace('"forbid": []', f'"forbid": [{json.dumps(pair)}]'))
 
 
-def write_database(folder):
+def write_database(folder, samples):
     """With the configs that it gives to each sample's kernels."""
     with mock.patch("rocfuse.tuning.tuner.Examiner", StandInGpu):
-        for name in TUNED:
-            rocfuse.tune(SAMPLES[name].compile())
-    configs = {name: measured_configs(SAMPLES[name].compile()) for name in TUNED}
+        for sample in samples.values():
+            rocfuse.tune(sample.compile())
+    configs = {name: measured_configs(sample.compile()) for name, sample in samples.items()}
     (folder / "tuned.json").write_text(json.dumps(configs, indent=2) + "\n")
     database = Path(os.environ["ROCFUSE_CACHE_DIR"], "tuning.db")
     (folder / "tuning.db").write_bytes(database.read_bytes())
@@ -82,10 +82,21 @@ def write_bundles(folder):
     assert main([*words, *(f"--only={case}" for case in SELFTEST_CASES)]) == 0
 
 
+def write_rewritten(folder):
+    """A plan for each of these models, and a database of their own."""
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as os.environ["ROCFUSE_CACHE_DIR"]:
+        for name, sample in REWRITTEN.items():
+            sample.compile().save(program := Path(os.environ["ROCFUSE_CACHE_DIR"], "x.rocfuse"))
+            assert main(["explain", str(program), "--save-plan", str(folder / f"{name}.json")]) == 0
+        write_database(folder, REWRITTEN)
+
+
 if __name__ == "__main__":
     (samples := Path(sys.argv[1])).mkdir()
     with tempfile.TemporaryDirectory() as os.environ["ROCFUSE_CACHE_DIR"]:
         write_programs(samples)
         write_plan(samples)
         write_bundles(samples)
-        write_database(samples)
+        write_database(samples, {name: SAMPLES[name] for name in TUNED})
+    write_rewritten(samples / "rewritten")

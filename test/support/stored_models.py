@@ -108,3 +108,72 @@ SAMPLES = {
         has_weights=False,
     ),
 }
+
+
+REWRITTEN = {
+    "batch-norm": Sample(
+        """(float16[1, 8, 6, 6] x) => (float16[1, 16, 6, 6] y) {
+            image = Conv <pads = [1, 1, 1, 1]> (x, filter)
+            variance = Exp(spread)
+            normal = BatchNormalization(image, gamma, beta, mean, variance)
+            y = Relu(normal)
+        }""",
+        "gfx942",
+        np.float16,
+        [[(1, 8, 6, 6)]],
+        {"filter": (16, 8, 3, 3), **dict.fromkeys(("gamma", "beta", "mean", "spread"), (16,))},
+    ),
+    "folded-norm": Sample(
+        """(float16[1, 8, 5, 5] x) => (float16[1, 16, 5, 5] y) {
+            image = Conv <pads = [1, 1, 1, 1]> (x, filter)
+            normal = BatchNormalization <epsilon = 1.0> (image, gamma, beta, mean, variance)
+            y = Relu(normal)
+        }""",
+        "gfx942",
+        np.float16,
+        [[(1, 8, 5, 5)]],
+        {"filter": (16, 8, 3, 3), **dict.fromkeys(("gamma", "beta", "mean", "variance"), (16,))},
+    ),
+    "finite-fill": Sample(
+        """(float[1, 2, 40, 32] q, float[1, 2, 32, 40] k, float[1, 2, 40, 32] v, float[40, 40] m)
+                => (float[1, 2, 40, 32] y) {
+            zero = Constant <value_float = 0.0> ()
+            fill = Constant <value_float = -10000.0> ()
+            visible = Greater(m, zero)
+            scores = MatMul(q, k)
+            masked = Where(visible, scores, fill)
+            weights = Softmax(masked)
+            mixed = MatMul(weights, v)
+            y = Tanh(mixed)
+        }""",
+        "gfx942",
+        np.float32,
+        [[*_HEADS[0], (40, 40)]],
+    ),
+    "scatter": Sample(
+        """(float[4, 8] x, float[2, 2] at, float[2] new) => (float[4, 8] y) {
+            scaled = Exp(at)
+            places = Cast <to = 7> (scaled)
+            updates = Neg(new)
+            written = ScatterND(x, places, updates)
+            squashed = Tanh(written)
+            y = Add(squashed, x)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(4, 8), (2, 2), (2,)]],
+    ),
+    "shared-weight": Sample(
+        """(float16[48, 64] x) => (float16[48, 64] y) {
+            first = MatMul(x, weight)
+            hidden = Relu(first)
+            second = MatMul(hidden, weight)
+            y = Tanh(second)
+        }""",
+        "gfx942",
+        np.float16,
+        [[(48, 64)]],
+        {"weight": (64, 64)},
+    ),
+}
+"""Models that later releases rewrite in other ways. Each has a plan, and entries in a database."""

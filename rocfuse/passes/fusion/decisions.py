@@ -1,6 +1,7 @@
 """Names for a graph's ops that hold from one compile to the next, and what became of each op."""
 
 import enum
+import functools
 import hashlib
 import re
 from collections import Counter
@@ -16,6 +17,7 @@ from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGr
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.graph import Graph, Node, Value
 from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.version import source_digest
 
 Reasons = Mapping[tuple[Node, Node], enum.Enum]
 """By producer and consumer. A member's name is the code, and its value the explanation."""
@@ -24,8 +26,9 @@ Reasons = Mapping[tuple[Node, Node], enum.Enum]
 class Catalogue:
     """Made before a plan is applied, since that erases ops."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, source: str | None = None) -> None:
+        """`source` is the `source_fingerprint` of the model, if it has been rewritten since."""
+        self.graph, self.source, self.compiler = graph, source, source_digest()[:16]
         arguments = mlir.body_of(graph.function).arguments
         tensors = (x for x in arguments if str(x.type) != table.CONTEXT_TYPE)
         self._inputs = {handle: number for number, handle in enumerate(tensors)}
@@ -52,7 +55,8 @@ class Catalogue:
             private_ids = tuple(self.id(member) for member in private if member not in stored)
             if kernel.members:
                 groups.append(SourceGroup(tuple(map(self.id, kernel.members)), private_ids))
-        return SourceGraph(self.fingerprint, tuple(self.ops.values()), self._outputs, tuple(groups))
+        ops, origins = tuple(self.ops.values()), (self.compiler, self.source)
+        return SourceGraph(self.fingerprint, ops, self._outputs, tuple(groups), *origins)
 
     def _describe(self, node: Node, id: str) -> SourceOp:
         if node.view:
@@ -92,6 +96,14 @@ class Catalogue:
             details = _as_planned(node.view, op.inputs) if node.view else (op.inputs, None)
             digest.update(repr((op.name, op.type, *details)).encode())
         return digest.hexdigest()[:32]
+
+
+def source_fingerprint(function: ir.Operation, dtype: str | None) -> str:
+    """Of a model's ops and types as it was imported, which no change to a rewrite can alter."""
+    spelled, block = functools.cache(str), mlir.body_of(function)
+    ops = [(op.name, *(spelled(x.type) for x in op.results)) for op in mlir.ops_in(block)]
+    inputs = [spelled(argument.type) for argument in block.arguments]
+    return hashlib.sha256(repr((dtype, inputs, ops)).encode()).hexdigest()[:32]
 
 
 def _as_planned(op: Op, inputs: tuple[Operand, ...]) -> tuple[tuple[Operand, ...], list[Any]]:

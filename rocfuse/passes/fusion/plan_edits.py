@@ -1,11 +1,14 @@
 """Groups as a user wrote them: joining and splitting them, and making a Plan of the outcome."""
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
+from rocfuse.dialects.definition import Kind
 from rocfuse.errors import Error
+from rocfuse.lowering.kernel_graph import shared_rows
 from rocfuse.passes.fusion.decisions import Catalogue
 from rocfuse.passes.fusion.graph import Node, Value
 from rocfuse.passes.fusion.plan import Group, Plan
@@ -34,15 +37,78 @@ def way_back(value: Value) -> list[Node]:
     return way
 
 
+def way_through(new: Collection[Node], producer: Node, consumer: Node) -> list[Node] | None:
+    """As `way_back`, to `producer` or what it reshapes, but also through the ops in `new`."""
+    ways, seen = [way_back(value) for value in consumer.inputs], set()
+    for way in ways:  # it grows, so the shortest comes first
+        if producer in way:
+            return way
+        if way and way[-1] in new and way[-1] not in seen:
+            seen.add(way[-1])
+            ways.extend([*way, *way_back(value)] for value in way[-1].inputs)
+    return None
+
+
+def _has_core(node: Node) -> bool:
+    """Whether a kernel has to be built around it."""
+    op = node.view
+    return op is not None and bool(
+        op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or shared_rows(op)
+    )
+
+
+def _readers(node: Node) -> list[Node]:
+    """Looking through reshapes."""
+
+    def users(of: Node) -> list[Node]:
+        is_open = of is node or of.is_reshape
+        return [user for result in of.results for user in result.users] if is_open else []
+
+    found = (x for x in bottom_up([node], users) if x is not node and not x.is_reshape)
+    return sorted(found, key=lambda x: x.index)
+
+
 class Grouping:
     def __init__(self, catalogue: Catalogue, drafts: list[Draft]) -> None:
-        self._graph, self._id = catalogue.graph, catalogue.id
+        self._graph, self._id, self._ops = catalogue.graph, catalogue.id, catalogue.ops
         listed = {node for draft in drafts for node in draft.ops}
         rest = (n for n in self._graph.nodes if n.view and not n.is_reshape and n not in listed)
         self._drafts = [*drafts, *(Draft({node}, {node}) for node in rest)]
 
     def having(self, node: Node) -> list[Draft]:
         return [draft for draft in self._drafts if node in draft.ops]
+
+    def adopt(self, new: Sequence[Node]) -> None:
+        """Ops that the file could not list go to their readers, or else stay with their node."""
+        waiting = set(new)
+        for node in reversed(new):
+            readers = _readers(node)
+            if self._of_its_node(node, readers) or not self._producers_in_node(node):
+                self._move(node, [x for x in readers if x not in waiting], waiting)
+        for node in new:
+            if node in waiting:
+                self._move(node, self._producers_in_node(node)[-1:], waiting)
+
+    def _of_its_node(self, node: Node, others: Sequence[Node]) -> list[Node]:
+        place = self._ops[node].place
+        return [x for x in others if x in self._ops and self._ops[x].place == place]
+
+    def _producers_in_node(self, node: Node) -> list[Node]:
+        producers = (way[-1] for way in map(way_back, node.inputs) if way)
+        return self._of_its_node(node, sorted(producers, key=lambda x: x.index))
+
+    def _move(self, node: Node, neighbours: Sequence[Node], waiting: set[Node]) -> None:
+        """From its own group to theirs. The first stores it, and the others compute it again."""
+        [own] = self.having(node)
+        drafts = [draft for x in neighbours for draft in self.having(x) if draft is not own]
+        if _has_core(node):
+            drafts = [draft for draft in drafts if not any(map(_has_core, draft.ops))][:1]
+        if drafts:
+            self._drafts.remove(own)
+            waiting.remove(node)
+            drafts[0].stored |= own.stored
+        for draft in drafts:
+            draft.ops |= own.ops
 
     def join(self, way: list[Node], consumer: Node) -> None:
         """Put the producer at the end of `way` wherever `consumer` is."""

@@ -4,6 +4,7 @@ import difflib
 import enum
 import os
 import reprlib
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,7 +19,8 @@ from rocfuse.passes.fusion.graph import Node
 from rocfuse.passes.fusion.group_legality import require_legal
 from rocfuse.passes.fusion.kernel import Kernel
 from rocfuse.passes.fusion.plan import Plan, Reason
-from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_back
+from rocfuse.passes.fusion.plan_alignment import Alignment, align
+from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_through
 from rocfuse.passes.fusion.schedule import Schedule
 from rocfuse.targets.architectures import architecture
 
@@ -38,24 +40,47 @@ def replay(
     """`usual` is the planner's own plan, whose reasons stand wherever the file agrees with it."""
     text = plan_format.read(path)
     try:
-        return _Replay(catalogue, convention).run(text, usual)
+        if text.fingerprint == catalogue.fingerprint:
+            return _Replay(catalogue, convention).run(text, usual)
+        alignment = align(text, catalogue)
+        try:
+            outcome = _Replay(catalogue, convention, alignment.new).run(alignment.text, usual)
+        except Error as error:
+            raise Error(f"{error.message} (the ids are this release's, not the file's)") from None
     except Error as error:
         raise Error(error.message, str(path)) from None
+    warnings.warn(f"{path}: {_account(alignment)}", stacklevel=1)
+    return outcome
+
+
+def _account(alignment: Alignment) -> str:
+    changes = {
+        "New ops, which join their neighbours": alignment.new,
+        "Ops that it does not list, which get kernels of their own": alignment.unlisted,
+        "Its ops that are gone": alignment.gone,
+        "Its pairs that are gone with them": [f"[{a}, {b}]" for a, b in alignment.void],
+    }
+    opening = "the plan is from another release, and was matched to this graph by its lines."
+    listed = (f"{what}: {_abridged(ids)}." for what, ids in changes.items() if ids)
+    return " ".join([opening, *listed])
+
+
+def _abridged(ids: Sequence[str]) -> str:
+    shown = ids[:_MOST_OPS_IN_A_MESSAGE]
+    return ", ".join(shown) + (", ..." if len(ids) > len(shown) else "")
 
 
 class _Replay:
-    def __init__(self, catalogue: Catalogue, convention: Convention) -> None:
+    def __init__(
+        self, catalogue: Catalogue, convention: Convention, new: Sequence[str] = ()
+    ) -> None:
         self._catalogue, self._convention = catalogue, convention
         self._graph, self._id = catalogue.graph, catalogue.id
         self._nodes = {op.id: node for node, op in catalogue.ops.items()}
+        self._new = [self._nodes[id] for id in new]
         self._forbidden: set[tuple[Node, Node]] = set()
 
     def run(self, text: PlanText, usual: Plan) -> tuple[Plan, Reasons]:
-        if text.fingerprint != self._catalogue.fingerprint:
-            raise Error(
-                "the plan is for another graph: the model, its shapes, the dtype or the "
-                "target differs from when the plan was saved"
-            )
         plan = complete(self._graph, self._edited(text).plan())
         kernels = Schedule(self._graph, plan, self._convention).kernels
         usual_kernels = Schedule(self._graph, usual, self._convention).kernels
@@ -67,6 +92,7 @@ class _Replay:
 
     def _edited(self, text: PlanText) -> Grouping:
         grouping = Grouping(self._catalogue, self._drafts(text.groups))
+        grouping.adopt(self._new)
         forced = [self._edge(*pair) for pair in text.force]
         for way, consumer in forced:
             if not grouping.having(consumer):
@@ -116,7 +142,7 @@ class _Replay:
     def _edge(self, producer_id: str, consumer_id: str) -> tuple[list[Node], Node]:
         """The way from the consumer back to the op that computes its input, and the consumer."""
         producer, consumer = self._node(producer_id), self._node(consumer_id)
-        way = next((way for way in map(way_back, consumer.inputs) if producer in way), None)
+        way = way_through(self._new, producer, consumer)
         if way is None:
             raise Error(f"{consumer_id} does not read {producer_id}; a pair starts with a producer")
         if way[-1].is_reshape or way[-1].is_source:
@@ -133,8 +159,7 @@ class _Replay:
             raise Error(f"{message}: {error.message}") from None
 
     def _listed(self, nodes: Sequence[Node]) -> str:
-        ids = [self._id(node) for node in nodes[:_MOST_OPS_IN_A_MESSAGE]]
-        return ", ".join(ids) + (", ..." if len(nodes) > len(ids) else "")
+        return _abridged([self._id(node) for node in nodes])
 
     def _reasons(self, kernels: list[Kernel], usual_kernels: list[Kernel], usual: Plan) -> Reasons:
         changed = {tuple(k.members) for k in kernels} ^ {tuple(k.members) for k in usual_kernels}

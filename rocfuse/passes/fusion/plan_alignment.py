@@ -1,0 +1,191 @@
+"""Finding the ops of a plan file in a graph that another release's rewrites have made.
+
+An id only counts ops, so one new `add` renames all the later ones. The rest of a line does not
+shift: the op's name, its type, and its place, which stands for a node of the model.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TypeVar
+
+from rocfuse.errors import Error
+from rocfuse.explain.plan_format import Description, Entry, PlanText
+from rocfuse.explain.records import SourceOp
+from rocfuse.passes.fusion.decisions import Catalogue
+
+ANOTHER_GRAPH = "the plan is for another graph"
+
+_NODES_TO_A_LOSS = 10
+"""Rewrites merge and drop a few nodes. A plan that misses more than one in so many is not ours."""
+_FILE = re.compile(r".*(?=:\d+:\d+\Z)", re.DOTALL)
+_ID = re.compile(r"(\w+)\.(0|[1-9][0-9]{0,8})")
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Described = dict[str, Description]
+"""By id."""
+
+
+@dataclass(frozen=True)
+class Alignment:
+    text: PlanText
+    """With today's ids, and without what is gone."""
+    new: Sequence[str] = ()
+    """The ops that the plan could not have listed."""
+    gone: Sequence[str] = ()
+    """As the file calls them."""
+    void: Sequence[tuple[str, str]] = ()
+    """The pairs of `force` and `forbid` that name one of those."""
+    unlisted: Sequence[str] = ()
+    """The ops whose lines seem to have been deleted."""
+
+
+def align(text: PlanText, catalogue: Catalogue) -> Alignment:
+    """For a plan whose fingerprint is not the graph's. Raises Error unless its model is."""
+    if text.compiler == catalogue.compiler:
+        raise Error(
+            f"{ANOTHER_GRAPH}: the model, its shapes, the dtype or the "
+            "target differs from when the plan was saved"
+        )
+    ops = list(catalogue.ops.values())
+    computing = [op for op in ops if op.kind not in ("reshape", "opaque")]
+    today = {op.id: _comparable(Description(op.name, op.type, op.place or "")) for op in ops}
+    entries = [entry for group in text.groups for entry in group]
+    described = {x.id: _comparable(x.description) for x in entries if x.description}
+    saved = {id: described[id] for id in sorted(filter(_ID.fullmatch, described), key=_split)}
+
+    ids, unsure = _match(saved, today, lambda x: x)
+    if text.source is None or text.source != catalogue.source:
+        _require_same_nodes(saved, today, ids, _results(ops, today))
+        _require_most_known(saved, {op.id: today[op.id] for op in computing}, ids)
+    # A node's ops can take another's place, and a line can end in its reader's remark.
+    places, taken = {x.place for x in today.values()}, set(ids.values())
+    strays = {id: x for id, x in saved.items() if id not in ids and x.place not in places}
+    free = {id: x for id, x in today.items() if id not in taken}
+    moved, also_unsure = _match(strays, free, lambda x: (x.name, x.type))
+    ids |= {old: new for old, new in moved.items() if old not in also_unsure}
+
+    paired = [id for pair in (*text.force, *text.forbid) for id in pair]
+    named = dict.fromkeys([*(entry.id for entry in entries), *paired])
+    ids |= _between(ids, saved, named, today)
+    for id in named:
+        if (id not in ids and id not in saved) or (id in unsure and id in paired):
+            raise Error(
+                f"the plan is from another release, and does not say enough of {id[:100]} to "
+                "find it among the ops of this one; save the plan again"
+            )
+    return _translated(text, ids, saved, computing, today)
+
+
+def _comparable(description: Description) -> Description:
+    """A model's file can be moved or renamed."""
+    return replace(description, place=_FILE.sub("", description.place.strip(), count=1))
+
+
+def _split(id: str) -> tuple[str, int]:
+    stem, _, number = id.rpartition(".")
+    return stem, int(number)
+
+
+def _by(key: Callable[[Description], _Key], ops: _Described) -> dict[_Key, list[str]]:
+    found = defaultdict(list)
+    for id, description in ops.items():
+        found[key(description)].append(id)
+    return found
+
+
+def _match(
+    saved: _Described, today: _Described, key: Callable[[Description], Hashable]
+) -> tuple[dict[str, str], set[str]]:
+    """Today's ids by the saved ones, and those that had more or fewer equals than there are now."""
+    ids, unsure, candidates = dict[str, str](), set[str](), _by(key, today)
+    for common, olds in _by(key, saved).items():
+        news = candidates.get(common, [])
+        if news and len(news) != len(olds):
+            unsure.update(olds)
+        ids.update(zip(olds, olds if set(olds) <= set(news) else news))
+    return ids, unsure
+
+
+def _results(ops: Iterable[SourceOp], today: _Described) -> set[str]:
+    """The ops that no op of their own node reads. The model fixes their types."""
+    reads = ((x.source, op.id) for op in ops for x in op.inputs if x.source in today)
+    return today.keys() - {x for x, reader in reads if x and today[x].place == today[reader].place}
+
+
+def _require_same_nodes(
+    saved: _Described, today: _Described, ids: dict[str, str], results: set[str]
+) -> None:
+    if not saved:
+        raise Error(f"{ANOTHER_GRAPH}, or from another release, and has no whole line to go by")
+    missing = {(x.name, x.place): id for id, x in saved.items() if id not in ids}
+    for id in sorted(results - set(ids.values())):
+        if (old := missing.get((today[id].name, today[id].place))) and (
+            saved[old].type != today[id].type
+        ):
+            raise Error(f"{ANOTHER_GRAPH}: its {old} is {saved[old].type}, not {today[id].type}")
+
+    nodes = _by(lambda x: x.place, saved)
+    lines = [*([id] for id in nodes.pop("", ())), *nodes.values()]
+    lost = [node[0] for node in lines if ids.keys().isdisjoint(node)]
+    if len(lost) > len(lines) // _NODES_TO_A_LOSS:
+        first = saved[lost[0]]
+        raise Error(
+            f"{ANOTHER_GRAPH}: this one lacks {len(lost)} of its {len(lines)} nodes, "
+            f"such as that of {lost[0]}, a {first.name} of {first.type}"
+        )
+
+
+def _require_most_known(saved: _Described, today: _Described, ids: dict[str, str]) -> None:
+    """Lines can be deleted, but a plan of a part is not a plan of the whole."""
+    places, taken = {x.place for x in saved.values() if x.place}, set(ids.values())
+    unknown = [id for id, x in today.items() if id not in taken and x.place not in places]
+    if 2 * len(unknown) > len(today):
+        raise Error(f"{ANOTHER_GRAPH}: it knows nothing of {len(unknown)} of {len(today)} ops")
+
+
+def _between(
+    ids: dict[str, str], saved: _Described, named: Collection[str], today: _Described
+) -> dict[str, str]:
+    """Ids whose lines were deleted or cut short, where as many ops lie between two known ones."""
+    known: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for old, new in ids.items():
+        known[_split(new)[0]].append((_split(old)[1], _split(new)[1]))
+    old_ends, new_ends = (
+        {stem: n + 1 for stem, n in sorted(map(_split, filter(_ID.fullmatch, each)))}
+        for each in (named, today)
+    )
+    found, taken = {}, set(ids.values())
+    for stem in old_ends.keys() & new_ends.keys():
+        marks = [(-1, -1), *sorted(known[stem]), (old_ends[stem], new_ends[stem])]
+        for (old_start, new_start), (old_end, new_end) in pairwise(marks):
+            if old_end - old_start == new_end - new_start:
+                for step in range(1, old_end - old_start):
+                    found[f"{stem}.{old_start + step}"] = f"{stem}.{new_start + step}"
+    return {old: new for old, new in found.items() if old not in saved and new not in taken}
+
+
+def _translated(
+    text: PlanText,
+    ids: dict[str, str],
+    saved: _Described,
+    computing: Sequence[SourceOp],
+    today: _Described,
+) -> Alignment:
+    def kept(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        return [(ids[a], ids[b]) for a, b in pairs if a in ids and b in ids]
+
+    groups = [[Entry(ids[x.id], x.is_private) for x in xs if x.id in ids] for xs in text.groups]
+    listed, taken = {entry.id for group in groups for entry in group}, set(ids.values())
+    places = {description.place for description in saved.values()}
+    rest = [op.id for op in computing if op.id not in listed]
+    new = {id: None for id in rest if id not in taken and today[id].place in places}
+    return Alignment(
+        replace(text, groups=groups, force=kept(text.force), forbid=kept(text.forbid)),
+        list(new),
+        [id for id in saved if id not in ids],
+        [pair for pair in (*text.force, *text.forbid) if not kept([pair])],
+        [id for id in rest if id not in new],
+    )
