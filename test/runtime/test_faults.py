@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_a_run_that_waits_raises_and_a_good_one_waits_no_more_for_that(program, 
 
 
 @pytest.mark.parametrize("call", ["numpy", "wait", "close", "a run that waits", "any later run"])
-def test_a_queued_run_is_reported_once(call, program, gpu):
+def test_a_queued_run_is_reported_once_and_its_results_stay_refused(call, program, gpu):
     x, good, bad = (FakeTensor(gpu, array) for array in (X, GOOD, BAD))
     [y] = program.run([x, bad])
     program.run([x, good])
@@ -85,10 +86,33 @@ def test_a_queued_run_is_reported_once(call, program, gpu):
     }
     with raises():
         calls[call]()
-    assert y.numpy().tolist() == [10, 30]
+    with raises():
+        y.numpy()
     assert program.run([x, good])[0].numpy().tolist() == [30, 10]
     program.close()
     assert not gpu.mapped
+
+
+def test_a_result_that_was_seen_to_be_good_stays_good(program, gpu):
+    [y] = program.run([FakeTensor(gpu, X), FakeTensor(gpu, GOOD)])
+    program.wait()
+    with raises():
+        program.run([X, BAD])
+    assert y.numpy().tolist() == [30, 10]
+
+
+def test_a_run_raises_even_if_another_thread_saw_its_fault_first(program, gpu, monkeypatch):
+    [earlier] = program.run([FakeTensor(gpu, X), FakeTensor(gpu, GOOD)])
+    download = gpu.download
+
+    def after_another_thread(*arguments):
+        with ThreadPoolExecutor() as pool, raises():
+            pool.submit(earlier.numpy).result()
+        download(*arguments)
+
+    monkeypatch.setattr(gpu, "download", after_another_thread)
+    with raises():
+        program.run([X, BAD])
 
 
 def test_a_capture_leaves_it_for_later(program, gpu):

@@ -7,13 +7,15 @@ import ctypes
 import logging
 import threading
 import weakref
+from copy import copy
+from dataclasses import dataclass
 
 import numpy as np
 
 from rocfuse.datatypes import Array
-from rocfuse.runtime.faults import first_fault
+from rocfuse.runtime.faults import DataError, first_fault
 from rocfuse.runtime.gpu.driver import Driver
-from rocfuse.runtime.gpu.resources import Resource
+from rocfuse.runtime.gpu.resources import Event, Resource
 from rocfuse.runtime.manifest import ALIGNMENT, Manifest
 
 log = logging.getLogger("rocfuse")
@@ -38,27 +40,71 @@ class Faults:
         }
         self.addresses = {name: device + offset for name, offset in offsets.items()}
         self._lock = threading.Lock()
+        self._undecided: list[weakref.ref[Verdict]] = []
+        """In the order of their runs."""
         self.clear()
         self._last_look = weakref.finalize(self, _warn, manifest, self._words, self._memory)
 
     def clear(self) -> None:
         self._bytes.raw = self._zeros
 
+    def watch(self) -> "Verdict":
+        """For a run that is about to be launched."""
+        verdict = Verdict(self)
+        with self._lock:
+            self._undecided.append(weakref.ref(verdict))
+        return verdict
+
     def report(self) -> None:
         """Raises the first fault that has been recorded so far, and forgets them all."""
         with self._lock:
-            if not self._last_look.alive or self._bytes.raw == self._zeros:
+            if not self._last_look.alive:
+                return
+            over = self._runs_over()  # first, since a run may end just after the look below
+            if self._bytes.raw == self._zeros:
+                del self._undecided[:over]
                 return
             self._driver.synchronize()  # or a run that is under way would record it once more
             fault = first_fault(self._manifest, self._words)
             self.clear()
+            for reference in self._undecided:
+                if (verdict := reference()) is not None:
+                    verdict.fault = copy(fault)
+            self._undecided.clear()
         if fault is not None:
             raise fault
+
+    def _runs_over(self) -> int:
+        """How many of the first undecided runs have ended, or have no result left."""
+        for count, reference in enumerate(self._undecided):
+            if (verdict := reference()) is not None and not (
+                verdict.done and self._driver.has_happened(verdict.done.handle)
+            ):
+                return count
+        return len(self._undecided)
 
     def release(self) -> None:
         with self._lock:
             self._last_look.detach()
             self._memory.release()
+
+
+@dataclass(eq=False)
+class Verdict:
+    """Whether a run's results may be read, whichever call or thread has found the fault.
+
+    Runs share the words, so a fault counts against each that was not yet seen to end well.
+    """
+
+    faults: Faults
+    done: Event | None = None
+    fault: DataError | None = None
+
+    def enforce(self) -> None:
+        """For after the run has ended."""
+        self.faults.report()
+        if self.fault is not None:
+            raise copy(self.fault)  # whose traceback must not keep the results alive
 
 
 def _warn(manifest: Manifest, words: dict[str, Array], _kept_alive: Resource) -> None:

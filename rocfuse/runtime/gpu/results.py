@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, PER_THREAD_STREAM, Driver, OutOfMemory
-from rocfuse.runtime.gpu.faults import Faults
+from rocfuse.runtime.gpu.faults import Verdict
 from rocfuse.runtime.gpu.resources import Event, Memory, successor
 from rocfuse.runtime.gpu.tensors import stream_handle
 
@@ -98,11 +98,11 @@ class DeviceArray:
         block: Block,
         type: TensorType,
         written: Event,
-        faults: Faults | None,
+        verdict: Verdict | None,
     ) -> None:
         self.type, self.shape, self.dtype = type, type.shape, type.dtype.numpy
         self._driver, self._block, self._written = block.memory.driver, block, written
-        self._faults = faults
+        self._verdict = verdict
         # Not `__del__`: in a reference cycle, the memory's finalizer would run before it.
         weakref.finalize(self, _give_back, weakref.ref(pool), block).atexit = False
 
@@ -117,8 +117,8 @@ class DeviceArray:
         """Waits for the run, and copies the result to the host. Raises if it met bad data."""
         with self._driver.current():
             self._driver.host_wait(self._written.handle)
-            if self._faults is not None:
-                self._faults.report()
+            if self._verdict is not None:
+                self._verdict.enforce()
             return self._block.memory.download(self.type, DEFAULT_STREAM)
 
     def __dlpack_device__(self) -> dlpack.Device:

@@ -100,6 +100,7 @@ class Session:
 
             self._release_finished()
             self.launcher.report_faults()
+            verdict = self.launcher.faults.watch() if self.launcher.faults else None
             kept = outputs if call.gpu is not None and call.outputs is None else {}
             to_host = {n: x for n, x in outputs.items() if n not in borrowed and n not in kept}
             with self.turn(stream, borrowed.values()):
@@ -107,16 +108,17 @@ class Session:
                 addresses |= {name: block.memory.address for name, block in blocks.items()}
                 addresses |= self.stage(call, to_host, stream)
                 self.launcher.launch(addresses, stream, self.place(plan, stream))
+            if verdict:
+                verdict.done = self._last_run
             if kept:
-                done, faults = self._last_run, self.launcher.faults
                 return [
-                    DeviceArray(self._pools[name], block, kept[name], done, faults)
+                    DeviceArray(self._pools[name], block, kept[name], self._last_run, verdict)
                     for name, block in blocks.items()
                 ]
             staged = {n: self._staging[n].reserve(x.bytes) for n, x in to_host.items()}
             results = call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
-            if to_host:
-                self.launcher.report_faults()
+            if to_host and verdict:
+                verdict.enforce()
             return results
 
     def launchable(self, plan: Plan, is_capturing: bool = False) -> Plan:
