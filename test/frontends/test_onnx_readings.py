@@ -196,6 +196,13 @@ def test_inputs_that_decide_no_shape_may_come_at_run_time():
     assert_matches_onnxruntime(nodes, inputs, "y z kept", initializers={"ratio": np.float32(0)})
 
 
+def test_flat_data_is_normalised_to_zero():
+    """The standard's formula gives that, and onnxruntime, which leaves out its epsilon, NaN."""
+    inputs = {"x": np.ones((2, 3, 3, 7), np.float32) * np.float32([0.1, 7.7, -1e4])[:, None, None]}
+    [y] = on_simulator(model_of([node("MeanVarianceNormalization", "x")], inputs), inputs)
+    assert not y.any()
+
+
 def test_bit_casts_at_run_time():
     pairs = (
         "float32 uint32",

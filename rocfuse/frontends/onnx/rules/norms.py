@@ -99,9 +99,10 @@ def _mean_variance_norm(node: Node) -> Tensor:
     # Before opset 9 the op is ONNX Runtime's, with flags in place of the axes.
     axes = node.get("axes", (0, 1, 2, 3) if node.get("across_channels") else (0, 2, 3))
     is_default = tuple(axes) in ((0, 2, 3), (0, 1, 2, 3))  # which suit any rank in onnxruntime
-    mean, variance = moments(
-        x, [n for n in axes if n < x.rank] if is_default else axes or range(x.rank)
-    )
+    axes = [n for n in axes if n < x.rank] if is_default else axes or range(x.rank)
+    # Its epsilon is too small to hide the mean's rounding in flat data, so it is centred twice.
+    x = x - reduce("mean", x, axes)
+    mean, variance = moments(x, axes)
     if not node.get("normalize_variance", 1):
         return x - mean
     return (x - mean) / (apply("hip.sqrt", variance) + float(node.get("epsilon", 1e-9)))
