@@ -10,8 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
-from rocfuse.pytorch import attention, composites
+from rocfuse.pytorch import attention, composites, interpolation
 from rocfuse.pytorch.decompositions import decompositions
+from rocfuse.pytorch.encoder_activations import restore_activations
 from rocfuse.pytorch.graphs import CompiledGraph
 from rocfuse.pytorch.options import Options
 
@@ -45,7 +46,8 @@ def compile_graph(
     trace = aot_autograd(
         inference_compiler=for_inference, fw_compiler=for_training, decompositions=decompositions()
     )
-    with attention.kept_whole(), composites.checked_one_hot():
+    restore_activations(module)
+    with attention.kept_whole(), composites.checked_one_hot(), interpolation.copying_kept_sizes():
         return trace(module, example_inputs)
 
 

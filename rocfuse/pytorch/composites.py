@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOGRAD = torch._C.DispatchKey.Autograd
 _ONE_HOT = torch.ops.aten.one_hot.default
 
 
@@ -17,12 +19,13 @@ def traced_as(operator: Any, replacement: Callable[..., Any]) -> Iterator[None]:
     """Overrides the operator in the Python dispatcher, which only tracing uses."""
     thread, before = threading.get_ident(), dict(operator.py_kernels)
 
-    def dispatch(*arguments: Any, **keywords: Any) -> Any:
+    def dispatch(key: Any, *arguments: Any, **keywords: Any) -> Any:
         if threading.get_ident() == thread:
             return replacement(*arguments, **keywords)
-        return operator._op_dk(COMPOSITE, *arguments, **keywords)
+        return before.get(key, partial(operator._op_dk, key))(*arguments, **keywords)
 
-    operator.py_kernels[COMPOSITE] = dispatch
+    for key in (COMPOSITE, _AUTOGRAD) if _AUTOGRAD in before else (COMPOSITE,):
+        operator.py_kernels[key] = partial(dispatch, key)
     operator._dispatch_cache.clear()
     try:
         yield

@@ -73,6 +73,8 @@ def encoder_layer(
     down_bias: Tensor,
     mask: Tensor | None = None,
     mask_type: int | None = None,
+    *,
+    approximate: str = "none",
 ) -> Tensor:
     def attend(y: Tensor) -> Tensor:
         parameters = weight, bias, out_weight, out_bias
@@ -82,9 +84,8 @@ def encoder_layer(
 
     def feed_forward(y: Tensor) -> Tensor:
         y = functional.linear(y, up_weight, up_bias)
-        return functional.linear(
-            functional.gelu(y) if use_gelu else y.relu(), down_weight, down_bias
-        )
+        y = functional.gelu(y, approximate=approximate) if use_gelu else y.relu()
+        return functional.linear(y, down_weight, down_bias)
 
     blocks = (attend, first_scale, first_shift), (feed_forward, second_scale, second_shift)
     for block, scale, shift in blocks:

@@ -103,6 +103,35 @@ def test_the_fast_path_adds_a_float_mask(dtype, no_kernels, log, monkeypatch):
     assert log.warnings == ""
 
 
+@torch.no_grad()
+def test_the_fast_path_keeps_each_layer_s_own_gelu(no_kernels, log):
+    compiled, x = simulated(lambda layer, x: layer(x)), torch.randn(2, 5, 16)
+    for activation in ("gelu", nn.GELU("tanh"), nn.GELU()):
+        layer = nn.TransformerEncoderLayer(16, 2, 32, 0, activation, batch_first=True)
+        layer.linear1.weight *= 4
+        slow = layer(x)
+        torch.testing.assert_close(compiled(layer.eval(), x), slow)
+    assert log.warnings == ""
+
+
+def test_a_factor_that_keeps_the_size_copies(no_kernels, log):
+    def scaled(x, *modes):
+        return [nn.functional.interpolate(x, scale_factor=1.03, mode=mode) for mode in modes]
+
+    def function(x, wide):
+        copies = scaled(x, "nearest", "nearest-exact", "bilinear", "bicubic")
+        return [*copies, *scaled(x[0], "linear"), *scaled(x[None], "trilinear")], scaled(
+            wide, "nearest"
+        )
+
+    x, wide = torch.randn(1, 2, 20, 6), torch.randn(1, 2, 6, 40)
+    copies, stretched = simulated(function)(x, wide)
+    for y in copies:
+        torch.testing.assert_close(y.view(x.shape), x)
+    assert_same(stretched, scaled(wide, "nearest"))
+    assert log.warnings == ""
+
+
 def test_cpu_tensors_stay_in_pytorch_unless_the_simulator_is_asked_for(log, runs):
     x = torch.randn(4)
     assert_same(torch.compile(lambda x: x.sin() + 1, backend="rocfuse")(x), x.sin() + 1)
