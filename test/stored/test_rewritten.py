@@ -102,6 +102,15 @@ def test_a_pair_reaches_through_a_new_op(aligned):
     assert_right(program, "scatter")
 
 
+def test_a_pair_can_name_a_reshape_that_has_no_line(aligned):
+    [lines] = saved("scatter")["groups"]
+    kept = [line for line in lines if "tensor." not in line]
+    cut = next(n for n, line in enumerate(kept) if line.startswith("equal.0"))
+    groups = [kept[:cut], kept[cut:]]
+    program, _ = aligned("scatter", groups=groups, force=[["expand_shape.0", "equal.0"]])
+    assert len(groups_of(program)) == 1
+
+
 def test_a_deleted_line_still_gives_a_kernel_and_a_short_one_is_found(aligned):
     [lines] = saved("scatter")["groups"]
     kept = [line for line in lines if not line.startswith(("neg.0", "less.1"))]

@@ -67,9 +67,12 @@ def align(text: PlanText, catalogue: Catalogue) -> Alignment:
     moved, also_unsure = _match(strays, free, lambda x: (x.name, x.type))
     ids |= {old: new for old, new in moved.items() if old not in also_unsure}
 
-    paired = [id for pair in (*text.force, *text.forbid) for id in pair]
+    gone = saved.keys() - ids.keys()
+    pairs = [pair for pair in (*text.force, *text.forbid) if gone.isdisjoint(pair)]
+    paired = [id for pair in pairs for id in pair]
     named = dict.fromkeys([*(entry.id for entry in entries), *paired])
     ids |= _between(ids, saved, named, today)
+    ids |= _partners(ids, pairs, ops)
     for id in named:
         if (id not in ids and id not in saved) or (id in unsure and id in paired):
             raise Error(
@@ -165,6 +168,22 @@ def _between(
                 for step in range(1, old_end - old_start):
                     found[f"{stem}.{old_start + step}"] = f"{stem}.{new_start + step}"
     return {old: new for old, new in found.items() if old not in saved and new not in taken}
+
+
+def _partners(
+    ids: dict[str, str], pairs: Sequence[tuple[str, str]], ops: Sequence[SourceOp]
+) -> dict[str, str]:
+    """A pair can name an op with no line, such as a reshape, that only one edge leads to."""
+    edges = {(x.source, op.id) for op in ops for x in op.inputs if x.source}
+    found, taken = {}, set(ids.values())
+    for pair in pairs:
+        for end in (0, 1):
+            if pair[end] not in ids and (known := ids.get(pair[1 - end])):
+                stem = pair[end].rpartition(".")[0]
+                others = {edge[end] for edge in edges if edge[1 - end] == known} - taken
+                if len(fitting := [x for x in others if x.rpartition(".")[0] == stem]) == 1:
+                    found[pair[end]] = fitting[0]
+    return found
 
 
 def _translated(

@@ -109,6 +109,8 @@ class Grouping:
             drafts[0].stored |= own.stored
         for draft in drafts:
             draft.ops |= own.ops
+            ways = [way_back(x) for op in draft.ops.intersection(neighbours) for x in op.inputs]
+            draft.ops.update(op for way in ways if node in way for op in way)
 
     def join(self, way: list[Node], consumer: Node) -> None:
         """Put the producer at the end of `way` wherever `consumer` is."""
