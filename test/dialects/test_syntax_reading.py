@@ -129,7 +129,7 @@ def test_a_written_location_is_kept():
 )
 def test_an_error_always_has_a_line(location, where):
     text = '#name = loc("n")\n' + CLEAN.replace("\n  return", f" loc({location})\n  return")
-    text = text.replace("hip.max", "hip.and")
+    text = text.replace("hip.max", "hip.and").replace(" {k = 1}", "")
     assert failure(text).where == (where or place_of(text, "hip.and"))
 
 

@@ -7,6 +7,7 @@ import pytest
 from support.graphs import graph
 
 import rocfuse
+from rocfuse.checking.running import run_regardless
 from rocfuse.datatypes import DType
 
 INTEGERS = [DType(name) for name in ("i8", "ui8", "i16", "i32", "ui32", "i64", "ui64")]
@@ -51,7 +52,7 @@ def test_integer_ops(dtype):
     ]
     inputs = [np.array(column, dtype.numpy) for column in zip(*pairs)]
     program = compiled(lambda b, x, y: [b.op(op, x, y, **rest) for op, rest, _ in ops], *inputs)
-    for (op, _, truth), got in zip(ops, program.run(inputs, device="sim"), strict=True):
+    for (op, _, truth), got in zip(ops, run_regardless(program, inputs), strict=True):
         for pair, result in zip(pairs, got.tolist()):
             expected = truth(*pair)
             assert expected is None or (result - expected) % 2**bits == 0, (op, pair, result)

@@ -204,8 +204,8 @@ def test_launches_share_flags(doubling):
         ((TWO_KERNELS[0], "finish: x: t: parts"), "output 't' overlaps 'parts'"),
         (("fill: x: t:", "fill: t:: parts"), "scratch 'parts' overlaps 't'"),
         (("fill: x: t:", TWO_KERNELS[0], "fill: t: y:"), "overwrote with 'parts'"),
-        (("tree: x: y: parts other",), "only flags, are passed as pointers, and 'other'"),
-        (("fill: x:: flags",), "only flags, are passed as pointers, and 'flags'"),
+        (("tree: x: y: parts other",), "and faults are passed as pointers, and 'other'"),
+        (("fill: x:: flags",), "and faults are passed as pointers, and 'flags'"),
     ],
 )
 def test_a_bad_plan(doubling, steps, message):
