@@ -162,7 +162,9 @@ class AssignPerfConfig(Pass):
                     faults[kernel, entry] = problem.message
                     continue
                 # Only its code can tell whether a winner that `tune` has not built still fits.
-                if entry.key.generator == generator_version() or entry.config == kernel.default:
+                is_own = entry.key.kernel == kernel.digest
+                was_built = is_own and entry.key.generator == generator_version()
+                if was_built or entry.config == kernel.default:
                     break
                 jobs[kernel, entry] = kernel.job(entry.config, kernels.is_fast(self.numerics))
         for (kernel, entry), code in zip(jobs, kernel_cache.run_jobs(list(jobs.values()), cache)):

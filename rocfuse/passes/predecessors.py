@@ -81,7 +81,8 @@ class Predecessors:
 
     def _points(self, function: ir.Operation, scope: Scope | None) -> list[_Point]:
         if scope is None:
-            return [()] if () in self._timed_at else []
+            # One with symbols and no dispatch has no shapes to be compared at.
+            return [()] if () in self._timed_at and not symbols_of(function) else []
         typical = {symbol.name: symbol.typical for symbol in symbols_of(function)}
 
         def distance(point: _Point) -> float:

@@ -9,23 +9,33 @@ from dataclasses import astuple, replace
 import pytest
 from support.fake_driver import FakeDriver
 from support.stored_models import RELEASE, SAMPLES
+from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
-from rocfuse.checking.selftest.graphs import graph, single
+from rocfuse.checking.selftest.graphs import graph, main_graph, single
 from rocfuse.dialects import perf_config
 from rocfuse.extents.symbolic import of
 from rocfuse.lowering import pool
 from rocfuse.lowering.variants.variant import Variant
+from rocfuse.passes.assign_perf_config import AssignPerfConfig
+from rocfuse.passes.fuse import Fuse
 from rocfuse.storage.database import Database, default_path
 from rocfuse.storage.records import Key, Trial
 from rocfuse.tuning import candidates
 from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.subjects import subjects_of
+from rocfuse.version import generator_version
 
 TUNED = json.loads((RELEASE / "tuned.json").read_text())
 RARE = "contract:v1:mPerBlock=64,nPerBlock=16,workgroups=3"
 """No space has it, as the quick one lacks most winners of a wider search."""
+SQUARES = ["64x64xf16"] * 2
+matmul = single("hip.matmul")
+
+
+def negated_matmul(b, x, y):
+    return b.op("hip.neg", matmul(b, x, y))
 
 
 @pytest.fixture
@@ -42,9 +52,9 @@ def measured(program):
     return {perf_config.parse(x) for x, origin in choices(program) if origin == "measured"}
 
 
-def plant_old_winner(model, config):
+def plant_old_winner(model, config, generator="earlier"):
     [subject] = subjects_of(rocfuse.compile(model, "gfx942", cache=False).manifest)
-    key = Key(subject.kernel.digest, "gfx942", FakeDriver().compute_units, 64, "earlier")
+    key = Key(subject.kernel.digest, "gfx942", FakeDriver().compute_units, 64, generator)
     with Database(writable=True) as database:
         database.record(subject.kernel, Trial(key, FakeDriver().name, config, "passed", 5e-5), "")
     return subject.default
@@ -69,8 +79,7 @@ def test_a_released_bundle_is_measured(script):
     script(100, 90, 50, 90, 90, 90, 90, 90)
     [kernel] = rocfuse.tune(RELEASE / "candidates.zip")["kernels"].values()
     assert kernel["tried"] == {"passed": 8} and kernel["perf_config"] == built[2].config
-    square = "64x64xf16"
-    program = rocfuse.compile(graph(single("hip.matmul"), square, square), "gfx942")
+    program = rocfuse.compile(graph(matmul, *SQUARES), "gfx942")
     assert measured(program) == {perf_config.parse(built[2].config)}
 
 
@@ -125,8 +134,17 @@ def test_a_winner_is_generated_once(product, cache_folder, monkeypatch):
     assert len(generated) == 1
 
 
-def test_a_winner_that_now_spills_is_not_used(product, monkeypatch):
-    default, run_jobs = plant_old_winner(product, RARE), pool.run_jobs
+@pytest.mark.parametrize("is_inherited", [False, True])
+def test_a_winner_that_now_spills_is_not_used(product, monkeypatch, is_inherited):
+    """That it fits the kernel that it was tuned for today says nothing of an heir."""
+    if is_inherited:
+        tuned, product = graph(matmul, *SQUARES), graph(negated_matmul, *SQUARES)
+        [(default, _)] = choices(rocfuse.compile(product, "gfx942", cache=False))
+        for generator in ("earlier", generator_version()):
+            plant_old_winner(tuned, RARE, generator)
+    else:
+        default = plant_old_winner(product, RARE)
+    run_jobs = pool.run_jobs
 
     def spilling(jobs, keep):
         for number, (job, code) in enumerate(zip(jobs, run_jobs(jobs))):
@@ -136,6 +154,31 @@ def test_a_winner_that_now_spills_is_not_used(product, monkeypatch):
     monkeypatch.setattr(pool, "run_jobs", spilling)
     with pytest.warns(UserWarning, match="spills to 16 bytes"):
         assert choices(rocfuse.compile(product, "gfx942")) == {(default, "default")}
+
+
+def test_a_winner_with_symbols_stays_with_its_anchor():
+    rows = symbol("rows", typical=8, least=1, most=8)
+    tuned, heir = (
+        symbolic_graph(body, "rows, 64: f16", "64, 64: f16", rows=rows)
+        for body in (matmul, negated_matmul)
+    )
+    plant_old_winner(tuned, RARE)
+    program = rocfuse.compile(heir, "gfx942")
+    assert choices(program) == {(RARE, "measured")}
+    assert first_failure(check(program)) is None
+
+
+def test_a_kernel_with_symbols_and_no_dispatch_inherits_nothing():
+    [subject] = subjects_of(rocfuse.compile(graph(matmul, *SQUARES), "gfx942").manifest)
+    key = Key(subject.kernel.digest, "gfx942", FakeDriver().compute_units, 64, "earlier")
+    with Database(writable=True) as database:
+        trial = Trial(key, FakeDriver().name, RARE, "passed", 5e-5)
+        database.record(replace(subject.kernel, plain_abi=True), trial, "")
+    module = symbolic_graph(matmul, *["n, 64, 64: f16"] * 2, n=symbol("n", least=1, most=32))
+    Fuse("gfx942").run(module)
+    main_graph(module).erase()
+    [note] = AssignPerfConfig().run_and_explain(module).notes.values()
+    assert note["config_origin"] == "default"
 
 
 @pytest.mark.parametrize("in_bundle", [False, True])

@@ -73,7 +73,7 @@ class Slices:
             self._stash(x, share, step, loaded)
 
     def fetch(self, x: Operand, step: Index) -> None:
-        """Task all of one operand's slice to LDS, with nothing in between."""
+        """Move all of one operand's slice to LDS, with nothing in between."""
         if x.route is Route.HELD:
             own = shares(self.thread, x.walk.count)
             for share, loaded in [(share, self._request(x, share, step)) for share in own]:
