@@ -123,7 +123,7 @@ def _element(op: Op, site: Site) -> Element:
 def _early_scale(op: Op) -> float:
     """A power of two for the queries, after which q·k overflows only if the scaled score does.
 
-    It changes no bit otherwise. Products of f16 cannot overflow f32.
+    It changes no other bit, unless it makes a query subnormal. Products of f16 cannot overflow f32.
     """
     if op.result.dtype is DType.F16 or not 0 < abs(op["scale"]) < 1:
         return 1
@@ -133,7 +133,7 @@ def _early_scale(op: Op) -> float:
 def _shrunk(power: float, hardware: Hardware, x: Value) -> Value:
     if hardware.result is not DType.BF16:
         return x * power
-    # The product is exact, so it needs none of the work of rounding to bf16.
+    # A normal product is exact, so it needs none of the work of rounding to bf16.
     return convert((x * power).bitcast(DType.I32) >> 16, DType.I16).bitcast(DType.BF16)
 
 
