@@ -106,7 +106,7 @@ def updated(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in sorted((ROOT / "docs").glob("*.md")):
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
         if (text := updated(path.read_text())) != path.read_text():
             path.write_text(text)
             print(f"updated {path.relative_to(ROOT)}")

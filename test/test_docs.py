@@ -21,7 +21,7 @@ import pytest
 from rocfuse.tools import main, opt
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 TOOLS = {"rocfuse": main.main, "rocfuse-opt": opt.main}
 
@@ -32,7 +32,9 @@ def examples(page, *marks):
 
 
 def pages(paths):
-    return pytest.mark.parametrize("page", list(paths), ids=lambda page: page.name)
+    return pytest.mark.parametrize(
+        "page", list(paths), ids=lambda page: str(page.relative_to(ROOT))
+    )
 
 
 @pytest.fixture
