@@ -110,7 +110,7 @@ def test_the_manual_has_the_largest_hidden_sizes_that_are_fused(arch):
         sizes = (128, 256, 384, 512, 768, 1024, 2048)
         return max(n for n in sizes if not why_per_step(replace(space, unit=Var("u", n)), target))
 
-    manual = (Path(__file__).parents[2] / "docs/recurrences.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/internals/recurrences.md").read_text()
     listed = re.search(rf"^\|[^|]*\b{arch}\b[^|]*\| (\d+) \| (\d+) \|$", manual, re.MULTILINE)
     assert [largest("forward"), largest("bidirectional")] == [int(n) for n in listed.groups()]
 
