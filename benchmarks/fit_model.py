@@ -32,18 +32,18 @@ from rocfuse.checking.selftest.graphs import graph
 from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.gemm_defaults import gemm_config
 from rocfuse.lowering.gemm_model import NVIDIA, Constants, modelled_seconds
 from rocfuse.storage.database import Database
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning.bundle import Bundle
 
 FOLDER = Path(__file__).parent / "measurements"
 HELD_OUT = ("vit",)
 ASSUMED = ("fetch_us",)
-CARD = typical_product("sm_90")
+CARD = typical_gpu("sm_90")
 KEYS = (
     *("m", "n", "k", "waves", "stages", "split_k"),
     *("stream_k", "workgroups", "fixup_kernel", "group", "layers"),
@@ -55,7 +55,7 @@ LEVEL_WEIGHT = 0.4
 
 @dataclass(frozen=True)
 class Kernel:
-    product: Product
+    product: MatmulShape
     seconds: dict[GemmConfig, float]
 
     def errors(self, fit: Constants) -> np.ndarray:
@@ -115,7 +115,7 @@ def read(path: Path) -> list[Kernel]:
             config = GemmConfig(**{key: int(row[key]) for key in KEYS})
             times[row["kernel"], row["shape"], row["dtype"]][config] = float(row["us"]) * 1e-6
     return [
-        Kernel(Product(*[1, *map(int, shape.split("x"))][-4:], DType(dtype), None), seconds)
+        Kernel(MatmulShape(*[1, *map(int, shape.split("x"))][-4:], DType(dtype), None), seconds)
         for (_, shape, dtype), seconds in times.items()
     ]
 

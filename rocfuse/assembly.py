@@ -22,7 +22,7 @@ from rocfuse.passes.steps import (
     Calls,
     Choice,
     Generate,
-    Step,
+    KernelStep,
     arithmetic_of,
     compiled_dispatches,
     kernel_of,
@@ -30,11 +30,18 @@ from rocfuse.passes.steps import (
     recurrence_paths,
 )
 from rocfuse.passes.weights import WeightTable, baked_weights
-from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.formulas import ShapeExpressions
 from rocfuse.runtime.manifest import Buffer, Check, Manifest, Role
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.resolving import resolve
-from rocfuse.runtime.template import Dispatch, LaunchForm, Template, TypeForm, Variant, formula
+from rocfuse.runtime.template import (
+    Dispatch,
+    LaunchForm,
+    LaunchVariant,
+    Template,
+    TypeForm,
+    formula,
+)
 
 
 def _storage(value: ir.Value) -> ir.Value:
@@ -93,13 +100,15 @@ class _Buffers:
 
     def _dispatch(self, op: ir.Operation, choices: list[Choice]) -> Dispatch:
         variants = tuple(
-            Variant(tuple(dict.fromkeys(map(formula, x.guard))), tuple(map(self._launch, x.steps)))
+            LaunchVariant(
+                tuple(dict.fromkeys(map(formula, x.guard))), tuple(map(self._launch, x.steps))
+            )
             for x in choices
         )
         return Dispatch(tuple(map(self._holding, op.results)), variants)
 
-    def _launch(self, step: Step) -> LaunchForm:
-        facts, partials = step.facts, step.facts.scratch.partials
+    def _launch(self, step: KernelStep) -> LaunchForm:
+        facts, partials = step.facts, step.facts.workspace.partials
         owner = step.op.results[0], step.function
         return LaunchForm(
             facts.name,
@@ -108,14 +117,14 @@ class _Buffers:
             tuple(self._holding(_storage(value)) for value in dispatch.inputs_of(step.op)),
             () if facts.has_follow_up else tuple(map(self._holding, step.op.results)),
             () if partials is None else (self._name(owner, partials),),
-            formula(facts.scratch.flags),
-            formula(facts.scratch.launches),
+            formula(facts.workspace.flags),
+            formula(facts.workspace.launches),
             tuple(map(formula, facts.scalars)),
             formula(facts.bytes_read),
             formula(facts.bytes_written),
             facts.dynamic_lds_bytes,
             facts.cooperative,
-            self._faults[step.op.results[0]] if facts.scratch.has_faults else None,
+            self._faults[step.op.results[0]] if facts.workspace.has_faults else None,
         )
 
     def _holding(self, value: ir.Value) -> str:
@@ -166,7 +175,7 @@ def assemble(
         baked_weights(function.parent),
         checks=buffers.checks or None,
     )
-    plan = resolve(unplanned, template, Formulas(template).at(template.typical))
+    plan = resolve(unplanned, template, ShapeExpressions(template).at(template.typical))
     manifest = replace(
         plan.manifest, template=template if template.symbols else None, fallback=fallback
     )

@@ -18,7 +18,7 @@ from rocfuse.dialects.symbols import substitute_in
 from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.runtime.arguments import Call, Tensors
+from rocfuse.runtime.arguments import RunArguments, Tensors
 from rocfuse.runtime.manifest import Launch, Manifest
 from rocfuse.runtime.program import Program
 
@@ -46,7 +46,7 @@ def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> lis
     after it fail. One that only fills scratch is judged through the launch that reads it.
     """
     given = random_inputs(program.planner.typical.inputs, seed) if inputs is None else inputs
-    call = Call(program.inputs, program.outputs, given, None)
+    call = RunArguments(program.inputs, program.outputs, given, None)
     if call.gpu is not None:
         raise Error("checking takes tensors in host memory")
     plan = program.planner.plan(call.shapes({}))

@@ -15,7 +15,7 @@ from rocfuse.dialects.extent_attributes import read_extents
 from rocfuse.elements.index import Mask
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Read, Site
-from rocfuse.elements.spaces import Product, Rows
+from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.elements.terms import Term
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import Symbolic
@@ -85,7 +85,7 @@ class Definition:
     forward: Callable[[Op, Position], tuple[Position, Mask]] | None = None
     """If no element of the first input is used twice: where one goes, and whether it is kept."""
     rows: Callable[[Op], Rows] | None = None
-    product: Callable[[Op], Product] | None = None
+    product: Callable[[Op], MatmulShape] | None = None
     demand: Callable[[Op], Demand | None] | None = None
     """What is an error in the op's data. Its element rule makes the check, by way of its Site."""
     is_reshape: bool = False

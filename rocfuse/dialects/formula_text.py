@@ -26,7 +26,7 @@ Argument = Slot | float | str
 
 
 @dataclass(frozen=True)
-class Call:
+class FormulaCall:
     function: str
     arguments: tuple[Argument, ...]
     keywords: Mapping[str, Argument]
@@ -48,7 +48,7 @@ _ON_NUMBERS: Mapping[str, Callable[..., float]] = {
 
 
 @functools.lru_cache(maxsize=256)
-def parse(text: str, inputs: tuple[str, ...]) -> tuple[tuple[Call, ...], Argument]:
+def parse(text: str, inputs: tuple[str, ...]) -> tuple[tuple[FormulaCall, ...], Argument]:
     """The calls in order, and the result. Arithmetic on numbers alone is done here."""
     if len(text) > LONGEST_TEXT:
         raise Error(f"is longer than {LONGEST_TEXT} characters")
@@ -75,7 +75,7 @@ def parse(text: str, inputs: tuple[str, ...]) -> tuple[tuple[Call, ...], Argumen
 class _Reader:
     def __init__(self, text: str, inputs: Sequence[str]) -> None:
         self._text = text
-        self.calls: list[Call] = []
+        self.calls: list[FormulaCall] = []
         self.names: dict[str, Argument] = {**_CONSTANTS}
         self.names.update((name, Slot(number)) for number, name in enumerate(inputs))
         self._first_call = len(inputs)
@@ -87,7 +87,7 @@ class _Reader:
         def call(function: str, *operands: ast.expr, **keywords: ast.expr) -> Argument:
             arguments = tuple(self.read(operand, depth + 1) for operand in operands)
             named = {key: self.read(value, depth + 1) for key, value in keywords.items()}
-            return self._add(Call(function, arguments, named))
+            return self._add(FormulaCall(function, arguments, named))
 
         match node:
             case ast.Constant(str() as text):
@@ -107,7 +107,7 @@ class _Reader:
             case ast.Compare(a, [relation], [b]) if type(relation) in _MIRRORED:
                 return call(_MIRRORED[type(relation)], b, a)
             case ast.Compare(a, [ast.NotEq()], [b]):
-                return self._add(Call("not", (call("equal", a, b),), {}))
+                return self._add(FormulaCall("not", (call("equal", a, b),), {}))
             case ast.IfExp(condition, then, otherwise):
                 return call("where", condition, then, otherwise)
             case ast.Call(ast.Name(name), operands, keywords):
@@ -116,7 +116,7 @@ class _Reader:
                     return call(name, *operands, **named)
         raise Error(f"cannot have {str(ast.get_source_segment(self._text, node))[:60]!r}")
 
-    def _add(self, call: Call) -> Argument:
+    def _add(self, call: FormulaCall) -> Argument:
         numbers: list[Any] = [x for x in call.arguments if isinstance(x, int | float)]
         is_known = len(numbers) == len(call.arguments) and not call.keywords
         if is_known and call.function in _ON_NUMBERS:

@@ -1,4 +1,4 @@
-"""Index expressions: sums of variables and of digits of other sums, kept simplified.
+"""Index expressions: sums of variables and of divisions of other sums, kept simplified.
 
 Division rounds down. Every expression knows its bounds, which is what removes most divisions
 (`(8*t + v) // 256` is `t // 32` when `v < 8`) and tells when 32 bits are enough.
@@ -83,7 +83,7 @@ class Var(_Structural):
         return Index({self: 1})
 
 
-class Digit(_Structural):
+class DivMod(_Structural):
     """`of // divisor % modulus`, where `of` is never negative. No modulus: a bare quotient."""
 
     def __init__(self, of: Index, divisor: int, modulus: int | None) -> None:
@@ -117,7 +117,7 @@ class Ramp(_Structural):
         return of.at_least(0)
 
 
-Atom = Var | Digit | Ramp
+Atom = Var | DivMod | Ramp
 
 
 class Index(_Structural):
@@ -196,11 +196,13 @@ class Index(_Structural):
         if (step := rest._carry_free_step(divisor)) is not None:
             return whole + rest._split(step)[0] // (divisor // step)
         match rest.atom:
-            case Digit(modulus=None) as digit:
-                return whole + digit.of // (digit.divisor * divisor)
-            case Digit(modulus=modulus) as digit if modulus is not None and modulus % divisor == 0:
-                return whole + digit.of // (digit.divisor * divisor) % (modulus // divisor)
-        return whole + Index({Digit(rest, divisor, None): 1})
+            case DivMod(modulus=None) as div_mod:
+                return whole + div_mod.of // (div_mod.divisor * divisor)
+            case DivMod(modulus=modulus) as div_mod if (
+                modulus is not None and modulus % divisor == 0
+            ):
+                return whole + div_mod.of // (div_mod.divisor * divisor) % (modulus // divisor)
+        return whole + Index({DivMod(rest, divisor, None): 1})
 
     @_remembered
     def __mod__(self, modulus: int) -> Index:
@@ -213,9 +215,9 @@ class Index(_Structural):
             coarse, fine = rest._split(step)
             return coarse % (modulus // step) * step + fine
         match rest.atom:
-            case Digit() as digit if digit.modulus is None or digit.modulus % modulus == 0:
-                return Index({Digit(digit.of, digit.divisor, modulus): 1})
-        return Index({Digit(rest, 1, modulus): 1})
+            case DivMod() as div_mod if div_mod.modulus is None or div_mod.modulus % modulus == 0:
+                return Index({DivMod(div_mod.of, div_mod.divisor, modulus): 1})
+        return Index({DivMod(rest, 1, modulus): 1})
 
     def at_least(self, bound: int) -> Index:
         if surely(self.low >= bound):
@@ -321,7 +323,7 @@ def lesser(a: Index, b: Index) -> Index:
 
 
 def total(parts: Iterable[Index]) -> Index:
-    """The sum, with neighbouring digits of one number joined again."""
+    """The sum, with `x // n * n + x % n` and the like joined again."""
     factors: dict[Atom, int] = {}
     offset = 0
     pending = list(parts)
@@ -336,9 +338,11 @@ def total(parts: Iterable[Index]) -> Index:
 
 def _take_neighbours(factors: dict[Atom, int]) -> list[Index]:
     """Remove one pair such as `x % 4` and `4 * (x // 4)`, and return what it adds up to."""
-    digits = [atom for atom, n in factors.items() if isinstance(atom, Digit) and possibly(n != 0)]
-    for low in digits:
-        for high in digits:
+    div_mods = [
+        atom for atom, n in factors.items() if isinstance(atom, DivMod) and possibly(n != 0)
+    ]
+    for low in div_mods:
+        for high in div_mods:
             if (
                 low.modulus is not None
                 and high.of == low.of

@@ -72,7 +72,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulShape:
     """`batch` matrix products of m x k by k x n."""
 
     batch: int
@@ -91,13 +91,13 @@ class Product:
         return self.batch * self.m * self.n * self.k
 
     @property
-    def typical(self) -> "Product":
+    def typical(self) -> "MatmulShape":
         return self._resized(_typical)
 
-    def at(self, values: Mapping[str, int]) -> "Product":
+    def at(self, values: Mapping[str, int]) -> "MatmulShape":
         return self._resized(lambda extent: substitute(extent, values))
 
-    def _resized(self, resize: Callable[[int], int]) -> "Product":
+    def _resized(self, resize: Callable[[int], int]) -> "MatmulShape":
         """For choosing a config: `position` stays as it is."""
         batch, m, n, k = map(resize, (self.batch, self.m, self.n, self.k))
         scores = self.scores and replace(self.scores, queries=resize(self.scores.queries))

@@ -13,7 +13,7 @@ from rocfuse.runtime.manifest import Launch, Manifest
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.cost import Work
-from rocfuse.targets.products import Product, typical_product
+from rocfuse.targets.products import Gpu, typical_gpu
 
 _LAUNCHES_PER_BARRIER = 0.5
 """What a step of a fused recurrence is assumed to wait."""
@@ -28,16 +28,16 @@ def explanation(
     recurrences: Sequence[RecurrencePath],
 ) -> dict[str, Any]:
     """`origins` go with the manifest's launches, and `arithmetic` with its kernels."""
-    product, known = typical_product(manifest.arch), manifest.explanation.get("kernels", {})
+    gpu, known = typical_gpu(manifest.arch), manifest.explanation.get("kernels", {})
     barriers = Counter({recurrence.kernel: recurrence.barriers for recurrence in recurrences})
     notes = {
-        "product": _product(product, list(arithmetic.values())),
+        "product": _gpu_facts(gpu, list(arithmetic.values())),
         "graph": graph,
         "unfused": unfused,
         "recurrences": recurrences,
         "launches": [
             asdict(origin)
-            | _modelled(launch, arithmetic[launch.kernel], barriers[launch.kernel], product)
+            | _modelled(launch, arithmetic[launch.kernel], barriers[launch.kernel], gpu)
             for launch, origin in zip(manifest.launches, origins, strict=True)
         ],
         "kernels": {
@@ -49,31 +49,31 @@ def explanation(
     return {**manifest.explanation, **json.loads(json.dumps(notes, default=schema.encode))}
 
 
-def _product(product: Product, works: Sequence[Work]) -> dict[str, Any]:
+def _gpu_facts(gpu: Gpu, works: Sequence[Work]) -> dict[str, Any]:
     dtypes = dict.fromkeys(work.matrix_dtype for work in works if work.matrix_dtype)
-    return asdict(product) | {
-        "memory_gb_per_s": float(product.memory_gb_per_s),
-        "cache_gb_per_s": float(product.memory_gb_per_s * cost.CACHE_SPEEDUP),
-        "vector_tflops": float(product.vector_tflops),
+    return asdict(gpu) | {
+        "memory_gb_per_s": float(gpu.memory_gb_per_s),
+        "cache_gb_per_s": float(gpu.memory_gb_per_s * cost.CACHE_SPEEDUP),
+        "vector_tflops": float(gpu.vector_tflops),
         "matrix_tflops_by_dtype": {
-            dtype.value: round(cost.matrix_flops_per_second(dtype, product) / 1e12, 3)
+            dtype.value: round(cost.matrix_flops_per_second(dtype, gpu) / 1e12, 3)
             for dtype in dtypes
         },
-        "launch_us": float(product.launch_us),
-        "most_occupancy": architecture(product.arch).waves_per_simd,
+        "launch_us": float(gpu.launch_us),
+        "most_occupancy": architecture(gpu.arch).waves_per_simd,
     }
 
 
-def _modelled(launch: Launch, arithmetic: Work, barriers: int, product: Product) -> dict[str, Any]:
+def _modelled(launch: Launch, arithmetic: Work, barriers: int, gpu: Gpu) -> dict[str, Any]:
     traffic = Work(bytes=launch.bytes_read + launch.bytes_written)
-    fixed = cost.launch_seconds(product)
+    fixed = cost.launch_seconds(gpu)
     parts = {
         "launch": fixed,
-        "memory": cost.seconds(traffic, product) - fixed,
-        "arithmetic": cost.seconds(arithmetic, product) - fixed,
+        "memory": cost.seconds(traffic, gpu) - fixed,
+        "arithmetic": cost.seconds(arithmetic, gpu) - fixed,
         "barriers": barriers * fixed * _LAUNCHES_PER_BARRIER,
     }
-    seconds = cost.seconds(traffic + arithmetic, product) + parts["barriers"]
+    seconds = cost.seconds(traffic + arithmetic, gpu) + parts["barriers"]
     return {
         "instructions": round(arithmetic.instructions),
         "matrix_flops": round(arithmetic.matrix_flops),

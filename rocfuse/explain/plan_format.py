@@ -37,7 +37,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Entry:
+class PlanEntry:
     id: str
     is_private: bool
     description: Description | None = None
@@ -48,7 +48,7 @@ class PlanText:
     """A file of the right shape, whose ids have yet to be looked up."""
 
     fingerprint: str
-    groups: list[list[Entry]]
+    groups: list[list[PlanEntry]]
     force: list[tuple[str, str]]
     forbid: list[tuple[str, str]]
     compiler: str | None
@@ -140,14 +140,16 @@ def _pairs(data: dict[str, Any], key: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _entries(data: object, what: str) -> list[Entry]:
+def _entries(data: object, what: str) -> list[PlanEntry]:
     entries = []
     for line in _list(data, what):
         if not isinstance(line, str) or not line.strip():
             raise Error(f"{what} holds strings that start with an op, not {reprlib.repr(line)}")
         word = line.split(maxsplit=1)[0]
         is_private = word.startswith("(") and word.endswith(")")
-        entries.append(Entry(word[1:-1] if is_private else word, is_private, _description(line)))
+        entries.append(
+            PlanEntry(word[1:-1] if is_private else word, is_private, _description(line))
+        )
     return entries
 
 

@@ -117,7 +117,7 @@ class KernelFacts:
 
 
 @dataclass(frozen=True)
-class ProductFacts:
+class GpuFacts:
     name: str
     memory_gb_per_s: float
     cache_gb_per_s: float
@@ -135,7 +135,7 @@ class Explained:
     workspace_bytes: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    product: ProductFacts
+    product: GpuFacts
     graph: SourceGraph
     unfused: tuple[Edge, ...]
     launches: tuple[LaunchFacts, ...]
@@ -164,7 +164,7 @@ def read_report(report: Mapping[str, Any]) -> Explained:
         report["workspace_bytes"],
         tuple(name for name, role in roles.items() if role == "input"),
         tuple(name for name, role in roles.items() if role == "output"),
-        _read(ProductFacts, report.get("product"), "product"),
+        _read(GpuFacts, report.get("product"), "product"),
         _read(SourceGraph, report["graph"], "graph"),
         schema.decode(tuple[Edge, ...], report.get("unfused"), "unfused"),
         tuple(_launches(report["launches"])),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from rocfuse.extents.symbolic import Condition
-from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.formulas import ShapeExpressions
 from rocfuse.runtime.manifest import Kernel, Manifest
 from rocfuse.runtime.template import Template
 
@@ -16,7 +16,7 @@ def symbol_rows(template: Template) -> list[tuple[object, ...]]:
 
 def variant_rows(template: Template) -> Iterator[tuple[str, str]]:
     """Each kernel and when it is launched. Dispatches with the same variants are listed once."""
-    formulas = Formulas(template)
+    formulas = ShapeExpressions(template)
     choices = (
         tuple((x.launches[0].kernel, x.guard) for x in dispatch.variants if x.launches)
         for dispatch in template.dispatches

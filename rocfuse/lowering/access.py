@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable
 
-from rocfuse.elements.index import Digit, Index, Var
+from rocfuse.elements.index import DivMod, Index, Var
 from rocfuse.elements.terms import Load, Term, terms_under
 from rocfuse.extents.symbolic import least, possibly, typical
 from rocfuse.lowering.emit.lanes import at_lane, lane_variable
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _SHARE_OF_THE_CACHE = 1 / 32
 """A model has some dozens of weights like its larger ones."""
@@ -35,7 +35,7 @@ def runs_along(offset: Index, var: Var) -> bool:
         factor == 1
         and (
             atom == var
-            or (isinstance(atom, Digit) and atom.divisor == 1 and runs_along(atom.of, var))
+            or (isinstance(atom, DivMod) and atom.divisor == 1 and runs_along(atom.of, var))
         )
         for atom, factor in offset.factors.items()
     )
@@ -93,7 +93,7 @@ def read_once(
     """
     walked = {var for var in variables if possibly(var.extent > 1)}
     count = typical(math.prod(var.extent for var in walked))
-    least_bytes = max(typical_product(target.name).cache_mib * _SHARE_OF_THE_CACHE, 1) * 2**20
+    least_bytes = max(typical_gpu(target.name).cache_mib * _SHARE_OF_THE_CACHE, 1) * 2**20
     return frozenset(
         load.argument
         for load in loads_under([term])

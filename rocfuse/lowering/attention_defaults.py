@@ -9,19 +9,19 @@ from functools import partial
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import AttentionConfig
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.access import ceil_div, power_of_two_above
 from rocfuse.lowering.schedules.contraction.tiling import units_for
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.matrix_units import HALVES, SINGLES
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _ENDLESS = 2**63
 _LEAST_KEYS_IN_A_PART = 256
 
 
 @dataclass(frozen=True)
-class Rule:
+class ConfigRule:
     """Where all its conditions hold, it replaces what earlier rules gave its settings."""
 
     settings: Mapping[str, int]
@@ -35,9 +35,9 @@ class Rule:
     least_rows: int = 0
     """Of all heads together, for each compute unit."""
 
-    def holds(self, product: Product, target: Architecture) -> bool:
+    def holds(self, product: MatmulShape, target: Architecture) -> bool:
         assert product.scores is not None
-        units = typical_product(target.name).compute_units
+        units = typical_gpu(target.name).compute_units
         return (
             target.name.startswith(self.targets)
             and product.dtype in self.dtypes
@@ -54,15 +54,15 @@ def _above(least: int) -> range:
 
 _NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx10", "gfx11", "gfx12")
 _WMMA = ("gfx11", "gfx12")
-_large = partial(Rule, dtypes=HALVES, queries=_above(511), least_rows=64)
+_large = partial(ConfigRule, dtypes=HALVES, queries=_above(511), least_rows=64)
 """For problems that fill the GPU with tiles of 128 queries."""
 
 RULES = (
-    Rule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),
+    ConfigRule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),
     # Measured on an H200.
-    Rule({"hold_queries": 1}, _NVIDIA, HALVES, heads=range(129), keys=_above(256)),
-    Rule({"n": 128}, _NVIDIA, HALVES, heads=range(65), keys=range(257)),
-    Rule(
+    ConfigRule({"hold_queries": 1}, _NVIDIA, HALVES, heads=range(129), keys=_above(256)),
+    ConfigRule({"n": 128}, _NVIDIA, HALVES, heads=range(65), keys=range(257)),
+    ConfigRule(
         {"m": 128, "n": 32, "stages": 3, "hold_queries": 0},
         _NVIDIA,
         HALVES,
@@ -70,15 +70,15 @@ RULES = (
         queries=_above(1536),
     ),
     # The rest of the tiles are the largest that fit LDS and registers.
-    Rule({"n": 32}, _NVIDIA, HALVES, heads=_above(128)),
-    Rule({"m": 32, "n": 32}, _NVIDIA, SINGLES),
-    Rule({"n": 16, "columns": 128}, _NVIDIA, SINGLES, heads=_above(128)),
+    ConfigRule({"n": 32}, _NVIDIA, HALVES, heads=_above(128)),
+    ConfigRule({"m": 32, "n": 32}, _NVIDIA, SINGLES),
+    ConfigRule({"n": 16, "columns": 128}, _NVIDIA, SINGLES, heads=_above(128)),
     # Left to itself, ptxas spills in these to make room for one more workgroup.
-    Rule({"waves_per_eu": 2}, _NVIDIA, HALVES, heads=range(65, 97), keys=_above(256)),
-    Rule({"waves_per_eu": 4}, _NVIDIA, SINGLES, heads=range(33), queries=_above(512)),
+    ConfigRule({"waves_per_eu": 2}, _NVIDIA, HALVES, heads=range(65, 97), keys=_above(256)),
+    ConfigRule({"waves_per_eu": 4}, _NVIDIA, SINGLES, heads=range(33), queries=_above(512)),
     # Two waves on a SIMD hide each other's softmax.
-    Rule({"hold_queries": 1, "kpack": 2, "waves_per_eu": 2}, _CDNA),
-    Rule({"n": 32}, _CDNA, HALVES, heads=_above(128)),
+    ConfigRule({"hold_queries": 1, "kpack": 2, "waves_per_eu": 2}, _CDNA),
+    ConfigRule({"n": 32}, _CDNA, HALVES, heads=_above(128)),
     _large({"m": 128, "instruction_size": 32}, _CDNA),
     _large({"waves_per_eu": 0}, ("gfx90a", "gfx942"), heads=_above(128)),
     _large({"n": 64, "waves_per_eu": 0}, ("gfx950",), heads=_above(192)),
@@ -90,38 +90,38 @@ RULES = (
         queries=_above(2047),
         least_rows=256,
     ),
-    Rule({"n": 32, "kpack": 4}, _CDNA, SINGLES),
-    Rule({"n": 16}, _CDNA, SINGLES, heads=_above(64)),
-    Rule({"m": 32, "stages": 1}, _CDNA, SINGLES, heads=_above(128)),
-    Rule({"n": 32}, _RDNA, HALVES),
+    ConfigRule({"n": 32, "kpack": 4}, _CDNA, SINGLES),
+    ConfigRule({"n": 16}, _CDNA, SINGLES, heads=_above(64)),
+    ConfigRule({"m": 32, "stages": 1}, _CDNA, SINGLES, heads=_above(128)),
+    ConfigRule({"n": 32}, _RDNA, HALVES),
     _large({"m": 128, "waves": 8}, _WMMA, heads=range(193)),
     _large({"n": 64, "hold_queries": 1}, _WMMA, heads=range(65)),
     # On gfx11 both halves of a wave hold all of an operand, so that queries take twice the room.
     _large({"hold_queries": 1}, ("gfx12",), heads=range(193)),
-    Rule({"n": 16, "columns": 96}, _WMMA, HALVES, heads=_above(128)),
+    ConfigRule({"n": 16, "columns": 96}, _WMMA, HALVES, heads=_above(128)),
     _large({"columns": 0}, _WMMA, heads=range(193)),
-    Rule({"columns": 128}, _WMMA, HALVES, heads=_above(192)),
+    ConfigRule({"columns": 128}, _WMMA, HALVES, heads=_above(192)),
     _large({"columns": 0}, ("gfx12",)),
-    Rule({"stages": 1}, ("gfx10",), HALVES, heads=_above(96)),
-    Rule({"n": 16, "columns": 128}, ("gfx10",), HALVES, heads=_above(128)),
-    Rule({"m": 32, "n": 16, "stages": 1, "columns": 64}, _RDNA, SINGLES),
+    ConfigRule({"stages": 1}, ("gfx10",), HALVES, heads=_above(96)),
+    ConfigRule({"n": 16, "columns": 128}, ("gfx10",), HALVES, heads=_above(128)),
+    ConfigRule({"m": 32, "n": 16, "stages": 1, "columns": 64}, _RDNA, SINGLES),
     # On RDNA2, four rows a lane keep dot2 from waiting for LDS. Its bf16 uses FMAs, as f32 does.
-    Rule({"m": 128}, ("gfx10",), {DType.F16}, heads=range(65), queries=_above(512)),
-    Rule({"m": 32, "n": 16, "stages": 1, "columns": 64}, ("gfx10",), {DType.BF16}),
+    ConfigRule({"m": 128}, ("gfx10",), {DType.F16}, heads=range(65), queries=_above(512)),
+    ConfigRule({"m": 32, "n": 16, "stages": 1, "columns": 64}, ("gfx10",), {DType.BF16}),
     # AMD's measurement of its own rocKE kernel: below 4096 queries, the bare instruction is no
     # faster in this one case.
-    Rule({"fast_exp2": 0}, ("gfx942",), {DType.BF16}, range(128, 129), queries=range(4096)),
+    ConfigRule({"fast_exp2": 0}, ("gfx942",), {DType.BF16}, range(128, 129), queries=range(4096)),
 )
 
 
-def ruled_config(product: Product, target: Architecture) -> AttentionConfig:
+def ruled_config(product: MatmulShape, target: Architecture) -> AttentionConfig:
     settings: dict[str, int] = {}
     for rule in RULES:
         settings |= rule.settings if rule.holds(product, target) else {}
     return AttentionConfig(**settings)
 
 
-def lengths_that_matter(product: Product, target: Architecture) -> list[int]:
+def lengths_that_matter(product: MatmulShape, target: Architecture) -> list[int]:
     """Each number of queries or keys that is the last before a rule for this op starts or ends."""
     anywhere = range(_ENDLESS)
     spans = (
@@ -135,9 +135,11 @@ def lengths_that_matter(product: Product, target: Architecture) -> list[int]:
     )
 
 
-def attention_config(product: Product, target: Architecture, *, may_split: bool) -> AttentionConfig:
+def attention_config(
+    product: MatmulShape, target: Architecture, *, may_split: bool
+) -> AttentionConfig:
     """The rules' tile, made no larger than the problem, and small enough to keep the GPU busy."""
-    config, units = ruled_config(product, target), typical_product(target.name).compute_units
+    config, units = ruled_config(product, target), typical_gpu(target.name).compute_units
     least_m = units_for(product.dtype, target)[0].m
     m = min(config.m, max(least_m, power_of_two_above(product.m)))
     n = min(config.n, max(32, power_of_two_above(product.k)))
@@ -156,7 +158,9 @@ def attention_config(product: Product, target: Architecture, *, may_split: bool)
     return replace(config, m=m, n=n, split_k=parts, waves=waves)
 
 
-def with_exp2(config: AttentionConfig, product: Product, target: Architecture) -> AttentionConfig:
+def with_exp2(
+    config: AttentionConfig, product: MatmulShape, target: Architecture
+) -> AttentionConfig:
     """The rules choose for a config that does not."""
     if config.fast_exp2 != -1:
         return config

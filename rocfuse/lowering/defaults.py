@@ -9,7 +9,7 @@ from rocfuse.dialects.perf_config import (
     ReductionConfig,
     TransposeConfig,
 )
-from rocfuse.elements.spaces import Product, Rows
+from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.elements.terms import Dot, Fold
 from rocfuse.extents.symbolic import Symbolic, possibly, surely, typical
 from rocfuse.lowering import access
@@ -20,9 +20,9 @@ from rocfuse.lowering.gemm_defaults import gemm_config
 from rocfuse.lowering.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph
 from rocfuse.lowering.recurrence_defaults import recurrence_config
 from rocfuse.lowering.schedules.elementwise import natural_vector
-from rocfuse.lowering.schedules.transpose import Turn, find_turn
+from rocfuse.lowering.schedules.transpose import TransposePlan, plan_transpose
 from rocfuse.targets.architectures import CACHE_LINE, MOST_THREADS, VECTOR_BYTES, Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _THREADS = 256
 _LARGE_TENSOR = 2**22
@@ -48,12 +48,12 @@ def tuned_config(graph: KernelGraph, architecture: Architecture) -> Config:
     if graph.reductions:
         return reduction_config(next(iter(graph.reductions.values())), architecture)
     formulas = map_formulas(graph)
-    if (turn := find_turn(graph, formulas)) is not None:
-        return _transpose_config(turn, architecture)
+    if (plan := plan_transpose(graph, formulas)) is not None:
+        return _transpose_config(plan, architecture)
     return _elementwise_config(formulas, architecture)
 
 
-def product_config(product: Product, architecture: Architecture) -> Config:
+def product_config(product: MatmulShape, architecture: Architecture) -> Config:
     product = product.typical
     if product.scores:
         return attention_config(product, architecture, may_split=True)
@@ -62,7 +62,7 @@ def product_config(product: Product, architecture: Architecture) -> Config:
     return gemm_config(product, architecture, may_split=True)
 
 
-def is_worth_tiling(product: Product) -> bool:
+def is_worth_tiling(product: MatmulShape) -> bool:
     """A depthwise convolution shares nothing between filters, so each thread sums its own."""
     is_thin = surely(product.n < 4) and surely(product.k <= 512)
     is_depthwise = not product.scores and possibly(product.batch > 1) and is_thin
@@ -70,7 +70,7 @@ def is_worth_tiling(product: Product) -> bool:
 
 
 def _compute_units(architecture: Architecture) -> int:
-    return typical_product(architecture.name).compute_units
+    return typical_gpu(architecture.name).compute_units
 
 
 def _elementwise_config(formulas: Formulas, architecture: Architecture) -> ElementwiseConfig:
@@ -88,17 +88,17 @@ def _elementwise_config(formulas: Formulas, architecture: Architecture) -> Eleme
     return ElementwiseConfig(threads * vector, waves=threads // architecture.wave_size)
 
 
-def _transpose_config(turn: Turn, architecture: Architecture) -> TransposeConfig:
+def _transpose_config(plan: TransposePlan, architecture: Architecture) -> TransposeConfig:
     """Two vectors a thread, which leaves enough LDS for full occupancy."""
-    staged_bytes = sum(term.dtype.bytes for term in turn.staged)
+    staged_bytes = sum(term.dtype.bytes for term in plan.staged)
     size = power_of_two_below(_THREADS * 2 * VECTOR_BYTES // staged_bytes)
-    size = min(size, _THREADS * 4 * min(turn.read_vector, turn.write_vector))
+    size = min(size, _THREADS * 4 * min(plan.read_vector, plan.write_vector))
     # A tile is cut down to an extent only if that is fixed.
     across, along = (
-        size if isinstance(v.extent, Symbolic) else v.extent for v in (turn.across, turn.along)
+        size if isinstance(v.extent, Symbolic) else v.extent for v in (plan.across, plan.along)
     )
     write = min(
-        CACHE_LINE // VECTOR_BYTES * turn.write_vector, power_of_two_below(math.isqrt(size))
+        CACHE_LINE // VECTOR_BYTES * plan.write_vector, power_of_two_below(math.isqrt(size))
     )
     if along < write:
         write = along
@@ -129,7 +129,7 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
 
 
-def is_matrix_vector(product: Product) -> bool:
+def is_matrix_vector(product: MatmulShape) -> bool:
     """Unless its sums are so few and so long that splitting them is the only way to be busy."""
     sums = product.batch * product.m * product.n
     return (
@@ -139,7 +139,7 @@ def is_matrix_vector(product: Product) -> bool:
     )
 
 
-def _matrix_vector_config(product: Product, architecture: Architecture) -> ReductionConfig:
+def _matrix_vector_config(product: MatmulShape, architecture: Architecture) -> ReductionConfig:
     """At most 32 lanes, which leaves room for neighbouring sums if memory runs across them."""
     vector = math.gcd(product.k, min(VECTOR_BYTES // product.dtype.bytes, 8))
     lanes = min(32, power_of_two_above(product.k // vector))

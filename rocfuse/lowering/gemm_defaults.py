@@ -12,12 +12,12 @@ from dataclasses import replace
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.position import Position
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.access import ceil_div, power_of_two_above
 from rocfuse.lowering.gemm_model import is_aligned, modelled_seconds, resources_for, tile_count
 from rocfuse.lowering.schedules.contraction.tiling import packed, units_for
 from rocfuse.targets.architectures import CACHE_LINE, KIB, VECTOR_BYTES, Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _TILES = (
     *((128, 128), (64, 128), (128, 64), (64, 64), (32, 64), (64, 32), (32, 32)),
@@ -37,7 +37,7 @@ _PORTABLE_LDS = {"sm_80": 96 * KIB}
 """Code for these also runs on cards that have far less LDS than their own."""
 
 
-def gemm_config(product: Product, architecture: Architecture, *, may_split: bool) -> GemmConfig:
+def gemm_config(product: MatmulShape, architecture: Architecture, *, may_split: bool) -> GemmConfig:
     """The one modelled to be fastest, among those that keep half the GPU busy if any does."""
     shape = product.batch, product.m, product.n, product.k
     return _best(shape, product.dtype, architecture, may_split)
@@ -47,8 +47,8 @@ def gemm_config(product: Product, architecture: Architecture, *, may_split: bool
 def _best(
     shape: tuple[int, int, int, int], dtype: DType, target: Architecture, may_split: bool
 ) -> GemmConfig:
-    product = Product(*shape, dtype, lambda *place: Position.at(shape[:3], place))
-    card = typical_product(target.name)
+    product = MatmulShape(*shape, dtype, lambda *place: Position.at(shape[:3], place))
+    card = typical_gpu(target.name)
 
     def rank(config: GemmConfig) -> tuple[int, float]:
         parts = ceil_div(ceil_div(product.k, config.k), _slices_in_a_part(product, config))
@@ -58,8 +58,10 @@ def _best(
     return min(candidates(product, target, may_split=may_split), key=rank)
 
 
-def candidates(product: Product, target: Architecture, *, may_split: bool) -> Iterator[GemmConfig]:
-    units = typical_product(target.name).processors
+def candidates(
+    product: MatmulShape, target: Architecture, *, may_split: bool
+) -> Iterator[GemmConfig]:
+    units = typical_gpu(target.name).processors
     deepest = max(1, product.k // _SHALLOWEST_PART) if may_split else 1
     for tile in _tile_configs(product, target):
         tiles = tile_count(product, tile)
@@ -73,7 +75,9 @@ def _varied(config: GemmConfig, **changes: int) -> GemmConfig:
     return replace(config, **changes)
 
 
-def _tile_configs(product: Product, target: Architecture, copies: int = -1) -> Iterator[GemmConfig]:
+def _tile_configs(
+    product: MatmulShape, target: Architecture, copies: int = -1
+) -> Iterator[GemmConfig]:
     """`copies` is their `useAsyncCopy`."""
     dtype = product.dtype
     instruction = units_for(dtype, target)[0]
@@ -100,7 +104,7 @@ def _tile_configs(product: Product, target: Architecture, copies: int = -1) -> I
                     break
 
 
-def _has_registers(product: Product, tile: GemmConfig, target: Architecture) -> bool:
+def _has_registers(product: MatmulShape, tile: GemmConfig, target: Architecture) -> bool:
     if tile.m * tile.n * tile.layers > _MOST_SUMS * tile.waves * target.wave_size:
         return False
     needs = resources_for(product, _varied(tile, stages=2), 2, target)
@@ -108,7 +112,7 @@ def _has_registers(product: Product, tile: GemmConfig, target: Architecture) -> 
 
 
 def _slices_and_waves(
-    product: Product, m: int, n: int, target: Architecture
+    product: MatmulShape, m: int, n: int, target: Architecture
 ) -> list[tuple[int, int, int]]:
     """Each is the bytes in a row of a slice, the waves, and the layers that they form."""
     area, unit = m * n, units_for(product.dtype, target)[0]
@@ -124,19 +128,21 @@ def _slices_and_waves(
     needs_layers = max(m, n) <= 16 < max(product.m, product.n)
     choices = [] if needs_layers else [(*x, 1) for x in itertools.product(rows, waves)]
     tiles = product.batch * ceil_div(product.m, m) * ceil_div(product.n, n)
-    if unit.has_matrix_instruction and tiles <= 2 * typical_product(target.name).processors:
+    if unit.has_matrix_instruction and tiles <= 2 * typical_gpu(target.name).processors:
         choices += (x for x in _LAYERED if 2 * x[0] <= product.k * product.dtype.bytes)
     return choices
 
 
-def _pipelines(product: Product, config: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
+def _pipelines(
+    product: MatmulShape, config: GemmConfig, target: Architecture
+) -> Iterator[GemmConfig]:
     slices = _slices_in_a_part(product, config)
     depths = {min(n, slices + 1) for n in (2, 3, 4)}
     depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
     room = _PORTABLE_LDS.get(target.name, target.lds_bytes)
     # Fetching a sum whole shortens one workgroup's wait and spares a gather its loop. Otherwise
     # its LDS is better spent on more workgroups.
-    units = typical_product(target.name).processors
+    units = typical_gpu(target.name).processors
     is_crowded = is_aligned(product) and tile_count(product, config) * config.split_k > 2 * units
     for staged in (_varied(config, stages=n) for n in sorted(depths)):
         needs = resources_for(product, staged, slices, target)
@@ -148,5 +154,5 @@ def _pipelines(product: Product, config: GemmConfig, target: Architecture) -> It
             yield staged
 
 
-def _slices_in_a_part(product: Product, config: GemmConfig) -> int:
+def _slices_in_a_part(product: MatmulShape, config: GemmConfig) -> int:
     return ceil_div(ceil_div(product.k, config.k), config.split_k)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.schedules.contraction.distribution import StreamK, distribution_of
 from rocfuse.lowering.schedules.contraction.partials import FAN_IN, tree_levels
@@ -107,17 +107,17 @@ def constants_for(target: Architecture) -> Constants:
     return AMD if target.is_amd else NVIDIA
 
 
-def tile_count(product: Product, config: GemmConfig) -> int:
+def tile_count(product: MatmulShape, config: GemmConfig) -> int:
     return product.batch * ceil_div(product.m, config.m) * ceil_div(product.n, config.n)
 
 
-def is_aligned(product: Product) -> bool:
+def is_aligned(product: MatmulShape) -> bool:
     """Whether rows along K can be loaded as vectors."""
     return product.k * product.dtype.bytes % VECTOR_BYTES == 0
 
 
 def resources_for(
-    product: Product, config: GemmConfig, slices: int, target: Architecture
+    product: MatmulShape, config: GemmConfig, slices: int, target: Architecture
 ) -> Resources:
     # Beyond its stages the length of a loop makes no difference, so many products share an answer.
     slices = min(slices, config.stages + 1)
@@ -125,7 +125,7 @@ def resources_for(
 
 
 def modelled_seconds(
-    product: Product, config: GemmConfig, card: products.Product, fit: Constants | None = None
+    product: MatmulShape, config: GemmConfig, card: products.Gpu, fit: Constants | None = None
 ) -> float:
     """The time of the busiest compute unit."""
     target = architecture(card.arch)
@@ -177,7 +177,7 @@ def modelled_seconds(
 
 
 def _slice_times(
-    product: Product, config: GemmConfig, needs: Resources, card: products.Product, fit: Constants
+    product: MatmulShape, config: GemmConfig, needs: Resources, card: products.Gpu, fit: Constants
 ) -> tuple[float, float]:
     """What a workgroup waits for by itself, and its time on the units that it takes turns on."""
     size, layer, staging = product.dtype.bytes, needs.layers.one, needs.staging
@@ -205,13 +205,13 @@ def _slice_times(
     return alone, multiplying + reading + feeding
 
 
-def _peak_seconds(product: Product, config: TiledConfig, card: products.Product) -> float:
+def _peak_seconds(product: MatmulShape, config: TiledConfig, card: products.Gpu) -> float:
     """Of one slice, on one compute unit's matrix units."""
     flops = 2 * config.m * config.n * config.k * card.processors
     return flops / cost.matrix_flops_per_second(product.dtype, card)
 
 
-def _cache_seconds(count: float, card: products.Product) -> float:
+def _cache_seconds(count: float, card: products.Gpu) -> float:
     """For the bytes of one compute unit."""
     return cost.memory_seconds(count * card.processors, card, working_set=0)
 

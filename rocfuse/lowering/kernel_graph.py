@@ -10,7 +10,7 @@ from rocfuse import mlir
 from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.elements.spaces import Product, Rows
+from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
@@ -107,7 +107,7 @@ class KernelGraph:
         return found[0] if found else None
 
     @cached_property
-    def product(self) -> Product | None:
+    def product(self) -> MatmulShape | None:
         if self.contraction is None or self.contraction.op.definition.product is None:
             return None
         return self.contraction.op.definition.product(self.contraction.op)

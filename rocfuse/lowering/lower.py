@@ -21,7 +21,7 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.lowering import access, to_llvm
 from rocfuse.lowering.attention_defaults import with_exp2
-from rocfuse.lowering.emit.kernel import Scratch, new_kernel
+from rocfuse.lowering.emit.kernel import Workspace, new_kernel
 from rocfuse.lowering.formulas import map_formulas
 from rocfuse.lowering.index_width import index_bits
 from rocfuse.lowering.kernel_graph import KernelGraph
@@ -29,12 +29,12 @@ from rocfuse.lowering.schedules.attention.schedule import Attention
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.contraction.schedule import Contraction
 from rocfuse.lowering.schedules.elementwise import Elementwise
-from rocfuse.lowering.schedules.recurrence.division import Division
+from rocfuse.lowering.schedules.recurrence.division import Partition
 from rocfuse.lowering.schedules.recurrence.per_step import PerStep
 from rocfuse.lowering.schedules.recurrence.results import Results
 from rocfuse.lowering.schedules.recurrence.single_launch import SingleLaunch
 from rocfuse.lowering.schedules.reduction import Reduction
-from rocfuse.lowering.schedules.transpose import Transpose, find_turn
+from rocfuse.lowering.schedules.transpose import Transpose, plan_transpose
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture, architecture
 from rocfuse.traversal import bottom_up
@@ -51,7 +51,7 @@ class Facts:
     index_bits: int
     bytes_read: int
     bytes_written: int
-    scratch: Scratch
+    workspace: Workspace
     has_follow_up: bool
     """Whether a second kernel writes the results, so that this one does not take them."""
     cooperative: bool
@@ -96,7 +96,7 @@ def _schedule_for(graph: KernelGraph, config: Config, target: Architecture, fast
         case RecurrenceConfig():
             results = Results.of(graph)
             path = PerStep if config.per_step else SingleLaunch
-            return path(results, Division(results.space, config, target))
+            return path(results, Partition(results.space, config, target))
         case _ if graph.recurrence:
             raise Error(f"a recurrent op needs {RecurrenceConfig.prefix}")
         case AttentionConfig() if product and product.scores:
@@ -112,9 +112,9 @@ def _schedule_for(graph: KernelGraph, config: Config, target: Architecture, fast
         case ReductionConfig():
             return Reduction(graph, config, target)
         case TransposeConfig():
-            if (turn := find_turn(graph, map_formulas(graph))) is None:
+            if (plan := plan_transpose(graph, map_formulas(graph))) is None:
                 raise Error("it reads no input across its results")
-            return Transpose(turn, config, target)
+            return Transpose(plan, config, target)
         case ElementwiseConfig():
             return _flat_or_turned(graph, config, target)
 
@@ -124,18 +124,18 @@ def _flat_or_turned(
 ) -> Schedule:
     """`elem:` fixes the grid, so a transpose goes through LDS only if such tiles cover it."""
     formulas = map_formulas(graph)
-    turn = find_turn(graph, formulas)
-    if turn is not None and not symbols_in(turn.along.extent, turn.across.extent):
+    plan = plan_transpose(graph, formulas)
+    if plan is not None and not symbols_in(plan.along.extent, plan.across.extent):
         shapes = [
             (config.tile // write, write)
-            for write in range(2, min(config.tile // 2, turn.along.extent, 256) + 1)
+            for write in range(2, min(config.tile // 2, plan.along.extent, 256) + 1)
             if config.tile % write == 0
-            and turn.along.extent % write == 0
-            and turn.across.extent % (config.tile // write) == 0
+            and plan.along.extent % write == 0
+            and plan.across.extent % (config.tile // write) == 0
         ]
-        staged_bytes = config.tile * sum(term.dtype.bytes for term in turn.staged)
+        staged_bytes = config.tile * sum(term.dtype.bytes for term in plan.staged)
         if shapes and staged_bytes <= target.lds_bytes // 2 and config.tile <= 1024 * config.waves:
-            return Transpose(turn, TransposeConfig(*max(shapes, key=min), config.waves), target)
+            return Transpose(plan, TransposeConfig(*max(shapes, key=min), config.waves), target)
     return Elementwise(formulas, config, target)
 
 
@@ -158,16 +158,16 @@ def lower(
             name, schedule = follow_up_name(name), schedule.follow_up
         results = [] if schedule.follow_up else graph.result_types
         wide = dispatch.NARROW not in function.attributes
-        scratch = replace(schedule.scratch, has_faults=bool(graph.checks))
-        buffers = graph.argument_types, results, scratch, schedule.loads
+        workspace = replace(schedule.workspace, has_faults=bool(graph.checks))
+        buffers = graph.argument_types, results, workspace, schedule.loads
         with new_kernel(
             name, *buffers, target, schedule.threads, config.waves_per_eu, fast, wide
         ) as kernel:
             if schedule.formulas.stores:
                 schedule.emit(kernel)
     to_llvm.tidy(module.operation)
-    partials = schedule.scratch.partials.bytes if schedule.scratch.partials else 0
-    written = [*results, *filter(None, [schedule.scratch.partials])]
+    partials = schedule.workspace.partials.bytes if schedule.workspace.partials else 0
+    written = [*results, *filter(None, [schedule.workspace.partials])]
     inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
     traffic = schedule.traffic or (
         inputs + (0 if schedule.follow_up else partials),
@@ -182,7 +182,7 @@ def lower(
         kernel.dynamic_lds_bytes,
         bits,
         *traffic,
-        scratch,
+        workspace,
         schedule.follow_up is not None,
         schedule.cooperative,
         tuple(scalars.arguments),

@@ -8,12 +8,12 @@ from rocfuse.extents.symbolic import symbols_in, typical
 from rocfuse.lowering.access import ceil_div, power_of_two_above
 from rocfuse.lowering.schedules.recurrence.division import (
     WORDS_AT_ONCE,
-    Division,
+    Partition,
     processors,
     unsupported,
 )
 from rocfuse.targets.architectures import MOST_THREADS, Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _SOURCES_PER_LANE = 16
 _MOST_LANES = 32
@@ -45,8 +45,8 @@ def why_per_step(space: Recurrence, target: Architecture) -> str | None:
     if _fitting(space, target):
         return None
     # The largest workgroups that have the registers come closest.
-    divisions = [d for d in _divisions(space, target) if d.config.rows == 1]
-    return next((d for d in reversed(divisions) if d.has_registers), divisions[0]).misfit()
+    partitions = [d for d in _partitions(space, target) if d.config.rows == 1]
+    return next((d for d in reversed(partitions) if d.has_registers), partitions[0]).misfit()
 
 
 def _lanes(space: Recurrence) -> int:
@@ -60,7 +60,7 @@ def _wave_counts(space: Recurrence, target: Architecture) -> list[int]:
     return sorted({min(waves, ceil_div(threads, target.wave_size)) for waves in _WAVES})
 
 
-def _divisions(space: Recurrence, target: Architecture) -> list[Division]:
+def _partitions(space: Recurrence, target: Architecture) -> list[Partition]:
     lanes = _lanes(space)
     most_rows = min(power_of_two_above(typical(space.row.extent)), lanes, _MOST_ROWS)
     configs = (
@@ -68,32 +68,32 @@ def _divisions(space: Recurrence, target: Architecture) -> list[Division]:
         for waves in _wave_counts(space, target)
         for bit in range(most_rows.bit_length())
     )
-    return [_with_teams(Division(space, config, target)) for config in configs]
+    return [_with_teams(Partition(space, config, target)) for config in configs]
 
 
-def _fitting(space: Recurrence, target: Architecture) -> list[Division]:
-    return [division for division in _divisions(space, target) if division.misfit() is None]
+def _fitting(space: Recurrence, target: Architecture) -> list[Partition]:
+    return [partition for partition in _partitions(space, target) if partition.misfit() is None]
 
 
-def _with_teams(division: Division) -> Division:
+def _with_teams(partition: Partition) -> Partition:
     """Extra teams take only the processors that a smaller card would have too."""
-    if division.members == 1:
-        return division
-    target = division.target
-    room = int(processors(target) * typical_product(target.name).dependable_share)
-    most = max(1, room // (division.members * division.space.direction.extent))
-    tiles = division.tiles
+    if partition.members == 1:
+        return partition
+    target = partition.target
+    room = int(processors(target) * typical_gpu(target.name).dependable_share)
+    most = max(1, room // (partition.members * partition.space.direction.extent))
+    tiles = partition.tiles
     teams = most if symbols_in(tiles) else ceil_div(tiles, ceil_div(tiles, most))
-    return replace(division, config=replace(division.config, teams=teams))
+    return replace(partition, config=replace(partition.config, teams=teams))
 
 
-def _step_cycles(division: Division) -> float:
+def _step_cycles(partition: Partition) -> float:
     """For the whole batch. The constants are fitted to timings on an H200."""
-    space, target = division.space, division.target
-    products = division.config.rows * division.padded_units // division.config.lanes
+    space, target = partition.space, partition.target
+    products = partition.config.rows * partition.padded_units // partition.config.lanes
     instructions = products * space.gate.extent * 1.25 + _GATE_INSTRUCTIONS
-    polls = ceil_div(division.awaited, WORDS_AT_ONCE)
-    wait = space.products * (polls * _POLL_CYCLES + division.awaited * _WORD_CYCLES)
-    sharing = ceil_div(typical(division.workgroups), processors(target))
-    turns = typical(division.turns)
-    return turns * (wait + sharing * instructions * max(1, division.config.waves / 4))
+    polls = ceil_div(partition.awaited, WORDS_AT_ONCE)
+    wait = space.products * (polls * _POLL_CYCLES + partition.awaited * _WORD_CYCLES)
+    sharing = ceil_div(typical(partition.workgroups), processors(target))
+    turns = typical(partition.turns)
+    return turns * (wait + sharing * instructions * max(1, partition.config.waves / 4))

@@ -12,7 +12,7 @@ from rocfuse.explain.records import RecurrencePath
 from rocfuse.lowering.kernel_graph import KernelGraph, Member
 from rocfuse.lowering.lower import architecture_of
 from rocfuse.lowering.recurrence_defaults import per_step_config, recurrence_config, why_per_step
-from rocfuse.lowering.schedules.recurrence.division import Division
+from rocfuse.lowering.schedules.recurrence.division import Partition
 from rocfuse.mlir import ir
 from rocfuse.options import RECURRENCES, require_choice
 from rocfuse.passes.base import Pass
@@ -77,7 +77,7 @@ def recurrence_path(op: str, kernel: ir.Operation, config: RecurrenceConfig) -> 
     assert member is not None
     space = recurrence_of(member.op)
     if not config.per_step:
-        turns = Division(space, config, architecture_of(kernel)).turns
+        turns = Partition(space, config, architecture_of(kernel)).turns
         return RecurrencePath(op, name, "fused", None, turns * space.time.extent * space.products)
     reason = why_per_step(space, architecture_of(kernel))
     asked = "the recurrence option or its perf_config asks for that"

@@ -14,7 +14,7 @@ from rocfuse.frontends import hip_attention
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
 from rocfuse.passes.leftovers import Leftovers, computing_ops
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph, GraphPass, Node
+from rocfuse.passes.rewrites.graph import RESHAPES, GraphPass, RewriteGraph, RewriteNode
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ExpandAttention(GraphPass):
         functions = dispatch.chosen_functions(module, self.functions)
         return [error for function in functions for error in _refusals(function)]
 
-    def rewrite_graph(self, graph: Graph) -> None:
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
         for node in graph.nodes():
             if node.name in hip_attention.ROWS:
                 # As with any op that cannot be compiled, the refusal waits until it is needed.
@@ -45,7 +45,7 @@ def _refusals(function: ir.Operation) -> Iterator[Error]:
                 yield error
 
 
-def _replace(graph: Graph, node: Node, expansion: hip_attention.Expansion) -> None:
+def _replace(graph: RewriteGraph, node: RewriteNode, expansion: hip_attention.Expansion) -> None:
     used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
     with graph.before(node):
         values = emit(graph.build, expansion.arguments, list(used.values()))
@@ -60,7 +60,7 @@ def _replace(graph: Graph, node: Node, expansion: hip_attention.Expansion) -> No
             graph.erase(source)
 
 
-def _keep_config(graph: Graph, node: Node, y: ir.Value) -> None:
+def _keep_config(graph: RewriteGraph, node: RewriteNode, y: ir.Value) -> None:
     """`y` is the attention, under the views that join its heads."""
     while view := graph.producer(y, "hip.transpose", *RESHAPES):
         y = view.inputs[0]

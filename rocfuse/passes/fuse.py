@@ -27,9 +27,9 @@ from rocfuse.passes.fusion.wide_concats import without_wide_concats
 from rocfuse.passes.leftovers import Leftovers
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
-from rocfuse.targets.products import Product, typical_product
+from rocfuse.targets.products import Gpu, typical_gpu
 
-PLANNERS: Mapping[str, Callable[[Graph, Product], Plan]] = MappingProxyType(
+PLANNERS: Mapping[str, Callable[[Graph, Gpu], Plan]] = MappingProxyType(
     {
         "graph": plan_by_cost,
         "chains": lambda graph, _: plan_chains(graph),
@@ -95,7 +95,7 @@ class Fuse(Pass):
                     f"a plan is for one block, but {len(graphs)} are to be fused", str(path)
                 )
         for graph in graphs:
-            plan = complete(graph, PLANNERS[self.planner](graph, typical_product(self.arch)))
+            plan = complete(graph, PLANNERS[self.planner](graph, typical_gpu(self.arch)))
             if decisions is None:
                 outline(graph, plan, convention)
                 continue

@@ -15,7 +15,7 @@ from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.gathers import index_axes
 from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node, fixed_contents
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode, fixed_contents
 from rocfuse.traversal import bottom_up
 
 
@@ -38,7 +38,7 @@ class GuardChecks(GraphPass):
 
     name: ClassVar[str] = "guard-checks"
 
-    def rewrite_graph(self, graph: Graph) -> None:
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
         nodes = graph.nodes()
         rows = (node for node in nodes if node.name in table.TABLE)
         demands = {
@@ -63,9 +63,9 @@ class GuardChecks(GraphPass):
                 raise mlir.error_at(node.operation.location, complaint)
 
 
-def _guards(nodes: Sequence[Node]) -> dict[Node, _Guard]:
+def _guards(nodes: Sequence[RewriteNode]) -> dict[RewriteNode, _Guard]:
     """For each op that is used, the conditions that all of its uses have in common."""
-    guards: dict[Node, _Guard] = {}
+    guards: dict[RewriteNode, _Guard] = {}
     wanted: dict[ir.Value, _Guard] = {}
     for node in reversed(nodes):
         op, uses = node.op, [wanted[x] for x in node.results if x in wanted]
@@ -116,7 +116,7 @@ def _trimmed(shape: Shape) -> Shape:
     return next((shape[axis:] for axis, extent in enumerate(shape) if possibly(extent != 1)), ())
 
 
-def _spare(graph: Graph, node: Node, demand: Demand, guard: _Guard) -> None:
+def _spare(graph: RewriteGraph, node: RewriteNode, demand: Demand, guard: _Guard) -> None:
     """Gives the op a harmless value wherever its result is of no use."""
     assert node.op is not None
     build, given = graph.build, node.op.inputs[demand.input]
@@ -134,10 +134,10 @@ def _spare(graph: Graph, node: Node, demand: Demand, guard: _Guard) -> None:
     node.forget_view()
 
 
-def _bring_before(graph: Graph, value: ir.Value, node: Node) -> bool:
+def _bring_before(graph: RewriteGraph, value: ir.Value, node: RewriteNode) -> bool:
     """Moves the ops that compute `value` ahead of `node`, unless one must keep its place."""
 
-    def later(values: Sequence[ir.Value]) -> list[Node]:
+    def later(values: Sequence[ir.Value]) -> list[RewriteNode]:
         return [x for x in graph.sources(values) if node.operation.is_before_in_block(x.operation)]
 
     moved = list(bottom_up(later([value]), lambda x: later(list(x.operation.operands))))

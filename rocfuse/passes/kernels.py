@@ -110,12 +110,12 @@ def _count(number: int) -> ir.Attribute:
 
 def set_launch(dispatches: Sequence[Call], facts: Facts, prefix: str = "") -> None:
     """`prefix` is `FOLLOW_UP` for the second kernel of a dispatch that has two."""
-    partials = facts.scratch.partials
+    partials = facts.workspace.partials
     optional = {
         f"{prefix}dynamic_lds_bytes": facts.dynamic_lds_bytes,
         "workspace_bytes": partials.bytes if partials else 0,
-        "flag_bytes": facts.scratch.flags * 4,
-        "launches": 0 if facts.scratch.launches == 1 else facts.scratch.launches,
+        "flag_bytes": facts.workspace.flags * 4,
+        "launches": 0 if facts.workspace.launches == 1 else facts.workspace.launches,
     }
     for op in dispatches:
         if facts.dynamic_lds_bytes and op.name == dispatch.HIP_EP_DISPATCH:

@@ -14,7 +14,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
 from rocfuse.traversal import bottom_up
 
@@ -28,9 +28,9 @@ class MergeSiblings(GraphPass):
 
     name: ClassVar[str] = "merge-siblings"
 
-    def rewrite_graph(self, graph: Graph) -> None:
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
         nodes = graph.nodes()
-        families: dict[Hashable, list[Node]] = defaultdict(list)
+        families: dict[Hashable, list[RewriteNode]] = defaultdict(list)
         for node in nodes:
             if node.name in ("hip.matmul", "hip.gemm") and len(node.operation.operands) > 1:
                 families[node.name, node.operation.operands[1]].append(node)
@@ -47,11 +47,13 @@ class MergeSiblings(GraphPass):
         graph.remove_dead_code()
 
 
-def _hoist_weights(graph: Graph, group: list[Sibling], places: dict[Node, int]) -> None:
+def _hoist_weights(
+    graph: RewriteGraph, group: list[Sibling], places: dict[RewriteNode, int]
+) -> None:
     """Move every sibling's weights in front of the first sibling."""
     first = group[0].node
 
-    def later(values: Iterable[ir.Value]) -> list[Node]:
+    def later(values: Iterable[ir.Value]) -> list[RewriteNode]:
         return [node for node in graph.sources(values) if places[node] >= places[first]]
 
     weights = [x for sibling in group for x in sibling.weights]
@@ -60,7 +62,7 @@ def _hoist_weights(graph: Graph, group: list[Sibling], places: dict[Node, int]) 
         places[node] = places[first] - 1
 
 
-def _merge(graph: Graph, group: list[Sibling]) -> None:
+def _merge(graph: RewriteGraph, group: list[Sibling]) -> None:
     build, op = graph.build, group[0].op
 
     def side_by_side(operands: list[ir.Value | None], neutral: float) -> ir.Value:

@@ -11,7 +11,7 @@ from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.pointwise import CHECK
 from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 from rocfuse.passes.rewrites.replay import packable
 from rocfuse.passes.rewrites.weight_ranges import checks, has_scaled_filters, with_unit_filters
@@ -29,7 +29,7 @@ class Narrow(GraphPass):
         if self.dtype not in ("f16", "bf16"):
             raise Error(f"dtype must be 'f16' or 'bf16', not {self.dtype!r}")
 
-    def rewrite_graph(self, graph: Graph) -> None:
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
         dtype = DType(self.dtype)
         chosen = narrowable(graph, dtype)
         weights = {node.results[0] for node in packable(graph.nodes())}
@@ -43,7 +43,11 @@ class Narrow(GraphPass):
 
 class _Retyper:
     def __init__(
-        self, graph: Graph, dtype: DType, chosen: Mapping[Node, Op], checks: Mapping[ir.Value, str]
+        self,
+        graph: RewriteGraph,
+        dtype: DType,
+        chosen: Mapping[RewriteNode, Op],
+        checks: Mapping[ir.Value, str],
     ) -> None:
         self.graph = graph
         self.dtype = dtype
@@ -52,7 +56,7 @@ class _Retyper:
         self.narrowed: dict[ir.Value, ir.Value] = {}
         self.types: dict[tuple[int, ...], ir.Type] = {}
 
-    def retype(self, node: Node, op: Op) -> None:
+    def retype(self, node: RewriteNode, op: Op) -> None:
         operands, has_context = node.operation.operands, op.definition.has_context
         present = [n for n in range(len(op.inputs)) if op.has(n)]
         results = node.results
@@ -78,7 +82,7 @@ class _Retyper:
                 cast.owner.attributes[CHECK] = ir.StringAttr.get(self.checks[value])
         return self.narrowed[value]
 
-    def _widen_for_others(self, node: Node, result: ir.Value) -> None:
+    def _widen_for_others(self, node: RewriteNode, result: ir.Value) -> None:
         """Give the users that stay as they are an f32 value again."""
         uses = zip(self.graph.users(result), [use.operand_number for use in result.uses])
         if others := [(user, place) for user, place in uses if user not in self.chosen]:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors, turns_filters
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, GraphPass, Node, is_constant
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode, is_constant
 from rocfuse.passes.rewrites.replay import packable
 
 __all__ = ["PackWeights", "is_constant"]
@@ -18,7 +18,7 @@ class PackWeights(GraphPass):
 
     name: ClassVar[str] = "pack-weights"
 
-    def rewrite_graph(self, graph: Graph) -> None:
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
         for node in packable(graph.nodes()):
             if not node.is_constant:
                 node.operation.attributes[dispatch.PACKED] = ir.UnitAttr.get()
@@ -32,7 +32,7 @@ class PackWeights(GraphPass):
                 _sum_along_channels(node)
 
 
-def _arrives_channels_last(filters: Node) -> bool:
+def _arrives_channels_last(filters: RewriteNode) -> bool:
     """Whether they are transposed in every run, from a layout such as OHWI or HWIO."""
     if filters.op is None or filters.name != "hip.transpose" or is_constant(filters.results[0]):
         return False
@@ -40,7 +40,7 @@ def _arrives_channels_last(filters: Node) -> bool:
     return all(axis < channels for axis in window)
 
 
-def _sum_along_channels(conv: Node) -> None:
+def _sum_along_channels(conv: RewriteNode) -> None:
     """A channels-last model's conv would otherwise gather its operands element by element."""
     assert conv.op is not None
     if has_channel_vectors(conv.op.types[1].shape[1], conv.op["group"]):
@@ -48,7 +48,7 @@ def _sum_along_channels(conv: Node) -> None:
         conv.forget_view()
 
 
-def _copy_filters(graph: Graph, conv: Node) -> None:
+def _copy_filters(graph: RewriteGraph, conv: RewriteNode) -> None:
     """Weights that are an input are packed in every run: `--assign-layouts` turns their copy."""
     filters = conv.operation.operands[2]
     with graph.before(conv):

@@ -6,7 +6,7 @@ from typing import ClassVar
 from rocfuse.passes.rewrites import activations, arithmetic, batch_norm, layout, norms, scores
 from rocfuse.passes.rewrites.attention import masks, operands, recognition
 from rocfuse.passes.rewrites.driver import apply_rules
-from rocfuse.passes.rewrites.graph import Graph, GraphPass
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
 EXACT = (*arithmetic.RULES, *layout.RULES)
 _REASSOCIATING_FAMILIES = (batch_norm, norms, activations, scores, recognition, operands, masks)
@@ -22,5 +22,5 @@ class Simplify(GraphPass):
     reassociate: bool = True
     """False: only the rewrites that change no bit."""
 
-    def rewrite_graph(self, graph: Graph) -> None:
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
         apply_rules(graph, EXACT + REASSOCIATING if self.reassociate else EXACT)

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from rocfuse.elements.spaces import Rows
 from rocfuse.passes.base import DEFAULT_ARCH
-from rocfuse.passes.rewrites.graph import Graph, GraphPass
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.stages import EXPANSIONS, Stages
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 # Rows that run along memory: a workgroup takes one.
 WORKGROUPS_PER_UNIT = 8
@@ -31,8 +31,8 @@ class SplitRows(GraphPass):
 
     arch: str = DEFAULT_ARCH
 
-    def rewrite_graph(self, graph: Graph) -> None:
-        units = typical_product(self.arch).compute_units
+    def rewrite_graph(self, graph: RewriteGraph) -> None:
+        units = typical_gpu(self.arch).compute_units
         changed = False
         for node in graph.nodes():
             if not (node.name in EXPANSIONS and (op := node.op) and op.definition.rows):

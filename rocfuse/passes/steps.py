@@ -26,7 +26,7 @@ Generate = Callable[[Sequence[ir.Operation]], list[Compiled]]
 
 
 @dataclass(frozen=True)
-class Step:
+class KernelStep:
     """A kernel and its launches in a row. A dispatch may follow it up with a second kernel."""
 
     op: ir.Operation
@@ -48,7 +48,7 @@ class Choice:
     """One of a dispatch's variants, with all that must be at least zero for it."""
 
     guard: tuple[int, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[KernelStep, ...]
 
 
 Calls = list[tuple[ir.Operation, list[Choice]]]
@@ -70,7 +70,7 @@ def compiled_dispatches(function: ir.Operation, generate: Generate) -> Calls:
 
 
 def _choice(op: ir.Operation, guard: Sequence[int], kernel: ir.Operation, code: Compiled) -> Choice:
-    steps = tuple(Step(op, kernel, part) for part in (code, code.follow_up) if part)
+    steps = tuple(KernelStep(op, kernel, part) for part in (code, code.follow_up) if part)
     return Choice((*guard, *(slack for step in steps for slack in step.facts.guard)), steps)
 
 
@@ -98,7 +98,7 @@ def _launches(op: ir.Operation) -> bool:
     return dispatch.is_dispatch(op) and any(possibly(size != 0) for size in sizes)
 
 
-def arithmetic_of(step: Step, graph: KernelGraph, values: Mapping[str, int]) -> Work:
+def arithmetic_of(step: KernelStep, graph: KernelGraph, values: Mapping[str, int]) -> Work:
     """Of one launch. A variant's own typical values may be others than `values`."""
     if step.is_follow_up:
         return Work()
@@ -110,7 +110,7 @@ def arithmetic_of(step: Step, graph: KernelGraph, values: Mapping[str, int]) -> 
         substitute_in(pinned, values)
         work = _work_of_members(KernelGraph.of(pinned))
         pinned.erase()
-    launches = substitute(step.facts.scratch.launches, values)
+    launches = substitute(step.facts.workspace.launches, values)
     return replace(work, instructions=work.instructions / launches)
 
 
@@ -127,7 +127,7 @@ def _work_of_members(graph: KernelGraph) -> Work:
 
 
 def recurrence_paths(
-    launched: Iterable[tuple[Step, Origin]], graph: SourceGraph, values: Mapping[str, int]
+    launched: Iterable[tuple[KernelStep, Origin]], graph: SourceGraph, values: Mapping[str, int]
 ) -> list[RecurrencePath]:
     recurrent = {op.id for op in graph.ops if op.kind == Kind.RECURRENCE.value}
     paths = []
@@ -141,14 +141,14 @@ def recurrence_paths(
     return paths
 
 
-def _kind(step: Step, graph: KernelGraph) -> KernelKind:
+def _kind(step: KernelStep, graph: KernelGraph) -> KernelKind:
     """Launched for each step, a recurrence is a matrix-vector product and then a copy."""
-    if graph.recurrence is None or step.facts.scratch.partials is None:
+    if graph.recurrence is None or step.facts.workspace.partials is None:
         return graph.kind
     return "reduction" if step.facts.has_follow_up else "elementwise"
 
 
-def kernel_of(step: Step, graph: KernelGraph) -> Kernel:
+def kernel_of(step: KernelStep, graph: KernelGraph) -> Kernel:
     compiled, facts = step.compiled, step.facts
     assert compiled.resources is not None
     lds_bytes = compiled.resources.lds_bytes + facts.dynamic_lds_bytes

@@ -24,7 +24,7 @@ from rocfuse.pytorch.sizes import (
     is_symbolic,
     may_be_negative,
 )
-from rocfuse.pytorch.variants import Compiled, Variant
+from rocfuse.pytorch.variants import Compiled, GraphVariant
 
 log = logging.getLogger("rocfuse.torch")
 
@@ -42,7 +42,7 @@ class CompiledGraph:
             name_of(x).startswith(_OFFSET_READERS) for x in module.graph.nodes
         )
         self._signed = [n for n in self._symbolic if may_be_negative(example(given[n]))]
-        self._by_signs: dict[tuple[bool, ...], Variant] = {}
+        self._by_signs: dict[tuple[bool, ...], GraphVariant] = {}
         """A symbol is never negative, so it stands for an integer's magnitude."""
         self._by_sizes: dict[tuple[object, ...], Compiled] = {}
         self._takes_symbols = bool(self._symbolic)
@@ -61,7 +61,7 @@ class CompiledGraph:
                 with self._lock:
                     if signs not in self._by_signs:
                         sizes = Sizes(self._module, arguments)
-                        self._by_signs[signs] = Variant(sizes, self._build, arguments)
+                        self._by_signs[signs] = GraphVariant(sizes, self._build, arguments)
             return self._by_signs[signs].for_call(arguments)
         except CannotTakeSymbols as problem:
             log.warning("rocfuse compiles a graph for each set of sizes: %s", problem)

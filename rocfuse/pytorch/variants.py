@@ -30,7 +30,7 @@ Build = Callable[[fx.GraphModule, Sequence[Any]], General]
 """Compiles a graph, given the arguments of a call. It may raise TooGeneral."""
 
 
-class Variant:
+class GraphVariant:
     """Finds the symbols' values in a call, and remembers what the last few sets of them need."""
 
     def __init__(self, sizes: Sizes, build: Build, arguments: Sequence[Any]) -> None:
@@ -45,7 +45,7 @@ class Variant:
             log.warning("rocfuse compiles a graph for each value of %s", reason)
         self._readers = list(sizes.readers.values())
         self._at = lru_cache(MAX_PLANS)(self._choose)
-        self._narrower: dict[_Fixed, Variant] = {}
+        self._narrower: dict[_Fixed, GraphVariant] = {}
         self._lock = threading.Lock()
 
     def for_call(self, arguments: Sequence[Any]) -> Compiled:
@@ -55,7 +55,7 @@ class Variant:
         with self._lock:
             if chosen not in self._narrower:
                 sizes = self._sizes.fixing(dict(chosen), arguments)
-                self._narrower[chosen] = Variant(sizes, self._build, arguments)
+                self._narrower[chosen] = GraphVariant(sizes, self._build, arguments)
         return self._narrower[chosen].for_call(arguments)
 
     def _choose(self, *values: int) -> Compiled | _Fixed:

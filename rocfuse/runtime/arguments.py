@@ -14,7 +14,7 @@ Tensors = Mapping[str, Any] | Sequence[Any]
 """NumPy arrays or DLPack tensors, by name or in the model's order."""
 
 
-class Call:
+class RunArguments:
     """The tensors of one run, sorted by where they live. Those on the host are checked here."""
 
     def __init__(

@@ -29,7 +29,7 @@ class Evaluation(dict[_Key, int]):
         return TensorType(tuple([self[n] for n in form.shape]), form.dtype)
 
 
-class Formulas:
+class ShapeExpressions:
     def __init__(self, template: Template) -> None:
         self.symbols = {
             x.name: checked_symbol(x.name, x.least, x.typical, x.most) for x in template.symbols

@@ -8,9 +8,9 @@ from rocfuse.errors import Error
 from rocfuse.extents.atoms import Symbol
 from rocfuse.runtime import lifetimes
 from rocfuse.runtime.arguments import listed
-from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.formulas import ShapeExpressions
 from rocfuse.runtime.manifest import Manifest
-from rocfuse.runtime.resolving import Plan, resolve
+from rocfuse.runtime.resolving import LaunchList, resolve
 from rocfuse.runtime.signatures import Declarations
 from rocfuse.runtime.solving import Solver, outside
 from rocfuse.runtime.template import Template
@@ -24,7 +24,7 @@ class Planner:
 
     def __init__(self, manifest: Manifest) -> None:
         """`manifest` must have passed `validate`."""
-        self.typical = Plan(manifest, {})
+        self.typical = LaunchList(manifest, {})
         self.inputs, self.outputs = self.typical.inputs, self.typical.outputs
         self.symbols: Mapping[str, Symbol] = {}
         self._manifest = manifest
@@ -48,7 +48,7 @@ class Planner:
         if (found.buffers, found.launches) != (manifest.buffers, manifest.launches):
             raise Error("invalid program: its launches are not its template's typical ones")
 
-    def plan(self, shapes: Mapping[str, Shape]) -> Plan:
+    def plan(self, shapes: Mapping[str, Shape]) -> LaunchList:
         """`shapes` has every input's, with the right fixed extents, and may have outputs' too."""
         if not self.symbols:
             return self.typical
@@ -59,7 +59,7 @@ class Planner:
                 raise Error(f"output {name!r} has shape {shapes[name]}, {expected}")
         return plan
 
-    def at(self, values: Mapping[str, int]) -> Plan:
+    def at(self, values: Mapping[str, int]) -> LaunchList:
         """Symbols that are left out are typical."""
         for name, value in values.items():
             if (symbol := self.symbols.get(name)) is None:
@@ -69,7 +69,7 @@ class Planner:
         whole = {name: values.get(name, symbol.typical) for name, symbol in self.symbols.items()}
         return self.plan({name: tensor.at(whole).shape for name, tensor in self.inputs.items()})
 
-    def fallback(self, plan: Plan) -> Plan:
+    def fallback(self, plan: LaunchList) -> LaunchList:
         """The same work without cooperative launches, if the Program has such a form."""
         if self._manifest.fallback is None:
             return plan
@@ -87,11 +87,11 @@ class _Maker:
     def __init__(self, manifest: Manifest, template: Template) -> None:
         self._manifest, self._template, self._declarations = manifest, template, Declarations()
         try:
-            self.formulas = Formulas(template)
+            self.formulas = ShapeExpressions(template)
         except Error as problem:
             raise Error(f"invalid program: {problem.message}") from None
 
-    def at(self, pairs: Iterable[tuple[str, int]]) -> Plan:
+    def at(self, pairs: Iterable[tuple[str, int]]) -> LaunchList:
         values = dict(pairs)
         try:
             plan = resolve(self._manifest, self._template, self.formulas.at(values))

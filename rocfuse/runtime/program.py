@@ -95,7 +95,7 @@ class Program:
         Bad data, such as an index out of range, raises an Error: from this call if it waits for
         the GPU, and otherwise from the next call that waits or that finds it recorded.
         """
-        call = arguments.Call(self._inputs, self._outputs, inputs, outputs)
+        call = arguments.RunArguments(self._inputs, self._outputs, inputs, outputs)
         if device == "sim":
             if stream is not None or call.gpu is not None:
                 raise Error('the "sim" device takes tensors in host memory, and no stream')
@@ -181,7 +181,7 @@ class Program:
             return self._sessions[gpu]
 
     @memory_errors()
-    def _simulate(self, call: arguments.Call) -> list[Any]:
+    def _simulate(self, call: arguments.RunArguments) -> list[Any]:
         plan = self.planner.plan(call.shapes({}))
         arrays = dict(self._packed(self.manifest.types("weight")))
         arrays |= {name: packing.contiguous(array) for name, array in call.host_inputs.items()}

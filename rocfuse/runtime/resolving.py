@@ -16,7 +16,7 @@ _FIXED = ("weight", "faults")
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class LaunchList:
     """What a Program does at one set of shapes."""
 
     manifest: Manifest
@@ -42,7 +42,7 @@ class Plan:
         return sum(tensor.bytes for tensor in self.manifest.types("flags").values())
 
 
-def resolve(manifest: Manifest, template: Template, known: Evaluation) -> Plan:
+def resolve(manifest: Manifest, template: Template, known: Evaluation) -> LaunchList:
     """Of the manifest's buffers, only weights, faults and the roles of the others count."""
     chosen = list(_chosen(template, known))
     buffers = {
@@ -76,7 +76,7 @@ def resolve(manifest: Manifest, template: Template, known: Evaluation) -> Plan:
         template=None,
         fallback=None,
     )
-    return Plan(plain, known.symbols, tuple(number for number, _ in numbered))
+    return LaunchList(plain, known.symbols, tuple(number for number, _ in numbered))
 
 
 def _chosen(template: Template, known: Evaluation) -> Iterator[tuple[int, LaunchForm]]:

@@ -11,7 +11,7 @@ from rocfuse.extents.values import substitute
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _InputAxis:
     input: str
     number: int
     extent: int
@@ -29,14 +29,16 @@ class _Step:
     """The axis's extent is `scale * symbol + rest`, in which other symbols are known by then."""
 
     symbol: Symbol
-    axis: _Axis
+    axis: _InputAxis
     scale: int
     rest: int
 
 
 class Solver:
     def __init__(self, symbols: Iterable[Symbol], inputs: Mapping[str, TensorType]) -> None:
-        axes = (_Axis(name, *axis) for name, x in inputs.items() for axis in enumerate(x.shape))
+        axes = (
+            _InputAxis(name, *axis) for name, x in inputs.items() for axis in enumerate(x.shape)
+        )
         self._axes = [axis for axis in axes if symbols_in(axis.extent)]
         self._steps: dict[str, _Step] = {}
         while steps := [step for axis in self._axes if (step := self._step(axis))]:
@@ -46,7 +48,7 @@ class Solver:
             if symbol.name not in self._steps:
                 raise Error(f"symbol {symbol.name!r} cannot be worked out from the inputs' shapes")
 
-    def _step(self, axis: _Axis) -> _Step | None:
+    def _step(self, axis: _InputAxis) -> _Step | None:
         unknown = [x for x in symbols_in(axis.extent) if x.name not in self._steps]
         if len(unknown) != 1:
             return None
@@ -79,7 +81,7 @@ class Solver:
             raise Error(f"{axis.described(shapes)}, which no value of {symbol.name!r} gives")
         return value
 
-    def _contradiction(self, axis: _Axis, shapes: Mapping[str, Shape]) -> Error:
+    def _contradiction(self, axis: _InputAxis, shapes: Mapping[str, Shape]) -> Error:
         names = [symbol.name for symbol in symbols_in(axis.extent)]
         others = " and ".join(self._steps[name].axis.described(shapes) for name in names)
         subject = " and ".join(map(repr, names))

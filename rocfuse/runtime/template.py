@@ -55,7 +55,7 @@ class LaunchForm:
 
 
 @dataclass(frozen=True)
-class Variant:
+class LaunchVariant:
     guard: tuple[Formula, ...]
     """It applies where all of these are at least zero."""
     launches: tuple[LaunchForm, ...]
@@ -66,7 +66,7 @@ class Dispatch:
     """Launches nothing if all its results are empty, and otherwise the first variant to apply."""
 
     results: tuple[str, ...]
-    variants: tuple[Variant, ...]
+    variants: tuple[LaunchVariant, ...]
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from rocfuse.errors import Error
-from rocfuse.runtime.arguments import Call, Tensors
+from rocfuse.runtime.arguments import RunArguments, Tensors
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, KernelCall
-from rocfuse.runtime.gpu.resources import Event, Graph
+from rocfuse.runtime.gpu.resources import Event, LaunchGraph
 from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.program import Program
@@ -39,7 +39,7 @@ def measure(
         raise Error('timing needs a GPU; the "sim" device does not model time')
     if samples < 1:
         raise Error(f"timing needs at least one sample, not {samples}")
-    call = Call(program.inputs, program.outputs, inputs, None)
+    call = RunArguments(program.inputs, program.outputs, inputs, None)
     session = program._session(device, call.gpu, DEFAULT_STREAM)
     driver, launcher = session.driver, session.launcher
     borrowed = borrow_all(call, driver, DEFAULT_STREAM)
@@ -67,7 +67,7 @@ def sample(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[fl
 def _replay(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[float]:
     if not calls:
         return [0.0]
-    graph = Graph(driver, calls)
+    graph = LaunchGraph(driver, calls)
 
     def timed(count: int, replays: int) -> list[float]:
         graph.launch(DEFAULT_STREAM)  # keeps the GPU busy while the first sample is queued

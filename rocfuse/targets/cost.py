@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rocfuse.datatypes import DType
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 
 CACHE_SPEEDUP = 2.5
 """How much faster than memory the last-level cache is assumed to be."""
@@ -30,29 +30,29 @@ class Work:
         )
 
 
-def launch_seconds(product: Product) -> float:
-    return product.launch_us * 1e-6
+def launch_seconds(gpu: Gpu) -> float:
+    return gpu.launch_us * 1e-6
 
 
-def memory_seconds(count: float, product: Product, *, working_set: float | None = None) -> float:
+def memory_seconds(count: float, gpu: Gpu, *, working_set: float | None = None) -> float:
     """For `count` bytes of traffic over a working set, which by default is as large."""
-    is_cached = (count if working_set is None else working_set) <= product.cache_mib * 2**20 / 2
-    return count / (product.memory_gb_per_s * 1e9 * (CACHE_SPEEDUP if is_cached else 1))
+    is_cached = (count if working_set is None else working_set) <= gpu.cache_mib * 2**20 / 2
+    return count / (gpu.memory_gb_per_s * 1e9 * (CACHE_SPEEDUP if is_cached else 1))
 
 
-def instruction_seconds(count: float, product: Product) -> float:
-    return count / (product.vector_tflops * 1e12 / 2)
+def instruction_seconds(count: float, gpu: Gpu) -> float:
+    return count / (gpu.vector_tflops * 1e12 / 2)
 
 
-def matrix_flops_per_second(dtype: DType, product: Product) -> float:
-    if not any(dtype in unit.dtypes for unit in architecture(product.arch).matrix_units):
-        return product.vector_tflops * 1e12
-    return product.matrix_tflops * 1e12 / (1 if dtype.is_narrow_float else _F32_MATRIX_SLOWDOWN)
+def matrix_flops_per_second(dtype: DType, gpu: Gpu) -> float:
+    if not any(dtype in unit.dtypes for unit in architecture(gpu.arch).matrix_units):
+        return gpu.vector_tflops * 1e12
+    return gpu.matrix_tflops * 1e12 / (1 if dtype.is_narrow_float else _F32_MATRIX_SLOWDOWN)
 
 
-def seconds(work: Work, product: Product) -> float:
+def seconds(work: Work, gpu: Gpu) -> float:
     """One launch: its fixed cost, and the slower of its traffic and its arithmetic."""
-    arithmetic = instruction_seconds(work.instructions, product)
+    arithmetic = instruction_seconds(work.instructions, gpu)
     if work.matrix_dtype is not None:
-        arithmetic += work.matrix_flops / matrix_flops_per_second(work.matrix_dtype, product)
-    return launch_seconds(product) + max(memory_seconds(work.bytes, product), arithmetic)
+        arithmetic += work.matrix_flops / matrix_flops_per_second(work.matrix_dtype, gpu)
+    return launch_seconds(gpu) + max(memory_seconds(work.bytes, gpu), arithmetic)

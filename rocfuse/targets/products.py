@@ -6,7 +6,7 @@ from rocfuse.targets.architectures import architecture
 
 
 @dataclass(frozen=True)
-class Product:
+class Gpu:
     """Peak figures from the makers' data sheets. Launch costs are assumed where marked."""
 
     name: str
@@ -35,32 +35,32 @@ class Product:
 
 
 PRODUCTS = (
-    Product("Instinct MI210", "gfx90a", 104, 1600, 181, 22.6, 8, 3.7),
-    Product("Instinct MI300X", "gfx942", 304, 5300, 1307, 81.7, 256, 3.0, 8),  # assumed
-    Product("Instinct MI355X", "gfx950", 256, 8000, 2500, 78.6, 256, 3.0, 8),  # assumed
-    Product("Radeon RX 6800 XT", "gfx1030", 72, 512, 41.5, 20.7, 128, 2.8),  # assumed
-    Product("Radeon RX 6700 XT", "gfx1031", 40, 384, 26.4, 13.2, 96, 2.8),  # assumed
-    Product("Radeon RX 6600", "gfx1032", 28, 224, 17.9, 8.9, 32, 2.8),  # assumed
-    Product("Steam Deck", "gfx1033", 8, 88, 3.2, 1.6, 1, 1.8),  # assumed
-    Product("Radeon RX 6500 XT", "gfx1034", 16, 144, 11.5, 5.8, 16, 2.8),  # assumed
-    Product("Radeon 680M", "gfx1035", 12, 77, 6.8, 3.4, 2, 1.8),  # assumed
-    Product("Ryzen 7000 graphics", "gfx1036", 2, 83, 1.1, 0.56, 0.25, 1.8),  # assumed
-    Product("Radeon RX 7900 XTX", "gfx1100", 96, 960, 123, 30.7, 96, 2.8),
-    Product("Radeon RX 7800 XT", "gfx1101", 60, 624, 74.6, 18.7, 64, 2.8),  # assumed
-    Product("Radeon RX 7600", "gfx1102", 32, 288, 43.5, 10.9, 32, 2.8),  # assumed
-    Product("Radeon 780M", "gfx1103", 12, 90, 16.6, 4.1, 2, 1.8),  # assumed
-    Product("Radeon 890M", "gfx1150", 16, 120, 23.8, 5.9, 2, 1.8),  # assumed
-    Product("Radeon 8060S", "gfx1151", 40, 256, 59.4, 14.8, 32, 1.8),
-    Product("Radeon 860M", "gfx1152", 8, 120, 12.3, 3.1, 1, 1.8),  # assumed
-    Product("Radeon 820M", "gfx1153", 2, 90, 2.9, 0.72, 1, 1.8),  # assumed
-    Product("Radeon RX 9060 XT", "gfx1200", 32, 320, 103, 12.8, 32, 2.2),  # assumed
-    Product("Radeon RX 9070 XT", "gfx1201", 64, 640, 195, 24.3, 64, 2.2),
-    Product("A100", "sm_80", 108, 2039, 312, 19.5, 40, 2.0),  # assumed
-    Product("H100", "sm_90", 132, 3350, 989, 67, 50, 1.1),  # measured on an H200
+    Gpu("Instinct MI210", "gfx90a", 104, 1600, 181, 22.6, 8, 3.7),
+    Gpu("Instinct MI300X", "gfx942", 304, 5300, 1307, 81.7, 256, 3.0, 8),  # assumed
+    Gpu("Instinct MI355X", "gfx950", 256, 8000, 2500, 78.6, 256, 3.0, 8),  # assumed
+    Gpu("Radeon RX 6800 XT", "gfx1030", 72, 512, 41.5, 20.7, 128, 2.8),  # assumed
+    Gpu("Radeon RX 6700 XT", "gfx1031", 40, 384, 26.4, 13.2, 96, 2.8),  # assumed
+    Gpu("Radeon RX 6600", "gfx1032", 28, 224, 17.9, 8.9, 32, 2.8),  # assumed
+    Gpu("Steam Deck", "gfx1033", 8, 88, 3.2, 1.6, 1, 1.8),  # assumed
+    Gpu("Radeon RX 6500 XT", "gfx1034", 16, 144, 11.5, 5.8, 16, 2.8),  # assumed
+    Gpu("Radeon 680M", "gfx1035", 12, 77, 6.8, 3.4, 2, 1.8),  # assumed
+    Gpu("Ryzen 7000 graphics", "gfx1036", 2, 83, 1.1, 0.56, 0.25, 1.8),  # assumed
+    Gpu("Radeon RX 7900 XTX", "gfx1100", 96, 960, 123, 30.7, 96, 2.8),
+    Gpu("Radeon RX 7800 XT", "gfx1101", 60, 624, 74.6, 18.7, 64, 2.8),  # assumed
+    Gpu("Radeon RX 7600", "gfx1102", 32, 288, 43.5, 10.9, 32, 2.8),  # assumed
+    Gpu("Radeon 780M", "gfx1103", 12, 90, 16.6, 4.1, 2, 1.8),  # assumed
+    Gpu("Radeon 890M", "gfx1150", 16, 120, 23.8, 5.9, 2, 1.8),  # assumed
+    Gpu("Radeon 8060S", "gfx1151", 40, 256, 59.4, 14.8, 32, 1.8),
+    Gpu("Radeon 860M", "gfx1152", 8, 120, 12.3, 3.1, 1, 1.8),  # assumed
+    Gpu("Radeon 820M", "gfx1153", 2, 90, 2.9, 0.72, 1, 1.8),  # assumed
+    Gpu("Radeon RX 9060 XT", "gfx1200", 32, 320, 103, 12.8, 32, 2.2),  # assumed
+    Gpu("Radeon RX 9070 XT", "gfx1201", 64, 640, 195, 24.3, 64, 2.2),
+    Gpu("A100", "sm_80", 108, 2039, 312, 19.5, 40, 2.0),  # assumed
+    Gpu("H100", "sm_90", 132, 3350, 989, 67, 50, 1.1),  # measured on an H200
 )
 
 
-def typical_product(arch: str) -> Product:
+def typical_gpu(arch: str) -> Gpu:
     """The card that defaults for `arch` are chosen for."""
     name = architecture(arch).name
-    return next(product for product in PRODUCTS if product.arch == name)
+    return next(gpu for gpu in PRODUCTS if gpu.arch == name)

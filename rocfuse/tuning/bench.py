@@ -17,7 +17,7 @@ from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.packing import raw_bytes
 from rocfuse.storage.records import Status
 from rocfuse.tuning.candidates import plan_at
-from rocfuse.tuning.exam import Exam
+from rocfuse.tuning.exam import TestCase
 
 _POISONS = (0xFF, 0x5A)
 """The first makes NaNs. A byte that comes out the same over both has been written."""
@@ -61,10 +61,10 @@ class _Wrong(Exception):
 class _Desk:
     """One exam's tensors on the GPU."""
 
-    def __init__(self, driver: Driver, exam: Exam) -> None:
-        self.exam = exam
-        self.types = [TensorType.of(wanted.value) for wanted in exam.expected]
-        self.inputs = [_Fenced(driver, x.nbytes, "an input") for x in exam.inputs]
+    def __init__(self, driver: Driver, case: TestCase) -> None:
+        self.case = case
+        self.types = [TensorType.of(wanted.value) for wanted in case.expected]
+        self.inputs = [_Fenced(driver, x.nbytes, "an input") for x in case.inputs]
         self.outputs = [_Fenced(driver, x.bytes, "a result") for x in self.types]
         self.right: set[bytes] = set()
         """Digests of results that have passed. Most configs give the same bits as another."""
@@ -72,7 +72,7 @@ class _Desk:
 
     def upload_inputs(self) -> None:
         """Past a ragged edge, zeros would hide a mask that is missing."""
-        for memory, array in zip(self.inputs, self.exam.inputs):
+        for memory, array in zip(self.inputs, self.case.inputs):
             memory.fill(_POISONS[0], array)
 
 
@@ -81,7 +81,7 @@ class _Sitting:
 
     def __init__(self, driver: Driver, desk: _Desk, manifest: Manifest, launcher: Launcher) -> None:
         self._driver, self._desk, self._launcher = driver, desk, launcher
-        plan = plan_at(manifest, desk.exam.values)
+        plan = plan_at(manifest, desk.case.values)
         places = (memory.address for memory in (*desk.inputs, *desk.outputs))
         self._addresses = dict(zip((*plan.inputs, *plan.outputs), places, strict=True))
         self._workspace = _Fenced(driver, plan.manifest.workspace_bytes, "the workspace")
@@ -97,7 +97,7 @@ class _Sitting:
     def judge(self, is_timed: bool) -> Outcome:
         """Raises _Wrong."""
         desk, first = self._desk, self._results()
-        if (digest := _digest(first)) not in desk.right and (fault := desk.exam.fault_in(first)):
+        if (digest := _digest(first)) not in desk.right and (fault := desk.case.fault_in(first)):
             raise _Wrong(fault)
         desk.right.add(digest)
         outcome = self._time() if is_timed else Outcome("passed")
@@ -130,9 +130,9 @@ class GpuBench:
     They are separate requests so that the caller can give the launch a short time limit.
     """
 
-    def __init__(self, driver: Driver, exams: Sequence[Exam]) -> None:
+    def __init__(self, driver: Driver, cases: Sequence[TestCase]) -> None:
         """The last is the one to time."""
-        self._driver, self._desks = driver, [_Desk(driver, exam) for exam in exams]
+        self._driver, self._desks = driver, [_Desk(driver, case) for case in cases]
 
     def load(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -165,8 +165,8 @@ def _digest(arrays: Sequence[Array]) -> bytes:
 class SimulatedBench:
     """It needs no poison, since the simulator knows which bytes were written."""
 
-    def __init__(self, exams: Sequence[Exam]) -> None:
-        self._exams = exams
+    def __init__(self, cases: Sequence[TestCase]) -> None:
+        self._cases = cases
 
     def load(self, manifest: Manifest) -> None:
         from rocfuse.checking.simulator.program import SimulatedProgram  # it imports MLIR
@@ -174,15 +174,15 @@ class SimulatedBench:
         self._manifest, self._program = manifest, SimulatedProgram(manifest)
 
     def stage(self, number: int) -> None:
-        self._exam = self._exams[number]
+        self._case = self._cases[number]
 
     def launch(self) -> None:
-        plan = plan_at(self._manifest, self._exam.values)
+        plan = plan_at(self._manifest, self._case.values)
         try:
             results = self._program.run(
-                dict(zip(plan.inputs, self._exam.inputs)), plan=plan.manifest
+                dict(zip(plan.inputs, self._case.inputs)), plan=plan.manifest
             )
-            self._fault = self._exam.fault_in(list(results.values()))
+            self._fault = self._case.fault_in(list(results.values()))
         except SimulationFault as fault:
             self._fault = fault.message
 

@@ -15,13 +15,20 @@ from rocfuse.lowering import pool
 from rocfuse.lowering.jobs import Compiled, Job
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.passes.assign_perf_config import default_config, flaw_of
-from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.formulas import ShapeExpressions
 from rocfuse.runtime.manifest import Buffer, Kernel, Manifest, Role
 from rocfuse.runtime.planner import spelled
 from rocfuse.runtime.resolving import resolve
-from rocfuse.runtime.template import Dispatch, LaunchForm, Template, TypeForm, Variant, formula
+from rocfuse.runtime.template import (
+    Dispatch,
+    LaunchForm,
+    LaunchVariant,
+    Template,
+    TypeForm,
+    formula,
+)
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 from rocfuse.tuning import source
 from rocfuse.tuning.candidates import Candidate, Search, Subject, quota
 from rocfuse.tuning.spaces.selection import modelled_gains, ordered
@@ -31,7 +38,7 @@ from rocfuse.version import generator_version
 
 @dataclass(frozen=True)
 class Builder:
-    card: Product
+    card: Gpu
     space: str
     executor: Executor
     is_modelled: bool = False
@@ -120,7 +127,9 @@ def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) ->
     for part in parts:
         facts, resources = part.facts, part.resources
         assert facts is not None and resources is not None
-        partials = _named("workspace", [facts.scratch.partials] if facts.scratch.partials else [])
+        partials = _named(
+            "workspace", [facts.workspace.partials] if facts.workspace.partials else []
+        )
         types |= partials
         kernels[facts.name] = Kernel(
             facts.name,
@@ -142,8 +151,8 @@ def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) ->
                 tuple(inputs),
                 () if facts.has_follow_up else tuple(outputs),
                 tuple(partials),
-                formula(facts.scratch.flags),
-                formula(facts.scratch.launches),
+                formula(facts.workspace.flags),
+                formula(facts.workspace.launches),
                 tuple(map(formula, facts.scalars)),
                 formula(facts.bytes_read),
                 formula(facts.bytes_written),
@@ -151,9 +160,11 @@ def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) ->
                 facts.cooperative,
             )
         )
-    dispatch = Dispatch(tuple(outputs), (Variant(tuple(map(formula, guard)), tuple(launches)),))
+    dispatch = Dispatch(
+        tuple(outputs), (LaunchVariant(tuple(map(formula, guard)), tuple(launches)),)
+    )
     template = Template(order.interface.symbols, types, "flags", (dispatch,))
-    known = Formulas(template).at(template.typical)
+    known = ShapeExpressions(template).at(template.typical)
     sides: dict[Role, dict[str, TypeForm]] = {"input": inputs, "output": outputs}
     buffers = {
         name: Buffer(name, role, known.type(form))

@@ -29,7 +29,7 @@ _WHAT = "tuning bundle"
 
 
 @dataclass(frozen=True)
-class Index:
+class BundleIndex:
     format: str
     version: int
     arch: str
@@ -46,7 +46,7 @@ class _Stored:
 
 def write(
     path: Path, arch: str, generator: str, searches: Iterable[tuple[Subject, Iterable[Candidate]]]
-) -> Index:
+) -> BundleIndex:
     counts = []
     with (
         files.replacing(path, "bundle") as stream,
@@ -57,7 +57,7 @@ def write(
             for suffix, data in zip(("json", "bin"), _encoded(stored)):
                 archive.writestr(f"{number}.{suffix}", data)
             counts.append(len(stored.candidates))
-        index = Index(FORMAT, FORMAT_VERSION, arch, generator, tuple(counts))
+        index = BundleIndex(FORMAT, FORMAT_VERSION, arch, generator, tuple(counts))
         archive.writestr(_INDEX, json.dumps(index, default=schema.encode))
     return index
 
@@ -95,7 +95,7 @@ class Bundle:
                     f"the bundle has format version {data['version']!r}, not {FORMAT_VERSION}; "
                     "prepare it with the version of rocfuse that is to measure it"
                 )
-            self.index: Index = schema.decode(Index, data, _INDEX)
+            self.index: BundleIndex = schema.decode(BundleIndex, data, _INDEX)
 
     def read(self, number: int) -> tuple[Subject, tuple[Candidate, ...]]:
         with zips.opened(self.path, _WHAT) as archive:

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from rocfuse.errors import Error
-from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.formulas import ShapeExpressions
 from rocfuse.runtime.manifest import KernelKind, Manifest
-from rocfuse.runtime.resolving import Plan, resolve
+from rocfuse.runtime.resolving import LaunchList, resolve
 from rocfuse.storage.records import Status, TunedKernel
 from rocfuse.tuning.listing import Listing
 
@@ -81,8 +81,8 @@ def quota(space: str, subject: Subject) -> int | None:
     return _QUICK_FOR_OTHER_SHAPES if space == "quick" and not subject.launches else SPACES[space]
 
 
-def plan_at(manifest: Manifest, values: Mapping[str, int]) -> Plan:
+def plan_at(manifest: Manifest, values: Mapping[str, int]) -> LaunchList:
     """Not a Planner's, since a lone kernel's inputs need not tell the values of its symbols."""
     if (template := manifest.template) is None:
-        return Plan(manifest, {})
-    return resolve(manifest, template, Formulas(template).at(values))
+        return LaunchList(manifest, {})
+    return resolve(manifest, template, ShapeExpressions(template).at(values))

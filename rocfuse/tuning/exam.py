@@ -17,7 +17,7 @@ _ENOUGH, _LEAST = 0.99, 0.25
 
 
 @dataclass(frozen=True)
-class Exam:
+class TestCase:
     values: Mapping[str, int]
     inputs: Sequence[Array]
     expected: Sequence[Expectation]
@@ -33,15 +33,15 @@ class Exam:
         return None
 
 
-def exams_for(subject: Subject) -> list[Exam]:
+def cases_for(subject: Subject) -> list[TestCase]:
     """One for each sample. The last must tell; a small one may only find faults and overruns."""
-    exams = [_exam(subject, sample) for sample in subject.samples]
-    if exams[-1].telling_share <= _LEAST:
+    cases = [_case(subject, sample) for sample in subject.samples]
+    if cases[-1].telling_share <= _LEAST:
         raise Error("on random inputs, the reference cannot tell a wrong result from a right one")
-    return exams
+    return cases
 
 
-def _exam(subject: Subject, sample: Sample) -> Exam:
+def _case(subject: Subject, sample: Sample) -> TestCase:
     """A logarithm or a mask can turn any numbers into NaNs, so tamer ones are the second choice."""
     drafts = []
     for is_tame in (False, True):
@@ -53,10 +53,10 @@ def _exam(subject: Subject, sample: Sample) -> Exam:
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as problem:
             # The ops of a bundle have met no verifier on this machine.
             raise Error(f"the reference cannot evaluate its ops: {problem!r}") from problem
-        drafts.append(exam := Exam(sample.values, inputs, expected))
-        if exam.telling_share >= _ENOUGH:
+        drafts.append(case := TestCase(sample.values, inputs, expected))
+        if case.telling_share >= _ENOUGH:
             break
-    return max(drafts, key=lambda exam: exam.telling_share)
+    return max(drafts, key=lambda case: case.telling_share)
 
 
 def _input(

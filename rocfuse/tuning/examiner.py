@@ -11,7 +11,7 @@ from rocfuse.runtime.gpu.driver import OutOfMemory
 from rocfuse.runtime.planner import spelled
 from rocfuse.tuning.bench import Outcome
 from rocfuse.tuning.candidates import Candidate
-from rocfuse.tuning.exam import Exam
+from rocfuse.tuning.exam import TestCase
 
 WORKER = (sys.executable, "-P", "-m", "rocfuse.tuning.worker")
 SIMULATOR = "simulator"
@@ -27,7 +27,7 @@ class Examiner:
         """Raises Error if `device`, which may be "sim", is not there or cannot run `arch`."""
         self._device, self._arch = device, arch
         self._process: Watched | None = None
-        self._exams: Sequence[Exam] | None = None
+        self._cases: Sequence[TestCase] | None = None
         self.name: str = SIMULATOR
         self.compute_units: int | None = None
         if device != "sim":
@@ -40,26 +40,26 @@ class Examiner:
     def close(self) -> None:
         if self._process is not None:
             self._process.stop()
-        self._process = self._exams = None
+        self._process = self._cases = None
 
-    def attempt(self, exams: Sequence[Exam], candidate: Candidate) -> Outcome:
+    def attempt(self, cases: Sequence[TestCase], candidate: Candidate) -> Outcome:
         """Of the first exam that it fails, or else of the last, which is timed.
 
         Raises Error for a failure that is not the candidate's, such as a lack of memory.
         """
         if self._process is None:
             self._start()
-        if exams is not self._exams:
-            self._exams = None
-            self._ask("set", exams)
-            self._exams = exams
+        if cases is not self._cases:
+            self._cases = None
+            self._ask("set", cases)
+            self._cases = cases
         least, factor = LAUNCH_PATIENCE["sim" if self._device == "sim" else "gpu"]
         patience = least + factor * candidate.modelled_seconds
         where = ""
         try:
             self._ask("load", *candidate.manifests)
-            for number, exam in enumerate(exams):
-                where = f"at {spelled(exam.values)}: " if exam.values else ""
+            for number, case in enumerate(cases):
+                where = f"at {spelled(case.values)}: " if case.values else ""
                 self._ask("stage", number)
                 self._ask("launch", patience=patience)
                 outcome: Outcome = self._ask("judge", patience=_PATIENCE_SECONDS + patience)

@@ -29,7 +29,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Step:
+class ListedOp:
     op: Application
     inputs: tuple[int | None, ...]
 
@@ -40,7 +40,7 @@ class Listing:
 
     arguments: tuple[TensorType, ...]
     constants: tuple[Constant, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[ListedOp, ...]
     results: tuple[int, ...]
 
     def result_types(self) -> list[TensorType]:

@@ -13,15 +13,15 @@ from rocfuse.storage.database import Database
 from rocfuse.storage.records import Entry, Key, Trial
 from rocfuse.tuning.bench import Outcome
 from rocfuse.tuning.candidates import Candidate, Search, Subject
-from rocfuse.tuning.exam import Exam, exams_for
+from rocfuse.tuning.exam import TestCase, cases_for
 from rocfuse.tuning.examiner import SIMULATOR, Examiner
 from rocfuse.tuning.pacing import Pace
 
 _AHEAD = 4
 """Kernels whose candidates and references are being made while one is on the GPU."""
 
-_Exams = Future[list[Exam]] | None
-_Begun = tuple[Search, _Exams]
+_Cases = Future[list[TestCase]] | None
+_Begun = tuple[Search, _Cases]
 
 
 class _Untried(Error):
@@ -58,15 +58,15 @@ class Session:
         def begun(search: Search) -> _Begun:
             fewest = 2 if self._is_modelled else 1  # a modelled default is not run
             is_tried = len(search.pending) >= fewest and not pace.is_over()
-            return search, references.submit(self._exams_for, search.subject) if is_tried else None
+            return search, references.submit(self._cases_for, search.subject) if is_tried else None
 
         results, tried = {}, defaultdict[str, Counter[str]](Counter)
         tune = self._model if self._is_modelled else self._measure
         while True:
-            for search, exams in _ahead(map(begun, searches())):
+            for search, cases in _ahead(map(begun, searches())):
                 name, problem = search.subject.name, None
                 try:
-                    tried[name].update(tune(search.subject, pace.candidates(search), exams))
+                    tried[name].update(tune(search.subject, pace.candidates(search), cases))
                 except _Untried as error:
                     problem = error.message
                     warnings.warn(f"kernel '{name}' is not tuned: {problem}", stacklevel=1)
@@ -79,23 +79,23 @@ class Session:
     def _is_modelled(self) -> bool:
         return self.examiner.name == SIMULATOR
 
-    def _exams_for(self, subject: Subject) -> list[Exam]:
+    def _cases_for(self, subject: Subject) -> list[TestCase]:
         """The simulator times nothing, and is spared the variants' own shapes, which are large."""
         if self._is_modelled and not subject.launches and len(subject.samples) > 1:
             subject = replace(subject, samples=subject.samples[:-1])
-        return exams_for(subject)
+        return cases_for(subject)
 
     def _measure(
-        self, subject: Subject, candidates: Iterator[Candidate], exams: _Exams
+        self, subject: Subject, candidates: Iterator[Candidate], cases: _Cases
     ) -> Iterator[str]:
         for candidate in candidates:
-            outcome = self._attempt(subject, candidate, exams)
+            outcome = self._attempt(subject, candidate, cases)
             self._record(subject, candidate, outcome)
             yield outcome.status
         self.database.prefer(self.key(subject), self.examiner.name, subject.default)
 
     def _model(
-        self, subject: Subject, candidates: Iterator[Candidate], exams: _Exams
+        self, subject: Subject, candidates: Iterator[Candidate], cases: _Cases
     ) -> Iterator[str]:
         """The first after the default that is right on the simulator wins, as they come sorted."""
         if (default := next(candidates, None)) is None:
@@ -104,7 +104,7 @@ class Session:
         for candidate in candidates:
             if kept is not None and kept.config == candidate.config:
                 return  # it won an earlier search
-            outcome = self._attempt(subject, candidate, exams)
+            outcome = self._attempt(subject, candidate, cases)
             yield outcome.status
             if outcome.status == "passed":
                 best = candidate
@@ -114,12 +114,12 @@ class Session:
         entry = Entry(self.key(subject), "modelled", SIMULATOR, *times, time.time())
         self.database.offer(subject.kernel, entry)
 
-    def _attempt(self, subject: Subject, candidate: Candidate, exams: _Exams) -> Outcome:
+    def _attempt(self, subject: Subject, candidate: Candidate, cases: _Cases) -> Outcome:
         if candidate.status != "passed":
             return Outcome(candidate.status, detail=candidate.detail)
-        assert exams is not None
+        assert cases is not None
         try:
-            outcome = self.examiner.attempt(exams.result(), candidate)
+            outcome = self.examiner.attempt(cases.result(), candidate)
         except (Error, MemoryError) as problem:
             self.examiner.close()
             raise _Untried(getattr(problem, "message", "not enough memory")) from None

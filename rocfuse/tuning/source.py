@@ -18,7 +18,7 @@ from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.passes import kernels
 from rocfuse.passes.predecessors import size_of
-from rocfuse.tuning.listing import Constant, Listing, Step
+from rocfuse.tuning.listing import Constant, ListedOp, Listing
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def summary_of(graph: KernelGraph) -> str:
 
 def listing_of(graph: KernelGraph) -> Listing:
     fixed: list[Constant] = []
-    steps: list[Step] = []
+    steps: list[ListedOp] = []
     numbers = {value: number for number, value in enumerate(graph.arguments)}
     fresh = itertools.count(len(numbers))
 
@@ -64,7 +64,7 @@ def listing_of(graph: KernelGraph) -> Listing:
         return add_constant(_constant(value))
 
     def add_step(op: Op, inputs: Sequence[int | None]) -> list[int]:
-        steps.append(Step(Application.of(op), tuple(inputs)))
+        steps.append(ListedOp(Application.of(op), tuple(inputs)))
         return [next(fresh) for _ in op.result_types]
 
     for member in graph.members:

@@ -22,7 +22,7 @@ from rocfuse.storage.database import Database
 from rocfuse.storage.records import Key, Origin
 from rocfuse.storage.sqlite_file import Inaccessible
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import bundle
 from rocfuse.tuning.arguments import file_named_by, manifest_of, refuse, require_types
 from rocfuse.tuning.candidates import Candidate, Search, Subject, quota
@@ -93,7 +93,7 @@ def _prepare(
     subjects = subjects_of(manifest)
     pace.kernels = len(subjects)
     with _builders(executor) as executor, pace:
-        builder = Builder(typical_product(manifest.arch), space, executor)
+        builder = Builder(typical_gpu(manifest.arch), space, executor)
 
         def search(subject: Subject) -> Search:
             return builder.start(subject, _winner_in(manifest, subject))
@@ -140,7 +140,7 @@ def _build_and_measure(
     with ExitStack() as stack:
         examiner = stack.enter_context(closing(_examiner(arch, device)))
         session = _session(database, examiner, arch, generator_version())
-        card = replace(typical_product(arch), compute_units=session.card.compute_units)
+        card = replace(typical_gpu(arch), compute_units=session.card.compute_units)
         executor = stack.enter_context(_builders(executor))
         builder = Builder(card, space, executor, is_modelled=examiner.name == SIMULATOR)
         stack.enter_context(pace).kernels = len(subjects)
@@ -173,7 +173,7 @@ def _session(database: Database, examiner: Examiner, arch: str, generator: str) 
     """With no GPU to ask, the card is the one that compiles already look up."""
     wave_size = architecture(arch).wave_size
     known = examiner.compute_units or database.card_in_use(arch, wave_size)
-    units = known or typical_product(arch).compute_units
+    units = known or typical_gpu(arch).compute_units
     return Session(database, examiner, Key("", arch, units, wave_size, generator))
 
 

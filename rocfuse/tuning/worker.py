@@ -29,10 +29,10 @@ class _Worker:
                 driver = self._driver = _open(device)
                 devices.check_architecture(driver, arch)
                 return driver.name, driver.compute_units
-            case ("set", exams):
+            case ("set", cases):
                 self._bench = None  # frees the last kernel's tensors first
                 gpu = self._driver
-                self._bench = GpuBench(gpu, exams) if gpu else SimulatedBench(exams)
+                self._bench = GpuBench(gpu, cases) if gpu else SimulatedBench(cases)
                 return None
         return getattr(self._bench, request[0])(*request[1:])
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rocfuse.elements.index import (
-    Digit,
+    DivMod,
     Var,
     constant,
     exclusive_or,
@@ -33,7 +33,7 @@ def value_of(index, values):
     for atom, factor in index.factors.items():
         if isinstance(atom, Var):
             part = values[atom]
-        elif isinstance(atom, Digit):
+        elif isinstance(atom, DivMod):
             operand = value_of(atom.of, values)
             assert operand.min() >= 0, "kernels divide without a sign"
             part = operand // atom.divisor

@@ -7,7 +7,7 @@ from support.onnx_models import constant, node, on_onnxruntime
 from support.recurrences import layer, path_of
 
 import rocfuse
-from rocfuse.runtime.formulas import Formulas
+from rocfuse.runtime.formulas import ShapeExpressions
 
 BOTH = "bidirectional"
 _BATCH_AXES = {"x": 1, "h0": 1, "c0": 1, "lengths": 0}
@@ -92,7 +92,7 @@ def test_a_variant_for_several_sequences_never_gets_one():
     """The variant for one declines where 32 bits are too few for it."""
     program = rocfuse.compile(open_layer(True, lengths=[1], hidden=4))
     template = program.manifest.template
-    known = Formulas(template).at({"batch": 1, "steps": 4})
+    known = ShapeExpressions(template).at({"batch": 1, "steps": 4})
     *others, _ = template.dispatches[-1].variants
     applying = [x for x in others if all(known[slack] >= 0 for slack in x.guard)]
     assert [[form.repeats for form in x.launches] for x in applying] == [[1]]

@@ -12,7 +12,7 @@ import rocfuse
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.gemm_defaults import candidates
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
@@ -179,7 +179,7 @@ def test_each_chiplet_gets_neighbouring_tiles():
 )
 def test_amd_searches_small_and_large_tiles_layers_and_deep_pipelines(arch, columns):
     """gfx11's fragments are twice as large, and leave no registers for the largest tile."""
-    shapes = (Product(1, side, side, 4096, DType.F16, None) for side in (64, 512))
+    shapes = (MatmulShape(1, side, side, 4096, DType.F16, None) for side in (64, 512))
     found = [x for shape in shapes for x in candidates(shape, architecture(arch), may_split=True)]
     assert {(16, 16), (256, columns)} <= {(x.m, x.n) for x in found}
     assert max(x.layers for x in found) == 4 and max(x.stages for x in found) >= 4

@@ -9,20 +9,20 @@ from support.symbolic import symbol, symbolic_graph
 import rocfuse
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
-from rocfuse.elements.spaces import Product, Scores
+from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.extents.atoms import LARGEST
 from rocfuse.extents.values import substitute
 from rocfuse.lowering.defaults import product_config
 from rocfuse.lowering.gemm_model import modelled_seconds
 from rocfuse.lowering.variants.sizes import by_size
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 ARCHES = ("gfx942", "gfx1151", "sm_90")
 
 
 def linear(rows, n=1536, k=768):
-    return Product(1, rows, n, k, DType.F16, None)
+    return MatmulShape(1, rows, n, k, DType.F16, None)
 
 
 def picker(product, arch):
@@ -42,7 +42,7 @@ def picker(product, arch):
 @pytest.mark.parametrize("usual", [2, 128, 3000])
 def test_the_typical_size_has_its_own_tile_and_others_lose_little(arch, usual):
     config_at = picker(linear(symbol("m", usual, 0, LARGEST)), arch)
-    target, card = architecture(arch), typical_product(arch)
+    target, card = architecture(arch), typical_gpu(arch)
     assert config_at(m=usual) == product_config(linear(usual), target)
 
     def loss(m):
@@ -72,7 +72,7 @@ def test_a_narrow_range_takes_one_variant():
 @pytest.mark.parametrize("axis", ["batch", "m", "n", "k"])
 def test_each_variant_is_launched_at_the_size_that_it_was_made_for(axis, usual):
     extents = {"batch": 2, "m": 200, "n": 96, "k": 256, axis: symbol("x", usual, 0, 2**16)}
-    product = Product(**extents, dtype=DType.F16, position=None)
+    product = MatmulShape(**extents, dtype=DType.F16, position=None)
     target, config_at = architecture("gfx942"), picker(product, "gfx942")
     for variant in by_size(product, target):
         there = product.at(variant.values).typical
@@ -83,7 +83,7 @@ def test_each_variant_is_launched_at_the_size_that_it_was_made_for(axis, usual):
 @pytest.mark.parametrize("length", [200, 1000, 8192])
 def test_attention_with_one_head_has_the_tile_of_a_full_gpu_at_a_large_batch(arch, length):
     batch, n = symbol("batch", 1, 1, LARGEST), symbol("n", 128, 1, LARGEST)
-    product = Product(batch, n, 64, n, DType.F16, None, Scores(n, 64, True, False))
+    product = MatmulShape(batch, n, 64, n, DType.F16, None, Scores(n, 64, True, False))
     values, target = {"batch": 4096, "n": length}, architecture(arch)
     variants = by_size(product, target)
     first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))

@@ -13,12 +13,12 @@ from rocfuse.checking.simulator.program import simulate
 from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.syntax.printer import print_module
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.gemm_defaults import gemm_config
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 from rocfuse.tools.selftest_compiler import compile_case
 
 TILE = "contract:v1:mPerBlock=32,nPerBlock=32,kPerBlock=16,numWaves=2,numStages=2,"
@@ -142,15 +142,17 @@ def test_the_epilogue_runs_once_on_the_whole_sum(mode):
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm_90"])
 @pytest.mark.parametrize(("m", "n", "k"), [(49, 512, 4608), (16, 16, 2**20), (512, 512, 8192)])
 def test_defaults_split_until_half_the_gpu_has_work(arch, m, n, k):
-    config = gemm_config(Product(1, m, n, k, DType.F16, None), architecture(arch), may_split=True)
+    config = gemm_config(
+        MatmulShape(1, m, n, k, DType.F16, None), architecture(arch), may_split=True
+    )
     workgroups = -(-m // config.m) * -(-n // config.n) * config.split_k
-    assert workgroups >= typical_product(arch).compute_units / 2
+    assert workgroups >= typical_gpu(arch).compute_units / 2
     assert not config.fixup_kernel
 
 
 def test_defaults_split_neither_a_shallow_product_nor_one_that_fills_the_gpu():
     for m, n, k in ((32, 32, 384), (8192, 8192, 8192)):
-        shape = Product(1, m, n, k, DType.F16, None)
+        shape = MatmulShape(1, m, n, k, DType.F16, None)
         assert gemm_config(shape, architecture("gfx942"), may_split=True).split_k == 1
 
 

@@ -17,13 +17,13 @@ from rocfuse.extents.symbolic import symbols_in
 from rocfuse.extents.text import parse
 from rocfuse.extents.values import substitute
 from rocfuse.runtime import planner, timing
-from rocfuse.runtime.formulas import Evaluation, Formulas
+from rocfuse.runtime.formulas import Evaluation, ShapeExpressions
 from rocfuse.runtime.gpu import launcher
 from rocfuse.runtime.manifest import Buffer, Manifest
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.resolving import launches_of, resolve
 from rocfuse.runtime.solving import Solver
-from rocfuse.runtime.template import Dispatch, LaunchForm, Template, TypeForm, Variant
+from rocfuse.runtime.template import Dispatch, LaunchForm, LaunchVariant, Template, TypeForm
 
 N = Symbol("n", 0, 4, 100_000)
 
@@ -37,10 +37,10 @@ def copying(kernel, source, result, **changes):
 
 def template_with(**changes):
     """Two copies of n bytes. From 64 up, the first is by another kernel, which needs n flags."""
-    large = Variant(("n - 64",), (copying("large", "x", "t", flags="n", **changes),))
+    large = LaunchVariant(("n - 64",), (copying("large", "x", "t", flags="n", **changes),))
     dispatches = (
-        Dispatch(("t",), (large, Variant((), (copying("small", "x", "t"),)))),
-        Dispatch(("y",), (Variant((), (copying("small", "t", "y"),)),)),
+        Dispatch(("t",), (large, LaunchVariant((), (copying("small", "x", "t"),)))),
+        Dispatch(("y",), (LaunchVariant((), (copying("small", "t", "y"),)),)),
     )
     return Template((N,), dict.fromkeys("xyt", TypeForm(("n",), DType.I8)), "flags", dispatches)
 
@@ -50,7 +50,7 @@ def program_with(**changes):
     buffers = programs.by_name(Buffer("x", "input", None), Buffer("y", "output", None))
     kernels = {name: replace(programs.kernel("copy"), name=name) for name in ("small", "large")}
     unplanned = Manifest("gfx942", buffers, 0, kernels, (), {}, ())
-    plan = resolve(unplanned, template, Formulas(template).at(template.typical))
+    plan = resolve(unplanned, template, ShapeExpressions(template).at(template.typical))
     return Program(replace(plan.manifest, template=template), {}, {})
 
 
@@ -82,7 +82,7 @@ def assert_copies(program, size):
     ["7", "n", "3*n*n - div(n + 1, 2)*n + 5", "max(div(n, min(n, 3)), 2)", "reciprocal(n, 64)"],
 )
 def test_formulas_agree_with_substitution(text):
-    formulas = Formulas(template_with(grid=text))
+    formulas = ShapeExpressions(template_with(grid=text))
     for n in (0, 1, 2, 63, 99_999):
         assert formulas.at({"n": n})[text] == substitute(parse(text, {"n": N}), {"n": n})
 

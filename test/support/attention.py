@@ -4,7 +4,7 @@ from support.graphs import graph
 
 from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.elements.spaces import Product, Scores
+from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.lowering.attention_defaults import attention_config
 from rocfuse.targets.architectures import architecture
 
@@ -19,5 +19,5 @@ def attention(queries=70, keys=150, size=32, dtype="f16", heads=2, mask=(), **at
 
 def large_default(arch, size, dtype):
     """That of 32 heads of 4,096 tokens, which are too many to simulate."""
-    product = Product(32, 4096, size, 4096, DType(dtype), None, Scores(4096, size, True, False))
+    product = MatmulShape(32, 4096, size, 4096, DType(dtype), None, Scores(4096, size, True, False))
     return attention_config(product, architecture(arch), may_split=True)

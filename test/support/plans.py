@@ -34,7 +34,7 @@ from rocfuse.passes.fusion.profile import work_of
 from rocfuse.passes.fusion.schedule import Schedule
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 FOREIGN = "other.identity"
 
@@ -78,14 +78,14 @@ class Planned:
                 buffers = (*kernel.arguments, *kernel.outputs)
                 moved = cost.Work(sum(mlir.type_of(x.handle).bytes for x in buffers))
                 work = sum((work_of(member.view) for member in kernel.members), moved)
-                total += cost.seconds(work, typical_product(self.arch))
+                total += cost.seconds(work, typical_gpu(self.arch))
         return total
 
 
 def planned(module, arch="gfx942", planner="graph"):
     with module.context, ir.Location.unknown():
         [block] = graphs_in(module.operation, ("main_graph",))
-        plan = complete(block, PLANNERS[planner](block, typical_product(arch)))
+        plan = complete(block, PLANNERS[planner](block, typical_gpu(arch)))
         schedule = Schedule(block, plan, NativeConvention(module.operation, arch))
     left = [s for s in schedule.steps if getattr(s, "view", None) and not s.is_reshape]
     assert not left, f"{left[0].name} is in no kernel"

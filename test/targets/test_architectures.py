@@ -12,7 +12,7 @@ from rocfuse.lowering.jobs import Job
 from rocfuse.lowering.worker import compile_job
 from rocfuse.targets.architectures import ARCHITECTURES
 from rocfuse.targets.matrix_units import fma_unit
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 AMD = [name for name, target in ARCHITECTURES.items() if target.is_amd]
 
@@ -70,7 +70,7 @@ def test_a_small_network_is_right_with_the_device_library(arch):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_a_row_is_complete(arch):
     target = ARCHITECTURES[arch]
-    assert typical_product(arch).arch == arch
+    assert typical_gpu(arch).arch == arch
     for unit in (*target.matrix_units, fma_unit(target.wave_size)):
         for place, slots, rows, columns in (
             (unit.a, unit.a_slots, unit.m, unit.k),

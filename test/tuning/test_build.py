@@ -20,10 +20,10 @@ from rocfuse.lowering import pool
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.processes import child_environment
 from rocfuse.storage.database import Database
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import candidates, source
 from rocfuse.tuning.bundle import Bundle
-from rocfuse.tuning.exam import exams_for
+from rocfuse.tuning.exam import cases_for
 from rocfuse.tuning.spaces.selection import ordered
 from rocfuse.tuning.subjects import subjects_of
 
@@ -50,7 +50,7 @@ def subject_of(module, arch="gfx942", **options):
 def space_of(subject, arch, count, plain_abi=False):
     with source.parsed(subject.kernel.source) as function:
         default = perf_config.parse(subject.default)
-        found = ordered(KernelGraph.of(function), default, typical_product(arch), plain_abi, {}, [])
+        found = ordered(KernelGraph.of(function), default, typical_gpu(arch), plain_abi, {}, [])
         return [config for config, _ in islice(found, count)]
 
 
@@ -62,7 +62,7 @@ def test_each_kind_has_a_space_of_right_configs(kind, arch):
     for config in space[1], space[-1]:
         checked(with_config(MODELS[kind](), str(config), arch), arch)
 
-    [exam] = exams_for(subject)
+    [exam] = cases_for(subject)
     with source.parsed(subject.kernel.source) as function:
         [ours], [theirs] = exam.expected, expect(function, exam.inputs)
     assert np.isfinite(ours.value).all(), "the inputs suit the kernel"
@@ -188,7 +188,7 @@ def test_a_kernel_that_the_reference_cannot_pin_down_is_not_tuned():
         lambda b, x: b.op("hip.sqrt", b.op("hip.neg", b.op("hip.exp", x))), "9xf32"
     )
     with pytest.raises(rocfuse.Error, match="cannot tell a wrong result"):
-        exams_for(subject_of(never_a_number))
+        cases_for(subject_of(never_a_number))
 
 
 @pytest.mark.parametrize(

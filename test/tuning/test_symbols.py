@@ -35,11 +35,11 @@ from rocfuse.runtime.template import TypeForm
 from rocfuse.storage.database import Database
 from rocfuse.storage.records import Key, Trial
 from rocfuse.storage.scopes import Place, Scope
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import build, candidates, examiner, source
 from rocfuse.tuning.bench import GpuBench
 from rocfuse.tuning.bundle import Bundle
-from rocfuse.tuning.exam import exams_for
+from rocfuse.tuning.exam import cases_for
 from rocfuse.tuning.shapes import Shapes
 from rocfuse.tuning.spaces.selection import ordered
 from rocfuse.tuning.subjects import shapes_of, subjects_of
@@ -81,7 +81,7 @@ def space_of(module, count, *guard):
         graph, symbols = KernelGraph.of(function), symbols_of(function)
         shapes = shapes_of(function, graph, str(Scope(symbols, True, (Place(guard, ()),))))
         timed, unsplit = shapes.timed(), perf_config.GemmConfig(16, 32, 64)
-        card = typical_product("gfx942")
+        card = typical_gpu("gfx942")
         found = ordered(graph, unsplit, card, False, timed, shapes.extremes(timed))
         return [config for config, _ in islice(found, count)]
 
@@ -322,7 +322,7 @@ def test_scratch_has_margins_too(open_bundle, argument, offset, message):
     manifest = with_launch(manifest, partials=("sums",), flags="rows")
     manifest = replace(manifest, template=replace(manifest.template, types=types))
     with (driver := Stray()).current():
-        bench = GpuBench(driver, exams_for(subject))
+        bench = GpuBench(driver, cases_for(subject))
         bench.load(manifest)
         bench.stage(0)
         bench.launch()
@@ -378,9 +378,9 @@ def test_candidates_of_each_kind_are_right_at_every_sample(kind, arch, monkeypat
     module = symbolic_graph(*KINDS[kind], b=symbol("b", 2, 0, 6), n=symbol("n", 64, 0, 300))
     subjects = subjects_of(rocfuse.compile(module, arch).manifest)
     with ThreadPoolExecutor(1) as threads, closing(examiner.Examiner("sim", arch)) as simulator:
-        builder = build.Builder(typical_product(arch), "full", threads, is_modelled=True)
+        builder = build.Builder(typical_gpu(arch), "full", threads, is_modelled=True)
         for subject in subjects:
-            exams = exams_for(subject)
+            exams = cases_for(subject)
             for exam in exams:
                 with source.parsed(subject.kernel.source) as function:
                     substitute_in(function, exam.values)

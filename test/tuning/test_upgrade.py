@@ -17,7 +17,7 @@ from rocfuse.checking.selftest.graphs import graph, main_graph, single
 from rocfuse.dialects import perf_config
 from rocfuse.extents.symbolic import of
 from rocfuse.lowering import pool
-from rocfuse.lowering.variants.variant import Variant
+from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.fuse import Fuse
 from rocfuse.storage.database import Database, default_path
@@ -110,7 +110,10 @@ def test_a_winner_goes_to_the_variant_that_now_runs_its_shapes(released_database
     def two_variants(graph, target, has_config):
         [rows] = {symbol for tensor in graph.result_types for symbol in tensor.symbols}
         few = replace(rows, typical=min(cut, rows.typical), most=cut)
-        return [(Variant((cut - of(rows),), {"rows": of(few)}), True), (Variant((), {}), False)]
+        return [
+            (KernelVariant((cut - of(rows),), {"rows": of(few)}), True),
+            (KernelVariant((), {}), False),
+        ]
 
     monkeypatch.setattr("rocfuse.passes.variants.variants_of", two_variants)
     program = SAMPLES["dynamic"].compile()

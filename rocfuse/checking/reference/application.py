@@ -8,7 +8,7 @@ import numpy as np
 
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference import bounds
-from rocfuse.checking.reference.rule import Node
+from rocfuse.checking.reference.rule import ReferenceNode
 from rocfuse.checking.reference.rules import RULES
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.errors import Error
@@ -38,7 +38,7 @@ class Application:
             return [Expectation.exactly(np.empty(x.shape, x.dtype.numpy)) for x in self.results]
         names, rule = self.input_names, RULES[self.name]
         inputs = [*inputs, *[None] * (len(names) - len(inputs))]
-        node = Node(self.attributes, self.results, self.precision, fast)
+        node = ReferenceNode(self.attributes, self.results, self.precision, fast)
         if self.kind == "pointwise":
             [result] = bounds.apply_pointwise(rule, node, inputs)
             return [result.moved(lambda x: np.broadcast_to(x, node.result.shape))]

@@ -7,37 +7,45 @@ import numpy as np
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference.ball import either_zero
 from rocfuse.checking.reference.rounding import converted, is_float, widened
-from rocfuse.checking.reference.rule import Node, Outcome, Reached, Rule, unspecified
+from rocfuse.checking.reference.rule import (
+    Outcome,
+    Reached,
+    ReferenceNode,
+    ReferenceRule,
+    unspecified,
+)
 from rocfuse.datatypes import BOOLEANS, Array, DType
 
 _ONNX_BOOL = 9
 
 
-def _exact(function: Callable[..., Array], on_bits: Callable[..., Array] | None = None) -> Rule:
+def _exact(
+    function: Callable[..., Array], on_bits: Callable[..., Array] | None = None
+) -> ReferenceRule:
     """`on_bits` is what the op comes to in arithmetic modulo 2."""
 
-    def compute(_: Node, *inputs: Array) -> Array:
+    def compute(_: ReferenceNode, *inputs: Array) -> Array:
         return (on_bits if on_bits and inputs[0].dtype == np.bool_ else function)(*inputs)
 
-    return Rule(compute)
+    return ReferenceRule(compute)
 
 
-def _multiply(node: Node, a: Array, b: Array) -> Outcome:
+def _multiply(node: ReferenceNode, a: Array, b: Array) -> Outcome:
     # An unrounded f64 product, as in a fused multiply-add, has no f64 to stand for it.
     return node.near(a * b, 1) if node.fast and node.result.dtype == DType.F64 else a * b
 
 
-def _extreme(choose: Callable[[Array, Array], Array]) -> Rule:
-    def compute(node: Node, a: Array, b: Array) -> Outcome:
+def _extreme(choose: Callable[[Array, Array], Array]) -> ReferenceRule:
+    def compute(node: ReferenceNode, a: Array, b: Array) -> Outcome:
         value = choose(a, b)
         if not is_float(a):
             return value
         return node.near(value, 0, either_zero(value) * (a == b) * (np.signbit(a) != np.signbit(b)))
 
-    return Rule(compute)
+    return ReferenceRule(compute)
 
 
-def _sign(node: Node, x: Array) -> Outcome:
+def _sign(node: ReferenceNode, x: Array) -> Outcome:
     if is_float(x):
         return node.near(np.sign(x), 0, either_zero(x) * np.signbit(x))
     return x if x.dtype == np.bool_ else np.sign(x)
@@ -47,24 +55,24 @@ def truncated_quotient(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
-def _divide(node: Node, a: Array, b: Array) -> Outcome:
+def _divide(node: ReferenceNode, a: Array, b: Array) -> Outcome:
     if not is_float(a):
         return unspecified(truncated_quotient(a, b), b == 0)
     return node.function(a / b) if node.fast else a / b
 
 
-def _sqrt(node: Node, x: Array) -> Outcome:
+def _sqrt(node: ReferenceNode, x: Array) -> Outcome:
     return node.function(np.sqrt(x)) if node.fast else np.sqrt(x)
 
 
-def _modulo(node: Node, a: Array, b: Array) -> Outcome:
+def _modulo(node: ReferenceNode, a: Array, b: Array) -> Outcome:
     value = np.asarray(np.fmod(a, b) if node["fmod"] else np.mod(a, b))
     if not is_float(a):
         return unspecified(value, b == 0)
     return value if node["fmod"] else node.near(value, 0, either_zero(value))
 
 
-def _modulo_wraps(node: Node, a: Expectation, b: Expectation) -> Reached:
+def _modulo_wraps(node: ReferenceNode, a: Expectation, b: Expectation) -> Reached:
     if is_float(a.value):
         quotients = np.array([x / y for x in (a.low, a.high) for y in (b.low, b.high)])
         slack = np.abs(quotients) * np.finfo(np.float64).eps
@@ -73,12 +81,12 @@ def _modulo_wraps(node: Node, a: Expectation, b: Expectation) -> Reached:
         yield from ((wraps, sign * end) for end in (b.low, b.high) for sign in (-1, 1))
 
 
-def _may_be_equal(_: Node, a: Expectation, b: Expectation) -> Reached:
+def _may_be_equal(_: ReferenceNode, a: Expectation, b: Expectation) -> Reached:
     yield (a.low <= b.high) & (b.low <= a.high), True
 
 
-def _shift(toward_high_bits: bool) -> Rule:
-    def compute(node: Node, x: Array, amount: Array) -> Array:
+def _shift(toward_high_bits: bool) -> ReferenceRule:
+    def compute(node: ReferenceNode, x: Array, amount: Array) -> Array:
         bits = node.result.dtype.bits
         in_range = (amount >= 0) & (amount < bits)
         step = np.where(in_range, amount, bits - 1).astype(x.dtype)
@@ -86,28 +94,28 @@ def _shift(toward_high_bits: bool) -> Rule:
         keeps_sign = node.result.dtype.is_signed and not toward_high_bits
         return np.where(in_range | keeps_sign, shifted, 0)
 
-    return Rule(compute)
+    return ReferenceRule(compute)
 
 
 def _select(condition: Array, x: Array, y: Array) -> Array:
     return np.where(condition != 0, x, y)
 
 
-def _cast(node: Node, x: Array) -> Array:
+def _cast(node: ReferenceNode, x: Array) -> Array:
     dtype = node.result.dtype
     if node["to"] == _ONNX_BOOL and dtype in BOOLEANS:
         return np.asarray(x != 0)
     return x if is_float(x) else widened(converted(x, dtype))
 
 
-def _bit_cast(node: Node, x: Array) -> Array:
+def _bit_cast(node: ReferenceNode, x: Array) -> Array:
     dtype = node.result.dtype
     if dtype.is_float:
         return widened(x.astype(f"i{dtype.bytes}").view(dtype.numpy))
     return x.astype(f"f{dtype.bytes}").view(dtype.numpy)
 
 
-def _leaky_relu(node: Node, x: Array) -> Outcome:
+def _leaky_relu(node: ReferenceNode, x: Array) -> Outcome:
     # Alpha itself is rounded to the working precision.
     return node.near(np.where(x < 0, x * node["alpha"], x), 1.5 * (x < 0))
 
@@ -118,22 +126,22 @@ RULES = {
     "hip.add": _ADD,
     "hip.miopen.add": _ADD,
     "hip.sub": _exact(np.subtract, np.logical_xor),
-    "hip.mul": Rule(_multiply),
-    "hip.div": Rule(_divide),
-    "hip.mod": Rule(_modulo, _modulo_wraps),
+    "hip.mul": ReferenceRule(_multiply),
+    "hip.div": ReferenceRule(_divide),
+    "hip.mod": ReferenceRule(_modulo, _modulo_wraps),
     "hip.min": _extreme(np.minimum),
     "hip.max": _extreme(np.maximum),
     "hip.abs": _exact(np.abs),
     "hip.neg": _exact(np.negative, np.copy),
-    "hip.sign": Rule(_sign),
-    "hip.sqrt": Rule(_sqrt),
-    "hip.reciprocal": Rule(lambda node, x: _divide(node, np.array(1.0), x)),
+    "hip.sign": ReferenceRule(_sign),
+    "hip.sqrt": ReferenceRule(_sqrt),
+    "hip.reciprocal": ReferenceRule(lambda node, x: _divide(node, np.array(1.0), x)),
     "hip.ceil": _exact(np.ceil),
     "hip.floor": _exact(np.floor),
     "hip.round": _exact(np.rint),
-    "hip.leaky_relu": Rule(_leaky_relu),
+    "hip.leaky_relu": ReferenceRule(_leaky_relu),
     "hip.prelu": _exact(lambda x, slope: np.where(x < 0, x * slope, x)),
-    "hip.equal": Rule(lambda _, a, b: a == b, _may_be_equal),
+    "hip.equal": ReferenceRule(lambda _, a, b: a == b, _may_be_equal),
     "hip.less": _exact(np.less),
     "rocfuse.less_equal": _exact(np.less_equal),
     "hip.isnan": _exact(np.isnan),
@@ -141,8 +149,8 @@ RULES = {
     "hip.or": _exact(np.logical_or),
     "hip.not": _exact(np.logical_not),
     "hip.where": _exact(_select),
-    "hip.cast": Rule(_cast),
-    "rocfuse.bit_cast": Rule(_bit_cast),
+    "hip.cast": ReferenceRule(_cast),
+    "rocfuse.bit_cast": ReferenceRule(_bit_cast),
     "rocfuse.bit_and": _exact(np.bitwise_and),
     "rocfuse.bit_or": _exact(np.bitwise_or),
     "rocfuse.bit_xor": _exact(np.bitwise_xor),

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from rocfuse.checking.reference.ball import FUNCTION_ULPS, Ball
-from rocfuse.checking.reference.rule import Node, Rule
+from rocfuse.checking.reference.rule import ReferenceNode, ReferenceRule
 from rocfuse.datatypes import Array
 
 _EPSILON = 2.0**-23
@@ -21,7 +21,12 @@ _EXTENSIONS = {"zero_nan_rows": False, "fill": -np.inf, "adds_fill": False, "flo
 
 
 def _attention(
-    node: Node, q: Ball, k: Ball, v: Ball, mask: Ball | Array | None, keep: Array | None = None
+    node: ReferenceNode,
+    q: Ball,
+    k: Ball,
+    v: Ball,
+    mask: Ball | Array | None,
+    keep: Array | None = None,
 ) -> Ball:
     """A head at a time, since the scores of all may not fit in memory."""
     node = replace(node, attributes={**_EXTENSIONS, **node.attributes})
@@ -46,7 +51,7 @@ def _attention(
     return Ball(value, error, node.precision)
 
 
-def _diagonal(node: Node, queries: int, keys: int) -> int:
+def _diagonal(node: ReferenceNode, queries: int, keys: int) -> int:
     return int(max(-queries, min(node["diagonal"], keys))) if node["causal"] else keys
 
 
@@ -59,11 +64,11 @@ def _part(x: Ball, item: int, head: int) -> Ball:
     return x.moved(lambda array: _matrix(array, item, head))
 
 
-def _number(node: Node, number: float) -> Ball:
+def _number(node: ReferenceNode, number: float) -> Ball:
     return Ball(np.array(number, np.float64), np.zeros(()), node.precision)
 
 
-def _hidden(node: Node, scores: Ball) -> Ball:
+def _hidden(node: ReferenceNode, scores: Ball) -> Ball:
     """What the scores become where their keys are hidden."""
     fill = _number(node, node["fill"])
     return _biased(scores, fill) if node["adds_fill"] and node["fill"] > -np.inf else fill
@@ -74,7 +79,7 @@ def _chosen(condition: Array, then: Ball, otherwise: Ball) -> Ball:
     return Ball(value, np.where(condition, then.error, otherwise.error), then.precision)
 
 
-def _floored(node: Node, scores: Ball) -> Ball:
+def _floored(node: ReferenceNode, scores: Ball) -> Ball:
     value = np.maximum(scores.value, node["floor"])
     error = np.where(scores.value + scores.error < node["floor"], 0, scores.error)
     return Ball(value, error, scores.precision)
@@ -91,7 +96,7 @@ def _biased(scores: Ball, mask: Ball) -> Ball:
     return Ball(value, error, scores.precision)
 
 
-def _weights(node: Node, scores: Ball) -> Ball:
+def _weights(node: ReferenceNode, scores: Ball) -> Ball:
     """Unnormalised: the largest of a row is 1, and a row with no visible key has only zeros."""
     # Any shift gives the same quotient, so the error of this one does not matter.
     peak = scores.value.max(1, keepdims=True)
@@ -112,7 +117,7 @@ def _weights(node: Node, scores: Ball) -> Ball:
     return Ball(value, np.where(np.isfinite(scores.error), error, np.inf), scores.precision)
 
 
-def _averaged(node: Node, weights: Ball, v: Ball) -> Ball:
+def _averaged(node: ReferenceNode, weights: Ball, v: Ball) -> Ball:
     total = weights.sum((1,))
     y = node.product(weights, v, np.matmul, v.shape[0]) / total
     is_empty = (total.value == 0) & np.isfinite(total.error)
@@ -127,4 +132,4 @@ def _averaged(node: Node, weights: Ball, v: Ball) -> Ball:
     return Ball(value, error, y.precision)
 
 
-RULES = {"rocfuse.attention": Rule(_attention)}
+RULES = {"rocfuse.attention": ReferenceRule(_attention)}

@@ -13,7 +13,7 @@ import numpy as np
 from rocfuse.checking.compare import Expectation, extremes, in_order
 from rocfuse.checking.reference.ball import Ball, distance, either_zero
 from rocfuse.checking.reference.rounding import converted, is_float, widened
-from rocfuse.checking.reference.rule import Node, Outcome, Rule
+from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
 from rocfuse.datatypes import Array, DType
 
 Inputs = Sequence[Expectation | None]
@@ -21,7 +21,7 @@ Range = tuple[Array, Array]
 T = TypeVar("T")
 
 
-def apply_pointwise(rule: Rule, node: Node, inputs: Inputs) -> list[Expectation]:
+def apply_pointwise(rule: ReferenceRule, node: ReferenceNode, inputs: Inputs) -> list[Expectation]:
     wide = _each(inputs, lambda x: x.moved(widened))
     [centre] = _results(rule, node, _each(wide, lambda x: x.value))
     if all(x is None or x.is_exact for x in inputs):
@@ -45,7 +45,9 @@ def apply_pointwise(rule: Rule, node: Node, inputs: Inputs) -> list[Expectation]
     return [result]
 
 
-def apply_view(rule: Rule, node: Node, inputs: Inputs, indices: int | None) -> list[Expectation]:
+def apply_view(
+    rule: ReferenceRule, node: ReferenceNode, inputs: Inputs, indices: int | None
+) -> list[Expectation]:
     """`indices` numbers the input, if any, that says where the first one's elements come from."""
 
     def move(arrays: Iterable[Array | None]) -> Array:
@@ -62,7 +64,7 @@ def apply_view(rule: Rule, node: Node, inputs: Inputs, indices: int | None) -> l
     return [_freed(result, move([places, *lows[1:]]) != move([places, *highs[1:]]))]
 
 
-def apply_to_balls(rule: Rule, node: Node, inputs: Inputs) -> list[Expectation]:
+def apply_to_balls(rule: ReferenceRule, node: ReferenceNode, inputs: Inputs) -> list[Expectation]:
     def attempt(end: str) -> list[Expectation]:
         arguments = _each(
             inputs, lambda x: _ball(x, node.precision) if is_float(x.value) else getattr(x, end)
@@ -81,13 +83,15 @@ def _each(inputs: Inputs, function: Callable[[Expectation], T]) -> list[T | None
     return [None if x is None else function(x) for x in inputs]
 
 
-def _results(rule: Rule, node: Node, arguments: Iterable[object]) -> list[Expectation]:
+def _results(
+    rule: ReferenceRule, node: ReferenceNode, arguments: Iterable[object]
+) -> list[Expectation]:
     outcomes = rule.compute(node, *arguments)
     listed = outcomes if isinstance(outcomes, tuple) else (outcomes,)
     return [_settled(x, node, result.dtype) for x, result in zip(listed, node.results)]
 
 
-def _settled(outcome: Outcome, node: Node, dtype: DType) -> Expectation:
+def _settled(outcome: Outcome, node: ReferenceNode, dtype: DType) -> Expectation:
     """Rounded to the result type."""
     if isinstance(outcome, Expectation):
         return outcome

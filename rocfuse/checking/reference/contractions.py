@@ -7,32 +7,32 @@ from functools import partial
 import numpy as np
 
 from rocfuse.checking.reference.ball import Ball
-from rocfuse.checking.reference.rule import Node, Outcome, Rule
+from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
 from rocfuse.checking.reference.windows import windows
 from rocfuse.datatypes import Array
 
 
-def _multiply(node: Node, a: Array, b: Array) -> Array:
+def _multiply(node: ReferenceNode, a: Array, b: Array) -> Array:
     return np.asarray((a.mT if node["transA"] else a) @ (b.mT if node["transB"] else b))
 
 
-def _product(node: Node, a: Ball, b: Ball) -> Ball:
+def _product(node: ReferenceNode, a: Ball, b: Ball) -> Ball:
     return node.product(a, b, partial(_multiply, node), a.shape[-2 if node["transA"] else -1])
 
 
-def _matmul(node: Node, a: Ball | Array, b: Ball | Array) -> Outcome:
+def _matmul(node: ReferenceNode, a: Ball | Array, b: Ball | Array) -> Outcome:
     if isinstance(a, Ball) and isinstance(b, Ball):
         scale = float(node["rocfuse.scale"])
         return _product(node, a, b) if scale == 1 else _product(node, a, b) * scale
     return _multiply(node, np.asarray(a), np.asarray(b))
 
 
-def _gemm(node: Node, a: Ball, b: Ball, c: Ball | None) -> Ball:
+def _gemm(node: ReferenceNode, a: Ball, b: Ball, c: Ball | None) -> Ball:
     product = _product(node, a, b) * float(node["alpha"])
     return product if c is None or node["beta"] == 0 else product + c * float(node["beta"])
 
 
-def _correlate(node: Node, x: Array, w: Array) -> Array:
+def _correlate(node: ReferenceNode, x: Array, w: Array) -> Array:
     rank, groups, depth = x.ndim - 2, node["group"], math.prod(w.shape[1:])
     near = windows(node, x)
     outputs = near.shape[2 : 2 + rank]
@@ -47,7 +47,7 @@ def _window(images: Array, pixels: Iterable[slice]) -> Array:
     return images[places]
 
 
-def _scatter(node: Node, x: Array, w: Array) -> Array:
+def _scatter(node: ReferenceNode, x: Array, w: Array) -> Array:
     """Each tap adds a strided copy of the input to a canvas, whose pads are then cut off."""
     rank, groups, pixels = x.ndim - 2, node["group"], x.shape[2:]
     strides, dilations, taps = node["strides"], node["dilations"], w.shape[2:]
@@ -77,19 +77,21 @@ def _biased(y: Ball, bias: Ball | None) -> Ball:
     return y if bias is None else y + _per_filter(bias, y)
 
 
-def _conv(node: Node, x: Ball, w: Ball, bias: Ball | None, scale: Ball | None = None) -> Ball:
+def _conv(
+    node: ReferenceNode, x: Ball, w: Ball, bias: Ball | None, scale: Ball | None = None
+) -> Ball:
     y = node.product(x, w, partial(_correlate, node), math.prod(w.shape[1:]))
     return _biased(y if scale is None else y * _per_filter(scale, y), bias)
 
 
-def _conv_transpose(node: Node, x: Ball, w: Ball, bias: Ball | None) -> Ball:
+def _conv_transpose(node: ReferenceNode, x: Ball, w: Ball, bias: Ball | None) -> Ball:
     depth = w.shape[0] // node["group"] * math.prod(w.shape[2:])
     return _biased(node.product(x, w, partial(_scatter, node), depth), bias)
 
 
 RULES = {
-    "hip.matmul": Rule(_matmul),
-    "hip.gemm": Rule(_gemm),
-    "hip.conv": Rule(_conv),
-    "hip.conv_transpose": Rule(_conv_transpose),
+    "hip.matmul": ReferenceRule(_matmul),
+    "hip.gemm": ReferenceRule(_gemm),
+    "hip.conv": ReferenceRule(_conv),
+    "hip.conv_transpose": ReferenceRule(_conv_transpose),
 }

@@ -8,7 +8,13 @@ import numpy as np
 
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference.rounding import converted, is_float, ulp, widened
-from rocfuse.checking.reference.rule import Node, Outcome, Reached, Rule, unspecified
+from rocfuse.checking.reference.rule import (
+    Outcome,
+    Reached,
+    ReferenceNode,
+    ReferenceRule,
+    unspecified,
+)
 from rocfuse.datatypes import Array, DType
 
 # Where each has its minimum.
@@ -18,8 +24,8 @@ _GELU_TURN = {"none": -0.7517915246935645, "tanh": -0.7524614220710163}
 
 def _function(
     exact: Callable[[Array], Array], reaches: Callable[..., Reached] | None = None
-) -> Rule:
-    return Rule(lambda node, x: node.function(exact(x)), reaches)
+) -> ReferenceRule:
+    return ReferenceRule(lambda node, x: node.function(exact(x)), reaches)
 
 
 def _each(scalar: Callable[[float], float], x: Array) -> Array:
@@ -36,14 +42,14 @@ def _spans_periodic(x: Expectation, point: float, period: float) -> Array:
     return np.asarray((x.low < x.high) & ~(np.ceil(first - slack) > last + slack))
 
 
-def _crests(first: float) -> Callable[[Node, Expectation], Reached]:
+def _crests(first: float) -> Callable[[ReferenceNode, Expectation], Reached]:
     return lambda _, x: [
         (_spans_periodic(x, first, 2 * math.pi), 1.0),
         (_spans_periodic(x, first + math.pi, 2 * math.pi), -1.0),
     ]
 
 
-def _tangent_poles(_: Node, x: Expectation) -> Reached:
+def _tangent_poles(_: ReferenceNode, x: Expectation) -> Reached:
     return [(_spans_periodic(x, math.pi / 2, math.pi), np.nan)]
 
 
@@ -63,16 +69,16 @@ def _exact_swish(x: Array, alpha: Array | float) -> Array:
     return np.asarray(_gated(x, half) * half / (1 + np.exp(-np.abs(alpha * x))))
 
 
-def _tail_ulps(node: Node) -> int:
+def _tail_ulps(node: ReferenceNode) -> int:
     """Far down a negative tail, the rounding of an f64 argument is magnified."""
     return 8192 if node.precision == DType.F64 else 1
 
 
-def _swish(node: Node, x: Array) -> Outcome:
+def _swish(node: ReferenceNode, x: Array) -> Outcome:
     return node.function(_exact_swish(x, node["alpha"]), _tail_ulps(node))
 
 
-def _swiglu(node: Node, gate: Array, up: Array) -> Outcome:
+def _swiglu(node: ReferenceNode, gate: Array, up: Array) -> Outcome:
     silu = _exact_swish(gate, 1.0)
     tiny = np.finfo(node.precision.numpy).smallest_normal
     # Both the sigmoid and the silu are rounded, perhaps to subnormals, before `up` scales them.
@@ -89,7 +95,7 @@ def _swish_turn(x: Expectation, alpha: float, factor: Array | float = 1.0) -> Re
         yield _spans(x, turn), turn * sigmoid(np.array(_SILU_TURN)) * factor
 
 
-def _swiglu_turn(_: Node, gate: Expectation, up: Expectation) -> Reached:
+def _swiglu_turn(_: ReferenceNode, gate: Expectation, up: Expectation) -> Reached:
     yield from _swish_turn(gate, 1.0, up.low)
     yield from _swish_turn(gate, 1.0, up.high)
 
@@ -102,21 +108,21 @@ def _exact_gelu(x: Array, approximate: str) -> Array:
     return _gated(x, _each(math.erfc, -x / math.sqrt(2)) / 2)
 
 
-def _gelu(kind: Callable[[Node], str]) -> Rule:
-    def compute(node: Node, x: Array, bias: Array | None = None) -> Outcome:
+def _gelu(kind: Callable[[ReferenceNode], str]) -> ReferenceRule:
+    def compute(node: ReferenceNode, x: Array, bias: Array | None = None) -> Outcome:
         total = x if bias is None else widened(converted(x + bias, node.precision))
         return node.function(_exact_gelu(total, kind(node)), _tail_ulps(node))
 
-    def reaches(node: Node, x: Expectation, bias: Expectation | None = None) -> Reached:
+    def reaches(node: ReferenceNode, x: Expectation, bias: Expectation | None = None) -> Reached:
         if bias is not None:
             x = Expectation(x.value, x.low + bias.low, x.high + bias.high)
         turn = _GELU_TURN[kind(node)]
         yield _spans(x, turn), _exact_gelu(np.array(turn), kind(node))
 
-    return Rule(compute, reaches)
+    return ReferenceRule(compute, reaches)
 
 
-def _fixed_power(node: Node, x: Array) -> Outcome:
+def _fixed_power(node: ReferenceNode, x: Array) -> Outcome:
     exponent = widened(converted(np.array(node["exponent"]), node.precision))
     return node.function(_float_power(x, exponent))
 
@@ -126,7 +132,7 @@ def _float_power(x: Array, exponent: Array) -> Array:
     return np.asarray(np.float_power(x, exponent))
 
 
-def _power(node: Node, x: Array, exponent: Array) -> Outcome:
+def _power(node: ReferenceNode, x: Array, exponent: Array) -> Outcome:
     if is_float(x):
         return node.function(_float_power(x, exponent))
     is_negative = exponent < 0
@@ -135,7 +141,7 @@ def _power(node: Node, x: Array, exponent: Array) -> Outcome:
     return unspecified(np.where(is_fraction, 0, value), is_negative & (x == 0))
 
 
-def _whole_exponents(_: Node, x: Expectation, exponent: Expectation) -> Reached:
+def _whole_exponents(_: ReferenceNode, x: Expectation, exponent: Expectation) -> Reached:
     """A negative number has a power, of either sign, only at whole exponents."""
     if is_float(x.value):
         doubtful = (x.low < 0) & (exponent.low < exponent.high)
@@ -152,17 +158,17 @@ RULES = {
     "hip.erf": _function(lambda x: _each(math.erf, x)),
     "hip.sigmoid": _function(sigmoid),
     "hip.softplus": _function(lambda x: np.logaddexp(x, 0)),
-    "hip.silu": Rule(
+    "hip.silu": ReferenceRule(
         lambda node, x: node.function(_exact_swish(x, 1.0), 8 * (node.precision == DType.F64)),
         lambda _, x: _swish_turn(x, 1.0),
     ),
-    "hip.swish": Rule(_swish, lambda node, x: _swish_turn(x, node["alpha"])),
-    "hip.swiglu": Rule(_swiglu, _swiglu_turn),
+    "hip.swish": ReferenceRule(_swish, lambda node, x: _swish_turn(x, node["alpha"])),
+    "hip.swiglu": ReferenceRule(_swiglu, _swiglu_turn),
     "hip.gelu": _gelu(lambda node: node["approximate"]),
     "hip.bias_gelu": _gelu(lambda _: "none"),
     "hip.fast_gelu": _gelu(lambda _: "tanh"),
-    "hip.pow": Rule(_fixed_power),
-    "rocfuse.pow": Rule(_power, _whole_exponents),
+    "hip.pow": ReferenceRule(_fixed_power),
+    "rocfuse.pow": ReferenceRule(_power, _whole_exponents),
     "rocfuse.expm1": _function(np.expm1),
     "rocfuse.log2": _function(np.log2),
     "rocfuse.log10": _function(np.log10),

@@ -7,7 +7,7 @@ import numpy as np
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.functions import sigmoid
 from rocfuse.checking.reference.reductions import Axes
-from rocfuse.checking.reference.rule import Node, Rule
+from rocfuse.checking.reference.rule import ReferenceNode, ReferenceRule
 from rocfuse.datatypes import Array
 
 
@@ -22,11 +22,11 @@ def _axes_from(axis: int, x: Ball) -> Axes:
     return tuple(range(len(x.shape)))[axis:]
 
 
-def _inverse_root_mean_square(node: Node, x: Ball, axes: Axes) -> Ball:
+def _inverse_root_mean_square(node: ReferenceNode, x: Ball, axes: Axes) -> Ball:
     return ((x * x).mean(axes) + float(node["epsilon"])).sqrt().reciprocal()
 
 
-def _standardised(node: Node, x: Ball, axes: Axes) -> tuple[Ball, Ball, Ball]:
+def _standardised(node: ReferenceNode, x: Ball, axes: Axes) -> tuple[Ball, Ball, Ball]:
     """With the mean and the inverse deviation that it took."""
     mean = x.mean(axes)
     centred = x - mean
@@ -34,18 +34,18 @@ def _standardised(node: Node, x: Ball, axes: Axes) -> tuple[Ball, Ball, Ball]:
     return centred * inverse_deviation, mean, inverse_deviation
 
 
-def _layer_norm(node: Node, x: Ball, scale: Ball, bias: Ball | None) -> tuple[Ball, ...]:
+def _layer_norm(node: ReferenceNode, x: Ball, scale: Ball, bias: Ball | None) -> tuple[Ball, ...]:
     y, *statistics = _standardised(node, x, _axes_from(node["axis"], x))
     y = y * scale if bias is None else y * scale + bias
     return y, *(s.reshape(result.shape) for s, result in zip(statistics, node.results[1:]))
 
 
-def _rms_norm(node: Node, x: Ball, scale: Ball) -> Ball:
+def _rms_norm(node: ReferenceNode, x: Ball, scale: Ball) -> Ball:
     return x * _inverse_root_mean_square(node, x, _axes_from(node["axis"], x)) * scale
 
 
 def _skip_rms_norm(
-    node: Node, x: Ball, skip: Ball, gamma: Ball, bias: Ball | None
+    node: ReferenceNode, x: Ball, skip: Ball, gamma: Ball, bias: Ball | None
 ) -> tuple[Ball, Ball]:
     total = x + skip if bias is None else x + skip + bias
     return total * _inverse_root_mean_square(node, total, (-1,)) * gamma, total
@@ -55,19 +55,19 @@ def _along_channels(x: Ball, *vectors: Ball) -> list[Ball]:
     return [v.reshape((x.shape[1], *[1] * (len(x.shape) - 2))) for v in vectors]
 
 
-def _batch_norm(node: Node, x: Ball, *parameters: Ball) -> Ball:
+def _batch_norm(node: ReferenceNode, x: Ball, *parameters: Ball) -> Ball:
     scale, bias, mean, variance = _along_channels(x, *parameters)
     return (x - mean) / (variance + float(node["epsilon"])).sqrt() * scale + bias
 
 
-def _in_groups(node: Node, x: Ball, groups: int, *parameters: Ball) -> Ball:
+def _in_groups(node: ReferenceNode, x: Ball, groups: int, *parameters: Ball) -> Ball:
     """The norm of a channels-first tensor."""
     scale, bias = _along_channels(x, *parameters)
     grouped = x.reshape((x.shape[0], groups, math.prod(x.shape[1:]) // max(groups, 1)))
     return _standardised(node, grouped, (2,))[0].reshape(x.shape) * scale + bias
 
 
-def _group_norm(node: Node, x: Ball, scale: Ball, bias: Ball) -> Ball:
+def _group_norm(node: ReferenceNode, x: Ball, scale: Ball, bias: Ball) -> Ball:
     channels = -1 if node["channels_last"] else 1
     first = x.moved(lambda a: np.moveaxis(a, channels, 1))
     y = _in_groups(node, first, node["groups"], scale, bias)
@@ -76,12 +76,14 @@ def _group_norm(node: Node, x: Ball, scale: Ball, bias: Ball) -> Ball:
 
 
 RULES = {
-    "hip.miopen.softmax": Rule(lambda _, x: softmax(x, -1)),
-    "rocfuse.softmax": Rule(lambda node, x: softmax(x, node["axis"])),
-    "hip.layer_norm": Rule(_layer_norm),
-    "hip.rms_norm": Rule(_rms_norm),
-    "hip.skip_rms_norm": Rule(_skip_rms_norm),
-    "hip.batch_norm": Rule(_batch_norm),
-    "hip.instance_norm": Rule(lambda node, x, *rest: _in_groups(node, x, x.shape[1], *rest)),
-    "hip.group_norm": Rule(_group_norm),
+    "hip.miopen.softmax": ReferenceRule(lambda _, x: softmax(x, -1)),
+    "rocfuse.softmax": ReferenceRule(lambda node, x: softmax(x, node["axis"])),
+    "hip.layer_norm": ReferenceRule(_layer_norm),
+    "hip.rms_norm": ReferenceRule(_rms_norm),
+    "hip.skip_rms_norm": ReferenceRule(_skip_rms_norm),
+    "hip.batch_norm": ReferenceRule(_batch_norm),
+    "hip.instance_norm": ReferenceRule(
+        lambda node, x, *rest: _in_groups(node, x, x.shape[1], *rest)
+    ),
+    "hip.group_norm": ReferenceRule(_group_norm),
 }

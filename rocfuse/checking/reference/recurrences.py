@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from rocfuse.checking.reference.ball import Ball, distance
-from rocfuse.checking.reference.rule import Node, Outcome, Rule
+from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
 from rocfuse.datatypes import Array
 
 _PUSHED_COPIES = 4
@@ -50,7 +50,7 @@ def _block(x: Ball, number: int, hidden: int) -> Ball:
 class _Layer:
     """One direction of an op."""
 
-    node: Node
+    node: ReferenceNode
     functions: Sequence[Callable[[Ball], Ball]]
     transposed_weights: Ball
     bias: Ball | None
@@ -123,7 +123,7 @@ def _activation(text: str) -> Callable[[Ball], Ball]:
 
 def _recurrence(
     cell: Callable[..., list[Ball]],
-    node: Node,
+    node: ReferenceNode,
     projected: Ball,
     weights: Ball,
     bias: Ball | None,
@@ -159,7 +159,7 @@ def _stacked(directions: Sequence[Ball]) -> Ball:
 
 
 RULES = {
-    "rocfuse.lstm": Rule(partial(_recurrence, _lstm)),
-    "rocfuse.gru": Rule(partial(_recurrence, _gru)),
-    "rocfuse.rnn": Rule(partial(_recurrence, _rnn)),
+    "rocfuse.lstm": ReferenceRule(partial(_recurrence, _lstm)),
+    "rocfuse.gru": ReferenceRule(partial(_recurrence, _gru)),
+    "rocfuse.rnn": ReferenceRule(partial(_recurrence, _rnn)),
 }

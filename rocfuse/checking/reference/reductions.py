@@ -8,7 +8,7 @@ import numpy as np
 from rocfuse.checking.compare import Expectation, extremes
 from rocfuse.checking.reference.arithmetic import truncated_quotient
 from rocfuse.checking.reference.ball import Ball
-from rocfuse.checking.reference.rule import Node, Outcome, Rule, unspecified
+from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule, unspecified
 from rocfuse.datatypes import Array, DType
 
 Axes = tuple[int, ...]
@@ -16,10 +16,10 @@ Axes = tuple[int, ...]
 
 def _reduction(
     on_floats: Callable[[Ball, Axes], Ball], on_integers: Callable[[Array, Axes], Outcome]
-) -> Rule:
+) -> ReferenceRule:
     """Both functions keep the folded axes, with extent 1."""
 
-    def compute(node: Node, x: Ball | Array, listed: Array) -> Outcome:
+    def compute(node: ReferenceNode, x: Ball | Array, listed: Array) -> Outcome:
         rank = len(x.shape)
         axes = tuple({axis % rank for axis in listed.reshape(-1).tolist()})
         if not axes and not node["noop_with_empty_axes"]:
@@ -27,10 +27,10 @@ def _reduction(
         folded = on_floats(x, axes) if isinstance(x, Ball) else on_integers(x, axes)
         return _reshaped(folded, _kept_shape(node, x.shape, axes))
 
-    return Rule(compute)
+    return ReferenceRule(compute)
 
 
-def _kept_shape(node: Node, shape: tuple[int, ...], axes: Axes) -> list[int]:
+def _kept_shape(node: ReferenceNode, shape: tuple[int, ...], axes: Axes) -> list[int]:
     extents = [1 if axis in axes else n for axis, n in enumerate(shape)]
     return [n for axis, n in enumerate(extents) if node["keepdims"] or axis not in axes]
 
@@ -63,8 +63,8 @@ def _integer_l2_norm(x: Array, axes: Axes) -> Ball:
     return Ball(norm.value, np.where(norm.value < 2**26, 0.0, norm.error), DType.F64)
 
 
-def _arg_extreme(largest: bool) -> Rule:
-    def compute(node: Node, x: Ball | Array) -> Outcome:
+def _arg_extreme(largest: bool) -> ReferenceRule:
+    def compute(node: ReferenceNode, x: Ball | Array) -> Outcome:
         axis = node["axis"] % len(x.shape)
 
         def place(among: Array, last: bool) -> Array:
@@ -86,7 +86,7 @@ def _arg_extreme(largest: bool) -> Rule:
         low, high = (np.where(in_doubt, place(rivals, last), best) for last in (False, True))
         return _reshaped(Expectation(best, low, high), shape)
 
-    return Rule(compute)
+    return ReferenceRule(compute)
 
 
 RULES = {

@@ -14,7 +14,7 @@ from rocfuse.datatypes import Array, DType, TensorType
 
 
 @dataclass(frozen=True)
-class Node:
+class ReferenceNode:
     """One op, without its inputs."""
 
     attributes: Mapping[str, Any]
@@ -63,7 +63,7 @@ Reached = Iterable[tuple[Array, Array | float]]
 
 
 @dataclass(frozen=True)
-class Rule:
+class ReferenceRule:
     """`compute(node, *inputs)`, in which an absent input is None.
 
     A view is given its inputs as they are, a pointwise op has its floats widened to f64, and any

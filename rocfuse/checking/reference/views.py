@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.reference.rule import Node, Rule
+from rocfuse.checking.reference.rule import ReferenceNode, ReferenceRule
 from rocfuse.datatypes import Array
 
 
@@ -13,7 +13,7 @@ def _integers(given: Array | None, otherwise: Any = ()) -> list[int]:
 
 
 def _slice(
-    _: Node, x: Array, starts: Array, ends: Array, axes: Array | None, steps: Array | None
+    _: ReferenceNode, x: Array, starts: Array, ends: Array, axes: Array | None, steps: Array | None
 ) -> Array:
     for axis, start, end, step in zip(
         _integers(axes, range(starts.size)),
@@ -31,18 +31,20 @@ def _slice(
     return x
 
 
-def _strided_box(node: Node) -> tuple[Array, ...]:
+def _strided_box(node: ReferenceNode) -> tuple[Array, ...]:
     axes = zip(node["static_offsets"], node["static_sizes"], node["static_strides"])
     return np.ix_(*(offset + stride * np.arange(size) for offset, size, stride in axes))
 
 
-def _insert_slice(node: Node, x: Array, into: Array) -> Array:
+def _insert_slice(node: ReferenceNode, x: Array, into: Array) -> Array:
     result = into.copy()
     result[_strided_box(node)] = x.reshape(node["static_sizes"])
     return result
 
 
-def _pad(node: Node, x: Array, pads: Array, fill: Array | None, axes: Array | None) -> Array:
+def _pad(
+    node: ReferenceNode, x: Array, pads: Array, fill: Array | None, axes: Array | None
+) -> Array:
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[_integers(axes) or list(range(x.ndim))] = pads.reshape(2, -1).T
     if not widths.any():
@@ -66,18 +68,18 @@ def _places(indices: Array, extent: int) -> Array:
     return np.asarray(np.clip(np.where(signed < 0, signed + extent, signed), 0, extent - 1))
 
 
-def _gather(node: Node, data: Array, indices: Array) -> Array:
+def _gather(node: ReferenceNode, data: Array, indices: Array) -> Array:
     axis = node["axis"] % data.ndim
     return np.asarray(np.take(data, _places(indices, data.shape[axis]), axis))
 
 
-def _gather_elements(node: Node, data: Array, indices: Array) -> Array:
+def _gather_elements(node: ReferenceNode, data: Array, indices: Array) -> Array:
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[node["axis"]] = _places(indices, data.shape[node["axis"]])
     return data[tuple(places)]
 
 
-def _gather_nd(node: Node, data: Array, indices: Array) -> Array:
+def _gather_nd(node: ReferenceNode, data: Array, indices: Array) -> Array:
     batch, outer = node["batch_dims"], indices.shape[:-1]
     places: list[Array] = list(np.indices(outer, sparse=True)[:batch])
     for n in range(indices.shape[-1]):
@@ -85,37 +87,39 @@ def _gather_nd(node: Node, data: Array, indices: Array) -> Array:
     return np.broadcast_to(data[tuple(places)], outer + data.shape[len(places) :])
 
 
-def _in_range(node: Node, x: Array) -> Array:
+def _in_range(node: ReferenceNode, x: Array) -> Array:
     clamped = np.maximum(np.minimum(x.astype(object), node["most"]), node["least"])
     return np.asarray(clamped, np.int64)
 
 
-def _elements(node: Node, numbers: Any) -> Array:
+def _elements(node: ReferenceNode, numbers: Any) -> Array:
     return np.array(numbers, np.int64).astype(node.result.dtype.numpy).reshape(node.result.shape)
 
 
-def _iota(node: Node) -> Array:
+def _iota(node: ReferenceNode) -> Array:
     return _elements(node, node["start"] + node["step"] * np.arange(node.result.size))
 
 
-_RESHAPE = Rule(lambda node, x, *_: x.reshape(node.result.shape))
+_RESHAPE = ReferenceRule(lambda node, x, *_: x.reshape(node.result.shape))
 
 RULES = {
     "tensor.expand_shape": _RESHAPE,
     "tensor.collapse_shape": _RESHAPE,
     "tensor.reshape": _RESHAPE,
-    "hip.transpose": Rule(lambda node, x: x.transpose(node["perm"])),
-    "hip.expand": Rule(lambda node, x, _: np.broadcast_to(x, node.result.shape)),
-    "hip.tile": Rule(lambda _, x, repeats: np.tile(x, _integers(repeats))),
-    "hip.slice": Rule(_slice),
-    "tensor.extract_slice": Rule(lambda node, x: x[_strided_box(node)].reshape(node.result.shape)),
-    "tensor.insert_slice": Rule(_insert_slice),
-    "tensor.concat": Rule(lambda node, *parts: np.concatenate(parts, node["dim"])),
-    "hip.pad": Rule(_pad),
-    "rocfuse.extents": Rule(lambda node: _elements(node, node["values"])),
-    "rocfuse.iota": Rule(_iota),
-    "hip.gather": Rule(_gather),
-    "hip.gather_elements": Rule(_gather_elements),
-    "hip.gather_nd": Rule(_gather_nd),
-    "rocfuse.in_range": Rule(_in_range),
+    "hip.transpose": ReferenceRule(lambda node, x: x.transpose(node["perm"])),
+    "hip.expand": ReferenceRule(lambda node, x, _: np.broadcast_to(x, node.result.shape)),
+    "hip.tile": ReferenceRule(lambda _, x, repeats: np.tile(x, _integers(repeats))),
+    "hip.slice": ReferenceRule(_slice),
+    "tensor.extract_slice": ReferenceRule(
+        lambda node, x: x[_strided_box(node)].reshape(node.result.shape)
+    ),
+    "tensor.insert_slice": ReferenceRule(_insert_slice),
+    "tensor.concat": ReferenceRule(lambda node, *parts: np.concatenate(parts, node["dim"])),
+    "hip.pad": ReferenceRule(_pad),
+    "rocfuse.extents": ReferenceRule(lambda node: _elements(node, node["values"])),
+    "rocfuse.iota": ReferenceRule(_iota),
+    "hip.gather": ReferenceRule(_gather),
+    "hip.gather_elements": ReferenceRule(_gather_elements),
+    "hip.gather_nd": ReferenceRule(_gather_nd),
+    "rocfuse.in_range": ReferenceRule(_in_range),
 }

@@ -6,13 +6,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rocfuse.checking.compare import extremes
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.reductions import Axes, integer_maximum
-from rocfuse.checking.reference.rule import Node, Outcome, Rule
+from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
 from rocfuse.datatypes import Array
 
 _AVERAGE, _MAX = 0, 1
 
 
-def windows(node: Node, x: Array, padding: float = 0, overhang: float | None = None) -> Array:
+def windows(
+    node: ReferenceNode, x: Array, padding: float = 0, overhang: float | None = None
+) -> Array:
     """A view of [N, C, *places] as [N, C, *outputs, *taps].
 
     With `ceil_mode` the last window may hang over the end of the padding.
@@ -43,7 +45,7 @@ def _lp_norm(x: Ball, axes: Axes, p: int) -> Ball:
     return abs(x).power(p).sum(axes).power(1 / p)
 
 
-def _pool(node: Node, x: Ball | Array) -> Outcome:
+def _pool(node: ReferenceNode, x: Ball | Array) -> Outcome:
     rank = len(x.shape)
     taps = tuple(range(rank, 2 * rank - 2))
     if not isinstance(x, Ball):
@@ -61,14 +63,14 @@ def _pool(node: Node, x: Ball | Array) -> Outcome:
     return pooled.reshape(pooled.shape[:rank])
 
 
-def _global_pool(node: Node, x: Ball) -> Ball:
+def _global_pool(node: ReferenceNode, x: Ball) -> Ball:
     pixels = tuple(range(2, len(x.shape)))
     if node["mode"] == _MAX:
         return x.maximum(pixels)
     return x.mean(pixels) if node["mode"] == _AVERAGE else _lp_norm(x, pixels, node["p"])
 
 
-def _lrn(node: Node, x: Ball) -> Ball:
+def _lrn(node: ReferenceNode, x: Ball) -> Ball:
     size, rank = node["size"], len(x.shape)
     widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (rank - 2)
     near = (x * x).moved(lambda a: sliding_window_view(np.pad(a, widths), size, axis=1))
@@ -76,4 +78,8 @@ def _lrn(node: Node, x: Ball) -> Ball:
     return x * (squares * float(node["alpha"] / size) + float(node["bias"])).power(-node["beta"])
 
 
-RULES = {"hip.pool": Rule(_pool), "hip.global_pool": Rule(_global_pool), "hip.lrn": Rule(_lrn)}
+RULES = {
+    "hip.pool": ReferenceRule(_pool),
+    "hip.global_pool": ReferenceRule(_global_pool),
+    "hip.lrn": ReferenceRule(_lrn),
+}

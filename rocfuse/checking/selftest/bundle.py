@@ -50,7 +50,7 @@ class _Stored:
 
 
 @dataclass(frozen=True)
-class Entry:
+class BundledCase:
     name: str
     failure: str | None = None
     """Why the case could not be compiled. It then has nothing else."""
@@ -62,21 +62,21 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Index:
+class BundleIndex:
     format: str
     version: int
     compiler: str
     """The version of rocfuse that compiled the cases."""
     arch: str
-    cases: tuple[Entry, ...]
+    cases: tuple[BundledCase, ...]
 
 
-def write(path: Path, arch: str, trials: Iterable[tuple[str, Trial | str]]) -> Index:
+def write(path: Path, arch: str, trials: Iterable[tuple[str, Trial | str]]) -> BundleIndex:
     """In place of a Trial, a case may have the reason why there is none."""
     with files.replacing(path, "bundle") as stream, zipfile.ZipFile(stream, "w") as archive:
         writer = _Writer(archive)
         entries = tuple(writer.entry(name, trial) for name, trial in trials)
-        index = Index(FORMAT, FORMAT_VERSION, VERSION, arch, entries)
+        index = BundleIndex(FORMAT, FORMAT_VERSION, VERSION, arch, entries)
         archive.writestr(_INDEX, json.dumps(index, default=schema.encode), zipfile.ZIP_DEFLATED)
     return index
 
@@ -85,10 +85,10 @@ class _Writer:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
 
-    def entry(self, name: str, trial: Trial | str) -> Entry:
+    def entry(self, name: str, trial: Trial | str) -> BundledCase:
         if isinstance(trial, str):
-            return Entry(name, failure=trial)
-        return Entry(
+            return BundledCase(name, failure=trial)
+        return BundledCase(
             name,
             program=self._program(trial.program),
             unfused=None if trial.unfused is None else self._program(trial.unfused),
@@ -133,7 +133,7 @@ class Bundle:
                 json.loads(zips.read(archive, _INDEX)) if _INDEX in archive.namelist() else None
             )
 
-    def trial(self, entry: Entry) -> Trial:
+    def trial(self, entry: BundledCase) -> Trial:
         with zips.opened(self.path, _WHAT) as archive:
             return Trial(
                 _program(archive, entry.program),
@@ -144,7 +144,7 @@ class Bundle:
             )
 
 
-def _decode(data: Any) -> Index:
+def _decode(data: Any) -> BundleIndex:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise Error("not a selftest bundle; rocfuse selftest --prepare makes one")
     if (version := data.get("version")) != FORMAT_VERSION:
@@ -152,7 +152,7 @@ def _decode(data: Any) -> Index:
             f"the bundle has format version {version!r}, not {FORMAT_VERSION}; "
             "prepare it with the version of rocfuse that is to run it"
         )
-    index: Index = schema.decode(Index, data, _INDEX)
+    index: BundleIndex = schema.decode(BundleIndex, data, _INDEX)
     return index
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rocfuse.checking.selftest.bundle import Index
+from rocfuse.checking.selftest.bundle import BundleIndex
 from rocfuse.checking.selftest.verdict import Verdict
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.version import VERSION
@@ -19,7 +19,7 @@ _VERSION_CALLS = {
 
 
 def report(
-    index: Index, device: str, gpu: Driver | None, verdicts: Sequence[Verdict]
+    index: BundleIndex, device: str, gpu: Driver | None, verdicts: Sequence[Verdict]
 ) -> dict[str, Any]:
     counts = Counter(verdict.status for verdict in verdicts)
     return {

@@ -6,7 +6,7 @@ A case that gives no result costs its process, and the next case starts a new on
 import sys
 from collections.abc import Generator, Iterable
 
-from rocfuse.checking.selftest.bundle import Bundle, Entry
+from rocfuse.checking.selftest.bundle import Bundle, BundledCase
 from rocfuse.checking.selftest.verdict import Verdict
 from rocfuse.checking.watchdog import Lost, Watched
 
@@ -16,7 +16,7 @@ WORKER = (sys.executable, "-P", "-m", "rocfuse.checking.selftest.worker")
 
 
 def run_cases(
-    bundle: Bundle, entries: Iterable[Entry], device: str
+    bundle: Bundle, entries: Iterable[BundledCase], device: str
 ) -> Generator[Verdict, None, None]:
     worker = None
     try:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from rocfuse.checking import watchdog
-from rocfuse.checking.selftest.bundle import Bundle, Entry
+from rocfuse.checking.selftest.bundle import Bundle, BundledCase
 from rocfuse.checking.selftest.verdict import Verdict, judge
 from rocfuse.errors import Error
 
@@ -12,7 +12,7 @@ from rocfuse.errors import Error
 def serve(descriptor: str, path: str, device: str) -> None:
     bundle = Bundle(Path(path))
 
-    def answer(entry: Entry) -> Verdict:
+    def answer(entry: BundledCase) -> Verdict:
         try:
             return judge(entry.name, bundle.trial(entry), device)
         except Error as problem:

@@ -10,7 +10,7 @@ from rocfuse.checking.simulator.addressing import Access, Region, checked_index
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported, first_true
-from rocfuse.checking.simulator.ordering import Clock, Event, Kind, join
+from rocfuse.checking.simulator.ordering import Clock, Event, EventKind, join
 from rocfuse.checking.simulator.pointers import Pointer, is_into_memref
 from rocfuse.checking.simulator.semantics import (
     Effect,
@@ -33,7 +33,7 @@ _WORD = np.dtype(np.int64)
 _ONE_WORD = Access(FLAG, 2, _WORD.itemsize)
 
 
-class Flags:
+class CounterBuffer:
     """Counters that are zero before and after a launch."""
 
     def __init__(self, name: str, data: Array) -> None:
@@ -81,8 +81,8 @@ def _spans_device(op: ir.Operation, chip: Chip) -> bool:
 def _fence(op: ir.Operation, chip: Chip) -> Meaning:
     acquires, releases = _order(op)
     wide = _spans_device(op, chip)
-    kinds = [Kind.ACQUIRE if wide else Kind.NARROW_ACQUIRE] * acquires
-    kinds += [Kind.RELEASE if wide else Kind.NARROW_RELEASE] * releases
+    kinds = [EventKind.ACQUIRE if wide else EventKind.NARROW_ACQUIRE] * acquires
+    kinds += [EventKind.RELEASE if wide else EventKind.NARROW_RELEASE] * releases
 
     def fence(batch: Batch) -> None:
         time = batch.ordering.tick()
@@ -120,7 +120,7 @@ def _each_thread(verb: str, batch: Batch, pointer: Pointer) -> Iterator[tuple[in
     return zip(groups.tolist(), threads.tolist(), offsets.tolist())
 
 
-def _poll(batch: Batch, group: int, thread: int, flags: Flags, offset: int) -> None:
+def _poll(batch: Batch, group: int, thread: int, flags: CounterBuffer, offset: int) -> None:
     by_others = any(n != batch.workgroups[group] for n in flags.changed_by.get(offset, ()))
     note_poll(batch, group, thread, f"flag {offset} of {flags.name}", by_others)
 

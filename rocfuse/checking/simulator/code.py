@@ -16,7 +16,7 @@ BATCH = 0
 
 
 @dataclass(eq=False)
-class Step:
+class CodeStep:
     """`results = function(*operands)`, on values known by number."""
 
     function: Function
@@ -24,7 +24,7 @@ class Step:
     results: Sequence[int] = ()
     origin: str = ""
     """The op, for a fault's message."""
-    otherwise: "Step | None" = None
+    otherwise: "CodeStep | None" = None
     """Makes the step a test: where to jump to if the function returns false."""
 
 
@@ -36,7 +36,7 @@ class Code:
     """To be copied for each batch, and to have the batch and the arguments put first."""
 
 
-def link(steps: list[Step], presets: dict[int, Any]) -> Code:
+def link(steps: list[CodeStep], presets: dict[int, Any]) -> Code:
     """Give values registers. Reusing one frees the dead array in it while that is still cached.
 
     Each value is set by one step, or is in `presets`: the batch, the arguments, then constants.
@@ -61,7 +61,7 @@ def link(steps: list[Step], presets: dict[int, Any]) -> Code:
     return Code(closures, [step.origin for step in steps], registers)
 
 
-def _deaths(steps: list[Step], jumps: list[int | None]) -> list[list[int]]:
+def _deaths(steps: list[CodeStep], jumps: list[int | None]) -> list[list[int]]:
     """For each step, the values that are not needed after it."""
     born: dict[int, int] = {}
     last_use: dict[int, int] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.simulator.atomics import Flags
+from rocfuse.checking.simulator.atomics import CounterBuffer
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
@@ -170,7 +170,7 @@ class SimulatedKernel:
         if parameter.is_pointer:
             if not is_scratch:
                 raise self._fault(f"{name} points to flags, so it must be scratch")
-            flags = Flags(name, data)
+            flags = CounterBuffer(name, data)
             if position != self._translation.faults:
                 self._check_zero(flags, "starts at")
             return Pointer(flags)
@@ -196,7 +196,7 @@ class SimulatedKernel:
                 role = "output" if changed in outputs else "scratch"
                 raise self._fault(f"{role} {values[changed].name} overlaps {values[other].name}")
 
-    def _check_zero(self, flags: Flags, verb: str) -> None:
+    def _check_zero(self, flags: CounterBuffer, verb: str) -> None:
         if (wrong := np.flatnonzero(flags.values)).size:
             raise self._fault(
                 f"flag {wrong[0]} of {flags.name} {verb} {flags.values[wrong[0]]}, but flags "

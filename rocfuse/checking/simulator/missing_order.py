@@ -1,6 +1,6 @@
 """Names the first link that is missing between two accesses to scratch memory."""
 
-from rocfuse.checking.simulator.ordering import Clock, Kind, Workgroup, covers
+from rocfuse.checking.simulator.ordering import Clock, EventKind, Workgroup, covers
 
 _BARRIER = "no barrier that orders global memory"
 
@@ -28,9 +28,9 @@ def missing_link(earlier: Workgroup, other: int, time: int, later: Workgroup, th
 
 def _missing_acquire(workgroup: Workgroup, thread: int, time: int) -> str:
     kinds = [e.kind for e in workgroup.history if e.time > time and e.threads[thread]]
-    if Kind.NARROW_ACQUIRE in kinds:
+    if EventKind.NARROW_ACQUIRE in kinds:
         return "this workgroup's acquire fence has a scope narrower than the device"
-    if Kind.ACQUIRE in kinds:
+    if EventKind.ACQUIRE in kinds:
         return "this thread's acquire fence is not after the atomic and a barrier that follows it"
     return "this workgroup has no acquire fence after its atomic"
 
@@ -38,11 +38,11 @@ def _missing_acquire(workgroup: Workgroup, thread: int, time: int) -> str:
 def _missing_release(workgroup: Workgroup, thread: int, time: int) -> str:
     events = [event for event in workgroup.history if event.time > time]
     kinds = [event.kind for event in events]
-    if Kind.ATOMIC not in kinds:
+    if EventKind.ATOMIC not in kinds:
         return "that workgroup has updated no counter since"
-    events = events[: kinds.index(Kind.ATOMIC)]
-    if not (releases := [event.threads for event in events if event.kind is Kind.RELEASE]):
-        if any(event.kind is Kind.NARROW_RELEASE for event in events):
+    events = events[: kinds.index(EventKind.ATOMIC)]
+    if not (releases := [event.threads for event in events if event.kind is EventKind.RELEASE]):
+        if any(event.kind is EventKind.NARROW_RELEASE for event in events):
             return "that workgroup's release fence has a scope narrower than the device"
         return "that workgroup has no release fence between the access and its atomic"
     if any(threads[thread] if thread < len(threads) else threads.all() for threads in releases):

@@ -56,7 +56,7 @@ class Knowledge:
         self.add(everyone, clock)
 
 
-class Kind(enum.Enum):
+class EventKind(enum.Enum):
     RELEASE = enum.auto()
     ACQUIRE = enum.auto()
     NARROW_RELEASE = enum.auto()
@@ -66,7 +66,7 @@ class Kind(enum.Enum):
 
 class Event(NamedTuple):
     time: int
-    kind: Kind
+    kind: EventKind
     threads: Array
 
 
@@ -98,9 +98,9 @@ class Workgroup:
 
     def fence(self, event: Event) -> None:
         self.history.append(event)
-        if event.kind is Kind.ACQUIRE:
+        if event.kind is EventKind.ACQUIRE:
             self.acquired.learn(event.threads, self.received)
-        elif event.kind is Kind.RELEASE:
+        elif event.kind is EventKind.RELEASE:
             self._released_at = np.where(event.threads, event.time, self._released_at)
             self._released.learn(event.threads, self.acquired)
             self._released.add(event.threads, self._neighbours())
@@ -110,9 +110,9 @@ class Workgroup:
         alone = self._only(thread)
         clocks = [self._released.of(thread), {self.number: self._released_at * alone}]
         if releases:
-            self.history.append(Event(time, Kind.RELEASE, alone))
+            self.history.append(Event(time, EventKind.RELEASE, alone))
             clocks += [{self.number: time * alone}, self.acquired.of(thread), self._neighbours()]
-        self.history.append(Event(time, Kind.ATOMIC, alone))
+        self.history.append(Event(time, EventKind.ATOMIC, alone))
         message = join(*clocks)
         self.sent = join(self.sent, message)
         return message

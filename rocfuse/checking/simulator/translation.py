@@ -28,7 +28,7 @@ from rocfuse.checking.simulator import (
 )
 from rocfuse.checking.simulator.addressing import Region
 from rocfuse.checking.simulator.chips import Chip
-from rocfuse.checking.simulator.code import BATCH, Code, Step, link
+from rocfuse.checking.simulator.code import BATCH, Code, CodeStep, link
 from rocfuse.checking.simulator.faults import SimulationFault, Unsupported
 from rocfuse.checking.simulator.semantics import (
     Constant,
@@ -140,7 +140,7 @@ class _Translator:
         self._chip = chip
         self._lds = lds
         self._presets: dict[int, Any] = {BATCH: None}
-        self._levels: list[list[Step]] = [[]]
+        self._levels: list[list[CodeStep]] = [[]]
         """The steps so far of the kernel's body, and of each loop that is still open."""
         self._level_of: dict[int, int] = {}
         self._fresh = itertools.count(BATCH + 1)
@@ -202,21 +202,21 @@ class _Translator:
             if conversion is not None:
                 operands[i] = self._convert(operands[i], conversion)
         if isinstance(meaning, Pure):
-            self._hoist(Step(meaning.function, operands, results))
+            self._hoist(CodeStep(meaning.function, operands, results))
         else:
-            self._append(Step(meaning.function, [BATCH, *operands], results, describe(op)))
+            self._append(CodeStep(meaning.function, [BATCH, *operands], results, describe(op)))
 
     def _convert(self, value: int, conversion: Conversion) -> int:
         if (value, conversion) not in self._converted:
             result = self._converted[value, conversion] = next(self._fresh)
-            self._hoist(Step(conversion, [value], [result]))
+            self._hoist(CodeStep(conversion, [value], [result]))
         return self._converted[value, conversion]
 
-    def _hoist(self, step: Step) -> None:
+    def _hoist(self, step: CodeStep) -> None:
         """Put a pure step ahead of every loop in which its operands do not change."""
         self._append(step, max(self._level_of.get(value, 0) for value in step.operands))
 
-    def _append(self, step: Step, level: int | None = None) -> None:
+    def _append(self, step: CodeStep, level: int | None = None) -> None:
         level = len(self._levels) - 1 if level is None else level
         self._levels[level].append(step)
         self._level_of.update(dict.fromkeys(step.results, level))
@@ -265,9 +265,9 @@ class _Translator:
 
     def _control(
         self, function: Function, operands: Iterable[ir.Value] = (), results: Any = ()
-    ) -> Step:
+    ) -> CodeStep:
         self._converted.clear()
-        step = Step(function, [BATCH, *self._use(operands)], self._define(results))
+        step = CodeStep(function, [BATCH, *self._use(operands)], self._define(results))
         self._append(step)
         return step
 

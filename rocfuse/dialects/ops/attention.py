@@ -18,7 +18,7 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Var
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
-from rocfuse.elements.spaces import Product, Scores
+from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, apply, converted
 from rocfuse.elements.value import Value, select
 from rocfuse.extents.symbolic import as_divisor, greatest, least, possibly
@@ -63,7 +63,7 @@ def _infer(op: Op) -> list[TensorType]:
     return [TensorType((batch, heads, queries, v.shape[3]), q.dtype)]
 
 
-def _product(op: Op) -> Product:
+def _product(op: Op) -> MatmulShape:
     """The heads that share keys are rows of one product, so that the keys are read once."""
     batch, heads, queries, size = op.result.shape
     _, shared_heads, keys, depth = op.types[1].shape
@@ -76,7 +76,7 @@ def _product(op: Op) -> Product:
     is_empty = 0 in (keys, op.result.size)
     scores = None if is_empty else Scores(queries, depth, op["causal"], op.has(3))
     dtype = op.result.dtype
-    return Product(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
+    return MatmulShape(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
 
 
 def _element(op: Op, site: Site) -> Element:

@@ -18,7 +18,7 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
 from rocfuse.elements.value import Value, fma
 from rocfuse.extents.symbolic import as_divisor, possibly
@@ -65,7 +65,7 @@ def _infer_gemm(op: Op) -> list[TensorType]:
     return [result]
 
 
-def _matrix_product(op: Op) -> Product:
+def _matrix_product(op: Op) -> MatmulShape:
     a, b = _matrices(op)
     shape = op.result.shape
     # One right-hand matrix for all batches makes one tall product.
@@ -75,7 +75,7 @@ def _matrix_product(op: Op) -> Product:
     def position(*axes: Index) -> Position:
         return Position.at((batch, m, b[-1]), axes).reshaped(shape)
 
-    return Product(batch, m, b[-1], a[-1], op.types[0].dtype, position)
+    return MatmulShape(batch, m, b[-1], a[-1], op.types[0].dtype, position)
 
 
 def _dot_of_matrices(op: Op, site: Site) -> Element:
@@ -161,7 +161,7 @@ def finds_filters_turned(op: Op, producer: Op) -> bool:
     return stored == sorted(stored)
 
 
-def _conv_product(op: Op) -> Product:
+def _conv_product(op: Op) -> MatmulShape:
     images, filters, *extents = op.result.shape
     per_group = filters // op["group"]
 
@@ -170,7 +170,7 @@ def _conv_product(op: Op) -> Product:
         return Position.at(op.result.shape, (image, group * per_group + filter_, *place))
 
     pixels, depth = images * math.prod(extents), math.prod(op.types[1].shape[1:])
-    return Product(op["group"], pixels, per_group, depth, op.types[0].dtype, position)
+    return MatmulShape(op["group"], pixels, per_group, depth, op.types[0].dtype, position)
 
 
 def _conv(op: Op, site: Site) -> Element:

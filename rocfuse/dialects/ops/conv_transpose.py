@@ -15,13 +15,13 @@ from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.elements.index import Index, Mask, mask_of, within
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Read, Site
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
 from rocfuse.extents.symbolic import as_divisor, bounds
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _TransposedAxis:
     slide: sliding.Slide
     outputs: int
 
@@ -55,7 +55,7 @@ class _Axis:
         return newest - number * (dilation // common), tap, exists
 
 
-def _axes(op: Op) -> list[_Axis]:
+def _axes(op: Op) -> list[_TransposedAxis]:
     slides, extras = sliding.slides(op), op["output_padding"]
     require(
         len(extras) == len(slides),
@@ -63,7 +63,7 @@ def _axes(op: Op) -> list[_Axis]:
     )
     require(min(extras) >= 0, "has a value below 0 in 'output_padding'")
     return [
-        _Axis(s, s.stride * (s.extent - 1) + s.reach + extra - s.lead - s.trail)
+        _TransposedAxis(s, s.stride * (s.extent - 1) + s.reach + extra - s.lead - s.trail)
         for s, extra in zip(slides, extras)
     ]
 
@@ -88,7 +88,7 @@ def _infer(op: Op) -> list[TensorType]:
     return [TensorType((x.shape[0], filters, *extents), x.dtype)]
 
 
-def _product(op: Op) -> Product:
+def _product(op: Op) -> MatmulShape:
     axes, (channels, filters, *_) = _axes(op), op.types[1].shape
     batches = (op["group"], *(axis.phases for axis in axes))
     pixels = (op.result.shape[0], *(axis.phase_outputs for axis in axes))
@@ -99,7 +99,9 @@ def _product(op: Op) -> Product:
         return Position.at(op.result.shape, (image, group * filters + filter_, *places))
 
     depth = channels // op["group"] * math.prod(axis.phase_taps for axis in axes)
-    return Product(math.prod(batches), math.prod(pixels), filters, depth, op.result.dtype, position)
+    return MatmulShape(
+        math.prod(batches), math.prod(pixels), filters, depth, op.result.dtype, position
+    )
 
 
 def _element(op: Op, site: Site) -> Element:
@@ -111,7 +113,7 @@ def _element(op: Op, site: Site) -> Element:
         *numbers, channel = unflatten(k.index, (*counts, per_group))
     else:
         channel, *numbers = unflatten(k.index, (per_group, *counts))
-    places, taps, masks = zip(*map(_Axis.source, axes, pixel, numbers))
+    places, taps, masks = zip(*map(_TransposedAxis.source, axes, pixel, numbers))
     exists = mask_of(*(condition for mask in masks for condition in mask))
     channel += filter_ // as_divisor(filters) * per_group
     # A missing tap zeroes the sample too, which may be infinite.

@@ -13,7 +13,7 @@ import numpy as np
 from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import formula_text
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
-from rocfuse.dialects.formula_text import Argument, Call, Slot
+from rocfuse.dialects.formula_text import Argument, FormulaCall, Slot
 from rocfuse.dialects.ops import pointwise
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to
 from rocfuse.elements.site import Site
@@ -41,7 +41,7 @@ def function_named(name: str) -> Definition:
 
 
 @dataclass(frozen=True)
-class Step:
+class FormulaStep:
     op: Op
     """A view of a pointwise op that is in no module. All its tensors have the result's shape."""
     operands: tuple[Slot | float, ...]
@@ -51,7 +51,7 @@ class Formula:
     """A checked formula as steps. 16-bit floats are widened first, and rounded once at the end."""
 
     def __init__(self, op: Op) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[FormulaStep] = []
         self._shape = op.result.shape if op.result_types else ()
         self._dtypes = [tensor.dtype for tensor in op.types]
         stored = set(self._dtypes) - {DType.I1} or {DType.I1}
@@ -93,7 +93,7 @@ class Formula:
             return x
         return self._add(_ROWS["hip.cast"], [x], {"to": 0}, [TensorType(self._shape, dtype)])
 
-    def _call(self, call: Call, slots: list[Slot]) -> Slot:
+    def _call(self, call: FormulaCall, slots: list[Slot]) -> Slot:
         row, arguments, keywords = function_named(call.function), call.arguments, call.keywords
         least = sum("?" not in name for name in row.inputs)
         if not least <= len(arguments) <= len(row.inputs):
@@ -135,7 +135,7 @@ class Formula:
         present: list[Any] = list(operands)  # a rule asks no more of an input than that it is there
         op = Op(row, present, [TensorType(self._shape, t) for t in dtypes], attributes, results)
         op.result_types = row.infer(op)
-        self.steps.append(Step(op, tuple(operands)))
+        self.steps.append(FormulaStep(op, tuple(operands)))
         self._dtypes.append(op.result.dtype)
         return Slot(len(self._dtypes) - 1)
 

@@ -45,7 +45,7 @@ def print_module(
     )
     text = "\n" + native.decode(errors="replace")
     with operation.context, ir.Location.unknown():
-        return Edited(text, _Translator(generic).edits(text)).text[1:]
+        return Edited(text, _ToCustom(generic).edits(text)).text[1:]
 
 
 @dataclass
@@ -84,7 +84,7 @@ def _key(entry: str) -> str:
     return entry if entry.startswith('"') else entry.partition(" = ")[0]
 
 
-class _Translator:
+class _ToCustom:
     def __init__(self, generic: bool) -> None:
         self.generic = generic
         self.templates: dict[tuple[str, bool, str], list[str]] = {}

@@ -25,10 +25,10 @@ _ANGLE, _END_OF_BRACE, _END_OF_ANGLE, _REGIONS = (token(re.escape(mark)) for mar
 
 def translate(cursor: Cursor) -> list[Edit]:
     """Raises Malformed."""
-    return list(_Translator(cursor).edits())
+    return list(_ToGeneric(cursor).edits())
 
 
-class _Translator:
+class _ToGeneric:
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
         self.layouts: dict[tuple[object, ...], _Layout] = {}

@@ -20,7 +20,7 @@ from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
-from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Value
+from rocfuse.frontends.onnx.node import Calls, Node, Rule, SubgraphCall, Value
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
 from rocfuse.frontends.vocabulary.operations import cast
@@ -221,9 +221,9 @@ def _placeholder() -> Tensor:
 def _expand(node: Node, given: schemas.Attributes, opset: int) -> Calls:
     """The rule of a standard op that has no other: ONNX's own definition of it."""
     if node.op_type not in EXPANDED_IN_F32:
-        return (yield Call(schemas.function_body(node, given, opset), node.inputs))
+        return (yield SubgraphCall(schemas.function_body(node, given, opset), node.inputs))
     wide = node.widened()
-    results = yield Call(schemas.function_body(wide, given, opset), wide.inputs)
+    results = yield SubgraphCall(schemas.function_body(wide, given, opset), wide.inputs)
     return [cast(x, node.x.dtype) if isinstance(x, Tensor) else x for x in results]
 
 

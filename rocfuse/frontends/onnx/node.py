@@ -24,7 +24,7 @@ Results = Tensor | list[Value] | list[Tensor]
 
 
 @dataclass(frozen=True)
-class Call:
+class SubgraphCall:
     """A request to convert a subgraph or a function's body; the answer is its outputs."""
 
     body: onnx.GraphProto | onnx.FunctionProto
@@ -37,7 +37,7 @@ class Call:
     """False for a branch that may not be taken."""
 
 
-Calls = Generator[Call, list[Value], Results]
+Calls = Generator[SubgraphCall, list[Value], Results]
 
 
 @dataclass(frozen=True)

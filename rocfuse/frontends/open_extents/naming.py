@@ -13,7 +13,7 @@ from rocfuse.frontends import hip_attention
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
-from rocfuse.frontends.vocabulary.tensors import Step, result_of
+from rocfuse.frontends.vocabulary.tensors import TensorOp, result_of
 from rocfuse.mlir import ir
 
 Shapes = Mapping[str, Sequence[int]]
@@ -184,7 +184,7 @@ def _fold(op: ir.Operation, facts: Facts) -> None:
     view = table.view(op)
     inputs = [None if x is None else facts.tensor(x) for x in view.inputs]
     folded = result_of(
-        Step(view.definition, inputs, view.types, view.attributes, view.result_types)
+        TensorOp(view.definition, inputs, view.types, view.attributes, view.result_types)
     )
     if folded.elements is not None and folded.dtype in INTEGERS:
         facts.replace(op.result, folded)

@@ -11,7 +11,7 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.errors import Error
 from rocfuse.frontends.tosa import attributes, elementwise, layout, quantized, reductions, windows
 from rocfuse.frontends.tosa.idioms import IDIOMS
-from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, Node, static_type
+from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, TosaNode, static_type
 from rocfuse.mlir import ir
 
 PREFIX = "tosa."
@@ -29,7 +29,7 @@ def convert(function: ir.Operation) -> list[Error]:
         with builder.building_in(block) as build:
             for op in reversed(ops):
                 try:
-                    _convert(Node(op, build))
+                    _convert(TosaNode(op, build))
                 except Error as error:
                     left.append(mlir.error_at(op.location, f"'{op.name}' op {error.message}"))
     return left[::-1]
@@ -41,10 +41,10 @@ def result_type(op: ir.Operation, build: builder.Builder) -> TensorType:
         raise Unsupported("is not supported")
     _require_known_attributes(op)
     with _drafting(op):
-        return static_type(RULES[name](Node(op, build)))
+        return static_type(RULES[name](TosaNode(op, build)))
 
 
-def _convert(node: Node) -> None:
+def _convert(node: TosaNode) -> None:
     op, name = node.operation, node.name.removeprefix(PREFIX)
     if name not in RULES and node.name != CONST_SHAPE:
         raise Unsupported("is not supported")
@@ -67,7 +67,7 @@ def _is_ours(op: ir.Operation) -> bool:
     return op.name in table.TABLE or op.name.startswith(("hip.", "rocfuse.", "func.return"))
 
 
-def _replace(node: Node, name: str, uses: list[tuple[ir.Operation, int]]) -> None:
+def _replace(node: TosaNode, name: str, uses: list[tuple[ir.Operation, int]]) -> None:
     op = node.operation
     for value in (*node.inputs, op.result):
         if isinstance(value.type, ir.ShapedType):
@@ -98,7 +98,7 @@ def _drafting(op: ir.Operation) -> Iterator[None]:
             built.move_before(op)
 
 
-def _build(node: Node, name: str) -> ir.Value:
+def _build(node: TosaNode, name: str) -> ir.Value:
     with suppress(Unsupported):  # an op further up, which will speak for itself
         if name in IDIOMS and (value := IDIOMS[name](node)) is not None:
             return value

@@ -7,7 +7,7 @@ import numpy as np
 from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import broadcast
-from rocfuse.frontends.tosa.node import Node, Rule, Rules, dtype_of, static_type
+from rocfuse.frontends.tosa.node import Rule, Rules, TosaNode, dtype_of, static_type
 from rocfuse.mlir import ir
 
 
@@ -23,7 +23,7 @@ def _mirrored(name: str) -> Rule:
     return lambda node: node.apply(name, *reversed(node.inputs))
 
 
-def without_nan(node: Node, x: ir.Value, stand_in: ir.Value | float) -> ir.Value:
+def without_nan(node: TosaNode, x: ir.Value, stand_in: ir.Value | float) -> ir.Value:
     return node.build.op(
         "hip.where",
         node.apply("hip.isnan", x),
@@ -33,7 +33,7 @@ def without_nan(node: Node, x: ir.Value, stand_in: ir.Value | float) -> ir.Value
 
 
 def _extreme(name: str) -> Rule:
-    def convert(node: Node) -> ir.Value:
+    def convert(node: TosaNode) -> ir.Value:
         a, b = node.inputs
         if node.ignores_nan:
             a, b = without_nan(node, a, b), without_nan(node, b, a)
@@ -42,7 +42,7 @@ def _extreme(name: str) -> Rule:
     return convert
 
 
-def _clamp(node: Node) -> ir.Value:
+def _clamp(node: TosaNode) -> ir.Value:
     least, most = node["min_val"], node["max_val"]
     x = without_nan(node, node.x, least) if node.ignores_nan else node.x
     if least != -math.inf:
@@ -50,7 +50,7 @@ def _clamp(node: Node) -> ir.Value:
     return x if most == math.inf else node.apply("hip.min", x, most)
 
 
-def _mul(node: Node) -> ir.Value:
+def _mul(node: TosaNode) -> ir.Value:
     *factors, amount = node.inputs
     dtype = node.dtype
     shift = 0 if dtype.is_float else node.required_number(amount, "shift")
@@ -64,7 +64,7 @@ def _mul(node: Node) -> ir.Value:
     return node.build.cast(product, dtype)
 
 
-def _negate(node: Node) -> ir.Value:
+def _negate(node: TosaNode) -> ir.Value:
     x, zero_in, zero_out = node.inputs
     dtype = node.dtype
     if dtype.is_float or dtype.bits >= 32:
@@ -75,12 +75,12 @@ def _negate(node: Node) -> ir.Value:
     return saturated(node, negated, dtype)
 
 
-def saturated(node: Node, x: ir.Value, dtype: DType) -> ir.Value:
+def saturated(node: TosaNode, x: ir.Value, dtype: DType) -> ir.Value:
     limits = np.iinfo(dtype.numpy)
     return node.build.cast(node.clamped(x, limits.min, limits.max), dtype)
 
 
-def _pow(node: Node) -> ir.Value:
+def _pow(node: TosaNode) -> ir.Value:
     base, exponent = map(node.number, node.inputs)
     if exponent == 0.5 and base is not None and base > 0:
         # GELU's sqrt(2 / pi) comes like this, and has to be one number to be recognised.
@@ -89,7 +89,7 @@ def _pow(node: Node) -> ir.Value:
     return node.apply("rocfuse.pow", *node.inputs)
 
 
-def _cast(node: Node) -> ir.Value:
+def _cast(node: TosaNode) -> ir.Value:
     x, source, dtype = node.x, dtype_of(node.x), node.dtype
     if node["input_unsigned"] and source.is_signed:
         x = node.build.cast(x, unsigned(source))
@@ -97,13 +97,13 @@ def _cast(node: Node) -> ir.Value:
     return node.build.cast(node.apply("hip.round", x) if rounds else x, dtype)
 
 
-def _logical_right_shift(node: Node) -> ir.Value:
+def _logical_right_shift(node: TosaNode) -> ir.Value:
     dtype = node.dtype
     operands = (node.build.cast(x, unsigned(dtype)) for x in node.inputs)
     return node.build.cast(node.apply("rocfuse.shift_right", *operands), dtype)
 
 
-def _arithmetic_right_shift(node: Node) -> ir.Value:
+def _arithmetic_right_shift(node: TosaNode) -> ir.Value:
     x, amount = node.inputs
     shifted = node.apply("rocfuse.shift_right", x, amount)
     if not node["round"]:
@@ -113,7 +113,7 @@ def _arithmetic_right_shift(node: Node) -> ir.Value:
     return node.apply("hip.add", shifted, carry)
 
 
-def _clz(node: Node) -> ir.Value:
+def _clz(node: TosaNode) -> ir.Value:
     """Counts the shifts that leave nothing, by bisection."""
     dtype = node.dtype
     x = node.build.cast(node.x, unsigned(dtype))

@@ -12,20 +12,20 @@ import numpy as np
 from rocfuse.datatypes import DType
 from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa import reductions, windows
-from rocfuse.frontends.tosa.node import CONST, Node, dtype_of, static_type
+from rocfuse.frontends.tosa.node import CONST, TosaNode, dtype_of, static_type
 from rocfuse.mlir import ir
 
 _LONGEST_DETOUR = 4
 """How many casts and reshapes a match looks through."""
 
 
-def _through(node: Node, x: ir.Value, *names: str) -> ir.Value:
+def _through(node: TosaNode, x: ir.Value, *names: str) -> ir.Value:
     for _ in range(_LONGEST_DETOUR):
         x = step.x if (step := node.producer(x, *names)) else x
     return x
 
 
-def _averaged(mul: Node | None) -> tuple[ir.Value, list[int]] | None:
+def _averaged(mul: TosaNode | None) -> tuple[ir.Value, list[int]] | None:
     """The input and the axes of `sum(x) * (1 / n)`."""
     total = mul and mul.producer(mul.x, "tosa.reduce_sum")
     if not mul or not total or not mul.result.dtype.is_float or mul.result != total.result:
@@ -38,12 +38,12 @@ def _averaged(mul: Node | None) -> tuple[ir.Value, list[int]] | None:
     return (x, axes) if is_mean else None
 
 
-def _mean(node: Node) -> ir.Value | None:
+def _mean(node: TosaNode) -> ir.Value | None:
     found = _averaged(node)
     return found and node.apply("hip.reduce_mean", *found)
 
 
-def _inverse_deviation(node: Node) -> ir.Value | None:
+def _inverse_deviation(node: TosaNode) -> ir.Value | None:
     """`rsqrt(variance + epsilon)`, whose variance is taken in f64. PyTorch's own norms use f32."""
     guarded = node.producer(node.x, "tosa.add")
     rounded = guarded and node.producer(guarded.x, "tosa.cast")
@@ -64,7 +64,7 @@ def _inverse_deviation(node: Node) -> ir.Value | None:
     return node.apply("hip.reciprocal", deviation)
 
 
-def _under_inverse_root(node: Node, y: ir.Value) -> ir.Value | None:
+def _under_inverse_root(node: TosaNode, y: ir.Value) -> ir.Value | None:
     """The `x` of `rsqrt(x)`, or of `1 / x ** 0.5`, as torch-mlir writes it for an open batch."""
     if root := node.producer(y, "tosa.rsqrt"):
         return root.x
@@ -73,7 +73,7 @@ def _under_inverse_root(node: Node, y: ir.Value) -> ir.Value | None:
     return power.x if power and node.number(power.inputs[1]) == 0.5 else None
 
 
-def _batch_norm(node: Node, dtype: DType | None = None) -> ir.Value | None:
+def _batch_norm(node: TosaNode, dtype: DType | None = None) -> ir.Value | None:
     """`(x - mean) * rsqrt(variance + epsilon) * scale + bias`, with constants for each channel."""
     scaled = node.producer(node.x, "tosa.mul")
     normalised = scaled and node.producer(scaled.x, "tosa.mul")
@@ -99,7 +99,7 @@ def _batch_norm(node: Node, dtype: DType | None = None) -> ir.Value | None:
     return node.apply("hip.batch_norm", x, *vectors, epsilon=0.0)
 
 
-def _narrowed(node: Node, x: ir.Value, dtype: DType) -> ir.Value | None:
+def _narrowed(node: TosaNode, x: ir.Value, dtype: DType) -> ir.Value | None:
     """`x` in `dtype`, if it was widened from that and has only been moved about since."""
     if dtype_of(x) == dtype:
         return x
@@ -115,7 +115,7 @@ def _narrowed(node: Node, x: ir.Value, dtype: DType) -> ir.Value | None:
     return node.build.transpose(source, move["perms"])
 
 
-def _computed_in_f32(node: Node) -> ir.Value | None:
+def _computed_in_f32(node: TosaNode) -> ir.Value | None:
     """A 16-bit product or batch norm between casts. Our ops widen and round in just that way."""
     dtype = node.result.dtype
     if not dtype.is_narrow_float or dtype_of(node.x) != DType.F32:
@@ -126,7 +126,7 @@ def _computed_in_f32(node: Node) -> ir.Value | None:
     return y and node.build.reshape(y, node.result.shape)
 
 
-def _narrow_product(node: Node, last: ir.Value, add: Node | None) -> ir.Value | None:
+def _narrow_product(node: TosaNode, last: ir.Value, add: TosaNode | None) -> ir.Value | None:
     matmul = node.producer(_through(node, add.x if add else last, "tosa.reshape"), "tosa.matmul")
     if matmul is None:
         return None
@@ -145,7 +145,7 @@ def _narrow_product(node: Node, last: ir.Value, add: Node | None) -> ir.Value | 
     return node.apply("hip.gemm", *matrices, *bias)
 
 
-def _equal_in_f64(node: Node) -> ir.Value | None:
+def _equal_in_f64(node: TosaNode) -> ir.Value | None:
     """A float is compared with a Python number in f64, even if its own type holds that number."""
     cast, number = node.producer(node.x, "tosa.cast"), node.number(node.inputs[1])
     if cast is None or number is None or cast.result.shape != node.result.shape:
@@ -158,7 +158,7 @@ def _equal_in_f64(node: Node) -> ir.Value | None:
     return node.apply("hip.equal", cast.x, number) if is_held else None
 
 
-IDIOMS: Mapping[str, Callable[[Node], ir.Value | None]] = {
+IDIOMS: Mapping[str, Callable[[TosaNode], ir.Value | None]] = {
     "mul": _mean,
     "rsqrt": _inverse_deviation,
     "add": _batch_norm,

@@ -9,14 +9,14 @@ from rocfuse.dialects import constants
 from rocfuse.dialects.ops.gathers import CLAMPED, IN_RANGE
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.extents.symbolic import possibly, symbols_in
-from rocfuse.frontends.tosa.node import Node, Rules, static_type
+from rocfuse.frontends.tosa.node import Rules, TosaNode, static_type
 from rocfuse.mlir import ir
 
 _INFERRED = -1
 """In a shape operand, the extent that the input leaves."""
 
 
-def _reshape(node: Node) -> ir.Value:
+def _reshape(node: TosaNode) -> ir.Value:
     shape, size = node.extents(node.inputs[1]), static_type(node.x).size
     others = math.prod(n for n in shape if possibly(n != _INFERRED))
     is_decided = shape.count(_INFERRED) <= possibly(others != 0)
@@ -24,7 +24,7 @@ def _reshape(node: Node) -> ir.Value:
     return node.build.reshape(node.x, [size // others if n == _INFERRED else n for n in shape])
 
 
-def _slice(node: Node) -> ir.Value:
+def _slice(node: TosaNode) -> ir.Value:
     starts, sizes, shape = *map(node.extents, node.inputs[1:]), static_type(node.x).shape
     ends = [n if size == _INFERRED else at + size for at, size, n in zip(starts, sizes, shape)]
     for start, end, extent in zip(starts, ends, shape):
@@ -34,14 +34,14 @@ def _slice(node: Node) -> ir.Value:
     return node.apply("hip.slice", node.x, starts, ends)
 
 
-def _pad(node: Node) -> ir.Value:
+def _pad(node: TosaNode) -> ir.Value:
     x, padding, fill = node.inputs
     widths = node.extents(padding)
     require(min(widths, default=0) >= 0, "has a negative width, which in TOSA is no crop")
     return node.apply("hip.pad", x, (*widths[::2], *widths[1::2]), fill)
 
 
-def _tile(node: Node) -> ir.Value:
+def _tile(node: TosaNode) -> ir.Value:
     shape, repeats = static_type(node.x).shape, node.extents(node.inputs[1])
     require(_INFERRED not in repeats, "does not say how often it repeats its input")
     if all(1 in pair for pair in zip(shape, repeats)):
@@ -49,12 +49,12 @@ def _tile(node: Node) -> ir.Value:
     return node.apply("hip.tile", node.x, repeats)
 
 
-def _reverse(node: Node) -> ir.Value:
+def _reverse(node: TosaNode) -> ir.Value:
     extent = static_type(node.x).shape[node["axis"]]
     return node.build.slice(node.x, node["axis"], -1, -extent - 1, -1)
 
 
-def _rows_at(node: Node, values: ir.Value, indices: ir.Value, **options: str) -> ir.Value:
+def _rows_at(node: TosaNode, values: ir.Value, indices: ir.Value, **options: str) -> ir.Value:
     """`values[n, indices[n, w], c]`"""
     batch, count = static_type(indices).shape
     if batch == 1:
@@ -64,7 +64,7 @@ def _rows_at(node: Node, values: ir.Value, indices: ir.Value, **options: str) ->
     return node.apply("hip.gather_nd", values, coordinates, batch_dims=1, **options)
 
 
-def _scatter(node: Node) -> ir.Value:
+def _scatter(node: TosaNode) -> ir.Value:
     """A kernel only gathers, so each row searches the indices for itself. TOSA forbids repeats."""
     (values, indices, updates), build = node.inputs, node.build
     (batch, rows, _), places = static_type(values).shape, static_type(indices)
@@ -79,7 +79,7 @@ def _scatter(node: Node) -> ir.Value:
     return node.apply("hip.where", is_replaced, _rows_at(node, updates, source, **CLAMPED), values)
 
 
-def _resize(node: Node) -> ir.Value:
+def _resize(node: TosaNode) -> ir.Value:
     x, scale, offset, border = node.inputs
     require_fixed(static_type(x).shape[1:3], "an image size")
     ratios, dtype = node.extents(scale), node.dtype
@@ -103,13 +103,13 @@ def _resize(node: Node) -> ir.Value:
     return node.build.cast(x, dtype)
 
 
-def _take(node: Node, x: ir.Value, axis: int, places: Array) -> ir.Value:
+def _take(node: TosaNode, x: ir.Value, axis: int, places: Array) -> ir.Value:
     inside = places.clip(0, static_type(x).shape[axis] - 1)
     return node.apply("hip.gather", x, constants.create(inside), axis=axis)
 
 
 RULES: Rules = {
-    "const": Node.as_hip_constant,
+    "const": TosaNode.as_hip_constant,
     "identity": lambda node: node.x,
     "reshape": _reshape,
     "transpose": lambda node: node.build.transpose(node.x, node["perms"]),

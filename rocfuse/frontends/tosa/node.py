@@ -37,7 +37,7 @@ def dtype_of(value: ir.Value) -> DType:
     return static_type(value).dtype
 
 
-class Node:
+class TosaNode:
     """Users are converted before producers, so the ops that give its operands are still TOSA."""
 
     def __init__(self, operation: ir.Operation, build: Builder) -> None:
@@ -74,11 +74,11 @@ class Node:
     def ignores_nan(self) -> bool:
         return bool(self["nan_mode"] == "IGNORE" and dtype_of(self.x).is_float)
 
-    def producer(self, value: ir.Value, *names: str) -> Node | None:
+    def producer(self, value: ir.Value, *names: str) -> TosaNode | None:
         operation = mlir.defining_op(value)
         if operation is None or operation.name not in names or attributes.complaint(operation):
             return None
-        return Node(operation, self.build)
+        return TosaNode(operation, self.build)
 
     def as_hip_constant(self) -> ir.Value:
         """Of a `tosa.const`. The two ops share their data."""
@@ -137,5 +137,5 @@ class Node:
         return self.apply("hip.sub", wide, self.build.cast(zero_point, dtype))
 
 
-Rule = Callable[[Node], ir.Value]
+Rule = Callable[[TosaNode], ir.Value]
 Rules = Mapping[str, Rule]

@@ -4,11 +4,11 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.frontends.tosa.elementwise import saturated, unsigned
-from rocfuse.frontends.tosa.node import Node, Rules, dtype_of
+from rocfuse.frontends.tosa.node import Rules, TosaNode, dtype_of
 from rocfuse.mlir import ir
 
 
-def _rescale(node: Node) -> ir.Value:
+def _rescale(node: TosaNode) -> ir.Value:
     """`(x - zero_in) * multiplier >> shift`, rounded, plus `zero_out`. Channels come last."""
     x, multiplier, amount, zero_in, zero_out = node.inputs
     if max(dtype_of(x).bits, node.dtype.bits) > 32:
@@ -33,7 +33,7 @@ def _rescale(node: Node) -> ir.Value:
     return node.build.cast(limited, dtype)
 
 
-def _table(node: Node) -> ir.Value:
+def _table(node: TosaNode) -> ir.Value:
     """An i8 picks one of 256 entries. An i16 interpolates among 513, with 7 bits of fraction."""
     x, entries = node.inputs
     bits = dtype_of(x).bits

@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 from rocfuse.datatypes import DType
 from rocfuse.frontends.tosa.elementwise import without_nan
-from rocfuse.frontends.tosa.node import Node, Rule, Rules, dtype_of
+from rocfuse.frontends.tosa.node import Rule, Rules, TosaNode, dtype_of
 from rocfuse.mlir import ir
 
 
-def extreme(node: Node, x: ir.Value, fold: Callable[[ir.Value], ir.Value], last: float) -> ir.Value:
+def extreme(
+    node: TosaNode, x: ir.Value, fold: Callable[[ir.Value], ir.Value], last: float
+) -> ir.Value:
     """`fold(x)` under the op's `nan_mode`. `last` is the number that `fold` prefers least."""
     if not node.ignores_nan:
         return fold(x)
@@ -21,7 +23,7 @@ def extreme(node: Node, x: ir.Value, fold: Callable[[ir.Value], ir.Value], last:
     return node.apply("hip.where", node.apply("hip.equal", seen, last), math.nan, best)
 
 
-def chain(node: Node) -> tuple[ir.Value, list[int]]:
+def chain(node: TosaNode) -> tuple[ir.Value, list[int]]:
     """TOSA reduces one axis at a time. This gives the input and axes of a whole run of such ops."""
     axes = {node["axis"]}
     while (inner := node.producer(node.x, node.name)) and len(list(node.x.uses)) == 1:
@@ -33,14 +35,14 @@ def chain(node: Node) -> tuple[ir.Value, list[int]]:
 
 
 def _reduce(name: str, last: float = 0) -> Rule:
-    def convert(node: Node) -> ir.Value:
+    def convert(node: TosaNode) -> ir.Value:
         x, axes = chain(node)
         return extreme(node, x, lambda rows: node.apply(f"hip.reduce_{name}", rows, axes), last)
 
     return convert
 
 
-def _argmax(node: Node) -> ir.Value:
+def _argmax(node: TosaNode) -> ir.Value:
     x, axis = node.x, node["axis"]
     if node.ignores_nan:
         best = node.apply("hip.reduce_max", without_nan(node, x, -math.inf), [axis])

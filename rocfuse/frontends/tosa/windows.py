@@ -9,43 +9,43 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require_equal, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
 from rocfuse.extents.symbolic import possibly, symbols_in
-from rocfuse.frontends.tosa.node import Node, Rules, dtype_of, static_type
+from rocfuse.frontends.tosa.node import Rules, TosaNode, dtype_of, static_type
 from rocfuse.frontends.tosa.reductions import extreme
 from rocfuse.mlir import ir
 
 _EXACT_IN_F32 = 2**24
 
 
-def unbatched(node: Node, x: ir.Value) -> ir.Value:
+def unbatched(node: TosaNode, x: ir.Value) -> ir.Value:
     """TOSA's matmul does not broadcast, so one matrix for the whole batch comes tiled."""
     tile = node.producer(x, "tosa.tile")
     is_repeated = tile and static_type(tile.x).shape == (1, *static_type(x).shape[1:])
     return tile.x if tile and is_repeated else x
 
 
-def product(node: Node, a: ir.Value, b: ir.Value) -> ir.Value:
+def product(node: TosaNode, a: ir.Value, b: ir.Value) -> ir.Value:
     """Of two tensors of rank 3. A lone right matrix is given as weights are elsewhere."""
     batch, *matrix = static_type(b).shape
     return node.apply("hip.matmul", a, node.build.reshape(b, matrix) if batch == 1 else b)
 
 
-def _matmul(node: Node) -> ir.Value:
+def _matmul(node: TosaNode) -> ir.Value:
     a, b, zero_a, zero_b = node.inputs
     dtype = node.dtype
     a, b = node.centred(a, zero_a, dtype), node.centred(unbatched(node, b), zero_b, dtype)
     return product(node, a, b)
 
 
-def _channels_second(node: Node, x: ir.Value) -> ir.Value:
+def _channels_second(node: TosaNode, x: ir.Value) -> ir.Value:
     last = static_type(x).rank - 1
     return node.build.transpose(x, (0, last, *range(1, last)))
 
 
-def _channels_last(node: Node, x: ir.Value) -> ir.Value:
+def _channels_last(node: TosaNode, x: ir.Value) -> ir.Value:
     return node.build.transpose(x, (0, *range(2, static_type(x).rank), 1))
 
 
-def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
+def _geometry(node: TosaNode, kernel: Sequence[int]) -> dict[str, Any]:
     pads, dilations = node["pad"] or (0, 0) * len(kernel), node["dilation"] or (1,) * len(kernel)
     require_fixed(kernel, "a window")
     image = static_type(node.x).shape[1:-1]
@@ -65,7 +65,7 @@ def _geometry(node: Node, kernel: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def _untrimmed(node: Node) -> ir.Value:
+def _untrimmed(node: TosaNode) -> ir.Value:
     """TOSA's windows must end at the edge, so the pixels that no window reaches come sliced off."""
     x, used = node.x, static_type(node.x).shape
     steps = [stride if pad == 0 else 1 for stride, pad in zip(node["stride"], node["pad"][1::2])]
@@ -77,7 +77,9 @@ def _untrimmed(node: Node) -> ir.Value:
     return x
 
 
-def _convolve(node: Node, name: str, x: ir.Value, weights: ir.Value, **options: Any) -> ir.Value:
+def _convolve(
+    node: TosaNode, name: str, x: ir.Value, weights: ir.Value, **options: Any
+) -> ir.Value:
     """`weights` have their axes in our order, and `x` and the result have theirs in TOSA's."""
     _, _, bias, zero_x, zero_weights = node.inputs
     channels = static_type(weights).shape[name == "hip.conv_transpose"]
@@ -91,7 +93,7 @@ def _convolve(node: Node, name: str, x: ir.Value, weights: ir.Value, **options: 
     return node.apply("hip.add", y, bias) if has_bias and not wanted.is_float else y
 
 
-def _arithmetic_type(node: Node, channels: int) -> DType:
+def _arithmetic_type(node: TosaNode, channels: int) -> DType:
     """Our convolutions take floats. Integers go in one that holds every possible sum exactly."""
     x, weights = static_type(node.x), static_type(node.inputs[1])
     if x.dtype.is_float:
@@ -103,13 +105,13 @@ def _arithmetic_type(node: Node, channels: int) -> DType:
     return DType.F32 if terms << (x.dtype.bits + weights.dtype.bits) <= _EXACT_IN_F32 else DType.F64
 
 
-def _conv(node: Node) -> ir.Value:
+def _conv(node: TosaNode) -> ir.Value:
     weights = _channels_second(node, node.inputs[1])
     geometry = _geometry(node, static_type(weights).shape[2:])
     return _convolve(node, "hip.conv", _untrimmed(node), weights, group=1, **geometry)
 
 
-def _depthwise_conv(node: Node) -> ir.Value:
+def _depthwise_conv(node: TosaNode) -> ir.Value:
     *kernel, channels, multiplier = static_type(node.inputs[1]).shape
     weights = node.build.transpose(node.inputs[1], (2, 3, 0, 1))
     weights = node.build.reshape(weights, (channels * multiplier, 1, *kernel))
@@ -117,7 +119,7 @@ def _depthwise_conv(node: Node) -> ir.Value:
     return _convolve(node, "hip.conv", _untrimmed(node), weights, group=channels, **geometry)
 
 
-def _transpose_conv(node: Node) -> ir.Value:
+def _transpose_conv(node: TosaNode) -> ir.Value:
     """`out_pad` adds pixels or, if negative, removes them. Ours can add them only at the end."""
     x, weights = node.x, node.build.transpose(node.inputs[1], (3, 0, 1, 2))
     before, after = node["out_pad"][::2], node["out_pad"][1::2]
@@ -132,7 +134,7 @@ def _transpose_conv(node: Node) -> ir.Value:
     return _convolve(node, "hip.conv_transpose", x, weights, group=1, **options)
 
 
-def _pool(node: Node, x: ir.Value, mode: int) -> ir.Value:
+def _pool(node: TosaNode, x: ir.Value, mode: int) -> ir.Value:
     image = _channels_second(node, x)
     is_whole = static_type(image).shape[2:] == node["kernel"] and not any(node["pad"])
     if is_whole and dtype_of(x).is_float:
@@ -142,11 +144,11 @@ def _pool(node: Node, x: ir.Value, mode: int) -> ir.Value:
     return _channels_last(node, y)
 
 
-def _max_pool(node: Node) -> ir.Value:
+def _max_pool(node: TosaNode) -> ir.Value:
     return extreme(node, _untrimmed(node), lambda x: _pool(node, x, MAX), -math.inf)
 
 
-def _avg_pool(node: Node) -> ir.Value:
+def _avg_pool(node: TosaNode) -> ir.Value:
     if not node.dtype.is_float:
         raise Unsupported(f"averages {node.dtype}; only floats are supported")
     return _pool(node, _untrimmed(node), AVERAGE)

@@ -9,7 +9,7 @@ from rocfuse.datatypes import Array, TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.frontends.vocabulary.folding import compact
-from rocfuse.frontends.vocabulary.tensors import Step, Tensor
+from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
 from rocfuse.mlir import ir
 from rocfuse.runtime.manifest import Baked
 from rocfuse.runtime.weights import fingerprint
@@ -70,7 +70,7 @@ class _Emitter:
     def __init__(self, builder: Builder, values: dict[Tensor, ir.Value]) -> None:
         self.builder = builder
         self.values = values
-        self.several: dict[Step, list[ir.Value]] = {}
+        self.several: dict[TensorOp, list[ir.Value]] = {}
         self.literals: dict[Baked, ir.Value] = {}
 
     def result(self, x: Tensor) -> ir.Value:
@@ -86,7 +86,7 @@ class _Emitter:
             )
         return self.several[step][x.number]
 
-    def step(self, step: Step) -> ir.Value:
+    def step(self, step: TensorOp) -> ir.Value:
         inputs = [
             None if x is None else self.value(x, dense=step.is_static_input(number))
             for number, x in enumerate(step.inputs)

@@ -26,7 +26,7 @@ class Tensor:
 
     type: TensorType
     known: Array | None = None
-    step: Step | None = None
+    step: TensorOp | None = None
     name: str | None = None
     """Of a parameter or a graph input."""
     weights: Array | None = None
@@ -124,7 +124,7 @@ class Tensor:
 Operand = Tensor | float
 
 
-class Step(Op):
+class TensorOp(Op):
     """An op of the table whose inputs are Tensors, so that its row can check it with no IR."""
 
     def constant(self, number: int) -> Array:
@@ -182,7 +182,7 @@ def apply(
     return result_of(step)
 
 
-def result_of(step: Step) -> Tensor:
+def result_of(step: TensorOp) -> Tensor:
     """Folded, if its inputs allow."""
     arrays = [x.elements for x in step.inputs if x is not None]
     known = [array for array in arrays if array is not None]
@@ -197,7 +197,7 @@ def result_of(step: Step) -> Tensor:
     return Tensor(tensor, step=step, expressions=folded)
 
 
-def fails(step: Step) -> bool:
+def fails(step: TensorOp) -> bool:
     """Whether it is known to be given bad data. That is an error only if it comes to be run."""
     if (demand := step.demand) is None:
         return False
@@ -217,9 +217,9 @@ def _step(
     inputs: Sequence[Tensor | None],
     result: TensorType | None,
     attributes: dict[str, Any],
-) -> Step:
+) -> TensorOp:
     row = TABLE[name]
-    step = Step(
+    step = TensorOp(
         row,
         list(inputs),
         [TensorType((), DType.I1) if x is None else x.type for x in inputs],

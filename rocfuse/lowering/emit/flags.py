@@ -30,7 +30,7 @@ def element_address(thread: Thread, pointer: ir.Value, index: Index, dtype: DTyp
 
 
 @dataclass(frozen=True)
-class Flags:
+class Counters:
     """They are zero before a launch and after it, so that a captured graph can be replayed."""
 
     thread: Thread

@@ -13,7 +13,7 @@ from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.emit.faults import Faults
-from rocfuse.lowering.emit.flags import POINTER_TYPE, Flags
+from rocfuse.lowering.emit.flags import POINTER_TYPE, Counters
 from rocfuse.lowering.emit.memory import Lds, LoadPolicy, Memory, buffer_type
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
@@ -27,7 +27,7 @@ FAULTS = "rocfuse.faults"
 
 
 @dataclass(frozen=True)
-class Scratch:
+class Workspace:
     """The buffers that a kernel takes after its inputs and results."""
 
     partials: TensorType | None = None
@@ -47,12 +47,12 @@ class Kernel:
     thread: Thread
     evaluator: Evaluator
     partials: Memory | None
-    flags: Flags | None
+    flags: Counters | None
     dynamic_lds_bytes: int = 0
     holds_loads: bool = False
     """Whether several slices of a loop wait in registers at once."""
     launch: Index = ZERO
-    """Which of `Scratch.launches` this is."""
+    """Which of `Workspace.launches` this is."""
 
     def allocate_lds(self, size: int) -> Lds:
         """At most once in a kernel."""
@@ -73,7 +73,7 @@ def new_kernel(
     name: str,
     inputs: Sequence[TensorType],
     results: Sequence[TensorType],
-    scratch: Scratch,
+    workspace: Workspace,
     loads: LoadPolicy,
     architecture: Architecture,
     threads: int,
@@ -88,12 +88,12 @@ def new_kernel(
         attributes={"sym_name": ir.StringAttr.get(name), "targets": targets},
         regions=1,
     )
-    tensors = [*inputs, *results, *([scratch.partials] if scratch.partials else [])]
+    tensors = [*inputs, *results, *([workspace.partials] if workspace.partials else [])]
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
-    has_flags, is_repeated = possibly(scratch.flags != 0), possibly(scratch.launches != 1)
+    has_flags, is_repeated = possibly(workspace.flags != 0), possibly(workspace.launches != 1)
     types += [ir.Type.parse(POINTER_TYPE)] if has_flags else []
-    faults = len(types) if scratch.has_faults else None
-    types += [ir.Type.parse(POINTER_TYPE)] if scratch.has_faults else []
+    faults = len(types) if workspace.has_faults else None
+    types += [ir.Type.parse(POINTER_TYPE)] if workspace.has_faults else []
     types += [register_type(DType.I32)] if is_repeated else []
     private = len(inputs) + len(results)
     attributes = {
@@ -116,12 +116,12 @@ def new_kernel(
             module,
             thread,
             Evaluator(thread, sources, buffers[len(inputs) : private], fast, recorder),
-            buffers[private] if scratch.partials else None,
-            Flags(thread, entry.arguments[len(tensors)]) if has_flags else None,
+            buffers[private] if workspace.partials else None,
+            Counters(thread, entry.arguments[len(tensors)]) if has_flags else None,
         )
         if is_repeated:
             number = Value(entry.arguments[len(types) - 1], DType.I32)
-            kernel.launch = thread.bind("launch", scratch.launches, number, is_uniform=True)
+            kernel.launch = thread.bind("launch", workspace.launches, number, is_uniform=True)
         yield kernel
         mlir.create("gpu.return")
         thread.end(entry)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rocfuse.elements.index import Atom, Digit, Index, Mask, Var, constant, mask_of
+from rocfuse.elements.index import Atom, DivMod, Index, Mask, Var, constant, mask_of
 from rocfuse.extents.symbolic import Symbolic, typical
 
 _SHORTEST_RUN = 8
@@ -70,7 +70,7 @@ def run_of(offset: Index, lane: Var) -> Run | None:
     def without_carry(atom: Atom, operand: Index) -> Index:
         if isinstance(atom, Var):
             return atom.index
-        if isinstance(atom, Digit) and operand.stride(lane) == 1:
+        if isinstance(atom, DivMod) and operand.stride(lane) == 1:
             period = (
                 atom.modulus if atom.divisor == 1 and atom.modulus is not None else atom.divisor
             )

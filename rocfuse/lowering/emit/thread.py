@@ -11,7 +11,7 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.index import (
     ZERO,
     Atom,
-    Digit,
+    DivMod,
     Index,
     Mask,
     Ramp,
@@ -152,24 +152,24 @@ class Thread:
         for atom in bottom_up(index.factors, missing):
             if not isinstance(atom, Var) and self.recall(atom) is None:
                 self.remember(
-                    atom, self._digit(atom) if isinstance(atom, Digit) else self._ramp(atom)
+                    atom, self._div_mod(atom) if isinstance(atom, DivMod) else self._ramp(atom)
                 )
         return self._sum(index, dtype or self.scalars.counter_type(index.low, index.high))
 
     def _ramp(self, ramp: Ramp) -> Value:
         return self._sum(ramp.of, self.scalars.counter_type(ramp.of.low, ramp.of.high)).maximum(0)
 
-    def _digit(self, digit: Digit) -> Value:
+    def _div_mod(self, div_mod: DivMod) -> Value:
         # With symbols, a divisor can exceed all that it divides in a narrow kernel.
-        scalars, modulus = self.scalars, 1 if digit.modulus is None else digit.modulus
-        ends = (digit.of.high, digit.divisor, modulus)
+        scalars, modulus = self.scalars, 1 if div_mod.modulus is None else div_mod.modulus
+        ends = (div_mod.of.high, div_mod.divisor, modulus)
         dtype = max((scalars.counter_type(0, end) for end in ends), key=lambda dtype: dtype.bits)
-        value = self._sum(digit.of, dtype)
-        if possibly(digit.divisor != 1):
-            value = scalars.quotient(value, digit.divisor)
-        if digit.modulus is not None:
-            value = scalars.remainder(value, digit.modulus)
-        return convert(value, scalars.counter_type(digit.low, digit.high))
+        value = self._sum(div_mod.of, dtype)
+        if possibly(div_mod.divisor != 1):
+            value = scalars.quotient(value, div_mod.divisor)
+        if div_mod.modulus is not None:
+            value = scalars.remainder(value, div_mod.modulus)
+        return convert(value, scalars.counter_type(div_mod.low, div_mod.high))
 
     def _sum(self, index: Index, dtype: DType) -> Value:
         # Oldest variables first, so that partial sums are shared and can leave loops.

@@ -10,7 +10,7 @@ from rocfuse.elements.position import unflatten
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import possibly
 from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.emit.kernel import Kernel, Scratch
+from rocfuse.lowering.emit.kernel import Kernel, Workspace
 from rocfuse.lowering.emit.memory import LoadPolicy
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.formulas import Formulas
@@ -22,7 +22,7 @@ class Schedule(ABC):
 
     formulas: Formulas
     threads: int
-    scratch = Scratch()
+    workspace = Workspace()
     loads = LoadPolicy()
     follow_up: "Schedule | None" = None
     """A second kernel, which then writes the results in this one's place."""

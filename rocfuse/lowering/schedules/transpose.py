@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from rocfuse.dialects.perf_config import TransposeConfig
-from rocfuse.elements.index import Digit, Index, Mask, Var
+from rocfuse.elements.index import DivMod, Index, Mask, Var
 from rocfuse.elements.terms import Load, Term
 from rocfuse.errors import Error
 from rocfuse.extents.symbolic import content, possibly, surely
@@ -28,7 +28,7 @@ _MOST_VECTORS_PER_THREAD = 64
 
 
 @dataclass(frozen=True)
-class Turn:
+class TransposePlan:
     """A kernel's formulas over (outer, across, along), and the terms that pass through LDS."""
 
     formulas: Formulas
@@ -52,13 +52,13 @@ class Turn:
         return access.widest_vector(self.formulas.loads, self.along, *stored)
 
 
-def find_turn(graph: KernelGraph, flat: Formulas) -> Turn | None:
+def plan_transpose(graph: KernelGraph, flat: Formulas) -> TransposePlan | None:
     """How the kernel's largest transposed input lies against its results, if it has one."""
     [element] = flat.space
     if any(store.domain != flat.space for store in flat.stores):
         return None
     for load in sorted(flat.loads, key=access.footprint, reverse=True):
-        digits = [a for a in load.offset.factors if isinstance(a, Digit) and a.of == element.index]
+        digits = [a for a in load.offset.factors if isinstance(a, DivMod) and a.of == element.index]
         coarse = (digit for digit in digits if possibly(digit.divisor != 1))
         unit = next((digit for digit in coarse if load.offset.factors[digit] == 1), None)
         # Without a finer digit the input is broadcast along the result, not transposed.
@@ -69,11 +69,11 @@ def find_turn(graph: KernelGraph, flat: Formulas) -> Turn | None:
         if rest == 0:
             formulas = map_formulas(graph, (outer, across, unit.divisor))
             if staged := _terms_to_stage(formulas):
-                return Turn(formulas, staged[:_MOST_STAGED])
+                return TransposePlan(formulas, staged[:_MOST_STAGED])
     return None
 
 
-def _is_finer(a: Digit, b: Digit) -> bool:
+def _is_finer(a: DivMod, b: DivMod) -> bool:
     return possibly(a.divisor != b.divisor) and surely(a.divisor <= b.divisor)
 
 
@@ -95,19 +95,21 @@ def _terms_to_stage(formulas: Formulas) -> list[Term]:
 
 
 class Transpose(Schedule):
-    def __init__(self, turn: Turn, config: TransposeConfig, architecture: Architecture) -> None:
-        self.turn, self.formulas, self.architecture = turn, turn.formulas, architecture
+    def __init__(
+        self, plan: TransposePlan, config: TransposeConfig, architecture: Architecture
+    ) -> None:
+        self.plan, self.formulas, self.architecture = plan, plan.formulas, architecture
         self.threads = thread_count(config.waves, architecture)
         self.across, self.along = config.read, config.write
         self.size = self.across * self.along
-        self.read_lane = self._lane(turn.read_vector, turn.across, self.across)
-        self.write_lane = self._lane(turn.write_vector, turn.along, self.along)
+        self.read_lane = self._lane(plan.read_vector, plan.across, self.across)
+        self.write_lane = self._lane(plan.write_vector, plan.along, self.along)
         narrowest = min(self.read_lane.extent, self.write_lane.extent)
         if self.size > _MOST_VECTORS_PER_THREAD * self.threads * narrowest:
             raise Error(f"a tile of {self.size} elements is too large for {self.threads} threads")
         self.sizes = [
             access.ceil_div(self.size * term.dtype.bytes, VECTOR_BYTES) * VECTOR_BYTES
-            for term in turn.staged
+            for term in plan.staged
         ]
         require_lds(sum(self.sizes), architecture)
 
@@ -119,7 +121,7 @@ class Transpose(Schedule):
         return lane_variable(min(width, access.power_of_two_below(self.size // self.threads)))
 
     def emit(self, kernel: Kernel) -> None:
-        thread, evaluator, staged = kernel.thread, kernel.evaluator, self.turn.staged
+        thread, evaluator, staged = kernel.thread, kernel.evaluator, self.plan.staged
         lds = kernel.allocate_lds(sum(self.sizes))
         stages = [
             lds.view(sum(self.sizes[:n]), term.dtype, self.size) for n, term in enumerate(staged)
@@ -164,8 +166,8 @@ class Transpose(Schedule):
             else:
                 across, along = element // self.along, element % self.along
             values = dict(corner)
-            values[self.turn.across] += across
-            values[self.turn.along] += along
+            values[self.plan.across] += across
+            values[self.plan.along] += along
             visits.append((Point(values, lane), self._cell(across, along), share.mine))
         return visits
 

@@ -13,14 +13,14 @@ from rocfuse.extents.assumptions import so_that
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import Condition, bounds, of, possibly, symbols_in
 from rocfuse.extents.values import substitute
-from rocfuse.lowering.variants.variant import Variant
+from rocfuse.lowering.variants.variant import KernelVariant
 
 _MOST_PINNED_VALUES = 8
 
 
 def by_emptiness(
     extents: Sequence[int], result_sizes: Sequence[int], of_cores: Sequence[int] = ()
-) -> list[Variant]:
+) -> list[KernelVariant]:
     """The last is the one in which no extent is 0. Those `of_cores` must be settled."""
     open_ones = {n for n in extents if symbols_in(n) and possibly(n < 1)}
     for extent in sorted(open_ones, key=lambda n: (len(repr(n)), repr(n))):
@@ -37,10 +37,10 @@ def by_emptiness(
             raise Error(
                 f"the extent {extent} can be 0 in too many ways: narrow the range of {names}"
             )
-    return [Variant()]
+    return [KernelVariant()]
 
 
-def _steps(extent: int, sizes: Sequence[int]) -> list[Variant]:
+def _steps(extent: int, sizes: Sequence[int]) -> list[KernelVariant]:
     """One symbol at each value that may make `extent` 0, and then over the rest of its range."""
     values = so_that(Condition(extent - 1)) or {}
     narrowed = [symbol for symbol in symbols_in(extent) if symbol.name in values]
@@ -48,8 +48,8 @@ def _steps(extent: int, sizes: Sequence[int]) -> list[Variant]:
     if not narrowed or None in left_out:
         return []
     name, whole = narrowed[0].name, of(narrowed[0])
-    pinned = (Variant((whole - n, n - whole), {name: n}) for n in left_out[0] or ())
-    return [*map(Variant().then, pinned), Variant((), {name: values[name]})]
+    pinned = (KernelVariant((whole - n, n - whole), {name: n}) for n in left_out[0] or ())
+    return [*map(KernelVariant().then, pinned), KernelVariant((), {name: values[name]})]
 
 
 def _values_left_out(whole: Symbol, kept: int, sizes: Sequence[int]) -> list[int] | None:

@@ -13,13 +13,13 @@ from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.lowering.variants.batches import by_batch
 from rocfuse.lowering.variants.empties import by_emptiness
 from rocfuse.lowering.variants.sizes import at_large, by_size
-from rocfuse.lowering.variants.variant import ALIGNMENT, Variant
+from rocfuse.lowering.variants.variant import ALIGNMENT, KernelVariant
 from rocfuse.targets.architectures import Architecture
 
 
 def variants_of(
     graph: KernelGraph, target: Architecture, has_config: bool
-) -> list[tuple[Variant, bool]]:
+) -> list[tuple[KernelVariant, bool]]:
     """In order, each with whether it is narrow. The last applies wherever no other does."""
     inner = (tensor for member in graph.members for tensor in member.op.result_types)
     buffers = [*graph.argument_types, *graph.result_types]
@@ -41,7 +41,7 @@ def variants_of(
     ]
 
 
-def _everywhere(largest: Variant, full: Variant, graph: KernelGraph) -> Variant:
+def _everywhere(largest: KernelVariant, full: KernelVariant, graph: KernelGraph) -> KernelVariant:
     """The largest size's config over the whole range, since a narrow variant may decline."""
     tensors = (*graph.argument_types, *graph.result_types)
     symbols = symbols_in(*(n for tensor in tensors for n in tensor.at(full.values).shape))
@@ -49,10 +49,10 @@ def _everywhere(largest: Variant, full: Variant, graph: KernelGraph) -> Variant:
         s.name: of(replace(s, typical=typical(largest.values.get(s.name, s.typical))))
         for s in symbols
     }
-    return full.then(Variant((), values))
+    return full.then(KernelVariant((), values))
 
 
-def _by_size(graph: KernelGraph, full: Variant, target: Architecture) -> list[Variant]:
+def _by_size(graph: KernelGraph, full: KernelVariant, target: Architecture) -> list[KernelVariant]:
     if graph.product is not None and defaults.is_worth_tiling(graph.product):
         return by_size(graph.product.at(full.values), target)
     if graph.reductions:
@@ -63,7 +63,7 @@ def _by_size(graph: KernelGraph, full: Variant, target: Architecture) -> list[Va
     return [at_large(substitute(largest.size, full.values))]
 
 
-def _aligned(graph: KernelGraph, buffers: list[TensorType]) -> Variant | None:
+def _aligned(graph: KernelGraph, buffers: list[TensorType]) -> KernelVariant | None:
     """Rows of a symbolic length are loaded as vectors only if each starts at a multiple of one."""
     ops = [member.op for member in graph.members]
     has_windows = any(op.kind is Kind.WINDOW or "kernel_shape" in op.attributes for op in ops)
@@ -83,7 +83,7 @@ def _aligned(graph: KernelGraph, buffers: list[TensorType]) -> Variant | None:
         return None
     ordered = sorted(symbols, key=lambda symbol: symbol.name)
     whole = (of(replace(s, least=-(-max(s.least, 1) // ALIGNMENT) * ALIGNMENT)) for s in ordered)
-    return Variant(
+    return KernelVariant(
         tuple(-(of(symbol) % ALIGNMENT) for symbol in ordered),
         {s.name: n // ALIGNMENT * ALIGNMENT for s, n in zip(ordered, whole)},
         is_aligned=True,

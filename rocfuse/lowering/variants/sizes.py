@@ -11,7 +11,7 @@ from itertools import pairwise
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import Config, TiledConfig
 from rocfuse.elements.recurrence import Recurrence
-from rocfuse.elements.spaces import Product, Rows
+from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import bounds, of, symbols_in, typical
 from rocfuse.extents.values import substitute
@@ -20,10 +20,10 @@ from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.attention_defaults import lengths_that_matter
 from rocfuse.lowering.recurrence_defaults import recurrence_config
 from rocfuse.lowering.variants.tiles import by_tile, results_to_fill
-from rocfuse.lowering.variants.variant import MOST_SIZES, Variant, typical_near
+from rocfuse.lowering.variants.variant import MOST_SIZES, KernelVariant, typical_near
 from rocfuse.targets.architectures import Architecture
 
-Core = Product | Rows | Recurrence
+Core = MatmulShape | Rows | Recurrence
 
 _FACTORS = (1, 48, 6, 1 / 8, 1 / 64)
 """Of the typical work, in the order in which they are worth a variant."""
@@ -41,32 +41,32 @@ class _Size:
     values: Mapping[str, int]
 
 
-def by_size(core: Core, target: Architecture) -> list[Variant]:
+def by_size(core: Core, target: Architecture) -> list[KernelVariant]:
     """Small ones first."""
-    if not isinstance(core, Product):
+    if not isinstance(core, MatmulShape):
         return _ladder(core, _FACTORS, target)
     if core.scores:
         return _by_length(core, target)
     return _with_room_to_split(core, _by_work(core, target), target)
 
 
-def at_large(work: int) -> Variant:
+def at_large(work: int) -> KernelVariant:
     """For a kernel with no core: what suits a large size costs a small one little."""
-    return Variant((), _scaled(work, symbols_in(work), max(_FACTORS)))
+    return KernelVariant((), _scaled(work, symbols_in(work), max(_FACTORS)))
 
 
-def _by_work(product: Product, target: Architecture) -> list[Variant]:
+def _by_work(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
     if not defaults.is_matrix_vector(product.typical):
         return by_tile(product, target)
     thin = product.m if product.typical.m == 1 else product.n
     if symbols_in(thin) and (tiled := by_tile(product, target)):
-        return [Variant((1 - thin,)), *tiled]
+        return [KernelVariant((1 - thin,)), *tiled]
     return _ladder(product, _FACTORS, target)
 
 
 def _with_room_to_split(
-    product: Product, variants: list[Variant], target: Architecture
-) -> list[Variant]:
+    product: MatmulShape, variants: list[KernelVariant], target: Architecture
+) -> list[KernelVariant]:
     """If K is open, little work can be many results, whose partial sums would fill the GPU."""
     results = product.batch * product.m * product.n
     if not symbols_in(product.k) or not symbols_in(results):
@@ -74,18 +74,18 @@ def _with_room_to_split(
     operands = product.batch * (product.m + product.n) * product.k * product.dtype.bytes
     room = _SPARE_BYTES + _PARTIALS_FOR_OPERANDS * operands
 
-    def guarded(variant: Variant) -> Variant:
+    def guarded(variant: KernelVariant) -> KernelVariant:
         config = defaults.product_config(product.at(variant.values), target)
-        return variant.then(Variant((room - _partial_bytes(product, config),)))
+        return variant.then(KernelVariant((room - _partial_bytes(product, config),)))
 
     variants = list(map(guarded, variants))
     if variants[-1].guard:
         growth = max(results_to_fill(target) / max(typical(results), 1), 1)
-        variants.append(Variant((), _scaled(results, symbols_in(results), growth)))
+        variants.append(KernelVariant((), _scaled(results, symbols_in(results), growth)))
     return variants
 
 
-def _partial_bytes(product: Product, config: Config) -> int:
+def _partial_bytes(product: MatmulShape, config: Config) -> int:
     """About. They are kept in whole tiles, but attention's `config.n` counts keys."""
     if not isinstance(config, TiledConfig) or config.split_k == 1:
         return 0
@@ -103,7 +103,7 @@ def _work(core: Core) -> int:
     return core.work
 
 
-def _ladder(core: Core, factors: Sequence[float], target: Architecture) -> list[Variant]:
+def _ladder(core: Core, factors: Sequence[float], target: Architecture) -> list[KernelVariant]:
     work, tried = _work(core), list[_Size]()
     for factor in factors:
         values = _scaled(work, symbols_in(work), factor)
@@ -120,11 +120,11 @@ def _ladder(core: Core, factors: Sequence[float], target: Architecture) -> list[
     firsts = {size.config: size.values for size in reversed(tried)}
     tried.sort(key=lambda size: size.work)
     steps = ((a, math.isqrt(a.work * b.work)) for a, b in pairwise(tried) if a.config != b.config)
-    smaller = [Variant((limit - work,), firsts[size.config]) for size, limit in steps]
-    return [*smaller, Variant((), firsts[tried[-1].config])]
+    smaller = [KernelVariant((limit - work,), firsts[size.config]) for size, limit in steps]
+    return [*smaller, KernelVariant((), firsts[tried[-1].config])]
 
 
-def _by_length(core: Product, target: Architecture) -> list[Variant]:
+def _by_length(core: MatmulShape, target: Architecture) -> list[KernelVariant]:
     """The rules for attention change at certain lengths, so variants do too."""
     assert core.scores is not None
     length = core.scores.queries if symbols_in(core.scores.queries) else core.k
@@ -133,7 +133,7 @@ def _by_length(core: Product, target: Architecture) -> list[Variant]:
         return _with_room_to_split(core, _ladder(core, _FACTORS, target), target)
     least, most = bounds(length)
     ends = [n for n in lengths_that_matter(core.typical, target) if least <= n < most]
-    variants: list[Variant] = []
+    variants: list[KernelVariant] = []
     for first, last in zip([least, *(n + 1 for n in ends)], [*ends, most]):
         values = _confined(length, first, last)
         is_typical = first <= typical(length) <= last
@@ -141,7 +141,7 @@ def _by_length(core: Product, target: Architecture) -> list[Variant]:
         usual = _FACTORS[:2] if is_typical else (6,)
         # A long cache always needs its split. Long queries need a tile that suits a full GPU.
         factors = _FACTORS[:3] if is_long_cache else (*usual, _FULL_GPU)
-        stretch = Variant().then(Variant((length - first, last - length), values))
+        stretch = KernelVariant().then(KernelVariant((length - first, last - length), values))
         there = core.at(values)
         sized = _with_room_to_split(there, _ladder(there, factors, target), target)
         variants += map(stretch.then, sized)

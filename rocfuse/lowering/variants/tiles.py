@@ -9,20 +9,20 @@ from itertools import combinations, pairwise
 from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.position import Position
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.extents.atoms import Symbol
 from rocfuse.extents.symbolic import of, symbols_in
 from rocfuse.lowering.defaults import is_matrix_vector
 from rocfuse.lowering.gemm_defaults import gemm_config
 from rocfuse.lowering.gemm_model import modelled_seconds
-from rocfuse.lowering.variants.variant import MOST_SIZES, Variant, typical_near
+from rocfuse.lowering.variants.variant import MOST_SIZES, KernelVariant, typical_near
 from rocfuse.targets.architectures import Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _REACH = 16
 """Sizes count from this fraction of the typical work, and up to at least this multiple."""
 _TILES_TO_FILL_A_UNIT = 4
-_HUGE = Product(1, 2**15, 2**15, 2**12, DType.F16, lambda *place: Position.at((), ()))
+_HUGE = MatmulShape(1, 2**15, 2**15, 2**12, DType.F16, lambda *place: Position.at((), ()))
 _MOST_DOUBLINGS = 16
 """Of one symbol."""
 _SAMPLES_IN_A_STEP = 4
@@ -35,16 +35,16 @@ _WORTH_A_KERNEL = 0.03
 @dataclass(frozen=True)
 class _Size:
     values: Mapping[str, int]
-    product: Product
+    product: MatmulShape
     """With plain extents."""
 
 
-def by_tile(product: Product, target: Architecture) -> list[Variant]:
+def by_tile(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
     """Small ones first, and none if no size is tiled. The typical size keeps its own tile."""
     sizes = [size for size in _sizes(product, target) if not is_matrix_vector(size.product)]
     if not sizes:
         return []
-    card, usual = typical_product(target.name), product.typical.work
+    card, usual = typical_gpu(target.name), product.typical.work
     samples = [*(x for a, b in pairwise(sizes) for x in _between(a, b)), sizes[-1].product]
     weights = [1 if x.work >= usual else _WEIGHT_OF_THE_SMALL for x in samples]
     configs = [gemm_config(size.product, target, may_split=True) for size in sizes]
@@ -64,15 +64,13 @@ def by_tile(product: Product, target: Architecture) -> list[Variant]:
     best = min((x for x in choices if typical.issubset(x)), key=cost)
     _, cuts = _divided(best, [log_times(configs[n]) for n in best])
     guards = [*((samples[cut].work - product.work,) for cut in cuts), ()]
-    return [Variant(guard, sizes[n].values) for guard, n in zip(guards, best)]
+    return [KernelVariant(guard, sizes[n].values) for guard, n in zip(guards, best)]
 
 
 def results_to_fill(target: Architecture) -> int:
     """Past this many, a larger product wants the same tile, and no split."""
     largest = gemm_config(_HUGE, target, may_split=False)
-    return (
-        _TILES_TO_FILL_A_UNIT * largest.m * largest.n * typical_product(target.name).compute_units
-    )
+    return _TILES_TO_FILL_A_UNIT * largest.m * largest.n * typical_gpu(target.name).compute_units
 
 
 def _divided(sizes: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
@@ -93,11 +91,11 @@ def _divided(sizes: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[fl
     return total, cuts
 
 
-def _sizes(product: Product, target: Architecture) -> list[_Size]:
+def _sizes(product: MatmulShape, target: Architecture) -> list[_Size]:
     """In order of work."""
     usual, full = product.typical.work, results_to_fill(target)
 
-    def is_large(x: Product) -> bool:
+    def is_large(x: MatmulShape) -> bool:
         return x.work >= usual * _REACH and x.batch * x.m * x.n >= full
 
     smaller = _walk(product, 1 / 2, lambda x: x.work * _REACH <= usual)
@@ -106,7 +104,9 @@ def _sizes(product: Product, target: Architecture) -> list[_Size]:
     return [by_work[work] for work in sorted(by_work)]
 
 
-def _walk(product: Product, factor: float, is_far: Callable[[Product], bool]) -> Iterator[_Size]:
+def _walk(
+    product: MatmulShape, factor: float, is_far: Callable[[MatmulShape], bool]
+) -> Iterator[_Size]:
     """Away from the typical values, scaling one symbol after another."""
     now: dict[str, Symbol] = {symbol.name: symbol for symbol in symbols_in(product.work)}
     for name in list(now) * _MOST_DOUBLINGS:
@@ -118,7 +118,7 @@ def _walk(product: Product, factor: float, is_far: Callable[[Product], bool]) ->
                 return
 
 
-def _between(small: _Size, large: _Size) -> Iterator[Product]:
+def _between(small: _Size, large: _Size) -> Iterator[MatmulShape]:
     a, b = small.product, large.product
     for step in range(_SAMPLES_IN_A_STEP):
         ends = (a.batch, b.batch), (a.m, b.m), (a.n, b.n), (a.k, b.k)

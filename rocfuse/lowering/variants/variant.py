@@ -14,7 +14,7 @@ ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     guard: tuple[int, ...] = ()
     """It applies where each of these is at least zero, and no earlier variant does."""
     values: Mapping[str, int] = field(default_factory=dict)
@@ -22,11 +22,11 @@ class Variant:
     is_aligned: bool = False
     """Then it only saves time: the next variant covers it."""
 
-    def then(self, inner: "Variant") -> "Variant":
+    def then(self, inner: "KernelVariant") -> "KernelVariant":
         """`inner` is in terms of this one's values."""
         values = {name: substitute(x, inner.values) for name, x in self.values.items()}
         guard = (*self.guard, *(slack for slack in inner.guard if possibly(slack < 0)))
-        return Variant(guard, {**inner.values, **values}, inner.is_aligned)
+        return KernelVariant(guard, {**inner.values, **values}, inner.is_aligned)
 
 
 def typical_near(symbol: Symbol, wanted: float) -> Symbol:

@@ -6,7 +6,7 @@ step is found once, and then the heads walk those steps in the order in which th
 
 from rocfuse.dialects.definition import Kind
 from rocfuse.passes.fusion import hip_ep_legality as legality
-from rocfuse.passes.fusion.graph import Graph, Node
+from rocfuse.passes.fusion.graph import FusionNode, Graph
 from rocfuse.passes.fusion.plan import Group, Plan, Reason
 
 
@@ -21,10 +21,10 @@ class _Chains:
     def __init__(self, graph: Graph) -> None:
         self._nodes = [node for node in graph.nodes if node.view]
         self._fusible = {n for n in self._nodes if n.view and legality.is_fusible(n.view)}
-        self._step: dict[Node, Node] = {}
-        self._head_of: dict[Node, Node] = {}
-        self._chains: dict[Node, list[Node]] = {}
-        self._turn: dict[Node, int] = {}
+        self._step: dict[FusionNode, FusionNode] = {}
+        self._head_of: dict[FusionNode, FusionNode] = {}
+        self._chains: dict[FusionNode, list[FusionNode]] = {}
+        self._turn: dict[FusionNode, int] = {}
         """For a head, the place in the block at which a sweep from the bottom outlines it."""
         self._find_steps()
         for head in self._heads():
@@ -39,7 +39,7 @@ class _Chains:
         heads = sorted(self._chains, key=lambda head: -self._turn[head])
         return [Group(self._chains[head]) for head in heads if head not in self._only_copies]
 
-    def why_apart(self, producer: Node, consumer: Node) -> Reason | None:
+    def why_apart(self, producer: FusionNode, consumer: FusionNode) -> Reason | None:
         head = self._head_of.get(producer)
         if head and head is self._head_of.get(consumer):
             return Reason.ONLY_COPIES if head in self._only_copies else None
@@ -67,10 +67,10 @@ class _Chains:
             if (user in self._fusible or goes_on) and result in user.inputs:
                 self._step[node] = user
 
-    def _heads(self) -> list[Node]:
+    def _heads(self) -> list[FusionNode]:
         """Where chains meet, an anchor wins over a pointwise op, and then the later head."""
         anchors, others = [], []
-        reached: set[Node] = set()
+        reached: set[FusionNode] = set()
         for node in self._nodes:
             if node.name in legality.ANCHORS:
                 anchors.append(node)
@@ -82,7 +82,7 @@ class _Chains:
                 reached.add(self._step[node])
         return [*reversed(anchors), *reversed(others)]
 
-    def _grow(self, head: Node) -> None:
+    def _grow(self, head: FusionNode) -> None:
         chain = [head]
         while (step := self._step.get(chain[-1])) and step not in self._head_of:
             chain.append(step)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rocfuse import mlir
-from rocfuse.passes.fusion.graph import Graph, Value
+from rocfuse.passes.fusion.graph import FusionValue, Graph
 from rocfuse.passes.fusion.plan import Group, Plan, Reason
 
 
@@ -24,7 +24,7 @@ def _results_to_copy(graph: Graph, plan: Plan) -> list[int]:
     if graph.terminator.name != "func.return":
         return []
     providers = plan.all_providers()
-    buffer_of: dict[Value, Value] = {}
+    buffer_of: dict[FusionValue, FusionValue] = {}
     for node in graph.nodes:
         if node.is_reshape and not providers.get(node):
             buffer_of[node.results[0]] = buffer_of.get(node.inputs[0], node.inputs[0])

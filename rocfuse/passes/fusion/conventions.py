@@ -9,8 +9,8 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.definition import Kind
 from rocfuse.mlir import ir
-from rocfuse.passes.fusion.graph import Node
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.graph import FusionNode
+from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.targets.architectures import architecture
 
 _MOST_OPS_IN_A_NAME = 4
@@ -34,13 +34,13 @@ class Convention(ABC):
         self._numbers = itertools.count()
 
     @abstractmethod
-    def clones(self, producer: Node) -> bool:
+    def clones(self, producer: FusionNode) -> bool:
         """Whether a kernel has its own copy of an input's producer, in place of an argument."""
 
     @abstractmethod
     def declare(
-        self, kernels: Sequence[Kernel], caller: ir.Operation
-    ) -> Iterator[tuple[Kernel, str, ir.InsertionPoint]]:
+        self, kernels: Sequence[FusedKernel], caller: ir.Operation
+    ) -> Iterator[tuple[FusedKernel, str, ir.InsertionPoint]]:
         """Each kernel's name and place, as it is to be made. `kernels` are in launch order."""
 
     def _new_symbol(self, stem: str) -> str:
@@ -53,14 +53,14 @@ class HipEpConvention(Convention):
     keeps_destinations = True
     takes_rank_0 = False
 
-    def clones(self, producer: Node) -> bool:
+    def clones(self, producer: FusionNode) -> bool:
         if producer.name != "hip.constant" or "value" not in producer.operation.attributes:
             return False
         return mlir.type_of(producer.results[0].handle).rank == 0
 
     def declare(
-        self, kernels: Sequence[Kernel], caller: ir.Operation
-    ) -> Iterator[tuple[Kernel, str, ir.InsertionPoint]]:
+        self, kernels: Sequence[FusedKernel], caller: ir.Operation
+    ) -> Iterator[tuple[FusedKernel, str, ir.InsertionPoint]]:
         for kernel in sorted(kernels, key=lambda kernel: kernel.number):
             yield kernel, self._new_symbol("rocMlir"), ir.InsertionPoint.at_block_begin(self._body)
 
@@ -71,19 +71,19 @@ class NativeConvention(Convention):
     keeps_destinations = False
     takes_rank_0 = True
 
-    def clones(self, producer: Node) -> bool:
+    def clones(self, producer: FusionNode) -> bool:
         if producer.name in constants.CONSTANT_OPS:
             return constants.literal(producer.results[0].handle) is not None
         return producer.name in constants.EMPTY_OPS
 
     def declare(
-        self, kernels: Sequence[Kernel], caller: ir.Operation
-    ) -> Iterator[tuple[Kernel, str, ir.InsertionPoint]]:
+        self, kernels: Sequence[FusedKernel], caller: ir.Operation
+    ) -> Iterator[tuple[FusedKernel, str, ir.InsertionPoint]]:
         for kernel in kernels:
             yield kernel, self._new_symbol(f"{_summary(kernel)}_"), ir.InsertionPoint(caller)
 
 
-def _summary(kernel: Kernel) -> str:
+def _summary(kernel: FusedKernel) -> str:
     """The names of a kernel's main ops, in order: `conv_add_max`."""
     kinds = {
         node.name.rpartition(".")[2]: node.view.kind

@@ -15,11 +15,11 @@ from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGroup, SourceOp
 from rocfuse.mlir import ir
-from rocfuse.passes.fusion.graph import Graph, Node, Value
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
+from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.version import source_digest
 
-Reasons = Mapping[tuple[Node, Node], enum.Enum]
+Reasons = Mapping[tuple[FusionNode, FusionNode], enum.Enum]
 """By producer and consumer. A member's name is the code, and its value the explanation."""
 
 
@@ -33,7 +33,7 @@ class Catalogue:
         tensors = (x for x in arguments if str(x.type) != table.CONTEXT_TYPE)
         self._inputs = {handle: number for number, handle in enumerate(tensors)}
         self._spellings: dict[ir.Type, str] = {}
-        self.ops: dict[Node, SourceOp] = {}
+        self.ops: dict[FusionNode, SourceOp] = {}
         counts: Counter[str] = Counter()
         for node in graph.nodes[:-1]:
             if not node.is_source:
@@ -43,10 +43,10 @@ class Catalogue:
         self._outputs = self._operands(graph.terminator.operands)
         self.fingerprint = self._fingerprint()
 
-    def id(self, node: Node) -> str:
+    def id(self, node: FusionNode) -> str:
         return self.ops[node].id
 
-    def planned(self, kernels: Sequence[Kernel]) -> SourceGraph:
+    def planned(self, kernels: Sequence[FusedKernel]) -> SourceGraph:
         homes = Counter(member for kernel in kernels for member in kernel.members)
         groups = []
         for kernel in kernels:
@@ -58,7 +58,7 @@ class Catalogue:
         ops, origins = tuple(self.ops.values()), (self.compiler, self.source)
         return SourceGraph(self.fingerprint, ops, self._outputs, tuple(groups), *origins)
 
-    def _describe(self, node: Node, id: str) -> SourceOp:
+    def _describe(self, node: FusionNode, id: str) -> SourceOp:
         if node.view:
             kind, inputs = "reshape" if node.is_reshape else node.view.kind.value, node.inputs
         else:
@@ -73,16 +73,16 @@ class Catalogue:
             self._operands(inputs),
         )
 
-    def _operands(self, values: Sequence[Value]) -> tuple[Operand, ...]:
+    def _operands(self, values: Sequence[FusionValue]) -> tuple[Operand, ...]:
         tensors = (value for value in values if self._type(value) != table.CONTEXT_TYPE)
         return tuple(Operand(self._source(value), self._type(value)) for value in tensors)
 
-    def _source(self, value: Value) -> str | None:
+    def _source(self, value: FusionValue) -> str | None:
         if value.producer is None:
             return f"input:{self._inputs.setdefault(value.handle, len(self._inputs))}"
         return self.id(value.producer) if value.producer in self.ops else None
 
-    def _type(self, value: Value) -> str:
+    def _type(self, value: FusionValue) -> str:
         type = value.handle.type
         if type not in self._spellings:
             described = mlir.describe(type)
@@ -119,7 +119,7 @@ def _short(tensor: TensorType) -> str:
     return str(tensor).removeprefix("tensor<").removesuffix(">")
 
 
-def kernel_stores(kernel: Kernel) -> dict[Node, None]:
+def kernel_stores(kernel: FusedKernel) -> dict[FusionNode, None]:
     """The members whose results a kernel writes, as an ordered set."""
     producers = {output.producer for output in kernel.outputs}
     return dict.fromkeys(member for member in kernel.members if member in producers)
@@ -145,7 +145,9 @@ class Decisions:
     origins: dict[ir.Value, Origin] = field(default_factory=dict)
     """By a dispatch's first result, since that stays when equal kernels are merged."""
 
-    def add(self, catalogue: Catalogue, kernels: Mapping[str, Kernel], unfused: Reasons) -> None:
+    def add(
+        self, catalogue: Catalogue, kernels: Mapping[str, FusedKernel], unfused: Reasons
+    ) -> None:
         """Called once a graph has been outlined into `kernels`."""
         ops = catalogue.ops
         self.graphs.append(catalogue.planned(list(kernels.values())))

@@ -18,25 +18,25 @@ _SOURCES = (*constants.EMPTY_OPS, *constants.CONSTANT_OPS)
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Value:
+class FusionValue:
     handle: ir.Value
     type: ir.Type
-    producer: Node | None = None
+    producer: FusionNode | None = None
     """None for a value from outside the block, such as an argument."""
-    users: list[Node] = field(default_factory=list)
+    users: list[FusionNode] = field(default_factory=list)
     """One entry for each live use, so `mul(t, t)` is listed twice."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Node:
+class FusionNode:
     index: int
     """Its place in the block."""
     operation: ir.Operation
     name: str
     location: ir.Location
-    operands: list[Value]
-    results: Sequence[Value] = ()
-    captures: Sequence[Value] = ()
+    operands: list[FusionValue]
+    results: Sequence[FusionValue] = ()
+    captures: Sequence[FusionValue] = ()
     """The block's values that its regions use; for a terminator, also those other blocks use."""
     is_pure: bool = False
     """Whether it may be moved or erased. All other ops keep their order."""
@@ -44,11 +44,11 @@ class Node:
     """Present exactly if the op can be a member of a group."""
 
     # The operands of an op that has a view, by role.
-    context: Value | None = None
-    inputs: Sequence[Value] = ()
-    static_inputs: Sequence[Value] = ()
+    context: FusionValue | None = None
+    inputs: Sequence[FusionValue] = ()
+    static_inputs: Sequence[FusionValue] = ()
     """Read by the compiler, as axes are, and not by the kernel."""
-    destinations: Sequence[Value] = ()
+    destinations: Sequence[FusionValue] = ()
 
     @property
     def is_source(self) -> bool:
@@ -74,14 +74,14 @@ class Graph:
     ) -> None:
         """Without `symbols`, an op with a symbolic extent is one that cannot be compiled."""
         self.function = function
-        self._values: dict[ir.Value, Value] = {}
+        self._values: dict[ir.Value, FusionValue] = {}
         everything = [self._read(index, op) for index, op in enumerate(operations)]
         if len(function.regions[0].blocks) > 1:
             _capture_for_other_blocks(everything)
 
-        self.nodes: list[Node] = []
+        self.nodes: list[FusionNode] = []
         """The live ops in order, ending with the terminator."""
-        self.dead: list[Node] = []
+        self.dead: list[FusionNode] = []
         viewer = _Viewer(symbols)
         for node in reversed(everything):
             if node.is_pure and not any(result.users for result in node.results):
@@ -95,10 +95,10 @@ class Graph:
         self.nodes.reverse()
 
     @property
-    def terminator(self) -> Node:
+    def terminator(self) -> FusionNode:
         return self.nodes[-1]
 
-    def edges(self) -> Iterator[tuple[Node, Node]]:
+    def edges(self) -> Iterator[tuple[FusionNode, FusionNode]]:
         """Each computed value's way from producer to consumer, where either could be fused."""
         for consumer in self.nodes[:-1]:
             read = consumer.inputs if consumer.view else (*consumer.operands, *consumer.captures)
@@ -106,15 +106,15 @@ class Graph:
                 if producer and (producer.view or (consumer.view and not producer.is_source)):
                     yield producer, consumer
 
-    def _value(self, handle: ir.Value) -> Value:
+    def _value(self, handle: ir.Value) -> FusionValue:
         value = self._values.get(handle)
         if value is None:
-            value = self._values[handle] = Value(handle, handle.type)
+            value = self._values[handle] = FusionValue(handle, handle.type)
         return value
 
-    def _read(self, index: int, op: ir.Operation) -> Node:
-        node = Node(index, op, op.name, op.location, [self._value(x) for x in op.operands])
-        node.results = [Value(handle, handle.type, node) for handle in op.results]
+    def _read(self, index: int, op: ir.Operation) -> FusionNode:
+        node = FusionNode(index, op, op.name, op.location, [self._value(x) for x in op.operands])
+        node.results = [FusionValue(handle, handle.type, node) for handle in op.results]
         if len(op.regions):
             used = (x for inner in _nested_in(op) for x in inner.operands)
             node.captures = [self._values[x] for x in used if x in self._values]
@@ -156,7 +156,7 @@ class _Viewer:
         self._symbols = symbols
         self._seen: dict[Hashable, Op | None] = {}
 
-    def attach(self, node: Node, row: Definition) -> None:
+    def attach(self, node: FusionNode, row: Definition) -> None:
         given, outs = node.operands, len(node.results)
         if row.has_context:
             given = given[1:-outs]
@@ -172,7 +172,7 @@ class _Viewer:
             node.inputs = [x for x, static in zip(given, is_static) if not static]
             node.static_inputs = [x for x, static in zip(given, is_static) if static]
 
-    def _like(self, node: Node, row: Definition, given: Sequence[Value]) -> Op | None:
+    def _like(self, node: FusionNode, row: Definition, given: Sequence[FusionValue]) -> Op | None:
         """The view of an op that is decided by its types and attributes alone."""
         present = node.operation.attributes
         attributes = [present.get(name) for name in (*row.attributes, table.SEGMENTS)]
@@ -186,7 +186,7 @@ class _Viewer:
         return Op(row, inputs, view.types, view.attributes, view.result_types)
 
 
-def _is_only_a_shape(node: Node) -> bool:
+def _is_only_a_shape(node: FusionNode) -> bool:
     """Whether the op gives extents that only the compiler reads. Its users have their views."""
     value = node.results[0]
     return node.name == constants.EXTENTS and all(
@@ -205,7 +205,7 @@ def _nested_in(op: ir.Operation) -> list[ir.Operation]:
     return found[:-1]
 
 
-def _capture_for_other_blocks(nodes: Sequence[Node]) -> None:
+def _capture_for_other_blocks(nodes: Sequence[FusionNode]) -> None:
     """Other blocks run after the terminator, so their uses count as its own."""
     local = Counter(value for node in nodes for value in (*node.operands, *node.captures))
     results = (result for node in nodes for result in node.results)

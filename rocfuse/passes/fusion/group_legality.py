@@ -15,8 +15,8 @@ from rocfuse.errors import Error
 from rocfuse.lowering import defaults, formulas
 from rocfuse.lowering.kernel_graph import KernelGraph, Member, shared_rows
 from rocfuse.lowering.lower import schedule_for
-from rocfuse.passes.fusion.graph import Node
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.graph import FusionNode
+from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.targets.architectures import Architecture
 from rocfuse.traversal import bottom_up
 
@@ -25,10 +25,10 @@ MOST_ARGUMENTS = 256
 MOST_REPEATS = 4096
 """An op is computed once for each place that it is read at, which can double with every op."""
 
-Namer = Callable[[Node], str]
+Namer = Callable[[FusionNode], str]
 
 
-def require_legal(kernel: Kernel, target: Architecture, name: Namer) -> None:
+def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> None:
     """Raises an Error that gives the reason, with the ops at fault called by `name`."""
     if (count := len(kernel.arguments) + len(kernel.outputs)) > MOST_ARGUMENTS:
         raise Error(f"it would have {count} arguments, and a kernel can have {MOST_ARGUMENTS}")
@@ -67,11 +67,11 @@ def require_legal(kernel: Kernel, target: Architecture, name: Namer) -> None:
     schedule_for(graph, defaults.tuned_config(graph, target), target)
 
 
-def _views(kernel: Kernel) -> dict[Node, Op]:
+def _views(kernel: FusedKernel) -> dict[FusionNode, Op]:
     """In the order in which the lowering will find them in the outlined kernel."""
     members = set(kernel.members)
 
-    def inside(producers: Iterable[Node | None]) -> list[Node]:
+    def inside(producers: Iterable[FusionNode | None]) -> list[FusionNode]:
         return [node for node in producers if node in members]
 
     roots = inside(output.producer for output in kernel.outputs)
@@ -79,7 +79,7 @@ def _views(kernel: Kernel) -> dict[Node, Op]:
     return {node: node.view for node in nodes if node.view}
 
 
-def _graph(kernel: Kernel, views: dict[Node, Op]) -> KernelGraph:
+def _graph(kernel: FusedKernel, views: dict[FusionNode, Op]) -> KernelGraph:
     return KernelGraph(
         [Member(op, [result.handle for result in node.results]) for node, op in views.items()],
         [argument.handle for argument in kernel.arguments],
@@ -87,7 +87,7 @@ def _graph(kernel: Kernel, views: dict[Node, Op]) -> KernelGraph:
     )
 
 
-def _require_same_rows(reductions: dict[Node, Op], target: Architecture, name: Namer) -> None:
+def _require_same_rows(reductions: dict[FusionNode, Op], target: Architecture, name: Namer) -> None:
     (first, rows), *others = ((n, r) for n, op in reductions.items() if (r := shared_rows(op)))
     config = defaults.reduction_config(rows, target)
     for node, other in others:
@@ -107,10 +107,10 @@ class _Watcher:
     """Stands between the tracer and the ops' element rules, to see which op makes each fold."""
 
     def __init__(self, most_evaluations: int) -> None:
-        self.makers: dict[Term, Node] = {}
+        self.makers: dict[Term, FusionNode] = {}
         self._evaluations_left = most_evaluations
 
-    def watch(self, node: Node, view: Op) -> Op:
+    def watch(self, node: FusionNode, view: Op) -> Op:
         def element(_: Op, site: Site) -> Element:
             self._evaluations_left -= 1
             if self._evaluations_left < 0:
@@ -132,7 +132,7 @@ class _Watcher:
 
 
 def _require_shared_folds(
-    graph: KernelGraph, watcher: _Watcher, reductions: list[Node], name: Namer
+    graph: KernelGraph, watcher: _Watcher, reductions: list[FusionNode], name: Namer
 ) -> None:
     """Threads share the folds of the reductions, all of them and no others."""
     rule = "a row's statistics can be used only in that row"

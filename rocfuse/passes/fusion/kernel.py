@@ -5,22 +5,24 @@ from dataclasses import dataclass, field
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
-from rocfuse.passes.fusion.graph import Node, Value
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 
 
 @dataclass(eq=False, repr=False)
-class Kernel:
+class FusedKernel:
     number: int
     """Its place in the plan."""
-    members: Sequence[Node]
+    members: Sequence[FusionNode]
     """In block order. A copy has none."""
-    body: set[Node]
+    body: set[FusionNode]
     """The members, and the constants and destinations that come along with them."""
-    arguments: dict[Value, None] = field(default_factory=dict)
+    arguments: dict[FusionValue, None] = field(default_factory=dict)
     """An ordered set."""
-    outputs: list[Value] = field(default_factory=list)
+    outputs: list[FusionValue] = field(default_factory=list)
 
-    def take_inputs(self, values: Iterable[Value], clones: Callable[[Node], bool]) -> None:
+    def take_inputs(
+        self, values: Iterable[FusionValue], clones: Callable[[FusionNode], bool]
+    ) -> None:
         for value in values:
             if not self._has(value):
                 self._take(value, value.producer is not None and clones(value.producer))
@@ -42,23 +44,23 @@ class Kernel:
                     name = value.producer and value.producer.name
                     self._take(value, name in constants.EMPTY_OPS)
 
-    def _has(self, value: Value) -> bool:
+    def _has(self, value: FusionValue) -> bool:
         return value in self.arguments or value.producer in self.body
 
-    def _take(self, value: Value, with_producer: bool) -> None:
+    def _take(self, value: FusionValue, with_producer: bool) -> None:
         if with_producer and value.producer:
             self.body.add(value.producer)
         else:
             self.arguments[value] = None
 
 
-def _is_inline_constant(node: Node) -> bool:
+def _is_inline_constant(node: FusionNode) -> bool:
     if node.name == constants.EXTENTS:
         return True
     return node.name in constants.CONSTANT_OPS and "value" in node.operation.attributes
 
 
-def _can_follow(producer: Node) -> bool:
+def _can_follow(producer: FusionNode) -> bool:
     """Whether a destination's producer is a view that stays valid in a kernel.
 
     One of a rank-0 buffer does not, since that would arrive with rank 1.

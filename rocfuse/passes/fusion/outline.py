@@ -8,13 +8,13 @@ from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.conventions import Convention
-from rocfuse.passes.fusion.graph import Graph, Node, Value
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
+from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.passes.fusion.plan import Plan
 from rocfuse.passes.fusion.schedule import Schedule
 
 
-def outline(graph: Graph, plan: Plan, convention: Convention) -> dict[str, Kernel]:
+def outline(graph: Graph, plan: Plan, convention: Convention) -> dict[str, FusedKernel]:
     """Apply `plan` and erase what is then dead. Returns the kernels by name, in launch order.
 
     A plan that cannot be applied raises Error before anything is changed.
@@ -28,13 +28,13 @@ class _Outliner:
         self._schedule = schedule
         self._convention = convention
         self._context_type = ir.Type.parse(table.CONTEXT_TYPE)
-        self._replacements: dict[Value, ir.Value] = {}
+        self._replacements: dict[FusionValue, ir.Value] = {}
         self._homes = Counter(node for kernel in schedule.kernels for node in kernel.body)
         """How many places an op ends up in. With one it is moved there, and not cloned."""
-        self._homes.update(step for step in schedule.steps if isinstance(step, Node))
+        self._homes.update(step for step in schedule.steps if isinstance(step, FusionNode))
         self._staying = set(schedule.steps)
 
-    def run(self) -> dict[str, Kernel]:
+    def run(self) -> dict[str, FusedKernel]:
         names, bodies = {}, {}
         for kernel, name, point in self._convention.declare(
             self._schedule.kernels, self._graph.function
@@ -50,18 +50,18 @@ class _Outliner:
         self._erase_leftovers()
         return {names[kernel]: kernel for kernel in self._schedule.kernels}
 
-    def _location(self, kernel: Kernel) -> ir.Location:
+    def _location(self, kernel: FusedKernel) -> ir.Location:
         return (kernel.members[0] if kernel.members else self._graph.terminator).location
 
     # The calling side
 
-    def _rebuild_block(self, names: dict[Kernel, str]) -> None:
+    def _rebuild_block(self, names: dict[FusedKernel, str]) -> None:
         """Line the steps up before the terminator, which leaves all other ops above them."""
         terminator = self._graph.terminator.operation
         copied = {kernel: operand for operand, kernel in self._schedule.copies.items()}
         with ir.InsertionPoint(terminator):
             for step in self._schedule.steps[:-1]:
-                if isinstance(step, Node):
+                if isinstance(step, FusionNode):
                     step.operation.move_before(terminator)
                     continue
                 with self._location(step):
@@ -73,7 +73,7 @@ class _Outliner:
                     output.handle.replace_all_uses_with(result)
                     self._replacements[output] = result
 
-    def _dispatch(self, kernel: Kernel, name: str) -> list[ir.Value]:
+    def _dispatch(self, kernel: FusedKernel, name: str) -> list[ir.Value]:
         context = self._schedule.context_of(kernel)
         operands = [self._current(context) if context else self._any_context]
         for argument in kernel.arguments:
@@ -89,10 +89,10 @@ class _Outliner:
         op = ir.Operation.create(self._convention.dispatch_op, types, operands, attributes)
         return list(op.results)
 
-    def _current(self, value: Value) -> ir.Value:
+    def _current(self, value: FusionValue) -> ir.Value:
         return self._replacements.get(value, value.handle)
 
-    def _passed_type(self, argument: Value) -> ir.Type:
+    def _passed_type(self, argument: FusionValue) -> ir.Type:
         tensor = argument.type
         if self._convention.takes_rank_0 or tensor.rank > 0:
             return tensor
@@ -119,7 +119,7 @@ class _Outliner:
         return mlir.create("ub.poison", (), self._context_type)
 
     def _erase_leftovers(self) -> None:
-        def is_left_over(node: Node) -> bool:
+        def is_left_over(node: FusionNode) -> bool:
             return node not in self._staying and self._homes[node] != 1
 
         leftovers = [*self._graph.dead, *filter(is_left_over, self._graph.nodes)]
@@ -128,7 +128,7 @@ class _Outliner:
 
     # The kernel's side
 
-    def _declare(self, kernel: Kernel, name: str) -> ir.Block:
+    def _declare(self, kernel: FusedKernel, name: str) -> ir.Block:
         inputs = [self._passed_type(argument) for argument in kernel.arguments]
         signature = ir.FunctionType.get(inputs, [output.type for output in kernel.outputs])
         attributes = {
@@ -140,7 +140,7 @@ class _Outliner:
         function = ir.Operation.create("func.func", attributes=attributes, regions=1)
         return function.regions[0].blocks.append(*inputs)
 
-    def _fill(self, kernel: Kernel, body: ir.Block) -> None:
+    def _fill(self, kernel: FusedKernel, body: ir.Block) -> None:
         context = mlir.create("ub.poison", (), self._context_type)
         inside = dict(zip(kernel.arguments, body.arguments))
         end = mlir.create("func.return")
@@ -160,7 +160,7 @@ class _Outliner:
         mlir.create("func.return", [inside[output] for output in kernel.outputs])
 
     def _operands(
-        self, node: Node, context: ir.Value, inside: dict[Value, ir.Value]
+        self, node: FusionNode, context: ir.Value, inside: dict[FusionValue, ir.Value]
     ) -> list[ir.Value]:
         """What stands for each of `node`'s operands in a kernel."""
         inputs = node.operands[1 : -len(node.results)] if node.context else node.operands
@@ -173,7 +173,7 @@ class _Outliner:
         return [context, *operands, *fresh]
 
 
-def _result_shape(node: Node) -> ir.Value:
+def _result_shape(node: FusionNode) -> ir.Value:
     """For a static input that is no constant: in an op with a view, that can only be its shape."""
     assert node.view and len(node.static_inputs) == 1
     return Builder(None).integers(node.view.result.shape)

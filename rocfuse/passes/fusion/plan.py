@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocfuse.passes.fusion.graph import Node
+from rocfuse.passes.fusion.graph import FusionNode
 
 
 class Reason(enum.Enum):
@@ -37,16 +37,16 @@ class Reason(enum.Enum):
 class Group:
     """The ops of one kernel: any DAG of ops that have views."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[FusionNode]
 
 
 @dataclass(frozen=True)
 class Plan:
     groups: Sequence[Group]
     """An op may be in several, each of which computes it anew."""
-    unfused: Mapping[tuple[Node, Node], Reason] = field(default_factory=dict)
+    unfused: Mapping[tuple[FusionNode, FusionNode], Reason] = field(default_factory=dict)
     """By producer and consumer."""
-    providers: Mapping[Node, Group | None] = field(default_factory=dict)
+    providers: Mapping[FusionNode, Group | None] = field(default_factory=dict)
     """The group that stores an op's results for those outside, if not the first that has the op.
 
     With None no group does: the op also stays in the graph, as a reshape can at no cost.
@@ -54,6 +54,6 @@ class Plan:
     copies: Sequence[int] = ()
     """The operands of the terminator that are first copied to buffers of their own."""
 
-    def all_providers(self) -> dict[Node, Group | None]:
+    def all_providers(self) -> dict[FusionNode, Group | None]:
         first = {node: group for group in reversed(self.groups) for node in group.nodes}
         return {**first, **self.providers}

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from rocfuse.errors import Error
-from rocfuse.explain.plan_format import Description, Entry, PlanText
+from rocfuse.explain.plan_format import Description, PlanEntry, PlanText
 from rocfuse.explain.records import SourceOp
 from rocfuse.passes.fusion.decisions import Catalogue
 
@@ -196,7 +196,7 @@ def _translated(
     def kept(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         return [(ids[a], ids[b]) for a, b in pairs if a in ids and b in ids]
 
-    groups = [[Entry(ids[x.id], x.is_private) for x in xs if x.id in ids] for xs in text.groups]
+    groups = [[PlanEntry(ids[x.id], x.is_private) for x in xs if x.id in ids] for xs in text.groups]
     listed, taken = {entry.id for group in groups for entry in group}, set(ids.values())
     places = {description.place for description in saved.values()}
     rest = [op.id for op in computing if op.id not in listed]

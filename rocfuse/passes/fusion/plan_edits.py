@@ -10,23 +10,23 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.errors import Error
 from rocfuse.lowering.kernel_graph import shared_rows
 from rocfuse.passes.fusion.decisions import Catalogue
-from rocfuse.passes.fusion.graph import Node, Value
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Group, Plan
 from rocfuse.traversal import bottom_up
 
 
 @dataclass(eq=False)
 class Draft:
-    ops: set[Node] = field(default_factory=set)
-    stored: set[Node] = field(default_factory=set)
+    ops: set[FusionNode] = field(default_factory=set)
+    stored: set[FusionNode] = field(default_factory=set)
     """Those that it writes if anything outside needs them. An op is in one such set at most."""
 
 
-_Step = Draft | Node
+_Step = Draft | FusionNode
 """A kernel, or an op that stays in the block."""
 
 
-def way_back(value: Value) -> list[Node]:
+def way_back(value: FusionValue) -> list[FusionNode]:
     """The reshapes behind a value, nearest first, and then the op that computes it, if any."""
     way = []
     while (node := value.producer) is not None:
@@ -37,7 +37,9 @@ def way_back(value: Value) -> list[Node]:
     return way
 
 
-def way_through(new: Collection[Node], producer: Node, consumer: Node) -> list[Node] | None:
+def way_through(
+    new: Collection[FusionNode], producer: FusionNode, consumer: FusionNode
+) -> list[FusionNode] | None:
     """As `way_back`, to `producer` or what it reshapes, but also through the ops in `new`."""
     ways, seen = [way_back(value) for value in consumer.inputs], set()
     for way in ways:  # it grows, so the shortest comes first
@@ -49,7 +51,7 @@ def way_through(new: Collection[Node], producer: Node, consumer: Node) -> list[N
     return None
 
 
-def _has_core(node: Node) -> bool:
+def _has_core(node: FusionNode) -> bool:
     """Whether a kernel has to be built around it."""
     op = node.view
     return op is not None and bool(
@@ -57,10 +59,10 @@ def _has_core(node: Node) -> bool:
     )
 
 
-def _readers(node: Node) -> list[Node]:
+def _readers(node: FusionNode) -> list[FusionNode]:
     """Looking through reshapes."""
 
-    def users(of: Node) -> list[Node]:
+    def users(of: FusionNode) -> list[FusionNode]:
         is_open = of is node or of.is_reshape
         return [user for result in of.results for user in result.users] if is_open else []
 
@@ -75,10 +77,10 @@ class Grouping:
         rest = (n for n in self._graph.nodes if n.view and not n.is_reshape and n not in listed)
         self._drafts = [*drafts, *(Draft({node}, {node}) for node in rest)]
 
-    def having(self, node: Node) -> list[Draft]:
+    def having(self, node: FusionNode) -> list[Draft]:
         return [draft for draft in self._drafts if node in draft.ops]
 
-    def adopt(self, new: Sequence[Node]) -> None:
+    def adopt(self, new: Sequence[FusionNode]) -> None:
         """Ops that the file could not list go to their readers, or else stay with their node."""
         waiting = set(new)
         for node in reversed(new):
@@ -89,15 +91,17 @@ class Grouping:
             if node in waiting:
                 self._move(node, self._producers_in_node(node)[-1:], waiting)
 
-    def _of_its_node(self, node: Node, others: Sequence[Node]) -> list[Node]:
+    def _of_its_node(self, node: FusionNode, others: Sequence[FusionNode]) -> list[FusionNode]:
         place = self._ops[node].place
         return [x for x in others if x in self._ops and self._ops[x].place == place]
 
-    def _producers_in_node(self, node: Node) -> list[Node]:
+    def _producers_in_node(self, node: FusionNode) -> list[FusionNode]:
         producers = (way[-1] for way in map(way_back, node.inputs) if way)
         return self._of_its_node(node, sorted(producers, key=lambda x: x.index))
 
-    def _move(self, node: Node, neighbours: Sequence[Node], waiting: set[Node]) -> None:
+    def _move(
+        self, node: FusionNode, neighbours: Sequence[FusionNode], waiting: set[FusionNode]
+    ) -> None:
         """From its own group to theirs. The first stores it, and the others compute it again."""
         [own] = self.having(node)
         drafts = [draft for x in neighbours for draft in self.having(x) if draft is not own]
@@ -112,7 +116,7 @@ class Grouping:
             ways = [way_back(x) for op in draft.ops.intersection(neighbours) for x in op.inputs]
             draft.ops.update(op for way in ways if node in way for op in way)
 
-    def join(self, way: list[Node], consumer: Node) -> None:
+    def join(self, way: list[FusionNode], consumer: FusionNode) -> None:
         """Put the producer at the end of `way` wherever `consumer` is."""
         producer = way[-1]
         home = next((draft for draft in self._drafts if producer in draft.stored), None)
@@ -131,7 +135,7 @@ class Grouping:
                 if way and way[-1] in draft.stored:
                     draft.ops.update(way)
 
-    def split(self, producer: Node, consumer: Node) -> None:
+    def split(self, producer: FusionNode, consumer: FusionNode) -> None:
         for draft in self.having(consumer):
             if producer not in draft.ops:
                 continue
@@ -151,9 +155,9 @@ class Grouping:
             if node.view and not node.is_reshape and node not in homes:
                 homes[node] = Draft({node}, {node})
 
-        steps_of: dict[Node, dict[_Step, None]] = defaultdict(dict)
-        members: dict[Draft, list[Node]] = defaultdict(list)
-        waits: dict[_Step, dict[_Step, tuple[Node, Node]]] = defaultdict(dict)
+        steps_of: dict[FusionNode, dict[_Step, None]] = defaultdict(dict)
+        members: dict[Draft, list[FusionNode]] = defaultdict(list)
+        waits: dict[_Step, dict[_Step, tuple[FusionNode, FusionNode]]] = defaultdict(dict)
         impure = [node for node in self._graph.nodes if not node.is_pure]
         for node in impure:
             steps_of[node][node] = None
@@ -180,7 +184,9 @@ class Grouping:
         }
         return Plan(list(groups.values()), providers=providers)
 
-    def _require_order(self, waits: dict[_Step, dict[_Step, tuple[Node, Node]]]) -> None:
+    def _require_order(
+        self, waits: dict[_Step, dict[_Step, tuple[FusionNode, FusionNode]]]
+    ) -> None:
         try:
             TopologicalSorter(waits).prepare()
         except CycleError as error:
@@ -195,14 +201,14 @@ class Grouping:
             raise Error(f"the groups wait for each other in a cycle: {path}") from None
 
 
-def _with_producers(nodes: set[Node], among: set[Node]) -> set[Node]:
+def _with_producers(nodes: set[FusionNode], among: set[FusionNode]) -> set[FusionNode]:
     return set(bottom_up(nodes, lambda n: (x.producer for x in n.inputs if x.producer in among)))
 
 
-def _late_part(draft: Draft, producer: Node, consumer: Node) -> set[Node]:
+def _late_part(draft: Draft, producer: FusionNode, consumer: FusionNode) -> set[FusionNode]:
     """`consumer`, what follows from it, and what is in the group for their sake alone."""
 
-    def users(node: Node) -> set[Node]:
+    def users(node: FusionNode) -> set[FusionNode]:
         return {user for result in node.results for user in result.users} & draft.ops
 
     late = set(bottom_up([consumer], users))

@@ -11,13 +11,13 @@ from itertools import pairwise
 
 from rocfuse.errors import Error
 from rocfuse.explain import plan_format
-from rocfuse.explain.plan_format import Entry, PlanText
+from rocfuse.explain.plan_format import PlanEntry, PlanText
 from rocfuse.passes.fusion.completion import complete
 from rocfuse.passes.fusion.conventions import Convention
 from rocfuse.passes.fusion.decisions import Catalogue, Reasons, kernel_stores
-from rocfuse.passes.fusion.graph import Node
+from rocfuse.passes.fusion.graph import FusionNode
 from rocfuse.passes.fusion.group_legality import require_legal
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.passes.fusion.plan import Plan, Reason
 from rocfuse.passes.fusion.plan_alignment import Alignment, align
 from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_through
@@ -78,7 +78,7 @@ class _Replay:
         self._graph, self._id = catalogue.graph, catalogue.id
         self._nodes = {op.id: node for node, op in catalogue.ops.items()}
         self._new = [self._nodes[id] for id in new]
-        self._forbidden: set[tuple[Node, Node]] = set()
+        self._forbidden: set[tuple[FusionNode, FusionNode]] = set()
 
     def run(self, text: PlanText, usual: Plan) -> tuple[Plan, Reasons]:
         plan = complete(self._graph, self._edited(text).plan())
@@ -109,7 +109,7 @@ class _Replay:
                 raise Error(f"'force' joins {pair}, but 'forbid' parts them")
         return grouping
 
-    def _drafts(self, groups: Sequence[Sequence[Entry]]) -> list[Draft]:
+    def _drafts(self, groups: Sequence[Sequence[PlanEntry]]) -> list[Draft]:
         drafts, stored = [], set()
         for entries in groups:
             drafts.append(draft := Draft())
@@ -127,19 +127,19 @@ class _Replay:
                 draft.stored.add(node)
         return drafts
 
-    def _node(self, id: str) -> Node:
+    def _node(self, id: str) -> FusionNode:
         if id not in self._nodes:
             near = difflib.get_close_matches(id[:100], self._nodes, n=1)
             hint = f"; the nearest is {near[0]}" if near else ""
             raise Error(f"the graph has no op {reprlib.repr(id)}{hint}")
         return self._compilable(self._nodes[id])
 
-    def _compilable(self, node: Node) -> Node:
+    def _compilable(self, node: FusionNode) -> FusionNode:
         if node.view is None:
             raise Error(f"{self._id(node)} is an op that cannot be compiled, so it has no group")
         return node
 
-    def _edge(self, producer_id: str, consumer_id: str) -> tuple[list[Node], Node]:
+    def _edge(self, producer_id: str, consumer_id: str) -> tuple[list[FusionNode], FusionNode]:
         """The way from the consumer back to the op that computes its input, and the consumer."""
         producer, consumer = self._node(producer_id), self._node(consumer_id)
         way = way_through(self._new, producer, consumer)
@@ -150,7 +150,7 @@ class _Replay:
         self._compilable(way[-1])
         return way, consumer
 
-    def _check(self, kernel: Kernel) -> None:
+    def _check(self, kernel: FusedKernel) -> None:
         try:
             require_legal(kernel, architecture(self._convention.arch), self._id)
         except Error as error:
@@ -158,10 +158,12 @@ class _Replay:
             message = f"the group [{group}], which stores [{results}], cannot be one kernel"
             raise Error(f"{message}: {error.message}") from None
 
-    def _listed(self, nodes: Sequence[Node]) -> str:
+    def _listed(self, nodes: Sequence[FusionNode]) -> str:
         return _abridged([self._id(node) for node in nodes])
 
-    def _reasons(self, kernels: list[Kernel], usual_kernels: list[Kernel], usual: Plan) -> Reasons:
+    def _reasons(
+        self, kernels: list[FusedKernel], usual_kernels: list[FusedKernel], usual: Plan
+    ) -> Reasons:
         changed = {tuple(k.members) for k in kernels} ^ {tuple(k.members) for k in usual_kernels}
         moved = {node for members in changed for node in members}
         homes = defaultdict(list)
@@ -169,7 +171,7 @@ class _Replay:
             for member in kernel.members:
                 homes[member].append(kernel)
 
-        def why_apart(producer: Node, consumer: Node) -> enum.Enum | None:
+        def why_apart(producer: FusionNode, consumer: FusionNode) -> enum.Enum | None:
             if homes[consumer] and all(producer in kernel.body for kernel in homes[consumer]):
                 return None
             if (producer, consumer) in self._forbidden:

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 from rocfuse import mlir
 from rocfuse.passes.fusion.conventions import Convention
-from rocfuse.passes.fusion.graph import Graph, Node, Value
-from rocfuse.passes.fusion.kernel import Kernel
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
+from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.passes.fusion.plan import Group, Plan
 from rocfuse.traversal import bottom_up
 
-Step = Node | Kernel
+Step = FusionNode | FusedKernel
 """An op that stays in the block, or a dispatch."""
 
 
@@ -36,21 +36,21 @@ class Schedule:
         }
         """By the terminator's operand that they stand in for."""
         self.steps = self._ordered(self._live_steps(graph))
-        self.kernels = [step for step in self.steps if isinstance(step, Kernel)]
+        self.kernels = [step for step in self.steps if isinstance(step, FusedKernel)]
 
-    def context_of(self, kernel: Kernel) -> Value | None:
+    def context_of(self, kernel: FusedKernel) -> FusionValue | None:
         return next(filter(None, (member.context for member in kernel.members)), None)
 
-    def destination_of(self, output: Value) -> Value | None:
+    def destination_of(self, output: FusionValue) -> FusionValue | None:
         """The `outs` of a dispatch for `output`, unless it is to be a fresh one."""
         node = output.producer
         if not self._convention.keeps_destinations or node is None or not node.destinations:
             return None
         return node.destinations[node.results.index(output)]
 
-    def _kernel(self, number: int, group: Group) -> Kernel:
+    def _kernel(self, number: int, group: Group) -> FusedKernel:
         body = set(group.nodes)
-        kernel = Kernel(number, sorted(body, key=_place), body)
+        kernel = FusedKernel(number, sorted(body, key=_place), body)
         for member in kernel.members:
             if member.view is None:
                 raise mlir.error_at(member.location, f"'{member.name}' op cannot be in a kernel")
@@ -60,8 +60,8 @@ class Schedule:
         kernel.take_static_inputs()
         return kernel
 
-    def _copy(self, number: int, value: Value) -> Kernel:
-        kernel = Kernel(number, (), set(), outputs=[value])
+    def _copy(self, number: int, value: FusionValue) -> FusedKernel:
+        kernel = FusedKernel(number, (), set(), outputs=[value])
         kernel.take_inputs([value], self._clones)
         return kernel
 
@@ -78,7 +78,7 @@ class Schedule:
         before[self._terminator] += self.copies.values()
 
         work = [(step, value) for step in roots for value in self._reads(step)]
-        stored: set[Value] = set()
+        stored: set[FusionValue] = set()
         while work:
             step, value = work.pop()
             if value.producer is None:
@@ -88,15 +88,15 @@ class Schedule:
             if source not in before:
                 before[source] = []
                 work += ((source, operand) for operand in self._reads(source))
-            if isinstance(source, Kernel) and value not in stored:
+            if isinstance(source, FusedKernel) and value not in stored:
                 stored.add(value)
                 source.outputs.append(value)
                 if destination := self.destination_of(value):
                     work.append((source, destination))
         return before
 
-    def _reads(self, step: Step) -> Sequence[Value]:
-        if isinstance(step, Kernel):
+    def _reads(self, step: Step) -> Sequence[FusionValue]:
+        if isinstance(step, FusedKernel):
             return [*filter(None, [self.context_of(step)]), *step.arguments]
         copied = self.copies if step is self._terminator else ()
         return [*(x for n, x in enumerate(step.operands) if n not in copied), *step.captures]
@@ -105,22 +105,22 @@ class Schedule:
         """Block order with each dispatch at its last op, except for what is needed earlier."""
 
         def place(step: Step) -> float:
-            if isinstance(step, Node):
+            if isinstance(step, FusionNode):
                 return step.index
             return step.members[-1].index if step.members else self._terminator.index - 0.5
 
         steps: dict[Step, None] = {}
         for step in bottom_up(sorted(before, key=place), lambda s: sorted(before[s], key=place)):
             if not all(earlier in steps for earlier in before[step]):
-                node = step if isinstance(step, Node) else step.members[0]
+                node = step if isinstance(step, FusionNode) else step.members[0]
                 message = f"the fusion plan has a cycle through this '{node.name}' op"
                 raise mlir.error_at(node.location, message)
-            if isinstance(step, Kernel):
+            if isinstance(step, FusedKernel):
                 self._order_outputs(step)
             steps[step] = None
         return list(steps)
 
-    def _order_outputs(self, kernel: Kernel) -> None:
+    def _order_outputs(self, kernel: FusedKernel) -> None:
         if len(kernel.outputs) == 1:
             return
         if not self._convention.several_outputs:
@@ -130,5 +130,5 @@ class Schedule:
         kernel.outputs = [x for member in kernel.members for x in member.results if x in needed]
 
 
-def _place(node: Node) -> int:
+def _place(node: FusionNode) -> int:
     return node.index

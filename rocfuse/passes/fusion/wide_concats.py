@@ -6,7 +6,7 @@ from rocfuse import mlir
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
-from rocfuse.passes.fusion.graph import Graph, Node
+from rocfuse.passes.fusion.graph import FusionNode, Graph
 
 _MOST_PARTS = MOST_BUFFERS - 1
 
@@ -21,7 +21,7 @@ def without_wide_concats(graph: Graph) -> Graph:
     return Graph(graph.function, mlir.ops_in(graph.terminator.operation.block))
 
 
-def _split(node: Node) -> None:
+def _split(node: FusionNode) -> None:
     assert node.view is not None
     axis, build = node.view["dim"], Builder(None)
     parts: Sequence[ir.Value] = list(node.operation.operands)

@@ -9,12 +9,12 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import as_power, either_order, is_close, reduced
 
 
 @rule("hip.div", "hip.mul")
-def softmax(graph: Graph, op: Op) -> ir.Value | None:
+def softmax(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """exp(x) / sum(exp(x)) along one axis."""
     for weights, divisor in either_order(op):
         exp = graph.producer(weights, "hip.exp")
@@ -34,7 +34,7 @@ def softmax(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.miopen.softmax", "rocfuse.softmax")
-def softmax_without_shift(graph: Graph, op: Op) -> ir.Value | None:
+def softmax_without_shift(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """The op takes off each row's maximum itself."""
     shifted = graph.producer(op.inputs[0], "hip.sub")
     if shifted is None or shifted.types[0] != op.result:
@@ -59,7 +59,7 @@ _OUTER_DEPTH, _ARGUMENT_DEPTH = 3, 5
 
 
 @rule("hip.mul", "hip.div", "hip.add")
-def gelu(graph: Graph, op: Op) -> ir.Value | None:
+def gelu(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """Both parts of the formula are compared as polynomials, so any order and grouping matches."""
     near = _operands_within(graph, op, _OUTER_DEPTH)
     for s in near:
@@ -79,7 +79,7 @@ def gelu(graph: Graph, op: Op) -> ir.Value | None:
     return None
 
 
-def _operands_within(graph: Graph, op: Op, depth: int) -> list[ir.Value]:
+def _operands_within(graph: RewriteGraph, op: Op, depth: int) -> list[ir.Value]:
     level = list(op.inputs)
     found = dict.fromkeys(level)
     for _ in range(depth - 1):
@@ -90,7 +90,7 @@ def _operands_within(graph: Graph, op: Op, depth: int) -> list[ir.Value]:
 
 
 def _polynomial(
-    graph: Graph, value: ir.Value, variables: dict[ir.Value, tuple[int, int]], depth: int
+    graph: RewriteGraph, value: ir.Value, variables: dict[ir.Value, tuple[int, int]], depth: int
 ) -> Polynomial | None:
     if value in variables:
         return {variables[value]: 1.0}
@@ -101,7 +101,7 @@ def _polynomial(
 
 
 def _expanded(
-    graph: Graph, op: Op, variables: dict[ir.Value, tuple[int, int]], depth: int
+    graph: RewriteGraph, op: Op, variables: dict[ir.Value, tuple[int, int]], depth: int
 ) -> Polynomial | None:
     operands = []
     for x in op.inputs:

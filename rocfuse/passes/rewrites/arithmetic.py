@@ -14,7 +14,7 @@ from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
 from rocfuse.runtime import packing
 
 LARGEST_FOLD_BYTES = 1024
@@ -28,7 +28,7 @@ _BROADCASTING = [
 
 
 @rule(*(name for name, row in table.TABLE.items() if row.kind in (Kind.POINTWISE, Kind.VIEW)))
-def fold_constants(graph: Graph, op: Op) -> ir.Value | None:
+def fold_constants(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """Only by the host's packing steps, which give the bits that a kernel would."""
     if not graph.is_constant(op.inputs[0]) or possibly(op.result.bytes > LARGEST_FOLD_BYTES):
         return None
@@ -43,7 +43,7 @@ def fold_constants(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule(*_BROADCASTING)
-def broadcast_implicitly(graph: Graph, op: Op) -> ir.Value | None:
+def broadcast_implicitly(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """A splat becomes a scalar and an expand goes, if the other inputs give the result's shape."""
     shapes = [tensor.shape for tensor in op.types]
     for n, (x, tensor) in enumerate(zip(op.inputs, op.types)):
@@ -64,7 +64,7 @@ def broadcast_implicitly(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.mul", "hip.div", "hip.add", "hip.sub")
-def neutral_operand(graph: Graph, op: Op) -> ir.Value | None:
+def neutral_operand(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for kept, other in ((0, 1), (1, 0))[: 2 if op.name in ("hip.mul", "hip.add") else 1]:
         number = graph.number(op.inputs[other])
         if number is not None and _is_neutral(op, number):
@@ -81,7 +81,7 @@ def _is_neutral(op: Op, number: float) -> bool:
 
 
 @rule("hip.where")
-def where_on_a_constant(graph: Graph, op: Op) -> ir.Value | None:
+def where_on_a_constant(graph: RewriteGraph, op: Op) -> ir.Value | None:
     condition = graph.number(op.inputs[0])
     if condition is None:
         return None
@@ -89,7 +89,7 @@ def where_on_a_constant(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("rocfuse.pow")
-def power_of_a_literal(graph: Graph, op: Op) -> ir.Value | None:
+def power_of_a_literal(graph: RewriteGraph, op: Op) -> ir.Value | None:
     exponent = graph.number(op.inputs[1])
     if exponent is None or not op.result.dtype.is_float or not math.isfinite(exponent):
         return None
@@ -98,7 +98,7 @@ def power_of_a_literal(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.cast")
-def compose_casts(graph: Graph, op: Op) -> ir.Value | None:
+def compose_casts(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """A cast that loses nothing makes no difference to the next one."""
     if _tests_truth(op):
         return None

@@ -3,11 +3,11 @@
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
 
 
 @rule("hip.batch_norm")
-def batch_norm_into_conv(graph: Graph, op: Op) -> ir.Value | None:
+def batch_norm_into_conv(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """With f = scale / sqrt(variance + epsilon): conv(x, w) * f + ((b - mean) * f + bias).
 
     The factor goes on the sums, since w * f might not fit the weights' type. The arithmetic is left

@@ -9,14 +9,14 @@ from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.constants import EMPTY_OPS
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, Node
+from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
 from rocfuse.traversal import bottom_up
 
-Rewrite = Callable[[Graph, Op], ir.Value | None]
+Rewrite = Callable[[RewriteGraph, Op], ir.Value | None]
 
 
 @dataclass(frozen=True)
-class Rule:
+class RewriteRule:
     """`rewrite` gives a simpler value for the result of an op named in `roots`, or None.
 
     It builds with `graph.build`, and sees producers that are already in their final form.
@@ -26,25 +26,25 @@ class Rule:
     rewrite: Rewrite
 
 
-def rule(*roots: str) -> Callable[[Rewrite], Rule]:
-    return lambda rewrite: Rule(roots, rewrite)
+def rule(*roots: str) -> Callable[[Rewrite], RewriteRule]:
+    return lambda rewrite: RewriteRule(roots, rewrite)
 
 
-def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
+def apply_rules(graph: RewriteGraph, rules: Iterable[RewriteRule]) -> None:
     _Sweep(graph, rules).run()
 
 
 class _Sweep:
     """Visits each op once, producers first. The ops that a rule builds are visited next."""
 
-    def __init__(self, graph: Graph, rules: Iterable[Rule]) -> None:
+    def __init__(self, graph: RewriteGraph, rules: Iterable[RewriteRule]) -> None:
         self.graph = graph
         self.rewrites: dict[str, list[Rewrite]] = defaultdict(list)
         for each in rules:
             for root in each.roots:
                 self.rewrites[root].append(each.rewrite)
-        self.visited: dict[Node, Hashable] = {}
-        self.by_key: dict[Hashable, Node] = {}
+        self.visited: dict[RewriteNode, Hashable] = {}
+        self.by_key: dict[Hashable, RewriteNode] = {}
 
     def run(self) -> None:
         pending = [node for node in self.graph.remove_dead_code() if node.name not in EMPTY_OPS][
@@ -62,7 +62,7 @@ class _Sweep:
             pending += sorted(built, key=cmp_to_key(_compare_places), reverse=True)
             self._erase(node)
 
-    def _visit(self, node: Node) -> list[ir.Value] | None:
+    def _visit(self, node: RewriteNode) -> list[ir.Value] | None:
         """What replaces the op's results, if anything does."""
         op = None if dispatch.PACKED in node.operation.attributes else node.op
         key = _constant_key(node) if op is None else _key(op)
@@ -78,11 +78,11 @@ class _Sweep:
             self.by_key[key] = node
         return None
 
-    def _new(self, values: Iterable[ir.Value]) -> list[Node]:
+    def _new(self, values: Iterable[ir.Value]) -> list[RewriteNode]:
         sources = self.graph.sources(values)
         return [n for n in sources if n not in self.visited and n.name not in EMPTY_OPS]
 
-    def _erase(self, root: Node) -> None:
+    def _erase(self, root: RewriteNode) -> None:
         """At once, and with all that only it used, so that later rules count users rightly."""
         dead = [root]
         while dead:
@@ -93,7 +93,7 @@ class _Sweep:
             dead += (source for source in sources if source.is_dead)
 
 
-def _compare_places(a: Node, b: Node) -> int:
+def _compare_places(a: RewriteNode, b: RewriteNode) -> int:
     return -1 if a.operation.is_before_in_block(b.operation) else 1
 
 
@@ -102,7 +102,7 @@ def _key(op: Op) -> Hashable:
     return op.name, tuple(op.inputs), repr(op.attributes), tuple(op.result_types)
 
 
-def _constant_key(node: Node) -> Hashable:
+def _constant_key(node: RewriteNode) -> Hashable:
     """MLIR has already made equal `dense<>` attributes one."""
     if not node.is_constant or "value" not in node.operation.attributes:
         return None

@@ -48,7 +48,7 @@ def has_one_use(value: ir.Value) -> bool:
     return len(list(islice(value.uses, 2))) == 1
 
 
-class Node:
+class RewriteNode:
     """An op's identity, and what has been found out about it.
 
     An `ir.Operation` will not do as a key: its hash changes with its operands and types.
@@ -79,37 +79,37 @@ class Node:
         return self.is_constant or self.name in constants.EMPTY_OPS or self.op is not None
 
 
-class Graph:
+class RewriteGraph:
     """The ops at the top level of a function."""
 
     def __init__(self, block: ir.Block, context: ir.Value) -> None:
         self.block = block
         self.build = Builder(context)
-        self._nodes: dict[ir.Value, Node | None] = {}
+        self._nodes: dict[ir.Value, RewriteNode | None] = {}
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[RewriteNode]:
         """In order."""
         return list(map(self._node_for, mlir.ops_in(self.block)))
 
-    def node(self, value: ir.Value) -> Node | None:
+    def node(self, value: ir.Value) -> RewriteNode | None:
         """The op that gives `value`; None for an argument."""
         if value not in self._nodes:
             operation = mlir.defining_op(value)
             self._nodes[value] = None if operation is None else self._node_for(operation)
         return self._nodes[value]
 
-    def sources(self, values: Iterable[ir.Value]) -> list[Node]:
+    def sources(self, values: Iterable[ir.Value]) -> list[RewriteNode]:
         return list(filter(None, map(self.node, values)))
 
-    def users(self, value: ir.Value) -> list[Node]:
+    def users(self, value: ir.Value) -> list[RewriteNode]:
         """One for each use, also from inside regions."""
         return [self._node_for(use.owner.operation) for use in value.uses]
 
-    def _node_for(self, operation: ir.Operation) -> Node:
+    def _node_for(self, operation: ir.Operation) -> RewriteNode:
         results = operation.results
         node = self._nodes.get(results[0]) if len(results) else None
         if node is None:
-            node = Node(operation)
+            node = RewriteNode(operation)
             self._nodes.update(dict.fromkeys(node.results, node))
         return node
 
@@ -150,7 +150,7 @@ class Graph:
         return bool(root and root.is_static)
 
     @contextmanager
-    def before(self, node: Node) -> Iterator[None]:
+    def before(self, node: RewriteNode) -> Iterator[None]:
         """Build in front of `node`, at its location."""
         with ir.InsertionPoint(node.operation), node.operation.location:
             yield
@@ -168,13 +168,13 @@ class Graph:
             user.forget_view()
         old.replace_all_uses_with(new)
 
-    def erase(self, node: Node) -> None:
+    def erase(self, node: RewriteNode) -> None:
         # A later value may be given the same address.
         for result in node.results:
             del self._nodes[result]
         node.operation.erase()
 
-    def remove_dead_code(self) -> list[Node]:
+    def remove_dead_code(self) -> list[RewriteNode]:
         """Returns the ops that are left, in order."""
         alive = []
         for node in reversed(self.nodes()):
@@ -204,11 +204,11 @@ class GraphPass(Pass):
         for function in dispatch.chosen_functions(module, self.functions):
             block = mlir.body_of(function)
             if (context := context_of(block)) is not None:
-                self.rewrite_graph(Graph(block, context))
+                self.rewrite_graph(RewriteGraph(block, context))
             else:
                 why = f"comes before any {table.CONTEXT_TYPE}"
                 left += (leftovers.refusal(op, why) for op in leftovers.computing_ops(function))
         return left
 
     @abstractmethod
-    def rewrite_graph(self, graph: Graph) -> None: ...
+    def rewrite_graph(self, graph: RewriteGraph) -> None: ...

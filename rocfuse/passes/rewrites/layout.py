@@ -9,27 +9,27 @@ from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph, fixed_contents
+from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, fixed_contents
 from rocfuse.passes.rewrites.matching import keeps_matrices, last_two_swapped
 from rocfuse.passes.rewrites.replay import pads_with_zeros
 
 
 @rule(*RESHAPES)
-def compose_reshapes(graph: Graph, op: Op) -> ir.Value | None:
+def compose_reshapes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if inner := graph.producer(op.inputs[0], *RESHAPES):
         return graph.build.reshape(inner.inputs[0], op.result.shape)
     return op.inputs[0] if op.types[0] == op.result else None
 
 
 @rule("hip.transpose")
-def compose_transposes(graph: Graph, op: Op) -> ir.Value | None:
+def compose_transposes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if inner := graph.producer(op.inputs[0], "hip.transpose"):
         return graph.build.transpose(inner.inputs[0], [inner["perm"][n] for n in op["perm"]])
     return None
 
 
 @rule("hip.transpose")
-def compose_transposes_across_reshape(graph: Graph, op: Op) -> ir.Value | None:
+def compose_transposes_across_reshape(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """PyTorch's exporter merges the batch axes to transpose a matrix, and then splits them."""
     reshape = graph.producer(op.inputs[0], *RESHAPES)
     if (
@@ -45,27 +45,27 @@ def compose_transposes_across_reshape(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.transpose")
-def transpose_of_unit_axes(graph: Graph, op: Op) -> ir.Value | None:
+def transpose_of_unit_axes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """If the longer axes keep their order, no element moves."""
     longer = [axis for axis in op["perm"] if possibly(op.types[0].shape[axis] != 1)]
     return graph.build.reshape(op.inputs[0], op.result.shape) if longer == sorted(longer) else None
 
 
 @rule("hip.expand", "hip.tile")
-def repeat_once(graph: Graph, op: Op) -> ir.Value | None:
+def repeat_once(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if op.types[0].size == op.result.size and possibly(op.result.size != 0):
         return graph.build.reshape(op.inputs[0], op.result.shape)
     return None
 
 
 @rule("hip.expand")
-def compose_expands(graph: Graph, op: Op) -> ir.Value | None:
+def compose_expands(graph: RewriteGraph, op: Op) -> ir.Value | None:
     inner = graph.producer(op.inputs[0], "hip.expand")
     return inner and graph.build.expand(inner.inputs[0], op.result.shape)
 
 
 @rule("hip.slice", "tensor.extract_slice")
-def slice_of_everything(graph: Graph, op: Op) -> ir.Value | None:
+def slice_of_everything(graph: RewriteGraph, op: Op) -> ir.Value | None:
     box = slice_box(op)
     if box.sizes == op.types[0].shape and all(start == 0 for start in box.starts):
         return graph.build.reshape(op.inputs[0], op.result.shape)
@@ -73,13 +73,13 @@ def slice_of_everything(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.pad")
-def pad_by_nothing(_: Graph, op: Op) -> ir.Value | None:
+def pad_by_nothing(_: RewriteGraph, op: Op) -> ir.Value | None:
     before, after = pad_widths(op)
     return op.inputs[0] if all(width == 0 for width in before + after) else None
 
 
 @rule("tensor.concat")
-def concat_without_empty_parts(graph: Graph, op: Op) -> ir.Value | None:
+def concat_without_empty_parts(graph: RewriteGraph, op: Op) -> ir.Value | None:
     parts = [x for x, tensor in zip(op.inputs, op.types) if possibly(tensor.size != 0)]
     if len(parts) == 1 or 1 < len(parts) < len(op.inputs):
         return graph.build.concat(parts, op["dim"])
@@ -87,7 +87,7 @@ def concat_without_empty_parts(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.gather")
-def gather_of_a_range(graph: Graph, op: Op) -> ir.Value | None:
+def gather_of_a_range(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """As a slice it needs no index loads, and can be packed if it is of a weight."""
     indices = fixed_contents(op.inputs[1])
     axis = op["axis"] % op.types[0].rank
@@ -105,7 +105,7 @@ def gather_of_a_range(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.conv")
-def pad_into_conv(graph: Graph, op: Op) -> ir.Value | None:
+def pad_into_conv(graph: RewriteGraph, op: Op) -> ir.Value | None:
     pad = graph.producer(op.inputs[0], "hip.pad")
     if pad is None or not pads_with_zeros(pad) or pad.types[0].size == 0:
         return None

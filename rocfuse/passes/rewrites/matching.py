@@ -10,7 +10,7 @@ from rocfuse.elements.spaces import Rows
 from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import SIGNIFICANT_BITS
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph
+from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph
 
 LONGEST_IDIOM = 4
 """How many ops a matcher looks through, which keeps matching linear."""
@@ -44,7 +44,7 @@ def keeps_matrices(op: Op) -> bool:
     return op.types[0].shape[-2:] == op.result.shape[-2:]
 
 
-def scaling(graph: Graph, op: Op) -> tuple[ir.Value, float] | None:
+def scaling(graph: RewriteGraph, op: Op) -> tuple[ir.Value, float] | None:
     """`op` as a value of its own shape times a finite literal other than 0."""
     for x, other in either_order(op) if op.name in ("hip.mul", "hip.div") else ():
         number = graph.number(other)
@@ -53,19 +53,19 @@ def scaling(graph: Graph, op: Op) -> tuple[ir.Value, float] | None:
     return None
 
 
-def unreshaped(graph: Graph, value: ir.Value) -> ir.Value:
+def unreshaped(graph: RewriteGraph, value: ir.Value) -> ir.Value:
     reshape = graph.producer(value, *RESHAPES)
     return reshape.inputs[0] if reshape else value
 
 
-def unwidened(graph: Graph, value: ir.Value) -> ir.Value:
+def unwidened(graph: RewriteGraph, value: ir.Value) -> ir.Value:
     """The 16-bit float that `value` is the f32 copy of, or else `value`."""
     cast = graph.producer(value, "hip.cast")
     is_widening = cast and cast.types[0].dtype.is_narrow_float and cast.result.dtype is DType.F32
     return cast.inputs[0] if cast and is_widening else value
 
 
-def as_power(graph: Graph, value: ir.Value) -> tuple[ir.Value, float]:
+def as_power(graph: RewriteGraph, value: ir.Value) -> tuple[ir.Value, float]:
     """`value` as `base ** exponent`, through reciprocals and square roots."""
     exponent = 1.0
     for _ in range(LONGEST_IDIOM):
@@ -84,7 +84,7 @@ def as_power(graph: Graph, value: ir.Value) -> tuple[ir.Value, float]:
     return value, exponent
 
 
-def squared(graph: Graph, value: ir.Value) -> ir.Value | None:
+def squared(graph: RewriteGraph, value: ir.Value) -> ir.Value | None:
     """What `value` is the square of."""
     op = graph.producer(value, "hip.mul", "hip.pow")
     if op is None or op.types[0] != op.result:
@@ -107,7 +107,7 @@ class Statistic:
         return aligned(mlir.type_of(value).shape, len(per_row)) == per_row
 
 
-def reduced(graph: Graph, value: ir.Value, name: str) -> Statistic | None:
+def reduced(graph: RewriteGraph, value: ir.Value, name: str) -> Statistic | None:
     op = graph.producer(unreshaped(graph, value), name)
     if op is None or op.definition.rows is None:
         return None
@@ -115,7 +115,7 @@ def reduced(graph: Graph, value: ir.Value, name: str) -> Statistic | None:
     return Statistic(op.inputs[0], rows) if rows.axes and possibly(op.types[0].size != 0) else None
 
 
-def averaged(graph: Graph, value: ir.Value) -> Statistic | None:
+def averaged(graph: RewriteGraph, value: ir.Value) -> Statistic | None:
     """A mean, or a sum that literals scale to one."""
     factor, dtype = 1.0, mlir.type_of(value).dtype
     for _ in range(LONGEST_IDIOM):

@@ -16,7 +16,7 @@ from rocfuse.dialects.definition import Op
 from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph, has_one_use
+from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import (
     Statistic,
     aligned,
@@ -39,7 +39,7 @@ class _Deviation:
 
 
 @rule("hip.mul", "hip.div")
-def rms_norm(graph: Graph, op: Op) -> ir.Value | None:
+def rms_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if not op.result.dtype.is_float:
         return None
     for x, divisor, scale in _readings(graph, op):
@@ -57,7 +57,7 @@ def rms_norm(graph: Graph, op: Op) -> ir.Value | None:
     return None
 
 
-def _readings(graph: Graph, op: Op) -> list[tuple[ir.Value, ir.Value, ir.Value | None]]:
+def _readings(graph: RewriteGraph, op: Op) -> list[tuple[ir.Value, ir.Value, ir.Value | None]]:
     """The ways to see `op` as x, a statistic, and a scale that was put on the statistic first."""
     readings: list[tuple[ir.Value, ir.Value, ir.Value | None]] = []
     for x, other in either_order(op):
@@ -67,7 +67,7 @@ def _readings(graph: Graph, op: Op) -> list[tuple[ir.Value, ir.Value, ir.Value |
     return readings
 
 
-def _deviation(graph: Graph, value: ir.Value, exponent: float) -> _Deviation | None:
+def _deviation(graph: RewriteGraph, value: ir.Value, exponent: float) -> _Deviation | None:
     """`value` as `(mean(x * x) + epsilon) ** exponent`."""
     cast = graph.producer(value, "hip.cast")
     is_rounded = cast is not None and cast.types[0].dtype is DType.F32
@@ -94,7 +94,7 @@ def _trailing_axis(statistic: Statistic) -> int | None:
 
 
 @rule("hip.rms_norm")
-def layer_norm(graph: Graph, op: Op) -> ir.Value | None:
+def layer_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
     centred = graph.producer(op.inputs[0], "hip.sub")
     if centred is None or centred.types[0] != op.result:
         return None
@@ -108,7 +108,7 @@ def layer_norm(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.mul", "hip.add")
-def scale_or_bias_into_norm(graph: Graph, op: Op) -> ir.Value | None:
+def scale_or_bias_into_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for y, parameter in either_order(op):
         norm = graph.producer(y, "hip.layer_norm", "hip.rms_norm")
         if norm is None or norm.has(2) or norm.result != op.result or not has_one_use(y):
@@ -125,7 +125,7 @@ def scale_or_bias_into_norm(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule(*RESHAPES)
-def group_norm(graph: Graph, op: Op) -> ir.Value | None:
+def group_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """An instance norm over [N, groups, ...], between two reshapes."""
     norm = graph.producer(op.inputs[0], "hip.instance_norm")
     if norm is None or not graph.producer(norm.inputs[0], *RESHAPES) or op.result.size == 0:
@@ -153,7 +153,7 @@ def group_norm(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.mul", "hip.add")
-def scale_or_bias_into_group_norm(graph: Graph, op: Op) -> ir.Value | None:
+def scale_or_bias_into_group_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for y, parameter in either_order(op):
         norm = graph.producer(y, "hip.group_norm")
         if norm is None or norm["channels_last"] or norm["activation"] or not has_one_use(y):
@@ -181,7 +181,7 @@ def scale_or_bias_into_group_norm(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.cast")
-def casts_into_op(graph: Graph, op: Op) -> ir.Value | None:
+def casts_into_op(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """These ops compute in f32 whatever their type, so casts around them add nothing."""
     inner = graph.producer(op.inputs[0], *_COMPUTING_IN_F32)
     if inner is None or not op.result.dtype.is_narrow_float or not has_one_use(op.inputs[0]):

@@ -17,7 +17,7 @@ from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
-from rocfuse.passes.rewrites.graph import Graph, Node, fixed_contents, without_repeats
+from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode, fixed_contents, without_repeats
 from rocfuse.passes.rewrites.matching import either_order
 
 LARGEST_F16 = 65504.0
@@ -57,12 +57,12 @@ _NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod rocfuse.bit_c
 """Their results hang on the low digits of large inputs."""
 
 
-def narrowable(graph: Graph, dtype: DType) -> dict[Node, Op]:
+def narrowable(graph: RewriteGraph, dtype: DType) -> dict[RewriteNode, Op]:
     """The ops that should move from f32 to `dtype`, in order."""
     ops = {node: node.op for node in graph.nodes() if node.op}
     hazards = _Hazards(graph, dtype)
     sensitive = _needing_digits(graph, ops) | _masking(graph, ops)
-    chosen: dict[Node, Op] = {}
+    chosen: dict[RewriteNode, Op] = {}
     narrow: set[ir.Value] = set()
     for node, op in ops.items():
         is_safe = hazards.visit(node, op) and node not in sensitive
@@ -92,7 +92,7 @@ def f32_results(op: Op) -> list[int]:
     return [n for n, tensor in enumerate(results) if tensor.dtype is DType.F32]
 
 
-def _gains(graph: Graph, node: Node, op: Op, narrow: set[ir.Value]) -> bool:
+def _gains(graph: RewriteGraph, node: RewriteNode, op: Op, narrow: set[ir.Value]) -> bool:
     inputs = [op.inputs[n] for n in f32_inputs(op)]
     # Arithmetic on weights is done in f32, and rounded once at its end.
     if not inputs or graph.is_static(node.results[0]):
@@ -107,7 +107,7 @@ def _gains(graph: Graph, node: Node, op: Op, narrow: set[ir.Value]) -> bool:
 class _Hazards:
     """Follows hazards forwards."""
 
-    def __init__(self, graph: Graph, dtype: DType) -> None:
+    def __init__(self, graph: RewriteGraph, dtype: DType) -> None:
         self.graph = graph
         self.dtype = dtype
         self.known: dict[ir.Value, Hazard] = {}
@@ -120,7 +120,7 @@ class _Hazards:
             self.known[value] = self._of_constant(contents)
         return self.known[value]
 
-    def visit(self, node: Node, op: Op) -> bool:
+    def visit(self, node: RewriteNode, op: Op) -> bool:
         """Note the hazards of the op's results, and say whether the op itself may be narrow."""
         inputs = {
             n: self.of(x)
@@ -157,7 +157,7 @@ class _Hazards:
         factor = op.attributes.get("alpha", op.attributes.get(SCALE, 1))
         return self._of_size(abs(factor)) if op.result.dtype is DType.F32 else Hazard.NONE
 
-    def _of_scaling(self, node: Node, op: Op) -> Hazard:
+    def _of_scaling(self, node: RewriteNode, op: Op) -> Hazard:
         """Literal factors that each fit may not fit together."""
         if op.name in ("hip.mul", "hip.div") and op.result.dtype is DType.F32:
             for x, other in either_order(op):
@@ -219,10 +219,10 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
     return op.name in _ADDITIVE or op.kind is Kind.VIEW
 
 
-def _needing_digits(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
+def _needing_digits(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteNode]:
     """Sines, roundings and casts to integers, with the scalar code that leads to them."""
-    found: set[Node] = set()
-    wanted: set[Node] = set()
+    found: set[RewriteNode] = set()
+    wanted: set[RewriteNode] = set()
     for node, op in reversed(list(ops.items())):
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
         if op.name in _NEEDING_DIGITS or truncates or (node in wanted and _is_scalar_code(op)):
@@ -238,7 +238,7 @@ def _is_scalar_code(op: Op) -> bool:
     return op.kind in (Kind.POINTWISE, Kind.VIEW)
 
 
-def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
+def _masking(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteNode]:
     """The ops that take an input or a parameter into a softmax's scores, as it may be a mask."""
 
     def addends(op: Op) -> list[ir.Value]:
@@ -254,7 +254,7 @@ def _masking(graph: Graph, ops: Mapping[Node, Op]) -> set[Node]:
     for node, op in ops.items():
         if (op.name in _CARRYING or op.kind is Kind.VIEW) and any(map(is_opaque, addends(op))):
             opaque.add(node.results[0])
-    found: set[Node] = set()
+    found: set[RewriteNode] = set()
     for node, op in reversed(list(ops.items())):
         if op.name == ATTENTION and op.has(3) and op.inputs[3] in opaque:
             found.update(graph.sources(op.inputs[3:]))

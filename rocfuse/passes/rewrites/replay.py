@@ -12,7 +12,7 @@ from rocfuse.dialects.ops.pointwise import CHECK
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Node
+from rocfuse.passes.rewrites.graph import RewriteNode
 from rocfuse.runtime import packing
 from rocfuse.runtime.manifest import PackingStep
 
@@ -27,7 +27,7 @@ _ARITHMETIC = {
 }
 
 
-def packable(nodes: Iterable[Node]) -> list[Node]:
+def packable(nodes: Iterable[RewriteNode]) -> list[RewriteNode]:
     """The constants, and the ops on them that the host should evaluate, in order."""
     found = []
     # For each of their results, how many elements of constants it is made from.
@@ -48,7 +48,7 @@ def packable(nodes: Iterable[Node]) -> list[Node]:
     return found
 
 
-def _first_input(node: Node) -> ir.Value | None:
+def _first_input(node: RewriteNode) -> ir.Value | None:
     """Rules most ops out for much less than a view costs."""
     row = table.TABLE.get(node.name)
     if row is None or len(node.operation.operands) <= row.has_context:

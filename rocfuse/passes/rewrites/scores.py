@@ -8,13 +8,13 @@ from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling
 from rocfuse.passes.rewrites.precision import SOFTMAXES
 
 
 @rule("hip.mul", "hip.div")
-def scale_into_scores(graph: Graph, op: Op) -> ir.Value | None:
+def scale_into_scores(graph: RewriteGraph, op: Op) -> ir.Value | None:
     scaled = scaling(graph, op) if op.result.dtype is DType.F16 else None
     if scaled is None:
         return None
@@ -25,7 +25,7 @@ def scale_into_scores(graph: Graph, op: Op) -> ir.Value | None:
     return None
 
 
-def _leads_to_softmax(graph: Graph, value: ir.Value) -> bool:
+def _leads_to_softmax(graph: RewriteGraph, value: ir.Value) -> bool:
     """Through the scale, and any masks, casts and views."""
     for _ in range(2 * LONGEST_IDIOM):
         if not has_one_use(value):

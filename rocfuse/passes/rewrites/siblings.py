@@ -9,7 +9,7 @@ from rocfuse import mlir
 from rocfuse.dialects.constants import EMPTY_OPS
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph, Node, has_one_use
+from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, RewriteNode, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM
 from rocfuse.passes.rewrites.replay import packable
 
@@ -28,7 +28,7 @@ _SLICES = ("hip.slice", "tensor.extract_slice")
 
 
 @dataclass(frozen=True)
-class Step:
+class EpilogueStep:
     """A bias or a literal factor after a sibling, which the merged contraction can apply."""
 
     operation: ir.Operation
@@ -39,10 +39,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Sibling:
-    node: Node
+    node: RewriteNode
     op: Op
-    epilogue: dict[str, Step]
-    stranded: frozenset[Node]
+    epilogue: dict[str, EpilogueStep]
+    stranded: frozenset[RewriteNode]
     """The pointwise ops that would be the rest of its epilogue, but after a slice need a kernel."""
 
     @property
@@ -55,7 +55,7 @@ class Sibling:
 
 
 class SiblingFinder:
-    def __init__(self, graph: Graph, nodes: list[Node]) -> None:
+    def __init__(self, graph: RewriteGraph, nodes: list[RewriteNode]) -> None:
         self.graph = graph
         self.top_level = set(nodes)
         # Weights are moved up to the first sibling, so they may depend on nothing that stays.
@@ -65,7 +65,7 @@ class SiblingFinder:
             if all(s.name in EMPTY_OPS or s.results[0] in self.weights for s in sources):
                 self.weights.add(node.results[0])
 
-    def groups(self, family: list[Node]) -> list[list[Sibling]]:
+    def groups(self, family: list[RewriteNode]) -> list[list[Sibling]]:
         """Those of `family`, which share a left operand, that can be merged with one another."""
         groups: dict[Hashable, list[Sibling]] = defaultdict(list)
         for sibling in filter(None, map(self._sibling, family)):
@@ -75,7 +75,7 @@ class SiblingFinder:
             groups[repr(op.attributes), lacks_c].append(sibling)
         return list(groups.values())
 
-    def _sibling(self, node: Node) -> Sibling | None:
+    def _sibling(self, node: RewriteNode) -> Sibling | None:
         op = node.op
         if op is None or op.types[1].rank != 2 or op.types[1].symbols or op.result.size == 0:
             return None
@@ -102,7 +102,7 @@ class SiblingFinder:
         is_short = op.result.typical.size <= FEW_ROWS * op.result.shape[-1]
         return is_short and op.types[1].size <= LARGEST_INPUT
 
-    def _step(self, value: ir.Value, *names: str) -> Step | None:
+    def _step(self, value: ir.Value, *names: str) -> EpilogueStep | None:
         user = self._sole_user(value, *names)
         if user is None or (op := user.op) is None:
             return None
@@ -110,9 +110,11 @@ class SiblingFinder:
             return None
         number = op.inputs.index(value)
         is_divisor = number == 1 and op.name == "hip.div"
-        return None if is_divisor else Step(user.operation, 1 + number, op.inputs[1 - number])
+        return (
+            None if is_divisor else EpilogueStep(user.operation, 1 + number, op.inputs[1 - number])
+        )
 
-    def _scaling(self, value: ir.Value) -> Step | None:
+    def _scaling(self, value: ir.Value) -> EpilogueStep | None:
         """A literal factor. Attention applies it after the heads are split."""
         for _ in range(LONGEST_IDIOM):
             if (view := self._sole_user(value, *RESHAPES, "hip.transpose")) is None:
@@ -122,10 +124,10 @@ class SiblingFinder:
         number = self.graph.number(step.operand) if step and step.operand in self.weights else None
         return step if number and 1 / ORDINARY_SCALE <= abs(number) <= ORDINARY_SCALE else None
 
-    def _stranded(self, value: ir.Value) -> frozenset[Node] | None:
+    def _stranded(self, value: ir.Value) -> frozenset[RewriteNode] | None:
         """None if the views after the sibling are too many to follow."""
-        pointwise: set[Node] = set()
-        seen: set[tuple[Node, bool]] = set()
+        pointwise: set[RewriteNode] = set()
+        seen: set[tuple[RewriteNode, bool]] = set()
         needs_kernel = is_stored_anyway = False
         pending = [(value, False)]
         while pending and len(seen) < LOOKAHEAD:
@@ -147,7 +149,7 @@ class SiblingFinder:
             return None
         return frozenset(pointwise if (needs_kernel or pending) and not is_stored_anyway else ())
 
-    def _sole_user(self, value: ir.Value, *names: str) -> Node | None:
+    def _sole_user(self, value: ir.Value, *names: str) -> RewriteNode | None:
         """The one op that reads `value`, if it has one of `names`."""
         user = self.graph.users(value)[0] if has_one_use(value) else None
         if user and user in self.top_level and user.name in names and user.op:
@@ -160,7 +162,7 @@ def worth_merging(group: list[Sibling]) -> list[Sibling]:
 
     Siblings whose stranded ops meet, as a gate's and its value's do, need one kernel between them.
     """
-    owners: dict[Node, int] = {}
+    owners: dict[RewriteNode, int] = {}
     leaders = list(range(len(group)))
     for n, sibling in enumerate(group):
         leaders[n] = min((owners.get(node, n) for node in sibling.stranded), default=n)

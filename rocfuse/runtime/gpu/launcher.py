@@ -11,9 +11,9 @@ from rocfuse.errors import Error
 from rocfuse.runtime.gpu.devices import check_architecture
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall
 from rocfuse.runtime.gpu.faults import Faults
-from rocfuse.runtime.gpu.resources import Graph, Memory, Resource
+from rocfuse.runtime.gpu.resources import LaunchGraph, Memory, Resource
 from rocfuse.runtime.manifest import Launch, Manifest
-from rocfuse.runtime.resolving import Plan
+from rocfuse.runtime.resolving import LaunchList
 from rocfuse.runtime.template import LaunchForm
 
 MAX_GRAPHS = 32
@@ -27,7 +27,7 @@ Addresses = dict[str, int]
 class Placement(NamedTuple):
     """The plan of one run, and the addresses of a workspace and of zeroed flags that fit it."""
 
-    plan: Plan
+    plan: LaunchList
     workspace: int
     flags: int
 
@@ -50,7 +50,7 @@ class Launcher:
         self._driver, self._manifest = driver, manifest
         self._has_scratch = has_scratch and not manifest.has_several_plans
         self._interface = (*manifest.types("input"), *manifest.types("output"))
-        self._graphs: dict[tuple[object, ...], Graph | None] = {}
+        self._graphs: dict[tuple[object, ...], LaunchGraph | None] = {}
         """By the plan and addresses they use, the most recent last. None: seen only once so far."""
         self._most_graphs = MAX_GRAPHS if manifest.template is None else MAX_GRAPHS_WITH_SYMBOLS
 
@@ -91,7 +91,7 @@ class Launcher:
             offset = self._addresses[name] - self._memory.address
             self._memory.upload(np.zeros(type.bytes, np.uint8), stream, offset)
 
-    def can_launch(self, plan: Plan, is_capturing: bool) -> bool:
+    def can_launch(self, plan: LaunchList, is_capturing: bool) -> bool:
         """Whether the plan's cooperative launches are safe here, so that no fallback is needed."""
         if plan.cooperative and is_capturing and not self._driver.has_cooperative_graphs:
             return False
@@ -128,7 +128,9 @@ class Launcher:
         key = (placement, *[addresses[name] for name in self._interface])
         graph = None
         if key in self._graphs:
-            graph = self._graphs.pop(key) or Graph(self._driver, self.calls(addresses, placement))
+            graph = self._graphs.pop(key) or LaunchGraph(
+                self._driver, self.calls(addresses, placement)
+            )
             graph.launch(stream)
         else:
             self.launch_each(addresses, stream, placement)

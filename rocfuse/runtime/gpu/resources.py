@@ -103,7 +103,7 @@ def uses_graphs() -> bool:
     return setting == "1"
 
 
-class Graph:
+class LaunchGraph:
     """Calls to replay. Those that the driver's graphs cannot hold are launched between graphs."""
 
     def __init__(self, driver: Driver, calls: Sequence[KernelCall]) -> None:

@@ -6,10 +6,10 @@ from rocfuse.errors import Error
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.launcher import Placement
 from rocfuse.runtime.gpu.resources import GrowingMemory, Memory
-from rocfuse.runtime.resolving import Plan
+from rocfuse.runtime.resolving import LaunchList
 
 
-class Scratch:
+class GpuWorkspace:
     """Its caller makes the driver current and keeps runs apart."""
 
     def __init__(self, driver: Driver) -> None:
@@ -18,17 +18,17 @@ class Scratch:
         self._captured: set[Memory] = set()
         """A caller's graph may be replayed at any time, so what it uses is never given back."""
 
-    def place(self, plan: Plan, stream: int) -> Placement:
+    def place(self, plan: LaunchList, stream: int) -> Placement:
         self.reserve_workspace(plan)
         if plan.flag_bytes > self._flags.size:
             self._flags.reserve(plan.flag_bytes)
             self.clear_flags(stream)
         return Placement(plan, self._workspace.address, self._flags.address)
 
-    def reserve_workspace(self, plan: Plan) -> None:
+    def reserve_workspace(self, plan: LaunchList) -> None:
         self._workspace.reserve(plan.manifest.workspace_bytes)
 
-    def place_for_capture(self, plan: Plan) -> Placement:
+    def place_for_capture(self, plan: LaunchList) -> Placement:
         """Zeroing new flags would end the capture, and on CUDA so would allocating."""
         needs = (self._workspace, plan.manifest.workspace_bytes), (self._flags, plan.flag_bytes)
         if any(size > growing.size for growing, size in needs):

@@ -7,18 +7,18 @@ from typing import Any
 
 from rocfuse.datatypes import Array, TensorType
 from rocfuse.errors import Error
-from rocfuse.runtime.arguments import Call
+from rocfuse.runtime.arguments import RunArguments
 from rocfuse.runtime.dlpack import Borrowed
 from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.gpu.resources import Event, GrowingMemory
 from rocfuse.runtime.gpu.results import DeviceArray, ResultPool
-from rocfuse.runtime.gpu.scratch import Scratch
+from rocfuse.runtime.gpu.scratch import GpuWorkspace
 from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.planner import Planner
-from rocfuse.runtime.resolving import Plan
+from rocfuse.runtime.resolving import LaunchList
 
 MAX_PENDING_RUNS = 8
 """How many queued runs may each keep different tensors of the caller's alive."""
@@ -41,7 +41,7 @@ class Session:
                 raise Error("run the program once before capturing it, to load it on the GPU")
             self.launcher = Launcher(driver, manifest, weights)
             self._last_run = Event(driver, DEFAULT_STREAM)
-        self._scratch = Scratch(driver) if manifest.has_several_plans else None
+        self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
         self._staging = {
             name: GrowingMemory(driver, f"{role} {name!r}")
@@ -57,8 +57,8 @@ class Session:
         """Raises the DataError of a run that nothing has waited for, once all is freed."""
         with self._lock:
             self._is_closed = True
-            if self._scratch is not None:
-                self._scratch.close()
+            if self._workspace is not None:
+                self._workspace.close()
             self._pools.clear()
             self._staging.clear()
             try:
@@ -85,7 +85,7 @@ class Session:
             self.driver.synchronize()  # no event marks the replay of a caller's graph
             self.launcher.report_faults()
 
-    def run(self, call: Call, stream: int) -> list[Any]:
+    def run(self, call: RunArguments, stream: int) -> list[Any]:
         borrowed = borrow_all(call, self.driver, stream)
         plan = self._planner.plan(call.shapes(borrowed))
         outputs = plan.outputs
@@ -121,23 +121,23 @@ class Session:
                 verdict.enforce()
             return results
 
-    def launchable(self, plan: Plan, is_capturing: bool = False) -> Plan:
+    def launchable(self, plan: LaunchList, is_capturing: bool = False) -> LaunchList:
         """The plan, or its fallback if this GPU cannot take its cooperative launches."""
         return (
             plan if self.launcher.can_launch(plan, is_capturing) else self._planner.fallback(plan)
         )
 
-    def place(self, plan: Plan, stream: int) -> Placement | None:
+    def place(self, plan: LaunchList, stream: int) -> Placement | None:
         """Makes room for the plan, if it is one of several."""
-        return self._scratch.place(plan, stream) if self._scratch else None
+        return self._workspace.place(plan, stream) if self._workspace else None
 
-    def _place_for_capture(self, plan: Plan) -> Placement | None:
-        if self._scratch is None:
+    def _place_for_capture(self, plan: LaunchList) -> Placement | None:
+        if self._workspace is None:
             return None
         if (captured := self.launchable(plan, is_capturing=True)) is not plan:
             # No earlier run made room for it. Only HIP comes here, and it can allocate meanwhile.
-            self._scratch.reserve_workspace(captured)
-        return self._scratch.place_for_capture(captured)
+            self._workspace.reserve_workspace(captured)
+        return self._workspace.place_for_capture(captured)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -157,7 +157,7 @@ class Session:
         self.driver.stream_wait(stream, self._last_run.handle)
         try:
             if self._has_failed:  # a kernel that was cut short may have left flags set
-                (self._scratch or self.launcher).clear_flags(stream)
+                (self._workspace or self.launcher).clear_flags(stream)
                 self._has_failed = False
             yield
         finally:
@@ -169,7 +169,9 @@ class Session:
                 self._pending.pop(key, None)
                 self._pending[key] = (self._last_run, views)
 
-    def stage(self, call: Call, outputs: Mapping[str, TensorType], stream: int) -> dict[str, int]:
+    def stage(
+        self, call: RunArguments, outputs: Mapping[str, TensorType], stream: int
+    ) -> dict[str, int]:
         """Uploads the call's host inputs, and finds room for the outputs that are named."""
         for name, array in call.host_inputs.items():
             self._staging[name].reserve(array.nbytes).upload(array, stream)

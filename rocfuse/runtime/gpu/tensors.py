@@ -6,7 +6,7 @@ from typing import Any
 from rocfuse.datatypes import TensorType
 from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
-from rocfuse.runtime.arguments import Call, check_type
+from rocfuse.runtime.arguments import RunArguments, check_type
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.manifest import ALIGNMENT
 
@@ -29,7 +29,7 @@ def stream_handle(stream: Any) -> int:
     return DEFAULT_STREAM if handle == _LEGACY_STREAM else handle
 
 
-def borrow_all(call: Call, driver: Driver, stream: int) -> dict[str, dlpack.Borrowed]:
+def borrow_all(call: RunArguments, driver: Driver, stream: int) -> dict[str, dlpack.Borrowed]:
     """The call's device tensors. Their producers make them ready in `stream`'s order."""
     borrowed = {
         name: _borrow(tensor, "input", name, call.input_types[name], driver, stream)

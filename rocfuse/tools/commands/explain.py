@@ -20,7 +20,7 @@ from rocfuse.tools.display import counted, print_table, printable, size
 
 if TYPE_CHECKING:
     from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp
-    from rocfuse.runtime.resolving import Plan
+    from rocfuse.runtime.resolving import LaunchList
     from rocfuse.runtime.template import Template
 
 _MAIN_KINDS = ("recurrence", "contraction", "reduction", "window", "opaque", "pointwise", "view")
@@ -128,7 +128,7 @@ def _print_template(template: "Template") -> None:
         print_table(("variant", "launched"), rows)
 
 
-def _print_plan(plan: "Plan", as_json: bool) -> None:
+def _print_plan(plan: "LaunchList", as_json: bool) -> None:
     from rocfuse.explain.variants import launch_rows
     from rocfuse.runtime.planner import spelled
     from rocfuse.runtime.report import report

@@ -18,7 +18,7 @@ from rocfuse.tools.commands.model import require_mlir
 from rocfuse.tools.display import counted, print_table, printable, size, with_progress
 
 if TYPE_CHECKING:
-    from rocfuse.checking.selftest.bundle import Bundle, Index
+    from rocfuse.checking.selftest.bundle import Bundle, BundleIndex
     from rocfuse.checking.selftest.verdict import Verdict
     from rocfuse.runtime.gpu.driver import Driver
 
@@ -82,7 +82,7 @@ def _prepare_only(arguments: argparse.Namespace) -> int:
     return 1 if broken else 0
 
 
-def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> "Index":
+def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> "BundleIndex":
     require_mlir("a selftest without --bundle")
     from rocfuse.checking.selftest import bundle
     from rocfuse.checking.selftest.catalogue import catalogue

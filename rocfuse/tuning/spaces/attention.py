@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rocfuse.dialects.perf_config import AttentionConfig
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.errors import Error
 from rocfuse.lowering import gemm_model
 from rocfuse.lowering.access import ceil_div
@@ -27,7 +27,7 @@ _MATRIX_EFFICIENCY = 0.5
 
 
 def space(
-    product: Product, default: AttentionConfig, card: products.Product
+    product: MatmulShape, default: AttentionConfig, card: products.Gpu
 ) -> Iterator[tuple[AttentionConfig, float]]:
     assert product.scores is not None
     target, units = architecture(card.arch), card.compute_units
@@ -63,7 +63,7 @@ def space(
                     yield replace(config, ping_pong=1), seconds
 
 
-def modelled_seconds(product: Product, config: AttentionConfig, card: products.Product) -> float:
+def modelled_seconds(product: MatmulShape, config: AttentionConfig, card: products.Gpu) -> float:
     """A coarse one, on the constants of products. It knows nothing of masks."""
     assert product.scores is not None
     target, units = architecture(card.arch), card.compute_units

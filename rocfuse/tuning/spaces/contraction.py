@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.errors import Error
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.gemm_model import modelled_seconds, resources_for, tile_count
@@ -23,7 +23,7 @@ _SHALLOWEST_PART = 128
 
 
 def space(
-    product: Product, default: GemmConfig, card: products.Product
+    product: MatmulShape, default: GemmConfig, card: products.Gpu
 ) -> Iterator[tuple[GemmConfig, float]]:
     target = architecture(card.arch)
     for tile in _tiles(product, default, target):
@@ -52,7 +52,7 @@ def covering(extents: tuple[int, ...], size: int) -> list[int]:
     return [x for x, before in zip(extents, (0, *extents)) if before < size]
 
 
-def _tiles(product: Product, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
+def _tiles(product: MatmulShape, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
     """Those in which every wave has work."""
     depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
     sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
@@ -79,7 +79,7 @@ def _tiles(product: Product, default: GemmConfig, target: Architecture) -> Itera
             yield config
 
 
-def _distributions(product: Product, tile: GemmConfig, units: int) -> Iterator[GemmConfig]:
+def _distributions(product: MatmulShape, tile: GemmConfig, units: int) -> Iterator[GemmConfig]:
     tiles, slices = tile_count(product, tile), ceil_div(product.k, tile.k)
     deepest = product.k // max(_SHALLOWEST_PART, tile.k)
     yield tile

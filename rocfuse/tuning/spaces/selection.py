@@ -20,7 +20,7 @@ from rocfuse.lowering.lower import schedule_for
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.passes.assign_perf_config import require_suitable, splitting_key
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 from rocfuse.tuning.shapes import Values
 from rocfuse.tuning.spaces import attention, contraction, streaming
 
@@ -37,7 +37,7 @@ _MODEST_WORKSPACE = 64 * 2**20
 def ordered(
     graph: KernelGraph,
     default: Config,
-    card: Product,
+    card: Gpu,
     plain_abi: bool,
     values: Values,
     extremes: Sequence[Values],
@@ -71,7 +71,7 @@ def ordered(
 
 
 def _workspace(schedule: Schedule) -> int:
-    return schedule.scratch.partials.bytes if schedule.scratch.partials else 0
+    return schedule.workspace.partials.bytes if schedule.workspace.partials else 0
 
 
 def _room(graph: KernelGraph, default: Schedule, extremes: Sequence[Values]) -> list[int]:
@@ -92,7 +92,7 @@ def modelled_gains(configs: Sequence[tuple[Config, float]]) -> list[tuple[Config
 
 
 def _space(
-    graph: KernelGraph, default: Config, card: Product, values: Values
+    graph: KernelGraph, default: Config, card: Gpu, values: Values
 ) -> Iterable[tuple[Config, float]]:
     whole = graph.product
     extents = (whole.batch, whole.m, whole.n, whole.k) if whole else ()
@@ -116,7 +116,7 @@ def _space(
     return ()
 
 
-def _default_seconds(graph: KernelGraph, default: Config, card: Product, values: Values) -> float:
+def _default_seconds(graph: KernelGraph, default: Config, card: Gpu, values: Values) -> float:
     if isinstance(default, GemmConfig) and graph.product is not None:
         return gemm_model.modelled_seconds(graph.product.at(values), default, card)
     if isinstance(default, AttentionConfig) and graph.product is not None:

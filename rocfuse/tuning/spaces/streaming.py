@@ -14,7 +14,7 @@ from rocfuse.lowering.access import ceil_div, power_of_two_above
 from rocfuse.lowering.kernel_graph import KernelGraph
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, architecture
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 from rocfuse.tuning.shapes import Values
 
 _THREADS = (64, 128, 256, 512, 1024)
@@ -24,7 +24,7 @@ _EXCHANGE_SECONDS = 0.03e-6
 
 
 def elementwise_space(
-    graph: KernelGraph, card: Product, values: Values
+    graph: KernelGraph, card: Gpu, values: Values
 ) -> Iterator[tuple[ElementwiseConfig, float]]:
     size, roofline = _largest_result(graph, values), roofline_seconds(graph, card, values)
     for threads, each in itertools.product(_THREADS, (1, 2, 4, 8, 16, 32)):
@@ -35,7 +35,7 @@ def elementwise_space(
 
 
 def transpose_space(
-    graph: KernelGraph, card: Product, values: Values
+    graph: KernelGraph, card: Gpu, values: Values
 ) -> Iterator[tuple[TransposeConfig, float]]:
     size, roofline = _largest_result(graph, values), roofline_seconds(graph, card, values)
     sides = (8, 16, 32, 64, 128, 256)
@@ -47,7 +47,7 @@ def transpose_space(
 
 
 def reduction_space(
-    graph: KernelGraph, card: Product, values: Values
+    graph: KernelGraph, card: Gpu, values: Values
 ) -> Iterator[tuple[ReductionConfig, float]]:
     if (product := graph.product) is not None:
         count, length, dtype = product.batch * product.m * product.n, product.k, product.dtype
@@ -67,7 +67,7 @@ def reduction_space(
             yield config, seconds + doublings * _EXCHANGE_SECONDS
 
 
-def roofline_seconds(graph: KernelGraph, card: Product, values: Values) -> float:
+def roofline_seconds(graph: KernelGraph, card: Gpu, values: Values) -> float:
     traffic = sum(tensor.bytes for tensor in (*graph.argument_types, *graph.result_types))
     return cost.seconds(cost.Work(bytes=substitute(traffic, values)), card)
 
@@ -76,11 +76,11 @@ def _largest_result(graph: KernelGraph, values: Values) -> int:
     return max(tensor.at(values).size for tensor in graph.result_types)
 
 
-def _waves(threads: int, card: Product) -> int:
+def _waves(threads: int, card: Gpu) -> int:
     return threads // architecture(card.arch).wave_size
 
 
-def _seconds(roofline: float, card: Product, workgroups: int, threads: int, loads: int) -> float:
+def _seconds(roofline: float, card: Gpu, workgroups: int, threads: int, loads: int) -> float:
     rounds = ceil_div(ceil_div(workgroups, card.compute_units) * threads, 2 * MOST_THREADS)
     latency = cost.launch_seconds(card) + rounds * (_ROUND_SECONDS + loads * _LOAD_SECONDS)
     return max(latency, roofline)

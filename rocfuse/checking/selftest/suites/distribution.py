@@ -38,7 +38,7 @@ _AXES = (
 
 
 @dataclass(frozen=True)
-class Variant:
+class GemmVariant:
     mode: str
     bias: bool
     activation: str
@@ -84,11 +84,11 @@ def _slope(b: Builder, activation: str, e: ir.Value) -> ir.Value:
     return b.op("hip.add", below, b.op("hip.mul", e, density))
 
 
-def every_variant() -> list[Variant]:
-    return [Variant(*values) for values in product(*_AXES)]
+def every_variant() -> list[GemmVariant]:
+    return [GemmVariant(*values) for values in product(*_AXES)]
 
 
-def covering_variants() -> list[Variant]:
+def covering_variants() -> list[GemmVariant]:
     """A few, among which each value of one axis meets each value of every other."""
     pairs = {v: set(combinations(enumerate(vars(v).values()), 2)) for v in every_variant()}
     missing, chosen = set().union(*pairs.values()), []
@@ -98,10 +98,10 @@ def covering_variants() -> list[Variant]:
     return chosen
 
 
-def deep_variants() -> list[Variant]:
+def deep_variants() -> list[GemmVariant]:
     forms = ("auxiliary", "gradient")
     return [
-        Variant(mode, True, ("gelu", "relu")[n // 2 % 2], forms[n % 2], DType.F16, "nt")
+        GemmVariant(mode, True, ("gelu", "relu")[n // 2 % 2], forms[n % 2], DType.F16, "nt")
         for n, mode in enumerate(MODES)
     ]
 

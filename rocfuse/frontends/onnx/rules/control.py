@@ -12,7 +12,7 @@ from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
 from rocfuse.errors import Error
 from rocfuse.frontends.onnx.liveness import with_carried
 from rocfuse.frontends.onnx.loading import dtype_of
-from rocfuse.frontends.onnx.node import Call, Calls, Node, Rule, Rules, Value
+from rocfuse.frontends.onnx.node import Calls, Node, Rule, Rules, SubgraphCall, Value
 from rocfuse.frontends.onnx.rules.layout import split
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -34,7 +34,7 @@ _MOST_ITERATIONS = 1024
 _TOO_LONG = f"runs more than {_MOST_ITERATIONS} times, which is too many to unroll"
 _PLACEHOLDER = TensorType((), DType.I1)
 
-Columns = Generator[Call, list[Value], list[Tensor]]
+Columns = Generator[SubgraphCall, list[Value], list[Tensor]]
 
 
 def _tensor(value: Value | None) -> Tensor:
@@ -51,10 +51,10 @@ def _present(values: Sequence[Value | None]) -> list[Value]:
 
 def _if(node: Node) -> Calls:
     if node.x.elements is not None:
-        return (yield Call(node["then_branch" if node.scalar(0) else "else_branch"], ()))
+        return (yield SubgraphCall(node["then_branch" if node.scalar(0) else "else_branch"], ()))
     # No kernel can trap, and what a select discards is not checked, so both are computed.
-    then = yield Call(node["then_branch"], (), is_certain=False)
-    otherwise = yield Call(node["else_branch"], (), is_certain=False)
+    then = yield SubgraphCall(node["then_branch"], (), is_certain=False)
+    otherwise = yield SubgraphCall(node["else_branch"], (), is_certain=False)
     pairs = list(zip(then, otherwise))
     if all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.type == b.type for a, b in pairs):
         return [where(reshape(node.x, ()), _tensor(a), _tensor(b)) for a, b in pairs]
@@ -65,7 +65,7 @@ def _stack(parts: Sequence[Value], axis: int) -> Tensor:
     return concat([unsqueeze(_tensor(part), axis) for part in parts], axis)
 
 
-def _columns(trip: Call, rows: list[list[Value]], first: int) -> Columns:
+def _columns(trip: SubgraphCall, rows: list[list[Value]], first: int) -> Columns:
     """The body's outputs from `first` on, each stacked over the trips that gave `rows`.
 
     With no trips, the types come from converting one, or failing that from the model.
@@ -113,9 +113,9 @@ def _loop(node: Node) -> Calls:
     shapes = [(1,) * len(x.type.tensor_type.shape.dim) for x in body.input[:2]]
     rows: list[list[Value]] = []
 
-    def trip() -> Call:
+    def trip() -> SubgraphCall:
         counters = map(reshape, (integers(len(rows)), constant(True)), shapes)
-        return Call(body, [*counters, *carried], wanted)
+        return SubgraphCall(body, [*counters, *carried], wanted)
 
     while len(rows) < limit and (
         _goes_on(rows[-1][0]) if rows else not node.has(1) or node.scalar(1)
@@ -188,10 +188,12 @@ def _scan_along(node: Node, states: list[Tensor], scanned: list[Tensor], turns: 
     for step in range(_common_length(scanned, 0)):
         places = (integers(-1 - step if backwards else step) for backwards in directions)
         elements = [gather(x, place, 0) for x, place in zip(scanned, places)]
-        rows.append((yield Call(body, [*states, *elements], wanted)))
+        rows.append((yield SubgraphCall(body, [*states, *elements], wanted)))
         states = list(map(_tensor, rows[-1][:count]))
     samples = [_zeros(TensorType(x.shape[1:], x.dtype)) for x in scanned]
-    return states + (yield from _columns(Call(body, [*states, *samples], wanted), rows, count))
+    return states + (
+        yield from _columns(SubgraphCall(body, [*states, *samples], wanted), rows, count)
+    )
 
 
 def _scan_batch(node: Node, states: list[Tensor], scanned: list[Tensor]) -> Columns:

@@ -37,7 +37,7 @@ _CUBIC_COEFFICIENT = -0.75
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     number: int
     old: int
     new: int
@@ -53,22 +53,22 @@ class _Axis:
         return np.asarray(x * self.old / self.exact, self.precision).astype(float)
 
 
-def _half_pixel(a: _Axis, x: Array) -> Array:
+def _half_pixel(a: _ResizedAxis, x: Array) -> Array:
     return a.unscaled(x + 0.5) - 0.5
 
 
-def _cropped(a: _Axis, x: Array) -> Array:
+def _cropped(a: _ResizedAxis, x: Array) -> Array:
     if a.new == 1:
         return x + (a.start + a.end) / 2 * (a.old - 1)
     return (a.start + x * (a.end - a.start) / (a.new - 1)) * (a.old - 1)
 
 
-_COORDINATES: dict[str, Callable[[_Axis, Array], Array]] = {
+_COORDINATES: dict[str, Callable[[_ResizedAxis, Array], Array]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda a, x: _half_pixel(a, x) + a.old / 2 * (1 - a.new / a.exact),
     "pytorch_half_pixel": lambda a, x: _half_pixel(a, x) if a.new > 1 else x,
     "align_corners": lambda a, x: x * (a.old - 1) / max(a.new - 1, 1),
-    "asymmetric": _Axis.unscaled,
+    "asymmetric": _ResizedAxis.unscaled,
     "tf_half_pixel_for_nn": lambda a, x: a.unscaled(x + 0.5),
     "tf_crop_and_resize": _cropped,
 }
@@ -81,7 +81,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
 }
 
 
-def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_Axis]:
+def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_ResizedAxis]:
     """All but the `symbolic` ones."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
@@ -109,11 +109,11 @@ def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_Axis]:
     require((old > 0)[new > 0].all(), f"cannot resize the empty {x.type} to {new.tolist()}")
     columns = numbers, old.tolist(), map(int, new), exact, region, region[len(old) :]
     precision = np.float32 if node["mode"] == "nearest" else np.float64
-    axes = (_Axis(*axis) for axis in zip(*columns, itertools.repeat(precision)))
+    axes = (_ResizedAxis(*axis) for axis in zip(*columns, itertools.repeat(precision)))
     return list(itertools.compress(axes, is_fixed))
 
 
-def _nearest(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
+def _nearest(node: Node, x: Tensor, axis: _ResizedAxis, places: Array) -> Tensor:
     rounding = node.get("nearest_mode", "floor" if axis.new >= axis.old else "ceil")
     indices = np.clip(_ROUNDINGS[rounding](places), 0, axis.old - 1)
     times = axis.new // axis.old
@@ -132,7 +132,7 @@ def _cubic_far(distance: Any, a: float) -> Any:
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
-def _taps(node: Node, axis: _Axis, places: Array) -> tuple[Array, Array]:
+def _taps(node: Node, axis: _ResizedAxis, places: Array) -> tuple[Array, Array]:
     """The neighbours of each place and their weights, a row to a place."""
     stretch = max(axis.old / axis.exact, 1) if node.get("antialias") else 1
     is_cubic = node["mode"] == "cubic"
@@ -153,7 +153,7 @@ def _taps(node: Node, axis: _Axis, places: Array) -> tuple[Array, Array]:
     return np.clip(indices, 0, axis.old - 1)[:, used], weights[:, used]
 
 
-def _interpolate(node: Node, x: Tensor, axis: _Axis, places: Array) -> Tensor:
+def _interpolate(node: Node, x: Tensor, axis: _ResizedAxis, places: Array) -> Tensor:
     indices, weights = _taps(node, axis, places)
     x, number = widened(x), axis.number
     if indices.shape[1] > _MOST_UNROLLED_TAPS:

@@ -8,10 +8,10 @@ from rocfuse.datatypes import DType
 from rocfuse.elements.index import Index, Var, constant
 from rocfuse.elements.value import Value
 from rocfuse.lowering.schedules.attention.masks import Masks
-from rocfuse.lowering.schedules.attention.softmax import Band, Softmax, Step
+from rocfuse.lowering.schedules.attention.softmax import Band, Softmax, SoftmaxStep
 from rocfuse.lowering.schedules.attention.tiling import Tilings
 from rocfuse.lowering.schedules.contraction.distribution import Segment
-from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
+from rocfuse.lowering.schedules.contraction.instructions import multiply, pin_accumulators
 from rocfuse.lowering.schedules.contraction.operands import Operand, Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.slices import Slice
@@ -56,7 +56,7 @@ class KeyLoop:
             pipeline.land()
             self._change_turns(priority=0)
         steps = [
-            Step(self.softmax, band, scores[n * tiling.tiles_n : (n + 1) * tiling.tiles_n])
+            SoftmaxStep(self.softmax, band, scores[n * tiling.tiles_n : (n + 1) * tiling.tiles_n])
             for n, band in enumerate(Band.split(state, tiling.tiles_m))
         ]
         if pipeline.ping_pong or not self._interleaves:
@@ -83,7 +83,7 @@ class KeyLoop:
     def _moves(self, part: Slice) -> tuple[list[Task], list[Task]]:
         """Those that go with the first product, and with the second."""
         # A copy may be waited for on this very trip, so it starts as soon as its buffer is free.
-        can_wait = self._interleaves and self.values.route is Route.HELD
+        can_wait = self._interleaves and self.values.route is Route.VIA_REGISTERS
         late = [self.values] if can_wait or self.pipeline.ping_pong else []
         with_keys = [move for x, own in part.moves.items() if x not in late for move in own]
         return with_keys, [move for x in late for move in part.moves.get(x, ())]
@@ -123,7 +123,7 @@ class KeyLoop:
             return thread.loop(count, zeros, lambda step, scores: add_steps([step], scores, []))
         return add_steps([*map(constant, range(count))], zeros, moves)
 
-    def _multiply_values(self, part: Slice, steps: list[Step], moves: list[Task]) -> None:
+    def _multiply_values(self, part: Slice, steps: list[SoftmaxStep], moves: list[Task]) -> None:
         tiling, thread, x = self.tilings.sums, self.pipeline.thread, self.values
 
         def read(batch: int, number: int, key: int, j: int) -> Callable[[], None]:
@@ -147,7 +147,7 @@ class KeyLoop:
         ]
         self._run(reads, 1, moves, self._overwriting(part))
         for step in steps:
-            step.sums = settled(thread.backend, tiling.unit, step.sums)
+            step.sums = pin_accumulators(thread.backend, tiling.unit, step.sums)
 
     def _overwriting(self, part: Slice) -> list[Task]:
         """The moves into this slice's own buffers, with their barriers."""

@@ -6,14 +6,14 @@ The last rows see the most keys. They start first, so that short tiles fill the 
 from rocfuse.elements.index import Index
 from rocfuse.extents.symbolic import symbols_in, typical
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 
 _TILES_FOR_EACH_UNIT = 4
 """In a group of heads. With fewer, the long tiles of the last group would outlast the rest."""
 
 
 def causal_place(
-    thread: Thread, tile: Index, heads: int, down: int, card: Product
+    thread: Thread, tile: Index, heads: int, down: int, card: Gpu
 ) -> tuple[Index, Index]:
     """The head of a tile, and its place among the `down` tiles of that head.
 

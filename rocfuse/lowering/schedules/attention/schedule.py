@@ -29,11 +29,11 @@ from rocfuse.lowering.schedules.contraction.distribution import Segment, SplitK
 from rocfuse.lowering.schedules.contraction.epilogue import Epilogue
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.operands import Operand
-from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
+from rocfuse.lowering.schedules.contraction.partials import Partials, workspace_for
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.staging import Buffers, Staging, staging_for
 from rocfuse.targets.architectures import SIMDS, Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _ENOUGH_WAVES = 3
 """On one SIMD. Registers rarely allow more."""
@@ -45,7 +45,7 @@ class Attention(Schedule):
         self, graph: KernelGraph, config: AttentionConfig, target: Architecture, fast: bool
     ) -> None:
         """`config` says which exp2 it wants."""
-        self.config, self.target, self.card = config, target, typical_product(target.name)
+        self.config, self.target, self.card = config, target, typical_gpu(target.name)
         self.formulas, dot = product_formulas(graph)
         assert isinstance(dot.a, SoftmaxWeight)
         self.weight, (batch, m, n) = dot.a, self.formulas.space
@@ -70,10 +70,10 @@ class Attention(Schedule):
         self.walked = [self.keys, self.values, *self.masks.staged.values()]
         staged = self._staged_bytes(self.walked, self.room)
         self.epilogue = self._epilogue(dot, staged)
-        self.lds_bytes = max(staged, self.epilogue.slab.bytes)
+        self.lds_bytes = max(staged, self.epilogue.lds_tile.bytes)
         require_lds(self.lds_bytes, target)
         if self.distribution.most_parts > 1:
-            self.scratch = scratch_for(
+            self.workspace = workspace_for(
                 self.distribution, self._vectors * unit.d_slots * self.threads, DType.F32
             )
 
@@ -108,7 +108,7 @@ class Attention(Schedule):
         for count in (n for n in range(sums.tiles_n, 0, -1) if sums.tiles_n % n == 0):
             block = replace(sums, config=replace(sums.config, n=count * sums.unit.n))
             epilogue = Epilogue(self.formulas, dot, block, self.target, staged)
-            if epilogue.slab.bytes <= staged:
+            if epilogue.lds_tile.bytes <= staged:
                 break
         return epilogue
 

@@ -195,7 +195,7 @@ class Softmax:
         return x
 
 
-class Step:
+class SoftmaxStep:
     """A band meets a tile of scores. Their weights are computed as they are asked for."""
 
     def __init__(self, softmax: Softmax, band: Band, scores: list[Value]) -> None:

@@ -13,7 +13,7 @@ from rocfuse.elements.index import ZERO, Index, Var
 from rocfuse.elements.value import Value
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.schedules.attention.masks import Masks
-from rocfuse.lowering.schedules.attention.softmax import Band, Softmax, Step
+from rocfuse.lowering.schedules.attention.softmax import Band, Softmax, SoftmaxStep
 from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.operands import Operand
 from rocfuse.lowering.schedules.contraction.slices import Slice
@@ -43,7 +43,7 @@ class WideLoop:
             here = {**corner, self.keys.row: tile * self.keys.rows + turn % parts * width}
             scores = self.masks.apply(self.evaluator, Slice(here, turn), self._scores(here))
             pairs = zip(Band.split(state, len(bands)), scores)
-            steps = [Step(self.softmax, band, [x]) for band, x in pairs]
+            steps = [SoftmaxStep(self.softmax, band, [x]) for band, x in pairs]
             self._multiply_values(here, steps)
             return Band.flattened([step.band() for step in steps])
 
@@ -68,7 +68,7 @@ class WideLoop:
 
         return thread.loop(count // together, tiling.zeros(DType.F32), add, may_unroll=False)
 
-    def _multiply_values(self, corner: _Corner, steps: list[Step]) -> None:
+    def _multiply_values(self, corner: _Corner, steps: list[SoftmaxStep]) -> None:
         tiling, backend = self.masks.tilings.sums, self.evaluator.thread.backend
         unit = tiling.unit
         for batch in range(steps[0].count):

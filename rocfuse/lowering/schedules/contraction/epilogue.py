@@ -1,7 +1,7 @@
 """From accumulators to results.
 
 No matrix unit leaves a lane holding a vector that is contiguous in the result. So the sums change
-hands through LDS, a slab of the tile at a time, and the epilogue then runs in registers as an
+hands through LDS, a part of the tile at a time, and the epilogue then runs in registers as an
 elementwise kernel would, with wide loads and stores.
 """
 
@@ -18,12 +18,12 @@ from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import Lds
 from rocfuse.lowering.formulas import Formulas
 from rocfuse.lowering.schedules.common import Share, spread_over
-from rocfuse.lowering.schedules.contraction.slab import Slab
+from rocfuse.lowering.schedules.contraction.slab import EpilogueTile
 from rocfuse.lowering.schedules.contraction.tiling import Tiling
 from rocfuse.targets.architectures import Architecture
 
 _FREE_LDS_BYTES = 18 * 1024
-"""A slab may be this large even if the main loop needs less."""
+"""The tile in LDS may be this large even if the main loop needs less."""
 _LOADS_IN_FLIGHT = 8
 
 
@@ -41,13 +41,17 @@ class Epilogue:
         offset = formulas.stores[0].offset
         along_m = access.least_step(offset, self.m) < access.least_step(offset, self.n)
         counts = (count for count in range(1, tiling.tiles_m + 1) if tiling.tiles_m % count == 0)
-        least, *larger = (Slab(tiling, dot.dtype, bands, along_m, architecture) for bands in counts)
-        self.slab = [least, *(x for x in larger if x.bytes <= max(lds_bytes, _FREE_LDS_BYTES))][-1]
+        least, *larger = (
+            EpilogueTile(tiling, dot.dtype, bands, along_m, architecture) for bands in counts
+        )
+        self.lds_tile = [least, *(x for x in larger if x.bytes <= max(lds_bytes, _FREE_LDS_BYTES))][
+            -1
+        ]
 
         along, stored = self.m if along_m else self.n, (store.term for store in formulas.stores)
         widest = access.widest_vector(formulas.loads, along, *stored)
-        per_thread = access.power_of_two_below(self.slab.size // tiling.threads)
-        most = math.gcd(widest, per_thread, self.slab.line_length)
+        per_thread = access.power_of_two_below(self.lds_tile.size // tiling.threads)
+        most = math.gcd(widest, per_thread, self.lds_tile.line_length)
         aligned = architecture.needs_alignment
         self.lane = lane_variable(access.vector_width(offset, along, most, aligned=aligned))
 
@@ -60,38 +64,42 @@ class Epilogue:
     def emit(
         self, kernel: Kernel, lds: Lds, corner: Mapping[Var, Index], sums: Sequence[Value]
     ) -> None:
-        thread, slab, lane = kernel.thread, self.slab, self.lane
-        staged = lds.view(0, slab.dtype, slab.size)
-        vectors = slab.size // lane.extent
+        thread, lds_tile, lane = kernel.thread, self.lds_tile, self.lane
+        staged = lds.view(0, lds_tile.dtype, lds_tile.size)
+        vectors = lds_tile.size // lane.extent
         turns = access.ceil_div(vectors, thread.threads)
         together = math.gcd(turns, self._vectors_in_flight)
-        per_slab = slab.bands * self.tiling.tiles_n
+        per_lds_tile = lds_tile.bands * self.tiling.tiles_n
 
         def parts(batch: Index) -> list[Share]:
             numbers = (thread.id + (batch * together + n) * thread.threads for n in range(together))
             return [Share(number % vectors, mask_of(vectors - 1 - number)) for number in numbers]
 
         def place(part: Share) -> tuple[Index, Index]:
-            return slab.place_of(part.number * lane.extent + lane.index)
+            return lds_tile.place_of(part.number * lane.extent + lane.index)
 
         def point(turn: Index, part: Share) -> Point:
             m, n = place(part)
-            moved = {self.m: corner[self.m] + turn * slab.rows + m, self.n: corner[self.n] + n}
+            moved = {self.m: corner[self.m] + turn * lds_tile.rows + m, self.n: corner[self.n] + n}
             return Point({**corner, **moved}, lane)
 
-        with thread.repeat(self.tiling.tiles_m // slab.bands) as turn:
+        with thread.repeat(self.tiling.tiles_m // lds_tile.bands) as turn:
             if turns == together:
                 self._request(kernel, [point(turn, part) for part in parts(ZERO)])
             thread.barrier()
             for number in range(turn.high + 1):
                 with thread.when(mask_of(turn - number, number - turn)):
-                    slab.write(staged, sums[number * per_slab : (number + 1) * per_slab], lane)
+                    lds_tile.write(
+                        staged, sums[number * per_lds_tile : (number + 1) * per_lds_tile], lane
+                    )
             thread.barrier()
             with thread.repeat(turns // together) as batch:
                 points = {part: point(turn, part) for part in parts(batch)}
                 self._request(kernel, list(points.values()))
                 for part, here in points.items():
-                    kernel.evaluator.provide(self.dot, here, slab.read(staged, *place(part), lane))
+                    kernel.evaluator.provide(
+                        self.dot, here, lds_tile.read(staged, *place(part), lane)
+                    )
                     self._store(kernel, here, part)
 
     def _request(self, kernel: Kernel, points: list[Point]) -> None:

@@ -25,6 +25,6 @@ def _fma(unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
     return d
 
 
-def settled(backend: Backend, unit: MatrixUnit, sums: list[Value]) -> list[Value]:
+def pin_accumulators(backend: Backend, unit: MatrixUnit, sums: list[Value]) -> list[Value]:
     """LLVM would put vector instructions off past later branches, and spill their operands."""
     return sums if unit.has_matrix_instruction else [backend.opaque(x, pinned=True) for x in sums]

@@ -8,7 +8,7 @@ from rocfuse.elements.index import ZERO, Index, Var
 from rocfuse.elements.value import Value
 from rocfuse.lowering.schedules.contraction import subnormals
 from rocfuse.lowering.schedules.contraction.distribution import Segment
-from rocfuse.lowering.schedules.contraction.instructions import multiply, settled
+from rocfuse.lowering.schedules.contraction.instructions import multiply, pin_accumulators
 from rocfuse.lowering.schedules.contraction.operands import Route
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import Resources
@@ -96,7 +96,7 @@ class MainLoop:
             if step == self.steps - 1 and part.overwriting:
                 moves = [*moves, self.thread.barrier, *part.overwriting]
             self._interleave(moves, self._multiplies(fragments))
-        return settled(self.backend, self.tiling.unit, self.sums)
+        return pin_accumulators(self.backend, self.tiling.unit, self.sums)
 
     def _in_turns(self, part: Slice, carried: list[Value]) -> list[Value]:
         """Ping-pong: a wave either moves data or multiplies, while its partner does the other."""
@@ -112,7 +112,7 @@ class MainLoop:
             if is_last:
                 self.pipeline.land()
             self._take_turn(multiplies)
-        return settled(self.backend, self.tiling.unit, self.sums)
+        return pin_accumulators(self.backend, self.tiling.unit, self.sums)
 
     def _take_turn(self, multiplies: Sequence[Task]) -> None:
         raise_priority, lower_priority = (partial(self.backend.set_priority, n) for n in (1, 0))

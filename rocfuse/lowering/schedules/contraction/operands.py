@@ -17,7 +17,7 @@ from rocfuse.lowering.schedules.common import Share, shares_in_turns
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment, LdsTile, Writes
 from rocfuse.lowering.schedules.contraction.subnormals import Guard
 from rocfuse.lowering.schedules.contraction.tiling import Tiling, wants_copies
-from rocfuse.lowering.schedules.contraction.walks import Kind, walk_for
+from rocfuse.lowering.schedules.contraction.walks import WalkKind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
 from rocfuse.targets.matrix_units import MatrixUnit
 
@@ -33,7 +33,7 @@ class Route(enum.Enum):
 
     COPIED = enum.auto()
     """Asynchronously, past the registers."""
-    HELD = enum.auto()
+    VIA_REGISTERS = enum.auto()
     """In registers, while earlier slices are used."""
     STREAMED = enum.auto()
     """In a loop, being too much to hold."""
@@ -69,13 +69,13 @@ class Operand:
         self._loads = [load for load in plain_loads([term]) if k in load.variables]
         walk = walk_for(term, row, k, rows, tiling, target)
         self._loads_in_a_piece = (
-            walk.piece[1] if walk.kind in (Kind.GATHER, Kind.TRANSPOSED_IN_REGISTERS) else 1
+            walk.piece[1] if walk.kind in (WalkKind.GATHER, WalkKind.TRANSPOSED_IN_REGISTERS) else 1
         )
         most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
         if walk.is_plain and wants_copies(tiling.config, target):
             self.route, walk = Route.COPIED, walk.narrowed(target.copy_bytes // term.dtype.bytes)
         elif walk.count * self._loads_in_a_piece // tiling.threads <= most:
-            self.route = Route.HELD
+            self.route = Route.VIA_REGISTERS
         else:
             self.route = Route.STREAMED
         self.walk, self.lane = walk, lanes.lane_variable(walk.width)
@@ -83,7 +83,7 @@ class Operand:
         """That a thread needs to hold a slice."""
         self._is_in_lane_order = self.route is Route.COPIED and target.copies_in_lane_order
 
-        k_major = walk.kind is Kind.ALONG_ROWS
+        k_major = walk.kind is WalkKind.ALONG_ROWS
         place = None if self._is_in_lane_order else lambda n: walk.corner(n % walk.count)
         writes = Writes(place, walk.piece[0 if k_major else 1])
         unit = tiling.unit
@@ -91,14 +91,14 @@ class Operand:
 
     def _registers_of_a_piece(self) -> int:
         elements = math.prod(self.walk.piece)
-        if self.walk.kind is Kind.GATHER:
+        if self.walk.kind is WalkKind.GATHER:
             return elements * sum(ceil_div(x.dtype.bytes, REGISTER_BYTES) for x in self._loads)
         return sum(ceil_div(elements * x.dtype.bytes, REGISTER_BYTES) for x in self._loads)
 
     @property
     def heeds_masks(self) -> bool:
         """If not, it may only be asked for slices that exist."""
-        return self.walk.kind is not Kind.TRANSPOSED_BY_LOAD
+        return self.walk.kind is not WalkKind.TRANSPOSED_BY_LOAD
 
     def piece(self, share: Share, corner: Mapping[Var, Index], when: Mask = ()) -> Piece:
         """A thread's share of the slice at `corner`, which is loaded only `when` that holds."""
@@ -108,7 +108,7 @@ class Operand:
         else:
             row, k = self.walk.corner(share.number)
         top, left, lane = corner[self.row], corner[self.k], self.lane.index
-        if self.walk.kind is Kind.TRANSPOSED_BY_LOAD:
+        if self.walk.kind is WalkKind.TRANSPOSED_BY_LOAD:
             # Rows past the end are never stored, so they may repeat the last ones.
             side = self.walk.width
             last = (self.row.extent - 1) // side
@@ -122,7 +122,7 @@ class Operand:
 
     def request(self, evaluator: Evaluator, piece: Piece) -> list[Value]:
         """Start the piece's global loads. Nothing waits for them until `stash` is given these."""
-        if self.walk.kind is Kind.TRANSPOSED_BY_LOAD:
+        if self.walk.kind is WalkKind.TRANSPOSED_BY_LOAD:
             source, start, _ = self._source(evaluator, piece)
             return [source.load_transposed(start)]
         loaded = [
@@ -131,7 +131,7 @@ class Operand:
             for load in self._loads
         ]
         # Packing gathered elements into a vector would be a wait for them.
-        is_gather = self.walk.kind is Kind.GATHER
+        is_gather = self.walk.kind is WalkKind.GATHER
         return [x for vector in loaded for x in vector.elements()] if is_gather else loaded
 
     def stash(
@@ -139,10 +139,10 @@ class Operand:
     ) -> None:
         """Run the prologue on what `request` gave, perhaps trips ago, and write it to LDS."""
         vectors = loaded
-        if self.walk.kind is not Kind.TRANSPOSED_BY_LOAD:
+        if self.walk.kind is not WalkKind.TRANSPOSED_BY_LOAD:
             self._provide(evaluator, piece, loaded)
             vectors = [self._value(evaluator, point) for point in piece.points]
-        if self.walk.kind is Kind.TRANSPOSED_IN_REGISTERS:
+        if self.walk.kind is WalkKind.TRANSPOSED_IN_REGISTERS:
             vectors = evaluator.thread.backend.transposed(vectors)
         if self.guard:
             vectors = [self.guard(evaluator.thread.backend, vector) for vector in vectors]
@@ -198,7 +198,7 @@ class Operand:
         rest = iter(loaded)
         for point in piece.points:
             for load in self._loads:
-                count = evaluator.width(load, point) if self.walk.kind is Kind.GATHER else 1
+                count = evaluator.width(load, point) if self.walk.kind is WalkKind.GATHER else 1
                 evaluator.provide(load, point, Value.join([next(rest) for _ in range(count)]))
 
     def _value(self, evaluator: Evaluator, point: Point) -> Value:
@@ -215,6 +215,8 @@ class Operand:
 
 def stream_what_would_spill(operands: Sequence[Operand], spare_registers: int) -> None:
     """Change routes, the heaviest operand's first, until what is held fits."""
-    held = sorted((x for x in operands if x.route is Route.HELD), key=lambda x: x.registers)
+    held = sorted(
+        (x for x in operands if x.route is Route.VIA_REGISTERS), key=lambda x: x.registers
+    )
     while sum(x.registers for x in held) > max(spare_registers, 0) + _OVERDRAFT:
         held.pop().route = Route.STREAMED

@@ -13,8 +13,8 @@ from rocfuse.datatypes import DType, TensorType
 from rocfuse.elements.index import Index, constant, lesser, mask_of
 from rocfuse.elements.value import Value
 from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.emit.flags import Flags
-from rocfuse.lowering.emit.kernel import Scratch
+from rocfuse.lowering.emit.flags import Counters
+from rocfuse.lowering.emit.kernel import Workspace
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.schedules.contraction.distribution import Distribution, Segment
@@ -29,9 +29,9 @@ def tree_levels(parts: int) -> int:
     return ceil_div((parts - 1).bit_length(), FAN_IN.bit_length() - 1)
 
 
-def scratch_for(distribution: Distribution, per_slot: int, dtype: DType) -> Scratch:
+def workspace_for(distribution: Distribution, per_slot: int, dtype: DType) -> Workspace:
     counters = distribution.slots * tree_levels(distribution.most_parts)
-    return Scratch(TensorType((distribution.slots * per_slot,), dtype), counters)
+    return Workspace(TensorType((distribution.slots * per_slot,), dtype), counters)
 
 
 def _added(totals: list[Value], part: list[Value]) -> list[Value]:
@@ -85,7 +85,7 @@ class Partials:
         return self.memory.thread.loop((count + together - 1) // together, zeros, add)
 
     def fix_up(
-        self, segment: Segment, sums: list[Value], flags: Flags, lds: Lds
+        self, segment: Segment, sums: list[Value], flags: Counters, lds: Lds
     ) -> tuple[Index, list[Value]]:
         """1 for the workgroup that ends up with the tile's whole sum and else 0, and that sum."""
         is_last, ticket = constant(1), lds.view(0, DType.I32, 1)
@@ -99,7 +99,7 @@ class Partials:
         level: int,
         is_last: Index,
         sums: list[Value],
-        flags: Flags,
+        flags: Counters,
         ticket: Memory,
     ) -> tuple[Index, list[Value]]:
         thread, tile, stride = self.memory.thread, segment.tile, FAN_IN**level

@@ -80,7 +80,7 @@ class Pipeline:
         if possibly(slices.segment.count.high > 1):
             self.thread.barrier()
         for x in self.buffers.operands:
-            if x.route is not Route.HELD:
+            if x.route is not Route.VIA_REGISTERS:
                 slices.fetch(x, step)
         slices.stash(step, requested)
         self._commit()

@@ -17,13 +17,13 @@ from rocfuse.lowering.schedules.contraction.layers import Layers
 from rocfuse.lowering.schedules.contraction.lds_tile import Fragment
 from rocfuse.lowering.schedules.contraction.main_loop import MainLoop
 from rocfuse.lowering.schedules.contraction.operands import Operand, stream_what_would_spill
-from rocfuse.lowering.schedules.contraction.partials import Partials, scratch_for
+from rocfuse.lowering.schedules.contraction.partials import Partials, workspace_for
 from rocfuse.lowering.schedules.contraction.pipeline import Pipeline
 from rocfuse.lowering.schedules.contraction.resources import resources_of, spare_registers
 from rocfuse.lowering.schedules.contraction.staging import Buffers, Traffic
 from rocfuse.lowering.schedules.contraction.subnormals import guarded, needs_guard
 from rocfuse.targets.architectures import CACHE_LINE, Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 _DEFAULT_GROUP = 8
 
@@ -46,7 +46,7 @@ class Contraction(Schedule):
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across
         self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
-        self.chiplets = typical_product(architecture.name).chiplets
+        self.chiplets = typical_gpu(architecture.name).chiplets
         dtype, slices = self.dot.a.dtype, self.distribution.longest
         stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, architecture))
         traffic = Traffic.of(self.operands)
@@ -57,12 +57,12 @@ class Contraction(Schedule):
 
         if self.distribution.most_parts > 1:
             per_slot = self.tiling.accumulators * self.tiling.unit.d_slots * self.threads
-            self.scratch = scratch_for(self.distribution, per_slot, self.dot.dtype)
+            self.workspace = workspace_for(self.distribution, per_slot, self.dot.dtype)
             if config.fixup_kernel:
-                self.scratch = replace(self.scratch, flags=0)
+                self.workspace = replace(self.workspace, flags=0)
                 self.follow_up = FixUp(self, architecture)
         if self.follow_up is None:
-            self.lds_bytes = max(self.lds_bytes, self.epilogue.slab.bytes)
+            self.lds_bytes = max(self.lds_bytes, self.epilogue.lds_tile.bytes)
         require_lds(self.lds_bytes, architecture)
 
     def _read_once(self, graph: KernelGraph, target: Architecture) -> frozenset[int]:
@@ -114,15 +114,15 @@ class FixUp(Schedule):
 
     def __init__(self, first: Contraction, architecture: Architecture) -> None:
         self.first, self.formulas, self.threads = first, first.formulas, first.threads
-        self.scratch = first.scratch
+        self.workspace = first.workspace
         self.band = first.config.m // first.tiling.tiles_m
         one_band = replace(first.tiling, config=replace(first.config, m=self.band))
         self.epilogue = Epilogue(self.formulas, first.dot, one_band, architecture, 0)
-        require_lds(self.epilogue.slab.bytes, architecture)
+        require_lds(self.epilogue.lds_tile.bytes, architecture)
 
     def emit(self, kernel: Kernel) -> None:
         first, tiling = self.first, self.first.tiling
-        lds = kernel.allocate_lds(self.epilogue.slab.bytes)
+        lds = kernel.allocate_lds(self.epilogue.lds_tile.bytes)
         with kernel.thread.tiles(first.distribution.tiles * tiling.tiles_m) as item:
             tile, band = item // tiling.tiles_m, item % tiling.tiles_m
             parts = (

@@ -19,7 +19,7 @@ _CHUNKS_IN_BANKS = 8
 
 
 @dataclass(frozen=True)
-class Slab:
+class EpilogueTile:
     tiling: Tiling
     dtype: DType
     bands: int

@@ -50,7 +50,7 @@ class Slices:
         self.held = [
             (x, share)
             for x in buffers.operands
-            if x.route is Route.HELD
+            if x.route is Route.VIA_REGISTERS
             for share in shares(self.thread, x.walk.count)
         ]
 
@@ -74,7 +74,7 @@ class Slices:
 
     def fetch(self, x: Operand, step: Index) -> None:
         """Move all of one operand's slice to LDS, with nothing in between."""
-        if x.route is Route.HELD:
+        if x.route is Route.VIA_REGISTERS:
             own = shares(self.thread, x.walk.count)
             for share, loaded in [(share, self._request(x, share, step)) for share in own]:
                 self._stash(x, share, step, loaded)
@@ -134,7 +134,7 @@ class Slices:
             with self.thread.when(self._exists(step)):
                 x.stream(self.evaluator, self._place(x, step)[0], *self._buffer(x, step))
 
-        if x.route is Route.HELD or never_holds(self._exists(step)):
+        if x.route is Route.VIA_REGISTERS or never_holds(self._exists(step)):
             return []
         if x.route is Route.STREAMED:
             return [stream]

@@ -29,7 +29,9 @@ class Traffic:
     def of(operands: Sequence[Operand]) -> "Traffic":
         copied = sum(x.tile.bytes for x in operands if x.route is Route.COPIED)
         held = sum(x.tile.bytes for x in operands) - copied
-        return Traffic(copied, held, sum(x.registers for x in operands if x.route is Route.HELD))
+        return Traffic(
+            copied, held, sum(x.registers for x in operands if x.route is Route.VIA_REGISTERS)
+        )
 
 
 @dataclass(frozen=True)

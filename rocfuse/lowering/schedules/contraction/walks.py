@@ -18,7 +18,7 @@ _SEGMENT_BYTES = 64
 """Neighbouring lanes should read at least this much in a row."""
 
 
-class Kind(enum.Enum):
+class WalkKind(enum.Enum):
     ALONG_K = enum.auto()
     GATHER = enum.auto()
     """Neither axis gives vectors. Threads sit along the rows and each collects a run of K."""
@@ -34,7 +34,7 @@ class Kind(enum.Enum):
 class Walk:
     """A tile cut into pieces, which are dealt out to the threads in turn."""
 
-    kind: Kind
+    kind: WalkKind
     rows: int
     depth: int
     piece: tuple[int, int]
@@ -50,7 +50,7 @@ class Walk:
 
     @property
     def loads_along_rows(self) -> bool:
-        return self.kind in (Kind.ALONG_ROWS, Kind.TRANSPOSED_IN_REGISTERS)
+        return self.kind in (WalkKind.ALONG_ROWS, WalkKind.TRANSPOSED_IN_REGISTERS)
 
     @property
     def width(self) -> int:
@@ -75,28 +75,28 @@ def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Ar
     along_k = math.gcd(full, depth)
     load = max(access.loads_under([term]), key=access.footprint, default=None)
     if rows == 1:  # attention's mask of keys: vectors would leave most threads idle
-        return Walk(Kind.ALONG_K, rows, depth, (1, 1), 1)
+        return Walk(WalkKind.ALONG_K, rows, depth, (1, 1), 1)
     if load is None:
-        return Walk(Kind.ALONG_K, rows, depth, (1, along_k), 1)
+        return Walk(WalkKind.ALONG_K, rows, depth, (1, along_k), 1)
     aligned = target.needs_alignment
     k_width = access.vector_width(load.offset, k, along_k, aligned=aligned)
     width = access.vector_width(load.offset, row, math.gcd(full, rows), aligned=aligned)
     if width <= k_width:
         runs_along_k = access.runs_along(load.offset, k) and not access.runs_along(load.offset, row)
         if k_width == 1 and not runs_along_k:
-            return Walk(Kind.GATHER, rows, depth, (1, along_k), rows)
+            return Walk(WalkKind.GATHER, rows, depth, (1, along_k), rows)
         is_plain = k_width == full and _is_plain(term, k, k)
-        return Walk(Kind.ALONG_K, rows, depth, (1, k_width), 1, is_plain)
+        return Walk(WalkKind.ALONG_K, rows, depth, (1, k_width), 1, is_plain)
 
     is_plain = width == full and _is_plain(term, row, k)
     can_transpose = term.dtype.bytes == 2 and tiling.unit.has_matrix_instruction
     if can_transpose and target.transposes == "lds":
-        return Walk(Kind.ALONG_ROWS, rows, depth, (width, 1), rows // width, is_plain)
+        return Walk(WalkKind.ALONG_ROWS, rows, depth, (width, 1), rows // width, is_plain)
     # This load cannot give zeros, so it has to be one that never needs any.
     needs_zeros = load.mask or symbols_in(k.extent) or k.extent % depth
     if can_transpose and target.transposes == "global" and is_plain and not needs_zeros:
         beside = math.gcd(rows, _SEGMENT_BYTES // term.dtype.bytes)
-        return Walk(Kind.TRANSPOSED_BY_LOAD, rows, depth, (1, full), beside)
+        return Walk(WalkKind.TRANSPOSED_BY_LOAD, rows, depth, (1, full), beside)
     return _through_registers(rows, depth, width, term.dtype.bytes, tiling.threads)
 
 
@@ -107,7 +107,7 @@ def _through_registers(rows: int, depth: int, width: int, size: int, threads: in
         width //= 2
     run = math.gcd(max(1, elements // width), 2 * half, depth)
     beside = math.gcd(rows // width, _SEGMENT_BYTES // (width * size))
-    return Walk(Kind.TRANSPOSED_IN_REGISTERS, rows, depth, (width, run), beside)
+    return Walk(WalkKind.TRANSPOSED_IN_REGISTERS, rows, depth, (width, run), beside)
 
 
 def _is_plain(term: Term, along: Var, k: Var) -> bool:

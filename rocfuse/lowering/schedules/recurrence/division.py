@@ -12,7 +12,7 @@ from rocfuse.lowering.access import ceil_div, power_of_two_below
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.schedules.common import thread_count
 from rocfuse.targets.architectures import Architecture
-from rocfuse.targets.products import typical_product
+from rocfuse.targets.products import typical_gpu
 
 VECTOR = 4
 """A lane takes this many neighbouring states at a time. With `lanes`, it fixes the bits."""
@@ -27,7 +27,7 @@ _POINTER_REGISTERS = 4
 
 
 @dataclass(frozen=True)
-class Division:
+class Partition:
     """A team of workgroups shares the units of one direction, for a tile of the batch's rows."""
 
     space: Recurrence
@@ -121,7 +121,7 @@ class Division:
         if self.members > 1 and workgroups > (room := processors(target)):
             return (
                 f"the weights of hidden size {self.space.unit.extent} need {workgroups} "
-                f"workgroups at once, and {typical_product(target.name).name} has room for {room}"
+                f"workgroups at once, and {typical_gpu(target.name).name} has room for {room}"
             )
         return None
 
@@ -131,7 +131,7 @@ def processors(target: Architecture) -> int:
 
     Two on one processor would share its ALUs at every step, so no more are counted on.
     """
-    return typical_product(target.name).processors
+    return typical_gpu(target.name).processors
 
 
 def unsupported(space: Recurrence) -> str | None:

@@ -14,30 +14,30 @@ from rocfuse.elements.index import ZERO, Index, mask_of
 from rocfuse.elements.value import Value
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.schedules.common import Share, shares
-from rocfuse.lowering.schedules.recurrence.division import WORDS_AT_ONCE, Division
+from rocfuse.lowering.schedules.recurrence.division import WORDS_AT_ONCE, Partition
 from rocfuse.lowering.schedules.recurrence.worker import ELEMENT, Worker
 
 
-def flags_needed(division: Division) -> int:
+def flags_needed(partition: Partition) -> int:
     """Each team's words, which take two flags each, and then a counter for each team."""
-    teams = division.workgroups // division.members
-    return 0 if division.members == 1 else 2 * _words(division) + teams
+    teams = partition.workgroups // partition.members
+    return 0 if partition.members == 1 else 2 * _words(partition) + teams
 
 
-def _words(division: Division) -> int:
-    teams = division.workgroups // division.members
-    return teams * 2 * division.config.rows * division.space.unit.extent
+def _words(partition: Partition) -> int:
+    teams = partition.workgroups // partition.members
+    return teams * 2 * partition.config.rows * partition.space.unit.extent
 
 
 class Exchange:
     """A team of one needs only LDS."""
 
-    def __init__(self, kernel: Kernel, division: Division, worker: Worker) -> None:
+    def __init__(self, kernel: Kernel, partition: Partition, worker: Worker) -> None:
         self._thread, self._flags = kernel.thread, kernel.flags
-        self._division, self._worker = division, worker
-        self._rows, self._hidden = division.config.rows, division.space.unit.extent
-        size = 2 * self._rows * division.padded_units
-        lds = kernel.allocate_lds(division.lds_bytes)
+        self._partition, self._worker = partition, worker
+        self._rows, self._hidden = partition.config.rows, partition.space.unit.extent
+        size = 2 * self._rows * partition.padded_units
+        lds = kernel.allocate_lds(partition.lds_bytes)
         self._states = lds.view(0, DType.F32, size)
         self._ticket = lds.view(size * DType.F32.bytes, DType.I32, 1)
         self._clear_padding()
@@ -71,8 +71,8 @@ class Exchange:
         """Flags must be left zero, which falls to the team's last workgroup."""
         if self._flags is None:
             return
-        counter = self._worker.team + 2 * _words(self._division)
-        is_last = self._flags.arrive(counter, ZERO + self._division.members, self._ticket)
+        counter = self._worker.team + 2 * _words(self._partition)
+        is_last = self._flags.arrive(counter, ZERO + self._partition.members, self._ticket)
         with self._thread.when(mask_of(is_last - 1)):
             for share in shares(self._thread, 2 * self._rows * self._hidden):
                 with self._thread.when(share.mine):
@@ -95,7 +95,7 @@ class Exchange:
             self._states.store(bits.bitcast(DType.F32), cell, mask=share.mine)
 
     def _clear_padding(self) -> None:
-        padded = self._division.padded_units
+        padded = self._partition.padded_units
         width = padded - self._hidden
         for share in shares(self._thread, 2 * self._rows * width) if width else ():
             cell = share.number // width * padded + self._hidden + share.number % width
@@ -109,4 +109,4 @@ class Exchange:
         return (self._worker.team * 2 + number % 2) * self._rows * self._hidden + place
 
     def _cell(self, number: Index, row: Index, unit: Index) -> Index:
-        return (number % 2 * self._rows + row) * self._division.padded_units + unit
+        return (number % 2 * self._rows + row) * self._partition.padded_units + unit

@@ -16,10 +16,10 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import surely
 from rocfuse.lowering.access import ceil_div
 from rocfuse.lowering.emit.evaluator import Point
-from rocfuse.lowering.emit.kernel import Kernel, Scratch
+from rocfuse.lowering.emit.kernel import Kernel, Workspace
 from rocfuse.lowering.schedules.common import Schedule, spread_over
 from rocfuse.lowering.schedules.recurrence.cell import CANDIDATE, RESET, UPDATE, Cell, Sums
-from rocfuse.lowering.schedules.recurrence.division import Division
+from rocfuse.lowering.schedules.recurrence.division import Partition
 from rocfuse.lowering.schedules.recurrence.results import Results
 from rocfuse.lowering.schedules.recurrence.worker import ELEMENT, Worker, at_step
 from rocfuse.runtime.resolving import MOST_REPEATS
@@ -54,27 +54,27 @@ class _History:
 
 
 class PerStep(Schedule):
-    def __init__(self, results: Results, division: Division) -> None:
+    def __init__(self, results: Results, partition: Partition) -> None:
         space = results.space
         launches = 1 + space.time.extent * space.products
-        if division.config.teams:
+        if partition.config.teams:
             raise Error("teams is only for the single launch")
         if surely(launches > MOST_REPEATS):
             raise Error(f"it would take {launches} launches, and the most is {MOST_REPEATS}")
-        self.results, self.division = results, division
-        self.formulas, self.threads = results.formulas, division.threads
-        self.scratch = Scratch(_History(space).type, launches=launches)
+        self.results, self.partition = results, partition
+        self.formulas, self.threads = results.formulas, partition.threads
+        self.workspace = Workspace(_History(space).type, launches=launches)
         self.traffic = _traffic(space)
-        self.follow_up = _WriteResults(results, self.threads, replace(self.scratch, launches=1))
+        self.follow_up = _WriteResults(results, self.threads, replace(self.workspace, launches=1))
 
     def emit(self, kernel: Kernel) -> None:
         thread, space = kernel.thread, self.results.space
-        with thread.tiles(self.division.workgroups) as workgroup:
-            launch = _Launch(kernel, self.division, self.results, workgroup)
+        with thread.tiles(self.partition.workgroups) as workgroup:
+            launch = _Launch(kernel, self.partition, self.results, workgroup)
             with thread.when(mask_of(kernel.launch * -1)):
                 launch.begin()
             with thread.when(mask_of(kernel.launch - 1)):
-                number = thread.narrowed(kernel.launch - 1, self.scratch.launches - 1)
+                number = thread.narrowed(kernel.launch - 1, self.workspace.launches - 1)
                 step = number // space.products
                 resets = mask_of(space.products - 2 - number % space.products)
                 thread.either(resets, lambda: launch.reset(step), lambda: launch.advance(step))
@@ -90,13 +90,13 @@ def _traffic(space: Recurrence) -> tuple[int, int]:
 
 class _Launch:
     def __init__(
-        self, kernel: Kernel, division: Division, results: Results, workgroup: Index
+        self, kernel: Kernel, partition: Partition, results: Results, workgroup: Index
     ) -> None:
         assert kernel.partials is not None
-        self.memory, self.division, self.space = kernel.partials, division, division.space
-        self.worker = worker = Worker(kernel, division, results, workgroup)
+        self.memory, self.partition, self.space = kernel.partials, partition, partition.space
+        self.worker = worker = Worker(kernel, partition, results, workgroup)
         self.history = _History(self.space)
-        self.tile = worker.team % division.teams
+        self.tile = worker.team % partition.teams
         self.start = worker.point(self.tile)
         self.is_owner = mask_of(*worker.is_owner, *self.start.guard([self.space.row]))
 
@@ -127,8 +127,8 @@ class _Launch:
                 self._store(new[name], state)
 
     def _product(self, slot: Index | int, gates: Sequence[int]) -> Sums:
-        worker, space, rows = self.worker, self.space, self.division.config.rows
-        chunks = self.division.chunks
+        worker, space, rows = self.worker, self.space, self.partition.config.rows
+        chunks = self.partition.chunks
         unrolled = max(n for n in range(1, _MOST_UNROLLED_CHUNKS + 1) if chunks % n == 0)
 
         def states(chunk: Index, row: int) -> Value:
@@ -158,8 +158,8 @@ class _Launch:
 class _WriteResults(Schedule):
     """A thread for each element of the sequence. Those of step 0 write the final states too."""
 
-    def __init__(self, results: Results, threads: int, scratch: Scratch) -> None:
-        self.results, self.threads, self.scratch = results, threads, scratch
+    def __init__(self, results: Results, threads: int, workspace: Workspace) -> None:
+        self.results, self.threads, self.workspace = results, threads, workspace
         self.formulas = results.formulas
 
     def emit(self, kernel: Kernel) -> None:

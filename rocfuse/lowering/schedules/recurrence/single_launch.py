@@ -6,48 +6,48 @@ from rocfuse.elements.index import ZERO, Index, constant
 from rocfuse.elements.value import Value
 from rocfuse.errors import Error
 from rocfuse.lowering.emit.evaluator import Point
-from rocfuse.lowering.emit.kernel import Kernel, Scratch
+from rocfuse.lowering.emit.kernel import Kernel, Workspace
 from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.lowering.schedules.recurrence.cell import CANDIDATE, RESET, UPDATE, Cell, States, Sums
-from rocfuse.lowering.schedules.recurrence.division import Division, unsupported
+from rocfuse.lowering.schedules.recurrence.division import Partition, unsupported
 from rocfuse.lowering.schedules.recurrence.exchange import Exchange, flags_needed
 from rocfuse.lowering.schedules.recurrence.results import Results
 from rocfuse.lowering.schedules.recurrence.worker import Worker, at_step
 
 
 class SingleLaunch(Schedule):
-    def __init__(self, results: Results, division: Division) -> None:
-        if reason := unsupported(results.space) or division.misfit():
+    def __init__(self, results: Results, partition: Partition) -> None:
+        if reason := unsupported(results.space) or partition.misfit():
             raise Error(f"the recurrence cannot be one launch: {reason}")
-        self.results, self.division = results, division
-        self.formulas, self.threads = results.formulas, division.threads
-        self.scratch = Scratch(flags=flags_needed(division))
-        self.cooperative = division.members > 1
+        self.results, self.partition = results, partition
+        self.formulas, self.threads = results.formulas, partition.threads
+        self.workspace = Workspace(flags=flags_needed(partition))
+        self.cooperative = partition.members > 1
 
     def emit(self, kernel: Kernel) -> None:
-        division, thread = self.division, kernel.thread
-        with thread.tiles(division.workgroups) as workgroup:
-            walk = _Walk(kernel, division, Worker(kernel, division, self.results, workgroup))
-            with thread.repeat(division.turns) as turn:
+        partition, thread = self.partition, kernel.thread
+        with thread.tiles(partition.workgroups) as workgroup:
+            walk = _Walk(kernel, partition, Worker(kernel, partition, self.results, workgroup))
+            with thread.repeat(partition.turns) as turn:
                 walk.run(turn)
             walk.exchange.finish()
 
 
 class _Walk:
-    def __init__(self, kernel: Kernel, division: Division, worker: Worker) -> None:
-        self.division, self.worker, self.space = division, worker, division.space
-        self.exchange = Exchange(kernel, division, worker)
+    def __init__(self, kernel: Kernel, partition: Partition, worker: Worker) -> None:
+        self.partition, self.worker, self.space = partition, worker, partition.space
+        self.exchange = Exchange(kernel, partition, worker)
         self.gates: list[Sequence[int]] = [range(self.space.gate.extent)]
         """Of each of a step's products."""
         if self.space.resets_first:
             self.gates = [(UPDATE, RESET), (CANDIDATE,)]
-        chunks = [constant(chunk) for chunk in range(division.chunks)]
+        chunks = [constant(chunk) for chunk in range(partition.chunks)]
         self.weights = [{c: worker.weights(c, gates) for c in chunks} for gates in self.gates]
 
     def run(self, turn: Index) -> None:
         """A team takes its tiles of the batch in turns, and numbers its exchanges throughout."""
         worker, names, steps = self.worker, self.space.states, self.space.time.extent
-        start = worker.point(turn * self.division.teams + worker.team % self.division.teams)
+        start = worker.point(turn * self.partition.teams + worker.team % self.partition.teams)
 
         def at(step: Index) -> Point:
             return at_step(worker.thread, self.space, start, step)

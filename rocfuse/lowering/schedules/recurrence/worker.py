@@ -14,7 +14,7 @@ from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.schedules.recurrence.cell import Cell, States, Sums
-from rocfuse.lowering.schedules.recurrence.division import VECTOR, Division
+from rocfuse.lowering.schedules.recurrence.division import VECTOR, Partition
 from rocfuse.lowering.schedules.recurrence.results import Results
 
 ELEMENT = lane_variable(VECTOR)
@@ -24,15 +24,15 @@ class Worker:
     """A unit's lanes each multiply part of the state. Then the first few take one row each."""
 
     def __init__(
-        self, kernel: Kernel, division: Division, results: Results, workgroup: Index
+        self, kernel: Kernel, partition: Partition, results: Results, workgroup: Index
     ) -> None:
         self.thread, self.evaluator = kernel.thread, kernel.evaluator
-        self.space, self.config, self.results = division.space, division.config, results
+        self.space, self.config, self.results = partition.space, partition.config, results
         self.dtype = self.space.dtype.widened
-        self.team = workgroup // division.members
-        self.direction = self.team // division.teams
+        self.team = workgroup // partition.members
+        self.direction = self.team // partition.teams
         lanes = self.config.lanes
-        self.unit = workgroup % division.members * division.units + self.thread.id // lanes
+        self.unit = workgroup % partition.members * partition.units + self.thread.id // lanes
         self.lane = self.thread.id % lanes
         self.row_in_tile = self.lane % self.config.rows
         self.is_owner: Mask = mask_of(

@@ -18,7 +18,7 @@ from rocfuse.lowering.defaults import is_worth_tiling, reduction_config
 from rocfuse.lowering.kernel_graph import Member, shared_rows
 from rocfuse.lowering.placement import Placed, Placement
 from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
-from rocfuse.passes.fusion.graph import Node, Value
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
 
 _ALWAYS_CORES = (Kind.CONTRACTION, Kind.RECURRENCE)
@@ -43,7 +43,7 @@ class _Core:
     may_resize: bool
     """False where each thread sums by itself, and would sum again for a broadcast or a slice."""
     placement: Placement = field(default_factory=dict)
-    uses_inside: Counter[Value] = field(default_factory=Counter)
+    uses_inside: Counter[FusionValue] = field(default_factory=Counter)
 
 
 class EpilogueGrower:
@@ -51,7 +51,7 @@ class EpilogueGrower:
         self.state = state
         self.cores: dict[int, _Core] = {}
         """By level."""
-        self.reducers: dict[Value, _Core] = {}
+        self.reducers: dict[FusionValue, _Core] = {}
         """The latest kernel that reduces a value, which other reductions of it may join."""
         self.walks: dict[Hashable, _Walk] = {}
 
@@ -66,7 +66,7 @@ class EpilogueGrower:
         for core in self.cores.values():
             self._give_back_views(core.draft)
 
-    def _visit(self, node: Node, number: int) -> None:
+    def _visit(self, node: FusionNode, number: int) -> None:
         state, op = self.state, view_of(node)
         rows = shared_rows(op)
         core = self._join(node, rows)
@@ -81,7 +81,7 @@ class EpilogueGrower:
                 reason = Reason.TWO_CORES if core else Reason.LATER_CORE
                 state.reasons.setdefault((producer, node), reason)
 
-    def _start(self, node: Node, rows: Rows | None) -> _Core:
+    def _start(self, node: FusionNode, rows: Rows | None) -> _Core:
         draft, op = Draft((self.state.number[node], -1), node), view_of(node)
         self.state.drafts.append(draft)
         may_resize = op.definition.product is None or is_worth_tiling(op.definition.product(op))
@@ -90,7 +90,7 @@ class EpilogueGrower:
         _follow(core, node, self._walk(node, rows))
         return core
 
-    def _walk(self, node: Node, rows: Rows | None) -> _Walk:
+    def _walk(self, node: FusionNode, rows: Rows | None) -> _Walk:
         """Index arithmetic is slow, and models repeat their cores."""
         op = view_of(node)
         key = (op.name, rows, *op.attributes.values(), *op.types, *op.result_types)
@@ -107,7 +107,7 @@ class EpilogueGrower:
         walk = _Walk(placement.along_rows(op, rows, row), list(results.values()))
         return self.walks.setdefault(key, walk)
 
-    def _admit(self, core: _Core, node: Node) -> None:
+    def _admit(self, core: _Core, node: FusionNode) -> None:
         state, draft = self.state, core.draft
         state.add(draft, node, 0 if node is draft.core else state.profile(node).code)
         state.provider[node], state.level[node] = draft, draft.rank[0]
@@ -117,7 +117,7 @@ class EpilogueGrower:
 
     # Whether an op may join.
 
-    def _join(self, node: Node, rows: Rows | None) -> _Core | None:
+    def _join(self, node: FusionNode, rows: Rows | None) -> _Core | None:
         """The kernel that has a place for the op: that of an input, or else of a sibling."""
         level = self.state.level[node]
         core = self.cores.get(level)
@@ -132,7 +132,7 @@ class EpilogueGrower:
         reason = self._obstacle(sibling, node, rows) or self._place(sibling, node, rows)
         return None if reason else sibling
 
-    def _obstacle(self, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
+    def _obstacle(self, core: _Core, node: FusionNode, rows: Rows | None) -> Reason | None:
         state, draft = self.state, core.draft
         if view_of(node).kind in _ALWAYS_CORES or (rows and not core.rows):
             return Reason.TWO_CORES
@@ -154,7 +154,7 @@ class EpilogueGrower:
         first, second = (reduction_config(rows, self.state.architecture) for rows in (a, b))
         return (a.count, a.length, first) == (b.count, b.length, second)
 
-    def _place(self, core: _Core, node: Node, rows: Rows | None) -> Reason | None:
+    def _place(self, core: _Core, node: FusionNode, rows: Rows | None) -> Reason | None:
         """Give the op its place in the core's space, if it needs the core's values only there."""
         op = view_of(node)
         known = {n: core.placement[x] for n, x in enumerate(op.inputs) if x in core.placement}
@@ -195,7 +195,7 @@ class EpilogueGrower:
         if all_points > own:
             # The copies are written one after another, by no more workgroups than the core has.
             workgroups = max(1, own / _ELEMENTS_PER_WORKGROUP)
-            penalty = max(SCATTER_PENALTY, self.state.product.compute_units / workgroups)
+            penalty = max(SCATTER_PENALTY, self.state.gpu.compute_units / workgroups)
             penalty *= max(1, all_points / max(op.result.typical.size, 1))
         return self.state.prefers_own_launch(op.result, penalty)
 
@@ -204,7 +204,7 @@ class EpilogueGrower:
 
         A reshape is never stored: other users rename the buffer of its input.
         """
-        state, in_memory = self.state, set[Node]()
+        state, in_memory = self.state, set[FusionNode]()
         for node in reversed(list(draft.members)):
             if view_of(node).kind is not Kind.VIEW:
                 continue
@@ -230,7 +230,7 @@ class EpilogueGrower:
         draft.stored = {x for x in results if any(user not in draft.members for user in x.users)}
 
 
-def _follow(core: _Core, node: Node, walk: _Walk) -> None:
+def _follow(core: _Core, node: FusionNode, walk: _Walk) -> None:
     core.placement.update(zip((result.handle for result in node.results), walk.results))
     if core.rows and _is_in_step(walk.home, core.home):
         core.draft.in_step.add(node)

@@ -4,13 +4,13 @@ from rocfuse.passes.fusion.by_cost.epilogues import EpilogueGrower
 from rocfuse.passes.fusion.by_cost.producers import ProducerPlacer
 from rocfuse.passes.fusion.by_cost.siblings import SiblingMerger
 from rocfuse.passes.fusion.by_cost.state import State
-from rocfuse.passes.fusion.graph import Graph, Node
+from rocfuse.passes.fusion.graph import FusionNode, Graph
 from rocfuse.passes.fusion.plan import Group, Plan, Reason
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 
 
-def plan_by_cost(graph: Graph, product: Product) -> Plan:
-    state = State(graph, product)
+def plan_by_cost(graph: Graph, gpu: Gpu) -> Plan:
+    state = State(graph, gpu)
     EpilogueGrower(state).run()
     ProducerPlacer(state).run()
     SiblingMerger(state).run()
@@ -26,7 +26,7 @@ def plan_by_cost(graph: Graph, product: Product) -> Plan:
     return Plan(list(groups.values()), unfused, providers)
 
 
-def _why_apart(state: State, producer: Node, consumer: Node) -> Reason | None:
+def _why_apart(state: State, producer: FusionNode, consumer: FusionNode) -> Reason | None:
     if producer.view is None or consumer.view is None:
         return Reason.UNSUPPORTED
     homes = state.homes[consumer]

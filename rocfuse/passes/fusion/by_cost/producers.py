@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.contractions import finds_filters_turned, turns_filters
-from rocfuse.elements.spaces import Product
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.extents.symbolic import typical
 from rocfuse.lowering.defaults import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
@@ -23,7 +23,7 @@ from rocfuse.passes.fusion.by_cost.state import (
     input_types,
     view_of,
 )
-from rocfuse.passes.fusion.graph import Node, Value
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.targets import cost
 
@@ -68,8 +68,8 @@ class _Cone(NamedTuple):
 class ProducerPlacer:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.readers: dict[Value, _Readers] = defaultdict(dict)
-        self.cones: dict[Node, _Cone] = {}
+        self.readers: dict[FusionValue, _Readers] = defaultdict(dict)
+        self.cones: dict[FusionNode, _Cone] = {}
         self.ways: dict[Hashable, _Way] = {}
 
     def run(self) -> None:
@@ -87,7 +87,7 @@ class ProducerPlacer:
             else:
                 self._place(node)
 
-    def _cone(self, node: Node) -> _Cone:
+    def _cone(self, node: FusionNode) -> _Cone:
         profile, size = self.state.profile(node), _size(node)
         instructions, read = profile.instructions, 0.0
         inputs = dict(zip(node.inputs, zip(input_types(node), profile.reads)))
@@ -103,11 +103,11 @@ class ProducerPlacer:
 
     # Who reads what.
 
-    def _need(self, values: Iterable[Value], rank: Rank) -> None:
+    def _need(self, values: Iterable[FusionValue], rank: Rank) -> None:
         deadline = self.state.deadline
         deadline.update({value: min(rank, deadline.get(value, LAST)) for value in values})
 
-    def _read_for_core(self, node: Node, draft: Draft) -> None:
+    def _read_for_core(self, node: FusionNode, draft: Draft) -> None:
         op, profile = view_of(node), self.state.profile(node)
         product = op.definition.product(op).typical if op.definition.product else None
         inputs = zip(node.inputs, input_types(node), profile.reads)
@@ -135,7 +135,7 @@ class ProducerPlacer:
                 way = self._way(node, node, number)
             self.readers[value].setdefault(draft, {})[way] = read
 
-    def _add(self, node: Node, draft: Draft, reads: _Reads) -> None:
+    def _add(self, node: FusionNode, draft: Draft, reads: _Reads) -> None:
         op, profile = view_of(node), self.state.profile(node)
         self.state.add(draft, node, self._code(node, reads))
         inputs = zip(node.inputs, input_types(node), profile.reads)
@@ -154,7 +154,7 @@ class ProducerPlacer:
                     read.is_one_to_one and node.name == "hip.transpose",
                 )
 
-    def _way(self, start: Hashable, node: Node, number: int) -> _Way:
+    def _way(self, start: Hashable, node: FusionNode, number: int) -> _Way:
         """The way to an op's input. Equal broadcasts, and equal transposes, go the same way."""
         op = view_of(node)
         step: Hashable = (node, number)
@@ -162,19 +162,19 @@ class ProducerPlacer:
             step = (op.attributes.get("perm"), op.types[number].shape, op.result.shape)
         return self.ways.setdefault((start, step), len(self.ways) + 1)
 
-    def _code(self, node: Node, reads: _Reads) -> float:
+    def _code(self, node: FusionNode, reads: _Reads) -> float:
         return self.state.profile(node).code * sum(read.unrolled for read in reads.values())
 
     # The choice.
 
-    def _place_reshape(self, node: Node) -> None:
+    def _place_reshape(self, node: FusionNode) -> None:
         """It is free both inside kernels and between them."""
         for draft, reads in self.readers.pop(node.results[0], {}).items():
             self._add(node, draft, reads)
         if (rank := self.state.deadline.get(node.results[0])) is not None:
             self._need(node.inputs, rank)
 
-    def _place(self, node: Node) -> None:
+    def _place(self, node: FusionNode) -> None:
         readers = self.readers.pop(node.results[0], {})
         for result in node.results[1:]:
             for draft, reads in self.readers.pop(result, {}).items():
@@ -197,7 +197,7 @@ class ProducerPlacer:
             refused = (refusals[draft] for draft in self.state.homes[user] if draft in refusals)
             self.state.reasons[node, user] = next(refused, reason)
 
-    def _store(self, node: Node, host: Draft | None, readers: _Readers) -> None:
+    def _store(self, node: FusionNode, host: Draft | None, readers: _Readers) -> None:
         state, size = self.state, view_of(node).result.size
         if host is None:
             host = Draft((state.level[node], state.number[node]), size=size)
@@ -208,13 +208,15 @@ class ProducerPlacer:
         host.stored.update(node.results)
         state.provider[node] = host
 
-    def _obstacle(self, node: Node, draft: Draft, reads: _Reads) -> Reason | None:
+    def _obstacle(self, node: FusionNode, draft: Draft, reads: _Reads) -> Reason | None:
         if draft.core and self.state.profile(node).folds:
             return Reason.TWO_CORES
         added = len(self.state.buffers(node.inputs) - draft.arguments) - 1
         return draft.lacks_room(added, self._code(node, reads))
 
-    def _host(self, node: Node, readers: _Readers, refusals: dict[Draft, Reason]) -> Draft | None:
+    def _host(
+        self, node: FusionNode, readers: _Readers, refusals: dict[Draft, Reason]
+    ) -> Draft | None:
         """The first kernel to read the op, if that can also store it in time for the others."""
         first = min(readers, key=lambda draft: draft.rank, default=None)
         if first is None or first in refusals or len(node.results) > 1 or len(readers[first]) > 1:
@@ -227,40 +229,40 @@ class ProducerPlacer:
         added = len(self.state.buffers(node.inputs) - first.arguments)
         return None if first.lacks_room(added, 0) else first
 
-    def _recomputing(self, node: Node, readers: _Readers) -> float:
+    def _recomputing(self, node: FusionNode, readers: _Readers) -> float:
         return sum(
             self._computing(node, read) for reads in readers.values() for read in reads.values()
         )
 
-    def _storing(self, node: Node, readers: _Readers, host: Draft | None) -> float:
-        tensor, product = view_of(node).result.typical, self.state.product
+    def _storing(self, node: FusionNode, readers: _Readers, host: Draft | None) -> float:
+        tensor, gpu = view_of(node).result.typical, self.state.gpu
         seconds = self._computing(node, _Read(tensor.size))
-        seconds += cost.memory_seconds(tensor.bytes, product)
+        seconds += cost.memory_seconds(tensor.bytes, gpu)
         for draft, reads in readers.items():
             for read in reads.values() if draft is not host else ():
                 seconds += self._loading(tensor.bytes, read.elements / max(tensor.size, 1))
-        return seconds + (0 if host else cost.launch_seconds(product))
+        return seconds + (0 if host else cost.launch_seconds(gpu))
 
-    def _computing(self, node: Node, read: _Read) -> float:
+    def _computing(self, node: FusionNode, read: _Read) -> float:
         cone = self.cones[node]
         instructions = cone.instructions * (_PROLOGUE_PENALTY if read.in_main_loop else 1)
-        arithmetic = cost.instruction_seconds(instructions * read.elements, self.state.product)
+        arithmetic = cost.instruction_seconds(instructions * read.elements, self.state.gpu)
         times = read.elements / max(_size(node), 1)
         return arithmetic + self._loading(cone.bytes, times)
 
     def _loading(self, count: float, times: float) -> float:
         """Reading again hits ever nearer caches, so the cost grows slower than the reads do."""
-        product = self.state.product
+        gpu = self.state.gpu
         again = (math.sqrt(times) - 1) * count if times > 1 else 0
-        first = cost.memory_seconds(count * min(times, 1), product, working_set=count)
-        return first + cost.memory_seconds(again, product, working_set=0)
+        first = cost.memory_seconds(count * min(times, 1), gpu, working_set=count)
+        return first + cost.memory_seconds(again, gpu, working_set=0)
 
 
-def _size(node: Node) -> int:
+def _size(node: FusionNode) -> int:
     return typical(view_of(node).result.size)
 
 
-def _must_turn_filters(op: Op, filters: Value) -> bool:
+def _must_turn_filters(op: Op, filters: FusionValue) -> bool:
     assert filters.producer is not None
     return turns_filters(op) and not finds_filters_turned(op, view_of(filters.producer))
 
@@ -269,7 +271,7 @@ def _unrolled(times: float) -> int:
     return max(1, min(int(times), _MOST_UNROLLED))
 
 
-def _read_by_attention(product: Product, number: int, size: int) -> _Read:
+def _read_by_attention(product: MatmulShape, number: int, size: int) -> _Read:
     """Queries are read once, keys and values by each tile of queries, and a mask for each score."""
     if number == 0:
         return _Read(size)

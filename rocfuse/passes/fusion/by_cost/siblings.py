@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from rocfuse.dialects.definition import Kind
 from rocfuse.extents.symbolic import possibly, typical
 from rocfuse.passes.fusion.by_cost.state import LAST, Draft, Rank, State, input_types, view_of
-from rocfuse.passes.fusion.graph import Node, Value
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 
 _MOST_SIZE_RATIO = 4
 """The smaller of two kernels leaves threads idle in the grid of the larger."""
@@ -15,7 +15,7 @@ _MOST_SIZE_RATIO = 4
 class SiblingMerger:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.readers: dict[Value, set[Draft]] = defaultdict(set)
+        self.readers: dict[FusionValue, set[Draft]] = defaultdict(set)
         for draft in state.drafts:
             for value in draft.arguments:
                 self.readers[value].add(draft)
@@ -90,7 +90,7 @@ def _fit_together(early: Draft, late: Draft) -> bool:
     return share_reads and not any(reordering) and large <= _MOST_SIZE_RATIO * small
 
 
-def _reads_in_step(draft: Draft, values: set[Value]) -> bool:
+def _reads_in_step(draft: Draft, values: set[FusionValue]) -> bool:
     """Whether `values` can stay in registers, and need not be computed again at other places."""
     derived = set(values)
     for node in sorted(draft.members, key=lambda node: node.index):
@@ -103,5 +103,5 @@ def _reads_in_step(draft: Draft, values: set[Value]) -> bool:
     return True
 
 
-def _reorders(node: Node) -> bool:
+def _reorders(node: FusionNode) -> bool:
     return node.name == "hip.transpose" or view_of(node).kind in (Kind.WINDOW, Kind.REDUCTION)

@@ -10,12 +10,12 @@ from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.extents.symbolic import typical
-from rocfuse.passes.fusion.graph import Graph, Node, Value
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.fusion.profile import Profile, profile_of
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
-from rocfuse.targets.products import Product
+from rocfuse.targets.products import Gpu
 from rocfuse.traversal import bottom_up
 
 MOST_BUFFERS = 48
@@ -35,14 +35,14 @@ LAST: Rank = (2**62, 0)
 @dataclass(eq=False, repr=False)
 class Draft:
     rank: Rank
-    core: Node | None = None
+    core: FusionNode | None = None
     """The contraction or the first shared reduction; None in an elementwise kernel."""
     size: int = 0
     """The elements that an elementwise kernel runs over."""
-    members: dict[Node, None] = field(default_factory=dict)
-    arguments: set[Value] = field(default_factory=set)
-    stored: set[Value] = field(default_factory=set)
-    in_step: set[Node] = field(default_factory=set)
+    members: dict[FusionNode, None] = field(default_factory=dict)
+    arguments: set[FusionValue] = field(default_factory=set)
+    stored: set[FusionValue] = field(default_factory=set)
+    in_step: set[FusionNode] = field(default_factory=set)
     """The members of a core's kernel that run over their elements just as the core does."""
     code: float = 0
 
@@ -55,25 +55,25 @@ class Draft:
 
 
 class State:
-    def __init__(self, graph: Graph, product: Product) -> None:
-        self.graph, self.architecture, self.product = graph, architecture(product.arch), product
+    def __init__(self, graph: Graph, gpu: Gpu) -> None:
+        self.graph, self.architecture, self.gpu = graph, architecture(gpu.arch), gpu
         self.order = _canonical_order(graph)
         self.number = {node: number for number, node in enumerate(self.order)}
-        self.level: dict[Node, int] = {}
+        self.level: dict[FusionNode, int] = {}
         """The number of the latest core, or op that cannot be compiled, that a node depends on."""
-        self.deadline: dict[Value, Rank] = {}
+        self.deadline: dict[FusionValue, Rank] = {}
         """For a value that ops outside all kernels read, the rank of the first of them."""
         self.drafts: list[Draft] = []
-        self.homes: dict[Node, dict[Draft, None]] = defaultdict(dict)
+        self.homes: dict[FusionNode, dict[Draft, None]] = defaultdict(dict)
         """The kernels that compute an op."""
-        self.provider: dict[Node, Draft] = {}
+        self.provider: dict[FusionNode, Draft] = {}
         """The one of them that stores its results, if any does."""
-        self.reasons: dict[tuple[Node, Node], Reason] = {}
+        self.reasons: dict[tuple[FusionNode, FusionNode], Reason] = {}
         self._profiles: dict[Hashable, Profile] = {}
-        self._profile_of: dict[Node, Profile] = {}
-        self._literals: dict[Value, bool] = {}
+        self._profile_of: dict[FusionNode, Profile] = {}
+        self._literals: dict[FusionValue, bool] = {}
 
-    def profile(self, node: Node) -> Profile:
+    def profile(self, node: FusionNode) -> Profile:
         if node not in self._profile_of:
             op = view_of(node)
             # Shapes change nothing for a pointwise op, and most ops are that.
@@ -85,11 +85,11 @@ class State:
             self._profile_of[node] = self._profiles[key]
         return self._profile_of[node]
 
-    def buffers(self, values: Iterable[Value]) -> set[Value]:
+    def buffers(self, values: Iterable[FusionValue]) -> set[FusionValue]:
         """Those of `values` that a kernel has to be passed; it makes the others itself."""
         return {value for value in values if not self.is_literal(value)}
 
-    def is_literal(self, value: Value) -> bool:
+    def is_literal(self, value: FusionValue) -> bool:
         if value.producer is None or value.producer.view is not None:
             return False
         if value not in self._literals:
@@ -97,13 +97,13 @@ class State:
             self._literals[value] = is_empty or constants.literal(value.handle) is not None
         return self._literals[value]
 
-    def add(self, draft: Draft, node: Node, code: float) -> None:
+    def add(self, draft: Draft, node: FusionNode, code: float) -> None:
         draft.members[node] = self.homes[node][draft] = None
         draft.code += code
         draft.arguments.difference_update(node.results)
         draft.arguments |= self.buffers(x for x in node.inputs if x.producer not in draft.members)
 
-    def rank_of(self, node: Node) -> Rank:
+    def rank_of(self, node: FusionNode) -> Rank:
         """Of the kernel that stores the op's results, or of the op if it stays as it is."""
         if node in self.provider:
             return self.provider[node].rank
@@ -111,16 +111,16 @@ class State:
 
     def prefers_own_launch(self, tensor: TensorType, penalty: float) -> bool:
         """Whether a kernel that copies `tensor` beats storing it `penalty` times as slowly."""
-        memory = cost.memory_seconds(typical(tensor.bytes), self.product)
-        return memory * penalty > cost.launch_seconds(self.product) + 2 * memory
+        memory = cost.memory_seconds(typical(tensor.bytes), self.gpu)
+        return memory * penalty > cost.launch_seconds(self.gpu) + 2 * memory
 
 
-def view_of(node: Node) -> Op:
+def view_of(node: FusionNode) -> Op:
     assert node.view is not None
     return node.view
 
 
-def input_types(node: Node) -> Sequence[TensorType]:
+def input_types(node: FusionNode) -> Sequence[TensorType]:
     """Of `node.inputs`."""
     op = view_of(node)
     if len(op.types) == len(node.inputs):
@@ -128,7 +128,7 @@ def input_types(node: Node) -> Sequence[TensorType]:
     return [t for n, t in enumerate(op.types) if op.has(n) and not op.is_static_input(n)]
 
 
-def needs(node: Node) -> list[Node]:
+def needs(node: FusionNode) -> list[FusionNode]:
     """The ops that must run before this one. A kernel makes its own destinations."""
     if node.view is None:
         return [x.producer for x in (*node.operands, *node.captures) if x.producer]
@@ -138,6 +138,6 @@ def needs(node: Node) -> list[Node]:
     return [x.producer for x in read if x and x.producer]
 
 
-def _canonical_order(graph: Graph) -> list[Node]:
+def _canonical_order(graph: Graph) -> list[FusionNode]:
     """Depth first from the ops that must stay in order, so it ignores how the rest were listed."""
     return list(bottom_up((node for node in graph.nodes if not node.is_pure), needs))

@@ -12,7 +12,7 @@ from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.frontends.vocabulary import folding
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
 from rocfuse.traversal import bottom_up
 
@@ -24,7 +24,7 @@ _OF_A_DIFFERENCE = ("hip.sub", "hip.less", "rocfuse.less_equal", "hip.equal")
 class Diagonals:
     """Those of a matrix of scores."""
 
-    graph: Graph
+    graph: RewriteGraph
     queries: int
     keys: int
 

@@ -8,7 +8,7 @@ import ml_dtypes
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.scores import Scores
-from rocfuse.passes.rewrites.graph import Graph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, reduced
 
 
@@ -16,13 +16,13 @@ from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, reduced
 class Guard:
     """A `where` that puts zeros among the weights."""
 
-    graph: Graph
+    graph: RewriteGraph
     op: Op
     carried: int
     """The number of the input that the weights come in by."""
 
     @staticmethod
-    def of(graph: Graph, op: Op) -> "Guard | None":
+    def of(graph: RewriteGraph, op: Op) -> "Guard | None":
         for carried, other in ((1, 2), (2, 1)) if op.name == "hip.where" else ():
             if graph.number(op.inputs[other]) == 0 and op.types[carried] == op.result:
                 return Guard(graph, op, carried)

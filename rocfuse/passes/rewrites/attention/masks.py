@@ -15,7 +15,7 @@ from rocfuse.passes.rewrites.attention.combining import visible
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals
 from rocfuse.passes.rewrites.attention.triangles import Triangle, triangle_of
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, unwidened
 
 _HIDING = -9984.0
@@ -39,7 +39,7 @@ class _Hiding:
 
 
 @rule(NAME)
-def smaller_mask(graph: Graph, op: Op) -> ir.Value | None:
+def smaller_mask(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for n in filter(op.has, (3, 4)):
         if expand := graph.producer(op.inputs[n], "hip.expand"):
             return graph.rebuilt(op, [*op.inputs[:n], expand.inputs[0], *op.inputs[n + 1 :]])
@@ -57,7 +57,7 @@ def smaller_mask(graph: Graph, op: Op) -> ir.Value | None:
     return graph.rebuilt(op, [*op.inputs[:3], visible(graph.build, where.inputs[0], side)])
 
 
-def _kept_side(graph: Graph, mask: ir.Value) -> tuple[Op, int] | None:
+def _kept_side(graph: RewriteGraph, mask: ir.Value) -> tuple[Op, int] | None:
     """A `where` with -inf on one side, and the number of the other."""
     where = graph.producer(mask, "hip.where")
     for kept, other in ((1, 2), (2, 1)):
@@ -71,7 +71,7 @@ _Split = tuple[ir.Value | None, int]
 
 
 @rule(NAME)
-def causal_mask(graph: Graph, op: Op) -> ir.Value | None:
+def causal_mask(graph: RewriteGraph, op: Op) -> ir.Value | None:
     queries, keys = op.types[0].shape[2], op.types[1].shape[2]
     if not op.has(3) or 0 in (keys, op.result.size):
         return None
@@ -92,7 +92,7 @@ def causal_mask(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule(NAME)
-def keep_up_to_the_diagonal(graph: Graph, op: Op) -> ir.Value | None:
+def keep_up_to_the_diagonal(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """Past it `keep` has no say, so a triangle there can go."""
     queries, keys = op.types[0].shape[2], op.types[1].shape[2]
     if not op.has(4) or not op["causal"] or 0 in (keys, op.result.size):

@@ -10,7 +10,7 @@ from rocfuse.dialects.ops.attention import NAME
 from rocfuse.extents.symbolic import possibly, surely
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, Graph, has_one_use
+from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, scaling, unwidened
 
 _ORDINARY_SCALE = 2.0**20
@@ -27,7 +27,7 @@ class _Viewed:
     """Whether the source and each view have one use."""
 
     @staticmethod
-    def of(graph: Graph, value: ir.Value) -> "_Viewed":
+    def of(graph: RewriteGraph, value: ir.Value) -> "_Viewed":
         views: tuple[Op, ...] = ()
         is_private = has_one_use(value)
         for _ in range(2 * LONGEST_IDIOM):
@@ -38,7 +38,7 @@ class _Viewed:
             is_private &= has_one_use(value)
         return _Viewed(value, views, is_private)
 
-    def over(self, graph: Graph, x: ir.Value) -> ir.Value:
+    def over(self, graph: RewriteGraph, x: ir.Value) -> ir.Value:
         """The same views of `x`."""
         for view in self.views:
             if view.name == "hip.transpose":
@@ -51,7 +51,7 @@ class _Viewed:
 
 
 @rule(NAME)
-def scale_into_attention(graph: Graph, op: Op) -> ir.Value | None:
+def scale_into_attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for number in (0, 1):
         viewed = _Viewed.of(graph, op.inputs[number])
         producer = graph.definition(viewed.source) if viewed.is_private else None
@@ -80,14 +80,14 @@ class _Repeat:
     def times(self) -> int:
         return self.expand.result.shape[self.expanded_axis]
 
-    def undone(self, graph: Graph) -> ir.Value:
+    def undone(self, graph: RewriteGraph) -> ir.Value:
         extents = list(self.expand.result.shape)
         extents[self.expanded_axis] = 1
         once = graph.build.expand(self.expand.inputs[0], extents)
         return graph.build.transpose(graph.build.reshape(once, self.shape), self.perm)
 
 
-def _repeat(graph: Graph, value: ir.Value) -> _Repeat | None:
+def _repeat(graph: RewriteGraph, value: ir.Value) -> _Repeat | None:
     transpose = graph.producer(value, "hip.transpose")
     value, perm = (transpose.inputs[0], transpose["perm"]) if transpose else (value, (0, 1, 2, 3))
     axis = perm[1]
@@ -105,7 +105,7 @@ def _repeat(graph: Graph, value: ir.Value) -> _Repeat | None:
 
 
 @rule(NAME)
-def grouped_heads(graph: Graph, op: Op) -> ir.Value | None:
+def grouped_heads(graph: RewriteGraph, op: Op) -> ir.Value | None:
     k, v = (_repeat(graph, x) for x in op.inputs[1:3])
     if k is None or v is None or possibly(k.times != v.times):
         return None
@@ -113,7 +113,7 @@ def grouped_heads(graph: Graph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.cast")
-def casts_into_attention(graph: Graph, cast: Op) -> ir.Value | None:
+def casts_into_attention(graph: RewriteGraph, cast: Op) -> ir.Value | None:
     """Its scores and sums are f32 whatever its type, so casts around it add little."""
     dtype = cast.result.dtype
     if not dtype.is_narrow_float or cast.types[0].dtype is not DType.F32:

@@ -16,7 +16,7 @@ from rocfuse.passes.rewrites.attention.combining import combined
 from rocfuse.passes.rewrites.attention.guards import Guard
 from rocfuse.passes.rewrites.attention.scores import Scores, read_scores
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import Graph
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import (
     LONGEST_IDIOM,
     aligned,
@@ -26,7 +26,7 @@ from rocfuse.passes.rewrites.matching import (
 
 
 @rule("hip.matmul")
-def attention(graph: Graph, op: Op) -> ir.Value | None:
+def attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if op["transA"] or op[SCALE] != 1 or op.types[0].size == 0:
         return None
     softmax, guard = _read_weights(graph, op.inputs[0])
@@ -70,7 +70,9 @@ def attention(graph: Graph, op: Op) -> ir.Value | None:
     return build.reshape(y, op.result.shape)
 
 
-def _zeroed(graph: Graph, guard: Guard, heads: "_Heads", x: ir.Value, transposed: bool) -> ir.Value:
+def _zeroed(
+    graph: RewriteGraph, guard: Guard, heads: "_Heads", x: ir.Value, transposed: bool
+) -> ir.Value:
     """Zeroing rows of weights is zeroing the result's, and zeroing columns is zeroing values."""
     build = graph.build
     condition = heads.mask(guard.condition, guard.op.result.shape)
@@ -93,7 +95,7 @@ def _fits(op: Op, scores: Scores) -> bool:
     )
 
 
-def _read_weights(graph: Graph, value: ir.Value) -> tuple[Op | None, Guard | None]:
+def _read_weights(graph: RewriteGraph, value: ir.Value) -> tuple[Op | None, Guard | None]:
     """The softmax over rows that `value` comes from, if nothing else needs its result."""
     guard, uses = None, 1
     for _ in range(2 * LONGEST_IDIOM):
@@ -115,7 +117,7 @@ def _read_weights(graph: Graph, value: ir.Value) -> tuple[Op | None, Guard | Non
 class _Heads:
     """Regroups whatever batch axes the graph has as the op's two."""
 
-    def __init__(self, graph: Graph, scores: Shape) -> None:
+    def __init__(self, graph: RewriteGraph, scores: Shape) -> None:
         self.build = graph.build
         first, *others = aligned(scores, max(4, len(scores)))[:-2]
         self.batch = (first, math.prod(others))

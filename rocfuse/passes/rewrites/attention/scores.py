@@ -10,7 +10,7 @@ from rocfuse.dialects.ops.attention import DTYPES
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.extents.symbolic import typical
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import Graph
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import keeps_matrices, scaling
 
 _MOST_STEPS = 12
@@ -67,7 +67,7 @@ class Scores:
         return replace(self, maskings=tuple(replace(x, fill=fill) for x in self.maskings))
 
 
-def read_scores(graph: Graph, value: ir.Value, uses: int) -> Scores | None:
+def read_scores(graph: RewriteGraph, value: ir.Value, uses: int) -> Scores | None:
     """None unless the fused op can say the same, and nothing else needs the scores."""
     scores = _traced(graph, value, _MOST_STEPS, uses)
     if scores is None or not abs(scores.scale) <= float(_F32.max):
@@ -78,7 +78,7 @@ def read_scores(graph: Graph, value: ir.Value, uses: int) -> Scores | None:
     return None if any(each.op.name == "hip.max" for each in scores.maskings[:-1]) else scores
 
 
-def _traced(graph: Graph, value: ir.Value, steps: int, uses: int = 1) -> Scores | None:
+def _traced(graph: RewriteGraph, value: ir.Value, steps: int, uses: int = 1) -> Scores | None:
     op = graph.definition(value)
     if op is None or not steps or op.result.dtype not in DTYPES or len(graph.users(value)) != uses:
         return None
@@ -101,7 +101,7 @@ def _traced(graph: Graph, value: ir.Value, steps: int, uses: int = 1) -> Scores 
     return max(readings, key=lambda scores: typical(scores.depth), default=None)
 
 
-def _maskings(graph: Graph, op: Op) -> list[Masking]:
+def _maskings(graph: RewriteGraph, op: Op) -> list[Masking]:
     """The ways in which `op` might be masking one of its inputs."""
     if op.name in ("hip.add", "hip.miopen.add"):
         return [Masking(op, 0), Masking(op, 1)]

@@ -12,7 +12,7 @@ from rocfuse.dialects.ops.views import slice_box
 from rocfuse.extents.symbolic import greatest, least, possibly, surely
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals, folded
-from rocfuse.passes.rewrites.graph import Graph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
 
 _DEEPEST = 2 * LONGEST_IDIOM
@@ -27,7 +27,7 @@ class Triangle:
 
 
 def triangle_of(
-    graph: Graph, mask: ir.Value, matrix: Shape, depth: int = _DEEPEST
+    graph: RewriteGraph, mask: ir.Value, matrix: Shape, depth: int = _DEEPEST
 ) -> Triangle | None:
     """`matrix` is the number of rows and of columns that the mask is used with."""
     tensor, op = mlir.type_of(mask), graph.definition(mask)
@@ -57,7 +57,7 @@ def _of_a_literal(diagonals: Diagonals, mask: ir.Value) -> Triangle | None:
     return Triangle(int(diagonals.offsets[changes[0]]), vector[[0, -1]])
 
 
-def _of_triangles(graph: Graph, op: Op, matrix: Shape, depth: int) -> Triangle | None:
+def _of_triangles(graph: RewriteGraph, op: Op, matrix: Shape, depth: int) -> Triangle | None:
     """A pointwise op on numbers, and on triangles with one diagonal."""
     diagonals, sides = set(), list[Array | None]()
     for x in op.data_inputs():
@@ -73,7 +73,7 @@ def _of_triangles(graph: Graph, op: Op, matrix: Shape, depth: int) -> Triangle |
     return None if both is None or len(diagonals) != 1 else Triangle(diagonals.pop(), both)
 
 
-def _of_places(graph: Graph, op: Op, matrix: Shape) -> Triangle | None:
+def _of_places(graph: RewriteGraph, op: Op, matrix: Shape) -> Triangle | None:
     """A comparison of a row's number with a column's."""
     lesser, greater = (_counting(graph, x, _DEEPEST) for x in op.inputs)
     if lesser is None or greater is None:
@@ -108,7 +108,7 @@ class _Count:
         return surely(low >= -limit) and surely(high < limit)
 
 
-def _counting(graph: Graph, value: ir.Value, depth: int) -> _Count | None:
+def _counting(graph: RewriteGraph, value: ir.Value, depth: int) -> _Count | None:
     tensor, op = mlir.type_of(value), graph.definition(value)
     if not depth or tensor.dtype not in (DType.I32, DType.I64):
         return None
@@ -130,7 +130,7 @@ def _in_a_literal(array: Array | None) -> _Count | None:
     return _Count(first, {longer[0]: int(steps[0])}) if (steps == steps[0]).all() else None
 
 
-def _counted_by(graph: Graph, op: Op, depth: int) -> _Count | None:
+def _counted_by(graph: RewriteGraph, op: Op, depth: int) -> _Count | None:
     if op.name == IOTA:
         return _Count(op["start"], {-1: op["step"]})
     if op.name == EXTENTS:
