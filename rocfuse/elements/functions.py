@@ -32,7 +32,7 @@ _LOG2_ERFC_NARROW = (-1.6279082, -0.9183754, -0.14894305, 0.029805623, -0.002999
 # fmt: on
 
 _NEAR = 2.0**-7
-"""This close to a function's zero, the start of its Taylor series is enough for 16 bits."""
+"""Within this distance of a function's zero, a short Taylor series is enough for 16 bits."""
 
 _TWO_THIRDS_BITS = 0x3F2AAAAB
 _LOG10_E = math.log10(math.e)

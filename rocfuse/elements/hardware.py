@@ -13,7 +13,7 @@ _INSTRUCTIONS = {
     "rsqrt": {"rocdl": "rocdl.rsq", "nvvm": "llvm.nvvm.rsqrt.approx.ftz.f"},
     "sqrt": {"rocdl": "math.sqrt", "nvvm": "llvm.nvvm.sqrt.rn.f"},
 }
-"""For f32, by the target's dialect. Each is an op, or an LLVM intrinsic that has no op."""
+"""The f32 instructions, by dialect. Each is an op, or an LLVM intrinsic that has no op."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Hardware:
         return self._per_element("rsqrt", x)
 
     def sqrt(self, x: Value) -> Value:
-        """Correctly rounded, subnormals included. For NVIDIA, f32 `math.sqrt` is not."""
+        """The correctly rounded root, even of subnormals. NVIDIA's f32 `math.sqrt` is not."""
         return x.apply("math.sqrt") if x.dtype == DType.F64 else self._per_element("sqrt", x)
 
     def _per_element(self, function: str, x: Value) -> Value:

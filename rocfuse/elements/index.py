@@ -31,7 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _remembered(function: Function) -> Function:
-    """Unrolled code divides the same few expressions again and again."""
+    """Cache `function`, since unrolled code divides the same few expressions again and again."""
     cached = lru_cache(maxsize=1 << 14)(function)
 
     @wraps(function)
@@ -48,7 +48,7 @@ def _digest(*parts: object) -> bytes:
 
 
 class _Structural:
-    """Equal when built alike. The digest keeps comparison flat, however deep the expression."""
+    """Expressions are equal when built alike. Comparing digests is quick at any depth."""
 
     low: int
     high: int

@@ -27,7 +27,7 @@ def unflatten(offset: Index, shape: Sequence[int]) -> tuple[Index, ...]:
 
 
 def _is_less(a: int, b: int) -> bool:
-    """Of two different products of extents."""
+    """Compare two different products of extents."""
     return possibly(a % b != 0) if isinstance(a - b, Symbolic) else a < b
 
 
@@ -49,7 +49,7 @@ class Position:
         return Position(shape, unflatten(offset, shape), offset)
 
     def is_same(self, other: Position) -> bool:
-        """True only if it can be seen from the form of either the axes or the offset."""
+        """True only if the form of the axes or of the offset shows that they are equal."""
         return self.axes == other.axes or self.offset == other.offset
 
     def broadcast_from(self, shape: Shape) -> Position:

@@ -33,7 +33,7 @@ class Recurrence:
     is_reversed: bool
     """Whether the only direction runs backward. The second of two always does."""
     functions: tuple[tuple[GateFunction, ...], ...]
-    """For each direction."""
+    """The gate functions of each direction."""
     clip: float
     couples_input_and_forget: bool
     resets_first: bool
@@ -79,7 +79,7 @@ class State(Term):
     result: int
     at: Position
     inputs: Mapping[str, Term]
-    """By the op's names for them, over the variables of its Recurrence."""
+    """The op's inputs by name, as terms over the variables of its Recurrence."""
 
     def __post_init__(self) -> None:
         self._depend_on(indices=self.at.axes)

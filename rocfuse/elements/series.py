@@ -16,7 +16,7 @@ from rocfuse.elements.value import Operand, Value, fma
 LN2 = math.log(2)
 LOG2_E = 1 / LN2
 LEAST_NORMAL = 2.0**-126
-"""Of f32, and so of bf16."""
+"""The least normal f32, which is also the least normal bf16."""
 
 LIFT = 2.0**64
 """The factor by which `lifted_exp2` keeps its result clear of the subnormals."""

@@ -65,7 +65,7 @@ class Scores:
     """Where attention's weights come from: a product of queries and keys, `depth` deep."""
 
     queries: int
-    """In one head. Heads that share their keys make the product's `m` a multiple of this."""
+    """The queries in one head. If heads share their keys, the matmul's `m` is a multiple of it."""
     depth: int
     is_causal: bool
     has_mask: bool
@@ -81,7 +81,7 @@ class MatmulShape:
     k: int
     dtype: DType
     position: Callable[[Index, Index, Index], Position]
-    """From (batch, m, n) to the op's result. A point past the end of an axis is not stored."""
+    """Maps (batch, m, n) to the op's result. A point past the end of an axis is not stored."""
     scores: Scores | None = None
     """In attention, whose left matrix is a softmax of these and whose `k` counts keys."""
 
@@ -98,7 +98,7 @@ class MatmulShape:
         return self._resized(lambda extent: substitute(extent, values))
 
     def _resized(self, resize: Callable[[int], int]) -> "MatmulShape":
-        """For choosing a config: `position` stays as it is."""
+        """The result is only for choosing a config, since `position` stays as it is."""
         batch, m, n, k = map(resize, (self.batch, self.m, self.n, self.k))
         scores = self.scores and replace(self.scores, queries=resize(self.scores.queries))
         return replace(self, batch=batch, m=m, n=n, k=k, scores=scores)

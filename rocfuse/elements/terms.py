@@ -147,13 +147,13 @@ class SoftmaxWeight(Term):
     score: Dot
     scale: float
     mask: Term | None
-    """Added to the scaled score, or a boolean that hides the key where it is false."""
+    """This is added to the scaled score. If boolean, it hides the key where it is false."""
     keep: Term | None
-    """Where it is false, `score` counts as zero."""
+    """Where this is false, `score` counts as zero."""
     last_key: Index | None
-    """Later keys are hidden."""
+    """Keys after this one are hidden."""
     fill: float
-    """A hidden key's score."""
+    """The score that a hidden key gets."""
     adds_fill: bool
     """Whether the keys after `last_key` keep their scaled score, and have `fill` added to it."""
     floor: float

@@ -52,7 +52,7 @@ class Value:
 
     @staticmethod
     def join(parts: Sequence[Value]) -> Value:
-        """One vector of all the elements of `parts`."""
+        """Concatenate `parts` into one vector."""
         if len(parts) == 1:
             return parts[0]
         first, last = parts[0], parts[-1]
@@ -200,7 +200,7 @@ class Value:
         return self._compare("==", other)
 
     def differs(self, other: Operand) -> Value:
-        """True also where either side is NaN."""
+        """The result is also true where either side is NaN."""
         return self._compare("!=", other)
 
     def maximum(self, other: Operand) -> Value:
@@ -230,7 +230,7 @@ Operand = Value | float
 
 
 def aligned(first: Value, *others: Operand) -> list[Value]:
-    """All operands at one width, with numbers made constants of the first one's type."""
+    """Bring all operands to one width. Numbers become constants of the first operand's type."""
     lanes = max(x.lanes for x in (first, *others) if isinstance(x, Value))
     return [
         x.spread(lanes) if isinstance(x, Value) else Value.constant(x, first.dtype, lanes)

@@ -26,14 +26,14 @@ class ConfigRule:
 
     settings: Mapping[str, int]
     targets: tuple[str, ...] = ("",)
-    """How their names begin."""
+    """The rule applies to targets whose names begin with one of these."""
     dtypes: Container[DType] = HALVES | SINGLES
     heads: range = range(_ENDLESS)
     """The larger head size, of keys or of values."""
     queries: range = range(_ENDLESS)
     keys: range = range(_ENDLESS)
     least_rows: int = 0
-    """Of all heads together, for each compute unit."""
+    """The least number of rows, over all heads, for each compute unit."""
 
     def holds(self, product: MatmulShape, target: Architecture) -> bool:
         assert product.scores is not None
@@ -55,7 +55,7 @@ def _above(least: int) -> range:
 _NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx10", "gfx11", "gfx12")
 _WMMA = ("gfx11", "gfx12")
 _large = partial(ConfigRule, dtypes=HALVES, queries=_above(511), least_rows=64)
-"""For problems that fill the GPU with tiles of 128 queries."""
+"""A rule for problems that fill the GPU with tiles of 128 queries."""
 
 RULES = (
     ConfigRule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),
@@ -122,7 +122,7 @@ def ruled_config(product: MatmulShape, target: Architecture) -> AttentionConfig:
 
 
 def lengths_that_matter(product: MatmulShape, target: Architecture) -> list[int]:
-    """Each number of queries or keys that is the last before a rule for this op starts or ends."""
+    """The last number of queries or keys before each rule for this op starts or ends."""
     anywhere = range(_ENDLESS)
     spans = (
         span

@@ -111,7 +111,7 @@ def _transpose_config(plan: TransposePlan, architecture: Architecture) -> Transp
 
 
 def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
-    """From the op alone, never from what is fused with it, since the config fixes the bits."""
+    """Choose from the op alone, not what is fused with it, as the config fixes the result bits."""
     runs_along_memory, rows = rows.run_along_memory, rows.typical
     if not runs_along_memory:
         lanes = min(power_of_two_below(rows.length // 4), 32)
@@ -130,7 +130,7 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
 
 
 def is_matrix_vector(product: MatmulShape) -> bool:
-    """Unless its sums are so few and so long that splitting them is the only way to be busy."""
+    """Whether one side is a vector, unless its sums are so few and long that K must be split."""
     sums = product.batch * product.m * product.n
     return (
         1 in (product.m, product.n)
@@ -140,7 +140,7 @@ def is_matrix_vector(product: MatmulShape) -> bool:
 
 
 def _matrix_vector_config(product: MatmulShape, architecture: Architecture) -> ReductionConfig:
-    """At most 32 lanes, which leaves room for neighbouring sums if memory runs across them."""
+    """Use at most 32 lanes, to leave room for neighbouring sums if memory runs across them."""
     vector = math.gcd(product.k, min(VECTOR_BYTES // product.dtype.bytes, 8))
     lanes = min(32, power_of_two_above(product.k // vector))
     return ReductionConfig(lanes, vector, waves=_THREADS // architecture.wave_size)

@@ -41,7 +41,7 @@ class Formulas:
     space: tuple[Var, ...]
     stores: list[Store]
     terms: list[Term]
-    """All that the stores use, each after its operands."""
+    """Every term that the stores use, each after its operands."""
 
     @property
     def loads(self) -> list[Load]:
@@ -49,7 +49,7 @@ class Formulas:
 
 
 def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
-    """Over the elements of the largest result, in order; `extents` factors their number."""
+    """Trace over the elements of the largest result, in order. `extents` factors their number."""
     largest = max(graph.results, key=lambda value: mlir.type_of(value).typical.size, default=None)
     if largest is None:
         raise Error("a kernel must give a result")
@@ -74,7 +74,7 @@ def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
 
 
 def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
-    """Over (batch, m, n) of the kernel's contraction."""
+    """Trace over the (batch, m, n) space of the kernel's contraction."""
     anchor = graph.contraction
     if anchor is None:
         raise Error("the kernel has no matrix product or convolution")
@@ -93,7 +93,7 @@ def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
 
 
 def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
-    """Over the rows of the kernel's reductions, with the folds that a row's threads share."""
+    """Trace over the rows of the reductions. Also return the folds that a row's threads share."""
     shapes = {(rows.count, rows.length) for rows in graph.reductions.values()}
     if len(shapes) != 1:
         raise Error("the kernel's reductions have different rows" if shapes else _NO_ROWS)

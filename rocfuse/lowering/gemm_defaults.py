@@ -28,7 +28,7 @@ _TILES = (
 _LAYERED = ((256, 4, 2), (256, 4, 4), (512, 4, 4), (1024, 4, 4))
 """The bytes in a row of a slice, the waves, and the layers that they form."""
 _MOST_SUMS = 192
-"""Of one thread. Many tiles need no closer look at their registers than this."""
+"""The most accumulators in one thread. This rules out many tiles without a closer look."""
 _SHALLOWEST_PART = 256
 """K is not split into parts shallower than this."""
 _MOST_PREFETCHED = 5
@@ -78,7 +78,7 @@ def _varied(config: GemmConfig, **changes: int) -> GemmConfig:
 def _tile_configs(
     product: MatmulShape, target: Architecture, copies: int = -1
 ) -> Iterator[GemmConfig]:
-    """`copies` is their `useAsyncCopy`."""
+    """`copies` is the `useAsyncCopy` of every config."""
     dtype = product.dtype
     instruction = units_for(dtype, target)[0]
     kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
@@ -114,7 +114,7 @@ def _has_registers(product: MatmulShape, tile: GemmConfig, target: Architecture)
 def _slices_and_waves(
     product: MatmulShape, m: int, n: int, target: Architecture
 ) -> list[tuple[int, int, int]]:
-    """Each is the bytes in a row of a slice, the waves, and the layers that they form."""
+    """List the choices of (bytes in a row of a K slice, waves, layers of waves along K)."""
     area, unit = m * n, units_for(product.dtype, target)[0]
     if unit.instruction == "fma":
         # LLVM loads all of such a slice's operands at once, which the estimate does not count.

@@ -26,7 +26,7 @@ class Constants:
     """A `slowdown` multiplies a nominal time. It is under 1 where other work hides some of it."""
 
     wave_us: float
-    """To start one wave."""
+    """The time to start one wave."""
     fetch_us: float
     """What a load's latency costs a pipeline of two stages. It is assumed, since times with warm
     caches hardly show it, and a model's weights come from memory."""
@@ -35,31 +35,31 @@ class Constants:
     slice_us: float
     """A barrier, and a turn of the loop."""
     step_us: float
-    """One of the matrix instructions that follow each other along K."""
+    """The time of one matrix instruction in a chain along K."""
     gather_ns: float
-    """One element of a left operand whose rows are not aligned, and so give no vectors."""
+    """The time to load one element of a left operand whose unaligned rows give no vectors."""
     matrix_slowdown: float
     cache_slowdown: float
     short_row_slowdown: float
-    """For rows of a slice that use only part of a cache line."""
+    """The slowdown when the rows of a slice use only part of a cache line."""
     lds_slowdown: float
     held_slowdown: float
-    """Of a slice's time in LDS, for writing it there from registers."""
+    """The extra LDS time of a slice that is written there from registers."""
     uneven_slowdown: float
-    """Of a tile whose width is no power of two."""
+    """The slowdown of a tile whose width is not a power of two."""
     prefetched_slowdown: float
-    """Of a sum whose slices are all on their way before the first is used."""
+    """The slowdown of a sum whose slices are all requested before the first is used."""
     result_us: float
     """The epilogue, for one element of one thread."""
     store_slowdown: float
     layers_us: float
-    """To add the layers' sums, beside their time in LDS."""
+    """The time to add the layers' sums, on top of their LDS time."""
     handover_us: float
-    """One level of adding partial sums."""
+    """The time for one level of adding partial sums."""
     partial_slowdown: float
     gathering_slowdown: float
     second_launch_us: float
-    """Beside `handover_us`, which it pays too."""
+    """The cost of a second launch, on top of `handover_us`."""
 
 
 NVIDIA = Constants(
@@ -84,7 +84,7 @@ NVIDIA = Constants(
     gathering_slowdown=0.39,
     second_launch_us=0.000335,
 )
-"""Fitted on an H200."""
+"""These were fitted on an H200."""
 AMD = replace(
     NVIDIA,
     # AMD's Gluon tutorial gains from 774 to 1,113 TFLOP/s on gfx950 by prefetching a 256x256x64
@@ -100,7 +100,7 @@ AMD = replace(
     # ETX measured 1.6 µs for a launch there.
     second_launch_us=1.6,
 )
-"""From published measurements, since no AMD GPU has been timed here. The rest are the H200's."""
+"""No AMD GPU has been timed: these come from published measurements, and the rest from the H200."""
 
 
 def constants_for(target: Architecture) -> Constants:
@@ -152,7 +152,7 @@ def modelled_seconds(
     exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)
 
     def one_round(count: int) -> float:
-        """Of `count` workgroups side by side."""
+        """The time of `count` workgroups that run side by side."""
         one_slice = max((alone + count * shared) * slowdown, count * peak, latency)
         waves = count * config.waves
         results = config.m * config.n / needs.layers.one.threads * max(1, waves / (4 * SIMDS))
@@ -206,13 +206,13 @@ def _slice_times(
 
 
 def _peak_seconds(product: MatmulShape, config: TiledConfig, card: products.Gpu) -> float:
-    """Of one slice, on one compute unit's matrix units."""
+    """The time that one compute unit's matrix units need for one slice."""
     flops = 2 * config.m * config.n * config.k * card.processors
     return flops / cost.matrix_flops_per_second(product.dtype, card)
 
 
 def _cache_seconds(count: float, card: products.Gpu) -> float:
-    """For the bytes of one compute unit."""
+    """The time for one compute unit to read `count` bytes from cache."""
     return cost.memory_seconds(count * card.processors, card, working_set=0)
 
 

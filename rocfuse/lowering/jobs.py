@@ -20,9 +20,9 @@ class Job:
 class Compiled:
     binary: bytes
     resources: Resources | None = None
-    """None for assembly."""
+    """This is None for assembly text."""
     cubin: bytes = b""
     facts: Facts | None = None
-    """None if the job was lowered already, and then there is no `target_ir` either."""
+    """This is None if the job was already lowered, and so is `target_ir`."""
     target_ir: str = ""
     follow_up: "Compiled | None" = None

@@ -51,7 +51,7 @@ def shared_rows(op: Op) -> Rows | None:
 @dataclass(frozen=True, eq=False)
 class KernelGraph:
     members: Sequence[Member]
-    """Each after those that it uses."""
+    """The ops, each after those that it uses."""
     arguments: Sequence[ir.Value]
     results: Sequence[ir.Value]
 
@@ -99,7 +99,7 @@ class KernelGraph:
 
     @cached_property
     def recurrence(self) -> Member | None:
-        """One with no steps does not count: its results are plain zeros."""
+        """The recurrent op, if any. One with no steps does not count, as its results are zeros."""
         recurrent = (member for member in self.members if member.op.kind is Kind.RECURRENCE)
         found = [member for member in recurrent if possibly(member.op.types[0].size != 0)]
         if found and (len(found) > 1 or self.contraction or self.reductions):
@@ -118,7 +118,7 @@ class KernelGraph:
 
     @property
     def checks(self) -> tuple[Hashable, ...]:
-        """What it records. Kernels of one signature can differ in this, and share their tuning."""
+        """The data checks that it records. Kernels that differ only in these share their tuning."""
         marked = ((n, x) for n, x in enumerate(self.members) if x.check is not None)
         return tuple((n, x.check, x.op.demand) for n, x in marked)
 

@@ -58,7 +58,7 @@ class Facts:
     scalars: tuple[int, ...] = ()
     """The symbolic extents that it takes last, as i64. Its grid and sizes may be symbolic too."""
     guard: tuple[int, ...] = ()
-    """Each must be at least zero for it to be right. Only a narrow variant has any."""
+    """The kernel is right only if each of these is >= 0. Only a narrow variant has any."""
 
 
 def _string(function: ir.Operation, name: str) -> str:
@@ -191,7 +191,7 @@ def lower(
 
 
 def _loads(schedule: Schedule, is_follow_up: bool) -> list[Load]:
-    """Of two kernels, the first reads the core's operands and the second the epilogue's."""
+    """With two kernels, the first reads the core's operands and the second the epilogue's."""
     formulas, cores = schedule.formulas, Dot | State
     if schedule.follow_up is not None:
         return access.loads_under(term for term in formulas.terms if isinstance(term, cores))

@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # the first workers start before this process imports MLIR
     from rocfuse.lowering.jobs import Compiled, Job
 
 _MOST_WORKERS = 8
-"""For one call. Each takes about 45 MB, and a compile is to need at most 500 beside its weights."""
+"""The limit for one call. Each takes about 45 MB, of the 500 that a compile may add to weights."""
 _ERROR = re.compile(r"\berror:", re.IGNORECASE)
 
 
@@ -84,7 +84,7 @@ class _Worker:
         return self.parent == os.getpid() and self.process.poll() is None
 
     def kill(self) -> None:
-        """With any linker that it has started."""
+        """Kill the worker and any linker that it has started."""
         if self.is_usable:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)

@@ -18,7 +18,7 @@ from rocfuse.targets.products import typical_gpu
 _SOURCES_PER_LANE = 16
 _MOST_LANES = 32
 _WAVES = (4, 8, 16, 32)
-"""One for each SIMD is fastest. More queue for it at every step, but need fewer workgroups."""
+"""One wave per SIMD is fastest. More queue for it at every step, but need fewer workgroups."""
 _MOST_ROWS = 16
 _MOST_ROWS_PER_STEP = 8
 _GATE_INSTRUCTIONS = 200
@@ -39,7 +39,7 @@ def per_step_config(space: Recurrence, target: Architecture) -> RecurrenceConfig
 
 
 def why_per_step(space: Recurrence, target: Architecture) -> str | None:
-    """None if one launch can walk the sequence."""
+    """Why each step needs its own launch, or None if one launch can run the sequence."""
     if reason := unsupported(space):
         return reason
     if _fitting(space, target):
@@ -50,7 +50,7 @@ def why_per_step(space: Recurrence, target: Architecture) -> str | None:
 
 
 def _lanes(space: Recurrence) -> int:
-    """From the hidden size alone, since it fixes the bits, which both paths must share."""
+    """Choose from the hidden size alone, as this fixes the bits that both paths must share."""
     hidden = space.unit.extent
     return min(max(power_of_two_above(ceil_div(hidden, _SOURCES_PER_LANE)), 4), _MOST_LANES)
 
@@ -88,7 +88,7 @@ def _with_teams(partition: Partition) -> Partition:
 
 
 def _step_cycles(partition: Partition) -> float:
-    """For the whole batch. The constants are fitted to timings on an H200."""
+    """Estimate one step of the whole batch. The constants are fitted to timings on an H200."""
     space, target = partition.space, partition.target
     products = partition.config.rows * partition.padded_units // partition.config.lanes
     instructions = products * space.gate.extent * 1.25 + _GATE_INSTRUCTIONS

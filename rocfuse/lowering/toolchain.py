@@ -33,7 +33,7 @@ class RocmTools:
 
 
 def _inside_package(package: str, path: str) -> Path | None:
-    """Without importing the package."""
+    """Find a file in a package without importing the package."""
     spec = importlib.util.find_spec(package)
     roots = spec.submodule_search_locations or [] if spec else []
     return next((Path(root, path) for root in roots if Path(root, path).exists()), None)
@@ -46,7 +46,7 @@ def users_rocm() -> tuple[Path, RocmTools]:
 
 
 def rocm_tools() -> RocmTools:
-    """From IREE's wheel, which is pinned and tested. Only an install without it uses ROCm's."""
+    """Use the tools of IREE's wheel, which is pinned and tested, or ROCm's if it is missing."""
     if wheel := _inside_package("iree", "compiler/_mlir_libs/iree-lld"):
         bitcode = wheel.parent / "iree_platform_libs" / "rocm"
         return RocmTools((str(wheel), "-flavor", "gnu"), bitcode)

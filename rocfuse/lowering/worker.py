@@ -21,7 +21,7 @@ from rocfuse.targets.architectures import architecture
 
 
 class _Thrift(enum.IntEnum):
-    """Each includes those before it."""
+    """How hard to try to save registers. Each level includes those before it."""
 
     NONE = enum.auto()
     SHALLOW = enum.auto()

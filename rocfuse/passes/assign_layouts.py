@@ -190,7 +190,7 @@ def _packed(
 
 
 def _erase_if_unused(value: ir.Value) -> None:
-    """With its destination."""
+    """Erase an unused value's op, and its destination too."""
     operation = mlir.defining_op(value)
     if operation is not None and next(value.uses, None) is None:
         sources = filter(None, map(mlir.defining_op, operation.operands))
@@ -201,7 +201,7 @@ def _erase_if_unused(value: ir.Value) -> None:
 
 
 def _first_reader(value: ir.Value, reader: ir.Operation) -> ir.Operation:
-    """In the block of `reader`. Kernels need not be defined in the order of their dispatches."""
+    """Search the block of `reader`. Kernels need not be defined in the order of dispatch."""
     for other in (use.owner.operation for use in value.uses):
         if other.block == reader.block and other.is_before_in_block(reader):
             reader = other

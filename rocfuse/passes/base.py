@@ -22,7 +22,7 @@ class Pass(ABC):
     name: ClassVar[str]
     """The `rocfuse-opt` flag, without its dashes."""
     is_flag: ClassVar[bool] = True
-    """False: its options cannot be written on a command line."""
+    """This is false if the pass's options cannot be written on a command line."""
 
     def run(self, module: ir.Module | ir.Operation) -> None:
         """Rewrite a verified `module` in place, raising `rocfuse.Error` on bad input.
@@ -60,4 +60,4 @@ class Pass(ABC):
 
     @abstractmethod
     def rewrite(self, module: ir.Operation) -> Leftovers | None:
-        """Called with the module's context and location entered. Returns the work that it left."""
+        """Run inside the module's context and location, and return the work left undone."""

@@ -54,7 +54,7 @@ def _insert_lowered(kernel: ir.Operation, fast: bool, follow_up: bool) -> Facts:
 
 
 def _in_llvm_dialect(container: ir.Operation, target: Architecture) -> ir.Operation:
-    """In a context of its own: MLIR aborts if these passes start while a host's are running."""
+    """Convert in a fresh context: MLIR aborts if these passes start while a host's are running."""
 
     def copy(module: ir.Operation, context: ir.Context) -> ir.Operation:
         text = module.get_asm(print_generic_op_form=True, enable_debug_info=True)

@@ -29,7 +29,7 @@ class _Condition(NamedTuple):
 
 
 _Guard = tuple[_Condition, ...]
-"""All of them apply. With none, every element may be of use."""
+"""All the conditions apply. With none, every element may be used."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _passed_on(guard: _Guard, op: Op, number: int) -> _Guard:
 
 
 def _shape_at_input(shape: Shape, op: Op, number: int) -> Shape | None:
-    """None if the condition may differ between the results that one element goes into."""
+    """Return None if the condition may differ between the results that one element goes into."""
     if not shape:
         return shape  # the condition of an If, which holds for a whole tensor
     given = op.types[number].shape

@@ -10,7 +10,7 @@ from rocfuse.errors import Error
 from rocfuse.mlir import ir
 
 Leftovers = Sequence[Error]
-"""Each says what was left, why and where."""
+"""Each error says what was left, why and where."""
 
 _NEED_NO_KERNEL = frozenset(
     {
@@ -28,7 +28,7 @@ _NEED_NO_KERNEL = frozenset(
 
 
 def warn(title: str, left: Leftovers) -> None:
-    """One line for each kind, with the place of its first."""
+    """Log one line for each kind of leftover, with the location of the first."""
     if not left:
         return
     places = {error.message: f"{error.where}: " if error.where else "" for error in reversed(left)}
@@ -44,7 +44,7 @@ def at(op: ir.Operation, complaint: str) -> Error:
 
 
 def computing_ops(function: ir.Operation) -> Iterator[ir.Operation]:
-    """Those that work on tensors outside a kernel. One whose results are unused does not count."""
+    """Yield the ops that work on tensors outside a kernel, unless their results are unused."""
     for block in function.regions[0].blocks:
         for op in mlir.ops_in(block)[:-1]:
             if op.name in _NEED_NO_KERNEL or dispatch.PACKED in op.attributes:
@@ -67,7 +67,7 @@ def refusal(op: ir.Operation, otherwise: str) -> Error:
 
 
 def passed_over(module: ir.Operation, names: Sequence[str]) -> Leftovers:
-    """Those of a pass's `functions` that it cannot work on, and modules that hold all the work."""
+    """Report the `functions` that a pass cannot work on, and modules that hold all the work."""
     chosen = set(map(dispatch.symbol, dispatch.chosen_functions(module, names)))
     missing = [
         Error(f"there is no function '{name}' that has a body and is not a kernel")

@@ -30,7 +30,7 @@ _Point = tuple[tuple[Symbol, int], ...]
 
 @dataclass(frozen=True)
 class _Likeness:
-    """Of a kernel whose symbols have been given values."""
+    """What is compared of a kernel, once its symbols have been given values."""
 
     signature: Hashable
     anchor: Hashable
@@ -71,7 +71,7 @@ class Predecessors:
     def _candidates(
         self, function: ir.Operation, scope: Scope | None
     ) -> Iterator[tuple[_Likeness, dict[str, _Likeness]]]:
-        """At each point where the kernel runs: itself, and those of its size timed there."""
+        """At each point where the kernel runs, yield it with the same-sized kernels timed there."""
         for point in self._points(function, scope):
             values = {symbol.name: value for symbol, value in point}
             own = _likeness(function, values)
@@ -107,7 +107,7 @@ class Predecessors:
 
 
 def size_of(graph: KernelGraph) -> str:
-    """Such as `128x384x1536 f16`. Stored summaries have it, so its spelling must not change."""
+    """Spell a size, such as `128x384x1536 f16`. Stored summaries hold it, so it must not change."""
     shape, dtype = graph.result_types[0].shape, graph.result_types[0].dtype
     if (product := graph.product) is not None:
         shape = (*[product.batch] * (product.batch > 1), product.m, product.n, product.k)

@@ -18,7 +18,7 @@ _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 
 
 def all_passes() -> dict[str, type[Pass]]:
-    """By flag, in alphabetical order."""
+    """The passes by flag, in alphabetical order."""
     found: dict[str, type[Pass]] = {}
     for name in _modules():
         found |= _passes_in(name)
@@ -58,7 +58,7 @@ def summary(kind: type[Pass]) -> str:
 
 
 def options_of(kind: type[Pass]) -> dict[str, dataclasses.Field[Any]]:
-    """By their spelling on the command line, which has dashes for underscores."""
+    """The options by their command-line spelling, which has dashes for underscores."""
     return {field.name.replace("_", "-"): field for field in dataclasses.fields(kind) if field.init}
 
 

@@ -29,7 +29,7 @@ class _Use:
 def scopes_of(
     kernels: Mapping[str, ir.Operation], signatures: Mapping[str, Hashable], calls: Iterable[Call]
 ) -> dict[str, Scope]:
-    """By name. Equal kernels share one, since they are going to be merged."""
+    """The scope of each kernel, by name. Equal kernels share one, since they will be merged."""
     is_narrow = {name: dispatch.NARROW in kernel.attributes for name, kernel in kernels.items()}
     uses = defaultdict(list)
     for use in (use for call in calls for use in _uses(call) if use.kernel in kernels):
@@ -55,7 +55,7 @@ def _uses(call: Call) -> Iterator[_Use]:
 
 
 def _symbols(own: Sequence[Symbol], uses: Sequence[_Use]) -> tuple[Symbol, ...]:
-    """Those that the kernel or its guards depend on, as the Program has them."""
+    """The symbols that the kernel or its guards depend on, as the Program has them."""
     needed = {x.name: x for x in (*own, *(x for use in uses for x in use.guard_symbols))}
     whole = {x.name: x for use in uses for x in use.dispatch_symbols}
     return tuple(whole.get(name, needed[name]) for name in sorted(needed))

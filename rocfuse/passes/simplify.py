@@ -20,7 +20,7 @@ class Simplify(GraphPass):
     name: ClassVar[str] = "simplify"
 
     reassociate: bool = True
-    """False: only the rewrites that change no bit."""
+    """If false, only the rewrites that change no bit are run."""
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         apply_rules(graph, EXACT + REASSOCIATING if self.reassociate else EXACT)

@@ -50,7 +50,7 @@ class SplitRows(GraphPass):
 
 
 def parts_wanted(rows: Rows, units: int) -> int:
-    """Into about how many parts each row should be cut, on a GPU of `units` compute units."""
+    """Roughly how many parts each row should be cut into, on a GPU of `units` compute units."""
     if rows.count == 0:
         return 1
     if rows.run_along_memory:

@@ -45,7 +45,7 @@ class KernelStep:
 
 @dataclass(frozen=True)
 class Choice:
-    """One of a dispatch's variants, with all that must be at least zero for it."""
+    """One of a dispatch's variants, with the expressions that must be >= 0 for it to apply."""
 
     guard: tuple[int, ...]
     steps: tuple[KernelStep, ...]
@@ -99,7 +99,7 @@ def _launches(op: ir.Operation) -> bool:
 
 
 def arithmetic_of(step: KernelStep, graph: KernelGraph, values: Mapping[str, int]) -> Work:
-    """Of one launch. A variant's own typical values may be others than `values`."""
+    """The work of one launch. A variant's own typical values may differ from `values`."""
     if step.is_follow_up:
         return Work()
     if not values:
@@ -142,7 +142,7 @@ def recurrence_paths(
 
 
 def _kind(step: KernelStep, graph: KernelGraph) -> KernelKind:
-    """Launched for each step, a recurrence is a matrix-vector product and then a copy."""
+    """A recurrence that is launched for each step counts as a matrix-vector product and a copy."""
     if graph.recurrence is None or step.facts.workspace.partials is None:
         return graph.kind
     return "reduction" if step.facts.has_follow_up else "elementwise"

@@ -27,7 +27,7 @@ _FIRST_VERSION = 2
 MAX_MEMBER_BYTES = 256 << 20
 """The limit for every member but a weight, whose size the manifest states."""
 MAX_GROWTH = 64
-"""Of all members together, beyond `MAX_MEMBER_BYTES`."""
+"""How many times the file's size its members may unpack to, beyond `MAX_MEMBER_BYTES`."""
 
 _HEADER = "manifest.json"
 _KERNEL_BINARIES = {"binary": "code", "cubin": "cubin"}
@@ -145,7 +145,7 @@ def _read_contents(archive: zipfile.ZipFile, file_bytes: int, with_parameters: b
 
 
 def _check_directory(archive: zipfile.ZipFile, file_bytes: int) -> None:
-    """So that a small file cannot ask for a great deal of memory."""
+    """Reject a small file that would unpack to a great deal of memory."""
     entries = archive.infolist()
     if len(set(archive.namelist())) < len(entries):
         raise zipfile.BadZipFile("two members have one name")

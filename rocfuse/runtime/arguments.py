@@ -37,7 +37,7 @@ class RunArguments:
                 self._check_host_outputs()
 
     def shapes(self, borrowed: Mapping[str, dlpack.Borrowed]) -> dict[str, Shape]:
-        """Of all its tensors, given those on the GPU."""
+        """The shapes of all the run's tensors. `borrowed` holds those on the GPU."""
         groups = (self.host_inputs, self.host_outputs, borrowed)
         return {name: tensor.shape for group in groups for name, tensor in group.items()}
 
@@ -74,7 +74,7 @@ class RunArguments:
 
 
 def by_name(tensors: Tensors, expected: Mapping[str, TensorType], role: str) -> dict[str, Any]:
-    """One tensor for each expected name, in order."""
+    """Return one tensor for each expected name, in order."""
     # Asking the abstract classes is slow, and this is done in every run.
     if type(tensors) in (list, tuple) and len(tensors) == len(expected):
         return dict(zip(expected, tensors))

@@ -76,13 +76,13 @@ class Borrowed:
     """Someone else's tensor. Its memory is valid for as long as this object lives."""
 
     capsule: object
-    """Never marked as consumed, so the producer's own destructor releases the tensor."""
+    """This is never marked as consumed, so the producer's own destructor releases the tensor."""
     pointer: int
     device: Device
     dtype: np.dtype[Any]
     shape: Shape
     strides: tuple[int, ...] | None
-    """In elements; None means row-major."""
+    """Strides count elements. None means row-major."""
     is_writable: bool
 
     @property

@@ -76,7 +76,7 @@ class Launch:
     What it writes is still there for the next launch, if that names the buffer here too.
     """
     cooperative: bool = False
-    """Its workgroups wait for each other, so all of them must be on the GPU at once."""
+    """Whether its workgroups wait for each other, so that all must be on the GPU at once."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Baked:
 
     type: TensorType
     sha256: str
-    """Of its row-major bytes."""
+    """The hash of its row-major bytes."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Manifest:
     """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
     baked: Mapping[str, Baked] = field(default_factory=dict)
     template: Template | None = None
-    """If there are symbols. The buffers and launches above are then those at typical values."""
+    """This is set if there are symbols. The fields above then hold their typical values."""
     fallback: Template | None = field(default=None, metadata=ADDED)
     """The same work without cooperative launches, for a GPU or a capture that cannot take them."""
     checks: Mapping[str, tuple[Check, ...]] | None = field(default=None, metadata=ADDED)

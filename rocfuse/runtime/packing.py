@@ -40,7 +40,7 @@ OPS = frozenset({*LAYOUT, "cast", "reduce_max", *UNARY, *BINARY})
 _COARSE_IN_F16 = 2.0**-17
 """Below this, f16 keeps fewer digits of a number than bf16 does."""
 _NEGLIGIBLE = 2.0**-41
-"""Its product with the largest f16 rounds to zero in f16."""
+"""The product of this and the largest f16 rounds to zero in f16."""
 
 
 def pack(
@@ -79,7 +79,7 @@ def steps_for(steps: Sequence[PackingStep], wanted: Collection[str]) -> list[Pac
 
 
 def evaluate(step: PackingStep, inputs: Sequence[Array]) -> Array:
-    """One step's result, which may be a view of an input."""
+    """Compute one step's result, which may be a view of an input."""
     dtype = step.type.dtype
     if step.op in LAYOUT:
         # Moving integers keeps every bit: NaN payloads, and bools that are neither 0 nor 1.
@@ -163,7 +163,7 @@ def _require_fit(name: str, array: Array, dtype: DType, check: str) -> None:
 
 
 def _greatest(array: Array, shape: Shape) -> Array:
-    """Over the axes that have extent 1 in `shape`."""
+    """Take the maximum over the axes that have extent 1 in `shape`."""
     axes = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
     greatest = np.asarray(array.max(axes, keepdims=True))
     # Kernels order -0 below +0.

@@ -20,7 +20,7 @@ class LaunchList:
     """What a Program does at one set of shapes."""
 
     manifest: Manifest
-    """It has no template."""
+    """This manifest has no template."""
     values: Mapping[str, int]
     dispatches: tuple[int, ...] = ()
     """For each launch, the number of the template's dispatch that it is for."""

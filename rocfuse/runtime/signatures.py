@@ -62,7 +62,7 @@ def check_launches(manifest: Manifest) -> None:
 
 
 class Declarations:
-    """Only a kernel's IR has its buffers' sizes. Each is read once, for any number of plans."""
+    """Reads buffer sizes from each kernel's IR, once for any number of launch lists."""
 
     def __init__(self) -> None:
         self._known: dict[str, _Declaration | None] = {}

@@ -13,7 +13,7 @@ Formula = int | str
 
 
 def formula(extent: int) -> Formula:
-    """Without the symbols' ranges, which a variant narrows."""
+    """Spell an extent without the symbols' ranges, which a variant narrows."""
     return str(extent) if isinstance(extent, Symbolic) else extent
 
 
@@ -38,7 +38,7 @@ class LaunchForm:
     outputs: tuple[str, ...]
     partials: tuple[str, ...]
     flags: Formula
-    """How many it needs. If that is a plain 0, it takes no pointer to them."""
+    """The number of counters. If it is a plain 0, the kernel takes no pointer to them."""
     repeats: Formula
     """How many launches in a row it stands for. If that is a plain 1, it takes no number."""
     scalars: tuple[Formula, ...]
@@ -57,7 +57,7 @@ class LaunchForm:
 @dataclass(frozen=True)
 class LaunchVariant:
     guard: tuple[Formula, ...]
-    """It applies where all of these are at least zero."""
+    """The variant applies where all of these are >= 0."""
     launches: tuple[LaunchForm, ...]
 
 
@@ -73,7 +73,7 @@ class Dispatch:
 class Template:
     symbols: tuple[Symbol, ...]
     types: Mapping[str, TypeForm]
-    """Of the inputs, the outputs, and every buffer that may be in the workspace."""
+    """The types of the inputs, the outputs, and every buffer that may be in the workspace."""
     flags: str
     """Launches run one after another and leave their flags zero, so they share this buffer."""
     dispatches: tuple[Dispatch, ...]

@@ -21,12 +21,12 @@ _MAX_REPLAYS = 100
 
 @dataclass(frozen=True)
 class Timings:
-    """Medians. Caches are warm, so the launches need not add up to the whole."""
+    """Median times. Caches are warm, so the launches need not add up to the whole."""
 
     gpu: str
     total_seconds: float
     launch_seconds: tuple[float, ...]
-    """One for each launch of `manifest`."""
+    """The time of each launch of `manifest`."""
     manifest: Manifest
     """What ran: the Program at the inputs' shapes, in the form that the GPU can launch."""
 

@@ -98,7 +98,7 @@ def _check_weight(buffer: Buffer, arrays: Mapping[str, TensorType]) -> None:
 
 
 def _check_template(template: Template, manifest: Manifest) -> None:
-    """Its names. Its numbers are checked in each plan that is made from it."""
+    """Check the template's names. Its numbers are checked in each launch list made from it."""
     for name in (*manifest.types("input"), *manifest.types("output")):
         _require(name in template.types, f"its template has no type for {name!r}")
     buffers = {*template.types, *manifest.types("weight")}

@@ -17,7 +17,7 @@ class Lifetime:
 
 
 def plan_workspace(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int]:
-    """Each buffer's offset, and the size of the whole. The largest are placed first, lowest."""
+    """Return each buffer's offset and the total size. The largest are placed first, lowest."""
     offsets: dict[str, int] = {}
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     total = 0

@@ -59,7 +59,7 @@ class _Wrong(Exception):
 
 
 class _Desk:
-    """One exam's tensors on the GPU."""
+    """One test case's tensors on the GPU."""
 
     def __init__(self, driver: Driver, case: TestCase) -> None:
         self.case = case
@@ -125,7 +125,7 @@ class _Sitting:
 
 
 class GpuBench:
-    """With the driver current, `load` a candidate. Then `stage`, `launch` and `judge` each exam.
+    """With the driver current, `load` a candidate. Then `stage`, `launch` and `judge` each case.
 
     They are separate requests so that the caller can give the launch a short time limit.
     """

@@ -43,7 +43,7 @@ class Examiner:
         self._process = self._cases = None
 
     def attempt(self, cases: Sequence[TestCase], candidate: Candidate) -> Outcome:
-        """Of the first exam that it fails, or else of the last, which is timed.
+        """The outcome of the first case that fails, or else of the last, which is timed.
 
         Raises Error for a failure that is not the candidate's, such as a lack of memory.
         """

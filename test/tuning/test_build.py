@@ -62,9 +62,9 @@ def test_each_kind_has_a_space_of_right_configs(kind, arch):
     for config in space[1], space[-1]:
         checked(with_config(MODELS[kind](), str(config), arch), arch)
 
-    [exam] = cases_for(subject)
+    [case] = cases_for(subject)
     with source.parsed(subject.kernel.source) as function:
-        [ours], [theirs] = exam.expected, expect(function, exam.inputs)
+        [ours], [theirs] = case.expected, expect(function, case.inputs)
     assert np.isfinite(ours.value).all(), "the inputs suit the kernel"
     for end in ("value", "low", "high"):
         assert np.array_equal(getattr(ours, end), getattr(theirs, end))

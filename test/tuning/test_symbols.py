@@ -380,13 +380,13 @@ def test_candidates_of_each_kind_are_right_at_every_sample(kind, arch, monkeypat
     with ThreadPoolExecutor(1) as threads, closing(examiner.Examiner("sim", arch)) as simulator:
         builder = build.Builder(typical_gpu(arch), "full", threads, is_modelled=True)
         for subject in subjects:
-            exams = cases_for(subject)
-            for exam in exams:
+            cases = cases_for(subject)
+            for case in cases:
                 with source.parsed(subject.kernel.source) as function:
-                    substitute_in(function, exam.values)
-                    for ours, theirs in zip(exam.expected, expect(function, exam.inputs)):
+                    substitute_in(function, case.values)
+                    for ours, theirs in zip(case.expected, expect(function, case.inputs)):
                         assert np.array_equal(ours.value, theirs.value, equal_nan=True)
             built = [future.result() for future in builder.start(subject, ()).pending]
-            outcomes = [simulator.attempt(exams, x) for x in built if x.status != "spills"]
+            outcomes = [simulator.attempt(cases, x) for x in built if x.status != "spills"]
             assert len(outcomes) > 1 or not subject.launches
             assert [x for x in outcomes if x.status != "passed"] == []

@@ -133,7 +133,7 @@ class Amd(Backend):
         mlir.create("rocdl.wait.asyncmark", count=_i16_attribute(pending))
 
     def read_matrices(self, lds: Pointer, *, transposed: bool) -> Value:
-        """Of 16 lanes, lane `l` names piece `l % 4` of row `l // 4`, and gets column `l`."""
+        """In 16 lanes, lane `l` addresses piece `l % 4` of row `l // 4` and gets column `l`."""
         assert transposed
         return _loaded("amdgpu.transpose_load", lds, 4)
 
@@ -235,7 +235,7 @@ def _paired(words: Sequence[Value], halves: int) -> Value:
 
 
 def _dot_products(row: Value, columns: Value, sums: Value) -> Value:
-    """Each of `sums` gains the product of `row` with its own run of `columns`."""
+    """Add to each of `sums` the dot product of `row` and its own run of `columns`."""
     totals = sums.elements()
     for k in range(0, row.lanes, 2):
         pair = row.slice(k, 2).ssa

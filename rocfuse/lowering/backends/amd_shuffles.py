@@ -79,7 +79,7 @@ def _swap(x: Value, distance: int) -> Value:
 
 
 def _swizzle(x: Value, distance: int) -> Value:
-    """This uses the crossbar too, but needs no address."""
+    """Exchange lanes through the LDS crossbar, without needing an address."""
     pattern = distance << _SWIZZLE_XOR_SHIFT | _SWIZZLE_KEEP_ALL
     return x.bitcast(DType.I32).apply("rocdl.ds_swizzle", pattern).bitcast(x.dtype)
 

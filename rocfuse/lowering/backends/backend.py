@@ -45,7 +45,7 @@ class BufferAddress:
 class Binary:
     image: bytes
     resources: Resources | None
-    """None for AMD's assembly."""
+    """This is None for AMD assembly text."""
     scratch_bytes: int
     cubin: bytes = b""
 
@@ -57,7 +57,7 @@ class Backend(ABC):
     """
 
     kernel_names: ClassVar[str]
-    """A pattern. LLVM drops or mangles other characters, and a launch would not find its symbol."""
+    """The pattern of legal kernel names. LLVM drops or mangles other characters in a symbol."""
     most_static_lds: ClassVar[int]
     gpu_scope: ClassVar[str]
     """LLVM's name for the scope of a fence or an atomic that covers the whole GPU."""
@@ -114,7 +114,7 @@ class Backend(ABC):
         """`x`, which is the same in all lanes, in a scalar register if the target has those."""
 
     def high_halves(self, words: Value) -> Value:
-        """Of four or more 32-bit words, two to a word."""
+        """Pack the high halves of four or more 32-bit words, two to a word."""
         raise NotImplementedError
 
     def in_any_lane(self, condition: Value) -> Value:
@@ -126,7 +126,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def copy_from_buffer(self, address: BufferAddress, lds: Pointer) -> None:
-        """`copy`, from a buffer."""
+        """Like `copy`, but the source is a buffer."""
         raise NotImplementedError
 
     @abstractmethod
@@ -156,7 +156,7 @@ class Backend(ABC):
     # Order.
 
     def barrier(self, *, lds_only: bool) -> None:
-        """One for LDS alone waits for no global access, and invalidates no cache."""
+        """An LDS-only barrier waits for no global access and invalidates no cache."""
         spaces = {"address_spaces": ir.Attribute.parse("[#gpu.address_space<workgroup>]")}
         mlir.create("gpu.barrier", **(spaces if lds_only else {}))
 

@@ -204,7 +204,7 @@ class Evaluator:
         return Value.join([convert(number, term.dtype) for number in each])
 
     def _fold(self, term: Fold | Dot, point: Point) -> Value:
-        """In order, by this thread alone."""
+        """Reduce serially, in this thread alone."""
         outside = set(point.values) - {term.var}
         self._emit_all(list(term.operands), point, lambda t: outside.issuperset(t.variables))
 

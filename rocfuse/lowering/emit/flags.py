@@ -31,7 +31,7 @@ def element_address(thread: Thread, pointer: ir.Value, index: Index, dtype: DTyp
 
 @dataclass(frozen=True)
 class Counters:
-    """They are zero before a launch and after it, so that a captured graph can be replayed."""
+    """Counters are zero before and after a launch, so that a captured graph can be replayed."""
 
     thread: Thread
     pointer: ir.Value

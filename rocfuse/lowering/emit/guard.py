@@ -16,7 +16,7 @@ class Guard:
         self._seen: set[int] = set()
 
     def assume(self, slack: int) -> None:
-        """That it is at least zero."""
+        """Assume that the expression is >= 0."""
         if slack in self._seen:
             return
         self._seen.add(slack)

@@ -21,9 +21,9 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
 
 UNKNOWN_SIZE = "rocfuse.unknown_size"
-"""On a buffer whose type gives only the most elements that it can have."""
+"""Marks a buffer whose type gives only an upper bound on its size."""
 FAULTS = "rocfuse.faults"
-"""On the pointer to the words in which a kernel records bad data."""
+"""Marks the pointer to the words in which a kernel records bad data."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Workspace:
 
     partials: TensorType | None = None
     flags: int = 0
-    """How many i32 counters."""
+    """The number of i32 counters."""
     launches: int = 1
     """How many launches in a row share the buffers. If several, each is passed its number last."""
     has_faults: bool = False
@@ -52,10 +52,10 @@ class Kernel:
     holds_loads: bool = False
     """Whether several slices of a loop wait in registers at once."""
     launch: Index = ZERO
-    """Which of `Workspace.launches` this is."""
+    """The index of this launch among `Workspace.launches`."""
 
     def allocate_lds(self, size: int) -> Lds:
-        """At most once in a kernel."""
+        """A kernel may call this only once."""
         lds = Lds(self.thread, self.module, size)
         self.dynamic_lds_bytes = size if lds.is_dynamic else 0
         return lds

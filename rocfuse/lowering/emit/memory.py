@@ -58,7 +58,7 @@ class Memory:
     is_nontemporal: bool = False
 
     def load(self, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> Value:
-        """Zero where `mask` fails. If no lane differs from the next, the result is a scalar."""
+        """Load, giving zero where `mask` fails. The result is a scalar if all lanes agree."""
         shared, own = lanes.split_mask(mask, lane)
         if not lanes.varies(lane, offset, *own):
             return self._load_element(offset, shared)
@@ -280,7 +280,7 @@ class LoadPolicy:
 
     @staticmethod
     def of(switch: int, nontemporal: frozenset[int] = frozenset()) -> "LoadPolicy":
-        """For a config's `useBufferOps`."""
+        """The policy that a config's `useBufferOps` asks for."""
         return LoadPolicy("always" if switch else "never", nontemporal)
 
     def applied(self, argument: Memory, number: int) -> Memory:

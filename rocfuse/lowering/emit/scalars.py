@@ -19,7 +19,7 @@ class Scalars:
         """A kernel that is not wide assumes whatever lets it count in 32 bits."""
         self._entry, self.is_wide = entry, is_wide
         self.arguments: dict[int, Value] = {}
-        """By expression. They are i64, and follow the kernel's other arguments in this order."""
+        """The i64 argument for each expression. They follow the other arguments in this order."""
         self.guard = Guard()
 
     def value(self, extent: int, dtype: DType) -> Value:
@@ -52,7 +52,7 @@ class Scalars:
         return DType.I32 if fits else DType.I64
 
     def quotient(self, number: Value, divisor: int) -> Value:
-        """Of what is not negative, by multiplying: for a constant, LLVM sees to that."""
+        """Divide a non-negative number by multiplying. For a constant divisor, LLVM does so."""
         if not isinstance(divisor, Symbolic):
             return number.apply("arith.divui", divisor)
         factor = self.value(call("reciprocal", divisor, number.dtype.bits), number.dtype)

@@ -31,13 +31,13 @@ class Table:
     """
 
     entry: Index
-    """Which bit counts on this trip, from the highest down. Where it is set, the mask fails."""
+    """The bit for this iteration, counted from the highest. Where it is set, the mask fails."""
     failures: list[tuple[Mask, int]]
     """Masks that do not step, each with the bits to set unless it holds."""
 
 
 def tabulate(mask: Mask, steps: Callable[[Atom], bool]) -> Table | None:
-    """None if the stepping atoms take too many values, or a table would save nothing."""
+    """Return None if the loop's atoms take too many values, or a table would save nothing."""
     parts = [split(condition, steps) for condition in mask]
     atoms = list(dict.fromkeys(atom for _, stepping in parts for atom in stepping.factors))
     extents = [atom.high + 1 for atom in atoms]

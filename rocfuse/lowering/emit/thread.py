@@ -49,7 +49,7 @@ class Thread:
         self._uniform: set[Var] = set()
         """The variables that are the same in all lanes of a wave."""
         self._stepping: set[Var] = set()
-        """Those of them that change from trip to trip of a loop."""
+        """The uniform variables that change from one loop iteration to the next."""
         self.id = self.bind("thread", threads, self._hardware_id("gpu.thread_id"))
         self.wave, self.lane = self.id // architecture.wave_size, self.id % architecture.wave_size
 

@@ -18,7 +18,7 @@ from rocfuse.targets.architectures import MOST_THREADS, Architecture
 
 
 class Schedule(ABC):
-    """Making one checks that its config suits the kernel, and raises Error if not."""
+    """The base of all schedules. The constructor raises Error if the config does not suit."""
 
     formulas: Formulas
     threads: int

@@ -78,7 +78,7 @@ class Elementwise(Schedule):
                 self._compute(kernel, [start + vectors * width + element], SCALAR)
 
     def _run_to_the_end(self, kernel: Kernel, start: Index) -> None:
-        """Less than a tile, of a length that only the launch knows."""
+        """Compute the last partial tile, whose length is known only at launch."""
         thread, width = kernel.thread, self.lane.extent
         with thread.repeat(access.ceil_div(self.tile, self.threads * width)) as turn:
             number = start // width + turn * self.threads + thread.id

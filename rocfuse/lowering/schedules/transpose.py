@@ -156,7 +156,7 @@ class Transpose(Schedule):
     def _visits(
         self, thread: Thread, corner: dict[Var, Index], *, reading: bool
     ) -> list[tuple[Point, Index, Mask]]:
-        """Each of a thread's vectors in one phase, with its place in LDS."""
+        """List a thread's vectors in one phase, each with its place in LDS."""
         lane = self.read_lane if reading else self.write_lane
         visits = []
         for share in shares(thread, self.size // lane.extent):

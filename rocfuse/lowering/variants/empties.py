@@ -41,7 +41,7 @@ def by_emptiness(
 
 
 def _steps(extent: int, sizes: Sequence[int]) -> list[KernelVariant]:
-    """One symbol at each value that may make `extent` 0, and then over the rest of its range."""
+    """Make a variant for each value of a symbol that may make `extent` 0, and one for the rest."""
     values = so_that(Condition(extent - 1)) or {}
     narrowed = [symbol for symbol in symbols_in(extent) if symbol.name in values]
     left_out = [_values_left_out(symbol, values[symbol.name], sizes) for symbol in narrowed]
@@ -53,7 +53,7 @@ def _steps(extent: int, sizes: Sequence[int]) -> list[KernelVariant]:
 
 
 def _values_left_out(whole: Symbol, kept: int, sizes: Sequence[int]) -> list[int] | None:
-    """Those with which there is still something to compute; None if they are too many."""
+    """The left-out values that still leave something to compute, or None if they are too many."""
     first, last = bounds(kept)
     left_out: list[int] = []
     for low, high in ((whole.least, first - 1), (last + 1, whole.most)):

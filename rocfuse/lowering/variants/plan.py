@@ -20,7 +20,7 @@ from rocfuse.targets.architectures import Architecture
 def variants_of(
     graph: KernelGraph, target: Architecture, has_config: bool
 ) -> list[tuple[KernelVariant, bool]]:
-    """In order, each with whether it is narrow. The last applies wherever no other does."""
+    """List the variants in order, each with whether it is narrow. The last is the fallback."""
     inner = (tensor for member in graph.members for tensor in member.op.result_types)
     buffers = [*graph.argument_types, *graph.result_types]
     extents = [n for tensor in (*buffers, *inner) for n in tensor.shape]

@@ -26,7 +26,7 @@ from rocfuse.targets.architectures import Architecture
 Core = MatmulShape | Rows | Recurrence
 
 _FACTORS = (1, 48, 6, 1 / 8, 1 / 64)
-"""Of the typical work, in the order in which they are worth a variant."""
+"""Multiples of the typical work, in the order in which they are worth a variant."""
 _FULL_GPU = 384
 """The factor at which attention with few heads has a tile for every compute unit."""
 _SPARE_BYTES, _PARTIALS_FOR_OPERANDS = 256 * 2**20, 4
@@ -42,7 +42,7 @@ class _Size:
 
 
 def by_size(core: Core, target: Architecture) -> list[KernelVariant]:
-    """Small ones first."""
+    """List one variant for each size, smallest first."""
     if not isinstance(core, MatmulShape):
         return _ladder(core, _FACTORS, target)
     if core.scores:
@@ -51,7 +51,7 @@ def by_size(core: Core, target: Architecture) -> list[KernelVariant]:
 
 
 def at_large(work: int) -> KernelVariant:
-    """For a kernel with no core: what suits a large size costs a small one little."""
+    """Size a kernel with no core for large inputs, which costs small ones little."""
     return KernelVariant((), _scaled(work, symbols_in(work), max(_FACTORS)))
 
 
@@ -86,7 +86,7 @@ def _with_room_to_split(
 
 
 def _partial_bytes(product: MatmulShape, config: Config) -> int:
-    """About. They are kept in whole tiles, but attention's `config.n` counts keys."""
+    """Estimate the partial sums. They are whole tiles, but attention's `config.n` counts keys."""
     if not isinstance(config, TiledConfig) or config.split_k == 1:
         return 0
     rows = ceil_div(product.m, config.m) * config.m

@@ -24,7 +24,7 @@ _REACH = 16
 _TILES_TO_FILL_A_UNIT = 4
 _HUGE = MatmulShape(1, 2**15, 2**15, 2**12, DType.F16, lambda *place: Position.at((), ()))
 _MOST_DOUBLINGS = 16
-"""Of one symbol."""
+"""The most times that one symbol is doubled."""
 _SAMPLES_IN_A_STEP = 4
 _WEIGHT_OF_THE_SMALL = 0.5
 """Below the typical size, more of a run's time is the host's."""
@@ -36,7 +36,7 @@ _WORTH_A_KERNEL = 0.03
 class _Size:
     values: Mapping[str, int]
     product: MatmulShape
-    """With plain extents."""
+    """Its extents are plain numbers."""
 
 
 def by_tile(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
@@ -92,7 +92,7 @@ def _divided(sizes: Sequence[int], times: Sequence[Sequence[float]]) -> tuple[fl
 
 
 def _sizes(product: MatmulShape, target: Architecture) -> list[_Size]:
-    """In order of work."""
+    """List the sizes in order of work."""
     usual, full = product.typical.work, results_to_fill(target)
 
     def is_large(x: MatmulShape) -> bool:

@@ -8,7 +8,7 @@ from rocfuse.extents.symbolic import possibly
 from rocfuse.extents.values import substitute
 
 MOST_SIZES = 3
-"""Of one kernel, each with a config of its own."""
+"""The most sizes that one kernel has, each with a config of its own."""
 ALIGNMENT = 8
 """Large typical values are rounded to this, so that aligning them changes no config."""
 
@@ -16,11 +16,11 @@ ALIGNMENT = 8
 @dataclass(frozen=True)
 class KernelVariant:
     guard: tuple[int, ...] = ()
-    """It applies where each of these is at least zero, and no earlier variant does."""
+    """The variant applies where each of these is >= 0, and no earlier variant applies."""
     values: Mapping[str, int] = field(default_factory=dict)
     """What its symbols are replaced by: there, equal expressions that say more."""
     is_aligned: bool = False
-    """Then it only saves time: the next variant covers it."""
+    """An aligned variant only saves time: the next variant covers the same sizes."""
 
     def then(self, inner: "KernelVariant") -> "KernelVariant":
         """`inner` is in terms of this one's values."""

@@ -57,7 +57,7 @@ class _Chains:
         return Reason.TAKEN if producer in self._step else Reason.SEVERAL_USES
 
     def _find_steps(self) -> None:
-        """Where a chain goes from each op. It enters a reshape only if it can go on from there."""
+        """Find each op's successor in a chain. A chain enters a reshape only if it can go on."""
         for node in reversed(self._nodes):
             result = node.results[0]
             if len(result.users) != 1:

@@ -20,7 +20,7 @@ def complete(graph: Graph, plan: Plan) -> Plan:
 
 
 def _results_to_copy(graph: Graph, plan: Plan) -> list[int]:
-    """Those that would otherwise share a buffer with an input, a weight or an earlier result."""
+    """Find the results that would share a buffer with an input, a weight or an earlier result."""
     if graph.terminator.name != "func.return":
         return []
     providers = plan.all_providers()

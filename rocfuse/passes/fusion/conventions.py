@@ -23,9 +23,9 @@ class Convention(ABC):
     dispatch_op: ClassVar[str]
     several_outputs: ClassVar[bool]
     keeps_destinations: ClassVar[bool]
-    """Otherwise every op and every dispatch gets a fresh `tensor.empty`."""
+    """If false, every op and every dispatch gets a fresh `tensor.empty`."""
     takes_rank_0: ClassVar[bool]
-    """Otherwise such an input is passed as `tensor<1xT>`."""
+    """If false, a rank-0 input is passed as `tensor<1xT>`."""
 
     def __init__(self, module: ir.Operation, arch: str) -> None:
         self.arch = architecture(arch).name
@@ -41,7 +41,7 @@ class Convention(ABC):
     def declare(
         self, kernels: Sequence[FusedKernel], caller: ir.Operation
     ) -> Iterator[tuple[FusedKernel, str, ir.InsertionPoint]]:
-        """Each kernel's name and place, as it is to be made. `kernels` are in launch order."""
+        """Yield each kernel's name and place as it is to be made. `kernels` are in launch order."""
 
     def _new_symbol(self, stem: str) -> str:
         return next(name for n in self._numbers if (name := f"{stem}{n}") not in self._taken)

@@ -20,7 +20,7 @@ from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.version import source_digest
 
 Reasons = Mapping[tuple[FusionNode, FusionNode], enum.Enum]
-"""By producer and consumer. A member's name is the code, and its value the explanation."""
+"""Why each (producer, consumer) is unfused. A member's name is the code; its value explains."""
 
 
 class Catalogue:
@@ -90,7 +90,7 @@ class Catalogue:
         return self._spellings[type]
 
     def _fingerprint(self) -> str:
-        """Of what the ops compute. Places and weights are left out, as no plan depends on them."""
+        """Hash what the ops compute. No plan depends on locations or weights, so they are out."""
         digest = hashlib.sha256(repr(self._outputs).encode())
         for node, op in self.ops.items():
             details = _as_planned(node.view, op.inputs) if node.view else (op.inputs, None)
@@ -99,7 +99,7 @@ class Catalogue:
 
 
 def source_fingerprint(function: ir.Operation, dtype: str | None) -> str:
-    """Of a model's ops and types as it was imported, which no change to a rewrite can alter."""
+    """Hash a model's ops and types as imported, so that no change to a rewrite alters the hash."""
     spelled, block = functools.cache(str), mlir.body_of(function)
     ops = [(op.name, *(spelled(x.type) for x in op.results)) for op in mlir.ops_in(block)]
     inputs = [spelled(argument.type) for argument in block.arguments]
@@ -107,7 +107,7 @@ def source_fingerprint(function: ir.Operation, dtype: str | None) -> str:
 
 
 def _as_planned(op: Op, inputs: tuple[Operand, ...]) -> tuple[tuple[Operand, ...], list[Any]]:
-    """Its inputs and attributes, less those that no plan depends on and older plans lack."""
+    """The op's inputs and attributes, except those that no plan depends on and older plans lack."""
     if op.name == "hip.conv" and op.has(3):
         bias = TensorType(op.types[2].shape, op.result.dtype)
         inputs = (*inputs[:2], replace(inputs[2], type=_short(bias)))
@@ -138,17 +138,17 @@ class UnfusedEdge:
 @dataclass(frozen=True)
 class Decisions:
     kernels: dict[str, list[SourceOp]] = field(default_factory=dict)
-    """In launch order. A copy has no ops."""
+    """The ops of each kernel, in launch order. A copy has none."""
     unfused: list[UnfusedEdge] = field(default_factory=list)
     graphs: list[SourceGraph] = field(default_factory=list)
-    """One for each block that was fused."""
+    """There is one graph for each block that was fused."""
     origins: dict[ir.Value, Origin] = field(default_factory=dict)
-    """By a dispatch's first result, since that stays when equal kernels are merged."""
+    """The key is a dispatch's first result, which survives when equal kernels are merged."""
 
     def add(
         self, catalogue: Catalogue, kernels: Mapping[str, FusedKernel], unfused: Reasons
     ) -> None:
-        """Called once a graph has been outlined into `kernels`."""
+        """Record a graph that has been outlined into `kernels`."""
         ops = catalogue.ops
         self.graphs.append(catalogue.planned(list(kernels.values())))
         self.kernels.update((name, [ops[m] for m in k.members]) for name, k in kernels.items())

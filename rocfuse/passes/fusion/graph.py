@@ -22,15 +22,15 @@ class FusionValue:
     handle: ir.Value
     type: ir.Type
     producer: FusionNode | None = None
-    """None for a value from outside the block, such as an argument."""
+    """This is None for a value from outside the block, such as an argument."""
     users: list[FusionNode] = field(default_factory=list)
-    """One entry for each live use, so `mul(t, t)` is listed twice."""
+    """There is one entry for each live use, so `mul(t, t)` is listed twice."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class FusionNode:
     index: int
-    """Its place in the block."""
+    """The op's position in the block."""
     operation: ir.Operation
     name: str
     location: ir.Location
@@ -99,7 +99,7 @@ class Graph:
         return self.nodes[-1]
 
     def edges(self) -> Iterator[tuple[FusionNode, FusionNode]]:
-        """Each computed value's way from producer to consumer, where either could be fused."""
+        """Yield each producer-consumer edge of a computed value where either op could be fused."""
         for consumer in self.nodes[:-1]:
             read = consumer.inputs if consumer.view else (*consumer.operands, *consumer.captures)
             for producer in dict.fromkeys(value.producer for value in read):

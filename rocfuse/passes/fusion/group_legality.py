@@ -21,7 +21,7 @@ from rocfuse.targets.architectures import Architecture
 from rocfuse.traversal import bottom_up
 
 MOST_ARGUMENTS = 256
-"""Inputs and results. Their addresses take half of the 4 KiB that a launch can pass."""
+"""The limit on inputs plus results. Their addresses take half of the 4 KiB that a launch passes."""
 MOST_REPEATS = 4096
 """An op is computed once for each place that it is read at, which can double with every op."""
 
@@ -68,7 +68,7 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
 
 
 def _views(kernel: FusedKernel) -> dict[FusionNode, Op]:
-    """In the order in which the lowering will find them in the outlined kernel."""
+    """List the ops in the order in which the lowering will find them in the outlined kernel."""
     members = set(kernel.members)
 
     def inside(producers: Iterable[FusionNode | None]) -> list[FusionNode]:

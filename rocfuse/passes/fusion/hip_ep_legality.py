@@ -17,7 +17,7 @@ _TYPES = (*_FLOATS, *_WIDE_INTEGERS, DType.I1, DType.I8, DType.I16)
 
 
 def is_fusible(op: Op) -> bool:
-    """For pointwise ops and transposes. Having a view, `op` is static and well typed already."""
+    """Judge a pointwise op or a transpose. It has a view, so it is static and well typed."""
     if op.name not in POINTWISE and op.name != TRANSPOSE:
         return False
     result = op.result

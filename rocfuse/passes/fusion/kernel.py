@@ -11,13 +11,13 @@ from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 @dataclass(eq=False, repr=False)
 class FusedKernel:
     number: int
-    """Its place in the plan."""
+    """The kernel's position in the plan."""
     members: Sequence[FusionNode]
-    """In block order. A copy has none."""
+    """The ops in block order. A copy has none."""
     body: set[FusionNode]
     """The members, and the constants and destinations that come along with them."""
     arguments: dict[FusionValue, None] = field(default_factory=dict)
-    """An ordered set."""
+    """The dict serves as an ordered set."""
     outputs: list[FusionValue] = field(default_factory=list)
 
     def take_inputs(

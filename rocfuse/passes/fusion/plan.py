@@ -45,7 +45,7 @@ class Plan:
     groups: Sequence[Group]
     """An op may be in several, each of which computes it anew."""
     unfused: Mapping[tuple[FusionNode, FusionNode], Reason] = field(default_factory=dict)
-    """By producer and consumer."""
+    """The reason that each (producer, consumer) pair is unfused."""
     providers: Mapping[FusionNode, Group | None] = field(default_factory=dict)
     """The group that stores an op's results for those outside, if not the first that has the op.
 

@@ -25,17 +25,17 @@ _ID = re.compile(r"(\w+)\.(0|[1-9][0-9]{0,8})")
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Described = dict[str, Description]
-"""By id."""
+"""The description of each op, by id."""
 
 
 @dataclass(frozen=True)
 class Alignment:
     text: PlanText
-    """With today's ids, and without what is gone."""
+    """The plan with today's ids, and without the ops that are gone."""
     new: Sequence[str] = ()
     """The ops that the plan could not have listed."""
     gone: Sequence[str] = ()
-    """As the file calls them."""
+    """The ops that are gone, by their ids in the file."""
     void: Sequence[tuple[str, str]] = ()
     """The pairs of `force` and `forbid` that name one of those."""
     unlisted: Sequence[str] = ()
@@ -43,7 +43,7 @@ class Alignment:
 
 
 def align(text: PlanText, catalogue: Catalogue) -> Alignment:
-    """For a plan whose fingerprint is not the graph's. Raises Error unless its model is."""
+    """Align a plan whose fingerprint is not the graph's. Raise Error if it is for another model."""
     if text.compiler == catalogue.compiler:
         raise Error(
             f"{ANOTHER_GRAPH}: the model, its shapes, the dtype or the "

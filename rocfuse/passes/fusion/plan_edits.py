@@ -19,7 +19,7 @@ from rocfuse.traversal import bottom_up
 class Draft:
     ops: set[FusionNode] = field(default_factory=set)
     stored: set[FusionNode] = field(default_factory=set)
-    """Those that it writes if anything outside needs them. An op is in one such set at most."""
+    """The ops that it writes if anything outside needs them. An op is in at most one such set."""
 
 
 _Step = Draft | FusionNode
@@ -40,7 +40,7 @@ def way_back(value: FusionValue) -> list[FusionNode]:
 def way_through(
     new: Collection[FusionNode], producer: FusionNode, consumer: FusionNode
 ) -> list[FusionNode] | None:
-    """As `way_back`, to `producer` or what it reshapes, but also through the ops in `new`."""
+    """Like `way_back`, to `producer` or what it reshapes, but also through the ops in `new`."""
     ways, seen = [way_back(value) for value in consumer.inputs], set()
     for way in ways:  # it grows, so the shortest comes first
         if producer in way:
@@ -60,7 +60,7 @@ def _has_core(node: FusionNode) -> bool:
 
 
 def _readers(node: FusionNode) -> list[FusionNode]:
-    """Looking through reshapes."""
+    """The ops that read the node's results, looking through reshapes."""
 
     def users(of: FusionNode) -> list[FusionNode]:
         is_open = of is node or of.is_reshape
@@ -102,7 +102,7 @@ class Grouping:
     def _move(
         self, node: FusionNode, neighbours: Sequence[FusionNode], waiting: set[FusionNode]
     ) -> None:
-        """From its own group to theirs. The first stores it, and the others compute it again."""
+        """Move an op to its neighbours' groups. The first stores it and the others recompute it."""
         [own] = self.having(node)
         drafts = [draft for x in neighbours for draft in self.having(x) if draft is not own]
         if _has_core(node):
@@ -129,7 +129,7 @@ class Grouping:
             draft.ops.update(way)
 
     def take_in_reshapes(self) -> None:
-        """One between two ops of a group is part of the group, wherever the file has it."""
+        """Put a reshape between two ops of a group in that group, wherever the file has it."""
         for draft in self._drafts:
             for way in [way_back(value) for node in draft.ops for value in node.inputs]:
                 if way and way[-1] in draft.stored:
@@ -148,7 +148,7 @@ class Grouping:
                 draft.stored.add(producer)
 
     def plan(self) -> Plan:
-        """Without what nothing needs. Raises Error if the kernels cannot be put in an order."""
+        """Build the plan, less what nothing needs. Raise Error if the kernels have no order."""
         computing = (draft for draft in self._drafts if not all(n.is_reshape for n in draft.ops))
         homes = {node: draft for draft in computing for node in draft.stored}
         for node in self._graph.nodes:

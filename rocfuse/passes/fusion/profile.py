@@ -23,14 +23,14 @@ _INSTRUCTIONS |= dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "ar
 _ONE_INSTRUCTION = ("fma", "absf", "copysign", "floor", "ceil", "trunc", "roundeven")
 _LIBRARY_CALL = 40
 _INDEX_CODE = 4
-"""For each input of a view. Its time hides behind the load, but its text does not."""
+"""The index code for each input of a view. The load hides its time, but not its size."""
 _FOLD_CODE = 16
 
 
 @dataclass(frozen=True)
 class Profile:
     instructions: float
-    """For each element of the result. A contraction's products are not counted."""
+    """The instructions for each element of the result, not counting a contraction's products."""
     reads: tuple[float, ...]
     """For each data input, how many of its elements go into one of the result."""
     folds: bool

@@ -34,7 +34,7 @@ class Schedule:
             operand: self._copy(len(kernels) + n, graph.terminator.operands[operand])
             for n, operand in enumerate(plan.copies)
         }
-        """By the terminator's operand that they stand in for."""
+        """The copies, by the terminator operand that each stands in for."""
         self.steps = self._ordered(self._live_steps(graph))
         self.kernels = [step for step in self.steps if isinstance(step, FusedKernel)]
 

@@ -29,7 +29,7 @@ _BROADCASTING = [
 
 @rule(*(name for name, row in table.TABLE.items() if row.kind in (Kind.POINTWISE, Kind.VIEW)))
 def fold_constants(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """Only by the host's packing steps, which give the bits that a kernel would."""
+    """Fold only with the host's packing steps, which give the bits that a kernel would."""
     if not graph.is_constant(op.inputs[0]) or possibly(op.result.bytes > LARGEST_FOLD_BYTES):
         return None
     contents = [fixed_contents(x) for x in replay.replayed_inputs(op)]

@@ -83,7 +83,7 @@ class _Sweep:
         return [n for n in sources if n not in self.visited and n.name not in EMPTY_OPS]
 
     def _erase(self, root: RewriteNode) -> None:
-        """At once, and with all that only it used, so that later rules count users rightly."""
+        """Erase an op and all that only it used now, so that later rules count users correctly."""
         dead = [root]
         while dead:
             node = dead.pop()

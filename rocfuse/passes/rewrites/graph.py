@@ -88,7 +88,7 @@ class RewriteGraph:
         self._nodes: dict[ir.Value, RewriteNode | None] = {}
 
     def nodes(self) -> list[RewriteNode]:
-        """In order."""
+        """The nodes in block order."""
         return list(map(self._node_for, mlir.ops_in(self.block)))
 
     def node(self, value: ir.Value) -> RewriteNode | None:
@@ -102,7 +102,7 @@ class RewriteGraph:
         return list(filter(None, map(self.node, values)))
 
     def users(self, value: ir.Value) -> list[RewriteNode]:
-        """One for each use, also from inside regions."""
+        """List one node for each use, including uses inside regions."""
         return [self._node_for(use.owner.operation) for use in value.uses]
 
     def _node_for(self, operation: ir.Operation) -> RewriteNode:

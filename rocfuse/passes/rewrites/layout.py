@@ -88,7 +88,7 @@ def concat_without_empty_parts(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 @rule("hip.gather")
 def gather_of_a_range(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """As a slice it needs no index loads, and can be packed if it is of a weight."""
+    """Make it a slice, which needs no index loads and can be packed if its source is a weight."""
     indices = fixed_contents(op.inputs[1])
     axis = op["axis"] % op.types[0].rank
     extent = op.types[0].shape[axis]

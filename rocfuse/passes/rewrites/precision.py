@@ -54,7 +54,7 @@ _GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.
 _FOLDS = _names("reduce_max reduce_min reduce_mean reduce_l2 global_pool")
 _MASK = (ATTENTION, 3)
 _NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod rocfuse.bit_cast")
-"""Their results hang on the low digits of large inputs."""
+"""The results of these ops depend on the low digits of large inputs."""
 
 
 def narrowable(graph: RewriteGraph, dtype: DType) -> dict[RewriteNode, Op]:
@@ -105,7 +105,7 @@ def _gains(graph: RewriteGraph, node: RewriteNode, op: Op, narrow: set[ir.Value]
 
 
 class _Hazards:
-    """Follows hazards forwards."""
+    """Propagates hazards from producers to consumers."""
 
     def __init__(self, graph: RewriteGraph, dtype: DType) -> None:
         self.graph = graph

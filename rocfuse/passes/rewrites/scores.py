@@ -26,7 +26,7 @@ def scale_into_scores(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 
 def _leads_to_softmax(graph: RewriteGraph, value: ir.Value) -> bool:
-    """Through the scale, and any masks, casts and views."""
+    """Follow the value through the scale, and through any masks, casts and views."""
     for _ in range(2 * LONGEST_IDIOM):
         if not has_one_use(value):
             break

@@ -66,7 +66,7 @@ class SiblingFinder:
                 self.weights.add(node.results[0])
 
     def groups(self, family: list[RewriteNode]) -> list[list[Sibling]]:
-        """Those of `family`, which share a left operand, that can be merged with one another."""
+        """Group the members of `family`, which share a left operand, into sets that can merge."""
         groups: dict[Hashable, list[Sibling]] = defaultdict(list)
         for sibling in filter(None, map(self._sibling, family)):
             op = sibling.op
@@ -115,7 +115,7 @@ class SiblingFinder:
         )
 
     def _scaling(self, value: ir.Value) -> EpilogueStep | None:
-        """A literal factor. Attention applies it after the heads are split."""
+        """Find a literal factor. Attention applies it after the heads are split."""
         for _ in range(LONGEST_IDIOM):
             if (view := self._sole_user(value, *RESHAPES, "hip.transpose")) is None:
                 break
@@ -125,7 +125,7 @@ class SiblingFinder:
         return step if number and 1 / ORDINARY_SCALE <= abs(number) <= ORDINARY_SCALE else None
 
     def _stranded(self, value: ir.Value) -> frozenset[RewriteNode] | None:
-        """None if the views after the sibling are too many to follow."""
+        """Return None if the views after the sibling are too many to follow."""
         pointwise: set[RewriteNode] = set()
         seen: set[tuple[RewriteNode, bool]] = set()
         needs_kernel = is_stored_anyway = False

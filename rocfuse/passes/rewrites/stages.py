@@ -78,7 +78,7 @@ class Stages:
         return self.build.op(f"hip.reduce_{kind}", parts, axes)
 
     def reduce(self, x: ir.Value, kind: str) -> ir.Value:
-        """One element for each row, in a shape that broadcasts onto `x`."""
+        """Reduce each row to one element, in a shape that broadcasts onto `x`."""
         partials = self.partials(self.cut(x, kind), kind)
         parts = self.build.integers([self.axis])
         return self.build.op(f"hip.reduce_{kind}", partials, parts, keepdims=0)

@@ -14,7 +14,7 @@ from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
 
 _PRODUCTS = ("hip.mul", "hip.div", "hip.prelu")
 _LIMITS = {"hip.max": 2.0**-100, "hip.min": 2.0**100}
-"""Of what a filter is divided by, which may be all zeros or hold an infinity."""
+"""Bounds on the divisor of a filter, which may be all zeros or hold an infinity."""
 
 
 def has_scaled_filters(op: Op, weights: Container[ir.Value]) -> bool:
@@ -39,7 +39,7 @@ def with_unit_filters(graph: RewriteGraph, node: RewriteNode, op: Op) -> Op:
 
 
 def checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, str]:
-    """For the casts of the weights that `ops` multiply by: their `rocfuse.check`.
+    """Give the `rocfuse.check` for the cast of each weight that `ops` multiply by.
 
     One tiny factor gives a tiny result, but a sum of many such products need not be tiny.
     """

@@ -22,7 +22,7 @@ log = logging.getLogger("rocfuse")
 
 
 class Faults:
-    """Its caller makes the driver current. A result that outlives its Program still has this."""
+    """The caller must make the driver current. Results keep this alive after their Program."""
 
     def __init__(self, driver: Driver, manifest: Manifest) -> None:
         self._driver, self._manifest = driver, manifest
@@ -41,7 +41,7 @@ class Faults:
         self.addresses = {name: device + offset for name, offset in offsets.items()}
         self._lock = threading.Lock()
         self._undecided: list[weakref.ref[Verdict]] = []
-        """In the order of their runs."""
+        """The verdicts that are still open, in the order of their runs."""
         self.clear()
         self._last_look = weakref.finalize(self, _warn, manifest, self._words, self._memory)
 
@@ -49,7 +49,7 @@ class Faults:
         self._bytes.raw = self._zeros
 
     def watch(self) -> "Verdict":
-        """For a run that is about to be launched."""
+        """Return the verdict for a run that is about to be launched."""
         verdict = Verdict(self)
         with self._lock:
             self._undecided.append(weakref.ref(verdict))
@@ -101,13 +101,13 @@ class Verdict:
     fault: DataError | None = None
 
     def enforce(self) -> None:
-        """For after the run has ended."""
+        """Raise the run's fault, if it had one. Call this after the run has ended."""
         self.faults.report()
         if self.fault is not None:
             raise copy(self.fault)  # whose traceback must not keep the results alive
 
 
 def _warn(manifest: Manifest, words: dict[str, Array], _kept_alive: Resource) -> None:
-    """No call is left that could raise it."""
+    """Log a fault that no call is left to raise."""
     if (fault := first_fault(manifest, words)) is not None:
         log.error("a run gave wrong results, and no call waited for it: %s", fault)

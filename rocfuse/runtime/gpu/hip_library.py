@@ -16,7 +16,7 @@ from typing import Any
 from rocfuse.errors import Error
 
 LEAST_VERSION = (6, 3)
-"""Of ROCm. It is the oldest that rocfuse is tested against."""
+"""The oldest ROCm version that rocfuse is tested against."""
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def attach(api: Any) -> ctypes.CDLL:
 
 
 def loaded_copies() -> tuple[str, ...]:
-    """Their paths. This is quick enough to ask at every run."""
+    """The paths of the loaded copies. This is quick enough to call at every run."""
     return _copies_after(len(sys.modules))
 
 

@@ -51,7 +51,7 @@ class Launcher:
         self._has_scratch = has_scratch and not manifest.has_several_plans
         self._interface = (*manifest.types("input"), *manifest.types("output"))
         self._graphs: dict[tuple[object, ...], LaunchGraph | None] = {}
-        """By the plan and addresses they use, the most recent last. None: seen only once so far."""
+        """Graphs by plan and addresses, the most recent last. None marks a key seen only once."""
         self._most_graphs = MAX_GRAPHS if manifest.template is None else MAX_GRAPHS_WITH_SYMBOLS
 
         self._rooms: dict[tuple[str, int, int], int] = {}

@@ -56,7 +56,7 @@ class Memory(Resource):
 
 
 class GrowingMemory:
-    """As large as the most that was reserved. Growing moves it, and loses what it held."""
+    """Memory as large as the largest reservation. Growing moves it and loses its contents."""
 
     def __init__(self, driver: Driver, purpose: str) -> None:
         self._driver, self._purpose = driver, purpose
@@ -104,7 +104,7 @@ def uses_graphs() -> bool:
 
 
 class LaunchGraph:
-    """Calls to replay. Those that the driver's graphs cannot hold are launched between graphs."""
+    """Kernel calls to replay. Any that the driver's graphs cannot hold run between graphs."""
 
     def __init__(self, driver: Driver, calls: Sequence[KernelCall]) -> None:
         is_on = uses_graphs()

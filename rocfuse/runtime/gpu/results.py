@@ -40,7 +40,7 @@ class ResultPool:
         self._driver, self._purpose = driver, f"output {name!r}"
         self._idle: list[Block] = []
         self.returned: deque[Block] = deque()
-        """Appended to by finalizers, which may run in any thread and can take no lock."""
+        """Finalizers append to this. They may run in any thread, and cannot take a lock."""
 
     def take(self, stream: int, size: int) -> Block:
         """A block that work queued on `stream` from now on may overwrite."""

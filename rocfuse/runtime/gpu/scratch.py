@@ -10,7 +10,7 @@ from rocfuse.runtime.resolving import LaunchList
 
 
 class GpuWorkspace:
-    """Its caller makes the driver current and keeps runs apart."""
+    """The caller must make the driver current and keep runs from overlapping."""
 
     def __init__(self, driver: Driver) -> None:
         self._workspace = GrowingMemory(driver, "the workspace")
@@ -29,7 +29,7 @@ class GpuWorkspace:
         self._workspace.reserve(plan.manifest.workspace_bytes)
 
     def place_for_capture(self, plan: LaunchList) -> Placement:
-        """Zeroing new flags would end the capture, and on CUDA so would allocating."""
+        """Use existing memory: zeroing would end the capture, and on CUDA so would allocating."""
         needs = (self._workspace, plan.manifest.workspace_bytes), (self._flags, plan.flag_bytes)
         if any(size > growing.size for growing, size in needs):
             raise Error("run the program once at these shapes before capturing it, to make room")

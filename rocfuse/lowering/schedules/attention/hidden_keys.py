@@ -23,14 +23,14 @@ from rocfuse.lowering.schedules.contraction.distribution import Segment
 from rocfuse.lowering.schedules.contraction.operands import Operand
 
 _VANISHING = -104
-"""Its exponential is zero in f32."""
+"""The exponential of this score is zero in f32."""
 _ROUNDING_OF_A_SUM = 1 + 2.0**-10
 _REGISTERS_IN_FLIGHT = 32
 
 
 @dataclass(frozen=True)
 class HiddenKeys:
-    """Those of the tile of queries at `corner`."""
+    """The keys that are hidden from the tile of queries at `corner`."""
 
     kernel: Kernel
     lds: Lds
@@ -68,7 +68,7 @@ class HiddenKeys:
         return mask_of(thread.bind("weigh", 2, thread.backend.uniform(found), is_uniform=True) - 1)
 
     def _worst_product(self) -> Value:
-        """No q·k has a higher scaled score. It is not finite if an element of either is not."""
+        """An upper bound on the scaled q·k. It is not finite if an element of either is not."""
         weight = self.masks.weight
         if not weight.adds_fill:
             return Value.constant(0, DType.F32)
@@ -107,7 +107,7 @@ class HiddenKeys:
         return reduce(Value.maximum, found)
 
     def _most_of_all(self, own: Value) -> Value:
-        """Over the threads of the workgroup."""
+        """The maximum over the threads of the workgroup."""
         thread, width = self.kernel.thread, own.lanes
         for bit in range(thread.architecture.wave_size.bit_length() - 1):
             own = own.maximum(thread.exchange(own, 1 << bit))

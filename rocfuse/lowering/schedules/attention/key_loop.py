@@ -18,16 +18,16 @@ from rocfuse.lowering.schedules.contraction.slices import Slice
 from rocfuse.lowering.schedules.contraction.tasks import Task, dealt, run_all
 
 _BYTES_READ_AHEAD = 64
-"""By one lane. Their multiplies take about as long as a read from LDS."""
+"""The bytes that a lane reads ahead. Multiplying them takes about as long as a read from LDS."""
 Queries = Callable[[Index], list[Value]]
-"""From a place in the head to this wave's fragments of the queries there."""
+"""Maps a place in the head to this wave's fragments of the queries there."""
 _Read = Callable[[], Callable[[], None]]
 """Reads one fragment from LDS, and gives the task that multiplies by it."""
 
 
 @dataclass(frozen=True)
 class KeyLoop:
-    """In ping-pong the barriers stand round the softmax.
+    """The loop over tiles of keys. In ping-pong mode, barriers surround the softmax.
 
     One wave of a SIMD then runs it while the other multiplies: values, and then the next keys.
     """
@@ -75,13 +75,13 @@ class KeyLoop:
 
     @property
     def _read_together(self) -> int:
-        """Fragments. WMMA has more waves to hide its reads, and a mask needs the registers."""
+        """How many fragments to read at once. It is fewer for WMMA, or a mask in registers."""
         is_frugal = self.tilings.sums.unit.instruction == "wmma" or self.masks.in_registers
         tile, size = self.keys.tile, _BYTES_READ_AHEAD // (2 if is_frugal else 1)
         return size // (tile.fragment.slots * tile.dtype.bytes)
 
     def _moves(self, part: Slice) -> tuple[list[Task], list[Task]]:
-        """Those that go with the first product, and with the second."""
+        """Split the data moves between the first matmul and the second."""
         # A copy may be waited for on this very trip, so it starts as soon as its buffer is free.
         can_wait = self._interleaves and self.values.route is Route.VIA_REGISTERS
         late = [self.values] if can_wait or self.pipeline.ping_pong else []

@@ -23,7 +23,7 @@ _Corner = Mapping[Var, Index]
 _LARGEST_LATE_SCALE = 2.0**127
 """The exponent's factor has to be a finite f32."""
 _LARGEST_UNSCALED_FILL = 2.0**100
-"""It leaves room for any `gain`."""
+"""This limit leaves room for any `gain`."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Masks:
 
     @property
     def _scales_first(self) -> bool:
-        """Otherwise the scale changes no comparison, and can wait for the exponent's factor."""
+        """Whether to scale before masking. If not, the scale joins the exponent's factor."""
         weight, mask = self.weight, self.weight.mask
         meets_numbers = mask is not None and (mask.dtype.is_float or not self._can_unscale_fill)
         is_tame = 0 < weight.scale <= _LARGEST_LATE_SCALE
@@ -101,7 +101,7 @@ class Masks:
         return evaluator.thread.branch(self._visible(last), scores, lambda: scores, at_an_edge)
 
     def slots_with_rows(self, evaluator: Evaluator, corner: _Corner, band: int) -> Value:
-        """False in the slots of a band that lie past the last row."""
+        """A mask that is false in the slots of a band that lie past the last row."""
         first = band * self.tilings.scores.tiles_n
         runs = self._runs(evaluator, {**corner, self.weight.key: ZERO}, first)
         exists = evaluator.thread.holds
@@ -206,7 +206,7 @@ class MasksPastDiagonal(Masks):
         return [hidden(*x) for x in enumerate(scores)]
 
     def filled(self, product: Value) -> Value:
-        """A hidden key's score."""
+        """The score that a hidden key gets."""
         if self.weight.adds_fill:
             return self._floored(fma(product, self.weight.scale, self.weight.fill))
         return product.like(self.weight.fill)

@@ -9,7 +9,7 @@ from rocfuse.lowering.emit.thread import Thread
 from rocfuse.targets.products import Gpu
 
 _TILES_FOR_EACH_UNIT = 4
-"""In a group of heads. With fewer, the long tiles of the last group would outlast the rest."""
+"""The tiles per compute unit in a group of heads. With fewer, the last long tiles would lag."""
 
 
 def causal_place(

@@ -42,7 +42,7 @@ class RowLayout:
         self._merged = max(1, min(unit.a_slots, _LONGEST_RUN) // self._run) if is_reordered else 1
         """How many of those runs get neighbouring keys."""
         self.unit = replace(unit, b=self._keyed(unit.b, 0), d=self._keyed(unit.d, 1))
-        """As it multiplies out scores, with keys in place of columns."""
+        """The matrix unit as it computes scores, with keys in place of columns."""
         self.sums_unit = self.unit if self._takes_whole_rows else unit
         """On gfx11 the same order of the values' columns lets a lane store its sums as vectors."""
 
@@ -78,7 +78,7 @@ class RowLayout:
         return [slots.pick(column) for column in zip(*by_row)]
 
     def per_slot(self, per_row: Value) -> Value:
-        """It meets an accumulator, or a batch of slots."""
+        """Spread per-row values over the slots of an accumulator, or of a batch."""
         return per_row if self.count == 1 else per_row.pick(self._row_of_slot)
 
     @property

@@ -36,7 +36,7 @@ from rocfuse.targets.architectures import SIMDS, Architecture
 from rocfuse.targets.products import typical_gpu
 
 _ENOUGH_WAVES = 3
-"""On one SIMD. Registers rarely allow more."""
+"""The waves to aim for on one SIMD. Registers rarely allow more."""
 _Corner = dict[Var, Index]
 
 
@@ -103,7 +103,7 @@ class Attention(Schedule):
         return staged
 
     def _epilogue(self, dot: Dot, staged: int) -> Epilogue:
-        """For as many columns at a time as fit in the LDS that the keys have left."""
+        """Build an epilogue over as many columns as fit in the LDS that the keys have freed."""
         sums = self.sums
         for count in (n for n in range(sums.tiles_n, 0, -1) if sums.tiles_n % n == 0):
             block = replace(sums, config=replace(sums.config, n=count * sums.unit.n))
@@ -114,7 +114,7 @@ class Attention(Schedule):
 
     @property
     def _vectors(self) -> int:
-        """That a thread keeps: each band has two of statistics beside its sums."""
+        """The vectors that a thread keeps: its sums, and two of statistics for each band."""
         return self.sums.accumulators + 2 * self.sums.tiles_m
 
     def emit(self, kernel: Kernel) -> None:

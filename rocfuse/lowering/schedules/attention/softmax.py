@@ -24,7 +24,7 @@ _F16_HEADROOM = 8
 since their values can be so large that a weight above 1 would overflow the sum."""
 _F16_CEILING = 15
 LIFTS = {DType.F16: 11, DType.BF16: 24}
-"""For a unit that flushes. An f16 weight is then normal unless it would have rounded to zero, and
+"""Weight scales for a flushing unit. An f16 weight is then normal unless it would round to 0, and
 the bf16 sums that are flushed come to less than the least normal result."""
 _LARGEST_OFFSET = 2.0**10
 """Up to here, rounding an exponent's offset changes a row's weights by less than 2^-15."""
@@ -38,7 +38,7 @@ class Band:
     largest: Value
     """The score whose weight is 1. Later ones may exceed it by the headroom."""
     total: Value
-    """Of this lane's weights, until `finish` makes it the row's."""
+    """The sum of this lane's weights, until `finish` makes it the whole row's."""
     sums: list[Value]
 
     def scaled(self, largest: float, total: float, sums: float) -> "Band":
@@ -65,9 +65,9 @@ class Softmax:
     dtype: DType
     """The values', which the weights are rounded to."""
     has_one_step: bool
-    """Then there is never anything to rescale."""
+    """With a single step there is never anything to rescale."""
     lift: int = 0
-    """All weights are 2 to this power too large."""
+    """All weights are scaled by 2 to this power."""
 
     def start(self, accumulators: int) -> Band:
         largest = Value.constant(_LOWEST, DType.F32, self.rows.count)
@@ -140,7 +140,7 @@ class Softmax:
         return Band(thread.backend.opaque(largest, pinned=True), total, sums), one
 
     def exponents(self, scores: list[Value], largest: Value) -> Callable[[int], Value]:
-        """From the number of a batch of slots to the exponents of their weights."""
+        """Return a function from a batch of slots, by number, to its weights' exponents."""
         thread, rows = self.thread, self.rows
         if not (thread.backend.has_scalar_branches and self.dtype.is_narrow_float):
             assert not self.lift
@@ -176,7 +176,7 @@ class Softmax:
         return self.thread.backend.high_halves(raised).regrouped(DType.BF16)
 
     def totalled(self, earlier: Value | None, weights: Value, rounded: Value) -> Value:
-        """Totalled as they were rounded, the weights' errors cancel. In bf16 that costs more."""
+        """Add weights to the total. Errors cancel if they are rounded first; in bf16 that costs."""
         if self.dtype is DType.F16 and self.thread.architecture.has_dot2:
             start = Value.constant(0, DType.F32) if earlier is None else earlier
             return self.thread.backend.multiply(DOT2, rounded, rounded.like(1), start)
@@ -203,7 +203,7 @@ class SoftmaxStep:
         self._band, self._decay = softmax.rescaled(band, scores)
         self._exponents = softmax.exponents(scores, self._band.largest)
         self.count = len(scores) * softmax.rows.unit.d_slots // softmax.rows.batch
-        """Of the batches."""
+        """The number of batches."""
         self._batches: list[list[Value]] = []
         self._total: Value | None = None
         self.sums = list(self._band.sums)
@@ -222,11 +222,11 @@ class SoftmaxStep:
         return self._batches[batch]
 
     def band(self) -> Band:
-        """Once all the weights have been multiplied into `sums`."""
+        """The updated band. Call this once all the weights have been multiplied into `sums`."""
         assert self._total is not None
         return Band(self._band.largest, fma(self._band.total, self._decay, self._total), self.sums)
 
 
 def _larger(a: Value, b: Value) -> Value:
-    """One instruction, which skips a NaN. That still reaches the result through its weight."""
+    """A one-instruction maximum. It skips a NaN, which still reaches the result by its weight."""
     return a.apply("arith.maxnumf", b)

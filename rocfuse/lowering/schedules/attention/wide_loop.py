@@ -51,7 +51,7 @@ class WideLoop:
         return Band.split(state, len(bands))
 
     def _scores(self, corner: _Corner) -> list[Value]:
-        """One accumulator for each band."""
+        """Compute one accumulator of scores for each band."""
         thread, tiling = self.evaluator.thread, self.masks.tilings.scores
         unit, wave = tiling.unit, tiling.own_wave(thread)
         count = tiling.config.k // unit.k

@@ -21,7 +21,7 @@ class Segment:
     count: Index
     part: Index
     bound: int
-    """No segment's slices reach this."""
+    """An upper bound on the slice numbers of every segment."""
 
 
 def _gathered(thread: Thread, dealt: Index, count: int, chiplets: int) -> Index:

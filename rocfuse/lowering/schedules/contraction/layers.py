@@ -47,7 +47,7 @@ class Layers:
         return thread.wave // (self.one.waves_m * self.one.waves_n) if self.count > 1 else ZERO
 
     def added(self, lds: Lds, sums: Sequence[Value]) -> list[Value]:
-        """From the accumulators of `one` to those of `whole`, adding in the order of the layers."""
+        """Add the layers in order, turning the accumulators of `one` into those of `whole`."""
         if self.count == 1:
             return list(sums)
         thread, memory = lds.thread, lds.view(0, self.dtype, self.count * self._size)

@@ -33,7 +33,7 @@ class Writes:
     """The first of the vectors that each thread writes."""
 
     place: Callable[[int], tuple[int, int]] | None
-    """From a thread's number to a row and k. None if the lanes fill LDS in order."""
+    """Maps a thread's number to a row and k. It is None if the lanes fill LDS in order."""
     count: int
 
 
@@ -76,7 +76,7 @@ class LdsTile:
         return self._oriented(plain // self.pitch, plain % self.pitch)
 
     def read(self, lds: Memory, stage: Index, row: Index, k: Index, fragment: Fragment) -> Value:
-        """This lane's part of the matrix at (`row`, `k`)."""
+        """Read this lane's part of the matrix at (`row`, `k`)."""
         backend, reads = lds.thread.backend, self._reads(fragment, lds.thread.lane)
         cells = [(self.cell(stage, row + i, k + j), count) for i, j, count in reads]
         if self.k_major or self.unit.instruction == "mma.sync":
@@ -106,7 +106,7 @@ class LdsTile:
         ]
 
     def _oriented(self, a: Any, b: Any) -> tuple[Any, Any]:
-        """From a row and k to a line and a place in it, or back."""
+        """Convert a row and k to a line and a place in it, or back."""
         return (b, a) if self.k_major else (a, b)
 
     def _swizzled(self, cell: Index, line: Index) -> Index:

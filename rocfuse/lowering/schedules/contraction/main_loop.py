@@ -147,7 +147,7 @@ class MainLoop:
         return carried[self.tiling.accumulators :]
 
     def _reads(self, part: Slice, step: int, fragments: list[Value]) -> list[Task]:
-        """Each appends one fragment."""
+        """Each task appends one fragment to `fragments`."""
         k = self.layers.own(self.thread) * self.layers.depth + step * self.tiling.unit.k
 
         def read(number: int) -> None:

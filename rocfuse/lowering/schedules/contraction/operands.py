@@ -22,7 +22,7 @@ from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
 from rocfuse.targets.matrix_units import MatrixUnit
 
 _MOST_HELD_LOADS = 48
-"""Of one thread, for one slice. Half as many with symbols, whose offsets take registers too."""
+"""The most loads that a thread holds for a slice. Halved with symbols, whose offsets need room."""
 _STREAMED_LOADS = 16
 _OVERDRAFT = 16
 """Estimates of registers err on the safe side by about this many, and streaming is slow."""
@@ -32,11 +32,11 @@ class Route(enum.Enum):
     """How a slice gets from global memory to LDS."""
 
     COPIED = enum.auto()
-    """Asynchronously, past the registers."""
+    """An asynchronous copy bypasses the registers."""
     VIA_REGISTERS = enum.auto()
-    """In registers, while earlier slices are used."""
+    """The slice waits in registers while earlier slices are used."""
     STREAMED = enum.auto()
-    """In a loop, being too much to hold."""
+    """A loop moves the slice, which is too large to hold in registers."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Operand:
             self.route = Route.STREAMED
         self.walk, self.lane = walk, lanes.lane_variable(walk.width)
         self.registers = ceil_div(walk.count, tiling.threads) * self._registers_of_a_piece()
-        """That a thread needs to hold a slice."""
+        """The registers that a thread needs to hold one slice."""
         self._is_in_lane_order = self.route is Route.COPIED and target.copies_in_lane_order
 
         k_major = walk.kind is WalkKind.ALONG_ROWS

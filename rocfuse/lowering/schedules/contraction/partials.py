@@ -47,9 +47,9 @@ class Partials:
     vectors: int
     """How many a thread has in one part."""
     lanes: int
-    """Of each vector."""
+    """The length of each vector."""
     join: Callable[[list[Value], list[Value]], list[Value]] = _added
-    """Two parts as one. A part of zeros must change nothing."""
+    """Combines two parts. A part of zeros must change nothing."""
 
     def _cells(self, slot: Index, accumulator: Index) -> tuple[list[Index], int]:
         thread = self.memory.thread

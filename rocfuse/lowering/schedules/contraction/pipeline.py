@@ -103,7 +103,7 @@ class Pipeline:
         self.thread.barrier()
 
     def _fill(self, slices: Slices) -> list[Registers]:
-        """Start the first slices. Gives the registers of the second and those after it."""
+        """Start loading the first slices. Return the registers of the second and later ones."""
         requested = [slices.request(constant(n)) for n in range(self.staging.register_sets + 1)]
         for number in range(self.staging.stages - 1):
             for x in self.buffers.operands:

@@ -20,7 +20,7 @@ from rocfuse.lowering.schedules.contraction.tiling import wants_copies
 from rocfuse.targets.architectures import REGISTER_BYTES, SIMDS, Architecture
 
 _MOST_REGISTERS = 256
-"""That instructions can name. CDNA may keep sums in as many more."""
+"""The most registers that instructions can name. CDNA may keep sums in as many more."""
 _FOR_ADDRESSES = 40
 _FOR_HELD_ADDRESSES = 24
 """A convolution's pieces have offsets and masks of their own. Looking ahead leaves them this."""
@@ -92,7 +92,7 @@ def resources_of(
 def usual_resources(
     config: GemmConfig, dtype: DType, slices: int, is_aligned: bool, target: Architecture
 ) -> Resources:
-    """For operands with no prologue. Unless their rows are aligned, each element is a load."""
+    """Estimate for operands with no prologue. In unaligned rows, each element is one load."""
     sums = DType.F32 if dtype.is_float and dtype.bytes < REGISTER_BYTES else dtype
     layers, elements = Layers.of(config, dtype, sums, target), (config.m + config.n) * config.k
     if is_aligned and wants_copies(config, target):

@@ -54,7 +54,7 @@ class EpilogueTile:
         return (place, line) if self.along_m else (line, place)
 
     def write(self, lds: Memory, sums: Sequence[Value], reader: Var) -> None:
-        """From the matrix unit's lanes. `reader` is the lane variable of those who will read."""
+        """Write the matrix unit's sums to LDS. `reader` is the lane variable of the readers."""
         thread, tiling, unit = lds.thread, self.tiling, self.tiling.unit
         with thread.below(thread.wave, tiling.waves_m * tiling.waves_n) as busy:
             for number, total in enumerate(sums):
@@ -70,7 +70,7 @@ class EpilogueTile:
         return Value.join([lds.load_vector(start, width) for start in starts])
 
     def _cell(self, m: Index, n: Index, reader: Var) -> Index:
-        """Swizzled, so that neither the lanes that write nor those that read share banks."""
+        """The offset is swizzled, so that neither writes nor reads have bank conflicts."""
         line, place = (n, m) if self.along_m else (m, n)
         length, size = self.line_length, self._chunk
         choices = math.gcd(length // size, _CHUNKS_IN_BANKS)
@@ -88,7 +88,7 @@ class EpilogueTile:
         return line * length + exclusive_or(place // size, key, choices) * size + place % size
 
     def _footprint(self) -> tuple[int, int]:
-        """Of one write of accumulators: how far apart its lines are, and its chunks in each."""
+        """For one write of accumulators, the distance between its lines and the chunks in each."""
         order = -1 if self.along_m else 1
         places = (self.tiling.unit.d(lane, 0)[::order] for lane in range(self.tiling.threads))
         (line, place), (next_line, _) = next((a, b) for a, b in pairwise(places) if a[0] != b[0])

@@ -20,12 +20,12 @@ Registers = dict[tuple[Operand, Share], list[Value]]
 
 @dataclass(frozen=True)
 class Slice:
-    """One that has arrived in LDS. Whoever uses it runs each move once, where it is best hidden."""
+    """A K slice that has arrived in LDS. Its user runs each move once, where it is best hidden."""
 
     corner: Mapping[Var, Index]
     step: Index
     moves: dict[Operand, list[Task]] = field(default_factory=dict)
-    """Each takes one piece of a later slice a step nearer to LDS."""
+    """Each task moves one piece of a later slice a step nearer to LDS."""
     overwriting: list[Task] = field(default_factory=list)
     """Moves into this slice's own buffer. They follow a barrier that follows its last read."""
 

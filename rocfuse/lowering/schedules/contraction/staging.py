@@ -21,9 +21,9 @@ class Traffic:
 
     copied_bytes: int
     held_bytes: int
-    """In LDS, of what gets there through registers."""
+    """The LDS bytes of the operands that go through registers."""
     registers: int
-    """Of one thread, while that is on its way."""
+    """The registers that one thread needs for those operands."""
 
     @staticmethod
     def of(operands: Sequence[Operand]) -> "Traffic":
@@ -46,7 +46,7 @@ class Staging:
     """How many slices are in use or on their way at once."""
     register_sets: int
     buffers: int
-    """Of what goes through registers."""
+    """The number of LDS buffers for an operand that goes through registers."""
     lds_bytes: int
     holds: bool
     """Whether anything waits in registers."""
@@ -122,7 +122,7 @@ class Buffers:
         return step % self.counts[x]
 
     def read(self, x: Operand, step: Index, row: Index, k: Index, fragment: Fragment) -> Value:
-        """This lane's part of the matrix at (`row`, `k`) of a slice."""
+        """Read this lane's part of the matrix at (`row`, `k`) of a slice."""
         lds = self.memory[x]
         value = x.tile.read(lds, self.stage(x, step), row, k, fragment)
         # A copy has not been in registers before.

@@ -20,7 +20,7 @@ from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.matrix_units import SINGLES, MatrixUnit, mfma
 
 _F16_GAIN = 2.0**10
-"""It makes the least f16 normal, and one of 64 or more infinite. No product is under 2^-28."""
+"""This makes the least f16 normal, and one of 64 or more infinite. No product is under 2^-28."""
 _LEAST_BF16 = (127 - 56) << 7
 """The bits of 2^-56. Products of such numbers, and so their sums, are multiples of 2^-126."""
 _TWO_NANS = -1
@@ -37,7 +37,7 @@ def gain(dtype: DType) -> float:
 
 
 def guarded(backend: Backend, run: Value) -> Value:
-    """Of elements that are all summed into the same results, so that one NaN serves for all."""
+    """Guard elements that are all summed into the same results, so that one NaN serves for all."""
     if run.dtype is DType.F16:
         return run * _F16_GAIN
     # bf16 has no packed multiply, and ordinary data is nowhere near its subnormals.

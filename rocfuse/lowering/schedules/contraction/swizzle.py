@@ -17,7 +17,7 @@ _LINE_BITS = 6
 """One instruction never reaches over more lines than these bits count."""
 _BEAM = 6
 _READS_OF_A_WRITE = 4
-"""About. Where no order suits both, it is the reads that count, since several waves repeat them."""
+"""Roughly how often a write is read. If no order suits both, the reads matter more."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Swizzle:
 
     chunk_bytes: int
     flips: tuple[int, ...]
-    """For each bit of the line. Doing them twice restores the order."""
+    """The bits to flip for each bit of the line. Applying them twice restores the order."""
 
     def moved(self, chunk: Index, line: Index) -> Index:
         """`chunk` counts from the start of the tile."""
@@ -72,7 +72,7 @@ def find_swizzle(
     ]
 
     def conflicts(flips: tuple[int, ...]) -> int:
-        """Among lines that differ only in the bits that `flips` covers."""
+        """Count conflicts among lines that differ only in the bits that `flips` covers."""
         keys = [0]
         for flip in flips:
             keys += [key ^ flip for key in keys]

@@ -11,7 +11,7 @@ Task = Callable[[], None]
 
 
 def dealt(items: Sequence[Item], hands: int) -> list[Sequence[Item]]:
-    """In order, and as evenly as can be. The first hand is empty only if all are."""
+    """Split `items` evenly and in order. The first hand is empty only if all are."""
     ends = [ceil_div(n * len(items), hands) for n in range(hands + 1)]
     return [items[start:end] for start, end in itertools.pairwise(ends)]
 

@@ -28,7 +28,7 @@ class Tiling:
 
     @property
     def tiles_m(self) -> int:
-        """Of one wave."""
+        """The number of instruction tiles along M in one wave."""
         return self.config.m // (self.waves_m * self.unit.m)
 
     @property
@@ -56,7 +56,7 @@ class Tiling:
 
 
 def units_for(dtype: DType, architecture: Architecture) -> list[MatrixUnit]:
-    """In order of preference."""
+    """The matrix units for `dtype`, in order of preference."""
     units = [unit for unit in architecture.matrix_units if dtype in unit.dtypes]
     return sorted(units, key=lambda unit: unit.m) or [fma_unit(architecture.wave_size)]
 
@@ -127,7 +127,7 @@ def choose_unit(
 
 
 def _wave_grid(config: GemmConfig, unit: MatrixUnit) -> tuple[int, int]:
-    """As many waves as the tile has work for, arranged to read the least from LDS."""
+    """Use as many waves as the tile has work for, arranged to read the least from LDS."""
     rows, columns = config.m // unit.m, config.n // unit.n
     grids = [
         (down, along)

@@ -38,7 +38,7 @@ class Walk:
     rows: int
     depth: int
     piece: tuple[int, int]
-    """Its rows, and its values of k."""
+    """The size of one piece: its rows, and its values of k."""
     beside: int
     """How many pieces follow each other along the rows, before one steps along K."""
     is_plain: bool = False
@@ -54,7 +54,7 @@ class Walk:
 
     @property
     def width(self) -> int:
-        """Of the vectors that are loaded."""
+        """The width of the vectors that are loaded."""
         return self.piece[0 if self.loads_along_rows else 1]
 
     def corner(self, number: Any) -> tuple[Any, Any]:
@@ -70,7 +70,7 @@ class Walk:
 
 
 def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Architecture) -> Walk:
-    """It follows the way that the term's largest load runs through memory."""
+    """Choose the walk that follows the term's largest load through memory."""
     depth, full = tiling.config.k, VECTOR_BYTES // term.dtype.bytes
     along_k = math.gcd(full, depth)
     load = max(access.loads_under([term]), key=access.footprint, default=None)

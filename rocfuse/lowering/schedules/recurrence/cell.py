@@ -9,9 +9,9 @@ from rocfuse.elements.recurrence import Recurrence
 from rocfuse.elements.value import Value, fma, select
 
 Sums = Mapping[int, Value]
-"""By gate."""
+"""The sum for each gate."""
 States = Mapping[str, Value]
-"""By the names in `Recurrence.states`."""
+"""The value of each state, by its name in `Recurrence.states`."""
 
 _INPUT, _OUTPUT, _FORGET, _CELL = range(4)
 UPDATE, RESET, CANDIDATE = range(3)
@@ -24,10 +24,10 @@ class Cell:
     is_second_direction: Value
     projected: Sequence[Value]
     bias: Sequence[Value]
-    """Empty if the op has none."""
+    """This is empty if the op has no bias."""
     peepholes: Mapping[str, Value]
     is_live: Value | None
-    """False past the end of the row's sequence, where the states stand still."""
+    """This is false past the end of the row's sequence, where the states stop changing."""
 
     def advance(self, sums: Sums, states: States) -> States:
         step = {"lstm": self._lstm, "gru": self._gru, "rnn": self._rnn}[self.space.cell]

@@ -23,7 +23,7 @@ _MOST_REGISTERS = 255
 _OTHER_REGISTERS = 56
 """For addresses, the states being multiplied, and the gates' arithmetic."""
 _POINTER_REGISTERS = 4
-"""More, where global addresses have no scalar base."""
+"""The extra registers needed where global addresses have no scalar base."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Partition:
 
     @property
     def units(self) -> int:
-        """Of one workgroup."""
+        """The number of hidden units in one workgroup."""
         return self.threads // self.config.lanes
 
     @property
@@ -60,7 +60,7 @@ class Partition:
 
     @property
     def teams(self) -> int:
-        """For each direction."""
+        """The number of teams for each direction."""
         return least(self.config.teams or self.tiles, self.tiles)
 
     @property
@@ -89,7 +89,7 @@ class Partition:
 
     @property
     def lds_bytes(self) -> int:
-        """Of the single launch: a tile's states twice over, and one number."""
+        """The single launch keeps two copies of a tile's states, and one number."""
         return (2 * self.config.rows * self.padded_units + 1) * DType.F32.bytes
 
     @property

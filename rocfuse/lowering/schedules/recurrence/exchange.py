@@ -19,7 +19,7 @@ from rocfuse.lowering.schedules.recurrence.worker import ELEMENT, Worker
 
 
 def flags_needed(partition: Partition) -> int:
-    """Each team's words, which take two flags each, and then a counter for each team."""
+    """Count each team's words, which take two counters each, and one more counter per team."""
     teams = partition.workgroups // partition.members
     return 0 if partition.members == 1 else 2 * _words(partition) + teams
 
@@ -62,7 +62,7 @@ class Exchange:
         self._thread.barrier(orders_global_memory=True)
 
     def states(self, number: Index, chunk: Index) -> list[Value]:
-        """For each row, those that this thread multiplies."""
+        """For each row, return the states that this thread multiplies."""
         sources = self._worker.sources(chunk)
         cells = (self._cell(number, ZERO + row, sources) for row in range(self._rows))
         return [self._states.load(cell, ELEMENT) for cell in cells]

@@ -45,7 +45,7 @@ class _History:
         return self.space.time.extent + 1
 
     def slots(self, steps: Index | int) -> dict[str, Index | int]:
-        """Of each state, after so many steps."""
+        """The slot that holds each state after `steps` steps."""
         return {name: steps if name == "h" else self.last for name in self.space.states}
 
     def offset(self, slot: Index | int, point: Point) -> Index:

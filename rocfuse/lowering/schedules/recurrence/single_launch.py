@@ -38,7 +38,7 @@ class _Walk:
         self.partition, self.worker, self.space = partition, worker, partition.space
         self.exchange = Exchange(kernel, partition, worker)
         self.gates: list[Sequence[int]] = [range(self.space.gate.extent)]
-        """Of each of a step's products."""
+        """The gates that each of a step's matmuls computes."""
         if self.space.resets_first:
             self.gates = [(UPDATE, RESET), (CANDIDATE,)]
         chunks = [constant(chunk) for chunk in range(partition.chunks)]

@@ -51,7 +51,7 @@ class Worker:
         return (chunk * self.config.lanes + self.lane) * VECTOR + ELEMENT.index
 
     def weights(self, chunk: Index, gates: Sequence[int]) -> list[Value]:
-        """For each of `sources`, a vector over the gates."""
+        """Load a vector over the gates for each of `sources`."""
         space = self.space
         values = {space.direction: self.direction, space.unit: self.unit}
         point = Point(values | {space.source: self.sources(chunk)}, ELEMENT)
@@ -73,7 +73,7 @@ class Worker:
         return partials
 
     def sums(self, partials: list[Value], gates: Sequence[int]) -> Sums:
-        """Over the unit's lanes, for this thread's row. Partners halve the rows as they add."""
+        """Sum this thread's row over the unit's lanes. Partners halve the rows as they add."""
         for bit in range(self.config.lanes.bit_length() - 1):
             distance = 1 << bit
             pairs = [(partials[0], partials[0])]

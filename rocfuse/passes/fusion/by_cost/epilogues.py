@@ -41,7 +41,7 @@ class _Core:
     rows: Rows | None
     home: Placed
     may_resize: bool
-    """False where each thread sums by itself, and would sum again for a broadcast or a slice."""
+    """This is false where each thread sums alone, and would sum again for a broadcast or slice."""
     placement: Placement = field(default_factory=dict)
     uses_inside: Counter[FusionValue] = field(default_factory=Counter)
 
@@ -50,7 +50,7 @@ class EpilogueGrower:
     def __init__(self, state: State) -> None:
         self.state = state
         self.cores: dict[int, _Core] = {}
-        """By level."""
+        """The cores by level."""
         self.reducers: dict[FusionValue, _Core] = {}
         """The latest kernel that reduces a value, which other reductions of it may join."""
         self.walks: dict[Hashable, _Walk] = {}

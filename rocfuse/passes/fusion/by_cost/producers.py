@@ -35,7 +35,7 @@ _PROLOGUE_PENALTY = 4
 """Arithmetic in a contraction's main loop stalls the matrix unit, and rules out direct copies."""
 _MOST_UNROLLED = 16
 _UNAFFORDABLE = 1e12
-"""Instructions. Windows of windows multiply theirs, and would overflow."""
+"""A cap on instruction counts, which nested windows would multiply until they overflow."""
 
 _Way = int
 """Names the index map from a kernel's space to a value. Reads in one way are one read."""
@@ -62,7 +62,7 @@ class _Cone(NamedTuple):
 
     instructions: float
     bytes: float
-    """Of the values that they read."""
+    """The size of the values that the ops read."""
 
 
 class ProducerPlacer:
@@ -168,7 +168,7 @@ class ProducerPlacer:
     # The choice.
 
     def _place_reshape(self, node: FusionNode) -> None:
-        """It is free both inside kernels and between them."""
+        """A reshape is free both inside kernels and between them."""
         for draft, reads in self.readers.pop(node.results[0], {}).items():
             self._add(node, draft, reads)
         if (rank := self.state.deadline.get(node.results[0])) is not None:

@@ -86,7 +86,7 @@ class State:
         return self._profile_of[node]
 
     def buffers(self, values: Iterable[FusionValue]) -> set[FusionValue]:
-        """Those of `values` that a kernel has to be passed; it makes the others itself."""
+        """The `values` that a kernel has to be passed. It makes the others itself."""
         return {value for value in values if not self.is_literal(value)}
 
     def is_literal(self, value: FusionValue) -> bool:
@@ -104,7 +104,7 @@ class State:
         draft.arguments |= self.buffers(x for x in node.inputs if x.producer not in draft.members)
 
     def rank_of(self, node: FusionNode) -> Rank:
-        """Of the kernel that stores the op's results, or of the op if it stays as it is."""
+        """The rank of the kernel that stores the op's results, or the op's own if it is unfused."""
         if node in self.provider:
             return self.provider[node].rank
         return LAST if node is self.graph.terminator else (self.level[node], -1)
@@ -121,7 +121,7 @@ def view_of(node: FusionNode) -> Op:
 
 
 def input_types(node: FusionNode) -> Sequence[TensorType]:
-    """Of `node.inputs`."""
+    """The types of `node.inputs`."""
     op = view_of(node)
     if len(op.types) == len(node.inputs):
         return op.types

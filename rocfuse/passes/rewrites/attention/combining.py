@@ -44,7 +44,7 @@ def combined(build: Builder, maskings: Sequence[Masking], placed: Placing) -> Co
 
 
 def visible(build: Builder, condition: ir.Value, kept: int) -> ir.Value:
-    """True where a `where` on `condition` takes its input number `kept`."""
+    """A mask that is true where a `where` on `condition` takes its input number `kept`."""
     condition = build.cast(condition, DType.I1)
     return condition if kept == 1 else build.op("hip.not", condition)
 

@@ -17,12 +17,12 @@ from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matri
 from rocfuse.traversal import bottom_up
 
 _OF_A_DIFFERENCE = ("hip.sub", "hip.less", "rocfuse.less_equal", "hip.equal")
-"""Adding one number to both inputs makes no difference to these."""
+"""Adding one number to both inputs does not change the result of these ops."""
 
 
 @dataclass(frozen=True)
 class Diagonals:
-    """Those of a matrix of scores."""
+    """The diagonals of a matrix of scores."""
 
     graph: RewriteGraph
     queries: int
@@ -30,7 +30,7 @@ class Diagonals:
 
     @property
     def offsets(self) -> Array:
-        """Each diagonal's key minus query."""
+        """The key minus the query on each diagonal."""
         return np.arange(1 - self.queries, self.keys)
 
     def of(self, mask: ir.Value, depth: int = 2 * LONGEST_IDIOM) -> Array | None:
@@ -59,7 +59,7 @@ class Diagonals:
         return vector if (stored == wanted).all() else None
 
     def _positions(self, op: Op) -> list[Array | None] | None:
-        """If the inputs count the queries and the keys: what they are with the query held at 0."""
+        """If the inputs count the queries and the keys, return their values at query 0."""
         if op.name not in _OF_A_DIFFERENCE or op.types[0].dtype not in (DType.I32, DType.I64):
             return None
         shapes = [aligned(tensor.shape, 2)[-2:] for tensor in op.types]

@@ -19,7 +19,7 @@ from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, unwidened
 
 _HIDING = -9984.0
-"""-10,000 in bf16. Ordinary scores are so far above it that its tiles are worth trying to skip."""
+"""This is -10,000 in bf16. Ordinary scores are so far above it that its tiles may be skipped."""
 
 
 @dataclass(frozen=True)

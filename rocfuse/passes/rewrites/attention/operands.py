@@ -114,7 +114,7 @@ def grouped_heads(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 @rule("hip.cast")
 def casts_into_attention(graph: RewriteGraph, cast: Op) -> ir.Value | None:
-    """Its scores and sums are f32 whatever its type, so casts around it add little."""
+    """Attention's scores and sums are f32 whatever its type, so casts around it add little."""
     dtype = cast.result.dtype
     if not dtype.is_narrow_float or cast.types[0].dtype is not DType.F32:
         return None

@@ -35,13 +35,13 @@ class Masking:
 
     @property
     def scaled_fill(self) -> float | None:
-        """As the softmax gets it, in f32."""
+        """The fill as the softmax gets it, in f32."""
         with np.errstate(over="ignore"):
             return None if self.fill is None else float(np.float32(self.fill * self.factor))
 
     @property
     def is_finite_in_f32(self) -> bool:
-        """But for a fill of -inf. A factor that f32 cannot hold would make NaN of a mask."""
+        """A fill of -inf is allowed. A factor that f32 cannot hold would turn a mask into NaN."""
         has_factor = float(_F32.smallest_normal) <= self.factor <= float(_F32.max)
         return has_factor and (self.scaled_fill or 0) < math.inf
 
@@ -68,7 +68,7 @@ class Scores:
 
 
 def read_scores(graph: RewriteGraph, value: ir.Value, uses: int) -> Scores | None:
-    """None unless the fused op can say the same, and nothing else needs the scores."""
+    """Return None unless the fused op can express the same, and nothing else needs the scores."""
     scores = _traced(graph, value, _MOST_STEPS, uses)
     if scores is None or not abs(scores.scale) <= float(_F32.max):
         return None
