@@ -83,7 +83,7 @@ def compile_keyed(
     cache: bool = True,
     **arguments: Any,
 ) -> Program:
-    """For a front end that needs a compiler even to write its source down.
+    """Compile for a front end that needs a compiler even to write its source down.
 
     `key` must decide all of the source but the values of its named weights, and `make_source` is
     called only on a miss. The Program is bound to `weights`. `arguments` are those of `compile`.

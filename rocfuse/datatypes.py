@@ -122,7 +122,7 @@ class TensorType:
         return TensorType(tuple(map(typical, self.shape)), self.dtype)
 
     def at(self, values: Mapping[str, int]) -> "TensorType":
-        """With these values for its symbols."""
+        """The type with these values for its symbols."""
         return TensorType(tuple(substitute(n, values) for n in self.shape), self.dtype)
 
     @property

@@ -68,7 +68,7 @@ def parse(
 
 
 def to_text(module: ir.Module, *, generic: bool = False, locations: bool = False) -> str:
-    """In `hip` syntax, or in the generic form that any build of MLIR reads."""
+    """Print in `hip` syntax, or in the generic form that any build of MLIR reads."""
     if not isinstance(getattr(module, "operation", None), ir.Operation):
         raise Error("the module is not one of rocfuse.embedding.ir")
     return printer.print_module(module, generic=generic, debug_info=locations)

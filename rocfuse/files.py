@@ -120,7 +120,7 @@ def replacing_entry(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
 
 
 def _sync(stream: BinaryIO) -> None:
-    """Or after a power cut, the name could lead to contents that never reached the disk."""
+    """Flush to disk, or after a power cut the name could lead to contents that were lost."""
     stream.flush()
     try:
         os.fsync(stream.fileno())

@@ -10,7 +10,7 @@ BINDINGS_PACKAGE = "flydsl"
 
 
 def has_mlir() -> bool:
-    """Without importing it. A machine that only runs Programs may lack the bindings."""
+    """Look for the bindings without importing them. A machine that only runs may lack them."""
     try:
         return importlib.util.find_spec(BINDINGS_PACKAGE) is not None
     except ImportError:

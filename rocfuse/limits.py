@@ -7,7 +7,7 @@ from rocfuse.errors import Error
 from rocfuse.extents.symbolic import bounds
 
 MOST_AXES = 32
-"""Of a model's tensor. Some of NumPy stops there, and rewrites need room to split an axis."""
+"""The rank limit for a model's tensors. Parts of NumPy stop here, and rewrites split axes."""
 MOST_TENSOR_BYTES = 2**48
 MOST_TEXT_BYTES = 4 << 30
 MOST_BYTECODE_BYTES = 64 << 30

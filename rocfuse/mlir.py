@@ -41,7 +41,7 @@ _FLOATS = {ir.F16Type: DType.F16, ir.BF16Type: DType.BF16, ir.F32Type: DType.F32
 
 
 def forgo_op_classes() -> None:
-    """For our own processes. The bindings' generated classes take 0.2 s to import, unused."""
+    """Skip the bindings' generated op classes in our own processes. They take 0.2 s to import."""
     _mlir_libs._mlir.globals.dialect_search_modules = []
 
 
@@ -116,7 +116,7 @@ def ops_in(block: ir.Block) -> list[ir.Operation]:
 
 
 def own_ops(function: ir.Operation) -> list[ir.Operation]:
-    """Those in all of its blocks, but none that is inside another."""
+    """The ops in all of the function's blocks, but none that is nested in another op."""
     return [op for block in function.regions[0].blocks for op in ops_in(block)]
 
 

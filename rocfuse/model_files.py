@@ -29,7 +29,7 @@ class Extent:
 
 
 def read_mlir(stream: BinaryIO) -> bytes:
-    """Text or bytecode."""
+    """Read a module's text or bytecode."""
     start = stream.read(len(BYTECODE_MAGIC))
     if start == BYTECODE_MAGIC:
         return _read_rest(stream, start, limits.MOST_BYTECODE_BYTES, "the bytecode")

@@ -45,7 +45,7 @@ class Options:
         ops: Sequence["Pointwise"] = (),
         recurrence: str = "auto",
     ) -> "Options":
-        """From the arguments of `rocfuse.compile`, which may be of any type."""
+        """Check the arguments of `rocfuse.compile`, which may be of any type."""
         target = architecture(arch)
         require_choice("numerics", numerics, NUMERICS)
         require_choice("fusion planner", fusion, FUSIONS)
@@ -73,7 +73,7 @@ def require_choice(what: str, given: object, known: Sequence[str]) -> None:
 
 
 def ranges_of(symbols: object) -> dict[str, Symbol]:
-    """From `symbols=`, in the order of their names."""
+    """Read the `symbols=` argument, sorted by name."""
     given = sorted(_by_name("symbols", symbols).items(), key=lambda item: ascii(item[0]))
     return {name: _symbol(name, numbers) for name, numbers in given}
 

@@ -40,7 +40,7 @@ from rocfuse.traversal import bottom_up
 
 _REPORTED_OPTIONS = ("fusion", "numerics", "dtype", "recurrence")
 _OPS_TO_A_WORKER = 32
-"""Counting constants and destinations: about a kernel's worth."""
+"""This is about one kernel's worth, counting constants and destinations."""
 
 
 def build(
@@ -117,7 +117,7 @@ def _name_extents(function: ir.Operation, rows: Rows, options: Options) -> None:
 
 
 def _require_no_kernel_uses(pinned: set[str], module: ir.Operation) -> None:
-    """Its variants and their guards were made for the symbol's whole range."""
+    """Refuse to pin a kernel's symbol, as its variants were made for the whole range."""
     for kernel in dispatch.kernels_in(module) if pinned else ():
         if used := sorted(pinned & {symbol.name for symbol in symbols_of(kernel)}):
             complaint = f"cannot pin {used[0]!r}, which kernel '{dispatch.symbol(kernel)}' takes"

@@ -13,5 +13,5 @@ def child_environment(**settings: str) -> dict[str, str]:
 
 
 def collect_rarely() -> None:
-    """By default, the collector goes over a large module's ops again and again."""
+    """Collect less often. By default, the collector scans a large module's ops again and again."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

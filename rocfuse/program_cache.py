@@ -44,7 +44,7 @@ class _Entry:
 
 
 def model_key(model: Model, options: Options) -> str | None:
-    """None for what cannot be read twice or at once: a plan in a pipe, a huge ModelProto."""
+    """Return None for what cannot be read twice or at once: a plan in a pipe, a huge ModelProto."""
     if model.oversized is not None:
         return None
     plan = b""
@@ -114,7 +114,7 @@ def _regions(model: Model) -> list[Array]:
 
 
 def _locate(parameters: Mapping[str, Array], regions: list[Array]) -> dict[str, tuple[int, int]]:
-    """By their addresses: a weight that is read from a file is a view of it to the end."""
+    """Find weights in files by address, as a weight that is read from a file stays a view of it."""
     starts = sorted((region.ctypes.data, number) for number, region in enumerate(regions))
     located = {}
     for name, array in parameters.items():

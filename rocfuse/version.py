@@ -31,12 +31,12 @@ def source_digest() -> str:
 
 @functools.cache
 def generator_version() -> str:
-    """Of the part that decides a kernel's code. `tune` measures again when this has changed."""
+    """A digest of the source that decides a kernel's code. `tune` measures again if it changes."""
     return _digest(name for name in _modules() if name.startswith(_GENERATOR))[:16]
 
 
 def source_was_edited() -> bool:
-    """Since this process imported it, so that the digests may not be of the code that runs."""
+    """Whether the source changed since import, so the digests may not match the running code."""
     try:
         changes = [(_PACKAGE / name).stat().st_ctime_ns for name in _modules()]
     except OSError:

@@ -32,7 +32,7 @@ class LaunchResult:
     """The wrong element, unless the failure is a fault that stopped the simulator."""
     elements: int = 0
     unconstrained: int = 0
-    """For how many of the output `elements` any value would have passed."""
+    """The number of output `elements` for which any value would have passed."""
 
     @property
     def passed(self) -> bool:

@@ -30,7 +30,7 @@ class Expectation:
         return self.low is self.high
 
     def moved(self, move: Callable[[Array], Array]) -> "Expectation":
-        """After a function that only copies elements."""
+        """The expectation after a function that only copies elements."""
         if self.is_exact:
             return Expectation.exactly(move(self.value))
         return Expectation(move(self.value), move(self.low), move(self.high))
@@ -81,7 +81,7 @@ class Mismatch:
 
 
 def compare(actual: Array, expected: Expectation) -> Mismatch | None:
-    """None if every element of `actual` is right."""
+    """Return None if every element of `actual` is right."""
     given, wanted = TensorType.of(actual), TensorType.of(expected.value)
     if given != wanted:
         raise Error(f"cannot compare a result of {given} with a reference of {wanted}")

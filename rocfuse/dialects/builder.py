@@ -59,7 +59,7 @@ class Builder:
         return x if is_identity else self.op("hip.transpose", x, perm=tuple(perm))
 
     def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-        """By `collapse_shape` or `expand_shape` where one of them will do."""
+        """Reshape with `collapse_shape` or `expand_shape` where one of them will do."""
         old, new = mlir.type_of(x), tuple(shape)
         if old.shape == new:
             return x

@@ -21,7 +21,7 @@ EMPTY_OPS = ("tensor.empty", "rocfuse.empty")
 """The second takes no operands for its dynamic extents, since its type names them."""
 EXTENTS, IOTA = "rocfuse.extents", "rocfuse.iota"
 BAKED = "rocfuse.baked"
-"""On a module: the named weights that its importer replaced by their values."""
+"""A module attribute that lists the named weights that its importer replaced by their values."""
 
 _SOURCES = ("value", "location", "offset", "size", "memory_address")
 _ATTRIBUTES = frozenset({*_SOURCES, "serialization_order", "symbol_name_hint", "source_name"})
@@ -129,7 +129,7 @@ def read(op: ir.Operation, read_file: Callable[[Extent], Array] | None) -> Array
 
 
 def files_named_in(module: ir.Operation) -> set[str]:
-    """By any constant, even one that nothing reads."""
+    """The files that any constant names, even one that nothing reads."""
     found = (op.attributes for op in mlir.ops_within(module) if op.name in CONSTANT_OPS)
     names = (attributes["location"] for attributes in found if "location" in attributes)
     return {name.value for name in names if isinstance(name, ir.StringAttr)}

@@ -47,11 +47,11 @@ class Attribute:
     type: Literal["i64", "f32", "f64", "string", "bool", "list", "dense_list", "extent", "extents"]
     """An extent is an i64, or a string that holds an expression."""
     default: Any = None
-    """None: the attribute is required."""
+    """None means that the attribute is required."""
     is_extension: bool = False
     """It is newer than its op. No plan depends on it, nor, at its default, does a kernel's key."""
     is_essential: bool = True
-    """False: it changes no result, and so no plan or tuning depends on it."""
+    """If false, it changes no result, and so no plan or tuning depends on it."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Definition:
     is_reshape: bool = False
     """The result is the first input's bytes, so the op needs no kernel."""
     verified: bool = True
-    """False: a form that the row does not describe is unsupported rather than an error."""
+    """If false, a form that the row does not describe is unsupported rather than an error."""
 
     @property
     def has_context(self) -> bool:
@@ -107,13 +107,13 @@ class Op:
     inputs: list[ir.Value | None]
     """None stands for an optional input that is absent."""
     types: list[TensorType]
-    """Of `inputs`; the entry of an absent one means nothing."""
+    """The types of `inputs`. The entry of an absent input means nothing."""
     attributes: dict[str, Any]
-    """As Python values, defaults included."""
+    """The attributes as Python values, defaults included."""
     result_types: list[TensorType]
-    """Empty while the op is being built, unless its builder gave a type."""
+    """This is empty while the op is being built, unless its builder gave a type."""
     perf_config: ir.Attribute | None = None
-    """One that the user wrote on the op, for its kernel. A rewrite of the op must keep it."""
+    """A config that the user wrote on the op, for its kernel. Rewrites must keep it."""
 
     @property
     def name(self) -> str:
@@ -173,7 +173,7 @@ class Op:
         return array
 
     def integers(self, number: int) -> list[int]:
-        """They may be symbolic."""
+        """Read an input as integers, which may be symbolic."""
         given = self.inputs[number]
         source = None if given is None else mlir.defining_op(given)
         if source is not None and source.name == constants.EXTENTS:

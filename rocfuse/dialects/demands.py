@@ -15,9 +15,9 @@ Range = tuple[int, int]
 class Demand:
     input: int
     complaint: str
-    """Of a value that fails, which takes the place of `{}`."""
+    """The error message. The value that fails takes the place of `{}`."""
     ranges: tuple[Range, ...] = ()
-    """One for all elements, or one for each place along the last axis. With none, only 0 fails."""
+    """One range for all elements, or one per place on the last axis. With none, only 0 fails."""
 
     @property
     def harmless(self) -> int:

@@ -17,15 +17,15 @@ KERNEL = "rock.kernel"
 ARCH = "rock.arch"
 PERF_CONFIG = "perf_config"
 VARIANTS = "variants"
-"""On a dispatch: kernels that are tried in order before its own, each with a `guard`."""
+"""A dispatch attribute: kernels that are tried in order before its own, each with a `guard`."""
 NARROW = "rocfuse.narrow"
-"""On a variant: where symbols leave it open, it counts in 32 bits and is guarded by that too."""
+"""Marks a variant that counts in 32 bits where symbols leave it open, and is guarded by that."""
 PACKED = "rocfuse.packed"
-"""On an op over constants alone: it runs on the host when weights are loaded, not in a kernel."""
+"""Marks an op over constants that runs on the host when weights are loaded, not in a kernel."""
 CHECKS = "checks"
-"""On a dispatch: `where` and `complaint` for each word of faults that its kernels are passed."""
+"""A dispatch attribute: `where` and `complaint` for each fault word that its kernels are passed."""
 CHECK = "rocfuse.check"
-"""On an op in a kernel: the number of the word in which it records a value that fails."""
+"""An attribute of an op in a kernel: the number of the word in which it records a bad value."""
 
 
 def is_dispatch(op: ir.Operation) -> bool:
@@ -73,7 +73,7 @@ def callee(dispatch: ir.Operation) -> str:
 
 
 def variants(dispatch: ir.Operation) -> list[tuple[str, tuple[int, ...]]]:
-    """Each kernel with the expressions that must be at least zero for it. The last has none."""
+    """Pair each kernel with the expressions that must be >= 0 for it. The last has none."""
     listed = dispatch.attributes[VARIANTS] if VARIANTS in dispatch.attributes else ()  # noqa: SIM401
     guards = (parse_list(x["guard"].value) if "guard" in x else () for x in listed)
     return [*zip((x["kernel"].value for x in listed), guards), (callee(dispatch), ())]

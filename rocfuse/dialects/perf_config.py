@@ -107,7 +107,7 @@ class TiledConfig(_Config):
 
     @classmethod
     def hip_ep_fields(cls) -> tuple[Field[Any], ...]:
-        """In hip-ep's order, which has the extents of the tile first."""
+        """The keys come in hip-ep's order, which has the extents of the tile first."""
         known = (entry for entry in fields(cls) if not entry.metadata["own"])
         return tuple(sorted(known, key=lambda entry: entry.name not in ("m", "n", "columns")))
 

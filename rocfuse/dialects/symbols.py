@@ -16,11 +16,11 @@ _EXPRESSIONS = {
     name: {key: Attribute(a.type) for key, a in row.attributes.items() if "extent" in a.type}
     for name, row in table.TABLE.items()
 }
-"""For each op, the attributes that may hold symbols."""
+"""The attributes of each op that may hold symbols."""
 
 
 def symbols_of(function: ir.Operation) -> list[Symbol]:
-    """Those in its types and attributes, by name. It may also be a module."""
+    """The symbols in the types and attributes of a function or a module, sorted by name."""
     ops = mlir.ops_within(function)
     tensors = map(mlir.describe, {value.type for op in ops for value in _defined_by(op)})
     extents = [n for tensor in tensors if tensor for n in tensor.shape]

@@ -12,7 +12,7 @@ _FOR_ANY_OP = frozenset({PERF_CONFIG, SEGMENTS, "onnx_node_name"})
 
 
 def complaint_about(operation: ir.Operation, known: Container[str]) -> str | None:
-    """By MLIR's convention, an attribute with a dialect's prefix may be dropped."""
+    """MLIR's convention lets an attribute with a dialect's prefix be dropped, so it passes."""
     for name in operation.attributes:
         if name not in known and name not in _FOR_ANY_OP and "." not in name:
             return f"has the unknown attribute '{name}'"

@@ -125,7 +125,7 @@ def _sizes(form: Form, op: ir.Operation, operands: int) -> Sizes:
 
 
 def _attribute(op: ir.Operation, name: str, kind: type, description: str) -> Any:
-    """None if the op does not have it."""
+    """Return None if the op does not have the attribute."""
     if name not in op.attributes:
         return None
     if not isinstance(op.attributes[name], kind):

@@ -83,7 +83,7 @@ class MatmulShape:
     position: Callable[[Index, Index, Index], Position]
     """Maps (batch, m, n) to the op's result. A point past the end of an axis is not stored."""
     scores: Scores | None = None
-    """In attention, whose left matrix is a softmax of these and whose `k` counts keys."""
+    """This is set for attention, whose left matrix is their softmax and whose `k` counts keys."""
 
     @property
     def work(self) -> int:

@@ -84,7 +84,7 @@ def _modelled(launch: Launch, arithmetic: Work, barriers: int, gpu: Gpu) -> dict
 
 
 def _threads(manifest: Manifest) -> dict[str, int]:
-    """Of each kernel's workgroups."""
+    """The number of threads in each kernel's workgroups."""
     launched = {launch.kernel: math.prod(launch.block) for launch in manifest.launches}
     return launched | {form.kernel: form.block for form in manifest.forms()}
 

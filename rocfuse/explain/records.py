@@ -39,7 +39,7 @@ class SourceOp:
 class SourceGroup:
     ops: tuple[str, ...]
     private: tuple[str, ...]
-    """Those that it never stores: reshapes, and ops that other groups compute as well."""
+    """The ops that it never stores: reshapes, and ops that other groups compute as well."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class KernelFacts:
     lds_bytes: int
     scratch_bytes: int
     occupancy: int
-    """Waves for each SIMD."""
+    """The number of waves on each SIMD."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Explained:
     kernels: Mapping[str, KernelFacts]
     recurrences: tuple[RecurrencePath, ...]
     symbols: tuple[Symbol, ...] = ()
-    """All else is at their typical values."""
+    """Everything else in the report holds at their typical values."""
 
     @property
     def launch_count(self) -> int:
@@ -154,7 +154,7 @@ class Explained:
 
 
 def read_report(report: Mapping[str, Any]) -> Explained:
-    """From `Program.report()`."""
+    """Read the result of `Program.report()`."""
     if "graph" not in report:
         raise Error("the program holds no explanation; compile the model again")
     roles = {name: buffer["role"] for name, buffer in report["buffers"].items()}

@@ -107,7 +107,7 @@ def _narrowed(x: int, is_good: _Test, kept: Collection[str]) -> Values | None:
 
 
 def _narrowed_together(symbols: Sequence[Symbol], is_good: _Test) -> Values | None:
-    """As for `m + n <= 1024`: all grow from their typical values alike, and then each in turn."""
+    """For a bound like `m + n <= 1024`, grow all from their typical values, then each in turn."""
 
     def grown(by: int) -> Values:
         return {s.name: of(_between(s, s.typical, min(s.typical + by, s.most))) for s in symbols}

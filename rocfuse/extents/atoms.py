@@ -43,7 +43,7 @@ def _quotient(number: int, divisor: int) -> int:
 
 
 def _log2(number: int) -> int:
-    """Rounded up."""
+    """The base-2 logarithm, rounded up."""
     return (max(number, 1) - 1).bit_length()
 
 
@@ -57,7 +57,7 @@ class Function:
     arity: int
     apply: Callable[..., int]
     bounds: tuple[int, int] | None = None
-    """None if it is monotonic in each argument, so that their bounds give its own."""
+    """This is None if the function is monotonic in each argument, so their bounds give its own."""
 
 
 FUNCTIONS: Mapping[str, Function] = MappingProxyType(

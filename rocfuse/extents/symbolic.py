@@ -35,7 +35,7 @@ else:
 
 
 class Call:
-    """One of `FUNCTIONS`, of expressions."""
+    """One of `FUNCTIONS`, applied to expressions."""
 
     def __init__(self, function: str, *arguments: int) -> None:
         self.function, self.arguments = function, arguments
@@ -108,14 +108,14 @@ class Symbolic(_Number):
     """Made by `polynomial` or by arithmetic. Type checkers are told that it is an `int`."""
 
     terms: Terms
-    """The leading one first."""
+    """The leading term comes first."""
 
     @cached_property
     def _key(self) -> str:
         return self._spelled(lambda atom: atom.key)
 
     def __repr__(self) -> str:
-        """With the symbols' ranges."""
+        """The text includes the symbols' ranges."""
         return self._key
 
     def __str__(self) -> str:
@@ -261,12 +261,12 @@ def of(atom: Atom) -> int:
 
 
 def bounds(x: int) -> tuple[int, int]:
-    """They hold the value, but need not be tight."""
+    """The bounds contain the value, but need not be tight."""
     return x.bounds if isinstance(x, Symbolic) else (x, x)
 
 
 def typical(x: int) -> int:
-    """For estimates and choices that affect speed alone."""
+    """The typical value is only for estimates, and for choices that affect speed alone."""
     return x.samples[0] if isinstance(x, Symbolic) else x
 
 
@@ -275,7 +275,7 @@ def _samples(x: int) -> tuple[int, ...]:
 
 
 def symbols_in(*extents: int) -> list[Symbol]:
-    """By name."""
+    """The symbols are sorted by name."""
     found: set[Symbol] = set()
     for x in extents:
         for atom in (a for m in x.terms for a in m) if isinstance(x, Symbolic) else ():
@@ -316,7 +316,7 @@ def content(*extents: int) -> int:
 
 
 def common_factor(a: int, b: int) -> int:
-    """Something that divides both: for plain numbers the greatest."""
+    """A common divisor. For plain numbers it is the greatest one."""
     if not isinstance(a, Symbolic) and not isinstance(b, Symbolic):
         return math.gcd(a, b)
     for x, other in ((a, b), (b, a)):
@@ -372,7 +372,7 @@ def _long_division(number: int, divisor: int) -> tuple[int, int]:
 
 
 def without(monomial: Monomial, factors: Iterable[Atom]) -> Monomial | None:
-    """None unless it has all the factors."""
+    """Divide out `factors`, or return None if the monomial lacks one."""
     left = list(monomial)
     for atom in factors:
         if atom not in left:

@@ -8,7 +8,7 @@ from rocfuse.extents.symbolic import Atom, Call, Symbolic, greatest, least, of
 
 
 def call(function: str, *arguments: int) -> int:
-    """One of `FUNCTIONS`, simplified."""
+    """Apply one of `FUNCTIONS`, and simplify."""
     if not any(isinstance(x, Symbolic) for x in arguments):
         return FUNCTIONS[function].apply(*arguments)
     if function == "div":
@@ -20,7 +20,7 @@ def call(function: str, *arguments: int) -> int:
 
 
 def substitute(x: int, values: Mapping[str, int]) -> int:
-    """By name. It is a plain `int` if every symbol gets one."""
+    """Replace symbols by name. The result is a plain `int` if every symbol gets one."""
 
     def value(atom: Atom) -> int:
         if isinstance(atom, Symbol):

@@ -37,7 +37,7 @@ _FLOAT_RANKS = {
 class Expansion:
     arguments: Mapping[Tensor, ir.Value]
     results: Sequence[Tensor]
-    """One for each of the op's, computed from the arguments."""
+    """One tensor for each of the op's results, computed from the arguments."""
 
 
 def expansion(operation: ir.Operation) -> Expansion:

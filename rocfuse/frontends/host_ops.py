@@ -113,7 +113,7 @@ def _context(op: ir.Operation) -> ir.Value | None:
 
 
 def _inputs(op: ir.Operation, row: Pointwise) -> list[ir.Value]:
-    """Of an op that its row covers, if the extents of its result can be named."""
+    """The inputs of an op that its row covers, if the extents of its result can be named."""
     operands, count = list(op.operands)[_context(op) is not None :], len(row.inputs.split())
     if len(operands) not in (count, count + 1):  # the last may be a destination
         raise Error(f"has {len(operands)} operand(s), but its row has {count}")

@@ -24,7 +24,7 @@ class Model:
     contents: bytes = field(repr=False)
     """MLIR text or bytecode, or an ONNX file."""
     name: str
-    """For messages."""
+    """The name to use in messages."""
     is_onnx: bool = False
     path: Path | None = None
     oversized: Any = field(default=None, repr=False)
@@ -32,13 +32,13 @@ class Model:
     module: Any = field(default=None, repr=False)
     """The caller's module, whose bytecode the contents are."""
     extents: dict[Extent, Array] = field(default_factory=dict, repr=False)
-    """All that has been read from files of weights so far."""
+    """Everything that has been read from weight files so far."""
     named: set[str] = field(default_factory=set, repr=False)
     """Every file of weights that it names, read or not."""
 
     @property
     def folder(self) -> Path | None:
-        """Where its files of weights are."""
+        """The folder that holds its weight files."""
         return None if self.path is None else self.path.parent
 
     @cached_property

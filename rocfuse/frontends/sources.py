@@ -18,7 +18,7 @@ from rocfuse.frontends.symbols import Ranges
 from rocfuse.mlir import ir
 
 Rows = Mapping[str, Pointwise]
-"""Those of a host's own ops, by name."""
+"""The rows of a host's own ops, by name."""
 
 
 def read_source(model: Model, context: ir.Context, shapes: Shapes, ranges: Ranges) -> ir.Module:
@@ -34,7 +34,7 @@ def read_source(model: Model, context: ir.Context, shapes: Shapes, ranges: Range
 
 
 def name_open_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges) -> None:
-    """Through `hip` ops, TOSA's and the host's. An Error leaves the function as it was."""
+    """Name extents through `hip`, TOSA and host ops. An Error leaves the function as it was."""
 
     def result_type(op: ir.Operation, build: Builder) -> TensorType:
         if op.name in rows:

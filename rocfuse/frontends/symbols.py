@@ -12,7 +12,7 @@ from rocfuse.extents.symbolic import Undecided, bounds, of, possibly, symbols_in
 from rocfuse.extents.values import substitute
 
 Ranges = Mapping[str, Symbol]
-"""Those that the user gave."""
+"""The ranges that the user gave, by name."""
 
 _TYPICAL_BATCH, _TYPICAL_EXTENT = 1, 128
 _MOST_ASSUMPTIONS = 1000
@@ -58,7 +58,7 @@ class Symbols:
             self.adopt(given)
 
     def require_all_known(self) -> None:
-        """Once every input has been declared."""
+        """Call this once every input has been declared."""
         for name in self._given:
             if name not in self._extents:
                 known = ", ".join(f"'{other}'" for other in self._extents) or "none"

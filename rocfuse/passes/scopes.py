@@ -23,7 +23,7 @@ class _Use:
     place: Place
     guard_symbols: Sequence[Symbol]
     dispatch_symbols: Sequence[Symbol]
-    """With the Program's ranges, where the kernel's own are narrower."""
+    """This has the Program's ranges, where the kernel's own are narrower."""
 
 
 def scopes_of(

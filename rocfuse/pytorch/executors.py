@@ -15,7 +15,7 @@ from rocfuse.runtime.planner import MAX_PLANS
 from rocfuse.runtime.program import Program
 
 Values = tuple[tuple[str, int], ...]
-"""Of the Program's symbols, by name."""
+"""The values of the Program's symbols, by name."""
 
 
 class Simulated:

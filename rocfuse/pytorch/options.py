@@ -24,7 +24,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """docs/pytorch.md describes them."""
+    """The options that docs/pytorch.md describes."""
 
     device: str | None = None
     arch: str | None = None

@@ -39,7 +39,7 @@ def graph_of(piece: Piece, frozen: Collection[fx.Node]) -> Graph:
 
 
 def _read_strides(tensor: Tensor) -> Shape:
-    """Those at which the kernels read it: its own, unless its elements interleave."""
+    """The strides at which kernels read a tensor: its own, unless its elements interleave."""
     shape, steps = tensor.shape, tensor.stride()
     is_readable = strides.is_dense(shape, steps) or strides.is_nested(shape, steps)
     if tensor.numel() == 0 or not is_readable:
@@ -48,7 +48,7 @@ def _read_strides(tensor: Tensor) -> Shape:
 
 
 def program_of(graph: Graph, arch: str, options: Options) -> Program | None:
-    """None if the compiler refuses it, or with symbols TooGeneral. Any weights are zeros."""
+    """If the compiler refuses, return None, or with symbols raise TooGeneral. Weights are zeros."""
     has_symbols, refusal = bool(symbols_of(graph)), key_of("aten symbols refused", key(graph))
     with Cache() as cache:
         if has_symbols and (reason := cache.read(refusal)) is not None:
@@ -116,7 +116,7 @@ class Runner:
         return {name: _described(name, n) for name, n in assumed.items() if name not in fitting}
 
     def _values_at(self, sizes: Mapping[str, int]) -> Values:
-        """From the graph's symbols to the Program's. Raises Error if they break an assumption."""
+        """Map the graph's symbols to the Program's. Raise Error if they break an assumption."""
         values = self._solver.solve({name: (0, sizes[name]) for name in self._sizes})
         for name, type in self._sizes.items():
             if type.at(values).shape[1] != sizes[name]:

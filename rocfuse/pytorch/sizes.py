@@ -94,14 +94,14 @@ class Sizes:
         self._fixed = {symbol: self._values[symbol] for symbol in fixed}
         self._ours: dict[Any, Symbol] = {}
         self.readers: dict[Symbol, Reader] = {}
-        """For each symbol that the graph needs."""
+        """A reader for each symbol that the graph needs."""
 
     def fixing(self, names: Collection[str], arguments: Sequence[Any]) -> "Sizes":
         more = (theirs for theirs, ours in self._ours.items() if ours.name in names)
         return Sizes(self._module, arguments, (*self._fixed, *more))
 
     def labelled(self, text: str) -> str:
-        """With each symbol spelled as Dynamo spells its source, such as `L['x'].size()[0]`."""
+        """Spell each symbol as Dynamo spells its source, such as `L['x'].size()[0]`."""
         labels = {}
         for theirs, ours in self._ours.items():
             sources = self._sources[theirs][0].node.shape_env.var_to_sources.get(theirs)
@@ -208,7 +208,7 @@ class Sizes:
         return -of(ours) if self._values[theirs] < 0 else of(ours)
 
     def _symbol(self, theirs: Any) -> Symbol:
-        """It stands for the magnitude."""
+        """Our symbol stands for the magnitude of PyTorch's."""
         if theirs not in self._ours:
             if theirs not in self._sources:
                 raise CannotTakeSymbols(f"no argument gives the size {theirs}")
@@ -242,7 +242,7 @@ def _has_one_sign(divisor: int) -> bool:
 
 
 def _sizes_of(value: Any, number: int) -> Iterator[tuple[Any, Reader]]:
-    """Those that the argument of this number shows."""
+    """Yield the sizes that the argument of this number shows."""
 
     def reading(method: str, *axis: int) -> Reader:
         return lambda arguments: getattr(arguments[number], method)(*axis)

@@ -43,7 +43,7 @@ class LaunchList:
 
 
 def resolve(manifest: Manifest, template: Template, known: Evaluation) -> LaunchList:
-    """Of the manifest's buffers, only weights, faults and the roles of the others count."""
+    """This reads only the manifest's weights and faults, and the roles of its other buffers."""
     chosen = list(_chosen(template, known))
     buffers = {
         name: x if x.role in _FIXED else Buffer(name, x.role, known.type(template.types[name]))

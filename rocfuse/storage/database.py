@@ -115,7 +115,7 @@ class Database:
             return len(self._choices() - before)
 
     def remove(self, entries: Iterable[Entry]) -> None:
-        """With their trials, which would bring them back. One that has changed since is kept."""
+        """Also remove their trials, which would restore them. Keep any entry that has changed."""
         with self._transaction(writes=True):
             for entry in entries:
                 if self._entry(entry.key) == entry:

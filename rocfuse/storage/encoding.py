@@ -51,7 +51,7 @@ def encode(record: object) -> list[memoryview]:
 
 
 def decode(kind: type[Record], entry: memoryview | None) -> Record | None:
-    """None if there is no entry, or it is not of this kind. Arrays are views of the entry."""
+    """Return None if there is no entry, or it is of another kind. Arrays are views of the entry."""
     if entry is None:
         return None
 

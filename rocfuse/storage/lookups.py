@@ -67,7 +67,7 @@ class Lookups:
         return entries
 
     def older_kernels(self, arch: str) -> Mapping[str, TunedKernel]:
-        """Those that have an entry from another code generator, by their digests."""
+        """The kernels that have an entry from another code generator, by their digests."""
         older = self._card(arch).older
         self.answers[arch][_OLDER_KERNELS] = list(older)
         return older

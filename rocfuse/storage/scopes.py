@@ -12,12 +12,12 @@ from rocfuse.runtime import schema
 from rocfuse.runtime.template import Formula
 
 Guard = tuple[Formula, ...]
-"""It holds where all of these are at least zero."""
+"""A guard holds where all of these are >= 0."""
 
 
 @dataclass(frozen=True)
 class Place:
-    """Among a dispatch's variants. The guards for 32 bits depend on configs, and are left out."""
+    """A kernel's place among a dispatch's variants, less the config-dependent 32-bit guards."""
 
     guard: Guard
     earlier: tuple[Guard, ...]
@@ -26,7 +26,7 @@ class Place:
 @dataclass(frozen=True)
 class Scope:
     symbols: tuple[Symbol, ...]
-    """As the Program has them. The kernel's own have narrower ranges and other typical values."""
+    """The Program's symbols. The kernel's own have narrower ranges and other typical values."""
     is_narrow: bool
     places: tuple[Place, ...]
     """Several, if equal kernels are to become one."""
@@ -35,7 +35,7 @@ class Scope:
         return json.dumps(self, default=schema.encode)
 
     def slacks(self, guard: Guard) -> list[int]:
-        """One of its guards, as expressions over its symbols."""
+        """Parse one of its guards into expressions over its symbols."""
         symbols = {symbol.name: symbol for symbol in self.symbols}
         return [parse(x, symbols) if isinstance(x, str) else x for x in guard]
 

@@ -17,9 +17,9 @@ from rocfuse.targets.target_ids import TargetId
 
 KIB = 1024
 MOST_THREADS = 1024
-"""In one workgroup."""
+"""The most threads in one workgroup."""
 SIMDS = 4
-"""That share one pool of LDS: a CU on CDNA, a WGP on RDNA, an SM on NVIDIA."""
+"""The SIMDs that share one pool of LDS: a CU on CDNA, a WGP on RDNA, an SM on NVIDIA."""
 CACHE_LINE = 128
 REGISTER_BYTES = 4
 VECTOR_BYTES = 16
@@ -31,11 +31,11 @@ class Architecture:
     name: str
     wave_size: int
     matrix_units: tuple[MatrixUnit, ...]
-    """Those of one size are listed deepest first."""
+    """Units of one size are listed deepest first."""
     lds_bytes: int
     """The most that one workgroup can have."""
     lds_pool_bytes: int
-    """Shared by the four SIMDs of a CU (CDNA), a WGP (RDNA) or an SM."""
+    """The LDS that the four SIMDs of a CU (CDNA), a WGP (RDNA) or an SM share."""
     lds_granule: int
     vgprs_per_simd: int
     vgpr_granule: int
@@ -152,7 +152,7 @@ ARCHITECTURES = {
 
 
 def architecture(name: str) -> Architecture:
-    """By its name, or by a target ID such as `amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-`."""
+    """Look up a name, or a target ID such as `amdgcn-amd-amdhsa--gfx942:sramecc+:xnack-`."""
     if isinstance(name, str) and name in ARCHITECTURES:
         return ARCHITECTURES[name]
     target_id = TargetId.parse(name) if isinstance(name, str) else None

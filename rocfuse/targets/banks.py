@@ -5,7 +5,7 @@ from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 BANK_BYTES = 4
 _NARROW_BANKS = 32
 _QUADS_READ_TOGETHER = {32: ((0, 5), (1, 4), (2, 7), (3, 6)), 64: ((0, 3, 5, 6), (1, 2, 4, 7))}
-"""By the number of banks: how AMD's 128-bit reads group the eight quads of 32 lanes."""
+"""How AMD's 128-bit reads group the eight quads of 32 lanes, by the number of banks."""
 
 
 def service_of(target: Architecture, width: int, is_write: bool) -> tuple[int, list[list[int]]]:

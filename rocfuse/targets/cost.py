@@ -17,7 +17,7 @@ _F32_MATRIX_SLOWDOWN = 8
 class Work:
     bytes: float = 0
     instructions: float = 0
-    """Of the vector unit, counted for each lane."""
+    """Vector instructions, counted for each lane."""
     matrix_flops: float = 0
     matrix_dtype: DType | None = None
 
@@ -35,7 +35,7 @@ def launch_seconds(gpu: Gpu) -> float:
 
 
 def memory_seconds(count: float, gpu: Gpu, *, working_set: float | None = None) -> float:
-    """For `count` bytes of traffic over a working set, which by default is as large."""
+    """The time for `count` bytes of traffic over a working set, which by default is as large."""
     is_cached = (count if working_set is None else working_set) <= gpu.cache_mib * 2**20 / 2
     return count / (gpu.memory_gb_per_s * 1e9 * (CACHE_SPEEDUP if is_cached else 1))
 
@@ -51,7 +51,7 @@ def matrix_flops_per_second(dtype: DType, gpu: Gpu) -> float:
 
 
 def seconds(work: Work, gpu: Gpu) -> float:
-    """One launch: its fixed cost, and the slower of its traffic and its arithmetic."""
+    """The time of one launch: its fixed cost, plus the slower of its traffic and its arithmetic."""
     arithmetic = instruction_seconds(work.instructions, gpu)
     if work.matrix_dtype is not None:
         arithmetic += work.matrix_flops / matrix_flops_per_second(work.matrix_dtype, gpu)

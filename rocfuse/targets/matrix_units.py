@@ -10,7 +10,7 @@ HALVES = frozenset({DType.F16, DType.BF16})
 SINGLES = frozenset({DType.F32})
 
 LaneMap = Callable[[Any, int], tuple[Any, Any]]
-"""From a lane (a number or an index expression) and a slot in its vector to a row and column."""
+"""Maps a lane (a number or an index expression) and a slot in its vector to a row and column."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class MatrixUnit:
     b_slots: int
     d_slots: int
     a: LaneMap
-    """To (m, k)."""
+    """Maps a lane and a slot to (m, k)."""
     b: LaneMap
-    """To (n, k)."""
+    """Maps a lane and a slot to (n, k)."""
     d: LaneMap
-    """To (m, n)."""
+    """Maps a lane and a slot to (m, n)."""
     is_swapped: bool = False
     """Whether the instruction is given B as its first operand and A as its second."""
 

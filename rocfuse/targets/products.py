@@ -14,14 +14,14 @@ class Gpu:
     compute_units: int
     memory_gb_per_s: float
     matrix_tflops: float
-    """Dense f16. On RDNA2 it is the rate of `dot2`, which is twice that of FMAs."""
+    """The dense f16 rate. On RDNA2 it is the rate of `dot2`, which is twice that of FMAs."""
     vector_tflops: float
     """f32 FMA, without dual issue."""
     cache_mib: float
-    """The last level."""
+    """The size of the last-level cache."""
     launch_us: float
     chiplets: int = 1
-    """XCDs. Each has its own L2, and workgroups are dealt to them in turn."""
+    """The number of XCDs. Each has its own L2, and workgroups are dealt to them in turn."""
 
     @property
     def processors(self) -> int:
@@ -30,7 +30,7 @@ class Gpu:
 
     @property
     def dependable_share(self) -> float:
-        """Of its CUs, how much to count on. AMD has smaller cards of most architectures."""
+        """The share of its CUs to count on. AMD has smaller cards of most architectures."""
         return 0.75 if architecture(self.arch).is_amd else 1
 
 

@@ -8,7 +8,7 @@ from rocfuse.errors import Error
 _FEATURES = ("sramecc", "xnack")
 """Code objects are built to run with either setting of each, so neither changes a Program."""
 _TRIPLE = re.compile(r"amdgcn-amd-amdhsa(--|-unknown-|:)(?=gfx)")
-"""As `rocminfo` and LLVM end it, and as rocMLIR does."""
+"""Matches the triple as `rocminfo` and LLVM end it, and as rocMLIR does."""
 
 
 class TargetId(NamedTuple):

@@ -34,7 +34,7 @@ def add_shape_flag(parser: argparse._ActionsContainer) -> None:
 
 
 def parse_symbols(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """From the values of `--symbol`."""
+    """Parse the values of `--symbol`."""
     symbols: dict[str, tuple[int, ...]] = {}
     for flag in flags:
         name, _, numbers = flag.rpartition("=")
@@ -48,7 +48,7 @@ def parse_symbols(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
 
 
 def parse_shapes(flags: Iterable[str]) -> dict[str, Shape]:
-    """From the values of `--shape`. `NAME=` is a scalar."""
+    """Parse the values of `--shape`. `NAME=` is a scalar."""
     shapes: dict[str, Shape] = {}
     for flag in flags:
         name, _, extents = flag.rpartition("=")

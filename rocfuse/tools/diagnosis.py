@@ -54,7 +54,7 @@ class Finding:
 
 
 class _Absent(Error):
-    """Not a fault: few machines have everything."""
+    """A part is missing. That is no fault, since few machines have everything."""
 
 
 def findings() -> Iterator[Finding]:

@@ -17,7 +17,7 @@ class _Expectation:
     text: str
     pattern: re.Pattern[str]
     line: int | None
-    """Where the diagnostic should be. None: at no line of this file."""
+    """The line where the diagnostic should be, or None for no line of this file."""
     written_at: str
 
 

@@ -29,7 +29,7 @@ _LONGEST_EXCERPT = 400
 
 @files.guarding()
 def run(argv: Sequence[str]) -> int:
-    """The exit status. Raises Error for a bad command line or an unusable file."""
+    """Return the exit status. Raise Error for a bad command line or an unusable file."""
     flags, stages = opt_flags.parse(argv)
     if flags.help or flags.version:
         _write("-", (opt_flags.help_text() if flags.help else f"{TOOL} {VERSION}\n").encode())

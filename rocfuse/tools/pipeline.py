@@ -89,7 +89,7 @@ def _parse_element(element: str) -> tuple[str, str | None, str | None]:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At the commas, or at the white space, outside brackets and quotes."""
+    """Split at commas or at white space, outside brackets and quotes."""
     items, start, closers = [], 0, []
     for match in _QUOTED_OR_MARK.finditer(text):
         mark = " " if match[0].isspace() else match[0]

@@ -14,7 +14,7 @@ from rocfuse.tuning import source
 
 
 def stale(entries: Sequence[Entry], kernels: Mapping[str, TunedKernel]) -> dict[Entry, str]:
-    """Each with the reason."""
+    """Map each stale entry to the reason."""
     reasons, jobs = {}, {}
     for entry in entries:
         try:

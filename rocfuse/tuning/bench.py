@@ -77,7 +77,7 @@ class _Desk:
 
 
 class _Sitting:
-    """One candidate at one desk, with scratch of its own."""
+    """One candidate on one test case's tensors, with a workspace of its own."""
 
     def __init__(self, driver: Driver, desk: _Desk, manifest: Manifest, launcher: Launcher) -> None:
         self._driver, self._desk, self._launcher = driver, desk, launcher
@@ -95,7 +95,7 @@ class _Sitting:
         self._driver.synchronize()
 
     def judge(self, is_timed: bool) -> Outcome:
-        """Raises _Wrong."""
+        """Raise _Wrong if the results are wrong."""
         desk, first = self._desk, self._results()
         if (digest := _digest(first)) not in desk.right and (fault := desk.case.fault_in(first)):
             raise _Wrong(fault)

@@ -121,7 +121,7 @@ def _build(order: _Order, for_simulator: bool) -> Candidate:
 
 
 def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) -> Manifest:
-    """Of a Program with just this kernel, and the one that follows it up if there is one."""
+    """Describe a Program with just this kernel, and its follow-up if it has one."""
     inputs, outputs = order.interface.inputs, order.interface.outputs
     types, kernels, launches = inputs | outputs, {}, []
     for part in parts:

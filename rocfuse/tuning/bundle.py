@@ -24,7 +24,7 @@ from rocfuse.tuning.candidates import Candidate, Subject, plan_at
 FORMAT, FORMAT_VERSION = "rocfuse-tuning", 1
 _INDEX = "tuning.json"
 _MOST_BYTES = 2 << 30
-"""Of one kernel's code. An exhaustive space has thousands of candidates."""
+"""The limit on one kernel's code. An exhaustive space has thousands of candidates."""
 _WHAT = "tuning bundle"
 
 

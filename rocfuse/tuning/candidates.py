@@ -22,7 +22,7 @@ class Sample:
     """A kernel at one set of shapes."""
 
     values: Mapping[str, int]
-    """Of its symbols."""
+    """The values of the kernel's symbols."""
     listing: Listing
     input_scale: float
     """Keeps long sums near 1, where no activation hides their errors."""
@@ -35,7 +35,7 @@ class Subject:
     name: str
     kind: KernelKind
     launches: int
-    """At the Program's typical shapes."""
+    """How often it is launched at the Program's typical shapes."""
     kernel: TunedKernel
     default: str
     samples: tuple[Sample, ...]
@@ -63,7 +63,7 @@ class Candidate:
 class Search:
     subject: Subject
     pending: deque[Future[Candidate]]
-    """In the order to try them, which has the default first."""
+    """The candidates in the order to try them, with the default first."""
 
     def abandon(self) -> None:
         while self.pending:
@@ -82,7 +82,7 @@ def quota(space: str, subject: Subject) -> int | None:
 
 
 def plan_at(manifest: Manifest, values: Mapping[str, int]) -> LaunchList:
-    """Not a Planner's, since a lone kernel's inputs need not tell the values of its symbols."""
+    """This avoids a Planner, since a lone kernel's inputs need not give its symbols' values."""
     if (template := manifest.template) is None:
         return LaunchList(manifest, {})
     return resolve(manifest, template, ShapeExpressions(template).at(values))

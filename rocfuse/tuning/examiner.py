@@ -19,7 +19,7 @@ SIMULATOR = "simulator"
 LAUNCH_PATIENCE = {"gpu": (2.0, 1e3), "sim": (120.0, 1e7)}
 """A launch has hung after so many seconds, and so many times its modelled time."""
 _PATIENCE_SECONDS = 300.0
-"""For all else: starting the driver, moving tensors, comparing and timing."""
+"""The time limit for all else: starting the driver, moving tensors, comparing and timing."""
 
 
 class Examiner:

@@ -46,7 +46,7 @@ class Pace(ExitStack):
         return search
 
     def candidates(self, search: Search) -> Iterator[Candidate]:
-        """As many as the kernel has time for. What it does not use goes to the later ones."""
+        """Yield as many as the kernel has time for. Time that is left goes to later kernels."""
         sharers = max(1, self.kernels - self._begun) if self._is_shared else 1
         share = (self._deadline - time.monotonic()) / sharers
         end, total = time.monotonic() + share, len(search.pending)

@@ -12,7 +12,7 @@ Values = Mapping[str, int]
 
 _MIB = 2**20
 _CHECKED_BYTES, _TIMED_BYTES, _MOST_BYTES = 4 * _MIB, 64 * _MIB, 1024 * _MIB
-"""Of the tensors that grow with the symbols. The reference needs many times as much."""
+"""Limits on the tensors that grow with the symbols. The reference needs many times as much."""
 _RAGGED = ((2, 43), (3, 139))
 """For a short and a long extent: within a tile or two, and then over several."""
 _LONG = 16
@@ -42,7 +42,7 @@ class Shapes:
         self._usual_bytes = min(max(_TIMED_BYTES, substitute(self._bytes, usual)), _MOST_BYTES)
 
     def is_picked(self) -> bool:
-        """Not so for a last resort, which runs only when tensors outgrow 32 bits."""
+        """This is false for a last resort, which runs only when tensors outgrow 32 bits."""
         return self._nearest(self._typical, self._pick_misses) is not None
 
     def is_large(self, values: Values) -> bool:
@@ -123,7 +123,7 @@ class Shapes:
         return values
 
     def _around(self, here: Values) -> list[Values]:
-        """The nearest first. Of two, the smaller, which does not begin another tile."""
+        """List the nearest first. A tie goes to the smaller, which does not begin another tile."""
 
         def distance(there: tuple[int, ...]) -> tuple[float, tuple[int, ...]]:
             return sum(abs(a - b) / (b + 1) for a, b in zip(there, here.values())), there

@@ -41,7 +41,7 @@ def job_for(function: ir.Operation, config: str, arch: str, numerics: str) -> Jo
 
 
 def summary_of(graph: KernelGraph) -> str:
-    """Such as `gemm+add 128x384x1536 f16`."""
+    """Summarise a kernel, as in `gemm+add 128x384x1536 f16`."""
     ops = dict.fromkeys(member.op.name.partition(".")[2] for member in graph.members)
     return f"{'+'.join(ops) or 'copy'} {size_of(graph)}"
 
@@ -84,7 +84,7 @@ def listing_of(graph: KernelGraph) -> Listing:
 
 
 def _constant(value: ir.Value) -> Constant:
-    """Or a `tensor.empty`, which the reference takes for zeros."""
+    """Read a constant, or a `tensor.empty`, which the reference takes for zeros."""
     if (op := constants.constant_op(value)) is not None:
         return Constant.of(constants.read(op, None))
     tensor = mlir.type_of(value)

@@ -78,7 +78,7 @@ def _subject(
 
 
 def _sample(kernel: Kernel, values: Values) -> tuple[Sample, str]:
-    """With its summary."""
+    """Return the sample and its summary."""
     with source.parsed(kernel.source) as function:
         substitute_in(function, values)
         graph = KernelGraph.of(function)

@@ -13,7 +13,7 @@ from rocfuse.datatypes import Array
 _EPSILON = 2.0**-23
 _LEAST_OF_EXP2 = 2.0**-126
 _SCORE_ROUNDINGS = 4
-"""Adding the mask, taking off the maximum and changing to base 2, in whatever order."""
+"""These come from adding the mask, subtracting the maximum and changing to base 2."""
 _LEAST_ABSORBING = 2.0**30
 """A mask this large swallows an ordinary score whole, so that the keys under it tie."""
 _EXTENSIONS = {"zero_nan_rows": False, "fill": -np.inf, "adds_fill": False, "floor": -np.inf}

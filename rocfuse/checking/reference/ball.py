@@ -38,14 +38,14 @@ class Ball:
         return _magnitude(self.value)
 
     def moved(self, move: Callable[[Array], Array]) -> Ball:
-        """After a function that only copies elements and adds zeros."""
+        """The ball after a function that only copies elements and adds zeros."""
         return Ball(move(self.value), move(self.error), self.precision)
 
     def reshape(self, shape: Sequence[int]) -> Ball:
         return self.moved(lambda x: x.reshape(shape))
 
     def flushed_below(self, least: float) -> Ball:
-        """With room for whatever is smaller than `least` to be taken for zero."""
+        """Widen the ball so that anything smaller than `least` may be taken for zero."""
         size = self.magnitude
         error = np.where(size - self.error < least, np.maximum(self.error, size), self.error)
         return Ball(self.value, error, self.precision)
@@ -81,12 +81,12 @@ class Ball:
         return (self * 1.0).through(np.exp)
 
     def power(self, exponent: float) -> Ball:
-        """Of a quantity that cannot be negative."""
+        """The base must be a quantity that cannot be negative."""
         ulps = FUNCTION_ULPS + np.abs(exponent * _magnitude(np.log(self.value)))
         return self.through(lambda x: np.maximum(x, 0) ** exponent, ulps)
 
     def sqrt(self) -> Ball:
-        """Of a quantity that cannot be negative."""
+        """The argument must be a quantity that cannot be negative."""
         return self.through(lambda x: np.sqrt(np.where(self.value < 0, x, np.maximum(x, 0))), 2)
 
     def through(

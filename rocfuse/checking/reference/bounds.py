@@ -92,7 +92,7 @@ def _results(
 
 
 def _settled(outcome: Outcome, node: ReferenceNode, dtype: DType) -> Expectation:
-    """Rounded to the result type."""
+    """Round the outcome to the result type."""
     if isinstance(outcome, Expectation):
         return outcome
     unrounded = np.asarray(outcome.value if isinstance(outcome, Ball) else outcome)
@@ -153,7 +153,7 @@ def _hull(start: Expectation, ranges: Iterable[Range]) -> Expectation:
 
 
 def _freed(x: Expectation, where: Array) -> Expectation:
-    """With anything allowed in the masked places."""
+    """Allow any value in the masked places."""
     if not where.any():
         return x
     low, high = widened(x.low), widened(x.high)

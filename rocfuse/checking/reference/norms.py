@@ -27,7 +27,7 @@ def _inverse_root_mean_square(node: ReferenceNode, x: Ball, axes: Axes) -> Ball:
 
 
 def _standardised(node: ReferenceNode, x: Ball, axes: Axes) -> tuple[Ball, Ball, Ball]:
-    """With the mean and the inverse deviation that it took."""
+    """Return the standardised input, its mean and its inverse deviation."""
     mean = x.mean(axes)
     centred = x - mean
     inverse_deviation = _inverse_root_mean_square(node, centred, axes)

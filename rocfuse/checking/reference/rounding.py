@@ -11,12 +11,12 @@ def is_float(array: Array) -> bool:
 
 
 def widened(array: Array) -> Array:
-    """Floats as f64. Rounding an f64 `+ - * /` or `sqrt` again gives the IEEE result."""
+    """Widen floats to f64. Rounding an f64 `+ - * /` or `sqrt` again gives the IEEE result."""
     return array.astype(np.float64, copy=False) if is_float(array) else array
 
 
 def converted(array: Array, dtype: DType) -> Array:
-    """To the nearest float; from a float to an integer by saturating; integers wrap."""
+    """Round to the nearest float, saturate from a float to an integer, and wrap integers."""
     array = np.asarray(array)
     if array.dtype == dtype.numpy:
         return array

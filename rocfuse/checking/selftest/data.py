@@ -45,12 +45,12 @@ class Data:
         return np.asarray(np.abs(self(*shape)))
 
     def indices(self, extent: int, *shape: int, dtype: DTypeLike = np.int64) -> Array:
-        """Counted from either end, and a few out of range."""
+        """The indices count from either end, and a few are out of range."""
         least = 0 if np.dtype(dtype).kind == "u" else -extent - 2
         return np.asarray(self.generator.integers(least, extent + 2, shape)).astype(dtype)
 
     def spread(self, *shape: int) -> Array:
-        """Over many magnitudes; for integers, over the whole type."""
+        """The values cover many magnitudes, or for integers the whole type."""
         if self.dtype.is_bool:
             return self(*shape)
         if self.dtype.is_float:
@@ -66,7 +66,7 @@ class Data:
         return np.concatenate([special, self.spread(size - special.size)])
 
     def spoiled(self, *shape: int) -> Array:
-        """Mostly ordinary, so that a special value reaches only some rows or windows."""
+        """Most values are ordinary, so that a special one reaches only some rows or windows."""
         x = self(*shape)
         special = special_values(self.dtype)
         special = special[~np.isfinite(special.astype(float))] if self.dtype.is_float else special

@@ -15,7 +15,7 @@ from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
 
 Body = Callable[..., ir.Value | Iterable[ir.Value]]
-"""From a Builder and a function's arguments to its result, or several."""
+"""Maps a Builder and a function's arguments to its result, or several."""
 
 
 def tensor(like: TensorType | Array | str) -> TensorType:

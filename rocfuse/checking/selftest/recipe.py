@@ -23,7 +23,7 @@ class Recipe:
     """What to call each output in a failure, where the case's name does not say enough."""
     numerics: str = "exact"
     gemm_config: str | None = None
-    """For the graph's contractions, in place of the compiler's choice."""
+    """A config for the graph's contractions, in place of the compiler's choice."""
 
 
 Named = tuple[str, Callable[[], Recipe]]

@@ -11,7 +11,7 @@ from rocfuse.checking.selftest.verdict import Verdict
 from rocfuse.checking.watchdog import Lost, Watched
 
 PATIENCE_SECONDS = 300.0
-"""For one case. Most take a few milliseconds, but far longer under a sanitizer."""
+"""The limit for one case. Most take a few milliseconds, but far longer under a sanitizer."""
 WORKER = (sys.executable, "-P", "-m", "rocfuse.checking.selftest.worker")
 
 

@@ -85,7 +85,7 @@ class Runs:
             self._rows = self._rows + np.arange(items // self._row)
 
     def read(self, data: Array) -> Array:
-        """From the last axis of `data`. The result has the axes (item, data's others, starts')."""
+        """Read the last axis of `data`. The result's axes are (item, data's others, starts')."""
         runs = self._table(data).take(self._rows, axis=-2).reshape(data.shape[:-1] + self._shape)
         return _items_first(runs)
 

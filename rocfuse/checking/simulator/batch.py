@@ -36,7 +36,7 @@ class Batch:
     grid: Dim3
     block: Dim3
     workgroups: Array
-    """Linear ids."""
+    """The linear id of each workgroup."""
     lds: Lds
     counters: Counters | None
     ordering: Ordering

@@ -69,7 +69,7 @@ class LaneOffsets(NamedTuple):
     """What can be known of the lanes' offsets alone, which is often worked out before a loop."""
 
     bytes: Array
-    """As the hardware takes them, unsigned."""
+    """The offsets are unsigned, as the hardware takes them."""
     wanted: Array | None
     """The lanes whose offset is below `_MOST_BYTES`, or None for all."""
     highest: int

@@ -33,7 +33,7 @@ class Code:
     closures: list[Closure]
     origins: list[str]
     registers: Registers
-    """To be copied for each batch, and to have the batch and the arguments put first."""
+    """Each batch copies these, and puts itself and the arguments first."""
 
 
 def link(steps: list[CodeStep], presets: dict[int, Any]) -> Code:

@@ -16,10 +16,10 @@ class Traffic:
 
 @dataclass
 class Counters:
-    """All zero unless the launch was asked to count."""
+    """These are all zero unless the launch was asked to count."""
 
     arguments: dict[int, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
-    """By position among the kernel's arguments."""
+    """The traffic of each kernel argument, by position."""
     lds_accesses: int = 0
     bank_conflict_cycles: int = 0
     """Cycles beyond those that the same accesses would take with no conflict."""

@@ -118,7 +118,7 @@ INSTRUCTIONS = (
 
 class _Operand(NamedTuple):
     matrices: Array
-    """In f32, with the axes (workgroup, wave, k, i or j)."""
+    """The result is f32, with the axes (workgroup, wave, k, i or j)."""
     unequal_copies: Array | None
     """Flags by (workgroup, wave, lane of a half-wave), if any lane's copy differs."""
 

@@ -15,7 +15,7 @@ from rocfuse.checking.simulator.chips import Chip
 from rocfuse.datatypes import Array
 
 Clock = Mapping[int, Array]
-"""By workgroup, a time for each thread: its earlier accesses are known. Never changed in place."""
+"""A time for each thread, by workgroup: its earlier accesses are known. Never mutate one."""
 
 
 def join(*clocks: Clock) -> Clock:
@@ -82,7 +82,7 @@ class Workgroup:
         self.acquired = Knowledge()
         self.sent: Clock = {}
         self.history: list[Event] = []
-        """Only for saying what a race lacks."""
+        """This is kept only to explain what a race lacks."""
         self._released = Knowledge()
         self._released_at = np.zeros(threads, np.int64)
         """When each thread last released its own accesses."""

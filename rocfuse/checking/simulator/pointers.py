@@ -29,7 +29,7 @@ class Pointer(NamedTuple):
     memory: Any
     """Flags, a global buffer or a view of LDS."""
     offset: Array = uniform(0)
-    """In bytes."""
+    """The offset counts bytes."""
 
     @property
     def name(self) -> str:

@@ -77,7 +77,7 @@ def fma_f32(a: Array, b: Array, c: Array) -> Array:
 
 
 def fma_narrow(a: Array, b: Array, c: Array) -> Array:
-    """For any type up to f32; `a` and `b` come widened to f64."""
+    """This works for any type up to f32. `a` and `b` come widened to f64."""
     return convert_float(_to_odd(*_two_sum(a * b, to_f64(c))), c.dtype)
 
 

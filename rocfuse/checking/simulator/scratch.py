@@ -22,7 +22,7 @@ class _Touches(NamedTuple):
 
     offsets: Array
     groups: Array
-    """Positions in the batch."""
+    """The position of each one's workgroup in the batch."""
     threads: Array
     who: Array
 

@@ -25,12 +25,12 @@ class Pure:
 
     function: Function
     conversions: tuple[Conversion | None, ...] = ()
-    """Applied first to the leading operands, but for None. Ops that convert alike share it."""
+    """Conversions of the leading operands, or None. Ops that convert alike share the result."""
 
 
 @dataclass(frozen=True)
 class Effect:
-    """As `Pure`, but the function takes the batch first, and may raise a Violation."""
+    """Like `Pure`, but the function takes the batch first, and may raise a Violation."""
 
     function: Function
     conversions: tuple[Conversion | None, ...] = ()

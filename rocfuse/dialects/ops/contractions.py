@@ -25,9 +25,9 @@ from rocfuse.extents.symbolic import as_divisor, possibly
 
 _LEAST_CHANNEL_VECTOR = 4
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"
-"""On a conv: sum over channels fastest, which suits weights packed channels-last."""
+"""Marks a conv that sums over channels fastest, which suits weights packed channels-last."""
 SCALE = "rocfuse.scale"
-"""On a float matmul: a factor for the sums, applied before they are rounded."""
+"""A float matmul's factor for its sums, applied before they are rounded."""
 
 
 def _matrices(op: Op) -> tuple[Shape, Shape]:

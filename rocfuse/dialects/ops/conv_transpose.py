@@ -127,7 +127,7 @@ def _element(op: Op, site: Site) -> Element:
 
 
 def _factor(op: Op, number: int, axes: tuple[Index, ...], exists: Mask) -> Element:
-    """Zero outside the input. The site's mask is left out: it would tie a weight to a pixel."""
+    """Read zero outside the input. The site's mask is omitted: it would tie a weight to a pixel."""
     shape = op.types[number].shape
     inside = mask_of(*exists, *(c for axis, n in zip(axes, shape) for c in within(axis, n)))
     term: Term = yield Read(number, Position.at(shape, axes), inside)

@@ -26,7 +26,7 @@ from rocfuse.elements.value import Value, select
 
 ONNX_BOOL = 9
 CHECK = "rocfuse.check"
-"""On a cast of weights: refuse to load them on "overflow", or if they leave the type's "range"."""
+"""Makes a cast refuse to load weights on "overflow", or if they leave the type's "range"."""
 ARROW = Syntax(separator="->")
 
 

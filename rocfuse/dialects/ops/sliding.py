@@ -14,7 +14,7 @@ ATTRIBUTES = dict.fromkeys(("kernel_shape", "strides", "pads", "dilations"), Att
 
 @dataclass(frozen=True)
 class Slide:
-    """One spatial axis."""
+    """The window's geometry along one spatial axis."""
 
     extent: int
     taps: int

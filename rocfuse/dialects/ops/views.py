@@ -153,7 +153,7 @@ def sliced(extent: int, start: int, end: int, step: int) -> tuple[int, int]:
 
 
 def _is_negative(bound: int) -> int:
-    """1 or 0. A range for one symbol settles it; for several, no ranges would say what is meant."""
+    """Return 1 or 0. One symbol's range decides it; for several, no ranges could express it."""
     return least(greatest(-bound, 0), 1) if len(symbols_in(bound)) > 1 else decided(bound < 0)
 
 

@@ -29,11 +29,11 @@ class Inexpressible(Exception):
 
 @dataclass(slots=True)
 class Parts:
-    """One op, as fragments of text."""
+    """The text fragments of one op."""
 
     values: dict[str, list[str]] = field(default_factory=dict)
     types: dict[str, list[str]] = field(default_factory=dict)
-    """Like `values`, by group. Types that the syntax implies may be missing."""
+    """The types by group, like `values`. Those that the syntax implies may be missing."""
     named: dict[str, str] = field(default_factory=dict)
     """The attributes that have a place of their own in the syntax."""
     dictionary: list[str] = field(default_factory=list)
@@ -50,7 +50,7 @@ BODY = "\1"
 class Directive(ABC):
     @abstractmethod
     def read(self, cursor: Cursor, parts: Parts) -> None:
-        """Raises Malformed."""
+        """Read this piece, or raise Malformed."""
 
     @abstractmethod
     def write(self, parts: Parts) -> str:

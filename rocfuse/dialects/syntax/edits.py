@@ -16,7 +16,7 @@ class Edit(NamedTuple):
 
 
 class Lines:
-    """Between offsets and MLIR's lines and columns, which count from 1."""
+    """Converts between offsets and MLIR's lines and columns, which count from 1."""
 
     def __init__(self, text: str) -> None:
         self._starts = list(accumulate((len(line) + 1 for line in text.split("\n")), initial=0))
@@ -36,7 +36,7 @@ class Edited:
         self.original = original
         self._edits = [Edit(0, 0, ""), *sorted(edits)]
         self._starts = []
-        """Of each edit's replacement, in `text`."""
+        """Where each edit's replacement starts in `text`."""
         pieces, copied, growth = [], 0, 0
         for start, end, replacement in self._edits:
             pieces += [original[copied:start], replacement]

@@ -29,7 +29,7 @@ class Slot:
     least: int = 1
     most: int | None = 1
     type: str | None = None
-    """Where the syntax implies it."""
+    """This is set where the syntax implies the type."""
 
     def holds(self, size: int) -> bool:
         return self.least <= size and (self.most is None or size <= self.most)
@@ -39,7 +39,7 @@ class Slot:
 class Form:
     name: str
     slots: tuple[Slot, ...]
-    """In the order of the generic form."""
+    """The operands in the order of the generic form."""
     directives: tuple[Directive, ...]
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     segments: bool = False
@@ -65,7 +65,7 @@ class Form:
         return any(isinstance(directive, Results) for directive in self.directives)
 
     def sizes_of_custom(self, counts: Mapping[str, int], results: int) -> Sizes:
-        """From the number of operands written in each group. Raises Error if they do not fit."""
+        """Work out sizes from each group's operand count. Raise Error if they do not fit."""
         filled = {}
         for group, slots in self.groups.items():
             count = counts.get(group, 0)
@@ -82,7 +82,7 @@ class Form:
         return sizes
 
     def sizes_of_generic(self, operands: int, results: int) -> Sizes | None:
-        """For an op without `operandSegmentSizes`. None if they do not fit, or fit in two ways."""
+        """Infer absent `operandSegmentSizes`. Return None unless they fit in exactly one way."""
         outs = self.groups.get(OUTS, [])
         others = self.slots[: len(self.slots) - len(outs)]
         if outs and results:
@@ -105,7 +105,7 @@ class Form:
         )
 
     def slot_of_each(self, sizes: Sequence[int]) -> list[Slot]:
-        """For each operand of the generic form."""
+        """The slot of each operand of the generic form."""
         return [slot for slot, size in zip(self.slots, sizes) for _ in range(size)]
 
 

@@ -12,13 +12,13 @@ from rocfuse.dialects.syntax.text import WHITESPACE, Cursor, Malformed, token
 from rocfuse.errors import Error
 
 MOST_NESTING = 256
-"""Of brackets, counting those that aliases stand for."""
+"""The deepest nesting of brackets, counting those that aliases stand for."""
 MOST_OPERATORS = 1024
-"""In one affine expression."""
+"""The most operators in one affine expression."""
 MOST_EXPANSIONS = 2**24
-"""Of aliases, within one alias."""
+"""The most alias expansions within one alias."""
 MOST_DIGITS = 1024
-"""In one number. MLIR's time grows much faster than their count."""
+"""The most digits in one number. MLIR's time grows much faster than their count."""
 
 _STEPS = bytes(1 if chr(n) in "([{<" else 255 if chr(n) in ")]}>" else 0 for n in range(256))
 _OPERATORS = bytes(1 if chr(n) in "+-*" else 2 if chr(n) in ",:=" else 0 for n in range(256))
@@ -39,7 +39,7 @@ class _Alias(NamedTuple):
 
 
 def check(cursor: Cursor) -> None:
-    """Raises Malformed."""
+    """Raise Malformed if the text exceeds a limit."""
     masked = cursor.masked
     offsets, depths = _brackets(masked)
     too_deep = offsets[depths > MOST_NESTING]

@@ -53,7 +53,7 @@ class _Generic:
     """What follows the operands and any region in MLIR's own printout."""
 
     attributes: dict[str, str]
-    """Whole entries, by name."""
+    """The whole text of each entry, by name."""
     types: list[str]
     results: list[str]
     signature: str

@@ -43,7 +43,7 @@ def parse(source: str | bytes, filename: str, context: ir.Context) -> ir.Module:
 
 
 def _as_text(data: bytes, filename: str) -> str:
-    """One character for each byte, since MLIR counts columns in bytes."""
+    """Decode one character for each byte, since MLIR counts columns in bytes."""
     if data.isascii():
         return data.decode()
     # Files that were joined have a byte order mark at the start of each.

@@ -93,7 +93,7 @@ class Cursor:
         raise self.complaint(f"expected {what}")
 
     def complaint(self, message: str) -> Malformed:
-        """At the next token."""
+        """Make an error that points at the next token."""
         self.accept(_SPACE)
         return Malformed(message, self.at)
 

@@ -24,7 +24,7 @@ _ANGLE, _END_OF_BRACE, _END_OF_ANGLE, _REGIONS = (token(re.escape(mark)) for mar
 
 
 def translate(cursor: Cursor) -> list[Edit]:
-    """Raises Malformed."""
+    """Return the edits that give the generic form, or raise Malformed."""
     return list(_ToGeneric(cursor).edits())
 
 
@@ -66,7 +66,7 @@ class _ToGeneric:
             self.bodies_close = False
 
     def _custom(self, name: str, start: int) -> list[Edit]:
-        """One edit, or for an op with a region, one to either side of that."""
+        """Return one edit, or for an op with a region, one on either side of the region."""
         cursor = self.cursor
         if start and _NAME_CHARACTER.match(cursor.masked, start - 1):
             return []

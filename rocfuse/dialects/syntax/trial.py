@@ -13,9 +13,9 @@ from rocfuse import isolation, mlir
 from rocfuse.mlir import ir
 
 SECONDS = 20
-"""Of CPU time, and one more for each MiB of input."""
+"""The CPU time limit. Each MiB of input adds one second."""
 BYTES = 2 << 30
-"""Of memory, and 64 more for each byte of input."""
+"""The memory limit. Each byte of input adds 64 bytes."""
 
 
 def crash_on(text: bytes) -> str | None:

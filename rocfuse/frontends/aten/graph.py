@@ -34,7 +34,7 @@ class Real:
     arguments: tuple[Any, ...]
 
     def value(self) -> float:
-        """Once its extents are numbers."""
+        """Evaluate it. Its extents must be numbers by now."""
         numbers = (x.value() if isinstance(x, Real) else x for x in self.arguments)
         return _FUNCTIONS[self.function](*numbers)
 
@@ -52,11 +52,11 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
 @dataclass(frozen=True)
 class Node:
     operator: str
-    """With its overload, as in `add.Tensor`. The default overload has no suffix."""
+    """The name includes the overload, as in `add.Tensor`. The default overload has no suffix."""
     arguments: tuple[Any, ...]
     """In the schema's order: Values, numbers, extents, Reals, strings, None, and tuples of such."""
     type: TensorType
-    """Of the first result, even if nothing uses that."""
+    """The type of the first result, even if nothing uses that."""
     results: tuple[Value | None, ...]
     """None stands for a result that nothing uses."""
 
@@ -65,7 +65,7 @@ class Node:
 class Input:
     value: Value
     strides: Shape | None
-    """In elements. None makes it a weight, which the Program packs when it is bound."""
+    """Strides count elements. None makes it a weight, which the Program packs when it is bound."""
 
     @property
     def name(self) -> str:
@@ -95,7 +95,7 @@ class TooGeneral(Error):
 
 
 def key(record: Node | Graph) -> str:
-    """Without the symbols' typical values, so that the sizes of the first call do not matter."""
+    """Leave out the symbols' typical values, so that the first call's sizes do not matter."""
     return re.sub(r"\[(\d+):\d+:(\d+)\]", r"[\1:\2]", repr(record))
 
 

@@ -88,7 +88,7 @@ def _settled(record: Record, convert: Callable[[Record, Mapping[str, int]], T]) 
 
 
 def _symbols_to_fix(graph: Graph) -> list[str]:
-    """As few as let each node be converted by itself, or all if no single node is at fault."""
+    """The fewest symbols that let each node convert alone, or all if no one node is at fault."""
     fixed: dict[str, int] = {}
     for node in graph.nodes:
         if not _is_convertible(node, fixed):

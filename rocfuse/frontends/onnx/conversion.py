@@ -37,7 +37,7 @@ class Failed:
 
 FAILED = Failed()
 Slot = Value | Failed | None
-"""None: an optional input that was left out."""
+"""None stands for an optional input that was left out."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Frame:
     values: ChainMap[str, Slot | Initializer]
     opsets: Mapping[str, int]
     attributes: schemas.Attributes
-    """Those of the enclosing function's call."""
+    """The attributes of the enclosing function's call."""
     wanted: Collection[int] | None = None
     """The outputs that the caller reads, if not all. A placeholder is given for each other."""
     prefix: str = ""
@@ -71,7 +71,7 @@ class Conversion:
         self._nodes_seen = 0
 
     def run(self, inputs: Mapping[str, Slot]) -> list[Slot]:
-        """The graph's outputs."""
+        """Convert the graph and return its outputs."""
         frame = Frame(self._model.graph, ChainMap(dict(inputs)), schemas.opsets_of(self._model), {})
         stack = [self._walk(frame)]
         answer: Any = None

@@ -16,11 +16,11 @@ Body = onnx.GraphProto | onnx.FunctionProto
 @dataclass(frozen=True)
 class Needs:
     nodes: list[onnx.NodeProto]
-    """In the body's order, but each after those that it reads: edited models are often unsorted."""
+    """The body's order, but each node follows those it reads: edited models are often unsorted."""
     names: set[str]
     """The values that are read, by those nodes or as outputs."""
     captured: set[str]
-    """Those of them that come from an enclosing graph."""
+    """The needed names that come from an enclosing graph."""
 
 
 def needs(body: Body, wanted: Iterable[int]) -> Needs:

@@ -61,7 +61,7 @@ def load_model(model: Model) -> onnx.ModelProto:
 
 
 def files_named_in(model: onnx.ModelProto) -> set[str]:
-    """By any tensor, even one that nothing reads."""
+    """The files that any tensor names, even one that nothing reads."""
     tensors = (x for x in _tensors_in(model) if x.data_location == _Proto.EXTERNAL)
     names = (x.value for tensor in tensors for x in tensor.external_data if x.key == "location")
     return {name for name in names if isinstance(name, str)}

@@ -34,7 +34,7 @@ class SubgraphCall:
     may_fail: bool = False
     """If so, a body that cannot be converted is answered with no outputs."""
     is_certain: bool = True
-    """False for a branch that may not be taken."""
+    """This is false for a branch that may not be taken."""
 
 
 Calls = Generator[SubgraphCall, list[Value], Results]
@@ -46,7 +46,7 @@ class Rule:
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
     """The supported values of attributes, which are checked even when the inputs are unknown."""
     defaults: Mapping[str, Any] | None = None
-    """For an op that ONNX has no schema for: every attribute that it may have."""
+    """Every attribute that the op may have, if ONNX has no schema for it."""
     covers: Callable[[Node], bool] = lambda _: True
     """A node that the rule does not cover is expanded by ONNX's own definition of its op."""
     unread: Callable[[Mapping[str, Any], int, list[int]], Collection[int]] = lambda *_: ()
@@ -60,9 +60,9 @@ class Node:
     """The opset in which the op last changed."""
     inputs: list[Value | None]
     output_names: Sequence[str]
-    """Empty for one that nothing reads."""
+    """The name is empty for an output that nothing reads."""
     attributes: Mapping[str, Any]
-    """As Python values, with the schema's defaults."""
+    """The attributes as Python values, with the schema's defaults."""
     schema: onnx.defs.OpSchema | None
     initializers: Initializers
     is_certain: bool = True
@@ -116,7 +116,7 @@ class Node:
         return self.constant(number).item()
 
     def extent(self, number: int) -> int:
-        """One integer, which may be symbolic."""
+        """Read an input as one integer, which may be symbolic."""
         if self.input(number).dtype.is_float or possibly(self.input(number).size != 1):
             return int(self.scalar(number))
         return _extent(self.elements(number).item())
@@ -152,7 +152,7 @@ def _extent(element: Any) -> int:
 
 
 def in_f32(convert: Callable[[Node], Tensor]) -> Callable[[Node], Tensor]:
-    """For a rule of several steps: 16-bit floats are rounded once, at the end."""
+    """Wrap a rule of several steps, so that 16-bit floats are rounded once, at the end."""
     return lambda node: cast(convert(node.widened()), node.x.dtype)
 
 

@@ -14,7 +14,7 @@ from rocfuse.frontends.onnx.node import Node, Rule
 from rocfuse.frontends.vocabulary.tensors import Tensor
 
 OLDEST_OPSET = 7
-"""Before it, broadcasting followed other rules. An op that it left unchanged may be older."""
+"""Earlier opsets broadcast by other rules. An op that this one left unchanged may be older."""
 NEWEST_OPSET = 29
 """The last that the rules were written against."""
 

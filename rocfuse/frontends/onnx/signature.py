@@ -14,7 +14,7 @@ from rocfuse.frontends.symbols import Symbols, unnamed
 from rocfuse.frontends.vocabulary.tensors import require_representable
 
 Extents = list[int | str]
-"""As declared: numbers and the names of symbols."""
+"""The declared extents: numbers and the names of symbols."""
 
 _ANONYMOUS = "?"
 

@@ -18,7 +18,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def parse_model(contents: bytes) -> onnx.ModelProto:
-    """Raises DecodeError. `raw_data_of` gives what was left out."""
+    """Parse a model, or raise DecodeError. `raw_data_of` gives the data that was left out."""
     model = onnx.ModelProto()
     try:
         _merge(model, memoryview(contents), 0, len(contents), 0)
@@ -63,7 +63,7 @@ def _merge(message: Any, data: memoryview, start: int, end: int, depth: int) -> 
 
 
 def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each one's number, and where it starts, where its value starts and where it ends."""
+    """Yield each large field's number, start, start of its value, and end."""
     while at < end:
         start = at
         tag, at = _varint(data, at, end)
@@ -83,7 +83,7 @@ def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, in
 
 
 def _varint(data: memoryview, start: int, end: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Return the varint's value, and where it ends."""
     value = 0
     for at in range(start, min(start + 10, end)):
         value |= (data[at] & 0x7F) << 7 * (at - start)

@@ -25,7 +25,7 @@ def is_unnamed(value_type: ir.Type) -> bool:
 class Facts:
     build: Builder
     numbers: dict[ir.Value, int] = field(default_factory=dict)
-    """Indices and other scalars."""
+    """The known values of indices and other scalars."""
     elements: dict[ir.Value, Array] = field(default_factory=dict)
     """Small tensors that are computed from extents."""
     failures: dict[ir.Value, Error] = field(default_factory=dict)

@@ -85,7 +85,7 @@ def _concat(op: ir.Operation, _: Tensor, facts: Facts) -> Tensor:
 
 
 def _box(op: ir.Operation, tensors: int, facts: Facts) -> list[list[int]]:
-    """Offsets, sizes and strides."""
+    """Return the offsets, sizes and strides."""
     operands = iter(list(op.operands)[tensors:])
     names = ("static_offsets", "static_sizes", "static_strides")
     return [_filled(op.attributes[name], operands, facts) for name in names]

@@ -18,7 +18,7 @@ PREFIX = "tosa."
 
 _FAMILIES = (elementwise, layout, reductions, windows, quantized)
 RULES = MappingProxyType({name: rule for f in _FAMILIES for name, rule in f.RULES.items()})
-"""By the op's name without its prefix."""
+"""The rules, by the op's name without its prefix."""
 
 
 def convert(function: ir.Operation) -> list[Error]:

@@ -27,7 +27,7 @@ def declared_type(value: ir.Value) -> TensorType:
 
 
 def static_type(value: ir.Value) -> TensorType:
-    """Its extents may be symbolic, but none is a `?` without a name."""
+    """The extents may be symbolic, but none is a `?` without a name."""
     if not (tensor := declared_type(value)).is_static:
         raise Unsupported(f"has the dynamic shape {tensor}")
     return tensor
@@ -52,7 +52,7 @@ class TosaNode:
 
     @property
     def result(self) -> TensorType:
-        """For idioms. A rule must do without its shape, since it is also run to find that."""
+        """This is for idioms. A rule must do without the shape, as it is also run to find it."""
         return static_type(self.operation.results[0])
 
     @property
@@ -81,7 +81,7 @@ class TosaNode:
         return TosaNode(operation, self.build)
 
     def as_hip_constant(self) -> ir.Value:
-        """Of a `tosa.const`. The two ops share their data."""
+        """Convert a `tosa.const`. The two ops share their data."""
         values = self.operation.attributes["values"]
         if values.type != mlir.tensor_type(self.result):
             raise Unsupported(f"holds {values.type} for a result of {self.result}")

@@ -24,7 +24,7 @@ def unbatched(node: TosaNode, x: ir.Value) -> ir.Value:
 
 
 def product(node: TosaNode, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Of two tensors of rank 3. A lone right matrix is given as weights are elsewhere."""
+    """Multiply two tensors of rank 3. A lone right matrix is given as weights are elsewhere."""
     batch, *matrix = static_type(b).shape
     return node.apply("hip.matmul", a, node.build.reshape(b, matrix) if batch == 1 else b)
 

@@ -58,7 +58,7 @@ def emit_module(
 def emit(
     builder: Builder, arguments: Mapping[Tensor, ir.Value], outputs: Sequence[Tensor]
 ) -> list[ir.Value]:
-    """Into a function that exists, at the insertion point."""
+    """Emit into an existing function, at the insertion point."""
     emitter = _Emitter(builder, dict(arguments))
     for x in bottom_up(outputs, lambda x: x.operands):
         if x.step is not None:

@@ -70,7 +70,7 @@ def _widened(x: Array) -> Array:
 
 
 def _rounded_to_odd(x: Array) -> Array:
-    """To f32, such that rounding again to bf16 gives what rounding once would."""
+    """Round to f32 so that rounding again to bf16 gives what rounding once would."""
     near = x.astype(np.float32)
     towards_zero = near.view(np.uint32) - (np.abs(near) > np.abs(x))
     return np.asarray(towards_zero | (near != x), np.uint32).view(np.float32)

@@ -51,7 +51,7 @@ def attend(
     diagonal: int | None = None,
     zero_hidden_rows: bool = False,
 ) -> Tensor:
-    """With a `diagonal` it is causal. The scale is by default 1/√size."""
+    """A `diagonal` makes the attention causal. The default scale is 1/√size."""
     require(q.rank == k.rank == 4, f"needs queries and keys with heads, not {q.type} and {k.type}")
     causal = diagonal is not None and possibly(diagonal < k.shape[2] - 1)
     return apply(

@@ -85,7 +85,7 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def repeat(x: Tensor, axis: int, times: int) -> Tensor:
-    """Each element `times` times in a row."""
+    """Repeat each element `times` times in a row."""
     before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     copies = expand(unsqueeze(x, axis + 1), (*before, extent, times, *after))
     return reshape(copies, (*before, extent * times, *after))

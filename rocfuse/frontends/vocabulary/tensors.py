@@ -28,11 +28,11 @@ class Tensor:
     known: Array | None = None
     step: TensorOp | None = None
     name: str | None = None
-    """Of a parameter or a graph input."""
+    """The name of a parameter or a graph input."""
     weights: Array | None = None
     """A parameter's contents. Other values may be bound later, so rules leave them unread."""
     number: int = 0
-    """Which of its step's results it is."""
+    """The index of this tensor among its op's results."""
     expressions: Array | None = None
     """The elements of a small tensor that follows from the symbols, as `shape_folding` has them."""
 
@@ -158,7 +158,7 @@ def constant(values: ArrayLike, dtype: DType | None = None) -> Tensor:
 
 
 def integers(numbers: ArrayLike) -> Tensor:
-    """They may be symbolic."""
+    """Make a tensor of integers, which may be symbolic."""
     array = np.asarray(numbers)
     if array.dtype == object and symbols_in(*array.flat):
         return _extents(array, DType.I64)
@@ -183,7 +183,7 @@ def apply(
 
 
 def result_of(step: TensorOp) -> Tensor:
-    """Folded, if its inputs allow."""
+    """The op's result, folded if its inputs allow."""
     arrays = [x.elements for x in step.inputs if x is not None]
     known = [array for array in arrays if array is not None]
     tensor, folded = step.result, None

@@ -74,7 +74,7 @@ class GrowingMemory:
 
 
 def successor(driver: Driver, outgrown: int, size: int, purpose: str) -> Memory:
-    """With room to spare if there is any, so that a size that creeps up seldom allocates."""
+    """Leave room to spare if possible, so that a size that creeps up seldom allocates."""
     if (roomy := outgrown + outgrown // 2) > size:
         with suppress(OutOfMemory):
             return Memory(driver, roomy, purpose)

@@ -20,7 +20,7 @@ def add_device_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def present_gpu(device: str | None) -> "Driver":
-    """With no `device` named, AMD's comes first."""
+    """If no `device` is named, an AMD GPU comes first."""
     from rocfuse.runtime.gpu.devices import open_driver
 
     if device is not None:

@@ -18,7 +18,7 @@ _ABILITIES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command has no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -176,7 +176,7 @@ def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
 
 
 def _edge_rows(edges: list["Edge"], ops: Mapping[str, "SourceOp"]) -> Iterator[tuple[object, ...]]:
-    """One row for all the edges between the same two kinds of op, as a model's layers repeat."""
+    """Merge all edges between the same two kinds of op into one row, as a model's layers repeat."""
     alike = defaultdict(list)
     for edge in edges:
         alike[ops[edge.producer].name, ops[edge.consumer].name].append(edge)

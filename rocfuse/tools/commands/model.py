@@ -107,7 +107,7 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
 
 
 def is_program(path: Path) -> bool:
-    """By its name, or else by the mark that starts every zip file."""
+    """Decide by the file's name, or else by the mark that starts every zip file."""
     if path.suffix == ".rocfuse":
         return True
     try:

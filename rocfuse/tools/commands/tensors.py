@@ -132,7 +132,7 @@ def _read(path: Path, name: str, tensor: TensorType) -> Array:
 
 
 def plain(array: Array) -> Array:
-    """In a type that NumPy has by itself."""
+    """Convert to a type that NumPy has by itself."""
     return array.astype(np.float32) if array.dtype == DType.BF16.numpy else array
 
 

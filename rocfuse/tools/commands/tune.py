@@ -81,7 +81,7 @@ def microseconds(seconds: float | None) -> str:
 
 
 def brief(config: str, default: str) -> str:
-    """Without the many keys of a tiled config that are the same in the default."""
+    """Leave out the many keys of a tiled config that are the same in the default."""
     if config == default:
         return "the default"
     if not config.startswith(("gemm:", "attn:")):

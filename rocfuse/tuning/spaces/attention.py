@@ -19,9 +19,9 @@ from rocfuse.tuning.spaces.contraction import covering
 
 _EXTENTS = (16, 32, 64, 128, 256)
 _MOST_SUMS = 192
-"""Of one thread. More would leave no registers for the fragments."""
+"""The most accumulators in one thread. More would leave no registers for the fragments."""
 _MOST_SHARING_SUMS = 112
-"""Of a thread whose wave is held to half of a SIMD's registers."""
+"""The limit for a thread whose wave is held to half of a SIMD's registers."""
 _SOFTMAX_INSTRUCTIONS = 8
 _MATRIX_EFFICIENCY = 0.5
 

@@ -48,12 +48,12 @@ def _other_instructions(default: GemmConfig, target: Architecture) -> Iterator[G
 
 
 def covering(extents: tuple[int, ...], size: int) -> list[int]:
-    """Up to the first that holds all of `size`."""
+    """Keep the extents up to the first that holds all of `size`."""
     return [x for x, before in zip(extents, (0, *extents)) if before < size]
 
 
 def _tiles(product: MatmulShape, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
-    """Those in which every wave has work."""
+    """Yield the tiles in which every wave has work."""
     depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
     sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
     for m, n, k, waves, layers, size in itertools.product(

@@ -16,7 +16,7 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
 
 RAGGED, DEEP = (70, 45, 299), (512, 512, 8192)
-"""M, N and K."""
+"""Each holds M, N and K."""
 
 MODES = {
     "tiles": {},

@@ -12,7 +12,7 @@ from rocfuse.datatypes import DType
 from rocfuse.dialects.table import TABLE
 
 _MOST_CALLS = 6
-"""Of one row. The test suite makes every call on the simulator; this has a minute to compile."""
+"""The most calls of one row. The test suite makes them all; this has a minute to compile."""
 _FIRST_TYPES = (DType.F32, DType.F16, DType.BF16, DType.I32, DType.I64, DType.UI8, DType.F64)
 
 
@@ -40,7 +40,7 @@ def _sample(name: str) -> list[Case]:
 
 
 def _casts() -> list[Case]:
-    """Each pair of the common types: a conversion is a different instruction for each."""
+    """Cast between each pair of common types, since each uses a different instruction."""
     pairs = {
         (DType.of(case.arrays[0].dtype), case.attributes["result"].dtype): case
         for case in reversed(list(cases_of("hip.cast")))

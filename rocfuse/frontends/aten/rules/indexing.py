@@ -37,7 +37,7 @@ class _Lookup:
     """The tensor with its axes in `order`, and those that are indexed made one."""
     axis: int
     places: Tensor
-    """Counted from the start, and checked axis by axis, if they are made from several arrays."""
+    """If made from several arrays, these count from the start and are checked axis by axis."""
     is_joint: bool
 
 

@@ -50,7 +50,7 @@ def _standing(x: Operand) -> tuple[int, int, DType]:
 
 
 def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
-    """No dims means all axes. A 0-d tensor has none, though PyTorch lets one be named."""
+    """An empty `dims` means all axes. A 0-d tensor has none, though PyTorch lets one be named."""
     dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(axis_of(x, dim) for dim in dims) if x.rank else []
 

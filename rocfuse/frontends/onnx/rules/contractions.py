@@ -25,7 +25,7 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
 def matmul(a: Tensor, b: Tensor, *, scale: float = 1.0) -> Tensor:
-    """As NumPy's: a vector is a row on the left and a column on the right."""
+    """Multiply as NumPy does: a vector is a row on the left and a column on the right."""
     left, right = unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b
     attributes: dict[str, Any] = {SCALE: scale}
     product = apply("hip.matmul", left, right, **attributes)
@@ -65,7 +65,7 @@ class _Labelled:
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
     def arranged(self, *groups: Sequence[str]) -> Tensor:
-        """With one axis for each group of labels."""
+        """Transpose and reshape to one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         return reshape(transpose(self.x, order), [math.prod(self.extents(g)) for g in groups])
 
@@ -83,7 +83,7 @@ def _labels(term: str, rank: int) -> list[str]:
 
 
 def _operand(x: Tensor, labels: list[str], extents: dict[str, int]) -> _Labelled:
-    """Without the axes that broadcast, and with a diagonal for each repeated label."""
+    """Drop the axes that broadcast, and take a diagonal for each repeated label."""
     axes = [axis for axis, label in enumerate(labels) if x.shape[axis] == extents[label]]
     x, labels = reshape(x, [x.shape[axis] for axis in axes]), [labels[axis] for axis in axes]
     while repeated := next((label for label in labels if labels.count(label) > 1), None):

@@ -93,7 +93,7 @@ def _zeros(tensor: TensorType, *counts: int) -> Tensor:
 
 
 def _loop_outputs(body: onnx.GraphProto, count: int, wanted: list[int]) -> set[int]:
-    """Those of the body that are needed, where `count` values are carried."""
+    """The outputs of the body that are needed, where `count` values are carried."""
     return with_carried(body, [0, *(1 + n for n in wanted)], {1 + n: 2 + n for n in range(count)})
 
 

@@ -29,7 +29,7 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, intege
 
 
 def _overhang(slide: Slide) -> int:
-    """By how much the window is known to be longer than the padded input."""
+    """How much longer than the padded input the window is known to be."""
     excess = slide.reach - slide.extent - slide.lead - slide.trail
     return 0 if symbols_in(excess) else max(excess, 0)
 
@@ -70,7 +70,7 @@ def _pool(mode: int, node: Node) -> list[Tensor]:
 
 
 def _places_of_maxima(x: Tensor, y: Tensor, slides: Sequence[Slide], by_columns: int) -> Tensor:
-    """Of the first in each window, as offsets into all of `x`."""
+    """Find the first maximum in each window, as an offset into all of `x`."""
     windows, peaks, offsets, inside = x, y, integers(0), constant(True)
     for number, (slide, count) in enumerate(zip(slides, y.shape[2:])):
         taps = iota(slide.taps) * slide.dilation - slide.lead

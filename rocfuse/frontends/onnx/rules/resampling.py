@@ -82,7 +82,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
 
 
 def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_ResizedAxis]:
-    """All but the `symbolic` ones."""
+    """Describe every axis except the `symbolic` ones."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
     is_fixed = np.array([axis not in symbolic for axis in numbers])

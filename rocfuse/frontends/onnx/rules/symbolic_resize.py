@@ -35,7 +35,7 @@ class Resized:
 
 
 def open_axes(node: Node) -> dict[int, Resized]:
-    """By their numbers."""
+    """The resized axes that depend on a symbol, by number."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
     old = [x.shape[axis] for axis in numbers]

@@ -167,7 +167,7 @@ class Attention(Schedule):
         return {**dict(zip(self.formulas.space, places)), self.weight.score.var: ZERO}
 
     def _visible(self, thread: Thread, corner: _Corner, segment: Segment) -> Segment:
-        """Without the tiles of keys that the causal rule hides from every row, but never empty."""
+        """Skip the tiles of keys that causality hides from every row, but keep at least one."""
         if (last_key := self.masks.last_key(corner)) is None:
             return segment
         reached = last_key // self.config.n + 1 - segment.first

@@ -61,7 +61,7 @@ class Slices:
         return {**self.corner, self.var: self.thread.once((self, step), narrowed) * self.depth}
 
     def request(self, step: Index) -> Registers:
-        """In the order of the loop's own requests, or its waits would have to allow for both."""
+        """Keep the order of the loop's own requests, or its waits would have to allow for both."""
         registers = {}
         for x, share in self.held:
             registers[x, share] = self._request(x, share, step)

@@ -21,7 +21,7 @@ WORDS_AT_ONCE = 8
 
 _MOST_REGISTERS = 255
 _OTHER_REGISTERS = 56
-"""For addresses, the states being multiplied, and the gates' arithmetic."""
+"""These registers hold addresses, the states being multiplied, and the gates' arithmetic."""
 _POINTER_REGISTERS = 4
 """The extra registers needed where global addresses have no scalar base."""
 
