@@ -1,6 +1,6 @@
 """A chart and Markdown tables from the results of `gpu.py --json`.
 
-python benchmarks/chart.py results.json -o docs/speedup.svg
+python benchmarks/chart.py results.json -o docs/reference/speedup.svg
 """
 
 import json

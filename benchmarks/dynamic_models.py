@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 from recurrence import Layer
 
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 Point = tuple[int, ...]
 """A value for each of a model's symbols."""

@@ -29,16 +29,16 @@ from workloads.contractions import MEDIUM, WORKLOADS
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import graph
-from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.lowering.gemm_defaults import gemm_config
-from rocfuse.lowering.gemm_model import NVIDIA, Constants, modelled_seconds
+from rocfuse.lowering.families.gemm.defaults import gemm_config
+from rocfuse.lowering.families.gemm.model import NVIDIA, Constants, modelled_seconds
 from rocfuse.storage.database import Database
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning.bundle import Bundle
+from rocfuse.types.datatypes import DType
 
 FOLDER = Path(__file__).parent / "measurements"
 HELD_OUT = ("vit",)

@@ -17,7 +17,7 @@ from workloads import Workload, streaming
 import rocfuse
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.runtime.manifest import Launch, Manifest
+from rocfuse.runtime.format.manifest import Launch, Manifest
 from rocfuse.targets.architectures import architecture
 
 _SAMPLE = 30

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import rocfuse
-from rocfuse.datatypes import DType, TensorType
+from rocfuse.types.datatypes import DType, TensorType
 
 F16, F32, I8, I64 = DType.F16, DType.F32, DType.I8, DType.I64
 TABLE_ROWS = 262144

@@ -9,7 +9,7 @@ import numpy as np
 from usage import measured
 
 import rocfuse
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 TOLERANCE = {"f32": 1e-4, "f16": 1e-2}
 """Of the largest error, as a share of the largest expected value."""

@@ -6,7 +6,7 @@ import numpy as np
 from support.simulated_kernels import gemm_ir
 
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 
 def gmacs_per_second(unit: str, m: int, n: int, k: int) -> float:

@@ -12,7 +12,8 @@ import rocfuse
 @contextmanager
 def through_registers() -> Iterator[None]:
     """Every candidate for a default gets `useAsyncCopy=0`, and the search is otherwise the same."""
-    from rocfuse.lowering import attention_defaults, gemm_defaults
+    from rocfuse.lowering.families.attention import defaults as attention_defaults
+    from rocfuse.lowering.families.gemm import defaults as gemm_defaults
 
     tiles, ruled = gemm_defaults._tile_configs, attention_defaults.ruled_config
     with (

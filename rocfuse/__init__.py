@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rocfuse import version as version
-from rocfuse.errors import Error
+from rocfuse.support import version as version
+from rocfuse.support.errors import Error
 
 if TYPE_CHECKING:
-    from rocfuse.compiler import compile
+    from rocfuse.driver.compiler import compile
     from rocfuse.runtime.program import Program, load
     from rocfuse.tuning.tuner import tune
 
@@ -15,7 +15,7 @@ __all__ = ["Error", "Program", "compile", "load", "tune"]
 
 # Imported on first use, so that loading and running a Program needs neither MLIR nor ONNX.
 _HOMES = {
-    "compile": "rocfuse.compiler",
+    "compile": "rocfuse.driver.compiler",
     "load": "rocfuse.runtime.program",
     "Program": "rocfuse.runtime.program",
     "tune": "rocfuse.tuning.tuner",

@@ -1,7 +1,6 @@
-"""rocfuse as a library of MLIR passes. docs/embedding.md describes everything that is here."""
+"""rocfuse as a library of MLIR passes. docs/guide/embedding.md describes everything that is here."""
 
 from rocfuse.dialects.syntax import printer, reader
-from rocfuse.errors import Error
 from rocfuse.frontends.host_ops import Pointwise
 from rocfuse.mlir import ir, new_context, passmanager
 from rocfuse.passes.assign_layouts import AssignLayouts
@@ -22,6 +21,7 @@ from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.support.errors import Error
 
 __all__ = [
     "AssignLayouts",

@@ -9,14 +9,14 @@ from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
-from rocfuse import limits
-from rocfuse.datatypes import DYNAMIC, DType, TensorType
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
-from rocfuse.extents.text import parse_list
-from rocfuse.imports import BINDINGS_PACKAGE, defer_package
+from rocfuse.support.errors import Error
+from rocfuse.support.imports import import_bindings
+from rocfuse.types import limits
+from rocfuse.types.datatypes import DYNAMIC, DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic
+from rocfuse.types.extents.text import parse_list
 
-defer_package(BINDINGS_PACKAGE)  # its DSL imports PyTorch, if that is installed
+import_bindings()
 
 from flydsl._mlir import _mlir_libs, ir, passmanager  # noqa: E402
 

@@ -9,13 +9,13 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from rocfuse.datatypes import ALL_TYPES, FLOATS, INTEGERS, NUMBERS, DType
 from rocfuse.dialects.definition import Attribute, Kind
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.table import TABLE
 from rocfuse.embedding import parse, to_text
 from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.tools import pipeline
+from rocfuse.types.datatypes import ALL_TYPES, FLOATS, INTEGERS, NUMBERS, DType
 
 ROOT = Path(__file__).parents[1]
 

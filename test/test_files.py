@@ -6,7 +6,7 @@ import os
 import pytest
 
 import rocfuse
-from rocfuse import files
+from rocfuse.support import files
 
 
 @pytest.fixture

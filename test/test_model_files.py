@@ -12,8 +12,9 @@ from onnx import helper, numpy_helper
 from support.onnx_models import constant, graph_of, model_of, node
 
 import rocfuse
-from rocfuse import limits, model_files
+from rocfuse.storage import model_files
 from rocfuse.tools import opt
+from rocfuse.types import limits
 
 WEIGHTS = np.arange(1, 7, dtype=np.float32)
 T = "tensor<6xf32>"

@@ -12,10 +12,10 @@ import rocfuse
 from loops.cases import HEAD_SIZE, Attention, Case, Convolution, Gemm
 from rocfuse.checking.selftest.graphs import graph, relu, tensor
 from rocfuse.dialects import constants, dispatch, perf_config
-from rocfuse.lowering import pool
-from rocfuse.lowering.jobs import Job
+from rocfuse.lowering.codegen import pool
+from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.mlir import ir
-from rocfuse.runtime.manifest import Kernel, Manifest
+from rocfuse.runtime.format.manifest import Kernel, Manifest
 
 
 @dataclass(frozen=True)

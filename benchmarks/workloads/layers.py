@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 _TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 

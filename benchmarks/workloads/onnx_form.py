@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 from workloads.workload import Workload
 
 _OPSET = 23

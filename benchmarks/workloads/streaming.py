@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 from workloads.workload import Workload
 
 F16 = DType.F16

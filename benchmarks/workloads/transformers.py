@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import rocfuse
-from rocfuse.runtime import archive
+from rocfuse.runtime.format import archive
 from workloads.workload import Contest, random_weight
 
 _HALF = "f16"

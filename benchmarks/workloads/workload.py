@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import rocfuse
-from rocfuse.datatypes import DType, TensorType
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def _tensors(spellings: str) -> list[TensorType]:

@@ -12,15 +12,15 @@ from rocfuse.checking.reference.evaluator import data_arguments, expect
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.program import simulate
-from rocfuse.datatypes import Array
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.dialects.syntax.generic import parse_generic
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.runtime.arguments import RunArguments, Tensors
-from rocfuse.runtime.manifest import Launch, Manifest
+from rocfuse.runtime.format.manifest import Launch, Manifest
 from rocfuse.runtime.program import Program
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rocfuse.datatypes import Array, TensorType
+from rocfuse.types.datatypes import Array, TensorType
 
 
 def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, Array]:

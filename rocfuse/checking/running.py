@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from rocfuse.datatypes import Array
 from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import Array
 
 
 def run_regardless(program: Program, inputs: Sequence[Array], device: str = "sim") -> list[Array]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rocfuse.errors import Error, reading
-from rocfuse.runtime.archive import MAX_MEMBER_BYTES
+from rocfuse.runtime.format.archive import MAX_MEMBER_BYTES
+from rocfuse.support.errors import Error, reading
 
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError),

@@ -13,9 +13,9 @@ from rocfuse.dialects.extent_attributes import (
     write_extent,
     write_extents,
 )
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _WRITERS: dict[str, Callable[[Any], ir.Attribute]] = {
     "i64": lambda number: mlir.i64(int(number)),

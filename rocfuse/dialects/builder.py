@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.dialects.ops.views import concatenated
-from rocfuse.extents.symbolic import Symbolic, symbols_in
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType, Shape, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, symbols_in
 
 _ONNX_CODES = {
     **{DType.F32: 1, DType.F16: 10, DType.F64: 11, DType.BF16: 16, DType.I1: 9},

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.dialects.unknown_attributes import complaint_about
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.model_files import Extent
 from rocfuse.runtime.dlpack import capsule_address
+from rocfuse.storage.model_files import Extent
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 CONSTANT_OPS = ("hip.constant", "arith.constant")
 EMPTY_OPS = ("tensor.empty", "rocfuse.empty")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rocfuse import mlir
-from rocfuse.datatypes import ALL_TYPES, Array, DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.extent_attributes import read_extents
@@ -17,9 +16,10 @@ from rocfuse.elements.position import Position
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.elements.terms import Term
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import ALL_TYPES, Array, DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic
 
 
 class Unsupported(Error):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import Array
-from rocfuse.extents.symbolic import surely
+from rocfuse.types.datatypes import Array
+from rocfuse.types.extents.symbolic import surely
 
 Range = tuple[int, int]
 """The least and the greatest value that is allowed. They may be symbolic."""

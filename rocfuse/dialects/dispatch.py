@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from rocfuse import mlir
-from rocfuse.errors import Error
-from rocfuse.extents.text import parse_list
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.text import parse_list
 
 HIP_EP_DISPATCH = "hip.rocmlir"
 """hip-ep's: one output, one launch, no workspace and no scalars."""

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from rocfuse import mlir
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
-from rocfuse.extents.text import parse_list
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.symbolic import Symbolic
+from rocfuse.types.extents.text import parse_list
 
 
 def write_extent(extent: int) -> ir.Attribute:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 LONGEST_TEXT = 10_000
 DEEPEST_NESTING = 100

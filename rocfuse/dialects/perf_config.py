@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, ClassVar
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 
 def _key(

@@ -7,10 +7,10 @@ from rocfuse import mlir
 from rocfuse.dialects import table
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Attribute
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.extents.values import substitute
 from rocfuse.mlir import ir
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.values import substitute
 
 _EXPRESSIONS = {
     name: {key: Attribute(a.type) for key, a in row.attributes.items() if "extent" in a.type}

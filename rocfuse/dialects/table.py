@@ -6,7 +6,6 @@ from types import MappingProxyType
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import DYNAMIC, DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Definition, Kind, Op, Unsupported
@@ -28,9 +27,10 @@ from rocfuse.dialects.ops import (
 )
 from rocfuse.dialects.unknown_attributes import SEGMENTS as SEGMENTS
 from rocfuse.dialects.unknown_attributes import complaint_about
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Undecided
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DYNAMIC, DType, TensorType
+from rocfuse.types.extents.symbolic import Undecided
 
 _FAMILIES = (
     pointwise,

@@ -5,17 +5,17 @@ from contextlib import suppress
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.extent_attributes import read_extent
 from rocfuse.dialects.syntax.directives import OUTS
 from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.extents.text import parse_list
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.text import parse_list
 
 _LOOKS_AROUND = {"hip.constant"} | {
     name for name, row in table.TABLE.items() if any("!" in operand for operand in row.inputs)

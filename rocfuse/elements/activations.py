@@ -1,4 +1,4 @@
-"""Activation functions, without branches. docs/numerics.md states their bounds.
+"""Activation functions, without branches. docs/reference/numerics.md states their bounds.
 
 Silu and GELU are `x * gate(x)`, with `gate(x) = 1 - gate(-x)`. Most formulas here use that to
 compute `relu(x) - |x| * gate(-|x|)`, in which nothing cancels or overflows. At -inf they give -0.
@@ -7,12 +7,12 @@ compute `relu(x) - |x| * gate(-|x|)`, in which nothing cancels or overflows. At 
 import math
 import sys
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.functions import exp
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.series import LIFT, LOG2_E, lifted_exp2, polynomial, split
 from rocfuse.elements.value import Operand, Value, fma, select
+from rocfuse.types.datatypes import DType
 
 # series.py says how these were fitted. Q(a) is the normal distribution's upper tail.
 # fmt: off

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.functions import exp, log
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.series import LEAST_NORMAL
 from rocfuse.elements.value import Value, fma, select
+from rocfuse.types.datatypes import DType
 
 
 def _safe_divisor(a: Value, b: Value) -> Value:

@@ -6,8 +6,8 @@ rounds "to odd": it truncates, and sets the last bit if that lost anything.
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.value import Value, select
+from rocfuse.types.datatypes import DType
 
 
 def convert(x: Value, to: DType) -> Value:

@@ -1,4 +1,4 @@
-"""Elementary functions, without branches. docs/numerics.md states their bounds.
+"""Elementary functions, without branches. docs/reference/numerics.md states their bounds.
 
 Each has a formula for f32 and a shorter one for 16-bit results; f64 is left to the device library.
 """
@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.series import LEAST_NORMAL, LN2, LOG2_E, polynomial, reduced_exp2, split
 from rocfuse.elements.value import Value, fma, select
+from rocfuse.types.datatypes import DType
 
 # series.py says how these were fitted.
 # fmt: off

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from rocfuse.elements import activations, functions
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.value import Value, fma, select
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 _FUNCTIONS: Mapping[str, tuple[int, Callable[..., Value]]] = MappingProxyType(
     {

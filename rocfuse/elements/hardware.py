@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.value import Value, intrinsic
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import DType
 
 _INSTRUCTIONS = {
     "exp2": {"rocdl": "rocdl.exp2", "nvvm": "llvm.nvvm.ex2.approx.ftz.f32"},

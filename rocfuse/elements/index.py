@@ -14,7 +14,8 @@ from functools import cached_property, lru_cache, wraps
 from hashlib import blake2b
 from typing import Any, TypeVar, cast
 
-from rocfuse.extents.symbolic import (
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.extents.symbolic import (
     Symbolic,
     common_factor,
     content,
@@ -25,7 +26,6 @@ from rocfuse.extents.symbolic import (
     symbols_in,
     typical,
 )
-from rocfuse.traversal import bottom_up
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

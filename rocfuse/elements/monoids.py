@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.terms import Monoid
+from rocfuse.types.datatypes import DType
 
 
 def _least(dtype: DType) -> float:

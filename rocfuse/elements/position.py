@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rocfuse.datatypes import Shape
 from rocfuse.elements.index import ZERO, Index, total
-from rocfuse.extents.symbolic import Symbolic, as_divisor, possibly, surely
+from rocfuse.types.datatypes import Shape
+from rocfuse.types.extents.symbolic import Symbolic, as_divisor, possibly, surely
 
 
 def flatten(axes: Sequence[Index], shape: Sequence[int]) -> Index:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.gate_functions import GateFunction
 from rocfuse.elements.index import Var
 from rocfuse.elements.position import Position
 from rocfuse.elements.terms import Term
-from rocfuse.extents.values import substitute
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.values import substitute
 
 CellKind = Literal["lstm", "gru", "rnn"]
 GATES: Mapping[CellKind, int] = {"lstm": 4, "gru": 3, "rnn": 1}

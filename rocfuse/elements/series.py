@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.value import Operand, Value, fma
+from rocfuse.types.datatypes import DType
 
 LN2 = math.log(2)
 LOG2_E = 1 / LN2

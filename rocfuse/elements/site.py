@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of
 from rocfuse.elements.position import Position
 from rocfuse.elements.terms import Checked, Count, Literal, Lookup, Term, apply, converted
 from rocfuse.elements.value import Value, select
-from rocfuse.extents.symbolic import Symbolic, greatest, least, surely
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import Symbolic, greatest, least, surely
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from rocfuse.datatypes import DType, Shape
 from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, flatten, unflatten
-from rocfuse.extents.symbolic import possibly, typical
-from rocfuse.extents.values import substitute
+from rocfuse.types.datatypes import DType, Shape
+from rocfuse.types.extents.symbolic import possibly, typical
+from rocfuse.types.extents.values import substitute
 
 
 def _typical(extent: int) -> int:

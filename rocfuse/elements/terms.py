@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, never_holds
 from rocfuse.elements.value import Value
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import DType
 
 
 @dataclass(eq=False, repr=False)

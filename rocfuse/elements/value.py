@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 # Predicate numbers of arith.cmpf, and of arith.cmpi when signed and unsigned.
 _PREDICATES = {

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from rocfuse.explain.records import Edge, Origin, RecurrencePath, SourceGraph
-from rocfuse.runtime import schema
-from rocfuse.runtime.manifest import Launch, Manifest
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.manifest import Launch, Manifest
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.cost import Work

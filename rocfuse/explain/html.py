@@ -7,9 +7,9 @@ import os
 from importlib import resources
 from string import Template
 
-from rocfuse import files
 from rocfuse.explain.records import Explained
-from rocfuse.runtime import schema
+from rocfuse.runtime.format import schema
+from rocfuse.support import files
 
 _STYLES = ("style", "graph")
 _SCRIPTS = ("dom", "layers", "model", "picture", "graph", "details", "tables", "roofline", "main")

@@ -1,4 +1,4 @@
-"""The text of a plan file. docs/explain.md describes it for those who edit one."""
+"""The text of a plan file. docs/guide/fusion-plans.md describes it for those who edit one."""
 
 import json
 import os
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocfuse import files
-from rocfuse.errors import Error
 from rocfuse.explain.records import SourceGraph, SourceOp
+from rocfuse.support import files
+from rocfuse.support.errors import Error
 
 FORMAT = "rocfuse-plan"
 VERSION = 1

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, TypeVar
 
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import Symbol
-from rocfuse.runtime import schema
-from rocfuse.runtime.manifest import Dim3
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.manifest import Dim3
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.atoms import Symbol
 
 _Record = TypeVar("_Record")
 _SUMMED = ("repeats", "bytes_read", "bytes_written", "instructions", "matrix_flops", "modelled_us")

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from rocfuse.extents.symbolic import Condition
-from rocfuse.runtime.formulas import ShapeExpressions
-from rocfuse.runtime.manifest import Kernel, Manifest
-from rocfuse.runtime.template import Template
+from rocfuse.runtime.format.manifest import Kernel, Manifest
+from rocfuse.runtime.format.template import Template
+from rocfuse.runtime.shapes.formulas import ShapeExpressions
+from rocfuse.types.extents.symbolic import Condition
 
 
 def symbol_rows(template: Template) -> list[tuple[object, ...]]:

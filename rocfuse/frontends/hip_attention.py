@@ -6,19 +6,19 @@ from itertools import combinations
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.attributes import read_attributes
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import opaque
 from rocfuse.dialects.ops.rules import Unequal, require, require_equal
 from rocfuse.dialects.unknown_attributes import complaint_about
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Undecided
 from rocfuse.frontends.vocabulary import microsoft_attention
 from rocfuse.frontends.vocabulary.operations import expand
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import Undecided
 
 _GQA = "hip.gqa"
 ROWS = {row.name: row for row in opaque.ROWS if row.name in (_GQA, "hip.multi_head_attention")}

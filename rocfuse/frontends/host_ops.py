@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rocfuse import mlir
-from rocfuse.datatypes import DYNAMIC, TensorType
 from rocfuse.dialects import builder, formula_text, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.ops.rules import broadcast
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DYNAMIC, TensorType
+from rocfuse.types.extents.symbolic import symbols_in
 
 _OUR_DIALECTS = ("hip", "rocfuse")
 
@@ -25,7 +25,7 @@ class Pointwise:
     Args:
         name: the op's full name, such as `acme.mish`.
         inputs: a name for each operand, separated by spaces.
-        formula: a Python expression of the inputs and attributes; see docs/embedding.md.
+        formula: a Python expression of the inputs and attributes; see docs/guide/embedding.md.
         attributes: the op's numeric attributes and their defaults, None for one that is required.
     """
 

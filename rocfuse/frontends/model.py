@@ -13,10 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rocfuse import files, model_files
-from rocfuse.datatypes import Array
-from rocfuse.errors import Error
-from rocfuse.model_files import Extent
+from rocfuse.storage import model_files
+from rocfuse.storage.model_files import Extent
+from rocfuse.support import files
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 
 @dataclass(frozen=True, eq=False)

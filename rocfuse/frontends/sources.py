@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.syntax.reader import parse
-from rocfuse.errors import Error
 from rocfuse.frontends import host_ops
 from rocfuse.frontends.host_ops import Pointwise
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.open_extents.naming import Shapes, name_extents
 from rocfuse.frontends.symbols import Ranges
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 Rows = Mapping[str, Pointwise]
 """The rows of a host's own ops, by name."""

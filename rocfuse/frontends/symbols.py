@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import TypeVar
 
 from rocfuse.dialects.ops.rules import Unequal
-from rocfuse.errors import Error
-from rocfuse.extents.assumptions import so_that, so_that_equal
-from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.symbolic import Undecided, bounds, of, possibly, symbols_in
-from rocfuse.extents.values import substitute
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.assumptions import so_that, so_that_equal
+from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.symbolic import Undecided, bounds, of, possibly, symbols_in
+from rocfuse.types.extents.values import substitute
 
 Ranges = Mapping[str, Symbol]
 """The ranges that the user gave, by name."""

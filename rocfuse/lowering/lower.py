@@ -17,27 +17,28 @@ from rocfuse.dialects.perf_config import (
 )
 from rocfuse.elements.recurrence import State
 from rocfuse.elements.terms import Dot, Load
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.lowering import access, to_llvm
-from rocfuse.lowering.attention_defaults import with_exp2
+from rocfuse.lowering.analysis import access
+from rocfuse.lowering.analysis.formulas import map_formulas
+from rocfuse.lowering.analysis.index_width import index_bits
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen import to_llvm
 from rocfuse.lowering.emit.kernel import Workspace, new_kernel
-from rocfuse.lowering.formulas import map_formulas
-from rocfuse.lowering.index_width import index_bits
-from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.lowering.schedules.attention.schedule import Attention
-from rocfuse.lowering.schedules.common import Schedule
-from rocfuse.lowering.schedules.contraction.schedule import Contraction
-from rocfuse.lowering.schedules.elementwise import Elementwise
-from rocfuse.lowering.schedules.recurrence.division import Partition
-from rocfuse.lowering.schedules.recurrence.per_step import PerStep
-from rocfuse.lowering.schedules.recurrence.results import Results
-from rocfuse.lowering.schedules.recurrence.single_launch import SingleLaunch
-from rocfuse.lowering.schedules.reduction import Reduction
-from rocfuse.lowering.schedules.transpose import Transpose, plan_transpose
+from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families.attention.defaults import with_exp2
+from rocfuse.lowering.families.attention.schedule import Attention
+from rocfuse.lowering.families.gemm.schedule import Contraction
+from rocfuse.lowering.families.map.elementwise import Elementwise
+from rocfuse.lowering.families.map.transpose import Transpose, plan_transpose
+from rocfuse.lowering.families.recurrence.division import Partition
+from rocfuse.lowering.families.recurrence.per_step import PerStep
+from rocfuse.lowering.families.recurrence.results import Results
+from rocfuse.lowering.families.recurrence.single_launch import SingleLaunch
+from rocfuse.lowering.families.reduction.schedule import Reduction
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture, architecture
-from rocfuse.traversal import bottom_up
+from rocfuse.types.extents.symbolic import symbols_in
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,14 @@ from rocfuse.dialects.ops.contractions import (
     turns_filters,
 )
 from rocfuse.dialects.ops.views import inverse
-from rocfuse.extents.symbolic import possibly
-from rocfuse.lowering.kernel_graph import KernelGraph, Member
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
-from rocfuse.passes import kernels
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers, computing_ops, refusal
+from rocfuse.passes.infra import kernels
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers, computing_ops, refusal
 from rocfuse.passes.pack_weights import is_constant
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.extents.symbolic import possibly
 
 _CONVOLUTIONS = ("hip.conv", "hip.conv_transpose")
 _KEEP_AXES = ("tensor.concat", "hip.pad", "hip.slice", "tensor.extract_slice")

@@ -10,26 +10,27 @@ from typing import Any, ClassVar, NamedTuple
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
 from rocfuse.dialects.perf_config import Config, GemmConfig, RecurrenceConfig, TiledConfig
-from rocfuse.errors import Error
-from rocfuse.lowering import defaults, kernel_cache
-from rocfuse.lowering.jobs import Compiled, Job
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen import kernel_cache
+from rocfuse.lowering.codegen.jobs import Compiled, Job
+from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families import defaults
 from rocfuse.lowering.lower import architecture_of, config_of, schedule_for
-from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.mlir import ir
-from rocfuse.passes import kernels
-from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
-from rocfuse.passes.leftovers import Leftovers, at
-from rocfuse.passes.predecessors import Predecessors
-from rocfuse.passes.scopes import scopes_of
-from rocfuse.passes.variants import add_variants
+from rocfuse.passes.infra import kernels
+from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.infra.leftovers import Leftovers, at
+from rocfuse.passes.infra.predecessors import Predecessors
+from rocfuse.passes.infra.scopes import scopes_of
+from rocfuse.passes.infra.variants import add_variants
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.lookups import Answers, Lookups
 from rocfuse.storage.records import Entry, Status, kernel_digest
 from rocfuse.storage.scopes import Scope
+from rocfuse.support.errors import Error
+from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import Architecture
-from rocfuse.version import generator_version
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,18 @@ from rocfuse.dialects.ops import recurrences
 from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.dialects.perf_config import RecurrenceConfig
 from rocfuse.explain.records import RecurrencePath
-from rocfuse.lowering.kernel_graph import KernelGraph, Member
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
+from rocfuse.lowering.families.recurrence.defaults import (
+    per_step_config,
+    recurrence_config,
+    why_per_step,
+)
+from rocfuse.lowering.families.recurrence.division import Partition
 from rocfuse.lowering.lower import architecture_of
-from rocfuse.lowering.recurrence_defaults import per_step_config, recurrence_config, why_per_step
-from rocfuse.lowering.schedules.recurrence.division import Partition
 from rocfuse.mlir import ir
-from rocfuse.options import RECURRENCES, require_choice
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers, computing_ops, refusal
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers, computing_ops, refusal
+from rocfuse.support.choices import RECURRENCES, require_choice
 from rocfuse.targets.architectures import Architecture
 
 

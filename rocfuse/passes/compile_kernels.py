@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.lowering.jobs import Compiled
+from rocfuse.lowering.codegen.jobs import Compiled
 from rocfuse.lowering.lower import follow_up_name
 from rocfuse.mlir import ir
-from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra import kernels
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.storage.cache import Cache
 
 

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.errors import Error
 from rocfuse.frontends import host_ops
 from rocfuse.frontends.host_ops import Pointwise
 from rocfuse.frontends.open_extents.facts import is_unnamed
 from rocfuse.mlir import ir
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.passes.name_extents import name_in
+from rocfuse.support.errors import Error
 
 
 @dataclass(frozen=True)

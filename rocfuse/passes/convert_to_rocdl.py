@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.lowering import to_llvm
 from rocfuse.lowering.backends import backend_for
+from rocfuse.lowering.codegen import to_llvm
 from rocfuse.lowering.lower import Facts, architecture_of, lower
 from rocfuse.mlir import ir
-from rocfuse.passes import kernels
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra import kernels
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.targets.architectures import Architecture
 
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 from rocfuse.dialects import dispatch
 from rocfuse.frontends.sources import has_tosa, require_none
 from rocfuse.mlir import ir
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.passes.name_extents import NameExtents
 
 

@@ -9,12 +9,12 @@ from rocfuse.dialects import dispatch
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.errors import Error
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
-from rocfuse.passes.leftovers import Leftovers, computing_ops
+from rocfuse.passes.infra.leftovers import Leftovers, computing_ops
 from rocfuse.passes.rewrites.graph import RESHAPES, GraphPass, RewriteGraph, RewriteNode
+from rocfuse.support.errors import Error
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,9 @@ from types import MappingProxyType
 from typing import ClassVar
 
 from rocfuse.dialects import dispatch
-from rocfuse.errors import Error
 from rocfuse.explain import plan_format
 from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
-from rocfuse.passes import leftovers
-from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
@@ -24,9 +21,12 @@ from rocfuse.passes.fusion.graph import Graph, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Plan
 from rocfuse.passes.fusion.wide_concats import without_wide_concats
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra import leftovers
+from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
+from rocfuse.support.errors import Error
 from rocfuse.targets.products import Gpu, typical_gpu
 
 PLANNERS: Mapping[str, Callable[[Graph, Gpu], Plan]] = MappingProxyType(

@@ -8,15 +8,15 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, Shape
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.gathers import index_axes
-from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode, fixed_contents
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import Array, Shape
+from rocfuse.types.extents.symbolic import possibly
 
 
 class _Condition(NamedTuple):

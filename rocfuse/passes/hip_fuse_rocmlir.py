@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from rocfuse.dialects import dispatch, table
 from rocfuse.mlir import ir
-from rocfuse.passes import leftovers
-from rocfuse.passes.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.fusion import hip_ep_legality as legality
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.conventions import HipEpConvention
 from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra import leftovers
+from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.infra.leftovers import Leftovers
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rocfuse.dialects import constants
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
 
 _NEUTRAL = {"hip.add": -0.0, "hip.mul": 1.0, "hip.div": 1.0}
 """What a sibling that lacks a step of the shared epilogue gets instead. -0 keeps a zero's sign."""

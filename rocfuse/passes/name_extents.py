@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.errors import Error
 from rocfuse.frontends.open_extents.naming import has_unnamed_extents
 from rocfuse.frontends.sources import Rows, name_open_extents
 from rocfuse.mlir import ir
-from rocfuse.passes.base import Pass
-from rocfuse.passes.leftovers import Leftovers
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.leftovers import Leftovers
+from rocfuse.support.errors import Error
 
 
 @dataclass(frozen=True, kw_only=True)

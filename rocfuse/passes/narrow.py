@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.pointwise import CHECK
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 from rocfuse.passes.rewrites.replay import packable
 from rocfuse.passes.rewrites.weight_ranges import checks, has_scaled_filters, with_unit_filters
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import ClassVar
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.demands import Demand
-from rocfuse.lowering.kernel_graph import KernelGraph, Member
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
-from rocfuse.passes.base import Pass
 from rocfuse.passes.guard_checks import is_surely_met
+from rocfuse.passes.infra.base import Pass
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Clean-ups, and the rewrites that reassociate. docs/rewrites.md lists them all."""
+"""Clean-ups, and the rewrites that reassociate. docs/reference/passes.md lists them all."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse.elements.spaces import Rows
-from rocfuse.passes.base import DEFAULT_ARCH
+from rocfuse.passes.infra.base import DEFAULT_ARCH
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.stages import EXPANSIONS, Stages
 from rocfuse.targets.products import typical_gpu

@@ -8,11 +8,11 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import is_fake
 
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.errors import Error
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.graph import Graph, Input, Node, Output, Value
 from rocfuse.pytorch.sizes import Traced, is_size
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
 
 _DTYPES = {
     torch.float16: DType.F16,

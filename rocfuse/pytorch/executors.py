@@ -8,11 +8,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from rocfuse.errors import Error
 from rocfuse.pytorch.options import driver_for
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
-from rocfuse.runtime.planner import MAX_PLANS
 from rocfuse.runtime.program import Program
+from rocfuse.runtime.shapes.planner import MAX_PLANS
+from rocfuse.support.errors import Error
 
 Values = tuple[tuple[str, int], ...]
 """The values of the Program's symbols, by name."""

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rocfuse.extents.values import substitute
 from rocfuse.frontends.aten.graph import Real, with_extents
 from rocfuse.pytorch import pieces, support
 from rocfuse.pytorch.describe import example, name_of, results_of
@@ -25,6 +24,7 @@ from rocfuse.pytorch.sizes import (
     may_be_negative,
 )
 from rocfuse.pytorch.variants import Compiled, GraphVariant
+from rocfuse.types.extents.values import substitute
 
 log = logging.getLogger("rocfuse.torch")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from rocfuse.errors import Error
 from rocfuse.runtime.arguments import listed
 from rocfuse.runtime.gpu.devices import open_driver
 from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import ARCHITECTURES, architecture
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -24,7 +24,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """The options that docs/pytorch.md describes."""
+    """The options that docs/guide/pytorch.md describes."""
 
     device: str | None = None
     arch: str | None = None

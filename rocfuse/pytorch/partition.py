@@ -15,7 +15,7 @@ from torch import fx
 
 from rocfuse.pytorch.describe import is_item, is_literal, is_view
 from rocfuse.pytorch.sizes import is_size
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,23 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from rocfuse.compiler import compile_keyed
-from rocfuse.datatypes import Shape
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import bounds, content, of, symbols_in
-from rocfuse.extents.values import substitute
+from rocfuse.driver.compiler import compile_keyed
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.graph import Graph, TooGeneral, key, symbols_of
-from rocfuse.imports import has_mlir
 from rocfuse.pytorch.describe import describe_piece, example
 from rocfuse.pytorch.executors import OnGpu, Simulated, Values
 from rocfuse.pytorch.options import Options
 from rocfuse.pytorch.partition import Piece
 from rocfuse.pytorch.weights import Executor, FrozenWeights
-from rocfuse.runtime.manifest import ALIGNMENT
+from rocfuse.runtime.format.manifest import ALIGNMENT
 from rocfuse.runtime.program import Program
-from rocfuse.runtime.solving import Solver
+from rocfuse.runtime.shapes.solving import Solver
 from rocfuse.storage.cache import Cache, key_of
+from rocfuse.support.errors import Error
+from rocfuse.support.imports import has_mlir
+from rocfuse.types.datatypes import Shape
+from rocfuse.types.extents.symbolic import bounds, content, of, symbols_in
+from rocfuse.types.extents.values import substitute
 
 log = logging.getLogger("rocfuse.torch")
 

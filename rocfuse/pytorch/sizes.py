@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from rocfuse.datatypes import Shape
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.symbolic import greatest, least, of, surely
 from rocfuse.frontends.aten.graph import Real, TooGeneral
-from rocfuse.traversal import bottom_up
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import Shape
+from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.symbolic import greatest, least, of, surely
 
 Reader = Callable[[Sequence[Any]], int]
 """Finds a symbol's value in a call's arguments."""

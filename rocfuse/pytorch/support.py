@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from rocfuse.errors import Error
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.graph import Node, Value, key
-from rocfuse.imports import require_mlir
 from rocfuse.pytorch.describe import (
     describe,
     example,
@@ -25,6 +23,8 @@ from rocfuse.pytorch.describe import (
 from rocfuse.pytorch.partition import constants
 from rocfuse.pytorch.sizes import Traced
 from rocfuse.storage.cache import Cache, key_of
+from rocfuse.support.errors import Error
+from rocfuse.support.imports import require_mlir
 
 log = logging.getLogger("rocfuse.torch")
 

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from torch import fx
 
-from rocfuse.extents.atoms import LARGEST
 from rocfuse.frontends.aten.graph import TooGeneral
 from rocfuse.pytorch.sizes import Sizes
-from rocfuse.runtime.planner import MAX_PLANS
+from rocfuse.runtime.shapes.planner import MAX_PLANS
+from rocfuse.types.extents.atoms import LARGEST
 
 log = logging.getLogger("rocfuse.torch")
 

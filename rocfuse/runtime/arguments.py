@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType, Shape, TensorType
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
 from rocfuse.runtime import dlpack
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, Shape, TensorType
+from rocfuse.types.extents.symbolic import Symbolic
 
 Tensors = Mapping[str, Any] | Sequence[Any]
 """NumPy arrays or DLPack tensors, by name or in the model's order."""

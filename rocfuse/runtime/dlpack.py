@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType, Shape, TensorType
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 HOST_DEVICES = frozenset({CPU, CUDA_HOST, ROCM_HOST})

@@ -5,9 +5,9 @@ Each check has a 64-bit word, which is zero until a kernel stores a value that f
 
 from collections.abc import Mapping
 
-from rocfuse.datatypes import Array
-from rocfuse.errors import Error
-from rocfuse.runtime.manifest import Manifest
+from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 ZERO = -(2**63) + 1
 """What is stored for a value of 0."""

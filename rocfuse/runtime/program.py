@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rocfuse import files
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error, memory_errors
-from rocfuse.imports import require_mlir
-from rocfuse.runtime import archive, arguments, packing
+from rocfuse.runtime import arguments
 from rocfuse.runtime.arguments import Tensors
 from rocfuse.runtime.faults import first_fault
+from rocfuse.runtime.format import archive, packing
+from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.validation import validate
 from rocfuse.runtime.gpu.devices import driver_name, open_driver
 from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import stream_handle
-from rocfuse.runtime.manifest import Manifest
-from rocfuse.runtime.planner import Planner
 from rocfuse.runtime.report import report
-from rocfuse.runtime.validation import validate
+from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.weights import Owned, Weights, read_weights
+from rocfuse.support import files
+from rocfuse.support.errors import Error, memory_errors
+from rocfuse.support.imports import require_mlir
+from rocfuse.types.datatypes import Array, TensorType
 
 if TYPE_CHECKING:
     from rocfuse.checking.simulator.program import SimulatedProgram

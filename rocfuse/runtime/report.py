@@ -5,8 +5,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from rocfuse.runtime import schema
-from rocfuse.runtime.manifest import Buffer, Kernel, Launch, Manifest
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.manifest import Buffer, Kernel, Launch, Manifest
 
 
 def report(manifest: Manifest) -> dict[str, Any]:

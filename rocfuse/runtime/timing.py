@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rocfuse.errors import Error
 from rocfuse.runtime.arguments import RunArguments, Tensors
+from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, KernelCall
 from rocfuse.runtime.gpu.resources import Event, LaunchGraph
 from rocfuse.runtime.gpu.tensors import borrow_all
-from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.program import Program
+from rocfuse.support.errors import Error
 
 _LAUNCH_REPEATS = 16
 """Copies of one launch in its graph, so that the cost of starting a graph hardly counts."""

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from rocfuse import files
-from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error, reading
 from rocfuse.runtime.arguments import host_array, listed
-from rocfuse.runtime.manifest import Baked
-from rocfuse.runtime.packing import raw_bytes
+from rocfuse.runtime.format.manifest import Baked
+from rocfuse.runtime.format.packing import raw_bytes
+from rocfuse.support import files
+from rocfuse.support.errors import Error, reading
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 """NumPy arrays or DLPack host tensors by name, or a .safetensors or .npz file."""

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from rocfuse import files
 from rocfuse.storage.folder import cache_folder
-from rocfuse.version import source_digest, source_was_edited
+from rocfuse.support import files
+from rocfuse.support.version import source_digest, source_was_edited
 
 LIMIT_BYTES = 2 << 30
 

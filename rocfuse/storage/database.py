@@ -9,11 +9,11 @@ from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rocfuse import files
 from rocfuse.storage import sqlite_file
 from rocfuse.storage.folder import cache_folder
 from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, ranked, winner
 from rocfuse.storage.sqlite_file import KEY_COLUMNS
+from rocfuse.support import files
 
 Record = TypeVar("Record", Entry, Trial)
 

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import msgpack
 import numpy as np
 
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
-from rocfuse.extents.text import parse_list
-from rocfuse.runtime import schema
-from rocfuse.runtime.packing import raw_bytes
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.packing import raw_bytes
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic
+from rocfuse.types.extents.text import parse_list
 
 Record = TypeVar("Record")
 

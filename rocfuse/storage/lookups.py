@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rocfuse.errors import Error
 from rocfuse.storage.database import Database
 from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, ranked
+from rocfuse.support.errors import Error
+from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import architecture
-from rocfuse.version import generator_version
 
 Answers = dict[str, dict[str, list[str]]]
 """JSON data: by architecture and question, what the database said."""

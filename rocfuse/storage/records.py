@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 Origin = Literal["measured", "modelled"]
 Status = Literal["passed", "wrong", "crashed", "hung", "spills", "refused"]

@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.text import parse
-from rocfuse.extents.values import substitute
-from rocfuse.runtime import schema
-from rocfuse.runtime.template import Formula
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.template import Formula
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.text import parse
+from rocfuse.types.extents.values import substitute
 
 Guard = tuple[Formula, ...]
 """A guard holds where all of these are >= 0."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"rocf")

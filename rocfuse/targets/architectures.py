@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 from rocfuse.targets.matrix_units import (
     CDNA2_UNITS,
     CDNA4_UNITS,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rocfuse.datatypes import DType
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Gpu
+from rocfuse.types.datatypes import DType
 
 CACHE_SPEEDUP = 2.5
 """How much faster than memory the last-level cache is assumed to be."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from rocfuse.datatypes import NUMBERS, DType
+from rocfuse.types.datatypes import NUMBERS, DType
 
 HALVES = frozenset({DType.F16, DType.BF16})
 SINGLES = frozenset({DType.F32})

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 _FEATURES = ("sramecc", "xnack")
 """Code objects are built to run with either setting of each, so neither changes a Program."""

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import NoReturn
 
-from rocfuse.datatypes import Shape
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Shape
 
 
 class Parser(argparse.ArgumentParser):

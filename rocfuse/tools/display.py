@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from rocfuse.progress import Progress, silent
+from rocfuse.support.progress import Progress, silent
 
 if TYPE_CHECKING:
     import rich.progress
 
-    from rocfuse.runtime.manifest import Manifest
+    from rocfuse.runtime.format.manifest import Manifest
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import sys
 import warnings
 from collections.abc import Callable
 
-from rocfuse.errors import Error, memory_errors
-from rocfuse.processes import collect_rarely
+from rocfuse.support.errors import Error, memory_errors
+from rocfuse.support.processes import collect_rarely
 
 
 def exit_status(tool: str, job: Callable[[], int]) -> int:

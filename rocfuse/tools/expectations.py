@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 _COMMENT = re.compile(
     r"expected-(?P<kind>error|warning|remark|note)(?P<regex>-re)? *"

@@ -4,9 +4,9 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from rocfuse import files
+from rocfuse.support import files
+from rocfuse.support.version import VERSION
 from rocfuse.tools.entry import exit_status
-from rocfuse.version import VERSION
 
 COMMANDS = (
     "compile",

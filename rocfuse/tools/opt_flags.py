@@ -6,8 +6,8 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 
-from rocfuse.errors import Error
-from rocfuse.passes import registry
+from rocfuse.passes.infra import registry
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools import arguments, pipeline
 

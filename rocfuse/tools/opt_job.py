@@ -10,17 +10,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from rocfuse import files, mlir, model_files
+from rocfuse import mlir
 from rocfuse.dialects import constants, verifier
 from rocfuse.dialects.syntax import printer, reader
-from rocfuse.errors import Error
+from rocfuse.driver.options import ranges_of
 from rocfuse.frontends.model import open_model
 from rocfuse.mlir import ir
-from rocfuse.options import ranges_of
+from rocfuse.storage import model_files
+from rocfuse.support import files
+from rocfuse.support.errors import Error
+from rocfuse.support.version import VERSION
 from rocfuse.tools import arguments, expectations, opt_flags
 from rocfuse.tools.opt_flags import TOOL
 from rocfuse.tools.pipeline import Stage
-from rocfuse.version import VERSION
 
 _MARKER = b"// -----"
 _SPLIT = re.compile(rb"^[ \t]*" + _MARKER + rb"[ \t\r]*$", re.MULTILINE)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.passes import registry
+from rocfuse.passes.infra import registry
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools import upstream
 

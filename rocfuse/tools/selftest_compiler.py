@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from rocfuse.checking.selftest.bundle import Trial
 from rocfuse.checking.selftest.recipe import Recipe
-from rocfuse.compiler import compile
 from rocfuse.dialects import dispatch
-from rocfuse.errors import Error
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.driver.compiler import compile
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.passes.fuse import Fuse
+from rocfuse.support.errors import Error
 
 
 def compile_case(make: Callable[[], Recipe], arch: str) -> Trial | str:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from rocfuse import isolation, mlir
+from rocfuse import mlir
 from rocfuse.dialects.syntax.forms import FORMS
-from rocfuse.errors import Error
 from rocfuse.mlir import ir, passmanager
+from rocfuse.support import isolation
+from rocfuse.support.errors import Error
 
 _RESTRICTED = re.compile(r"restricted to '([\w.]+)'")
 _REGION_OPS = frozenset(name for name, form in FORMS.items() if form.has_region)

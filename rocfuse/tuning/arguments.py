@@ -7,12 +7,12 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from rocfuse import files
-from rocfuse.errors import Error
-from rocfuse.imports import require_mlir
-from rocfuse.runtime import archive
-from rocfuse.runtime.manifest import Manifest
+from rocfuse.runtime.format import archive
+from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.program import Program
+from rocfuse.support import files
+from rocfuse.support.errors import Error
+from rocfuse.support.imports import require_mlir
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning.candidates import require_space
 
@@ -40,7 +40,7 @@ def manifest_of(
 
 
 def _compiled(source: object, arch: str | None, options: dict[str, Any]) -> Program:
-    from rocfuse.compiler import compile
+    from rocfuse.driver.compiler import compile
 
     if arch is None:
         raise Error("tuning a model needs its target, such as arch='gfx942'")

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from rocfuse.dialects import perf_config
-from rocfuse.errors import Error
-from rocfuse.lowering import pool
-from rocfuse.lowering.jobs import Job
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen import pool
+from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.passes.assign_perf_config import default_config, flaw_of, require_suitable
 from rocfuse.storage.records import Entry, TunedKernel, kernel_digest
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning import source
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from rocfuse.checking.simulator.faults import SimulationFault
-from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.runtime import timing
+from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.packing import raw_bytes
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.gpu.resources import Memory
-from rocfuse.runtime.manifest import Manifest
-from rocfuse.runtime.packing import raw_bytes
 from rocfuse.storage.records import Status
 from rocfuse.tuning.candidates import plan_at
 from rocfuse.tuning.exam import TestCase
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 _POISONS = (0xFF, 0x5A)
 """The first makes NaNs. A byte that comes out the same over both has been written."""

@@ -6,20 +6,13 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects.symbols import symbols_of
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.values import substitute
-from rocfuse.lowering import pool
-from rocfuse.lowering.jobs import Compiled, Job
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen import pool
+from rocfuse.lowering.codegen.jobs import Compiled, Job
 from rocfuse.passes.assign_perf_config import default_config, flaw_of
-from rocfuse.runtime.formulas import ShapeExpressions
-from rocfuse.runtime.manifest import Buffer, Kernel, Manifest, Role
-from rocfuse.runtime.planner import spelled
-from rocfuse.runtime.resolving import resolve
-from rocfuse.runtime.template import (
+from rocfuse.runtime.format.manifest import Buffer, Kernel, Manifest, Role
+from rocfuse.runtime.format.template import (
     Dispatch,
     LaunchForm,
     LaunchVariant,
@@ -27,13 +20,20 @@ from rocfuse.runtime.template import (
     TypeForm,
     formula,
 )
+from rocfuse.runtime.shapes.formulas import ShapeExpressions
+from rocfuse.runtime.shapes.planner import spelled
+from rocfuse.runtime.shapes.resolving import resolve
+from rocfuse.support.errors import Error
+from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.tuning import source
 from rocfuse.tuning.candidates import Candidate, Search, Subject, quota
 from rocfuse.tuning.spaces.selection import modelled_gains, ordered
 from rocfuse.tuning.subjects import shapes_of
-from rocfuse.version import generator_version
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.values import substitute
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocfuse import files
 from rocfuse.checking import zips
 from rocfuse.checking.reference.rules import RULES
-from rocfuse.errors import Error
-from rocfuse.runtime import schema
-from rocfuse.runtime.validation import validate_plan, validate_stored
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.validation import validate_plan, validate_stored
+from rocfuse.support import files
+from rocfuse.support.errors import Error
 from rocfuse.tuning.candidates import Candidate, Subject, plan_at
 
 FORMAT, FORMAT_VERSION = "rocfuse-tuning", 1

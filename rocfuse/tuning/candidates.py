@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from rocfuse.errors import Error
-from rocfuse.runtime.formulas import ShapeExpressions
-from rocfuse.runtime.manifest import KernelKind, Manifest
-from rocfuse.runtime.resolving import LaunchList, resolve
+from rocfuse.runtime.format.manifest import KernelKind, Manifest
+from rocfuse.runtime.shapes.formulas import ShapeExpressions
+from rocfuse.runtime.shapes.resolving import LaunchList, resolve
 from rocfuse.storage.records import Status, TunedKernel
+from rocfuse.support.errors import Error
 from rocfuse.tuning.listing import Listing
 
 SPACES = {"quick": 8, "full": 32, "exhaustive": None}

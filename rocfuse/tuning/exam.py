@@ -8,9 +8,9 @@ import numpy as np
 
 from rocfuse.checking.compare import Expectation, compare
 from rocfuse.checking.inputs import random_array
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 from rocfuse.tuning.candidates import Sample, Subject
+from rocfuse.types.datatypes import Array, TensorType
 
 _ENOUGH, _LEAST = 0.99, 0.25
 """Shares of the results that the reference pins to finite values."""

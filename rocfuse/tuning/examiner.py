@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocfuse.checking.watchdog import Lost, Watched
-from rocfuse.errors import Error
 from rocfuse.runtime.gpu.driver import OutOfMemory
-from rocfuse.runtime.planner import spelled
+from rocfuse.runtime.shapes.planner import spelled
+from rocfuse.support.errors import Error
+from rocfuse.support.watchdog import Lost, Watched
 from rocfuse.tuning.bench import Outcome
 from rocfuse.tuning.candidates import Candidate
 from rocfuse.tuning.exam import TestCase

@@ -7,8 +7,8 @@ import numpy as np
 
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference.application import Application
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.runtime.packing import raw_bytes
+from rocfuse.runtime.format.packing import raw_bytes
+from rocfuse.types.datatypes import Array, TensorType
 
 
 @dataclass(frozen=True)

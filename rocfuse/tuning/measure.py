@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rocfuse.errors import Error
 from rocfuse.storage.database import Database
 from rocfuse.storage.records import Entry, Key, Trial
+from rocfuse.support.errors import Error
 from rocfuse.tuning.bench import Outcome
 from rocfuse.tuning.candidates import Candidate, Search, Subject
 from rocfuse.tuning.exam import TestCase, cases_for

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
-from rocfuse.errors import Error
-from rocfuse.progress import Progress
+from rocfuse.support.errors import Error
+from rocfuse.support.progress import Progress
 from rocfuse.tuning.candidates import Candidate, Search, Subject
 
 _FEWEST_TAKEN = 2

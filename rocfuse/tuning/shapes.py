@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
-from rocfuse.datatypes import TensorType
-from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.values import substitute
 from rocfuse.storage.scopes import Scope
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.values import substitute
 
 Values = Mapping[str, int]
 

@@ -12,12 +12,12 @@ from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.syntax.generic import parse_generic
-from rocfuse.errors import Error
-from rocfuse.lowering.jobs import Job
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.mlir import ir
-from rocfuse.passes import kernels
-from rocfuse.passes.predecessors import size_of
+from rocfuse.passes.infra import kernels
+from rocfuse.passes.infra.predecessors import size_of
+from rocfuse.support.errors import Error
 from rocfuse.tuning.listing import Constant, ListedOp, Listing
 
 

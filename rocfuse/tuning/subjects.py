@@ -5,20 +5,20 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.symbols import substitute_in, symbols_of
-from rocfuse.errors import Error
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.passes.assign_perf_config import default_config
-from rocfuse.runtime.manifest import Kernel, Manifest
-from rocfuse.runtime.planner import spelled
+from rocfuse.runtime.format.manifest import Kernel, Manifest
+from rocfuse.runtime.shapes.planner import spelled
 from rocfuse.storage.records import TunedKernel, kernel_digest
 from rocfuse.storage.scopes import Scope
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning import source
 from rocfuse.tuning.candidates import Sample, Subject
 from rocfuse.tuning.shapes import Shapes, Values
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def subjects_of(manifest: Manifest) -> list[Subject]:

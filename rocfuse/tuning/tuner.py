@@ -12,15 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from rocfuse import files
-from rocfuse.errors import Error
-from rocfuse.progress import Progress, silent
+from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.devices import driver_name
-from rocfuse.runtime.manifest import Manifest
 from rocfuse.runtime.program import Program
 from rocfuse.storage.database import Database
 from rocfuse.storage.records import Key, Origin
 from rocfuse.storage.sqlite_file import Inaccessible
+from rocfuse.support import files
+from rocfuse.support.errors import Error
+from rocfuse.support.progress import Progress, silent
+from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import bundle
@@ -29,7 +30,6 @@ from rocfuse.tuning.candidates import Candidate, Search, Subject, quota
 from rocfuse.tuning.examiner import SIMULATOR, Examiner
 from rocfuse.tuning.measure import Session
 from rocfuse.tuning.pacing import Pace
-from rocfuse.version import generator_version
 
 PathLike = str | os.PathLike[str]
 Report = dict[str, Any]

@@ -4,10 +4,10 @@ import sys
 from contextlib import nullcontext
 from typing import Any
 
-from rocfuse.checking import watchdog
-from rocfuse.errors import Error
 from rocfuse.runtime.gpu import devices
 from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.support import watchdog
+from rocfuse.support.errors import Error
 from rocfuse.tuning.bench import GpuBench, SimulatedBench
 
 

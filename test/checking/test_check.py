@@ -8,9 +8,9 @@ from support.graphs import graph
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import DType
 
 
 def three_steps(b, x, w):

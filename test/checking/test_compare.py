@@ -12,7 +12,7 @@ from rocfuse import Error
 from rocfuse.checking.compare import Expectation, compare
 from rocfuse.checking.inputs import random_inputs
 from rocfuse.checking.reference.evaluator import expect
-from rocfuse.datatypes import DType, TensorType
+from rocfuse.types.datatypes import DType, TensorType
 
 FLOATS = (np.float16, bfloat16, np.float32, np.float64)
 

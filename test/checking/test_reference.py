@@ -11,9 +11,9 @@ from rocfuse import Error, mlir
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.checking.reference.rules import RULES
 from rocfuse.checking.selftest.op_cases import Case, module_of
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.dialects.table import TABLE
+from rocfuse.types.datatypes import DType, TensorType
 
 INF, NAN = np.inf, np.nan
 I32_MIN, I32_MAX = -(2**31), 2**31 - 1

@@ -17,9 +17,9 @@ from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.dialects.verifier import verify
-from rocfuse.extents.assumptions import so_that
-from rocfuse.extents.symbolic import Undecided
-from rocfuse.extents.values import substitute
+from rocfuse.types.extents.assumptions import so_that
+from rocfuse.types.extents.symbolic import Undecided
+from rocfuse.types.extents.values import substitute
 
 M, N, K = symbol("m"), symbol("n"), symbol("k")
 

@@ -8,12 +8,12 @@ import threading
 import pytest
 
 from rocfuse import Error, mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.syntax import limits, trial
 from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
-from rocfuse.limits import MOST_AXES
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.limits import MOST_AXES
 
 CONTEXT = mlir.new_context()
 T = "tensor<6xf32>"

@@ -1,4 +1,4 @@
-"""The bounds of docs/numerics.md, on compiled kernels."""
+"""The bounds of docs/reference/numerics.md, on compiled kernels."""
 
 import math
 
@@ -11,7 +11,7 @@ from support.graphs import graph
 from support.rough_instructions import LEANINGS, RoughInstructions
 
 import rocfuse
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 TYPES = (*NARROW, DType.F32, DType.F64)
 

@@ -8,7 +8,7 @@ from support.graphs import graph
 
 import rocfuse
 from rocfuse.checking.running import run_regardless
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 INTEGERS = [DType(name) for name in ("i8", "ui8", "i16", "i32", "ui32", "i64", "ui64")]
 

@@ -10,7 +10,7 @@ from support.accuracy import edges, random_bits
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 TYPES = [dtype for dtype in DType if not dtype.value.startswith("si")]
 

@@ -8,9 +8,9 @@ from support.checked import checked
 import rocfuse
 from rocfuse.checking.check import check
 from rocfuse.checking.reference.evaluator import evaluate
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import dispatch
 from rocfuse.embedding import ConvertPointwise, Fuse, HipFuseRocmlir, Pointwise, parse, to_text
+from rocfuse.types.datatypes import TensorType
 
 X = np.array([-3, -0.5, 0, 0.25, 2, 7], np.float32)
 MISH = Pointwise("acme.op", "x", "x * tanh(softplus(x))")

@@ -9,7 +9,7 @@ import pytest
 import rocfuse
 from rocfuse import embedding, mlir
 from rocfuse.embedding import Fuse, PassManager, ir, parse, to_text
-from rocfuse.passes.registry import all_passes
+from rocfuse.passes.infra.registry import all_passes
 
 T = "tensor<8xf32>"
 

@@ -10,8 +10,8 @@ from support.symbolic import symbol, symbolic_graph
 import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
+from rocfuse.types.datatypes import DType
 
 INF, NAN = np.inf, np.nan
 

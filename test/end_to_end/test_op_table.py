@@ -10,9 +10,9 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.op_cases import cases_of, module_of
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
+from rocfuse.types.datatypes import DType
 
 
 def mismatches(cases, arch, numerics="exact"):

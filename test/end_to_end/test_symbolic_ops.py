@@ -8,9 +8,9 @@ from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
+from rocfuse.types.datatypes import DType
 
 ROWS = [
     name

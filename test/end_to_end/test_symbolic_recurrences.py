@@ -7,7 +7,7 @@ from support.onnx_models import constant, node, on_onnxruntime
 from support.recurrences import layer, path_of
 
 import rocfuse
-from rocfuse.runtime.formulas import ShapeExpressions
+from rocfuse.runtime.shapes.formulas import ShapeExpressions
 
 BOTH = "bidirectional"
 _BATCH_AXES = {"x": 1, "h0": 1, "c0": 1, "lengths": 0}

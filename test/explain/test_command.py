@@ -10,7 +10,7 @@ from support.named_models import NAMES, hostile_model
 from support.recurrences import layer
 
 import rocfuse
-from rocfuse import files
+from rocfuse.support import files
 from rocfuse.tools.arguments import Parser
 from rocfuse.tools.commands import explain
 

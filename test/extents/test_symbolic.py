@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rocfuse import Error
-from rocfuse.extents.assumptions import so_that, so_that_equal
-from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.symbolic import (
+from rocfuse.types.extents.assumptions import so_that, so_that_equal
+from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.symbolic import (
     Condition,
     Undecided,
     bounds,
@@ -21,8 +21,8 @@ from rocfuse.extents.symbolic import (
     symbols_in,
     typical,
 )
-from rocfuse.extents.text import parse
-from rocfuse.extents.values import call, substitute
+from rocfuse.types.extents.text import parse
+from rocfuse.types.extents.values import call, substitute
 
 A, B = of(Symbol("a", 1, 3, 9)), of(Symbol("b b", 0, 4, 12))
 N, M = of(Symbol("n", 1, 128, LARGEST)), of(Symbol("m", 1, 1, LARGEST))

@@ -19,10 +19,10 @@ from support.onnx_models import (
 import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.passes.simplify import Simplify
+from rocfuse.types.datatypes import TensorType
 
 MHA, GQA = "MultiHeadAttention", "GroupQueryAttention"
 HIP = {MHA: "hip.multi_head_attention", GQA: "hip.gqa"}

@@ -12,9 +12,9 @@ from support.onnx_models import constant, imported, model_of, node, on_reference
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.op_cases import cases_of, module_of
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.frontends.vocabulary import folding, tensors
+from rocfuse.types.datatypes import DType
 
 
 def folded(nodes):

@@ -219,7 +219,7 @@ def test_a_long_chain_needs_no_recursion():
 
 
 def test_the_manual_lists_exactly_the_ops_that_have_rules():
-    manual = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guide/onnx.md").read_text()
     rows = manual.partition("| Family | Ops |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
     listed = {name.strip() for row in rows for name in row.split("|")[2].split(",")}
     assert listed == {key.removeprefix("com.microsoft.") for key in RULES}

@@ -17,10 +17,10 @@ from support.onnx_models import (
 import rocfuse
 from rocfuse import mlir
 from rocfuse.dialects.symbols import symbols_of
-from rocfuse.extents.atoms import LARGEST
+from rocfuse.driver.options import ranges_of
 from rocfuse.frontends.onnx.importer import import_model
-from rocfuse.options import ranges_of
 from rocfuse.tools.arguments import parse_symbols
+from rocfuse.types.extents.atoms import LARGEST
 
 NUMBERS = [constant(f"c{n}", n) for n in range(5)] + [
     constant(f"l{n}".replace("-", "m"), [n]) for n in range(-2, 5)

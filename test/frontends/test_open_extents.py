@@ -12,7 +12,7 @@ from rocfuse.dialects import verifier
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.embedding import Fuse, NameExtents, parse, to_text
-from rocfuse.runtime.solving import Solver
+from rocfuse.runtime.shapes.solving import Solver
 
 TYPES = {"V": "tensor<?xf32>", "M": "tensor<?x?xf32>", "R": "tensor<?x4xf32>", "S": "tensor<2xi64>"}
 

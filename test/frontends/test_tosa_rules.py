@@ -12,7 +12,7 @@ from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.passes.convert_tosa import ConvertTosa
-from rocfuse.runtime.solving import Solver
+from rocfuse.runtime.shapes.solving import Solver
 
 LARGE = pytest.mark.large
 EVERY_CASE = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)

@@ -14,7 +14,7 @@ import rocfuse
 from rocfuse import mlir
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
-from rocfuse.lowering import pool
+from rocfuse.lowering.codegen import pool
 
 LIT = Path(__file__).parents[1] / "lit"
 CHUNKS = [

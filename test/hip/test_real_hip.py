@@ -1,4 +1,4 @@
-"""The runtime on AMD's real HIP library, over a stub in place of a GPU. See docs/runtime.md."""
+"""The runtime on AMD's real HIP library, over a stub of a GPU. See docs/internals/testing.md."""
 
 import ast
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rocfuse.processes import child_environment
+from rocfuse.support.processes import child_environment
 
 HERE = Path(__file__).parent
 PREFIX = Path(os.environ.get("ROCFUSE_TEST_HIP", ""))
@@ -19,7 +19,8 @@ SCENARIOS = [
 ]
 
 pytestmark = pytest.mark.skipif(
-    "ROCFUSE_TEST_HIP" not in os.environ, reason="needs ROCFUSE_TEST_HIP (see docs/runtime.md)"
+    "ROCFUSE_TEST_HIP" not in os.environ,
+    reason="needs ROCFUSE_TEST_HIP (see docs/internals/testing.md)",
 )
 
 

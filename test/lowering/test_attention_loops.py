@@ -13,7 +13,7 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import main_graph
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 TRITONS_VALU = {"gfx942": 1.78, "gfx950": 2.5, "gfx1151": 7.0, "gfx1201": 5.3}
 """For each 16x16 matrix instruction, in f16 with heads of 128."""

@@ -7,9 +7,9 @@ from support.graphs import ARCHITECTURES, graph
 
 import rocfuse
 from rocfuse.checking.inputs import random_inputs
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.types.datatypes import DType
 
 UNITS = ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90")
 

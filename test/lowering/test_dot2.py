@@ -16,11 +16,11 @@ from rocfuse.checking.selftest.catalogue import catalogue
 from rocfuse.checking.selftest.graphs import single
 from rocfuse.checking.simulator import dots
 from rocfuse.checking.simulator.faults import SimulationFault
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import PRODUCTS
+from rocfuse.types.datatypes import DType
 
 ARCH = "gfx1030"
 PAIRS = """%a = vector.from_elements %x0, %x1 : vector<2xf16>

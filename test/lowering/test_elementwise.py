@@ -5,7 +5,7 @@ from support.checked import assembly, checked, counters, only_kernel, relu, with
 from support.graphs import ARCHITECTURES, graph
 
 import rocfuse
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 
 def chain(b, x, y):

@@ -11,7 +11,7 @@ from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.extents.atoms import LARGEST
+from rocfuse.types.extents.atoms import LARGEST
 
 CORNERS = ENDS, ENDS
 """The first element and the last."""

@@ -12,9 +12,9 @@ from support.large import ENDS, filled, sparse
 
 import rocfuse
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
 from rocfuse.elements.index import Var, mask_of
-from rocfuse.lowering.index_width import can_hold
+from rocfuse.lowering.analysis.index_width import can_hold
+from rocfuse.types.datatypes import DType
 
 GIB = 2**30
 

@@ -10,12 +10,12 @@ from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.lowering.gemm_defaults import candidates
+from rocfuse.lowering.families.gemm.defaults import candidates
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
+from rocfuse.types.datatypes import DType
 
 TILE = "contract:v1:mPerBlock=64,nPerBlock=64,kPerBlock=64,kpack=2"
 

@@ -11,8 +11,8 @@ import pytest
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.lowering import pool
-from rocfuse.lowering.jobs import Compiled, Job
+from rocfuse.lowering.codegen import pool
+from rocfuse.lowering.codegen.jobs import Compiled, Job
 
 
 def job(body="", declarations=""):
@@ -94,7 +94,7 @@ def python(script, *arguments, **environment):
 INTERRUPTED = """
 import os, signal, sys
 import rocfuse
-from rocfuse.lowering import pool
+from rocfuse.lowering.codegen import pool
 from support.graphs import graph
 
 def stall(worker, job, run=pool._Worker.run):

@@ -17,13 +17,13 @@ from rocfuse.checking.selftest.op_cases import Case, module_of
 from rocfuse.checking.selftest.recurrence_variants import call
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.program import simulate
-from rocfuse.datatypes import DType
 from rocfuse.dialects import table
 from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.elements.index import Var
-from rocfuse.lowering.recurrence_defaults import why_per_step
+from rocfuse.lowering.families.recurrence.defaults import why_per_step
 from rocfuse.targets import architectures
 from rocfuse.targets.architectures import architecture
+from rocfuse.types.datatypes import DType
 
 TARGETS = (*ARCHITECTURES, "sm_80", "sm_90")
 

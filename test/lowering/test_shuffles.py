@@ -14,12 +14,12 @@ import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.selftest.graphs import single
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.elements.value import Value
 from rocfuse.lowering.backends import backend_for
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
+from rocfuse.types.datatypes import DType
 
 FAMILIES = ("gfx942", "gfx950", "gfx1030", "gfx1151", "gfx1201")
 MODELS = {

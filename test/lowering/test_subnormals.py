@@ -10,7 +10,7 @@ from support.symbolic import symbol, symbolic_graph
 import rocfuse
 from rocfuse.checking.check import check
 from rocfuse.checking.simulator.program import simulate
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 ARCH = "gfx90a"
 TILE = "contract:v1:mPerBlock=32,nPerBlock=32,kPerBlock=32"

@@ -7,16 +7,16 @@ import pytest
 from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
-from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
 from rocfuse.elements.spaces import MatmulShape, Scores
-from rocfuse.extents.atoms import LARGEST
-from rocfuse.extents.values import substitute
-from rocfuse.lowering.defaults import product_config
-from rocfuse.lowering.gemm_model import modelled_seconds
+from rocfuse.lowering.families.defaults import product_config
+from rocfuse.lowering.families.gemm.model import modelled_seconds
 from rocfuse.lowering.variants.sizes import by_size
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.atoms import LARGEST
+from rocfuse.types.extents.values import substitute
 
 ARCHES = ("gfx942", "gfx1151", "sm_90")
 

@@ -10,16 +10,16 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_inputs
 from rocfuse.checking.selftest.suites import distribution
 from rocfuse.checking.simulator.program import simulate
-from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.lowering.gemm_defaults import gemm_config
+from rocfuse.lowering.families.gemm.defaults import gemm_config
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.tools.selftest_compiler import compile_case
+from rocfuse.types.datatypes import DType
 
 TILE = "contract:v1:mPerBlock=32,nPerBlock=32,kPerBlock=16,numWaves=2,numStages=2,"
 MFMA, WMMA = ("gfx942", "gfx950", "gfx90a"), ("gfx1151", "gfx1201", "gfx1100")

@@ -13,9 +13,9 @@ from support.emulator.driver import EmulatedGpu
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants, dispatch
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 SMALL = "mPerBlock=32,nPerBlock=32,kPerBlock=32,numWaves=2"
 MEDIUM = "mPerBlock=64,nPerBlock=64,kPerBlock=32,numWaves=4"

@@ -12,8 +12,8 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import single
 from rocfuse.checking.selftest.recipe import random_arrays
-from rocfuse.lowering import kernel_cache
-from rocfuse.lowering.worker import compile_job
+from rocfuse.lowering.codegen import kernel_cache
+from rocfuse.lowering.codegen.worker import compile_job
 from rocfuse.targets.architectures import ARCHITECTURES
 from rocfuse.targets.matrix_units import DOT2
 

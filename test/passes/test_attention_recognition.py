@@ -7,11 +7,11 @@ from support.rewriting import assert_close, build, kernel_ops, rewrite
 
 import rocfuse
 from rocfuse.checking.reference.evaluator import evaluate
-from rocfuse.datatypes import DType
 from rocfuse.dialects import table
 from rocfuse.mlir import ir
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.simplify import Simplify
+from rocfuse.types.datatypes import DType
 
 INF, LOWEST = float("inf"), float(np.finfo(np.float32).min)
 Q, KV = "2x4x5x8xf32", "2x4x7x8xf32"

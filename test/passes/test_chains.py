@@ -6,14 +6,14 @@ import pytest
 from support.graphs import graph
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import dispatch, table
-from rocfuse.errors import Error
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.graph import graphs_in
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
 
 FLOATS = "f16 bf16 f32"
 EVERY = f"{FLOATS} i1 i8 i16 i32 i64"

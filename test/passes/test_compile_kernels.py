@@ -11,7 +11,7 @@ from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.dialects.verifier import verify
-from rocfuse.lowering import pool
+from rocfuse.lowering.codegen import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_to_rocdl import ConvertToRocdl

@@ -7,8 +7,8 @@ from support.plans import foreign, legal
 
 from rocfuse import mlir
 from rocfuse.checking.selftest.op_cases import strided_slice
-from rocfuse.datatypes import DType
 from rocfuse.passes.fusion.plan import Reason
+from rocfuse.types.datatypes import DType
 
 X, W, ROW = "32x64xf16", "64x64xf16", "64xf16"
 IMAGE, FILTERS = "1x8x6x6xf16", "8x8x3x3xf16"

@@ -9,7 +9,7 @@ from support.plans import check_seed, legal, planned, simulate_seed
 
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects import dispatch
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.by_cost.producers import MOST_COPIES
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS

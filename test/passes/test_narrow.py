@@ -3,11 +3,11 @@ import pytest
 from support.rewriting import rewrite
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import table
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
+from rocfuse.types.datatypes import DType, TensorType
 
 LOWEST = float(np.finfo(np.float32).min)
 KEPT = np.array([[1, 1, 0, 0], [1, 0, 1, 1], [0, 0, 0, 0], [1, 1, 1, 1]])

@@ -9,10 +9,8 @@ from support.graphs import graph, main_graph
 
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
-from rocfuse.datatypes import DType
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.verifier import verify
-from rocfuse.errors import Error
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.completion import complete
 from rocfuse.passes.fusion.conventions import HipEpConvention, NativeConvention
@@ -20,6 +18,8 @@ from rocfuse.passes.fusion.graph import graphs_in
 from rocfuse.passes.fusion.outline import outline
 from rocfuse.passes.fusion.plan import Group, Plan
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType
 
 X = np.arange(-8, 8, dtype=np.float32).reshape(4, 4) / 7
 

@@ -10,9 +10,9 @@ from rocfuse.dialects import dispatch
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.dialects.verifier import verify
-from rocfuse.errors import Error
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.support.errors import Error
 
 fuse_chains = partial(Fuse, planner="chains")
 both_passes = pytest.mark.parametrize("kind", [HipFuseRocmlir, fuse_chains], ids=["hip-ep", "fuse"])

@@ -9,17 +9,17 @@ from support.rewriting import assert_close, build, kernel_ops, operations
 
 from rocfuse import Error, mlir
 from rocfuse.checking.reference.evaluator import evaluate
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.syntax.reader import parse
+from rocfuse.driver.weights import WeightTable
 from rocfuse.frontends.model import Model
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights, is_constant
 from rocfuse.passes.simplify import Simplify
-from rocfuse.passes.weights import WeightTable
-from rocfuse.runtime import packing
-from rocfuse.runtime.manifest import Manifest
-from rocfuse.runtime.validation import validate
+from rocfuse.runtime.format import packing
+from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.validation import validate
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def table_of(module, folder=None, reserved=(), values=None):

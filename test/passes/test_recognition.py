@@ -7,9 +7,9 @@ import pytest
 from support.rewriting import rewrite
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
+from rocfuse.types.datatypes import DType
 
 
 def simplified(body, *inputs, tolerance=2e-6):

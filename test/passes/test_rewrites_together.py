@@ -11,13 +11,13 @@ from support.rewriting import check, rewrite, sample
 
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import data_arguments
-from rocfuse.datatypes import DType
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.types.datatypes import DType
 
 STEPS = [
     lambda o, x, y: o.add(x, y),

@@ -7,7 +7,6 @@ import pytest
 from support.rewriting import build, kernel_ops, operations, rewrite
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.mlir import ir
 from rocfuse.passes.merge_siblings import MergeSiblings
@@ -15,6 +14,7 @@ from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.types.datatypes import DType, TensorType
 
 EXACT = [Simplify(reassociate=False)]
 X = np.array([0.0, -0.0, 1 / 7, -3, np.inf, np.nan] * 4, np.float32).reshape(2, 1, 3, 4)

@@ -10,7 +10,6 @@ from support.symbolic import pinned, symbol, symbolic_graph, values_for
 
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import data_arguments, evaluate
-from rocfuse.datatypes import DType
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.dialects.verifier import verify
@@ -22,6 +21,7 @@ from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.types.datatypes import DType
 
 B, N, PAST = symbol("b", 2), symbol("n", 7, most=32), symbol("past", 5, most=32)
 

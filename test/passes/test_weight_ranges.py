@@ -5,13 +5,13 @@ import pytest
 from support.rewriting import build
 
 import rocfuse
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
-from rocfuse.runtime import packing
-from rocfuse.runtime.manifest import PackingStep
+from rocfuse.runtime.format import packing
+from rocfuse.runtime.format.manifest import PackingStep
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def normalised(dtype, weight, gamma, variance):

@@ -10,8 +10,8 @@ torch = pytest.importorskip("torch")
 
 from support.torch_models import Decoder, Residual  # noqa: E402
 
-from rocfuse.processes import child_environment  # noqa: E402
 from rocfuse.pytorch import pieces  # noqa: E402
+from rocfuse.support.processes import child_environment  # noqa: E402
 
 AHEAD = {"arch": "gfx1151", "compile_only": True}
 

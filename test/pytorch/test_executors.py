@@ -13,7 +13,7 @@ from support.torch_models import assert_same, simulated  # noqa: E402
 import rocfuse.pytorch  # noqa: E402
 from rocfuse.checking.simulator.kernel import SimulatedKernel  # noqa: E402
 from rocfuse.pytorch import executors, pieces  # noqa: E402
-from rocfuse.runtime.manifest import ALIGNMENT  # noqa: E402
+from rocfuse.runtime.format.manifest import ALIGNMENT  # noqa: E402
 
 EACH_WAY = pytest.mark.parametrize("dynamic", [False, True])
 

@@ -1,4 +1,4 @@
-"""The backend on a real GPU. docs/pytorch.md says how to run this where there is no compiler."""
+"""The backend on a real GPU. docs/internals/testing.md says how to run this."""
 
 import copy
 import os

@@ -7,7 +7,7 @@ from support import programs
 from support.archives import REMOVE, edited, members_of, write_members
 
 from rocfuse import Error
-from rocfuse.runtime import archive
+from rocfuse.runtime.format import archive
 from rocfuse.runtime.program import Program, load
 
 

@@ -21,7 +21,7 @@ def hip():
     try:
         _, count = hip.hipGetDeviceCount()
     except RuntimeError as problem:
-        pytest.skip(f"needs libamdhip64 (see docs/runtime.md): {problem}")
+        pytest.skip(f"needs libamdhip64 (see docs/internals/testing.md): {problem}")
     if count:
         pytest.skip("passes made-up handles, so it needs a machine without an AMD GPU")
     return hip

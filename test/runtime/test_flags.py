@@ -7,10 +7,10 @@ import pytest
 from support import programs
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.runtime import timing
-from rocfuse.runtime.manifest import Buffer
+from rocfuse.runtime.format.manifest import Buffer
 from rocfuse.runtime.program import Program, load
+from rocfuse.types.datatypes import DType, TensorType
 
 FLAGS = TensorType((15,), DType.I32)
 INPUTS = [programs.random(0)]

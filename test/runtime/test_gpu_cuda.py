@@ -12,10 +12,10 @@ from support import programs
 from support.programs import assert_scaled, random
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.runtime import timing
 from rocfuse.runtime.gpu.devices import open_driver
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import DType, TensorType
 
 SHAPE = (511, 1023)
 DELAY_CYCLES = 50_000_000

@@ -8,7 +8,7 @@ import pytest
 from support.archives import compiled_layers, edited, members_of, write_members
 
 import rocfuse
-from rocfuse.runtime import archive
+from rocfuse.runtime.format import archive
 
 
 @pytest.fixture(params=["gfx942", "sm_90"])

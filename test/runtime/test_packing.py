@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.runtime import packing
-from rocfuse.runtime.manifest import Buffer, Manifest, PackingStep
+from rocfuse.runtime.format import packing
+from rocfuse.runtime.format.manifest import Buffer, Manifest, PackingStep
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import DType, TensorType
 
 F16, BF16, F32, F64 = DType.F16, DType.BF16, DType.F32, DType.F64
 GRID = np.arange(6, dtype=np.int32).reshape(2, 3)

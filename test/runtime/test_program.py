@@ -9,11 +9,11 @@ from safetensors.numpy import save_file
 from support import programs
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.runtime import dlpack
-from rocfuse.runtime.manifest import Buffer, Manifest
+from rocfuse.runtime.format.manifest import Buffer, Manifest
 from rocfuse.runtime.program import Program, load
 from rocfuse.runtime.weights import read_weights
+from rocfuse.types.datatypes import DType, TensorType
 
 X = programs.random(0)
 WEIGHTS = {

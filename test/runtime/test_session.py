@@ -15,12 +15,12 @@ from support.fake_driver import FakeDriver, FakeTensor, consume
 from support.programs import assert_scaled, random
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.runtime import dlpack, timing
 from rocfuse.runtime.gpu.launcher import MAX_GRAPHS
 from rocfuse.runtime.gpu.results import MAX_UNUSABLE_BLOCKS
 from rocfuse.runtime.gpu.session import MAX_PENDING_RUNS
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def tensors(gpu, count):

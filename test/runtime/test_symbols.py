@@ -11,19 +11,20 @@ from support.fake_driver import FakeDriver, FakeTensor, consume
 from support.symbolic import symbol
 
 from rocfuse import Error
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.extents.text import parse
-from rocfuse.extents.values import substitute
-from rocfuse.runtime import planner, timing
-from rocfuse.runtime.formulas import Evaluation, ShapeExpressions
+from rocfuse.runtime import timing
+from rocfuse.runtime.format.manifest import Buffer, Manifest
+from rocfuse.runtime.format.template import Dispatch, LaunchForm, LaunchVariant, Template, TypeForm
 from rocfuse.runtime.gpu import launcher
-from rocfuse.runtime.manifest import Buffer, Manifest
 from rocfuse.runtime.program import Program
-from rocfuse.runtime.resolving import launches_of, resolve
-from rocfuse.runtime.solving import Solver
-from rocfuse.runtime.template import Dispatch, LaunchForm, LaunchVariant, Template, TypeForm
+from rocfuse.runtime.shapes import planner
+from rocfuse.runtime.shapes.formulas import Evaluation, ShapeExpressions
+from rocfuse.runtime.shapes.resolving import launches_of, resolve
+from rocfuse.runtime.shapes.solving import Solver
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.text import parse
+from rocfuse.types.extents.values import substitute
 
 N = Symbol("n", 0, 4, 100_000)
 

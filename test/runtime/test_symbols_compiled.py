@@ -8,10 +8,11 @@ from support.archives import REMOVE, compiled_layers, edited, members_of, write_
 from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
-from rocfuse import Error, pipeline
+from rocfuse import Error
 from rocfuse.checking.check import check
 from rocfuse.dialects.syntax.printer import print_module
-from rocfuse.lowering import pool
+from rocfuse.driver import pipeline
+from rocfuse.lowering.codegen import pool
 from rocfuse.passes.fuse import Fuse
 from rocfuse.tools.main import main
 

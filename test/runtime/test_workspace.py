@@ -1,7 +1,7 @@
 import itertools
 import random
 
-from rocfuse.runtime.workspace import ALIGNMENT, Lifetime, plan_workspace
+from rocfuse.runtime.shapes.workspace import ALIGNMENT, Lifetime, plan_workspace
 
 
 def test_a_chain_needs_two_buffers():

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pytest
 
-from rocfuse import version
-from rocfuse.datatypes import DType
 from rocfuse.storage import encoding
 from rocfuse.storage.cache import Cache, key_of
 from rocfuse.storage.folder import cache_folder as chosen_folder
+from rocfuse.support import version
+from rocfuse.types.datatypes import DType
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 

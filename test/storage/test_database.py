@@ -10,7 +10,7 @@ import rocfuse
 from rocfuse.storage.database import Database, default_path
 from rocfuse.storage.lookups import Lookups, still_holds
 from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, winner
-from rocfuse.version import generator_version
+from rocfuse.support.version import generator_version
 
 KERNEL = TunedKernel("digest", "exact", False, "summary", "source")
 KEY = Key("digest", "gfx942", 304, 64, generator_version())

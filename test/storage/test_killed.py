@@ -84,7 +84,7 @@ def test_compiles_that_are_killed_leave_only_right_programs(cache_folder, monkey
     assert [rocfuse.compile(text).manifest.kernels for text in texts[most:]] == [
         manifest.kernels for manifest in expected[most:]
     ]
-    monkeypatch.setattr("rocfuse.pipeline.build", None)
+    monkeypatch.setattr("rocfuse.driver.pipeline.build", None)
     assert [rocfuse.compile(text).manifest.kernels for text in texts] == [
         manifest.kernels for manifest in expected
     ]

@@ -11,18 +11,18 @@ import pytest
 from support.onnx_models import model_of, node
 
 import rocfuse
-from rocfuse import pipeline
-from rocfuse.compiler import compile_keyed
+from rocfuse.driver import pipeline
+from rocfuse.driver.compiler import compile_keyed
+from rocfuse.driver.options import Options
+from rocfuse.driver.program_cache import callers_key
 from rocfuse.embedding import Pointwise
-from rocfuse.lowering import pool, toolchain
-from rocfuse.options import Options
-from rocfuse.program_cache import callers_key
+from rocfuse.lowering.codegen import pool, toolchain
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.database import Database, default_path
 from rocfuse.storage.records import Key, Trial, TunedKernel
+from rocfuse.support.version import generator_version
 from rocfuse.tools import opt_job
 from rocfuse.tools.main import main
-from rocfuse.version import generator_version
 
 X = np.linspace(-1, 1, 4096, dtype=np.float32)
 W = np.arange(4096, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""The accuracy cases behind docs/numerics.md, which run alike on the simulator and on a GPU.
+"""The accuracy cases behind docs/reference/numerics.md, for the simulator or a GPU.
 
 for case in cases():
     case.check(case.run("sm_90", device="cuda"))
@@ -14,7 +14,7 @@ import numpy as np
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 NARROW = (DType.F16, DType.BF16)
 ROUNDED = 0.5

@@ -2,11 +2,11 @@
 
 from support.graphs import graph
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.elements.spaces import MatmulShape, Scores
-from rocfuse.lowering.attention_defaults import attention_config
+from rocfuse.lowering.families.attention.defaults import attention_config
 from rocfuse.targets.architectures import architecture
+from rocfuse.types.datatypes import DType
 
 OWN = "attention:v1:"
 

@@ -6,8 +6,8 @@ from rocfuse.checking.inputs import random_inputs
 from rocfuse.checking.selftest.graphs import conv, relu
 from rocfuse.checking.simulator.program import simulate
 from rocfuse.dialects import dispatch
-from rocfuse.lowering import pool
-from rocfuse.lowering.jobs import Job
+from rocfuse.lowering.codegen import pool
+from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.mlir import ir
 from rocfuse.passes.fuse import Fuse
 

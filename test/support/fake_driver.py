@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import TensorType
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import Driver, OutOfMemory
+from rocfuse.types.datatypes import TensorType
 
 
 @dataclass

@@ -10,9 +10,9 @@ from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import substitute_in, symbols_of
+from rocfuse.driver.options import ranges_of
 from rocfuse.frontends.onnx.importer import import_model
-from rocfuse.options import ranges_of
-from rocfuse.runtime.solving import Solver
+from rocfuse.runtime.shapes.solving import Solver
 
 
 def node(op_type, inputs, outputs="y", **attributes):

@@ -15,11 +15,11 @@ from support.symbolic_models import ModelGrower, drawn
 
 import rocfuse
 from rocfuse.checking.reference.evaluator import expect
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.extents.values import substitute
-from rocfuse.lowering.jobs import Compiled
+from rocfuse.lowering.codegen.jobs import Compiled
 from rocfuse.lowering.lower import lower
-from rocfuse.runtime.manifest import Resources
+from rocfuse.runtime.format.manifest import Resources
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.values import substitute
 
 _DOCUMENTED_LIMIT = "can be 0 in too many ways"
 _SEEDS_TO_A_BINARY = 100
@@ -40,8 +40,8 @@ def _without_llvm():
         return [_lowered(kernel, fast) for kernel in kernels]
 
     with (
-        mock.patch("rocfuse.passes.kernels.compile_all", compile_all),
-        mock.patch("rocfuse.lowering.pool.warm_up"),
+        mock.patch("rocfuse.passes.infra.kernels.compile_all", compile_all),
+        mock.patch("rocfuse.lowering.codegen.pool.warm_up"),
     ):
         yield
 

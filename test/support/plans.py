@@ -19,9 +19,9 @@ from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.checking.running import run_regardless
 from rocfuse.dialects import dispatch
 from rocfuse.elements.terms import Dot
-from rocfuse.lowering.defaults import is_worth_tiling
-from rocfuse.lowering.formulas import map_formulas
-from rocfuse.lowering.kernel_graph import KernelGraph, shared_rows
+from rocfuse.lowering.analysis.formulas import map_formulas
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, shared_rows
+from rocfuse.lowering.families.defaults import is_worth_tiling
 from rocfuse.mlir import ir
 from rocfuse.passes.fuse import PLANNERS, Fuse
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.runtime.manifest import Buffer, Kernel, Launch, Manifest, PackingStep, Resources
+from rocfuse.runtime.format.manifest import Buffer, Kernel, Launch, Manifest, PackingStep, Resources
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import DType, TensorType
 
 # multiply(a, b, n, out) on n floats, where n is an i32. copy(source, n, out) on n bytes, where n
 # is an i64; its bytes pass through shared memory beyond the first 48 KiB.

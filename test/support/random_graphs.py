@@ -18,10 +18,10 @@ from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.op_cases import strided_slice
-from rocfuse.datatypes import FLOATS, INTEGERS, DType, TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import FLOATS, INTEGERS, DType, TensorType
 
 EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 32, 33)
 LARGEST = 6000

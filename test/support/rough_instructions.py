@@ -4,7 +4,7 @@ import numpy as np
 from support.accuracy import ulp
 
 from rocfuse.checking.simulator import floats
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 # NVIDIA's bounds, which are the wider, in ulps from the correctly rounded result.
 _ULPS = {"ex2": 2, "exp2": 2, "lg2": 4, "log": 4, "rcp": 1, "rsq": 2, "rsqrt": 2}

@@ -25,8 +25,8 @@ def main():
     forbid_the_compiler()
     from support.fake_driver import FakeDriver
 
-    from rocfuse.errors import Error
     from rocfuse.runtime.gpu import devices
+    from rocfuse.support.errors import Error
     from rocfuse.tuning import worker
 
     class ScriptedGpu(FakeDriver):

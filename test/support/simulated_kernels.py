@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 
 def target_ir(parameters, body, chip="gfx942", lds_bytes=0, attributes=""):

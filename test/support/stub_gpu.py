@@ -12,9 +12,9 @@ import numpy as np
 from rocm.bindings import hip
 
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import TensorType
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.launcher import Launcher
+from rocfuse.types.datatypes import TensorType
 
 
 class _Packet(ctypes.Structure):

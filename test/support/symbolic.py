@@ -5,15 +5,15 @@ import random
 from support.graphs import graph
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
-from rocfuse.extents import text
-from rocfuse.extents.assumptions import so_that
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import Undecided, of
-from rocfuse.extents.values import substitute
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents import text
+from rocfuse.types.extents.assumptions import so_that
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import Undecided, of
+from rocfuse.types.extents.values import substitute
 
 MOST = 2**20
 

@@ -12,11 +12,11 @@ from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.data import Data
 from rocfuse.checking.selftest.op_cases import Case, cases_of
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.dialects.table import TABLE
 from rocfuse.dialects.verifier import verify
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType, TensorType
 
 _END = 2**63 - 1
 

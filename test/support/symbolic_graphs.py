@@ -16,12 +16,12 @@ from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import data_arguments, expect
 from rocfuse.checking.running import run_regardless
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import table
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.symbols import symbols_of
-from rocfuse.extents.symbolic import Symbolic, symbols_in, typical
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import Symbolic, symbols_in, typical
 
 _END = 2**63 - 1
 

@@ -9,7 +9,7 @@ from support.onnx_models import model_of
 from support.random_graphs import Chooser
 from support.symbolic import symbol
 
-from rocfuse.extents.symbolic import Symbolic, bounds, greatest, least, surely, symbols_in
+from rocfuse.types.extents.symbolic import Symbolic, bounds, greatest, least, surely, symbols_in
 
 RANGES = [(0, 1), (0, 2), (0, 9), (1, 2), (1, 3), (1, 5), (2, 7), (3, 17), (7, 9), (0, 33)]
 RANGES += [(15, 33), (31, 33), (5, 67), (63, 65), (1, 129), (1, 200), (0, 257), (100, 520)]

@@ -3,10 +3,10 @@
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import data_arguments, evaluate
 from rocfuse.dialects.symbols import substitute_in
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.aten.importer import import_graph
 from rocfuse.runtime.arguments import host_array
-from rocfuse.runtime.solving import Solver
+from rocfuse.runtime.shapes.solving import Solver
+from rocfuse.types.extents.symbolic import symbols_in
 
 
 class Evaluated:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import DYNAMIC, TensorType
+from rocfuse.types.datatypes import DYNAMIC, TensorType
 
 NAN, INF = np.nan, np.inf
 RANDOM = np.random.default_rng(0)

@@ -8,8 +8,8 @@ from support.code_objects import metadata
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.lowering.jobs import Job
-from rocfuse.lowering.worker import compile_job
+from rocfuse.lowering.codegen.jobs import Job
+from rocfuse.lowering.codegen.worker import compile_job
 from rocfuse.targets.architectures import ARCHITECTURES
 from rocfuse.targets.matrix_units import fma_unit
 from rocfuse.targets.products import typical_gpu

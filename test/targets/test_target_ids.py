@@ -69,7 +69,7 @@ def test_the_program_is_the_same(model):
 
 def test_the_cache_entry_is_the_same(model, cache_folder, monkeypatch):
     first = rocfuse.compile(model, "gfx942")
-    monkeypatch.setattr("rocfuse.pipeline.assemble", lambda *_: pytest.fail("it was a miss"))
+    monkeypatch.setattr("rocfuse.driver.pipeline.assemble", lambda *_: pytest.fail("it was a miss"))
     assert rocfuse.compile(model, FULL).report() == first.report()
 
 

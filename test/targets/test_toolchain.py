@@ -1,7 +1,7 @@
 import pytest
 
 from rocfuse import Error
-from rocfuse.lowering import toolchain
+from rocfuse.lowering.codegen import toolchain
 
 
 def test_rocm_is_used_only_without_the_tested_tools(tmp_path, monkeypatch):

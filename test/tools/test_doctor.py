@@ -11,7 +11,7 @@ import pytest
 from support.fake_driver import FakeDriver
 
 from rocfuse import Error
-from rocfuse.lowering import toolchain
+from rocfuse.lowering.codegen import toolchain
 from rocfuse.runtime.program import Program
 from rocfuse.tools import diagnosis
 from rocfuse.tools.main import main

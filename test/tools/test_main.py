@@ -14,8 +14,8 @@ from support import programs
 from support.fake_driver import FakeDriver
 
 import rocfuse
-from rocfuse.errors import Error
 from rocfuse.runtime.program import Program
+from rocfuse.support.errors import Error
 from rocfuse.tools.commands import devices
 from rocfuse.tools.main import main
 

@@ -10,8 +10,8 @@ from typing import Literal
 import pytest
 
 from rocfuse import Error
-from rocfuse.passes import registry
-from rocfuse.passes.base import Pass
+from rocfuse.passes.infra import registry
+from rocfuse.passes.infra.base import Pass
 from rocfuse.tools import arguments, opt
 
 T = "tensor<6xf32>"

@@ -20,14 +20,14 @@ from rocfuse.checking.selftest.catalogue import catalogue
 from rocfuse.checking.selftest.graphs import graph, single
 from rocfuse.checking.selftest.suites.functions import within_an_ulp
 from rocfuse.checking.selftest.verdict import judge
-from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.table import TABLE
-from rocfuse.lowering.schedules.contraction.tiling import tiling_of
+from rocfuse.lowering.tile.tiling import tiling_of
 from rocfuse.runtime.program import Program
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools.main import main
 from rocfuse.tools.selftest_compiler import compile_case
+from rocfuse.types.datatypes import DType
 
 RECIPES = catalogue(architecture("gfx942"))
 TEST_FOLDER = Path(__file__).parents[1]

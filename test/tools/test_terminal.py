@@ -15,8 +15,8 @@ SHOW_CURSOR = b"\x1b[?25h"
 
 STOPPED_WHILE = """
 import os, signal, sys
-from rocfuse.lowering import pool
-from rocfuse.runtime import archive
+from rocfuse.lowering.codegen import pool
+from rocfuse.runtime.format import archive
 from rocfuse.tools.main import main
 
 def stop(*arguments):

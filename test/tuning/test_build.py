@@ -14,18 +14,18 @@ from support.checked import checked, only_kernel, with_config
 import rocfuse
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import graph, relu, single
-from rocfuse.datatypes import DType
 from rocfuse.dialects import perf_config
-from rocfuse.lowering import pool
-from rocfuse.lowering.kernel_graph import KernelGraph
-from rocfuse.processes import child_environment
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen import pool
 from rocfuse.storage.database import Database
+from rocfuse.support.processes import child_environment
 from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import candidates, source
 from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.exam import cases_for
 from rocfuse.tuning.spaces.selection import ordered
 from rocfuse.tuning.subjects import subjects_of
+from rocfuse.types.datatypes import DType
 
 
 def biased(b, x, w, bias):
@@ -148,7 +148,7 @@ def test_a_dask_cluster_builds_the_same_bundle(product, prepared, tmp_path):
 def poor_default(monkeypatch):
     """So that the model surely prefers another config."""
     poor = perf_config.GemmConfig(128, 128, 16, waves=2)
-    monkeypatch.setattr("rocfuse.lowering.defaults.gemm_config", lambda *_, **__: poor)
+    monkeypatch.setattr("rocfuse.lowering.families.defaults.gemm_config", lambda *_, **__: poor)
 
 
 def test_with_no_gpu_entries_are_modelled_and_simulated(poor_default, tmp_path, monkeypatch):

@@ -9,12 +9,12 @@ import pytest
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import graph, single
-from rocfuse.lowering import pool
+from rocfuse.lowering.codegen import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.storage.database import Database, default_path
 from rocfuse.storage.records import Key, Trial
+from rocfuse.support.version import generator_version
 from rocfuse.tuning.subjects import subjects_of
-from rocfuse.version import generator_version
 
 GOOD = "gemm:mPerBlock=16,nPerBlock=64"
 

@@ -12,9 +12,9 @@ from support.checked import only_kernel
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
-from rocfuse.processes import child_environment
 from rocfuse.storage import sqlite_file
 from rocfuse.storage.database import Database, default_path
+from rocfuse.support.processes import child_environment
 from rocfuse.tuning import bundle, candidates, examiner, pacing
 from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.measure import Session

@@ -22,19 +22,17 @@ from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.inputs import random_inputs
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import single
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import dispatch, perf_config
 from rocfuse.dialects.symbols import substitute_in, symbols_of
-from rocfuse.extents.atoms import LARGEST, Symbol
-from rocfuse.extents.symbolic import of
-from rocfuse.lowering import pool
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.codegen import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.fuse import Fuse
-from rocfuse.runtime.template import TypeForm
+from rocfuse.runtime.format.template import TypeForm
 from rocfuse.storage.database import Database
 from rocfuse.storage.records import Key, Trial
 from rocfuse.storage.scopes import Place, Scope
+from rocfuse.support.version import generator_version
 from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import build, candidates, examiner, source
 from rocfuse.tuning.bench import GpuBench
@@ -43,7 +41,9 @@ from rocfuse.tuning.exam import cases_for
 from rocfuse.tuning.shapes import Shapes
 from rocfuse.tuning.spaces.selection import ordered
 from rocfuse.tuning.subjects import shapes_of, subjects_of
-from rocfuse.version import generator_version
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.symbolic import of
 
 
 def product_of(typical=64, most=160, depth=SIDE):
@@ -332,7 +332,7 @@ def test_scratch_has_margins_too(open_bundle, argument, offset, message):
 @pytest.mark.large
 def test_a_modelled_favourite_that_is_wrong_at_a_ragged_shape_loses(monkeypatch):
     poor, manifest_of, built = perf_config.GemmConfig(128, 128, 16, waves=2), build._manifest, []
-    monkeypatch.setattr("rocfuse.lowering.defaults.gemm_config", lambda *_, **__: poor)
+    monkeypatch.setattr("rocfuse.lowering.families.defaults.gemm_config", lambda *_, **__: poor)
 
     def planted(order, *others):
         """The favourite gets a grid that rounds down, which is right only for whole tiles."""

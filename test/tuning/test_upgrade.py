@@ -15,17 +15,17 @@ import rocfuse
 from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.selftest.graphs import graph, main_graph, single
 from rocfuse.dialects import perf_config
-from rocfuse.extents.symbolic import of
-from rocfuse.lowering import pool
+from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.fuse import Fuse
 from rocfuse.storage.database import Database, default_path
 from rocfuse.storage.records import Key, Trial
+from rocfuse.support.version import generator_version
 from rocfuse.tuning import candidates
 from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.subjects import subjects_of
-from rocfuse.version import generator_version
+from rocfuse.types.extents.symbolic import of
 
 TUNED = json.loads((RELEASE / "tuned.json").read_text())
 RARE = "contract:v1:mPerBlock=64,nPerBlock=16,workgroups=3"
@@ -115,7 +115,7 @@ def test_a_winner_goes_to_the_variant_that_now_runs_its_shapes(released_database
             (KernelVariant((), {}), False),
         ]
 
-    monkeypatch.setattr("rocfuse.passes.variants.variants_of", two_variants)
+    monkeypatch.setattr("rocfuse.passes.infra.variants.variants_of", two_variants)
     program = SAMPLES["dynamic"].compile()
     kernels = program.report()["kernels"]
     for rows in (1, 32, 48):

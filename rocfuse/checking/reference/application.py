@@ -10,8 +10,8 @@ from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference import bounds
 from rocfuse.checking.reference.rule import ReferenceNode
 from rocfuse.checking.reference.rules import RULES
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
 
 if TYPE_CHECKING:
     from rocfuse.dialects.definition import Op

@@ -14,7 +14,7 @@ from rocfuse.checking.reference.rule import (
     ReferenceRule,
     unspecified,
 )
-from rocfuse.datatypes import BOOLEANS, Array, DType
+from rocfuse.types.datatypes import BOOLEANS, Array, DType
 
 _ONNX_BOOL = 9
 

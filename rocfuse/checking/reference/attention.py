@@ -8,7 +8,7 @@ import numpy as np
 
 from rocfuse.checking.reference.ball import FUNCTION_ULPS, Ball
 from rocfuse.checking.reference.rule import ReferenceNode, ReferenceRule
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 _EPSILON = 2.0**-23
 _LEAST_OF_EXP2 = 2.0**-126

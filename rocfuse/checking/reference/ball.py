@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
+from rocfuse.types.datatypes import Array, DType
 
 FUNCTION_ULPS = 4
 """The error of an f32 or f64 function other than `+ - * /` and `sqrt`."""

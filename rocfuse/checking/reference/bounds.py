@@ -14,7 +14,7 @@ from rocfuse.checking.compare import Expectation, extremes, in_order
 from rocfuse.checking.reference.ball import Ball, distance, either_zero
 from rocfuse.checking.reference.rounding import converted, is_float, widened
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
-from rocfuse.datatypes import Array, DType
+from rocfuse.types.datatypes import Array, DType
 
 Inputs = Sequence[Expectation | None]
 Range = tuple[Array, Array]

@@ -9,7 +9,7 @@ import numpy as np
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
 from rocfuse.checking.reference.windows import windows
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 
 def _multiply(node: ReferenceNode, a: Array, b: Array) -> Array:

@@ -12,15 +12,15 @@ from rocfuse import mlir
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference import bounds
 from rocfuse.checking.reference.application import Application
-from rocfuse.datatypes import Array, Shape, TensorType
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
-from rocfuse.errors import Error
 from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
-from rocfuse.model_files import read_extent
-from rocfuse.traversal import bottom_up
+from rocfuse.storage.model_files import read_extent
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import Array, Shape, TensorType
 
 
 def evaluate(

@@ -1,4 +1,4 @@
-"""Pointwise functions, which a kernel only approximates. docs/numerics.md gives the bounds."""
+"""Pointwise functions, which a kernel only approximates. See docs/reference/numerics.md."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from rocfuse.checking.reference.rule import (
     ReferenceRule,
     unspecified,
 )
-from rocfuse.datatypes import Array, DType
+from rocfuse.types.datatypes import Array, DType
 
 # Where each has its minimum.
 _SILU_TURN = -1.2784645427610738

@@ -8,7 +8,7 @@ from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.functions import sigmoid
 from rocfuse.checking.reference.reductions import Axes
 from rocfuse.checking.reference.rule import ReferenceNode, ReferenceRule
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 
 def softmax(x: Ball, axis: int) -> Ball:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rocfuse.checking.reference.ball import Ball, distance
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 _PUSHED_COPIES = 4
 _MARGIN = 4

@@ -9,7 +9,7 @@ from rocfuse.checking.compare import Expectation, extremes
 from rocfuse.checking.reference.arithmetic import truncated_quotient
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule, unspecified
-from rocfuse.datatypes import Array, DType
+from rocfuse.types.datatypes import Array, DType
 
 Axes = tuple[int, ...]
 

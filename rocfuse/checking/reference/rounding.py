@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
+from rocfuse.types.datatypes import Array, DType
 
 
 def is_float(array: Array) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from rocfuse.checking.compare import Expectation, extremes
 from rocfuse.checking.reference.ball import FUNCTION_ULPS, Ball
 from rocfuse.checking.reference.rounding import ulp
-from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rocfuse.checking.reference.rule import ReferenceNode, ReferenceRule
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 
 def _integers(given: Array | None, otherwise: Any = ()) -> list[int]:

@@ -7,7 +7,7 @@ from rocfuse.checking.compare import extremes
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.reductions import Axes, integer_maximum
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 _AVERAGE, _MAX = 0, 1
 

@@ -17,15 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse import files
 from rocfuse.checking import zips
 from rocfuse.checking.compare import Expectation
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error
-from rocfuse.runtime import schema
-from rocfuse.runtime.packing import raw_bytes
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.packing import raw_bytes
 from rocfuse.runtime.program import Program, load
-from rocfuse.version import VERSION
+from rocfuse.support import files
+from rocfuse.support.errors import Error
+from rocfuse.support.version import VERSION
+from rocfuse.types.datatypes import Array, TensorType
 
 FORMAT, FORMAT_VERSION = "rocfuse-selftest", 1
 _INDEX = "selftest.json"

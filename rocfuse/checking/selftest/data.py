@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rocfuse.checking.inputs import random_array
-from rocfuse.datatypes import Array, DType, TensorType
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 
 def special_values(dtype: DType) -> Array:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 Body = Callable[..., ir.Value | Iterable[ir.Value]]
 """Maps a Builder and a function's arguments to its result, or several."""

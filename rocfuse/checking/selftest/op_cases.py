@@ -10,11 +10,11 @@ from rocfuse import mlir
 from rocfuse.checking.selftest.data import Data
 from rocfuse.checking.selftest.graphs import graph
 from rocfuse.checking.selftest.op_variants import VARIANTS, Attributes, Input, Variant
-from rocfuse.datatypes import Array, DType, Shape, TensorType
 from rocfuse.dialects import table
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 
 
 @dataclass

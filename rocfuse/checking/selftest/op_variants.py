@@ -7,7 +7,7 @@ import numpy as np
 
 from rocfuse.checking.selftest import recurrence_variants
 from rocfuse.checking.selftest.data import Data
-from rocfuse.datatypes import Array, DType, Shape, TensorType
+from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 
 Input = Array | list[int] | None
 """An argument of the graph, a constant, or an optional input that is absent."""

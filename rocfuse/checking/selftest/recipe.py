@@ -9,8 +9,8 @@ from rocfuse.checking.compare import Expectation
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import Body, graph, main_graph, tensor
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 
 @dataclass(frozen=True)

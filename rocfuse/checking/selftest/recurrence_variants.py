@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rocfuse.checking.selftest.data import Data
-from rocfuse.datatypes import Array
 from rocfuse.dialects.ops.recurrences import DIRECTIONS
 from rocfuse.elements.recurrence import GATES, CellKind
+from rocfuse.types.datatypes import Array
 
 Call = tuple[list[Array | None], dict[str, Any]]
 

@@ -10,7 +10,7 @@ from typing import Any
 from rocfuse.checking.selftest.bundle import BundleIndex
 from rocfuse.checking.selftest.verdict import Verdict
 from rocfuse.runtime.gpu.driver import Driver
-from rocfuse.version import VERSION
+from rocfuse.support.version import VERSION
 
 _VERSION_CALLS = {
     "hip": ("rocm.bindings.hip", "hipRuntimeGetVersion"),

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 
 from rocfuse.checking.selftest.bundle import Bundle, BundledCase
 from rocfuse.checking.selftest.verdict import Verdict
-from rocfuse.checking.watchdog import Lost, Watched
+from rocfuse.support.watchdog import Lost, Watched
 
 PATIENCE_SECONDS = 300.0
 """The limit for one case. Most take a few milliseconds, but far longer under a sanitizer."""

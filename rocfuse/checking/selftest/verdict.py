@@ -9,8 +9,8 @@ import numpy as np
 from rocfuse.checking.compare import Expectation, compare
 from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.bundle import Trial
-from rocfuse.datatypes import Array
 from rocfuse.runtime.gpu.resources import uses_graphs
+from rocfuse.types.datatypes import Array
 
 _FAULTS_SHOWN = 8
 

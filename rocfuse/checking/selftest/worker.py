@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from rocfuse.checking import watchdog
 from rocfuse.checking.selftest.bundle import Bundle, BundledCase
 from rocfuse.checking.selftest.verdict import Verdict, judge
-from rocfuse.errors import Error
+from rocfuse.support import watchdog
+from rocfuse.support.errors import Error
 
 
 def serve(descriptor: str, path: str, device: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.values import NumpyType, unsigned
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 
 class Access(NamedTuple):

@@ -20,9 +20,9 @@ from rocfuse.checking.simulator.semantics import (
 )
 from rocfuse.checking.simulator.values import FLAG, spread, type_of
 from rocfuse.checking.simulator.waiting import note_poll
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
-from rocfuse.runtime.manifest import ALIGNMENT
+from rocfuse.runtime.format.manifest import ALIGNMENT
+from rocfuse.types.datatypes import Array
 
 # The values of the LLVM dialect's enumerations.
 _MONOTONIC, _ACQUIRE, _RELEASE, _ACQ_REL = 2, 4, 5, 6

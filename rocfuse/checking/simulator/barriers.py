@@ -14,8 +14,8 @@ from rocfuse.checking.simulator.batch import Batch, Skew
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
 from rocfuse.checking.simulator.semantics import Effect, Meaning, Rule, describe, keyword
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 _MISSED = "divergent control flow: this thread misses a barrier that others reach"
 

@@ -13,8 +13,8 @@ from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.lds import Lds
 from rocfuse.checking.simulator.ordering import Ordering, Workgroup
 from rocfuse.checking.simulator.values import spread
-from rocfuse.datatypes import Array
-from rocfuse.runtime.manifest import Dim3
+from rocfuse.runtime.format.manifest import Dim3
+from rocfuse.types.datatypes import Array
 
 
 def coordinates(linear: Any, extents: Dim3) -> tuple[Any, Any, Any]:

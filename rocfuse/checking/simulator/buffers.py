@@ -25,8 +25,8 @@ from rocfuse.checking.simulator.semantics import (
     integer_attribute,
 )
 from rocfuse.checking.simulator.values import NumpyType, spread, type_of, uniform, unsigned
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 DWORD = 4
 _LOAD_BYTES = (1, 2, 4, 8, 12, 16)

@@ -10,7 +10,7 @@ import numpy as np
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.values import unsigned
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 
 @dataclass

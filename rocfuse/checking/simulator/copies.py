@@ -26,8 +26,8 @@ from rocfuse.checking.simulator.semantics import (
     integer_attribute,
 )
 from rocfuse.checking.simulator.values import type_of, unsigned
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 _BYTE = np.dtype(np.int8)
 _DIRECT_LOAD_BYTES = {Family.CDNA2: (4,), Family.CDNA3: (4,), Family.CDNA4: (4, 16)}

@@ -8,7 +8,7 @@ from rocfuse.checking.simulator.addressing import Access
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip, Family
 from rocfuse.checking.simulator.counters import Counters, Traffic
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 _WIDEST_INSTRUCTION = 16
 _BANK_BYTES = 4

@@ -6,8 +6,8 @@ from rocfuse.checking.simulator.chips import Chip, Family
 from rocfuse.checking.simulator.faults import Unsupported
 from rocfuse.checking.simulator.rounding import widen
 from rocfuse.checking.simulator.semantics import Meaning, Pure, Rule, integer_attribute
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 
 def _dot2(a: Array, b: Array, c: Array) -> Array:

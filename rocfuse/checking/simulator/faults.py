@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rocfuse.datatypes import Array
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 
 class SimulationFault(Error):

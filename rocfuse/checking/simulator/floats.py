@@ -19,8 +19,8 @@ from rocfuse.checking.simulator.semantics import (
     integer_attribute,
 )
 from rocfuse.checking.simulator.values import type_of, unsigned
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 
 def _ordering_zeros(pick: Function, merge_signs: Function) -> Function:

@@ -9,8 +9,8 @@ from rocfuse.checking.simulator.addressing import Access, Region, Runs, checked_
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.values import spread
-from rocfuse.datatypes import Array
-from rocfuse.runtime.manifest import ALIGNMENT
+from rocfuse.runtime.format.manifest import ALIGNMENT
+from rocfuse.types.datatypes import Array
 
 
 class GlobalBuffer:

@@ -7,8 +7,8 @@ import numpy as np
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.semantics import Function, Meaning, Pure, Rule, integer_attribute
 from rocfuse.checking.simulator.values import type_of, unsigned
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 Binary = Callable[[Array, Array], Array]
 

@@ -20,8 +20,8 @@ from rocfuse.checking.simulator.scheduling import Order, in_order, run_together
 from rocfuse.checking.simulator.scratch import ScratchBuffer
 from rocfuse.checking.simulator.translation import translate
 from rocfuse.checking.simulator.values import uniform
-from rocfuse.datatypes import Array
-from rocfuse.runtime.manifest import Dim3
+from rocfuse.runtime.format.manifest import Dim3
+from rocfuse.types.datatypes import Array
 
 _MOST_BLOCK_THREADS = 1024
 _BATCH_THREADS = 8192

@@ -8,8 +8,8 @@ from rocfuse.checking.simulator.addressing import Access, Region, Runs, checked_
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.races import RaceDetector, Touch
 from rocfuse.checking.simulator.values import spread, uniform
-from rocfuse.datatypes import Array
-from rocfuse.runtime.manifest import ALIGNMENT
+from rocfuse.runtime.format.manifest import ALIGNMENT
+from rocfuse.types.datatypes import Array
 
 _ROW_ALIGNMENT = 256
 _MOST_KNOWN_TOUCHES = 4096

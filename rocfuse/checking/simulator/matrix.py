@@ -23,8 +23,8 @@ from rocfuse.checking.simulator.semantics import (
     integers_attribute,
 )
 from rocfuse.checking.simulator.values import NumpyType, all_items, type_of, unsigned
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from rocfuse.checking.simulator.global_memory import GlobalBuffer
 from rocfuse.checking.simulator.races import Touch
 from rocfuse.checking.simulator.semantics import Effect, Meaning, Rule, integer_attribute
 from rocfuse.checking.simulator.values import type_of
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 Memory = GlobalBuffer | Region
 

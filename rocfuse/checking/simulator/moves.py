@@ -9,8 +9,8 @@ from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported
 from rocfuse.checking.simulator.semantics import Constant, Meaning, Pure, Rule, integers_attribute
 from rocfuse.checking.simulator.values import NumpyType, all_items, constant, poison, type_of
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:

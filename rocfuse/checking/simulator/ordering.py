@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rocfuse.checking.simulator.chips import Chip
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 Clock = Mapping[int, Array]
 """A time for each thread, by workgroup: its earlier accesses are known. Never mutate one."""

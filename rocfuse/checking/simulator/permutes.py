@@ -21,8 +21,8 @@ from rocfuse.checking.simulator.semantics import (
     integers_attribute,
 )
 from rocfuse.checking.simulator.values import type_of, unsigned
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 _RDNA = (Family.RDNA2, Family.RDNA3, Family.RDNA4)
 

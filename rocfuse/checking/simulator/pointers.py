@@ -15,8 +15,8 @@ from rocfuse.checking.simulator.semantics import (
     integers_attribute,
 )
 from rocfuse.checking.simulator.values import parse_type, poison, type_of, uniform
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 _DYNAMIC_INDEX = -(2**31)
 _ADDRESS_OF = "memref.extract_aligned_pointer_as_index"

@@ -8,9 +8,9 @@ from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
-from rocfuse.datatypes import Array
-from rocfuse.errors import Error
-from rocfuse.runtime.manifest import ALIGNMENT, Buffer, Launch, Manifest
+from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 Observer = Callable[[Launch, list[Array | int], Counters], None]
 """Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""

@@ -17,7 +17,7 @@ import numpy as np
 from rocfuse.checking.simulator.addressing import Access, Runs
 from rocfuse.checking.simulator.faults import Violation, first_true
 from rocfuse.checking.simulator.values import spread
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 # Any other entry is a thread's id plus 1.
 _NOBODY = 0

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from rocfuse.checking.simulator.values import NumpyType, unsigned
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 

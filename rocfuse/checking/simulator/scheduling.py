@@ -10,7 +10,7 @@ from rocfuse.checking.simulator.code import Code
 from rocfuse.checking.simulator.faults import SimulationFault, Violation
 from rocfuse.checking.simulator.pointers import Pointer
 from rocfuse.checking.simulator.waiting import Stall
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 Order = Literal["forward", "reversed"] | int
 """An integer is the seed of a shuffle."""

@@ -10,7 +10,7 @@ from rocfuse.checking.simulator.faults import Violation
 from rocfuse.checking.simulator.global_memory import GlobalBuffer, lazy_zeros
 from rocfuse.checking.simulator.missing_order import missing_link
 from rocfuse.checking.simulator.values import spread
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 # Who made an access is `workgroup * (threads + 1) + thread`. The thread after the last stands for
 # several threads, and that thread of workgroup -1 for several workgroups.

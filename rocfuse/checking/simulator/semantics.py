@@ -7,8 +7,8 @@ from typing import Any
 
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 Function = Callable[..., Any]
 Conversion = Callable[[Array], Any]

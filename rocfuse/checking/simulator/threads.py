@@ -7,8 +7,8 @@ from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
 from rocfuse.checking.simulator.semantics import Constant, Effect, Function, Meaning, Rule, keyword
 from rocfuse.checking.simulator.values import spread, type_of, uniform
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 _TIMING = ("rocdl.sched.barrier", "rocdl.s.setprio", "rocdl.s.waitcnt", "rocdl.s.wait.dscnt")
 """These change when instructions run. Nothing here relies on one of them for an order."""

@@ -18,8 +18,8 @@ from rocfuse.checking.simulator.semantics import (
     integer_attribute,
 )
 from rocfuse.checking.simulator.values import spread, type_of
-from rocfuse.datatypes import Array
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 
 
 def _deal(batch: Batch, runs: Array, lanes: Array, items: Array) -> Array:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from rocfuse.checking.simulator.faults import Unsupported
-from rocfuse.datatypes import Array, DType
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array, DType
 
 NumpyType = np.dtype[Any]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.control import Frame, merge, narrow
 from rocfuse.checking.simulator.faults import Violation, first_true
-from rocfuse.datatypes import Array
+from rocfuse.types.datatypes import Array
 
 MOST_ROUNDS = 2**16
 _NOT_RESIDENT = "the launch is not cooperative, so no other workgroup is sure to be running"

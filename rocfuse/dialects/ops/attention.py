@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
 from rocfuse.dialects.ops.rules import (
     require,
@@ -21,7 +20,8 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, apply, converted
 from rocfuse.elements.value import Value, select
-from rocfuse.extents.symbolic import as_divisor, greatest, least, possibly
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import as_divisor, greatest, least, possibly
 
 NAME = "rocfuse.attention"
 DTYPES = frozenset({DType.F16, DType.BF16, DType.F32})

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from rocfuse.datatypes import FLOATS, NUMBERS, Shape, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.rules import (
@@ -21,7 +20,8 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
 from rocfuse.elements.value import Value, fma
-from rocfuse.extents.symbolic import as_divisor, possibly
+from rocfuse.types.datatypes import FLOATS, NUMBERS, Shape, TensorType
+from rocfuse.types.extents.symbolic import as_divisor, possibly
 
 _LEAST_CHANNEL_VECTOR = 4
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"

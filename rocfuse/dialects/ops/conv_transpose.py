@@ -7,7 +7,6 @@ each phase is a plain convolution with those taps alone, and one batch of the op
 import math
 from dataclasses import dataclass
 
-from rocfuse.datatypes import FLOATS, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, require_uniform
@@ -17,7 +16,8 @@ from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
-from rocfuse.extents.symbolic import as_divisor, bounds
+from rocfuse.types.datatypes import FLOATS, TensorType
+from rocfuse.types.extents.symbolic import as_divisor, bounds
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects import formula_text
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.formula_text import Argument, FormulaCall, Slot
@@ -18,7 +17,8 @@ from rocfuse.dialects.ops import pointwise
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Literal, Term
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
 
 NAME = "rocfuse.formula"
 MOST_INPUTS = 8

@@ -4,7 +4,6 @@ import typing
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rocfuse.datatypes import INTEGERS, DType, Shape, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.demands import Demand, Range
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed, spell
@@ -14,7 +13,8 @@ from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site, extent_term
 from rocfuse.elements.terms import Term, apply, converted, keeping_checks
 from rocfuse.elements.value import Value, select
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.types.datatypes import INTEGERS, DType, Shape, TensorType
+from rocfuse.types.extents.symbolic import symbols_in
 
 IN_RANGE = "rocfuse.in_range"
 INDICES = "rocfuse.indices"

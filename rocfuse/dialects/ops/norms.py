@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Generator
 
-from rocfuse.datatypes import FLOATS, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
 from rocfuse.dialects.ops.reductions import mean, read_row, rows_over_pixels, square
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_one_dtype
@@ -17,6 +16,7 @@ from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import Rows
 from rocfuse.elements.terms import Fold, Term, apply, converted
 from rocfuse.elements.value import Value, fma
+from rocfuse.types.datatypes import FLOATS, TensorType
 
 
 def _rows_from(op: Op, axis: int) -> Rows:

@@ -5,15 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from rocfuse.datatypes import (
-    ALL_TYPES,
-    BOOLEANS,
-    FLOATS,
-    INTEGERS,
-    NUMBERS,
-    DType,
-    TensorType,
-)
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to, require_one_dtype
@@ -23,6 +14,15 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import apply
 from rocfuse.elements.value import Value, select
+from rocfuse.types.datatypes import (
+    ALL_TYPES,
+    BOOLEANS,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    DType,
+    TensorType,
+)
 
 ONNX_BOOL = 9
 CHECK = "rocfuse.check"

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from rocfuse.datatypes import FLOATS, INTEGERS, Shape, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import (
@@ -19,6 +18,7 @@ from rocfuse.elements.position import Position
 from rocfuse.elements.recurrence import GATES, USUAL_FUNCTIONS, CellKind, Recurrence, State
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.terms import Literal, converted
+from rocfuse.types.datatypes import FLOATS, INTEGERS, Shape, TensorType
 
 DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 PEEPHOLES = ("input_peephole", "output_peephole", "forget_peephole")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator
 
-from rocfuse.datatypes import ALL_TYPES, FLOATS, NUMBERS, DType, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.ops import windows
 from rocfuse.dialects.ops.rules import axis_in, require
@@ -14,7 +13,8 @@ from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import Rows
 from rocfuse.elements.terms import Count, Fold, Monoid, Term, apply, converted
 from rocfuse.elements.value import Value, select
-from rocfuse.extents.symbolic import greatest, surely
+from rocfuse.types.datatypes import ALL_TYPES, FLOATS, NUMBERS, DType, TensorType
+from rocfuse.types.extents.symbolic import greatest, surely
 
 
 def read_row(op: Op, site: Site, rows: Rows, row: Index) -> Generator[Read, Term, tuple[Var, Term]]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from rocfuse.datatypes import Shape
 from rocfuse.dialects.definition import Op, Unsupported
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Condition, Undecided, possibly, symbols_in, typical
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Shape
+from rocfuse.types.extents.symbolic import Condition, Undecided, possibly, symbols_in, typical
 
 
 class Unequal(Error):

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rocfuse.datatypes import Shape
 from rocfuse.dialects.definition import Attribute, Op
 from rocfuse.dialects.ops.rules import require, spell
 from rocfuse.elements.index import Index, Mask, mask_of, within
-from rocfuse.extents.symbolic import least
+from rocfuse.types.datatypes import Shape
+from rocfuse.types.extents.symbolic import least
 
 ATTRIBUTES = dict.fromkeys(("kernel_shape", "strides", "pads", "dilations"), Attribute("list"))
 

@@ -1,13 +1,13 @@
 """Ops without operands, whose elements follow from the symbols. Kernels compute them in place."""
 
-from rocfuse.datatypes import INTEGERS, DType, TensorType
 from rocfuse.dialects.constants import EXTENTS, IOTA
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.ops.rules import require
 from rocfuse.elements.index import constant, mask_of
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Count, Literal, Term, choose, converted
-from rocfuse.extents.symbolic import Symbolic, surely
+from rocfuse.types.datatypes import INTEGERS, DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, surely
 
 
 def number(dtype: DType, extent: int) -> Term:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from rocfuse.datatypes import DYNAMIC, Shape, TensorType
 from rocfuse.dialects.definition import (
     Attribute,
     Definition,
@@ -27,7 +26,8 @@ from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Literal, Term, choose
-from rocfuse.extents.symbolic import (
+from rocfuse.types.datatypes import DYNAMIC, Shape, TensorType
+from rocfuse.types.extents.symbolic import (
     Symbolic,
     as_divisor,
     greatest,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from rocfuse.datatypes import FLOATS, NUMBERS, DType, TensorType
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.rules import require, require_equal
@@ -15,6 +14,7 @@ from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Literal, Monoid, Term, apply, choose, converted
 from rocfuse.elements.value import Value
+from rocfuse.types.datatypes import FLOATS, NUMBERS, DType, TensorType
 
 AVERAGE, MAX, LP = 0, 1, 2
 

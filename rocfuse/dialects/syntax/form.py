@@ -15,7 +15,7 @@ from rocfuse.dialects.syntax.directives import (
     Results,
     Symbol,
 )
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 Sizes = tuple[int, ...]
 """How many operands each slot holds: the value of `operandSegmentSizes`."""

@@ -3,8 +3,8 @@
 from rocfuse import mlir
 from rocfuse.dialects.syntax import limits
 from rocfuse.dialects.syntax.text import Cursor, Malformed
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
 
 
 def parse_generic(text: str, context: ir.Context) -> ir.Module:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocfuse import limits
-from rocfuse.datatypes import DYNAMIC, Array
 from rocfuse.dialects.syntax.text import WHITESPACE, Cursor, Malformed, token
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
+from rocfuse.types import limits
+from rocfuse.types.datatypes import DYNAMIC, Array
 
 MOST_NESTING = 256
 """The deepest nesting of brackets, counting those that aliases stand for."""

@@ -12,8 +12,8 @@ from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS
 from rocfuse.dialects.syntax.text import Cursor, token
 from rocfuse.dialects.table import SEGMENTS
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
 
 # MLIR prints an op on one line, except that each region's contents lie between lines.
 _OP = re.compile(

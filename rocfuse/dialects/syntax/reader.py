@@ -11,10 +11,10 @@ from rocfuse.dialects import verifier
 from rocfuse.dialects.syntax import limits, to_generic, trial
 from rocfuse.dialects.syntax.edits import Edit, Edited, Lines
 from rocfuse.dialects.syntax.text import Cursor, Malformed, closing, mask, without_comments
-from rocfuse.errors import Error
-from rocfuse.limits import MOST_BYTECODE_BYTES, MOST_TEXT_BYTES, require_size
 from rocfuse.mlir import ir
-from rocfuse.model_files import BYTECODE_MAGIC
+from rocfuse.storage.model_files import BYTECODE_MAGIC
+from rocfuse.support.errors import Error
+from rocfuse.types.limits import MOST_BYTECODE_BYTES, MOST_TEXT_BYTES, require_size
 
 _NATIVE_NAME = "-"
 """The file name that the native parser gives to what it reads from memory."""

@@ -9,7 +9,7 @@ from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
 from rocfuse.dialects.syntax.text import Cursor, Malformed, token
 from rocfuse.dialects.table import SEGMENTS
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 _CANDIDATE = re.compile(
     # A name of ours that is not part of another name, nor the key of an attribute or a resource.

@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from rocfuse import isolation, mlir
+from rocfuse import mlir
 from rocfuse.mlir import ir
+from rocfuse.support import isolation
 
 SECONDS = 20
 """The CPU time limit. Each MiB of input adds one second."""

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from rocfuse.datatypes import Shape, TensorType
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import Symbolic, symbols_in
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Shape, TensorType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import Symbolic, symbols_in
 
 
 @dataclass(frozen=True)

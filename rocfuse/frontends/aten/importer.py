@@ -8,14 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, Shape, TensorType
 from rocfuse.dialects import symbols as in_ir
 from rocfuse.dialects.ops.rules import require, require_equal, spell
 from rocfuse.dialects.ops.views import inverse
-from rocfuse.errors import Error
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import greatest, least, of, possibly, typical
-from rocfuse.extents.values import substitute
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.graph import (
     Graph,
@@ -34,7 +29,12 @@ from rocfuse.frontends.vocabulary.emission import emit_module
 from rocfuse.frontends.vocabulary.operations import cast, expand, narrow, pad, reshape, transpose
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
-from rocfuse.traversal import bottom_up
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import DType, Shape, TensorType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import greatest, least, of, possibly, typical
+from rocfuse.types.extents.values import substitute
 
 _ROUND = 8
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from rocfuse.datatypes import Shape
-from rocfuse.extents.symbolic import as_divisor, bounds, possibly, typical
+from rocfuse.types.datatypes import Shape
+from rocfuse.types.extents.symbolic import as_divisor, bounds, possibly, typical
 
 
 def significant(shape: Sequence[int], strides: Sequence[int]) -> Shape:

@@ -15,7 +15,6 @@ import onnx
 from onnx.defs import OpSchema
 
 from rocfuse.dialects.ops.rules import require
-from rocfuse.errors import Error
 from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
@@ -25,7 +24,8 @@ from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
 from rocfuse.frontends.vocabulary.operations import cast
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
-from rocfuse.traversal import bottom_up
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 
 _DEEPEST_NESTING = 200
 _MOST_NODES = 1_000_000

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import onnx
 
-from rocfuse.errors import Error
 from rocfuse.frontends.model import Model, open_model
 from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
@@ -16,6 +15,7 @@ from rocfuse.frontends.symbols import Ranges, Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
 
 __all__ = ["InputsMustBeConstant", "import_model"]
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.onnx.loading import TensorReader, require_text
 from rocfuse.frontends.vocabulary.tensors import Tensor, result_of
-from rocfuse.traversal import bottom_up
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import Array, DType, TensorType
+from rocfuse.types.extents.symbolic import symbols_in
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
 

@@ -6,9 +6,9 @@ from functools import cache
 
 import onnx
 
-from rocfuse.errors import Error
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
-from rocfuse.traversal import bottom_up
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 
 Body = onnx.GraphProto | onnx.FunctionProto
 

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.onnx import wire
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import require_representable
-from rocfuse.model_files import Extent
+from rocfuse.storage.model_files import Extent
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 _Proto = onnx.TensorProto
 

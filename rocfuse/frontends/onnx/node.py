@@ -8,14 +8,14 @@ from typing import Any
 
 import onnx
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic, possibly, surely
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.vocabulary.operations import cast, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.extents.symbolic import Symbolic, possibly, surely
 
 Value = Tensor | tuple[Tensor, ...]
 """An ONNX sequence exists only while importing, as a tuple."""

@@ -1,8 +1,8 @@
 """Gathering everything that stops a model from being imported into one error."""
 
-from rocfuse.errors import Error
 from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
 from rocfuse.frontends.symbols import Symbols
+from rocfuse.support.errors import Error
 
 _NAMES_SHOWN = 20
 

@@ -7,11 +7,11 @@ import onnx
 from onnx.defs import OpSchema
 
 from rocfuse.dialects.ops.rules import require
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic
 from rocfuse.frontends.onnx.loading import TYPE_CODES, dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule
 from rocfuse.frontends.vocabulary.tensors import Tensor
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.symbolic import Symbolic
 
 OLDEST_OPSET = 7
 """Earlier opsets broadcast by other rules. An op that this one left unchanged may be older."""

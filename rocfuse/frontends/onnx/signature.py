@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from rocfuse.datatypes import DType, Shape, TensorType
-from rocfuse.errors import Error
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
 from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.symbols import Symbols, unnamed
 from rocfuse.frontends.vocabulary.tensors import require_representable
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, Shape, TensorType
 
 Extents = list[int | str]
 """The declared extents: numbers and the names of symbols."""

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 
 from rocfuse import mlir
-from rocfuse.datatypes import DYNAMIC, Array
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import surely
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.frontends.vocabulary.shape_folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DYNAMIC, Array
+from rocfuse.types.extents.symbolic import surely
 
 
 def is_unnamed(value_type: ir.Type) -> bool:

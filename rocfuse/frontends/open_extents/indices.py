@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.extents.symbolic import Symbolic, greatest, least, possibly
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.shape_folding import equal, less, remainder, select, truncated
 from rocfuse.mlir import ir
+from rocfuse.types.extents.symbolic import Symbolic, greatest, least, possibly
 
 _READS = ("tensor.extract", "hip.readback_dim", "hip.readback_scalar")
 

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from rocfuse import mlir
-from rocfuse.datatypes import DYNAMIC, INTEGERS, TensorType
 from rocfuse.dialects import builder, constants, table
 from rocfuse.dialects.ops.rules import broadcast, require
 from rocfuse.dialects.symbols import substitute_in
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import of
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
 from rocfuse.frontends.vocabulary.tensors import TensorOp, result_of
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DYNAMIC, INTEGERS, TensorType
+from rocfuse.types.extents.symbolic import of
 
 Shapes = Mapping[str, Sequence[int]]
 Foreign = Callable[[ir.Operation, builder.Builder], TensorType]

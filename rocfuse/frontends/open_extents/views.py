@@ -7,14 +7,14 @@ from types import MappingProxyType
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import DYNAMIC, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
-from rocfuse.extents.symbolic import Condition, Symbolic, possibly
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.operations import cast, concat, narrow, reshape, sliced
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DYNAMIC, TensorType
+from rocfuse.types.extents.symbolic import Condition, Symbolic, possibly
 
 
 def _filled(static: Iterable[int], operands: Iterator[ir.Value], facts: Facts) -> list[int]:

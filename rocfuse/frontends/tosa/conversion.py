@@ -5,14 +5,14 @@ from contextlib import contextmanager, suppress
 from types import MappingProxyType
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import builder, table
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.errors import Error
 from rocfuse.frontends.tosa import attributes, elementwise, layout, quantized, reductions, windows
 from rocfuse.frontends.tosa.idioms import IDIOMS
 from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, TosaNode, static_type
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 PREFIX = "tosa."
 

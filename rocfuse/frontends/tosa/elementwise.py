@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.frontends.tosa.node import Rule, Rules, TosaNode, dtype_of, static_type
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 
 def unsigned(dtype: DType) -> DType:

@@ -1,4 +1,4 @@
-"""What torch-mlir spells out because TOSA has no word for it. docs/tosa.md lists these.
+"""What torch-mlir spells out because TOSA has no word for it. docs/guide/tosa.md lists these.
 
 Each function gives a value for the last op of its idiom, or None. Ops in between that something
 else uses are converted in their turn.
@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from rocfuse.datatypes import DType
-from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa import reductions, windows
 from rocfuse.frontends.tosa.node import CONST, TosaNode, dtype_of, static_type
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _LONGEST_DETOUR = 4
 """How many casts and reshapes a match looks through."""

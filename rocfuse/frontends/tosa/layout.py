@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects import constants
 from rocfuse.dialects.ops.gathers import CLAMPED, IN_RANGE
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa.node import Rules, TosaNode, static_type
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _INFERRED = -1
 """In a shape operand, the extent that the input leaves."""

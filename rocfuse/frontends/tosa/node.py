@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.errors import Error
 from rocfuse.frontends.tosa import attributes
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 CONST = "tosa.const"
 CONST_SHAPE = "tosa.const_shape"

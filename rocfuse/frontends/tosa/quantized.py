@@ -1,11 +1,11 @@
 """TOSA's fixed-point scaling and its lookup tables."""
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.frontends.tosa.elementwise import saturated, unsigned
 from rocfuse.frontends.tosa.node import Rules, TosaNode, dtype_of
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 
 def _rescale(node: TosaNode) -> ir.Value:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from rocfuse.datatypes import DType
 from rocfuse.frontends.tosa.elementwise import without_nan
 from rocfuse.frontends.tosa.node import Rule, Rules, TosaNode, dtype_of
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 
 def extreme(

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require_equal, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
-from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.frontends.tosa.node import Rules, TosaNode, dtype_of, static_type
 from rocfuse.frontends.tosa.reductions import extreme
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _EXACT_IN_F32 = 2**24
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
 from rocfuse.mlir import ir
-from rocfuse.runtime.manifest import Baked
+from rocfuse.runtime.format.manifest import Baked
 from rocfuse.runtime.weights import fingerprint
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import Array, TensorType
 
 _MOST_ELEMENTS_REPEATED = 1024
 """A larger broadcast of a constant is written as a `hip.expand`."""

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
+from rocfuse.types.datatypes import Array, DType
 
 MOST_ELEMENTS = 2**22
 """An op that would have to store more, and more than its inputs do, is left to a kernel."""

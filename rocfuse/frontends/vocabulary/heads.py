@@ -5,13 +5,13 @@ import math
 import operator
 from collections.abc import Iterable
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.extents.symbolic import as_divisor, possibly, symbols_in
 from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import as_divisor, possibly, symbols_in
 
 _HEADS_AND_TOKENS_SWAPPED = (0, 2, 1, 3)
 

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.extents.symbolic import least, possibly, symbols_in
 from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.heads import (
     attend,
@@ -37,6 +35,8 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.reductions import softmax
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import least, possibly, symbols_in
 
 Inputs = Mapping[str, Tensor]
 Attributes = Mapping[str, Any]

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.constants import IOTA
 from rocfuse.dialects.ops.gathers import IN_RANGE, INDICES, Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
-from rocfuse.extents.symbolic import possibly, surely, symbols_in
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import (
     Operand,
@@ -22,6 +20,8 @@ from rocfuse.frontends.vocabulary.tensors import (
     integers,
     listed,
 )
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
 
 
 def axis_of(x: Tensor, axis: int) -> int:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from rocfuse.datatypes import DType
-from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.vocabulary.folding import bounds
 from rocfuse.frontends.vocabulary.operations import (
     cast,
@@ -17,6 +15,8 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly
 
 COMBINERS = {"sum": "hip.add", "prod": "hip.mul", "max": "hip.max", "min": "hip.min"}
 

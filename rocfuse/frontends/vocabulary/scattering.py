@@ -8,9 +8,7 @@ import math
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import (
     along,
@@ -25,6 +23,8 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.reductions import COMBINERS, identity
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import symbols_in
 
 _MOST_COMPARISONS = 2**30
 

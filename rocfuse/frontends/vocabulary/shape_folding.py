@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.rules import decided, require
-from rocfuse.extents.atoms import LARGEST
-from rocfuse.extents.symbolic import greatest, least, possibly, surely, symbols_in, terms_of
 from rocfuse.frontends.vocabulary import folding
+from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.extents.atoms import LARGEST
+from rocfuse.types.extents.symbolic import greatest, least, possibly, surely, symbols_in, terms_of
 
 MOST_ELEMENTS = 64
 """Enough for the pads of a tensor of any rank."""

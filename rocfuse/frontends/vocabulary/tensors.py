@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rocfuse import limits
-from rocfuse.datatypes import INTEGERS, Array, DType, Shape, TensorType
 from rocfuse.dialects.constants import EXTENTS
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.table import TABLE
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic, symbols_in
 from rocfuse.frontends.vocabulary import folding, shape_folding
+from rocfuse.support.errors import Error
+from rocfuse.types import limits
+from rocfuse.types.datatypes import INTEGERS, Array, DType, Shape, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, symbols_in
 
 
 @dataclass(eq=False, repr=False)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, intrinsic, register_type, select
-from rocfuse.lowering import binaries, to_llvm, toolchain
+from rocfuse.lowering.analysis.index_width import NARROW_BYTES
 from rocfuse.lowering.backends import amd_shuffles
 from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
-from rocfuse.lowering.index_width import NARROW_BYTES
+from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES
 from rocfuse.targets.matrix_units import MatrixUnit
+from rocfuse.types.datatypes import DType
 
 _BUFFER_BYTES = NARROW_BYTES
 """Every descriptor claims this size, and an unwanted lane adds it to its offset. The generations

@@ -6,11 +6,11 @@ lanes, and DPP cannot exchange between rows.
 """
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering.backends.backend import i32_attribute
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import DType
 
 _ROW = 16
 _ROW_ROR, _ROW_HALF_MIRROR, _ROW_XMASK = 0x120, 0x141, 0x160

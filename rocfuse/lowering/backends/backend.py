@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import ClassVar
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.value import Value, register_type
 from rocfuse.mlir import ir
-from rocfuse.runtime.manifest import Resources
+from rocfuse.runtime.format.manifest import Resources
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.matrix_units import MatrixUnit
+from rocfuse.types.datatypes import DType
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.value import Value, register_type, select
-from rocfuse.lowering import binaries, to_llvm, toolchain
 from rocfuse.lowering.backends.backend import Backend, Binary, Pointer, i32_attribute
+from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import KIB
 from rocfuse.targets.matrix_units import MatrixUnit
+from rocfuse.types.datatypes import DType
 
 _TOKEN = "!nvgpu.device.async.token"
 

@@ -1,14 +1,14 @@
 """Addresses for buffer loads, in which the hardware's bounds check takes the place of a mask."""
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.index import Index, Mask
-from rocfuse.extents.symbolic import possibly
+from rocfuse.lowering.analysis.index_width import NARROW_BYTES
 from rocfuse.lowering.backends.backend import BufferAddress
 from rocfuse.lowering.emit import stepping
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly
 
 _WORD_BYTES = 4
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
@@ -24,14 +23,15 @@ from rocfuse.elements.terms import (
     Term,
 )
 from rocfuse.elements.value import Value, fma, select
-from rocfuse.extents.symbolic import Symbolic
+from rocfuse.lowering.analysis.formulas import Store
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.faults import Faults
 from rocfuse.lowering.emit.memory import SCALAR, Memory
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.formulas import Store
 from rocfuse.mlir import ir
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import Symbolic
 
 _LONGEST_UNROLLED_FOLD = 16
 

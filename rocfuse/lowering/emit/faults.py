@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import constant, mask_of
 from rocfuse.elements.value import Value, select
-from rocfuse.lowering.emit.flags import MONOTONIC, element_address
+from rocfuse.lowering.emit.counters import MONOTONIC, element_address
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
 from rocfuse.runtime.faults import ZERO
+from rocfuse.types.datatypes import DType
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import math
 
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import Atom, Call, of, symbols_in, terms_of
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import Atom, Call, of, symbols_in, terms_of
 
 _COARSE = 1024
 

@@ -5,20 +5,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.elements.index import ZERO, Index
 from rocfuse.elements.value import Value, register_type
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.lowering.backends import backend_for
+from rocfuse.lowering.emit.counters import POINTER_TYPE, Counters
 from rocfuse.lowering.emit.evaluator import Evaluator
 from rocfuse.lowering.emit.faults import Faults
-from rocfuse.lowering.emit.flags import POINTER_TYPE, Counters
 from rocfuse.lowering.emit.memory import Lds, LoadPolicy, Memory, buffer_type
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, possibly
 
 UNKNOWN_SIZE = "rocfuse.unknown_size"
 """Marks a buffer whose type gives only an upper bound on its size."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rocfuse.elements.index import Atom, DivMod, Index, Mask, Var, constant, mask_of
-from rocfuse.extents.symbolic import Symbolic, typical
+from rocfuse.types.extents.symbolic import Symbolic, typical
 
 _SHORTEST_RUN = 8
 """Counted in vectors. A run that breaks more often is not worth a branch."""

@@ -6,17 +6,17 @@ from functools import cached_property
 from typing import Literal
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
 from rocfuse.elements.value import Value, register_type, select
-from rocfuse.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
+from rocfuse.lowering.analysis.index_width import NARROW_BYTES
 from rocfuse.lowering.backends.backend import BufferAddress, Pointer
 from rocfuse.lowering.emit import buffers, lanes
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.index_width import NARROW_BYTES
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
 
 _GLOBAL, _LDS = 1, 3
 _LARGEST_BUFFER = 2**44

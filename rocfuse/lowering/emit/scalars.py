@@ -5,13 +5,13 @@ The host does the dividing, and the kernel only scales and adds.
 
 from functools import reduce
 
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, register_type
-from rocfuse.extents.symbolic import Condition, Monomial, Symbolic, polynomial
-from rocfuse.extents.values import call
 from rocfuse.lowering.emit.guard import Guard
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import Condition, Monomial, Symbolic, polynomial
+from rocfuse.types.extents.values import call
 
 
 class Scalars:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rocfuse.elements.index import Atom, Index, Mask, mask_of, total
 from rocfuse.elements.position import flatten
-from rocfuse.extents.symbolic import symbols_in
+from rocfuse.types.extents.symbolic import symbols_in
 
 TABLE_BITS = 32
 

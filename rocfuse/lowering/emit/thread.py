@@ -6,7 +6,6 @@ from functools import reduce
 from typing import Any, TypeVar
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import (
     ZERO,
@@ -21,13 +20,14 @@ from rocfuse.elements.index import (
     never_holds,
 )
 from rocfuse.elements.value import Value, register_type, select
-from rocfuse.extents.symbolic import Symbolic, least, possibly, surely
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit import stepping
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.mlir import ir
+from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture
-from rocfuse.traversal import bottom_up
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import Symbolic, least, possibly, surely
 
 _MOST_GRID_THREADS = 2**32 - 1
 """A dispatch packet counts its threads in 32 bits."""

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from rocfuse.elements.recurrence import Recurrence
-from rocfuse.extents.symbolic import of, symbols_in
-from rocfuse.lowering.recurrence_defaults import why_per_step
+from rocfuse.lowering.families.recurrence.defaults import why_per_step
 from rocfuse.lowering.variants.sizes import by_size
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.extents.symbolic import of, symbols_in
 
 
 def by_batch(space: Recurrence, target: Architecture) -> list[KernelVariant]:

@@ -8,12 +8,12 @@ too many ways, as for `max(0, n - m)`, the masks of views still keep it from bei
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rocfuse.errors import Error
-from rocfuse.extents.assumptions import so_that
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import Condition, bounds, of, possibly, symbols_in
-from rocfuse.extents.values import substitute
 from rocfuse.lowering.variants.variant import KernelVariant
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.assumptions import so_that
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import Condition, bounds, of, possibly, symbols_in
+from rocfuse.types.extents.values import substitute
 
 _MOST_PINNED_VALUES = 8
 

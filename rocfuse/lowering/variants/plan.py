@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.ops.recurrences import recurrence_of
-from rocfuse.extents.symbolic import bounds, of, symbols_in, typical
-from rocfuse.extents.values import substitute
-from rocfuse.lowering import defaults
-from rocfuse.lowering.index_width import NARROW_BYTES
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.index_width import NARROW_BYTES
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.families import defaults
 from rocfuse.lowering.variants.batches import by_batch
 from rocfuse.lowering.variants.empties import by_emptiness
 from rocfuse.lowering.variants.sizes import at_large, by_size
 from rocfuse.lowering.variants.variant import ALIGNMENT, KernelVariant
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
+from rocfuse.types.extents.values import substitute
 
 
 def variants_of(

@@ -8,20 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import Config, TiledConfig
 from rocfuse.elements.recurrence import Recurrence
 from rocfuse.elements.spaces import MatmulShape, Rows
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import bounds, of, symbols_in, typical
-from rocfuse.extents.values import substitute
-from rocfuse.lowering import defaults
-from rocfuse.lowering.access import ceil_div
-from rocfuse.lowering.attention_defaults import lengths_that_matter
-from rocfuse.lowering.recurrence_defaults import recurrence_config
+from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.families import defaults
+from rocfuse.lowering.families.attention.defaults import lengths_that_matter
+from rocfuse.lowering.families.recurrence.defaults import recurrence_config
 from rocfuse.lowering.variants.tiles import by_tile, results_to_fill
 from rocfuse.lowering.variants.variant import MOST_SIZES, KernelVariant, typical_near
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
+from rocfuse.types.extents.values import substitute
 
 Core = MatmulShape | Rows | Recurrence
 

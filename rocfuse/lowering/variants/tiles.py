@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, pairwise
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.position import Position
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import of, symbols_in
-from rocfuse.lowering.defaults import is_matrix_vector
-from rocfuse.lowering.gemm_defaults import gemm_config
-from rocfuse.lowering.gemm_model import modelled_seconds
+from rocfuse.lowering.families.defaults import is_matrix_vector
+from rocfuse.lowering.families.gemm.defaults import gemm_config
+from rocfuse.lowering.families.gemm.model import modelled_seconds
 from rocfuse.lowering.variants.variant import MOST_SIZES, KernelVariant, typical_near
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.products import typical_gpu
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import of, symbols_in
 
 _REACH = 16
 """Sizes count from this fraction of the typical work, and up to at least this multiple."""

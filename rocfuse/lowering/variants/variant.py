@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rocfuse.extents.atoms import Symbol
-from rocfuse.extents.symbolic import possibly
-from rocfuse.extents.values import substitute
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import possibly
+from rocfuse.types.extents.values import substitute
 
 MOST_SIZES = 3
 """The most sizes that one kernel has, each with a config of its own."""

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGroup, SourceOp
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.kernel import FusedKernel
-from rocfuse.version import source_digest
+from rocfuse.support.version import source_digest
+from rocfuse.types.datatypes import TensorType
 
 Reasons = Mapping[tuple[FusionNode, FusionNode], enum.Enum]
 """Why each (producer, consumer) is unfused. A member's name is the code; its value explains."""

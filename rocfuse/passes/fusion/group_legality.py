@@ -11,14 +11,15 @@ from dataclasses import replace
 from rocfuse.dialects.definition import Element, Kind, Op
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Term
-from rocfuse.errors import Error
-from rocfuse.lowering import defaults, formulas
-from rocfuse.lowering.kernel_graph import KernelGraph, Member, shared_rows
+from rocfuse.lowering.analysis import formulas
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member, shared_rows
+from rocfuse.lowering.families import defaults
 from rocfuse.lowering.lower import schedule_for
 from rocfuse.passes.fusion.graph import FusionNode
 from rocfuse.passes.fusion.kernel import FusedKernel
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture
-from rocfuse.traversal import bottom_up
 
 MOST_ARGUMENTS = 256
 """The limit on inputs plus results. Their addresses take half of the 4 KiB that a launch passes."""

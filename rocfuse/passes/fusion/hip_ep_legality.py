@@ -1,9 +1,9 @@
 """Which ops hip-ep puts in a chain. rocfuse can compile more; this is what a drop-in may fuse."""
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.ops.pointwise import HIP_EP_POINTWISE
+from rocfuse.types.datatypes import DType
 
 POINTWISE = frozenset(row.name for row in (*HIP_EP_POINTWISE, *formula.ROWS))
 """A formula is there only if the host asked for its op to be fused."""

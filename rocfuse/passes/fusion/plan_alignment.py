@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
-from rocfuse.errors import Error
 from rocfuse.explain.plan_format import Description, PlanEntry, PlanText
 from rocfuse.explain.records import SourceOp
 from rocfuse.passes.fusion.decisions import Catalogue
+from rocfuse.support.errors import Error
 
 ANOTHER_GRAPH = "the plan is for another graph"
 

@@ -7,12 +7,12 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from rocfuse.dialects.definition import Kind
-from rocfuse.errors import Error
-from rocfuse.lowering.kernel_graph import shared_rows
+from rocfuse.lowering.analysis.kernel_graph import shared_rows
 from rocfuse.passes.fusion.decisions import Catalogue
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Group, Plan
-from rocfuse.traversal import bottom_up
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 
 
 @dataclass(eq=False)

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rocfuse.errors import Error
 from rocfuse.explain import plan_format
 from rocfuse.explain.plan_format import PlanEntry, PlanText
 from rocfuse.passes.fusion.completion import complete
@@ -22,6 +21,7 @@ from rocfuse.passes.fusion.plan import Plan, Reason
 from rocfuse.passes.fusion.plan_alignment import Alignment, align
 from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_through
 from rocfuse.passes.fusion.schedule import Schedule
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 
 _MOST_OPS_IN_A_MESSAGE = 6

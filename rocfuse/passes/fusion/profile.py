@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import count
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Var
@@ -13,10 +12,11 @@ from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Apply, Dot, Fold, Load, Term, terms_under
 from rocfuse.elements.value import Value
-from rocfuse.extents.symbolic import typical
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.cost import Work
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import typical
 
 _INSTRUCTIONS = {"arith.constant": 0, "arith.divf": 10, "math.sqrt": 10, "arith.remf": 40}
 _INSTRUCTIONS |= dict.fromkeys(("arith.divsi", "arith.divui", "arith.remsi", "arith.remui"), 25)

@@ -9,7 +9,7 @@ from rocfuse.passes.fusion.conventions import Convention
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.passes.fusion.plan import Group, Plan
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
 
 Step = FusionNode | FusedKernel
 """An op that stays in the block, or a dispatch."""

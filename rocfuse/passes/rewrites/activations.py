@@ -5,12 +5,12 @@ from collections import defaultdict
 from itertools import product
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import as_power, either_order, is_close, reduced
+from rocfuse.types.datatypes import DType
 
 
 @rule("hip.div", "hip.mul")

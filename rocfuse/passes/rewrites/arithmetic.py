@@ -5,17 +5,17 @@ import math
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.pointwise import CHECK, ONNX_BOOL
 from rocfuse.dialects.ops.rules import broadcast
-from rocfuse.extents.symbolic import possibly
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
-from rocfuse.runtime import packing
+from rocfuse.runtime.format import packing
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly
 
 LARGEST_FOLD_BYTES = 1024
 SIGNIFICANT_BITS = {DType.BF16: 8, DType.F16: 11, DType.F32: 24, DType.F64: 53}

@@ -10,7 +10,7 @@ from rocfuse.dialects.constants import EMPTY_OPS
 from rocfuse.dialects.definition import Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
 
 Rewrite = Callable[[RewriteGraph, Op], ir.Value | None]
 

@@ -9,14 +9,14 @@ from itertools import islice
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.builder import Builder, context_of
 from rocfuse.dialects.definition import Op
-from rocfuse.errors import Error
 from rocfuse.mlir import ir
-from rocfuse.passes import leftovers
-from rocfuse.passes.base import Pass
+from rocfuse.passes.infra import leftovers
+from rocfuse.passes.infra.base import Pass
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 RESHAPES = frozenset(name for name, row in table.TABLE.items() if row.is_reshape)
 

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.elements.spaces import Rows
-from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import SIGNIFICANT_BITS
 from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph
+from rocfuse.types.datatypes import DType, Shape
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 LONGEST_IDIOM = 4
 """How many ops a matcher looks through, which keeps matching linear."""

@@ -11,9 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Op
-from rocfuse.extents.symbolic import possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, has_one_use
@@ -27,6 +25,8 @@ from rocfuse.passes.rewrites.matching import (
     unreshaped,
     unwidened,
 )
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
@@ -19,6 +18,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
 from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode, fixed_contents, without_repeats
 from rocfuse.passes.rewrites.matching import either_order
+from rocfuse.types.datatypes import Array, DType
 
 LARGEST_F16 = 65504.0
 SMALLEST_NORMAL_F16 = 2.0**-14

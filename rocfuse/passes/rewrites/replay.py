@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.pointwise import CHECK
 from rocfuse.dialects.ops.views import pad_widths, slice_box
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteNode
-from rocfuse.runtime import packing
-from rocfuse.runtime.manifest import PackingStep
+from rocfuse.runtime.format import packing
+from rocfuse.runtime.format.manifest import PackingStep
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import symbols_in
 
 LARGEST_GROWTH = 4
 """How many times the elements of the constants that it is made from a packed array may have."""

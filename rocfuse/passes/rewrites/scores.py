@@ -3,7 +3,6 @@
 This is for attention that stays spelled out, as it does if its weights are returned.
 """
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
@@ -11,6 +10,7 @@ from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling
 from rocfuse.passes.rewrites.precision import SOFTMAXES
+from rocfuse.types.datatypes import DType
 
 
 @rule("hip.mul", "hip.div")

@@ -6,15 +6,15 @@ from functools import partial
 from itertools import groupby
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import windows
 from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.elements import monoids
 from rocfuse.elements.spaces import Rows
-from rocfuse.extents.symbolic import Symbolic, greatest, possibly, typical
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, greatest, possibly, typical
 
 VECTOR = 8
 """Parts that lie along memory start at multiples of this many elements, for wide loads."""

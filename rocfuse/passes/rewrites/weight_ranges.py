@@ -7,10 +7,10 @@ can make up for that, and is otherwise checked as it is loaded.
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
+from rocfuse.types.datatypes import DType
 
 _PRODUCTS = ("hip.mul", "hip.div", "hip.prelu")
 _LIMITS = {"hip.max": 2.0**-100, "hip.min": 2.0**100}

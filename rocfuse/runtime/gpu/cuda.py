@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
+from rocfuse.support.errors import Error
 
 
 class CudaDriver(Driver):

@@ -3,10 +3,10 @@
 import importlib
 import re
 
-from rocfuse.errors import Error
 from rocfuse.runtime.gpu.cuda import CudaDriver
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.hip import HipDriver
+from rocfuse.support.errors import Error
 
 _DRIVERS = {
     "hip": ("rocm.bindings.hip", HipDriver),

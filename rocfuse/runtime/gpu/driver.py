@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from rocfuse.errors import Error
 from rocfuse.runtime.dlpack import Device
-from rocfuse.runtime.manifest import Launch
+from rocfuse.runtime.format.manifest import Launch
+from rocfuse.support.errors import Error
 
 Handle = Any
 """A driver's own object for a module, a function, an event or a graph."""

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import Array
 from rocfuse.runtime.faults import DataError, first_fault
+from rocfuse.runtime.format.manifest import ALIGNMENT, Manifest
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.resources import Event, Resource
-from rocfuse.runtime.manifest import ALIGNMENT, Manifest
+from rocfuse.types.datatypes import Array
 
 log = logging.getLogger("rocfuse")
 

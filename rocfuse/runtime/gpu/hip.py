@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu import hip_library
 from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
+from rocfuse.support.errors import Error
 from rocfuse.targets.target_ids import TargetId
 
 

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 
 LEAST_VERSION = (6, 3)
 """The oldest ROCm version that rocfuse is tested against."""

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rocfuse.datatypes import Array
-from rocfuse.errors import Error
+from rocfuse.runtime.format.manifest import Launch, Manifest
+from rocfuse.runtime.format.template import LaunchForm
 from rocfuse.runtime.gpu.devices import check_architecture
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall
 from rocfuse.runtime.gpu.faults import Faults
 from rocfuse.runtime.gpu.resources import LaunchGraph, Memory, Resource
-from rocfuse.runtime.manifest import Launch, Manifest
-from rocfuse.runtime.resolving import LaunchList
-from rocfuse.runtime.template import LaunchForm
+from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array
 
 MAX_GRAPHS = 32
 MAX_GRAPHS_WITH_SYMBOLS = 256

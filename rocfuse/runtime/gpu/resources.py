@@ -8,10 +8,10 @@ from itertools import groupby
 
 import numpy as np
 
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error
+from rocfuse.runtime.format.packing import raw_bytes
 from rocfuse.runtime.gpu.driver import Driver, Handle, KernelCall, OutOfMemory
-from rocfuse.runtime.packing import raw_bytes
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, TensorType
 
 
 class Resource:

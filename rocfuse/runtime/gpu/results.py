@@ -4,12 +4,12 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 
-from rocfuse.datatypes import Array, TensorType
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, PER_THREAD_STREAM, Driver, OutOfMemory
 from rocfuse.runtime.gpu.faults import Verdict
 from rocfuse.runtime.gpu.resources import Event, Memory, successor
 from rocfuse.runtime.gpu.tensors import stream_handle
+from rocfuse.types.datatypes import Array, TensorType
 
 MAX_IDLE_BLOCKS = 64
 MAX_UNUSABLE_BLOCKS = 4

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from rocfuse.errors import Error
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.launcher import Placement
 from rocfuse.runtime.gpu.resources import GrowingMemory, Memory
-from rocfuse.runtime.resolving import LaunchList
+from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.support.errors import Error
 
 
 class GpuWorkspace:

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error
 from rocfuse.runtime.arguments import RunArguments
 from rocfuse.runtime.dlpack import Borrowed
 from rocfuse.runtime.faults import DataError
+from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.gpu.resources import Event, GrowingMemory
 from rocfuse.runtime.gpu.results import DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
 from rocfuse.runtime.gpu.tensors import borrow_all
-from rocfuse.runtime.manifest import Manifest
-from rocfuse.runtime.planner import Planner
-from rocfuse.runtime.resolving import LaunchList
+from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, TensorType
 
 MAX_PENDING_RUNS = 8
 """How many queued runs may each keep different tensors of the caller's alive."""

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from rocfuse.datatypes import TensorType
-from rocfuse.errors import Error
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.arguments import RunArguments, check_type
+from rocfuse.runtime.format.manifest import ALIGNMENT
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
-from rocfuse.runtime.manifest import ALIGNMENT
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 _LEGACY_STREAM = 1
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocfuse.errors import Error
-from rocfuse.imports import require_mlir
+from rocfuse.support.errors import Error
+from rocfuse.support.imports import require_mlir
 from rocfuse.tools.commands.tune import add_database_flag, microseconds
 from rocfuse.tools.display import print_table, printable
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _list(arguments: argparse.Namespace) -> int:
     """Show every entry."""
     from rocfuse.storage.database import Database
-    from rocfuse.version import generator_version
+    from rocfuse.support.version import generator_version
 
     with Database(arguments.database) as database:
         entries, kernels = database.entries(), database.kernels()

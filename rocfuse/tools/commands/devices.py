@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import TYPE_CHECKING
 
-from rocfuse.errors import Error
+from rocfuse.support.errors import Error
 from rocfuse.tools.commands.model import DEFAULT_ARCH
 
 if TYPE_CHECKING:

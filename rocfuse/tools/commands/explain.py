@@ -12,16 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocfuse import files
-from rocfuse.errors import Error
+from rocfuse.support import files
+from rocfuse.support.errors import Error
 from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load_or_compile
 from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
 
 if TYPE_CHECKING:
     from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp
-    from rocfuse.runtime.resolving import LaunchList
-    from rocfuse.runtime.template import Template
+    from rocfuse.runtime.format.template import Template
+    from rocfuse.runtime.shapes.resolving import LaunchList
 
 _MAIN_KINDS = ("recurrence", "contraction", "reduction", "window", "opaque", "pointwise", "view")
 """A launch is placed by its op of the earliest of these kinds."""
@@ -130,8 +130,8 @@ def _print_template(template: "Template") -> None:
 
 def _print_plan(plan: "LaunchList", as_json: bool) -> None:
     from rocfuse.explain.variants import launch_rows
-    from rocfuse.runtime.planner import spelled
     from rocfuse.runtime.report import report
+    from rocfuse.runtime.shapes.planner import spelled
 
     manifest = plan.manifest
     if as_json:

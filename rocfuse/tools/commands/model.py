@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocfuse.errors import Error
-from rocfuse.imports import require_mlir as require_mlir
-from rocfuse.options import NUMERICS, RECURRENCES, Options
+from rocfuse.driver.options import Options
+from rocfuse.support.choices import NUMERICS, RECURRENCES
+from rocfuse.support.errors import Error
+from rocfuse.support.imports import require_mlir as require_mlir
 from rocfuse.tools.arguments import add_shape_flag, parse_shapes, parse_symbols
 from rocfuse.tools.display import progress_bar
 
@@ -76,7 +77,7 @@ def refuse_compile_flags(arguments: argparse.Namespace, what_it_is: str) -> None
 
 
 def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
-    from rocfuse.runtime import archive
+    from rocfuse.runtime.format import archive
     from rocfuse.runtime.program import Program
 
     contents = archive.read(path, with_parameters=weights is None)
@@ -99,7 +100,7 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
     options["symbols"] = parse_symbols(options.pop("symbol"))
     if "arch" not in options:
         raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
-    from rocfuse.compiler import compile_with
+    from rocfuse.driver.compiler import compile_with
 
     checked = Options.of(**options)
     with progress_bar() as progress:

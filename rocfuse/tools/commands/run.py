@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rocfuse import files
-from rocfuse.datatypes import Array, TensorType
-from rocfuse.errors import Error
 from rocfuse.runtime.faults import DataError
+from rocfuse.support import files
+from rocfuse.support.errors import Error
 from rocfuse.tools.commands import tensors
 from rocfuse.tools.commands.devices import add_device_flag, arch_for
 from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import bytes_moved, print_table, size
+from rocfuse.types.datatypes import Array, TensorType
 
 if TYPE_CHECKING:
     from rocfuse.runtime.program import Program

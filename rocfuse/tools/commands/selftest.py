@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rocfuse import files
-from rocfuse.errors import Error
+from rocfuse.support import files
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools.commands.devices import add_device_flag, arch_for, present_gpu
 from rocfuse.tools.commands.model import require_mlir

@@ -16,15 +16,15 @@ from urllib.parse import quote
 
 import numpy as np
 
-from rocfuse import files
 from rocfuse.checking.inputs import random_inputs
-from rocfuse.datatypes import Array, DType, TensorType
-from rocfuse.errors import Error, reading
-from rocfuse.extents.symbolic import of
 from rocfuse.runtime.arguments import host_array, listed
+from rocfuse.support import files
+from rocfuse.support.errors import Error, reading
+from rocfuse.types.datatypes import Array, DType, TensorType
+from rocfuse.types.extents.symbolic import of
 
 if TYPE_CHECKING:
-    from rocfuse.runtime.planner import Planner
+    from rocfuse.runtime.shapes.planner import Planner
 
 _LONGEST_KEY = 4000
 """Even in UTF-8, it then fits the name of a member."""

@@ -11,18 +11,20 @@ from rocfuse.dialects.perf_config import (
     ReductionConfig,
     TransposeConfig,
 )
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.extents.values import substitute
-from rocfuse.lowering import gemm_model
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families.attention import space as attention_space
+from rocfuse.lowering.families.gemm import model as gemm_model
+from rocfuse.lowering.families.gemm import space as gemm_space
 from rocfuse.lowering.lower import schedule_for
-from rocfuse.lowering.schedules.common import Schedule
 from rocfuse.passes.assign_perf_config import require_suitable, splitting_key
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.tuning.shapes import Values
-from rocfuse.tuning.spaces import attention, contraction, streaming
+from rocfuse.tuning.spaces import streaming
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.values import substitute
 
 _SLOWEST = 1.6
 """A config that is modelled to be this much slower than the best is not worth building."""
@@ -101,12 +103,12 @@ def _space(
     match default:
         case GemmConfig() if whole is not None:
             found, is_open = (
-                contraction.space(whole.at(values), default, card),
+                gemm_space.space(whole.at(values), default, card),
                 symbols_in(*extents),
             )
             return ((x, time) for x, time in found if not (is_open and x.stream_k))
         case AttentionConfig() if whole is not None:
-            return attention.space(whole.at(values), default, card)
+            return attention_space.space(whole.at(values), default, card)
         case ReductionConfig():
             return streaming.reduction_space(graph, card, values)
         case TransposeConfig():
@@ -120,7 +122,7 @@ def _default_seconds(graph: KernelGraph, default: Config, card: Gpu, values: Val
     if isinstance(default, GemmConfig) and graph.product is not None:
         return gemm_model.modelled_seconds(graph.product.at(values), default, card)
     if isinstance(default, AttentionConfig) and graph.product is not None:
-        return attention.modelled_seconds(graph.product.at(values), default, card)
+        return attention_space.modelled_seconds(graph.product.at(values), default, card)
     return streaming.roofline_seconds(graph, card, values)
 
 

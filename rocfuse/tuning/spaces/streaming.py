@@ -8,14 +8,14 @@ import itertools
 from collections.abc import Iterator
 
 from rocfuse.dialects.perf_config import ElementwiseConfig, ReductionConfig, TransposeConfig
-from rocfuse.extents.symbolic import symbols_in
-from rocfuse.extents.values import substitute
-from rocfuse.lowering.access import ceil_div, power_of_two_above
-from rocfuse.lowering.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.tuning.shapes import Values
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.values import substitute
 
 _THREADS = (64, 128, 256, 512, 1024)
 _LOAD_SECONDS = 0.1e-6

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.simulated_kernels import evaluate, kernel
 
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 pytestmark = pytest.mark.filterwarnings("error")
 

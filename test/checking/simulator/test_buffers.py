@@ -7,7 +7,7 @@ from support.simulated_kernels import kernel
 
 from rocfuse.checking.simulator.counters import Traffic
 from rocfuse.checking.simulator.faults import SimulationFault
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 THREAD = np.arange(256)
 """Two workgroups of 128 threads."""

@@ -6,7 +6,7 @@ from support.simulated_kernels import gemm_ir, kernel
 
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.datatypes import DType
+from rocfuse.types.datatypes import DType
 
 
 class Unit:

@@ -7,8 +7,8 @@ from support.simulated_kernels import target_ir
 import rocfuse
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.program import SimulatedProgram, simulate
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.runtime.manifest import Buffer, Kernel, Launch, Manifest, Resources
+from rocfuse.runtime.format.manifest import Buffer, Kernel, Launch, Manifest, Resources
+from rocfuse.types.datatypes import DType, TensorType
 
 ADD = target_ir(
     "%a: memref<8xf32, 1>, %b: memref<8xf32, 1>, %out: memref<8xf32, 1>",

@@ -22,9 +22,9 @@ from rocfuse.checking.check import check
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.program import simulate
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.runtime.manifest import Buffer, Launch
+from rocfuse.runtime.format.manifest import Buffer, Launch
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import DType, TensorType
 
 MINE = place("%mine", "%bid")
 IN_FIRST = "%is_0 = arith.cmpi eq, %bid, %c0 : index \n scf.if %is_0"

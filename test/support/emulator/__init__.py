@@ -1,1 +1,1 @@
-"""Runs gfx machine code on tinygrad's emulator. docs/machine-code.md says what is checked."""
+"""Runs gfx machine code on tinygrad's emulator. docs/internals/testing.md says what is checked."""

@@ -8,8 +8,8 @@ from string import Template
 import numpy as np
 from support.emulator.driver import launch_on
 
-from rocfuse.lowering.toolchain import rocm_tools
-from rocfuse.runtime.manifest import Launch
+from rocfuse.lowering.codegen.toolchain import rocm_tools
+from rocfuse.runtime.format.manifest import Launch
 from rocfuse.targets.architectures import architecture
 
 _SOURCE = Template("""

@@ -12,10 +12,10 @@ from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.data import Data
 from rocfuse.checking.selftest.graphs import Body, graph, main_graph, single
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array, DType
 
 _TYPES = (DType.F16, DType.BF16, DType.F32)
 _HEAD_SIZES = (32, 64, 80, 96, 128, 256)

@@ -9,13 +9,13 @@ import numpy as np
 from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import conv, graph, main_graph, relu, single
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, random_arrays
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.lowering.schedules.contraction.subnormals import needs_guard
+from rocfuse.lowering.tile.subnormals import needs_guard
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.types.datatypes import DType
 
 _TYPES = (DType.F16, DType.BF16, DType.F32)
 

@@ -9,11 +9,11 @@ from itertools import combinations, product
 from rocfuse import mlir
 from rocfuse.checking.selftest.graphs import relu
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference
-from rocfuse.datatypes import DType
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import DType
 
 RAGGED, DEEP = (70, 45, 299), (512, 512, 8192)
 """Each holds M, N and K."""

@@ -9,9 +9,9 @@ import numpy as np
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.selftest.graphs import Body, graph, relu, single
 from rocfuse.checking.selftest.recipe import Named, Recipe
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array, DType
 
 _INF, _NAN = math.inf, math.nan
 _f16, _f32, _i32 = (partial(np.array, dtype=dtype) for dtype in (np.float16, np.float32, np.int32))

@@ -13,9 +13,9 @@ from rocfuse.checking.selftest.graphs import graph, main_graph, single
 from rocfuse.checking.selftest.op_cases import POINTWISE_ATTRIBUTES
 from rocfuse.checking.selftest.op_variants import Attributes
 from rocfuse.checking.selftest.recipe import Named, Recipe
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
+from rocfuse.types.datatypes import Array, DType
 
 _NOT_FUNCTIONS = ("hip.cast", "rocfuse.bit_cast", "rocfuse.formula")
 

@@ -5,9 +5,9 @@ from functools import partial
 
 from rocfuse.checking.selftest.graphs import relu, single, tensor
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference
-from rocfuse.datatypes import Shape
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Shape
 
 _BROADCASTS = (
     ("f32", "f32"),

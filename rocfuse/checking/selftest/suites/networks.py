@@ -12,10 +12,10 @@ from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.checking.selftest.graphs import Body, conv, graph, main_graph, relu
 from rocfuse.checking.selftest.recipe import Named, Recipe, random_arrays
-from rocfuse.datatypes import DType
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 _TOLERANCES = {DType.F32: 1e-4, DType.F16: 1e-2}
 """Relative to the largest output. The reference's own ranges grow too wide over many layers."""

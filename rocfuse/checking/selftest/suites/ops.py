@@ -8,8 +8,8 @@ from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.graphs import main_graph
 from rocfuse.checking.selftest.op_cases import Case, cases_of, module_of
 from rocfuse.checking.selftest.recipe import Named, Recipe
-from rocfuse.datatypes import DType
 from rocfuse.dialects.table import TABLE
+from rocfuse.types.datatypes import DType
 
 _MOST_CALLS = 6
 """The most calls of one row. The test suite makes them all; this has a minute to compile."""

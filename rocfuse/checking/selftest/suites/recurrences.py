@@ -9,8 +9,8 @@ from rocfuse.checking.selftest.graphs import main_graph
 from rocfuse.checking.selftest.op_cases import Case, module_of
 from rocfuse.checking.selftest.recipe import Named, Recipe
 from rocfuse.checking.selftest.recurrence_variants import call
-from rocfuse.datatypes import DType
 from rocfuse.elements.recurrence import CellKind
+from rocfuse.types.datatypes import DType
 
 _CASES: dict[str, tuple[CellKind, DType, int, int, int, str]] = {
     "lstm/f32": ("lstm", DType.F32, 24, 1, 256, "bias h c"),

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from rocfuse.datatypes import DType, TensorType
-from rocfuse.extents.symbolic import Symbolic, possibly
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, promoted, typed
 from rocfuse.frontends.vocabulary.operations import expand, where, widened
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, possibly
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 

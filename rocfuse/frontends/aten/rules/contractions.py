@@ -2,10 +2,8 @@
 
 import math
 
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.aten.rules.operands import Rules
 from rocfuse.frontends.vocabulary.operations import (
     expand,
@@ -16,6 +14,8 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import possibly
 
 
 def _product(name: str, a: Tensor, b: Tensor, *c: Tensor, **factors: float) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.frontends.aten.rules.operands import Rules, filled, typed
@@ -21,6 +20,7 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.scattering import scatter
 from rocfuse.frontends.vocabulary.tensors import Tensor
+from rocfuse.types.datatypes import DType, TensorType
 
 _MOST_COMPARISONS = 2**24
 """A kernel compares every place with every index. Past this, PyTorch's own stores are faster."""

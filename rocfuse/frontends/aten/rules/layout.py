@@ -5,9 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.rules import require_fixed
-from rocfuse.extents.symbolic import greatest, least, possibly, surely, typical
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -26,6 +24,8 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import greatest, least, possibly, surely, typical
 
 
 def _swap(_: TensorType, x: Tensor, first: int = 0, second: int = -1) -> Tensor:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.frontends.aten.rules.operands import Rules, filled
 from rocfuse.frontends.vocabulary.operations import along, cast, reshape, widened
 from rocfuse.frontends.vocabulary.reductions import moments
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:

@@ -7,9 +7,9 @@ Error for a form that has to stay in PyTorch.
 
 from collections.abc import Callable, Mapping, Sequence
 
-from rocfuse.datatypes import DType
 from rocfuse.frontends.vocabulary.operations import axis_of, cast, expand
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, constant
+from rocfuse.types.datatypes import DType
 
 Rule = Callable[..., Tensor | Sequence[Tensor]]
 Rules = Mapping[str, Rule]

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.aten.graph import Node, Real, symbols_of
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply, constant
+from rocfuse.types.datatypes import DType
 
 _OPERANDS = {"add": 2, "sub": 2, "rsub": 2, "mul": 2, "div": 2, "scalar_tensor": 1, "full": 2}
 """The operators whose first few arguments may as well be tensors as numbers, and how many."""

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, axes_of, filled, typed
 from rocfuse.frontends.vocabulary.operations import cast, reduce, reshape, where, widened
 from rocfuse.frontends.vocabulary.reductions import log_softmax, scan, softmax
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import symbols_in
 
 Dims = int | Sequence[int] | None
 

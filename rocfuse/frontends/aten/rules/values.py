@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, filled, typed
 from rocfuse.frontends.vocabulary.operations import iota
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, constant
+from rocfuse.types.datatypes import DType, TensorType
 
 
 def _fill(out: TensorType, value: Operand) -> Tensor:

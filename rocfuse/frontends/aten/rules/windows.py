@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
-from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, per_axis
 from rocfuse.frontends.vocabulary.operations import along, gather, reduce, reshape, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import possibly
 
 Sizes = Sequence[int]
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.attention import DTYPES
 from rocfuse.dialects.ops.rules import require
-from rocfuse.extents.symbolic import greatest, possibly
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.vocabulary import microsoft_attention
 from rocfuse.frontends.vocabulary.heads import (
@@ -21,6 +19,8 @@ from rocfuse.frontends.vocabulary.heads import (
 )
 from rocfuse.frontends.vocabulary.operations import cast, concat, in_range, iota, pad
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import greatest, possibly
 
 _MASK, _PAST_KEY, _PAST_VALUE, _LENGTHS = range(3, 7)
 

@@ -6,10 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.extents.symbolic import possibly
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.vocabulary.operations import (
     cast,
@@ -22,6 +20,8 @@ from rocfuse.frontends.vocabulary.operations import (
     unsqueeze,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly
 
 
 def matmul(a: Tensor, b: Tensor, *, scale: float = 1.0) -> Tensor:

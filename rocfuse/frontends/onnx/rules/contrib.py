@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rocfuse.datatypes import DType
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules import quantization
 from rocfuse.frontends.onnx.rules.contractions import matmul, swap_last
@@ -13,6 +12,7 @@ from rocfuse.frontends.onnx.rules.norms import rms_norm, row_statistics
 from rocfuse.frontends.onnx.rules.resampling import GRID_SAMPLE
 from rocfuse.frontends.vocabulary.operations import cast, transpose
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType
 
 
 def _skip_sum(node: Node, bias: int) -> Tensor:

@@ -7,9 +7,7 @@ from typing import Any
 
 import onnx
 
-from rocfuse.datatypes import DType, TensorType
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
-from rocfuse.errors import Error
 from rocfuse.frontends.onnx.liveness import with_carried
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Calls, Node, Rule, Rules, SubgraphCall, Value
@@ -29,6 +27,8 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType, TensorType
 
 _MOST_ITERATIONS = 1024
 _TOO_LONG = f"runs more than {_MOST_ITERATIONS} times, which is too many to unroll"

@@ -9,10 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.gathers import Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules.values import deciding_shape
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
@@ -43,6 +41,8 @@ from rocfuse.frontends.vocabulary.scattering import (
     scatter,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import symbols_in
 
 _COUNT_FROM_START = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding")
 """ONNX defines these by gathers, but no label or position of theirs may be negative."""

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import axis_in, broadcast, require, require_equal
-from rocfuse.extents.symbolic import Symbolic, least, possibly, surely
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -21,6 +19,8 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers, listed
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import Symbolic, least, possibly, surely
 
 _HIGHEST = (2**31 - 1, 2**63 - 1)
 _LOWEST = (-(2**31), 1 - 2**63, -(2**63))

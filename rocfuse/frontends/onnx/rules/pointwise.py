@@ -6,13 +6,13 @@ from functools import reduce
 
 import ml_dtypes
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.pointwise import SAME_BITS
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
+from rocfuse.types.datatypes import DType
 
 
 def _direct(name: str, *attributes: str) -> Callable[[Node], Tensor]:

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
-from rocfuse.extents.symbolic import surely, symbols_in
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules.windows import AUTO_PADS, slides_of, with_fixed_pads
 from rocfuse.frontends.vocabulary.folding import bounds
@@ -26,6 +24,8 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import surely, symbols_in
 
 
 def _overhang(slide: Slide) -> int:

@@ -1,13 +1,13 @@
 """Linear quantisation, spelled out in ordinary arithmetic: exact, but no faster than floats."""
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require
-from rocfuse.extents.symbolic import greatest, surely
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules.contractions import matmul
 from rocfuse.frontends.onnx.rules.windows import AUTO_PADS, conv
 from rocfuse.frontends.vocabulary.operations import along, axis_of, cast, narrow, repeat, reshape
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import greatest, surely
 
 
 def _per_axis(factor: Tensor, axis: int, rank: int) -> Tensor:

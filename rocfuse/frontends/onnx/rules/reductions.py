@@ -4,8 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from rocfuse.datatypes import DType
-from rocfuse.extents.symbolic import least, possibly
 from rocfuse.frontends.onnx.node import Node, Rules, in_f32
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
@@ -21,6 +19,8 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.reductions import log_normaliser, log_softmax, scan, softmax
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import least, possibly
 
 
 def _axes(node: Node) -> Sequence[int]:

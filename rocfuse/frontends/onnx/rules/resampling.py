@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.extents.symbolic import greatest
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.onnx.rules import symbolic_resize
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
@@ -31,6 +29,8 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
+from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.extents.symbolic import greatest
 
 _MOST_UNROLLED_TAPS = 4
 _CUBIC_COEFFICIENT = -0.75

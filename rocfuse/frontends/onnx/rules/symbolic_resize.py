@@ -4,10 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rocfuse.datatypes import DType
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import greatest, symbols_in
 from rocfuse.frontends.onnx.node import Node
 from rocfuse.frontends.vocabulary.operations import (
     along,
@@ -21,6 +18,9 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.shape_folding import Real, lifted
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import greatest, symbols_in
 
 _TRANSFORM = "coordinate_transformation_mode"
 _CENTRED = ("half_pixel", "pytorch_half_pixel")

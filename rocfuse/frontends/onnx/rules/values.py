@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from rocfuse.datatypes import Array, DType
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.errors import Error
-from rocfuse.extents.symbolic import greatest, symbols_in
 from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.vocabulary import shape_folding
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import cast, expand, iota, positions, reshape, run
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.extents.symbolic import greatest, symbols_in
 
 
 def _constant(node: Node) -> Tensor:

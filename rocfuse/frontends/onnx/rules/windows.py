@@ -6,10 +6,10 @@ from typing import Any
 
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.sliding import Slide
-from rocfuse.extents.symbolic import greatest, possibly, symbols_in
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.vocabulary.operations import along, pad
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.extents.symbolic import greatest, possibly, symbols_in
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 

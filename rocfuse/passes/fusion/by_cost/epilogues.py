@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.index import Var
 from rocfuse.elements.spaces import Rows
-from rocfuse.extents.symbolic import typical
-from rocfuse.lowering import access, placement
-from rocfuse.lowering.defaults import is_worth_tiling, reduction_config
-from rocfuse.lowering.kernel_graph import Member, shared_rows
-from rocfuse.lowering.placement import Placed, Placement
+from rocfuse.lowering.analysis import access, placement
+from rocfuse.lowering.analysis.kernel_graph import Member, shared_rows
+from rocfuse.lowering.analysis.placement import Placed, Placement
+from rocfuse.lowering.families.defaults import is_worth_tiling, reduction_config
 from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
+from rocfuse.types.extents.symbolic import typical
 
 _ALWAYS_CORES = (Kind.CONTRACTION, Kind.RECURRENCE)
 _ELEMENTS_PER_WORKGROUP = 1024

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.contractions import finds_filters_turned, turns_filters
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.extents.symbolic import typical
-from rocfuse.lowering.defaults import is_worth_tiling
+from rocfuse.lowering.families.defaults import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
     LAST,
     SCATTER_PENALTY,
@@ -26,6 +25,7 @@ from rocfuse.passes.fusion.by_cost.state import (
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.targets import cost
+from rocfuse.types.extents.symbolic import typical
 
 MOST_COPIES = 32
 """How often one op may appear, over all kernels. Without a limit, that can double at every op."""

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from rocfuse.dialects.definition import Kind
-from rocfuse.extents.symbolic import possibly, typical
 from rocfuse.passes.fusion.by_cost.state import LAST, Draft, Rank, State, input_types, view_of
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
+from rocfuse.types.extents.symbolic import possibly, typical
 
 _MOST_SIZE_RATIO = 4
 """The smaller of two kernels leaves threads idle in the grid of the larger."""

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rocfuse.datatypes import TensorType
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.extents.symbolic import typical
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.fusion.profile import Profile, profile_of
+from rocfuse.support.traversal import bottom_up
 from rocfuse.targets import cost
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Gpu
-from rocfuse.traversal import bottom_up
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import typical
 
 MOST_BUFFERS = 48
 """Arguments and results of one kernel. More would crowd the scalar registers."""

@@ -11,10 +11,10 @@ from functools import partial, reduce
 
 import numpy as np
 
-from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.builder import Builder
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.scores import Masking
+from rocfuse.types.datatypes import DType, Shape
 
 Placing = Callable[[ir.Value, Shape], ir.Value]
 """Given a mask and the shape of the scores that it was put on, the mask for the fused op."""

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rocfuse.datatypes import Array, DType, TensorType
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.frontends.vocabulary import folding
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
-from rocfuse.traversal import bottom_up
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import Array, DType, TensorType
 
 _OF_A_DIFFERENCE = ("hip.sub", "hip.less", "rocfuse.less_equal", "hip.equal")
 """Adding one number to both inputs does not change the result of these ops."""

@@ -6,10 +6,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.extents.symbolic import least, possibly, symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.combining import visible
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals
@@ -17,6 +15,8 @@ from rocfuse.passes.rewrites.attention.triangles import Triangle, triangle_of
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, unwidened
+from rocfuse.types.datatypes import Array
+from rocfuse.types.extents.symbolic import least, possibly, symbols_in
 
 _HIDING = -9984.0
 """This is -10,000 in bf16. Ordinary scores are so far above it that its tiles may be skipped."""

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.extents.symbolic import possibly, surely
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, scaling, unwidened
+from rocfuse.types.datatypes import DType, Shape
+from rocfuse.types.extents.symbolic import possibly, surely
 
 _ORDINARY_SCALE = 2.0**20
 """A factor beyond this, or its reciprocal, may be what keeps the product within range."""

@@ -6,11 +6,9 @@ This gives the op whatever the graph has, and leaves tidying to the rules for it
 import math
 
 from rocfuse import mlir
-from rocfuse.datatypes import DType, Shape
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.contractions import SCALE
-from rocfuse.extents.symbolic import symbols_in
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.combining import combined
 from rocfuse.passes.rewrites.attention.guards import Guard
@@ -23,6 +21,8 @@ from rocfuse.passes.rewrites.matching import (
     keeps_matrices,
     last_two_swapped,
 )
+from rocfuse.types.datatypes import DType, Shape
+from rocfuse.types.extents.symbolic import symbols_in
 
 
 @rule("hip.matmul")

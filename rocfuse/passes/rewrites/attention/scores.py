@@ -8,10 +8,10 @@ import numpy as np
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.attention import DTYPES
 from rocfuse.dialects.ops.contractions import SCALE
-from rocfuse.extents.symbolic import typical
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import keeps_matrices, scaling
+from rocfuse.types.extents.symbolic import typical
 
 _MOST_STEPS = 12
 _F32 = np.finfo(np.float32)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.datatypes import Array, DType, Shape, TensorType
 from rocfuse.dialects.constants import EXTENTS, IOTA
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.views import slice_box
-from rocfuse.extents.symbolic import greatest, least, possibly, surely
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals, folded
 from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
+from rocfuse.types.datatypes import Array, DType, Shape, TensorType
+from rocfuse.types.extents.symbolic import greatest, least, possibly, surely
 
 _DEEPEST = 2 * LONGEST_IDIOM
 

@@ -1,0 +1,1 @@
+"""From the arguments of `rocfuse.compile` to a Program."""

@@ -1,0 +1,174 @@
+"""The passes that take a model to a Program."""
+
+from contextlib import suppress
+from functools import partial
+
+from rocfuse import mlir
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.interface import graph_inputs
+from rocfuse.dialects.symbols import symbols_of
+from rocfuse.driver.assembly import assemble
+from rocfuse.driver.options import Options
+from rocfuse.frontends import hip_attention, host_ops
+from rocfuse.frontends.model import Model
+from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
+from rocfuse.frontends.sources import Rows, convert_foreign, name_open_extents, read_source
+from rocfuse.lowering.codegen import pool
+from rocfuse.mlir import ir
+from rocfuse.passes.assign_layouts import AssignLayouts
+from rocfuse.passes.assign_perf_config import AssignPerfConfig
+from rocfuse.passes.choose_recurrence import ChooseRecurrence
+from rocfuse.passes.expand_attention import ExpandAttention
+from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.fusion.decisions import source_fingerprint
+from rocfuse.passes.guard_checks import GuardChecks
+from rocfuse.passes.infra import kernels, leftovers
+from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.merge_siblings import MergeSiblings
+from rocfuse.passes.narrow import Narrow
+from rocfuse.passes.pack_weights import PackWeights
+from rocfuse.passes.record_faults import RecordFaults
+from rocfuse.passes.simplify import Simplify
+from rocfuse.passes.split_rows import SplitRows
+from rocfuse.runtime.program import Program
+from rocfuse.storage.cache import Cache
+from rocfuse.storage.lookups import Answers
+from rocfuse.support.errors import Error
+from rocfuse.support.progress import Progress
+from rocfuse.support.traversal import bottom_up
+
+_REPORTED_OPTIONS = ("fusion", "numerics", "dtype", "recurrence")
+_OPS_TO_A_WORKER = 32
+"""This is about one kernel's worth, counting constants and destinations."""
+
+
+def build(
+    model: Model, options: Options, cache: Cache | None, progress: Progress
+) -> tuple[Program, Answers]:
+    """The Program, and what the tuning database said. `cache` is for its kernels."""
+    arch, numerics, rows = options.arch, options.numerics, host_ops.rows_by_name(options.ops)
+    with mlir.new_context() as context, ir.Location.unknown():
+        module = read_source(model, context, options.shapes, options.symbols)
+        function = _entry(module.operation)
+        pool.warm_up(len(mlir.body_of(function).operations) // _OPS_TO_A_WORKER)
+        if not model.is_onnx:
+            _name_extents(function, rows, options)
+            convert_foreign(function, rows)
+            _require_one_range_each(function)
+        _require_shapes(function, options.shapes)
+        _require_supported(function)
+        names = (dispatch.symbol(function),)
+        source = source_fingerprint(function, options.dtype)
+        progress("Rewriting", 0, 0)
+        for step in _before_planning(arch, options.dtype, names):
+            step.run(module)
+        progress("Fusing", 0, 0)
+        fuse = Fuse(arch, options.fusion, names, options.plan, merge_siblings=False)
+        decisions = fuse.run_and_explain(module, source)
+        AssignLayouts().run(module)
+        RecordFaults().run(module)
+        ChooseRecurrence(options.recurrence).run(module)
+        assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
+        leftovers.warn(AssignPerfConfig.name, assignment.left)
+        kernels.merge_identical(module.operation)
+        reported = {name: getattr(options, name) for name in _REPORTED_OPTIONS}
+        notes = {"options": reported, "kernels": assignment.notes}
+        fast = kernels.is_fast(numerics)
+        generate = partial(kernels.compile_all, fast=fast, cache=cache, progress=progress)
+        return assemble(function, arch, generate, model, notes, decisions), assignment.answers
+
+
+def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:
+    """Every rewrite that can change a bit is here, so that it is the same for all planners."""
+    return [
+        ExpandAttention(functions=functions),
+        GuardChecks(functions=functions),
+        Simplify(functions=functions),
+        MergeSiblings(functions=functions),
+        SplitRows(arch=arch, functions=functions),
+        *([] if dtype is None else [Narrow(dtype=dtype, functions=functions)]),
+        Simplify(functions=functions),
+        PackWeights(functions=functions),
+    ]
+
+
+def _entry(module: ir.Operation) -> ir.Operation:
+    functions = [op for op in dispatch.functions_in(module) if not dispatch.is_kernel(op)]
+    named = [op for op in functions if dispatch.symbol(op) == "main_graph"]
+    if len(named or functions) != 1:
+        raise mlir.error_at(module.location, "the module has no function named 'main_graph'")
+    [function] = named or functions
+    if len(function.regions[0].blocks) != 1:
+        raise mlir.error_at(function.location, "the model's function must have exactly one block")
+    return function
+
+
+def _name_extents(function: ir.Operation, rows: Rows, options: Options) -> None:
+    inputs = graph_inputs(function)
+    types = filter(None, (mlir.describe(value.type) for value in inputs.values()))
+    if options.symbols or any(not x.is_static or (x.symbols and options.shapes) for x in types):
+        before = {symbol.name for symbol in symbols_of(function)}
+        name_open_extents(function, rows, options.shapes, options.symbols)
+        _require_no_kernel_uses(before - {x.name for x in symbols_of(function)}, function.parent)
+    elif has_unnamed_extents(function):
+        with suppress(Error):  # the ops that are left are refused if the results need them
+            name_open_extents(function, rows, {}, {})
+
+
+def _require_no_kernel_uses(pinned: set[str], module: ir.Operation) -> None:
+    """Refuse to pin a kernel's symbol, as its variants were made for the whole range."""
+    for kernel in dispatch.kernels_in(module) if pinned else ():
+        if used := sorted(pinned & {symbol.name for symbol in symbols_of(kernel)}):
+            complaint = f"cannot pin {used[0]!r}, which kernel '{dispatch.symbol(kernel)}' takes"
+            raise mlir.error_at(kernel.location, f"{complaint}: pin the model before it is fused")
+
+
+def _require_one_range_each(function: ir.Operation) -> None:
+    """A run is held to the inputs' ranges, and a kernel relies on those of its own ops."""
+    types = filter(None, (mlir.describe(value.type) for value in graph_inputs(function).values()))
+    declared = {symbol.name: symbol for tensor in types for symbol in tensor.symbols}
+    for symbol in symbols_of(function) if declared else ():
+        if (own := declared.get(symbol.name, symbol)) != symbol:
+            raise Error(f"symbol {own.name!r} has two ranges: {own.key} and {symbol.key}")
+
+
+def _require_shapes(function: ir.Operation, shapes: Shapes) -> None:
+    inputs = {name: mlir.type_of(value) for name, value in graph_inputs(function).items()}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise Error(f"the model has no input '{name}'; it has {', '.join(inputs)}")
+        if tuple(shape) != inputs[name].shape:
+            raise Error(f"input '{name}' is a {inputs[name]}, and cannot be {list(shape)}")
+
+
+def _require_supported(function: ir.Operation) -> None:
+    """One error names every kind of op that the results need and that cannot be compiled."""
+    refused: dict[str, Error] = {}
+    defined = {dispatch.symbol(kernel) for kernel in dispatch.kernels_in(function.parent)}
+
+    def inputs(value: ir.Value) -> list[ir.Value]:
+        op = mlir.defining_op(value)
+        if op is None or op.name in (*constants.EMPTY_OPS, *constants.CONSTANT_OPS):
+            return []
+        if not dispatch.is_dispatch(op):
+            try:
+                if op.name in hip_attention.ROWS:
+                    return list(hip_attention.expansion(op).arguments.values())
+                return table.view(op).data_inputs()
+            except Unsupported as error:
+                refused.setdefault(error.message, error)
+                return [x for x in op.operands if isinstance(x.type, ir.ShapedType)]
+        for name, _ in dispatch.variants(op):
+            if name not in defined:
+                raise mlir.error_at(op.location, f"the module has no kernel '{name}'")
+        return dispatch.inputs_of(op)
+
+    *ops, terminator = mlir.ops_in(mlir.body_of(function))
+    launched = (result for op in ops if dispatch.is_dispatch(op) for result in op.results)
+    needed = list(bottom_up([*terminator.operands, *launched], inputs))
+    if refused:
+        first, *others = reversed(refused.values())
+        raise Error("\n".join([first.message, *map(str, others)]), first.where)
+    for value in needed:
+        mlir.type_of(value)

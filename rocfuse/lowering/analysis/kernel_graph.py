@@ -1,0 +1,156 @@
+"""The ops of one kernel, and what kind of kernel they make."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rocfuse import mlir
+from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.elements.spaces import MatmulShape, Rows
+from rocfuse.mlir import ir
+from rocfuse.runtime.format.manifest import KernelKind
+from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import possibly
+
+LONGEST_SERIAL_ROW = 8
+"""One thread reduces a row this short by itself, inside whatever kernel the op is in."""
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    op: Op
+    results: Sequence[ir.Value]
+
+    @property
+    def operation(self) -> ir.Operation:
+        return self.results[0].owner
+
+    @property
+    def check(self) -> int | None:
+        """The word in which the op records bad data, if it does."""
+        if self.op.definition.demand is None or dispatch.CHECK not in self.operation.attributes:
+            return None
+        number = self.operation.attributes[dispatch.CHECK]
+        if not isinstance(number, ir.IntegerAttr) or number.value < 0:
+            raise Error(f"'{self.op.name}' op needs a word's number for '{dispatch.CHECK}'")
+        return int(number.value) if self.op.demand else None
+
+
+def shared_rows(op: Op) -> Rows | None:
+    """The rows of a reduction that threads work on together."""
+    rows = op.definition.rows(op) if op.definition.rows else None
+    is_long = rows and possibly(rows.count != 0) and possibly(rows.length > LONGEST_SERIAL_ROW)
+    return rows if is_long else None
+
+
+@dataclass(frozen=True, eq=False)
+class KernelGraph:
+    members: Sequence[Member]
+    """The ops, each after those that it uses."""
+    arguments: Sequence[ir.Value]
+    results: Sequence[ir.Value]
+
+    @staticmethod
+    def of(function: ir.Operation) -> KernelGraph:
+        """The ops that a kernel function's results need. Destinations are not among them."""
+        if len(function.regions[0].blocks) != 1:
+            raise mlir.error_at(function.location, "a kernel must have exactly one block")
+        block = mlir.body_of(function)
+        results = list(block.operations[len(block.operations) - 1].operands)
+        found: dict[ir.Value, Member] = {}
+
+        def inputs(value: ir.Value) -> list[ir.Value]:
+            operation = mlir.defining_op(value)
+            if operation is None or operation.name in constants.EMPTY_OPS:
+                return []
+            if operation.name in constants.CONSTANT_OPS:
+                return []
+            if value not in found:
+                member = Member(table.view(operation), list(operation.results))
+                found.update(dict.fromkeys(member.results, member))
+            return found[value].op.data_inputs()
+
+        members = [found[value] for value in bottom_up(results, inputs) if value in found]
+        graph = KernelGraph(list(dict.fromkeys(members)), list(block.arguments), results)
+        for tensor in (*graph.argument_types, *graph.result_types):
+            if not tensor.is_static:
+                raise mlir.error_at(function.location, f"a kernel cannot take or give {tensor}")
+        return graph
+
+    @cached_property
+    def argument_types(self) -> list[TensorType]:
+        return [mlir.type_of(value) for value in self.arguments]
+
+    @cached_property
+    def result_types(self) -> list[TensorType]:
+        return [mlir.type_of(value) for value in self.results]
+
+    @cached_property
+    def contraction(self) -> Member | None:
+        found = [member for member in self.members if member.op.kind is Kind.CONTRACTION]
+        if len(found) > 1:
+            raise Error(f"a kernel can hold one contraction, but this one has {len(found)}")
+        return found[0] if found else None
+
+    @cached_property
+    def recurrence(self) -> Member | None:
+        """The recurrent op, if any. One with no steps does not count, as its results are zeros."""
+        recurrent = (member for member in self.members if member.op.kind is Kind.RECURRENCE)
+        found = [member for member in recurrent if possibly(member.op.types[0].size != 0)]
+        if found and (len(found) > 1 or self.contraction or self.reductions):
+            raise Error("a recurrent op can share its kernel only with pointwise ops and views")
+        return found[0] if found else None
+
+    @cached_property
+    def product(self) -> MatmulShape | None:
+        if self.contraction is None or self.contraction.op.definition.product is None:
+            return None
+        return self.contraction.op.definition.product(self.contraction.op)
+
+    @cached_property
+    def reductions(self) -> dict[Member, Rows]:
+        return {m: rows for m in self.members if (rows := shared_rows(m.op)) is not None}
+
+    @property
+    def checks(self) -> tuple[Hashable, ...]:
+        """The data checks that it records. Kernels that differ only in these share their tuning."""
+        marked = ((n, x) for n, x in enumerate(self.members) if x.check is not None)
+        return tuple((n, x.check, x.op.demand) for n, x in marked)
+
+    def signature(self) -> Hashable:
+        """Equal for kernels that compute the same, whatever their names and locations."""
+        numbers: dict[ir.Value | None, int] = {None: -1}
+        numbers.update((value, number) for number, value in enumerate(self.arguments))
+
+        def identify(value: ir.Value) -> Hashable:
+            if value in numbers:
+                return numbers[value]
+            if (source := mlir.defining_op(value)) and source.name == constants.EXTENTS:
+                return str(source.attributes["values"])
+            constant = constants.constant_op(value)
+            is_inline = constant is not None and "value" in constant.attributes
+            return str(value.owner.attributes["value"] if is_inline else value.type)
+
+        ops = []
+        for member in self.members:
+            op = member.op
+            attributes = repr(op.identifying_attributes)
+            ops.append((op.name, attributes, *op.result_types, *map(identify, op.inputs)))
+            numbers.update({value: len(numbers) + n for n, value in enumerate(member.results)})
+        return (tuple(self.argument_types), tuple(ops), tuple(map(identify, self.results)))
+
+    @property
+    def kind(self) -> KernelKind:
+        if self.recurrence:
+            return "recurrence"
+        if self.product and self.product.scores:
+            return "attention"
+        if self.contraction:
+            return "contraction"
+        reduces = any(member.op.kind is Kind.REDUCTION for member in self.members)
+        return "reduction" if reduces else "elementwise"

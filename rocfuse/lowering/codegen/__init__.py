@@ -1,0 +1,1 @@
+"""From lowered kernels to binaries: the toolchain, its workers and their cache."""

@@ -1,0 +1,96 @@
+"""Counters in global memory, by which workgroups learn that the others are done."""
+
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.elements.convert import convert
+from rocfuse.elements.index import ZERO, Index, mask_of
+from rocfuse.elements.value import Value, register_type
+from rocfuse.lowering.emit.memory import Memory
+from rocfuse.lowering.emit.thread import Thread
+from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
+
+POINTER_TYPE = "!llvm.ptr<1>"
+
+# The LLVM dialect's numbers for memory orders, for `atomicrmw add`, and for a dynamic GEP index.
+MONOTONIC, _ACQUIRE, _RELEASE = 2, 4, 5
+_ADD = 1
+_DYNAMIC_INDEX = -(2**31)
+
+
+def element_address(thread: Thread, pointer: ir.Value, index: Index, dtype: DType) -> ir.Value:
+    return mlir.create(
+        "llvm.getelementptr",
+        [pointer, thread.number(index).ssa],
+        pointer.type,
+        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+        elem_type=ir.TypeAttr.get(register_type(dtype)),
+    )
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Counters are zero before and after a launch, so that a captured graph can be replayed."""
+
+    thread: Thread
+    pointer: ir.Value
+
+    def arrive(self, counter: Index, expected: Index, ticket: Memory) -> Index:
+        """1 in the last of `expected` workgroups to get here, which then sees what all wrote."""
+        thread, is_leader = self.thread, mask_of(self.thread.id * -1)
+        all_fence = not thread.backend.barriers_extend_fences
+        if all_fence:
+            self._fence(_RELEASE)
+        thread.barrier(orders_global_memory=True)
+        with thread.when(is_leader):
+            if not all_fence:
+                self._fence(_RELEASE)
+            count = thread.number(expected, DType.I32)
+            came_last = convert(self._add(counter, count.like(1)).equals(count - 1), DType.I32)
+            with thread.when(mask_of(thread.bind("came_last", 2, came_last) - 1)):
+                if not all_fence:
+                    self._fence(_ACQUIRE)
+                self._add(counter, -count)
+            ticket.store_vector(came_last, ZERO)
+        thread.barrier(orders_global_memory=True)
+        is_last = thread.bind("is_last", 2, ticket.load(ZERO))
+        if all_fence:
+            with thread.when(mask_of(is_last - 1)):
+                self._fence(_ACQUIRE)
+        return is_last
+
+    def load_word(self, word: Index) -> Value:
+        """Flags `2 * word` and the next, as one atomic number. It orders no other access."""
+        address, result = self._address(word, DType.UI64), register_type(DType.UI64)
+        return Value(mlir.create("llvm.load", [address], result, **self._relaxed_word), DType.UI64)
+
+    def store_word(self, word: Index, value: Value) -> None:
+        operands = [value.ssa, self._address(word, DType.UI64)]
+        mlir.create("llvm.store", operands, **self._relaxed_word)
+
+    @property
+    def _relaxed_word(self) -> dict[str, ir.Attribute]:
+        order, alignment = mlir.i64(MONOTONIC), mlir.i64(DType.UI64.bytes)
+        return {"ordering": order, "syncscope": self._whole_gpu, "alignment": alignment}
+
+    @property
+    def _whole_gpu(self) -> ir.Attribute:
+        return ir.StringAttr.get(self.thread.backend.gpu_scope)
+
+    def _fence(self, order: int) -> None:
+        mlir.create("llvm.fence", ordering=mlir.i64(order), syncscope=self._whole_gpu)
+
+    def _address(self, index: Index, dtype: DType) -> ir.Value:
+        return element_address(self.thread, self.pointer, index, dtype)
+
+    def _add(self, counter: Index, amount: Value) -> Value:
+        old = mlir.create(
+            "llvm.atomicrmw",
+            [self._address(counter, DType.I32), amount.ssa],
+            amount.ssa.type,
+            bin_op=mlir.i64(_ADD),
+            ordering=mlir.i64(MONOTONIC),
+            syncscope=self._whole_gpu,
+        )
+        return Value(old, DType.I32)

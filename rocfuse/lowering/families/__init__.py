@@ -1,0 +1,1 @@
+"""The kinds of kernel. Each divides its work among workgroups and threads in its own way."""

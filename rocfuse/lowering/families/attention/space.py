@@ -1,0 +1,84 @@
+"""Tiles of queries and keys, pipelines and splits of the keys, for attention."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rocfuse.dialects.perf_config import AttentionConfig
+from rocfuse.elements.spaces import MatmulShape
+from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.families.attention.tiling import tilings_of
+from rocfuse.lowering.families.gemm import model as gemm_model
+from rocfuse.lowering.families.gemm.space import covering
+from rocfuse.lowering.tile.partials import tree_levels
+from rocfuse.lowering.tile.staging import useful_stages
+from rocfuse.lowering.tile.tiling import units_for
+from rocfuse.support.errors import Error
+from rocfuse.targets import cost, products
+from rocfuse.targets.architectures import SIMDS, architecture
+
+_EXTENTS = (16, 32, 64, 128, 256)
+_MOST_SUMS = 192
+"""The most accumulators in one thread. More would leave no registers for the fragments."""
+_MOST_SHARING_SUMS = 112
+"""The limit for a thread whose wave is held to half of a SIMD's registers."""
+_SOFTMAX_INSTRUCTIONS = 8
+_MATRIX_EFFICIENCY = 0.5
+
+
+def space(
+    product: MatmulShape, default: AttentionConfig, card: products.Gpu
+) -> Iterator[tuple[AttentionConfig, float]]:
+    assert product.scores is not None
+    target, units = architecture(card.arch), card.compute_units
+    for m, n, waves, size in itertools.product(
+        covering(_EXTENTS, product.m),
+        covering(_EXTENTS, product.k),
+        (1, 2, 4, 8),
+        # 0 takes the smallest instruction.
+        [0, *sorted({unit.m for unit in units_for(product.dtype, target)})[1:]],
+    ):
+        tile = replace(default, m=m, n=n, waves=waves, instruction_size=size, ping_pong=-1)
+        try:
+            both = tilings_of(tile, product.scores.depth, product.n, product.dtype, target)
+        except Error:
+            continue
+        sums = (both.scores.accumulators + both.sums.accumulators) * both.sums.unit.d_slots
+        # Waves beyond those with rows of their own still help to load.
+        if sums > _MOST_SUMS or waves > max(both.sums.waves_m, 4):
+            continue
+        if target.is_amd and sums > _MOST_SHARING_SUMS:
+            tile = replace(tile, waves_per_eu=0)
+        may_alternate = target.counts_barrier_arrivals and waves == 2 * SIMDS
+        tiles, slices = product.batch * ceil_div(product.m, m), ceil_div(product.k, n)
+        for parts in {
+            max(1, min(x * units // tiles, product.k // 128, slices)) for x in (0, 1, 2, 4)
+        }:
+            depths = {useful_stages(x, ceil_div(slices, parts)) for x in (1, 2, 3)}
+            for stages, holds in itertools.product(depths, (0, 1)):
+                config = replace(tile, split_k=parts, stages=stages, hold_queries=holds)
+                seconds = modelled_seconds(product, config, card)
+                yield config, seconds
+                if may_alternate and stages > 1:
+                    yield replace(config, ping_pong=1), seconds
+
+
+def modelled_seconds(product: MatmulShape, config: AttentionConfig, card: products.Gpu) -> float:
+    """A coarse one, on the constants of products. It knows nothing of masks."""
+    assert product.scores is not None
+    target, units = architecture(card.arch), card.compute_units
+    fit, heads = gemm_model.constants_for(target), product.scores.depth + product.n
+    queued = ceil_div(product.batch * ceil_div(product.m, config.m) * config.split_k, units)
+    slice_bytes, scores = config.n * heads * product.dtype.bytes, config.m * config.n
+    together = max(1, min(queued, target.lds_pool_bytes // (slice_bytes * config.stages)))
+    arithmetic = cost.instruction_seconds(scores * _SOFTMAX_INSTRUCTIONS * units, card)
+    rate = cost.matrix_flops_per_second(product.dtype, card) * _MATRIX_EFFICIENCY
+    arithmetic += 2 * scores * heads * units / rate
+    bands = ceil_div(config.m, config.instruction_size or 16)
+    arithmetic *= max(1, SIMDS / (together * min(config.waves, bands)))
+    feeding = cost.memory_seconds(slice_bytes * units, card, working_set=0) / 2
+    latency = (fit.slice_us + fit.fetch_us / config.stages) * 1e-6
+    slices = ceil_div(ceil_div(product.k, config.n), config.split_k)
+    walking = slices * queued * (max(arithmetic, feeding) + latency / together)
+    fixed = (config.waves * fit.wave_us + tree_levels(config.split_k) * fit.handover_us) * 1e-6
+    return cost.launch_seconds(card) + fixed + walking

@@ -1,0 +1,1 @@
+"""Matrix multiplications and convolutions, in tiles."""

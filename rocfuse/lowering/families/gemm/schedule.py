@@ -1,0 +1,138 @@
+"""Tiles of a matrix product: sum a segment, join it with the tile's others, run the epilogue."""
+
+from dataclasses import replace
+
+from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.elements.index import ZERO, Index, Var, mask_of
+from rocfuse.lowering.analysis.access import ceil_div, read_once
+from rocfuse.lowering.analysis.formulas import product_formulas
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.emit.kernel import Kernel, require_lds
+from rocfuse.lowering.emit.memory import LoadPolicy
+from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families.gemm.layers import Layers
+from rocfuse.lowering.families.gemm.main_loop import MainLoop
+from rocfuse.lowering.families.gemm.resources import resources_of, spare_registers
+from rocfuse.lowering.tile.distribution import distribution_of
+from rocfuse.lowering.tile.epilogue import Epilogue
+from rocfuse.lowering.tile.lds_tile import Fragment
+from rocfuse.lowering.tile.operands import Operand, stream_what_would_spill
+from rocfuse.lowering.tile.partials import Partials, workspace_for
+from rocfuse.lowering.tile.pipeline import Pipeline
+from rocfuse.lowering.tile.staging import Buffers, Traffic
+from rocfuse.lowering.tile.subnormals import guarded, needs_guard
+from rocfuse.targets.architectures import CACHE_LINE, Architecture
+from rocfuse.targets.products import typical_gpu
+from rocfuse.types.extents.symbolic import content, possibly
+
+_DEFAULT_GROUP = 8
+
+
+class Contraction(Schedule):
+    def __init__(
+        self, graph: KernelGraph, config: GemmConfig, architecture: Architecture, fast: bool
+    ) -> None:
+        self.formulas, self.dot = product_formulas(graph)
+        self.layers = Layers.of(config, self.dot.a.dtype, self.dot.dtype, architecture)
+        self.config, self.tiling = config, self.layers.whole
+        self.threads, unit, k = self.tiling.threads, self.tiling.unit, self.dot.var
+        batch, m, n = self.formulas.space
+        left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
+        guard = guarded if needs_guard(self.dot.a.dtype, architecture, fast) else None
+        self.operands = (
+            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left, guard),
+            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right, guard),
+        )
+        self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
+        tiles = batch.extent * self.down * self.across
+        self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
+        self.chiplets = typical_gpu(architecture.name).chiplets
+        dtype, slices = self.dot.a.dtype, self.distribution.longest
+        stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, architecture))
+        traffic = Traffic.of(self.operands)
+        self.resources = resources_of(config, self.layers, dtype, slices, traffic, architecture)
+        self.lds_bytes = self.resources.lds_bytes
+        self.loads = LoadPolicy.of(config.buffer_ops, self._read_once(graph, architecture))
+        self.epilogue = Epilogue(self.formulas, self.dot, self.tiling, architecture, self.lds_bytes)
+
+        if self.distribution.most_parts > 1:
+            per_slot = self.tiling.accumulators * self.tiling.unit.d_slots * self.threads
+            self.workspace = workspace_for(self.distribution, per_slot, self.dot.dtype)
+            if config.fixup_kernel:
+                self.workspace = replace(self.workspace, flags=0)
+                self.follow_up = FixUp(self, architecture)
+        if self.follow_up is None:
+            self.lds_bytes = max(self.lds_bytes, self.epilogue.lds_tile.bytes)
+        require_lds(self.lds_bytes, architecture)
+
+    def _read_once(self, graph: KernelGraph, target: Architecture) -> frozenset[int]:
+        """Weights that no second tile reads, and no second slice a cache line of.
+
+        The left operand is left alone, since it is most often what the last kernel wrote.
+        """
+        right, row_bytes = self.operands[1], self.config.k * self.dot.b.dtype.bytes
+        if possibly(self.down > 1) or row_bytes < CACHE_LINE:
+            return frozenset()
+        return read_once(graph, right.term, (self.formulas.space[0], right.row, right.k), target)
+
+    def emit(self, kernel: Kernel) -> None:
+        thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
+        buffers = Buffers(lds, self.operands, self.resources.staging)
+        pipeline = Pipeline(kernel, buffers, ping_pong=self.resources.plays_ping_pong)
+        with self.distribution.segments(thread, self.chiplets) as segment:
+            corner = self.corner(segment.tile)
+            sums = MainLoop(pipeline, self.resources).run(corner, segment)
+            sums = self.layers.added(lds, sums)
+            if self.follow_up is not None:
+                self.partials(kernel).store(segment.tile, segment.part, sums)
+                return
+            is_last = ZERO + 1
+            if kernel.flags is not None:
+                is_last, sums = self.partials(kernel).fix_up(segment, sums, kernel.flags, lds)
+            with thread.when(mask_of(is_last - 1)):
+                self.epilogue.emit(kernel, lds, corner, sums)
+
+    def partials(self, kernel: Kernel) -> Partials:
+        assert kernel.partials is not None
+        tiling = self.tiling
+        return Partials(
+            kernel.partials, self.distribution, tiling.accumulators, tiling.unit.d_slots
+        )
+
+    def corner(self, tile: Index) -> dict[Var, Index]:
+        """Tiles that run at the same time form a block, and so share operands in the cache."""
+        wanted = min(self.config.group or _DEFAULT_GROUP, content(self.down))
+        group = max(size for size in range(1, wanted + 1) if self.down % size == 0)
+        own = tile % (self.down * self.across)
+        row, column = own // (group * self.across) * group + own % group, own // group % self.across
+        places = tile // (self.down * self.across), row * self.config.m, column * self.config.n
+        return dict(zip(self.formulas.space, places))
+
+
+class FixUp(Schedule):
+    """A second kernel that adds the parts and runs the epilogue, a band to a workgroup."""
+
+    def __init__(self, first: Contraction, architecture: Architecture) -> None:
+        self.first, self.formulas, self.threads = first, first.formulas, first.threads
+        self.workspace = first.workspace
+        self.band = first.config.m // first.tiling.tiles_m
+        one_band = replace(first.tiling, config=replace(first.config, m=self.band))
+        self.epilogue = Epilogue(self.formulas, first.dot, one_band, architecture, 0)
+        require_lds(self.epilogue.lds_tile.bytes, architecture)
+
+    def emit(self, kernel: Kernel) -> None:
+        first, tiling = self.first, self.first.tiling
+        lds = kernel.allocate_lds(self.epilogue.lds_tile.bytes)
+        with kernel.thread.tiles(first.distribution.tiles * tiling.tiles_m) as item:
+            tile, band = item // tiling.tiles_m, item % tiling.tiles_m
+            parts = (
+                kernel.thread.narrowed(
+                    first.distribution.parts(tile) - 1, first.distribution.most_parts
+                )
+                + 1
+            )
+            accumulators = [band * tiling.tiles_n + j for j in range(tiling.tiles_n)]
+            sums = first.partials(kernel).total(tile, ZERO, 1, parts, accumulators)
+            corner = first.corner(tile)
+            corner[self.epilogue.m] += band * self.band
+            self.epilogue.emit(kernel, lds, corner, sums)

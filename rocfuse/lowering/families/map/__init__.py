@@ -1,0 +1,1 @@
+"""Kernels in which each element of a result is computed by itself."""

@@ -1,0 +1,229 @@
+"""Kernels in which several threads reduce each row, and then finish it together.
+
+Element `(chunk * lanes + l) * vector + v` of a row goes to accumulator `v` of thread `l`. The
+accumulators are then combined pairwise, neighbours first. That order depends on the config alone,
+so the bits do not change with the layout of memory, which only decides where the threads sit.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from rocfuse.dialects.perf_config import ReductionConfig
+from rocfuse.elements.index import Index, Var, constant, mask_of
+from rocfuse.elements.monoids import SUM
+from rocfuse.elements.terms import Dot, Fold, Term, apply, converted
+from rocfuse.elements.value import Value, select
+from rocfuse.lowering.analysis import access
+from rocfuse.lowering.analysis.formulas import Store, product_formulas, row_formulas
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.emit.evaluator import Point
+from rocfuse.lowering.emit.kernel import Kernel, require_lds
+from rocfuse.lowering.emit.lanes import lane_variable
+from rocfuse.lowering.emit.memory import Lds, LoadPolicy
+from rocfuse.lowering.emit.schedule import Schedule, spread_over, thread_count
+from rocfuse.support.errors import Error
+from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.types.extents.symbolic import Symbolic, bounds, content, possibly
+
+MOST_RESIDENT_ELEMENTS = 32
+"""A thread keeps up to this much of its row in registers, and beyond that reads it again."""
+_MOST_RESIDENT_CHUNKS = 16
+_CHUNKS_IN_FLIGHT = 4
+_MOST_EARLY_ELEMENTS = 16
+
+
+def _pairwise(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    while len(values) > 1:
+        values = [combine(a, b) for a, b in zip(values[::2], values[1::2])]
+    return values[0]
+
+
+def _as_fold(dot: Dot) -> Fold:
+    """A matrix-vector product has no operand to share through LDS: each element is a row's sum."""
+    a, b = converted(dot.a, dot.dtype), converted(dot.b, dot.dtype)
+    return Fold(dot.dtype, SUM, dot.var, apply(dot.dtype, lambda _, x, y: x * y, a, b))
+
+
+class Reduction(Schedule):
+    def __init__(
+        self, graph: KernelGraph, config: ReductionConfig, architecture: Architecture
+    ) -> None:
+        self.folds: dict[Term, Fold]
+        """The terms that a row's threads compute together, each as a fold."""
+        if graph.contraction is None:
+            self.formulas, folds = row_formulas(graph)
+            self.folds = {fold: fold for fold in folds}
+        else:
+            self.formulas, dot = product_formulas(graph)
+            self.folds = {dot: _as_fold(dot)}
+            everything = (*self.formulas.space, dot.var)
+            self.loads = LoadPolicy(
+                nontemporal=access.read_once(graph, dot, everything, architecture)
+            )
+        self.space = self.formulas.space
+        self.rows = math.prod(var.extent for var in self.space)
+        self.threads = thread_count(config.waves, architecture)
+        self.lanes, self.vector = config.lanes, config.vector
+        if any(n.bit_count() != 1 for n in (self.lanes, self.vector, self.threads)):
+            raise Error("lanes, vector and numWaves must be powers of two")
+        if self.lanes > self.threads:
+            raise Error(f"{self.lanes} lanes do not fit in {self.threads} threads")
+        self.teams = self.threads // self.lanes
+        side_by_side = self._rows_side_by_side(architecture)
+        self.width = side_by_side or 1
+        """The rows that one team takes at once."""
+        self.spacing = self.teams if side_by_side else 1
+        """How far apart the threads of a team are."""
+        self.lanes_in_wave = min(self.lanes, max(1, architecture.wave_size // self.spacing))
+        self.waves_in_team = self.lanes // self.lanes_in_wave
+        self.partials = self.teams * self.width * self.waves_in_team
+        widest = max((fold.dtype.bytes for fold in self.folds.values()), default=4)
+        self.partial_bytes = access.ceil_div(self.partials * widest, VECTOR_BYTES) * VECTOR_BYTES
+        self.lds_bytes = self.partial_bytes * min(len(self.folds), 2) * (self.waves_in_team > 1)
+        require_lds(self.lds_bytes, architecture)
+
+    def _rows_side_by_side(self, architecture: Architecture) -> int | None:
+        """If memory runs across the rows rather than along them, how many make one vector."""
+        firsts = list(self.folds.values())[:1]
+        reads = [(load, fold.var) for fold in firsts for load in access.loads_under([fold.body])]
+        row = next((var for var in reversed(self.space) if possibly(var.extent > 1)), self.space[0])
+        if not reads:
+            return None
+        load, column = max(reads, key=lambda read: access.footprint(read[0]))
+        if access.runs_along(load.offset, column) or not access.runs_along(load.offset, row):
+            return None
+        most = min(VECTOR_BYTES // load.dtype.bytes, 8, max(1, 32 // self.vector))
+        most = most if row.extent == self.rows else content(most, row.extent)
+        aligned = architecture.needs_alignment
+        return access.vector_width(load.offset, row, most, aligned=aligned)
+
+    def emit(self, kernel: Kernel) -> None:
+        thread, evaluator = kernel.thread, kernel.evaluator
+        lds = kernel.allocate_lds(self.lds_bytes) if self.lds_bytes else None
+        self.member = thread.id // self.spacing % self.lanes
+        self.team = thread.id % self.teams if self.spacing > 1 else thread.id // self.lanes
+        rows_lane = lane_variable(self.width)
+        with thread.tiles(access.ceil_div(self.rows, self.teams * self.width)) as tile:
+            first = (tile * self.teams + self.team) * self.width
+            rows = Point(spread_over(self.space, first + rows_lane.index), rows_lane)
+            self._load_early(kernel, rows)
+            for number, (term, fold) in enumerate(self.folds.items()):
+                total = self._own_total(kernel, fold, rows)
+                total = self._team_total(kernel, fold, total, lds, number % 2)
+                evaluator.provide(term, rows, total)
+            for store in self.formulas.stores:
+                self._finish(kernel, store, rows)
+
+    def _chunk(self, rows: Point, columns: Sequence[Var], chunk: Index) -> list[Point]:
+        """This thread's `vector` columns of a chunk: one point, or one each for several rows."""
+        first = (chunk * self.lanes + self.member) * self.vector
+        if self.width > 1:
+            return [rows.moved(spread_over(columns, first + v)) for v in range(self.vector)]
+        lane = lane_variable(self.vector)
+        return [Point({**rows.values, **spread_over(columns, first + lane.index)}, lane)]
+
+    def _chunks(self, length: int) -> int:
+        """The most that a row can have."""
+        return access.ceil_div(bounds(length)[1], self.lanes * self.vector)
+
+    def _is_resident(self, length: int) -> bool:
+        chunks = self._chunks(length)
+        elements = chunks * self.vector * self.width
+        return chunks <= _MOST_RESIDENT_CHUNKS and elements <= MOST_RESIDENT_ELEMENTS
+
+    def _walk(
+        self,
+        kernel: Kernel,
+        rows: Point,
+        columns: Sequence[Var],
+        carried: list[Value],
+        visit: Callable[[list[list[Point]], list[Value]], list[Value]],
+    ) -> list[Value]:
+        """`carried = visit(chunks, carried)` over the whole row, a few chunks at a time."""
+        length = math.prod(var.extent for var in columns)
+        batch = _CHUNKS_IN_FLIGHT
+        batches = 0 if self._is_resident(length) else length // (batch * self.lanes * self.vector)
+
+        def step(turn: Index, state: list[Value]) -> list[Value]:
+            return visit(
+                [self._chunk(rows, columns, turn * batch + n) for n in range(batch)], state
+            )
+
+        carried = kernel.thread.loop(batches, carried, step)
+        # Where the length is open, so is how many of the last chunks are masked.
+        rest = batch if isinstance(batches, Symbolic) else self._chunks(length) - batches * batch
+        last = (constant(batches * batch + n) for n in range(rest))
+        return visit([self._chunk(rows, columns, chunk) for chunk in last], carried)
+
+    def _load_early(self, kernel: Kernel, rows: Point) -> None:
+        """A short row is all latency, so ask for its scales and biases before reducing it."""
+        for store in self.formulas.stores:
+            columns = store.domain[len(self.space) :]
+            chunks = self._chunks(math.prod(var.extent for var in columns))
+            if columns and chunks * self.vector * self.width <= _MOST_EARLY_ELEMENTS:
+                for n in range(chunks):
+                    for point in self._chunk(rows, columns, constant(n)):
+                        kernel.evaluator.prefetch([store.term], point)
+
+    def _own_total(self, kernel: Kernel, fold: Fold, rows: Point) -> Value:
+        evaluator, combine = kernel.evaluator, fold.monoid.combine
+        identity = fold.monoid.identity(fold.dtype)
+
+        def accumulate(chunks: list[list[Point]], totals: list[Value]) -> list[Value]:
+            for points in chunks:
+                for point in points:
+                    evaluator.prefetch([fold.body], point)
+            for points in chunks:
+                totals = [combine(total, element(point)) for total, point in zip(totals, points)]
+            return totals
+
+        def element(point: Point) -> Value:
+            value, inside = evaluator.value(fold.body, point), point.guard([fold.var])
+            return select(evaluator.where(inside, point.lane), value, identity) if inside else value
+
+        first = self._chunk(rows, [fold.var], constant(0))
+        totals = [Value.constant(identity, fold.dtype, point.lane.extent) for point in first]
+        totals = self._walk(kernel, rows, [fold.var], totals, accumulate)
+        return _pairwise(totals if self.width > 1 else totals[0].elements(), combine)
+
+    def _team_total(
+        self, kernel: Kernel, fold: Fold, total: Value, lds: Lds | None, region: int
+    ) -> Value:
+        """Folds use two regions in turn, so that one barrier each is enough."""
+        thread, combine = kernel.thread, fold.monoid.combine
+        for bit in range(self.lanes_in_wave.bit_length() - 1):
+            total = combine(total, thread.exchange(total, self.spacing << bit))
+        if lds is None:
+            return total
+        partials = lds.view(region * self.partial_bytes, fold.dtype, self.partials)
+
+        def cell(wave: Index) -> Index:
+            if self.spacing > 1:
+                return (wave * self.teams + self.team) * self.width
+            return (self.team * self.waves_in_team + wave) * self.width
+
+        with thread.when(mask_of(self.member % self.lanes_in_wave * -1)):
+            partials.store_vector(total, cell(self.member // self.lanes_in_wave))
+        thread.barrier()
+        waves = range(self.waves_in_team)
+        return _pairwise(
+            [partials.load_vector(cell(constant(n)), self.width) for n in waves], combine
+        )
+
+    def _finish(self, kernel: Kernel, store: Store, rows: Point) -> None:
+        evaluator, columns = kernel.evaluator, store.domain[len(self.space) :]
+        if not columns:
+            with kernel.thread.when(mask_of(self.member * -1)):
+                evaluator.store(store, rows)
+            return
+
+        def write(chunks: list[list[Point]], _: list[Value]) -> list[Value]:
+            points = [point for chunk in chunks for point in chunk]
+            if not self._is_resident(math.prod(var.extent for var in columns)):
+                for point in points:
+                    evaluator.prefetch([store.term], point)
+            for point in points:
+                evaluator.store(store, point)
+            return []
+
+        self._walk(kernel, rows, columns, [], write)

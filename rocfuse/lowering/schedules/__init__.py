@@ -1,1 +1,0 @@
-"""Schedules: how a kernel's formulas are divided among workgroups and threads."""

@@ -1,1 +1,0 @@
-"""The one schedule for matrix products and convolutions, on every matrix unit."""

@@ -1,0 +1,1 @@
+"""What GEMM and attention share: tiling, operands, LDS layouts, pipelining and epilogues."""

@@ -1,0 +1,1 @@
+"""What the passes share: their base class, their registry and their view of kernels."""

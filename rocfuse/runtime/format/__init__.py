@@ -1,0 +1,1 @@
+"""What a Program holds, and how its file is written, read and checked."""

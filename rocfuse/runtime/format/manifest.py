@@ -1,0 +1,145 @@
+"""What a Program is made of: buffers, kernels, and the launches that join them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rocfuse.runtime.format.schema import ADDED
+from rocfuse.runtime.format.template import LaunchForm, Template
+from rocfuse.types.datatypes import TensorType
+
+Role = Literal["input", "output", "weight", "workspace", "flags", "faults"]
+"""Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero.
+
+Faults are i64 words, one for each of a dispatch's checks. They stay zero unless that fails.
+"""
+KernelKind = Literal["elementwise", "reduction", "contraction", "attention", "recurrence"]
+Dim3 = tuple[int, int, int]
+
+ALIGNMENT = 16
+"""Kernels may assume that every buffer starts at a multiple of this many bytes."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    role: Role
+    type: TensorType
+    offset: int = 0
+    """Where a workspace buffer starts in the workspace, in bytes."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel uses, read from its binary."""
+
+    vgprs: int
+    sgprs: int
+    lds_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    """The symbol in the code object."""
+    kind: KernelKind
+    ops: tuple[str, ...]
+    perf_config: str
+    index_bits: int
+    resources: Resources
+    binary: bytes
+    """An AMDGPU ELF code object, or PTX."""
+    source: str
+    """The kernel as a function of `hip` ops, in generic form, for `rocfuse check`."""
+    target_ir: str
+    """The kernel's last form before the LLVM dialect, which the simulator runs."""
+    cubin: bytes = b""
+    """The PTX assembled for exactly the Program's architecture, to spare the driver's JIT."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    grid: Dim3
+    block: Dim3
+    args: tuple[str | int, ...]
+    """Buffer names and integers, in the kernel's order: inputs, outputs, then scratch."""
+    outputs: tuple[str, ...]
+    """The buffers among `args` that the launch writes in full."""
+    bytes_read: int
+    bytes_written: int
+    dynamic_lds_bytes: int = 0
+    scratch: tuple[str, ...] = ()
+    """The buffers among `args`, workspace, flags or faults, that the launch writes in part.
+
+    What it writes is still there for the next launch, if that names the buffer here too.
+    """
+    cooperative: bool = False
+    """Whether its workgroups wait for each other, so that all must be on the GPU at once."""
+
+
+@dataclass(frozen=True)
+class PackingStep:
+    """Makes the array `result` from the model's weights and the results of earlier steps."""
+
+    result: str
+    op: str
+    inputs: tuple[str, ...]
+    type: TensorType
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Baked:
+    """A named weight whose value the compiler used, so that it cannot be bound anew."""
+
+    type: TensorType
+    sha256: str
+    """The hash of its row-major bytes."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """What a word of faults means, if it is not zero."""
+
+    where: str
+    """The node's name, or its place in a file."""
+    complaint: str
+    """The value that failed takes the place of `{}`."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    arch: str
+    buffers: Mapping[str, Buffer]
+    """Inputs and outputs come in the model's order."""
+    workspace_bytes: int
+    kernels: Mapping[str, Kernel]
+    launches: tuple[Launch, ...]
+    parameters: Mapping[str, TensorType]
+    """The model's named weights: what a Program saved without them asks for at load."""
+    packing: tuple[PackingStep, ...]
+    """A weight buffer is the parameter, literal or packing result of the same name."""
+    explanation: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
+    baked: Mapping[str, Baked] = field(default_factory=dict)
+    template: Template | None = None
+    """This is set if there are symbols. The fields above then hold their typical values."""
+    fallback: Template | None = field(default=None, metadata=ADDED)
+    """The same work without cooperative launches, for a GPU or a capture that cannot take them."""
+    checks: Mapping[str, tuple[Check, ...]] | None = field(default=None, metadata=ADDED)
+    """For each buffer of faults, in the order of the launches."""
+
+    @property
+    def has_several_plans(self) -> bool:
+        return self.template is not None or self.fallback is not None
+
+    def forms(self) -> Iterator[LaunchForm]:
+        """Every launch in its templates."""
+        for template in filter(None, (self.template, self.fallback)):
+            yield from template.launches()
+
+    def types(self, role: Role) -> dict[str, TensorType]:
+        """The buffers that have one role, in order."""
+        return {name: buffer.type for name, buffer in self.buffers.items() if buffer.role == role}

@@ -1,0 +1,178 @@
+"""Replays, in NumPy, the steps that turn a model's weights into the kernels' weight buffers."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rocfuse.runtime.format.manifest import PackingStep
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Array, DType, Shape
+
+
+def _minimum(a: Array, b: Array) -> Array:
+    # NumPy may return either of two zeros; kernels order -0 below +0.
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+def _maximum(a: Array, b: Array) -> Array:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+UNARY: Mapping[str, Callable[..., Any]] = {
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "reciprocal": np.reciprocal,
+}
+BINARY: Mapping[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "min": _minimum,
+    "max": _maximum,
+}
+_ARITHMETIC = {**UNARY, **BINARY}
+LAYOUT = frozenset({"reshape", "transpose", "broadcast", "slice", "pad", "concat"})
+OPS = frozenset({*LAYOUT, "cast", "reduce_max", *UNARY, *BINARY})
+"""Every value that `PackingStep.op` can have."""
+_COARSE_IN_F16 = 2.0**-17
+"""Below this, f16 keeps fewer digits of a number than bf16 does."""
+_NEGLIGIBLE = 2.0**-41
+"""The product of this and the largest f16 rounds to zero in f16."""
+
+
+def pack(
+    steps: Sequence[PackingStep], sources: Mapping[str, Array], wanted: Collection[str]
+) -> Iterator[tuple[str, Array]]:
+    """Yields each wanted array, contiguous, as soon as it is made.
+
+    An intermediate lives only until its last use, so a caller that drops each array after
+    uploading it never holds a second copy of the model. Arrays may share memory with `sources`.
+    """
+    steps = steps_for(steps, wanted)
+    uses = Counter(name for step in steps for name in step.inputs)
+    live = dict(sources)
+    for name in wanted:
+        if name in sources:
+            yield name, contiguous(sources[name])
+    for step in steps:
+        live[step.result] = evaluate(step, [live[name] for name in step.inputs])
+        if step.result in wanted:
+            yield step.result, contiguous(live[step.result])
+        uses.subtract(step.inputs)
+        for name in {*step.inputs, step.result}:
+            if not uses[name]:
+                del live[name]
+
+
+def steps_for(steps: Sequence[PackingStep], wanted: Collection[str]) -> list[PackingStep]:
+    """The steps that the wanted arrays depend on, in order."""
+    needed = set(wanted)
+    kept = []
+    for step in reversed(steps):
+        if step.result in needed:
+            needed.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
+def evaluate(step: PackingStep, inputs: Sequence[Array]) -> Array:
+    """Compute one step's result, which may be a view of an input."""
+    dtype = step.type.dtype
+    if step.op in LAYOUT:
+        # Moving integers keeps every bit: NaN payloads, and bools that are neither 0 nor 1.
+        return _rearrange(step, [_bits(array) for array in inputs]).view(dtype.numpy)
+    with np.errstate(all="ignore"):
+        if step.op == "cast":
+            if check := step.attributes.get("check"):
+                _require_fit(step.inputs[0], inputs[0], dtype, check)
+            return _cast(inputs[0], dtype)
+        if step.op == "reduce_max":
+            return _greatest(inputs[0], step.type.shape)
+        operands = [array.astype(dtype.widened.numpy, copy=False) for array in inputs]
+        result = np.asarray(_ARITHMETIC[step.op](*operands)).astype(dtype.numpy, copy=False)
+    return np.broadcast_to(result, step.type.shape)
+
+
+def contiguous(array: Array) -> Array:
+    """The same bits in row-major order, copied only if they are not so already."""
+    if array.flags.c_contiguous and array.flags.aligned:
+        return array
+    return _bits(array).copy(order="C").view(array.dtype)
+
+
+def raw_bytes(array: Array) -> Array:
+    """An array's bytes in row-major order, as a vector."""
+    # Bytes need no alignment, and the weights inside an ONNX file have none.
+    return (array if array.flags.c_contiguous else contiguous(array)).reshape(-1).view(np.uint8)
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
+def _rearrange(step: PackingStep, inputs: Sequence[Array]) -> Array:
+    source, shape, attributes = inputs[0], step.type.shape, step.attributes
+    match step.op:
+        case "reshape":
+            return source.reshape(shape)
+        case "transpose":
+            return source.transpose(attributes["perm"])
+        case "broadcast":
+            return np.broadcast_to(source, shape)
+        case "concat":
+            return np.concatenate(inputs, axis=attributes["axis"])
+        case "slice":
+            # An end of -1 would mean the last element, so the sizes are applied separately.
+            starts, strides = attributes["starts"], attributes["steps"]
+            strided = _window(source, (slice(s, None, k) for s, k in zip(starts, strides)))
+            return _window(strided, map(slice, shape))
+        case _:
+            padded = np.zeros(shape, source.dtype)
+            inside = (slice(b, b + n) for b, n in zip(attributes["before"], source.shape))
+            _window(padded, inside)[...] = source
+            return padded
+
+
+def _window(array: Array, slices: Iterable[slice]) -> Array:
+    index: Any = (*slices, ...)  # without the ellipsis, rank 0 would give a scalar
+    return np.asarray(array[index])
+
+
+def _cast(array: Array, dtype: DType) -> Array:
+    if array.dtype == np.float64 and dtype.is_narrow_float:
+        array = _round_to_odd(array)
+    elif array.itemsize == 2 and array.dtype != dtype.numpy:
+        array = array.astype(np.float32)
+    return array.astype(dtype.numpy, copy=False)
+
+
+def _require_fit(name: str, array: Array, dtype: DType, check: str) -> None:
+    """A factor that the type cannot hold would spoil products that it can."""
+    largest = float(np.abs(array).max(initial=0, where=np.isfinite(array)))
+    is_huge = np.isinf(_cast(np.asarray(largest), dtype))
+    is_tiny = check == "range" and dtype is DType.F16 and _NEGLIGIBLE < largest < _COARSE_IN_F16
+    if is_huge or is_tiny:
+        raise Error(
+            f"weight '{name.partition('@')[0]}' is too {'large' if is_huge else 'small'} for "
+            f"{dtype}: the largest of its elements comes to {largest:.3g}; "
+            f"compile the model {'with dtype bf16, or ' * (dtype is DType.F16)}without a dtype"
+        )
+
+
+def _greatest(array: Array, shape: Shape) -> Array:
+    """Take the maximum over the axes that have extent 1 in `shape`."""
+    axes = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
+    greatest = np.asarray(array.max(axes, keepdims=True))
+    # Kernels order -0 below +0.
+    is_positive = ~np.signbit(array).all(axes, keepdims=True)
+    return np.where(is_positive, np.abs(greatest), greatest)
+
+
+def _round_to_odd(wide: Array) -> Array:
+    """f64 to f32 such that a second rounding, to 16 bits, gives what a single one would."""
+    nearest = wide.astype(np.float32)
+    truncated = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(wide))
+    return np.asarray(truncated | (nearest != wide), np.uint32).view(np.float32)

@@ -1,0 +1,160 @@
+"""Checks that each launch of a loaded file gives its kernel what the kernel was compiled for.
+
+A driver reads as many arguments as the binary declares, and a kernel as many bytes as its types
+had, whatever the manifest says.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from rocfuse.runtime.format import elf
+from rocfuse.runtime.format.manifest import Kernel, Launch, Manifest
+from rocfuse.runtime.format.template import LaunchForm
+from rocfuse.support.errors import Error
+from rocfuse.targets.target_ids import TargetId
+
+_AMDGPU_METADATA = b"AMDGPU", 32
+_PTX_ENTRY = re.compile(rb"\.entry\s++([^\s(]++)\s*+\(([^()]*+)\)")
+_PARAMETERS = re.compile(r'"gpu\.func"\(\) <\{[^\n(]*+(?<=function_type = )\(([^()]*+)\)(.*)')
+_PARAMETER = re.compile(r"memref<(\d{1,20})x[a-z]++(\d{1,3})[^>]*+>|[^,\s]++")
+_KNOWN_EXTENTS = re.compile(r"known_(block|grid)_size = array<i32: ([^<>]*+)>")
+_MARKS = re.compile(r'"gpu\.func"\(\) <\{arg_attrs = \[([^\[\]]*+)\]')
+_UNKNOWN_SIZE = "rocfuse.unknown_size"
+
+
+@dataclass(frozen=True)
+class _Signature:
+    arguments: int
+    static_lds_bytes: int | None = None
+    """PTX leaves this to its assembler."""
+
+
+@dataclass(frozen=True)
+class _Declaration:
+    extents: list[tuple[str, str]]
+    """The block and the grid, as far as they are fixed."""
+    sizes: list[tuple[int, bool] | None]
+    """For each parameter that is a buffer, its bytes and whether they are only an upper bound."""
+
+
+def check_launches(manifest: Manifest) -> None:
+    """`manifest` must have passed `validate`."""
+    signatures = {}
+    for name, kernel in manifest.kernels.items():
+        with _about(f"the cubin of kernel {name!r}"):
+            if kernel.cubin:
+                elf.check(kernel.cubin)
+        with _about(f"the code of kernel {name!r}"):
+            is_ptx = not kernel.binary.startswith(elf.MAGIC)
+            signatures[name] = _of_ptx(kernel) if is_ptx else _of_code_object(kernel, manifest.arch)
+    for number, launch in enumerate(manifest.launches):
+        with _about(f"launch {number}"):
+            _check_binary(launch, len(launch.args), signatures[launch.kernel], manifest)
+    for form in manifest.forms():
+        with _about(f"the variant {form.kernel!r}"):
+            _check_binary(form, form.argument_count, signatures[form.kernel], manifest)
+    Declarations().check(manifest)
+
+
+class Declarations:
+    """Reads buffer sizes from each kernel's IR, once for any number of launch lists."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, _Declaration | None] = {}
+
+    def check(self, manifest: Manifest) -> None:
+        for number, launch in enumerate(manifest.launches):
+            if launch.kernel not in self._known:
+                self._known[launch.kernel] = _declaration(manifest.kernels[launch.kernel])
+            with _about(f"launch {number}"):
+                if (declared := self._known[launch.kernel]) is not None:
+                    _check_declaration(launch, declared, manifest)
+                _check_written(launch)
+
+
+@contextmanager
+def _about(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as problem:
+        raise Error(f"invalid program: {subject} {problem.message}") from None
+
+
+def _of_ptx(kernel: Kernel) -> _Signature:
+    for name, parameters in _PTX_ENTRY.findall(kernel.binary):
+        if name == kernel.name.encode():
+            return _Signature(parameters.count(b".param"))
+    raise Error("is neither a code object nor PTX that defines the kernel")
+
+
+def _of_code_object(kernel: Kernel, arch: str) -> _Signature:
+    packed = elf.note(kernel.binary, *_AMDGPU_METADATA)
+    try:
+        metadata: Any = msgpack.unpackb(packed)
+        target = TargetId.parse(metadata["amdhsa.target"]).processor
+        entry = {entry[".name"]: entry for entry in metadata["amdhsa.kernels"]}.get(kernel.name)
+        if entry is None:
+            raise Error("does not define the kernel")
+        kinds = [argument[".value_kind"] for argument in entry.get(".args", ())]
+        count = sum(not kind.startswith("hidden_") for kind in kinds)
+        signature = _Signature(count, int(entry[".group_segment_fixed_size"]))
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise Error("has damaged metadata") from None
+    if target != arch:
+        raise Error(f"is for {target}, not {arch}")
+    return signature
+
+
+def _check_binary(
+    launch: Launch | LaunchForm, arguments: int, signature: _Signature, manifest: Manifest
+) -> None:
+    _require_equal("arguments", arguments, signature.arguments)
+    if signature.static_lds_bytes is not None:
+        given = signature.static_lds_bytes + launch.dynamic_lds_bytes
+        _require_equal("bytes of LDS", given, manifest.kernels[launch.kernel].resources.lds_bytes)
+
+
+def _declaration(kernel: Kernel) -> _Declaration | None:
+    """Read without MLIR, as the compiler prints it. None for a kernel that was written by hand."""
+    if (function := _PARAMETERS.search(kernel.target_ir)) is None:
+        return None
+    marks = found[1].split("}") if (found := _MARKS.match(function[0])) else []
+    bounded = {number for number, mark in enumerate(marks) if _UNKNOWN_SIZE in mark}
+    sizes = [
+        (int(elements) * max(1, int(bits) // 8), number in bounded) if elements else None
+        for number, (elements, bits) in enumerate(_PARAMETER.findall(function[1]))
+    ]
+    return _Declaration(_KNOWN_EXTENTS.findall(function[2]), sizes)
+
+
+def _check_declaration(launch: Launch, declared: _Declaration, manifest: Manifest) -> None:
+    for what, extents in declared.extents:
+        if (given := ", ".join(map(str, getattr(launch, what)))) != extents:
+            raise Error(f"has the {what} ({given}), but its kernel needs ({extents})")
+    _require_equal("arguments", len(launch.args), len(declared.sizes))
+    for arg, size in zip(launch.args, declared.sizes):
+        if size is not None:
+            if not isinstance(arg, str):
+                raise Error(f"has the integer {arg} where its kernel needs a buffer")
+            held, (needed, is_bound) = manifest.buffers[arg].type.bytes, size
+            if not is_bound or held > needed:
+                _require_equal(f"bytes in {arg!r}", held, needed)
+
+
+def _check_written(launch: Launch) -> None:
+    """A kernel writes its last buffers, whichever the launch says that it does."""
+    written = sorted([*launch.outputs, *launch.scratch])
+    buffers = [arg for arg in launch.args if isinstance(arg, str)]
+    inputs = len(buffers) - len(written)
+    if sorted(buffers[inputs:]) != written or len({*written} - {*buffers[:inputs]}) < len(written):
+        raise Error("must pass each output and scratch buffer once, after its inputs")
+
+
+def _require_equal(what: str, given: int, needed: int) -> None:
+    if given != needed:
+        raise Error(f"has {given} {what}, but its kernel needs {needed}")

@@ -1,0 +1,97 @@
+"""A Program's buffers and launches for every value of its symbols."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from rocfuse.runtime.format.schema import ADDED
+from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import Symbolic
+
+Formula = int | str
+"""A number, or an expression over the template's symbols in the form of `extents/text.py`."""
+
+
+def formula(extent: int) -> Formula:
+    """Spell an extent without the symbols' ranges, which a variant narrows."""
+    return str(extent) if isinstance(extent, Symbolic) else extent
+
+
+@dataclass(frozen=True)
+class TypeForm:
+    shape: tuple[Formula, ...]
+    dtype: DType
+
+    @staticmethod
+    def of(tensor: TensorType) -> "TypeForm":
+        return TypeForm(tuple(map(formula, tensor.shape)), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class LaunchForm:
+    """Its kernel takes inputs, outputs, partials, flags, faults, the repeat's number, scalars."""
+
+    kernel: str
+    grid: Formula
+    block: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    partials: tuple[str, ...]
+    flags: Formula
+    """The number of counters. If it is a plain 0, the kernel takes no pointer to them."""
+    repeats: Formula
+    """How many launches in a row it stands for. If that is a plain 1, it takes no number."""
+    scalars: tuple[Formula, ...]
+    bytes_read: Formula
+    bytes_written: Formula
+    dynamic_lds_bytes: int
+    cooperative: bool
+    faults: str | None = field(default=None, metadata=ADDED)
+
+    @property
+    def argument_count(self) -> int:
+        listed = (*self.inputs, *self.outputs, *self.partials, *self.scalars)
+        return len(listed) + (self.flags != 0) + (self.faults is not None) + (self.repeats != 1)
+
+
+@dataclass(frozen=True)
+class LaunchVariant:
+    guard: tuple[Formula, ...]
+    """The variant applies where all of these are >= 0."""
+    launches: tuple[LaunchForm, ...]
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Launches nothing if all its results are empty, and otherwise the first variant to apply."""
+
+    results: tuple[str, ...]
+    variants: tuple[LaunchVariant, ...]
+
+
+@dataclass(frozen=True)
+class Template:
+    symbols: tuple[Symbol, ...]
+    types: Mapping[str, TypeForm]
+    """The types of the inputs, the outputs, and every buffer that may be in the workspace."""
+    flags: str
+    """Launches run one after another and leave their flags zero, so they share this buffer."""
+    dispatches: tuple[Dispatch, ...]
+
+    @property
+    def typical(self) -> dict[str, int]:
+        return {symbol.name: symbol.typical for symbol in self.symbols}
+
+    def launches(self) -> Iterator[LaunchForm]:
+        for dispatch in self.dispatches:
+            for variant in dispatch.variants:
+                yield from variant.launches
+
+    def formulas(self) -> Iterator[Formula]:
+        for tensor in self.types.values():
+            yield from tensor.shape
+        for dispatch in self.dispatches:
+            for variant in dispatch.variants:
+                yield from variant.guard
+        for x in self.launches():
+            yield from (x.grid, x.flags, x.repeats, *x.scalars, x.bytes_read, x.bytes_written)

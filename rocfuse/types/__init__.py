@@ -1,0 +1,1 @@
+"""Element types, tensor types, symbolic extents and their limits."""

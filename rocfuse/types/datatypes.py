@@ -1,0 +1,138 @@
+"""Element and tensor types. Free of MLIR, so that the runtime can share them."""
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import symbols_in, typical
+from rocfuse.types.extents.values import substitute
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+"""An extent may be `Symbolic`."""
+
+DYNAMIC = -(2**63)
+"""The extent that MLIR prints as `?`, where nothing gives it a name."""
+
+
+class DType(enum.Enum):
+    """An element type; its value is the MLIR spelling. Signless integers are signed."""
+
+    F16 = "f16"
+    BF16 = "bf16"
+    F32 = "f32"
+    F64 = "f64"
+    I1 = "i1"
+    I8 = "i8"
+    I16 = "i16"
+    I32 = "i32"
+    I64 = "i64"
+    SI8 = "si8"
+    SI16 = "si16"
+    SI32 = "si32"
+    SI64 = "si64"
+    UI8 = "ui8"
+    UI16 = "ui16"
+    UI32 = "ui32"
+    UI64 = "ui64"
+
+    def __init__(self, spelling: str) -> None:
+        family = spelling.rstrip("0123456789")
+        self.bits = int(spelling[len(family) :])
+        self.bytes = max(1, self.bits // 8)
+        self.is_float = family in ("f", "bf")
+        self.is_bool = self.bits == 1
+        self.is_unsigned = family == "ui"
+        self.is_signed = family in ("i", "si") and not self.is_bool
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BF16:
+            import ml_dtypes  # slow to import, and most models have no bf16
+
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
+        code = "b" if self.is_bool else "f" if self.is_float else "u" if self.is_unsigned else "i"
+        return np.dtype(f"{code}{self.bytes}")
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.is_float and self.bits == 16
+
+    @property
+    def widened(self) -> "DType":
+        """The type that arithmetic on this one is carried out in."""
+        return DType.F32 if self.is_narrow_float else self
+
+    @staticmethod
+    def of(dtype: DTypeLike) -> "DType":
+        """The element type of a NumPy array; signed integers come back signless."""
+        wanted = np.dtype(dtype)
+        for candidate in DType if wanted.kind not in "biuf" else _NUMPY_S_OWN:
+            if candidate.numpy == wanted:
+                return candidate
+        raise Error(f"element type {wanted} is not supported")
+
+
+_NUMPY_S_OWN = tuple(t for t in DType if t is not DType.BF16)
+FLOATS = frozenset(t for t in DType if t.is_float)
+INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned)
+NUMBERS = FLOATS | INTEGERS
+BOOLEANS = frozenset({DType.I1, DType.UI8})
+"""hip-ep imports an ONNX bool as `ui8`."""
+ALL_TYPES = frozenset(DType)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dense row-major tensor."""
+
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        spelled = ("?" if n == DYNAMIC else f"({n})" if symbols_in(n) else n for n in self.shape)
+        return f"tensor<{''.join(f'{n}x' for n in spelled)}{self.dtype}>"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return DYNAMIC not in self.shape
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return symbols_in(*self.shape)
+
+    @property
+    def typical(self) -> "TensorType":
+        return TensorType(tuple(map(typical, self.shape)), self.dtype)
+
+    def at(self, values: Mapping[str, int]) -> "TensorType":
+        """The type with these values for its symbols."""
+        return TensorType(tuple(substitute(n, values) for n in self.shape), self.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @staticmethod
+    def of(array: Array) -> "TensorType":
+        return TensorType(array.shape, DType.of(array.dtype))
