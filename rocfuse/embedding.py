@@ -1,4 +1,4 @@
-"""rocfuse as a library of MLIR passes. docs/guide/embedding.md describes everything that is here."""
+"""rocfuse as a library of MLIR passes. docs/guide/embedding.md describes all of this."""
 
 from rocfuse.dialects.syntax import printer, reader
 from rocfuse.frontends.host_ops import Pointwise

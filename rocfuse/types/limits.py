@@ -1,4 +1,4 @@
-"""The sizes past which any input is refused. docs/reference/limits.md lists these and the other limits."""
+"""The sizes past which any input is refused. docs/reference/limits.md lists every limit."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What torch-mlir spells out because TOSA has no word for it. docs/guide/tosa.md lists these.
+"""What torch-mlir spells out because TOSA has no word for it.
 
 Each function gives a value for the last op of its idiom, or None. Ops in between that something
 else uses are converted in their turn.

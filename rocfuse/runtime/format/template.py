@@ -9,7 +9,7 @@ from rocfuse.types.extents.atoms import Symbol
 from rocfuse.types.extents.symbolic import Symbolic
 
 Formula = int | str
-"""A number, or an expression over the template's symbols in the form of `extents/text.py`."""
+"""A number, or an expression over the template's symbols in the form of `types/extents/text.py`."""
 
 
 def formula(extent: int) -> Formula:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rocfuse.driver.options import Options
-from rocfuse.support.choices import NUMERICS, RECURRENCES
+from rocfuse.support.choices import FUSIONS, NUMERICS, RECURRENCES
 from rocfuse.support.errors import Error
 from rocfuse.support.imports import require_mlir as require_mlir
 from rocfuse.tools.arguments import add_shape_flag, parse_shapes, parse_symbols
@@ -15,7 +15,6 @@ from rocfuse.tools.display import progress_bar
 if TYPE_CHECKING:
     from rocfuse.runtime.program import Program
 
-FUSIONS = ("none", "chains", "graph")
 DEFAULT_ARCH = "gfx942"
 
 _COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape", "symbol", "plan", "recurrence")
