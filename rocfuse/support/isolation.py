@@ -1,22 +1,26 @@
 """Trying native code in another process, where it may abort or print without harm."""
 
+import atexit
 import faulthandler
 import os
-import pickle
 import re
 import resource
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, NoReturn
 
 from rocfuse.support.errors import Error
-from rocfuse.support.processes import child_environment
+from rocfuse.support.watchdog import Watched, serve
 
 _REFUSED = 3
+_SERVER = (sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()")
+
+_idle: list[Watched] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 Action = Callable[[], bytes]
 
@@ -27,13 +31,8 @@ class Crashed(Error):
 
 def attempt(action: Action) -> bytes:
     """What `action`, which must pickle, returns. If it raises, an Error with what it first said."""
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as complaints:
-        # Forking is far quicker, but can hang while another thread is busy, in BLAS for one.
-        start = _forked if threading.active_count() == 1 else _spawned
-        status = start(action, output, complaints)
-        stream = complaints if status else output
-        stream.seek(0)
-        said = stream.read()
+    # Forking can hang while another thread is busy, in BLAS for one.
+    status, said = _forked(action) if threading.active_count() == 1 else _served(action)
     if status == 0:
         return said
     text = said.decode(errors="replace")
@@ -45,27 +44,42 @@ def attempt(action: Action) -> bytes:
     raise Crashed(f"MLIR aborts ({assertion[0]})" if assertion else "MLIR crashes")
 
 
-def _forked(action: Action, output: IO[bytes], complaints: IO[bytes]) -> int:
-    child = os.fork()
-    if child == 0:
-        os.dup2(complaints.fileno(), 2)
-        _act(action, output)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+def _forked(action: Action) -> tuple[int, bytes]:
+    """The child's status, and its output or else its complaints."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as complaints:
+        if (child := os.fork()) == 0:
+            os.dup2(complaints.fileno(), 2)
+            _act(action, output)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        stream = complaints if status else output
+        stream.seek(0)
+        return status, stream.read()
 
 
-def _spawned(action: Action, output: IO[bytes], complaints: IO[bytes]) -> int:
-    serve = "from rocfuse.support.isolation import _serve; _serve()"
-    return subprocess.run(
-        [sys.executable, "-P", "-c", serve],
-        input=pickle.dumps(action),
-        stdout=output,
-        stderr=complaints,
-        env=child_environment(),
-    ).returncode
+def _served(action: Action) -> tuple[int, bytes]:
+    """A process with one thread does the forking. It is kept, since it is slow to start."""
+    server = _take_server()
+    try:
+        answer: tuple[int, bytes] = server.ask(action, patience=None)
+    except BaseException:
+        server.stop()
+        raise
+    _idle.append(server)
+    return answer
 
 
-def _serve() -> NoReturn:
-    _act(pickle.load(sys.stdin.buffer), sys.stdout.buffer)
+def _take_server() -> Watched:
+    with suppress(IndexError):
+        while not (server := _idle.pop()).is_running:
+            server.stop()
+        return server
+    return Watched(_SERVER)
+
+
+@atexit.register
+def _stop_idle() -> None:
+    while _idle:
+        _idle.pop().stop()
 
 
 def _act(action: Action, output: IO[bytes]) -> NoReturn:
@@ -80,3 +94,7 @@ def _act(action: Action, output: IO[bytes]) -> NoReturn:
         os.write(2, str(getattr(problem, "message", problem)).encode(errors="replace"))
     finally:
         os._exit(status)
+
+
+def _serve() -> None:
+    serve(sys.argv[1], _forked)

@@ -1,4 +1,4 @@
-"""A process that runs kernels on request, and may be lost in doing so.
+"""A process that answers requests, such as to run a kernel, and may be lost in doing so.
 
 After a kernel's fault, CUDA refuses every later call and HIP may abort. A kernel can also hang.
 """
@@ -40,7 +40,11 @@ class Watched:
                 start_new_session=True,  # Ctrl-C is for the caller, who then stops the process
             )
 
-    def ask(self, request: object, patience: float) -> Any:
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: object, patience: float | None) -> Any:
         try:
             self._pipe.send(request)
             if self._pipe.poll(patience):

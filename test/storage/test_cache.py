@@ -42,14 +42,15 @@ def test_the_version_names_the_pinned_package():
 
 def test_the_generators_version_covers_all_that_it_imports():
     """But for these, which move code and data about and decide none of it."""
-    plumbing = {"errors", "imports", "isolation", "limits", "model_files", "processes", "progress"}
+    plumbing = {f"support/{x}" for x in ("errors", "imports", "isolation", "processes", "progress")}
     plumbing |= {"runtime", "storage"}
     imported = set()
     for name in version._modules():
         if name.startswith(version._GENERATOR):
             for node in ast.walk(ast.parse((version._PACKAGE / name).read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("rocfuse"):
-                    imported |= {f"{node.module}.{x.name}".split(".")[1] for x in node.names}
+                    for path in (f"{node.module}.{x.name}".split(".")[1:] for x in node.names):
+                        imported.add("/".join(path[: 2 if path[0] == "support" else 1]))
     assert imported - plumbing == {x.removesuffix(".py").rstrip("/") for x in version._GENERATOR}
 
 
