@@ -36,6 +36,8 @@ class PretendingHip:
             "hipGetDeviceCount": 2,
             "hipGetDevice": 1,
             "hipMalloc": 0x1000,
+            "hipHostMalloc": 0x4000,
+            "hipHostGetDevicePointer": 0x4000,
             "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor": 2,
             "hipGraphAddKernelNode": hip.hipGraphNode.fromObj(0x2000),
             "hipStreamIsCapturing": hip.hipStreamCaptureStatus.hipStreamCaptureStatusActive,
