@@ -16,6 +16,7 @@ from rocfuse.driver.steps import (
     arithmetic_of,
     compiled_dispatches,
     kernel_of,
+    launch_form,
     per_step_dispatches,
     recurrence_paths,
 )
@@ -110,20 +111,11 @@ class _Buffers:
     def _launch(self, step: KernelStep) -> LaunchForm:
         facts, partials = step.facts, step.facts.workspace.partials
         owner = step.op.results[0], step.function
-        return LaunchForm(
-            facts.name,
-            formula(facts.grid),
-            facts.block,
-            tuple(self._holding(_storage(value)) for value in dispatch.inputs_of(step.op)),
-            () if facts.has_follow_up else tuple(map(self._holding, step.op.results)),
+        return launch_form(
+            facts,
+            [self._holding(_storage(value)) for value in dispatch.inputs_of(step.op)],
+            map(self._holding, step.op.results),
             () if partials is None else (self._name(owner, partials),),
-            formula(facts.workspace.flags),
-            formula(facts.workspace.launches),
-            tuple(map(formula, facts.scalars)),
-            formula(facts.bytes_read),
-            formula(facts.bytes_written),
-            facts.dynamic_lds_bytes,
-            facts.cooperative,
             self._faults[step.op.results[0]] if facts.workspace.has_faults else None,
         )
 

@@ -17,6 +17,7 @@ from rocfuse.passes.choose_recurrence import per_step_twin, recurrence_path
 from rocfuse.passes.fusion.profile import work_of
 from rocfuse.passes.infra import kernels
 from rocfuse.runtime.format.manifest import Kernel, KernelKind
+from rocfuse.runtime.format.template import LaunchForm, formula
 from rocfuse.targets.cost import Work
 from rocfuse.types.extents.symbolic import possibly
 from rocfuse.types.extents.values import substitute
@@ -163,4 +164,30 @@ def kernel_of(step: KernelStep, graph: KernelGraph) -> Kernel:
         kernels.source_of(step.function),
         compiled.target_ir,
         compiled.cubin,
+    )
+
+
+def launch_form(
+    facts: Facts,
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    partials: Iterable[str],
+    faults: str | None = None,
+) -> LaunchForm:
+    """The launch of a kernel on these buffers. One with a follow-up leaves the outputs to that."""
+    return LaunchForm(
+        facts.name,
+        formula(facts.grid),
+        facts.block,
+        tuple(inputs),
+        () if facts.has_follow_up else tuple(outputs),
+        tuple(partials),
+        formula(facts.workspace.flags),
+        formula(facts.workspace.launches),
+        tuple(map(formula, facts.scalars)),
+        formula(facts.bytes_read),
+        formula(facts.bytes_written),
+        facts.dynamic_lds_bytes,
+        facts.cooperative,
+        faults,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from rocfuse.dialects.symbols import symbols_of
+from rocfuse.driver.steps import launch_form
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Compiled, Job
@@ -14,7 +15,6 @@ from rocfuse.passes.assign_perf_config import default_config, flaw_of
 from rocfuse.runtime.format.manifest import Buffer, Kernel, Manifest, Role
 from rocfuse.runtime.format.template import (
     Dispatch,
-    LaunchForm,
     LaunchVariant,
     Template,
     TypeForm,
@@ -143,23 +143,7 @@ def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) ->
             part.target_ir,
             part.cubin,
         )
-        launches.append(
-            LaunchForm(
-                facts.name,
-                formula(facts.grid),
-                facts.block,
-                tuple(inputs),
-                () if facts.has_follow_up else tuple(outputs),
-                tuple(partials),
-                formula(facts.workspace.flags),
-                formula(facts.workspace.launches),
-                tuple(map(formula, facts.scalars)),
-                formula(facts.bytes_read),
-                formula(facts.bytes_written),
-                facts.dynamic_lds_bytes,
-                facts.cooperative,
-            )
-        )
+        launches.append(launch_form(facts, inputs, outputs, partials))
     dispatch = Dispatch(
         tuple(outputs), (LaunchVariant(tuple(map(formula, guard)), tuple(launches)),)
     )

@@ -80,3 +80,7 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     mean = reduce("mean", x := widened(x), axes)
     deviation = x - mean
     return mean, reduce("mean", deviation * deviation, axes)
+
+
+def inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
+    return apply("hip.reciprocal", apply("hip.sqrt", widened(variance) + epsilon))

@@ -9,7 +9,14 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, intrinsic, register_type, select
 from rocfuse.lowering.analysis.index_width import NARROW_BYTES
 from rocfuse.lowering.backends import amd_shuffles
-from rocfuse.lowering.backends.backend import Backend, Binary, BufferAddress, Pointer, i32_attribute
+from rocfuse.lowering.backends.backend import (
+    Backend,
+    Binary,
+    BufferAddress,
+    Pointer,
+    element_pointer,
+    i32_attribute,
+)
 from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES
@@ -27,7 +34,6 @@ _NONTEMPORAL = {"gfx9": 2, "gfx10": 2, "gfx11": 2, "gfx12": 1}
 _WAIT_FOR_LDS = {"gfx9": 0xC07F, "gfx10": 0xC07F, "gfx11": 0xFC07}
 """The operand of `s_waitcnt` that has `lgkmcnt` at zero, and the other counters at their most."""
 _LOW_HALVES, _HIGH_HALVES = 0x05040100, 0x07060302
-_DYNAMIC_INDEX = -(2**31)
 
 
 class Amd(Backend):
@@ -197,7 +203,7 @@ class Amd(Backend):
         if address.wave_wants is not None:
             size, wave = (select(address.wave_wants, x, 0) for x in (size, wave))
         if address.start is not None:
-            base = _moved(base, address.start.ssa, DType.I8)
+            base = element_pointer(base, address.start.ssa, DType.I8)
         flags = _FORMAT_32_BITS | (_RDNA_RAW_BOUNDS if self.target.wave_size == 32 else 0)
         stride, word = Value.constant(0, DType.I16), Value.constant(flags, DType.I32)
         fields = [base, stride.ssa, size.ssa, word.ssa]
@@ -258,17 +264,7 @@ def _base_pointer(memref: ir.Value) -> ir.Value:
 
 
 def _llvm_pointer(pointer: Pointer) -> ir.Value:
-    return _moved(_base_pointer(pointer.memref), _as_i64(pointer.index), pointer.dtype)
-
-
-def _moved(base: ir.Value, count: ir.Value, dtype: DType) -> ir.Value:
-    return mlir.create(
-        "llvm.getelementptr",
-        [base, count],
-        base.type,
-        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-        elem_type=ir.TypeAttr.get(register_type(dtype)),
-    )
+    return element_pointer(_base_pointer(pointer.memref), _as_i64(pointer.index), pointer.dtype)
 
 
 def _as_i64(index: ir.Value) -> ir.Value:

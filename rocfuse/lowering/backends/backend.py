@@ -14,6 +14,9 @@ from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
+_DYNAMIC_INDEX = -(2**31)
+"""The LLVM dialect's mark for an index that is an operand."""
+
 
 @dataclass(frozen=True)
 class Pointer:
@@ -187,3 +190,14 @@ class Backend(ABC):
 
 def i32_attribute(number: int) -> ir.Attribute:
     return ir.IntegerAttr.get(register_type(DType.I32), number)
+
+
+def element_pointer(base: ir.Value, index: ir.Value, dtype: DType) -> ir.Value:
+    """An LLVM pointer, `index` elements past `base`."""
+    return mlir.create(
+        "llvm.getelementptr",
+        [base, index],
+        base.type,
+        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+        elem_type=ir.TypeAttr.get(register_type(dtype)),
+    )

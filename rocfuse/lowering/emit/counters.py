@@ -6,6 +6,7 @@ from rocfuse import mlir
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import ZERO, Index, mask_of
 from rocfuse.elements.value import Value, register_type
+from rocfuse.lowering.backends.backend import element_pointer
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
@@ -13,20 +14,9 @@ from rocfuse.types.datatypes import DType
 
 POINTER_TYPE = "!llvm.ptr<1>"
 
-# The LLVM dialect's numbers for memory orders, for `atomicrmw add`, and for a dynamic GEP index.
+# The LLVM dialect's numbers for memory orders and for `atomicrmw add`.
 MONOTONIC, _ACQUIRE, _RELEASE = 2, 4, 5
 _ADD = 1
-_DYNAMIC_INDEX = -(2**31)
-
-
-def element_address(thread: Thread, pointer: ir.Value, index: Index, dtype: DType) -> ir.Value:
-    return mlir.create(
-        "llvm.getelementptr",
-        [pointer, thread.number(index).ssa],
-        pointer.type,
-        rawConstantIndices=ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
-        elem_type=ir.TypeAttr.get(register_type(dtype)),
-    )
 
 
 @dataclass(frozen=True)
@@ -82,7 +72,7 @@ class Counters:
         mlir.create("llvm.fence", ordering=mlir.i64(order), syncscope=self._whole_gpu)
 
     def _address(self, index: Index, dtype: DType) -> ir.Value:
-        return element_address(self.thread, self.pointer, index, dtype)
+        return element_pointer(self.pointer, self.thread.number(index).ssa, dtype)
 
     def _add(self, counter: Index, amount: Value) -> Value:
         old = mlir.create(

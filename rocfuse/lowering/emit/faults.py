@@ -6,7 +6,8 @@ from rocfuse import mlir
 from rocfuse.elements.convert import convert
 from rocfuse.elements.index import constant, mask_of
 from rocfuse.elements.value import Value, select
-from rocfuse.lowering.emit.counters import MONOTONIC, element_address
+from rocfuse.lowering.backends.backend import element_pointer
+from rocfuse.lowering.emit.counters import MONOTONIC
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
 from rocfuse.runtime.faults import ZERO
@@ -44,7 +45,8 @@ class _Pending:
         thread, (fails, value) = self.faults.thread, self.found
         with thread.when(mask_of(thread.bind("fails", 2, convert(fails, DType.I32)) - 1)):
             word = select(value.equals(0), ZERO, value)
-            address = element_address(thread, self.faults.pointer, constant(self.check), DType.I64)
+            index = thread.number(constant(self.check)).ssa
+            address = element_pointer(self.faults.pointer, index, DType.I64)
             # With no scope it reaches the host. Of several threads' values, any one will do.
             order, alignment = mlir.i64(MONOTONIC), mlir.i64(DType.I64.bytes)
             mlir.create("llvm.store", [word.ssa, address], ordering=order, alignment=alignment)

@@ -97,7 +97,8 @@ class Pipeline:
                 slices.fetch(x, step)
         for number, step in enumerate(steps):
             slices.stash(step, requested[number])
-            requested += [slices.request(later) for later in steps[number + sets :][:1]]
+            if len(requested) < len(steps):
+                requested.append(slices.request(steps[len(requested)]))
         self._commit()
         self._wait(0)
         self.thread.barrier()

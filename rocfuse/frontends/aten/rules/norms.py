@@ -5,14 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rocfuse.frontends.aten.rules.operands import Rules, filled
-from rocfuse.frontends.vocabulary.operations import along, cast, reshape, widened
-from rocfuse.frontends.vocabulary.reductions import moments
+from rocfuse.frontends.vocabulary.operations import along, cast, reshape
+from rocfuse.frontends.vocabulary.reductions import inverse_deviation, moments
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 from rocfuse.types.datatypes import DType, TensorType
-
-
-def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
-    return apply("hip.reciprocal", apply("hip.sqrt", widened(variance) + epsilon))
 
 
 def _needs_f64(x: Tensor, epsilon: float) -> bool:
@@ -43,7 +39,7 @@ def _layer_norm(
 ) -> list[Tensor]:
     axis = x.rank - len(shape)
     mean, variance = moments(x, range(axis, x.rank))
-    inverse = _inverse_deviation(variance, epsilon)
+    inverse = inverse_deviation(variance, epsilon)
     if _needs_f64(x, epsilon):
         y = _affine((x - mean) * inverse, scale, bias)
     else:
@@ -64,7 +60,7 @@ def _group_norm(
 ) -> list[Tensor]:
     rows = reshape(x, (images, groups, channels // groups * pixels))
     mean, variance = moments(rows, [2])
-    inverse = _inverse_deviation(variance, epsilon)
+    inverse = inverse_deviation(variance, epsilon)
     if _needs_f64(x, epsilon):
         y = _affine(reshape((rows - mean) * inverse, x.shape), *_on_channels(x, scale, bias))
     else:
@@ -83,7 +79,7 @@ def _batch_norm(
     _momentum: float,
     epsilon: float,
 ) -> list[Tensor]:
-    inverse = _inverse_deviation(variance, epsilon)
+    inverse = inverse_deviation(variance, epsilon)
     if _needs_f64(x, epsilon):
         normal = (x - along(mean, 1, x.rank)) * along(inverse, 1, x.rank)
         y = _affine(normal, *_on_channels(x, scale, bias))

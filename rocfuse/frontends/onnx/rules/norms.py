@@ -15,7 +15,7 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
     widened,
 )
-from rocfuse.frontends.vocabulary.reductions import moments
+from rocfuse.frontends.vocabulary.reductions import inverse_deviation, moments
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 
 
@@ -37,13 +37,9 @@ def _batch_norm(node: Node) -> list[Tensor]:
             cast(cast(old, new.dtype) * momentum + new * (1 - momentum), old.dtype)
             for old, new in zip(running, statistics)
         ]
-        saved += [cast(s, x.dtype) for s in (mean, _inverse_root(variance, epsilon))]
+        saved += [cast(s, x.dtype) for s in (mean, inverse_deviation(variance, epsilon))]
     y = apply("hip.batch_norm", batch, scale, bias, *statistics, epsilon=epsilon)
     return [reshape(y, x.shape), *(reshape(s, node.input(3).shape) for s in saved)]
-
-
-def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
-    return apply("hip.reciprocal", apply("hip.sqrt", x + epsilon))
 
 
 def row_statistics(x: Tensor, axis: int, epsilon: float, centred: bool) -> list[Tensor]:
@@ -54,7 +50,7 @@ def row_statistics(x: Tensor, axis: int, epsilon: float, centred: bool) -> list[
     else:
         variance = reduce("mean", (wide := widened(x)) * wide, axes)
         mean = expand(variance.like(0), variance.shape)
-    return [mean, _inverse_root(variance, epsilon)]
+    return [mean, inverse_deviation(variance, epsilon)]
 
 
 def _layer_norm(node: Node) -> list[Tensor]:

@@ -37,10 +37,8 @@ class MainLoop:
         if a.guard is None:
             return sums
         sums = [x * subnormals.gain(a.term.dtype) ** -2 for x in sums]
-        when, zeros = (
-            subnormals.any_spoiled(self.thread, sums),
-            self.tiling.zeros(self.layers.dtype),
-        )
+        when = subnormals.any_spoiled(self.thread, sums)
+        zeros = self.tiling.zeros(self.layers.dtype)
         again = partial(self._in_f32, corner, segment)
         return subnormals.redone(self.thread, when, sums, zeros, again)
 
