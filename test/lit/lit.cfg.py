@@ -18,6 +18,8 @@ config.test_format = lit.formats.ShTest()
 config.test_source_root = str(here)
 
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+if "PYTHONPATH" in os.environ:
+    config.environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
 # The user's cache and tuning database must not decide what a test sees.
 cache = tempfile.mkdtemp(prefix="rocfuse-lit-")
 atexit.register(shutil.rmtree, cache, ignore_errors=True)
