@@ -42,6 +42,36 @@ class Kind(enum.Enum):
     """Each element follows from its place alone: the op has no operands."""
 
 
+class Trait(enum.Flag):
+    """A fact about an op that a pass asks for."""
+
+    NONE = 0
+    CHAINED = enum.auto()
+    """hip-ep's own pass puts it in a chain."""
+    REPLAYABLE = enum.auto()
+    """On floats, the packing step that has its name gives the same bits as a kernel."""
+    KEEPS_AXES = enum.auto()
+    """It is a view in which each axis stays the same axis, so it works in any layout."""
+    CONVOLUTION = enum.auto()
+    SOFTMAX = enum.auto()
+    NORM = enum.auto()
+    # The rest say what an op does to the size of values, which decides what can be narrowed.
+    BOUNDED = enum.auto()
+    """Its result is small, however large its input is."""
+    GROWING = enum.auto()
+    """Ordinary inputs can give a large result."""
+    SUMMARISING = enum.auto()
+    """It reduces rows to values of about the size of their elements."""
+    ADDITIVE = enum.auto()
+    """It adds its inputs or picks among them, so a large one hides a tiny one."""
+    LINEAR = enum.auto()
+    """It passes an input on with a factor."""
+    MULTIPLYING = enum.auto()
+    """One input multiplies or divides another."""
+    NEEDS_DIGITS = enum.auto()
+    """Its result depends on the low digits of a large input."""
+
+
 @dataclass(frozen=True)
 class Attribute:
     type: Literal["i64", "f32", "f64", "string", "bool", "list", "dense_list", "extent", "extents"]
@@ -92,6 +122,7 @@ class Definition:
     """The result is the first input's bytes, so the op needs no kernel."""
     verified: bool = True
     """If false, a form that the row does not describe is unsupported rather than an error."""
+    traits: Trait = Trait.NONE
 
     @property
     def has_context(self) -> bool:
@@ -122,6 +153,10 @@ class Op:
     @property
     def kind(self) -> Kind:
         return self.definition.kind
+
+    @property
+    def traits(self) -> Trait:
+        return self.definition.traits
 
     @property
     def result(self) -> TensorType:

@@ -24,7 +24,7 @@ PACKED = "rocfuse.packed"
 """Marks an op over constants that runs on the host when weights are loaded, not in a kernel."""
 CHECKS = "checks"
 """A dispatch attribute: `where` and `complaint` for each fault word that its kernels are passed."""
-CHECK = "rocfuse.check"
+FAULT_WORD = "rocfuse.fault_word"
 """An attribute of an op in a kernel: the number of the word in which it records a bad value."""
 
 
@@ -86,8 +86,8 @@ def checks_of(dispatch: ir.Operation) -> list[tuple[str, str]]:
 
 def remove_checks(kernel: ir.Operation) -> None:
     for op in mlir.ops_within(kernel):
-        if CHECK in op.attributes:
-            del op.attributes[CHECK]
+        if FAULT_WORD in op.attributes:
+            del op.attributes[FAULT_WORD]
 
 
 def inputs_of(dispatch: ir.Operation) -> list[ir.Value]:

@@ -8,7 +8,7 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.attributes import read_attributes, write_attributes
-from rocfuse.dialects.definition import Definition, Kind, Op, Unsupported
+from rocfuse.dialects.definition import Definition, Kind, Op, Trait, Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops import (
     attention,
@@ -52,6 +52,10 @@ CONTEXT_TYPE = "!hip.context"
 _ABSENT = TensorType((), DType.I1)
 _OF_A_RESHAPE = ("reassociation", "static_output_shape")
 """The result's type says the same."""
+
+
+def names_with(trait: Trait) -> frozenset[str]:
+    return frozenset(name for name, row in TABLE.items() if trait in row.traits)
 
 
 def view(operation: ir.Operation) -> Op:

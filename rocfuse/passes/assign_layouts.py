@@ -13,7 +13,7 @@ from typing import ClassVar
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.builder import Builder
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.ops import attention
 from rocfuse.dialects.ops.contractions import (
     CHANNELS_INNERMOST,
@@ -30,9 +30,6 @@ from rocfuse.passes.infra.leftovers import Leftovers, computing_ops, refusal
 from rocfuse.passes.pack_weights import is_constant
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.extents.symbolic import possibly
-
-_CONVOLUTIONS = ("hip.conv", "hip.conv_transpose")
-_KEEP_AXES = ("tensor.concat", "hip.pad", "hip.slice", "tensor.extract_slice")
 
 _Packed = dict[tuple[ir.Value, tuple[int, ...]], ir.Value]
 """A weight in an order of its axes, which all the kernels that want it so share."""
@@ -117,7 +114,7 @@ def _channels_last(value: ir.Value) -> tuple[int, ...]:
 
 
 def _wants_channels_last(call: _Call, op: Op) -> bool:
-    if op.name not in _CONVOLUTIONS:
+    if Trait.CONVOLUTION not in op.traits:
         return False
     weights, per_group = call.source_of(op.inputs[1]), op.types[0].shape[1] // op["group"]
     is_packed = op[CHANNELS_INNERMOST] or (weights is not None and is_constant(weights))
@@ -136,7 +133,7 @@ def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
             op = member.op
             if _wants_channels_last(call, op):
                 seeds.append(op.inputs[0])
-            elif op.kind in (Kind.POINTWISE, Kind.WINDOW) or op.name in _KEEP_AXES:
+            elif op.kind in (Kind.POINTWISE, Kind.WINDOW) or Trait.KEEPS_AXES in op.traits:
                 images = (x for x in op.data_inputs() if _is_image(x, op.result.rank))
                 pairs += ((x, member.results[0]) for x in images)
         for a, b in pairs:
@@ -160,7 +157,7 @@ def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
         order = filter_order(op)
-    elif op.name not in _CONVOLUTIONS and not op["transB"]:
+    elif Trait.CONVOLUTION not in op.traits and not op["transB"]:
         order = (*range(rank - 2), rank - 1, rank - 2)
     else:
         return

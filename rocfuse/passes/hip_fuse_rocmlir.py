@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse.dialects import dispatch, table
+from rocfuse.dialects.definition import Trait
 from rocfuse.mlir import ir
-from rocfuse.passes.fusion import hip_ep_legality as legality
 from rocfuse.passes.fusion.chains import plan_chains
 from rocfuse.passes.fusion.conventions import HipEpConvention
 from rocfuse.passes.fusion.graph import DEFAULT_FUNCTIONS, collector_paused, graphs_in
@@ -33,7 +33,7 @@ class HipFuseRocmlir(Pass):
 
     def _left_to_hip_ep(self, module: ir.Operation) -> Leftovers:
         """The ops that hip-ep's own pass might have fused. It leaves the others too."""
-        fusible = {*legality.ANCHORS, *legality.POINTWISE, legality.TRANSPOSE}
+        fusible = {x for x in table.names_with(Trait.CHAINED) if not table.TABLE[x].is_reshape}
         return [
             leftovers.at(op, complaint)
             for function in dispatch.functions_in(module)

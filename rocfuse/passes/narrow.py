@@ -7,7 +7,7 @@ from typing import ClassVar
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
-from rocfuse.dialects.ops.pointwise import CHECK
+from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
@@ -79,7 +79,7 @@ class _Retyper:
                 return constants.empty(self._type(tensor))
             self.narrowed[value] = cast = self.graph.build.cast(value, self.dtype)
             if value in self.checks:
-                cast.owner.attributes[CHECK] = ir.StringAttr.get(self.checks[value])
+                cast.owner.attributes[MUST_FIT] = ir.StringAttr.get(self.checks[value])
         return self.narrowed[value]
 
     def _widen_for_others(self, node: RewriteNode, result: ir.Value) -> None:

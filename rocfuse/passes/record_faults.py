@@ -58,7 +58,7 @@ def _mark(graph: KernelGraph, passed: Sequence[ir.Value]) -> None:
     for number, (member, demand) in enumerate(_demands(graph)):
         given = member.op.inputs[demand.input]
         if not is_surely_met(demand, outside.get(given, given)):
-            member.operation.attributes[dispatch.CHECK] = mlir.i64(number)
+            member.operation.attributes[dispatch.FAULT_WORD] = mlir.i64(number)
 
 
 def _described(graph: KernelGraph) -> Iterator[ir.Attribute]:

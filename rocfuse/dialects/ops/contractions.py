@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Unsupported
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait, Unsupported
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.rules import (
     broadcast,
@@ -207,6 +207,7 @@ ROWS = (
         {**_TRANSPOSES, SCALE: Attribute("f32", 1.0)},
         NUMBERS,
         product=_matrix_product,
+        traits=Trait.CHAINED,
     ),
     Definition(
         "hip.gemm",
@@ -217,6 +218,7 @@ ROWS = (
         {"alpha": Attribute("f32", 1.0), "beta": Attribute("f32", 1.0), **_TRANSPOSES},
         FLOATS,
         product=_matrix_product,
+        traits=Trait.CHAINED | Trait.LINEAR,
     ),
     Definition(
         "hip.conv",
@@ -231,5 +233,6 @@ ROWS = (
         },
         FLOATS,
         product=_conv_product,
+        traits=Trait.CHAINED | Trait.CONVOLUTION,
     ),
 )

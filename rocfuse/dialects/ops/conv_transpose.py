@@ -7,7 +7,7 @@ each phase is a plain convolution with those taps alone, and one batch of the op
 import math
 from dataclasses import dataclass
 
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, require_uniform
 from rocfuse.dialects.ops.rules import require, require_equal
@@ -149,5 +149,6 @@ ROWS = (
         },
         FLOATS,
         product=_product,
+        traits=Trait.CONVOLUTION,
     ),
 )

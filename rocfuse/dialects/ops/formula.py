@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rocfuse.dialects import formula_text
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait
 from rocfuse.dialects.formula_text import Argument, FormulaCall, Slot
 from rocfuse.dialects.ops import pointwise
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to
@@ -190,5 +190,7 @@ ROWS = (
             "names": Attribute("string", "x"),
             "origin": Attribute("string", ""),
         },
+        # It is there only if the host asked for its op to be fused, and it may hold any function.
+        traits=Trait.CHAINED | Trait.GROWING,
     ),
 )

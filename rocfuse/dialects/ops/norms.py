@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Generator
+from dataclasses import replace
 
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax, Trait
 from rocfuse.dialects.ops.reductions import mean, read_row, rows_over_pixels, square
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_one_dtype
 from rocfuse.dialects.ops.windows import EPSILON, require_per_channel
@@ -66,9 +67,8 @@ def _softmax(
         own = weights if here is x else weight(here)
         return apply(op.result.dtype, lambda _, w, s: w * s, own, share)
 
-    return Definition(
-        name, Kind.REDUCTION, ("x",), infer, element, attributes, FLOATS, syntax, rows=rows
-    )
+    row = Definition(name, Kind.REDUCTION, ("x",), infer, element, attributes, FLOATS, syntax)
+    return replace(row, rows=rows, traits=Trait.SOFTMAX | Trait.BOUNDED)
 
 
 def _inverse_deviation(op: Op, column: Var, deviation: Term) -> Term:
@@ -238,9 +238,8 @@ def _norm(
     **attributes: Attribute,
 ) -> Definition:
     names, syntax = tuple(inputs.split()), Syntax(segments=segments)
-    return Definition(
-        name, Kind.REDUCTION, names, infer, element, attributes, FLOATS, syntax, rows=rows
-    )
+    row = Definition(name, Kind.REDUCTION, names, infer, element, attributes, FLOATS, syntax)
+    return replace(row, rows=rows, traits=Trait.NORM)
 
 
 # fmt: off

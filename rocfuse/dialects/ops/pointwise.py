@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax, Trait
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to, require_one_dtype
 from rocfuse.elements import activations, arithmetic, functions
@@ -25,9 +25,9 @@ from rocfuse.types.datatypes import (
 )
 
 ONNX_BOOL = 9
-CHECK = "rocfuse.check"
+MUST_FIT = "rocfuse.must_fit"
 """Makes a cast refuse to load weights on "overflow", or if they leave the type's "range"."""
-ARROW = Syntax(separator="->")
+_USUAL, ARROW = Syntax(), Syntax(separator="->")
 
 
 def pointwise(
@@ -35,9 +35,10 @@ def pointwise(
     inputs: str,
     dtypes: frozenset[DType],
     compute: Callable[..., Value],
+    traits: Trait = Trait.NONE,
     *,
     gives: Literal["same", "boolean", "declared"] = "same",
-    syntax: Syntax | None = None,
+    syntax: Syntax = _USUAL,
     check: Callable[[Op], None] | None = None,
     divides: bool = False,
     **attributes: Attribute,
@@ -76,10 +77,8 @@ def pointwise(
         function = partial(compute, **op.attributes) if attributes else compute
         return apply(op.result.dtype, function, *operands)
 
-    syntax, demand = syntax or Syntax(), _divisor if divides else None
-    return Definition(
-        name, Kind.POINTWISE, names, infer, element, attributes, dtypes, syntax, demand=demand
-    )
+    row = Definition(name, Kind.POINTWISE, names, infer, element, attributes, dtypes, syntax)
+    return replace(row, demand=_divisor if divides else None, traits=traits)
 
 
 def _divisor(op: Op) -> Demand | None:
@@ -101,7 +100,7 @@ def _cast(hardware: Hardware, x: Value, to: int, **_: str) -> Value:
 
 _CAST_ATTRIBUTES: dict[str, Any] = {
     "to": Attribute("i64"),
-    CHECK: Attribute("string", "", is_essential=False),
+    MUST_FIT: Attribute("string", "", is_essential=False),
 }
 
 
@@ -136,44 +135,46 @@ def _bit_cast(hardware: Hardware, x: Value) -> Value:
 
 
 _BIT_CAST = replace(
-    pointwise("rocfuse.bit_cast", "x", frozenset(SAME_BITS), _bit_cast),
+    pointwise("rocfuse.bit_cast", "x", frozenset(SAME_BITS), _bit_cast, Trait.NEEDS_DIGITS),
     infer=lambda op: [replace(op.types[0], dtype=SAME_BITS[op.types[0].dtype])],
 )
-_ADD = pointwise("hip.add", "lhs rhs", ALL_TYPES, lambda _, a, b: a + b, syntax=ARROW)
+_SUM = Trait.ADDITIVE | Trait.REPLAYABLE
+_PRODUCT = Trait.LINEAR | Trait.MULTIPLYING | Trait.REPLAYABLE
+_ADD = pointwise("hip.add", "lhs rhs", ALL_TYPES, lambda _, a, b: a + b, _SUM, syntax=ARROW)
 
 # fmt: off
-HIP_EP_POINTWISE = (
+_CHAINED = (
     _ADD,
-    pointwise("hip.sub", "lhs rhs", ALL_TYPES, lambda _, a, b: a - b),
-    pointwise("hip.mul", "lhs rhs", ALL_TYPES, lambda _, a, b: a * b, syntax=ARROW),
-    pointwise("hip.min", "lhs rhs", ALL_TYPES, lambda _, a, b: a.minimum(b)),
-    pointwise("hip.max", "lhs rhs", ALL_TYPES, lambda _, a, b: a.maximum(b)),
-    pointwise("hip.div", "lhs rhs", NUMBERS, arithmetic.divide, divides=True),
-    pointwise("hip.mod", "lhs rhs", NUMBERS, arithmetic.modulo, check=_check_mod, divides=True,
-              fmod=Attribute("i64", 0)),
+    pointwise("hip.sub", "lhs rhs", ALL_TYPES, lambda _, a, b: a - b, _SUM),
+    pointwise("hip.mul", "lhs rhs", ALL_TYPES, lambda _, a, b: a * b, _PRODUCT, syntax=ARROW),
+    pointwise("hip.min", "lhs rhs", ALL_TYPES, lambda _, a, b: a.minimum(b), _SUM),
+    pointwise("hip.max", "lhs rhs", ALL_TYPES, lambda _, a, b: a.maximum(b), _SUM),
+    pointwise("hip.div", "lhs rhs", NUMBERS, arithmetic.divide, _PRODUCT, divides=True),
+    pointwise("hip.mod", "lhs rhs", NUMBERS, arithmetic.modulo, Trait.NEEDS_DIGITS,
+              check=_check_mod, divides=True, fmod=Attribute("i64", 0)),
     pointwise("hip.equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a.equals(b), gives="boolean"),
     pointwise("hip.less", "lhs rhs", ALL_TYPES, lambda _, a, b: a < b, gives="boolean"),
     pointwise("hip.and", "lhs rhs", BOOLEANS, lambda _, a, b: _truth(a) & _truth(b)),
     pointwise("hip.or", "lhs rhs", BOOLEANS, lambda _, a, b: _truth(a) | _truth(b)),
     pointwise("hip.not", "x", BOOLEANS, lambda _, x: ~_truth(x)),
     pointwise("hip.where", "condition x y", ALL_TYPES, lambda _, c, x, y: select(_truth(c), x, y),
-              check=_check_where),
+              Trait.ADDITIVE, check=_check_where),
     pointwise("hip.abs", "x", ALL_TYPES, lambda _, x: abs(x)),
-    pointwise("hip.neg", "x", ALL_TYPES, lambda _, x: -x),
-    pointwise("hip.sign", "x", ALL_TYPES, arithmetic.sign),
-    pointwise("hip.exp", "x", FLOATS, functions.exp),
-    pointwise("hip.log", "x", FLOATS, functions.log),
-    pointwise("hip.sqrt", "x", FLOATS, arithmetic.sqrt),
-    pointwise("hip.reciprocal", "x", FLOATS, arithmetic.reciprocal),
-    pointwise("hip.sin", "x", FLOATS, _library("sin")),
-    pointwise("hip.cos", "x", FLOATS, _library("cos")),
-    pointwise("hip.atan", "x", FLOATS, _library("atan")),
-    pointwise("hip.tanh", "x", FLOATS, functions.tanh),
-    pointwise("hip.erf", "x", FLOATS, functions.erf),
-    pointwise("hip.ceil", "x", FLOATS, _library("ceil")),
-    pointwise("hip.floor", "x", FLOATS, _library("floor")),
-    pointwise("hip.round", "x", FLOATS, _library("roundeven")),
-    pointwise("hip.sigmoid", "x", FLOATS, activations.sigmoid),
+    pointwise("hip.neg", "x", ALL_TYPES, lambda _, x: -x, Trait.LINEAR | Trait.REPLAYABLE),
+    pointwise("hip.sign", "x", ALL_TYPES, arithmetic.sign, Trait.BOUNDED),
+    pointwise("hip.exp", "x", FLOATS, functions.exp, Trait.GROWING),
+    pointwise("hip.log", "x", FLOATS, functions.log, Trait.BOUNDED),
+    pointwise("hip.sqrt", "x", FLOATS, arithmetic.sqrt, Trait.REPLAYABLE),
+    pointwise("hip.reciprocal", "x", FLOATS, arithmetic.reciprocal, Trait.REPLAYABLE),
+    pointwise("hip.sin", "x", FLOATS, _library("sin"), Trait.BOUNDED | Trait.NEEDS_DIGITS),
+    pointwise("hip.cos", "x", FLOATS, _library("cos"), Trait.BOUNDED | Trait.NEEDS_DIGITS),
+    pointwise("hip.atan", "x", FLOATS, _library("atan"), Trait.BOUNDED),
+    pointwise("hip.tanh", "x", FLOATS, functions.tanh, Trait.BOUNDED),
+    pointwise("hip.erf", "x", FLOATS, functions.erf, Trait.BOUNDED),
+    pointwise("hip.ceil", "x", FLOATS, _library("ceil"), Trait.NEEDS_DIGITS),
+    pointwise("hip.floor", "x", FLOATS, _library("floor"), Trait.NEEDS_DIGITS),
+    pointwise("hip.round", "x", FLOATS, _library("roundeven"), Trait.NEEDS_DIGITS),
+    pointwise("hip.sigmoid", "x", FLOATS, activations.sigmoid, Trait.BOUNDED),
     pointwise("hip.silu", "x", FLOATS, activations.silu, syntax=ARROW),
     pointwise("hip.softplus", "x", FLOATS, activations.softplus),
     pointwise("hip.leaky_relu", "x", FLOATS, lambda _, x, alpha: select(x < 0, x * alpha, x),
@@ -183,21 +184,22 @@ HIP_EP_POINTWISE = (
     pointwise("hip.bias_gelu", "x bias", FLOATS, _with_bias("none")),
     pointwise("hip.fast_gelu", "x bias?", FLOATS, _with_bias("tanh"),
               syntax=Syntax(clauses=("bias",))),
-    pointwise("hip.cast", "x", ALL_TYPES, _cast, gives="declared", **_CAST_ATTRIBUTES),
+    pointwise("hip.cast", "x", ALL_TYPES, _cast, Trait.REPLAYABLE, gives="declared",
+              **_CAST_ATTRIBUTES),
 )
-"""The ops that hip-ep's own pass fuses."""
 
 ROWS = (
-    *HIP_EP_POINTWISE,
+    *(replace(row, traits=row.traits | Trait.CHAINED) for row in _CHAINED),
     replace(_ADD, name="hip.miopen.add"),
     pointwise("hip.swish", "x", FLOATS, activations.swish, alpha=Attribute("f64", 1.0)),
-    pointwise("hip.prelu", "x slope", NUMBERS, lambda _, x, slope: select(x < 0, x * slope, x)),
+    pointwise("hip.prelu", "x slope", NUMBERS, lambda _, x, slope: select(x < 0, x * slope, x),
+              Trait.MULTIPLYING),
     pointwise("hip.swiglu", "gate up", FLOATS, lambda h, gate, up: activations.silu(h, gate) * up),
     pointwise("hip.pow", "x", FLOATS, arithmetic.fixed_power, exponent=Attribute("f64")),
     pointwise("hip.isnan", "x", FLOATS, lambda _, x: x.differs(x), gives="boolean"),
     pointwise("rocfuse.log2", "x", FLOATS, functions.log2),
     pointwise("rocfuse.log10", "x", FLOATS, functions.log10),
-    pointwise("rocfuse.pow", "x exponent", NUMBERS, arithmetic.power),
+    pointwise("rocfuse.pow", "x exponent", NUMBERS, arithmetic.power, Trait.GROWING),
     pointwise("rocfuse.less_equal", "lhs rhs", ALL_TYPES, lambda _, a, b: a <= b, gives="boolean"),
     _BIT_CAST,
     pointwise("rocfuse.bit_and", "lhs rhs", INTEGERS, lambda _, a, b: a & b),
@@ -205,11 +207,10 @@ ROWS = (
     pointwise("rocfuse.bit_xor", "lhs rhs", INTEGERS, lambda _, a, b: a ^ b),
     pointwise("rocfuse.shift_left", "x amount", INTEGERS, arithmetic.shift_left),
     pointwise("rocfuse.shift_right", "x amount", INTEGERS, arithmetic.shift_right),
-    *(
-        pointwise(f"rocfuse.{name}", "x", FLOATS, _library(name))
-        for name in (
-            "expm1", "log1p", "tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh",
-        )
-    ),
+    pointwise("rocfuse.tan", "x", FLOATS, _library("tan"), Trait.NEEDS_DIGITS),
+    *(pointwise(f"rocfuse.{name}", "x", FLOATS, _library(name), Trait.GROWING)
+      for name in ("expm1", "sinh", "cosh")),
+    *(pointwise(f"rocfuse.{name}", "x", FLOATS, _library(name))
+      for name in ("log1p", "asin", "acos", "asinh", "acosh", "atanh")),
 )
 # fmt: on

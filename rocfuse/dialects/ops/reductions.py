@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait
 from rocfuse.dialects.ops import windows
 from rocfuse.dialects.ops.rules import axis_in, require
 from rocfuse.dialects.ops.sources import number
@@ -39,7 +39,7 @@ def _rows_over_axes(op: Op) -> Rows:
 
 
 def _reduction(
-    name: str, dtypes: frozenset[DType], fold: Callable[[Var, Term], Term]
+    name: str, dtypes: frozenset[DType], fold: Callable[[Var, Term], Term], traits: Trait
 ) -> Definition:
     def element(op: Op, site: Site) -> Element:
         column, x = yield from read_row(op, site, _rows_over_axes(op), site.at.offset)
@@ -54,6 +54,7 @@ def _reduction(
         {"keepdims": Attribute("i64", 1), "noop_with_empty_axes": Attribute("i64", 0)},
         dtypes,
         rows=_rows_over_axes,
+        traits=traits,
     )
 
 
@@ -135,12 +136,12 @@ def _global_pool(op: Op, site: Site) -> Element:
 
 
 ROWS = (
-    _reduction("sum", NUMBERS, _folding(SUM)),
-    _reduction("prod", NUMBERS, _folding(PRODUCT)),
-    _reduction("max", ALL_TYPES, _folding(MAXIMUM)),
-    _reduction("min", ALL_TYPES, _folding(MINIMUM)),
-    _reduction("mean", NUMBERS, mean),
-    _reduction("l2", NUMBERS, _l2_norm),
+    _reduction("sum", NUMBERS, _folding(SUM), Trait.GROWING),
+    _reduction("prod", NUMBERS, _folding(PRODUCT), Trait.GROWING),
+    _reduction("max", ALL_TYPES, _folding(MAXIMUM), Trait.SUMMARISING),
+    _reduction("min", ALL_TYPES, _folding(MINIMUM), Trait.SUMMARISING),
+    _reduction("mean", NUMBERS, mean, Trait.SUMMARISING),
+    _reduction("l2", NUMBERS, _l2_norm, Trait.SUMMARISING),
     _arg_extreme("argmax", MAXIMUM),
     _arg_extreme("argmin", MINIMUM),
     Definition(
@@ -152,5 +153,6 @@ ROWS = (
         {"mode": Attribute("i64"), "p": Attribute("i64", 2)},
         FLOATS,
         rows=rows_over_pixels,
+        traits=Trait.SUMMARISING,
     ),
 )

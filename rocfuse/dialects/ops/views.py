@@ -11,6 +11,7 @@ from rocfuse.dialects.definition import (
     Kind,
     Op,
     Syntax,
+    Trait,
     Unsupported,
 )
 from rocfuse.dialects.ops.rules import (
@@ -45,7 +46,7 @@ def _copy_from(source: Callable[[Op, Position], Position]) -> Callable[[Op, Site
     return element
 
 
-def _reshape(name: str, *inputs: str) -> Definition:
+def _reshape(name: str, *inputs: str, traits: Trait = Trait.NONE) -> Definition:
     def infer(op: Op) -> list[TensorType]:
         require_equal([op.types[0].size], [op.result.size], "changes the number of elements")
         return op.result_types
@@ -58,6 +59,7 @@ def _reshape(name: str, *inputs: str) -> Definition:
         _copy_from(lambda op, at: at.reshaped(op.types[0].shape)),
         forward=lambda op, at: (at.reshaped(op.result.shape), ()),
         is_reshape=True,
+        traits=traits,
     )
 
 
@@ -184,6 +186,7 @@ def _slice(name: str, inputs: tuple[str, ...], attributes: dict[str, Attribute])
         syntax=Syntax() if is_upstream else Syntax(clauses=("axes", "steps"), segments=True),
         forward=lambda op, at: slice_box(op).inner(at, op.result.shape),
         verified=is_upstream,
+        traits=Trait.KEEPS_AXES,
     )
 
 
@@ -289,8 +292,8 @@ def _pad(op: Op, site: Site) -> Element:
 _BOX = dict.fromkeys(("static_offsets", "static_sizes", "static_strides"), Attribute("dense_list"))
 
 ROWS = (
-    _reshape("tensor.expand_shape", "x"),
-    _reshape("tensor.collapse_shape", "x"),
+    _reshape("tensor.expand_shape", "x", traits=Trait.CHAINED),
+    _reshape("tensor.collapse_shape", "x", traits=Trait.CHAINED),
     _reshape("tensor.reshape", "x", "shape!"),
     Definition(
         "hip.transpose",
@@ -300,6 +303,7 @@ ROWS = (
         _copy_from(lambda op, at: at.permuted(inverse(op["perm"]))),
         {"perm": Attribute("list")},
         forward=lambda op, at: (at.permuted(op["perm"]), ()),
+        traits=Trait.CHAINED,
     ),
     Definition(
         "hip.expand",
@@ -318,7 +322,13 @@ ROWS = (
         "tensor.insert_slice", Kind.VIEW, ("x", "into"), _infer_insert_slice, _insert_slice, _BOX
     ),
     Definition(
-        "tensor.concat", Kind.VIEW, ("x*",), _infer_concat, _concat, {"dim": Attribute("i64")}
+        "tensor.concat",
+        Kind.VIEW,
+        ("x*",),
+        _infer_concat,
+        _concat,
+        {"dim": Attribute("i64")},
+        traits=Trait.KEEPS_AXES,
     ),
     Definition(
         "hip.pad",
@@ -329,5 +339,6 @@ ROWS = (
         {"mode": Attribute("string", "constant")},
         syntax=Syntax(clauses=("cval", "axes"), segments=True),
         verified=False,
+        traits=Trait.KEEPS_AXES,
     ),
 )

@@ -33,11 +33,14 @@ class Member:
     @property
     def check(self) -> int | None:
         """The word in which the op records bad data, if it does."""
-        if self.op.definition.demand is None or dispatch.CHECK not in self.operation.attributes:
+        if (
+            self.op.definition.demand is None
+            or dispatch.FAULT_WORD not in self.operation.attributes
+        ):
             return None
-        number = self.operation.attributes[dispatch.CHECK]
+        number = self.operation.attributes[dispatch.FAULT_WORD]
         if not isinstance(number, ir.IntegerAttr) or number.value < 0:
-            raise Error(f"'{self.op.name}' op needs a word's number for '{dispatch.CHECK}'")
+            raise Error(f"'{self.op.name}' op needs a word's number for '{dispatch.FAULT_WORD}'")
         return int(number.value) if self.op.demand else None
 
 

@@ -4,10 +4,14 @@ hip-ep finds its chains by rewriting greedily from the bottom of the block. Here
 step is found once, and then the heads walk those steps in the order in which they win ties.
 """
 
-from rocfuse.dialects.definition import Kind
-from rocfuse.passes.fusion import hip_ep_legality as legality
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.passes.fusion.graph import FusionNode, Graph
 from rocfuse.passes.fusion.plan import Group, Plan, Reason
+from rocfuse.types.datatypes import DType
+
+_FLOATS = (DType.F16, DType.BF16, DType.F32)
+_WIDE_INTEGERS = (DType.I32, DType.I64)
+_TYPES = (*_FLOATS, *_WIDE_INTEGERS, DType.I1, DType.I8, DType.I16)
 
 
 def plan_chains(graph: Graph) -> Plan:
@@ -17,10 +21,38 @@ def plan_chains(graph: Graph) -> Plan:
     return Plan(chains.groups(), unfused)
 
 
+def _is_step(op: Op) -> bool:
+    return op.kind is Kind.POINTWISE or op.name == "hip.transpose"
+
+
+def _is_fusible(op: Op) -> bool:
+    """Whether hip-ep would make it a step of a chain. rocfuse can compile more than that."""
+    if not _is_step(op) or Trait.CHAINED not in op.traits:
+        return False
+    result = op.result
+    if result.rank == 0 or any(tensor.dtype not in _TYPES for tensor in (result, *op.types)):
+        return False
+    match op.name:
+        case "hip.div":
+            return result.dtype in _FLOATS or result.dtype in _WIDE_INTEGERS
+        case "hip.mod":
+            return result.dtype in _WIDE_INTEGERS and op["fmod"] == 0
+        case "hip.sign":
+            return result.dtype is not DType.I1
+        case "hip.bias_gelu" | "hip.fast_gelu":
+            return op.types[0] == result
+    return True
+
+
+def _only_moves_data(op: Op) -> bool:
+    return op.types[0] == op.result if op.name == "hip.cast" else op.kind is Kind.VIEW
+
+
 class _Chains:
     def __init__(self, graph: Graph) -> None:
         self._nodes = [node for node in graph.nodes if node.view]
-        self._fusible = {n for n in self._nodes if n.view and legality.is_fusible(n.view)}
+        self._chained = {n for n in self._nodes if n.view and Trait.CHAINED in n.view.traits}
+        self._fusible = {n for n in self._nodes if n.view and _is_fusible(n.view)}
         self._step: dict[FusionNode, FusionNode] = {}
         self._head_of: dict[FusionNode, FusionNode] = {}
         self._chains: dict[FusionNode, list[FusionNode]] = {}
@@ -32,7 +64,7 @@ class _Chains:
         self._only_copies = {
             head
             for head, chain in self._chains.items()
-            if all(node.view and legality.only_moves_data(node.view) for node in chain)
+            if all(node.view and _only_moves_data(node.view) for node in chain)
         }
 
     def groups(self) -> list[Group]:
@@ -48,8 +80,7 @@ class _Chains:
         if consumer.is_reshape:
             return Reason.ALIAS
         if consumer not in self._fusible:
-            is_step = consumer.view.kind is Kind.POINTWISE or consumer.name == legality.TRANSPOSE
-            return Reason.ILLEGAL if is_step else Reason.NOT_POINTWISE
+            return Reason.ILLEGAL if _is_step(consumer.view) else Reason.NOT_POINTWISE
         if producer.is_reshape:
             return Reason.ALIAS
         if not head:
@@ -63,7 +94,7 @@ class _Chains:
             if len(result.users) != 1:
                 continue
             [user] = result.users
-            goes_on = user.name in legality.RESHAPES and user in self._step
+            goes_on = user.is_reshape and user in self._chained and user in self._step
             if (user in self._fusible or goes_on) and result in user.inputs:
                 self._step[node] = user
 
@@ -72,10 +103,10 @@ class _Chains:
         anchors, others = [], []
         reached: set[FusionNode] = set()
         for node in self._nodes:
-            if node.name in legality.ANCHORS:
+            if node in self._chained and node.view and node.view.kind is Kind.CONTRACTION:
                 anchors.append(node)
             elif node not in reached:
-                if node not in self._fusible or node.name == legality.TRANSPOSE:
+                if node not in self._fusible or node.name == "hip.transpose":
                     continue
                 others.append(node)
             if node in self._step:

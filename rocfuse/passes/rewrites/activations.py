@@ -5,7 +5,8 @@ from collections import defaultdict
 from itertools import product
 
 from rocfuse import mlir
-from rocfuse.dialects.definition import Op
+from rocfuse.dialects import table
+from rocfuse.dialects.definition import Op, Trait
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
@@ -33,7 +34,7 @@ def softmax(graph: RewriteGraph, op: Op) -> ir.Value | None:
     return None
 
 
-@rule("hip.miopen.softmax", "rocfuse.softmax")
+@rule(*table.names_with(Trait.SOFTMAX))
 def softmax_without_shift(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """The op takes off each row's maximum itself."""
     shifted = graph.producer(op.inputs[0], "hip.sub")

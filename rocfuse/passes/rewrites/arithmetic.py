@@ -7,7 +7,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.pointwise import CHECK, ONNX_BOOL
+from rocfuse.dialects.ops.pointwise import MUST_FIT, ONNX_BOOL
 from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
@@ -115,7 +115,7 @@ def compose_casts(graph: RewriteGraph, op: Op) -> ir.Value | None:
     via_float = middle.is_float and not source.is_float and not holds_every(source, target)
     if via_float and (not target.is_float or middle is DType.F64):
         return None
-    if op[CHECK] and source is not target:
+    if op[MUST_FIT] and source is not target:
         return graph.rebuilt(op, inner.inputs, result=op.result)
     return graph.build.cast(inner.inputs[0], target)
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
@@ -39,22 +39,7 @@ class Hazard(enum.IntEnum):
     HUGE = enum.auto()
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(
-        name if name.startswith("rocfuse.") else f"hip.{name}" for name in text.split()
-    )
-
-
-SOFTMAXES = _names("miopen.softmax rocfuse.softmax")
-NORMS = _names("layer_norm rms_norm skip_rms_norm instance_norm group_norm")
-_BOUNDED = SOFTMAXES | _names("tanh sigmoid erf sin cos atan sign log")
-_ADDITIVE = _names("add miopen.add sub min max where")
-_CARRYING = _ADDITIVE | _names("mul div neg gemm")
-_GROWING = _names("exp reduce_sum reduce_prod rocfuse.pow rocfuse.expm1 rocfuse.sinh rocfuse.cosh")
-_FOLDS = _names("reduce_max reduce_min reduce_mean reduce_l2 global_pool")
 _MASK = (ATTENTION, 3)
-_NEEDING_DIGITS = _names("sin cos rocfuse.tan floor ceil round mod rocfuse.bit_cast")
-"""The results of these ops depend on the low digits of large inputs."""
 
 
 def narrowable(graph: RewriteGraph, dtype: DType) -> dict[RewriteNode, Op]:
@@ -79,7 +64,7 @@ def f32_inputs(op: Op) -> list[int]:
         numbers = [0, 1, 2]
     elif op.name == "hip.conv" and op.has(3):
         numbers = [0, 1]
-    elif op.name in NORMS or op.name == "hip.batch_norm":
+    elif Trait.NORM in op.traits or op.name == "hip.batch_norm":
         numbers = [0, 1, 3] if op.name == "hip.skip_rms_norm" else [0]
     else:
         numbers = list(range(len(op.inputs)))
@@ -98,7 +83,7 @@ def _gains(graph: RewriteGraph, node: RewriteNode, op: Op, narrow: set[ir.Value]
     if not inputs or graph.is_static(node.results[0]):
         return False
     is_move = op.kind is Kind.VIEW and len(op.data_inputs()) == 1
-    if is_move or op.name in _FOLDS or op.name == "hip.cast" or not f32_results(op):
+    if is_move or Trait.SUMMARISING in op.traits or op.name == "hip.cast" or not f32_results(op):
         # These, and comparisons, take their inputs in the type that they come in.
         return any(x in narrow for x in inputs)
     return True
@@ -177,19 +162,18 @@ class _Hazards:
                 return Hazard.NONE
             return Hazard.PASSING if source.is_float else Hazard.INTEGER
         grows = (
-            op.name in _GROWING
-            or op.name == "rocfuse.formula"  # it may hold any of those
+            Trait.GROWING in op.traits
             or (op.name == "hip.mul" and op.inputs[0] == op.inputs[1])
             or (op.name == "hip.pow" and not 0 <= op["exponent"] <= 1)
         )
         return Hazard.PASSING if grows else Hazard.NONE
 
     def _passed_on(self, op: Op, inputs: dict[int, Hazard], worst: Hazard) -> Hazard:
-        if op.name in _BOUNDED:
+        if Trait.BOUNDED in op.traits:
             return Hazard.NONE
         if op.name == ATTENTION:
             return inputs[2]  # an average of the values
-        if op.name in NORMS:
+        if Trait.NORM in op.traits:
             return max(Hazard.NONE if n in f32_inputs(op) else h for n, h in inputs.items())
         if op.name == "hip.exp":
             return Hazard.PASSING
@@ -216,7 +200,7 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
     """Whether a tiny input is put beside an ordinary one, rather than scaling it."""
     if op.kind is Kind.CONTRACTION:
         return 2 in inputs and (inputs[2] is Hazard.TINY) != (Hazard.TINY in (inputs[0], inputs[1]))
-    return op.name in _ADDITIVE or op.kind is Kind.VIEW
+    return Trait.ADDITIVE in op.traits or op.kind is Kind.VIEW
 
 
 def _needing_digits(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteNode]:
@@ -225,7 +209,7 @@ def _needing_digits(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[R
     wanted: set[RewriteNode] = set()
     for node, op in reversed(list(ops.items())):
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
-        if op.name in _NEEDING_DIGITS or truncates or (node in wanted and _is_scalar_code(op)):
+        if Trait.NEEDS_DIGITS in op.traits or truncates or (node in wanted and _is_scalar_code(op)):
             found.add(node)
             wanted.update(graph.sources(op.inputs[n] for n in f32_inputs(op)))
     return found
@@ -248,16 +232,17 @@ def _masking(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteN
     def is_opaque(value: ir.Value) -> bool:
         return value in opaque or (graph.is_constant(value) and fixed_contents(value) is None)
 
-    if not any(op.name in (*SOFTMAXES, ATTENTION) for op in ops.values()):
+    if not any(Trait.SOFTMAX in op.traits or op.name == ATTENTION for op in ops.values()):
         return set()
     opaque = set(graph.block.arguments)
     for node, op in ops.items():
-        if (op.name in _CARRYING or op.kind is Kind.VIEW) and any(map(is_opaque, addends(op))):
+        carries = op.traits & (Trait.ADDITIVE | Trait.LINEAR) or op.kind is Kind.VIEW
+        if carries and any(map(is_opaque, addends(op))):
             opaque.add(node.results[0])
     found: set[RewriteNode] = set()
     for node, op in reversed(list(ops.items())):
         if op.name == ATTENTION and op.has(3) and op.inputs[3] in opaque:
             found.update(graph.sources(op.inputs[3:]))
-        elif node in found or (op.name in SOFTMAXES and op.inputs[0] in opaque):
+        elif node in found or (Trait.SOFTMAX in op.traits and op.inputs[0] in opaque):
             found.update([node, *graph.sources(x for x in addends(op) if x in opaque)])
     return found

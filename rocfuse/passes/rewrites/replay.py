@@ -6,12 +6,11 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import constants, table
-from rocfuse.dialects.definition import Op
-from rocfuse.dialects.ops.pointwise import CHECK
+from rocfuse.dialects.definition import Op, Trait
+from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteNode
-from rocfuse.runtime.format import packing
 from rocfuse.runtime.format.manifest import PackingStep
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import symbols_in
@@ -20,11 +19,6 @@ LARGEST_GROWTH = 4
 """How many times the elements of the constants that it is made from a packed array may have."""
 SMALL_ELEMENTS = 4096
 """An array of this size is packed whatever it is made from."""
-
-_ARITHMETIC = {
-    **{f"hip.{name}": name for name in (*packing.UNARY, *packing.BINARY, "cast")},
-    "hip.miopen.add": "add",
-}
 
 
 def packable(nodes: Iterable[RewriteNode]) -> list[RewriteNode]:
@@ -92,10 +86,10 @@ def _recipe(op: Op) -> tuple[str, dict[str, Any]] | None:
         return None
     if op.definition.is_reshape:
         return "reshape", {}
-    if op.name in _ARITHMETIC:
+    if Trait.REPLAYABLE in op.traits:
         on_floats = op.types[0].dtype.is_float and op.result.dtype.is_float
-        attributes = {"check": check} if (check := op.attributes.get(CHECK)) else {}
-        return (_ARITHMETIC[op.name], attributes) if on_floats else None
+        attributes = {"check": check} if (check := op.attributes.get(MUST_FIT)) else {}
+        return (op.name.rpartition(".")[2], attributes) if on_floats else None
     match op.name:
         case "hip.reduce_max" if op["keepdims"] and op.result.dtype.is_float:
             return ("reduce_max", {}) if op.types[0].size != 0 else None

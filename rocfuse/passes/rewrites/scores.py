@@ -3,13 +3,13 @@
 This is for attention that stays spelled out, as it does if its weights are returned.
 """
 
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects import table
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling
-from rocfuse.passes.rewrites.precision import SOFTMAXES
 from rocfuse.types.datatypes import DType
 
 
@@ -32,7 +32,7 @@ def _leads_to_softmax(graph: RewriteGraph, value: ir.Value) -> bool:
             break
         [user] = graph.users(value)
         if user.op is None or user.op.kind not in (Kind.POINTWISE, Kind.VIEW):
-            return user.name in SOFTMAXES
+            return user.name in table.names_with(Trait.SOFTMAX)
         value = user.results[0]
     return False
 

@@ -7,12 +7,11 @@ can make up for that, and is otherwise checked as it is loaded.
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
 from rocfuse.types.datatypes import DType
 
-_PRODUCTS = ("hip.mul", "hip.div", "hip.prelu")
 _LIMITS = {"hip.max": 2.0**-100, "hip.min": 2.0**100}
 """Bounds on the divisor of a filter, which may be all zeros or hold an infinity."""
 
@@ -39,7 +38,7 @@ def with_unit_filters(graph: RewriteGraph, node: RewriteNode, op: Op) -> Op:
 
 
 def checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, str]:
-    """Give the `rocfuse.check` for the cast of each weight that `ops` multiply by.
+    """Give the `rocfuse.must_fit` for the cast of each weight that `ops` multiply by.
 
     One tiny factor gives a tiny result, but a sum of many such products need not be tiny.
     """
@@ -48,6 +47,6 @@ def checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, st
         for x in (x for x in op.data_inputs() if x in weights):
             if op.kind is Kind.CONTRACTION and x in op.inputs[:2]:
                 found[x] = "range"
-            elif op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or op.name in _PRODUCTS:
+            elif op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or Trait.MULTIPLYING in op.traits:
                 found.setdefault(x, "overflow")
     return found

@@ -2,10 +2,10 @@
 // RUN: rocfuse-opt %s --hip-fuse-rocmlir --record-faults | filecheck %s --check-prefix=PLAIN
 
 // A divisor that is known to be good needs no word, and `hip.rocmlir` has none to give.
-// CHECK: hip.div({{.*}} {rocfuse.check = 0 : i64}
-// CHECK-NOT: rocfuse.check
+// CHECK: hip.div({{.*}} {rocfuse.fault_word = 0 : i64}
+// CHECK-NOT: rocfuse.fault_word
 // CHECK: rocfuse.dispatch{{.*}}checks = [{complaint = "an integer is divided by zero", where = "share"}
-// PLAIN-NOT: rocfuse.check
+// PLAIN-NOT: rocfuse.fault_word
 // PLAIN: hip.rocmlir
 // PLAIN-NOT: checks =
 !T = tensor<4x4xi32>

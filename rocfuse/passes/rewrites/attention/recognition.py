@@ -6,7 +6,7 @@ This gives the op whatever the graph has, and leaves tidying to the rules for it
 import math
 
 from rocfuse import mlir
-from rocfuse.dialects.definition import Op
+from rocfuse.dialects.definition import Op, Trait
 from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
@@ -102,7 +102,7 @@ def _read_weights(graph: RewriteGraph, value: ir.Value) -> tuple[Op | None, Guar
         op = graph.definition(value)
         if op is None or op.result.dtype not in DTYPES or len(graph.users(value)) != uses:
             break
-        if op.name in ("hip.miopen.softmax", "rocfuse.softmax"):
+        if Trait.SOFTMAX in op.traits:
             is_over_rows = op.attributes.get("axis", -1) in (-1, op.result.rank - 1)
             return (op if is_over_rows else None), guard
         if op.name == "hip.cast" or keeps_matrices(op):
