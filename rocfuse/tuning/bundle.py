@@ -7,25 +7,32 @@ stored: the inputs come from a seed, and the right answers from the reference.
 
 import dataclasses
 import json
+import lzma
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocfuse.checking import zips
 from rocfuse.checking.reference.rules import RULES
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.validation import validate_plan, validate_stored
-from rocfuse.support import files
+from rocfuse.support import zips
 from rocfuse.support.errors import Error
 from rocfuse.tuning.candidates import Candidate, Subject, plan_at
 
-FORMAT, FORMAT_VERSION = "rocfuse-tuning", 1
-_INDEX = "tuning.json"
+FORMAT = zips.ZipFormat(
+    "rocfuse-tuning",
+    noun="tuning bundle",
+    kind="bundle",
+    index="tuning.json",
+    versions=(1,),
+    remedy="rocfuse tune --prepare makes one",
+    compression=zipfile.ZIP_LZMA,
+    damage=(lzma.LZMAError, LookupError, TypeError),
+)
 _MOST_BYTES = 2 << 30
 """The limit on one kernel's code. An exhaustive space has thousands of candidates."""
-_WHAT = "tuning bundle"
 
 
 @dataclass(frozen=True)
@@ -48,17 +55,14 @@ def write(
     path: Path, arch: str, generator: str, searches: Iterable[tuple[Subject, Iterable[Candidate]]]
 ) -> BundleIndex:
     counts = []
-    with (
-        files.replacing(path, "bundle") as stream,
-        zipfile.ZipFile(stream, "w", zipfile.ZIP_LZMA) as archive,
-    ):
+    with FORMAT.writing(path) as archive:
         for number, (subject, candidates) in enumerate(searches):
             stored = _Stored(subject, tuple(candidates))
             for suffix, data in zip(("json", "bin"), _encoded(stored)):
-                archive.writestr(f"{number}.{suffix}", data)
+                archive.write(f"{number}.{suffix}", data)
             counts.append(len(stored.candidates))
-        index = BundleIndex(FORMAT, FORMAT_VERSION, arch, generator, tuple(counts))
-        archive.writestr(_INDEX, json.dumps(index, default=schema.encode))
+        index = BundleIndex(FORMAT.name, FORMAT.versions[-1], arch, generator, tuple(counts))
+        archive.write(FORMAT.index, json.dumps(index, default=schema.encode))
     return index
 
 
@@ -74,34 +78,17 @@ def _encoded(stored: _Stored) -> tuple[bytes, bytes]:
     return json.dumps(stored, default=encode).encode(), bytes(code)
 
 
-def is_bundle(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False  # what is read from a pipe is gone
-        with zips.opened(path, _WHAT) as archive:
-            return _INDEX in archive.namelist()
-    except (OSError, Error):
-        return False
-
-
 class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
-        files.protect(path, "bundle")
-        with zips.opened(self.path, _WHAT) as archive:
-            data = json.loads(zips.read(archive, _INDEX))
-            if data["format"] != FORMAT or data["version"] != FORMAT_VERSION:
-                raise Error(
-                    f"the bundle has format version {data['version']!r}, not {FORMAT_VERSION}; "
-                    "prepare it with the version of rocfuse that is to measure it"
-                )
-            self.index: BundleIndex = schema.decode(BundleIndex, data, _INDEX)
+        with FORMAT.reading(path) as archive:
+            self.index: BundleIndex = schema.decode(BundleIndex, archive.index(), FORMAT.index)
 
     def read(self, number: int) -> tuple[Subject, tuple[Candidate, ...]]:
-        with zips.opened(self.path, _WHAT) as archive:
-            code = zips.read(archive, f"{number}.bin", _MOST_BYTES)
+        with FORMAT.reading(self.path) as archive:
+            code = archive.read(f"{number}.bin", _MOST_BYTES)
             data = json.loads(
-                zips.read(archive, f"{number}.json"),
+                archive.read(f"{number}.json"),
                 object_hook=lambda x: code[slice(*x["$span"])] if "$span" in x else x,
             )
             stored: _Stored = schema.decode(_Stored, data, f"{number}.json")

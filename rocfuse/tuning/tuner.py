@@ -65,7 +65,7 @@ def tune(
     """
     require_types(space, budget, executor, progress, prepare=prepare, database=database)
     pace, path = Pace(budget, progress), file_named_by(source)
-    if path is not None and bundle.is_bundle(path):
+    if path is not None and bundle.FORMAT.recognizes(path):
         refuse("a bundle", arch=arch, executor=executor, prepare=prepare, **options)
         if device == "sim":
             raise Error("a bundle is measured on a GPU; to model, tune the model or its Program")

@@ -7,8 +7,8 @@ from support import programs
 from support.archives import REMOVE, edited, members_of, write_members
 
 from rocfuse import Error
-from rocfuse.runtime.format import archive
 from rocfuse.runtime.program import Program, load
+from rocfuse.support import zips
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_a_round_trip_gives_the_same_program_and_the_same_bytes(path, tmp_path):
 
 @pytest.mark.parametrize("shape", [(3, 5), (0, 5), (4, 4)])
 def test_weights_are_stored_once_and_unpacked(path, shape, monkeypatch):
-    monkeypatch.setattr(archive, "_CHUNK_BYTES", 16)
+    monkeypatch.setattr(zips, "_CHUNK_BYTES", 16)
     w = programs.random(0, shape).T
     programs.scaling(shape=shape).bind({"w": w}).save(path)
     weights = {k: v for k, v in members_of(path).items() if k.startswith(("param", "literal"))}

@@ -8,7 +8,7 @@ import pytest
 from support.archives import compiled_layers, edited, members_of, write_members
 
 import rocfuse
-from rocfuse.runtime.format import archive
+from rocfuse.support import zips
 
 
 @pytest.fixture(params=["gfx942", "sm_90"])
@@ -84,7 +84,7 @@ def test_a_code_object_must_match_the_target_and_the_lds(tmp_path):
 def test_the_zip_cannot_hide_or_inflate_members(path, monkeypatch):
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as sink:
         sink.writestr("padding", bytes(8 << 20))
-    monkeypatch.setattr(archive, "MAX_MEMBER_BYTES", 1 << 20)
+    monkeypatch.setattr(zips, "MAX_MEMBER_BYTES", 1 << 20)
     with pytest.raises(rocfuse.Error, match="unpack to more than 64 times"):
         rocfuse.load(path)
     with zipfile.ZipFile(path, "a") as sink, pytest.warns(UserWarning, match="Duplicate"):

@@ -251,7 +251,7 @@ def test_bad_input_gets_one_message_and_changes_no_file(selftest, line, cause):
     programs.scaling().save("p.rocfuse")
     bundle.write(Path("b.zip"), "gfx942", [("case", "does not compile")])
     with zipfile.ZipFile("future.zip", "w") as archive:
-        archive.writestr("selftest.json", json.dumps({"format": bundle.FORMAT, "version": 99}))
+        archive.writestr("selftest.json", json.dumps({"format": bundle.FORMAT.name, "version": 99}))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     status, out, err = selftest(*line.split())
     assert (status, out, err.count("\n")) == (1, "", 1)

@@ -16,7 +16,7 @@ SHOW_CURSOR = b"\x1b[?25h"
 STOPPED_WHILE = """
 import os, signal, sys
 from rocfuse.lowering.codegen import pool
-from rocfuse.runtime.format import archive
+from rocfuse.support import zips
 from rocfuse.tools.main import main
 
 def stop(*arguments):
@@ -32,7 +32,7 @@ def run(worker, job, run=pool._Worker.run):
 
 workers, pool._Worker.run = [], run
 if sys.argv[1] == "saving":
-    archive._entry = stop
+    zips._entry = stop
 sys.exit(main(sys.argv[3:]))
 """
 

@@ -8,7 +8,6 @@ byte of every element, then the second, and so on, which compresses far better.
 import hashlib
 import json
 import tempfile
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,19 +16,23 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking import zips
 from rocfuse.checking.compare import Expectation
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.packing import raw_bytes
 from rocfuse.runtime.program import Program, load
-from rocfuse.support import files
-from rocfuse.support.errors import Error
+from rocfuse.support import zips
 from rocfuse.support.version import VERSION
 from rocfuse.types.datatypes import Array, TensorType
 
-FORMAT, FORMAT_VERSION = "rocfuse-selftest", 1
-_INDEX = "selftest.json"
-_WHAT = "selftest bundle"
+FORMAT = zips.ZipFormat(
+    "rocfuse-selftest",
+    noun="selftest bundle",
+    kind="bundle",
+    index="selftest.json",
+    versions=(1,),
+    remedy="rocfuse selftest --prepare makes one",
+    damage=(LookupError, TypeError),
+)
 
 
 @dataclass(frozen=True)
@@ -73,17 +76,17 @@ class BundleIndex:
 
 def write(path: Path, arch: str, trials: Iterable[tuple[str, Trial | str]]) -> BundleIndex:
     """In place of a Trial, a case may have the reason why there is none."""
-    with files.replacing(path, "bundle") as stream, zipfile.ZipFile(stream, "w") as archive:
+    with FORMAT.writing(path) as archive:
         writer = _Writer(archive)
         entries = tuple(writer.entry(name, trial) for name, trial in trials)
-        index = BundleIndex(FORMAT, FORMAT_VERSION, VERSION, arch, entries)
-        archive.writestr(_INDEX, json.dumps(index, default=schema.encode), zipfile.ZIP_DEFLATED)
+        index = BundleIndex(FORMAT.name, FORMAT.versions[-1], VERSION, arch, entries)
+        archive.write(FORMAT.index, json.dumps(index, default=schema.encode))
     return index
 
 
 class _Writer:
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zips.ZipWriter) -> None:
+        self._zip = archive
 
     def entry(self, name: str, trial: Trial | str) -> BundledCase:
         if isinstance(trial, str):
@@ -112,8 +115,8 @@ class _Writer:
 
     def _member(self, data: bytes) -> str:
         name = hashlib.sha256(data).hexdigest()[:24]
-        if name not in self._archive.NameToInfo:
-            self._archive.writestr(name, data, zipfile.ZIP_DEFLATED)
+        if name not in self._zip.archive.NameToInfo:
+            self._zip.write(name, data)
         return name
 
 
@@ -127,14 +130,11 @@ def _narrowed(bound: Array, dtype: np.dtype[Any]) -> Array:
 class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
-        files.protect(path, "bundle")
-        with zips.opened(self.path, _WHAT) as archive:
-            self.index = _decode(
-                json.loads(zips.read(archive, _INDEX)) if _INDEX in archive.namelist() else None
-            )
+        with FORMAT.reading(path) as archive:
+            self.index: BundleIndex = schema.decode(BundleIndex, archive.index(), FORMAT.index)
 
     def trial(self, entry: BundledCase) -> Trial:
-        with zips.opened(self.path, _WHAT) as archive:
+        with FORMAT.reading(self.path) as archive:
             return Trial(
                 _program(archive, entry.program),
                 [_array(archive, stored) for stored in entry.inputs],
@@ -144,28 +144,16 @@ class Bundle:
             )
 
 
-def _decode(data: Any) -> BundleIndex:
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise Error("not a selftest bundle; rocfuse selftest --prepare makes one")
-    if (version := data.get("version")) != FORMAT_VERSION:
-        raise Error(
-            f"the bundle has format version {version!r}, not {FORMAT_VERSION}; "
-            "prepare it with the version of rocfuse that is to run it"
-        )
-    index: BundleIndex = schema.decode(BundleIndex, data, _INDEX)
-    return index
-
-
-def _array(archive: zipfile.ZipFile, stored: _Stored) -> Array:
+def _array(archive: zips.ZipReader, stored: _Stored) -> Array:
     dtype = stored.type.dtype
-    planes = np.frombuffer(zips.read(archive, stored.member), np.uint8)
+    planes = np.frombuffer(archive.read(stored.member), np.uint8)
     data = planes.reshape(dtype.bytes, stored.type.size).T.flatten()
     return data.view(dtype.numpy).reshape(stored.type.shape)
 
 
-def _program(archive: zipfile.ZipFile, member: str) -> Program:
+def _program(archive: zips.ZipReader, member: str) -> Program:
     with _scratch_file() as path:
-        path.write_bytes(zips.read(archive, member))
+        path.write_bytes(archive.read(member))
         return load(path)
 
 
