@@ -56,9 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _source(arguments: argparse.Namespace) -> object:
-    from rocfuse.tuning.bundle import is_bundle
+    from rocfuse.tuning import bundle
 
-    if is_bundle(arguments.model):
+    if bundle.FORMAT.recognizes(arguments.model):
         refuse_compile_flags(arguments, "a bundle")
         return arguments.model
     may_ask_gpu = arguments.prepare is None and arguments.device != "sim"
