@@ -1,6 +1,5 @@
 """Trying native code in another process, where it may abort or print without harm."""
 
-import atexit
 import faulthandler
 import os
 import re
@@ -10,17 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import IO, NoReturn
 
 from rocfuse.support.errors import Error
-from rocfuse.support.watchdog import Watched, serve
+from rocfuse.support.processes import Child, Pool, serve
 
 _REFUSED = 3
-_SERVER = (sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()")
-
-_idle: list[Watched] = []
-os.register_at_fork(after_in_child=_idle.clear)
+_servers = Pool(lambda: Child((sys.executable, "-P", "-m", __name__)))
 
 Action = Callable[[], bytes]
 
@@ -30,7 +25,7 @@ class Crashed(Error):
 
 
 def attempt(action: Action) -> bytes:
-    """What `action`, which must pickle, returns. If it raises, an Error with what it first said."""
+    """Run `action`, which must pickle. If it fails, raise an Error with the first line it said."""
     # Forking can hang while another thread is busy, in BLAS for one.
     status, said = _forked(action) if threading.active_count() == 1 else _served(action)
     if status == 0:
@@ -45,7 +40,7 @@ def attempt(action: Action) -> bytes:
 
 
 def _forked(action: Action) -> tuple[int, bytes]:
-    """The child's status, and its output or else its complaints."""
+    """Return the child's status, and its output or else its complaints."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as complaints:
         if (child := os.fork()) == 0:
             os.dup2(complaints.fileno(), 2)
@@ -57,29 +52,10 @@ def _forked(action: Action) -> tuple[int, bytes]:
 
 
 def _served(action: Action) -> tuple[int, bytes]:
-    """A process with one thread does the forking. It is kept, since it is slow to start."""
-    server = _take_server()
-    try:
-        answer: tuple[int, bytes] = server.ask(action, patience=None)
-    except BaseException:
-        server.stop()
-        raise
-    _idle.append(server)
+    """Have a process with one thread do the forking."""
+    with _servers.borrowed() as server:
+        answer: tuple[int, bytes] = server.ask(action)
     return answer
-
-
-def _take_server() -> Watched:
-    with suppress(IndexError):
-        while not (server := _idle.pop()).is_running:
-            server.stop()
-        return server
-    return Watched(_SERVER)
-
-
-@atexit.register
-def _stop_idle() -> None:
-    while _idle:
-        _idle.pop().stop()
 
 
 def _act(action: Action, output: IO[bytes]) -> NoReturn:
@@ -96,5 +72,5 @@ def _act(action: Action, output: IO[bytes]) -> NoReturn:
         os._exit(status)
 
 
-def _serve() -> None:
+if __name__ == "__main__":
     serve(sys.argv[1], _forked)

@@ -8,7 +8,7 @@ from typing import Any
 from rocfuse.runtime.gpu.driver import OutOfMemory
 from rocfuse.runtime.shapes.planner import spelled
 from rocfuse.support.errors import Error
-from rocfuse.support.watchdog import Lost, Watched
+from rocfuse.support.processes import Child, Lost
 from rocfuse.tuning.bench import Outcome
 from rocfuse.tuning.candidates import Candidate
 from rocfuse.tuning.exam import TestCase
@@ -26,7 +26,7 @@ class Examiner:
     def __init__(self, device: str, arch: str) -> None:
         """Raises Error if `device`, which may be "sim", is not there or cannot run `arch`."""
         self._device, self._arch = device, arch
-        self._process: Watched | None = None
+        self._process: Child | None = None
         self._cases: Sequence[TestCase] | None = None
         self.name: str = SIMULATOR
         self.compute_units: int | None = None
@@ -75,7 +75,7 @@ class Examiner:
         return outcome
 
     def _start(self) -> None:
-        self._process = Watched(WORKER)
+        self._process = Child(WORKER)
         if self._device != "sim":
             self.name, self.compute_units = self._ask("open", self._device, self._arch)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rocfuse.runtime.gpu import devices
 from rocfuse.runtime.gpu.driver import Driver
-from rocfuse.support import watchdog
+from rocfuse.support import processes
 from rocfuse.support.errors import Error
 from rocfuse.tuning.bench import GpuBench, SimulatedBench
 
@@ -17,11 +17,8 @@ class _Worker:
         self._bench: GpuBench | SimulatedBench | None = None
 
     def answer(self, request: tuple[Any, ...]) -> object:
-        try:
-            with self._driver.current() if self._driver else nullcontext():
-                return self._obey(request)
-        except Error as problem:
-            return problem
+        with self._driver.current() if self._driver else nullcontext():
+            return self._obey(request)
 
     def _obey(self, request: tuple[Any, ...]) -> object:
         match request:
@@ -46,7 +43,7 @@ def _open(device: str) -> Driver:
 
 
 def serve(descriptor: str) -> None:
-    watchdog.serve(descriptor, _Worker().answer)
+    processes.serve(descriptor, _Worker().answer)
 
 
 if __name__ == "__main__":

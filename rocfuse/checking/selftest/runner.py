@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable
 
 from rocfuse.checking.selftest.bundle import Bundle, BundledCase
 from rocfuse.checking.selftest.verdict import Verdict
-from rocfuse.support.watchdog import Lost, Watched
+from rocfuse.support.processes import Child, Lost
 
 PATIENCE_SECONDS = 300.0
 """The limit for one case. Most take a few milliseconds, but far longer under a sanitizer."""
@@ -24,7 +24,7 @@ def run_cases(
             if entry.failure is not None:
                 yield Verdict(entry.name, "error", (entry.failure,))
                 continue
-            worker = worker or Watched(WORKER, str(bundle.path), device)
+            worker = worker or Child(WORKER, str(bundle.path), device)
             try:
                 verdict: Verdict = worker.ask(entry, PATIENCE_SECONDS)
             except Lost as lost:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rocfuse.checking.selftest.bundle import Bundle, BundledCase
 from rocfuse.checking.selftest.verdict import Verdict, judge
-from rocfuse.support import watchdog
+from rocfuse.support import processes
 from rocfuse.support.errors import Error
 
 
@@ -18,7 +18,7 @@ def serve(descriptor: str, path: str, device: str) -> None:
         except Error as problem:
             return Verdict(entry.name, "error", (problem.message,))
 
-    watchdog.serve(descriptor, answer)
+    processes.serve(descriptor, answer)
 
 
 if __name__ == "__main__":

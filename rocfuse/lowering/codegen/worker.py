@@ -1,8 +1,7 @@
-"""A code generation process. It reads Jobs from standard input until that closes."""
+"""A code generation process. It answers each Job with its code."""
 
 import enum
 import os
-import pickle
 import shutil
 import sys
 from dataclasses import replace
@@ -15,8 +14,7 @@ from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.codegen.jobs import Compiled, Job
 from rocfuse.lowering.lower import lower
 from rocfuse.mlir import ir
-from rocfuse.support.errors import Error
-from rocfuse.support.processes import collect_rarely
+from rocfuse.support.processes import collect_rarely, serve
 from rocfuse.targets.architectures import architecture
 
 
@@ -63,23 +61,15 @@ def _compile_one(
     return Compiled(code.image, code.resources, code.cubin, facts, target_ir), code.scratch_bytes
 
 
-def main(scratch: Path) -> None:
-    jobs, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+def main(descriptor: str, scratch: Path) -> None:
     os.dup2(2, 1)
     mlir.forgo_op_classes()
     collect_rarely()
     try:
-        while jobs.peek(1):
-            job = pickle.load(jobs)
-            try:
-                reply: Compiled | Error = compile_job(job, scratch)
-            except Error as error:
-                reply = error
-            pickle.dump(reply, replies)
-            replies.flush()
+        serve(descriptor, lambda job: compile_job(job, scratch))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)  # in case the caller was killed
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]))
