@@ -1,14 +1,14 @@
 """Perf-config strings: hip-ep's `elem:`, `gemm:` and `attn:`, and our own for what they lack."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, ClassVar
 
 from rocfuse.support.errors import Error
 
 
-def _key(
+def key(
     name: str, default: Any = MISSING, least: int = 1, most: int = 2**20, own: bool = False
 ) -> Any:
     return field(
@@ -18,12 +18,16 @@ def _key(
 
 def _switch(name: str) -> Any:
     """-1 is automatic, 0 off and 1 on."""
-    return _key(name, -1, -1, 1)
+    return key(name, -1, -1, 1)
 
 
 @dataclass(frozen=True)
-class _Config:
+class Config:
+    """A subclass with a `prefix`, and a `key` for each field, is parsed and printed by these."""
+
     prefix: ClassVar[str]
+    waves_per_eu = 0
+    """The waves that must fit on one SIMD, which limits registers. 0 leaves that to LLVM."""
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -35,65 +39,75 @@ class _Config:
     def __str__(self) -> str:
         return self._spelled(self.prefix, fields(self))
 
+    @classmethod
+    def spellings(cls) -> dict[str, tuple[Field[Any], ...]]:
+        """Map each prefix to the keys that may follow it."""
+        return {cls.prefix: fields(cls)}
+
+    @property
+    def workspace_key(self) -> str | None:
+        """The part of the config, if any, that asks for a workspace."""
+        return None
+
     def _spelled(self, prefix: str, entries: Iterable[Field[Any]]) -> str:
         return prefix + ",".join(f"{e.metadata['key']}={getattr(self, e.name)}" for e in entries)
 
 
 @dataclass(frozen=True)
-class ElementwiseConfig(_Config):
+class ElementwiseConfig(Config):
     """Each workgroup computes `tile` consecutive elements."""
 
     prefix = "elem:v1:"
-    tile: int = _key("tileSize", 256)
-    clusters: int = _key("numCTAs", 1, most=1)
-    waves: int = _key("numWaves", 4, most=32)
-    stages: int = _key("numStages", 1, most=8)
-    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+    tile: int = key("tileSize", 256)
+    clusters: int = key("numCTAs", 1, most=1)
+    waves: int = key("numWaves", 4, most=32)
+    stages: int = key("numStages", 1, most=8)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
 
     def __str__(self) -> str:
         return self.prefix + ",".join(str(getattr(self, entry.name)) for entry in fields(self))
 
 
 @dataclass(frozen=True)
-class TransposeConfig(_Config):
+class TransposeConfig(Config):
     """Each workgroup turns one tile over in LDS."""
 
     prefix = "transpose:v1:"
-    read: int = _key("read")
+    read: int = key("read")
     """The tile's extent along the axis that is contiguous in the inputs."""
-    write: int = _key("write")
+    write: int = key("write")
     """Its extent along the axis that is contiguous in the results."""
-    waves: int = _key("numWaves", 4, most=32)
-    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+    waves: int = key("numWaves", 4, most=32)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
 
 
 @dataclass(frozen=True)
-class ReductionConfig(_Config):
+class ReductionConfig(Config):
     """`lanes` threads share a row, taking `vector` elements at a time. These two fix the bits."""
 
     prefix = "reduce:v1:"
-    lanes: int = _key("lanes", most=1024)
-    vector: int = _key("vector", 1, most=16)
-    waves: int = _key("numWaves", 4, most=32)
-    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+    lanes: int = key("lanes", most=1024)
+    vector: int = key("vector", 1, most=16)
+    waves: int = key("numWaves", 4, most=32)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
 
 
 @dataclass(frozen=True)
-class TiledConfig(_Config):
+class TiledConfig(Config):
     """What `gemm:` and `attn:` share. A key that is our `own` needs `own_prefix`."""
 
     own_prefix: ClassVar[str]
-    m: int = _key("mPerBlock", 32, most=512)
-    n: int = _key("nPerBlock", 32, most=512)
-    k: int = _key("kPerBlock", 16, most=512)
-    kpack: int = _key("kpack", 1, most=4)
-    clusters: int = _key("numCTAs", 1, most=1)
-    waves: int = _key("numWaves", 4, most=32)
-    instruction_size: int = _key("matrixInstrNonkdim", 0, least=0, most=32)
-    split_k: int = _key("splitKFactor", 1)
-    stages: int = _key("numStages", 1, most=8)
-    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
-    group: int = _key("gridGroupSize", 0, least=0)
+    m: int = key("mPerBlock", 32, most=512)
+    n: int = key("nPerBlock", 32, most=512)
+    k: int = key("kPerBlock", 16, most=512)
+    kpack: int = key("kpack", 1, most=4)
+    clusters: int = key("numCTAs", 1, most=1)
+    waves: int = key("numWaves", 4, most=32)
+    instruction_size: int = key("matrixInstrNonkdim", 0, least=0, most=32)
+    split_k: int = key("splitKFactor", 1)
+    stages: int = key("numStages", 1, most=8)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
+    group: int = key("gridGroupSize", 0, least=0)
     async_copy: int = _switch("useAsyncCopy")
     ping_pong: int = _switch("useBlockPingpong")
     in_thread_transpose: int = _switch("useInThreadTranspose")
@@ -102,7 +116,7 @@ class TiledConfig(_Config):
     reduction_layout: int = _switch("useReductionLayout")
     optimize_epilogue: int = _switch("useOptimizeEpilogue")
     bf16x3: int = _switch("useBf16x3ForF32")
-    workgroups: int = _key("workgroups", 0, least=0, own=True)
+    workgroups: int = key("workgroups", 0, least=0, own=True)
     """The most that are launched, each staying on for more tiles. 0: one for each tile or part."""
 
     @classmethod
@@ -110,6 +124,14 @@ class TiledConfig(_Config):
         """The keys come in hip-ep's order, which has the extents of the tile first."""
         known = (entry for entry in fields(cls) if not entry.metadata["own"])
         return tuple(sorted(known, key=lambda entry: entry.name not in ("m", "n", "columns")))
+
+    @classmethod
+    def spellings(cls) -> dict[str, tuple[Field[Any], ...]]:
+        return {cls.prefix: cls.hip_ep_fields(), cls.own_prefix: fields(cls)}
+
+    @property
+    def workspace_key(self) -> str | None:
+        return f"splitKFactor={self.split_k}" if self.split_k > 1 else None
 
     def __str__(self) -> str:
         changed = [entry for entry in fields(self) if getattr(self, entry.name) != entry.default]
@@ -126,11 +148,15 @@ class GemmConfig(TiledConfig):
 
     prefix = "gemm:"
     own_prefix = "contract:v1:"
-    stream_k: int = _key("streamK", 0, least=0, most=1, own=True)
-    fixup_kernel: int = _key("fixupKernel", 0, least=0, most=1, own=True)
+    stream_k: int = key("streamK", 0, least=0, most=1, own=True)
+    fixup_kernel: int = key("fixupKernel", 0, least=0, most=1, own=True)
     """Whether partial sums are added by a second kernel, and not by the last workgroup."""
-    layers: int = _key("wavesAlongK", 1, most=32, own=True)
+    layers: int = key("wavesAlongK", 1, most=32, own=True)
     """How many waves share the same results, each summing its own depth of every slice."""
+
+    @property
+    def workspace_key(self) -> str | None:
+        return "streamK=1" if self.stream_k else super().workspace_key
 
 
 @dataclass(frozen=True)
@@ -139,42 +165,44 @@ class AttentionConfig(TiledConfig):
 
     prefix = "attn:"
     own_prefix = "attention:v1:"
-    m: int = _key("mPerBlockG0", 32, most=512)
-    n: int = _key("nPerBlockG0", 32, most=512)
-    columns: int = _key("nPerBlockG1", 0, least=0, most=256)
+    m: int = key("mPerBlockG0", 32, most=512)
+    n: int = key("nPerBlockG0", 32, most=512)
+    columns: int = key("nPerBlockG1", 0, least=0, most=256)
     """How much of a value's head one workgroup takes. 0: all of it."""
-    fast_exp2: int = _key("fastExp2", -1, -1, 1, own=True)
+    fast_exp2: int = key("fastExp2", -1, -1, 1, own=True)
     """1: the bare instruction, which flushes tiny results. 0: with scaling. -1: by the rules."""
-    hold_queries: int = _key("holdQueries", 0, least=0, most=1, own=True)
+    hold_queries: int = key("holdQueries", 0, least=0, most=1, own=True)
     """Whether queries stay in registers, and leave their LDS to the keys and values."""
 
 
 @dataclass(frozen=True)
-class RecurrenceConfig(_Config):
+class RecurrenceConfig(Config):
     """`lanes` threads share a hidden unit, for `rows` of the batch. Only `lanes` fixes the bits."""
 
     prefix = "recurrence:v1:"
-    lanes: int = _key("lanes", most=64)
-    waves: int = _key("numWaves", 4, most=32)
-    rows: int = _key("rows", 1, most=64)
-    teams: int = _key("teams", 0, least=0)
+    lanes: int = key("lanes", most=64)
+    waves: int = key("numWaves", 4, most=32)
+    rows: int = key("rows", 1, most=64)
+    teams: int = key("teams", 0, least=0)
     """How many tiles of `rows` are walked at the same time. 0: all of them."""
-    per_step: int = _key("perStep", 0, least=0, most=1)
+    per_step: int = key("perStep", 0, least=0, most=1)
     """Whether the kernel is launched for each step, and not once."""
-    waves_per_eu: int = _key("wavesPerEU", 0, least=0, most=16)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
 
+    @property
+    def workspace_key(self) -> str:
+        return self.prefix
 
-Config = (
-    ElementwiseConfig
-    | TransposeConfig
-    | ReductionConfig
-    | GemmConfig
-    | AttentionConfig
-    | RecurrenceConfig
-)
 
 _POSITIONAL = {"v1:": (11, 0), "v2:": (16, 1), "v3:": (16, 0), "v4:": (17, 0), "v5:": (18, 0)}
 """How many of the keys each gives, in order, and how many values follow that rocMLIR discards."""
+
+
+def kinds(base: type[Config] = Config) -> Iterator[type[Config]]:
+    """Yield every class of config that has a prefix, wherever it is defined."""
+    for kind in base.__subclasses__():
+        yield from (kind,) if "prefix" in vars(kind) else ()
+        yield from kinds(kind)
 
 
 def parse(text: str) -> Config:
@@ -194,22 +222,13 @@ def _parse(text: str) -> Config:
     if text.startswith("attn:v6:"):
         names = [entry.name for entry in AttentionConfig.hip_ep_fields() if entry.name != "bf16x3"]
         return AttentionConfig(**dict(zip(names, _positional(text, len(names)))))
-    for prefix, kind, entries in (
-        (TransposeConfig.prefix, TransposeConfig, fields(TransposeConfig)),
-        (ReductionConfig.prefix, ReductionConfig, fields(ReductionConfig)),
-        (RecurrenceConfig.prefix, RecurrenceConfig, fields(RecurrenceConfig)),
-        (GemmConfig.prefix, GemmConfig, GemmConfig.hip_ep_fields()),
-        (GemmConfig.own_prefix, GemmConfig, fields(GemmConfig)),
-        (AttentionConfig.prefix, AttentionConfig, AttentionConfig.hip_ep_fields()),
-        (AttentionConfig.own_prefix, AttentionConfig, fields(AttentionConfig)),
-    ):
+    spellings = [(kind, *spelling) for kind in kinds() for spelling in kind.spellings().items()]
+    for kind, prefix, entries in spellings:
         body = text.removeprefix(prefix)
         if body != text and ":" not in body:
             return kind(**_keyed(body, entries))
-    raise Error(
-        "it must start with elem:v1:, gemm:, gemm:v1: to gemm:v5:, attn:, attn:v1: to attn:v6:, "
-        "contract:v1:, attention:v1:, transpose:v1:, reduce:v1: or recurrence:v1:"
-    )
+    prefixes = ", ".join(prefix for _, prefix, _ in spellings)
+    raise Error(f"it must start with {prefixes}, gemm:v1: to gemm:v5:, or attn:v1: to attn:v6:")
 
 
 def _integer(text: str) -> int:
@@ -229,14 +248,14 @@ def _keyed(body: str, entries: tuple[Field[Any], ...]) -> dict[str, int]:
     names = {entry.metadata["key"]: entry.name for entry in entries}
     values: dict[str, int] = {}
     for item in body.split(",") if body else ():
-        key, equals, value = (part.strip() for part in item.partition("="))
+        name, equals, value = (part.strip() for part in item.partition("="))
         if not equals:
             raise Error(f"'{item}' is not key=value")
-        if key not in names:
-            raise Error(f"unknown key '{key}'; known: {', '.join(names)}")
-        if names[key] in values:
-            raise Error(f"{key} is given twice")
-        values[names[key]] = _integer(value)
+        if name not in names:
+            raise Error(f"unknown key '{name}'; known: {', '.join(names)}")
+        if names[name] in values:
+            raise Error(f"{name} is given twice")
+        values[names[name]] = _integer(value)
     for entry in entries:
         if entry.default is MISSING and entry.name not in values:
             raise Error(f"it needs {entry.metadata['key']}")

@@ -4,41 +4,23 @@ from dataclasses import dataclass, replace
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
-from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.perf_config import (
-    AttentionConfig,
     Config,
-    ElementwiseConfig,
-    GemmConfig,
-    RecurrenceConfig,
-    ReductionConfig,
     TiledConfig,
-    TransposeConfig,
 )
 from rocfuse.elements.recurrence import State
 from rocfuse.elements.terms import Dot, Load
 from rocfuse.lowering.analysis import access
-from rocfuse.lowering.analysis.formulas import map_formulas
 from rocfuse.lowering.analysis.index_width import index_bits
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import to_llvm
 from rocfuse.lowering.emit.kernel import Workspace, new_kernel
 from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families.attention.defaults import with_exp2
-from rocfuse.lowering.families.attention.schedule import Attention
-from rocfuse.lowering.families.gemm.schedule import Contraction
-from rocfuse.lowering.families.map.elementwise import Elementwise
-from rocfuse.lowering.families.map.transpose import Transpose, plan_transpose
-from rocfuse.lowering.families.recurrence.division import Partition
-from rocfuse.lowering.families.recurrence.per_step import PerStep
-from rocfuse.lowering.families.recurrence.results import Results
-from rocfuse.lowering.families.recurrence.single_launch import SingleLaunch
-from rocfuse.lowering.families.reduction.schedule import Reduction
+from rocfuse.lowering.families.registry import schedule_for
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture, architecture
-from rocfuse.types.extents.symbolic import symbols_in
 
 
 @dataclass(frozen=True)
@@ -74,70 +56,6 @@ def architecture_of(function: ir.Operation) -> Architecture:
 
 def config_of(function: ir.Operation) -> Config:
     return perf_config.parse(_string(function, dispatch.PERF_CONFIG))
-
-
-def schedule_for(
-    graph: KernelGraph, config: Config, target: Architecture, *, fast: bool = False
-) -> Schedule:
-    """Whether the config suits the kernel does not depend on `fast`."""
-    try:
-        return _schedule_for(graph, config, target, fast)
-    except Error as error:
-        message = f"the perf_config does not suit the kernel: {error.message}"
-        raise Error(message, error.where) from None
-
-
-def _schedule_for(graph: KernelGraph, config: Config, target: Architecture, fast: bool) -> Schedule:
-    product = graph.product
-    is_empty = product is not None and 0 in (product.k, *(t.size for t in graph.result_types))
-    is_recurrent = any(member.op.kind is Kind.RECURRENCE for member in graph.members)
-    match config:
-        case RecurrenceConfig() if not graph.recurrence and is_recurrent:
-            return Elementwise(map_formulas(graph), ElementwiseConfig(waves=config.waves), target)
-        case RecurrenceConfig():
-            results = Results.of(graph)
-            path = PerStep if config.per_step else SingleLaunch
-            return path(results, Partition(results.space, config, target))
-        case _ if graph.recurrence:
-            raise Error(f"a recurrent op needs {RecurrenceConfig.prefix}")
-        case AttentionConfig() if product and product.scores:
-            return Attention(graph, with_exp2(config, product.typical, target), target, fast)
-        case TiledConfig() if is_empty:
-            return Elementwise(map_formulas(graph), ElementwiseConfig(waves=config.waves), target)
-        case AttentionConfig():
-            raise Error("it has no attention")
-        case _ if product and product.scores:
-            raise Error(f"attention needs {AttentionConfig.prefix} or {AttentionConfig.own_prefix}")
-        case GemmConfig():
-            return Contraction(graph, config, target, fast)
-        case ReductionConfig():
-            return Reduction(graph, config, target)
-        case TransposeConfig():
-            if (plan := plan_transpose(graph, map_formulas(graph))) is None:
-                raise Error("it reads no input across its results")
-            return Transpose(plan, config, target)
-        case ElementwiseConfig():
-            return _flat_or_turned(graph, config, target)
-
-
-def _flat_or_turned(
-    graph: KernelGraph, config: ElementwiseConfig, target: Architecture
-) -> Schedule:
-    """`elem:` fixes the grid, so a transpose goes through LDS only if such tiles cover it."""
-    formulas = map_formulas(graph)
-    plan = plan_transpose(graph, formulas)
-    if plan is not None and not symbols_in(plan.along.extent, plan.across.extent):
-        shapes = [
-            (config.tile // write, write)
-            for write in range(2, min(config.tile // 2, plan.along.extent, 256) + 1)
-            if config.tile % write == 0
-            and plan.along.extent % write == 0
-            and plan.across.extent % (config.tile // write) == 0
-        ]
-        staged_bytes = config.tile * sum(term.dtype.bytes for term in plan.staged)
-        if shapes and staged_bytes <= target.lds_bytes // 2 and config.tile <= 1024 * config.waves:
-            return Transpose(plan, TransposeConfig(*max(shapes, key=min), config.waves), target)
-    return Elementwise(formulas, config, target)
 
 
 def lower(

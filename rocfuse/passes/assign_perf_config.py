@@ -9,13 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
-from rocfuse.dialects.perf_config import Config, GemmConfig, RecurrenceConfig, TiledConfig
+from rocfuse.dialects.perf_config import Config
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import kernel_cache
 from rocfuse.lowering.codegen.jobs import Compiled, Job
-from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families import defaults
-from rocfuse.lowering.lower import architecture_of, config_of, schedule_for
+from rocfuse.lowering.families.registry import default_config, schedule_for
+from rocfuse.lowering.lower import architecture_of, config_of
 from rocfuse.mlir import ir
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.passes.infra import kernels
@@ -67,7 +66,7 @@ class _Kernel:
             return str(default_config(self.graph, self.target, self.plain_abi))
 
     def require_suitable(self, config: Config) -> None:
-        require_suitable(config, self.graph, self.target, self.plain_abi)
+        schedule_for(self.graph, config, self.target, self.plain_abi)
 
     def job(self, config: str, fast: bool) -> Job:
         """The very job that compiles it later, so that the cache generates the code once."""
@@ -210,35 +209,6 @@ class AssignPerfConfig(Pass):
 def _graph_of(kernel: ir.Operation) -> KernelGraph:
     with mlir.located(kernel.location):
         return KernelGraph.of(kernel)
-
-
-def default_config(graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:
-    config = (defaults.hip_ep_config if plain_abi else defaults.tuned_config)(graph, target)
-    _require_abi(config, plain_abi)
-    return config
-
-
-def require_suitable(
-    config: Config, graph: KernelGraph, target: Architecture, plain_abi: bool
-) -> Schedule:
-    _require_abi(config, plain_abi)
-    return schedule_for(graph, config, target)
-
-
-def _require_abi(config: Config, plain_abi: bool) -> None:
-    if plain_abi and (key := splitting_key(config)):
-        raise Error(f"{key} needs a workspace, which '{dispatch.HIP_EP_DISPATCH}' does not have")
-
-
-def splitting_key(config: Config) -> str | None:
-    """The key, if any, by which the config asks for a workspace."""
-    if isinstance(config, RecurrenceConfig):
-        return config.prefix
-    if isinstance(config, GemmConfig) and config.stream_k:
-        return "streamK=1"
-    if isinstance(config, TiledConfig) and config.split_k > 1:
-        return f"splitKFactor={config.split_k}"
-    return None
 
 
 def flaw_of(compiled: Compiled | Error, plain_abi: bool) -> Flaw | None:

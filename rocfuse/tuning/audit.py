@@ -6,7 +6,8 @@ from rocfuse.dialects import perf_config
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Job
-from rocfuse.passes.assign_perf_config import default_config, flaw_of, require_suitable
+from rocfuse.lowering.families.registry import default_config, schedule_for
+from rocfuse.passes.assign_perf_config import flaw_of
 from rocfuse.storage.records import Entry, TunedKernel, kernel_digest
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
@@ -50,7 +51,7 @@ def _job(entry: Entry, config: perf_config.Config, kernel: TunedKernel | None) -
         digest = kernel_digest(graph.signature(), kernel.numerics, kernel.plain_abi, kernel.scope)
         if digest != key.kernel:
             raise Error("its kernel does not have the key that it is stored under")
-        require_suitable(config, graph, target, kernel.plain_abi)
+        schedule_for(graph, config, target, kernel.plain_abi)
         return source.job_for(function, entry.config, key.arch, kernel.numerics)
 
 

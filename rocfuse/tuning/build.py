@@ -11,7 +11,8 @@ from rocfuse.driver.steps import launch_form
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Compiled, Job
-from rocfuse.passes.assign_perf_config import default_config, flaw_of
+from rocfuse.lowering.families.registry import default_config
+from rocfuse.passes.assign_perf_config import flaw_of
 from rocfuse.runtime.format.manifest import Buffer, Kernel, Manifest, Role
 from rocfuse.runtime.format.template import (
     Dispatch,
@@ -29,7 +30,7 @@ from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.tuning import source
 from rocfuse.tuning.candidates import Candidate, Search, Subject, quota
-from rocfuse.tuning.spaces.selection import modelled_gains, ordered
+from rocfuse.tuning.search_order import modelled_gains, ordered
 from rocfuse.tuning.subjects import shapes_of
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.atoms import Symbol

@@ -1,14 +1,12 @@
 """The values of its symbols at which a variant is timed, checked, and held to a workspace."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 from rocfuse.storage.scopes import Scope
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.atoms import LARGEST, Symbol
-from rocfuse.types.extents.values import substitute
-
-Values = Mapping[str, int]
+from rocfuse.types.extents.values import Values, substitute
 
 _MIB = 2**20
 _CHECKED_BYTES, _TIMED_BYTES, _MOST_BYTES = 4 * _MIB, 64 * _MIB, 1024 * _MIB

@@ -7,8 +7,8 @@ from typing import Any
 
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.families.registry import default_config
 from rocfuse.mlir import ir
-from rocfuse.passes.assign_perf_config import default_config
 from rocfuse.runtime.format.manifest import Kernel, Manifest
 from rocfuse.runtime.shapes.planner import spelled
 from rocfuse.storage.records import TunedKernel, kernel_digest
@@ -17,8 +17,9 @@ from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning import source
 from rocfuse.tuning.candidates import Sample, Subject
-from rocfuse.tuning.shapes import Shapes, Values
+from rocfuse.tuning.shapes import Shapes
 from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.values import Values
 
 
 def subjects_of(manifest: Manifest) -> list[Subject]:

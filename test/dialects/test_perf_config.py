@@ -1,22 +1,21 @@
 import random
 import re
 from dataclasses import fields
-from typing import get_args
 
 import pytest
 
 from rocfuse import Error
 from rocfuse.dialects.perf_config import (
     AttentionConfig,
-    Config,
     ElementwiseConfig,
     GemmConfig,
+    kinds,
     parse,
 )
 
 
 def random_config(rng):
-    kind = rng.choice(get_args(Config))
+    kind = rng.choice(list(kinds()))
     return kind(**{field.name: rng.choice(field.metadata["range"]) for field in fields(kind)})
 
 

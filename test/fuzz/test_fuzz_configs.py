@@ -3,7 +3,6 @@
 import random
 import re
 from dataclasses import fields
-from typing import get_args
 
 import pytest
 from support.fuzzing import SEEDS, damaged_text
@@ -49,7 +48,7 @@ def odd_config(config, chance):
 def test_the_parser(seed):
     chance, outcomes = random.Random(seed), set()
     for _ in range(2000):
-        kind = chance.choice(get_args(perf_config.Config))
+        kind = chance.choice(list(perf_config.kinds()))
         config = kind(**{key.name: chance.choice(key.metadata["range"]) for key in fields(kind)})
         try:
             config = perf_config.parse(damaged_text(str(config), chance))

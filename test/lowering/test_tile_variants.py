@@ -9,9 +9,11 @@ from support.symbolic import symbol, symbolic_graph
 import rocfuse
 from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
 from rocfuse.elements.spaces import MatmulShape, Scores
-from rocfuse.lowering.families.defaults import product_config
+from rocfuse.lowering.families.attention.defaults import attention_config
+from rocfuse.lowering.families.attention.variants import by_length
 from rocfuse.lowering.families.gemm.model import modelled_seconds
-from rocfuse.lowering.variants.sizes import by_size
+from rocfuse.lowering.families.gemm.routing import product_config
+from rocfuse.lowering.families.gemm.variants import by_work
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
@@ -28,7 +30,7 @@ def linear(rows, n=1536, k=768):
 def picker(product, arch):
     """From values for the symbols to the config of the variant that is launched there."""
     target = architecture(arch)
-    variants = by_size(product, target)
+    variants = by_work(product, target)
     assert 1 <= len(variants) <= 3 and variants[-1].guard == ()
 
     def config_at(**values):
@@ -65,7 +67,7 @@ def test_one_typical_row_is_a_reduction_and_many_are_still_tiled(arch):
 
 
 def test_a_narrow_range_takes_one_variant():
-    assert len(by_size(linear(symbol("m", 128, 120, 136)), architecture("gfx942"))) == 1
+    assert len(by_work(linear(symbol("m", 128, 120, 136)), architecture("gfx942"))) == 1
 
 
 @pytest.mark.parametrize("usual", [0, 1, 64])
@@ -74,7 +76,7 @@ def test_each_variant_is_launched_at_the_size_that_it_was_made_for(axis, usual):
     extents = {"batch": 2, "m": 200, "n": 96, "k": 256, axis: symbol("x", usual, 0, 2**16)}
     product = MatmulShape(**extents, dtype=DType.F16, position=None)
     target, config_at = architecture("gfx942"), picker(product, "gfx942")
-    for variant in by_size(product, target):
+    for variant in by_work(product, target):
         there = product.at(variant.values).typical
         assert config_at(x=getattr(there, axis)) == product_config(there, target)
 
@@ -85,11 +87,13 @@ def test_attention_with_one_head_has_the_tile_of_a_full_gpu_at_a_large_batch(arc
     batch, n = symbol("batch", 1, 1, LARGEST), symbol("n", 128, 1, LARGEST)
     product = MatmulShape(batch, n, 64, n, DType.F16, None, Scores(n, 64, True, False))
     values, target = {"batch": 4096, "n": length}, architecture(arch)
-    variants = by_size(product, target)
+    variants = by_length(product, target)
     first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))
-    assert product_config(product.at(first.values), target) == product_config(
-        product.at(values), target
+    ours, pinned = (
+        attention_config(product.at(x).typical, target, may_split=True)
+        for x in (first.values, values)
     )
+    assert ours == pinned
 
 
 def long_sum(b, *inputs):

@@ -21,7 +21,7 @@ from rocfuse.dialects import dispatch
 from rocfuse.elements.terms import Dot
 from rocfuse.lowering.analysis.formulas import map_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, shared_rows
-from rocfuse.lowering.families.defaults import is_worth_tiling
+from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.mlir import ir
 from rocfuse.passes.fuse import PLANNERS, Fuse
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS

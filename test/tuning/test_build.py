@@ -23,7 +23,7 @@ from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import candidates, source
 from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.exam import cases_for
-from rocfuse.tuning.spaces.selection import ordered
+from rocfuse.tuning.search_order import ordered
 from rocfuse.tuning.subjects import subjects_of
 from rocfuse.types.datatypes import DType
 
@@ -148,7 +148,7 @@ def test_a_dask_cluster_builds_the_same_bundle(product, prepared, tmp_path):
 def poor_default(monkeypatch):
     """So that the model surely prefers another config."""
     poor = perf_config.GemmConfig(128, 128, 16, waves=2)
-    monkeypatch.setattr("rocfuse.lowering.families.defaults.gemm_config", lambda *_, **__: poor)
+    monkeypatch.setattr("rocfuse.lowering.families.gemm.routing.gemm_config", lambda *_, **__: poor)
 
 
 def test_with_no_gpu_entries_are_modelled_and_simulated(poor_default, tmp_path, monkeypatch):

@@ -38,8 +38,8 @@ from rocfuse.tuning import build, candidates, examiner, source
 from rocfuse.tuning.bench import GpuBench
 from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.exam import cases_for
+from rocfuse.tuning.search_order import ordered
 from rocfuse.tuning.shapes import Shapes
-from rocfuse.tuning.spaces.selection import ordered
 from rocfuse.tuning.subjects import shapes_of, subjects_of
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.atoms import LARGEST, Symbol
@@ -332,7 +332,7 @@ def test_scratch_has_margins_too(open_bundle, argument, offset, message):
 @pytest.mark.large
 def test_a_modelled_favourite_that_is_wrong_at_a_ragged_shape_loses(monkeypatch):
     poor, manifest_of, built = perf_config.GemmConfig(128, 128, 16, waves=2), build._manifest, []
-    monkeypatch.setattr("rocfuse.lowering.families.defaults.gemm_config", lambda *_, **__: poor)
+    monkeypatch.setattr("rocfuse.lowering.families.gemm.routing.gemm_config", lambda *_, **__: poor)
 
     def planted(order, *others):
         """The favourite gets a grid that rounds down, which is right only for whole tiles."""

@@ -13,8 +13,9 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Term
 from rocfuse.lowering.analysis import formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member, shared_rows
-from rocfuse.lowering.families import defaults
-from rocfuse.lowering.lower import schedule_for
+from rocfuse.lowering.families.gemm.routing import is_worth_tiling
+from rocfuse.lowering.families.reduction.defaults import reduction_config
+from rocfuse.lowering.families.registry import default_config, schedule_for
 from rocfuse.passes.fusion.graph import FusionNode
 from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.support.errors import Error
@@ -54,18 +55,18 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
     if reductions:
         _require_same_rows({node: views[node] for node in reductions}, target, name)
         _require_shared_folds(watched, watcher, reductions, name)
-    elif watched.product and defaults.is_worth_tiling(watched.product):
+    elif watched.product and is_worth_tiling(watched.product):
         try:
             formulas.product_formulas(watched)
         except Error as error:
             rule = f"the product of {name(contractions[0])} can be used only where it is summed"
             raise Error(f"{error.message} ({rule})") from None
     elif recurrences:
-        schedule_for(watched, defaults.tuned_config(watched, target), target)
+        schedule_for(watched, default_config(watched, target), target)
     else:
         formulas.map_formulas(watched)
     graph = _graph(kernel, views)
-    schedule_for(graph, defaults.tuned_config(graph, target), target)
+    schedule_for(graph, default_config(graph, target), target)
 
 
 def _views(kernel: FusedKernel) -> dict[FusionNode, Op]:
@@ -90,14 +91,14 @@ def _graph(kernel: FusedKernel, views: dict[FusionNode, Op]) -> KernelGraph:
 
 def _require_same_rows(reductions: dict[FusionNode, Op], target: Architecture, name: Namer) -> None:
     (first, rows), *others = ((n, r) for n, op in reductions.items() if (r := shared_rows(op)))
-    config = defaults.reduction_config(rows, target)
+    config = reduction_config(rows, target)
     for node, other in others:
         if (other.count, other.length) != (rows.count, rows.length):
             raise Error(
                 f"its reductions have different rows: {name(first)} has {rows.count} of "
                 f"{rows.length} elements, and {name(node)} has {other.count} of {other.length}"
             )
-        if (own := defaults.reduction_config(other, target)) != config:
+        if (own := reduction_config(other, target)) != config:
             raise Error(
                 f"its reductions have different configs, and a config fixes the bits: "
                 f"{name(first)} has '{config}', and {name(node)} has '{own}'"

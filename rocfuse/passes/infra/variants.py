@@ -8,7 +8,7 @@ from rocfuse.dialects.ops.rules import Unequal
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.lower import architecture_of
-from rocfuse.lowering.variants.plan import variants_of
+from rocfuse.lowering.variant_plan import variants_of
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import kernels
 from rocfuse.types.extents.symbolic import Undecided

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from rocfuse.types.extents.atoms import FUNCTIONS, Symbol
 from rocfuse.types.extents.symbolic import Atom, Call, Symbolic, greatest, least, of
 
+Values = Mapping[str, int]
+"""What each symbol, by name, is replaced by."""
+
 
 def call(function: str, *arguments: int) -> int:
     """Apply one of `FUNCTIONS`, and simplify."""
@@ -19,7 +22,7 @@ def call(function: str, *arguments: int) -> int:
     return of(Call(function, *arguments))
 
 
-def substitute(x: int, values: Mapping[str, int]) -> int:
+def substitute(x: int, values: Values) -> int:
     """Replace symbols by name. The result is a plain `int` if every symbol gets one."""
 
     def value(atom: Atom) -> int:

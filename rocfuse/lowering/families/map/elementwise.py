@@ -6,7 +6,8 @@ from functools import reduce
 from rocfuse.dialects.perf_config import ElementwiseConfig
 from rocfuse.elements.index import Index, Var, mask_of
 from rocfuse.lowering.analysis import access
-from rocfuse.lowering.analysis.formulas import Formulas
+from rocfuse.lowering.analysis.formulas import Formulas, map_formulas
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
@@ -21,6 +22,11 @@ _MOST_UNROLLED_TURNS = 8
 def natural_vector(formulas: Formulas) -> int:
     stored = (store.term for store in formulas.stores)
     return access.widest_vector(formulas.loads, formulas.space[0], *stored)
+
+
+def without_core(graph: KernelGraph, waves: int, target: Architecture) -> Schedule:
+    """Schedule another family's kernel as a map, because its core op has nothing to compute."""
+    return Elementwise(map_formulas(graph), ElementwiseConfig(waves=waves), target)
 
 
 class Elementwise(Schedule):

@@ -15,7 +15,8 @@ from rocfuse.elements.spaces import Rows
 from rocfuse.lowering.analysis import access, placement
 from rocfuse.lowering.analysis.kernel_graph import Member, shared_rows
 from rocfuse.lowering.analysis.placement import Placed, Placement
-from rocfuse.lowering.families.defaults import is_worth_tiling, reduction_config
+from rocfuse.lowering.families.gemm.routing import is_worth_tiling
+from rocfuse.lowering.families.reduction.defaults import reduction_config
 from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason

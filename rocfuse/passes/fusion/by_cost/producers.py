@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.contractions import finds_filters_turned, turns_filters
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.lowering.families.defaults import is_worth_tiling
+from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
     LAST,
     SCATTER_PENALTY,

@@ -9,9 +9,9 @@ from itertools import combinations, pairwise
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.position import Position
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.lowering.families.defaults import is_matrix_vector
 from rocfuse.lowering.families.gemm.defaults import gemm_config
 from rocfuse.lowering.families.gemm.model import modelled_seconds
+from rocfuse.lowering.families.gemm.routing import is_matrix_vector
 from rocfuse.lowering.variants.variant import MOST_SIZES, KernelVariant, typical_near
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.products import typical_gpu

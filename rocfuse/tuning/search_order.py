@@ -1,36 +1,23 @@
 """A kernel's configs in the order to try them. A smaller space is a prefix of a larger one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from rocfuse.dialects.perf_config import (
-    AttentionConfig,
     Config,
-    ElementwiseConfig,
-    GemmConfig,
-    ReductionConfig,
-    TransposeConfig,
 )
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families.attention import space as attention_space
-from rocfuse.lowering.families.gemm import model as gemm_model
-from rocfuse.lowering.families.gemm import space as gemm_space
-from rocfuse.lowering.lower import schedule_for
-from rocfuse.passes.assign_perf_config import require_suitable, splitting_key
+from rocfuse.lowering.families.registry import owner_of, schedule_for
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import Gpu
-from rocfuse.tuning.shapes import Values
-from rocfuse.tuning.spaces import streaming
-from rocfuse.types.extents.symbolic import symbols_in
-from rocfuse.types.extents.values import substitute
+from rocfuse.types.extents.values import Values, substitute
 
 _SLOWEST = 1.6
 """A config that is modelled to be this much slower than the best is not worth building."""
 _VARIED = 48
 """This many come first, chosen for being unlike each other as well as for their modelled time."""
-_MODEL_ERROR = 0.1
 _CONTENDERS = 2000
 _LIKENESS_PENALTY = 0.12
 _MODEST_WORKSPACE = 64 * 2**20
@@ -48,10 +35,12 @@ def ordered(
 
     A config is legal for all values of the symbols. At `extremes` it needs no undue workspace.
     """
-    modelled = dict(_space(graph, default, card, values))
-    yield default, modelled.get(default) or _default_seconds(graph, default, card, values)
+    family, product = owner_of(default), graph.product
+    is_empty = (product and product.work == 0) or all(x.size == 0 for x in graph.result_types)
+    modelled = {} if is_empty else dict(family.space(graph, default, card, values))
+    yield default, modelled.get(default) or family.seconds(graph, default, card, values)
     if plain_abi:
-        modelled = {x: time for x, time in modelled.items() if not splitting_key(x)}
+        modelled = {x: time for x, time in modelled.items() if not x.workspace_key}
     if not modelled:
         return
     target = architecture(card.arch)
@@ -60,7 +49,7 @@ def ordered(
     @cache
     def suits(config: Config) -> bool:
         try:
-            needed = _workspace(require_suitable(config, graph, target, plain_abi))
+            needed = _workspace(schedule_for(graph, config, target, plain_abi))
         except Error:
             return False
         return all(substitute(needed, there) <= most for there, most in zip(extremes, room))
@@ -84,46 +73,10 @@ def _room(graph: KernelGraph, default: Schedule, extremes: Sequence[Values]) -> 
 
 
 def modelled_gains(configs: Sequence[tuple[Config, float]]) -> list[tuple[Config, float]]:
-    """The first, which is the default, and then those that the model clearly prefers, best first.
-
-    Only the model of tiled products is fine enough to overrule a default.
-    """
+    """Keep the default, which is first, and those that the model clearly prefers, best first."""
     (default, seconds), *others = configs
-    limit = seconds * (1 - _MODEL_ERROR) if isinstance(default, GemmConfig) else 0
+    limit = seconds * (1 - owner_of(default).model_error)
     return [configs[0], *sorted((x for x in others if x[1] < limit), key=lambda x: x[1])]
-
-
-def _space(
-    graph: KernelGraph, default: Config, card: Gpu, values: Values
-) -> Iterable[tuple[Config, float]]:
-    whole = graph.product
-    extents = (whole.batch, whole.m, whole.n, whole.k) if whole else ()
-    if 0 in extents or all(tensor.size == 0 for tensor in graph.result_types):
-        return ()
-    match default:
-        case GemmConfig() if whole is not None:
-            found, is_open = (
-                gemm_space.space(whole.at(values), default, card),
-                symbols_in(*extents),
-            )
-            return ((x, time) for x, time in found if not (is_open and x.stream_k))
-        case AttentionConfig() if whole is not None:
-            return attention_space.space(whole.at(values), default, card)
-        case ReductionConfig():
-            return streaming.reduction_space(graph, card, values)
-        case TransposeConfig():
-            return streaming.transpose_space(graph, card, values)
-        case ElementwiseConfig():
-            return streaming.elementwise_space(graph, card, values)
-    return ()
-
-
-def _default_seconds(graph: KernelGraph, default: Config, card: Gpu, values: Values) -> float:
-    if isinstance(default, GemmConfig) and graph.product is not None:
-        return gemm_model.modelled_seconds(graph.product.at(values), default, card)
-    if isinstance(default, AttentionConfig) and graph.product is not None:
-        return attention_space.modelled_seconds(graph.product.at(values), default, card)
-    return streaming.roofline_seconds(graph, card, values)
 
 
 def _varied_first(modelled: Mapping[Config, float], default: Config) -> Iterator[Config]:

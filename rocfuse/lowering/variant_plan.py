@@ -3,18 +3,14 @@
 from dataclasses import replace
 
 from rocfuse.dialects.definition import Kind
-from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.lowering.analysis.index_width import NARROW_BYTES
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
-from rocfuse.lowering.families import defaults
-from rocfuse.lowering.variants.batches import by_batch
+from rocfuse.lowering.families.registry import family_of
 from rocfuse.lowering.variants.empties import by_emptiness
-from rocfuse.lowering.variants.sizes import at_large, by_size
 from rocfuse.lowering.variants.variant import ALIGNMENT, KernelVariant
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
-from rocfuse.types.extents.values import substitute
 
 
 def variants_of(
@@ -27,10 +23,12 @@ def variants_of(
     cores = (m.op for m in graph.members if m.op.kind not in (Kind.POINTWISE, Kind.VIEW))
     of_cores = [n for op in cores for tensor in op.types for n in tensor.shape]
     *empty, full = by_emptiness(extents, [tensor.size for tensor in graph.result_types], of_cores)
-    sized = [full] if has_config else [full.then(x) for x in _by_size(graph, full, target)]
+    family = family_of(graph)
+    sized = [full] if has_config else [*map(full.then, family.variants(graph, full.values, target))]
     planned = [(variant, False) for variant in empty]
     for variant in sized:
-        if aligned := _aligned(graph, [tensor.at(variant.values) for tensor in buffers]):
+        there = [tensor.at(variant.values) for tensor in buffers]
+        if family.has_aligned_variants and (aligned := _aligned(graph, there)):
             planned.append((variant.then(aligned), True))
         planned.append((variant, True))
     # Tiles overshoot their tensors, so 32 bits can run out somewhat early.
@@ -52,27 +50,12 @@ def _everywhere(largest: KernelVariant, full: KernelVariant, graph: KernelGraph)
     return full.then(KernelVariant((), values))
 
 
-def _by_size(graph: KernelGraph, full: KernelVariant, target: Architecture) -> list[KernelVariant]:
-    if graph.product is not None and defaults.is_worth_tiling(graph.product):
-        return by_size(graph.product.at(full.values), target)
-    if graph.reductions:
-        return by_size(next(iter(graph.reductions.values())).at(full.values), target)
-    if graph.recurrence is not None:
-        return by_batch(recurrence_of(graph.recurrence.op).at(full.values), target)
-    largest = max(graph.result_types, key=lambda tensor: tensor.typical.size)
-    return [at_large(substitute(largest.size, full.values))]
-
-
 def _aligned(graph: KernelGraph, buffers: list[TensorType]) -> KernelVariant | None:
     """Rows of a symbolic length are loaded as vectors only if each starts at a multiple of one."""
     ops = [member.op for member in graph.members]
     has_windows = any(op.kind is Kind.WINDOW or "kernel_shape" in op.attributes for op in ops)
     is_flat = graph.kind == "elementwise" and len({tensor.size for tensor in buffers} - {1}) == 1
-    if (
-        has_windows
-        or graph.recurrence
-        or (is_flat and all(op.kind is Kind.POINTWISE for op in ops))
-    ):
+    if has_windows or (is_flat and all(op.kind is Kind.POINTWISE for op in ops)):
         return None
     heaviest = max(tensor.typical.bytes for tensor in buffers)
     lengths = (x.shape[-1] for x in buffers if x.rank > 1 and 4 * x.typical.bytes >= heaviest)

@@ -1,0 +1,66 @@
+"""The record of the GEMM family."""
+
+from collections.abc import Iterable
+
+from rocfuse.dialects.perf_config import (
+    Config,
+    GemmConfig,
+)
+from rocfuse.elements.spaces import MatmulShape
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families.base import Family
+from rocfuse.lowering.families.gemm.model import modelled_seconds
+from rocfuse.lowering.families.gemm.routing import is_worth_tiling, product_config
+from rocfuse.lowering.families.gemm.schedule import Contraction
+from rocfuse.lowering.families.gemm.space import space
+from rocfuse.lowering.families.gemm.variants import by_work
+from rocfuse.lowering.families.map.elementwise import without_core
+from rocfuse.lowering.variants.variant import KernelVariant
+from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.products import Gpu
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.values import Values
+
+
+class GemmFamily(Family[GemmConfig]):
+    configs = (GemmConfig,)
+    model_error = 0.1
+
+    def accepts(self, graph: KernelGraph) -> bool:
+        return graph.product is not None and is_worth_tiling(graph.product)
+
+    def default(self, graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:
+        return product_config(product_of(graph), target, plain_abi)
+
+    def schedule(
+        self, graph: KernelGraph, config: GemmConfig, target: Architecture, fast: bool
+    ) -> Schedule:
+        if has_empty_product(graph):
+            return without_core(graph, config.waves, target)
+        return Contraction(graph, config, target, fast)
+
+    def variants(
+        self, graph: KernelGraph, values: Values, target: Architecture
+    ) -> list[KernelVariant]:
+        return by_work(product_of(graph).at(values), target)
+
+    def space(
+        self, graph: KernelGraph, default: GemmConfig, card: Gpu, values: Values
+    ) -> Iterable[tuple[GemmConfig, float]]:
+        whole = product_of(graph)
+        found, is_dynamic = space(whole.at(values), default, card), symbols_in(whole.work)
+        return ((x, time) for x, time in found if not (is_dynamic and x.stream_k))
+
+    def seconds(self, graph: KernelGraph, config: GemmConfig, card: Gpu, values: Values) -> float:
+        return modelled_seconds(product_of(graph).at(values), config, card)
+
+
+def product_of(graph: KernelGraph) -> MatmulShape:
+    assert graph.product is not None
+    return graph.product
+
+
+def has_empty_product(graph: KernelGraph) -> bool:
+    sizes = (tensor.size for tensor in graph.result_types)
+    return graph.product is not None and 0 in (graph.product.k, *sizes)

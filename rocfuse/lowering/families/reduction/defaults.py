@@ -1,0 +1,41 @@
+"""The config that a reduction or a matrix-vector product gets when it has none."""
+
+import math
+
+from rocfuse.dialects.perf_config import (
+    ReductionConfig,
+)
+from rocfuse.elements.spaces import MatmulShape, Rows
+from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
+from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, Architecture
+from rocfuse.targets.products import typical_gpu
+
+_THREADS = 256
+_LARGE_TENSOR = 2**22
+
+
+def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
+    """Choose from the op alone, not what is fused with it, as the config fixes the result bits."""
+    runs_along_memory, rows = rows.run_along_memory, rows.typical
+    if not runs_along_memory:
+        lanes = min(power_of_two_below(rows.length // 4), 32)
+        threads = 2 * _THREADS if rows.count * rows.length >= _LARGE_TENSOR else _THREADS
+        return ReductionConfig(lanes, 1, waves=threads // architecture.wave_size)
+    vector = math.gcd(rows.length, min(VECTOR_BYTES // rows.dtype.bytes, 8))
+    vectors = rows.length // vector
+    units = typical_gpu(architecture.name).compute_units
+    fills_the_gpu = rows.count * vectors >= 4 * MOST_THREADS * units
+    per_thread = max(2, 16 // vector) if fills_the_gpu else max(1, 4 // vector)
+    lanes = min(power_of_two_above(ceil_div(vectors, per_thread)), MOST_THREADS)
+    if lanes == 2 * architecture.wave_size and not fills_the_gpu:
+        # One wave takes twice as much of the row, but needs no barrier.
+        return ReductionConfig(architecture.wave_size, min(vector, 4), waves=4)
+    threads = max(lanes, _THREADS if fills_the_gpu else 64)
+    return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
+
+
+def matrix_vector_config(product: MatmulShape, architecture: Architecture) -> ReductionConfig:
+    """Use at most 32 lanes, to leave room for neighbouring sums if memory runs across them."""
+    vector = math.gcd(product.k, min(VECTOR_BYTES // product.dtype.bytes, 8))
+    lanes = min(32, power_of_two_above(product.k // vector))
+    return ReductionConfig(lanes, vector, waves=_THREADS // architecture.wave_size)
