@@ -118,6 +118,8 @@ class Definition:
     product: Callable[[Op], MatmulShape] | None = None
     demand: Callable[[Op], Demand | None] | None = None
     """What is an error in the op's data. Its element rule makes the check, by way of its Site."""
+    planned_types: Callable[[Op], list[TensorType]] | None = None
+    """If an input is newer than the op: the input types that a plan from before it recorded."""
     is_reshape: bool = False
     """The result is the first input's bytes, so the op needs no kernel."""
     verified: bool = True

@@ -19,6 +19,7 @@ from rocfuse.passes.simplify import Simplify
 from rocfuse.runtime.format import packing
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.validation import validate
+from rocfuse.types.arrays import BINARY, UNARY
 from rocfuse.types.datatypes import DType, TensorType
 
 
@@ -44,8 +45,8 @@ def test_the_host_gives_the_bits_of_the_reference(dtype):
     def body(o):
         w, row = o.weight(f"4x6x{dtype}"), o.literal(f"6x{dtype}")
         return [
-            *(o.op(f"hip.{name}", w, row) for name in packing.BINARY),
-            *(o.op(f"hip.{name}", w) for name in packing.UNARY),
+            *(o.op(f"hip.{name}", w, row) for name in BINARY),
+            *(o.op(f"hip.{name}", w) for name in UNARY),
             *(o.cast(w, target) for target in (DType.F16, DType.BF16, DType.F32, DType.F64)),
             o.transpose(o.reshape(w, (2, 4, 3)), (2, 0, 1)),
             o.slice(w, 1, 5, -100, -2),

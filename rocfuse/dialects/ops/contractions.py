@@ -131,6 +131,11 @@ def _infer_conv(op: Op) -> list[TensorType]:
     return [TensorType((x.shape[0], w.shape[0], *extents), x.dtype)]
 
 
+def _types_without_scale(op: Op) -> list[TensorType]:
+    """Only a scale lets the bias be wider than the result."""
+    return [TensorType(tensor.shape, op.result.dtype) for tensor in op.types[:3]]
+
+
 def has_channel_vectors(per_group: int, groups: int) -> bool:
     """Whether a convolution gains from channels-last. A depthwise one runs along its groups."""
     return (groups if per_group == 1 else per_group) % _LEAST_CHANNEL_VECTOR == 0
@@ -233,6 +238,7 @@ ROWS = (
         },
         FLOATS,
         product=_conv_product,
+        planned_types=_types_without_scale,
         traits=Trait.CHAINED | Trait.CONVOLUTION,
     ),
 )

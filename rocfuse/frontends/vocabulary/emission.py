@@ -7,12 +7,12 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.builder import Builder
-from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Baked
 from rocfuse.runtime.weights import fingerprint
 from rocfuse.support.traversal import bottom_up
+from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import Array, TensorType
 
 _MOST_ELEMENTS_REPEATED = 1024

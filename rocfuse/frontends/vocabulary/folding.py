@@ -12,15 +12,11 @@ import numpy as np
 
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
+from rocfuse.types.arrays import ARITHMETIC, compact, convert, divide, strided, widened
 from rocfuse.types.datatypes import Array, DType
 
 MOST_ELEMENTS = 2**22
 """An op that would have to store more, and more than its inputs do, is left to a kernel."""
-
-
-def compact(array: Array) -> Array:
-    """`array` with each broadcast axis cut down to one element."""
-    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 def fold(op: Op, inputs: Sequence[Array]) -> Array | None:
@@ -36,7 +32,7 @@ def fold(op: Op, inputs: Sequence[Array]) -> Array | None:
             size = math.prod(np.broadcast_shapes(*(x.shape for x in stored)))
             if op.name not in _POINTWISE or size > allowance:
                 return None
-            result = _POINTWISE[op.name](*map(_widened, stored), **op.attributes)
+            result = _POINTWISE[op.name](*map(widened, stored), **op.attributes)
         elif op.name == "tensor.reshape" and stored[0].size == 1:
             result = stored[0].reshape(())
         elif op.name in _OTHERS and max(op.result.size, *(x.size for x in inputs)) <= allowance:
@@ -46,50 +42,8 @@ def fold(op: Op, inputs: Sequence[Array]) -> Array | None:
     return np.broadcast_to(convert(np.asarray(result), op.result.dtype), op.result.shape)
 
 
-def convert(x: Array, to: DType) -> Array:
-    """Floats round once, integers wrap, and float to integer saturates, NaN giving 0."""
-    if x.dtype == to.numpy:
-        return x
-    x = _widened(x)
-    with np.errstate(all="ignore"):
-        if to.is_float:
-            if to is DType.BF16 and x.dtype != np.float32:
-                x = _rounded_to_odd(x.astype(np.longdouble))
-            return (x if x.dtype.kind == "f" else x.astype(to.widened.numpy)).astype(to.numpy)
-        if to.is_bool or x.dtype.kind != "f":
-            return x.astype(to.numpy)
-        limits = np.iinfo(to.numpy)
-        high, low = x >= float(limits.max + 1), x <= float(limits.min)
-        result = np.where(high | low | np.isnan(x), 0, x).astype(to.numpy)
-    result[high], result[low] = limits.max, limits.min
-    return result
-
-
-def _widened(x: Array) -> Array:
-    return x.astype(DType.of(x.dtype).widened.numpy, copy=False)
-
-
-def _rounded_to_odd(x: Array) -> Array:
-    """Round to f32 so that rounding again to bf16 gives what rounding once would."""
-    near = x.astype(np.float32)
-    towards_zero = near.view(np.uint32) - (np.abs(near) > np.abs(x))
-    return np.asarray(towards_zero | (near != x), np.uint32).view(np.float32)
-
-
 def _in_f64(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     return lambda x: function(x.astype(np.float64))
-
-
-def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-def _extreme(function: np.ufunc, a: Array, b: Array) -> Any:
-    """NumPy does not order the two zeros."""
-    if a.dtype.kind != "f":
-        return function(a, b)
-    signs = function(np.copysign(1, a), np.copysign(1, b))
-    return np.where(a == b, np.copysign(a, signs), function(a, b))
 
 
 def _power(x: Array, exponent: Array) -> Any:
@@ -102,16 +56,13 @@ def _power(x: Array, exponent: Array) -> Any:
 
 # fmt: off
 _POINTWISE: dict[str, Callable[..., Any]] = {
-    "hip.add": np.add, "hip.sub": np.subtract, "hip.mul": np.multiply, "hip.div": _divide,
-    "hip.min": partial(_extreme, np.minimum), "hip.max": partial(_extreme, np.maximum),
+    **{f"hip.{name}": rule for name, rule in ARITHMETIC.items()},
     "hip.mod": lambda a, b, fmod: np.fmod(a, b) if fmod else np.mod(a, b),
     "hip.equal": np.equal, "hip.less": np.less, "rocfuse.less_equal": np.less_equal,
     "hip.and": np.logical_and, "hip.or": np.logical_or, "hip.not": np.logical_not,
     "hip.where": np.where, "hip.isnan": np.isnan, "hip.cast": lambda x, **_: x,
-    "hip.abs": np.abs, "hip.neg": np.negative,
-    "hip.sign": lambda x: np.where(x == 0, x, np.sign(x)),
+    "hip.abs": np.abs, "hip.sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "hip.ceil": np.ceil, "hip.floor": np.floor, "hip.round": np.rint,
-    "hip.sqrt": np.sqrt, "hip.reciprocal": np.reciprocal,
     "hip.pow": lambda x, exponent: _power(x, x.dtype.type(exponent)), "rocfuse.pow": _power,
     "hip.sigmoid": _in_f64(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     "hip.softplus": _in_f64(lambda x: np.logaddexp(0, x)),
@@ -130,9 +81,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
 
 def _slice(op: Op, x: Array) -> Array:
     box = slice_box(op)
-    for axis, (start, step, size) in enumerate(zip(box.starts, box.steps, box.sizes)):
-        x = x.swapaxes(0, axis)[start::step][:size].swapaxes(0, axis)
-    return x
+    return strided(x, box.starts, box.steps, box.sizes)
 
 
 _VIEWS: dict[str, Callable[[Op, Array], Array]] = {
@@ -176,7 +125,7 @@ def _gather_nd(op: Op, x: Array, indices: Array) -> Any:
 def _reduction(function: Callable[[Array, tuple[int, ...]], Any]) -> Callable[..., Any]:
     def rule(op: Op, x: Array, *_: Array) -> Any:
         assert op.definition.rows is not None
-        return function(_widened(x), op.definition.rows(op).axes)
+        return function(widened(x), op.definition.rows(op).axes)
 
     return rule
 
@@ -187,7 +136,7 @@ def _sum(x: Array, axes: tuple[int, ...]) -> Any:
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     total = np.asarray(_sum(x, axes))
-    return _divide(total, np.asarray(math.prod(x.shape[axis] for axis in axes), total.dtype))
+    return divide(total, np.asarray(math.prod(x.shape[axis] for axis in axes), total.dtype))
 
 
 def bounds(dtype: DType) -> tuple[float, float]:
@@ -198,14 +147,14 @@ def bounds(dtype: DType) -> tuple[float, float]:
 
 
 def _arg_extreme(function: Callable[[Array, int], Any], op: Op, x: Array) -> Any:
-    x, axis = _widened(x), op["axis"]
+    x, axis = widened(x), op["axis"]
     if op["select_last_index"]:
         return x.shape[axis] - 1 - function(np.flip(x, axis), axis)
     return function(x, axis)
 
 
 def _matmul(op: Op, a: Array, b: Array) -> Any:
-    sums = _widened(a.mT if op["transA"] else a) @ _widened(b.mT if op["transB"] else b)
+    sums = widened(a.mT if op["transA"] else a) @ widened(b.mT if op["transB"] else b)
     return sums if op["rocfuse.scale"] == 1 else sums * op["rocfuse.scale"]
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from rocfuse.dialects.ops.attention import LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where, widened
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import as_divisor, possibly, symbols_in
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.frontends.vocabulary.folding import compact
 from rocfuse.frontends.vocabulary.heads import (
     attend,
     fits_kernel,
@@ -35,6 +34,7 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.reductions import softmax
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
+from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import least, possibly, symbols_in
 

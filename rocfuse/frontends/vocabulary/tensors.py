@@ -16,6 +16,7 @@ from rocfuse.dialects.table import TABLE
 from rocfuse.frontends.vocabulary import folding, shape_folding
 from rocfuse.support.errors import Error
 from rocfuse.types import limits
+from rocfuse.types.arrays import convert
 from rocfuse.types.datatypes import INTEGERS, Array, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import Symbolic, symbols_in
 
@@ -153,7 +154,7 @@ def constant(values: ArrayLike, dtype: DType | None = None) -> Tensor:
         return apply("hip.cast", integers(values), to=0, result=result)
     array = np.asarray(values)
     if dtype is not None:
-        array = folding.convert(array, dtype)
+        array = convert(array, dtype)
     return Tensor(TensorType.of(array), array)
 
 

@@ -108,9 +108,8 @@ def source_fingerprint(function: ir.Operation, dtype: str | None) -> str:
 
 def _as_planned(op: Op, inputs: tuple[Operand, ...]) -> tuple[tuple[Operand, ...], list[Any]]:
     """The op's inputs and attributes, except those that no plan depends on and older plans lack."""
-    if op.name == "hip.conv" and op.has(3):
-        bias = TensorType(op.types[2].shape, op.result.dtype)
-        inputs = (*inputs[:2], replace(inputs[2], type=_short(bias)))
+    if planned := op.definition.planned_types:
+        inputs = tuple(replace(x, type=_short(t)) for x, t in zip(inputs, planned(op)))
     declared, attributes = op.definition.attributes, op.identifying_attributes.items()
     return inputs, sorted((name, x) for name, x in attributes if not declared[name].is_extension)
 

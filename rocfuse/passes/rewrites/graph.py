@@ -16,6 +16,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes.infra import leftovers
 from rocfuse.passes.infra.base import Pass
 from rocfuse.support.errors import Error
+from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import Array
 
 RESHAPES = frozenset(name for name, row in table.TABLE.items() if row.is_reshape)
@@ -37,11 +38,6 @@ def fixed_contents(value: ir.Value | None) -> Array | None:
     with suppress(Error):  # a resource that was elided; only compiling needs its data
         return constants.inline_value(value)
     return None
-
-
-def without_repeats(array: Array) -> Array:
-    """The elements that are really stored: one, for a splat."""
-    return array if any(array.strides) or not array.size else array[(slice(1),) * array.ndim]
 
 
 def has_one_use(value: ir.Value) -> bool:
@@ -188,7 +184,7 @@ class RewriteGraph:
 def _filling(array: Array | None) -> float | None:
     if array is None or array.size == 0:
         return None
-    bits = without_repeats(array).view(f"u{array.itemsize}").reshape(-1)
+    bits = compact(array).view(f"u{array.itemsize}").reshape(-1)
     is_uniform = bits[0] == bits[-1] and (bits == bits[0]).all()
     return constants.first_element(array) if is_uniform else None
 

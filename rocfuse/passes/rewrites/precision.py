@@ -16,8 +16,9 @@ from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
-from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode, fixed_contents, without_repeats
+from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode, fixed_contents
 from rocfuse.passes.rewrites.matching import either_order
+from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import Array, DType
 
 LARGEST_F16 = 65504.0
@@ -127,7 +128,7 @@ class _Hazards:
     def _of_constant(self, array: Array | None) -> Hazard:
         if array is None or array.dtype != np.float32:
             return Hazard.NONE
-        magnitudes = np.abs(without_repeats(array))
+        magnitudes = np.abs(compact(array))
         return self._of_size(float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
 
     def _of_size(self, largest: float) -> Hazard:

@@ -1,41 +1,17 @@
 """Replays, in NumPy, the steps that turn a model's weights into the kernels' weight buffers."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from rocfuse.runtime.format.manifest import PackingStep
 from rocfuse.support.errors import Error
+from rocfuse.types import arrays
 from rocfuse.types.datatypes import Array, DType, Shape
 
-
-def _minimum(a: Array, b: Array) -> Array:
-    # NumPy may return either of two zeros; kernels order -0 below +0.
-    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
-
-
-def _maximum(a: Array, b: Array) -> Array:
-    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
-
-
-UNARY: Mapping[str, Callable[..., Any]] = {
-    "neg": np.negative,
-    "sqrt": np.sqrt,
-    "reciprocal": np.reciprocal,
-}
-BINARY: Mapping[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "min": _minimum,
-    "max": _maximum,
-}
-_ARITHMETIC = {**UNARY, **BINARY}
 LAYOUT = frozenset({"reshape", "transpose", "broadcast", "slice", "pad", "concat"})
-OPS = frozenset({*LAYOUT, "cast", "reduce_max", *UNARY, *BINARY})
+OPS = frozenset({*LAYOUT, "cast", "reduce_max", *arrays.ARITHMETIC})
 """Every value that `PackingStep.op` can have."""
 _COARSE_IN_F16 = 2.0**-17
 """Below this, f16 keeps fewer digits of a number than bf16 does."""
@@ -88,12 +64,11 @@ def evaluate(step: PackingStep, inputs: Sequence[Array]) -> Array:
         if step.op == "cast":
             if check := step.attributes.get("check"):
                 _require_fit(step.inputs[0], inputs[0], dtype, check)
-            return _cast(inputs[0], dtype)
+            return arrays.convert(inputs[0], dtype)
         if step.op == "reduce_max":
             return _greatest(inputs[0], step.type.shape)
-        operands = [array.astype(dtype.widened.numpy, copy=False) for array in inputs]
-        result = np.asarray(_ARITHMETIC[step.op](*operands)).astype(dtype.numpy, copy=False)
-    return np.broadcast_to(result, step.type.shape)
+        result = np.asarray(arrays.ARITHMETIC[step.op](*map(arrays.widened, inputs)))
+    return np.broadcast_to(arrays.convert(result, dtype), step.type.shape)
 
 
 def contiguous(array: Array) -> Array:
@@ -125,34 +100,18 @@ def _rearrange(step: PackingStep, inputs: Sequence[Array]) -> Array:
         case "concat":
             return np.concatenate(inputs, axis=attributes["axis"])
         case "slice":
-            # An end of -1 would mean the last element, so the sizes are applied separately.
-            starts, strides = attributes["starts"], attributes["steps"]
-            strided = _window(source, (slice(s, None, k) for s, k in zip(starts, strides)))
-            return _window(strided, map(slice, shape))
+            return arrays.strided(source, attributes["starts"], attributes["steps"], shape)
         case _:
             padded = np.zeros(shape, source.dtype)
             inside = (slice(b, b + n) for b, n in zip(attributes["before"], source.shape))
-            _window(padded, inside)[...] = source
+            arrays.window(padded, inside)[...] = source
             return padded
-
-
-def _window(array: Array, slices: Iterable[slice]) -> Array:
-    index: Any = (*slices, ...)  # without the ellipsis, rank 0 would give a scalar
-    return np.asarray(array[index])
-
-
-def _cast(array: Array, dtype: DType) -> Array:
-    if array.dtype == np.float64 and dtype.is_narrow_float:
-        array = _round_to_odd(array)
-    elif array.itemsize == 2 and array.dtype != dtype.numpy:
-        array = array.astype(np.float32)
-    return array.astype(dtype.numpy, copy=False)
 
 
 def _require_fit(name: str, array: Array, dtype: DType, check: str) -> None:
     """A factor that the type cannot hold would spoil products that it can."""
     largest = float(np.abs(array).max(initial=0, where=np.isfinite(array)))
-    is_huge = np.isinf(_cast(np.asarray(largest), dtype))
+    is_huge = np.isinf(arrays.convert(np.asarray(largest), dtype))
     is_tiny = check == "range" and dtype is DType.F16 and _NEGLIGIBLE < largest < _COARSE_IN_F16
     if is_huge or is_tiny:
         raise Error(
@@ -169,10 +128,3 @@ def _greatest(array: Array, shape: Shape) -> Array:
     # Kernels order -0 below +0.
     is_positive = ~np.signbit(array).all(axes, keepdims=True)
     return np.where(is_positive, np.abs(greatest), greatest)
-
-
-def _round_to_odd(wide: Array) -> Array:
-    """f64 to f32 such that a second rounding, to 16 bits, gives what a single one would."""
-    nearest = wide.astype(np.float32)
-    truncated = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(wide))
-    return np.asarray(truncated | (nearest != wide), np.uint32).view(np.float32)

@@ -8,6 +8,7 @@ from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest,
 from rocfuse.runtime.format.template import Template
 from rocfuse.support.errors import Error
 from rocfuse.types import limits
+from rocfuse.types.arrays import BINARY
 from rocfuse.types.datatypes import DType, Shape, TensorType
 
 MAX_RANK = 2 * limits.MOST_AXES
@@ -194,7 +195,7 @@ def _packing_types(manifest: Manifest, literals: Mapping[str, TensorType]) -> di
 
 
 def _operands_fit(step: PackingStep, inputs: Sequence[TensorType]) -> bool:
-    arity = max(1, len(inputs)) if step.op == "concat" else 2 if step.op in packing.BINARY else 1
+    arity = max(1, len(inputs)) if step.op == "concat" else 2 if step.op in BINARY else 1
     dtype = step.type.dtype
     if len(inputs) != arity or not (dtype.is_float or step.op in packing.LAYOUT):
         return False

@@ -14,6 +14,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
 from rocfuse.support.traversal import bottom_up
+from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import Array, DType, TensorType
 
 _OF_A_DIFFERENCE = ("hip.sub", "hip.less", "rocfuse.less_equal", "hip.equal")
@@ -49,7 +50,7 @@ class Diagonals:
     def _of_array(self, array: Array | None) -> Array | None:
         if array is None:
             return None
-        stored = np.atleast_2d(folding.compact(array))
+        stored = np.atleast_2d(compact(array))
         first = np.broadcast_to(stored[(0,) * (stored.ndim - 2)], (self.queries, self.keys))
         vector = np.concatenate([first[::-1, 0], first[0, 1:]])
         if stored.shape[-2:] == first.shape:
