@@ -120,8 +120,8 @@ def own_ops(function: ir.Operation) -> list[ir.Operation]:
     return [op for block in function.regions[0].blocks for op in ops_in(block)]
 
 
-def ops_within(root: ir.Operation) -> list[ir.Operation]:
-    """`root`, then every op inside it, in the order of the text."""
+def ops_within(root: ir.Operation, order: Any = ir.WalkOrder.PRE_ORDER) -> list[ir.Operation]:
+    """List `root` and every op inside it, by default in the order of the text."""
     ops: list[ir.Operation] = []
     advance = ir.WalkResult.ADVANCE
 
@@ -129,7 +129,7 @@ def ops_within(root: ir.Operation) -> list[ir.Operation]:
         ops.append(op)
         return advance
 
-    root.walk(collect, ir.WalkOrder.PRE_ORDER)
+    root.walk(collect, order)
     return ops
 
 

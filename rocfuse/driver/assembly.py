@@ -7,6 +7,7 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
+from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.interface import fresh, graph_inputs, names_in
 from rocfuse.driver.steps import (
     Calls,
@@ -26,7 +27,6 @@ from rocfuse.frontends.model import Model
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.decisions import Decisions
-from rocfuse.passes.pack_weights import is_constant
 from rocfuse.runtime.format.manifest import Buffer, Check, Manifest, Role
 from rocfuse.runtime.format.template import (
     Dispatch,
@@ -64,7 +64,7 @@ class _Buffers:
         names = names_in(function, "res_attrs", [*range(len(results))], "output", self._taken)
         outputs = dict(zip(names, results))
         read = (_storage(value) for op in ops for value in dispatch.inputs_of(op))
-        self.weights = WeightTable(filter(is_constant, read), model, self._taken)
+        self.weights = WeightTable(filter(is_weight, read), model, self._taken)
         weights = {name: value for value, name in self.weights.names.items()}
         roles: dict[Role, dict[str, ir.Value]] = {
             "input": inputs,

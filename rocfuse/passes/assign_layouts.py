@@ -14,6 +14,7 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind, Op, Trait
+from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.ops import attention
 from rocfuse.dialects.ops.contractions import (
     CHANNELS_INNERMOST,
@@ -27,7 +28,6 @@ from rocfuse.mlir import ir
 from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.leftovers import Leftovers, computing_ops, refusal
-from rocfuse.passes.pack_weights import is_constant
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.extents.symbolic import possibly
 
@@ -117,7 +117,7 @@ def _wants_channels_last(call: _Call, op: Op) -> bool:
     if Trait.CONVOLUTION not in op.traits:
         return False
     weights, per_group = call.source_of(op.inputs[1]), op.types[0].shape[1] // op["group"]
-    is_packed = op[CHANNELS_INNERMOST] or (weights is not None and is_constant(weights))
+    is_packed = op[CHANNELS_INNERMOST] or (weights is not None and is_weight(weights))
     return bool(is_packed) and has_channel_vectors(per_group, op["group"])
 
 
@@ -152,7 +152,7 @@ def _is_image(value: ir.Value, rank: int) -> bool:
 def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
     op = anchor.op
     weights, rank = call.source_of(op.inputs[1]), op.types[1].rank
-    if weights is None or not is_constant(weights) or op.name == attention.NAME:
+    if weights is None or not is_weight(weights) or op.name == attention.NAME:
         return
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)

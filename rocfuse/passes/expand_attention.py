@@ -8,12 +8,13 @@ from typing import ClassVar
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
+from rocfuse.dialects.graph import RESHAPES, OpNode
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.leftovers import Leftovers, computing_ops
-from rocfuse.passes.rewrites.graph import RESHAPES, GraphPass, RewriteGraph, RewriteNode
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.support.errors import Error
 
 
@@ -45,7 +46,7 @@ def _refusals(function: ir.Operation) -> Iterator[Error]:
                 yield error
 
 
-def _replace(graph: RewriteGraph, node: RewriteNode, expansion: hip_attention.Expansion) -> None:
+def _replace(graph: RewriteGraph, node: OpNode, expansion: hip_attention.Expansion) -> None:
     used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
     with graph.before(node):
         values = emit(graph.build, expansion.arguments, list(used.values()))
@@ -60,7 +61,7 @@ def _replace(graph: RewriteGraph, node: RewriteNode, expansion: hip_attention.Ex
             graph.erase(source)
 
 
-def _keep_config(graph: RewriteGraph, node: RewriteNode, y: ir.Value) -> None:
+def _keep_config(graph: RewriteGraph, node: OpNode, y: ir.Value) -> None:
     """`y` is the attention, under the views that join its heads."""
     while view := graph.producer(y, "hip.transpose", *RESHAPES):
         y = view.inputs[0]

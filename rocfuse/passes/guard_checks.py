@@ -11,9 +11,10 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.demands import Demand
+from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops.gathers import index_axes
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode, fixed_contents
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.datatypes import Array, Shape
 from rocfuse.types.extents.symbolic import possibly
@@ -63,9 +64,9 @@ class GuardChecks(GraphPass):
                 raise mlir.error_at(node.operation.location, complaint)
 
 
-def _guards(nodes: Sequence[RewriteNode]) -> dict[RewriteNode, _Guard]:
+def _guards(nodes: Sequence[OpNode]) -> dict[OpNode, _Guard]:
     """For each op that is used, the conditions that all of its uses have in common."""
-    guards: dict[RewriteNode, _Guard] = {}
+    guards: dict[OpNode, _Guard] = {}
     wanted: dict[ir.Value, _Guard] = {}
     for node in reversed(nodes):
         op, uses = node.op, [wanted[x] for x in node.results if x in wanted]
@@ -116,7 +117,7 @@ def _trimmed(shape: Shape) -> Shape:
     return next((shape[axis:] for axis, extent in enumerate(shape) if possibly(extent != 1)), ())
 
 
-def _spare(graph: RewriteGraph, node: RewriteNode, demand: Demand, guard: _Guard) -> None:
+def _spare(graph: RewriteGraph, node: OpNode, demand: Demand, guard: _Guard) -> None:
     """Gives the op a harmless value wherever its result is of no use."""
     assert node.op is not None
     build, given = graph.build, node.op.inputs[demand.input]
@@ -134,14 +135,14 @@ def _spare(graph: RewriteGraph, node: RewriteNode, demand: Demand, guard: _Guard
     node.forget_view()
 
 
-def _bring_before(graph: RewriteGraph, value: ir.Value, node: RewriteNode) -> bool:
+def _bring_before(graph: RewriteGraph, value: ir.Value, node: OpNode) -> bool:
     """Moves the ops that compute `value` ahead of `node`, unless one must keep its place."""
 
-    def later(values: Sequence[ir.Value]) -> list[RewriteNode]:
+    def later(values: Sequence[ir.Value]) -> list[OpNode]:
         return [x for x in graph.sources(values) if node.operation.is_before_in_block(x.operation)]
 
     moved = list(bottom_up(later([value]), lambda x: later(list(x.operation.operands))))
-    if not all(x.op or x.is_constant or x.name in constants.EMPTY_OPS for x in moved):
+    if not all(x.op or x.is_constant or x.is_empty for x in moved):
         return False
     for x in moved:
         x.operation.move_before(node.operation)

@@ -13,8 +13,9 @@ import numpy as np
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
+from rocfuse.dialects.graph import OpNode
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
 from rocfuse.support.traversal import bottom_up
 
@@ -30,7 +31,7 @@ class MergeSiblings(GraphPass):
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         nodes = graph.nodes()
-        families: dict[Hashable, list[RewriteNode]] = defaultdict(list)
+        families: dict[Hashable, list[OpNode]] = defaultdict(list)
         for node in nodes:
             if node.name in ("hip.matmul", "hip.gemm") and len(node.operation.operands) > 1:
                 families[node.name, node.operation.operands[1]].append(node)
@@ -47,13 +48,11 @@ class MergeSiblings(GraphPass):
         graph.remove_dead_code()
 
 
-def _hoist_weights(
-    graph: RewriteGraph, group: list[Sibling], places: dict[RewriteNode, int]
-) -> None:
+def _hoist_weights(graph: RewriteGraph, group: list[Sibling], places: dict[OpNode, int]) -> None:
     """Move every sibling's weights in front of the first sibling."""
     first = group[0].node
 
-    def later(values: Iterable[ir.Value]) -> list[RewriteNode]:
+    def later(values: Iterable[ir.Value]) -> list[OpNode]:
         return [node for node in graph.sources(values) if places[node] >= places[first]]
 
     weights = [x for sibling in group for x in sibling.weights]

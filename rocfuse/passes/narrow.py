@@ -7,9 +7,10 @@ from typing import ClassVar
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 from rocfuse.passes.rewrites.replay import packable
 from rocfuse.passes.rewrites.weight_ranges import checks, has_scaled_filters, with_unit_filters
@@ -46,7 +47,7 @@ class _Retyper:
         self,
         graph: RewriteGraph,
         dtype: DType,
-        chosen: Mapping[RewriteNode, Op],
+        chosen: Mapping[OpNode, Op],
         checks: Mapping[ir.Value, str],
     ) -> None:
         self.graph = graph
@@ -56,7 +57,7 @@ class _Retyper:
         self.narrowed: dict[ir.Value, ir.Value] = {}
         self.types: dict[tuple[int, ...], ir.Type] = {}
 
-    def retype(self, node: RewriteNode, op: Op) -> None:
+    def retype(self, node: OpNode, op: Op) -> None:
         operands, has_context = node.operation.operands, op.definition.has_context
         present = [n for n in range(len(op.inputs)) if op.has(n)]
         results = node.results
@@ -75,14 +76,14 @@ class _Retyper:
     def _narrow(self, value: ir.Value, tensor: TensorType) -> ir.Value:
         if value not in self.narrowed:
             producer = self.graph.node(value)
-            if producer is not None and producer.name in constants.EMPTY_OPS:
+            if producer is not None and producer.is_empty:
                 return constants.empty(self._type(tensor))
             self.narrowed[value] = cast = self.graph.build.cast(value, self.dtype)
             if value in self.checks:
                 cast.owner.attributes[MUST_FIT] = ir.StringAttr.get(self.checks[value])
         return self.narrowed[value]
 
-    def _widen_for_others(self, node: RewriteNode, result: ir.Value) -> None:
+    def _widen_for_others(self, node: OpNode, result: ir.Value) -> None:
         """Give the users that stay as they are an f32 value again."""
         uses = zip(self.graph.users(result), [use.operand_number for use in result.uses])
         if others := [(user, place) for user, place in uses if user not in self.chosen]:

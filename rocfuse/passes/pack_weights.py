@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rocfuse.dialects import dispatch
+from rocfuse.dialects.graph import OpNode, is_weight
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors, turns_filters
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph, RewriteNode, is_constant
+from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.replay import packable
-
-__all__ = ["PackWeights", "is_constant"]
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,15 @@ class PackWeights(GraphPass):
                 _sum_along_channels(node)
 
 
-def _arrives_channels_last(filters: RewriteNode) -> bool:
+def _arrives_channels_last(filters: OpNode) -> bool:
     """Whether they are transposed in every run, from a layout such as OHWI or HWIO."""
-    if filters.op is None or filters.name != "hip.transpose" or is_constant(filters.results[0]):
+    if filters.op is None or filters.name != "hip.transpose" or is_weight(filters.results[0]):
         return False
     _, channels, *window = filters.op["perm"]
     return all(axis < channels for axis in window)
 
 
-def _sum_along_channels(conv: RewriteNode) -> None:
+def _sum_along_channels(conv: OpNode) -> None:
     """A channels-last model's conv would otherwise gather its operands element by element."""
     assert conv.op is not None
     if has_channel_vectors(conv.op.types[1].shape[1], conv.op["group"]):
@@ -48,7 +47,7 @@ def _sum_along_channels(conv: RewriteNode) -> None:
         conv.forget_view()
 
 
-def _copy_filters(graph: RewriteGraph, conv: RewriteNode) -> None:
+def _copy_filters(graph: RewriteGraph, conv: OpNode) -> None:
     """Weights that are an input are packed in every run: `--assign-layouts` turns their copy."""
     filters = conv.operation.operands[2]
     with graph.before(conv):

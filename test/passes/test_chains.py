@@ -58,7 +58,7 @@ def test_a_cast_is_fusible_if_both_its_types_are():
         return [b.cast(x, target) for x in sources for target in DType]
 
     module = graph(body, *(f"4x{dtype}" for dtype in DType))
-    casts = [group.nodes[0].view for group in planned(module)[1].groups]
+    casts = [group.nodes[0].op for group in planned(module)[1].groups]
     fused = {(str(cast.types[0].dtype), str(cast.result.dtype)) for cast in casts}
     assert fused == {(a, b) for a in EVERY.split() for b in EVERY.split() if a != b}
 
@@ -185,7 +185,7 @@ def greedy_chains(nodes):
 
     def chain_from(head):
         chain, passed, node = [head], [], head
-        while len(users := node.results[0].users) == 1 and (node := users[0]) not in taken:
+        while len(users := node.outputs[0].users) == 1 and (node := users[0]) not in taken:
             if node.is_reshape:
                 passed.append(node)
             elif node.name in (*pointwise, "hip.transpose"):
@@ -195,7 +195,7 @@ def greedy_chains(nodes):
         return chain
 
     while True:
-        left = {n: chain_from(n) for n in nodes if n not in taken and n.view}
+        left = {n: chain_from(n) for n in nodes if n not in taken and n.op}
         anchors = [n for n in left if n.name == "hip.matmul"]
         reached = {n for head in left if head.name in pointwise for n in left[head][1:]}
         heads = [

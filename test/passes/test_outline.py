@@ -213,7 +213,7 @@ def test_any_acyclic_plan_keeps_the_results(seed):
         """Cuts a random topological order into groups, which then recompute some producers."""
         rank = {}
         for node in view.nodes:
-            if node.view:
+            if node.op:
                 rank[node] = max(rank.get(x.producer, 0) for x in node.inputs) + rng.random()
         order, groups, providers = sorted(rank, key=rank.get), [], {}
         while order:

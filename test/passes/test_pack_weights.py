@@ -10,11 +10,12 @@ from support.rewriting import assert_close, build, kernel_ops, operations
 from rocfuse import Error, mlir
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects import constants
+from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.driver.weights import WeightTable
 from rocfuse.frontends.model import Model
 from rocfuse.passes.narrow import Narrow
-from rocfuse.passes.pack_weights import PackWeights, is_constant
+from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
 from rocfuse.runtime.format import packing
 from rocfuse.runtime.format.manifest import Manifest
@@ -27,7 +28,7 @@ def table_of(module, folder=None, reserved=(), values=None):
     PackWeights().run(module)
     values = values or list(operations(module)[-1].operands)
     with module.context:
-        assert all(map(is_constant, values))
+        assert all(map(is_weight, values))
         weights = WeightTable(values, folder and Model(b"", "", path=folder / "model"), reserved)
     manifest = Manifest("gfx942", {}, 0, {}, (), weights.parameter_types, tuple(weights.steps))
     validate(manifest, {name: TensorType.of(x) for name, x in weights.literals.items()})
@@ -79,7 +80,7 @@ def test_left_to_the_gpu(case):
     module = build(UNPACKED[case], "4xf32")
     PackWeights().run(module)
     assert len(kernel_ops(module)) == 1
-    assert not is_constant(operations(module)[-1].operands[0])
+    assert not is_weight(operations(module)[-1].operands[0])
 
 
 def test_growth_is_limited_over_a_whole_chain():

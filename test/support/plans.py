@@ -77,7 +77,7 @@ class Planned:
             for kernel in self.kernels:
                 buffers = (*kernel.arguments, *kernel.outputs)
                 moved = cost.Work(sum(mlir.type_of(x.handle).bytes for x in buffers))
-                work = sum((work_of(member.view) for member in kernel.members), moved)
+                work = sum((work_of(member.op) for member in kernel.members), moved)
                 total += cost.seconds(work, typical_gpu(self.arch))
         return total
 
@@ -107,7 +107,7 @@ def legal(module, arch="gfx942"):
 
 
 def is_core(node):
-    return bool(node.view.definition.product or shared_rows(node.view))
+    return bool(node.op.definition.product or shared_rows(node.op))
 
 
 def check_reasons(found):
@@ -123,7 +123,7 @@ def check_reasons(found):
     for producer, consumer in found.graph.edges():
         reason = found.plan.unfused.get((producer, consumer))
         edge = f"{producer.name} -> {consumer.name}: {reason}"
-        if not producer.view or not consumer.view:
+        if not producer.op or not consumer.op:
             assert reason is Reason.UNSUPPORTED, edge
         elif not homes[consumer]:
             assert reason is Reason.ALIAS or not consumer.is_reshape, edge

@@ -9,6 +9,7 @@ from functools import cached_property
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.graph import OpGraph, OpNode
 from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import KernelKind
@@ -21,14 +22,14 @@ LONGEST_SERIAL_ROW = 8
 """One thread reduces a row this short by itself, inside whatever kernel the op is in."""
 
 
-@dataclass(frozen=True, eq=False)
-class Member:
-    op: Op
-    results: Sequence[ir.Value]
+class Member(OpNode):
+    """An op in a kernel, which always has a view."""
 
-    @property
-    def operation(self) -> ir.Operation:
-        return self.results[0].owner
+    op: Op
+
+    def __init__(self, operation: ir.Operation, op: Op) -> None:
+        super().__init__(operation)
+        self.op = op
 
     @property
     def check(self) -> int | None:
@@ -65,21 +66,17 @@ class KernelGraph:
             raise mlir.error_at(function.location, "a kernel must have exactly one block")
         block = mlir.body_of(function)
         results = list(block.operations[len(block.operations) - 1].operands)
-        found: dict[ir.Value, Member] = {}
+        found: dict[OpNode, Member] = {}
+        sources = OpGraph(block).sources
 
-        def inputs(value: ir.Value) -> list[ir.Value]:
-            operation = mlir.defining_op(value)
-            if operation is None or operation.name in constants.EMPTY_OPS:
+        def producers(node: OpNode) -> list[OpNode]:
+            if node.is_constant or node.is_empty:
                 return []
-            if operation.name in constants.CONSTANT_OPS:
-                return []
-            if value not in found:
-                member = Member(table.view(operation), list(operation.results))
-                found.update(dict.fromkeys(member.results, member))
-            return found[value].op.data_inputs()
+            found[node] = Member(node.operation, table.view(node.operation))
+            return sources(found[node].op.data_inputs())
 
-        members = [found[value] for value in bottom_up(results, inputs) if value in found]
-        graph = KernelGraph(list(dict.fromkeys(members)), list(block.arguments), results)
+        members = [found[node] for node in bottom_up(sources(results), producers) if node in found]
+        graph = KernelGraph(members, list(block.arguments), results)
         for tensor in (*graph.argument_types, *graph.result_types):
             if not tensor.is_static:
                 raise mlir.error_at(function.location, f"a kernel cannot take or give {tensor}")

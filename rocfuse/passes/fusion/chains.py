@@ -50,9 +50,9 @@ def _only_moves_data(op: Op) -> bool:
 
 class _Chains:
     def __init__(self, graph: Graph) -> None:
-        self._nodes = [node for node in graph.nodes if node.view]
-        self._chained = {n for n in self._nodes if n.view and Trait.CHAINED in n.view.traits}
-        self._fusible = {n for n in self._nodes if n.view and _is_fusible(n.view)}
+        self._nodes = [node for node in graph.nodes if node.op]
+        self._chained = {n for n in self._nodes if n.op and Trait.CHAINED in n.op.traits}
+        self._fusible = {n for n in self._nodes if n.op and _is_fusible(n.op)}
         self._step: dict[FusionNode, FusionNode] = {}
         self._head_of: dict[FusionNode, FusionNode] = {}
         self._chains: dict[FusionNode, list[FusionNode]] = {}
@@ -64,7 +64,7 @@ class _Chains:
         self._only_copies = {
             head
             for head, chain in self._chains.items()
-            if all(node.view and _only_moves_data(node.view) for node in chain)
+            if all(node.op and _only_moves_data(node.op) for node in chain)
         }
 
     def groups(self) -> list[Group]:
@@ -75,12 +75,12 @@ class _Chains:
         head = self._head_of.get(producer)
         if head and head is self._head_of.get(consumer):
             return Reason.ONLY_COPIES if head in self._only_copies else None
-        if not producer.view or not consumer.view:
+        if not producer.op or not consumer.op:
             return Reason.UNSUPPORTED
         if consumer.is_reshape:
             return Reason.ALIAS
         if consumer not in self._fusible:
-            return Reason.ILLEGAL if _is_step(consumer.view) else Reason.NOT_POINTWISE
+            return Reason.ILLEGAL if _is_step(consumer.op) else Reason.NOT_POINTWISE
         if producer.is_reshape:
             return Reason.ALIAS
         if not head:
@@ -90,7 +90,7 @@ class _Chains:
     def _find_steps(self) -> None:
         """Find each op's successor in a chain. A chain enters a reshape only if it can go on."""
         for node in reversed(self._nodes):
-            result = node.results[0]
+            result = node.outputs[0]
             if len(result.users) != 1:
                 continue
             [user] = result.users
@@ -103,7 +103,7 @@ class _Chains:
         anchors, others = [], []
         reached: set[FusionNode] = set()
         for node in self._nodes:
-            if node in self._chained and node.view and node.view.kind is Kind.CONTRACTION:
+            if node in self._chained and node.op and node.op.kind is Kind.CONTRACTION:
                 anchors.append(node)
             elif node not in reached:
                 if node not in self._fusible or node.name == "hip.transpose":

@@ -14,7 +14,7 @@ def plan_nothing(graph: Graph) -> Plan:
 def complete(graph: Graph, plan: Plan) -> Plan:
     """Give each op that `plan` leaves out a kernel, except reshapes, which stay as aliases."""
     grouped = {node for group in plan.groups for node in group.nodes}
-    rest = [n for n in graph.nodes if n.view and n not in grouped and not n.is_reshape]
+    rest = [n for n in graph.nodes if n.op and n not in grouped and not n.is_reshape]
     plan = replace(plan, groups=[*plan.groups, *(Group([node]) for node in rest)])
     return replace(plan, copies=_results_to_copy(graph, plan))
 
@@ -27,7 +27,7 @@ def _results_to_copy(graph: Graph, plan: Plan) -> list[int]:
     buffer_of: dict[FusionValue, FusionValue] = {}
     for node in graph.nodes:
         if node.is_reshape and not providers.get(node):
-            buffer_of[node.results[0]] = buffer_of.get(node.inputs[0], node.inputs[0])
+            buffer_of[node.outputs[0]] = buffer_of.get(node.inputs[0], node.inputs[0])
 
     copies, returned = [], set()
     for number, value in enumerate(graph.terminator.operands):

@@ -56,7 +56,7 @@ class HipEpConvention(Convention):
     def clones(self, producer: FusionNode) -> bool:
         if producer.name != "hip.constant" or "value" not in producer.operation.attributes:
             return False
-        return mlir.type_of(producer.results[0].handle).rank == 0
+        return mlir.type_of(producer.results[0]).rank == 0
 
     def declare(
         self, kernels: Sequence[FusedKernel], caller: ir.Operation
@@ -72,9 +72,9 @@ class NativeConvention(Convention):
     takes_rank_0 = True
 
     def clones(self, producer: FusionNode) -> bool:
-        if producer.name in constants.CONSTANT_OPS:
-            return constants.literal(producer.results[0].handle) is not None
-        return producer.name in constants.EMPTY_OPS
+        if producer.is_constant:
+            return constants.literal(producer.results[0]) is not None
+        return producer.is_empty
 
     def declare(
         self, kernels: Sequence[FusedKernel], caller: ir.Operation
@@ -86,9 +86,9 @@ class NativeConvention(Convention):
 def _summary(kernel: FusedKernel) -> str:
     """The names of a kernel's main ops, in order: `conv_add_max`."""
     kinds = {
-        node.name.rpartition(".")[2]: node.view.kind
+        node.name.rpartition(".")[2]: node.op.kind
         for node in kernel.members
-        if node.view and not node.is_reshape
+        if node.op and not node.is_reshape
     }
     by_weight = sorted(kinds, key=lambda name: kinds[name] in _LIGHT)
     return "_".join(name for name in kinds if name in by_weight[:_MOST_OPS_IN_A_NAME]) or "copy"
@@ -97,14 +97,10 @@ def _summary(kernel: FusedKernel) -> str:
 def _symbols_in(module: ir.Operation) -> set[str]:
     """Includes the names of compiled kernels, which live on in their dispatches alone."""
     symbols = set()
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
+    for op in mlir.ops_within(module):
         attributes = op.attributes
         if "sym_name" in attributes and isinstance(attributes["sym_name"], ir.StringAttr):
             symbols.add(dispatch.symbol(op))
         elif "kernel" in attributes and dispatch.is_dispatch(op):
             symbols.add(dispatch.callee(op))
-        return ir.WalkResult.ADVANCE
-
-    module.walk(visit)
     return symbols

@@ -59,11 +59,11 @@ class Catalogue:
         return SourceGraph(self.fingerprint, ops, self._outputs, tuple(groups), *origins)
 
     def _describe(self, node: FusionNode, id: str) -> SourceOp:
-        if node.view:
-            kind, inputs = "reshape" if node.is_reshape else node.view.kind.value, node.inputs
+        if node.op:
+            kind, inputs = "reshape" if node.is_reshape else node.op.kind.value, node.inputs
         else:
             kind, inputs = "opaque", [*node.operands, *node.captures]
-        type = ", ".join(map(self._type, node.results))
+        type = ", ".join(map(self._type, node.outputs))
         return SourceOp(
             id,
             node.name,
@@ -93,7 +93,7 @@ class Catalogue:
         """Hash what the ops compute. No plan depends on locations or weights, so they are out."""
         digest = hashlib.sha256(repr(self._outputs).encode())
         for node, op in self.ops.items():
-            details = _as_planned(node.view, op.inputs) if node.view else (op.inputs, None)
+            details = _as_planned(node.op, op.inputs) if node.op else (op.inputs, None)
             digest.update(repr((op.name, op.type, *details)).encode())
         return digest.hexdigest()[:32]
 
@@ -157,8 +157,8 @@ class Decisions:
             if edge in unfused
         )
         for node, given in ops.items():
-            if not node.is_pure and node.results and dispatch.is_dispatch(node.operation):
-                self.origins[node.results[0].handle] = Origin((given.id,), (given.id,))
+            if not node.is_pure and node.outputs and dispatch.is_dispatch(node.operation):
+                self.origins[node.results[0]] = Origin((given.id,), (given.id,))
         for op in mlir.ops_in(catalogue.graph.terminator.operation.block):
             if dispatch.is_dispatch(op) and (kernel := kernels.get(dispatch.callee(op))):
                 self.origins[op.results[0]] = Origin(

@@ -1,4 +1,4 @@
-"""A block's def-use graph in plain Python, read once so that planning never calls the bindings."""
+"""A block's nodes with all their edges, read once so that planning never calls the bindings."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Definition, Op
+from rocfuse.dialects.graph import OpNode
 from rocfuse.mlir import ir
 
-DEFAULT_FUNCTIONS = ("main_graph",)
-_SOURCES = (*constants.EMPTY_OPS, *constants.CONSTANT_OPS)
+DEFAULT_FUNCTIONS = (dispatch.ENTRY,)
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -27,21 +27,11 @@ class FusionValue:
     """There is one entry for each live use, so `mul(t, t)` is listed twice."""
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class FusionNode:
-    index: int
-    """The op's position in the block."""
-    operation: ir.Operation
-    name: str
-    location: ir.Location
-    operands: list[FusionValue]
-    results: Sequence[FusionValue] = ()
+class FusionNode(OpNode):
+    op: Op | None = None
+    """It is present exactly if the op can be a member of a group."""
     captures: Sequence[FusionValue] = ()
     """The block's values that its regions use; for a terminator, also those other blocks use."""
-    is_pure: bool = False
-    """Whether it may be moved or erased. All other ops keep their order."""
-    view: Op | None = None
-    """Present exactly if the op can be a member of a group."""
 
     # The operands of an op that has a view, by role.
     context: FusionValue | None = None
@@ -50,20 +40,21 @@ class FusionNode:
     """Read by the compiler, as axes are, and not by the kernel."""
     destinations: Sequence[FusionValue] = ()
 
+    def __init__(self, operation: ir.Operation, index: int, operands: list[FusionValue]) -> None:
+        super().__init__(operation)
+        self.index, self.location, self.operands = index, operation.location, operands
+        self.outputs = [FusionValue(handle, handle.type, self) for handle in self.results]
+        is_known = self.is_constant or self.is_empty or self.name in table.TABLE
+        # An op on memrefs has no results, and writes its destination.
+        self.is_pure = is_known and bool(self.results) and not len(operation.regions)
+        """Whether it may be moved or erased. All other ops keep their order."""
+
     @property
     def is_source(self) -> bool:
-        """A constant, a destination, packed weights or a shape: nothing that a GPU computes."""
-        if self.view is not None or not self.is_pure:
+        """Whether it is a constant, a destination, packed weights or a shape."""
+        if self.op is not None or not self.is_pure:
             return False
-        return self.name in _SOURCES or self.name == constants.EXTENTS or self.is_packed
-
-    @property
-    def is_packed(self) -> bool:
-        return dispatch.PACKED in self.operation.attributes
-
-    @property
-    def is_reshape(self) -> bool:
-        return self.view is not None and self.view.definition.is_reshape
+        return self.is_constant or self.is_empty or self.name == constants.EXTENTS or self.is_packed
 
 
 class Graph:
@@ -84,7 +75,7 @@ class Graph:
         self.dead: list[FusionNode] = []
         viewer = _Viewer(symbols)
         for node in reversed(everything):
-            if node.is_pure and not any(result.users for result in node.results):
+            if node.is_pure and not any(result.users for result in node.outputs):
                 self.dead.append(node)
                 continue
             self.nodes.append(node)
@@ -101,9 +92,9 @@ class Graph:
     def edges(self) -> Iterator[tuple[FusionNode, FusionNode]]:
         """Yield each producer-consumer edge of a computed value where either op could be fused."""
         for consumer in self.nodes[:-1]:
-            read = consumer.inputs if consumer.view else (*consumer.operands, *consumer.captures)
+            read = consumer.inputs if consumer.op else (*consumer.operands, *consumer.captures)
             for producer in dict.fromkeys(value.producer for value in read):
-                if producer and (producer.view or (consumer.view and not producer.is_source)):
+                if producer and (producer.op or (consumer.op and not producer.is_source)):
                     yield producer, consumer
 
     def _value(self, handle: ir.Value) -> FusionValue:
@@ -113,28 +104,20 @@ class Graph:
         return value
 
     def _read(self, index: int, op: ir.Operation) -> FusionNode:
-        node = FusionNode(index, op, op.name, op.location, [self._value(x) for x in op.operands])
-        node.results = [FusionValue(handle, handle.type, node) for handle in op.results]
+        node = FusionNode(op, index, [self._value(x) for x in op.operands])
         if len(op.regions):
-            used = (x for inner in _nested_in(op) for x in inner.operands)
+            nested = mlir.ops_within(op, ir.WalkOrder.POST_ORDER)[:-1]
+            used = (x for inner in nested for x in inner.operands)
             node.captures = [self._values[x] for x in used if x in self._values]
-        elif node.results:  # an op on memrefs has none, and writes its destination
-            node.is_pure = node.name in _SOURCES or node.name in table.TABLE
-        for result in node.results:
-            self._values[result.handle] = result
+        self._values.update(zip(node.results, node.outputs))
         return node
 
 
 def graphs_in(module: ir.Operation, names: Sequence[str], symbols: bool = True) -> Iterator[Graph]:
     """A graph for each block of the named functions, each read after the last was dealt with."""
-    functions = {dispatch.symbol(op): op for op in dispatch.functions_in(module)}
-    for name in names:
-        if name not in functions and tuple(names) != DEFAULT_FUNCTIONS:
-            raise mlir.error_at(module.location, f"there is no function named '{name}'")
-    for name, function in functions.items():
-        if name in names and not dispatch.is_kernel(function):
-            for block in function.regions[0].blocks:
-                yield Graph(function, mlir.ops_in(block), symbols)
+    for function in dispatch.chosen_functions(module, names) if names else ():
+        for block in function.regions[0].blocks:
+            yield Graph(function, mlir.ops_in(block), symbols)
 
 
 @contextmanager
@@ -157,14 +140,14 @@ class _Viewer:
         self._seen: dict[Hashable, Op | None] = {}
 
     def attach(self, node: FusionNode, row: Definition) -> None:
-        given, outs = node.operands, len(node.results)
+        given, outs = node.operands, len(node.outputs)
         if row.has_context:
             given = given[1:-outs]
         has_static_inputs = "!" in "".join(row.inputs)
         view = table.try_view(node.operation) if has_static_inputs else self._like(node, row, given)
         if view is None or (not self._symbols and view.is_symbolic) or _is_only_a_shape(node):
             return
-        node.view, node.inputs = view, given
+        node.op, node.inputs = view, given
         if row.has_context:
             node.context, node.destinations = node.operands[0], node.operands[-outs:]
         if has_static_inputs:
@@ -176,8 +159,8 @@ class _Viewer:
         """The view of an op that is decided by its types and attributes alone."""
         present = node.operation.attributes
         attributes = [present.get(name) for name in (*row.attributes, table.SEGMENTS)]
-        types = [value.type for value in (*node.operands, *node.results)]
-        key = (node.name, len(node.results), tuple(present), *attributes, *types)
+        types = [value.type for value in (*node.operands, *node.outputs)]
+        key = (node.name, len(node.outputs), tuple(present), *attributes, *types)
         if (view := self._seen.get(key)) is None:
             view = self._seen[key] = table.try_view(node.operation)
             return view
@@ -188,26 +171,15 @@ class _Viewer:
 
 def _is_only_a_shape(node: FusionNode) -> bool:
     """Whether the op gives extents that only the compiler reads. Its users have their views."""
-    value = node.results[0]
+    value = node.outputs[0]
     return node.name == constants.EXTENTS and all(
         value in user.static_inputs and value not in user.inputs for user in value.users
     )
 
 
-def _nested_in(op: ir.Operation) -> list[ir.Operation]:
-    found = []
-
-    def visit(inner: ir.Operation) -> ir.WalkResult:
-        found.append(inner)
-        return ir.WalkResult.ADVANCE
-
-    op.walk(visit)
-    return found[:-1]
-
-
 def _capture_for_other_blocks(nodes: Sequence[FusionNode]) -> None:
     """Other blocks run after the terminator, so their uses count as its own."""
     local = Counter(value for node in nodes for value in (*node.operands, *node.captures))
-    results = (result for node in nodes for result in node.results)
+    results = (result for node in nodes for result in node.outputs)
     escaping = [value for value in results if len(list(value.handle.uses)) > local[value]]
     nodes[-1].captures = [*nodes[-1].captures, *escaping]

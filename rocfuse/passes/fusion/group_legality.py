@@ -78,12 +78,12 @@ def _views(kernel: FusedKernel) -> dict[FusionNode, Op]:
 
     roots = inside(output.producer for output in kernel.outputs)
     nodes = bottom_up(roots, lambda node: inside(value.producer for value in node.inputs))
-    return {node: node.view for node in nodes if node.view}
+    return {node: node.op for node in nodes if node.op}
 
 
 def _graph(kernel: FusedKernel, views: dict[FusionNode, Op]) -> KernelGraph:
     return KernelGraph(
-        [Member(op, [result.handle for result in node.results]) for node, op in views.items()],
+        [Member(node.operation, op) for node, op in views.items()],
         [argument.handle for argument in kernel.arguments],
         [output.handle for output in kernel.outputs],
     )

@@ -41,8 +41,7 @@ class FusedKernel:
                     self.body.add(value.producer)
                     [value] = value.producer.inputs
                 if not self._has(value):
-                    name = value.producer and value.producer.name
-                    self._take(value, name in constants.EMPTY_OPS)
+                    self._take(value, value.producer is not None and value.producer.is_empty)
 
     def _has(self, value: FusionValue) -> bool:
         return value in self.arguments or value.producer in self.body
@@ -57,7 +56,7 @@ class FusedKernel:
 def _is_inline_constant(node: FusionNode) -> bool:
     if node.name == constants.EXTENTS:
         return True
-    return node.name in constants.CONSTANT_OPS and "value" in node.operation.attributes
+    return node.is_constant and "value" in node.operation.attributes
 
 
 def _can_follow(producer: FusionNode) -> bool:
@@ -65,5 +64,5 @@ def _can_follow(producer: FusionNode) -> bool:
 
     One of a rank-0 buffer does not, since that would arrive with rank 1.
     """
-    is_view = producer.view is not None and len(producer.operands) == 1
+    is_view = producer.op is not None and len(producer.operands) == 1
     return is_view and mlir.type_of(producer.operands[0].handle).rank > 0

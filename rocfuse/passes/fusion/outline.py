@@ -155,7 +155,7 @@ class _Outliner:
                 slots = op.operands
                 for number, operand in enumerate(operands):
                     slots[number] = operand
-                inside.update(zip(node.results, op.results))
+                inside.update(zip(node.outputs, op.results))
         end.erase()
         mlir.create("func.return", [inside[output] for output in kernel.outputs])
 
@@ -163,17 +163,17 @@ class _Outliner:
         self, node: FusionNode, context: ir.Value, inside: dict[FusionValue, ir.Value]
     ) -> list[ir.Value]:
         """What stands for each of `node`'s operands in a kernel."""
-        inputs = node.operands[1 : -len(node.results)] if node.context else node.operands
+        inputs = node.operands[1 : -len(node.outputs)] if node.context else node.operands
         operands = [inside[x] if x in inside else _result_shape(node) for x in inputs]
         if not node.context:
             return operands
         if self._convention.keeps_destinations:
             return [context, *operands, *(inside[value] for value in node.destinations)]
-        fresh = [constants.empty(result.type) for result in node.results]
+        fresh = [constants.empty(result.type) for result in node.outputs]
         return [context, *operands, *fresh]
 
 
 def _result_shape(node: FusionNode) -> ir.Value:
     """For a static input that is no constant: in an op with a view, that can only be its shape."""
-    assert node.view and len(node.static_inputs) == 1
-    return Builder(None).integers(node.view.result.shape)
+    assert node.op and len(node.static_inputs) == 1
+    return Builder(None).integers(node.op.result.shape)

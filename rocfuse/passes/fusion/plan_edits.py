@@ -53,7 +53,7 @@ def way_through(
 
 def _has_core(node: FusionNode) -> bool:
     """Whether a kernel has to be built around it."""
-    op = node.view
+    op = node.op
     return op is not None and bool(
         op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or shared_rows(op)
     )
@@ -64,7 +64,7 @@ def _readers(node: FusionNode) -> list[FusionNode]:
 
     def users(of: FusionNode) -> list[FusionNode]:
         is_open = of is node or of.is_reshape
-        return [user for result in of.results for user in result.users] if is_open else []
+        return [user for result in of.outputs for user in result.users] if is_open else []
 
     found = (x for x in bottom_up([node], users) if x is not node and not x.is_reshape)
     return sorted(found, key=lambda x: x.index)
@@ -74,7 +74,7 @@ class Grouping:
     def __init__(self, catalogue: Catalogue, drafts: list[Draft]) -> None:
         self._graph, self._id, self._ops = catalogue.graph, catalogue.id, catalogue.ops
         listed = {node for draft in drafts for node in draft.ops}
-        rest = (n for n in self._graph.nodes if n.view and not n.is_reshape and n not in listed)
+        rest = (n for n in self._graph.nodes if n.op and not n.is_reshape and n not in listed)
         self._drafts = [*drafts, *(Draft({node}, {node}) for node in rest)]
 
     def having(self, node: FusionNode) -> list[Draft]:
@@ -152,7 +152,7 @@ class Grouping:
         computing = (draft for draft in self._drafts if not all(n.is_reshape for n in draft.ops))
         homes = {node: draft for draft in computing for node in draft.stored}
         for node in self._graph.nodes:
-            if node.view and not node.is_reshape and node not in homes:
+            if node.op and not node.is_reshape and node not in homes:
                 homes[node] = Draft({node}, {node})
 
         steps_of: dict[FusionNode, dict[_Step, None]] = defaultdict(dict)
@@ -209,7 +209,7 @@ def _late_part(draft: Draft, producer: FusionNode, consumer: FusionNode) -> set[
     """`consumer`, what follows from it, and what is in the group for their sake alone."""
 
     def users(node: FusionNode) -> set[FusionNode]:
-        return {user for result in node.results for user in result.users} & draft.ops
+        return {user for result in node.outputs for user in result.users} & draft.ops
 
     late = set(bottom_up([consumer], users))
     for node in sorted(draft.ops - late - {producer}, key=lambda node: -node.index):

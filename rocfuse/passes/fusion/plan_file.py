@@ -135,7 +135,7 @@ class _Replay:
         return self._compilable(self._nodes[id])
 
     def _compilable(self, node: FusionNode) -> FusionNode:
-        if node.view is None:
+        if node.op is None:
             raise Error(f"{self._id(node)} is an op that cannot be compiled, so it has no group")
         return node
 
@@ -176,7 +176,7 @@ class _Replay:
                 return None
             if (producer, consumer) in self._forbidden:
                 return Edit.FORBIDDEN
-            if not producer.view or not consumer.view:
+            if not producer.op or not consumer.op:
                 return Reason.UNSUPPORTED
             return Edit.PLAN_FILE if homes[consumer] else Reason.ALIAS
 

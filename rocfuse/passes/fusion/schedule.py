@@ -46,13 +46,13 @@ class Schedule:
         node = output.producer
         if not self._convention.keeps_destinations or node is None or not node.destinations:
             return None
-        return node.destinations[node.results.index(output)]
+        return node.destinations[node.outputs.index(output)]
 
     def _kernel(self, number: int, group: Group) -> FusedKernel:
         body = set(group.nodes)
         kernel = FusedKernel(number, sorted(body, key=_place), body)
         for member in kernel.members:
-            if member.view is None:
+            if member.op is None:
                 raise mlir.error_at(member.location, f"'{member.name}' op cannot be in a kernel")
             kernel.take_inputs(member.inputs, self._clones)
         if self._convention.keeps_destinations:
@@ -127,7 +127,7 @@ class Schedule:
             message = f"a group has several outputs, but '{self._convention.dispatch_op}' has one"
             raise mlir.error_at(kernel.members[0].location, message)
         needed = set(kernel.outputs)
-        kernel.outputs = [x for member in kernel.members for x in member.results if x in needed]
+        kernel.outputs = [x for member in kernel.members for x in member.outputs if x in needed]
 
 
 def _place(node: FusionNode) -> int:

@@ -22,8 +22,8 @@ def without_wide_concats(graph: Graph) -> Graph:
 
 
 def _split(node: FusionNode) -> None:
-    assert node.view is not None
-    axis, build = node.view["dim"], Builder(None)
+    assert node.op is not None
+    axis, build = node.op["dim"], Builder(None)
     parts: Sequence[ir.Value] = list(node.operation.operands)
     with ir.InsertionPoint(node.operation), node.location:
         while len(parts) > 1:

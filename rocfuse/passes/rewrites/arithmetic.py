@@ -7,12 +7,13 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.graph import fixed_contents
 from rocfuse.dialects.ops.pointwise import MUST_FIT, ONNX_BOOL
 from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites import replay
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.runtime.format import packing
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import possibly

@@ -1,9 +1,10 @@
 """Folds a batch norm into the convolution before it."""
 
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import has_one_use
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph
 
 
 @rule("hip.batch_norm")

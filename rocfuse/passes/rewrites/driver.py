@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cmp_to_key
 
-from rocfuse.dialects import constants, dispatch
-from rocfuse.dialects.constants import EMPTY_OPS
+from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import OpNode
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.support.traversal import bottom_up
 
 Rewrite = Callable[[RewriteGraph, Op], ir.Value | None]
@@ -43,13 +43,11 @@ class _Sweep:
         for each in rules:
             for root in each.roots:
                 self.rewrites[root].append(each.rewrite)
-        self.visited: dict[RewriteNode, Hashable] = {}
-        self.by_key: dict[Hashable, RewriteNode] = {}
+        self.visited: dict[OpNode, Hashable] = {}
+        self.by_key: dict[Hashable, OpNode] = {}
 
     def run(self) -> None:
-        pending = [node for node in self.graph.remove_dead_code() if node.name not in EMPTY_OPS][
-            ::-1
-        ]
+        pending = [node for node in reversed(self.graph.remove_dead_code()) if not node.is_empty]
         while pending:
             node = pending.pop()
             if (values := self._visit(node)) is None:
@@ -62,9 +60,9 @@ class _Sweep:
             pending += sorted(built, key=cmp_to_key(_compare_places), reverse=True)
             self._erase(node)
 
-    def _visit(self, node: RewriteNode) -> list[ir.Value] | None:
+    def _visit(self, node: OpNode) -> list[ir.Value] | None:
         """What replaces the op's results, if anything does."""
-        op = None if dispatch.PACKED in node.operation.attributes else node.op
+        op = None if node.is_packed else node.op
         key = _constant_key(node) if op is None else _key(op)
         if key in self.by_key:
             return self.by_key[key].results
@@ -78,11 +76,11 @@ class _Sweep:
             self.by_key[key] = node
         return None
 
-    def _new(self, values: Iterable[ir.Value]) -> list[RewriteNode]:
+    def _new(self, values: Iterable[ir.Value]) -> list[OpNode]:
         sources = self.graph.sources(values)
-        return [n for n in sources if n not in self.visited and n.name not in EMPTY_OPS]
+        return [n for n in sources if n not in self.visited and not n.is_empty]
 
-    def _erase(self, root: RewriteNode) -> None:
+    def _erase(self, root: OpNode) -> None:
         """Erase an op and all that only it used now, so that later rules count users correctly."""
         dead = [root]
         while dead:
@@ -93,7 +91,7 @@ class _Sweep:
             dead += (source for source in sources if source.is_dead)
 
 
-def _compare_places(a: RewriteNode, b: RewriteNode) -> int:
+def _compare_places(a: OpNode, b: OpNode) -> int:
     return -1 if a.operation.is_before_in_block(b.operation) else 1
 
 
@@ -102,7 +100,7 @@ def _key(op: Op) -> Hashable:
     return op.name, tuple(op.inputs), repr(op.attributes), tuple(op.result_types)
 
 
-def _constant_key(node: RewriteNode) -> Hashable:
+def _constant_key(node: OpNode) -> Hashable:
     """MLIR has already made equal `dense<>` attributes one."""
     if not node.is_constant or "value" not in node.operation.attributes:
         return None

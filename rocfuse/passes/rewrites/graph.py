@@ -1,152 +1,29 @@
-"""A function's body as a dataflow graph, and the base of the passes that rewrite one."""
+"""A function's body as a graph that can be changed, and the base of the passes that rewrite one."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.builder import Builder, context_of
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import OpGraph, OpNode
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import leftovers
 from rocfuse.passes.infra.base import Pass
 from rocfuse.support.errors import Error
-from rocfuse.types.arrays import compact
-from rocfuse.types.datatypes import Array
-
-RESHAPES = frozenset(name for name, row in table.TABLE.items() if row.is_reshape)
 
 
-def is_constant(value: ir.Value) -> bool:
-    """Whether `value` is a constant, or is packed: made from constants when weights are loaded."""
-    operation = mlir.defining_op(value)
-    return operation is not None and (
-        operation.name in constants.CONSTANT_OPS or dispatch.PACKED in operation.attributes
-    )
-
-
-def fixed_contents(value: ir.Value | None) -> Array | None:
-    """A constant's contents, unless it is a parameter and so may be bound anew."""
-    operation = constants.constant_op(value)
-    if operation is None or constants.parameter_name(operation) is not None:
-        return None
-    with suppress(Error):  # a resource that was elided; only compiling needs its data
-        return constants.inline_value(value)
-    return None
-
-
-def has_one_use(value: ir.Value) -> bool:
-    return len(list(islice(value.uses, 2))) == 1
-
-
-class RewriteNode:
-    """An op's identity, and what has been found out about it.
-
-    An `ir.Operation` will not do as a key: its hash changes with its operands and types.
-    """
-
-    def __init__(self, operation: ir.Operation) -> None:
-        self.operation = operation
-        self.name: str = operation.name
-        self.results: list[ir.Value] = list(operation.results)
-        self.is_constant = self.name in constants.CONSTANT_OPS
-        self.is_static: bool | None = True if self.is_constant else None
-
-    @cached_property
-    def op(self) -> Op | None:
-        return table.try_view(self.operation)
-
-    def forget_view(self) -> None:
-        vars(self).pop("op", None)
-
-    @cached_property
-    def number(self) -> float | None:
-        return _filling(fixed_contents(self.results[0])) if self.is_constant else None
-
-    @property
-    def is_dead(self) -> bool:
-        if any(next(result.uses, None) is not None for result in self.results):
-            return False
-        return self.is_constant or self.name in constants.EMPTY_OPS or self.op is not None
-
-
-class RewriteGraph:
-    """The ops at the top level of a function."""
-
+class RewriteGraph(OpGraph):
     def __init__(self, block: ir.Block, context: ir.Value) -> None:
-        self.block = block
+        super().__init__(block)
         self.build = Builder(context)
-        self._nodes: dict[ir.Value, RewriteNode | None] = {}
-
-    def nodes(self) -> list[RewriteNode]:
-        """The nodes in block order."""
-        return list(map(self._node_for, mlir.ops_in(self.block)))
-
-    def node(self, value: ir.Value) -> RewriteNode | None:
-        """The op that gives `value`; None for an argument."""
-        if value not in self._nodes:
-            operation = mlir.defining_op(value)
-            self._nodes[value] = None if operation is None else self._node_for(operation)
-        return self._nodes[value]
-
-    def sources(self, values: Iterable[ir.Value]) -> list[RewriteNode]:
-        return list(filter(None, map(self.node, values)))
-
-    def users(self, value: ir.Value) -> list[RewriteNode]:
-        """List one node for each use, including uses inside regions."""
-        return [self._node_for(use.owner.operation) for use in value.uses]
-
-    def _node_for(self, operation: ir.Operation) -> RewriteNode:
-        results = operation.results
-        node = self._nodes.get(results[0]) if len(results) else None
-        if node is None:
-            node = RewriteNode(operation)
-            self._nodes.update(dict.fromkeys(node.results, node))
-        return node
-
-    def producer(self, value: ir.Value | None, *names: str) -> Op | None:
-        """The op whose only result is `value`, if it has one of `names`."""
-        node = None if value is None else self.node(value)
-        return node.op if node and node.name in names and len(node.results) == 1 else None
-
-    def definition(self, value: ir.Value) -> Op | None:
-        """The op whose only result is `value`, whatever its name."""
-        node = self.node(value)
-        return node.op if node and len(node.results) == 1 else None
-
-    def number(self, value: ir.Value | None) -> float | None:
-        """The number that fills `value`, a constant that is no parameter or a broadcast of one."""
-        if expand := self.producer(value, "hip.expand"):
-            value = expand.inputs[0]
-        node = None if value is None else self.node(value)
-        return node.number if node else None
-
-    def is_constant(self, value: ir.Value) -> bool:
-        node = self.node(value)
-        return node is not None and node.is_constant
-
-    def is_static(self, value: ir.Value) -> bool:
-        """Whether `value` is computed from constants and extents alone."""
-        root = self.node(value)
-        pending = [root] if root and root.is_static is None else []
-        while pending:
-            node = pending[-1]
-            sources = list(map(self.node, node.op.data_inputs())) if node.op else [None]
-            if any(source is None or source.is_static is False for source in sources):
-                pending.pop().is_static = False
-            elif unknown := [source for source in sources if source and source.is_static is None]:
-                pending += unknown
-            else:
-                pending.pop().is_static = True
-        return bool(root and root.is_static)
 
     @contextmanager
-    def before(self, node: RewriteNode) -> Iterator[None]:
+    def before(self, node: OpNode) -> Iterator[None]:
         """Build in front of `node`, at its location."""
         with ir.InsertionPoint(node.operation), node.operation.location:
             yield
@@ -164,13 +41,13 @@ class RewriteGraph:
             user.forget_view()
         old.replace_all_uses_with(new)
 
-    def erase(self, node: RewriteNode) -> None:
+    def erase(self, node: OpNode) -> None:
         # A later value may be given the same address.
         for result in node.results:
             del self._nodes[result]
         node.operation.erase()
 
-    def remove_dead_code(self) -> list[RewriteNode]:
+    def remove_dead_code(self) -> list[OpNode]:
         """Returns the ops that are left, in order."""
         alive = []
         for node in reversed(self.nodes()):
@@ -179,14 +56,6 @@ class RewriteGraph:
             else:
                 alive.append(node)
         return alive[::-1]
-
-
-def _filling(array: Array | None) -> float | None:
-    if array is None or array.size == 0:
-        return None
-    bits = compact(array).view(f"u{array.itemsize}").reshape(-1)
-    is_uniform = bits[0] == bits[-1] and (bits == bits[0]).all()
-    return constants.first_element(array) if is_uniform else None
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import RESHAPES, fixed_contents
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import keeps_matrices, last_two_swapped
 from rocfuse.passes.rewrites.replay import pads_with_zeros
 from rocfuse.types.extents.symbolic import possibly

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import RESHAPES
 from rocfuse.elements.spaces import Rows
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import SIGNIFICANT_BITS
-from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.types.datatypes import DType, Shape
 from rocfuse.types.extents.symbolic import possibly, symbols_in
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from rocfuse import mlir
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import RESHAPES, has_one_use
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import (
     Statistic,
     aligned,

@@ -12,11 +12,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from rocfuse.dialects.definition import Kind, Op, Trait
+from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
-from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import either_order
 from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import Array, DType
@@ -43,12 +44,12 @@ class Hazard(enum.IntEnum):
 _MASK = (ATTENTION, 3)
 
 
-def narrowable(graph: RewriteGraph, dtype: DType) -> dict[RewriteNode, Op]:
+def narrowable(graph: RewriteGraph, dtype: DType) -> dict[OpNode, Op]:
     """The ops that should move from f32 to `dtype`, in order."""
     ops = {node: node.op for node in graph.nodes() if node.op}
     hazards = _Hazards(graph, dtype)
     sensitive = _needing_digits(graph, ops) | _masking(graph, ops)
-    chosen: dict[RewriteNode, Op] = {}
+    chosen: dict[OpNode, Op] = {}
     narrow: set[ir.Value] = set()
     for node, op in ops.items():
         is_safe = hazards.visit(node, op) and node not in sensitive
@@ -78,7 +79,7 @@ def f32_results(op: Op) -> list[int]:
     return [n for n, tensor in enumerate(results) if tensor.dtype is DType.F32]
 
 
-def _gains(graph: RewriteGraph, node: RewriteNode, op: Op, narrow: set[ir.Value]) -> bool:
+def _gains(graph: RewriteGraph, node: OpNode, op: Op, narrow: set[ir.Value]) -> bool:
     inputs = [op.inputs[n] for n in f32_inputs(op)]
     # Arithmetic on weights is done in f32, and rounded once at its end.
     if not inputs or graph.is_static(node.results[0]):
@@ -106,7 +107,7 @@ class _Hazards:
             self.known[value] = self._of_constant(contents)
         return self.known[value]
 
-    def visit(self, node: RewriteNode, op: Op) -> bool:
+    def visit(self, node: OpNode, op: Op) -> bool:
         """Note the hazards of the op's results, and say whether the op itself may be narrow."""
         inputs = {
             n: self.of(x)
@@ -143,7 +144,7 @@ class _Hazards:
         factor = op.attributes.get("alpha", op.attributes.get(SCALE, 1))
         return self._of_size(abs(factor)) if op.result.dtype is DType.F32 else Hazard.NONE
 
-    def _of_scaling(self, node: RewriteNode, op: Op) -> Hazard:
+    def _of_scaling(self, node: OpNode, op: Op) -> Hazard:
         """Literal factors that each fit may not fit together."""
         if op.name in ("hip.mul", "hip.div") and op.result.dtype is DType.F32:
             for x, other in either_order(op):
@@ -204,10 +205,10 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
     return Trait.ADDITIVE in op.traits or op.kind is Kind.VIEW
 
 
-def _needing_digits(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteNode]:
+def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
     """Sines, roundings and casts to integers, with the scalar code that leads to them."""
-    found: set[RewriteNode] = set()
-    wanted: set[RewriteNode] = set()
+    found: set[OpNode] = set()
+    wanted: set[OpNode] = set()
     for node, op in reversed(list(ops.items())):
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
         if Trait.NEEDS_DIGITS in op.traits or truncates or (node in wanted and _is_scalar_code(op)):
@@ -223,7 +224,7 @@ def _is_scalar_code(op: Op) -> bool:
     return op.kind in (Kind.POINTWISE, Kind.VIEW)
 
 
-def _masking(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteNode]:
+def _masking(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
     """The ops that take an input or a parameter into a softmax's scores, as it may be a mask."""
 
     def addends(op: Op) -> list[ir.Value]:
@@ -240,7 +241,7 @@ def _masking(graph: RewriteGraph, ops: Mapping[RewriteNode, Op]) -> set[RewriteN
         carries = op.traits & (Trait.ADDITIVE | Trait.LINEAR) or op.kind is Kind.VIEW
         if carries and any(map(is_opaque, addends(op))):
             opaque.add(node.results[0])
-    found: set[RewriteNode] = set()
+    found: set[OpNode] = set()
     for node, op in reversed(list(ops.items())):
         if op.name == ATTENTION and op.has(3) and op.inputs[3] in opaque:
             found.update(graph.sources(op.inputs[3:]))

@@ -7,10 +7,10 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op, Trait
+from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import RewriteNode
 from rocfuse.runtime.format.manifest import PackingStep
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import symbols_in
@@ -21,7 +21,7 @@ SMALL_ELEMENTS = 4096
 """An array of this size is packed whatever it is made from."""
 
 
-def packable(nodes: Iterable[RewriteNode]) -> list[RewriteNode]:
+def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
     """The constants, and the ops on them that the host should evaluate, in order."""
     found = []
     # For each of their results, how many elements of constants it is made from.
@@ -42,7 +42,7 @@ def packable(nodes: Iterable[RewriteNode]) -> list[RewriteNode]:
     return found
 
 
-def _first_input(node: RewriteNode) -> ir.Value | None:
+def _first_input(node: OpNode) -> ir.Value | None:
     """Rules most ops out for much less than a view costs."""
     row = table.TABLE.get(node.name)
     if row is None or len(node.operation.operands) <= row.has_context:

@@ -5,10 +5,11 @@ This is for attention that stays spelled out, as it does if its weights are retu
 
 from rocfuse.dialects import table
 from rocfuse.dialects.definition import Kind, Op, Trait
+from rocfuse.dialects.graph import has_one_use
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling
 from rocfuse.types.datatypes import DType
 

@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.dialects.constants import EMPTY_OPS
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.graph import RESHAPES, OpNode, has_one_use
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, RewriteNode, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM
 from rocfuse.passes.rewrites.replay import packable
 
@@ -39,10 +39,10 @@ class EpilogueStep:
 
 @dataclass(frozen=True)
 class Sibling:
-    node: RewriteNode
+    node: OpNode
     op: Op
     epilogue: dict[str, EpilogueStep]
-    stranded: frozenset[RewriteNode]
+    stranded: frozenset[OpNode]
     """The pointwise ops that would be the rest of its epilogue, but after a slice need a kernel."""
 
     @property
@@ -55,17 +55,17 @@ class Sibling:
 
 
 class SiblingFinder:
-    def __init__(self, graph: RewriteGraph, nodes: list[RewriteNode]) -> None:
+    def __init__(self, graph: RewriteGraph, nodes: list[OpNode]) -> None:
         self.graph = graph
         self.top_level = set(nodes)
         # Weights are moved up to the first sibling, so they may depend on nothing that stays.
         self.weights: set[ir.Value] = set()
         for node in packable(nodes):
             sources = graph.sources(node.operation.operands)
-            if all(s.name in EMPTY_OPS or s.results[0] in self.weights for s in sources):
+            if all(s.is_empty or s.results[0] in self.weights for s in sources):
                 self.weights.add(node.results[0])
 
-    def groups(self, family: list[RewriteNode]) -> list[list[Sibling]]:
+    def groups(self, family: list[OpNode]) -> list[list[Sibling]]:
         """Group the members of `family`, which share a left operand, into sets that can merge."""
         groups: dict[Hashable, list[Sibling]] = defaultdict(list)
         for sibling in filter(None, map(self._sibling, family)):
@@ -75,7 +75,7 @@ class SiblingFinder:
             groups[repr(op.attributes), lacks_c].append(sibling)
         return list(groups.values())
 
-    def _sibling(self, node: RewriteNode) -> Sibling | None:
+    def _sibling(self, node: OpNode) -> Sibling | None:
         op = node.op
         if op is None or op.types[1].rank != 2 or op.types[1].symbols or op.result.size == 0:
             return None
@@ -124,10 +124,10 @@ class SiblingFinder:
         number = self.graph.number(step.operand) if step and step.operand in self.weights else None
         return step if number and 1 / ORDINARY_SCALE <= abs(number) <= ORDINARY_SCALE else None
 
-    def _stranded(self, value: ir.Value) -> frozenset[RewriteNode] | None:
+    def _stranded(self, value: ir.Value) -> frozenset[OpNode] | None:
         """Return None if the views after the sibling are too many to follow."""
-        pointwise: set[RewriteNode] = set()
-        seen: set[tuple[RewriteNode, bool]] = set()
+        pointwise: set[OpNode] = set()
+        seen: set[tuple[OpNode, bool]] = set()
         needs_kernel = is_stored_anyway = False
         pending = [(value, False)]
         while pending and len(seen) < LOOKAHEAD:
@@ -149,7 +149,7 @@ class SiblingFinder:
             return None
         return frozenset(pointwise if (needs_kernel or pending) and not is_stored_anyway else ())
 
-    def _sole_user(self, value: ir.Value, *names: str) -> RewriteNode | None:
+    def _sole_user(self, value: ir.Value, *names: str) -> OpNode | None:
         """The one op that reads `value`, if it has one of `names`."""
         user = self.graph.users(value)[0] if has_one_use(value) else None
         if user and user in self.top_level and user.name in names and user.op:
@@ -162,7 +162,7 @@ def worth_merging(group: list[Sibling]) -> list[Sibling]:
 
     Siblings whose stranded ops meet, as a gate's and its value's do, need one kernel between them.
     """
-    owners: dict[RewriteNode, int] = {}
+    owners: dict[OpNode, int] = {}
     leaders = list(range(len(group)))
     for n, sibling in enumerate(group):
         leaders[n] = min((owners.get(node, n) for node in sibling.stranded), default=n)

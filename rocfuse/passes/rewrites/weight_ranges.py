@@ -8,8 +8,9 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from rocfuse.dialects.definition import Kind, Op, Trait
+from rocfuse.dialects.graph import OpNode
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import RewriteGraph, RewriteNode
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.types.datatypes import DType
 
 _LIMITS = {"hip.max": 2.0**-100, "hip.min": 2.0**100}
@@ -23,7 +24,7 @@ def has_scaled_filters(op: Op, weights: Container[ir.Value]) -> bool:
     return op.inputs[1] in weights and op.inputs[3] in weights
 
 
-def with_unit_filters(graph: RewriteGraph, node: RewriteNode, op: Op) -> Op:
+def with_unit_filters(graph: RewriteGraph, node: OpNode, op: Op) -> Op:
     """Divides each filter by its largest element, and multiplies its scale by that."""
     build, (x, filters, bias, scale), shape = graph.build, op.inputs, op.types[1].shape
     with graph.before(node):

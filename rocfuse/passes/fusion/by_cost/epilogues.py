@@ -60,7 +60,7 @@ class EpilogueGrower:
         state = self.state
         for number, node in enumerate(state.order):
             state.level[node] = max((state.level[x] for x in needs(node)), default=-1)
-            if node.view is not None:
+            if node.op is not None:
                 self._visit(node, number)
             elif not node.is_source:
                 state.level[node] = number
@@ -104,7 +104,7 @@ class EpilogueGrower:
             home = placement.place_product(op)
             return self.walks.setdefault(key, _Walk(home, [home]))
         row, results = Var("row", rows.count), Placement()
-        placement.place_reduction(Member(op, [x.handle for x in node.results]), rows, row, results)
+        placement.place_reduction(Member(node.operation, op), rows, row, results)
         walk = _Walk(placement.along_rows(op, rows, row), list(results.values()))
         return self.walks.setdefault(key, walk)
 
@@ -113,7 +113,7 @@ class EpilogueGrower:
         state.add(draft, node, 0 if node is draft.core else state.profile(node).code)
         state.provider[node], state.level[node] = draft, draft.rank[0]
         core.uses_inside.update(node.inputs)
-        draft.stored.update(node.results)
+        draft.stored.update(node.outputs)
         draft.stored -= {x for x in node.inputs if core.uses_inside[x] == len(x.users)}
 
     # Whether an op may join.
@@ -145,7 +145,7 @@ class EpilogueGrower:
         freed = draft.stored.intersection(
             x for x in node.inputs if core.uses_inside[x] + node.inputs.count(x) == len(x.users)
         )
-        added = len(outside - draft.arguments) + len(node.results) - len(freed)
+        added = len(outside - draft.arguments) + len(node.outputs) - len(freed)
         return draft.lacks_room(added, state.profile(node).code)
 
     def _are_alike(self, a: Rows, b: Rows) -> bool:
@@ -178,7 +178,7 @@ class EpilogueGrower:
                 return Reason.OTHER_PLACES  # no final state is known while the sequence is written
         if not _is_in_step(placed, origin) and self._is_slower_inside(core, op, placed):
             return Reason.SLOWER
-        core.placement[node.results[0].handle] = placed
+        core.placement[node.results[0]] = placed
         if _is_in_step(placed, core.home):
             core.draft.in_step.add(node)
         return None
@@ -209,7 +209,7 @@ class EpilogueGrower:
         for node in reversed(list(draft.members)):
             if view_of(node).kind is not Kind.VIEW:
                 continue
-            [result] = node.results
+            [result] = node.outputs
             users = [user for user in result.users if result not in user.destinations]
             if any(result not in user.inputs or user in in_memory for user in users):
                 if not node.is_reshape:
@@ -227,12 +227,12 @@ class EpilogueGrower:
                 state.reasons.update({(producer, node): reason for producer in inside if producer})
         read = (x for node in draft.members for x in node.inputs)
         draft.arguments = state.buffers(x for x in read if x.producer not in draft.members)
-        results = (result for node in draft.members for result in node.results)
+        results = (result for node in draft.members for result in node.outputs)
         draft.stored = {x for x in results if any(user not in draft.members for user in x.users)}
 
 
 def _follow(core: _Core, node: FusionNode, walk: _Walk) -> None:
-    core.placement.update(zip((result.handle for result in node.results), walk.results))
+    core.placement.update(zip(node.results, walk.results))
     if core.rows and _is_in_step(walk.home, core.home):
         core.draft.in_step.add(node)
 

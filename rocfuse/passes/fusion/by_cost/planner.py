@@ -27,7 +27,7 @@ def plan_by_cost(graph: Graph, gpu: Gpu) -> Plan:
 
 
 def _why_apart(state: State, producer: FusionNode, consumer: FusionNode) -> Reason | None:
-    if producer.view is None or consumer.view is None:
+    if producer.op is None or consumer.op is None:
         return Reason.UNSUPPORTED
     homes = state.homes[consumer]
     if all(producer in draft.members for draft in homes):

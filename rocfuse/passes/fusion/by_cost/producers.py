@@ -75,10 +75,10 @@ class ProducerPlacer:
     def run(self) -> None:
         state = self.state
         for node in state.order:
-            if node.view is not None and node not in state.provider:
+            if node.op is not None and node not in state.provider:
                 self.cones[node] = self._cone(node)
         for node in reversed(state.order):
-            if node.view is None:
+            if node.op is None:
                 self._need((*node.operands, *node.captures), state.rank_of(node))
             elif node in state.provider:
                 self._read_for_core(node, state.provider[node])
@@ -169,20 +169,20 @@ class ProducerPlacer:
 
     def _place_reshape(self, node: FusionNode) -> None:
         """A reshape is free both inside kernels and between them."""
-        for draft, reads in self.readers.pop(node.results[0], {}).items():
+        for draft, reads in self.readers.pop(node.outputs[0], {}).items():
             self._add(node, draft, reads)
-        if (rank := self.state.deadline.get(node.results[0])) is not None:
+        if (rank := self.state.deadline.get(node.outputs[0])) is not None:
             self._need(node.inputs, rank)
 
     def _place(self, node: FusionNode) -> None:
-        readers = self.readers.pop(node.results[0], {})
-        for result in node.results[1:]:
+        readers = self.readers.pop(node.outputs[0], {})
+        for result in node.outputs[1:]:
             for draft, reads in self.readers.pop(result, {}).items():
                 renamed = {self._way(way, node, -1): read for way, read in reads.items()}
                 readers.setdefault(draft, {}).update(renamed)
         refusals = {d: why for d in readers if (why := self._obstacle(node, d, readers[d]))}
         host = self._host(node, readers, refusals)
-        if refusals or any(result in self.state.deadline for result in node.results):
+        if refusals or any(result in self.state.deadline for result in node.outputs):
             reason = Reason.STORED_ANYWAY
         elif sum(map(len, readers.values())) > MOST_COPIES:
             reason = Reason.TOO_MANY_COPIES
@@ -193,7 +193,7 @@ class ProducerPlacer:
                 self._add(node, draft, reads)
             return
         self._store(node, host, readers)
-        for user in (user for result in node.results for user in result.users):
+        for user in (user for result in node.outputs for user in result.users):
             refused = (refusals[draft] for draft in self.state.homes[user] if draft in refusals)
             self.state.reasons[node, user] = next(refused, reason)
 
@@ -205,7 +205,7 @@ class ProducerPlacer:
             self._add(node, host, {_IN_STEP: _Read(_size(node), is_one_to_one=True)})
         else:
             self._add(node, host, readers[host])
-        host.stored.update(node.results)
+        host.stored.update(node.outputs)
         state.provider[node] = host
 
     def _obstacle(self, node: FusionNode, draft: Draft, reads: _Reads) -> Reason | None:
@@ -219,10 +219,10 @@ class ProducerPlacer:
     ) -> Draft | None:
         """The first kernel to read the op, if that can also store it in time for the others."""
         first = min(readers, key=lambda draft: draft.rank, default=None)
-        if first is None or first in refusals or len(node.results) > 1 or len(readers[first]) > 1:
+        if first is None or first in refusals or len(node.outputs) > 1 or len(readers[first]) > 1:
             return None
         [(way, read)] = readers[first].items()
-        if not read.is_one_to_one or first.rank > self.state.deadline.get(node.results[0], LAST):
+        if not read.is_one_to_one or first.rank > self.state.deadline.get(node.outputs[0], LAST):
             return None
         if way != _IN_STEP and self.state.prefers_own_launch(view_of(node).result, SCATTER_PENALTY):
             return None

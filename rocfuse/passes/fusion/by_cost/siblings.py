@@ -36,7 +36,7 @@ class SiblingMerger:
     def _ties(self, draft: Draft) -> list[Hashable]:
         members = sorted(draft.members, key=self.state.number.__getitem__)
         read = [x for node in members for x in node.inputs if x in draft.arguments]
-        written = [x for node in members for x in node.results if x in draft.stored]
+        written = [x for node in members for x in node.outputs if x in draft.stored]
         return [*read, *written, draft.size]
 
     def _joint_rank(self, early: Draft, late: Draft) -> Rank | None:
@@ -99,7 +99,7 @@ def _reads_in_step(draft: Draft, values: set[FusionValue]) -> bool:
                 keeps_order = view_of(node).kind is Kind.POINTWISE or node.is_reshape
                 if not keeps_order or possibly(tensor.size != draft.size):
                     return False
-                derived.update(node.results)
+                derived.update(node.outputs)
     return True
 
 

@@ -90,17 +90,17 @@ class State:
         return {value for value in values if not self.is_literal(value)}
 
     def is_literal(self, value: FusionValue) -> bool:
-        if value.producer is None or value.producer.view is not None:
+        if value.producer is None or value.producer.op is not None:
             return False
         if value not in self._literals:
-            is_empty = value.producer.name in constants.EMPTY_OPS
+            is_empty = value.producer.is_empty
             self._literals[value] = is_empty or constants.literal(value.handle) is not None
         return self._literals[value]
 
     def add(self, draft: Draft, node: FusionNode, code: float) -> None:
         draft.members[node] = self.homes[node][draft] = None
         draft.code += code
-        draft.arguments.difference_update(node.results)
+        draft.arguments.difference_update(node.outputs)
         draft.arguments |= self.buffers(x for x in node.inputs if x.producer not in draft.members)
 
     def rank_of(self, node: FusionNode) -> Rank:
@@ -116,8 +116,8 @@ class State:
 
 
 def view_of(node: FusionNode) -> Op:
-    assert node.view is not None
-    return node.view
+    assert node.op is not None
+    return node.op
 
 
 def input_types(node: FusionNode) -> Sequence[TensorType]:
@@ -130,7 +130,7 @@ def input_types(node: FusionNode) -> Sequence[TensorType]:
 
 def needs(node: FusionNode) -> list[FusionNode]:
     """The ops that must run before this one. A kernel makes its own destinations."""
-    if node.view is None:
+    if node.op is None:
         return [x.producer for x in (*node.operands, *node.captures) if x.producer]
     # The largest input comes last, since an op joins the kernel of its latest one.
     by_size = sorted(zip(node.inputs, input_types(node)), key=lambda pair: typical(pair[1].size))

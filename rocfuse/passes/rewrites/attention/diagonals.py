@@ -9,9 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.graph import fixed_contents
 from rocfuse.frontends.vocabulary import folding
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.arrays import compact

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import ml_dtypes
 
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import has_one_use
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.scores import Scores
-from rocfuse.passes.rewrites.graph import RewriteGraph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, reduced
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects.definition import Op
+from rocfuse.dialects.graph import RESHAPES, has_one_use
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
-from rocfuse.passes.rewrites.graph import RESHAPES, RewriteGraph, has_one_use
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, scaling, unwidened
 from rocfuse.types.datatypes import DType, Shape
 from rocfuse.types.extents.symbolic import possibly, surely

@@ -7,10 +7,11 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects.constants import EXTENTS, IOTA
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.graph import fixed_contents
 from rocfuse.dialects.ops.views import slice_box
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.attention.diagonals import Diagonals, folded
-from rocfuse.passes.rewrites.graph import RewriteGraph, fixed_contents
+from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import greatest, least, possibly, surely
