@@ -31,7 +31,9 @@ def memory_errors() -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path, damage: tuple[type[Exception], ...], complaint: str) -> Iterator[None]:
+def reading(
+    path: Path | str, damage: tuple[type[Exception], ...] = (), complaint: str = ""
+) -> Iterator[None]:
     """What goes wrong in the block becomes an Error at `path`. `complaint` is for `damage`."""
     try:
         yield

@@ -8,6 +8,8 @@ from typing import NoReturn
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape
 
+NUMBER = "[0-9]{1,18}"
+
 
 class Parser(argparse.ArgumentParser):
     """A bad flag is bad input like any other: one message and exit status 1."""
@@ -16,45 +18,39 @@ class Parser(argparse.ArgumentParser):
         raise Error(message)
 
 
+def add_repeated_flag(parser: argparse._ActionsContainer, flag: str, form: str, help: str) -> None:
+    parser.add_argument(
+        flag, action="append", default=[], metavar=form, help=f"{help}; may be repeated"
+    )
+
+
+def parse_named(flag: str, given: Iterable[str], pattern: str, wanted: str) -> dict[str, str]:
+    """Split each `NAME=VALUE` of a repeated flag. `wanted` describes `pattern` for an error."""
+    values: dict[str, str] = {}
+    for text in given:
+        name, _, value = text.rpartition("=")
+        if not name or not re.fullmatch(pattern, value):
+            raise Error(f"{flag} takes {wanted}, not {text!r}")
+        if name in values:
+            raise Error(f"{flag} is given twice for {name!r}")
+        values[name] = value
+    return values
+
+
 def add_shape_flag(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--shape",
-        action="append",
-        default=[],
-        metavar="NAME=1x128",
-        help="fix the open extents of an input; may be repeated",
-    )
-    parser.add_argument(
-        "--symbol",
-        action="append",
-        default=[],
-        metavar="NAME=1:128:512",
-        help="the least, typical and greatest value of an open extent; may be repeated",
-    )
+    add_repeated_flag(parser, "--shape", "NAME=1x128", "fix the open extents of an input")
+    ranges = "the least, typical and greatest value of an open extent"
+    add_repeated_flag(parser, "--symbol", "NAME=1:128:512", ranges)
 
 
 def parse_symbols(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """Parse the values of `--symbol`."""
-    symbols: dict[str, tuple[int, ...]] = {}
-    for flag in flags:
-        name, _, numbers = flag.rpartition("=")
-        if not name or not re.fullmatch(r"[0-9]{1,18}(:[0-9]{1,18}){2}", numbers):
-            wanted = "NAME=LEAST:TYPICAL:MOST, such as seq=1:128:512"
-            raise Error(f"--symbol takes {wanted}, not '{flag}'")
-        if name in symbols:
-            raise Error(f"--symbol is given twice for '{name}'")
-        symbols[name] = tuple(map(int, numbers.split(":")))
-    return symbols
+    wanted = "NAME=LEAST:TYPICAL:MOST, such as seq=1:128:512"
+    named = parse_named("--symbol", flags, f"{NUMBER}:{NUMBER}:{NUMBER}", wanted)
+    return {name: tuple(map(int, text.split(":"))) for name, text in named.items()}
 
 
 def parse_shapes(flags: Iterable[str]) -> dict[str, Shape]:
     """Parse the values of `--shape`. `NAME=` is a scalar."""
-    shapes: dict[str, Shape] = {}
-    for flag in flags:
-        name, _, extents = flag.rpartition("=")
-        if not name or not re.fullmatch(r"([0-9]{1,18}(x[0-9]{1,18})*)?", extents):
-            raise Error(f"--shape takes a name and extents, such as input=1x128, not '{flag}'")
-        if name in shapes:
-            raise Error(f"--shape is given twice for '{name}'")
-        shapes[name] = tuple(int(extent) for extent in extents.split("x") if extent)
-    return shapes
+    wanted = "a name and extents, such as input=1x128"
+    named = parse_named("--shape", flags, f"({NUMBER}(x{NUMBER})*)?", wanted)
+    return {name: tuple(int(n) for n in text.split("x") if n) for name, text in named.items()}

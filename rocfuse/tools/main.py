@@ -35,7 +35,9 @@ def _run(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"rocfuse {VERSION}")
     choices = parser.add_subparsers(dest="command", metavar="COMMAND")
-    commands = {n: importlib.import_module(f"rocfuse.tools.commands.{n}") for n in COMMANDS}
+    # Importing only the command that is asked for lets each import all that it needs.
+    names = [name for name in argv[:1] if name in COMMANDS] or COMMANDS
+    commands = {name: importlib.import_module(f"rocfuse.tools.commands.{name}") for name in names}
     for name, command in commands.items():
         text = command.__doc__ or ""
         summary = text.partition("\n")[0]

@@ -18,7 +18,7 @@ from rocfuse.frontends.model import open_model
 from rocfuse.mlir import ir
 from rocfuse.storage import model_files
 from rocfuse.support import files
-from rocfuse.support.errors import Error
+from rocfuse.support.errors import Error, reading
 from rocfuse.support.version import VERSION
 from rocfuse.tools import arguments, expectations, opt_flags
 from rocfuse.tools.opt_flags import TOOL
@@ -154,15 +154,11 @@ def _printable(path: str) -> str:
 def _read(path: str) -> bytes:
     """The module may be rewritten in place, as with mlir-opt."""
     files.protect("/dev/stdin" if path == "-" else path, "module")
-    try:
+    with reading(path):
         if path == "-":
             return model_files.read_mlir(sys.stdin.buffer)
         with Path(path).open("rb") as stream:
             return model_files.read_mlir(stream)
-    except Error as problem:
-        raise Error(problem.message, path) from None
-    except OSError as problem:
-        raise Error(f"cannot read the file: {problem.strerror}", path) from None
 
 
 def _write(path: str, data: bytes) -> None:

@@ -3,13 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from rocfuse.support.imports import require_mlir
 from rocfuse.tools.commands import tensors
-from rocfuse.tools.commands.model import (
-    add_model_arguments,
-    add_weights_flag,
-    load_or_compile,
-    require_mlir,
-)
+from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import counted, print_table, printable
 
 if TYPE_CHECKING:

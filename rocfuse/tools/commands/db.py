@@ -5,16 +5,14 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rocfuse.storage.database import Database
+from rocfuse.storage.records import Entry
 from rocfuse.support.errors import Error
 from rocfuse.support.imports import require_mlir
+from rocfuse.support.version import generator_version
 from rocfuse.tools.commands.tune import add_database_flag, microseconds
 from rocfuse.tools.display import print_table, printable
-
-if TYPE_CHECKING:
-    from rocfuse.storage.database import Database
-    from rocfuse.storage.records import Entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _list(arguments: argparse.Namespace) -> int:
     """Show every entry."""
-    from rocfuse.storage.database import Database
-    from rocfuse.support.version import generator_version
-
     with Database(arguments.database) as database:
         entries, kernels = database.entries(), database.kernels()
         trials = Counter(trial.key for trial in database.trials())
@@ -48,14 +43,14 @@ def _list(arguments: argparse.Namespace) -> int:
         keys = {replace(entry.key, generator=generator_version()) for entry in entries}
         best = {entry for key in keys for entry in database.ranked(key)[:1]}
 
-    def use_of(entry: "Entry") -> str:
+    def use_of(entry: Entry) -> str:
         if entry.key.compute_units != cards[entry.key.arch, entry.key.wave_size]:
             return "no: other card"
         if entry not in best:
             return "no: superseded"
         return "yes" if entry.key.generator == generator_version() else "yes: carried over"
 
-    def row(entry: "Entry") -> tuple[object, ...]:
+    def row(entry: Entry) -> tuple[object, ...]:
         key, kernel = entry.key, kernels.get(entry.key.kernel)
         return (
             *(key.kernel[:8], kernel.summary if kernel else "?", key.arch, key.compute_units),
@@ -72,16 +67,12 @@ def _list(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     """Find the entries that no longer parse, apply or compile, or that spill."""
-    from rocfuse.storage.database import Database
-
     with Database(arguments.database) as database:
         return 1 if _stale(database) else 0
 
 
 def _clean(arguments: argparse.Namespace) -> int:
     """Remove the entries that check finds, after a backup."""
-    from rocfuse.storage.database import Database
-
     with Database(arguments.database) as database:
         stale, path = _stale(database), database.path
     if stale:
@@ -96,8 +87,6 @@ def _clean(arguments: argparse.Namespace) -> int:
 
 def _merge(arguments: argparse.Namespace) -> int:
     """Add the entries and trials of other databases."""
-    from rocfuse.storage.database import Database
-
     for path in arguments.others:  # all are vetted before any is taken
         _require_file(path)
         with Database(path):
@@ -109,7 +98,7 @@ def _merge(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _stale(database: "Database") -> list["Entry"]:
+def _stale(database: Database) -> list[Entry]:
     require_mlir("checking entries")
     from rocfuse.tuning.audit import stale
 
@@ -117,11 +106,8 @@ def _stale(database: "Database") -> list["Entry"]:
     reasons = stale(entries, kernels)
     for entry, reason in reasons.items():
         key, kernel = entry.key, kernels.get(entry.key.kernel)
-        print(
-            printable(
-                f"{key.kernel[:8]} ({kernel.summary if kernel else '?'}, {key.arch}) {reason}"
-            )
-        )
+        summary = kernel.summary if kernel else "?"
+        print(printable(f"{key.kernel[:8]} ({summary}, {key.arch}) {reason}"))
     print(f"{database.path}: {_counted(len(entries))}, {len(reasons)} stale")
     return list(reasons)
 

@@ -2,13 +2,11 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
 
+from rocfuse.runtime.gpu import devices
+from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.support.errors import Error
 from rocfuse.tools.commands.model import DEFAULT_ARCH
-
-if TYPE_CHECKING:
-    from rocfuse.runtime.gpu.driver import Driver
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +17,14 @@ def add_device_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def present_gpu(device: str | None) -> "Driver":
+def present_gpu(device: str | None) -> Driver:
     """If no `device` is named, an AMD GPU comes first."""
-    from rocfuse.runtime.gpu.devices import open_driver
-
     if device is not None:
-        return open_driver(device)
+        return devices.open_driver(device)
     reasons = []
     for name in ("hip", "cuda"):
         try:
-            return open_driver(name)
+            return devices.open_driver(name)
         except Error as problem:
             reasons.append(problem.message.rpartition("; ")[0])  # each ends in the same advice
     raise Error(f"found no GPU; --device sim needs none. Tried AMD: {'. NVIDIA: '.join(reasons)}")

@@ -6,6 +6,7 @@ run a program.
 
 import argparse
 
+from rocfuse.tools.diagnosis import findings
 from rocfuse.tools.display import printable
 
 _ABILITIES = {
@@ -22,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rocfuse.tools.diagnosis import findings
-
     states = {}
     for finding in findings():
         # Line by line, so that if a driver hangs or crashes, the last line shows which.

@@ -10,18 +10,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rocfuse.explain import html, plan_format
+from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp, read_report
+from rocfuse.explain.variants import launch_rows, symbol_rows, variant_rows
+from rocfuse.runtime.format.template import Template
+from rocfuse.runtime.report import report
+from rocfuse.runtime.shapes.planner import spelled
+from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support import files
 from rocfuse.support.errors import Error
 from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load_or_compile
 from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
-
-if TYPE_CHECKING:
-    from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp
-    from rocfuse.runtime.format.template import Template
-    from rocfuse.runtime.shapes.resolving import LaunchList
 
 _MAIN_KINDS = ("recurrence", "contraction", "reduction", "window", "opaque", "pointwise", "view")
 """A launch is placed by its op of the earliest of these kinds."""
@@ -39,9 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rocfuse.explain import html, plan_format
-    from rocfuse.explain.records import read_report
-
     asked: dict[files.Kind, Path] = {"page": arguments.html, "plan": arguments.save_plan}
     outputs = {kind: path for kind, path in asked.items() if path}
     values = parse_values(arguments.at)
@@ -53,23 +51,23 @@ def run(arguments: argparse.Namespace) -> int:
     if values:
         _print_plan(program.planner.at(values), arguments.json)
         return 0
-    report = program.report()
+    facts = program.report()
     if arguments.html:
-        html.write(arguments.html, read_report(report), arguments.model.name)
+        html.write(arguments.html, read_report(facts), arguments.model.name)
     if arguments.save_plan:
-        plan_format.write(arguments.save_plan, read_report(report).graph)
+        plan_format.write(arguments.save_plan, read_report(facts).graph)
     if arguments.json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(facts, indent=2))
     elif outputs:
-        print(_summary(read_report(report)))
+        print(_summary(read_report(facts)))
     else:
-        _print_tables(read_report(report))
+        _print_tables(read_report(facts))
         if program.manifest.template is not None:
             _print_template(program.manifest.template)
     return 0
 
 
-def _summary(explained: "Explained") -> str:
+def _summary(explained: Explained) -> str:
     launches = explained.launches
     moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
     values = ", ".join(f"{x.name} = {x.typical}" for x in explained.symbols)
@@ -83,7 +81,7 @@ def _summary(explained: "Explained") -> str:
     )
 
 
-def _print_tables(explained: "Explained") -> None:
+def _print_tables(explained: Explained) -> None:
     ops = {op.id: op for op in explained.graph.ops}
     print(_summary(explained), end="\n\n")
     print_table(
@@ -118,9 +116,7 @@ def _print_tables(explained: "Explained") -> None:
         print_table((">edges", "from", "to", "the first of them"), _edge_rows(edges, ops))
 
 
-def _print_template(template: "Template") -> None:
-    from rocfuse.explain.variants import symbol_rows, variant_rows
-
+def _print_template(template: Template) -> None:
     print()
     print_table(("symbol", ">least", ">typical", ">most"), symbol_rows(template))
     if rows := list(variant_rows(template)):
@@ -128,11 +124,7 @@ def _print_template(template: "Template") -> None:
         print_table(("variant", "launched"), rows)
 
 
-def _print_plan(plan: "LaunchList", as_json: bool) -> None:
-    from rocfuse.explain.variants import launch_rows
-    from rocfuse.runtime.report import report
-    from rocfuse.runtime.shapes.planner import spelled
-
+def _print_plan(plan: LaunchList, as_json: bool) -> None:
     manifest = plan.manifest
     if as_json:
         # The compiler's notes and modelled times hold only for the typical values.
@@ -152,19 +144,19 @@ def _short(config: str) -> str:
     return _UNSET_OPTION.sub("", config).replace(",", " ")
 
 
-def _numbers(launch: "LaunchFacts") -> str:
+def _numbers(launch: LaunchFacts) -> str:
     last = launch.number + launch.repeats - 1
     return f"{launch.number}-{last}" if launch.repeats > 1 else str(last)
 
 
-def _source_ops(launch: "LaunchFacts", ops: Mapping[str, "SourceOp"]) -> str:
+def _source_ops(launch: LaunchFacts, ops: Mapping[str, SourceOp]) -> str:
     members = [ops[id] for id in launch.source_ops]
     places = (op.place for kind in _MAIN_KINDS for op in members if op.kind == kind and op.place)
     listed, place = " ".join(launch.source_ops), next(places, None)
     return f"{listed} at {place}" if place else listed or "none: it copies to an output"
 
 
-def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
+def _kernel_rows(explained: Explained) -> Iterator[tuple[object, ...]]:
     counts = Counter[str]()
     for launch in explained.launches:
         counts[launch.kernel] += launch.repeats
@@ -175,7 +167,7 @@ def _kernel_rows(explained: "Explained") -> Iterator[tuple[object, ...]]:
         yield name, counts[name], kernel.vgprs, *memory, occupancy, kernel.config_origin, config
 
 
-def _edge_rows(edges: list["Edge"], ops: Mapping[str, "SourceOp"]) -> Iterator[tuple[object, ...]]:
+def _edge_rows(edges: list[Edge], ops: Mapping[str, SourceOp]) -> Iterator[tuple[object, ...]]:
     """Merge all edges between the same two kinds of op into one row, as a model's layers repeat."""
     alike = defaultdict(list)
     for edge in edges:

@@ -3,17 +3,15 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rocfuse.driver.options import Options
+from rocfuse.runtime.format import archive
+from rocfuse.runtime.program import Program
 from rocfuse.support.choices import FUSIONS, NUMERICS, RECURRENCES
-from rocfuse.support.errors import Error
-from rocfuse.support.imports import require_mlir as require_mlir
+from rocfuse.support.errors import Error, reading
 from rocfuse.tools.arguments import add_shape_flag, parse_shapes, parse_symbols
 from rocfuse.tools.display import progress_bar
-
-if TYPE_CHECKING:
-    from rocfuse.runtime.program import Program
 
 DEFAULT_ARCH = "gfx942"
 
@@ -56,7 +54,7 @@ def add_weights_flag(parser: argparse.ArgumentParser) -> None:
 def load_or_compile(
     arguments: argparse.Namespace,
     default_arch: Callable[[], str] | None = None,
-) -> "Program":
+) -> Program:
     """A model needs `--arch`, unless there is a `default_arch` to ask."""
     weights = getattr(arguments, "weights", None)
     if not is_program(arguments.model):
@@ -75,10 +73,7 @@ def refuse_compile_flags(arguments: argparse.Namespace, what_it_is: str) -> None
             raise Error(f"--{flag} is for a model, and this is {what_it_is}", str(arguments.model))
 
 
-def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
-    from rocfuse.runtime.format import archive
-    from rocfuse.runtime.program import Program
-
+def _load(path: Path, weights: str | None, needs_weights: bool) -> Program:
     contents = archive.read(path, with_parameters=weights is None)
     manifest = contents.manifest
     parameters = contents.parameters if weights is None else weights
@@ -89,7 +84,7 @@ def _load(path: Path, weights: str | None, needs_weights: bool) -> "Program":
     return Program(manifest, parameters, contents.literals)
 
 
-def compile_model(arguments: argparse.Namespace, **overrides: str) -> "Program":
+def compile_model(arguments: argparse.Namespace, **overrides: str) -> Program:
     """`overrides` are keywords of `rocfuse.compile` that take the place of flags."""
     if is_program(arguments.model):
         raise Error("this is a compiled program; give a .mlir or .onnx model", str(arguments.model))
@@ -110,10 +105,8 @@ def is_program(path: Path) -> bool:
     """Decide by the file's name, or else by the mark that starts every zip file."""
     if path.suffix == ".rocfuse":
         return True
-    try:
+    with reading(path):
         if path.is_fifo() or path.is_char_device():
             return False  # what is read from a pipe is gone
         with path.open("rb") as stream:
             return stream.read(4) == b"PK\3\4"
-    except OSError as problem:
-        raise Error(f"cannot read the file: {problem.strerror}", str(path)) from None

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rocfuse.runtime.faults import DataError
+from rocfuse.runtime.program import Program
+from rocfuse.runtime.timing import Timings, measure
 from rocfuse.support import files
 from rocfuse.support.errors import Error
 from rocfuse.tools.commands import tensors
@@ -17,10 +18,6 @@ from rocfuse.tools.commands.devices import add_device_flag, arch_for
 from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import bytes_moved, print_table, size
 from rocfuse.types.datatypes import Array, TensorType
-
-if TYPE_CHECKING:
-    from rocfuse.runtime.program import Program
-    from rocfuse.runtime.timing import Timings
 
 _VALUES_SHOWN = 6
 
@@ -54,8 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
         outputs = dict(zip(program.outputs, results))
         plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
         if arguments.bench:
-            from rocfuse.runtime.timing import measure
-
             _print_timings(measure(program, inputs, arguments.device))
         if arguments.output is not None:
             tensors.write_npz(arguments.output, outputs)
@@ -65,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(
-    program: "Program", inputs: dict[str, Array], made_up: Collection[str], device: str | None
+    program: Program, inputs: dict[str, Array], made_up: Collection[str], device: str | None
 ) -> tuple[dict[str, Array], list[Array]]:
     """The inputs that were used, and the results. Random integers need not be valid indices."""
     integers = [name for name in made_up if inputs[name].dtype.kind in "iu"]
@@ -92,7 +87,7 @@ def _print_outputs(outputs: Mapping[str, Array], types: Mapping[str, TensorType]
     print_table(("output", "type", "values"), rows)
 
 
-def _print_timings(timings: "Timings") -> None:
+def _print_timings(timings: Timings) -> None:
     manifest = timings.manifest
 
     def figures(moved: int, seconds: float) -> tuple[str, str, str]:

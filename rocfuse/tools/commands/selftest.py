@@ -8,19 +8,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rocfuse.checking.selftest.bundle import Bundle, BundleIndex, write
+from rocfuse.checking.selftest.report import report
+from rocfuse.checking.selftest.runner import run_cases
+from rocfuse.checking.selftest.verdict import Verdict
+from rocfuse.runtime.gpu.devices import check_architecture, driver_name
+from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.support import files
 from rocfuse.support.errors import Error
+from rocfuse.support.imports import require_mlir
 from rocfuse.targets.architectures import architecture
+from rocfuse.tools.arguments import add_repeated_flag
 from rocfuse.tools.commands.devices import add_device_flag, arch_for, present_gpu
-from rocfuse.tools.commands.model import require_mlir
 from rocfuse.tools.display import counted, print_table, printable, size, with_progress
-
-if TYPE_CHECKING:
-    from rocfuse.checking.selftest.bundle import Bundle, BundleIndex
-    from rocfuse.checking.selftest.verdict import Verdict
-    from rocfuse.runtime.gpu.driver import Driver
 
 _DEFAULT_REPORT = Path("rocfuse-selftest.json")
 
@@ -35,12 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--arch", help="the target, as rocminfo prints it; by default the GPU's")
     add_device_flag(parser)
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="take the cases with this in their name; * and ? are wildcards; may be repeated",
+    add_repeated_flag(
+        parser, "--only", "PATTERN", "take the cases with this in their name; * and ? are wildcards"
     )
     parser.add_argument(
         "-o", dest="output", metavar="REPORT", type=Path, help=f"by default {_DEFAULT_REPORT}"
@@ -50,7 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.prepare is not None:
         return _prepare_only(arguments)
-    from rocfuse.checking.selftest.bundle import Bundle
 
     output = arguments.output or _DEFAULT_REPORT
     if arguments.bundle is not None:
@@ -82,9 +78,8 @@ def _prepare_only(arguments: argparse.Namespace) -> int:
     return 1 if broken else 0
 
 
-def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> "BundleIndex":
+def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> BundleIndex:
     require_mlir("a selftest without --bundle")
-    from rocfuse.checking.selftest import bundle
     from rocfuse.checking.selftest.catalogue import catalogue
     from rocfuse.tools.selftest_compiler import compile_case
 
@@ -92,7 +87,7 @@ def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> "BundleIndex":
     recipes = catalogue(target)
     names = _selected(list(recipes), patterns)
     trials = ((name, compile_case(recipes[name], target.name)) for name in names)
-    return bundle.write(path, target.name, with_progress(trials, len(names), "Compiling"))
+    return write(path, target.name, with_progress(trials, len(names), "Compiling"))
 
 
 def _selected(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
@@ -110,10 +105,8 @@ def _group(name: str) -> str:
     return name.partition("/")[0]
 
 
-def _open(arch: str, device: str | None) -> tuple[str, "Driver | None"]:
+def _open(arch: str, device: str | None) -> tuple[str, Driver | None]:
     """Finds a missing or unsuitable GPU once, before it can fail every case."""
-    from rocfuse.runtime.gpu.devices import check_architecture, driver_name
-
     architecture(arch)
     if device == "sim":
         require_mlir("the simulator")
@@ -125,11 +118,8 @@ def _open(arch: str, device: str | None) -> tuple[str, "Driver | None"]:
 
 
 def _run_bundle(
-    bundle: "Bundle", patterns: Sequence[str], device: str, gpu: "Driver | None", output: Path
+    bundle: Bundle, patterns: Sequence[str], device: str, gpu: Driver | None, output: Path
 ) -> int:
-    from rocfuse.checking.selftest.report import report
-    from rocfuse.checking.selftest.runner import run_cases
-
     chosen = set(_selected([entry.name for entry in bundle.index.cases], patterns))
     entries = [entry for entry in bundle.index.cases if entry.name in chosen]
     if not entries:
@@ -149,7 +139,7 @@ def _run_bundle(
     return 0 if passed == len(verdicts) else 1
 
 
-def _print_verdicts(verdicts: Iterable["Verdict"]) -> None:
+def _print_verdicts(verdicts: Iterable[Verdict]) -> None:
     groups = defaultdict(list)
     for verdict in verdicts:
         groups[_group(verdict.name)].append(verdict)

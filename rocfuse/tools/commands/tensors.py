@@ -11,20 +11,18 @@ import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import numpy as np
 
 from rocfuse.checking.inputs import random_inputs
 from rocfuse.runtime.arguments import host_array, listed
+from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.support import files
 from rocfuse.support.errors import Error, reading
+from rocfuse.tools.arguments import NUMBER, add_repeated_flag, parse_named
 from rocfuse.types.datatypes import Array, DType, TensorType
 from rocfuse.types.extents.symbolic import of
-
-if TYPE_CHECKING:
-    from rocfuse.runtime.shapes.planner import Planner
 
 _LONGEST_KEY = 4000
 """Even in UTF-8, it then fits the name of a member."""
@@ -42,37 +40,18 @@ _MALFORMED = (
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--input",
-        action="append",
-        default=[],
-        metavar="NAME=FILE.npy",
-        help="the value of one input; may be repeated",
-    )
+    add_repeated_flag(parser, "--input", "NAME=FILE.npy", "the value of one input")
     parser.add_argument("--seed", type=seed, help="for random inputs; by default 0")
     add_at_flag(parser)
 
 
 def add_at_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--at",
-        action="append",
-        default=[],
-        metavar="SYMBOL=N",
-        help="a symbol's value, in place of its typical one; may be repeated",
-    )
+    add_repeated_flag(parser, "--at", "SYMBOL=N", "a symbol's value, in place of its typical one")
 
 
 def parse_values(flags: Sequence[str]) -> dict[str, int]:
-    values: dict[str, int] = {}
-    for flag in flags:
-        name, _, number = flag.rpartition("=")
-        if not name or not re.fullmatch("[0-9]{1,18}", number):
-            raise Error(f"--at takes a symbol and a number, such as seq=61, not {flag!r}")
-        if name in values:
-            raise Error(f"--at is given twice for {name!r}")
-        values[name] = int(number)
-    return values
+    named = parse_named("--at", flags, NUMBER, "a symbol and a number, such as seq=61")
+    return {name: int(text) for name, text in named.items()}
 
 
 def seed(text: str) -> int:
@@ -82,7 +61,7 @@ def seed(text: str) -> int:
 
 
 def gather_inputs(
-    arguments: argparse.Namespace, planner: "Planner", allow_random: bool
+    arguments: argparse.Namespace, planner: Planner, allow_random: bool
 ) -> dict[str, Array]:
     types, asked = planner.inputs, parse_values(arguments.at)
     paths = given_paths(arguments.input, types)

@@ -9,6 +9,8 @@ from rocfuse.support.errors import Error
 from rocfuse.tools.commands.devices import add_device_flag, arch_for
 from rocfuse.tools.commands.model import add_model_arguments, load_or_compile, refuse_compile_flags
 from rocfuse.tools.display import counted, print_table, progress_bar, size
+from rocfuse.tuning import bundle
+from rocfuse.tuning.tuner import tune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +38,6 @@ def add_database_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rocfuse.tuning.tuner import tune
-
     steps = ("budget", "device", "prepare", "database")
     options = {name: getattr(arguments, name) for name in steps}
     source = _source(arguments)
@@ -56,8 +56,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _source(arguments: argparse.Namespace) -> object:
-    from rocfuse.tuning import bundle
-
     if bundle.FORMAT.recognizes(arguments.model):
         refuse_compile_flags(arguments, "a bundle")
         return arguments.model
