@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from rocfuse.checking.selftest import bundle
+from rocfuse.checking.selftest.recipe import compile_case
 from rocfuse.checking.selftest.suites import distribution
-from rocfuse.tools.selftest_compiler import compile_case
 
 _VARIANTS = {
     "ragged": (distribution.RAGGED, distribution.every_variant),

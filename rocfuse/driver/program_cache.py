@@ -15,7 +15,7 @@ import numpy as np
 
 from rocfuse.driver.options import Options
 from rocfuse.frontends.model import Model
-from rocfuse.lowering.codegen.toolchain_version import toolchain_version
+from rocfuse.lowering.codegen.toolchain import toolchain_version
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.weights import Owned, fingerprint

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from rocfuse.storage.folder import cache_folder
 from rocfuse.support import files
 from rocfuse.support.version import source_digest, source_was_edited
 
@@ -31,6 +30,16 @@ class Usage(NamedTuple):
     entries: int
     bytes: int
     limit: int
+
+
+def cache_folder() -> Path:
+    """The cache and the tuning database live here. It may be missing or read-only."""
+    if chosen := os.environ.get("ROCFUSE_CACHE_DIR"):
+        return Path(chosen).absolute()
+    try:
+        return Path.home() / ".cache" / "rocfuse"
+    except RuntimeError:
+        return Path("/nonexistent/.cache/rocfuse")  # a user with no home: writing only warns
 
 
 def key_of(*parts: object) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rocfuse.storage import sqlite_file
-from rocfuse.storage.folder import cache_folder
+from rocfuse.storage.cache import cache_folder
 from rocfuse.storage.records import Entry, Key, Trial, TunedKernel, ranked, winner
 from rocfuse.storage.sqlite_file import KEY_COLUMNS
 from rocfuse.support import files
@@ -18,6 +18,7 @@ from rocfuse.support import files
 Record = TypeVar("Record", Entry, Trial)
 
 _HAS_KEY = f"({KEY_COLUMNS}) = (?, ?, ?, ?, ?)"
+_HAS_CARD = "(arch, compute_units, wave_size) = (?, ?, ?)"
 
 
 def default_path() -> Path:
@@ -40,9 +41,13 @@ class Database:
         self._connection.close()
 
     def kernels(self) -> dict[str, TunedKernel]:
-        with self._transaction():
-            rows = self._connection.execute("SELECT * FROM kernels").fetchall()
-        return {row[0]: TunedKernel(row[0], row[1], bool(row[2]), *row[3:]) for row in rows}
+        return self._kernels("")
+
+    def older_kernels(self, card: Key) -> dict[str, TunedKernel]:
+        """Read only the kernels for which the card has an entry from another code generator."""
+        older = f"SELECT kernel FROM entries WHERE {_HAS_CARD} AND generator != ?"
+        values = card.arch, card.compute_units, card.wave_size, card.generator
+        return self._kernels(f"WHERE digest IN ({older}) ORDER BY digest", values)
 
     def entries(self) -> list[Entry]:
         with self._transaction():
@@ -67,7 +72,7 @@ class Database:
     def history(self, card: Key, kernel: str | None = None) -> tuple[list[Entry], list[Trial]]:
         """A card's entries from every code generator, and the trials of their configs."""
         values = [card.arch, card.compute_units, card.wave_size]
-        where = "WHERE (arch, compute_units, wave_size) = (?, ?, ?)"
+        where = f"WHERE {_HAS_CARD}"
         if kernel is not None:
             where, values = f"{where} AND kernel = ?", [*values, kernel]
         with self._transaction():
@@ -168,6 +173,11 @@ class Database:
             if others := {t.device for t in trials if t.config not in failed}:
                 heir = kept.device if kept.device in others else min(others)
                 self._elect(key, heir, default, kept.recorded)
+
+    def _kernels(self, where: str, values: Sequence[Any] = ()) -> dict[str, TunedKernel]:
+        with self._transaction():
+            rows = self._connection.execute(f"SELECT * FROM kernels {where}", values).fetchall()
+        return {row[0]: TunedKernel(row[0], row[1], bool(row[2]), *row[3:]) for row in rows}
 
     def _choices(self) -> set[tuple[Key, str, str]]:
         return {(x.key, x.origin, x.config) for x in self._select(Entry, "entries")}

@@ -33,11 +33,7 @@ class _Card:
                 units = database.card_in_use(arch, wave_size)
                 self.key = replace(self.key, compute_units=units or 0)
                 entries, trials = database.history(self.key)
-                if older := {
-                    x.key.kernel for x in entries if x.key.generator != self.key.generator
-                }:
-                    kernels = database.kernels()
-                    self.older = {x: kernels[x] for x in sorted(older & kernels.keys())}
+                self.older = database.older_kernels(self.key)
         except Error as problem:
             warnings.warn(f"{problem.where}: {problem.message}. Going on untuned.", stacklevel=1)
             return

@@ -11,10 +11,11 @@ from rocfuse.runtime.format import archive
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.program import Program
 from rocfuse.support import files
+from rocfuse.support.choices import require_choice
 from rocfuse.support.errors import Error
 from rocfuse.support.imports import require_mlir
 from rocfuse.targets.architectures import architecture
-from rocfuse.tuning.candidates import require_space
+from rocfuse.tuning.candidates import SPACES
 
 
 def file_named_by(source: object) -> Path | None:
@@ -59,7 +60,7 @@ def require_types(
     space: object, budget: object, executor: object, progress: object, **paths: object
 ) -> None:
     if space is not None:
-        require_space(space)
+        require_choice("space", space, list(SPACES))
     if budget is not None and not (isinstance(budget, int | float) and budget > 0):
         raise Error(f"the budget must be a positive number of seconds, not {budget!r}")
     if not callable(progress):

@@ -9,7 +9,6 @@ from rocfuse.runtime.format.manifest import KernelKind, Manifest
 from rocfuse.runtime.shapes.formulas import ShapeExpressions
 from rocfuse.runtime.shapes.resolving import LaunchList, resolve
 from rocfuse.storage.records import Status, TunedKernel
-from rocfuse.support.errors import Error
 from rocfuse.tuning.listing import Listing
 
 SPACES = {"quick": 8, "full": 32, "exhaustive": None}
@@ -68,11 +67,6 @@ class Search:
     def abandon(self) -> None:
         while self.pending:
             self.pending.pop().cancel()
-
-
-def require_space(space: object) -> None:
-    if not isinstance(space, str) or space not in SPACES:
-        raise Error(f"unknown space '{space}'; known: {', '.join(SPACES)}")
 
 
 def quota(space: str, subject: Subject) -> int | None:

@@ -2,18 +2,20 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from rocfuse.runtime.gpu.driver import OutOfMemory
+from rocfuse.runtime.gpu import devices
+from rocfuse.runtime.gpu.driver import Driver, OutOfMemory
 from rocfuse.runtime.shapes.planner import spelled
+from rocfuse.support import processes
 from rocfuse.support.errors import Error
-from rocfuse.support.processes import Child, Lost
-from rocfuse.tuning.bench import Outcome
+from rocfuse.tuning.bench import GpuBench, Outcome, SimulatedBench
 from rocfuse.tuning.candidates import Candidate
 from rocfuse.tuning.exam import TestCase
 
-WORKER = (sys.executable, "-P", "-m", "rocfuse.tuning.worker")
+WORKER = (sys.executable, "-P", "-m", "rocfuse.tuning.examiner")
 SIMULATOR = "simulator"
 
 LAUNCH_PATIENCE = {"gpu": (2.0, 1e3), "sim": (120.0, 1e7)}
@@ -26,7 +28,7 @@ class Examiner:
     def __init__(self, device: str, arch: str) -> None:
         """Raises Error if `device`, which may be "sim", is not there or cannot run `arch`."""
         self._device, self._arch = device, arch
-        self._process: Child | None = None
+        self._process: processes.Child | None = None
         self._cases: Sequence[TestCase] | None = None
         self.name: str = SIMULATOR
         self.compute_units: int | None = None
@@ -69,13 +71,13 @@ class Examiner:
         except OutOfMemory:
             raise
         except Error as problem:
-            has_hung = isinstance(problem, Lost) and problem.has_hung
+            has_hung = isinstance(problem, processes.Lost) and problem.has_hung
             outcome = Outcome("hung" if has_hung else "crashed", detail=where + problem.message)
         self.close()
         return outcome
 
     def _start(self) -> None:
-        self._process = Child(WORKER)
+        self._process = processes.Child(WORKER)
         if self._device != "sim":
             self.name, self.compute_units = self._ask("open", self._device, self._arch)
 
@@ -83,10 +85,50 @@ class Examiner:
         assert self._process is not None
         try:
             answer = self._process.ask(request, patience)
-        except Lost as lost:
-            raise Lost(
-                ": ".join([lost.message, *lost.last_words[-1:]]), lost.has_hung, ()
-            ) from None
+        except processes.Lost as lost:
+            message = ": ".join([lost.message, *lost.last_words[-1:]])
+            raise processes.Lost(message, lost.has_hung, ()) from None
         if isinstance(answer, Error):
             raise answer
         return answer
+
+
+class _Worker:
+    """The child process, which holds the GPU. A request is a method's name and its arguments."""
+
+    def __init__(self) -> None:
+        self._driver: Driver | None = None
+        self._bench: GpuBench | SimulatedBench | None = None
+
+    def answer(self, request: tuple[Any, ...]) -> object:
+        with self._driver.current() if self._driver else nullcontext():
+            return self._obey(request)
+
+    def _obey(self, request: tuple[Any, ...]) -> object:
+        match request:
+            case ("open", device, arch):
+                driver = self._driver = _open(device)
+                devices.check_architecture(driver, arch)
+                return driver.name, driver.compute_units
+            case ("set", cases):
+                self._bench = None  # frees the last kernel's tensors first
+                gpu = self._driver
+                self._bench = GpuBench(gpu, cases) if gpu else SimulatedBench(cases)
+                return None
+        return getattr(self._bench, request[0])(*request[1:])
+
+
+def _open(device: str) -> Driver:
+    try:
+        return devices.open_driver(device)
+    except Error as problem:
+        # Without its advice to use the simulator, which cannot measure.
+        raise Error(problem.message.rpartition("; ")[0] or problem.message) from None
+
+
+def serve(descriptor: str) -> None:
+    processes.serve(descriptor, _Worker().answer)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

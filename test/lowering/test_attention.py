@@ -10,13 +10,13 @@ from support.graphs import ARCHITECTURES, graph
 
 import rocfuse
 from rocfuse.checking.compare import compare
+from rocfuse.checking.selftest.recipe import compile_case
 from rocfuse.checking.selftest.suites import attention as suite
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.lowering.families.attention.defaults import attention_config
 from rocfuse.targets.architectures import architecture
-from rocfuse.tools.selftest_compiler import compile_case
 from rocfuse.types.datatypes import DType
 
 EVERY_UNIT = ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90")

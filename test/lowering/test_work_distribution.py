@@ -8,6 +8,7 @@ from support.graphs import ARCHITECTURES, graph
 import rocfuse
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_inputs
+from rocfuse.checking.selftest.recipe import compile_case
 from rocfuse.checking.selftest.suites import distribution
 from rocfuse.checking.simulator.program import simulate
 from rocfuse.dialects import perf_config
@@ -18,7 +19,6 @@ from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
-from rocfuse.tools.selftest_compiler import compile_case
 from rocfuse.types.datatypes import DType
 
 TILE = "contract:v1:mPerBlock=32,nPerBlock=32,kPerBlock=16,numWaves=2,numStages=2,"

@@ -14,7 +14,7 @@ import pytest
 
 from rocfuse.storage import encoding
 from rocfuse.storage.cache import Cache, key_of
-from rocfuse.storage.folder import cache_folder as chosen_folder
+from rocfuse.storage.cache import cache_folder as chosen_folder
 from rocfuse.support import version
 from rocfuse.types.datatypes import DType
 

@@ -27,7 +27,7 @@ def main():
 
     from rocfuse.runtime.gpu import devices
     from rocfuse.support.errors import Error
-    from rocfuse.tuning import worker
+    from rocfuse.tuning import examiner
 
     class ScriptedGpu(FakeDriver):
         def load_module(self, image):
@@ -66,7 +66,7 @@ def main():
             result[:] = product
 
     devices.open_driver = lambda name, number=None: ScriptedGpu()
-    worker.serve(*sys.argv[1:])
+    examiner.serve(*sys.argv[1:])
 
 
 if __name__ == "__main__":

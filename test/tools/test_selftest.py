@@ -18,6 +18,7 @@ from rocfuse.checking.compare import Expectation
 from rocfuse.checking.selftest import bundle, runner
 from rocfuse.checking.selftest.catalogue import catalogue
 from rocfuse.checking.selftest.graphs import graph, single
+from rocfuse.checking.selftest.recipe import compile_case
 from rocfuse.checking.selftest.suites.functions import within_an_ulp
 from rocfuse.checking.selftest.verdict import judge
 from rocfuse.dialects import perf_config
@@ -26,7 +27,6 @@ from rocfuse.lowering.tile.tiling import tiling_of
 from rocfuse.runtime.program import Program
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools.main import main
-from rocfuse.tools.selftest_compiler import compile_case
 from rocfuse.types.datatypes import DType
 
 RECIPES = catalogue(architecture("gfx942"))
@@ -159,12 +159,12 @@ import os, sys, time
 sys.modules |= dict.fromkeys(["flydsl", "iree", "onnx", "onnx_ir", "elftools", "sympy"])
 sys.path.append({str(TEST_FOLDER)!r})
 from support.fake_driver import FakeDriver
-from rocfuse.checking.selftest import report, runner, worker
+from rocfuse.checking.selftest import report, runner
 from rocfuse.runtime import program
 from rocfuse.runtime.gpu import devices
 from rocfuse.tools.main import main
 
-def judge(name, *others, judge=worker.judge):
+def judge(name, *others, judge=runner.judge):
     if name == "dies":
         print("Memory access fault by GPU", file=sys.stderr, flush=True)
         os.kill(os.getpid(), 9)
@@ -174,8 +174,8 @@ def judge(name, *others, judge=worker.judge):
 
 program.open_driver = devices.open_driver = lambda name, number=None: FakeDriver()
 report._driver_version = lambda device: 7
-runner.WORKER, worker.judge = (sys.executable, __file__), judge
-sys.exit(main(sys.argv[1:]) if sys.argv[1] == "selftest" else worker.serve(*sys.argv[1:]))
+runner.WORKER, runner.judge = (sys.executable, __file__), judge
+sys.exit(main(sys.argv[1:]) if sys.argv[1] == "selftest" else runner.serve(*sys.argv[1:]))
 """
 
 

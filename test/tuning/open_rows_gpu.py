@@ -19,7 +19,7 @@ def main():
     from support.fake_driver import FakeDriver
 
     from rocfuse.runtime.gpu import devices
-    from rocfuse.tuning import worker
+    from rocfuse.tuning import examiner
 
     script, row_bytes = Path(os.environ[SCRIPT]), 2 * SIDE
 
@@ -56,7 +56,7 @@ def main():
             result[:rows] = product[:rows]
 
     devices.open_driver = lambda name, number=None: OpenRowsGpu(capacity=1 << 24)
-    worker.serve(*sys.argv[1:])
+    examiner.serve(*sys.argv[1:])
 
 
 if __name__ == "__main__":

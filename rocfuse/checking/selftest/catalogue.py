@@ -26,7 +26,7 @@ def catalogue(target: Architecture) -> dict[str, Callable[[], Recipe]]:
             *edges.cases(),
             *layouts.cases(),
             *contractions.cases(target),
-            *distribution.cases(target),
+            *distribution.cases(),
             *attention.cases(),
             *recurrences.cases(),
             *networks.cases(),

@@ -1,15 +1,22 @@
-"""What a case of the selftest is before it is compiled: a graph, inputs, and the right answers."""
+"""A case of the selftest is a graph, inputs and the right answers. It compiles to a Trial."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
+from rocfuse.checking.selftest.bundle import Trial
 from rocfuse.checking.selftest.graphs import Body, graph, main_graph, tensor
+from rocfuse.dialects import dispatch
+from rocfuse.driver.compiler import compile
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.mlir import ir
+from rocfuse.passes.fuse import Fuse
+from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array
 
 
@@ -35,10 +42,40 @@ def random_arrays(*types: str) -> list[Array]:
     return [random_array(tensor(spelling), generator) for spelling in types]
 
 
-def by_reference(
-    body: Body, *types: str, numerics: str = "exact", gemm_config: str | None = None
-) -> Recipe:
-    """Random inputs, and the ranges that the reference allows for them."""
-    module, inputs = graph(body, *types), random_arrays(*types)
-    expected = expect(main_graph(module), inputs, numerics=numerics)
-    return Recipe(module, inputs, expected, numerics=numerics, gemm_config=gemm_config)
+def checked(module: ir.Module, inputs: Sequence[Array], **options: Any) -> Recipe:
+    """Expect what the reference allows for these inputs. `options` are fields of Recipe."""
+    recipe = Recipe(module, inputs, None, **options)
+    return replace(recipe, expected=expect(main_graph(module), inputs, numerics=recipe.numerics))
+
+
+def by_reference(body: Body, *types: str, **options: Any) -> Recipe:
+    """Check a graph against the reference on random inputs."""
+    return checked(graph(body, *types), random_arrays(*types), **options)
+
+
+def compile_case(make: Callable[[], Recipe], arch: str) -> Trial | str:
+    """Return the Trial, or the reason why there is none."""
+    try:
+        return _trial(make(), arch)
+    except Error as problem:
+        return f"does not compile: {problem.message}"
+    except Exception as problem:  # a fault in the compiler is a result too
+        return f"does not compile: {problem!r}"
+
+
+def _trial(recipe: Recipe, arch: str) -> Trial:
+    if recipe.gemm_config is not None:
+        _configure(recipe.module, recipe.gemm_config, arch)
+    text = str(recipe.module)
+    program = compile(text, arch, numerics=recipe.numerics, cache=False)
+    unfused = compile(text, arch, fusion="none", cache=False) if recipe.expected is None else None
+    return Trial(program, recipe.inputs, recipe.expected or (), recipe.labels, unfused)
+
+
+def _configure(module: ir.Module, gemm_config: str, arch: str) -> None:
+    """A config belongs to a kernel, so the graph has to be fused first."""
+    Fuse(arch).run(module)
+    with module.context, ir.Location.unknown():
+        for kernel in dispatch.kernels_in(module.operation):
+            if KernelGraph.of(kernel).kind == "contraction":
+                kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(gemm_config)

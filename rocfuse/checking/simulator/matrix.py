@@ -1,6 +1,13 @@
 """Matrix instructions: D[i, j] = C[i, j] + sum over k of A[i, k] * B[k, j], across one wave.
 
 The layouts are from AMD's CDNA and RDNA ISA guides and NVIDIA's PTX ISA. They must not be derived
+import numpy as np
+from rocfuse.checking.simulator.chips import Chip, Family
+from rocfuse.checking.simulator.faults import Unsupported
+from rocfuse.checking.simulator.rounding import widen
+from rocfuse.checking.simulator.semantics import Meaning, Pure, Rule, integer_attribute
+from rocfuse.mlir import ir
+from rocfuse.types.datatypes import Array
 from the lowering's tables, or a wrong table would agree with itself.
 """
 
@@ -18,6 +25,7 @@ from rocfuse.checking.simulator.rounding import BF16, flush_denormals, widen
 from rocfuse.checking.simulator.semantics import (
     Effect,
     Meaning,
+    Pure,
     Rule,
     integer_attribute,
     integers_attribute,
@@ -228,4 +236,19 @@ def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
     return Effect(multiply, (a, b))
 
 
-RULES: dict[str, Rule] = {instruction.op: _multiply for instruction in INSTRUCTIONS}
+def _dot2(a: Array, b: Array, c: Array) -> Array:
+    """The products are exact in f32. Each sum is rounded, in the order of the guide's formula."""
+    products = a * b
+    return np.asarray(products[:1] + products[-1:] + c)
+
+
+def _fdot2(op: ir.Operation, chip: Chip) -> Meaning:
+    """A dot product within one lane stands in for a matrix instruction on RDNA2."""
+    if chip.family is Family.CDNA2:
+        raise Unsupported(f"it flushes subnormals on {chip.name}, which is not modelled")
+    if integer_attribute(op, "clamp"):
+        raise Unsupported("clamping is not supported")
+    return Pure(_dot2, (widen, widen))
+
+
+RULES: dict[str, Rule] = {"rocdl.fdot2": _fdot2} | {x.op: _multiply for x in INSTRUCTIONS}

@@ -14,7 +14,6 @@ from rocfuse.checking.simulator import (
     buffers,
     control,
     copies,
-    dots,
     floats,
     integers,
     matrix,
@@ -58,7 +57,6 @@ _RULES: dict[str, Rule] = {
     **threads.RULES,
     **permutes.RULES,
     **matrix.RULES,
-    **dots.RULES,
     **atomics.RULES,
 }
 _CHOICES = ("scf.if", "scf.for", "scf.while", "arith.select")

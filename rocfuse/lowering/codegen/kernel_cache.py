@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Compiled, Job
-from rocfuse.lowering.codegen.toolchain_version import toolchain_version
+from rocfuse.lowering.codegen.toolchain import toolchain_version
 from rocfuse.storage import encoding
 from rocfuse.storage.cache import Cache, key_of
 from rocfuse.support.errors import Error

@@ -81,7 +81,7 @@ def _prepare_only(arguments: argparse.Namespace) -> int:
 def _prepare(path: Path, arch: str, patterns: Sequence[str]) -> BundleIndex:
     require_mlir("a selftest without --bundle")
     from rocfuse.checking.selftest.catalogue import catalogue
-    from rocfuse.tools.selftest_compiler import compile_case
+    from rocfuse.checking.selftest.recipe import compile_case
 
     target = architecture(arch)
     recipes = catalogue(target)

@@ -8,10 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from rocfuse.checking.compare import Expectation
-from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.data import Data
-from rocfuse.checking.selftest.graphs import Body, graph, main_graph, single
-from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference
+from rocfuse.checking.selftest.graphs import graph, single
+from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, checked
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.mlir import ir
@@ -99,11 +98,6 @@ def _two_types(turn: int) -> tuple[DType, DType]:
     return _TYPES[turn % 2], DType.F32
 
 
-def _checked(body: Body, *inputs: Array) -> Recipe:
-    module = graph(body, *inputs)
-    return Recipe(module, inputs, expect(main_graph(module), inputs))
-
-
 def _random(
     dtype: DType, extents: tuple[int, ...], masking: Masking | None, **attributes: Any
 ) -> Recipe:
@@ -116,7 +110,7 @@ def _random(
         d(batch, shared, keys, value_size),
         *([masking(d)] if masking else []),
     ]
-    return _checked(single(NAME, scale=2 * size**-0.5, **attributes), *inputs)
+    return checked(graph(single(NAME, scale=2 * size**-0.5, **attributes), *inputs), inputs)
 
 
 def _hidden_first_tile(dtype: DType) -> Recipe:
@@ -124,7 +118,7 @@ def _hidden_first_tile(dtype: DType) -> Recipe:
     d, keys = Data(dtype, 0), 2100
     mask = np.where(np.arange(keys) < np.c_[[0, 300, 2000, keys - 1]], -np.inf, 0)
     inputs = d(1, 1, 4, 32), d(1, 1, keys, 32), d(1, 1, keys, 32), mask.astype(dtype.numpy)
-    return _checked(single(NAME, scale=0.25), *inputs)
+    return checked(graph(single(NAME, scale=0.25), *inputs), inputs)
 
 
 def _large_scores(dtype: DType) -> Recipe:

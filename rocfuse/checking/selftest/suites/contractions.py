@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.reference.evaluator import expect
-from rocfuse.checking.selftest.graphs import conv, graph, main_graph, relu, single
-from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, random_arrays
+from rocfuse.checking.selftest.graphs import conv, graph, relu, single
+from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, checked, random_arrays
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.perf_config import GemmConfig
@@ -73,8 +72,7 @@ def _subnormals(dtype: DType, config: str) -> Recipe:
     scales = np.resize(np.array([tiny, 8], dtype.numpy), 128)
     scales[-1] = 256
     inputs = [a * scales[:, None], b * scales[:32]]
-    module = graph(single("hip.matmul"), *types)
-    return Recipe(module, inputs, expect(main_graph(module), inputs), gemm_config=config)
+    return checked(graph(single("hip.matmul"), *types), inputs, gemm_config=config)
 
 
 def _ragged(dtype: DType, config: str | None = None) -> Recipe:

@@ -12,7 +12,6 @@ from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
 
 RAGGED, DEEP = (70, 45, 299), (512, 512, 8192)
@@ -106,6 +105,6 @@ def deep_variants() -> list[GemmVariant]:
     ]
 
 
-def cases(target: Architecture) -> Iterator[Named]:
+def cases() -> Iterator[Named]:
     for variant in covering_variants():
         yield f"distribution/{variant}", partial(variant.recipe, *RAGGED)

@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from rocfuse.checking.reference.evaluator import expect
-from rocfuse.checking.selftest.graphs import main_graph
 from rocfuse.checking.selftest.op_cases import Case, cases_of, module_of
-from rocfuse.checking.selftest.recipe import Named, Recipe
+from rocfuse.checking.selftest.recipe import Named, Recipe, checked
 from rocfuse.dialects.table import TABLE
 from rocfuse.types.datatypes import DType
 
@@ -23,7 +21,7 @@ def cases() -> Iterator[Named]:
 
 def _row(name: str) -> Recipe:
     module, inputs, owners = module_of(_casts() if name == "hip.cast" else _sample(name))
-    return Recipe(module, inputs, expect(main_graph(module), inputs), list(map(str, owners)))
+    return checked(module, inputs, labels=list(map(str, owners)))
 
 
 def _sample(name: str) -> list[Case]:

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rocfuse.checking.reference.evaluator import expect
 from rocfuse.checking.selftest.data import Data
-from rocfuse.checking.selftest.graphs import main_graph
 from rocfuse.checking.selftest.op_cases import Case, module_of
-from rocfuse.checking.selftest.recipe import Named, Recipe
+from rocfuse.checking.selftest.recipe import Named, Recipe, checked
 from rocfuse.checking.selftest.recurrence_variants import call
 from rocfuse.elements.recurrence import CellKind
 from rocfuse.types.datatypes import DType
@@ -33,4 +31,4 @@ def _recipe(
     data = Data(dtype, 0)
     inputs, attributes = call(data, cell, steps, batch, hidden, given, direction="bidirectional")
     module, arrays, _ = module_of([Case(f"rocfuse.{cell}", tuple(inputs), attributes)])
-    return Recipe(module, arrays, expect(main_graph(module), arrays))
+    return checked(module, arrays)
