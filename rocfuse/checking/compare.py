@@ -36,13 +36,13 @@ class Expectation:
         return Expectation(move(self.value), move(self.low), move(self.high))
 
     def unconstrained(self) -> Array:
-        """Where any result is right, as after an integer division by zero."""
+        """Mark the elements where any result is right, as after an integer division by zero."""
         least, greatest = extremes(self.value.dtype)
         free: Array = (self.low == least) & (self.high == greatest)
         return free
 
     def admits(self, actual: Array) -> Array:
-        """Which elements of `actual` are right."""
+        """Mark the elements of `actual` that are right."""
         dtype = DType.of(self.value.dtype)
         right: Array
         if not dtype.is_float:

@@ -1,4 +1,4 @@
-"""Seeded random inputs. Needs no MLIR."""
+"""Seeded random inputs, which need no MLIR."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, A
 
 
 def random_array(tensor: TensorType, generator: np.random.Generator) -> Array:
-    """Normal floats, fair booleans, and integers small enough to make sense as indices.
+    """Draw normal floats, fair booleans, or integers small enough to make sense as indices.
 
     Half of all unsigned bytes are 0, since hip-ep imports a bool as `ui8`.
     """

@@ -59,7 +59,7 @@ def measure(
 
 
 def sample(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[float]:
-    """Times of a launch or two, repeated back to back."""
+    """Time a launch or two, repeated back to back."""
     times = _replay(driver, [*calls] * _LAUNCH_REPEATS, samples)
     return [seconds / _LAUNCH_REPEATS for seconds in times]
 

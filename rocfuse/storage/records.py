@@ -51,7 +51,7 @@ class Key:
 
 @dataclass(frozen=True)
 class Trial:
-    """How one config fared on one product."""
+    """How one config fared on one GPU model."""
 
     key: Key
     device: str
@@ -109,7 +109,7 @@ def winner(trials: Iterable[Trial], default: str) -> Trial | None:
 
 
 def ranked(key: Key, entries: Iterable[Entry], trials: Sequence[Trial]) -> list[Entry]:
-    """What a compile under `key` may use, the best first. The entries are of one kernel and card.
+    """Rank what a compile under `key` may use, best first. All are of one kernel and GPU model.
 
     A winner outlives its code generator. It gives way only when a later search has tried its
     config again, or has measured a shorter time on the same device.

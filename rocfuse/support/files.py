@@ -54,7 +54,7 @@ def protect(path: str | os.PathLike[str], kind: Kind) -> None:
 
 
 def protected() -> frozenset[Source]:
-    """For a result that outlives the block, and may be written later."""
+    """Return the protected files, for a result that may be written after the block ends."""
     return frozenset[Source]().union(*_guards.get())
 
 

@@ -7,7 +7,7 @@ Node = TypeVar("Node", bound=Hashable)
 
 
 def bottom_up(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """Every node below `roots` once, each after its children."""
+    """Yield every node below `roots` once, each after its children."""
     seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
     while stack:

@@ -19,7 +19,7 @@ _WIDTH_OF_A_FILE = 10_000
 
 
 def printable(text: str) -> str:
-    """A name from a model, with no characters that a terminal would obey."""
+    """Escape the characters of a model's name that a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -46,7 +46,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def with_progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
-    """`items`, with a bar that fills as they are taken if standard error is a terminal."""
+    """Show a bar that fills as `items` are taken, if standard error is a terminal."""
     if not sys.stderr.isatty():
         return items
     from rich.console import Console
@@ -57,7 +57,7 @@ def with_progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """A line on a terminal that appears with the first report, and is gone after the block."""
+    """Show a line on a terminal from the first report until the block ends."""
     if not sys.stderr.isatty():
         yield silent
         return
@@ -92,7 +92,7 @@ def _new_bar() -> "rich.progress.Progress":
 
 
 def size(count: int) -> str:
-    """Bytes, in the largest binary unit that leaves a whole part."""
+    """Spell a number of bytes in the largest binary unit that leaves a whole part."""
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if count >> power:
             return f"{count / 2**power:.1f} {unit}"

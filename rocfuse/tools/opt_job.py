@@ -76,7 +76,7 @@ class _Job:
             lines += chunk.count(b"\n")
 
     def outcome(self, source: bytes) -> bytes:
-        """What one chunk adds to the output. An error is reported, and adds nothing."""
+        """Return one chunk's output. An error is reported, and adds nothing to the output."""
         output, error = b"", None
         try:
             output = self._process(source)
@@ -178,7 +178,7 @@ def _write(path: str, data: bytes) -> None:
 
 
 def _excerpt(source: bytes, filename: str, error: Error) -> str:
-    """The line that an error is at, with a caret under its column; or nothing."""
+    """Quote the line of an error with a caret under its column, if that can be shown."""
     at = re.fullmatch(rf"{re.escape(filename)}:([1-9]\d*):([1-9]\d*)", error.where or "")
     lines = source.removeprefix(b"\xef\xbb\xbf").split(b"\n")
     if at is None or int(at[1]) > len(lines) or source.startswith(model_files.BYTECODE_MAGIC):

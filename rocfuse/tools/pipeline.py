@@ -81,7 +81,7 @@ def _ours(name: str, options: str, arch: str | None) -> Stage | None:
 
 
 def _parse_element(element: str) -> tuple[str, str | None, str | None]:
-    """The name, then what is in `name{options}` or in `name(pipeline)`."""
+    """Split `name{options}` or `name(pipeline)` into its name, options and pipeline."""
     match = _ELEMENT.fullmatch(element)
     if match is None:
         raise Error(f"cannot read '{element}' in the pass pipeline")

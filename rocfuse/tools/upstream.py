@@ -27,7 +27,7 @@ def _build(element: str) -> bytes:
 
 
 def _complaint(element: str) -> str:
-    """Why the text of a pipeline will not do, or nothing."""
+    """Say what is wrong with the text of a pipeline, if anything."""
     try:
         isolation.attempt(partial(_build, element))  # LLVM prints what is wrong with an option
     except Error as error:
@@ -45,7 +45,7 @@ def check(element: str) -> None:
 
 
 def nested(element: str) -> str:
-    """A checked pass, inside the op that it runs on, as `mlir-opt` does for a flag."""
+    """Check a pass and nest it in the op that it runs on, as `mlir-opt` does for a flag."""
     if anchor := _RESTRICTED.search(_complaint(element)):
         element = f"{anchor[1]}({element})"
     check(element)

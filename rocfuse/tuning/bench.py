@@ -71,7 +71,7 @@ class _Desk:
         self.upload_inputs()
 
     def upload_inputs(self) -> None:
-        """Past a ragged edge, zeros would hide a mask that is missing."""
+        """Surround the inputs with poison, since zeros would hide a missing mask."""
         for memory, array in zip(self.inputs, self.case.inputs):
             memory.fill(_POISONS[0], array)
 
@@ -131,7 +131,7 @@ class GpuBench:
     """
 
     def __init__(self, driver: Driver, cases: Sequence[TestCase]) -> None:
-        """The last is the one to time."""
+        """The last case is the one to time."""
         self._driver, self._desks = driver, [_Desk(driver, case) for case in cases]
 
     def load(self, manifest: Manifest) -> None:

@@ -101,7 +101,7 @@ def _named(role: Role, types: Sequence[TensorType]) -> dict[str, TypeForm]:
 
 
 def _build(order: _Order, for_simulator: bool) -> Candidate:
-    """What an executor runs, perhaps on another machine."""
+    """An executor runs this, perhaps on another machine."""
     if order.generator != generator_version():
         raise Error("a worker of the executor has another version of rocfuse")
     subject, config, seconds = order.subject, order.config, order.modelled_seconds

@@ -34,7 +34,7 @@ class TestCase:
 
 
 def cases_for(subject: Subject) -> list[TestCase]:
-    """One for each sample. The last must tell; a small one may only find faults and overruns."""
+    """Make a case for each sample. Only the last must be able to tell wrong values from right."""
     cases = [_case(subject, sample) for sample in subject.samples]
     if cases[-1].telling_share <= _LEAST:
         raise Error("on random inputs, the reference cannot tell a wrong result from a right one")

@@ -45,7 +45,7 @@ class Examiner:
         self._process = self._cases = None
 
     def attempt(self, cases: Sequence[TestCase], candidate: Candidate) -> Outcome:
-        """The outcome of the first case that fails, or else of the last, which is timed.
+        """Return the outcome of the first case that fails, or of the last, which is timed.
 
         Raises Error for a failure that is not the candidate's, such as a lack of memory.
         """

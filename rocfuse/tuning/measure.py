@@ -51,7 +51,7 @@ class Session:
         return [entry.config for entry in self.database.ranked(self.key(subject))]
 
     def run(self, searches: Callable[[], Iterable[Search]], pace: Pace) -> dict[str, Any]:
-        """What became of each kernel, as JSON data. `searches` leaves out what is `known`."""
+        """Return each kernel's result as JSON data. `searches` leaves out what is `known`."""
         references = ThreadPoolExecutor(_AHEAD)
         pace.callback(references.shutdown, wait=False, cancel_futures=True)
 

@@ -47,7 +47,7 @@ class Shapes:
         return substitute(self._bytes, values) > self._usual_bytes
 
     def timed(self) -> Values | None:
-        """Where a run picks the variant, near its typical values. None if all such are huge."""
+        """Find values near the typical ones that pick the variant, or None if all are huge."""
         for most in (self._usual_bytes, min(4 * self._usual_bytes, _MOST_BYTES), _MOST_BYTES):
             if (found := self._nearest(self._typical, self._pick_misses, most)) is not None:
                 return found
@@ -68,7 +68,7 @@ class Shapes:
         return [values for values in distinct.values() if values != timed]
 
     def extremes(self, timed: Values) -> list[Values]:
-        """How far the guard lets the symbols go, to within a factor of two.
+        """Find how far the guard lets the symbols go, to within a factor of two.
 
         Each goes alone, all go together, and all but one: partial sums are largest with a short K.
         """
@@ -95,7 +95,7 @@ class Shapes:
         return not any(substitute(size, values) for size in self._results)
 
     def _guard_misses(self, values: Values) -> int:
-        """How many conditions keep the variant from applying."""
+        """Count the conditions that keep the variant from applying."""
         return self._is_empty(values) + min(_broken(own, values) for own, _ in self._places)
 
     def _pick_misses(self, values: Values) -> int:

@@ -23,7 +23,7 @@ from rocfuse.types.extents.values import Values
 
 
 def subjects_of(manifest: Manifest) -> list[Subject]:
-    """Each distinct kernel that a run can pick, but for those whose config the user wrote.
+    """List each distinct kernel that a run can pick, unless the user wrote its config.
 
     Those that typical shapes launch come first.
     """

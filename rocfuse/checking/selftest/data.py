@@ -61,7 +61,7 @@ class Data:
         return np.asarray(bits >> shifts)
 
     def edges(self, size: int = 67) -> Array:
-        """Every special value, then others."""
+        """Return every special value, followed by others."""
         special = special_values(self.dtype)
         return np.concatenate([special, self.spread(size - special.size)])
 

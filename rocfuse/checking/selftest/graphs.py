@@ -48,7 +48,7 @@ def graph(body: Body, *inputs: TensorType | Array | str) -> ir.Module:
 
 
 def main_graph(module: ir.Module) -> ir.Operation:
-    """Valid only while the caller keeps `module` alive."""
+    """The result is valid only while the caller keeps `module` alive."""
     functions = dispatch.functions_in(module.operation)
     return next(f for f in functions if dispatch.symbol(f) == "main_graph")
 

@@ -33,13 +33,13 @@ class Case:
 
     @property
     def dtype(self) -> DType:
-        """The one that the row's `dtypes` are about."""
+        """This is the type that the row's `dtypes` are about."""
         names = table.TABLE[self.op].inputs
         typed = TensorType.of(self.arrays[names[0] == "condition"]) if names else None
         return (typed or self.attributes["result"]).dtype
 
     def build(self, b: Builder, arguments: Iterator[ir.Value]) -> list[ir.Value]:
-        """The op's results. Takes as many values from the iterator `arguments` as it needs."""
+        """Build the op, taking as many values from `arguments` as it needs."""
         inputs = [
             next(arguments) if isinstance(x, np.ndarray) else x if x is None else b.integers(x)
             for x in self.inputs
@@ -78,7 +78,7 @@ def strided_slice(
 
 
 def module_of(cases: Sequence[Case]) -> tuple[ir.Module, list[Array], list[Case]]:
-    """One graph with all the cases side by side, its inputs, and the case behind each output."""
+    """Build one graph of all the cases. Also return its inputs and the case behind each output."""
     arrays, owners = [x for case in cases for x in case.arrays], list[Case]()
 
     def body(b: Builder, *arguments: ir.Value) -> list[ir.Value]:
@@ -125,7 +125,7 @@ _COMMON = (DType.F16, DType.F32)
 
 
 def cases_of(name: str) -> Iterator[Case]:
-    """Each legal type with some variant, and each variant in f16 and f32, where those are legal.
+    """Try each legal type with some variant, and each variant in f16 and f32 if they are legal.
 
     A pointwise op meets every special value, or pair of them, in every type.
     """

@@ -187,7 +187,7 @@ def _require_relaxed_word(op: ir.Operation, word: ir.Value, chip: Chip) -> None:
 
 
 def _words_at(verb: str, batch: Batch, pointer: Pointer) -> tuple[Array, Array]:
-    """Each thread's word, and whether the thread is active."""
+    """Return each thread's word, and whether the thread is active."""
     offsets = _checked_flags(verb, batch, pointer, _ONE_WORD)
     return spread(offsets, batch.shape) // 2, spread(batch.active, batch.shape)
 

@@ -64,7 +64,7 @@ class Batch:
 
     @cached_property
     def thread_numbers(self) -> Array:
-        """For each thread, a number above 0 that no other thread of the grid has."""
+        """Give each thread a number above 0 that no other thread of the grid has."""
         first = self.workgroups.reshape(1, -1, 1) * self.threads + 1
         small = math.prod(self.grid) * self.threads < 2**32
         numbers: Array = first + np.arange(self.threads)
@@ -102,7 +102,7 @@ class Batch:
         return value.reshape(*value.shape[:2], -1)[:, :, : self.threads]
 
     def first_lane(self, value: Array) -> Array:
-        """What the first active lane of each thread's wave holds."""
+        """Give each thread the value in the first active lane of its wave."""
         if value.shape[2] == 1:
             return value
         first = self.by_wave(self.active).argmax(axis=3, keepdims=True)
@@ -121,7 +121,7 @@ class Batch:
             raise Violation(problem, *first_true(differs)[1:])
 
     def whole_waves(self) -> int:
-        """How many waves are active. Each of them must have all its lanes active."""
+        """Count the active waves. Each of them must have all its lanes active."""
         if self.mask is None and self.threads % self.chip.wave_size == 0:
             return len(self.workgroups) * self.threads // self.chip.wave_size
         active = self.by_wave(self.active)

@@ -96,7 +96,7 @@ def read_buffer(
     lanes: LaneOffsets,
     scalar: Array,
 ) -> Array:
-    """`width` bytes for each lane, as elements of `dtype`."""
+    """Read `width` bytes for each lane, as elements of `dtype`."""
     (memory, base), size = descriptor
     batch.require_same_in_wave(base, "the descriptor's address")
     batch.require_same_in_wave(size, "the descriptor's size")
@@ -122,7 +122,7 @@ def read_bytes(
     offset: Array,
     mask: Array | None,
 ) -> Array:
-    """`width` bytes from each byte `offset`, as a new array of `dtype`."""
+    """Read `width` bytes from each byte `offset` into a new array of `dtype`."""
     itemsize = memory.dtype.itemsize
     if width % itemsize:
         problem = f"a read of part of an element of {memory.name} is not supported"
@@ -141,7 +141,7 @@ def read_bytes(
 
 
 def _in_range(batch: Batch, width: int, size: Array, lane: Array, scalar: Array) -> Array | None:
-    """The lanes that every generation finds in range, or None for all."""
+    """Mark the lanes that every generation finds in range, or return None for all."""
     start = lane + scalar
     inside, outside = start + width <= size, lane >= size
     for wrong, problem in (

@@ -62,7 +62,7 @@ def link(steps: list[CodeStep], presets: dict[int, Any]) -> Code:
 
 
 def _deaths(steps: list[CodeStep], jumps: list[int | None]) -> list[list[int]]:
-    """For each step, the values that are not needed after it."""
+    """List for each step the values that are not needed after it."""
     born: dict[int, int] = {}
     last_use: dict[int, int] = {}
     for position, (step, jump) in enumerate(zip(steps, jumps)):

@@ -58,7 +58,7 @@ def _active_waves(batch: Batch, address: Array, mask: Array | None) -> tuple[Arr
 
 
 def _coalesce(waves: Array, offset: int, segment: int) -> tuple[int, int]:
-    """The distinct bytes of rows of sorted, packed accesses, and how many rows are uncoalesced.
+    """Count the distinct bytes in rows of sorted, packed accesses, and the uncoalesced rows.
 
     A contiguous run needs every segment that it lies in if it is a segment long or more, or if it
     is the wave's first or last, which the wave's edge may have cut short. The other runs need only

@@ -66,7 +66,7 @@ class GlobalBuffer:
             runs.write(self._written, np.ones(1, np.bool_))
 
     def unwritten(self) -> tuple[int, int]:
-        """How many elements no thread has written, and the first of them."""
+        """Count the elements that no thread has written, and find the first of them."""
         if self._writers is None:
             return self._data.size, 0
         missing = self._data.size - int(np.count_nonzero(self._writers))

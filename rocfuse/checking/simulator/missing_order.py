@@ -6,7 +6,7 @@ _BARRIER = "no barrier that orders global memory"
 
 
 def missing_link(earlier: Workgroup, other: int, time: int, later: Workgroup, thread: int) -> str:
-    """Why `thread` of `later` is not ordered after what `other` of `earlier` did at `time`."""
+    """Say why `thread` of `later` does not follow what `other` of `earlier` did at `time`."""
 
     def is_in(clock: Clock) -> bool:
         return bool(covers(clock, earlier.number, other, time))

@@ -106,7 +106,7 @@ class Workgroup:
             self._released.add(event.threads, self._neighbours())
 
     def send(self, time: int, thread: int, releases: bool) -> Clock:
-        """What an atomic update leaves with its counter."""
+        """Return what an atomic update leaves with its counter."""
         alone = self._only(thread)
         clocks = [self._released.of(thread), {self.number: self._released_at * alone}]
         if releases:

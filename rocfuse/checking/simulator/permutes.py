@@ -56,7 +56,7 @@ def _require_family(op: ir.Operation, chip: Chip, families: tuple[Family, ...]) 
 
 
 def _dpp_sources(control: int, chip: Chip) -> Array:
-    """For each lane of a row, the lane of that row which it reads. A shift may leave the row."""
+    """Map each lane of a row to the lane that it reads. A shift may leave the row."""
     lane, (kind, count) = np.arange(16), divmod(control, 16)
     if control <= 0xFF:  # quad_perm
         return np.asarray(lane // 4 * 4 + (control >> lane % 4 * 2) % 4)

@@ -107,7 +107,7 @@ def _touches(batch: Batch, access: Access, index: Array, mask: Array | None) -> 
 
 
 def _unordered(batch: Batch, touches: _Touches, record: _Record) -> Array:
-    """Which touches are not ordered after the recorded access to their element."""
+    """Mark the touches that are not ordered after the recorded access to their element."""
     times, who = record.times[touches.offsets], record.who[touches.offsets]
     wrong: Array = (times != 0) & (who != touches.who)
     doubtful = np.flatnonzero(wrong & (who != _SEVERAL_WORKGROUPS))
@@ -123,7 +123,7 @@ def _unordered(batch: Batch, touches: _Touches, record: _Record) -> Array:
 
 
 def _both(batch: Batch, some: Array, others: Array) -> Array:
-    """Who has read an element that two different parties have."""
+    """Merge two different readers of an element into one entry that means several."""
     stride = batch.threads + 1
     several_threads = some // stride * stride + batch.threads
     return np.where(some // stride == others // stride, several_threads, _SEVERAL_WORKGROUPS)

@@ -29,13 +29,13 @@ def inspect_code_object(binary: bytes) -> Resources:
 
 
 def scratch_bytes_in(assembly: bytes) -> int:
-    """The most that one of its kernels takes."""
+    """Return the most scratch memory that any of its kernels takes."""
     sizes = re.findall(rb"\.amdhsa_private_segment_fixed_size (\d+)", assembly)
     return max(map(int, sizes), default=0)
 
 
 def assemble_ptx(ptx: bytes, target: Architecture, scratch: Path) -> tuple[bytes, Resources]:
-    """The cubin, since only ptxas knows how many registers PTX takes."""
+    """Assemble a cubin, since only ptxas knows how many registers PTX takes."""
     _require_defined(re.findall(r"\.extern \.func\s+(?:\([^)]*\)\s*)?(\w+)", ptx.decode()))
     source, cubin = scratch / "kernel.ptx", scratch / "kernel.cubin"
     source.write_bytes(ptx)

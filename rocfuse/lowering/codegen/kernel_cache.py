@@ -15,7 +15,7 @@ from rocfuse.targets.architectures import architecture
 def run_jobs(
     jobs: Sequence[Job], cache: Cache | None, progress: Progress = silent
 ) -> list[Compiled | Error]:
-    """Like `pool.run_jobs`, but store each kernel when it is ready, so a compile can resume."""
+    """Run the jobs that the cache lacks. Each is stored when ready, so a compile can resume."""
     replies: dict[int, Compiled | Error] = {}
     keys = [] if cache is None else _keys(jobs)
     for number, key in enumerate(keys):

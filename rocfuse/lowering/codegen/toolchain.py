@@ -51,7 +51,7 @@ def _inside_package(package: str, path: str) -> Path | None:
 
 
 def users_rocm() -> tuple[Path, RocmTools]:
-    """Where the user's ROCm would be, and its tools, whether or not they are there."""
+    """Return where the user's ROCm and its tools would be, whether or not they are there."""
     rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
     return rocm, RocmTools((str(rocm / "llvm" / "bin" / "ld.lld"),), rocm / "amdgcn" / "bitcode")
 
@@ -68,7 +68,7 @@ def rocm_tools() -> RocmTools:
 
 
 def cuda_toolkit() -> Path:
-    """A folder with `bin/ptxas` and `nvvm/libdevice`."""
+    """Find a folder with `bin/ptxas` and `nvvm/libdevice`."""
     ptxas = _inside_package("nvidia", "cuda_nvcc/bin/ptxas")
     if ptxas is None:
         raise Error("compiling for NVIDIA needs ptxas and libdevice: install rocfuse's cuda extra")

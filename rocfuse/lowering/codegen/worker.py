@@ -44,7 +44,7 @@ def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
 def _compile_one(
     job: Job, backend: Backend, scratch: Path, follow_up: bool, thrift: _Thrift
 ) -> tuple[Compiled, int]:
-    """The kernel, and the bytes that it spills."""
+    """Return the kernel, and the number of bytes that it spills."""
     facts, target_ir = None, ""
     with mlir.new_context(), ir.Location.unknown():
         with mlir.native_errors():

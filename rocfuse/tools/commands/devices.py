@@ -31,7 +31,7 @@ def present_gpu(device: str | None) -> Driver:
 
 
 def arch_for(device: str | None) -> str:
-    """What to compile for when no `--arch` is given."""
+    """Choose the target when no `--arch` is given."""
     if device == "sim":
         return DEFAULT_ARCH
     arch = present_gpu(device).arch

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _run(
     program: Program, inputs: dict[str, Array], made_up: Collection[str], device: str | None
 ) -> tuple[dict[str, Array], list[Array]]:
-    """The inputs that were used, and the results. Random integers need not be valid indices."""
+    """Return the inputs that were used, and the results. Random integers may be bad indices."""
     integers = [name for name in made_up if inputs[name].dtype.kind in "iu"]
     try:
         return inputs, program.run(inputs, device)

@@ -125,7 +125,7 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def _keys(names: Collection[str]) -> list[str]:
-    """What `numpy.load` will call each array. A model chooses the names, so some are escaped."""
+    """Name each array for `numpy.load`. A model chooses the names, so some are escaped."""
     taken, keys = {*names, *(f"{name}.npy" for name in names)}, []
     for name in names:
         # `numpy.load` gives `y` for "y.npy", since that is the name of its member.

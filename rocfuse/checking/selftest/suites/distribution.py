@@ -88,7 +88,7 @@ def every_variant() -> list[GemmVariant]:
 
 
 def covering_variants() -> list[GemmVariant]:
-    """A few, among which each value of one axis meets each value of every other."""
+    """Choose a few variants in which each value of one axis meets each value of every other."""
     pairs = {v: set(combinations(enumerate(vars(v).values()), 2)) for v in every_variant()}
     missing, chosen = set().union(*pairs.values()), []
     while missing:

@@ -46,7 +46,7 @@ def _every_input(name: str, attributes: Attributes, dtype: DType) -> Recipe:
 
 @np.errstate(all="ignore")
 def within_an_ulp(truth: Array, dtype: DType, free: Array) -> Expectation:
-    """The numbers of `dtype` next below and above `truth`, or anything where it is `free`."""
+    """Allow the numbers of `dtype` on either side of `truth`, or anything where it is `free`."""
     # Infinity stands for the power of two after the largest number, and for all beyond that.
     overflow = 2.0 ** ml_dtypes.finfo(dtype.numpy).maxexp  # type: ignore[no-untyped-call]
     truth = np.where(np.abs(truth) >= overflow, truth * np.inf, truth)
