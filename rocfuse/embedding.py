@@ -8,7 +8,7 @@ from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_pointwise import ConvertPointwise
-from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
+from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fuse import Fuse
@@ -29,6 +29,7 @@ __all__ = [
     "ChooseRecurrence",
     "CompileKernels",
     "ConvertPointwise",
+    "ConvertToGpu",
     "ConvertToRocdl",
     "ConvertTosa",
     "ExpandAttention",

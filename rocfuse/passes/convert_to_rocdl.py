@@ -1,4 +1,4 @@
-"""`--convert-to-rocdl`."""
+"""`--convert-to-gpu`, and `--convert-to-rocdl`, which takes its result on to the LLVM dialect."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,14 +13,13 @@ from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.leftovers import Leftovers
-from rocfuse.targets.architectures import Architecture
 
 
 @dataclass(frozen=True)
-class ConvertToRocdl(Pass):
-    """Replace each kernel by a gpu.module in ROCDL (NVVM for NVIDIA), and size its launches."""
+class ConvertToGpu(Pass):
+    """Replace each kernel by a gpu.module in the gpu and vector dialects, and size its launches."""
 
-    name: ClassVar[str] = "convert-to-rocdl"
+    name: ClassVar[str] = "convert-to-gpu"
 
     arch: str | None = None
     """Replaces each kernel's `rock.arch`."""
@@ -42,26 +41,45 @@ class ConvertToRocdl(Pass):
         return left
 
 
+@dataclass(frozen=True)
+class ConvertToRocdl(ConvertToGpu):
+    """Replace each kernel by a gpu.module in ROCDL (NVVM for NVIDIA), and size its launches."""
+
+    name: ClassVar[str] = "convert-to-rocdl"
+
+    def rewrite(self, module: ir.Operation) -> Leftovers:
+        left = super().rewrite(module)
+        for op in mlir.ops_in(mlir.body_of(module)):
+            if to_llvm.is_target_ir(op) and dispatch.ARCH in op.attributes:
+                with mlir.located(op.location):
+                    _insert_before(op, _in_llvm_dialect(op))
+                op.erase()
+        return left
+
+
 def _insert_lowered(kernel: ir.Operation, fast: bool, follow_up: bool) -> Facts:
     container, facts = lower(kernel, fast=fast, follow_up=follow_up)
-    container = _in_llvm_dialect(container, architecture_of(kernel))
-    [lowered] = mlir.ops_in(mlir.body_of(container))
-    with ir.InsertionPoint(kernel):
-        copy = lowered.clone()
+    lowered = _insert_before(kernel, container)
     for name in (dispatch.ARCH, dispatch.PERF_CONFIG):
-        copy.attributes[name] = kernel.attributes[name]
+        lowered.attributes[name] = kernel.attributes[name]
     return facts
 
 
-def _in_llvm_dialect(container: ir.Operation, target: Architecture) -> ir.Operation:
+def _insert_before(op: ir.Operation, container: ir.Operation) -> ir.Operation:
+    [lowered] = mlir.ops_in(mlir.body_of(container))
+    with ir.InsertionPoint(op):
+        return lowered.clone()
+
+
+def _in_llvm_dialect(kernel: ir.Operation) -> ir.Operation:
     """Convert in a fresh context: MLIR aborts if these passes start while a host's are running."""
 
-    def copy(module: ir.Operation, context: ir.Context) -> ir.Operation:
-        text = module.get_asm(print_generic_op_form=True, enable_debug_info=True)
+    def copy(op: ir.Operation, context: ir.Context) -> ir.Operation:
+        text = op.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True)
         return ir.Module.parse(text, context).operation
 
     with mlir.new_context() as context, ir.Location.unknown(), mlir.native_errors():
-        apart = copy(container, context)
-        backend_for(target).to_llvm(apart)
+        apart = copy(kernel, context)
+        backend_for(architecture_of(kernel)).to_llvm(apart)
         to_llvm.fold_descriptors(apart)
-    return copy(apart, container.context)
+    return copy(apart, kernel.context)

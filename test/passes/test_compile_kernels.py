@@ -14,7 +14,7 @@ from rocfuse.dialects.verifier import verify
 from rocfuse.lowering.codegen import pool
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.compile_kernels import CompileKernels
-from rocfuse.passes.convert_to_rocdl import ConvertToRocdl
+from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 
@@ -71,8 +71,9 @@ def test_library_calls_and_lds_add_no_hidden_arguments(arch):
 
 def test_the_route_to_a_code_object_does_not_change_it():
     assign, convert, finish = AssignPerfConfig(), ConvertToRocdl(), CompileKernels()
-    fuse, binaries = HipFuseRocmlir(), set()
-    for route in ([], [fuse, assign, assign], [convert, convert, assign], [finish, fuse, convert]):
+    fuse, lower, binaries = HipFuseRocmlir(), ConvertToGpu(), set()
+    routes = [[], [fuse, assign, assign], [convert, convert, assign], [finish, fuse, convert]]
+    for route in (*routes, [lower, lower], [lower, convert]):
         module = graph(lambda b, x: b.op("hip.max", x, x), "256xf32")
         for step in (*route, finish):
             step.run(module)

@@ -26,6 +26,12 @@ def convert(module: ir.Operation, before: str, kernel: str) -> None:
     _run(module, f"{before},gpu.module(convert-scf-to-cf,{kernel},reconcile-unrealized-casts)")
 
 
+def is_target_ir(op: ir.Operation) -> bool:
+    """Whether the op is a `gpu.module` that has yet to be converted to the LLVM dialect."""
+    inside = mlir.ops_in(mlir.body_of(op)) if op.name == "gpu.module" else []
+    return any(x.name == "gpu.func" for x in inside)
+
+
 def declarations(module: ir.Operation) -> list[ir.Operation]:
     """The functions and globals of its `gpu.module`s."""
     gpu_modules = mlir.ops_in(mlir.body_of(module))

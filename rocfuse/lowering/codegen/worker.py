@@ -12,6 +12,7 @@ from rocfuse.dialects import dispatch
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.codegen.jobs import Compiled, Job
+from rocfuse.lowering.codegen.to_llvm import is_target_ir
 from rocfuse.lowering.lower import lower
 from rocfuse.mlir import ir
 from rocfuse.support.processes import collect_rarely, serve
@@ -54,6 +55,7 @@ def _compile_one(
                 function, fast=job.fast, follow_up=follow_up, shallow=thrift >= _Thrift.SHALLOW
             )
             target_ir = module.get_asm(print_generic_op_form=True)
+        if any(map(is_target_ir, mlir.ops_in(mlir.body_of(module)))):
             backend.to_llvm(module)
         code = backend.assemble(
             module, scratch, as_text=job.assembly, saves_registers=thrift >= _Thrift.REORDERED

@@ -1,6 +1,8 @@
 // RUN: rocfuse-opt %s --convert-to-rocdl | rocfuse-opt --convert-to-rocdl --assign-perf-config \
 // RUN:   | FileCheck %s -DARCH=gfx1100 -DWAVE=32 -DBLOCK=128
 // RUN: rocfuse-opt %s --arch gfx942 --convert-to-rocdl | FileCheck %s -DARCH=gfx942 -DWAVE=64 -DBLOCK=256
+// RUN: rocfuse-opt %s --convert-to-gpu | rocfuse-opt --convert-to-rocdl \
+// RUN:   | FileCheck %s -DARCH=gfx1100 -DWAVE=32 -DBLOCK=128
 // RUN: not rocfuse-opt %s --convert-to-rocdl --convert-to-rocdl=arch=gfx90a 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=LATE
 
