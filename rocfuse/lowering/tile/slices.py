@@ -8,14 +8,16 @@ from rocfuse.elements.index import Index, Mask, Var, lesser, mask_of, never_hold
 from rocfuse.elements.value import Value
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.memory import Memory
-from rocfuse.lowering.emit.schedule import Share, shares
+from rocfuse.lowering.emit.schedule import Share, shares, shares_in_turns
 from rocfuse.lowering.tile.distribution import Segment
-from rocfuse.lowering.tile.operands import Operand, Piece, Route
+from rocfuse.lowering.tile.operands import Operand, Route
+from rocfuse.lowering.tile.pieces import Piece
 from rocfuse.lowering.tile.staging import Buffers
 from rocfuse.lowering.tile.tasks import Task
 
+_STREAMED_LOADS = 16
 Registers = dict[tuple[Operand, Share], list[Value]]
-"""What has been requested of one slice."""
+"""The loads of one slice that have been started."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Slices:
         """Keep the order of the loop's own requests, or its waits would have to allow for both."""
         registers = {}
         for x, share in self.held:
-            registers[x, share] = self._request(x, share, step)
+            registers[x, share] = self._piece(x, share, step).request()
             self.thread.backend.keep_order()
         return registers
 
@@ -76,7 +78,7 @@ class Slices:
         """Move all of one operand's slice to LDS, with nothing in between."""
         if x.route is Route.VIA_REGISTERS:
             own = shares(self.thread, x.walk.count)
-            for share, loaded in [(share, self._request(x, share, step)) for share in own]:
+            for share, loaded in [(share, self._piece(x, share, step).request()) for share in own]:
                 self._stash(x, share, step, loaded)
         for move in self._moves_past_registers(x, step):
             move()
@@ -88,7 +90,8 @@ class Slices:
         def refill(x: Operand, share: Share) -> None:
             self._stash(x, share, step + 1, registers[x, share])
             if refills:
-                registers[x, share] = self._request(x, share, step + 1 + staging.register_sets)
+                later = step + 1 + staging.register_sets
+                registers[x, share] = self._piece(x, share, later).request()
 
         for x in self.buffers.operands:
             ahead = staging.stages - 1 if x.route is Route.COPIED else 1
@@ -105,7 +108,7 @@ class Slices:
         return mask_of(self.segment.count - 1 - step)
 
     def _place(self, x: Operand, step: Index) -> tuple[Mapping[Var, Index], Mask]:
-        """The corner of an operand's slice, and when there is one."""
+        """Give the corner of an operand's slice, and the condition that the slice exists."""
         if x in self.buffers.fixed:
             return self.corner, ()
         if not x.heeds_masks:
@@ -113,26 +116,28 @@ class Slices:
         return self.corner_of(step), self._exists(step)
 
     def _piece(self, x: Operand, share: Share, step: Index) -> Piece:
-        return x.piece(share, *self._place(x, step))
+        return Piece(self.evaluator, x, share, *self._place(x, step))
 
     def _buffer(self, x: Operand, step: Index) -> tuple[Memory, Index]:
         return self.buffers.memory[x], self.buffers.stage(x, step)
 
-    def _request(self, x: Operand, share: Share, step: Index) -> list[Value]:
-        return x.request(self.evaluator, self._piece(x, share, step))
-
     def _stash(self, x: Operand, share: Share, step: Index, loaded: list[Value]) -> None:
-        x.stash(self.evaluator, self._piece(x, share, step), loaded, *self._buffer(x, step))
+        self._piece(x, share, step).stash(loaded, *self._buffer(x, step))
 
     def _moves_past_registers(self, x: Operand, step: Index) -> list[Task]:
-        """The moves of the routes that hold nothing from one trip to the next."""
+        """List the moves of the routes that hold nothing from one iteration to the next."""
 
         def copy(share: Share) -> None:
-            x.copy(self.evaluator, self._piece(x, share, step), *self._buffer(x, step))
+            self._piece(x, share, step).copy(*self._buffer(x, step))
 
         def stream() -> None:
             with self.thread.when(self._exists(step)):
-                x.stream(self.evaluator, self._place(x, step)[0], *self._buffer(x, step))
+                corner, _ = self._place(x, step)
+                together = max(1, _STREAMED_LOADS // x.loads_in_a_piece)
+                with shares_in_turns(self.thread, x.walk.count, together) as own:
+                    pieces = [Piece(self.evaluator, x, share, corner) for share in own]
+                    for piece, loaded in [(piece, piece.request()) for piece in pieces]:
+                        piece.stash(loaded, *self._buffer(x, step))
 
         if x.route is Route.VIA_REGISTERS or never_holds(self._exists(step)):
             return []

@@ -6,15 +6,18 @@ ends up with such a sum starts again with f32 instructions, which keep subnormal
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import Mask
+from rocfuse.elements.index import Index, Mask, Var
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.backends.backend import Backend
+from rocfuse.lowering.emit.evaluator import Evaluator, Point
+from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.tile.instructions import multiply
+from rocfuse.lowering.tile.operands import Operand
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.matrix_units import SINGLES, MatrixUnit, mfma
 from rocfuse.types.datatypes import DType
@@ -24,7 +27,6 @@ _F16_GAIN = 2.0**10
 _LEAST_BF16 = (127 - 56) << 7
 """The bits of 2^-56. Products of such numbers, and so their sums, are multiples of 2^-126."""
 _TWO_NANS = -1
-Guard = Callable[[Backend, Value], Value]
 
 
 def needs_guard(dtype: DType, target: Architecture, fast: bool) -> bool:
@@ -32,7 +34,7 @@ def needs_guard(dtype: DType, target: Architecture, fast: bool) -> bool:
 
 
 def gain(dtype: DType) -> float:
-    """What guarding multiplies an operand by."""
+    """The factor by which guarding multiplies an operand."""
     return _F16_GAIN if dtype is DType.F16 else 1.0
 
 
@@ -53,13 +55,13 @@ def guarded(backend: Backend, run: Value) -> Value:
 
 
 def guarded_by_nan(backend: Backend, run: Value) -> Value:
-    """For attention's scores, where an infinite one could pass for a hidden key."""
+    """Guard with NaN alone, since an infinite attention score could pass for a hidden key."""
     run = guarded(backend, run)
     return fma(run, 0.0, run) if run.dtype is DType.F16 else run
 
 
 def any_spoiled(thread: Thread, sums: Sequence[Value]) -> Mask:
-    """Holds if one of them is infinite or NaN, in any lane of the wave."""
+    """The mask holds if one of them is infinite or NaN, in any lane of the wave."""
     total = reduce(Value.__add__, reduce(Value.__add__, sums).elements())
     return thread.in_any_lane((total * 0.0).differs(0.0))
 
@@ -71,7 +73,7 @@ def redone(
     start: list[Value],
     loop: Callable[[list[Value]], list[Value]],
 ) -> list[Value]:
-    """`loop(start)` when the mask holds, and otherwise `state`."""
+    """Return `loop(start)` where the mask holds, and `state` elsewhere."""
 
     def again() -> list[Value]:
         # Unless the new state seems to come from the old, LLVM finds registers for both.
@@ -81,8 +83,25 @@ def redone(
     return thread.branch(when, state, again, state.copy)
 
 
+def read_past_lds(
+    evaluator: Evaluator,
+    x: Operand,
+    corner: Mapping[Var, Index],
+    row: Index,
+    k: Index,
+    unit: MatrixUnit,
+) -> Value:
+    """Load this lane's part of the matrix at (`row`, `k`) from `corner`, unguarded.
+
+    `unit` is an MFMA, which gives a lane the same run of K of either operand.
+    """
+    (i, j), lane = unit.a(evaluator.thread.lane, 0), lane_variable(unit.a_slots)
+    place = {x.row: corner[x.row] + row + i, x.k: corner[x.k] + k + j + lane.index}
+    return x.value(evaluator, Point({**corner, **place}, lane))
+
+
 def multiply_in_f32(backend: Backend, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
-    """`multiply` on the same fragments, a slot at a time, at a quarter of the rate."""
+    """Multiply the same fragments, a slot at a time, at a quarter of the rate."""
     wide = mfma(unit.m, unit.k // unit.a_slots, SINGLES)
     a, b = convert(a, DType.F32), convert(b, DType.F32)
     return multiply(backend, wide.swapped() if unit.is_swapped else wide, a, b, d)

@@ -20,6 +20,7 @@ from rocfuse.lowering.emit.schedule import shares
 from rocfuse.lowering.families.attention.masks import MasksPastDiagonal
 from rocfuse.lowering.tile.distribution import Segment
 from rocfuse.lowering.tile.operands import Operand
+from rocfuse.lowering.tile.pieces import Piece
 from rocfuse.types.datatypes import DType
 
 _VANISHING = -104
@@ -95,7 +96,8 @@ class HiddenKeys:
         """The largest in this thread's share of some tiles, as bits, in which NaN is the most."""
         evaluator, bits = self.kernel.evaluator, _bits_of(x.term.dtype)
         own = shares(self.kernel.thread, x.walk.count)
-        points = [at for corner in corners for share in own for at in x.piece(share, corner).points]
+        pieces = (Piece(evaluator, x, share, corner) for corner in corners for share in own)
+        points = [at for piece in pieces for at in piece.points]
         for at in points:
             evaluator.prefetch([x.term], at)
         found: list[Value] = []

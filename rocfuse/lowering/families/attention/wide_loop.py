@@ -16,7 +16,7 @@ from rocfuse.lowering.families.attention.softmax import Band, Softmax, SoftmaxSt
 from rocfuse.lowering.tile.distribution import Segment
 from rocfuse.lowering.tile.operands import Operand
 from rocfuse.lowering.tile.slices import Slice
-from rocfuse.lowering.tile.subnormals import multiply_in_f32
+from rocfuse.lowering.tile.subnormals import multiply_in_f32, read_past_lds
 from rocfuse.types.datatypes import DType
 
 _Corner = Mapping[Var, Index]
@@ -59,10 +59,10 @@ class WideLoop:
 
         def add(turn: Index, scores: list[Value]) -> list[Value]:
             for k in ((turn * together + n) * unit.k for n in range(together)):
-                right = self.keys.read_past_lds(self.evaluator, corner, ZERO, k, unit)
+                right = read_past_lds(self.evaluator, self.keys, corner, ZERO, k, unit)
                 for i, total in enumerate(scores):
                     row, _ = tiling.corner(wave, i, 0)
-                    left = self.queries.read_past_lds(self.evaluator, corner, row, k, unit)
+                    left = read_past_lds(self.evaluator, self.queries, corner, row, k, unit)
                     scores[i] = multiply_in_f32(thread.backend, unit, left, right, total)
             return scores
 
@@ -75,7 +75,7 @@ class WideLoop:
             for number, key in enumerate(self.masks.tilings.rows.operand_keys(batch)):
                 for j in range(tiling.tiles_n):
                     place = ZERO + j * unit.n, ZERO + key
-                    right = self.values.read_past_lds(self.evaluator, corner, *place, unit)
+                    right = read_past_lds(self.evaluator, self.values, corner, *place, unit)
                     for step in steps:
                         left, sums = step.weights(batch)[number], step.sums
                         sums[j] = multiply_in_f32(backend, unit, left, right, sums[j])

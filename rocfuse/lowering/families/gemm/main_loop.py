@@ -66,7 +66,7 @@ class MainLoop:
             k = thread.narrowed(segment.first + turn // steps, segment.bound) * self.tiling.config.k
             k += self.layers.own(thread) * self.layers.depth + turn % steps * unit.k
             parts = [
-                x.read_past_lds(evaluator, {**corner, x.k: ZERO}, row, k, unit)
+                subnormals.read_past_lds(evaluator, x, {**corner, x.k: ZERO}, row, k, unit)
                 for x, row in self.places
             ]
             return [

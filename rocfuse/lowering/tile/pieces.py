@@ -1,0 +1,96 @@
+"""Moving one thread's share of a slice from global memory, through its prologue, into LDS."""
+
+from collections.abc import Mapping
+
+from rocfuse.elements.index import Index, Mask, Var
+from rocfuse.elements.terms import Load
+from rocfuse.elements.value import Value
+from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit.evaluator import Evaluator, Point
+from rocfuse.lowering.emit.memory import Memory
+from rocfuse.lowering.emit.schedule import Share
+from rocfuse.lowering.tile.operands import Operand
+from rocfuse.lowering.tile.walks import WalkKind
+
+
+class Piece:
+    """Vectors of the slice at `corner` that one thread moves together, only `when` that holds."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        x: Operand,
+        share: Share,
+        corner: Mapping[Var, Index],
+        when: Mask = (),
+    ) -> None:
+        self.evaluator, self.x, self.share, self.kind = evaluator, x, share, x.walk.kind
+        if x.is_in_lane_order:
+            # The place in LDS is given, so the swizzle falls on the global address.
+            self.row, self.k = x.tile.place_of(share.number * x.walk.width)
+        else:
+            self.row, self.k = x.walk.corner(share.number)
+        row, k, lane = corner[x.row] + self.row, corner[x.k] + self.k, x.lane.index
+        if self.kind is WalkKind.TRANSPOSED_BY_LOAD:
+            # Rows past the end are never stored, so they may repeat the last ones.
+            side = x.walk.width
+            last = (x.row.extent - 1) // side
+            places = [((row // side).at_most(last) * side + lane, k + self.row % side)]
+        elif x.walk.loads_along_rows:
+            places = [(row + lane, k + j) for j in range(x.walk.piece[1])]
+        else:
+            places = [(row, k + lane)]
+        self.points = [Point({**corner, x.row: i, x.k: j}, x.lane, when) for i, j in places]
+
+    def request(self) -> list[Value]:
+        """Start the global loads. Nothing waits for them until `stash` is given these values."""
+        if self.kind is WalkKind.TRANSPOSED_BY_LOAD:
+            source, start, _ = self._source()
+            return [source.load_transposed(start)]
+        loaded = [
+            self.evaluator.value(load, point).spread(self.evaluator.width(load, point))
+            for point in self.points
+            for load in self.x.loads
+        ]
+        # Packing gathered elements into a vector would be a wait for them.
+        is_gather = self.kind is WalkKind.GATHER
+        return [x for vector in loaded for x in vector.elements()] if is_gather else loaded
+
+    def stash(self, loaded: list[Value], lds: Memory, stage: Index) -> None:
+        """Run the prologue on what `request` gave, perhaps iterations ago, and write it to LDS."""
+        x, thread, vectors = self.x, self.evaluator.thread, loaded
+        if self.kind is not WalkKind.TRANSPOSED_BY_LOAD:
+            self._provide(loaded)
+            vectors = [x.value(self.evaluator, point) for point in self.points]
+        if self.kind is WalkKind.TRANSPOSED_IN_REGISTERS:
+            vectors = thread.backend.transposed(vectors)
+        if x.guard:
+            vectors = [x.guard(thread.backend, vector) for vector in vectors]
+        with thread.when(self.share.mine):
+            for n, vector in enumerate(vectors):
+                lds.store_vector(vector, x.tile.cell(stage, self.row + n, self.k))
+
+    def copy(self, lds: Memory, stage: Index) -> None:
+        """Start an asynchronous copy straight to LDS, in place of `request` and `stash`."""
+        x, (source, start, mask) = self.x, self._source()
+        if x.is_in_lane_order:
+            cell = stage * x.tile.size + self.share.number * x.walk.width
+        else:
+            cell = x.tile.cell(stage, self.row, self.k)
+        with self.evaluator.thread.when(self.share.mine):
+            source.copy(start, mask, lds, cell)
+
+    def _source(self) -> tuple[Memory, Index, Mask]:
+        """Find where the vector of a bare load starts, and when it is wanted."""
+        [point], load = self.points, self.x.term
+        assert isinstance(load, Load)
+        start = lanes.at_lane(load.offset.substitute(point.values), point.lane, 0)
+        mask = lanes.for_all_lanes(point.load_mask(load), point.lane)
+        return self.evaluator.arguments[load.argument], start, mask
+
+    def _provide(self, loaded: list[Value]) -> None:
+        rest = iter(loaded)
+        for point in self.points:
+            for load in self.x.loads:
+                count = self.evaluator.width(load, point) if self.kind is WalkKind.GATHER else 1
+                self.evaluator.provide(load, point, Value.join([next(rest) for _ in range(count)]))
