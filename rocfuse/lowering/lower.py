@@ -4,10 +4,7 @@ from dataclasses import dataclass, replace
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
-from rocfuse.dialects.perf_config import (
-    Config,
-    TiledConfig,
-)
+from rocfuse.dialects.perf_config import Config, TiledConfig
 from rocfuse.elements.recurrence import State
 from rocfuse.elements.terms import Dot, Load
 from rocfuse.lowering.analysis import access

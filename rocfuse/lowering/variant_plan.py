@@ -40,7 +40,7 @@ def variants_of(
 
 
 def _everywhere(largest: KernelVariant, full: KernelVariant, graph: KernelGraph) -> KernelVariant:
-    """The largest size's config over the whole range, since a narrow variant may decline."""
+    """Use the largest size's config over the whole range, since a narrow variant may decline."""
     tensors = (*graph.argument_types, *graph.result_types)
     symbols = symbols_in(*(n for tensor in tensors for n in tensor.at(full.values).shape))
     values = {

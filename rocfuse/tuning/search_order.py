@@ -3,9 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from rocfuse.dialects.perf_config import (
-    Config,
-)
+from rocfuse.dialects.perf_config import Config
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.registry import owner_of, schedule_for

@@ -29,6 +29,10 @@ def power_of_two_above(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if number % n == 0)
+
+
 def runs_along(offset: Index, var: Var) -> bool:
     """Whether neighbouring values of `var` are mostly neighbours in memory."""
     return any(
@@ -65,12 +69,9 @@ def vector_width(offset: Index, var: Var, most: int, *, aligned: bool) -> int:
 
 def footprint(load: Load) -> int:
     """Roughly the bytes that a load touches, to rank loads by."""
-    elements = 1
-    for atom in load.offset.factors:
-        elements *= atom.high - atom.low + 1
-    return (
-        min(typical(elements), typical(load.offset.high - load.offset.low + 1)) * load.dtype.bytes
-    )
+    elements = math.prod(atom.high - atom.low + 1 for atom in load.offset.factors)
+    span = load.offset.high - load.offset.low + 1
+    return min(typical(elements), typical(span)) * load.dtype.bytes
 
 
 def loads_under(terms: Iterable[Term]) -> list[Load]:
@@ -107,8 +108,6 @@ def bytes_read(graph: KernelGraph, formulas: Formulas) -> int:
     """What must come from memory, counting a byte that is read many times once."""
     touched = [0] * len(graph.arguments)
     for load in formulas.loads:
-        elements = 1
-        for var in load.variables:
-            elements *= var.extent
+        elements = math.prod(var.extent for var in load.variables)
         touched[load.argument] += elements * load.dtype.bytes
     return sum(least(count, tensor.bytes) for count, tensor in zip(touched, graph.argument_types))

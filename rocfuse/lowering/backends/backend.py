@@ -36,7 +36,7 @@ class BufferAddress:
     """The byte that the offsets count from, if not the first. It may lie before the memref."""
     lane_bytes: Value
     wave_bytes: Value
-    """It is the same in all lanes. Neither offset is negative, and their sum is under 2 GiB."""
+    """All lanes share this offset. Neither offset is negative, and their sum is under 2 GiB."""
     lane_sign: Value | None
     """The lanes in which this is negative get zeros."""
     wave_wants: Value | None
@@ -98,7 +98,7 @@ class Backend(ABC):
 
     @abstractmethod
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
-        """The same value, hidden from LLVM. If it is `pinned`, it is computed here and no later."""
+        """Hide a value from LLVM. If it is `pinned`, it is computed here and no later."""
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of a matrix that one thread holds."""
@@ -114,7 +114,7 @@ class Backend(ABC):
 
     @abstractmethod
     def uniform(self, x: Value) -> Value:
-        """`x`, which is the same in all lanes, in a scalar register if the target has those."""
+        """Move `x`, which is the same in all lanes, to a scalar register if the target has any."""
 
     def high_halves(self, words: Value) -> Value:
         """Pack the high halves of four or more 32-bit words, two to a word."""
@@ -129,7 +129,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def copy_from_buffer(self, address: BufferAddress, lds: Pointer) -> None:
-        """Like `copy`, but the source is a buffer."""
+        """Start a `copy` whose source is a buffer."""
         raise NotImplementedError
 
     @abstractmethod

@@ -27,7 +27,7 @@ class Counters:
     pointer: ir.Value
 
     def arrive(self, counter: Index, expected: Index, ticket: Memory) -> Index:
-        """1 in the last of `expected` workgroups to get here, which then sees what all wrote."""
+        """Return 1 in the last of `expected` workgroups to arrive. It sees what all wrote."""
         thread, is_leader = self.thread, mask_of(self.thread.id * -1)
         all_fence = not thread.backend.barriers_extend_fences
         if all_fence:

@@ -6,7 +6,7 @@ from rocfuse.elements.index import Atom, DivMod, Index, Mask, Var, constant, mas
 from rocfuse.types.extents.symbolic import Symbolic, typical
 
 _SHORTEST_RUN = 8
-"""Counted in vectors. A run that breaks more often is not worth a branch."""
+"""A run of fewer vectors than this breaks too often to be worth a branch."""
 
 
 def lane_variable(lanes: int) -> Var:

@@ -210,7 +210,7 @@ class Memory:
         return surely(offset.high < reach) or self.thread.scalars.is_small(self.size <= reach)
 
     def _narrow_index(self, offset: Index, wanted: Value | None = None) -> ir.Value:
-        """Right wherever `offset` is in the buffer, however far its bounds overshoot."""
+        """The index is right for any `offset` in the buffer, however far its bounds overshoot."""
         number = self.thread.number(offset, DType.I32)
         if wanted is not None:
             # Hidden from the optimiser, which would drop the `&` before the back end could use it.

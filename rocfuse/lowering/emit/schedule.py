@@ -1,4 +1,4 @@
-"""What the schedules share."""
+"""The base of all schedules, and ways to deal out work to threads."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rocfuse.elements.index import Index, Mask, Var, mask_of
 from rocfuse.elements.position import unflatten
-from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.analysis.access import ceil_div, largest_divisor
 from rocfuse.lowering.analysis.formulas import Formulas
 from rocfuse.lowering.emit.kernel import Kernel, Workspace
 from rocfuse.lowering.emit.memory import LoadPolicy
@@ -54,20 +54,20 @@ class Share:
 
 
 def shares(thread: Thread, parts: int) -> list[Share]:
-    """`parts` dealt out to the threads in turn."""
-    return [_share(thread, parts, turn) for turn in range(ceil_div(parts, thread.threads))]
+    """Deal out `parts` to the threads in turn, and list this thread's."""
+    return [share_of(thread, parts, turn) for turn in range(ceil_div(parts, thread.threads))]
 
 
 @contextmanager
 def shares_in_turns(thread: Thread, parts: int, most: int) -> Iterator[list[Share]]:
     """A loop over the same shares, at most `most` at a time."""
     turns = ceil_div(parts, thread.threads)
-    together = max(n for n in range(1, most + 1) if turns % n == 0)
+    together = largest_divisor(turns, most)
     with thread.repeat(turns // together) as batch:
-        yield [_share(thread, parts, batch * together + n) for n in range(together)]
+        yield [share_of(thread, parts, batch * together + n) for n in range(together)]
 
 
-def _share(thread: Thread, parts: int, turn: Index | int) -> Share:
+def share_of(thread: Thread, parts: int, turn: Index | int) -> Share:
     number = thread.id + turn * thread.threads
     return Share(number % parts, mask_of(parts - 1 - number))
 

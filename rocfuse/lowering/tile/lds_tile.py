@@ -17,7 +17,7 @@ from rocfuse.targets.matrix_units import LaneMap, MatrixUnit
 from rocfuse.types.datatypes import DType
 
 _TRANSPOSED_SLOTS = 4
-"""What one of AMD's transposing reads gives a lane."""
+"""The number of elements that one of AMD's transposing reads gives a lane."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class LdsTile:
         return Value.join([lds.load_vector(cell, count) for cell, count in cells])
 
     def _reads(self, fragment: Fragment, lane: Any) -> list[tuple[Any, Any, int]]:
-        """For each instruction, the row and k that the lane names, and how many elements."""
+        """List the row, k and number of elements that the lane names in each instruction."""
         layout, full = fragment.layout, VECTOR_BYTES // self.dtype.bytes
         if self.unit.instruction == "mma.sync":
             # Slots 2 and 4 begin the second and third 8x8 matrices; the fourth is their sum.

@@ -45,7 +45,7 @@ class Partials:
     memory: Memory
     distribution: Distribution
     vectors: int
-    """How many a thread has in one part."""
+    """The number of vectors that a thread has in one part."""
     lanes: int
     """The length of each vector."""
     join: Callable[[list[Value], list[Value]], list[Value]] = _added
@@ -87,7 +87,7 @@ class Partials:
     def fix_up(
         self, segment: Segment, sums: list[Value], flags: Counters, lds: Lds
     ) -> tuple[Index, list[Value]]:
-        """1 for the workgroup that ends up with the tile's whole sum and else 0, and that sum."""
+        """Return 1 if this workgroup ends up with the tile's whole sum, or else 0, and the sum."""
         is_last, ticket = constant(1), lds.view(0, DType.I32, 1)
         for level in range(tree_levels(self.distribution.most_parts)):
             is_last, sums = self._climb(segment, level, is_last, sums, flags, ticket)

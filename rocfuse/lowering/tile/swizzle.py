@@ -59,7 +59,7 @@ def _flipped(flips: tuple[int, ...], chunk: Index, line: Index) -> Index:
 def find_swizzle(
     pitch: int, lines: int, chunk: int, accesses: tuple[Access, ...], target: Architecture
 ) -> Swizzle:
-    """The one with the fewest conflicts that a beam search finds. `pitch` and `chunk` are bytes."""
+    """Beam-search for the swizzle with the fewest conflicts. `pitch` and `chunk` are bytes."""
     row = target.lds_banks * BANK_BYTES
     # Short lines that share a row of the banks can trade chunks among themselves.
     together = math.gcd(row // pitch, lines) if row % pitch == 0 else 1

@@ -21,7 +21,7 @@ _MOST_PINNED_VALUES = 8
 def by_emptiness(
     extents: Sequence[int], result_sizes: Sequence[int], of_cores: Sequence[int] = ()
 ) -> list[KernelVariant]:
-    """The last is the one in which no extent is 0. Those `of_cores` must be settled."""
+    """List variants, the last with no extent of 0. Raise if one `of_cores` may still be 0."""
     open_ones = {n for n in extents if symbols_in(n) and possibly(n < 1)}
     for extent in sorted(open_ones, key=lambda n: (len(repr(n)), repr(n))):
         if steps := _steps(extent, result_sizes):

@@ -18,19 +18,19 @@ class KernelVariant:
     guard: tuple[int, ...] = ()
     """The variant applies where each of these is >= 0, and no earlier variant applies."""
     values: Mapping[str, int] = field(default_factory=dict)
-    """What its symbols are replaced by: there, equal expressions that say more."""
+    """Its symbols are replaced by these, which are equal where it applies, but say more."""
     is_aligned: bool = False
     """An aligned variant only saves time: the next variant covers the same sizes."""
 
     def then(self, inner: "KernelVariant") -> "KernelVariant":
-        """`inner` is in terms of this one's values."""
+        """Narrow this variant by `inner`, which is in terms of its values."""
         values = {name: substitute(x, inner.values) for name, x in self.values.items()}
         guard = (*self.guard, *(slack for slack in inner.guard if possibly(slack < 0)))
         return KernelVariant(guard, {**inner.values, **values}, inner.is_aligned)
 
 
 def typical_near(symbol: Symbol, wanted: float) -> Symbol:
-    """The same symbol, for a variant that is made for about that value."""
+    """Move the typical value of a symbol to about `wanted`, within its range."""
     step = ALIGNMENT if wanted >= 2 * ALIGNMENT else 1
     rounded = round(wanted / step) * step
     return replace(symbol, typical=min(max(rounded, symbol.least, 1), symbol.most))

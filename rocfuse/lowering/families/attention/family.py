@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable
 
-from rocfuse.dialects.perf_config import (
-    AttentionConfig,
-    Config,
-)
+from rocfuse.dialects.perf_config import AttentionConfig, Config
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.attention.defaults import attention_config, with_exp2

@@ -42,13 +42,13 @@ class HiddenKeys:
 
     @property
     def _first(self) -> Index:
-        """The first that is hidden from any row."""
+        """The first key that is hidden from any row."""
         assert self.masks.weight.last_key is not None
         return (self.masks.weight.last_key.substitute(self.corner) + 1).at_least(0)
 
     @property
     def exist(self) -> Mask:
-        """The other methods are for where this holds."""
+        """Whether any key is hidden. Call the other methods only where this holds."""
         return mask_of(self.keys.row.extent - 1 - self._first)
 
     def segment(self) -> Segment:
@@ -57,7 +57,7 @@ class HiddenKeys:
         return Segment(ZERO, first, slices - first, ZERO, slices)
 
     def may_weigh(self, largest: Sequence[Value]) -> Mask:
-        """The same in all threads. `largest` has each band's scores of weight 1, slot by slot."""
+        """All threads get one answer. `largest` has each band's scores of weight 1, by slot."""
         thread, evaluator = self.kernel.thread, self.kernel.evaluator
         highest, doubts = self.masks.filled(self._worst_product()), []
         for band, own in enumerate(largest):
@@ -93,7 +93,7 @@ class HiddenKeys:
         return self.kernel.thread.loop(turns, zeros, step, may_unroll=False)[0]
 
     def _magnitudes(self, x: Operand, corners: Sequence[Mapping[Var, Index]]) -> Value:
-        """The largest in this thread's share of some tiles, as bits, in which NaN is the most."""
+        """Find the largest magnitude in this thread's share, as bits, so that a NaN wins."""
         evaluator, bits = self.kernel.evaluator, _bits_of(x.term.dtype)
         own = shares(self.kernel.thread, x.walk.count)
         pieces = (Piece(evaluator, x, share, corner) for corner in corners for share in own)

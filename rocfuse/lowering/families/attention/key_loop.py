@@ -41,7 +41,7 @@ class KeyLoop:
     values: Operand
 
     def run(self, corner: Mapping[Var, Index], segment: Segment, bands: list[Band]) -> list[Band]:
-        """`bands` after the keys of `segment`."""
+        """Update `bands` with the keys of `segment`."""
         key, state = self.masks.weight.key, Band.flattened(bands)
         state = self.pipeline.run(corner, key, self.keys.rows, segment, state, self._trip)
         return Band.split(state, len(bands))
@@ -161,7 +161,7 @@ class KeyLoop:
     def _run(
         self, reads: Sequence[_Read], size: int, moves: list[Task], after_reads: Sequence[Task] = ()
     ) -> None:
-        """In groups of `size`, or else in groups that are each read one before they are used."""
+        """Read and multiply in groups of `size`, or if interleaving, read one group ahead."""
         keep_order = partial(self.pipeline.thread.backend.keep_order, strictly=True)
         ahead = int(self._interleaves)
         if ahead:

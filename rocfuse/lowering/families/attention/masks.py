@@ -50,7 +50,7 @@ class Masks:
 
     @property
     def _can_unscale_fill(self) -> bool:
-        """A finite one must stay finite, and tie with that of any keys past the diagonal."""
+        """A finite fill must stay finite, and tie with that of any keys past the diagonal."""
         fill, weight = self.weight.fill, self.weight
         fits = abs(fill) < weight.scale * _LARGEST_UNSCALED_FILL
         return fill == -math.inf or (fits and weight.last_key is None)
@@ -70,7 +70,7 @@ class Masks:
         return LOG2_E * self.late_scale
 
     def last_key(self, corner: _Corner) -> Index | None:
-        """The last that the causal rule lets any row of the tile see."""
+        """The last key that the causal rule lets any row of the tile see."""
         if self.weight.last_key is None:
             return None
         last_row = corner[self.row] + self.tilings.scores.config.m - 1
@@ -183,7 +183,7 @@ class Masks:
 
 
 class MasksPastDiagonal(Masks):
-    """For the keys that `Masks` leaves out: it gives them their fill, and the others -inf."""
+    """Gives the keys that `Masks` leaves out their fill, and all other keys -inf."""
 
     @property
     def _scales_first(self) -> bool:

@@ -47,7 +47,7 @@ class RowLayout:
         """On gfx11 the same order of the values' columns lets a lane store its sums as vectors."""
 
     def first_key(self, accumulator: int) -> int:
-        """What the keys of `unit` count from."""
+        """The key at which an accumulator starts."""
         key: int = self._key(accumulator * self.unit.n)
         return key
 
@@ -92,7 +92,7 @@ class RowLayout:
         )
 
     def operand_keys(self, batch: int) -> list[int]:
-        """For each operand that a batch becomes, what the keys of `values` count from."""
+        """List the key at which each operand of a batch starts."""
         unit, first = self.unit, batch * self.batch
         if self._takes_whole_rows:
             return [*range(batch * unit.n, (batch + 1) * unit.n, unit.k)]
@@ -111,7 +111,7 @@ class RowLayout:
         return [weights.slice(first, size) for first in range(0, weights.lanes, size)]
 
     def _whole_row(self, thread: Thread, accumulator: Value) -> Value:
-        """For units whose lanes each need all of a row: gfx11's WMMA, `dot2` and plain FMAs."""
+        """Give each lane all of its row, as gfx11's WMMA, `dot2` and plain FMAs need."""
         parts = {0: accumulator}
         for distance in self.distances:
             is_upper = thread.holds(mask_of(thread.lane // distance % 2 - 1))

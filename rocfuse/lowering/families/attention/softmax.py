@@ -63,7 +63,7 @@ class Softmax:
     """Turns a difference of scores into an exponent of 2. It is positive."""
     fast_exp2: bool
     dtype: DType
-    """The values', which the weights are rounded to."""
+    """The values' type, which the weights are rounded to."""
     has_one_step: bool
     """With a single step there is never anything to rescale."""
     lift: int = 0
@@ -75,19 +75,19 @@ class Softmax:
         return Band(largest, largest.like(0), [zero] * accumulators)
 
     def finish(self, band: Band) -> Band:
-        """With whole totals, and the statistics as wide as the sums."""
+        """Add up the totals across lanes, and make the statistics as wide as the sums."""
         statistics = band.largest, self._across_lanes(band.total, Value.__add__)
         largest, total = (self.rows.per_slot(x).spread(self.rows.unit.d_slots) for x in statistics)
         return Band(largest, total, band.sums)
 
     def resumed(self, band: Band, scale: float) -> Band:
-        """A finished band, ready for more keys, whose scores are `scale` times as large."""
+        """Reopen a finished band for more keys, whose scores are `scale` times as large."""
         largest, total = (self.rows.columns(x)[0] for x in (band.largest, band.total))
         largest = select(total.equals(0), _LOWEST, (largest * scale).at_least(_LOWEST))
         return Band(largest, total * 0.5 ** len(self.rows.distances), band.sums)
 
     def join(self, a: Band, b: Band) -> Band:
-        """Two finished bands over different keys. One whose total is zero adds nothing."""
+        """Join two finished bands over different keys. One whose total is zero adds nothing."""
         first, second = (select(x.total.equals(0), _LOWEST, x.largest) for x in (a, b))
         largest = _larger(first, second)
         of_a, of_b = (self.exp2(self._exponent(x, largest)) for x in (first, second))
@@ -104,7 +104,7 @@ class Softmax:
         return [x * scale for x in band.sums]
 
     def rescaled(self, band: Band, scores: Sequence[Value]) -> tuple[Band, Value]:
-        """The band, ready for the weights of `scores`, and a factor that its total still needs."""
+        """Rescale a band for `scores`. Also return a factor that its total still needs."""
         thread, one = self.thread, band.total.like(1)
         own = reduce(_larger, (reduce(_larger, self.rows.columns(x)) for x in scores))
         may_skip = thread.backend.has_scalar_branches

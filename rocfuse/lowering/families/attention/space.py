@@ -64,7 +64,7 @@ def space(
 
 
 def modelled_seconds(product: MatmulShape, config: AttentionConfig, card: products.Gpu) -> float:
-    """A coarse one, on the constants of products. It knows nothing of masks."""
+    """This coarse model borrows the GEMM model's constants, and ignores masks."""
     assert product.scores is not None
     target, units = architecture(card.arch), card.compute_units
     fit, heads = gemm_model.constants_for(target), product.scores.depth + product.n

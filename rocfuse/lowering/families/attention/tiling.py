@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rocfuse.dialects.perf_config import AttentionConfig
+from rocfuse.lowering.analysis.access import largest_divisor
 from rocfuse.lowering.emit.schedule import thread_count
 from rocfuse.lowering.families.attention.rows import RowLayout
 from rocfuse.lowering.tile.tiling import Tiling, choose_unit, require_accumulators
@@ -37,7 +38,7 @@ def tilings_of(
             f"nPerBlockG1 must be a multiple of {unit.n} for {dtype} on {architecture.name}"
         )
     bands, rows = config.m // unit.m, RowLayout(unit, architecture.wave_size)
-    waves = max(count for count in range(1, config.waves + 1) if bands % count == 0)
+    waves = largest_divisor(bands, config.waves)
     depth = round_up(depth, math.lcm(config.k, unit.k))
     columns = round_up(min(config.columns or size, size), unit.n)
     scores, sums = (

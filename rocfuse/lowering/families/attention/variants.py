@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from rocfuse.dialects.perf_config import (
-    Config,
-)
+from rocfuse.dialects.perf_config import Config
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.attention.defaults import attention_config, lengths_that_matter
 from rocfuse.lowering.families.gemm.variants import with_room_to_split

@@ -34,7 +34,7 @@ class WideLoop:
     values: Operand
 
     def run(self, corner: _Corner, segment: Segment, bands: list[Band]) -> list[Band]:
-        """`bands` after the keys of `segment`."""
+        """Update `bands` with the keys of `segment`."""
         thread, width = self.evaluator.thread, self.masks.tilings.scores.config.n
         parts = self.keys.rows // width
 

@@ -122,7 +122,7 @@ class MainLoop:
         self.backend.keep_order(strictly=True)
 
     def _moves_by_step(self, part: Slice) -> list[Sequence[Task]]:
-        """Spread out, since reads of fragments would wait behind a burst of them."""
+        """Spread the moves over the steps, since reads of fragments would wait behind a burst."""
         moves = [move for own in part.moves.values() for move in own]
         # With two stages the copies are waited for on this very trip, so they start early.
         has_copies = any(x.route is Route.COPIED for x in part.moves)

@@ -21,7 +21,7 @@ _FOR_HELD_ADDRESSES = 24
 """A convolution's pieces have offsets and masks of their own. Looking ahead leaves them this."""
 _MOST_HELD = 152
 _LEAST_SUMS_FOR_PING_PONG = 64
-"""With fewer, a turn at the matrix unit is too short to be worth two barriers."""
+"""With fewer sums, a turn at the matrix unit is too short to be worth two barriers."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Resources:
     reads_ahead: bool
     """Whether a wave keeps two sets of fragments, and reads one while it multiplies the other."""
     registers: int
-    """An estimate, for one thread."""
+    """An estimate of one thread's registers."""
     most_registers: int
 
     @property

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
-from rocfuse.lowering.analysis.access import ceil_div, read_once
+from rocfuse.lowering.analysis.access import ceil_div, largest_divisor, read_once
 from rocfuse.lowering.analysis.formulas import product_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
@@ -102,7 +102,7 @@ class Contraction(Schedule):
     def corner(self, tile: Index) -> dict[Var, Index]:
         """Tiles that run at the same time form a block, and so share operands in the cache."""
         wanted = min(self.config.group or _DEFAULT_GROUP, content(self.down))
-        group = max(size for size in range(1, wanted + 1) if self.down % size == 0)
+        group = largest_divisor(self.down, wanted)
         own = tile % (self.down * self.across)
         row, column = own // (group * self.across) * group + own % group, own // group % self.across
         places = tile // (self.down * self.across), row * self.config.m, column * self.config.n
@@ -121,16 +121,11 @@ class FixUp(Schedule):
         require_lds(self.epilogue.lds_tile.bytes, architecture)
 
     def emit(self, kernel: Kernel) -> None:
-        first, tiling = self.first, self.first.tiling
+        first, tiling, work = self.first, self.first.tiling, self.first.distribution
         lds = kernel.allocate_lds(self.epilogue.lds_tile.bytes)
-        with kernel.thread.tiles(first.distribution.tiles * tiling.tiles_m) as item:
+        with kernel.thread.tiles(work.tiles * tiling.tiles_m) as item:
             tile, band = item // tiling.tiles_m, item % tiling.tiles_m
-            parts = (
-                kernel.thread.narrowed(
-                    first.distribution.parts(tile) - 1, first.distribution.most_parts
-                )
-                + 1
-            )
+            parts = kernel.thread.narrowed(work.parts(tile) - 1, work.most_parts) + 1
             accumulators = [band * tiling.tiles_n + j for j in range(tiling.tiles_n)]
             sums = first.partials(kernel).total(tile, ZERO, 1, parts, accumulators)
             corner = first.corner(tile)

@@ -2,10 +2,7 @@
 
 import math
 
-from rocfuse.dialects.perf_config import (
-    ElementwiseConfig,
-    TransposeConfig,
-)
+from rocfuse.dialects.perf_config import ElementwiseConfig, TransposeConfig
 from rocfuse.elements.terms import Dot, Fold
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.access import power_of_two_above, power_of_two_below
@@ -33,7 +30,7 @@ def elementwise_config(formulas: Formulas, architecture: Architecture) -> Elemen
 
 
 def transpose_config(plan: TransposePlan, architecture: Architecture) -> TransposeConfig:
-    """Two vectors a thread, which leaves enough LDS for full occupancy."""
+    """Give each thread two vectors, which leaves enough LDS for full occupancy."""
     staged_bytes = sum(term.dtype.bytes for term in plan.staged)
     size = power_of_two_below(_THREADS * 2 * VECTOR_BYTES // staged_bytes)
     size = min(size, _THREADS * 4 * min(plan.read_vector, plan.write_vector))

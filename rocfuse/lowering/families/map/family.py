@@ -1,19 +1,17 @@
-"""The record of the map family."""
+"""The record of the map family, with the configs that the tuner tries."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
-from rocfuse.dialects.perf_config import (
-    Config,
-    ElementwiseConfig,
-    TransposeConfig,
-)
+from rocfuse.dialects.perf_config import Config, ElementwiseConfig, TransposeConfig
+from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.formulas import map_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families import streaming
 from rocfuse.lowering.families.base import Family
 from rocfuse.lowering.families.map.defaults import elementwise_config, transpose_config
 from rocfuse.lowering.families.map.elementwise import Elementwise
-from rocfuse.lowering.families.map.space import elementwise_space, transpose_space
 from rocfuse.lowering.families.map.transpose import Transpose, TransposePlan, plan_transpose
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
@@ -54,7 +52,7 @@ class MapFamily(Family[MapConfig]):
     def space(
         self, graph: KernelGraph, default: MapConfig, card: Gpu, values: Values
     ) -> Iterable[tuple[MapConfig, float]]:
-        space = transpose_space if isinstance(default, TransposeConfig) else elementwise_space
+        space = _transpose_space if isinstance(default, TransposeConfig) else _elementwise_space
         return space(graph, card, values)
 
 
@@ -74,3 +72,30 @@ def _as_transpose(
     staged_bytes = config.tile * sum(term.dtype.bytes for term in plan.staged)
     fits = staged_bytes <= target.lds_bytes // 2 and config.tile <= 1024 * config.waves
     return TransposeConfig(*max(shapes, key=min), config.waves) if shapes and fits else None
+
+
+def _elementwise_space(
+    graph: KernelGraph, card: Gpu, values: Values
+) -> Iterator[tuple[ElementwiseConfig, float]]:
+    size, roofline = _largest_result(graph, values), streaming.roofline_seconds(graph, card, values)
+    for threads, each in itertools.product(streaming.THREADS, (1, 2, 4, 8, 16, 32)):
+        if threads * each < 2 * size:
+            config = ElementwiseConfig(threads * each, waves=streaming.waves(threads, card))
+            workgroups = ceil_div(size, config.tile)
+            yield config, streaming.seconds(roofline, card, workgroups, threads, ceil_div(each, 8))
+
+
+def _transpose_space(
+    graph: KernelGraph, card: Gpu, values: Values
+) -> Iterator[tuple[TransposeConfig, float]]:
+    size, roofline = _largest_result(graph, values), streaming.roofline_seconds(graph, card, values)
+    sides = (8, 16, 32, 64, 128, 256)
+    for read, write, threads in itertools.product(sides, sides, streaming.THREADS[:-1]):
+        if threads <= read * write < 2 * size:
+            config = TransposeConfig(read, write, streaming.waves(threads, card))
+            workgroups, loads = ceil_div(size, read * write), ceil_div(read * write, threads * 8)
+            yield config, streaming.seconds(roofline, card, workgroups, threads, loads)
+
+
+def _largest_result(graph: KernelGraph, values: Values) -> int:
+    return max(tensor.at(values).size for tensor in graph.result_types)

@@ -94,7 +94,7 @@ class Partition:
 
     @property
     def registers(self) -> int:
-        """About how many a thread of the single launch needs."""
+        """Estimate the registers that a thread of the single launch needs."""
         rows, gates = self.config.rows, self.space.gate.extent
         busiest = max(rows * (gates + VECTOR), 4 * min(self.awaited, WORDS_AT_ONCE))
         others = _OTHER_REGISTERS + (
@@ -135,7 +135,7 @@ def processors(target: Architecture) -> int:
 
 
 def unsupported(space: Recurrence) -> str | None:
-    """What the op has that the single launch does not take, if anything."""
+    """Name a feature of the op that the single launch lacks, if there is one."""
     usual = parse_functions(USUAL_FUNCTIONS[space.cell])
     if space.dtype is DType.F64:
         return "its states are f64"

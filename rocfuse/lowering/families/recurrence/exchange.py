@@ -102,7 +102,7 @@ class Exchange:
             self._states.store(Value.constant(0, DType.F32), cell, mask=share.mine)
 
     def _stamp(self, number: Index) -> Value:
-        """Unlike that of two exchanges ago, and unlike the zero that a word starts as."""
+        """A stamp differs from that of two exchanges ago, and from the initial zero."""
         return self._thread.number(number + 1, DType.I32).bitcast(DType.UI32)
 
     def _word(self, number: Index, place: Index) -> Index:

@@ -18,10 +18,7 @@ from rocfuse.lowering.families.recurrence.single_launch import SingleLaunch
 from rocfuse.lowering.variants.sizes import ladder
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.targets.architectures import Architecture
-from rocfuse.types.extents.symbolic import (
-    of,
-    symbols_in,
-)
+from rocfuse.types.extents.symbolic import of, symbols_in
 from rocfuse.types.extents.values import Values
 
 
@@ -47,7 +44,7 @@ class RecurrenceFamily(Family[RecurrenceConfig]):
     def variants(
         self, graph: KernelGraph, values: Values, target: Architecture
     ) -> list[KernelVariant]:
-        """They give the same bits, and depend on the batch but not on the length."""
+        """The variants give the same bits, and depend on the batch but not on the length."""
         space = _space_of(graph).at(values)
         batch = space.row.extent
         # Lengths keep a batch of several from being one launch, so a batch of 1 is set apart.

@@ -11,7 +11,7 @@ from rocfuse.elements.index import Index, mask_of
 from rocfuse.elements.position import flatten
 from rocfuse.elements.recurrence import Recurrence
 from rocfuse.elements.value import Value
-from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.analysis.access import ceil_div, largest_divisor
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, Workspace
 from rocfuse.lowering.emit.schedule import Schedule, spread_over
@@ -129,7 +129,7 @@ class _Launch:
     def _product(self, slot: Index | int, gates: Sequence[int]) -> Sums:
         worker, space, rows = self.worker, self.space, self.partition.config.rows
         chunks = self.partition.chunks
-        unrolled = max(n for n in range(1, _MOST_UNROLLED_CHUNKS + 1) if chunks % n == 0)
+        unrolled = largest_divisor(chunks, _MOST_UNROLLED_CHUNKS)
 
         def states(chunk: Index, row: int) -> Value:
             places = {space.row: self.tile * rows + row, space.unit: worker.sources(chunk)}

@@ -119,7 +119,7 @@ class Worker:
 
 
 def at_step(thread: Thread, space: Recurrence, point: Point, step: Index) -> Point:
-    """`point` at the time that its direction has come to."""
+    """Move `point` to the time that its direction has reached at `step`."""
     steps = space.time.extent
     time = steps - 1 - step if space.is_reversed else step
     if space.direction.extent > 1 and possibly(steps > 1):

@@ -2,9 +2,7 @@
 
 import math
 
-from rocfuse.dialects.perf_config import (
-    ReductionConfig,
-)
+from rocfuse.dialects.perf_config import ReductionConfig
 from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
 from rocfuse.targets.architectures import MOST_THREADS, VECTOR_BYTES, Architecture

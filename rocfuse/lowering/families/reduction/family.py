@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable
 
-from rocfuse.dialects.perf_config import (
-    Config,
-    ReductionConfig,
-)
+from rocfuse.dialects.perf_config import Config, ReductionConfig
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.base import Family

@@ -3,17 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
-from rocfuse.dialects.perf_config import (
-    ReductionConfig,
-)
+from rocfuse.dialects.perf_config import ReductionConfig
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.families import streaming
 from rocfuse.targets.architectures import VECTOR_BYTES
 from rocfuse.targets.products import Gpu
-from rocfuse.types.extents.symbolic import (
-    symbols_in,
-)
+from rocfuse.types.extents.symbolic import symbols_in
 from rocfuse.types.extents.values import Values, substitute
 
 _EXCHANGE_SECONDS = 0.03e-6
