@@ -1,4 +1,7 @@
-"""Bounds checks on an ELF image. A driver is given only its address, and trusts its offsets."""
+"""Bounds checks on an ELF image. A driver is given only its address, and trusts its offsets.
+
+Reading each kernel with pyelftools would double the time that a Program takes to load.
+"""
 
 import struct
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""The manifest's dataclasses to and from JSON data. Their annotations are the schema."""
+"""The manifest's dataclasses to and from JSON data. Their annotations are the schema.
+
+msgspec cannot do this: it refuses a Symbolic for an int, and ignores a dataclass's unknown fields.
+"""
 
 import dataclasses
 import functools
