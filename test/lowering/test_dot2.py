@@ -14,7 +14,7 @@ from rocfuse.checking.check import check
 from rocfuse.checking.compare import compare
 from rocfuse.checking.selftest.catalogue import catalogue
 from rocfuse.checking.selftest.graphs import single
-from rocfuse.checking.simulator import dots
+from rocfuse.checking.simulator import matrix
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.targets import cost
@@ -74,10 +74,10 @@ def test_f16_uses_dot2_and_bf16_does_not(kind, dtype):
 
 def test_the_selftest_would_notice_a_flush(monkeypatch):
     [make] = (x for name, x in catalogue(architecture(ARCH)).items() if "f16/subnormals" in name)
-    exact = dots._dot2
+    exact = matrix._dot2
 
     def passes(instruction):
-        monkeypatch.setattr(dots, "_dot2", instruction)
+        monkeypatch.setattr(matrix, "_dot2", instruction)
         recipe = make()
         program = rocfuse.compile(with_config(recipe.module, recipe.gemm_config, ARCH), ARCH)
         return compare(program.run(recipe.inputs, "sim")[0], recipe.expected[0]) is None
@@ -100,7 +100,7 @@ def test_the_bounds_hold_if_the_hardware_cuts_its_sums_towards_zero(module, monk
         nearest = exact.astype(np.float32)
         return np.where(abs(nearest) > abs(exact), np.nextafter(nearest, np.float32(0)), nearest)
 
-    monkeypatch.setattr(dots, "_dot2", cut)
+    monkeypatch.setattr(matrix, "_dot2", cut)
     assert all(result.passed for result in check(rocfuse.compile(module(), ARCH))) and calls
 
 
