@@ -1,9 +1,12 @@
-"""No test sees the user's cache and tuning database, nor what another test left in them."""
+"""Which tests run, and a cache and tuning database of its own for each of them."""
 
+import gc
 import os
 import shutil
 import tempfile
 import uuid
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,33 @@ import pytest
 from rocfuse.storage.cache import Cache
 
 _ROOT = pytest.StashKey[Path]()
+QUICK_CASES = 2
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip slow tests, and sample sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    left_out, sweeps = set(), defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            left_out.add(item)
+        elif item.get_closest_marker("sweep"):
+            sweeps[item.parent, item.originalname].append(item)
+    for cases in sweeps.values():
+        # A hash picks the same cases on every run, and does not favour the first target or type.
+        cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+        left_out.update(cases[QUICK_CASES:])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise go over PyTorch and every test again and again."""
+    gc.freeze()
 
 
 def pytest_configure(config):

@@ -20,6 +20,8 @@ import pytest
 
 from rocfuse.tools import main, opt
 
+pytestmark = pytest.mark.sweep
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*) ?(.*)\n((?:.*\n)*?)```$", re.MULTILINE)

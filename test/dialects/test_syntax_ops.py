@@ -9,6 +9,8 @@ from rocfuse.dialects.syntax.forms import FORMS
 from rocfuse.dialects.syntax.printer import print_module
 from rocfuse.dialects.syntax.reader import parse
 
+pytestmark = pytest.mark.sweep
+
 T, M = "tensor<6xf32>", "memref<6xf32, 1>"
 CONTEXT = mlir.new_context()
 

@@ -15,6 +15,8 @@ from rocfuse.dialects.syntax.reader import parse
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.limits import MOST_AXES
 
+pytestmark = pytest.mark.sweep
+
 CONTEXT = mlir.new_context()
 T = "tensor<6xf32>"
 CLEAN = f"""\

@@ -8,6 +8,8 @@ from rocfuse import Error, mlir
 from rocfuse.dialects import verifier
 from rocfuse.dialects.syntax.reader import parse
 
+pytestmark = pytest.mark.sweep
+
 CONTEXT = mlir.new_context()
 KERNELS = """
 func.func private @k(tensor<6xf32>, tensor<1xf32>) -> tensor<6xf32> attributes {rock.kernel}

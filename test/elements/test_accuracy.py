@@ -13,6 +13,8 @@ from support.rough_instructions import LEANINGS, RoughInstructions
 import rocfuse
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 TYPES = (*NARROW, DType.F32, DType.F64)
 
 

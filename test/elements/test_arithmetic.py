@@ -10,6 +10,8 @@ import rocfuse
 from rocfuse.checking.running import run_regardless
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 INTEGERS = [DType(name) for name in ("i8", "ui8", "i16", "i32", "ui32", "i64", "ui64")]
 
 

@@ -12,6 +12,8 @@ from support.graphs import graph
 import rocfuse
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 TYPES = [dtype for dtype in DType if not dtype.value.startswith("si")]
 
 

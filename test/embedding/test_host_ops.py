@@ -12,6 +12,8 @@ from rocfuse.dialects import dispatch
 from rocfuse.embedding import ConvertPointwise, Fuse, HipFuseRocmlir, Pointwise, parse, to_text
 from rocfuse.types.datatypes import TensorType
 
+pytestmark = pytest.mark.sweep
+
 X = np.array([-3, -0.5, 0, 0.25, 2, 7], np.float32)
 MISH = Pointwise("acme.op", "x", "x * tanh(softplus(x))")
 OPEN = "tensor<?x3xf32>"

@@ -11,6 +11,8 @@ import rocfuse
 from rocfuse import Error
 from rocfuse.tools.main import main
 
+pytestmark = pytest.mark.sweep
+
 
 def model(text, **initializers):
     header = '<ir_version: 10, opset_import: ["" : 24, "com.microsoft" : 1]> g '

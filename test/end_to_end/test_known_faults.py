@@ -13,6 +13,8 @@ from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.dialects import constants
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 INF, NAN = np.inf, np.nan
 
 

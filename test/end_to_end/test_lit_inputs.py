@@ -16,6 +16,8 @@ from rocfuse.dialects.syntax.reader import parse
 from rocfuse.mlir import ir
 from rocfuse.passes.simplify import Simplify
 
+pytestmark = pytest.mark.sweep
+
 LIT = Path(__file__).parents[1] / "lit"
 FILES = sorted(path for path in LIT.rglob("*.mlir") if "@main_graph" in path.read_text())
 MOST_ELEMENTS = 2**22
@@ -74,5 +76,6 @@ def test_the_inputs_of_a_lit_test_run(path):
         pytest.skip("no chunk describes a computation")
 
 
+@pytest.mark.slow
 def test_most_lit_files_describe_a_computation():
     assert sum(next(computations(path), None) is not None for path in FILES) > len(FILES) / 2

@@ -14,6 +14,8 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 
 def mismatches(cases, arch, numerics="exact"):
     module, inputs, owners = module_of(cases)
@@ -39,6 +41,7 @@ def test_row_matches_the_reference(name):
     assert not wrong, "\n".join(wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), [("gfx942", DType.F32), ("gfx1151", DType.F16)])
 def test_rows_match_the_reference_with_fast_numerics(arch, dtype):
     rows = [name for name, row in TABLE.items() if row.kind != Kind.VIEW and dtype in row.dtypes]

@@ -14,6 +14,8 @@ from rocfuse.checking.reference.evaluator import expect
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
 
+pytestmark = pytest.mark.sweep
+
 SEEDS = range(24)
 
 

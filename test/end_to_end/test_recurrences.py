@@ -15,6 +15,8 @@ import rocfuse
 from rocfuse.explain import plan_format
 from rocfuse.explain.records import read_report
 
+pytestmark = pytest.mark.sweep
+
 BOTH = "bidirectional"
 
 
@@ -193,6 +195,7 @@ def test_a_bad_node_is_refused(change, complaint):
         rocfuse.compile(layer(hidden=4, **change)[0])
 
 
+@pytest.mark.slow
 def test_onnxs_own_cases_pass():
     kinds = {"LSTM", "GRU", "RNN"}
     cases = [case for case in all_cases() if case.model.graph.node[0].op_type in kinds]

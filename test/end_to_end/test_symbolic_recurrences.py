@@ -42,6 +42,7 @@ def large(*values):
     return pytest.param(*values, marks=pytest.mark.large)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "has_open_batch", "options"),
     [

@@ -24,6 +24,8 @@ from rocfuse.dialects.syntax.reader import parse
 from rocfuse.passes.simplify import Simplify
 from rocfuse.types.datatypes import TensorType
 
+pytestmark = pytest.mark.sweep
+
 MHA, GQA = "MultiHeadAttention", "GroupQueryAttention"
 HIP = {MHA: "hip.multi_head_attention", GQA: "hip.gqa"}
 SLOTS = {

@@ -30,6 +30,7 @@ def single_nodes():
     return [case for case in all_cases() if len(case.model.graph.node) == 1]
 
 
+@pytest.mark.slow
 def test_a_sample_on_the_reference():
     sample = all_cases()[::3]
     assert passing(sample, on_reference) >= 0.8 * len(sample)
@@ -40,6 +41,7 @@ def test_all_cases_on_the_reference():
     assert passing(all_cases(), on_reference) >= LEAST_SHARE * len(all_cases())
 
 
+@pytest.mark.slow
 def test_a_sample_on_the_simulator():
     sample = all_cases()[::37]
     assert passing(sample, on_simulator) >= 0.75 * len(sample)
@@ -68,6 +70,7 @@ def with_open_extents(model, inputs, _):
     return on_reference_with_symbols(model, inputs)
 
 
+@pytest.mark.slow
 def test_a_sample_with_open_extents():
     sample = [case for case in single_nodes()[::7] if "fp16" not in case.name]
     assert passing(sample, with_open_extents) >= 0.6 * len(sample)
@@ -80,6 +83,7 @@ def test_all_cases_with_open_extents():
     assert passing(cases, with_open_extents) >= 0.6 * len(cases)
 
 
+@pytest.mark.slow
 def test_cases_whose_inputs_are_all_constants():
     def folded(model, inputs, _):
         arrays = {name: x for name, x in inputs.items() if hasattr(x, "shape")}
@@ -89,6 +93,7 @@ def test_cases_whose_inputs_are_all_constants():
     assert passing(sample, folded) >= 0.7 * len(sample)
 
 
+@pytest.mark.slow
 def test_a_damaged_case_is_imported_or_refused():
     chooser, count = random.Random(0), 0
     by_op = {case.model.graph.node[0].op_type: case for case in single_nodes()}

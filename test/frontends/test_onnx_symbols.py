@@ -22,6 +22,8 @@ from rocfuse.frontends.onnx.importer import import_model
 from rocfuse.tools.arguments import parse_symbols
 from rocfuse.types.extents.atoms import LARGEST
 
+pytestmark = pytest.mark.sweep
+
 NUMBERS = [constant(f"c{n}", n) for n in range(5)] + [
     constant(f"l{n}".replace("-", "m"), [n]) for n in range(-2, 5)
 ]

@@ -14,6 +14,8 @@ from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.runtime.shapes.solving import Solver
 
+pytestmark = pytest.mark.sweep
+
 LARGE = pytest.mark.large
 EVERY_CASE = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 

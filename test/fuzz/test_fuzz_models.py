@@ -41,6 +41,7 @@ def is_read(source):
     return True
 
 
+@pytest.mark.slow
 @SEEDS
 @pytest.mark.parametrize("generic", [False, True])
 def test_text(seed, generic):
@@ -49,6 +50,7 @@ def test_text(seed, generic):
     assert {is_read(damaged_text(text, chance)) for _ in range(100)} == {False, True}
 
 
+@pytest.mark.slow
 @SEEDS
 def test_bytecode(seed):
     chance, stream = random.Random(seed), io.BytesIO()
@@ -60,6 +62,7 @@ class ReachedCodeGeneration(Exception):
     pass
 
 
+@pytest.mark.slow
 @SEEDS
 def test_text_through_the_passes(seed, monkeypatch):
     def stop(*_, **__):
@@ -79,6 +82,7 @@ def test_text_through_the_passes(seed, monkeypatch):
     assert outcomes == {False, True}
 
 
+@pytest.mark.slow
 @SEEDS
 def test_onnx_files(seed, tmp_path):
     nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Reshape", "c s", "r"), node("Erf", "r")]

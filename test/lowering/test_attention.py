@@ -19,6 +19,8 @@ from rocfuse.lowering.families.attention.defaults import attention_config
 from rocfuse.targets.architectures import architecture
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 EVERY_UNIT = ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90")
 
 

@@ -15,6 +15,8 @@ from rocfuse.checking.selftest.graphs import main_graph
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 TRITONS_VALU = {"gfx942": 1.78, "gfx950": 2.5, "gfx1151": 7.0, "gfx1201": 5.3}
 """For each 16x16 matrix instruction, in f16 with heads of 128."""
 

@@ -11,6 +11,8 @@ from rocfuse.dialects import constants
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 UNITS = ("gfx942", "gfx950", "gfx1151", "gfx1201", "sm_90")
 
 

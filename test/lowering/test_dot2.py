@@ -22,6 +22,8 @@ from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import PRODUCTS
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 ARCH = "gfx1030"
 PAIRS = """%a = vector.from_elements %x0, %x1 : vector<2xf16>
     %b = vector.from_elements %x2, %x3 : vector<2xf16>
@@ -104,6 +106,7 @@ def test_the_bounds_hold_if_the_hardware_cuts_its_sums_towards_zero(module, monk
     assert all(result.passed for result in check(rocfuse.compile(module(), ARCH))) and calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "module", [partial(product, 4096, 4096, 4096), partial(attention, 32, 2048, 64)]
 )

@@ -7,6 +7,8 @@ from support.graphs import ARCHITECTURES, graph
 import rocfuse
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 
 def chain(b, x, y):
     return relu(b, b.op("hip.mul", b.op("hip.add", x, y), x))

@@ -115,6 +115,7 @@ def test_a_product():
         np.testing.assert_array_equal(y[ENDS], x[ENDS] @ w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=pytest.mark.large)])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_convolution(stride, arch):

@@ -16,6 +16,8 @@ from rocfuse.elements.index import Var, mask_of
 from rocfuse.lowering.analysis.index_width import can_hold
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 GIB = 2**30
 
 

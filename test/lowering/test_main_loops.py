@@ -17,6 +17,8 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 TILE = "contract:v1:mPerBlock=64,nPerBlock=64,kPerBlock=64,kpack=2"
 
 

@@ -75,6 +75,7 @@ def test_an_installed_rocm_does_not_change_the_code(monkeypatch, tmp_path):
     assert pool.run_jobs([job()]) == [before]
 
 
+@pytest.mark.slow
 def test_compiling_from_several_threads():
     def binaries(size):
         program = rocfuse.compile(graph(lambda b, x: b.op("hip.neg", x), f"{size}xf32"))
@@ -136,6 +137,7 @@ rocfuse.compile(module, dtype="f16", cache=False).save(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_the_file_depends_on_neither_hashes_nor_the_temporary_folder(tmp_path):
     for seed, name in enumerate(["plain", """with spaces, 'single' "double" {braces} $HOME"""]):
         (folder := tmp_path / name).mkdir()

@@ -25,6 +25,8 @@ from rocfuse.targets import architectures
 from rocfuse.targets.architectures import architecture
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 TARGETS = (*ARCHITECTURES, "sm_80", "sm_90")
 
 

@@ -5,6 +5,8 @@ from support.graphs import graph
 
 from rocfuse.checking.inputs import random_inputs
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151", "sm_90"])
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 FAMILIES = ("gfx942", "gfx950", "gfx1030", "gfx1151", "gfx1201")
 MODELS = {
     "softmax": partial(graph, single("hip.miopen.softmax"), "6x1024xf32"),

@@ -104,6 +104,7 @@ def long_cache(b, *inputs):
     return b.op("rocfuse.attention", *inputs, scale=0.125)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=pytest.mark.large)])
 @pytest.mark.parametrize(
     ("body", "inputs"),

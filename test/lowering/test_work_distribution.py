@@ -21,6 +21,8 @@ from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 TILE = "contract:v1:mPerBlock=32,nPerBlock=32,kPerBlock=16,numWaves=2,numStages=2,"
 MFMA, WMMA = ("gfx942", "gfx950", "gfx90a"), ("gfx1151", "gfx1201", "gfx1100")
 

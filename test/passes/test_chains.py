@@ -15,6 +15,8 @@ from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
 
+pytestmark = pytest.mark.sweep
+
 FLOATS = "f16 bf16 f32"
 EVERY = f"{FLOATS} i1 i8 i16 i32 i64"
 LEGAL = {

@@ -18,6 +18,8 @@ from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 
+pytestmark = pytest.mark.sweep
+
 FUSION_TESTS = sorted((Path(__file__).parents[1] / "lit" / "passes").glob("hip-fuse-rocmlir*.mlir"))
 T = "tensor<64xf32>"
 

@@ -15,6 +15,8 @@ from rocfuse.passes.fusion.by_cost.producers import MOST_COPIES
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
 from rocfuse.passes.fusion.plan import Reason
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(seed):

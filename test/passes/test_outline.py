@@ -21,6 +21,8 @@ from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 X = np.arange(-8, 8, dtype=np.float32).reshape(4, 4) / 7
 
 

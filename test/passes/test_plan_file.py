@@ -17,6 +17,8 @@ from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.group_legality import MOST_ARGUMENTS
 from rocfuse.tools import opt
 
+pytestmark = pytest.mark.sweep
+
 ARCH = "gfx942"
 
 

@@ -19,6 +19,8 @@ from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 STEPS = [
     lambda o, x, y: o.add(x, y),
     lambda o, x, y: o.mul(x, o.tanh(y)),

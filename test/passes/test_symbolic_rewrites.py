@@ -23,6 +23,8 @@ from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 B, N, PAST = symbol("b", 2), symbol("n", 7, most=32), symbol("past", 5, most=32)
 
 

@@ -100,6 +100,7 @@ def test_either_result_of_a_kernel_may_be_the_larger():
         np.testing.assert_array_equal(np.concatenate(results), np.concatenate([x, y]) + 1)
 
 
+@pytest.mark.slow
 def test_a_split_product_is_zeros_when_it_sums_nothing():
     nodes = [node("MatMul", "p q", "m"), node("Split", "m", "a b c", num_outputs=3)]
     program = rocfuse.compile(model_of(nodes, {"p": (7, 2, "k"), "q": ("k", 6)}, "m a c"))

@@ -33,6 +33,7 @@ except rocfuse.Error as error:
 """
 
 
+@pytest.mark.slow
 def test_a_warm_cache_needs_neither_mlir_nor_onnx(cache_folder):
     def function(x):
         return (x.relu() * 2).sort().values.softmax(-1)

@@ -99,6 +99,7 @@ def test_a_result_that_is_empty_at_one_size(driver, log):
         assert_same(compiled(x := torch.randn(6), start), x[start:].exp())
 
 
+@pytest.mark.slow
 @EACH_WAY
 def test_a_split_sum_on_two_streams_and_in_a_capture(dynamic, driver):
     compiled = simulated(lambda a, b: (a @ b).relu(), dynamic)

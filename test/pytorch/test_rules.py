@@ -9,6 +9,8 @@ torch = pytest.importorskip("torch")
 from support.torch_models import assert_same, simulated  # noqa: E402
 from support.torch_reference import Evaluated  # noqa: E402
 
+pytestmark = pytest.mark.sweep
+
 F = torch.nn.functional
 FAMILIES = {}
 

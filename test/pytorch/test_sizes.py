@@ -48,6 +48,7 @@ def assert_same_at(function, shapes, dynamic=True, **options):
         assert_same(compiled(x), function(x))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("on", ["reference", pytest.param("simulator", marks=LARGE)])
 def test_a_transformer_block_is_compiled_once(graphs, log):

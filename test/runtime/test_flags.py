@@ -26,6 +26,7 @@ def showing_flags(type=FLAGS, **changes):
     return Program(manifest, programs.weights(), programs.LITERALS)
 
 
+@pytest.mark.slow
 def test_flags_are_zeroed_once_and_lie_outside_the_workspace(gpu):
     program = showing_flags()
     for stream in range(3, 6):

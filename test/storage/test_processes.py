@@ -44,6 +44,7 @@ def is_a_hit(folder, script, **settings):
     return done.stdout.splitlines()[-1] == "."
 
 
+@pytest.mark.slow
 def test_a_hit_needs_no_compiler_and_gives_the_same_file(checkout):
     assert not is_a_hit(checkout, COMMAND, PYTHONHASHSEED="1")
     cold = (checkout / "out.rocfuse").read_bytes()
@@ -57,6 +58,7 @@ def test_a_hit_needs_no_compiler_and_gives_the_same_file(checkout):
     assert "rocfuse: error: compiling needs the MLIR bindings" in missed.stderr
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_source_is_another_compiler(checkout, cache_folder):
     edit = "open('rocfuse/passes/simplify.py', 'a').write('# edited\\n')\n"
     assert not is_a_hit(checkout, FUNCTION)

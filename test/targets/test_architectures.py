@@ -14,6 +14,8 @@ from rocfuse.targets.architectures import ARCHITECTURES
 from rocfuse.targets.matrix_units import fma_unit
 from rocfuse.targets.products import typical_gpu
 
+pytestmark = pytest.mark.sweep
+
 AMD = [name for name, target in ARCHITECTURES.items() if target.is_amd]
 
 

@@ -13,6 +13,8 @@ import rocfuse
 from rocfuse.tools import opt
 from rocfuse.tools.main import main
 
+pytestmark = pytest.mark.sweep
+
 T = "tensor<4xf32>"
 ADD = f"hip.add(%c) ins(%x, %w : {T}, {T}) outs(%e : {T}) -> {T}"
 GENERIC_ADD = f'"hip.add"(%c, %x, %w, %e) : (!hip.context, {T}, {T}, {T}) -> {T}'

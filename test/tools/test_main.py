@@ -121,6 +121,7 @@ def test_bf16_is_read_from_its_bits_or_from_f32_and_saved_as_f32(command):
     assert "has element type float16" in command("run", "bf16.rocfuse", *INPUTS)[2]
 
 
+@pytest.mark.slow
 def test_bench_times_each_launch_and_the_whole(command, monkeypatch):
     driver, program = FakeDriver(), programs.scaling()
     install_gpu(monkeypatch, lambda name, number=None: driver)
@@ -154,6 +155,7 @@ def test_without_a_gpu_run_says_what_it_tried(command, monkeypatch):
     assert re.fullmatch(r".*found no GPU; --device sim.*\[hip\].*\[cuda\]'\n", err)
 
 
+@pytest.mark.slow
 def test_a_program_runs_on_a_gpu_without_mlir_or_onnx(tmp_path):
     programs.scaling().save(tmp_path / "p.rocfuse")
     script = f"""

@@ -52,6 +52,7 @@ def scaling_trial():
     )
 
 
+@pytest.mark.slow
 def test_a_case_of_each_group_passes(selftest):
     chosen = [
         "op/hip.where",

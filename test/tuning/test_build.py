@@ -27,6 +27,8 @@ from rocfuse.tuning.search_order import ordered
 from rocfuse.tuning.subjects import subjects_of
 from rocfuse.types.datatypes import DType
 
+pytestmark = pytest.mark.sweep
+
 
 def biased(b, x, w, bias):
     return relu(b, b.op("hip.add", b.op("hip.matmul", x, w), bias))
@@ -108,6 +110,7 @@ def test_a_kernel_with_an_empty_space_keeps_its_default():
     assert (kernel["config_origin"], kernel["tried"]) == ("default", {})
 
 
+@pytest.mark.slow
 def test_a_config_that_the_user_wrote_is_neither_tuned_nor_replaced():
     rocfuse.tune(MODELS["contraction"](), "gfx942", device="sim")
     written = str(with_config(MODELS["contraction"](), "gemm:mPerBlock=64", "gfx942"))
@@ -133,6 +136,7 @@ def test_candidates_that_spill_or_do_not_compile_are_left_out(product, tmp_path,
     assert [x.status for x in built] == ["passed", "spills", "refused"], "the default always runs"
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_builds_the_same_bundle(product, prepared, tmp_path):
     from distributed import Client
 
@@ -151,6 +155,7 @@ def poor_default(monkeypatch):
     monkeypatch.setattr("rocfuse.lowering.families.gemm.routing.gemm_config", lambda *_, **__: poor)
 
 
+@pytest.mark.slow
 def test_with_no_gpu_entries_are_modelled_and_simulated(poor_default, tmp_path, monkeypatch):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
     rocfuse.compile(MODELS["contraction"](), "gfx1201").save(tmp_path / "p.rocfuse")
@@ -164,6 +169,7 @@ def test_with_no_gpu_entries_are_modelled_and_simulated(poor_default, tmp_path, 
     assert [x["config_origin"] for x in program.report()["kernels"].values()] == ["modelled"]
 
 
+@pytest.mark.slow
 def test_a_modelled_favourite_that_is_wrong_on_the_simulator_loses(poor_default, monkeypatch):
     program, job_for, asked = rocfuse.compile(MODELS["contraction"]()), source.job_for, []
 

@@ -44,6 +44,7 @@ def compiled(model, **options):
     return kernel["perf_config"], kernel["config_origin"]
 
 
+@pytest.mark.slow
 def test_planted_candidates_lose_and_the_run_goes_on(prepared, product, script, monkeypatch):
     monkeypatch.setitem(examiner.LAUNCH_PATIENCE, "gpu", (2.0, 0))
     script(100, "idles", "wrong tile", "hangs", "dies", "faults", 80, 90)
@@ -81,6 +82,7 @@ def test_a_wrong_default_is_reported_and_replaced(prepared, script):
     assert (tuned["perf_config"], tuned["default_seconds"]) == (configs(prepared)[1], None)
 
 
+@pytest.mark.slow
 def test_an_interrupted_or_widened_search_resumes(prepared, product, script, monkeypatch):
     def interrupt(activity, done, total):
         if activity == "Candidate 4/8":

@@ -197,6 +197,7 @@ def test_stream_k_is_tried_only_for_fixed_extents():
     assert not any(config.stream_k for config in space_of(open_rows, 24))
 
 
+@pytest.mark.slow
 def test_a_split_is_tried_only_where_its_workspace_stays_in_proportion():
     def splits(most):
         rows = symbol("rows", 16, 1, most)
@@ -215,6 +216,7 @@ def test_a_split_is_held_to_many_results_with_a_short_sum_too():
     assert {config.split_k for config in space_of(module, 8, f"{2**26} - k*m*n")} == {1}
 
 
+@pytest.mark.slow
 def test_a_candidate_that_is_wrong_only_at_another_shape_loses(open_bundle, open_script, tmp_path):
     faults = "skips the last tile", "stores the whole tile", "adds what lies past its input"
     open_script(100, *faults, "dies on one row", 80, 90, 95)

@@ -27,6 +27,8 @@ from rocfuse.tuning.bundle import Bundle
 from rocfuse.tuning.subjects import subjects_of
 from rocfuse.types.extents.symbolic import of
 
+pytestmark = pytest.mark.sweep
+
 TUNED = json.loads((RELEASE / "tuned.json").read_text())
 RARE = "contract:v1:mPerBlock=64,nPerBlock=16,workgroups=3"
 """No space has it, as the quick one lacks most winners of a wider search."""
@@ -201,6 +203,7 @@ def test_tune_measures_a_winner_again(
     assert [x["tried"] for x in rocfuse.tune(source)["kernels"].values()] == [{}]
 
 
+@pytest.mark.slow
 def test_tune_replaces_a_winner_that_is_no_longer_legal(product, script, monkeypatch, recwarn):
     monkeypatch.setitem(candidates.SPACES, "quick", 2)
     default = plant_old_winner(product, "gemm:mPerBlock=20")
