@@ -175,7 +175,7 @@ def located(location: ir.Location) -> Iterator[None]:
 
 
 @contextmanager
-def native_errors() -> Iterator[None]:
+def native_errors(origin: Callable[[ir.Location], ir.Location] = lambda x: x) -> Iterator[None]:
     """Turn the native parser's, verifier's or pass manager's first complaint into an Error."""
     try:
         yield
@@ -183,7 +183,7 @@ def native_errors() -> Iterator[None]:
         for diagnostic in failure.error_diagnostics:
             # A diagnostic's location does not come as its own class.
             location = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)
-            raise error_at(location, diagnostic.message) from None
+            raise error_at(origin(location), diagnostic.message) from None
         raise Error(str(failure)) from None
 
 

@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 
 from rocfuse import mlir
+from rocfuse.dialects import extent_attributes
 from rocfuse.dialects.definition import Attribute, Unsupported
-from rocfuse.dialects.extent_attributes import (
-    read_extent,
-    read_extents,
-    write_extent,
-    write_extents,
-)
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.symbolic import possibly, symbols_in
@@ -25,8 +20,8 @@ _WRITERS: dict[str, Callable[[Any], ir.Attribute]] = {
     "bool": lambda flag: ir.BoolAttr.get(flag),
     "list": lambda numbers: ir.ArrayAttr.get([mlir.i64(int(n)) for n in numbers]),
     "dense_list": lambda numbers: ir.DenseI64ArrayAttr.get(list(numbers)),
-    "extent": write_extent,
-    "extents": write_extents,
+    "extent": extent_attributes.write_extent,
+    "extents": extent_attributes.write_extents,
 }
 
 _EXPECTED = {
@@ -70,8 +65,10 @@ def read_attributes(declared: Mapping[str, Attribute], present: Any) -> dict[str
 
 
 def _read(name: str, declared: Attribute, given: ir.Attribute) -> Any:
-    if declared.type in ("extent", "extents"):
-        return (read_extent if declared.type == "extent" else read_extents)(name, given)
+    if declared.type == "extent":
+        return extent_attributes.read_extent(name, given)
+    if declared.type == "extents":
+        return extent_attributes.read_extents(name, given)
     description, expected = _EXPECTED[declared.type]
     is_list = expected is ir.ArrayAttr
     if not isinstance(given, expected) or (

@@ -74,19 +74,11 @@ class Builder:
             return mlir.create("tensor.collapse_shape", [x], result, reassociation=groups)
         if (groups := _reassociation(new, old.shape)) is not None:
             extents = ir.DenseI64ArrayAttr.get(list(new))
-            return mlir.create(
-                "tensor.expand_shape",
-                [x],
-                result,
-                reassociation=groups,
-                static_output_shape=extents,
-            )
+            attributes = {"reassociation": groups, "static_output_shape": extents}
+            return mlir.create("tensor.expand_shape", [x], result, **attributes)
         extents = ir.DenseElementsAttr.get(np.array(new, np.int64))
-        return mlir.create(
-            "tensor.reshape",
-            [x, mlir.create("arith.constant", (), extents.type, value=extents)],
-            result,
-        )
+        operand = mlir.create("arith.constant", (), extents.type, value=extents)
+        return mlir.create("tensor.reshape", [x, operand], result)
 
     def expand(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         tensor = mlir.type_of(x)
@@ -134,12 +126,23 @@ def building_in(block: ir.Block) -> Iterator[Builder]:
         yield Builder(context)
 
 
-def erase_with_destinations(op: ir.Operation) -> None:
-    """Take back an op that was just built."""
-    destinations = table.destinations(op)
-    op.erase()
-    for destination in destinations:
-        destination.owner.erase()
+def erase_if_unused(value: ir.Value) -> None:
+    """Erase an unused value's op, and its destination too."""
+    operation = mlir.defining_op(value)
+    if operation is not None and next(value.uses, None) is None:
+        sources = filter(None, map(mlir.defining_op, operation.operands))
+        destinations = [op.result for op in sources if op.name in constants.EMPTY_OPS]
+        operation.erase()
+        for destination in destinations:
+            erase_if_unused(destination)
+
+
+def update_signature(function: ir.Operation) -> None:
+    """Give a function of one block the types that its arguments and results now have."""
+    block = mlir.body_of(function)
+    results = [value.type for value in mlir.ops_in(block)[-1].operands]
+    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
 
 def _reassociation(fine: Shape, coarse: Shape) -> ir.Attribute | None:

@@ -51,7 +51,7 @@ def create(array: Array, name: str | None = None) -> ir.Value:
 
 
 def empty(tensor: ir.Type) -> ir.Value:
-    """A fresh destination."""
+    """Make a fresh destination."""
     return mlir.create(EMPTY_OPS[not tensor.has_static_shape], (), tensor)
 
 
@@ -145,8 +145,8 @@ def _contents(attribute: ir.Attribute, tensor: TensorType) -> Array | None:
     if tensor.size == 0:
         return np.empty(tensor.shape, dtype)
     handle = ctypes.c_void_p(capsule_address(attribute._CAPIPtr))
-    if _is_resource(attribute):
-        span = _resource_data()(ctypes.byref(handle))
+    if is_resource(attribute):
+        span = _native("_ZN4mlir25DenseResourceElementsAttr7getDataEv", _Span)(ctypes.byref(handle))
         if span.size == 0:
             raise Error("dense_resource has no data; was the file printed with resources elided?")
         if span.size != tensor.bytes:
@@ -157,12 +157,13 @@ def _contents(attribute: ir.Attribute, tensor: TensorType) -> Array | None:
     if not isinstance(attribute, ir.DenseElementsAttr):
         return None
     stored = () if attribute.is_splat else tensor.shape
-    raw = _view(_dense_data()(handle), math.prod(stored) * dtype.itemsize, attribute)
+    address = _native("mlirDenseElementsAttrGetRawData", ctypes.c_void_p)(handle)
+    raw = _view(address, math.prod(stored) * dtype.itemsize, attribute)
     elements = _typed(raw, tensor).reshape(stored)
     return elements if stored == tensor.shape else np.broadcast_to(elements, tensor.shape)
 
 
-def _is_resource(attribute: ir.Attribute) -> bool:
+def is_resource(attribute: ir.Attribute) -> bool:
     # Unlike other attributes, a resource is not handed out as its own class.
     try:
         ir.DenseResourceElementsAttr(attribute)
@@ -186,17 +187,7 @@ def _view(address: int, size: int, owner: ir.Attribute) -> Array:
     return array
 
 
+@functools.cache
 def _native(symbol: str, result: Any) -> Callable[[Any], Any]:
-    return ctypes.PYFUNCTYPE(result, ctypes.c_void_p)(
-        (symbol, ctypes.CDLL(str(mlir.C_API_LIBRARY)))
-    )
-
-
-@functools.cache
-def _dense_data() -> Callable[[Any], Any]:
-    return _native("mlirDenseElementsAttrGetRawData", ctypes.c_void_p)
-
-
-@functools.cache
-def _resource_data() -> Callable[[Any], Any]:
-    return _native("_ZN4mlir25DenseResourceElementsAttr7getDataEv", _Span)
+    library = ctypes.CDLL(str(mlir.C_API_LIBRARY))
+    return ctypes.PYFUNCTYPE(result, ctypes.c_void_p)((symbol, library))

@@ -17,7 +17,7 @@ class Demand:
     complaint: str
     """The error message. The value that fails takes the place of `{}`."""
     ranges: tuple[Range, ...] = ()
-    """One range for all elements, or one per place on the last axis. With none, only 0 fails."""
+    """There is one for all elements, or one per place on the last axis. With none, only 0 fails."""
 
     @property
     def harmless(self) -> int:
@@ -53,7 +53,7 @@ class Demand:
 
 
 def _distinct(values: Array) -> list[int]:
-    """Enough of them to show whether one is 0."""
+    """Return enough of the values to show whether one is 0."""
     if values.dtype == object:
         return list(values.flat)
     return [1 if values.all() else 0]

@@ -8,9 +8,9 @@ from rocfuse.support.errors import Error
 from rocfuse.types.extents.text import parse_list
 
 HIP_EP_DISPATCH = "hip.rocmlir"
-"""hip-ep's: one output, one launch, no workspace and no scalars."""
+"""hip-ep's dispatch has one output and one launch, and no workspace or scalars."""
 DISPATCH = "rocfuse.dispatch"
-"""Ours, which may have several outputs."""
+"""Our dispatch may have several outputs."""
 
 ENTRY = "main_graph"
 KERNEL = "rock.kernel"
@@ -66,6 +66,16 @@ def chosen_functions(module: ir.Operation, names: Sequence[str]) -> list[ir.Oper
 
 def kernels_in(module: ir.Operation) -> list[ir.Operation]:
     return [op for op in functions_in(module) if is_kernel(op)]
+
+
+def clone_kernel(kernel: ir.Operation, name: str, taken: set[str]) -> ir.Operation:
+    """Insert a copy in front of `kernel`. Its name is made to differ from those `taken`."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    clone = kernel.clone(ir.InsertionPoint(kernel)).operation
+    clone.attributes["sym_name"] = ir.StringAttr.get(name)
+    return clone
 
 
 def callee(dispatch: ir.Operation) -> str:

@@ -69,6 +69,12 @@ class OpNode:
         is_uniform = bits[0] == bits[-1] and (bits == bits[0]).all()
         return constants.first_element(array) if is_uniform else None
 
+    @cached_property
+    def is_literal(self) -> bool:
+        """Whether a kernel can make its result itself, so that it need not be passed."""
+        is_splat = self.is_constant and constants.literal(self.results[0]) is not None
+        return is_splat or self.is_empty
+
     @property
     def is_dead(self) -> bool:
         if any(next(result.uses, None) is not None for result in self.results):

@@ -252,6 +252,4 @@ def _check_results(op: Op, expected: list[TensorType]) -> None:
         raise Error(f"has {len(op.result_types)} results, but at most {len(expected)} are defined")
     for declared, inferred in zip(op.result_types, expected):
         if declared != inferred:
-            complaint = f"has a result of {declared}, but its inputs give {inferred}"
-            rules.require(declared.dtype == inferred.dtype, complaint)
-            rules.require_equal(inferred.shape, declared.shape, complaint)
+            rules.require_declared(declared, inferred)

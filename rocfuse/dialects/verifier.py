@@ -6,6 +6,7 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
+from rocfuse.dialects.constants import is_resource
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.extent_attributes import read_extent
 from rocfuse.dialects.syntax.directives import OUTS
@@ -20,7 +21,7 @@ from rocfuse.types.extents.text import parse_list
 _LOOKS_AROUND = {"hip.constant"} | {
     name for name, row in table.TABLE.items() if any("!" in operand for operand in row.inputs)
 }
-"""Ops that can be right or wrong with the same types and attributes."""
+"""These ops can be right or wrong with the same types and attributes."""
 
 
 def verify(module: ir.Module | ir.Operation) -> None:
@@ -187,11 +188,8 @@ def _sizes_of(constant: ir.Value, tensor: TensorType) -> tuple[int, ...]:
 
 
 def _check_value(value: ir.Attribute, result: ir.Type) -> None:
-    if not isinstance(value, ir.DenseElementsAttr):
-        try:
-            ir.DenseResourceElementsAttr(value)
-        except ValueError:
-            raise Error("needs dense elements for 'value'") from None
+    if not isinstance(value, ir.DenseElementsAttr) and not is_resource(value):
+        raise Error("needs dense elements for 'value'")
     if value.type != result:
         raise Error(f"has a value of {value.type} for a result of {result}")
 

@@ -58,14 +58,14 @@ def log(hardware: Hardware, x: Value) -> Value:
 
 
 def log2(hardware: Hardware, x: Value) -> Value:
-    """Exact at the powers of two."""
+    """It is exact at the powers of two."""
     if x.dtype == DType.F64:
         return x.apply("math.log2")
     return _logarithm(hardware, x, LOG2_E, lambda n, rest: fma(rest, LOG2_E, n))
 
 
 def log10(hardware: Hardware, x: Value) -> Value:
-    """Exact at the powers of ten, for which log10(2) needs more bits than one f32 has."""
+    """It is exact at the powers of ten, for which log10(2) needs more bits than one f32 has."""
     if x.dtype == DType.F64:
         return x.apply("math.log10")
     high, low = split(math.log10(2))

@@ -43,10 +43,5 @@ class Hardware:
 
     def _per_element(self, function: str, x: Value) -> Value:
         name = _INSTRUCTIONS[function][self.architecture.dialect]
-        if name.startswith("llvm."):
-            return _intrinsic(name, x)
-        return Value.join([element.apply(name) for element in x.elements()])
-
-
-def _intrinsic(name: str, x: Value) -> Value:
-    return Value.join([intrinsic(name, element) for element in x.elements()])
+        call = intrinsic if name.startswith("llvm.") else lambda name, x: x.apply(name)
+        return Value.join([call(name, element) for element in x.elements()])

@@ -160,9 +160,8 @@ class Index(_Structural):
 
     def __repr__(self) -> str:
         parts = [f"{atom}" if n == 1 else f"{n}*{atom}" for atom, n in self.factors.items()]
-        return (
-            " + ".join(sorted(parts) + [str(self.constant)] * possibly(self.constant != 0)) or "0"
-        )
+        offset = [str(self.constant)] * possibly(self.constant != 0)
+        return " + ".join(sorted(parts) + offset) or "0"
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
@@ -198,10 +197,8 @@ class Index(_Structural):
         match rest.atom:
             case DivMod(modulus=None) as div_mod:
                 return whole + div_mod.of // (div_mod.divisor * divisor)
-            case DivMod(modulus=modulus) as div_mod if (
-                modulus is not None and modulus % divisor == 0
-            ):
-                return whole + div_mod.of // (div_mod.divisor * divisor) % (modulus // divisor)
+            case DivMod(of=of, divisor=inner, modulus=n) if n is not None and n % divisor == 0:
+                return whole + of // (inner * divisor) % (n // divisor)
         return whole + Index({DivMod(rest, divisor, None): 1})
 
     @_remembered

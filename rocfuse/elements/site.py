@@ -1,6 +1,6 @@
 """What an op's element rule is given: where it is asked for, and how to ask for its inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -20,6 +20,17 @@ class Read:
     input: int
     position: Position
     mask: Mask
+
+
+def answered(rule: Generator[Read, Term, Term], answer: Callable[[Read], Term]) -> Term:
+    """Run an element rule to its end, with `answer` giving the term for each of its reads."""
+    try:
+        read = next(rule)
+        while True:
+            read = rule.send(answer(read))
+    except StopIteration as finished:
+        term: Term = finished.value
+        return term
 
 
 def fold_variable(extent: int, depth: int = 0) -> Var:

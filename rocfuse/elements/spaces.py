@@ -68,7 +68,6 @@ class Scores:
     """The queries in one head. If heads share their keys, the matmul's `m` is a multiple of it."""
     depth: int
     is_causal: bool
-    has_mask: bool
 
 
 @dataclass(frozen=True)

@@ -55,22 +55,13 @@ class Value:
         """Concatenate `parts` into one vector."""
         if len(parts) == 1:
             return parts[0]
-        first, last = parts[0], parts[-1]
-        if len(parts) == 2 and first.lanes == last.lanes > 1:
-            lanes = 2 * first.lanes
-            every, result = (
-                ir.DenseI64ArrayAttr.get([*range(lanes)]),
-                register_type(first.dtype, lanes),
-            )
-            return Value(
-                mlir.create("vector.shuffle", [first.ssa, last.ssa], result, mask=every),
-                first.dtype,
-                lanes,
-            )
+        first, half = parts[0], len(parts) // 2
         if len(parts) % 2 == 0 and all(part.lanes == first.lanes > 1 for part in parts):
-            return Value.join(
-                [Value.join(parts[: len(parts) // 2]), Value.join(parts[len(parts) // 2 :])]
-            )
+            a, b = Value.join(parts[:half]), Value.join(parts[half:])
+            lanes = 2 * a.lanes
+            every, result = ir.DenseI64ArrayAttr.get([*range(lanes)]), register_type(a.dtype, lanes)
+            both = mlir.create("vector.shuffle", [a.ssa, b.ssa], result, mask=every)
+            return Value(both, a.dtype, lanes)
         elements = [element.ssa for part in parts for element in part.elements()]
         result = register_type(parts[0].dtype, len(elements))
         joined = mlir.create("vector.from_elements", elements, result)
@@ -106,9 +97,8 @@ class Value:
         operands = aligned(self, *others)
         dtype, lanes = to or self.dtype, operands[0].lanes
         result = register_type(dtype, lanes)
-        return Value(
-            mlir.create(name, [x.ssa for x in operands], result, **attributes), dtype, lanes
-        )
+        ssa = mlir.create(name, [x.ssa for x in operands], result, **attributes)
+        return Value(ssa, dtype, lanes)
 
     def bitcast(self, dtype: DType) -> Value:
         """The same bits as another type of the same width."""
@@ -204,11 +194,11 @@ class Value:
         return self._compare("!=", other)
 
     def maximum(self, other: Operand) -> Value:
-        """NaN if either side is."""
+        """The result is NaN if either side is."""
         return self._by_type("maximumf", "maxsi", "maxui", other)
 
     def minimum(self, other: Operand) -> Value:
-        """NaN if either side is."""
+        """The result is NaN if either side is."""
         return self._by_type("minimumf", "minsi", "minui", other)
 
     def at_least(self, bound: float) -> Value:

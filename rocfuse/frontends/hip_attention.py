@@ -10,7 +10,7 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.attributes import read_attributes
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import opaque
-from rocfuse.dialects.ops.rules import Unequal, require, require_equal
+from rocfuse.dialects.ops.rules import Unequal, require, require_declared
 from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.frontends.vocabulary import microsoft_attention
 from rocfuse.frontends.vocabulary.operations import expand
@@ -66,9 +66,7 @@ def _expansion(operation: ir.Operation) -> Expansion:
     else:
         results = microsoft_attention.multi_head(inputs, attributes, gives_scores=len(declared) > 3)
     for wanted, found in zip(declared, results):
-        complaint = f"has a result of {wanted}, but its inputs give {found.type}"
-        require(wanted.dtype == found.dtype, complaint)
-        require_equal(found.shape, wanted.shape, complaint)
+        require_declared(wanted, found.type)
     return Expansion({inputs[name]: x for name, x in values.items()}, results[: len(declared)])
 
 

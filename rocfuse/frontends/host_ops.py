@@ -149,7 +149,7 @@ def _replace(op: ir.Operation, row: Pointwise, build: builder.Builder) -> None:
             formula.NAME, *inputs, result=declared, origin=row.name, **attributes
         )
     if (given := mlir.type_of(value)) != declared:
-        builder.erase_with_destinations(value.owner.operation)
+        builder.erase_if_unused(value)
         raise Error(f"has a result of {declared}, but its formula gives {given}")
     op.result.replace_all_uses_with(value)
     op.erase()
@@ -165,9 +165,8 @@ def _agrees(destination: ir.Value, result: ir.Value) -> bool:
 def _setting(op: ir.Operation, name: str, default: float | None) -> str:
     number = default
     if name in op.attributes:
-        if not isinstance(
-            given := op.attributes[name], ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr
-        ):
+        given = op.attributes[name]
+        if not isinstance(given, ir.FloatAttr | ir.IntegerAttr | ir.BoolAttr):
             raise Error(f"needs a number for '{name}', not {given}")
         number = given.value
     if number is None:

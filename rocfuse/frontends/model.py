@@ -29,7 +29,7 @@ class Model:
     is_onnx: bool = False
     path: Path | None = None
     oversized: Any = field(default=None, repr=False)
-    """In place of the contents, a ModelProto that is too large to serialise."""
+    """A ModelProto that is too large to serialise is kept here, in place of the contents."""
     module: Any = field(default=None, repr=False)
     """The caller's module, whose bytecode the contents are."""
     extents: dict[Extent, Array] = field(default_factory=dict, repr=False)

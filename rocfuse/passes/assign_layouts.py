@@ -1,4 +1,4 @@
-"""`--assign-layouts`.
+"""Chooses the order in which the axes of weights and images lie in memory.
 
 Kernels take any transpose as an index map, so a buffer that only kernels see can be stored in
 whichever order suits them. The pass adds the two halves of such a transpose inside the kernel
@@ -8,11 +8,10 @@ that writes the buffer and those that read it; for a weight, the first half runs
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
-from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.builder import Builder, erase_if_unused, update_signature
 from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.ops import attention
@@ -27,7 +26,7 @@ from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import Pass
-from rocfuse.passes.infra.leftovers import Leftovers, computing_ops, refusal
+from rocfuse.passes.infra.leftovers import Leftovers, computing_in, refusal
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.extents.symbolic import possibly
 
@@ -57,11 +56,11 @@ class _Call:
 class AssignLayouts(Pass):
     """Store weights with K innermost, and the tensors between convolutions channels-last."""
 
-    name: ClassVar[str] = "assign-layouts"
+    name = "assign-layouts"
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         if not dispatch.kernels_in(module):
-            ops = (op for x in dispatch.chosen_functions(module, ()) for op in computing_ops(x))
+            ops = computing_in(module, ())
             return [refusal(op, "is in no kernel; run --fuse first") for op in ops]
         self._assign(module)
         return []
@@ -166,7 +165,7 @@ def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
         return
     number = list(call.graph.arguments).index(op.inputs[1])
     call.dispatch.operands[1 + number] = _packed(weights, order, call.dispatch, packed)
-    _erase_if_unused(weights)
+    erase_if_unused(weights)
     _permute_argument(call, number, order)
 
 
@@ -186,17 +185,6 @@ def _packed(
     return made[weights, order]
 
 
-def _erase_if_unused(value: ir.Value) -> None:
-    """Erase an unused value's op, and its destination too."""
-    operation = mlir.defining_op(value)
-    if operation is not None and next(value.uses, None) is None:
-        sources = filter(None, map(mlir.defining_op, operation.operands))
-        destinations = [op.result for op in sources if op.name in constants.EMPTY_OPS]
-        operation.erase()
-        for destination in destinations:
-            _erase_if_unused(destination)
-
-
 def _first_reader(value: ir.Value, reader: ir.Operation) -> ir.Operation:
     """Search the block of `reader`. Kernels need not be defined in the order of dispatch."""
     for other in (use.owner.operation for use in value.uses):
@@ -212,27 +200,19 @@ def _permute_argument(call: _Call, number: int, order: Sequence[int]) -> None:
     with ir.InsertionPoint(block.operations[1]), call.kernel.location:
         restored = call.inner.transpose(argument, inverse(order))
     argument.replace_all_uses_except(restored, restored.owner.operation)
-    _update_signature(call.kernel)
+    update_signature(call.kernel)
 
 
 def _permute_result(call: _Call, number: int, order: Sequence[int]) -> None:
     terminator = mlir.ops_in(mlir.body_of(call.kernel))[-1]
     with ir.InsertionPoint(terminator), call.kernel.location:
-        terminator.operands[number] = stored = call.inner.transpose(
-            terminator.operands[number], order
-        )
-    _update_signature(call.kernel)
+        stored = call.inner.transpose(terminator.operands[number], order)
+    terminator.operands[number] = stored
+    update_signature(call.kernel)
     place = 1 + len(call.graph.arguments) + number
     old = call.dispatch.operands[place]
     with ir.InsertionPoint(call.dispatch), call.dispatch.location:
         call.dispatch.operands[place] = constants.empty(stored.type)
     call.dispatch.results[number].set_type(stored.type)
     if (source := mlir.defining_op(old)) is not None and source.name in constants.EMPTY_OPS:
-        _erase_if_unused(old)
-
-
-def _update_signature(kernel: ir.Operation) -> None:
-    block = mlir.body_of(kernel)
-    results = [value.type for value in mlir.ops_in(block)[-1].operands]
-    signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
-    kernel.attributes["function_type"] = ir.TypeAttr.get(signature)
+        erase_if_unused(old)

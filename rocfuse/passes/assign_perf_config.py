@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
@@ -21,8 +21,7 @@ from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.infra.leftovers import Leftovers, at
 from rocfuse.passes.infra.predecessors import Predecessors
-from rocfuse.passes.infra.scopes import scopes_of
-from rocfuse.passes.infra.variants import add_variants
+from rocfuse.passes.infra.variants import add_variants, scopes_of
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.lookups import Answers, Lookups
 from rocfuse.storage.records import Entry, Status, kernel_digest
@@ -85,7 +84,7 @@ class AssignPerfConfig(Pass):
     get hip-ep's fixed one. A module that nothing has fused yet is fused as hip-ep would.
     """
 
-    name: ClassVar[str] = "assign-perf-config"
+    name = "assign-perf-config"
 
     arch: str | None = None
     """Replaces each kernel's `rock.arch`."""

@@ -1,7 +1,6 @@
 """`--choose-recurrence`, and what a report says of the choice."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -19,7 +18,7 @@ from rocfuse.lowering.families.recurrence.division import Partition
 from rocfuse.lowering.lower import architecture_of
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.base import Pass
-from rocfuse.passes.infra.leftovers import Leftovers, computing_ops, refusal
+from rocfuse.passes.infra.leftovers import Leftovers, computing_in, refusal
 from rocfuse.support.choices import RECURRENCES, require_choice
 from rocfuse.targets.architectures import Architecture
 
@@ -28,7 +27,7 @@ from rocfuse.targets.architectures import Architecture
 class ChooseRecurrence(Pass):
     """Make each recurrent kernel that has no perf_config one launch, or one for each step."""
 
-    name: ClassVar[str] = "choose-recurrence"
+    name = "choose-recurrence"
 
     path: str = "auto"
     """`fused`, `per-step`, or `auto` to leave the choice to `--assign-perf-config`."""
@@ -47,7 +46,7 @@ class ChooseRecurrence(Pass):
                     config = self._config(member, architecture_of(kernel))
                     kernel.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
         names = {row.name for row in recurrences.ROWS}
-        ops = (op for x in dispatch.chosen_functions(module, ()) for op in computing_ops(x))
+        ops = computing_in(module, ())
         return [refusal(op, "is in no kernel; run --fuse first") for op in ops if op.name in names]
 
     def _config(self, member: Member, target: Architecture) -> str:
@@ -56,7 +55,7 @@ class ChooseRecurrence(Pass):
             return str(per_step_config(space, target))
         if reason := why_per_step(space, target):
             message = f"'{member.op.name}' op cannot be one launch: {reason}"
-            raise mlir.error_at(member.results[0].owner.location, message)
+            raise mlir.error_at(member.operation.location, message)
         return str(recurrence_config(space, target))
 
 
@@ -66,12 +65,7 @@ def per_step_twin(kernel: ir.Operation) -> ir.Operation:
     assert member is not None
     config = per_step_config(recurrence_of(member.op), architecture_of(kernel))
     taken = set(map(dispatch.symbol, dispatch.functions_in(kernel.parent)))
-    name = f"{dispatch.symbol(kernel)}_per_step"
-    while name in taken:
-        name += "_"
-    with ir.InsertionPoint(kernel):
-        twin = kernel.clone().operation
-    twin.attributes["sym_name"] = ir.StringAttr.get(name)
+    twin = dispatch.clone_kernel(kernel, f"{dispatch.symbol(kernel)}_per_step", taken)
     twin.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(str(config))
     return twin
 

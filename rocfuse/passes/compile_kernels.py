@@ -1,7 +1,6 @@
-"""`--compile-kernels`."""
+"""Compiles kernels, and puts their binaries where they are launched."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -14,12 +13,14 @@ from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.storage.cache import Cache
 
+_BINARY = "kernel_binary"
+
 
 @dataclass(frozen=True)
 class CompileKernels(Pass):
     """Embed each kernel's code object in its dispatches, and delete the kernel."""
 
-    name: ClassVar[str] = "compile-kernels"
+    name = "compile-kernels"
 
     arch: str | None = None
     """Replaces each kernel's `rock.arch`."""
@@ -47,7 +48,7 @@ class CompileKernels(Pass):
             if (dispatch.is_kernel(op) and dispatch.symbol(op) in dispatches)
             or (op.name == "gpu.module" and dispatch.symbol(op) in lowered)
         ]
-        self._require_kernels(wanted, dispatches)
+        _require_kernels(wanted, dispatches)
         results = kernels.compile_all(wanted, fast=fast, assembly=self.assembly, cache=cache)
         for kernel, compiled in zip(wanted, results):
             name = dispatch.symbol(kernel)
@@ -62,17 +63,13 @@ class CompileKernels(Pass):
         )
         return [*assignment.left, *idle]
 
-    def _require_kernels(
-        self, present: list[ir.Operation], dispatches: dict[str, list[ir.Operation]]
-    ) -> None:
-        names = {dispatch.symbol(kernel) for kernel in present}
-        for name, ops in dispatches.items():
-            for op in ops if name not in names else ():
-                if (
-                    "kernel_binary" not in op.attributes
-                    or not op.attributes["kernel_binary"].value_bytes
-                ):
-                    raise mlir.error_at(op.location, f"there is no kernel '{name}' to compile")
+
+def _require_kernels(found: list[ir.Operation], dispatches: dict[str, list[kernels.Call]]) -> None:
+    names = {dispatch.symbol(kernel) for kernel in found}
+    for name, ops in dispatches.items():
+        for op in ops if name not in names else ():
+            if _BINARY not in op.attributes or not op.attributes[_BINARY].value_bytes:
+                raise mlir.error_at(op.location, f"there is no kernel '{name}' to compile")
 
 
 def _embed(ops: list[ir.Operation], compiled: Compiled, prefix: str) -> None:
@@ -80,6 +77,6 @@ def _embed(ops: list[ir.Operation], compiled: Compiled, prefix: str) -> None:
         kernels.set_launch(ops, compiled.facts, prefix)
     binary = ir.StringAttr.get(compiled.binary)
     for op in ops:
-        op.attributes[f"{prefix}kernel_binary"] = binary
+        op.attributes[prefix + _BINARY] = binary
     if compiled.follow_up is not None:
         _embed(ops, compiled.follow_up, kernels.FOLLOW_UP)

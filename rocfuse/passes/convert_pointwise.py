@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -21,8 +20,8 @@ from rocfuse.support.errors import Error
 class ConvertPointwise(Pass):
     """Replace each op that has one of the rows by a rocfuse.formula."""
 
-    name: ClassVar[str] = "convert-pointwise"
-    is_flag: ClassVar[bool] = False
+    name = "convert-pointwise"
+    is_flag = False
 
     ops: Sequence[Pointwise]
     functions: tuple[str, ...] = field(default=(), kw_only=True)

@@ -1,7 +1,6 @@
 """`--convert-to-gpu`, and `--convert-to-rocdl`, which takes its result on to the LLVM dialect."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -19,7 +18,7 @@ from rocfuse.passes.infra.leftovers import Leftovers
 class ConvertToGpu(Pass):
     """Replace each kernel by a gpu.module in the gpu and vector dialects, and size its launches."""
 
-    name: ClassVar[str] = "convert-to-gpu"
+    name = "convert-to-gpu"
 
     arch: str | None = None
     """Replaces each kernel's `rock.arch`."""
@@ -45,7 +44,7 @@ class ConvertToGpu(Pass):
 class ConvertToRocdl(ConvertToGpu):
     """Replace each kernel by a gpu.module in ROCDL (NVVM for NVIDIA), and size its launches."""
 
-    name: ClassVar[str] = "convert-to-rocdl"
+    name = "convert-to-rocdl"
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         left = super().rewrite(module)

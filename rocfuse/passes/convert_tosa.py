@@ -1,7 +1,6 @@
-"""`--convert-tosa`."""
+"""Writes TOSA ops as `hip` ops."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse.dialects import dispatch
 from rocfuse.frontends.sources import has_tosa, require_none
@@ -15,7 +14,7 @@ from rocfuse.passes.name_extents import NameExtents
 class ConvertTosa(Pass):
     """Replace TOSA ops by hip ops, and leave those that cannot be."""
 
-    name: ClassVar[str] = "convert-tosa"
+    name = "convert-tosa"
 
     functions: tuple[str, ...] = ()
     simplify: bool = True

@@ -1,11 +1,8 @@
 """Turns hip-ep's attention ops into `rocfuse.attention`, with views and masks around it."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
 
-from rocfuse.dialects import dispatch
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.graph import RESHAPES, OpNode
@@ -13,7 +10,7 @@ from rocfuse.dialects.ops.attention import NAME
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
-from rocfuse.passes.infra.leftovers import Leftovers, computing_ops
+from rocfuse.passes.infra.leftovers import Leftovers, computing_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.support.errors import Error
 
@@ -22,12 +19,18 @@ from rocfuse.support.errors import Error
 class ExpandAttention(GraphPass):
     """Write the plain forms of hip.multi_head_attention and hip.gqa with rocfuse.attention."""
 
-    name: ClassVar[str] = "expand-attention"
+    name = "expand-attention"
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         super().rewrite(module)
-        functions = dispatch.chosen_functions(module, self.functions)
-        return [error for function in functions for error in _refusals(function)]
+        left: list[Error] = []
+        for op in computing_in(module, self.functions):
+            if op.name in hip_attention.ROWS:
+                try:
+                    hip_attention.expansion(op)
+                except Unsupported as error:
+                    left.append(error)
+        return left
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         for node in graph.nodes():
@@ -35,15 +38,6 @@ class ExpandAttention(GraphPass):
                 # As with any op that cannot be compiled, the refusal waits until it is needed.
                 with suppress(Unsupported):
                     _replace(graph, node, hip_attention.expansion(node.operation))
-
-
-def _refusals(function: ir.Operation) -> Iterator[Error]:
-    for op in computing_ops(function):
-        if op.name in hip_attention.ROWS:
-            try:
-                hip_attention.expansion(op)
-            except Unsupported as error:
-                yield error
 
 
 def _replace(graph: RewriteGraph, node: OpNode, expansion: hip_attention.Expansion) -> None:

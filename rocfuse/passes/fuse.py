@@ -1,26 +1,26 @@
 """`--fuse`: every op that can be compiled goes into a kernel."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import ClassVar
 
+from rocfuse import mlir
 from rocfuse.dialects import dispatch
+from rocfuse.dialects.builder import Builder
 from rocfuse.explain import plan_format
 from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand_attention import ExpandAttention
 from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
+from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
 from rocfuse.passes.fusion.chains import plan_chains
-from rocfuse.passes.fusion.completion import complete, plan_nothing
 from rocfuse.passes.fusion.conventions import NativeConvention
-from rocfuse.passes.fusion.decisions import Catalogue, Decisions, Reasons
-from rocfuse.passes.fusion.graph import Graph, collector_paused, graphs_in
+from rocfuse.passes.fusion.decisions import Catalogue, Decisions
+from rocfuse.passes.fusion.graph import FusionNode, Graph, collector_paused, graphs_in
 from rocfuse.passes.fusion.outline import outline
-from rocfuse.passes.fusion.plan import Plan
-from rocfuse.passes.fusion.wide_concats import without_wide_concats
+from rocfuse.passes.fusion.plan import Plan, complete, plan_nothing
 from rocfuse.passes.infra import leftovers
 from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
 from rocfuse.passes.infra.leftovers import Leftovers
@@ -28,6 +28,8 @@ from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
 from rocfuse.support.errors import Error
 from rocfuse.targets.products import Gpu, typical_gpu
+
+_MOST_PARTS = MOST_BUFFERS - 1
 
 PLANNERS: Mapping[str, Callable[[Graph, Gpu], Plan]] = MappingProxyType(
     {
@@ -42,7 +44,7 @@ PLANNERS: Mapping[str, Callable[[Graph, Gpu], Plan]] = MappingProxyType(
 class Fuse(Pass):
     """Fuse a whole graph into kernels behind rocfuse.dispatch."""
 
-    name: ClassVar[str] = "fuse"
+    name = "fuse"
 
     arch: str = DEFAULT_ARCH
     planner: str = "graph"
@@ -55,12 +57,8 @@ class Fuse(Pass):
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         unconverted = self._apply(module, Decisions() if self.plan or self.save_plan else None)
-        ops = (
-            op
-            for function in dispatch.chosen_functions(module, self.functions)
-            for op in leftovers.computing_ops(function)
-            if not op.name.startswith("tosa.") and op.name not in hip_attention.ROWS
-        )
+        left = leftovers.computing_in(module, self.functions)
+        ops = (x for x in left if not (x.name.startswith("tosa.") or x.name in hip_attention.ROWS))
         return [*unconverted, *(leftovers.refusal(op, "is in no kernel") for op in ops)]
 
     def run_and_explain(
@@ -87,7 +85,7 @@ class Fuse(Pass):
         attention = ExpandAttention(functions=self.functions).rewrite(module)
         if self.merge_siblings and self.planner == "graph":
             MergeSiblings(functions=self.functions).rewrite(module)
-        graphs: Iterable[Graph] = map(without_wide_concats, graphs_in(module, names))
+        graphs: Iterable[Graph] = map(_without_wide_concats, graphs_in(module, names))
         if path := self.plan or self.save_plan:
             graphs = list(graphs)
             if len(graphs) != 1:
@@ -100,13 +98,34 @@ class Fuse(Pass):
                 outline(graph, plan, convention)
                 continue
             catalogue = Catalogue(graph, source)
-            unfused: Reasons = plan.unfused
             if self.plan:
                 # Checking a plan takes the lowering, which is slow to import.
                 from rocfuse.passes.fusion.plan_file import replay
 
-                plan, unfused = replay(Path(self.plan), catalogue, plan, convention)
-            decisions.add(catalogue, outline(graph, plan, convention), unfused)
+                plan = replay(Path(self.plan), catalogue, plan, convention)
+            decisions.add(catalogue, plan, outline(graph, plan, convention))
             if self.save_plan:
                 plan_format.write(Path(self.save_plan), decisions.graphs[0])
         return [*tosa, *attention]
+
+
+def _without_wide_concats(graph: Graph) -> Graph:
+    """Make a concat of concats of each one that has more inputs than a kernel can be passed."""
+    wide = [n for n in graph.nodes if n.name == "tensor.concat" and len(n.inputs) > _MOST_PARTS]
+    if not wide:
+        return graph
+    for node in wide:
+        _split_concat(node)
+    return Graph(graph.function, mlir.ops_in(graph.terminator.operation.block))
+
+
+def _split_concat(node: FusionNode) -> None:
+    assert node.op is not None
+    axis, build = node.op["dim"], Builder(None)
+    parts: Sequence[ir.Value] = list(node.operation.operands)
+    with ir.InsertionPoint(node.operation), node.location:
+        while len(parts) > 1:
+            starts = range(0, len(parts), _MOST_PARTS)
+            parts = [build.concat(parts[n : n + _MOST_PARTS], axis) for n in starts]
+    node.operation.result.replace_all_uses_with(parts[0])
+    node.operation.erase()

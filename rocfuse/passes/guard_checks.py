@@ -1,9 +1,9 @@
-"""`--guard-checks`: what a select discards, such as the untaken branch of an If, is no fault."""
+"""What a select discards, such as the untaken branch of an If, is no fault."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ _Guard = tuple[_Condition, ...]
 class GuardChecks(GraphPass):
     """Spare the elements that a `hip.where` discards from checks, and refuse bad constants."""
 
-    name: ClassVar[str] = "guard-checks"
+    name = "guard-checks"
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         nodes = graph.nodes()
@@ -65,7 +65,7 @@ class GuardChecks(GraphPass):
 
 
 def _guards(nodes: Sequence[OpNode]) -> dict[OpNode, _Guard]:
-    """For each op that is used, the conditions that all of its uses have in common."""
+    """Find, for each op that is used, the conditions that all of its uses have in common."""
     guards: dict[OpNode, _Guard] = {}
     wanted: dict[ir.Value, _Guard] = {}
     for node in reversed(nodes):
@@ -127,9 +127,8 @@ def _spare(graph: RewriteGraph, node: OpNode, demand: Demand, guard: _Guard) -> 
             if _bring_before(graph, condition.value, node):
                 harmless = build.scalar(demand.harmless, mlir.type_of(given).dtype)
                 arms = (spared, harmless) if condition.holds else (harmless, spared)
-                spared = build.op(
-                    "hip.where", build.reshape(condition.value, condition.shape), *arms
-                )
+                test = build.reshape(condition.value, condition.shape)
+                spared = build.op("hip.where", test, *arms)
     present = sum(node.op.has(number) for number in range(demand.input))
     node.operation.operands[1 + present] = spared
     node.forget_view()

@@ -1,7 +1,6 @@
 """`--hip-fuse-rocmlir`, a drop-in for hip-ep's pass of that name."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.definition import Trait
@@ -19,7 +18,7 @@ from rocfuse.passes.infra.leftovers import Leftovers
 class HipFuseRocmlir(Pass):
     """Outline hip-ep's chains and epilogues as kernels behind hip.rocmlir."""
 
-    name: ClassVar[str] = "hip-fuse-rocmlir"
+    name = "hip-fuse-rocmlir"
 
     arch: str = DEFAULT_ARCH
     functions: tuple[str, ...] = DEFAULT_FUNCTIONS

@@ -7,7 +7,6 @@ k = matmul(x, Wk) + bk      ->      q, k = slices of all
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -27,7 +26,7 @@ _NEUTRAL = {"hip.add": -0.0, "hip.mul": 1.0, "hip.div": 1.0}
 class MergeSiblings(GraphPass):
     """Merge matmuls of one tensor by several weights into one, followed by slices."""
 
-    name: ClassVar[str] = "merge-siblings"
+    name = "merge-siblings"
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         nodes = graph.nodes()

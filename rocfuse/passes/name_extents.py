@@ -1,7 +1,6 @@
-"""`--name-extents`."""
+"""Replaces unnamed dynamic extents by expressions over symbols."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -17,7 +16,7 @@ from rocfuse.support.errors import Error
 class NameExtents(Pass):
     """Make each ? extent an expression over symbols, in the functions where all can be."""
 
-    name: ClassVar[str] = "name-extents"
+    name = "name-extents"
 
     functions: tuple[str, ...] = ()
     strict: bool = False

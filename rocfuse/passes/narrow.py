@@ -1,28 +1,33 @@
-"""Moves f32 computation to f16 or bf16, by retyping ops in place."""
+"""Moves f32 computation to f16 or bf16, by retyping ops in place.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+A weight that does not fit the new type spoils products that do. So it is rescaled where its op has
+a scale that can make up for that, and is otherwise checked as it is loaded.
+"""
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
-from rocfuse.dialects.definition import Op
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 from rocfuse.passes.rewrites.replay import packable
-from rocfuse.passes.rewrites.weight_ranges import checks, has_scaled_filters, with_unit_filters
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
+
+_LIMITS = {"hip.max": 2.0**-100, "hip.min": 2.0**100}
+"""These bound the divisor of a filter, which may be all zeros or hold an infinity."""
 
 
 @dataclass(frozen=True)
 class Narrow(GraphPass):
     """Compute in f16 or bf16 instead of f32; inputs and outputs keep their types."""
 
-    name: ClassVar[str] = "narrow"
+    name = "narrow"
 
     dtype: str = "f16"
 
@@ -34,10 +39,10 @@ class Narrow(GraphPass):
         dtype = DType(self.dtype)
         chosen = narrowable(graph, dtype)
         weights = {node.results[0] for node in packable(graph.nodes())}
-        retyper = _Retyper(graph, dtype, chosen, checks(chosen.values(), weights))
+        retyper = _Retyper(graph, dtype, chosen, _checks(chosen.values(), weights))
         for node, op in chosen.items():
-            if dtype is DType.F16 and has_scaled_filters(op, weights):
-                op = with_unit_filters(graph, node, op)
+            if dtype is DType.F16 and _has_scaled_filters(op, weights):
+                op = _with_unit_filters(graph, node, op)
             retyper.retype(node, op)
         graph.remove_dead_code()
 
@@ -96,3 +101,39 @@ class _Retyper:
         if tensor.shape not in self.types:
             self.types[tensor.shape] = mlir.tensor_type(TensorType(tensor.shape, self.dtype))
         return self.types[tensor.shape]
+
+
+def _has_scaled_filters(op: Op, weights: Container[ir.Value]) -> bool:
+    """Whether it is a convolution whose filters and scale are both made as weights are loaded."""
+    if op.name != "hip.conv" or not op.has(3) or op.types[1].size == 0:
+        return False
+    return op.inputs[1] in weights and op.inputs[3] in weights
+
+
+def _with_unit_filters(graph: RewriteGraph, node: OpNode, op: Op) -> Op:
+    """Divides each filter by its largest element, and multiplies its scale by that."""
+    build, (x, filters, bias, scale), shape = graph.build, op.inputs, op.types[1].shape
+    with graph.before(node):
+        sizes = build.op("hip.max", filters, build.op("hip.neg", filters))
+        largest = build.op("hip.reduce_max", sizes, build.integers(range(1, len(shape))))
+        for name, limit in _LIMITS.items():
+            largest = build.op(name, largest, build.scalar(limit, DType.F32))
+        filters = build.op("hip.div", filters, largest)
+        scale = build.op("hip.mul", scale, build.reshape(largest, shape[:1]))
+    node.operation.operands[2], node.operation.operands[4] = filters, scale
+    return replace(op, inputs=[x, filters, bias, scale])
+
+
+def _checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, str]:
+    """Give the `rocfuse.must_fit` for the cast of each weight that `ops` multiply by.
+
+    One tiny factor gives a tiny result, but a sum of many such products need not be tiny.
+    """
+    found: dict[ir.Value, str] = {}
+    for op in ops:
+        for x in (x for x in op.data_inputs() if x in weights):
+            if op.kind is Kind.CONTRACTION and x in op.inputs[:2]:
+                found[x] = "range"
+            elif op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or Trait.MULTIPLYING in op.traits:
+                found.setdefault(x, "overflow")
+    return found

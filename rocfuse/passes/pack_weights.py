@@ -1,7 +1,6 @@
 """Moves ops on weights from the GPU, in every run, to the host, once."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.graph import OpNode, is_weight
@@ -15,7 +14,7 @@ from rocfuse.passes.rewrites.replay import packable
 class PackWeights(GraphPass):
     """Mark the ops on constants that the host evaluates when weights are loaded."""
 
-    name: ClassVar[str] = "pack-weights"
+    name = "pack-weights"
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         for node in packable(graph.nodes()):

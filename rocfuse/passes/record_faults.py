@@ -1,8 +1,7 @@
-"""`--record-faults`."""
+"""Marks the ops whose kernels must record bad data."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
@@ -17,7 +16,7 @@ from rocfuse.passes.infra.base import Pass
 class RecordFaults(Pass):
     """Have the kernels of each `rocfuse.dispatch` record bad data, such as a stray index."""
 
-    name: ClassVar[str] = "record-faults"
+    name = "record-faults"
 
     def rewrite(self, module: ir.Operation) -> None:
         kernels = {dispatch.symbol(kernel): kernel for kernel in dispatch.kernels_in(module)}

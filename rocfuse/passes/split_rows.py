@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 from rocfuse.elements.spaces import Rows
 from rocfuse.passes.infra.base import DEFAULT_ARCH
@@ -27,7 +26,7 @@ SHORTEST_COLUMN_PART = 16
 class SplitRows(GraphPass):
     """Reduce few, long rows in two stages, so that the first fills the GPU."""
 
-    name: ClassVar[str] = "split-rows"
+    name = "split-rows"
 
     arch: str = DEFAULT_ARCH
 

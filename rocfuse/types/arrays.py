@@ -39,6 +39,13 @@ BINARY: Mapping[str, Callable[..., Any]] = {
 ARITHMETIC = {**UNARY, **BINARY}
 
 
+def bounds(dtype: DType) -> tuple[float, float]:
+    """Return the least and the greatest value of a type."""
+    if dtype.is_float:
+        return -np.inf, np.inf
+    return (0, 1) if dtype.is_bool else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+
+
 def widened(x: Array) -> Array:
     return x.astype(DType.of(x.dtype).widened.numpy, copy=False)
 

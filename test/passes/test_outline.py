@@ -12,11 +12,10 @@ from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.verifier import verify
 from rocfuse.passes.fuse import Fuse
-from rocfuse.passes.fusion.completion import complete
 from rocfuse.passes.fusion.conventions import HipEpConvention, NativeConvention
 from rocfuse.passes.fusion.graph import graphs_in
 from rocfuse.passes.fusion.outline import outline
-from rocfuse.passes.fusion.plan import Group, Plan
+from rocfuse.passes.fusion.plan import Group, Plan, complete
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType

@@ -25,11 +25,10 @@ from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.mlir import ir
 from rocfuse.passes.fuse import PLANNERS, Fuse
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
-from rocfuse.passes.fusion.completion import complete
 from rocfuse.passes.fusion.conventions import NativeConvention
 from rocfuse.passes.fusion.graph import graphs_in
 from rocfuse.passes.fusion.group_legality import require_legal
-from rocfuse.passes.fusion.plan import Reason
+from rocfuse.passes.fusion.plan import Reason, complete
 from rocfuse.passes.fusion.profile import work_of
 from rocfuse.passes.fusion.schedule import Schedule
 from rocfuse.targets import cost

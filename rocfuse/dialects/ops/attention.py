@@ -74,7 +74,7 @@ def _product(op: Op) -> MatmulShape:
         return Position.at(op.result.shape, (item // shared_heads, head, row // group, column))
 
     is_empty = 0 in (keys, op.result.size)
-    scores = None if is_empty else Scores(queries, depth, op["causal"], op.has(3))
+    scores = None if is_empty else Scores(queries, depth, op["causal"])
     dtype = op.result.dtype
     return MatmulShape(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
 

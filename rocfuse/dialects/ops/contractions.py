@@ -110,18 +110,21 @@ def _gemm(op: Op, site: Site) -> Element:
     return apply(op.result.dtype, scale_and_add, *terms)
 
 
-def _infer_conv(op: Op) -> list[TensorType]:
-    require_uniform(op, (0, 1) if op.has(3) else None)
+def require_filters(op: Op, *, transposed: bool) -> None:
+    """Check a convolution's weights against its input and its attributes."""
     x, w, group = op.types[0], op.types[1], op["group"]
-    extents = sliding.output_extents(sliding.slides(op))
     require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")
     require_equal(w.shape[2:], op["kernel_shape"], f"has a kernel_shape that differs from {w}")
     require(group >= 1 and w.shape[0] % group == 0, f"cannot split {w} into {group} groups")
-    require_equal(
-        [x.shape[1]],
-        [w.shape[1] * group],
-        f"has {x.shape[1]} input channels, but its weights take {w.shape[1] * group}",
-    )
+    given, taken = x.shape[1], w.shape[0] if transposed else w.shape[1] * group
+    require_equal([given], [taken], f"has {given} input channels, but its weights take {taken}")
+
+
+def _infer_conv(op: Op) -> list[TensorType]:
+    require_uniform(op, (0, 1) if op.has(3) else None)
+    x, w = op.types[:2]
+    extents = sliding.output_extents(sliding.slides(op))
+    require_filters(op, transposed=False)
     if op.has(2):
         require_equal(w.shape[:1], op.types[2].shape, f"needs a bias of {w.shape[0]} elements")
     if op.has(3):

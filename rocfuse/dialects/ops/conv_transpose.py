@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait
 from rocfuse.dialects.ops import sliding
-from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, require_uniform
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, require_filters, require_uniform
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.elements.index import Index, Mask, mask_of, within
 from rocfuse.elements.position import Position, unflatten
@@ -72,14 +72,7 @@ def _infer(op: Op) -> list[TensorType]:
     require_uniform(op)
     x, w, group = op.types[0], op.types[1], op["group"]
     extents = [axis.outputs for axis in _axes(op)]
-    require(w.rank == x.rank, f"has weights of rank {w.rank} for an input of rank {x.rank}")
-    require_equal(w.shape[2:], op["kernel_shape"], f"has a kernel_shape that differs from {w}")
-    require(group >= 1 and w.shape[0] % group == 0, f"cannot split {w} into {group} groups")
-    require_equal(
-        [x.shape[1]],
-        [w.shape[0]],
-        f"has {x.shape[1]} input channels, but its weights take {w.shape[0]}",
-    )
+    require_filters(op, transposed=True)
     for extent in extents:
         require(extent >= 1, "has pads that leave no output")
     filters = w.shape[1] * group

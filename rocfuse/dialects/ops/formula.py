@@ -15,7 +15,7 @@ from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op
 from rocfuse.dialects.formula_text import Argument, FormulaCall, Slot
 from rocfuse.dialects.ops import pointwise
 from rocfuse.dialects.ops.rules import broadcast, require, require_broadcasts_to
-from rocfuse.elements.site import Site
+from rocfuse.elements.site import Site, answered
 from rocfuse.elements.terms import Literal, Term
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
@@ -163,14 +163,7 @@ def _infer(op: Op) -> list[TensorType]:
 
 def _element(op: Op, site: Site) -> Element:
     def apply(step: Op, operands: list[Term]) -> Term:
-        rule = step.definition.element(step, site)
-        try:
-            read = next(rule)
-            while True:
-                read = rule.send(operands[read.input])
-        except StopIteration as finished:
-            term: Term = finished.value
-            return term
+        return answered(step.definition.element(step, site), lambda read: operands[read.input])
 
     inputs = []
     for number, tensor in enumerate(op.types):

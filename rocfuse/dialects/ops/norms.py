@@ -129,9 +129,8 @@ def _layer_norm(op: Op, site: Site) -> Element:
     rows, dtype = _trailing_axes(op), op.result_types[site.result].dtype
     if site.result == 0:
         y = yield from _standardised(op, site, rows)
-        return converted(
-            (yield from _scaled(site, op, y, _broadcast_places(op, site, 1, 2))), dtype
-        )
+        scaled = yield from _scaled(site, op, y, _broadcast_places(op, site, 1, 2))
+        return converted(scaled, dtype)
     column, x = yield from read_row(op, site, rows, site.at.offset)
     x = converted(x, x.dtype.widened)
     centre = mean(column, x)

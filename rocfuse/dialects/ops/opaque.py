@@ -14,7 +14,7 @@ from rocfuse.dialects.definition import Attribute, Syntax
 class Signature:
     name: str
     inputs: str = "x*"
-    """As in the op table, and `keyword:name` is in the clause `keyword(...)`."""
+    """They are spelled as in the op table, and `keyword:name` is in the clause `keyword(...)`."""
     outputs: str = "y"
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     syntax: Syntax = field(default_factory=Syntax)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rocfuse.dialects.definition import Op, Unsupported
 from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import Shape
+from rocfuse.types.datatypes import DYNAMIC, Shape, TensorType
 from rocfuse.types.extents.symbolic import Condition, Undecided, possibly, symbols_in, typical
 
 
@@ -70,6 +70,13 @@ def require_broadcasts_to(shape: Shape, target: Shape, what: str) -> None:
         require_equal(
             wanted, shape, f"cannot broadcast {what} of {spell(shape)} to {spell(target)}"
         )
+
+
+def require_declared(declared: TensorType, found: TensorType) -> None:
+    complaint = f"has a result of {declared}, but its inputs give {found}"
+    require((declared.rank, declared.dtype) == (found.rank, found.dtype), complaint)
+    wanted = [n if d == DYNAMIC else d for n, d in zip(found.shape, declared.shape)]
+    require_equal(found.shape, wanted, complaint)
 
 
 def require_one_dtype(op: Op, numbers: Sequence[int] | None = None) -> None:

@@ -101,10 +101,7 @@ class Head(Directive):
         cursor.expect(_OPEN, "'(' and the context")
         parts.values[HEAD] = _read_values(cursor)
         if self.typed:
-            parts.values[INS] = [parts.values[HEAD].pop()]
-            colon = cursor.expect(_COLON, "':' and the operand's type")
-            parts.types[INS] = _read_types(cursor)
-            _require_a_type_each(parts.values[INS], parts.types[INS], colon.end() - 1)
+            LastOperandType().read(cursor, parts)
         cursor.expect(_CLOSE, "')'")
 
     def write(self, parts: Parts) -> str:

@@ -8,7 +8,7 @@ from rocfuse.support.errors import Error
 
 
 def parse_generic(text: str, context: ir.Context) -> ir.Module:
-    """Far quicker than `reader.parse`, since it only applies the limits."""
+    """This is far quicker than `reader.parse`, since it only applies the limits."""
     data = text.encode(errors="replace")
     try:
         limits.check(Cursor(data.decode("latin-1")))

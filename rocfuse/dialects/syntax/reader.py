@@ -94,14 +94,8 @@ def _parse_text(text: str, filename: str, context: ir.Context) -> ir.Module:
         location = ir.Location.file(_NATIVE_NAME, trial.crashing_line(generic), 1, context)
         raise mlir.error_at(origins.of(location), f"on the text up to this line, {crash}")
     with _requiring_utf8():
-        try:
+        with mlir.native_errors(origins.of):
             module = ir.Module.parse(generic, context)
-        except ir.MLIRError as failure:
-            for diagnostic in failure.error_diagnostics:
-                # Unlike an op's, a diagnostic's location is not handed out as its own class.
-                location = ir.Location.from_attr(diagnostic.location.attr, context)
-                raise mlir.error_at(origins.of(location), diagnostic.message) from None
-            raise Error("cannot read the text") from None
         ops = mlir.ops_within(module.operation)
         for op in ops:
             origins.restore(op)

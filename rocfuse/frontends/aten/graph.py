@@ -54,7 +54,7 @@ class Node:
     operator: str
     """The name includes the overload, as in `add.Tensor`. The default overload has no suffix."""
     arguments: tuple[Any, ...]
-    """In the schema's order: Values, numbers, extents, Reals, strings, None, and tuples of such."""
+    """They are Values, numbers, extents, Reals, strings, None or tuples, in the schema's order."""
     type: TensorType
     """The type of the first result, even if nothing uses that."""
     results: tuple[Value | None, ...]

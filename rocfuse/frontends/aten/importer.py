@@ -22,8 +22,16 @@ from rocfuse.frontends.aten.graph import (
     symbols_of,
     with_extents,
 )
-from rocfuse.frontends.aten.rules.reals import as_operand
-from rocfuse.frontends.aten.rules.table import RULES
+from rocfuse.frontends.aten.rules import (
+    arithmetic,
+    contractions,
+    indexing,
+    layout,
+    norms,
+    reductions,
+    values,
+    windows,
+)
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
 from rocfuse.frontends.vocabulary.operations import cast, expand, narrow, pad, reshape, transpose
@@ -35,6 +43,15 @@ from rocfuse.types.datatypes import DType, Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
 from rocfuse.types.extents.symbolic import greatest, least, of, possibly, typical
 from rocfuse.types.extents.values import substitute
+
+_FAMILIES = (arithmetic, values, layout, indexing, reductions, norms, contractions, windows)
+
+RULES = {
+    operator: rule
+    for family in _FAMILIES
+    for operators, rule in family.RULES.items()
+    for operator in operators.split()
+}
 
 _ROUND = 8
 
@@ -163,7 +180,7 @@ def _convert(node: Node, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Te
         if isinstance(argument, tuple):
             return [resolve(item) for item in argument]
         if isinstance(argument, Real):
-            return as_operand(argument, node)
+            return values.as_operand(argument, node)
         return tensor_of(argument) if isinstance(argument, Value) else argument
 
     require(node.operator in RULES, "is not supported")

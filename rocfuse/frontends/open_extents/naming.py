@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from rocfuse import mlir
 from rocfuse.dialects import builder, constants, table
-from rocfuse.dialects.ops.rules import broadcast, require
+from rocfuse.dialects.ops.rules import broadcast, require, require_declared
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.open_extents import indices, views
@@ -87,7 +87,7 @@ def _rewrite_body(
     function: ir.Operation, was_open: list[bool], symbols: Symbols, foreign: Foreign
 ) -> None:
     block = mlir.body_of(function)
-    *ops, terminator = mlir.ops_in(block)
+    ops = mlir.ops_in(block)[:-1]
     failed: list[tuple[ir.Operation, Error]] = []
     with builder.building_in(block) as build:
         facts = Facts(build)
@@ -108,10 +108,7 @@ def _rewrite_body(
                 op.erase()
     if failed:
         raise failed[0][1]
-    signature = ir.FunctionType.get(
-        list(block.arguments.types), [x.type for x in terminator.operands]
-    )
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    builder.update_signature(function)
 
 
 def _is_pure(op: ir.Operation) -> bool:
@@ -140,7 +137,7 @@ def _visit(op: ir.Operation, facts: Facts, is_open: bool, foreign: Foreign) -> N
         hip_attention.expansion(op)
     else:
         found = foreign(op, facts.build)
-        views.require_declared(mlir.type_of(op.result), found)
+        require_declared(mlir.type_of(op.result), found)
         op.result.set_type(mlir.tensor_type(found))
 
 
@@ -163,15 +160,14 @@ def _retype(op: ir.Operation, facts: Facts) -> None:
     for tensor, wanted, destination in zip(found, declared, old):
         if not tensor.is_static:
             raise facts.why_unknown(destination)
-        views.require_declared(wanted, tensor)
+        require_declared(wanted, tensor)
     _set_results(op, found)
     table.view(op)
 
 
 def _set_results(op: ir.Operation, types: list[TensorType]) -> None:
-    for number, (result, tensor) in enumerate(
-        zip(op.results, types), len(op.operands) - len(types)
-    ):
+    first = len(op.operands) - len(types)
+    for number, (result, tensor) in enumerate(zip(op.results, types), first):
         result.set_type(mlir.tensor_type(tensor))
         if op.operands[number].type != result.type:
             op.operands[number] = constants.empty(result.type)
@@ -183,9 +179,8 @@ def _fold(op: ir.Operation, facts: Facts) -> None:
         return
     view = table.view(op)
     inputs = [None if x is None else facts.tensor(x) for x in view.inputs]
-    folded = result_of(
-        TensorOp(view.definition, inputs, view.types, view.attributes, view.result_types)
-    )
+    step = TensorOp(view.definition, inputs, view.types, view.attributes, view.result_types)
+    folded = result_of(step)
     if folded.elements is not None and folded.dtype in INTEGERS:
         facts.replace(op.result, folded)
     elif folded.elements is not None:

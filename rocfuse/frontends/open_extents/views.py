@@ -8,7 +8,7 @@ import numpy as np
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
-from rocfuse.dialects.ops.rules import require, require_equal, require_fixed
+from rocfuse.dialects.ops.rules import require, require_declared, require_equal, require_fixed
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.operations import cast, concat, narrow, reshape, sliced
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
@@ -41,13 +41,6 @@ def _from_elements(op: ir.Operation, facts: Facts) -> None:
 def _replace(op: ir.Operation, new: Tensor, facts: Facts) -> ir.Value:
     require_declared(mlir.type_of(op.result), new.type)
     return facts.replace(op.result, new)
-
-
-def require_declared(declared: TensorType, found: TensorType) -> None:
-    complaint = f"has a result of {declared}, but its inputs give {found}"
-    require((declared.rank, declared.dtype) == (found.rank, found.dtype), complaint)
-    wanted = [n if d == DYNAMIC else d for n, d in zip(found.shape, declared.shape)]
-    require_equal(found.shape, wanted, complaint)
 
 
 def _view(

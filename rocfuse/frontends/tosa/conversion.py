@@ -1,22 +1,22 @@
 """Replaces a function's TOSA ops by `hip` ops, where they stand."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
 
 from rocfuse import mlir
 from rocfuse.dialects import builder, table
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.frontends.tosa import attributes, elementwise, layout, quantized, reductions, windows
+from rocfuse.frontends.tosa import elementwise, layout, reductions, windows
 from rocfuse.frontends.tosa.idioms import IDIOMS
-from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, TosaNode, static_type
+from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, TosaNode, static_type, unknown_attribute
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
 
 PREFIX = "tosa."
 
-_FAMILIES = (elementwise, layout, reductions, windows, quantized)
+_FAMILIES = (elementwise, layout, reductions, windows)
 RULES = MappingProxyType({name: rule for f in _FAMILIES for name, rule in f.RULES.items()})
 """The rules, by the op's name without its prefix."""
 
@@ -37,18 +37,14 @@ def convert(function: ir.Operation) -> list[Error]:
 
 def result_type(op: ir.Operation, build: builder.Builder) -> TensorType:
     """What the op's inputs give, whatever is declared. Its rule is tried, and then thrown away."""
-    if (name := op.name.removeprefix(PREFIX)) not in RULES:
-        raise Unsupported("is not supported")
-    _require_known_attributes(op)
+    name = _rule_name(op, RULES)
     with _drafting(op):
         return static_type(RULES[name](TosaNode(op, build)))
 
 
 def _convert(node: TosaNode) -> None:
-    op, name = node.operation, node.name.removeprefix(PREFIX)
-    if name not in RULES and node.name != CONST_SHAPE:
-        raise Unsupported("is not supported")
-    _require_known_attributes(op)
+    op = node.operation
+    name = _rule_name(op, RULES.keys() | {"const_shape"})
     uses = [(use.owner.operation, use.operand_number) for use in op.result.uses]
     # A host may need the operands of the ops that are left to it to be its own kind of constant.
     moving = [use for use in uses if node.name != CONST or _is_ours(use[0])]
@@ -58,9 +54,12 @@ def _convert(node: TosaNode) -> None:
         op.erase()
 
 
-def _require_known_attributes(op: ir.Operation) -> None:
-    if complaint := attributes.complaint(op):
+def _rule_name(op: ir.Operation, known: Container[str]) -> str:
+    if (name := op.name.removeprefix(PREFIX)) not in known:
+        raise Unsupported("is not supported")
+    if complaint := unknown_attribute(op):
         raise Unsupported(complaint)
+    return str(name)
 
 
 def _is_ours(op: ir.Operation) -> bool:

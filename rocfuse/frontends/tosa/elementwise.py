@@ -1,17 +1,17 @@
-"""TOSA's elementwise ops."""
+"""TOSA's elementwise ops, including its fixed-point scaling and its lookup tables."""
 
 import math
 
-import numpy as np
-
 from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.frontends.tosa.node import Rule, Rules, TosaNode, dtype_of, static_type
 from rocfuse.mlir import ir
+from rocfuse.types.arrays import bounds
 from rocfuse.types.datatypes import DType
 
 
-def unsigned(dtype: DType) -> DType:
+def _unsigned(dtype: DType) -> DType:
     return DType(f"ui{dtype.bits}")
 
 
@@ -24,12 +24,8 @@ def _mirrored(name: str) -> Rule:
 
 
 def without_nan(node: TosaNode, x: ir.Value, stand_in: ir.Value | float) -> ir.Value:
-    return node.build.op(
-        "hip.where",
-        node.apply("hip.isnan", x),
-        stand_in if isinstance(stand_in, ir.Value) else node.build.scalar(stand_in, dtype_of(x)),
-        x,
-    )
+    other = stand_in if isinstance(stand_in, ir.Value) else node.build.scalar(stand_in, dtype_of(x))
+    return node.build.op("hip.where", node.apply("hip.isnan", x), other, x)
 
 
 def _extreme(name: str) -> Rule:
@@ -72,12 +68,11 @@ def _negate(node: TosaNode) -> ir.Value:
     negated = node.apply(
         "hip.sub", node.build.cast(zero_out, DType.I32), node.centred(x, zero_in, DType.I32)
     )
-    return saturated(node, negated, dtype)
+    return _saturated(node, negated, dtype)
 
 
-def saturated(node: TosaNode, x: ir.Value, dtype: DType) -> ir.Value:
-    limits = np.iinfo(dtype.numpy)
-    return node.build.cast(node.clamped(x, limits.min, limits.max), dtype)
+def _saturated(node: TosaNode, x: ir.Value, dtype: DType) -> ir.Value:
+    return node.build.cast(node.clamped(x, *bounds(dtype)), dtype)
 
 
 def _pow(node: TosaNode) -> ir.Value:
@@ -92,14 +87,14 @@ def _pow(node: TosaNode) -> ir.Value:
 def _cast(node: TosaNode) -> ir.Value:
     x, source, dtype = node.x, dtype_of(node.x), node.dtype
     if node["input_unsigned"] and source.is_signed:
-        x = node.build.cast(x, unsigned(source))
+        x = node.build.cast(x, _unsigned(source))
     rounds = source.is_float and not dtype.is_float and not dtype.is_bool
     return node.build.cast(node.apply("hip.round", x) if rounds else x, dtype)
 
 
 def _logical_right_shift(node: TosaNode) -> ir.Value:
     dtype = node.dtype
-    operands = (node.build.cast(x, unsigned(dtype)) for x in node.inputs)
+    operands = (node.build.cast(x, _unsigned(dtype)) for x in node.inputs)
     return node.build.cast(node.apply("rocfuse.shift_right", *operands), dtype)
 
 
@@ -116,14 +111,59 @@ def _arithmetic_right_shift(node: TosaNode) -> ir.Value:
 def _clz(node: TosaNode) -> ir.Value:
     """Counts the shifts that leave nothing, by bisection."""
     dtype = node.dtype
-    x = node.build.cast(node.x, unsigned(dtype))
-    count = node.build.scalar(dtype.bits, unsigned(dtype))
+    x = node.build.cast(node.x, _unsigned(dtype))
+    count = node.build.scalar(dtype.bits, _unsigned(dtype))
     for step in (dtype.bits >> n for n in range(1, dtype.bits.bit_length())):
         upper = node.apply("rocfuse.shift_right", x, step)
         is_empty = node.apply("hip.equal", upper, 0)
         count = node.apply("hip.where", is_empty, count, node.apply("hip.sub", count, step))
         x = node.apply("hip.where", is_empty, x, upper)
     return node.build.cast(node.apply("hip.sub", count, x), dtype)
+
+
+def _rescale(node: TosaNode) -> ir.Value:
+    """`(x - zero_in) * multiplier >> shift`, rounded, plus `zero_out`. Channels come last."""
+    x, multiplier, amount, zero_in, zero_out = node.inputs
+    if max(dtype_of(x).bits, node.dtype.bits) > 32:
+        raise Unsupported("works on more than 32 bits")
+
+    def wide(value: ir.Value, is_unsigned: bool = False) -> ir.Value:
+        read = node.build.cast(value, _unsigned(dtype_of(value))) if is_unsigned else value
+        return node.build.cast(read, DType.I64)
+
+    value = node.apply("hip.sub", *(wide(v, node["input_unsigned"]) for v in (x, zero_in)))
+    shift = wide(amount)
+    half = node.apply("rocfuse.shift_left", 1, node.apply("hip.sub", shift, 1))
+    if node["rounding_mode"] == "DOUBLE_ROUND":
+        away = node.apply("hip.add", half, 2**30), node.apply("hip.sub", half, 2**30)
+        twice = node.apply("hip.where", node.apply("rocfuse.less_equal", 0, value), *away)
+        half = node.apply("hip.where", node.apply("hip.less", 31, shift), twice, half)
+    scaled = node.apply("hip.add", node.apply("hip.mul", value, wide(multiplier)), half)
+    y = node.apply("rocfuse.shift_right", scaled, shift)
+    y = node.apply("hip.add", y, wide(zero_out, node["output_unsigned"]))
+    dtype = node.dtype
+    limited = _saturated(node, y, _unsigned(dtype) if node["output_unsigned"] else dtype)
+    return node.build.cast(limited, dtype)
+
+
+def _table(node: TosaNode) -> ir.Value:
+    """An i8 picks one of 256 entries. An i16 interpolates among 513, with 7 bits of fraction."""
+    x, entries = node.inputs
+    bits = dtype_of(x).bits
+    if bits not in (8, 16):
+        raise Unsupported(f"looks up {dtype_of(x)}")
+    place = node.apply("hip.add", node.build.cast(x, DType.I32), 2 ** (bits - 1))
+    if bits == 8:
+        return node.apply("hip.gather", entries, place, **CLAMPED)
+    entries = node.build.cast(entries, DType.I32)
+    index = node.apply("rocfuse.shift_right", place, 7)
+    base = node.apply("hip.gather", entries, index, **CLAMPED)
+    following = node.apply("hip.gather", entries, node.apply("hip.add", index, 1), **CLAMPED)
+    slope = node.apply("hip.sub", following, base)
+    fraction = node.apply("rocfuse.bit_and", place, 127)
+    return node.apply(
+        "hip.add", node.apply("hip.mul", base, 128), node.apply("hip.mul", slope, fraction)
+    )
 
 
 _SAME_NAME = "abs add sub ceil floor exp log sin cos tanh erf sigmoid reciprocal equal"
@@ -150,4 +190,6 @@ RULES: Rules = {
     "negate": _negate,
     "pow": _pow,
     "cast": _cast,
+    "rescale": _rescale,
+    "table": _table,
 }

@@ -86,9 +86,8 @@ def _batch_norm(node: TosaNode, dtype: DType | None = None) -> ir.Value | None:
         return None
     channels = node.result.shape[1]
     per_channel = (1, channels, *(1,) * (node.result.rank - 2))
-    if any(
-        static_type(op.inputs[1]).shape != per_channel for op in (node, scaled, normalised, centred)
-    ):
+    steps = (node, scaled, normalised, centred)
+    if any(static_type(op.inputs[1]).shape != per_channel for op in steps):
         return None
     given = [scaled.inputs[1], node.inputs[1], centred.inputs[1]]
     sources = (_through(node, x, "tosa.reshape", "tosa.cast") for x in (*given, *guarded.inputs))

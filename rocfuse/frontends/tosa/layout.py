@@ -13,7 +13,7 @@ from rocfuse.types.datatypes import Array, DType
 from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _INFERRED = -1
-"""In a shape operand, the extent that the input leaves."""
+"""In a shape operand, this stands for the extent that the input leaves."""
 
 
 def _reshape(node: TosaNode) -> ir.Value:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
-from rocfuse.types.arrays import ARITHMETIC, compact, convert, divide, strided, widened
+from rocfuse.types.arrays import ARITHMETIC, bounds, compact, convert, divide, strided, widened
 from rocfuse.types.datatypes import Array, DType
 
 MOST_ELEMENTS = 2**22
@@ -79,14 +79,14 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
 # fmt: on
 
 
-def _slice(op: Op, x: Array) -> Array:
+def _slice(op: Op, x: Array, *_: Array) -> Array:
     box = slice_box(op)
     return strided(x, box.starts, box.steps, box.sizes)
 
 
-_VIEWS: dict[str, Callable[[Op, Array], Array]] = {
+_VIEWS: dict[str, Callable[..., Array]] = {
     "hip.transpose": lambda op, x: x.transpose(op["perm"]),
-    "hip.expand": lambda op, x: np.broadcast_to(x, op.result.shape),
+    "hip.expand": lambda op, x, *_: np.broadcast_to(x, op.result.shape),
     "hip.slice": _slice,
 }
 
@@ -139,13 +139,6 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     return divide(total, np.asarray(math.prod(x.shape[axis] for axis in axes), total.dtype))
 
 
-def bounds(dtype: DType) -> tuple[float, float]:
-    """The least and the greatest value of a type."""
-    if dtype.is_float:
-        return -math.inf, math.inf
-    return (0, 1) if dtype.is_bool else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
-
-
 def _arg_extreme(function: Callable[[Array, int], Any], op: Op, x: Array) -> Any:
     x, axis = widened(x), op["axis"]
     if op["select_last_index"]:
@@ -185,7 +178,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 MOVES: dict[str, Callable[..., Any]] = {
-    **{name: lambda op, x, *_: _VIEWS[op.name](op, x) for name in _VIEWS},
+    **_VIEWS,
     **{name: _OTHERS[name] for name in _OTHERS if "gather" in name},
     **{name: _OTHERS[name] for name in ("tensor.reshape", "hip.tile")},
 }

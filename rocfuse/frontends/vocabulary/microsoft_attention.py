@@ -200,7 +200,7 @@ def _grouped(inputs: Inputs, heads: int, shared: int) -> list[Tensor]:
 
 
 def _appended(past: Tensor, new: Tensor, cached: Tensor, length: int) -> Tensor:
-    """For each item, `cached` rows of `past`, then `new`, then zeros.
+    """Give each item `cached` rows of `past`, then `new`, then zeros.
 
     Unused rows of a cache may hold anything, and a NaN would come through a weight of 0.
     """

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from rocfuse.frontends.vocabulary.folding import bounds
 from rocfuse.frontends.vocabulary.operations import (
     cast,
     narrow,
@@ -15,6 +14,7 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.types.arrays import bounds
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import possibly
 

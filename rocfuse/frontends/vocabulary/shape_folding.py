@@ -14,12 +14,13 @@ import numpy as np
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.rules import decided, require
 from rocfuse.frontends.vocabulary import folding
+from rocfuse.types import arrays
 from rocfuse.types.datatypes import Array, DType
 from rocfuse.types.extents.atoms import LARGEST
 from rocfuse.types.extents.symbolic import greatest, least, possibly, surely, symbols_in, terms_of
 
 MOST_ELEMENTS = 64
-"""Enough for the pads of a tensor of any rank."""
+"""This is enough for the pads of a tensor of any rank."""
 
 _LARGEST_EXACT = 2**24
 _LARGEST_FACTOR = 2**10
@@ -122,7 +123,7 @@ def _evaluate(op: Op, inputs: Sequence[Array]) -> Any:
 
 def _held_in(dtype: DType, n: int) -> int:
     """A plain number wraps around, and an expression must not."""
-    low, high = map(int, folding.bounds(dtype))
+    low, high = map(int, arrays.bounds(dtype))
     if not symbols_in(n):
         return (int(n) - low) % (high - low + 1) + low
     is_i64 = dtype.is_signed and dtype.bits == 64

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch
+from rocfuse.dialects import dispatch
 from rocfuse.dialects.definition import Kind
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.graph import FusionNode
@@ -72,9 +72,7 @@ class NativeConvention(Convention):
     takes_rank_0 = True
 
     def clones(self, producer: FusionNode) -> bool:
-        if producer.is_constant:
-            return constants.literal(producer.results[0]) is not None
-        return producer.is_empty
+        return producer.is_literal
 
     def declare(
         self, kernels: Sequence[FusedKernel], caller: ir.Operation
@@ -95,7 +93,7 @@ def _summary(kernel: FusedKernel) -> str:
 
 
 def _symbols_in(module: ir.Operation) -> set[str]:
-    """Includes the names of compiled kernels, which live on in their dispatches alone."""
+    """This includes the names of compiled kernels, which live on in their dispatches alone."""
     symbols = set()
     for op in mlir.ops_within(module):
         attributes = op.attributes

@@ -1,6 +1,5 @@
 """Names for a graph's ops that hold from one compile to the next, and what became of each op."""
 
-import enum
 import functools
 import hashlib
 import re
@@ -16,15 +15,13 @@ from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGr
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.kernel import FusedKernel
+from rocfuse.passes.fusion.plan import Plan, Reason
 from rocfuse.support.version import source_digest
 from rocfuse.types.datatypes import TensorType
 
-Reasons = Mapping[tuple[FusionNode, FusionNode], enum.Enum]
-"""Why each (producer, consumer) is unfused. A member's name is the code; its value explains."""
-
 
 class Catalogue:
-    """Made before a plan is applied, since that erases ops."""
+    """It names a graph's ops, and must be made before a plan is applied and erases them."""
 
     def __init__(self, graph: Graph, source: str | None = None) -> None:
         """`source` is the `source_fingerprint` of the model, if it has been rewritten since."""
@@ -128,7 +125,7 @@ def kernel_stores(kernel: FusedKernel) -> dict[FusionNode, None]:
 class UnfusedEdge:
     producer: SourceOp
     consumer: SourceOp
-    reason: enum.Enum
+    reason: Reason
 
     def record(self) -> Edge:
         return Edge(self.producer.id, self.consumer.id, self.reason.name.lower(), self.reason.value)
@@ -144,11 +141,9 @@ class Decisions:
     origins: dict[ir.Value, Origin] = field(default_factory=dict)
     """The key is a dispatch's first result, which survives when equal kernels are merged."""
 
-    def add(
-        self, catalogue: Catalogue, kernels: Mapping[str, FusedKernel], unfused: Reasons
-    ) -> None:
+    def add(self, catalogue: Catalogue, plan: Plan, kernels: Mapping[str, FusedKernel]) -> None:
         """Record a graph that has been outlined into `kernels`."""
-        ops = catalogue.ops
+        ops, unfused = catalogue.ops, plan.unfused
         self.graphs.append(catalogue.planned(list(kernels.values())))
         self.kernels.update((name, [ops[m] for m in k.members]) for name, k in kernels.items())
         self.unfused.extend(

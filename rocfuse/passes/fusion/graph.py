@@ -37,7 +37,7 @@ class FusionNode(OpNode):
     context: FusionValue | None = None
     inputs: Sequence[FusionValue] = ()
     static_inputs: Sequence[FusionValue] = ()
-    """Read by the compiler, as axes are, and not by the kernel."""
+    """These are read by the compiler, as axes are, and not by the kernel."""
     destinations: Sequence[FusionValue] = ()
 
     def __init__(self, operation: ir.Operation, index: int, operands: list[FusionValue]) -> None:

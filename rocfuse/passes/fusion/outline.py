@@ -112,7 +112,7 @@ class _Outliner:
 
     @functools.cached_property
     def _any_context(self) -> ir.Value:
-        """For the dispatch of a copy or of `tensor` ops, which name no context themselves."""
+        """A copy and the `tensor` ops name no context, but their dispatch needs one."""
         for argument in mlir.body_of(self._graph.function).arguments:
             if argument.type == self._context_type:
                 return argument
@@ -174,6 +174,6 @@ class _Outliner:
 
 
 def _result_shape(node: FusionNode) -> ir.Value:
-    """For a static input that is no constant: in an op with a view, that can only be its shape."""
+    """In an op with a view, a static input that is no constant can only be its shape."""
     assert node.op and len(node.static_inputs) == 1
     return Builder(None).integers(node.op.result.shape)

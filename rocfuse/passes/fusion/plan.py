@@ -1,16 +1,19 @@
-"""What a planner decides."""
+"""What a planner decides, and how that is completed so that kernels write every result."""
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from rocfuse.passes.fusion.graph import FusionNode
+from rocfuse import mlir
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 
 
 class Reason(enum.Enum):
     """Why a producer is not in its consumer's kernel. The value is the explanation."""
 
     DISABLED = "fusion is switched off"
+    PLAN_FILE = "the plan file has the two ops in different groups"
+    FORBIDDEN = "the plan file forbids this fusion"
     UNSUPPORTED = "one of the two ops cannot be compiled"
     ALIAS = "a reshape only renames a buffer, so it needs no kernel"
     NOT_POINTWISE = "a chain takes in only pointwise ops, transposes and the reshapes between them"
@@ -57,3 +60,35 @@ class Plan:
     def all_providers(self) -> dict[FusionNode, Group | None]:
         first = {node: group for group in reversed(self.groups) for node in group.nodes}
         return {**first, **self.providers}
+
+
+def plan_nothing(graph: Graph) -> Plan:
+    return Plan((), dict.fromkeys(graph.edges(), Reason.DISABLED))
+
+
+def complete(graph: Graph, plan: Plan) -> Plan:
+    """Give each op that `plan` leaves out a kernel, except reshapes, which stay as aliases."""
+    grouped = {node for group in plan.groups for node in group.nodes}
+    rest = [n for n in graph.nodes if n.op and n not in grouped and not n.is_reshape]
+    plan = replace(plan, groups=[*plan.groups, *(Group([node]) for node in rest)])
+    return replace(plan, copies=_results_to_copy(graph, plan))
+
+
+def _results_to_copy(graph: Graph, plan: Plan) -> list[int]:
+    """Find the results that would share a buffer with an input, a weight or an earlier result."""
+    if graph.terminator.name != "func.return":
+        return []
+    providers = plan.all_providers()
+    buffer_of: dict[FusionValue, FusionValue] = {}
+    for node in graph.nodes:
+        if node.is_reshape and not providers.get(node):
+            buffer_of[node.outputs[0]] = buffer_of.get(node.inputs[0], node.inputs[0])
+
+    copies, returned = [], set()
+    for number, value in enumerate(graph.terminator.operands):
+        buffer = buffer_of.get(value, value)
+        is_shared = buffer.producer is None or buffer.producer.is_source or buffer in returned
+        returned.add(buffer)
+        if is_shared and (tensor := mlir.describe(value.type)) and tensor.is_static:
+            copies.append(number)
+    return copies

@@ -1,23 +1,22 @@
 """Replaying a plan file: from its ids to a Plan that is known to be legal."""
 
 import difflib
-import enum
 import os
 import reprlib
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from rocfuse.explain import plan_format
 from rocfuse.explain.plan_format import PlanEntry, PlanText
-from rocfuse.passes.fusion.completion import complete
 from rocfuse.passes.fusion.conventions import Convention
-from rocfuse.passes.fusion.decisions import Catalogue, Reasons, kernel_stores
+from rocfuse.passes.fusion.decisions import Catalogue, kernel_stores
 from rocfuse.passes.fusion.graph import FusionNode
 from rocfuse.passes.fusion.group_legality import require_legal
 from rocfuse.passes.fusion.kernel import FusedKernel
-from rocfuse.passes.fusion.plan import Plan, Reason
+from rocfuse.passes.fusion.plan import Plan, Reason, complete
 from rocfuse.passes.fusion.plan_alignment import Alignment, align
 from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_through
 from rocfuse.passes.fusion.schedule import Schedule
@@ -27,16 +26,9 @@ from rocfuse.targets.architectures import architecture
 _MOST_OPS_IN_A_MESSAGE = 6
 
 
-class Edit(enum.Enum):
-    """Like `Reason`, for the edges that are unfused because of a plan file."""
-
-    PLAN_FILE = "the plan file has the two ops in different groups"
-    FORBIDDEN = "the plan file forbids this fusion"
-
-
 def replay(
     path: str | os.PathLike[str], catalogue: Catalogue, usual: Plan, convention: Convention
-) -> tuple[Plan, Reasons]:
+) -> Plan:
     """`usual` is the planner's own plan, whose reasons stand wherever the file agrees with it."""
     text = plan_format.read(path)
     try:
@@ -80,7 +72,7 @@ class _Replay:
         self._new = [self._nodes[id] for id in new]
         self._forbidden: set[tuple[FusionNode, FusionNode]] = set()
 
-    def run(self, text: PlanText, usual: Plan) -> tuple[Plan, Reasons]:
+    def run(self, text: PlanText, usual: Plan) -> Plan:
         plan = complete(self._graph, self._edited(text).plan())
         kernels = Schedule(self._graph, plan, self._convention).kernels
         usual_kernels = Schedule(self._graph, usual, self._convention).kernels
@@ -88,7 +80,7 @@ class _Replay:
         for kernel in kernels:
             if len(kernel.members) > 1 and (*kernel.members, *kernel.outputs) not in known:
                 self._check(kernel)
-        return plan, self._reasons(kernels, usual_kernels, usual)
+        return replace(plan, unfused=self._reasons(kernels, usual_kernels, usual))
 
     def _edited(self, text: PlanText) -> Grouping:
         grouping = Grouping(self._catalogue, self._drafts(text.groups))
@@ -163,7 +155,7 @@ class _Replay:
 
     def _reasons(
         self, kernels: list[FusedKernel], usual_kernels: list[FusedKernel], usual: Plan
-    ) -> Reasons:
+    ) -> dict[tuple[FusionNode, FusionNode], Reason]:
         changed = {tuple(k.members) for k in kernels} ^ {tuple(k.members) for k in usual_kernels}
         moved = {node for members in changed for node in members}
         homes = defaultdict(list)
@@ -171,14 +163,14 @@ class _Replay:
             for member in kernel.members:
                 homes[member].append(kernel)
 
-        def why_apart(producer: FusionNode, consumer: FusionNode) -> enum.Enum | None:
+        def why_apart(producer: FusionNode, consumer: FusionNode) -> Reason | None:
             if homes[consumer] and all(producer in kernel.body for kernel in homes[consumer]):
                 return None
             if (producer, consumer) in self._forbidden:
-                return Edit.FORBIDDEN
+                return Reason.FORBIDDEN
             if not producer.op or not consumer.op:
                 return Reason.UNSUPPORTED
-            return Edit.PLAN_FILE if homes[consumer] else Reason.ALIAS
+            return Reason.PLAN_FILE if homes[consumer] else Reason.ALIAS
 
         reasons = {
             edge: why_apart(*edge)

@@ -9,7 +9,7 @@ from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Var
 from rocfuse.elements.position import Position
-from rocfuse.elements.site import Site
+from rocfuse.elements.site import Read, Site, answered
 from rocfuse.elements.terms import Apply, Dot, Fold, Load, Term, terms_under
 from rocfuse.elements.value import Value
 from rocfuse.mlir import ir
@@ -51,13 +51,11 @@ def profile_of(op: Op) -> Profile:
     rule = op.definition.element(
         op, Site(Position.flat(op.result.shape, element.index), 0, (), count())
     )
-    try:
-        read = next(rule)
-        while True:
-            dtype = op.types[read.input].dtype
-            read = rule.send(Load(dtype, read.input, read.position.offset, read.mask))
-    except StopIteration as finished:
-        terms = terms_under([finished.value])
+
+    def load(read: Read) -> Term:
+        return Load(op.types[read.input].dtype, read.input, read.position.offset, read.mask)
+
+    terms = terms_under([answered(rule, load)])
 
     # A norm's statistics are shared by its row, so its folds visit each element once.
     is_shared = op.kind is Kind.REDUCTION and op.result.size == op.types[0].size

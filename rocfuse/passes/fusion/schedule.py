@@ -50,7 +50,7 @@ class Schedule:
 
     def _kernel(self, number: int, group: Group) -> FusedKernel:
         body = set(group.nodes)
-        kernel = FusedKernel(number, sorted(body, key=_place), body)
+        kernel = FusedKernel(number, sorted(body, key=lambda node: node.index), body)
         for member in kernel.members:
             if member.op is None:
                 raise mlir.error_at(member.location, f"'{member.name}' op cannot be in a kernel")
@@ -102,7 +102,7 @@ class Schedule:
         return [*(x for n, x in enumerate(step.operands) if n not in copied), *step.captures]
 
     def _ordered(self, before: dict[Step, list[Step]]) -> list[Step]:
-        """Block order with each dispatch at its last op, except for what is needed earlier."""
+        """Keep the block's order, with each dispatch at its last op unless it is needed earlier."""
 
         def place(step: Step) -> float:
             if isinstance(step, FusionNode):
@@ -128,7 +128,3 @@ class Schedule:
             raise mlir.error_at(kernel.members[0].location, message)
         needed = set(kernel.outputs)
         kernel.outputs = [x for member in kernel.members for x in member.outputs if x in needed]
-
-
-def _place(node: FusionNode) -> int:
-    return node.index

@@ -55,6 +55,10 @@ def computing_ops(function: ir.Operation) -> Iterator[ir.Operation]:
                 yield op
 
 
+def computing_in(module: ir.Operation, functions: Sequence[str]) -> list[ir.Operation]:
+    return [op for x in dispatch.chosen_functions(module, functions) for op in computing_ops(x)]
+
+
 def refusal(op: ir.Operation, otherwise: str) -> Error:
     """Why the op cannot be compiled. `otherwise` is the complaint if it can."""
     if op.name.startswith("tosa."):

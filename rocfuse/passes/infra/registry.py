@@ -1,7 +1,6 @@
 """The passes of this package, found by looking, and their options as text."""
 
 import dataclasses
-import enum
 import importlib
 import inspect
 import types
@@ -88,22 +87,17 @@ def _convert(text: str, hint: Any) -> Any:
     if origin in (tuple, list, frozenset):
         return origin(_convert(item.strip(), arguments[0]) for item in text.split(",") if text)
     if origin is typing.Literal:
-        return _choose(text, {str(choice): choice for choice in arguments})
+        choices = {str(choice): choice for choice in arguments}
+        if text not in choices:
+            raise Error(f"takes one of {', '.join(choices)}, not '{text}'")
+        return choices[text]
     if hint is bool:
         if text.lower() not in _BOOLEANS:
             raise Error(f"takes true or false, not '{text}'")
         return _BOOLEANS[text.lower()]
-    if inspect.isclass(hint) and issubclass(hint, enum.Enum):
-        return _choose(text, {str(member.value): member for member in hint})
     if hint not in (int, float, str, Path):
         raise Error("cannot be set from the command line")
     try:
         return hint(text)
     except ValueError:
         raise Error(f"takes {'an integer' if hint is int else 'a number'}, not '{text}'") from None
-
-
-def _choose(text: str, choices: Mapping[str, Any]) -> Any:
-    if text not in choices:
-        raise Error(f"takes one of {', '.join(choices)}, not '{text}'")
-    return choices[text]

@@ -1,6 +1,8 @@
-"""Giving a kernel with symbolic extents its variants, each a kernel of its own."""
+"""Gives a kernel with symbolic extents its variants, and finds the scope of each."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -11,7 +13,10 @@ from rocfuse.lowering.lower import architecture_of
 from rocfuse.lowering.variant_plan import variants_of
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import kernels
-from rocfuse.types.extents.symbolic import Undecided
+from rocfuse.runtime.format.template import formula
+from rocfuse.storage.scopes import Place, Scope
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import Undecided, symbols_in
 
 
 def add_variants(module: ir.Operation) -> None:
@@ -45,29 +50,16 @@ def _split(kernel: ir.Operation, graph: KernelGraph, taken: set[str]) -> ir.Attr
     *others, (last, _) = variants_of(graph, architecture_of(kernel), has_config)
     listed = []
     for number, (variant, is_narrow) in enumerate(others):
-        name = f"{dispatch.symbol(kernel)}_v{number}"
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        clone = _clone(kernel, name, variant.values, is_narrow)
+        clone = dispatch.clone_kernel(kernel, f"{dispatch.symbol(kernel)}_v{number}", taken)
+        if is_narrow:
+            clone.attributes[dispatch.NARROW] = ir.UnitAttr.get()
+        substitute_in(clone, variant.values)
         if variant.is_aligned and not _is_provable(clone):
             clone.erase()
         else:
-            listed.append(_entry(name, variant.guard))
+            listed.append(_entry(dispatch.symbol(clone), variant.guard))
     substitute_in(kernel, last.values)
     return ir.ArrayAttr.get(listed)
-
-
-def _clone(
-    kernel: ir.Operation, name: str, values: Mapping[str, int], is_narrow: bool
-) -> ir.Operation:
-    with ir.InsertionPoint(kernel):
-        clone = kernel.clone().operation
-    clone.attributes["sym_name"] = ir.StringAttr.get(name)
-    if is_narrow:
-        clone.attributes[dispatch.NARROW] = ir.UnitAttr.get()
-    substitute_in(clone, values)
-    return clone
 
 
 def _is_provable(kernel: ir.Operation) -> bool:
@@ -82,3 +74,54 @@ def _is_provable(kernel: ir.Operation) -> bool:
 def _entry(name: str, guard: Sequence[int]) -> ir.Attribute:
     entry = {"kernel": ir.FlatSymbolRefAttr.get(name)}
     return ir.DictAttr.get(entry | ({"guard": kernels.expressions(guard)} if guard else {}))
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One dispatch's use of a kernel as a variant."""
+
+    kernel: str
+    place: Place
+    guard_symbols: Sequence[Symbol]
+    dispatch_symbols: Sequence[Symbol]
+    """This has the Program's ranges, where the kernel's own are narrower."""
+
+
+def scopes_of(
+    functions: Mapping[str, ir.Operation],
+    signatures: Mapping[str, Hashable],
+    calls: Iterable[kernels.Call],
+) -> dict[str, Scope]:
+    """Say where each kernel is launched, which is part of its key in the tuning database.
+
+    Equal kernels share a scope, since they will be merged.
+    """
+    is_narrow = {name: dispatch.NARROW in kernel.attributes for name, kernel in functions.items()}
+    uses = defaultdict(list)
+    for use in (use for call in calls for use in _uses(call) if use.kernel in functions):
+        uses[signatures[use.kernel], is_narrow[use.kernel]].append(use)
+    scopes = {}
+    for name, kernel in functions.items():
+        if (shared := uses[signatures[name], is_narrow[name]]) and (own := symbols_of(kernel)):
+            places = sorted({use.place for use in shared}, key=repr)
+            scopes[name] = Scope(_symbols(own, shared), is_narrow[name], tuple(places))
+    return scopes
+
+
+def _uses(call: kernels.Call) -> Iterator[_Use]:
+    if not isinstance(call, ir.Operation) or dispatch.VARIANTS not in call.attributes:
+        return
+    tensors = map(mlir.type_of, (*dispatch.inputs_of(call), *call.results))
+    whole = symbols_in(*(n for tensor in tensors for n in tensor.shape))
+    earlier: list[tuple[int, ...]] = []
+    for kernel, guard in dispatch.variants(call):
+        place = Place(tuple(map(formula, guard)), tuple(tuple(map(formula, x)) for x in earlier))
+        earlier.append(guard)
+        yield _Use(kernel, place, symbols_in(*(slack for x in earlier for slack in x)), whole)
+
+
+def _symbols(own: Sequence[Symbol], uses: Sequence[_Use]) -> tuple[Symbol, ...]:
+    """The symbols that the kernel or its guards depend on, as the Program has them."""
+    needed = {x.name: x for x in (*own, *(x for use in uses for x in use.guard_symbols))}
+    whole = {x.name: x for use in uses for x in use.dispatch_symbols}
+    return tuple(whole.get(name, needed[name]) for name in sorted(needed))

@@ -133,6 +133,3 @@ def _matches(found: Polynomial | None, wanted: Polynomial, dtype: DType) -> bool
     if found is None or found.keys() != wanted.keys():
         return False
     return all(is_close(found[powers], wanted[powers], dtype) for powers in wanted)
-
-
-RULES = (softmax, softmax_without_shift, gelu)

@@ -43,27 +43,6 @@ def fold_constants(graph: RewriteGraph, op: Op) -> ir.Value | None:
     return constants.create(result) if DType.of(result.dtype) == op.result.dtype else None
 
 
-@rule(*_BROADCASTING)
-def broadcast_implicitly(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """A splat becomes a scalar and an expand goes, if the other inputs give the result's shape."""
-    shapes = [tensor.shape for tensor in op.types]
-    for n, (x, tensor) in enumerate(zip(op.inputs, op.types)):
-        expand = graph.producer(x, "hip.expand")
-        if not expand and not (possibly(tensor.size > 1) and graph.number(x) is not None):
-            continue
-        smaller = expand.types[0].shape if expand else ()
-        if broadcast([*shapes[:n], smaller, *shapes[n + 1 :]]) != op.result.shape:
-            continue
-        if expand:
-            source = expand.inputs[0]
-        elif (splat := fixed_contents(x)) is not None and DType.of(splat.dtype) == tensor.dtype:
-            source = constants.create(np.asarray(splat[(0,) * splat.ndim]))
-        else:
-            continue
-        return graph.rebuilt(op, [*op.inputs[:n], source, *op.inputs[n + 1 :]], result=op.result)
-    return None
-
-
 @rule("hip.mul", "hip.div", "hip.add", "hip.sub")
 def neutral_operand(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for kept, other in ((0, 1), (1, 0))[: 2 if op.name in ("hip.mul", "hip.add") else 1]:
@@ -96,6 +75,27 @@ def power_of_a_literal(graph: RewriteGraph, op: Op) -> ir.Value | None:
         return None
     power = graph.build.op("hip.pow", op.inputs[0], exponent=float(exponent))
     return graph.build.expand(power, op.result.shape)
+
+
+@rule(*_BROADCASTING)
+def broadcast_implicitly(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    """A splat becomes a scalar and an expand goes, if the other inputs give the result's shape."""
+    shapes = [tensor.shape for tensor in op.types]
+    for n, (x, tensor) in enumerate(zip(op.inputs, op.types)):
+        expand = graph.producer(x, "hip.expand")
+        if not expand and not (possibly(tensor.size > 1) and graph.number(x) is not None):
+            continue
+        smaller = expand.types[0].shape if expand else ()
+        if broadcast([*shapes[:n], smaller, *shapes[n + 1 :]]) != op.result.shape:
+            continue
+        if expand:
+            source = expand.inputs[0]
+        elif (splat := fixed_contents(x)) is not None and DType.of(splat.dtype) == tensor.dtype:
+            source = constants.create(np.asarray(splat[(0,) * splat.ndim]))
+        else:
+            continue
+        return graph.rebuilt(op, [*op.inputs[:n], source, *op.inputs[n + 1 :]], result=op.result)
+    return None
 
 
 @rule("hip.cast")
@@ -135,13 +135,3 @@ def holds_every(source: DType, target: DType) -> bool:
     if target.is_float:
         return source.bits - source.is_signed <= SIGNIFICANT_BITS[target]
     return not target.is_bool and bool(np.can_cast(source.numpy, target.numpy))
-
-
-RULES = (
-    fold_constants,
-    neutral_operand,
-    where_on_a_constant,
-    power_of_a_literal,
-    broadcast_implicitly,
-    compose_casts,
-)

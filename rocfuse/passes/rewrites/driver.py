@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cmp_to_key
+from types import ModuleType
 
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Op
@@ -28,6 +29,11 @@ class RewriteRule:
 
 def rule(*roots: str) -> Callable[[Rewrite], RewriteRule]:
     return lambda rewrite: RewriteRule(roots, rewrite)
+
+
+def rules_in(*modules: ModuleType) -> list[RewriteRule]:
+    """List the rules in the order in which they are defined, which is how they are tried."""
+    return [x for module in modules for x in vars(module).values() if isinstance(x, RewriteRule)]
 
 
 def apply_rules(graph: RewriteGraph, rules: Iterable[RewriteRule]) -> None:

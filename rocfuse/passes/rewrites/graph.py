@@ -48,7 +48,7 @@ class RewriteGraph(OpGraph):
         node.operation.erase()
 
     def remove_dead_code(self) -> list[OpNode]:
-        """Returns the ops that are left, in order."""
+        """Erase what nothing uses, and return the ops that are left, in order."""
         alive = []
         for node in reversed(self.nodes()):
             if node.is_dead:

@@ -115,18 +115,3 @@ def pad_into_conv(graph: RewriteGraph, op: Op) -> ir.Value | None:
         return None
     pads = tuple(map(sum, zip(op["pads"], before[2:] + after[2:])))
     return graph.rebuilt(op, [pad.inputs[0], *op.inputs[1:]], pads=pads)
-
-
-RULES = (
-    compose_reshapes,
-    compose_transposes,
-    compose_transposes_across_reshape,
-    transpose_of_unit_axes,
-    repeat_once,
-    compose_expands,
-    slice_of_everything,
-    pad_by_nothing,
-    concat_without_empty_parts,
-    gather_of_a_range,
-    pad_into_conv,
-)

@@ -1,4 +1,4 @@
-"""Recognises norms that are spelled out op by op.
+"""Recognises norms that are spelled out op by op, and folds batch norms into convolutions.
 
 Each rule takes one step, and the sweep chains them. A layer norm is first found as the RMS norm
 of `x - mean(x)`, with a scale of 1; then it takes in the centring, the scale, the bias and any
@@ -181,6 +181,32 @@ def scale_or_bias_into_group_norm(graph: RewriteGraph, op: Op) -> ir.Value | Non
     return None
 
 
+@rule("hip.batch_norm")
+def batch_norm_into_conv(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    """With f = scale / sqrt(variance + epsilon): conv(x, w) * f + ((b - mean) * f + bias).
+
+    The factor goes on the sums, since w * f might not fit the weights' type. The arithmetic is left
+    as ops on the statistics, so that it follows them when they are bound anew.
+    """
+    conv = graph.producer(op.inputs[0], "hip.conv")
+    if conv is None or not has_one_use(op.inputs[0]):
+        return None
+    if not all(map(graph.is_static, [*conv.data_inputs()[1:], *op.inputs[1:]])):
+        return None
+    build, wide = graph.build, op.result.dtype.widened
+    scale, bias, mean, variance = (build.cast(x, wide) for x in op.inputs[1:])
+    deviation = build.op(
+        "hip.sqrt", build.op("hip.add", variance, build.scalar(op["epsilon"], wide))
+    )
+    factor = build.op("hip.div", scale, deviation)
+    if conv.has(2):
+        mean = build.op("hip.sub", mean, build.cast(conv.inputs[2], wide))
+    bias = build.op("hip.sub", bias, build.op("hip.mul", mean, factor))
+    if conv.has(3):
+        factor = build.op("hip.mul", conv.inputs[3], factor)
+    return graph.rebuilt(conv, [*conv.inputs[:2], bias, factor])
+
+
 @rule("hip.cast")
 def casts_into_op(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """These ops compute in f32 whatever their type, so casts around them add nothing."""
@@ -194,13 +220,4 @@ def casts_into_op(graph: RewriteGraph, op: Op) -> ir.Value | None:
 _COMPUTING_IN_F32 = (
     *(f"hip.{kind}_norm" for kind in ("layer", "rms", "group", "instance")),
     *("hip.miopen.softmax", "rocfuse.softmax", "hip.gelu"),
-)
-
-RULES = (
-    rms_norm,
-    layer_norm,
-    scale_or_bias_into_norm,
-    group_norm,
-    scale_or_bias_into_group_norm,
-    casts_into_op,
 )

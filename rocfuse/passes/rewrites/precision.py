@@ -36,7 +36,7 @@ class Hazard(enum.IntEnum):
     """A square, a sum, a guarded divisor: a step towards something that fits. A contraction
     narrows it, whereas it stays in f32 for any of the hazards below."""
     INTEGER = enum.auto()
-    """Made from wide integers and constants alone, as positions are."""
+    """It is made from wide integers and constants alone, as positions are."""
     TINY = enum.auto()
     HUGE = enum.auto()
 
@@ -206,7 +206,7 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
 
 
 def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
-    """Sines, roundings and casts to integers, with the scalar code that leads to them."""
+    """Find the sines, roundings and casts to integers, and the scalar code that leads to them."""
     found: set[OpNode] = set()
     wanted: set[OpNode] = set()
     for node, op in reversed(list(ops.items())):

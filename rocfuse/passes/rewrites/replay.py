@@ -43,7 +43,7 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
 
 
 def _first_input(node: OpNode) -> ir.Value | None:
-    """Rules most ops out for much less than a view costs."""
+    """Looking at this rules most ops out, for much less than a view costs."""
     row = table.TABLE.get(node.name)
     if row is None or len(node.operation.operands) <= row.has_context:
         return None

@@ -104,15 +104,12 @@ class SiblingFinder:
 
     def _step(self, value: ir.Value, *names: str) -> EpilogueStep | None:
         user = self._sole_user(value, *names)
-        if user is None or (op := user.op) is None:
-            return None
-        if op.result != mlir.type_of(value):
+        if user is None or (op := user.op) is None or op.result != mlir.type_of(value):
             return None
         number = op.inputs.index(value)
-        is_divisor = number == 1 and op.name == "hip.div"
-        return (
-            None if is_divisor else EpilogueStep(user.operation, 1 + number, op.inputs[1 - number])
-        )
+        if number == 1 and op.name == "hip.div":
+            return None
+        return EpilogueStep(user.operation, 1 + number, op.inputs[1 - number])
 
     def _scaling(self, value: ir.Value) -> EpilogueStep | None:
         """Find a literal factor. Attention applies it after the heads are split."""

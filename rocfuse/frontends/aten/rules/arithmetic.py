@@ -15,7 +15,7 @@ Binary = Callable[[Tensor, Tensor], Tensor]
 
 
 def _operands(out: TensorType, *given: Operand) -> list[Tensor]:
-    """In the result's type, unless a scalar would not survive 16 bits: PyTorch keeps it in f32."""
+    """Convert to the result's type, or like PyTorch to f32 if a scalar would not fit 16 bits."""
 
     def survives(x: Operand) -> bool:
         if isinstance(x, Tensor):
@@ -62,7 +62,7 @@ def _divide(out: TensorType, a: Operand, b: Operand, rounding: str | None = None
 
 
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """Python's: the floor of the true quotient, which the rounded one may have passed."""
+    """Like Python, take the floor of the true quotient, which the rounded one may have passed."""
     rest, plain = apply("hip.mod", x, y, fmod=1), x / y
     whole = (x - rest) / y if x.dtype.is_float else plain
     whole = where(_opposes(rest, y), whole - 1, whole)

@@ -10,7 +10,6 @@ from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules.windows import AUTO_PADS, slides_of, with_fixed_pads
-from rocfuse.frontends.vocabulary.folding import bounds
 from rocfuse.frontends.vocabulary.operations import (
     cast,
     expand,
@@ -24,6 +23,7 @@ from rocfuse.frontends.vocabulary.operations import (
     widened,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
+from rocfuse.types.arrays import bounds
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import surely, symbols_in
 

@@ -40,7 +40,7 @@ _UNAFFORDABLE = 1e12
 _Way = int
 """Names the index map from a kernel's space to a value. Reads in one way are one read."""
 _IN_STEP: _Way = 0
-"""One element for each point of the kernel's space, in the same order."""
+"""This way reads one element for each point of the kernel's space, in the same order."""
 
 
 class _Read(NamedTuple):

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.plan import Reason
@@ -19,11 +18,11 @@ from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import typical
 
 MOST_BUFFERS = 48
-"""Arguments and results of one kernel. More would crowd the scalar registers."""
+"""More arguments and results than this would crowd a kernel's scalar registers."""
 MOST_CODE = 4096
-"""Instructions for one element, which keeps a kernel well inside the instruction cache."""
+"""This many instructions for one element keep a kernel well inside the instruction cache."""
 MOST_CORE_CODE = 512
-"""The same around a contraction or a reduction, whose code is unrolled more."""
+"""The limit is lower around a contraction or a reduction, whose code is unrolled more."""
 SCATTER_PENALTY = 8
 """How many times its bytes a store costs when neighbouring threads write far apart."""
 
@@ -71,7 +70,6 @@ class State:
         self.reasons: dict[tuple[FusionNode, FusionNode], Reason] = {}
         self._profiles: dict[Hashable, Profile] = {}
         self._profile_of: dict[FusionNode, Profile] = {}
-        self._literals: dict[FusionValue, bool] = {}
 
     def profile(self, node: FusionNode) -> Profile:
         if node not in self._profile_of:
@@ -90,12 +88,7 @@ class State:
         return {value for value in values if not self.is_literal(value)}
 
     def is_literal(self, value: FusionValue) -> bool:
-        if value.producer is None or value.producer.op is not None:
-            return False
-        if value not in self._literals:
-            is_empty = value.producer.is_empty
-            self._literals[value] = is_empty or constants.literal(value.handle) is not None
-        return self._literals[value]
+        return value.producer is not None and value.producer.is_literal
 
     def add(self, draft: Draft, node: FusionNode, code: float) -> None:
         draft.members[node] = self.homes[node][draft] = None
@@ -139,5 +132,5 @@ def needs(node: FusionNode) -> list[FusionNode]:
 
 
 def _canonical_order(graph: Graph) -> list[FusionNode]:
-    """Depth first from the ops that must stay in order, so it ignores how the rest were listed."""
+    """Go depth first from the ops that must stay in order, to ignore how the rest were listed."""
     return list(bottom_up((node for node in graph.nodes if not node.is_pure), needs))

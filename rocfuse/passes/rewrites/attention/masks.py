@@ -93,7 +93,7 @@ def causal_mask(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 @rule(NAME)
 def keep_up_to_the_diagonal(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """Past it `keep` has no say, so a triangle there can go."""
+    """Past the diagonal `keep` has no effect, so a triangle there can go."""
     queries, keys = op.types[0].shape[2], op.types[1].shape[2]
     if not op.has(4) or not op["causal"] or 0 in (keys, op.result.size):
         return None
@@ -109,7 +109,7 @@ def _may_hide(op: Op, hiding: _Hiding) -> bool:
 
 
 def _of_literals(diagonals: Diagonals, op: Op) -> tuple[_Split, _Hiding] | None:
-    """Masks that are the same all along each diagonal, and hide all the last ones alike."""
+    """Split a mask that is the same all along each diagonal, and hides all the last ones alike."""
     limit = op["diagonal"] if op["causal"] else diagonals.keys
     if symbols_in(diagonals.queries, diagonals.keys, limit):
         return None
@@ -165,7 +165,7 @@ def _symbolic(diagonals: Diagonals, mask: ir.Value) -> Triangle | None:
 def _without_triangle(
     diagonals: Diagonals, mask: ir.Value, depth: int, hides: bool = False
 ) -> _Split | None:
-    """Takes a triangle of false or -inf out of a combination. `hides`: a true hides its key."""
+    """Take a triangle of false or -inf out of a combination. With `hides`, true hides a key."""
     graph = diagonals.graph
     is_fixed = not symbols_in(diagonals.queries, diagonals.keys)
     if is_fixed and (vector := diagonals.of(mask)) is not None:
@@ -200,6 +200,3 @@ def _without_triangle(
 
 def _as_bias(vector: Array) -> Array:
     return np.where(vector, 0, -math.inf) if vector.dtype == bool else vector.astype(np.float64)
-
-
-RULES = (smaller_mask, causal_mask, keep_up_to_the_diagonal)

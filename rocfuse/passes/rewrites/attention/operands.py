@@ -128,6 +128,3 @@ def casts_into_attention(graph: RewriteGraph, cast: Op) -> ir.Value | None:
         return None
     inputs = [viewed.over(graph, viewed.source) for viewed in operands]
     return result.over(graph, graph.rebuilt(op, [*inputs, *op.inputs[3:]]))
-
-
-RULES = (scale_into_attention, grouped_heads, casts_into_attention)

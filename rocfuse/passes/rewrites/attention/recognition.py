@@ -139,6 +139,3 @@ class _Heads:
     def _regrouped(self, x: ir.Value, batch: Shape) -> ir.Value:
         matrix = mlir.type_of(x).shape[-2:]
         return self.build.reshape(self.build.expand(x, batch + matrix), self.batch + matrix)
-
-
-RULES = (attention,)

@@ -39,10 +39,8 @@ def triangle_of(
     if op.name == "hip.expand" or keeps_matrices(op):
         return triangle_of(graph, op.inputs[0], matrix, depth - 1)
     if op.name == "hip.slice" and op.result.rank >= 2:
-        box, whole = (
-            slice_box(op),
-            triangle_of(graph, op.inputs[0], op.types[0].shape[-2:], depth - 1),
-        )
+        box = slice_box(op)
+        whole = triangle_of(graph, op.inputs[0], op.types[0].shape[-2:], depth - 1)
         if whole is None or set(box.steps) != {1}:
             return None
         return Triangle(whole.diagonal + box.starts[-2] - box.starts[-1], whole.sides)
