@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from rocfuse.pytorch import attention, composites, interpolation
 from rocfuse.pytorch.decompositions import decompositions
-from rocfuse.pytorch.encoder_activations import restore_activations
+from rocfuse.pytorch.encoder_layers import restore_activations
 from rocfuse.pytorch.graphs import CompiledGraph
 from rocfuse.pytorch.options import Options
 

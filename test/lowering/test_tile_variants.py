@@ -10,7 +10,7 @@ import rocfuse
 from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
 from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.lowering.families.attention.defaults import attention_config
-from rocfuse.lowering.families.attention.variants import by_length
+from rocfuse.lowering.families.attention.family import by_length
 from rocfuse.lowering.families.gemm.model import modelled_seconds
 from rocfuse.lowering.families.gemm.routing import product_config
 from rocfuse.lowering.families.gemm.variants import by_work

@@ -1,22 +1,33 @@
-"""The record of the attention family."""
+"""The record of the attention family, with its variants for dynamic dimensions."""
 
 from collections.abc import Iterable
 
 from rocfuse.dialects.perf_config import AttentionConfig, Config
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families.attention.defaults import attention_config, with_exp2
+from rocfuse.lowering.families.attention.defaults import (
+    attention_config,
+    lengths_that_matter,
+    with_exp2,
+)
 from rocfuse.lowering.families.attention.schedule import Attention
 from rocfuse.lowering.families.attention.space import modelled_seconds, space
-from rocfuse.lowering.families.attention.variants import by_length
 from rocfuse.lowering.families.base import Family
 from rocfuse.lowering.families.gemm.family import has_empty_product, product_of
+from rocfuse.lowering.families.gemm.variants import with_room_to_split
 from rocfuse.lowering.families.map.elementwise import without_core
+from rocfuse.lowering.variants.sizes import FACTORS, ladder
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.products import Gpu
+from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
 from rocfuse.types.extents.values import Values
+
+_FULL_GPU = 384
+"""The factor at which attention with few heads has a tile for every compute unit."""
 
 
 class AttentionFamily(Family[AttentionConfig]):
@@ -53,3 +64,42 @@ class AttentionFamily(Family[AttentionConfig]):
         self, graph: KernelGraph, config: AttentionConfig, card: Gpu, values: Values
     ) -> float:
         return modelled_seconds(product_of(graph).at(values), config, card)
+
+
+def by_length(core: MatmulShape, target: Architecture) -> list[KernelVariant]:
+    """The rules for attention change at certain lengths, so variants do too."""
+    assert core.scores is not None
+    length = core.scores.queries if symbols_in(core.scores.queries) else core.k
+    symbols = symbols_in(length)
+    if len(symbols) != 1 or symbols_in(length - of(symbols[0])):
+        return _ladder(core, FACTORS, target)
+    least, most = bounds(length)
+    ends = [n for n in lengths_that_matter(core.typical, target) if least <= n < most]
+    variants: list[KernelVariant] = []
+    for first, last in zip([least, *(n + 1 for n in ends)], [*ends, most]):
+        values = _confined(length, first, last)
+        is_typical = first <= typical(length) <= last
+        is_long_cache = not symbols_in(core.scores.queries) and last == most
+        usual = FACTORS[:2] if is_typical else (6,)
+        # A long cache always needs its split. Long queries need a tile that suits a full GPU.
+        factors = FACTORS[:3] if is_long_cache else (*usual, _FULL_GPU)
+        stretch = KernelVariant().then(KernelVariant((length - first, last - length), values))
+        variants += map(stretch.then, _ladder(core.at(values), factors, target))
+    return variants
+
+
+def _ladder(
+    core: MatmulShape, factors: Iterable[float], target: Architecture
+) -> list[KernelVariant]:
+    def config_at(values: Values) -> Config:
+        return attention_config(core.at(values).typical, target, may_split=True)
+
+    return with_room_to_split(core, ladder(core.work, config_at, factors), config_at, target)
+
+
+def _confined(length: int, first: int, last: int) -> dict[str, int]:
+    """The range of its symbol, cut to where `first <= length <= last`."""
+    [symbol] = symbols_in(length)
+    shift = length - of(symbol)
+    low, high = first - shift, last - shift
+    return {symbol.name: of(Symbol(symbol.name, low, min(max(symbol.typical, low), high), high))}

@@ -18,9 +18,8 @@ from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.families.attention.hidden_keys import HiddenKeys
 from rocfuse.lowering.families.attention.key_loop import KeyLoop, Queries
 from rocfuse.lowering.families.attention.masks import Masks, MasksPastDiagonal, staged_form
-from rocfuse.lowering.families.attention.order import causal_place
 from rocfuse.lowering.families.attention.softmax import LIFTS, Band, Softmax
-from rocfuse.lowering.families.attention.tiling import tilings_of
+from rocfuse.lowering.families.attention.tiling import causal_place, tilings_of
 from rocfuse.lowering.families.attention.wide_loop import WideLoop
 from rocfuse.lowering.tile import subnormals
 from rocfuse.lowering.tile.distribution import Segment, SplitK

@@ -1,25 +1,28 @@
-"""The record of the map family, with the configs that the tuner tries."""
+"""The record of the map family, with its default and the configs that the tuner tries."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from rocfuse.dialects.perf_config import Config, ElementwiseConfig, TransposeConfig
-from rocfuse.lowering.analysis.access import ceil_div
-from rocfuse.lowering.analysis.formulas import map_formulas
+from rocfuse.elements.terms import Dot, Fold
+from rocfuse.lowering.analysis import access
+from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
+from rocfuse.lowering.analysis.formulas import Formulas, map_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families import streaming
 from rocfuse.lowering.families.base import Family
-from rocfuse.lowering.families.map.defaults import elementwise_config, transpose_config
-from rocfuse.lowering.families.map.elementwise import Elementwise
+from rocfuse.lowering.families.map.elementwise import Elementwise, natural_vector
 from rocfuse.lowering.families.map.transpose import Transpose, TransposePlan, plan_transpose
 from rocfuse.support.errors import Error
-from rocfuse.targets.architectures import Architecture
-from rocfuse.targets.products import Gpu
-from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.targets.architectures import CACHE_LINE, VECTOR_BYTES, Architecture
+from rocfuse.targets.products import Gpu, typical_gpu
+from rocfuse.types.extents.symbolic import Symbolic, symbols_in, typical
 from rocfuse.types.extents.values import Values
 
 MapConfig = ElementwiseConfig | TransposeConfig
+_THREADS = 256
 
 
 class MapFamily(Family[MapConfig]):
@@ -99,3 +102,38 @@ def _transpose_space(
 
 def _largest_result(graph: KernelGraph, values: Values) -> int:
     return max(tensor.at(values).size for tensor in graph.result_types)
+
+
+def elementwise_config(formulas: Formulas, architecture: Architecture) -> ElementwiseConfig:
+    [element] = formulas.space
+    vector = natural_vector(formulas)
+    heaviest = max(formulas.loads, key=access.footprint, default=None)
+    if heaviest is not None and any(isinstance(t, Fold | Dot) for t in formulas.terms):
+        # Where a window's taps are not vectors, threads side by side coalesce best.
+        vector = access.vector_width(heaviest.offset, element, vector, aligned=False)
+    threads, units = 4 * architecture.wave_size, typical_gpu(architecture.name).compute_units
+    while threads > 64 and typical(element.extent) < threads * vector * units:
+        threads //= 2
+    return ElementwiseConfig(threads * vector, waves=threads // architecture.wave_size)
+
+
+def transpose_config(plan: TransposePlan, architecture: Architecture) -> TransposeConfig:
+    """Give each thread two vectors, which leaves enough LDS for full occupancy."""
+    staged_bytes = sum(term.dtype.bytes for term in plan.staged)
+    size = power_of_two_below(_THREADS * 2 * VECTOR_BYTES // staged_bytes)
+    size = min(size, _THREADS * 4 * min(plan.read_vector, plan.write_vector))
+    # A tile is cut down to an extent only if that is fixed.
+    across, along = (
+        size if isinstance(v.extent, Symbolic) else v.extent for v in (plan.across, plan.along)
+    )
+    write = min(
+        CACHE_LINE // VECTOR_BYTES * plan.write_vector, power_of_two_below(math.isqrt(size))
+    )
+    if along < write:
+        write = along
+    read = power_of_two_below(size // write)
+    if across < read:
+        read = across
+        if write != along:
+            write = min(power_of_two_below(size // read), power_of_two_above(along))
+    return TransposeConfig(read, write, waves=_THREADS // architecture.wave_size)
