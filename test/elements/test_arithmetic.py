@@ -7,7 +7,7 @@ import pytest
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.checking.running import run_regardless
+from rocfuse.checking.selftest.verdict import run_regardless
 from rocfuse.types.datatypes import DType
 
 pytestmark = pytest.mark.sweep

@@ -8,8 +8,8 @@ from support.graphs import ARCHITECTURES, main_graph
 import rocfuse
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
-from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.op_cases import cases_of, module_of
+from rocfuse.checking.selftest.verdict import run_regardless
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.table import TABLE
 from rocfuse.types.datatypes import DType

@@ -16,7 +16,7 @@ from support.random_graphs import DTYPES, Grower, bits
 import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
-from rocfuse.checking.running import run_regardless
+from rocfuse.checking.selftest.verdict import run_regardless
 from rocfuse.dialects import dispatch
 from rocfuse.elements.terms import Dot
 from rocfuse.lowering.analysis.formulas import map_formulas

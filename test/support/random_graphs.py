@@ -16,8 +16,8 @@ from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import expect
-from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.op_cases import strided_slice
+from rocfuse.checking.selftest.verdict import run_regardless
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind
 from rocfuse.mlir import ir

@@ -9,9 +9,9 @@ from support.symbolic import settled, symbol, values_for
 import rocfuse
 from rocfuse.checking.compare import compare
 from rocfuse.checking.reference.evaluator import expect
-from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.data import Data
 from rocfuse.checking.selftest.op_cases import Case, cases_of
+from rocfuse.checking.selftest.verdict import run_regardless
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.dialects.table import TABLE
 from rocfuse.dialects.verifier import verify

@@ -15,7 +15,7 @@ from rocfuse import mlir
 from rocfuse.checking.compare import compare
 from rocfuse.checking.inputs import random_array
 from rocfuse.checking.reference.evaluator import data_arguments, expect
-from rocfuse.checking.running import run_regardless
+from rocfuse.checking.selftest.verdict import run_regardless
 from rocfuse.dialects import table
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.symbols import symbols_of

@@ -1,15 +1,17 @@
 """Running one case, and judging what it gave."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from rocfuse.checking.compare import Expectation, compare
-from rocfuse.checking.running import run_regardless
 from rocfuse.checking.selftest.bundle import Trial
+from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.gpu.resources import uses_graphs
+from rocfuse.runtime.program import Program
 from rocfuse.types.datatypes import Array
 
 _FAULTS_SHOWN = 8
@@ -82,3 +84,14 @@ def _faults(
                 there = ", ".join(str(x[mismatch.index]) for x in inputs)
                 faults[-1] += f"; the input there is {there}"
     return faults
+
+
+def run_regardless(program: Program, inputs: Sequence[Array], device: str = "sim") -> list[Array]:
+    """Return the results even after a stray index or a zero divisor, which hard inputs may have."""
+    if not program.manifest.checks:
+        return program.run(inputs, device)
+    plan = program.planner.plan({name: x.shape for name, x in zip(program.inputs, inputs)})
+    outputs = [np.empty(x.shape, x.dtype.numpy) for x in plan.outputs.values()]
+    with suppress(DataError):
+        program.run(inputs, device, outputs=outputs)
+    return outputs
