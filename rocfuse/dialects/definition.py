@@ -38,8 +38,14 @@ class Kind(enum.Enum):
     CONTRACTION = "contraction"
     RECURRENCE = "recurrence"
     """Each element follows from all of those one step earlier."""
+    ORDERED = "ordered"
+    """Each element follows from the elements of its row, taken in order, as in a scan or a sort."""
     SOURCE = "source"
     """Each element follows from its place alone: the op has no operands."""
+
+
+SEQUENTIAL_KINDS = (Kind.RECURRENCE, Kind.ORDERED)
+"""Such an op decides how its kernel is walked, so only pointwise ops and views can join it."""
 
 
 class Trait(enum.Flag):

@@ -194,6 +194,23 @@ class RecurrenceConfig(Config):
         return self.prefix
 
 
+@dataclass(frozen=True)
+class OrderedConfig(Config):
+    """`lanes` threads take `vector` elements each. These and `parts` fix the bits."""
+
+    prefix = "ordered:v1:"
+    lanes: int = key("lanes", most=1024)
+    vector: int = key("vector", 1, most=16)
+    parts: int = key("parts", 1, most=1024)
+    """The workgroups that share one row of a scan."""
+    waves: int = key("numWaves", 4, most=32)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
+
+    @property
+    def workspace_key(self) -> str:
+        return self.prefix
+
+
 _POSITIONAL = {"v1:": (11, 0), "v2:": (16, 1), "v3:": (16, 0), "v4:": (17, 0), "v5:": (18, 0)}
 """How many of the keys each gives, in order, and how many values follow that rocMLIR discards."""
 

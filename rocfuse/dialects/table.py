@@ -18,6 +18,7 @@ from rocfuse.dialects.ops import (
     formula,
     gathers,
     norms,
+    ordered,
     pointwise,
     recurrences,
     reductions,
@@ -44,6 +45,7 @@ _FAMILIES = (
     attention,
     recurrences,
     sources,
+    ordered,
 )
 TABLE = MappingProxyType({row.name: row for family in _FAMILIES for row in family.ROWS})
 

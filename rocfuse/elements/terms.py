@@ -128,6 +128,11 @@ class Fold(Term):
 
 
 @dataclass(eq=False, repr=False)
+class Bisection(Fold):
+    """The sum of a `body` that is 1 up to some value of `var` and then 0: a binary search."""
+
+
+@dataclass(eq=False, repr=False)
 class Dot(Term):
     """The sum of `a * b` over every value of `var`."""
 

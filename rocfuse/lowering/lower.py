@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, perf_config
 from rocfuse.dialects.perf_config import Config, TiledConfig
+from rocfuse.elements.ordered import Ordered
 from rocfuse.elements.recurrence import State
 from rocfuse.elements.terms import Dot, Load
 from rocfuse.lowering.analysis import access
@@ -110,7 +111,7 @@ def _loads(schedule: Schedule, is_follow_up: bool) -> list[Load]:
     """With two kernels, the first reads the core's operands and the second the epilogue's."""
     formulas, cores = schedule.formulas, Dot | State
     if schedule.follow_up is not None:
-        return access.loads_under(term for term in formulas.terms if isinstance(term, cores))
+        return access.loads_under(x for x in formulas.terms if isinstance(x, cores | Ordered))
     stored = (store.term for store in formulas.stores)
     terms = bottom_up(stored, lambda t: () if is_follow_up and isinstance(t, cores) else t.operands)
     return [term for term in terms if isinstance(term, Load)]

@@ -6,7 +6,7 @@ Random models with symbols match onnxruntime.
 import pytest
 from support import onnxruntime_property
 from support.graphs import main_graph
-from support.random_graphs import faults_of, random_graph
+from support.random_graphs import FIRST_ORDERED_SEED, faults_of, random_graph
 from support.symbolic_models import ModelGrower
 
 from rocfuse import mlir
@@ -16,7 +16,7 @@ from rocfuse.dialects.table import TABLE
 
 pytestmark = pytest.mark.sweep
 
-SEEDS = range(24)
+SEEDS = [*range(24), *range(FIRST_ORDERED_SEED, FIRST_ORDERED_SEED + 6)]
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_einsum(equation, shapes):
     )
 
 
-@pytest.mark.parametrize("length", [128, 129, 2500])
+@pytest.mark.parametrize("length", [8, 129, 2500])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 1)])
 def test_a_long_cumulative_sum(length, exclusive, reverse):
     x = (normal(2, length, 3) * 100).astype(np.int64)
@@ -171,6 +171,32 @@ def test_scatters(is_known, reduction):
     ]
     stored, fed = (indices, {}) if is_known else ({}, indices)
     assert_matches_onnxruntime(nodes, inputs | fed, "y z", initializers=stored)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "min"])
+def test_scatters_of_many_updates_to_few_places(reduction):
+    generator = np.random.default_rng(0)
+    inputs = {"x": normal(9, 3, 5), "u": normal(40, 2, 5), "v": normal(20, 5)}
+    inputs |= {"i": generator.integers(-4, 3, (40, 2, 5)), "j": generator.integers(-3, 2, (20, 2))}
+    nodes = [
+        node("ScatterElements", "x i u", reduction=reduction),
+        node("ScatterND", "x j v", "z", reduction=reduction),
+        node("ScatterElements", "x k w", "across", axis=1, reduction=reduction),
+    ]
+    inputs |= {"k": generator.integers(-3, 3, (8, 11, 5)), "w": normal(8, 11, 5)}
+    assert_matches_onnxruntime(nodes, inputs, "y z across")
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_selections_and_scans_of_constants_are_folded(largest):
+    x = np.float16([[1, np.nan, 3, 3, -0.0, 0, np.nan, -2, 7, 1]])
+    nodes = [node("TopK", "x k", "y i", largest=largest), node("CumSum", "i one", "z")]
+    nodes = [constant("k", [9]), constant("one", 1), *nodes]
+    folded = model_of([constant("x", x), *nodes], {}, "y i z")
+    assert not op_names(imported(folded))
+    expected = on_reference(model_of(nodes, {"x": x}, "y i z"), {"x": x})
+    for actual, wanted in zip(on_reference(folded), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted, strict=True)
 
 
 def test_top_k_puts_nan_first_and_keeps_ties_in_order():
@@ -196,12 +222,6 @@ def test_a_pad_crops_first(mode):
 def test_a_pad_cannot_reflect_what_it_crops():
     model = model_of([constant("p", [3, -2]), node("Pad", "x p", mode="reflect")], {"x": (5,)})
     with pytest.raises(rocfuse.Error, match="crops away some of what it should reflect"):
-        imported(model)
-
-
-def test_a_selection_of_quadratic_cost_is_refused_when_large():
-    model = model_of([constant("k", [5]), node("TopK", "x k", "y i")], {"x": (100_000,)})
-    with pytest.raises(rocfuse.Error, match="TopK would take 10000000000 comparisons"):
         imported(model)
 
 

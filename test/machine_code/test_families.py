@@ -196,3 +196,11 @@ def test_attention_of_open_length(arch):
 def test_a_convolution_of_open_extents(arch):
     text = "(float[n, 8, h, w] x) => (float[n, 16, h, w] y) { y = Conv<pads = [1, 1, 1, 1]>(x, f) }"
     agree(arch, text, {"f": weight(16, 8, 3, 3, scale=0.1)}, "f16", [{"n": 2, "h": 7, "w": 6}])
+
+
+def test_a_sort_a_scan_and_a_scatter(arch):
+    text = """(float[2, 2500] x, int64[40, 1] at, float[40] new, float[50] old)
+        => (float[2, 5] top, int64[2, 5] places, float[2, 2500] sums, float[50] y) {
+        top, places = TopK(x, k)  sums = CumSum(x, axis)
+        y = ScatterND<reduction = "add">(old, at, new) }"""
+    agree(arch, text, {"k": [5], "axis": 1})

@@ -166,3 +166,8 @@ def test_indices_and_comparisons_of_inputs_are_exact(dtype):
 def test_an_unknown_type_is_refused():
     with pytest.raises(Error, match="'f16' or 'bf16', not 'f8'"):
         Narrow("f8")
+
+
+def test_a_phase_is_summed_from_frequencies_in_f32(dtype):
+    outcome = narrowed(dtype, lambda o, x: o.sin(o.scan(o.mul(x, 0.1))), "500xf32")
+    assert outcome.names == ["mul", "scan", "sin"]

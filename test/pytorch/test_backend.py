@@ -163,12 +163,12 @@ def test_what_stays_in_pytorch_is_logged_with_its_reason(no_kernels, log, runs):
     def function(x):
         pooled, places = F.max_pool2d(x.exp(), 2, return_indices=True)
         wide = F.scaled_dot_product_attention(*[x.double()] * 3)
-        return (x + 1).sort().values * 2, pooled + places, torch.fft.fft(x).real * 2, wide
+        return (x + 1).cummax(-1).values * 2, pooled + places, torch.fft.fft(x).real * 2, wide
 
     x = torch.randn(1, 2, 4, 4)
     assert_same(simulated(function)(x), function(x))
     for line in (
-        "1 x aten.sort is not supported",
+        "1 x aten.cummax is not supported",
         "aten.max_pool2d_with_indices is not supported if its result 1 is used",
         "aten._fft_r2c works on torch.complex64",
         "rocfuse.attention does not take f64",
@@ -183,7 +183,11 @@ def test_a_piece_that_the_compiler_refuses_runs_in_pytorch(log, monkeypatch):
 
     monkeypatch.setattr(pieces, "compile_keyed", refuse)
     x = torch.randn(3, 4)
-    assert_same(simulated(lambda x: (x.T * 2).sort().values + 1)(x), (x.T * 2).sort().values + 1)
+
+    def function(x):
+        return (x.T * 2).cummax(-1).values + 1
+
+    assert_same(simulated(function)(x), function(x))
     assert "ops to PyTorch: no room" in log.warnings
 
 

@@ -21,7 +21,7 @@ sys.modules["flydsl"] = sys.modules["onnx"] = None
 import torch, rocfuse
 
 def function(x):
-    return (x.relu() * 2).sort().values.softmax(-1)
+    return (x.relu() * 2).cummax(-1).values.softmax(-1)
 
 compiled = torch.compile(function, backend="rocfuse", options={AHEAD})
 compiled(torch.randn(4, 8))
@@ -36,7 +36,7 @@ except rocfuse.Error as error:
 @pytest.mark.slow
 def test_a_warm_cache_needs_neither_mlir_nor_onnx(cache_folder):
     def function(x):
-        return (x.relu() * 2).sort().values.softmax(-1)
+        return (x.relu() * 2).cummax(-1).values.softmax(-1)
 
     torch.compile(function, backend="rocfuse", options=AHEAD)(torch.empty(4, 8, device="meta"))
     command = [sys.executable, "-c", WITHOUT_A_COMPILER]
@@ -45,7 +45,7 @@ def test_a_warm_cache_needs_neither_mlir_nor_onnx(cache_folder):
     hit, miss = done.stdout.splitlines()
     assert hit == "hit"
     assert miss.startswith("a graph that is not in the cache needs the MLIR bindings")
-    assert "aten.sort is not supported" in done.stderr
+    assert "aten.cummax is not supported" in done.stderr
 
 
 @pytest.mark.large

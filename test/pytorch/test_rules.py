@@ -184,6 +184,18 @@ def windows(x, w, b):
     )
 
 
+@family((5, 12), (12, 12), given([4, 0, 4, 1, 1, 4, 3, 0, 4, 4, 1, 3]), EDGES)
+def sorts_and_scatters(x, new, at, edges):
+    some = at.expand(3, 12).T
+    return (
+        [*x.sort(), *x.topk(3, 0), *x.topk(4, largest=False), *x[0, 0].sort()],
+        [*edges.repeat(2).sort(stable=True, descending=True), at.argsort(stable=True)],
+        [x.index_add(0, at, new, alpha=2), x.index_put((at,), new, accumulate=True)],
+        [x.scatter_add(0, some, new), x.scatter(0, some, 7), x.scatter(1, some[:2, :1], new)],
+        [x.scatter_reduce(0, some, new, kind) for kind in ("prod", "amin", "mean")],
+    )
+
+
 @family((0, 3), (3, 2), ())
 def empty_and_scalar(nothing, y, s):
     return nothing + 1, nothing.sum(0) + s, nothing @ y, y[:, :0] @ nothing + s, s * s, s[None] * y

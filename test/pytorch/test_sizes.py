@@ -112,7 +112,7 @@ def test_layout_ops_and_pieces_around_an_op_that_stays(graphs, log):
     def function(x):
         y = x.T.clone()
         y[1:-1] = 2
-        halves = F.pad(x, (1, x.shape[0]))[:, ::2].sort().values
+        halves = F.pad(x, (1, x.shape[0]))[:, ::2].cummax(-1).values
         parts = x.T.reshape(-1), x[-1] + x[0], x.repeat(2, 1).tril(), x.var(1), x.flip(1).cumsum(0)
         return y, halves[1:, 1:].exp(), torch.cat([x, x[:, -2:]], 1), x > x.shape[0], parts
 

@@ -33,6 +33,8 @@ POINTWISE_ATTRIBUTES = {
     "hip.gelu": {"approximate": ("none", "tanh")},
     "hip.pow": {"exponent": (2.0, 3.0, -1.0, 0.5)},
 }
+FIRST_ORDERED_SEED = 10**6
+"""From here on, graphs have scans, sorts and searches too."""
 
 
 def random_graph(seed):
@@ -65,6 +67,7 @@ class Grower(Chooser):
     def __init__(self, seed):
         super().__init__(seed)
         self.inputs, self.values = [], []
+        self.has_ordered_ops = seed >= FIRST_ORDERED_SEED
 
     def grow(self, b):
         self.b = b
@@ -78,6 +81,8 @@ class Grower(Chooser):
             cores = [self.matmul, self.conv, self.pool, self.reduce, self.norm, self.gather]
             steps = [self.pointwise, self.pointwise, self.reshape, self.random.choice(cores)]
             steps += [steps[-1], *self.random.sample([*views, self.repeat], 3)]
+        if self.has_ordered_ops:
+            steps += [self.ordered] * (len(steps) // 3)
         wanted = self.random.randint(4, 16)
         while len(self.values) < wanted:
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
@@ -268,6 +273,21 @@ class Grower(Chooser):
             self.values.append(folded)
             return self.b.op("hip.sub", x, folded)
         return folded
+
+    def ordered(self, x, t):
+        if t.rank == 0 or t.dtype.is_bool:
+            return None
+        axis = self.random.randrange(t.rank)
+        if self.chance(0.4):
+            starts = (
+                self.operand(self.broadcastable(t.shape), DType.I1) if self.chance(0.3) else None
+            )
+            return self.b.op("rocfuse.scan", x, starts, axis=axis, kind=self.pick("sum", "max"))
+        count = self.pick(-1, self.random.randint(1, t.shape[axis]))
+        attributes = {"axis": axis, "count": count, "results": 2}
+        values, places = table.build("rocfuse.sort", self.b.context, [x], **attributes)
+        self.values.append(self.pick(values, places))
+        return self.b.op("rocfuse.search", values, x, axis=axis) if self.chance(0.3) else values
 
     def norm(self, x, t):
         if t.rank == 0:

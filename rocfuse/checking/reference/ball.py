@@ -99,18 +99,20 @@ class Ball:
 
     def sum(self, axes: tuple[int, ...]) -> Ball:
         """The summed axes are kept, with extent 1."""
-        value, magnitude, error = (
-            x.sum(axes, keepdims=True) for x in (self.value, self.magnitude, self.error)
-        )
-        return self._summed(value, magnitude, error, self._count(axes))
+        return self.summed_by(lambda x: x.sum(axes, keepdims=True), self._count(axes))
+
+    def summed_by(self, fold: Callable[[Array], Array], count: int) -> Ball:
+        """`fold` of the ball, each element of which is a sum of at most `count` elements."""
+        return self._summed(fold(self.value), fold(self.magnitude), fold(self.error), count)
 
     def mean(self, axes: tuple[int, ...]) -> Ball:
         return self.sum(axes) / self._count(axes)
 
     def product(self, axes: tuple[int, ...]) -> Ball:
-        def fold(x: Array) -> Array:
-            return np.asarray(x.prod(axes, keepdims=True))
+        return self.multiplied_by(lambda x: x.prod(axes, keepdims=True), self._count(axes))
 
+    def multiplied_by(self, fold: Callable[[Array], Array], count: int) -> Ball:
+        """`fold` of the ball, each element of which is a product of at most `count` elements."""
         size, limits = self.magnitude, np.finfo(self.precision.numpy)
         # Whatever the order, no partial product is larger than this.
         peak = fold(np.maximum(size + self.error, 1))
@@ -118,7 +120,7 @@ class Ball:
         may_underflow = fold(np.where(size > 0, np.minimum(size, 1), 1)) < limits.smallest_normal
         error = error + np.where(may_underflow, peak * float(limits.smallest_normal), 0)
         error = np.where(peak > limits.max, np.inf, error)
-        return self._rounded(fold(self.value), error, self._count(axes))
+        return self._rounded(fold(self.value), error, count)
 
     def maximum(self, axes: tuple[int, ...]) -> Ball:
         value, low, high = (

@@ -8,6 +8,7 @@ from rocfuse.checking.reference import (
     contractions,
     functions,
     norms,
+    ordered,
     recurrences,
     reductions,
     views,
@@ -24,6 +25,7 @@ _FAMILIES = (
     contractions,
     attention,
     recurrences,
+    ordered,
 )
 RULES = MappingProxyType(
     {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

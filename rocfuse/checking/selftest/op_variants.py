@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.selftest import recurrence_variants
+from rocfuse.checking.selftest import ordered_variants, recurrence_variants
 from rocfuse.checking.selftest.data import Data
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 
@@ -294,6 +294,10 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
     "rocfuse.lstm": recurrence_variants.lstms,
     "rocfuse.gru": recurrence_variants.grus,
     "rocfuse.rnn": recurrence_variants.rnns,
+    "rocfuse.scan": ordered_variants.scans,
+    "rocfuse.sort": ordered_variants.sorts,
+    "rocfuse.search": ordered_variants.searches,
+    "rocfuse.suppress": ordered_variants.suppressions,
     "hip.conv": _convs,
     "hip.conv_transpose": _transposed_convs,
 }

@@ -5,12 +5,15 @@ import math
 import numpy as np
 
 from rocfuse.dialects import constants
-from rocfuse.dialects.ops.gathers import CLAMPED, IN_RANGE
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.frontends.tosa.node import Rules, TosaNode, static_type
+from rocfuse.frontends.vocabulary.emission import emit
+from rocfuse.frontends.vocabulary.operations import in_range, unsqueeze
+from rocfuse.frontends.vocabulary.scattering import scatter
+from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import Array, DType
-from rocfuse.types.extents.symbolic import possibly, symbols_in
+from rocfuse.types.datatypes import Array
+from rocfuse.types.extents.symbolic import possibly
 
 _INFERRED = -1
 """In a shape operand, this stands for the extent that the input leaves."""
@@ -54,29 +57,22 @@ def _reverse(node: TosaNode) -> ir.Value:
     return node.build.slice(node.x, node["axis"], -1, -extent - 1, -1)
 
 
-def _rows_at(node: TosaNode, values: ir.Value, indices: ir.Value, **options: str) -> ir.Value:
+def _gather(node: TosaNode) -> ir.Value:
     """`values[n, indices[n, w], c]`"""
+    values, indices = node.inputs
     batch, count = static_type(indices).shape
     if batch == 1:
         places = node.build.reshape(indices, (count,))
-        return node.apply("hip.gather", values, places, axis=1, **options)
+        return node.apply("hip.gather", values, places, axis=1)
     coordinates = node.build.reshape(indices, (batch, count, 1))
-    return node.apply("hip.gather_nd", values, coordinates, batch_dims=1, **options)
+    return node.apply("hip.gather_nd", values, coordinates, batch_dims=1)
 
 
 def _scatter(node: TosaNode) -> ir.Value:
-    """A kernel only gathers, so each row searches the indices for itself. TOSA forbids repeats."""
-    (values, indices, updates), build = node.inputs, node.build
-    (batch, rows, _), places = static_type(values).shape, static_type(indices)
-    indices = build.cast(build.op(IN_RANGE, indices, least=0, most=rows - 1), places.dtype)
-    if symbols_in(rows):
-        own = build.reshape(build.iota(rows, dtype=places.dtype), (rows, 1))
-    else:
-        own = constants.create(np.arange(rows, dtype=places.dtype.numpy).reshape(rows, 1))
-    is_named = node.apply("hip.equal", build.reshape(indices, (batch, 1, places.shape[1])), own)
-    source = node.apply("rocfuse.argmax", build.cast(is_named, DType.I32), axis=2, keepdims=0)
-    is_replaced = node.apply("hip.reduce_max", is_named, [2])
-    return node.apply("hip.where", is_replaced, _rows_at(node, updates, source, **CLAMPED), values)
+    arguments = {Tensor(static_type(value)): value for value in node.inputs}
+    values, indices, updates = arguments
+    places = unsqueeze(in_range(indices, 0, values.shape[1] - 1), 2)
+    return emit(node.build, arguments, [scatter(values, places, updates, 1, "none")])[0]
 
 
 def _resize(node: TosaNode) -> ir.Value:
@@ -114,7 +110,7 @@ RULES: Rules = {
     "reshape": _reshape,
     "transpose": lambda node: node.build.transpose(node.x, node["perms"]),
     "concat": lambda node: node.build.concat(node.inputs, node["axis"]),
-    "gather": lambda node: _rows_at(node, *node.inputs),
+    "gather": _gather,
     "slice": _slice,
     "pad": _pad,
     "tile": _tile,

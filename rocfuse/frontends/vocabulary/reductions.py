@@ -1,27 +1,31 @@
-"""What is made of reductions: running totals, the softmax family and moments."""
+"""Running totals, and what is made of reductions: the softmax family and moments."""
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from rocfuse.dialects.ops.ordered import SCAN
+from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import (
     cast,
     narrow,
     pad,
     positions,
     reduce,
-    reshape,
     unsqueeze,
     where,
     widened,
 )
-from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.types.arrays import bounds
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import possibly
+from rocfuse.types.extents.symbolic import surely
 
 COMBINERS = {"sum": "hip.add", "prod": "hip.mul", "max": "hip.max", "min": "hip.min"}
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
-_LONGEST_DIRECT_SCAN = 128
-_SCAN_BLOCK = 16
+_LONGEST_DIRECT_SCAN = 8
+"""One thread reduces a row this short, so the scan needs no kernel of its own."""
 
 
 def identity(kind: str, dtype: DType) -> float:
@@ -37,20 +41,23 @@ def _scan_directly(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
     return reduce(kind, terms, [axis + 1], keep=False)
 
 
-def scan(kind: str, x: Tensor, axis: int, exclusive: bool) -> Tensor:
-    """A long row is cut into blocks, whose totals are scanned in their turn."""
-    levels = []
-    while possibly((extent := x.shape[axis]) > _LONGEST_DIRECT_SCAN):
-        padded = pad(x, axis, 0, -extent % _SCAN_BLOCK)
-        before, count, after = x.shape[:axis], -(-extent // _SCAN_BLOCK), x.shape[axis + 1 :]
-        blocks = reshape(padded, (*before, count, _SCAN_BLOCK, *after))
-        levels.append((_scan_directly(kind, blocks, axis + 1, exclusive), padded.shape, extent))
-        x, exclusive = reduce(kind, blocks, [axis + 1], keep=False), True
-    result = _scan_directly(kind, x, axis, exclusive)
-    for within_blocks, shape, extent in reversed(levels):
-        carried = apply(COMBINERS[kind], unsqueeze(result, axis + 1), within_blocks)
-        result = narrow(reshape(carried, shape), axis, 0, extent)
-    return result
+def scan(kind: str, x: Tensor, axis: int, exclusive: bool = False) -> Tensor:
+    """Running totals. If `exclusive`, an element's own total leaves it out."""
+    extent = x.shape[axis]
+    if surely(extent <= _LONGEST_DIRECT_SCAN) or x.expressions is not None:
+        return _scan_directly(kind, x, axis, exclusive)
+    if exclusive:
+        x = narrow(pad(x, axis, 1, 0, identity(kind, x.dtype)), axis, 0, extent)
+    if x.known is None or x.size > MOST_ELEMENTS:
+        return apply(SCAN, x, axis=axis, kind=kind)
+    exact = x.known.astype(np.float64) if x.dtype.is_float else x.known
+    with np.errstate(all="ignore"):
+        return constant(_UFUNCS[kind].accumulate(exact, axis), x.dtype)
+
+
+def segmented_scan(kind: str, x: Tensor, axis: int, starts: Tensor) -> Tensor:
+    """Running totals that start anew wherever `starts` holds."""
+    return apply(SCAN, x, starts, axis=axis, kind=kind)
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:

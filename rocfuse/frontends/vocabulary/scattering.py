@@ -1,10 +1,12 @@
 """Writing to places that a tensor names.
 
-A kernel computes each output element on its own, so a scatter asks of every place which updates
-land there. That cost is quadratic, hence a limit.
+A kernel computes each output element on its own, so every place asks which updates land on it.
+With a few updates it looks at each. Otherwise they are sorted by place, which keeps those of one
+place in order, and it searches them. No atomics are involved, so every run gives the same bits.
 """
 
 import math
+from abc import ABC, abstractmethod
 
 import numpy as np
 
@@ -15,36 +17,99 @@ from rocfuse.frontends.vocabulary.operations import (
     cast,
     expand,
     iota,
+    narrow,
+    pad,
     positions,
     reduce,
+    reshape,
+    run,
     take,
     unsqueeze,
     where,
 )
-from rocfuse.frontends.vocabulary.reductions import COMBINERS, identity
+from rocfuse.frontends.vocabulary.ordering import search, sort
+from rocfuse.frontends.vocabulary.reductions import COMBINERS, identity, segmented_scan
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import symbols_in
-
-_MOST_COMPARISONS = 2**30
+from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
 
 SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
 
-
-def require_affordable(comparisons: int) -> None:
-    limit = f"would take {comparisons} comparisons, and at most {_MOST_COMPARISONS} are supported"
-    require(comparisons <= _MOST_COMPARISONS, limit)
+_MOST_COMPARED = 8
+"""A thread compares this many indices with its place sooner than a sort could be launched."""
 
 
-def landings(indices: Tensor, extent: int, axis: int) -> Tensor:
-    """Whether each update lands on each place. Places run along `axis`, updates along the next."""
-    require_affordable(indices.size * extent)
-    indices = unsqueeze(indices, axis)
-    return indices.equals(along(iota(extent), axis, indices.rank))
+class _Landings(ABC):
+    """Which updates land on each place. Both run along `axis`."""
+
+    @abstractmethod
+    def last(self) -> Tensor:
+        """The last update that lands on each place, or -1."""
+
+    @abstractmethod
+    def total(self, kind: str, updates: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def count(self, dtype: DType) -> Tensor: ...
+
+
+class _Compared(_Landings):
+    def __init__(self, indices: Tensor, extent: int, axis: int) -> None:
+        self.axis = axis
+        self.hits = unsqueeze(indices, axis).equals(along(iota(extent), axis, indices.rank + 1))
+
+    def last(self) -> Tensor:
+        return self._over_updates("max", where(self.hits, positions(self.hits, self.axis + 1), -1))
+
+    def total(self, kind: str, updates: Tensor) -> Tensor:
+        landed = where(self.hits, unsqueeze(updates, self.axis), identity(kind, updates.dtype))
+        return self._over_updates(kind, landed)
+
+    def count(self, dtype: DType) -> Tensor:
+        return self._over_updates("sum", cast(self.hits, dtype))
+
+    def _over_updates(self, kind: str, x: Tensor) -> Tensor:
+        return reduce(kind, x, [self.axis + 1], keep=False)
+
+
+class _Sorted(_Landings):
+    def __init__(self, indices: Tensor, extent: int, axis: int) -> None:
+        dtype, self.axis = DType.I32 if surely(extent < 2**31) else DType.I64, axis
+        self.keys, self.order = sort(cast(indices, dtype), axis)
+        shape = [extent if n == axis else 1 for n in range(indices.rank)]
+        self.places = reshape(cast(run(extent, 0, 1), dtype), shape)
+        self.end = search(self.keys, self.places, axis, inclusive=True)
+        # With no key up to a place, this reads the last key, which is then not that place either.
+        self.is_hit = self._at_last(self.keys).equals(self.places)
+
+    def last(self) -> Tensor:
+        return where(self.is_hit, self._at_last(self.order), -1)
+
+    def total(self, kind: str, updates: Tensor) -> Tensor:
+        keys, axis = self.keys, self.axis
+        starts = ~keys.equals(narrow(pad(keys, axis, 1, 0), axis, 0, keys.shape[axis]))
+        totals = segmented_scan(kind, _picked(updates, self.order, axis), axis, starts)
+        return where(self.is_hit, self._at_last(totals), identity(kind, updates.dtype))
+
+    def count(self, dtype: DType) -> Tensor:
+        return cast(self.end - search(self.keys, self.places, self.axis), dtype)
+
+    def _at_last(self, x: Tensor) -> Tensor:
+        return _picked(x, self.end - 1, self.axis)
+
+
+def _picked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take`, with the indices broadcast over the other axes."""
+    shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    return take(x, expand(indices, shape), axis)
+
+
+def _landings(indices: Tensor, extent: int, axis: int) -> _Landings:
+    is_few = surely(indices.shape[axis] <= _MOST_COMPARED)
+    return (_Compared if is_few else _Sorted)(indices, extent, axis)
 
 
 def _last_update(indices: Tensor, extent: int, axis: int) -> Tensor:
-    """For each place along `axis`, the last update that lands on it, or -1."""
     shape = (*indices.shape[:axis], extent, *indices.shape[axis + 1 :])
     if indices.known is not None and not symbols_in(extent) and math.prod(shape) <= MOST_ELEMENTS:
         last = np.full(shape, -1, np.int64)
@@ -52,29 +117,39 @@ def _last_update(indices: Tensor, extent: int, axis: int) -> Tensor:
         update, places[axis] = places[axis], indices.known
         np.maximum.at(last, tuple(places), np.where(indices.known < 0, -1, update))
         return constant(last)
-    hits = landings(indices, extent, axis)
-    return reduce("max", where(hits, positions(hits, axis + 1), -1), [axis + 1], keep=False)
+    return _landings(indices, extent, axis).last()
 
 
 def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
     """`updates` has the shape of `x` but for `axis`. `indices` broadcasts to it; -1 is nowhere."""
     extent = x.shape[axis]
-    if updates.size == 0:
+    if updates.size == 0 or x.size == 0:
         return x
+    if possibly(updates.shape[axis] < 1):  # a gather needs something to read
+        indices, updates = pad(indices, axis, 0, 1, -1), pad(updates, axis, 0, 1)
     if reduction == "none":
         last = _last_update(indices, extent, axis)
-        return where(last < 0, x, take(updates, expand(last, x.shape), axis))
-    require_affordable(updates.size * extent)
-    kind, hits = SCATTER_REDUCTIONS[reduction], landings(indices, extent, axis)
-    if x.dtype.is_bool:
-        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+        return where(last < 0, x, _picked(updates, last, axis))
+    kind, landings = SCATTER_REDUCTIONS[reduction], _landings(indices, extent, axis)
     wide = x.dtype.widened
+    if x.dtype.is_bool:
+        kind, wide = {"sum": "max", "prod": "min"}.get(kind, kind), DType.UI8
     if reduction == "mean" and not wide.is_float:
         wide = DType.I64 if wide.is_signed else DType.UI64
-    landed = where(hits, unsqueeze(cast(updates, wide), axis), identity(kind, wide))
-    total = apply(COMBINERS[kind], cast(x, wide), reduce(kind, landed, [axis + 1], keep=False))
+    total = apply(COMBINERS[kind], cast(x, wide), landings.total(kind, cast(updates, wide)))
     if reduction == "mean":
-        count = reduce("sum", cast(hits, wide), [axis + 1], keep=False) + 1
+        count = landings.count(wide) + 1
         # The mean of integers is rounded down.
         total = (total if wide.is_float else total - apply("hip.mod", total, count)) / count
     return cast(total, x.dtype)
+
+
+def scatter_elements(
+    x: Tensor, places: Tensor, updates: Tensor, axis: int, reduction: str
+) -> Tensor:
+    """`places` has the shape of `updates`, which may be narrower than `x` along the other axes."""
+    for other in (other for other in range(x.rank) if other != axis):
+        missing = x.shape[other] - places.shape[other]
+        require(missing >= 0, "has indices wider than its data")
+        places, updates = pad(places, other, 0, missing, -1), pad(updates, other, 0, missing)
+    return scatter(x, places, updates, axis, reduction)

@@ -107,6 +107,16 @@ class KernelGraph:
         return found[0] if found else None
 
     @cached_property
+    def ordered(self) -> Member | None:
+        """The scan, sort or suppression, if there is one and it has elements."""
+        ordered = (member for member in self.members if member.op.kind is Kind.ORDERED)
+        found = [member for member in ordered if possibly(member.op.result.size != 0)]
+        if found and (len(found) > 1 or self.contraction or self.reductions or self.recurrence):
+            name = found[0].op.name
+            raise Error(f"'{name}' can share its kernel only with pointwise ops and views")
+        return found[0] if found else None
+
+    @cached_property
     def product(self) -> MatmulShape | None:
         if self.contraction is None or self.contraction.op.definition.product is None:
             return None
@@ -146,6 +156,8 @@ class KernelGraph:
 
     @property
     def kind(self) -> KernelKind:
+        if self.ordered:
+            return "ordered"
         if self.recurrence:
             return "recurrence"
         if self.product and self.product.scores:

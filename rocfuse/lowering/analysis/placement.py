@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.ops.ordered import ordered_rows
 from rocfuse.dialects.ops.recurrences import recurrence_of
 from rocfuse.dialects.ops.views import inverse, pad_widths, slice_box
 from rocfuse.elements.index import Index, Mask, Var, mask_of, within
@@ -86,6 +87,12 @@ def place_states(op: Op) -> list[Placed]:
     """A recurrent op's results, over (time, direction, row, unit); the final states lack time."""
     space = recurrence_of(op)
     return [Placed(space.position(n), space.domain(n)) for n in range(len(op.result_types))]
+
+
+def place_ordered(op: Op) -> Placed:
+    """Any result of a scan, a sort or a suppression, over (row, place)."""
+    space = ordered_rows(op)
+    return Placed(space.result_position, (space.row, space.place))
 
 
 def along_rows(op: Op, rows: Rows, row: Var) -> Placed:

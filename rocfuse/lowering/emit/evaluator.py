@@ -12,6 +12,7 @@ from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_ho
 from rocfuse.elements.terms import (
     After,
     Apply,
+    Bisection,
     Checked,
     Choose,
     Count,
@@ -25,6 +26,7 @@ from rocfuse.elements.terms import (
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.analysis.formulas import Store
 from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit.bisection import bisect
 from rocfuse.lowering.emit.faults import Faults
 from rocfuse.lowering.emit.memory import SCALAR, Memory
 from rocfuse.lowering.emit.thread import Thread
@@ -32,6 +34,7 @@ from rocfuse.mlir import ir
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import Symbolic
+from rocfuse.types.extents.values import call
 
 _LONGEST_UNROLLED_FOLD = 16
 
@@ -56,6 +59,10 @@ class Point:
 
     def moved(self, values: Mapping[Var, Index]) -> Point:
         return replace(self, values={**self.values, **values})
+
+    def at_lane(self, number: int) -> Point:
+        values = {v: lanes.at_lane(x, self.lane, number) for v, x in self.values.items()}
+        return replace(self, values=values, lane=SCALAR)
 
     def guard(self, variables: Iterable[Var]) -> Mask:
         return mask_of(*(var.extent - 1 - self.values[var] for var in variables))
@@ -150,6 +157,8 @@ class Evaluator:
                 return Value.constant(term.number, term.dtype)
             case Apply():
                 return self._apply(term, point)
+            case Bisection():
+                return self._bisect(term, point)
             case Fold() | Dot():
                 return self._fold(term, point)
             case Load():
@@ -205,8 +214,7 @@ class Evaluator:
 
     def _fold(self, term: Fold | Dot, point: Point) -> Value:
         """Reduce serially, in this thread alone."""
-        outside = set(point.values) - {term.var}
-        self._emit_all(list(term.operands), point, lambda t: outside.issuperset(t.variables))
+        self._hoist(term, point)
 
         def step(place: Index, carried: list[Value]) -> list[Value]:
             inner = point.moved({term.var: place})
@@ -223,6 +231,25 @@ class Evaluator:
             total = step(constant(number), total)
         return total[0]
 
+    def _bisect(self, term: Bisection, point: Point) -> Value:
+        thread, extent = self.thread, term.var.extent
+        points = [point.at_lane(number) for number in range(self.width(term, point))]
+        for each in points:
+            self._hoist(term, each)
+
+        def holds(number: int, place: Value, is_inside: Value) -> Value:
+            probe = thread.bind("probe", extent, select(is_inside, place, 0))
+            return self.value(term.body, points[number].moved({term.var: probe})).differs(0)
+
+        lengths = [thread.number(constant(extent))] * len(points)
+        counts = bisect(thread, lengths, call("log2", extent + 1), holds)
+        return convert(Value.join(counts), term.dtype)
+
+    def _hoist(self, term: Fold | Dot, point: Point) -> None:
+        """Emit what stays the same throughout the loop over the term's variable."""
+        outside = set(point.values) - {term.var}
+        self._emit_all(list(term.operands), point, lambda t: outside.issuperset(t.variables))
+
     def _with_lookups(
         self, point: Point, indices: Sequence[Index], emit: Callable[[Point], Value]
     ) -> Value:
@@ -235,11 +262,8 @@ class Evaluator:
 
         if all(value.lanes == 1 for value in found.values()):
             return emit(point.moved(bound(0)))
-        each = []
-        for number in range(point.lane.extent):
-            values = {v: lanes.at_lane(x, point.lane, number) for v, x in point.values.items()}
-            each.append(emit(replace(point, values=values | bound(number), lane=SCALAR)))
-        return Value.join(each)
+        numbers = range(point.lane.extent)
+        return Value.join([emit(point.at_lane(number).moved(bound(number))) for number in numbers])
 
     def _bind(self, lookup: Lookup, value: Value, number: int) -> Index:
         number %= value.lanes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import constant, mask_of
+from rocfuse.elements.index import constant
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.backends.backend import element_pointer
 from rocfuse.lowering.emit.counters import MONOTONIC
@@ -43,7 +43,7 @@ class _Pending:
     def __call__(self) -> None:
         assert self.found is not None
         thread, (fails, value) = self.faults.thread, self.found
-        with thread.when(mask_of(thread.bind("fails", 2, convert(fails, DType.I32)) - 1)):
+        with thread.when(thread.as_mask(fails)):
             word = select(value.equals(0), ZERO, value)
             index = thread.number(constant(self.check)).ssa
             address = element_pointer(self.faults.pointer, index, DType.I64)

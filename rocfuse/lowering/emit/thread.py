@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -202,6 +203,9 @@ class Thread:
         result: Value = reduce(Value.__and__, tests)
         return result
 
+    def as_mask(self, condition: Value) -> Mask:
+        return mask_of(self.bind("holds", 2, convert(condition, DType.I32)) - 1)
+
     def sign_of(self, mask: Mask) -> Value:
         """An i32 that is negative exactly where `mask` fails."""
         if table := stepping.tabulate(mask, self.steps):
@@ -290,19 +294,26 @@ class Thread:
             yield self._step(ZERO + count, step)
             mlir.create("scf.yield")
 
-    def repeat_while(self, body: Callable[[], tuple[Value, Sequence[Value]]]) -> list[Value]:
-        """Runs `body` until the first value that it gives is false, and gives the others."""
+    def repeat_while(
+        self,
+        body: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        """Runs `body` until the first value that it gives is false, and gives the others.
+
+        It is passed `carried` at first, and then as many of those others.
+        """
         # The loop's result types are known only once its body has been emitted.
         draft = ir.Operation.create("scf.while", regions=2)
-        with self._inside(before := draft.regions[0].blocks.append()):
-            again, values = body()
+        with self._inside(before := draft.regions[0].blocks.append(*(v.ssa.type for v in carried))):
+            again, values = body([replace(v, ssa=x) for v, x in zip(carried, before.arguments)])
             mlir.create("scf.condition", [again.ssa, *(value.ssa for value in values)])
         types = [value.ssa.type for value in values]
-        op = ir.Operation.create("scf.while", types, regions=2)
+        op = ir.Operation.create("scf.while", types, [value.ssa for value in carried], regions=2)
         before.append_to(op.regions[0])
         draft.erase()
-        with ir.InsertionPoint(op.regions[1].blocks.append(*types)):
-            mlir.create("scf.yield")
+        with ir.InsertionPoint(after := op.regions[1].blocks.append(*types)):
+            mlir.create("scf.yield", list(after.arguments)[: len(carried)])
         return [Value(ssa, v.dtype, v.lanes) for ssa, v in zip(op.results, values)]
 
     @contextmanager

@@ -10,12 +10,14 @@ from rocfuse.lowering.families.attention.family import AttentionFamily
 from rocfuse.lowering.families.base import Family
 from rocfuse.lowering.families.gemm.family import GemmFamily
 from rocfuse.lowering.families.map.family import MapFamily
+from rocfuse.lowering.families.ordered.family import OrderedFamily
 from rocfuse.lowering.families.recurrence.family import RecurrenceFamily
 from rocfuse.lowering.families.reduction.family import ReductionFamily
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 
 FAMILIES: tuple[Family[Any], ...] = (
+    OrderedFamily(),
     RecurrenceFamily(),
     AttentionFamily(),
     GemmFamily(),

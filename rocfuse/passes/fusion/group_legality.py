@@ -8,7 +8,7 @@ is refused here.
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from rocfuse.dialects.definition import Element, Kind, Op
+from rocfuse.dialects.definition import SEQUENTIAL_KINDS, Element, Kind, Op
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Term
 from rocfuse.lowering.analysis import formulas
@@ -37,10 +37,11 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
     views = _views(kernel)
     contractions = [node for node, op in views.items() if op.kind is Kind.CONTRACTION]
     reductions = [node for node, op in views.items() if shared_rows(op)]
-    if recurrences := [node for node, op in views.items() if op.kind is Kind.RECURRENCE]:
-        for other in (*recurrences[1:], *contractions, *reductions):
-            first, second = name(recurrences[0]), name(other)
-            raise Error(f"the recurrence {first} and {second} each need a kernel of their own")
+    if sequential := [node for node, op in views.items() if op.kind in SEQUENTIAL_KINDS]:
+        for other in (*sequential[1:], *contractions, *reductions):
+            first, second = name(sequential[0]), name(other)
+            what = "the recurrence " if views[sequential[0]].kind is Kind.RECURRENCE else ""
+            raise Error(f"{what}{first} and {second} each need a kernel of their own")
     if len(contractions) > 1:
         first, second = map(name, contractions[:2])
         raise Error(f"it has two contractions, {first} and {second}, and a kernel can hold one")
@@ -61,7 +62,7 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
         except Error as error:
             rule = f"the product of {name(contractions[0])} can be used only where it is summed"
             raise Error(f"{error.message} ({rule})") from None
-    elif recurrences:
+    elif sequential:
         schedule_for(watched, default_config(watched, target), target)
     else:
         formulas.map_formulas(watched)

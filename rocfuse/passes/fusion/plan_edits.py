@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.definition import SEQUENTIAL_KINDS, Kind
 from rocfuse.lowering.analysis.kernel_graph import shared_rows
 from rocfuse.passes.fusion.decisions import Catalogue
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
@@ -55,7 +55,7 @@ def _has_core(node: FusionNode) -> bool:
     """Whether a kernel has to be built around it."""
     op = node.op
     return op is not None and bool(
-        op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or shared_rows(op)
+        op.kind in (Kind.CONTRACTION, *SEQUENTIAL_KINDS) or shared_rows(op)
     )
 
 

@@ -10,7 +10,7 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Var
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Read, Site, answered
-from rocfuse.elements.terms import Apply, Dot, Fold, Load, Term, terms_under
+from rocfuse.elements.terms import Apply, Bisection, Dot, Fold, Load, Term, terms_under
 from rocfuse.elements.value import Value
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
@@ -25,6 +25,8 @@ _LIBRARY_CALL = 40
 _INDEX_CODE = 4
 """The index code for each input of a view. The load hides its time, but not its size."""
 _FOLD_CODE = 16
+_ORDERED_STEPS = 32
+"""A scan takes fewer instructions for an element, and a sort more. No choice depends on it."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def profile_of(op: Op) -> Profile:
         return Profile(0, (1,) * len(numbers), False, code)
     if op.kind is Kind.SOURCE:
         return Profile(1, (), False, _INDEX_CODE * len(op.attributes.get("values", [0])))
+    if op.kind is Kind.ORDERED:
+        return Profile(_ORDERED_STEPS, (1,) * len(numbers), True, _FOLD_CODE)
     element = Var("element", op.result.size)
     rule = op.definition.element(
         op, Site(Position.flat(op.result.shape, element.index), 0, (), count())
@@ -60,13 +64,17 @@ def profile_of(op: Op) -> Profile:
     # A norm's statistics are shared by its row, so its folds visit each element once.
     is_shared = op.kind is Kind.REDUCTION and op.result.size == op.types[0].size
 
+    searched = {term.var for term in terms if isinstance(term, Bisection)}
+
+    def steps(var: Var) -> int:
+        return typical(var.extent).bit_length() if var in searched else typical(var.extent)
+
     def times(term: Term) -> float:
-        extents = (typical(v.extent) for v in term.variables if v != element)
-        return 1 if is_shared else math.prod(extents)
+        return 1 if is_shared else math.prod(steps(v) for v in term.variables if v != element)
 
     applied = {term: _instructions(term) for term in terms if isinstance(term, Apply)}
     instructions = sum(n * times(term) for term, n in applied.items())
-    lengths = (typical(term.var.extent) for term in terms if isinstance(term, Fold))
+    lengths = (steps(term.var) for term in terms if isinstance(term, Fold))
     instructions += sum(1 if is_shared else length for length in lengths)
     loads = [term for term in terms if isinstance(term, Load)]
     reads = (max((times(t) for t in loads if t.argument == n), default=0) for n in numbers)

@@ -15,6 +15,7 @@ from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.dialects.ops.ordered import SCAN
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
 from rocfuse.passes.rewrites.graph import RewriteGraph
@@ -218,10 +219,10 @@ def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode
 
 
 def _is_scalar_code(op: Op) -> bool:
-    """An outer product counts: it is how positions meet frequencies."""
+    """An outer product counts, and a running total: both turn frequencies into phases."""
     if op.definition.product:
         return op.definition.product(op).k == 1
-    return op.kind in (Kind.POINTWISE, Kind.VIEW)
+    return op.kind in (Kind.POINTWISE, Kind.VIEW) or op.name == SCAN
 
 
 def _masking(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:

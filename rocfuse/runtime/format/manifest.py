@@ -13,7 +13,9 @@ Role = Literal["input", "output", "weight", "workspace", "flags", "faults"]
 
 Faults are i64 words, one for each of a dispatch's checks. They stay zero unless that fails.
 """
-KernelKind = Literal["elementwise", "reduction", "contraction", "attention", "recurrence"]
+KernelKind = Literal[
+    "elementwise", "reduction", "contraction", "attention", "recurrence", "ordered"
+]
 Dim3 = tuple[int, int, int]
 
 ALIGNMENT = 16

@@ -24,7 +24,16 @@ from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load
 from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
 
-_MAIN_KINDS = ("recurrence", "contraction", "reduction", "window", "opaque", "pointwise", "view")
+_MAIN_KINDS = (
+    "recurrence",
+    "ordered",
+    "contraction",
+    "reduction",
+    "window",
+    "opaque",
+    "pointwise",
+    "view",
+)
 """A launch is placed by its op of the earliest of these kinds."""
 _UNSET_OPTION = re.compile(r",\w+=(0|-1)(?=,|$)")
 

@@ -1,4 +1,4 @@
-"""Reading and writing at places that a tensor names."""
+"""Reading and writing at places that a tensor names, and sorting."""
 
 import math
 from collections.abc import Sequence
@@ -13,17 +13,20 @@ from rocfuse.frontends.vocabulary.operations import (
     checked_places,
     from_start,
     gather,
+    in_range,
+    narrow,
     reshape,
     take,
     transpose,
     where,
 )
-from rocfuse.frontends.vocabulary.scattering import scatter
-from rocfuse.frontends.vocabulary.tensors import Tensor
+from rocfuse.frontends.vocabulary.ordering import sort
+from rocfuse.frontends.vocabulary.scattering import scatter, scatter_elements
+from rocfuse.frontends.vocabulary.tensors import Operand, Tensor
 from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import possibly
 
-_MOST_COMPARISONS = 2**24
-"""A kernel compares every place with every index. Past this, PyTorch's own stores are faster."""
+_REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean"}
 
 Indices = Sequence[Tensor | None]
 
@@ -69,20 +72,19 @@ def _index(_: TensorType, x: Tensor, indices: Indices, *, is_checked: bool = Tru
 
 
 def _index_put(_: TensorType, x: Tensor, indices: Indices, new: Tensor, adds: bool) -> Tensor:
-    require(not adds, "is not supported with accumulate=True")
     *skipped, mask = indices
-    if mask and _is_mask(mask) and not any(skipped) and new.size == 1:
+    if mask and _is_mask(mask) and not any(skipped) and new.size == 1 and not adds:
         mask = reshape(mask, mask.shape + (1,) * (x.rank - len(skipped) - mask.rank))
         return where(typed(mask, DType.I1), typed(reshape(new, ()), x.dtype), x)
     lookup = _lookup(x, indices)
     table, axis, count = lookup.table, lookup.axis, lookup.places.size
-    require(count * table.shape[axis] <= _MOST_COMPARISONS, "writes to too many places")
     before, after = table.shape[:axis], table.shape[axis + 1 :]
     shape = (*before, *lookup.places.shape, *after)
     new = filled(shape, reshape(new, new.shape[max(new.rank - len(shape), 0) :]), x.dtype)
     places = lookup.places if lookup.is_joint else checked_places(lookup.places, table.shape[axis])
     places = reshape(places, [count if n == axis else 1 for n in range(table.rank)])
-    written = scatter(table, places, reshape(new, (*before, count, *after)), axis, "none")
+    new = reshape(new, (*before, count, *after))
+    written = scatter(table, places, new, axis, "add" if adds else "none")
     return transpose(reshape(written, [x.shape[n] for n in lookup.order]), inverse(lookup.order))
 
 
@@ -106,6 +108,47 @@ def _gather(out: TensorType, x: Tensor, dim: int, index: Tensor, _sparse_grad: b
     return reshape(take(x, _at_least_a_vector(index), axis_of(x, dim), "unsigned"), out.shape)
 
 
+def _scatter(
+    reduction: str, out: TensorType, x: Tensor, dim: int, index: Tensor, source: Operand
+) -> Tensor:
+    x, index = _at_least_a_vector(x), _at_least_a_vector(index)
+    if index.size == 0:
+        return reshape(x, out.shape)
+    if isinstance(source, Tensor) and source.rank:
+        for axis, extent in enumerate(index.shape):
+            source = narrow(source, axis, 0, extent)
+    axis, updates = axis_of(x, dim), filled(index.shape, source, x.dtype)
+    places = in_range(index, 0, x.shape[axis] - 1)
+    return reshape(scatter_elements(x, places, updates, axis, reduction), out.shape)
+
+
+def _scatter_reduce(
+    out: TensorType, x: Tensor, dim: int, index: Tensor, source: Tensor, kind: str, keeps: bool
+) -> Tensor:
+    require(keeps, "is not supported with include_self=False")
+    require(kind in _REDUCTIONS, f"is not supported with reduce={kind!r}")
+    return _scatter(_REDUCTIONS[kind], out, x, dim, index, source)
+
+
+def _index_add(
+    out: TensorType, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand
+) -> Tensor:
+    x, source = _at_least_a_vector(x), _at_least_a_vector(source)
+    axis = axis_of(x, dim)
+    places = in_range(index, 0, x.shape[axis] - 1)
+    places = reshape(places, [index.size if n == axis else 1 for n in range(x.rank)])
+    if isinstance(alpha, Tensor) or possibly(alpha != 1):
+        source = source * typed(alpha, x.dtype)
+    return reshape(scatter(x, places, source, axis, "add"), out.shape)
+
+
+def _sort(
+    out: TensorType, x: Tensor, dim: int, descending: bool, count: int | None = None
+) -> list[Tensor]:
+    x = _at_least_a_vector(x)
+    return [reshape(y, out.shape) for y in sort(x, axis_of(x, dim), descending, count)]
+
+
 RULES: Rules = {
     "embedding": _embedding,
     "index_select": _index_select,
@@ -113,4 +156,11 @@ RULES: Rules = {
     "index.Tensor": _index,
     "_unsafe_index.Tensor": partial(_index, is_checked=False),
     "index_put _unsafe_index_put": _index_put,
+    "index_add": _index_add,
+    "scatter.src scatter.value": partial(_scatter, "none"),
+    "scatter_add": partial(_scatter, "add"),
+    "scatter_reduce.two": _scatter_reduce,
+    "sort": _sort,
+    "sort.stable": lambda out, x, _stable, dim, descending: _sort(out, x, dim, descending),
+    "topk": lambda out, x, k, dim, largest, _sorted: _sort(out, x, dim, largest, k),
 }

@@ -94,7 +94,7 @@ def _safe_softmax(x: Tensor, axis: int) -> Tensor:
 def _running(kind: str) -> Rule:
     def totals(x: Tensor, axis: int) -> Tensor:
         require(not x.dtype.is_bool, "does not take i1")
-        return scan(kind, widened(x), axis, exclusive=False)
+        return scan(kind, widened(x), axis)
 
     return _along_one_axis(totals)
 

@@ -1,7 +1,4 @@
-"""Gathers, scatters and selections.
-
-TopK ranks each element against the rest. Like a scatter's, that cost is quadratic, hence a limit.
-"""
+"""Gathers, scatters and selections."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +22,6 @@ from rocfuse.frontends.vocabulary.operations import (
     in_range,
     iota,
     narrow,
-    pad,
     positions,
     reduce,
     reshape,
@@ -34,12 +30,8 @@ from rocfuse.frontends.vocabulary.operations import (
     unsqueeze,
     where,
 )
-from rocfuse.frontends.vocabulary.scattering import (
-    SCATTER_REDUCTIONS,
-    landings,
-    require_affordable,
-    scatter,
-)
+from rocfuse.frontends.vocabulary.ordering import sort
+from rocfuse.frontends.vocabulary.scattering import SCATTER_REDUCTIONS, scatter, scatter_elements
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import symbols_in
@@ -79,12 +71,8 @@ def _scatter_elements(node: Node) -> Tensor:
     axis = axis_of(x, node["axis"])
     complaint = f"cannot scatter {updates.type} by {indices.type} into {x.type}"
     require_equal((x.rank, *indices.shape), (updates.rank, *updates.shape), complaint)
-    indices = _places(node, indices, x.shape[axis])
-    missing = [0 if n == axis else x.shape[n] - indices.shape[n] for n in range(x.rank)]
-    for other, count in enumerate(missing):
-        require(count >= 0, "has indices wider than its data")
-        indices, updates = pad(indices, other, 0, count, -1), pad(updates, other, 0, count)
-    return scatter(x, indices, updates, axis, node.get("reduction", "none"))
+    places = _places(node, indices, x.shape[axis])
+    return scatter_elements(x, places, updates, axis, node.get("reduction", "none"))
 
 
 def _scatter_nd(node: Node) -> Tensor:
@@ -146,18 +134,7 @@ def _top_k(node: Node) -> list[Tensor]:
     if k == 1:
         best = apply("rocfuse.argmax", x, axis=axis) if largest else _place_of_least(x, axis)
         return [take(x, best, axis), best]
-    require_affordable(x.size * x.shape[axis])
-    own, other = unsqueeze(x, axis + 1), unsqueeze(x, axis)
-    beats, ties = other > own if largest else other < own, other.equals(own)
-    if x.dtype.is_float:
-        own_nan, other_nan = apply("hip.isnan", own), apply("hip.isnan", other)
-        beats |= other_nan & ~own_nan if largest else own_nan & ~other_nan
-        ties |= other_nan & own_nan
-    is_earlier = positions(other, axis + 1) < positions(own, axis)
-    ranks = reduce("sum", cast(beats | (ties & is_earlier), DType.I32), [axis + 1], keep=False)
-    hits = landings(cast(ranks, DType.I64), k, axis)
-    best = reduce("max", where(hits, positions(hits, axis + 1), 0), [axis + 1], keep=False)
-    return [take(x, best, axis), best]
+    return list(sort(x, axis, bool(largest), k))
 
 
 def _compress(node: Node) -> Tensor:

@@ -83,7 +83,7 @@ class Exchange:
         flags, stamp = self._flags, self._stamp(number)
         assert flags is not None
 
-        def poll() -> tuple[Value, list[Value]]:
+        def poll(_: list[Value]) -> tuple[Value, list[Value]]:
             words = [flags.load_word(self._word(number, share.number)) for share in awaited]
             is_early, *others = (convert(w >> 32, DType.UI32).differs(stamp) for w in words)
             for other in others:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import SEQUENTIAL_KINDS, Kind, Op
 from rocfuse.elements.index import Var
 from rocfuse.elements.spaces import Rows
 from rocfuse.lowering.analysis import access, placement
@@ -22,7 +22,7 @@ from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.types.extents.symbolic import typical
 
-_ALWAYS_CORES = (Kind.CONTRACTION, Kind.RECURRENCE)
+_ALWAYS_CORES = (Kind.CONTRACTION, *SEQUENTIAL_KINDS)
 _ELEMENTS_PER_WORKGROUP = 1024
 """How much of its core a workgroup is assumed to have."""
 
@@ -101,8 +101,9 @@ class EpilogueGrower:
             states = placement.place_states(op)
             return self.walks.setdefault(key, _Walk(states[0], states))
         if rows is None:
-            home = placement.place_product(op)
-            return self.walks.setdefault(key, _Walk(home, [home]))
+            is_ordered = op.kind is Kind.ORDERED
+            home = placement.place_ordered(op) if is_ordered else placement.place_product(op)
+            return self.walks.setdefault(key, _Walk(home, [home] * len(node.results)))
         row, results = Var("row", rows.count), Placement()
         placement.place_reduction(Member(node.operation, op), rows, row, results)
         walk = _Walk(placement.along_rows(op, rows, row), list(results.values()))
@@ -169,12 +170,14 @@ class EpilogueGrower:
         placed = placement.forward(op, core.placement, resizing=core.may_resize)
         if placed is None or placed.origin is None:
             return Reason.OTHER_PLACES
+        if _kind_of(core) is Kind.ORDERED and placed.domain != core.home.domain:
+            return Reason.OTHER_PLACES  # it stores an element once at most, so a slice may join
         origin = known.pop(placed.origin)
         for number, source in known.items():
             wanted = placed.position.broadcast_from(op.types[number].shape)
             if not source.coincides(wanted, placed.mask):
                 return Reason.OTHER_PLACES
-            if source.domain != placed.domain and _is_recurrence(core):
+            if source.domain != placed.domain and _kind_of(core) is Kind.RECURRENCE:
                 return Reason.OTHER_PLACES  # no final state is known while the sequence is written
         if not _is_in_step(placed, origin) and self._is_slower_inside(core, op, placed):
             return Reason.SLOWER
@@ -237,8 +240,9 @@ def _follow(core: _Core, node: FusionNode, walk: _Walk) -> None:
         core.draft.in_step.add(node)
 
 
-def _is_recurrence(core: _Core) -> bool:
-    return core.draft.core is not None and view_of(core.draft.core).kind is Kind.RECURRENCE
+def _kind_of(core: _Core) -> Kind:
+    assert core.draft.core is not None
+    return view_of(core.draft.core).kind
 
 
 def _is_in_step(a: Placed, b: Placed) -> bool:

@@ -34,6 +34,8 @@ _TILE = 64
 _PROLOGUE_PENALTY = 4
 """Arithmetic in a contraction's main loop stalls the matrix unit, and rules out direct copies."""
 _MOST_UNROLLED = 16
+_UNROLLED_IN_A_ROW = 4
+"""How often a scan or a sort has the code of its inputs."""
 _UNAFFORDABLE = 1e12
 """A cap on instruction counts, which nested windows would multiply until they overflow."""
 
@@ -122,6 +124,8 @@ class ProducerPlacer:
             read = _Read(_size(node) * times, is_one_to_one=is_paired)
             if op.kind is Kind.RECURRENCE:
                 read = _Read(typical(tensor.size), _MOST_UNROLLED)
+            elif op.kind is Kind.ORDERED:
+                read = _Read(typical(tensor.size), _UNROLLED_IN_A_ROW)
             elif product is not None and product.scores:
                 read = _read_by_attention(product, number, typical(tensor.size))
             elif product is not None and number < 2 and is_worth_tiling(product):
