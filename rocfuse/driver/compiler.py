@@ -1,5 +1,6 @@
 """`rocfuse.compile`. The cache is asked first, so nothing here imports MLIR or ONNX."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,10 +16,12 @@ from rocfuse.storage.lookups import Answers
 from rocfuse.support import files
 from rocfuse.support.errors import Error, memory_errors
 from rocfuse.support.imports import has_mlir, require_mlir
-from rocfuse.support.progress import Progress, silent
+from rocfuse.support.progress import Progress, logged, silent
 
 if TYPE_CHECKING:
     from rocfuse.frontends.host_ops import Pointwise
+
+log = logging.getLogger("rocfuse")
 
 
 def compile(
@@ -52,7 +55,7 @@ def compile(
         cache: False to neither read nor write the cache of kernels and Programs.
     """
     options = Options.of(arch, fusion, numerics, shapes, symbols, dtype, plan, ops, recurrence)
-    return compile_with(source, options, cache)
+    return compile_with(source, options, cache, logged(log.info))
 
 
 @memory_errors()
@@ -103,7 +106,7 @@ def compile_keyed(
                     raise
         require_mlir("compiling")
         model = open_model(make_source())
-        program, tuning = _build(model, options, entries if cache else None, silent)
+        program, tuning = _build(model, options, entries if cache else None, logged(log.info))
         if is_keyed:
             program_cache.keep(entries, entry, program, tuning, None)
         return program.bind(weights)

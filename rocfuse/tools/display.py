@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from rocfuse.support.progress import Progress, silent
+from rocfuse.support.progress import Progress, logged
 
 if TYPE_CHECKING:
     import rich.progress
@@ -57,9 +57,12 @@ def with_progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """Show a line on a terminal from the first report until the block ends."""
+    """Show a line on a terminal from the first report until the block ends.
+
+    If standard error is a file or a pipe, long work adds a line to it now and then.
+    """
     if not sys.stderr.isatty():
-        yield silent
+        yield logged(lambda line: print(f"rocfuse: {line}", file=sys.stderr, flush=True))
         return
     bar: rich.progress.Progress | None = None
     with ExitStack() as shown:
