@@ -66,6 +66,7 @@ def build(
         progress("Fusing", 0, 0)
         fuse = Fuse(arch, options.fusion, names, options.plan, merge_siblings=False)
         decisions = fuse.run_and_explain(module, source)
+        progress("Choosing configs", 0, 0)
         AssignLayouts().run(module)
         RecordFaults().run(module)
         ChooseRecurrence(options.recurrence).run(module)
@@ -86,8 +87,8 @@ def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -
         GuardChecks(functions=functions),
         Simplify(functions=functions),
         MergeSiblings(functions=functions),
-        SplitRows(arch=arch, functions=functions),
         *([] if dtype is None else [Narrow(dtype=dtype, functions=functions)]),
+        SplitRows(arch=arch, functions=functions),
         Simplify(functions=functions),
         PackWeights(functions=functions),
     ]

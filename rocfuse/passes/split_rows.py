@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from rocfuse.dialects.definition import Op
 from rocfuse.elements.spaces import Rows
+from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.passes.infra.base import DEFAULT_ARCH
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
-from rocfuse.passes.rewrites.stages import EXPANSIONS, Stages
+from rocfuse.passes.rewrites.stages import EXPANSIONS, Split, Stages, with_channels_last
 from rocfuse.targets.products import typical_gpu
+from rocfuse.types.extents.symbolic import possibly, surely, symbols_in, typical
 
 # Rows that run along memory: a workgroup takes one.
 WORKGROUPS_PER_UNIT = 8
@@ -20,6 +23,10 @@ COLUMNS_PER_WORKGROUP = 128
 COLUMN_WORKGROUPS_PER_UNIT = 2
 LARGE_TENSOR_BYTES = 4 * 2**20
 SHORTEST_COLUMN_PART = 16
+
+# The channels of an image, which may lie either way round.
+FEWEST_CHANNELS = 16
+LONG_CHANNEL = 4096
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,10 @@ class SplitRows(GraphPass):
             if not (node.name in EXPANSIONS and (op := node.op) and op.definition.rows):
                 continue
             rows = op.definition.rows(op)
-            stages = Stages(graph.build, rows, parts_wanted(rows.typical, units))
-            if stages.parts > 1:
+            if (split := _split_of(op, rows, units)) is None:
+                continue
+            stages = Stages(graph.build, rows, split)
+            if possibly(stages.parts > 1):
                 with graph.before(node):
                     values = EXPANSIONS[op.name](stages, op)
                 for result, value in zip(node.results, values):
@@ -48,20 +57,46 @@ class SplitRows(GraphPass):
             graph.remove_dead_code()
 
 
-def parts_wanted(rows: Rows, units: int) -> int:
-    """Roughly how many parts each row should be cut into, on a GPU of `units` compute units."""
-    if rows.count == 0:
-        return 1
-    if rows.run_along_memory:
-        workgroups, most = rows.count, rows.length // SHORTEST_PART
-        aim = WORKGROUPS_PER_UNIT * units
-        is_idle = rows.length > LONG_ROW and workgroups < FEW_ROWS_PER_UNIT * units
+def _split_of(op: Op, rows: Rows, units: int) -> Split | None:
+    """Choose from the op alone, for a GPU of `units` compute units, as a split changes the bits."""
+    if rows.count == 0 or surely(rows.length <= 1):
+        return None
+    if _has_long_channels(op, rows, units):
+        return Split(_parts_of_columns(with_channels_last(rows).typical, units), channels_last=True)
+    usual = rows.typical
+    if usual.run_along_memory:
+        is_idle = usual.length > LONG_ROW and usual.count < FEW_ROWS_PER_UNIT * units
+        parts = min(
+            ceil_div(WORKGROUPS_PER_UNIT * units, usual.count), usual.length // SHORTEST_PART
+        )
     else:
-        workgroups = math.ceil(rows.count / COLUMNS_PER_WORKGROUP)
-        # The second stage has as few workgroups as the whole had, so it must stay short.
-        most = min(rows.length // SHORTEST_COLUMN_PART, 2 * math.isqrt(rows.length))
-        is_large = rows.count * rows.length * rows.dtype.bytes > LARGE_TENSOR_BYTES
-        aim = COLUMN_WORKGROUPS_PER_UNIT * units
-        is_idle = is_large and workgroups < aim
-    wanted = math.ceil(aim / workgroups)
-    return max(1, min(wanted, most)) if is_idle else 1
+        is_idle = usual.count * usual.length * usual.dtype.bytes > LARGE_TENSOR_BYTES
+        parts = _parts_of_columns(usual, units)
+    return Split(parts) if is_idle and parts > 1 else None
+
+
+def _parts_of_columns(rows: Rows, units: int) -> int:
+    workgroups = ceil_div(rows.count, COLUMNS_PER_WORKGROUP)
+    # The second stage has as few workgroups as the whole had, so it must stay short.
+    most = min(rows.length // SHORTEST_COLUMN_PART, 2 * math.isqrt(rows.length))
+    return max(1, min(ceil_div(COLUMN_WORKGROUPS_PER_UNIT * units, workgroups), most))
+
+
+def _has_long_channels(op: Op, rows: Rows, units: int) -> bool:
+    """Whether the rows are an image's channels, and too long for one workgroup to take several.
+
+    Convolutions want their images channels-last, where a workgroup must take several channels to
+    use whole cache lines. Such a first stage is coalesced with channels first, too.
+    """
+    if rows.kept != (0, 1) or typical(rows.shape[1]) < FEWEST_CHANNELS:
+        return False
+    usual, is_open = rows.typical, bool(symbols_in(rows.length))
+    is_few = usual.count < WORKGROUPS_PER_UNIT * units
+    if op.name == "hip.global_pool":
+        return is_few and usual.length > LONG_CHANNEL
+    # Exporters spell an instance norm out, and it is then found as a layer norm.
+    is_spelled_out = op.name == "hip.layer_norm" and op.types[1].size == 1
+    if op.name != "hip.instance_norm" and not is_spelled_out:
+        return False
+    # An open length is one of time or space, which a run may make far longer than is typical.
+    return possibly(rows.length > LONG_CHANNEL) and (is_open or is_few)

@@ -203,7 +203,7 @@ def test_the_choice_depends_on_the_target():
     def body(o, x, w):
         return o.matmul(o.gelu(x), w)
 
-    types = "512x512xf16", "512x256xf16"
+    types = "512x512xf16", "512x128xf16"
     assert plan(body, *types, arch="gfx942").ops == ["gelu matmul"]
     assert plan(body, *types, arch="gfx1151").ops == ["gelu", "matmul"]
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.rewriting import build, kernel_ops, rewrite
+from support.rewriting import build, kernel_ops, rewrite, sample
 
 from rocfuse import Error
 from rocfuse.dialects import table
@@ -138,3 +138,42 @@ def test_what_is_split_and_how(x, axis, arch, lengths):
 def test_an_unknown_architecture_is_refused():
     with pytest.raises(Error, match="gfx1"):
         SplitRows("gfx1").run(build(lambda o, x: x, "4xf32"))
+
+
+def _layer_norm(scale):
+    return lambda o, x: o.layer_norm(x, o.weight(scale), axis=2)
+
+
+CHANNEL_OPS = {
+    "instance norm": lambda o, x: o.instance_norm(x, *weights(o, 2, 16)),
+    "spelled out": _layer_norm("1xf32"),
+    "average pool": lambda o, x: o.global_pool(x, mode=0),
+    "max pool": lambda o, x: o.global_pool(x, mode=1),
+}
+
+
+@pytest.mark.parametrize("pixels", ["5120", "71x73"])
+@pytest.mark.parametrize("case", CHANNEL_OPS)
+def test_long_channels_are_reduced_side_by_side(case, pixels):
+    outcome = split(CHANNEL_OPS[case], f"2x16x{pixels}xf32")
+    assert set(row_lengths(outcome.module)) == {128, 40 if pixels == "5120" else 41}
+    with outcome.module.context:
+        views = (table.view(op) for _, op in kernel_ops(outcome.module))
+        assert not any(
+            op.definition.rows(op).run_along_memory for op in views if op.definition.rows
+        )
+
+
+@pytest.mark.parametrize(
+    ("scale", "x"), [("8192xf32", "1x64x8192"), ("1xf32", "1x64x4096"), ("1xf32", "1x4096x8192")]
+)
+def test_features_and_short_or_many_channels_stay_whole(scale, x):
+    module = build(_layer_norm(scale), f"{x}xf32")
+    SplitRows().run(module)
+    assert len(row_lengths(module)) == 1
+
+
+def test_a_variance_does_not_cancel_where_parts_have_other_means():
+    x = sample(f"1x2x{PRIME}xf32", np.random.default_rng(0)) + np.float32(1000)
+    x[..., PRIME // 3 :] += 10
+    split(_layer_norm("1xf32"), x, tolerance=1e-4)

@@ -31,6 +31,7 @@ class Reason(enum.Enum):
     CYCLE = "the consumer also needs a value that depends on the producer's kernel"
     SLOWER = "fusing the two is modelled to be slower"
     STORED_ANYWAY = "the value has to be stored for another user, and is read from there"
+    SHARED_KERNEL = "the slice is copied, so that repeated layers can share one kernel"
     TOO_MANY_BUFFERS = "the kernel would have too many arguments"
     TOO_MANY_COPIES = "the producer would be computed in too many places"
     TOO_MUCH_CODE = "the kernel would have too much code"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
@@ -12,12 +13,15 @@ from rocfuse.dialects.ops import windows
 from rocfuse.dialects.ops.gathers import CLAMPED
 from rocfuse.elements import monoids
 from rocfuse.elements.spaces import Rows
+from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.symbolic import Symbolic, greatest, possibly, typical
 
 VECTOR = 8
 """Parts that lie along memory start at multiples of this many elements, for wide loads."""
+FEWEST_PIXELS = 128
+"""A part of an image has at least this many, which a workgroup can keep in its registers."""
 
 _MONOIDS = {
     "sum": monoids.SUM,
@@ -27,19 +31,33 @@ _MONOIDS = {
 }
 
 
+@dataclass(frozen=True)
+class Split:
+    """How to cut each row of a reduction."""
+
+    parts: int
+    """Roughly how many parts a row of the typical length has."""
+    channels_last: bool = False
+    """Whether the rows are an image's channels, which the first stage takes side by side."""
+
+
+def with_channels_last(rows: Rows) -> Rows:
+    """An image's channels, as the columns of [images, pixels, channels]."""
+    return Rows((rows.shape[0], rows.length, rows.shape[1]), (1,), rows.dtype)
+
+
 class Stages:
-    """Builds reductions over `rows` that go through about `wanted` partial results for each row.
+    """Builds reductions over `rows` that go through a few partial results for each row.
 
     Tensors are seen with `shape`, in which neighbouring axes that are both kept or both reduced
-    are one. The longest reduced axis, `axis`, is cut into `parts` of `part_length`.
+    are one. The longest reduced axis, `axis`, is cut into `parts` of `part_length`. That length is
+    fixed, so a longer row makes more workgroups and no slower ones.
     """
 
-    def __init__(self, build: Builder, rows: Rows, wanted: int) -> None:
-        self.build = build
-        self.length = rows.length
-        self.parts = 1
-        if wanted == 1:
-            return
+    def __init__(self, build: Builder, rows: Rows, split: Split) -> None:
+        self.build, self.rows, self.length = build, rows, rows.length
+        self.channels_last = split.channels_last
+        rows = with_channels_last(rows) if split.channels_last else rows
         longer = [(axis in rows.axes, n) for axis, n in enumerate(rows.shape) if possibly(n != 1)]
         runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(longer, lambda a: a[0])]
         self.shape = tuple(extent for _, extent in runs)
@@ -47,51 +65,109 @@ class Stages:
         self.axis = max(self.axes, key=lambda axis: typical(self.shape[axis]))
         extent = self.shape[self.axis]
         multiple = VECTOR if self.axis == len(runs) - 1 else 1
-        if isinstance(extent, Symbolic):  # where it is short, the last parts are all padding
-            self.parts, self.part_length = wanted, -(-extent // (wanted * multiple)) * multiple
+        if split.channels_last:
+            self.part_length = max(_ideal_length(extent, split.parts), FEWEST_PIXELS)
+        elif isinstance(extent, Symbolic):
+            self.part_length = max(_ideal_length(extent, split.parts), multiple)
         else:
-            self.part_length = _part_length(extent, wanted, multiple)
-            self.parts = math.ceil(extent / self.part_length)
+            self.part_length = _dividing_length(extent, split.parts, multiple)
+        self.parts = greatest(ceil_div(extent, self.part_length), 1)
 
     def enter(self, x: ir.Value, dtype: DType | None = None) -> ir.Value:
         """`x` with `shape`, and in `dtype` or else the type that its arithmetic is done in."""
-        dtype = dtype or mlir.type_of(x).dtype.widened
-        return self.build.reshape(self.build.cast(x, dtype), self.shape)
+        build = self.build
+        x = build.cast(x, dtype or mlir.type_of(x).dtype.widened)
+        if self.channels_last:
+            x = build.transpose(x, (0, *self.rows.axes, 1))
+        return build.reshape(x, self.shape)
 
     def leave(self, y: ir.Value, result: TensorType) -> ir.Value:
         return self.build.reshape(self.build.cast(y, result.dtype), result.shape)
 
     def cut(self, x: ir.Value, kind: str) -> ir.Value:
         """`x` with `axis` made into two, padded with what a reduction of this kind ignores."""
-        build, axis, dtype = self.build, self.axis, mlir.type_of(x).dtype
-        missing = self.parts * self.part_length - self.shape[axis]
-        if possibly(missing != 0):
-            pads = [0] * (2 * len(self.shape))
-            pads[len(self.shape) + axis] = missing
-            identity = build.scalar(_MONOIDS[kind].identity(dtype), dtype)
+        build, axis, tensor = self.build, self.axis, mlir.type_of(x)
+        if possibly(self._padding != 0):
+            pads = [0] * (2 * tensor.rank)
+            pads[tensor.rank + axis] = self._padding
+            identity = build.scalar(_MONOIDS[kind].identity(tensor.dtype), tensor.dtype)
             x = build.op("hip.pad", x, build.integers(pads), identity)
-        shape = (*self.shape[:axis], self.parts, self.part_length, *self.shape[axis + 1 :])
+        shape = (*tensor.shape[:axis], self.parts, self.part_length, *tensor.shape[axis + 1 :])
         return build.reshape(x, shape)
 
     def partials(self, parts: ir.Value, kind: str) -> ir.Value:
         axes = self.build.integers([axis + (axis >= self.axis) for axis in self.axes])
         return self.build.op(f"hip.reduce_{kind}", parts, axes)
 
+    def combined(self, partials: ir.Value, kind: str, *, keepdims: int = 0) -> ir.Value:
+        parts = self.build.integers([self.axis])
+        return self.build.op(f"hip.reduce_{kind}", partials, parts, keepdims=keepdims)
+
     def reduce(self, x: ir.Value, kind: str) -> ir.Value:
         """Reduce each row to one element, in a shape that broadcasts onto `x`."""
-        partials = self.partials(self.cut(x, kind), kind)
-        parts = self.build.integers([self.axis])
-        return self.build.op(f"hip.reduce_{kind}", partials, parts, keepdims=0)
+        return self.combined(self.partials(self.cut(x, kind), kind), kind)
 
     def mean(self, x: ir.Value) -> ir.Value:
         count = self.length if mlir.type_of(x).dtype.is_float else greatest(self.length, 1)
         return self.with_number("hip.div", self.reduce(x, "sum"), count)
 
+    def moments(self, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Each row's mean and variance, from one pass over memory.
+
+        A part's squares are taken about its own mean, and then moved to the row's, so that nothing
+        cancels. This is Chan, Golub and LeVeque's update.
+        """
+        build, dtype = self.build, mlir.type_of(x).dtype
+
+        def squared(y: ir.Value) -> ir.Value:
+            return build.op("hip.mul", y, y)
+
+        def averaged(partials: ir.Value) -> ir.Value:
+            total = self.combined(partials, "sum", keepdims=1)
+            return self.with_number("hip.div", total, self.length)
+
+        parts, counts = self.cut(x, "sum"), self._counts(dtype)
+        sums = self.partials(parts, "sum")
+        centres = build.op("hip.div", sums, counts)
+        deviations = self._without_padding(build.op("hip.sub", parts, centres))
+        within, mean = self.partials(squared(deviations), "sum"), averaged(sums)
+        between = build.op("hip.mul", squared(build.op("hip.sub", centres, mean)), counts)
+        return mean, averaged(build.op("hip.add", within, between))
+
     def with_number(self, name: str, x: ir.Value, number: float) -> ir.Value:
         return self.build.op(name, x, self.build.scalar(number, mlir.type_of(x).dtype))
 
+    @property
+    def _padding(self) -> int:
+        return self.parts * self.part_length - self.shape[self.axis]
 
-def _part_length(extent: int, wanted: int, multiple: int) -> int:
+    def _counts(self, dtype: DType) -> ir.Value:
+        """How many of its row's elements each part has, in a shape that suits the partials."""
+        build, extent = self.build, self.shape[self.axis]
+        others = math.prod(self.shape[axis] for axis in self.axes if axis != self.axis)
+        if self._padding == 0:
+            return build.scalar(self.part_length * others, dtype)
+        left = build.iota(self.parts, start=extent, step=-self.part_length)
+        places = self.with_number("hip.min", left, self.part_length)
+        counts = build.cast(self.with_number("hip.mul", places, others), dtype)
+        return build.reshape(counts, (self.parts,) + (1,) * (len(self.shape) - self.axis))
+
+    def _without_padding(self, parts: ir.Value) -> ir.Value:
+        """`parts` with zeros where `cut` has padded them."""
+        if self._padding == 0:
+            return parts
+        build = self.build
+        line = [n if axis == self.axis else 1 for axis, n in enumerate(self.shape)]
+        is_real = self.cut(build.expand(build.scalar(True, DType.I1), line), "max")
+        return build.op("hip.where", is_real, parts, build.scalar(0, mlir.type_of(parts).dtype))
+
+
+def _ideal_length(extent: int, wanted: int) -> int:
+    """A power of two near `extent / wanted`, which keeps every thread of a workgroup busy."""
+    return 1 << round(math.log2(max(typical(extent) / wanted, 1)))
+
+
+def _dividing_length(extent: int, wanted: int, multiple: int) -> int:
     """Near `extent / wanted`: a divisor of `extent` if there is one, so that nothing is padded."""
     counts = range(max(2, math.ceil(wanted / 2)), 2 * wanted + 1)
     if exact := [count for count in counts if extent % (count * multiple) == 0]:
@@ -150,20 +226,30 @@ def _softmax(stages: Stages, op: Op) -> list[ir.Value]:
     return [stages.leave(build.op("hip.mul", weights, share), op.result)]
 
 
-def _normalised(stages: Stages, op: Op, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """`x` over its root mean square, in the op's own shape; and the factor that made it so."""
+def _inverse_deviation(stages: Stages, op: Op, variance: ir.Value) -> ir.Value:
+    guarded = stages.with_number("hip.add", variance, op["epsilon"])
+    return stages.build.op("hip.reciprocal", stages.build.op("hip.sqrt", guarded))
+
+
+def _normalised(stages: Stages, op: Op, x: ir.Value) -> ir.Value:
+    """`x` over its root mean square, in the op's own shape."""
     build = stages.build
-    guarded = stages.with_number("hip.add", stages.mean(build.op("hip.mul", x, x)), op["epsilon"])
-    factor = build.op("hip.reciprocal", build.op("hip.sqrt", guarded))
-    return build.reshape(build.op("hip.mul", x, factor), op.result.shape), factor
+    factor = _inverse_deviation(stages, op, stages.mean(build.op("hip.mul", x, x)))
+    return build.reshape(build.op("hip.mul", x, factor), op.result.shape)
 
 
 def _standardised(stages: Stages, op: Op) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The standardised input, each row's mean and its inverse deviation."""
-    x = stages.enter(op.inputs[0])
-    mean = stages.mean(x)
-    y, factor = _normalised(stages, op, stages.build.op("hip.sub", x, mean))
-    return y, mean, factor
+    """The standardised input, each row's mean and its inverse deviation.
+
+    The input keeps its own axes here, so that `--assign-layouts` can follow it through the norm.
+    """
+    build, rows = stages.build, stages.rows
+    x = build.cast(op.inputs[0], op.result.dtype.widened)
+    mean, variance = stages.moments(stages.enter(x))
+    per_row = [1 if axis in rows.axes else n for axis, n in enumerate(rows.shape)]
+    factor = build.reshape(_inverse_deviation(stages, op, variance), per_row)
+    centred = build.op("hip.sub", build.reshape(x, rows.shape), build.reshape(mean, per_row))
+    return build.reshape(build.op("hip.mul", centred, factor), op.result.shape), mean, factor
 
 
 def _affine(build: Builder, y: ir.Value, parameters: list[ir.Value | None]) -> ir.Value:
@@ -180,7 +266,7 @@ def _layer_norm(stages: Stages, op: Op) -> list[ir.Value]:
 
 
 def _rms_norm(stages: Stages, op: Op) -> list[ir.Value]:
-    y, _ = _normalised(stages, op, stages.enter(op.inputs[0]))
+    y = _normalised(stages, op, stages.enter(op.inputs[0]))
     return [stages.leave(_affine(stages.build, y, op.inputs[1:]), op.result)]
 
 
@@ -189,7 +275,7 @@ def _skip_rms_norm(stages: Stages, op: Op) -> list[ir.Value]:
     total = build.cast(op.inputs[0], wide)
     for n in filter(op.has, (1, 3)):
         total = build.op("hip.add", total, build.cast(op.inputs[n], wide))
-    y, _ = _normalised(stages, op, stages.enter(total))
+    y = _normalised(stages, op, stages.enter(total))
     return list(map(stages.leave, [_affine(build, y, op.inputs[2:3]), total], op.result_types))
 
 

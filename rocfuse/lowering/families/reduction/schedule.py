@@ -23,13 +23,16 @@ from rocfuse.lowering.emit.memory import Lds, LoadPolicy
 from rocfuse.lowering.emit.schedule import Schedule, spread_over, thread_count
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
-from rocfuse.types.extents.symbolic import Symbolic, bounds, content, possibly
+from rocfuse.targets.products import typical_gpu
+from rocfuse.types.extents.symbolic import Symbolic, bounds, content, possibly, typical
 
 MOST_RESIDENT_ELEMENTS = 32
 """A thread keeps up to this much of its row in registers, and beyond that reads it again."""
 _MOST_RESIDENT_CHUNKS = 16
 _CHUNKS_IN_FLIGHT = 4
 _MOST_EARLY_ELEMENTS = 16
+_SECTOR = 32
+"""The fewest bytes that a cache fetches."""
 
 
 def _pairwise(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -93,9 +96,17 @@ class Reduction(Schedule):
         if access.runs_along(load.offset, column) or not access.runs_along(load.offset, row):
             return None
         most = min(VECTOR_BYTES // load.dtype.bytes, 8, max(1, 32 // self.vector))
+        if not any(isinstance(term, Dot) for term in self.folds):
+            most = min(most, self._width_to_fill(load.dtype.bytes, architecture))
         most = most if row.extent == self.rows else content(most, row.extent)
         aligned = architecture.needs_alignment
         return access.vector_width(load.offset, row, most, aligned=aligned)
+
+    def _width_to_fill(self, element_bytes: int, architecture: Architecture) -> int:
+        """Few rows are spread over more workgroups, each of which still reads whole sectors."""
+        units = typical_gpu(architecture.name).compute_units
+        filling = 2 * typical(self.rows) // (self.teams * units)
+        return access.power_of_two_below(max(filling, _SECTOR // (self.teams * element_bytes)))
 
     def emit(self, kernel: Kernel) -> None:
         thread, evaluator = kernel.thread, kernel.evaluator
@@ -141,7 +152,9 @@ class Reduction(Schedule):
     ) -> list[Value]:
         """`carried = visit(chunks, carried)` over the whole row, a few chunks at a time."""
         length = math.prod(var.extent for var in columns)
-        batch = _CHUNKS_IN_FLIGHT
+        # Rows side by side make a chunk wider, and several such chunks would spill.
+        fitting = MOST_RESIDENT_ELEMENTS // (self.vector * self.width)
+        batch = _CHUNKS_IN_FLIGHT if self.width == 1 else min(fitting, _CHUNKS_IN_FLIGHT)
         batches = 0 if self._is_resident(length) else length // (batch * self.lanes * self.vector)
 
         def step(turn: Index, state: list[Value]) -> list[Value]:

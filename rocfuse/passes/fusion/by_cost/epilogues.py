@@ -206,11 +206,12 @@ class EpilogueGrower:
     def _give_back_views(self, draft: Draft) -> None:
         """Views at the end cost their users nothing, and leave this kernel one plain store.
 
+        So do casts to a wider type, which would double the bytes that are written and read.
         A reshape is never stored: other users rename the buffer of its input.
         """
         state, in_memory = self.state, set[FusionNode]()
         for node in reversed(list(draft.members)):
-            if view_of(node).kind is not Kind.VIEW:
+            if view_of(node).kind is not Kind.VIEW and not _widens(view_of(node)):
                 continue
             [result] = node.outputs
             users = [user for user in result.users if result not in user.destinations]
@@ -243,6 +244,10 @@ def _follow(core: _Core, node: FusionNode, walk: _Walk) -> None:
 def _kind_of(core: _Core) -> Kind:
     assert core.draft.core is not None
     return view_of(core.draft.core).kind
+
+
+def _widens(op: Op) -> bool:
+    return op.name == "hip.cast" and op.result.dtype.bytes > op.types[0].dtype.bytes
 
 
 def _is_in_step(a: Placed, b: Placed) -> bool:

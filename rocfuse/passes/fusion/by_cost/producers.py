@@ -29,8 +29,10 @@ from rocfuse.types.extents.symbolic import typical
 
 MOST_COPIES = 32
 """How often one op may appear, over all kernels. Without a limit, that can double at every op."""
-_TILE = 64
-"""The extent that a contraction's tile is assumed to have."""
+_LEAST_TILE, _TILE = 16, 64
+"""The extents between which a contraction's tile is assumed to lie."""
+_MANY_SLICES = 16
+"""From this many slices of one tensor on, their readers are worth a launch to make them alike."""
 _PROLOGUE_PENALTY = 4
 """Arithmetic in a contraction's main loop stalls the matrix unit, and rules out direct copies."""
 _MOST_UNROLLED = 16
@@ -129,7 +131,7 @@ class ProducerPlacer:
             elif product is not None and product.scores:
                 read = _read_by_attention(product, number, typical(tensor.size))
             elif product is not None and number < 2 and is_worth_tiling(product):
-                shared_by = min(_TILE, product.n if number == 0 else product.m)
+                shared_by = min(self._tile(product), product.n if number == 0 else product.m)
                 read = _Read(read.elements / shared_by, in_main_loop=True)
             elif product is not None:
                 read = _Read(read.elements, _unrolled(times))
@@ -138,6 +140,11 @@ class ProducerPlacer:
             else:
                 way = self._way(node, node, number)
             self.readers[value].setdefault(draft, {})[way] = read
+
+    def _tile(self, product: MatmulShape) -> int:
+        """A small product takes small tiles, so as to have one for each compute unit."""
+        each = product.batch * product.m * product.n // self.state.gpu.compute_units
+        return min(max(math.isqrt(each), _LEAST_TILE), _TILE)
 
     def _add(self, node: FusionNode, draft: Draft, reads: _Reads) -> None:
         op, profile = view_of(node), self.state.profile(node)
@@ -188,8 +195,10 @@ class ProducerPlacer:
         host = self._host(node, readers, refusals)
         if refusals or any(result in self.state.deadline for result in node.outputs):
             reason = Reason.STORED_ANYWAY
-        elif sum(map(len, readers.values())) > MOST_COPIES:
+        elif self._copies(node, readers) > MOST_COPIES:
             reason = Reason.TOO_MANY_COPIES
+        elif self._sets_readers_apart(node, readers):
+            reason, host = Reason.SHARED_KERNEL, None
         elif self._recomputing(node, readers) > self._storing(node, readers, host):
             reason = Reason.SLOWER
         else:
@@ -200,6 +209,24 @@ class ProducerPlacer:
         for user in (user for result in node.outputs for user in result.users):
             refused = (refusals[draft] for draft in self.state.homes[user] if draft in refusals)
             self.state.reasons[node, user] = next(refused, reason)
+
+    def _copies(self, node: FusionNode, readers: _Readers) -> int:
+        """What reads no memory, such as an extent, is as good as a literal in any one kernel."""
+        counts = [len(reads) for reads in readers.values()]
+        return sum(counts) if self.cones[node].bytes else max(counts, default=0)
+
+    def _sets_readers_apart(self, node: FusionNode, readers: _Readers) -> bool:
+        """Whether it is one of many small slices, whose offsets would each need new kernels.
+
+        Merged siblings leave such slices to every layer. A kernel with symbols is compiled in
+        several variants, while one launch copies dozens of slices.
+        """
+        op = view_of(node)
+        if node.name != "hip.slice" or op.types[0].symbols or not any(map(_has_symbols, readers)):
+            return False
+        gpu, others = self.state.gpu, node.inputs[0].users
+        is_small = cost.memory_seconds(op.types[0].bytes, gpu) < cost.launch_seconds(gpu)
+        return is_small and sum(other.name == node.name for other in others) >= _MANY_SLICES
 
     def _store(self, node: FusionNode, host: Draft | None, readers: _Readers) -> None:
         state, size = self.state, view_of(node).result.size
@@ -264,6 +291,10 @@ class ProducerPlacer:
 
 def _size(node: FusionNode) -> int:
     return typical(view_of(node).result.size)
+
+
+def _has_symbols(draft: Draft) -> bool:
+    return any(view_of(node).result.symbols for node in draft.members)
 
 
 def _must_turn_filters(op: Op, filters: FusionValue) -> bool:
