@@ -27,13 +27,13 @@ class Demand:
         return next((least for least, _ in self.ranges if surely(least > 0)), 0)
 
     def is_met(self, values: Array) -> bool:
-        """Whether all of them pass, whatever the symbols are. They may be symbolic themselves."""
+        """Whether all `values`, which may be symbolic, pass for every value of the symbols."""
         if not self.ranges:
             return all(surely(n > 0) or surely(n < 0) for n in _distinct(values))
         return all(surely(n >= low) and surely(n <= high) for n, low, high in self._ends(values))
 
     def objection(self, values: Array) -> str | None:
-        """The complaint, if one of them fails whatever the symbols are."""
+        """Return the complaint if one of `values` fails for every value of the symbols."""
         if self.ranges:
             ends = self._ends(values)
             failing = [n for n, low, high in ends if surely(n < low) or surely(n > high)]
@@ -42,7 +42,7 @@ class Demand:
         return self.complaint.replace("{}", str(failing[0]), 1) if failing else None
 
     def _ends(self, values: Array) -> list[tuple[int, int, int]]:
-        """The values that decide, each with its range."""
+        """List the values that are enough to check, each with its allowed range."""
         several = len(self.ranges) > 1
         columns = np.moveaxis(values, -1, 0) if several else [values]
         return [

@@ -36,7 +36,7 @@ class _Entry:
     extents: tuple[tuple[Extent, str], ...] = ()
     """What was read from files of weights, and its SHA-256."""
     located: Mapping[str, tuple[int, int]] | None = None
-    """Parameters, each as the number of one of `_regions` and an offset in that."""
+    """Each parameter's place, as an index into `_regions` and an offset in that region."""
     stored: Mapping[str, Any] | None = None
     """The other parameters."""
     named: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ def find(cache: Cache, key: str, model: Model | None) -> Program | None:
 def keep(
     cache: Cache, key: str, program: Program, tuning: lookups.Answers, model: Model | None
 ) -> None:
-    """Without a `model`, the parameters are left to whoever finds the Program."""
+    """Cache a Program. Without a `model`, its reader must supply the parameters."""
     manifest, contents = program.manifest, program.contents()
     toolchain = toolchain_version(architecture(manifest.arch))
     entry = _Entry(manifest, contents.literals, toolchain, tuning)
@@ -104,7 +104,7 @@ def _in_order(options: Options) -> Options:
 
 
 def _is_current(entry: _Entry) -> bool:
-    """A machine that cannot compile takes the work of any toolchain."""
+    """Whether the entry is still valid. A machine with no compiler accepts any toolchain."""
     toolchain = toolchain_version(architecture(entry.manifest.arch))
     return toolchain in (None, entry.toolchain) and lookups.still_holds(entry.tuning)
 

@@ -117,7 +117,7 @@ def _tanh_gelu(hardware: Hardware, x: Value) -> Value:
 
 
 def _product(x: Value, number: float) -> tuple[Value, Value]:
-    """`x * number` rounded, and what that lacks."""
+    """Return the rounded `x * number` and its rounding error."""
     high, low = split(number)
     rounded = x * high
     return rounded, fma(x, low, fma(x, high, -rounded))
@@ -129,7 +129,7 @@ def _gated(x: Value, a: Value, lifted_tail: Value) -> Value:
 
 
 def _lifted_logistic(hardware: Hardware, lifted: Value) -> Value:
-    """`LIFT * e / (1 + e)` from `LIFT * e`, for `e <= 1`."""
+    """Compute `LIFT * e / (1 + e)` from `LIFT * e`, for `e <= 1`."""
     e = lifted * (1 / LIFT)
     inverse = hardware.reciprocal(1 + e)
     rough = lifted * inverse
@@ -138,7 +138,7 @@ def _lifted_logistic(hardware: Hardware, lifted: Value) -> Value:
 
 
 def _logistic_narrow(hardware: Hardware, x: Value, rate: Operand) -> Value:
-    """`1 / (1 + 2^(x * rate))`."""
+    """Compute `1 / (1 + 2^(x * rate))`."""
     if hardware.result == DType.F16:
         return hardware.reciprocal(1 + hardware.exp2(x * rate))
     # Scaled by 2^24, so that the reciprocal is still normal where the result is not.

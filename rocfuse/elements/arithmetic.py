@@ -81,7 +81,7 @@ def sign(_: Hardware, x: Value) -> Value:
 
 
 def power(_: Hardware, x: Value, exponent: Value) -> Value:
-    """Integers wrap, and a negative power of one is `1 / x^n`, truncated."""
+    """Raise to a power. For integers, overflow wraps and `x^-n` is `1 / x^n`, truncated."""
     if x.dtype.is_float:
         return x.apply("math.powf", exponent)
     result, square = x.like(1), x

@@ -46,7 +46,7 @@ def _f64_to_odd_f32(x: Value) -> Value:
 
 
 def _integer_to_odd(x: Value) -> Value:
-    """Keeps 11 to 24 bits of a large `x`: exact in f32, and at least two more than bf16 has."""
+    """Round a large `x` to odd at 11 to 24 bits, which f32 holds and bf16 can round again."""
     dropped = x.like(0)
     for kept_whole in range(24, x.dtype.bits, 14):
         large = (abs(x) >> kept_whole).differs(0)

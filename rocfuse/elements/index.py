@@ -275,7 +275,7 @@ class Index(_Structural):
         return done[self]
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole * divisor + rest`, where `rest` is not negative and starts as low as it can."""
+        """Split as `whole * divisor + rest`, with the least `rest` that is never negative."""
         whole = {atom: n // divisor for atom, n in self.factors.items() if n % divisor == 0}
         left = {atom: n for atom, n in self.factors.items() if possibly(n % divisor != 0)}
         rest = Index(left, self.constant)
@@ -355,7 +355,7 @@ def _take_neighbours(factors: dict[Atom, int]) -> list[Index]:
 
 
 Mask = tuple[Index, ...]
-"""Holds where every one of its expressions is at least zero."""
+"""A mask holds where all its expressions are at least zero."""
 
 
 def mask_of(*conditions: Index) -> Mask:

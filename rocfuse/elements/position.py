@@ -33,7 +33,7 @@ def _is_less(a: int, b: int) -> bool:
 
 @dataclass(frozen=True)
 class Position:
-    """Keeping both forms spares a round trip through division that may not simplify away."""
+    """A place as both axes and an offset, since converting needs divisions that may remain."""
 
     shape: Shape
     axes: tuple[Index, ...]
@@ -49,7 +49,7 @@ class Position:
         return Position(shape, unflatten(offset, shape), offset)
 
     def is_same(self, other: Position) -> bool:
-        """True only if the form of the axes or of the offset shows that they are equal."""
+        """Whether the axes or the offsets are the same expressions. False proves nothing."""
         return self.axes == other.axes or self.offset == other.offset
 
     def broadcast_from(self, shape: Shape) -> Position:

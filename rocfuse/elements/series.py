@@ -36,7 +36,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def split(number: float) -> tuple[float, float]:
-    """The nearest f32, and what it lacks."""
+    """Return the nearest f32 and the remainder."""
     high = float(np.float32(number))
     return high, number - high
 

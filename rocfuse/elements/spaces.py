@@ -12,7 +12,7 @@ from rocfuse.types.extents.values import substitute
 
 
 def _typical(extent: int) -> int:
-    """Configs are chosen for this. A symbolic extent is not always 0, whatever is typical."""
+    """The size that configs are chosen for. It is at least 1 unless the extent is always 0."""
     return 0 if extent == 0 else max(typical(extent), 1)
 
 

@@ -16,7 +16,7 @@ from rocfuse.targets.cost import Work
 from rocfuse.targets.products import Gpu, typical_gpu
 
 _LAUNCHES_PER_BARRIER = 0.5
-"""What a step of a fused recurrence is assumed to wait."""
+"""The assumed cost of a barrier in a fused recurrence, in launches."""
 
 
 def explanation(

@@ -29,7 +29,7 @@ _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*+[\]}])')
 
 @dataclass(frozen=True)
 class Description:
-    """What follows the id. It finds the op again when another release has given it another id."""
+    """The rest of an op's line, after the id. It identifies the op if a release changes the id."""
 
     name: str
     type: str
@@ -61,7 +61,7 @@ def write(path: str | os.PathLike[str], graph: SourceGraph) -> None:
 
 
 def _text(graph: SourceGraph) -> str:
-    """One op a line, with names in any script left readable."""
+    """Write one op on each line, without escaping names that are not ASCII."""
     ops = {op.id: op for op in graph.ops}
     header = {"format": FORMAT, "version": VERSION, "fingerprint": graph.fingerprint}
     header |= {key: digest for key in _ORIGINS if (digest := getattr(graph, key))}

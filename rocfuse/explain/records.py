@@ -81,7 +81,7 @@ class RecurrencePath:
     reason: str | None
     """Why it is not fused."""
     barriers: int
-    """How often in a row the workgroups of one launch wait for all of a state."""
+    """How many times the workgroups of one launch wait to collect a whole state."""
 
 
 @dataclass(frozen=True)

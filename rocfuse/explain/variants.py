@@ -29,7 +29,7 @@ def variant_rows(template: Template) -> Iterator[tuple[str, str]]:
 
 
 def launch_rows(manifest: Manifest) -> Iterator[tuple[Kernel, int, int, int]]:
-    """Each kernel, how many of its launches are alike, and the workgroups and bytes of one."""
+    """Yield (kernel, count, workgroups, bytes) for each set of equal launches."""
     alike = Counter(
         (x.kernel, math.prod(x.grid), x.bytes_read + x.bytes_written) for x in manifest.launches
     )

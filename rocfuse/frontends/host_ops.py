@@ -90,7 +90,7 @@ def convert(function: ir.Operation, rows: Mapping[str, Pointwise]) -> list[Error
 
 
 def result_type(op: ir.Operation, row: Pointwise) -> TensorType:
-    """An extent is that of the inputs. Where theirs is 1, the result or its destination decides."""
+    """Broadcast the inputs' shapes. Where that gives 1, the result or destination decides."""
     inputs, declared = _inputs(op, row), mlir.type_of(op.result)
     shape = broadcast([(1,) * declared.rank, *(mlir.type_of(x).shape for x in inputs)])
     stated = [1 if n == DYNAMIC else n for n in declared.shape]

@@ -47,7 +47,7 @@ class Model:
         return hashlib.sha256(self.contents).hexdigest()
 
     def note_files(self, names: Iterable[str]) -> None:
-        """Says that it names these files of weights, so that no output replaces one."""
+        """Record the model's weight files, so that no output replaces one."""
         if self.folder is not None:
             for name in names:
                 self.named.add(name)

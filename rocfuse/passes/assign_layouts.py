@@ -97,7 +97,7 @@ class AssignLayouts(Pass):
 
 
 def _readers(value: ir.Value, calls: dict[str, _Call]) -> list[tuple[_Call, int]] | None:
-    """The calls that take `value`, and as which argument. None if anything else sees it."""
+    """List the calls that take `value`, with argument numbers. None means it has other uses."""
     readers = []
     for use in value.uses:
         user, number = use.owner.operation, use.operand_number - 1

@@ -18,7 +18,7 @@ class ConvertTosa(Pass):
 
     functions: tuple[str, ...] = ()
     simplify: bool = True
-    """Then run `--simplify` on the functions that had TOSA, to find its norms and layouts again."""
+    """Also run `--simplify` on the converted functions, to recover their norms and layouts."""
     strict: bool = False
     """Fail, rather than warn, if any op is left."""
 

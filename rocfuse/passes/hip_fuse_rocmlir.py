@@ -31,7 +31,7 @@ class HipFuseRocmlir(Pass):
         return leftovers.without_kernels(module, self.functions) or self._left_to_hip_ep(module)
 
     def _left_to_hip_ep(self, module: ir.Operation) -> Leftovers:
-        """The ops that hip-ep's own pass might have fused. It leaves the others too."""
+        """Report the unfused ops that hip-ep's own pass might have fused."""
         fusible = {x for x in table.names_with(Trait.CHAINED) if not table.TABLE[x].is_reshape}
         return [
             leftovers.at(op, complaint)

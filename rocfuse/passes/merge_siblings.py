@@ -19,7 +19,7 @@ from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_mergi
 from rocfuse.support.traversal import bottom_up
 
 _NEUTRAL = {"hip.add": -0.0, "hip.mul": 1.0, "hip.div": 1.0}
-"""What a sibling that lacks a step of the shared epilogue gets instead. -0 keeps a zero's sign."""
+"""The operand for a sibling that lacks a step of the epilogue. -0 keeps a zero's sign."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class NameExtents(Pass):
 
 
 def name_in(function: ir.Operation, module: ir.Operation, rows: Rows) -> None:
-    """Raises Error if the function has to stay as it is."""
+    """Name the function's `?` extents, or raise Error if it has to stay as it is."""
     if has_unnamed_extents(function):
         _require_free_signature(function, module)
         name_open_extents(function, rows, {}, {})

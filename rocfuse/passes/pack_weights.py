@@ -47,7 +47,7 @@ def _sum_along_channels(conv: OpNode) -> None:
 
 
 def _copy_filters(graph: RewriteGraph, conv: OpNode) -> None:
-    """Weights that are an input are packed in every run: `--assign-layouts` turns their copy."""
+    """Copy filters that are a graph input, so that `--assign-layouts` can transpose the copy."""
     filters = conv.operation.operands[2]
     with graph.before(conv):
         same = tuple(range(filters.type.rank))

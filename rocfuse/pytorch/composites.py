@@ -42,7 +42,7 @@ def checked(indices: Tensor, extent: int) -> Tensor:
 
 
 def checked_one_hot() -> AbstractContextManager[None]:
-    """As PyTorch traces it, a class out of range gives zeros, where its own op raises an error."""
+    """Make a class out of range an error, as in eager PyTorch. Its tracing would give zeros."""
     return traced_as(_ONE_HOT, _one_hot)
 
 

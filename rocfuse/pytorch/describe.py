@@ -161,7 +161,7 @@ def describe_piece(
     inputs: Mapping[fx.Node, tuple[int, ...] | None],
     outputs: Sequence[fx.Node],
 ) -> Graph:
-    """`inputs` gives each one's strides, or None for a weight. Copies leave no trace."""
+    """Describe a piece, without its copies. `inputs` maps to strides, or None for a weight."""
     values: dict[fx.Node, Value] = {}
     numbered: list[fx.Node] = []
 

@@ -95,7 +95,7 @@ def _specialised(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphMo
 
 
 def _can_freeze(value: Any) -> bool:
-    """A tensor made in inference mode does not count its changes."""
+    """Tensors made in inference mode cannot be frozen, as they have no version counter."""
     if not isinstance(value, torch.Tensor) or value.is_inference():
         return False
     return value.is_floating_point() and value.numel() > 1

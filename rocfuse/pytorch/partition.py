@@ -67,7 +67,7 @@ def _inputs_unless(condition: bool, node: fx.Node) -> list[fx.Node]:
 
 
 def _piece(outputs: list[fx.Node], inside: Collection[fx.Node]) -> Piece:
-    """Its order comes from the data flow, since versions of PyTorch order parameters variously."""
+    """Order the nodes by data flow, since PyTorch versions order parameters differently."""
     nodes = list(bottom_up(outputs, lambda node: _inputs_unless(node not in inside, node)))
     return Piece([n for n in nodes if n not in inside], [n for n in nodes if n in inside], outputs)
 

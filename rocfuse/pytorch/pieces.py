@@ -156,7 +156,7 @@ class Runner:
 
 
 def _described(name: str, assumed: int) -> str:
-    """What the Program has in the place of a symbol: itself, a multiple of a part, or others."""
+    """Describe what was assumed of a symbol: a range, a multiple, or its tie to others."""
     span = "from {} to {}".format(*bounds(assumed))
     match [symbol.name for symbol in symbols_in(assumed)]:
         case [only] if only == name:

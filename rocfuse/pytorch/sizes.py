@@ -24,7 +24,7 @@ Reader = Callable[[Sequence[Any]], int]
 _NUMBERS = torch.SymInt | torch.SymFloat | torch.SymBool
 _IS_SIZE = "rocfuse_is_size"
 _ROUNDINGS = {"FloorToInt": "FloorDiv", "CeilToInt": "CeilDiv", "TruncToInt": "TruncDiv"}
-"""What each makes of a quotient of integers."""
+"""Maps each rounding to the integer division that it equals on a quotient."""
 _REAL_FUNCTIONS = {
     "Add": "add", "Mul": "mul", "IntTrueDiv": "div", "FloatTrueDiv": "div", "Pow": "pow",
     "FloatPow": "pow", "OpaqueUnaryFn_sqrt": "sqrt",
@@ -50,7 +50,7 @@ class Traced:
         return math.prod(self.shape)
 
     def storage_offset(self) -> Any:
-        """Good only for telling whether two are the same, or one is surely 0."""
+        """Use this only to test whether two offsets are equal, or one is surely 0."""
         return _expression(self.fake.storage_offset())
 
     def __getattr__(self, name: str) -> Any:
@@ -149,7 +149,7 @@ class Sizes:
         return float(self._constant(expression, f"a float is computed from it by {kind}"))
 
     def _constant(self, expression: Any, why: str) -> Any:
-        """Its value, for which all of its symbols have to be fixed."""
+        """Evaluate the expression, or raise TooGeneral if one of its symbols is not fixed."""
         if varying := sorted(expression.free_symbols - self._fixed.keys(), key=str):
             raise TooGeneral(why, [self._symbol(symbol).name for symbol in varying])
         return expression.subs(self._fixed)

@@ -104,7 +104,7 @@ def _tensors(node: fx.Node) -> list[Any]:
 
 
 def _strays(node: fx.Node, device: torch.device, constant: set[fx.Node]) -> list[torch.device]:
-    """A constant may start anywhere. A 0-d tensor on the CPU may join others, as in PyTorch."""
+    """List the node's other devices. Constants and 0-d CPU tensors may come from anywhere."""
     read = (example(x) for x in node.all_input_nodes if x not in constant)
     tensors = (*(x for x in read if x.dim() or not x.is_cpu), *results_of(node))
     return [x.device for x in tensors if x is not None and x.device != device]
@@ -119,7 +119,7 @@ def _require_plain_results(node: fx.Node) -> None:
 
 
 def _verdicts(nodes: Mapping[str, Node]) -> dict[str, str | None]:
-    """Only the rules know, and they need MLIR. So their answers are cached, like the Programs."""
+    """Find why each node is refused, if it is. Answers are cached, since asking needs MLIR."""
     if not nodes:
         return {}
     name = key_of("aten refusals", sorted(nodes))

@@ -17,7 +17,7 @@ class _Packed:
     executor: Executor
     stamp: list[tuple[int, int]]
     memory: list[Tensor]
-    """While these live, no other data can come to lie at a stamped address."""
+    """Holding these keeps other tensors from reusing a recorded address."""
     watchers: list[weakref.ref[Tensor]]
 
 

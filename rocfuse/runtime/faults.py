@@ -10,7 +10,7 @@ from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array
 
 ZERO = -(2**63) + 1
-"""What is stored for a value of 0."""
+"""The stored form of a bad value of 0, since a zero word means no fault."""
 
 
 class DataError(Error):

@@ -158,7 +158,7 @@ class Database:
             self._insert("OR REPLACE INTO entries", entry)
 
     def _elect(self, key: Key, device: str, default: str, recorded: float) -> None:
-        """Times compare only within one GPU model, but a config that failed on any is out."""
+        """Pick the best config on `device`, leaving out any that failed on any GPU model."""
         trials = self._trials(key)
         failed = {trial.config for trial in trials if trial.status != "passed"}
         rivals = {t.config: t for t in trials if t.device == device and t.config not in failed}

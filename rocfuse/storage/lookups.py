@@ -12,14 +12,14 @@ from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import architecture
 
 Answers = dict[str, dict[str, list[str]]]
-"""JSON data: by architecture and question, what the database said."""
+"""The database's answers by architecture and question, as JSON data."""
 
 _OLDER_KERNELS = "*"
-"""Every other question is a list of digests."""
+"""The question that asks for older kernels. Every other question is a list of digests."""
 
 
 class _Card:
-    """What the database has for the card in use of one architecture."""
+    """The database's entries for one architecture, from the GPU model that compiles use."""
 
     def __init__(self, arch: str) -> None:
         wave_size = architecture(arch).wave_size

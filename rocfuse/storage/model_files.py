@@ -16,7 +16,7 @@ BYTECODE_MAGIC = b"ML\xefR"
 
 _PIECE_BYTES = 1 << 20
 _NO_MODELS_FOLDER = Path("/dev")
-"""A model that is read as /dev/stdin must not get at /dev/shm."""
+"""This never counts as a model's folder, so a model at /dev/stdin cannot read /dev/shm."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Key:
     compute_units: int
     wave_size: int
     generator: str
-    """Which code generator built what was tried. Times compare only within one."""
+    """The code generator that built the candidate. Times are compared only within one."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Entry:
     seconds: float
     default: str
     default_seconds: float
-    """0 if the default did not pass."""
+    """The default config's time, or 0 if it did not pass."""
     recorded: float
     """Seconds since the epoch."""
 

@@ -29,7 +29,7 @@ class Scope:
     """The Program's symbols. The kernel's own have narrower ranges and other typical values."""
     is_narrow: bool
     places: tuple[Place, ...]
-    """Several, if equal kernels are to become one."""
+    """There are several if equal kernels will be merged."""
 
     def __str__(self) -> str:
         return json.dumps(self, default=schema.encode)

@@ -136,7 +136,7 @@ def _require_like(
 
 
 def _stamp(connection: sqlite3.Connection, is_blank: bool) -> None:
-    """It always writes, so that a full disk is found before any work is done."""
+    """Set up the schema. This always writes, so that a full disk is found before any work."""
     for table in _TABLES if is_blank else ():
         connection.execute(table)
     connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")

@@ -34,7 +34,7 @@ def memory_errors() -> Iterator[None]:
 def reading(
     path: Path | str, damage: tuple[type[Exception], ...] = (), complaint: str = ""
 ) -> Iterator[None]:
-    """What goes wrong in the block becomes an Error at `path`. `complaint` is for `damage`."""
+    """Turn the block's failures into an Error at `path`. Those in `damage` get `complaint`."""
     try:
         yield
         return

@@ -73,7 +73,7 @@ def claim(path: str | os.PathLike[str], kind: Kind) -> None:
 
 
 def _is_same_file(one: str, other: str) -> bool:
-    """Real paths can differ too: through a bind mount, or where case does not count."""
+    """Compare the files, since real paths can differ through bind mounts or in letter case."""
     try:
         return Path(one).samefile(other)
     except OSError:

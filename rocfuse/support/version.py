@@ -24,7 +24,7 @@ _GENERATOR = (
 
 @functools.cache
 def source_digest() -> str:
-    """The same wherever the package lies, and under any Python."""
+    """Digest rocfuse's source, independently of its location and of the Python version."""
     return _digest(_modules())
 
 

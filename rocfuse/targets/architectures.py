@@ -42,7 +42,7 @@ class Architecture:
     waves_per_simd: int
     lds_banks: int = 32
     reserved_lds_bytes: int = 0
-    """What the driver takes of the pool for each workgroup."""
+    """The LDS that the driver reserves for each workgroup."""
     copy_bytes: int = 0
     """What one lane moves in a load straight to LDS, or 0 if there is no such load."""
     transposes: Literal["lds", "global", None] = None
@@ -54,7 +54,7 @@ class Architecture:
     has_dot2: bool = False
     """Whether one instruction adds two f16 products to an f32, and keeps subnormals."""
     rounds_to_bf16: bool = False
-    """Whether that takes one instruction."""
+    """Whether one instruction rounds f32 to bf16."""
     flushes_narrow_floats: bool = False
     """Whether its f16 and bf16 matrix instructions take subnormal operands and sums for zero."""
 

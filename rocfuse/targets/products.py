@@ -16,7 +16,7 @@ class Gpu:
     matrix_tflops: float
     """The dense f16 rate. On RDNA2 it is the rate of `dot2`, which is twice that of FMAs."""
     vector_tflops: float
-    """f32 FMA, without dual issue."""
+    """The rate of f32 FMAs, without dual issue."""
     cache_mib: float
     """The size of the last-level cache."""
     launch_us: float

@@ -20,7 +20,7 @@ from rocfuse.tuning.exam import TestCase
 from rocfuse.types.datatypes import Array, DType, TensorType
 
 _POISONS = (0xFF, 0x5A)
-"""The first makes NaNs. A byte that comes out the same over both has been written."""
+"""The first poison makes NaNs. A byte that is the same after both runs was written."""
 _MARGIN = 1024
 _SAMPLES = 11
 

@@ -18,7 +18,7 @@ from rocfuse.tuning.examiner import SIMULATOR, Examiner
 from rocfuse.tuning.pacing import Pace
 
 _AHEAD = 4
-"""Kernels whose candidates and references are being made while one is on the GPU."""
+"""How many kernels get their candidates and references made while one is on the GPU."""
 
 _Cases = Future[list[TestCase]] | None
 _Begun = tuple[Search, _Cases]
@@ -33,14 +33,14 @@ class Session:
     database: Database
     examiner: Examiner
     card: Key
-    """The key of every kernel, but for its digest."""
+    """The key that all kernels share, apart from their digests."""
     _refused: set[tuple[Key, str]] = field(default_factory=set, init=False)
 
     def key(self, subject: Subject) -> Key:
         return replace(self.card, kernel=subject.kernel.digest)
 
     def known(self, subject: Subject) -> set[str]:
-        """The configs that need no new trial. The simulator is not asked what a GPU has told."""
+        """The configs that need no new trial. A modelled search skips all that were tried."""
         trials = self.database.trials(self.key(subject))
         if self._is_modelled:
             return {t.config for t in trials}

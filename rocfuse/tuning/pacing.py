@@ -20,7 +20,7 @@ class Pace(ExitStack):
     def __init__(self, budget: float | None, progress: Progress) -> None:
         super().__init__()
         self.kernels = 0
-        """How many share the budget."""
+        """The number of kernels that share the budget."""
         self._progress = progress
         self._deadline = time.monotonic() + (math.inf if budget is None else budget)
 

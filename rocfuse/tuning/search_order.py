@@ -15,7 +15,7 @@ from rocfuse.types.extents.values import Values, substitute
 _SLOWEST = 1.6
 """A config that is modelled to be this much slower than the best is not worth building."""
 _VARIED = 48
-"""This many come first, chosen for being unlike each other as well as for their modelled time."""
+"""This many candidates come first, chosen for variety as well as for modelled time."""
 _CONTENDERS = 2000
 _LIKENESS_PENALTY = 0.12
 _MODEST_WORKSPACE = 64 * 2**20
@@ -64,7 +64,7 @@ def _workspace(schedule: Schedule) -> int:
 
 
 def _room(graph: KernelGraph, default: Schedule, extremes: Sequence[Values]) -> list[int]:
-    """Partial sums grow with the shapes. They could fill the GPU, or outgrow 32 bits early."""
+    """Limit the workspace at each extreme, so partial sums neither fill the GPU nor overflow."""
     tensors = sum(tensor.bytes for tensor in (*graph.argument_types, *graph.result_types))
     allowed = _MODEST_WORKSPACE, tensors, 2 * _workspace(default)
     return [max(substitute(size, values) for size in allowed) for values in extremes]
@@ -93,6 +93,6 @@ def _varied_first(modelled: Mapping[Config, float], default: Config) -> Iterator
 
 
 def _likeness(a: Config, b: Config) -> float:
-    """It halves with each key that differs. The first two, which shape the work, count double."""
+    """Likeness halves with each key that differs, and once more if one of the first two does."""
     differs = [x != y for x, y in zip(vars(a).values(), vars(b).values())]
     return 0.5 ** (sum(differs) + any(differs[:2]))

@@ -12,7 +12,7 @@ _MIB = 2**20
 _CHECKED_BYTES, _TIMED_BYTES, _MOST_BYTES = 4 * _MIB, 64 * _MIB, 1024 * _MIB
 """Limits on the tensors that grow with the symbols. The reference needs many times as much."""
 _RAGGED = ((2, 43), (3, 139))
-"""For a short and a long extent: within a tile or two, and then over several."""
+"""Pairs of a short and a long extent. The first spans a tile or two, and the second several."""
 _LONG = 16
 _VECTOR = 8
 """Guards ask for multiples of this, or of a factor of it."""
@@ -54,7 +54,7 @@ class Shapes:
         return None
 
     def checked(self, timed: Values) -> list[Values]:
-        """The least, and small ragged ones. An earlier variant may take these, or decline them."""
+        """Pick the least shape and small ragged ones. An earlier variant may take them."""
         least = self._least()
         most = max(_CHECKED_BYTES, 4 * substitute(self._bytes, least))
         long = [name for name, n in timed.items() if n >= min(_LONG, max(timed.values()))]
@@ -99,7 +99,7 @@ class Shapes:
         return self._is_empty(values) + min(_broken(own, values) for own, _ in self._places)
 
     def _pick_misses(self, values: Values) -> int:
-        """The same, and how many earlier variants apply."""
+        """Count the obstacles to this variant being picked, including earlier ones that apply."""
         return self._is_empty(values) + min(
             _broken(own, values) + sum(not _broken(guard, values) for guard in earlier)
             for own, earlier in self._places

@@ -99,7 +99,7 @@ def _prepare(
             return builder.start(subject, _winner_in(manifest, subject))
 
         def searches() -> Iterator[Search]:
-            """All start at once, to keep a farm busy, but only once the file has been opened."""
+            """Start all searches at once to keep a cluster busy, but only once the file is open."""
             yield from [pace.started(subject, search) for subject in subjects]
 
         built = ((search.subject, pace.candidates(search)) for search in searches())
@@ -170,7 +170,7 @@ def _examiner(arch: str, device: str | None) -> Examiner:
 
 
 def _session(database: Database, examiner: Examiner, arch: str, generator: str) -> Session:
-    """With no GPU to ask, the card is the one that compiles already look up."""
+    """Open a session. With no GPU present, it is for the card that compiles already look up."""
     wave_size = architecture(arch).wave_size
     known = examiner.compute_units or database.card_in_use(arch, wave_size)
     units = known or typical_gpu(arch).compute_units
@@ -190,7 +190,7 @@ def _run(session: Session, searches: Callable[[], Iterable[Search]], pace: Pace)
 
 
 def _into(path: PathLike | None, search: Callable[[Database], Report]) -> Report:
-    """If the usual database cannot be written, even midway, the search resumes in a copy."""
+    """Search into the database, or into a copy if the default one is or becomes unwritable."""
     try:
         with Database(path, writable=True) as database:
             return search(database)
@@ -211,7 +211,7 @@ def _into(path: PathLike | None, search: Callable[[Database], Report]) -> Report
 
 @contextmanager
 def _builders(executor: Executor | None) -> Iterator[Executor]:
-    """Threads do for this machine, since each hands its work to a code generation process."""
+    """Use the executor, or else threads, which hand their work to code generation processes."""
     if executor is not None:
         yield executor
         return

@@ -22,7 +22,7 @@ _ONNX_BOOL = 9
 def _exact(
     function: Callable[..., Array], on_bits: Callable[..., Array] | None = None
 ) -> ReferenceRule:
-    """`on_bits` is what the op comes to in arithmetic modulo 2."""
+    """For booleans the rule uses `on_bits`, which is the op in arithmetic modulo 2."""
 
     def compute(_: ReferenceNode, *inputs: Array) -> Array:
         return (on_bits if on_bits and inputs[0].dtype == np.bool_ else function)(*inputs)

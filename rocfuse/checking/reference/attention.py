@@ -13,11 +13,11 @@ from rocfuse.types.datatypes import Array
 _EPSILON = 2.0**-23
 _LEAST_OF_EXP2 = 2.0**-126
 _SCORE_ROUNDINGS = 4
-"""These come from adding the mask, subtracting the maximum and changing to base 2."""
+"""Scores are rounded when the mask is added, the maximum subtracted and the base changed."""
 _LEAST_ABSORBING = 2.0**30
 """A mask this large swallows an ordinary score whole, so that the keys under it tie."""
 _EXTENSIONS = {"zero_nan_rows": False, "fill": -np.inf, "adds_fill": False, "floor": -np.inf}
-"""The ops in a stored bundle may be without these."""
+"""Defaults for the attributes that an op in a stored bundle may lack."""
 
 
 def _attention(
@@ -97,7 +97,7 @@ def _biased(scores: Ball, mask: Ball) -> Ball:
 
 
 def _weights(node: ReferenceNode, scores: Ball) -> Ball:
-    """Unnormalised: the largest of a row is 1, and a row with no visible key has only zeros."""
+    """Return unnormalised weights. A row's largest is 1, or 0 if it has no visible key."""
     # Any shift gives the same quotient, so the error of this one does not matter.
     peak = scores.value.max(1, keepdims=True)
     shifted = scores.value - np.where(peak == -np.inf, 0, peak)

@@ -17,7 +17,7 @@ from rocfuse.types.datatypes import Array
 
 _PUSHED_COPIES = 4
 _MARGIN = 4
-"""How much further than the furthest unit of any copy a kernel's state may stray."""
+"""A kernel's state may stray this many times as far as the furthest unit of any copy."""
 
 _FUNCTIONS: dict[str, Callable[..., Ball]] = {
     "sigmoid": lambda x: x.through(lambda v: np.exp(-np.logaddexp(0, -v))),
@@ -97,7 +97,7 @@ def _rnn(layer: _Layer, x: Ball, h: Ball) -> list[Ball]:
 def _walk(
     step: Callable[..., list[Ball]], x: Ball, states: list[Ball], lengths: Array, backward: bool
 ) -> list[Ball]:
-    """The hidden state at every time, and the final states. Copy 0 is never pushed."""
+    """Return the hidden state at every time, and the final states. Copy 0 is not perturbed."""
     random, precision = np.random.default_rng(0), x.precision
     shape = (1 + _PUSHED_COPIES, *states[0].shape)
     carried = [state.moved(lambda array: np.broadcast_to(array, shape)) for state in states]

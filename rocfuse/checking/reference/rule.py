@@ -32,12 +32,12 @@ class ReferenceNode:
         return self.results[0]
 
     def near(self, value: Array, ulps: Array | float, plus: Array | float = 0.0) -> Ball:
-        """`value`, give or take some ulps of the working precision and an absolute error."""
+        """Allow `value` an error of `ulps` in the working precision, plus an absolute one."""
         error = ulps * ulp(value, self.precision) + plus
         return Ball(value, np.where(np.isfinite(value), error, 0.0), self.precision)
 
     def function(self, value: Array, ulps: Array | float = 0, plus: Array | float = 0.0) -> Ball:
-        """`value` to the accuracy promised of a function, and `ulps` and `plus` beyond that."""
+        """Allow `value` the documented error of a function, plus `ulps` and `plus`."""
         if self.result.dtype.is_narrow_float:
             # Rounding to the result adds the other half of the one ulp that is allowed.
             return self.near(value, ulps, plus + ulp(value, self.result.dtype) / 2)
@@ -46,7 +46,7 @@ class ReferenceNode:
     def product(
         self, a: Ball, b: Ball, bilinear: Callable[[Array, Array], Array], depth: int
     ) -> Ball:
-        """`a.contracted(b, ...)` by a matrix unit, which under `fast` may flush in 16 bits."""
+        """Contract as a matrix unit does. Under `fast` it may flush 16-bit subnormals."""
         if not (self.fast and self.result.dtype.is_narrow_float):
             return a.contracted(b, bilinear, depth)
         limits = ml_dtypes.finfo(self.result.dtype.numpy)  # type: ignore[no-untyped-call]
@@ -77,7 +77,7 @@ class ReferenceRule:
 
 
 def unspecified(value: Array, where: Array) -> Array | Expectation:
-    """`value`, except that anything is right in the masked places."""
+    """Expect `value`, but allow anything in the masked places."""
     if not where.any():
         return value
     least, greatest = (np.array(end, value.dtype) for end in extremes(value.dtype))

@@ -75,7 +75,7 @@ class BundleIndex:
 
 
 def write(path: Path, arch: str, trials: Iterable[tuple[str, Trial | str]]) -> BundleIndex:
-    """In place of a Trial, a case may have the reason why there is none."""
+    """Write the bundle. A case that did not compile has its reason instead of a Trial."""
     with FORMAT.writing(path) as archive:
         writer = _Writer(archive)
         entries = tuple(writer.entry(name, trial) for name, trial in trials)

@@ -29,13 +29,13 @@ class Region(NamedTuple):
     start: int
     bytes: int
     base_alignment: int
-    """All that is known of the address from which `start` counts."""
+    """The known alignment of the address from which `start` counts."""
 
 
 def checked_index(
     verb: str, region: Region, access: Access, index: Array, mask: Array | None
 ) -> Array:
-    """`index` into the region, with 0 for inactive threads."""
+    """Check `index` against the region, and return it with 0 for inactive threads."""
     if mask is not None:
         index = index * mask
     itemsize, base = access.dtype.itemsize, region.start

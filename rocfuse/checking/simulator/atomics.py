@@ -47,7 +47,7 @@ class CounterBuffer:
 
     @cached_property
     def words(self) -> Array:
-        """Pairs of flags, which carry values and no order."""
+        """View pairs of flags as words, which carry values but order no other access."""
         return self.values[: self.values.size // 2 * 2].view(_WORD)
 
     @cached_property

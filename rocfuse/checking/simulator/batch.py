@@ -27,7 +27,7 @@ class Skew(NamedTuple):
     ahead: Array
     """Flags the threads that have passed one barrier more than others of their workgroup."""
     origin: str
-    """The barrier at which it began."""
+    """The barrier at which the skew began."""
 
 
 @dataclass

@@ -31,7 +31,7 @@ from rocfuse.types.datatypes import Array
 DWORD = 4
 _LOAD_BYTES = (1, 2, 4, 8, 12, 16)
 _MOST_BYTES = 2**31
-"""The largest size. A lane's offset with this bit set is out of every range."""
+"""The largest buffer size. An offset with this bit set is always out of range."""
 
 # Fields of a descriptor's last word.
 _DESTINATION_SELECTS = 0xFFF

@@ -9,7 +9,7 @@ from rocfuse.checking.simulator.semantics import Function
 
 Registers = list[Any]
 Closure = Callable[[Registers], int | None]
-"""Returns where to go next, if not to the following closure."""
+"""A closure returns the position to jump to, or None to go on to the next."""
 
 BATCH = 0
 """The number of the value, and of the register, that is the running Batch."""
@@ -25,7 +25,7 @@ class CodeStep:
     origin: str = ""
     """The op, for a fault's message."""
     otherwise: "CodeStep | None" = None
-    """Makes the step a test: where to jump to if the function returns false."""
+    """If this is set, the step is a test, and jumps here when the function returns false."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def count_global(
     is_write: bool,
     items: Array | None = None,
 ) -> None:
-    """`items` is for a copy that stops short: how many elements each thread really reads."""
+    """Count an access. For a short copy, `items` is how many elements each thread reads."""
     # AMD's global instructions work at any alignment; NVIDIA's are split until they are aligned.
     width = math.gcd(access.bytes, _WIDEST_INSTRUCTION)
     if batch.chip.is_nvidia:

@@ -24,7 +24,7 @@ from rocfuse.types.datatypes import Array
 
 
 def _ordering_zeros(pick: Function, merge_signs: Function) -> Function:
-    """`pick`, with -0 below +0. Equal operands differ in the sign of zero at most."""
+    """Make `pick` order -0 below +0. Equal operands can differ only in the sign of zero."""
 
     def extremum(a: Array, b: Array) -> Array:
         result: Array = pick(a, b)

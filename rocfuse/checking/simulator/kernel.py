@@ -25,7 +25,7 @@ from rocfuse.types.datatypes import Array
 
 _MOST_BLOCK_THREADS = 1024
 _BATCH_THREADS = 8192
-"""Enough to hide the interpreter's overhead, and few enough for values to stay in the cache."""
+"""This is enough to hide the interpreter's overhead, while values still fit in the cache."""
 
 
 class SimulatedKernel:

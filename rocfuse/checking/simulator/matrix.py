@@ -128,7 +128,7 @@ class _Operand(NamedTuple):
     matrices: Array
     """The result is f32, with the axes (workgroup, wave, k, i or j)."""
     unequal_copies: Array | None
-    """Flags by (workgroup, wave, lane of a half-wave), if any lane's copy differs."""
+    """If any lane's copy differs, this flags them by (workgroup, wave, lane of a half-wave)."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ with np.errstate(invalid="ignore"):
 
 
 def widen(value: Array) -> Array:
-    """f16 and bf16 as f32; wider floats as they are."""
+    """Convert f16 and bf16 to f32, and leave wider floats as they are."""
     if value.dtype == np.float16:
         # A table is faster than NumPy's conversion, which branches on zeros.
         return _F16_VALUES.take(unsigned(value), mode="wrap")
@@ -107,7 +107,7 @@ def _rational_fma(a: float, b: float, c: float) -> float:
 
 
 def _split(value: Array) -> tuple[Array, Array]:
-    """Two halves of 26 bits, whose products are exact."""
+    """Split into two halves of 26 bits, whose products are exact."""
     scaled = value * (2.0**27 + 1)
     high = scaled - (scaled - value)
     return high, value - high

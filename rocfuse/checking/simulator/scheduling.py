@@ -42,7 +42,7 @@ def run_together(kernel: str, code: Code, batches: Sequence[Batch], arguments: l
 
 
 def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterator[SimulationFault]:
-    """Pauses at each stall, with the fault that it would be if it lasted."""
+    """Run a batch. At each stall, yield the fault to raise if the stall never ends."""
     registers = [batch, *arguments, *code.registers[1 + len(arguments) :]]
     closures, position, end = code.closures, 0, len(code.closures)
     while position < end:

@@ -23,7 +23,7 @@ class _Touches(NamedTuple):
 
     offsets: Array
     groups: Array
-    """The position of each one's workgroup in the batch."""
+    """The position in the batch of each entry's workgroup."""
     threads: Array
     who: Array
 

@@ -11,7 +11,7 @@ from rocfuse.mlir import ir
 from rocfuse.types.datatypes import Array
 
 _TIMING = ("rocdl.sched.barrier", "rocdl.s.setprio", "rocdl.s.waitcnt", "rocdl.s.wait.dscnt")
-"""These change when instructions run. Nothing here relies on one of them for an order."""
+"""These ops only affect timing. The simulator never relies on them to order accesses."""
 _SOURCE_LANE: dict[str, Function] = {
     "xor": np.bitwise_xor,
     "down": np.add,

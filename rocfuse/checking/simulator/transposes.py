@@ -75,7 +75,7 @@ def _halves(op: ir.Operation, chip: Chip, family: Family, count: int, alignment:
 
 
 def _transpose_from_lds(op: ir.Operation, chip: Chip) -> Meaning:
-    """`ds_read_b64_tr_b16`: of each 16 lanes, four in a row name a row, and each gets a column."""
+    """In `ds_read_b64_tr_b16`, 16 lanes read four rows, and each lane gets a column."""
     access = _halves(op, chip, Family.CDNA4, count=4, alignment=8)
     row, column = np.indices((4, 16))
     lanes, items = 4 * row + column // 4, column % 4
@@ -87,7 +87,7 @@ def _transpose_from_lds(op: ir.Operation, chip: Chip) -> Meaning:
 
 
 def _transpose_from_global(op: ir.Operation, chip: Chip) -> Meaning:
-    """`global_load_tr_b128`: of each 8 lanes, each names a row and gets a column."""
+    """In `global_load_tr_b128`, each of 8 lanes addresses a row and gets a column."""
     access = _halves(op, chip, Family.RDNA4, count=8, alignment=2)
     row, column = np.indices((8, 8))
 

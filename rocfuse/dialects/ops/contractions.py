@@ -135,7 +135,7 @@ def _infer_conv(op: Op) -> list[TensorType]:
 
 
 def _types_without_scale(op: Op) -> list[TensorType]:
-    """Only a scale lets the bias be wider than the result."""
+    """Give the inputs' types without a scale, when the bias has the result's element type."""
     return [TensorType(tensor.shape, op.result.dtype) for tensor in op.types[:3]]
 
 

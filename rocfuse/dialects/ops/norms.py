@@ -41,7 +41,7 @@ def _one_axis(op: Op) -> Rows:
 def _here_and_along_row(
     op: Op, site: Site, rows: Rows
 ) -> Generator[Read, Term, tuple[Term, Var, Term]]:
-    """The element at the site, and the row's variable and element. Often they are one term."""
+    """Read the site's element, and the row's variable and element. The two may be one term."""
     here = yield site.read(0, site.at)
     column, x = yield from read_row(op, site, rows, rows.row_of(site.at))
     wide = converted(x, x.dtype.widened)

@@ -50,7 +50,7 @@ def recurrence_of(op: Op) -> Recurrence:
 
 
 def _functions(op: Op) -> tuple[tuple[GateFunction, ...], ...]:
-    """One list serves both directions."""
+    """Parse the activations of each direction. A single list may serve both."""
     listed, directions = parse_functions(op["activations"]), DIRECTIONS[op["direction"]]
     count = len(parse_functions(USUAL_FUNCTIONS[_CELLS[op.name]]))
     wanted = f"needs {count} activations for each direction, but has {len(listed)}"

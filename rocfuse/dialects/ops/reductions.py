@@ -87,7 +87,7 @@ def _rows_over_axis(op: Op) -> Rows:
 
 
 def _arg_extreme(name: str, extreme: Monoid) -> Definition:
-    """The place of the first, or last, element that is the extreme. NaN is the extreme."""
+    """Define an op that gives the index of the first or last extreme. NaN counts as extreme."""
 
     def element(op: Op, site: Site) -> Element:
         column, x = yield from read_row(op, site, _rows_over_axis(op), site.at.offset)

@@ -11,7 +11,7 @@ from rocfuse.types.extents.symbolic import Symbolic, surely
 
 
 def number(dtype: DType, extent: int) -> Term:
-    """An extent as an element."""
+    """Turn an extent into a term of `dtype`."""
     if not isinstance(extent, Symbolic):
         return Literal(dtype, extent)
     is_small = surely(extent < 2**31) and surely(extent >= -(2**31))

@@ -160,7 +160,7 @@ def _is_negative(bound: int) -> int:
 
 
 def _require_inside(box: Box, shape: Shape) -> None:
-    """MLIR checks this of the extents that it knows."""
+    """Check the box against symbolic extents. MLIR's verifier checks the static ones."""
     for start, step, size, extent in zip(box.starts, box.steps, box.sizes, shape):
         if size and isinstance(extent, Symbolic):
             require(max(start, start + (size - 1) * step) < extent, "runs out of bounds")

@@ -26,7 +26,7 @@ def check_pool_mode(op: Op, mode: int) -> None:
 
 
 def pooled(op: Op, mode: int, var: Var, x: Term, inside: Mask, count: Term) -> Term:
-    """`x` pooled over `var` where `inside` holds; an average is over `count` elements."""
+    """Pool `x` over `var` where `inside` holds. An average divides by `count`."""
     wide, dtype = x.dtype.widened, op.result.dtype
 
     def fold(monoid: Monoid, term: Term) -> Term:

@@ -66,7 +66,7 @@ def _read_values(cursor: Cursor) -> list[str]:
 
 
 def _read_types(cursor: Cursor) -> list[str]:
-    """Types that no bracket encloses."""
+    """Read a list of types that has no brackets around it."""
     if plain := cursor.accept(_PLAIN_TYPE):
         return [plain[1]]
     types: list[str] = []

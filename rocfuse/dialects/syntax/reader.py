@@ -129,7 +129,7 @@ def _requiring_utf8() -> Iterator[None]:
 
 
 def _without_locations(text: str) -> str:
-    """Each trailing `loc(...)` is blanked, so that nothing moves."""
+    """Replace each trailing `loc(...)` by blanks, so that offsets stay the same."""
     masked, edits, at = mask(text), [], 0
     while match := _LOCATION.search(masked, at):
         try:

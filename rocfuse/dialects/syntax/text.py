@@ -104,7 +104,7 @@ class Cursor:
         return self.text[start:end]
 
     def items(self, text: str) -> list[str]:
-        """`split_list` of text just read. A model repeats a few lists of types many times."""
+        """Split the text just read as a list. It is cached, since models repeat type lists."""
         if text not in self._lists:
             try:
                 self._lists[text] = split_list(text)

@@ -58,7 +58,7 @@ class _ToGeneric:
             yield from edits
 
     def _skip_body(self) -> None:
-        """MLIR will report one that is never closed. Searching each to the end would take long."""
+        """Skip a region. After an unclosed one, which MLIR reports, stop searching for ends."""
         try:
             if self.bodies_close:
                 self.cursor.until_closed(self.cursor.at - 1)

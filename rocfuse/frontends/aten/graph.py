@@ -30,7 +30,7 @@ class Real:
     """A float that is computed from extents, such as `1 / n`."""
 
     function: str
-    """`float`, of an extent, or one of the others in `_FUNCTIONS`, of Reals and floats."""
+    """This is `float` for an extent, or another of `_FUNCTIONS` for Reals and floats."""
     arguments: tuple[Any, ...]
 
     def value(self) -> float:

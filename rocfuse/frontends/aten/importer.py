@@ -88,7 +88,7 @@ def import_graph(graph: Graph) -> ir.Module:
 
 
 def _settled(record: Record, convert: Callable[[Record, Mapping[str, int]], T]) -> T:
-    """Converts it with whatever has to be assumed of its symbols, which `convert` is also told."""
+    """Convert the record, and pass `convert` what had to be assumed about its symbols."""
     given, symbols = symbols_of(record), Symbols({})
     for symbol in given:
         symbols.pin(symbol.name, of(symbol))
@@ -129,7 +129,7 @@ def _is_convertible(node: Node, fixed: Mapping[str, int]) -> bool:
 
 
 def _rounded(symbol: Symbol) -> Symbol:
-    """Kernels get variants for aligned sizes only if the typical one is aligned."""
+    """Round the typical value up, since only an aligned one gives variants for aligned sizes."""
     above = symbol.typical + -symbol.typical % _ROUND
     is_near = symbol.typical > _ROUND and above <= symbol.most
     return replace(symbol, typical=above) if is_near else symbol

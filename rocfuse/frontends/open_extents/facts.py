@@ -29,7 +29,7 @@ class Facts:
     elements: dict[ir.Value, Array] = field(default_factory=dict)
     """Small tensors that are computed from extents."""
     failures: dict[ir.Value, Error] = field(default_factory=dict)
-    """Why the others are not known."""
+    """The reason for each value that is not known."""
     stacks: dict[ir.Value, list[Tensor]] = field(default_factory=dict)
     """The parts, each after the last, that have been inserted into an empty tensor."""
     _values: dict[Tensor, ir.Value] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Facts:
         return self.numbers[value]
 
     def tensor(self, value: ir.Value) -> Tensor:
-        """`value`, for the rules' vocabulary, which folds what it can."""
+        """Wrap `value` as a Tensor of the rules' vocabulary, which folds what it can."""
         described = mlir.describe(value.type)
         if described is None or not described.is_static:
             raise self.why_unknown(value)

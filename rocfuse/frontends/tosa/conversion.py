@@ -36,7 +36,7 @@ def convert(function: ir.Operation) -> list[Error]:
 
 
 def result_type(op: ir.Operation, build: builder.Builder) -> TensorType:
-    """What the op's inputs give, whatever is declared. Its rule is tried, and then thrown away."""
+    """Infer the result type from the inputs, by running the op's rule and discarding its ops."""
     name = _rule_name(op, RULES)
     with _drafting(op):
         return static_type(RULES[name](TosaNode(op, build)))
@@ -81,7 +81,7 @@ def _replace(node: TosaNode, name: str, uses: list[tuple[ir.Operation, int]]) ->
 
 @contextmanager
 def _drafting(op: ir.Operation) -> Iterator[None]:
-    """A rule builds apart from the function. Only what has come to be used is put before `op`."""
+    """Let a rule build in a scratch module, then move only the ops in use before `op`."""
     draft = ir.Module.create(op.location)
     try:
         with ir.InsertionPoint(draft.body), op.location:

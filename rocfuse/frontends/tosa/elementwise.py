@@ -109,7 +109,7 @@ def _arithmetic_right_shift(node: TosaNode) -> ir.Value:
 
 
 def _clz(node: TosaNode) -> ir.Value:
-    """Counts the shifts that leave nothing, by bisection."""
+    """Count the leading zeros by bisection."""
     dtype = node.dtype
     x = node.build.cast(node.x, _unsigned(dtype))
     count = node.build.scalar(dtype.bits, _unsigned(dtype))

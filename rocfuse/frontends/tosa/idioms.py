@@ -26,7 +26,7 @@ def _through(node: TosaNode, x: ir.Value, *names: str) -> ir.Value:
 
 
 def _averaged(mul: TosaNode | None) -> tuple[ir.Value, list[int]] | None:
-    """The input and the axes of `sum(x) * (1 / n)`."""
+    """Match `sum(x) * (1 / n)`, and return the input and the axes."""
     total = mul and mul.producer(mul.x, "tosa.reduce_sum")
     if not mul or not total or not mul.result.dtype.is_float or mul.result != total.result:
         return None
@@ -44,7 +44,7 @@ def _mean(node: TosaNode) -> ir.Value | None:
 
 
 def _inverse_deviation(node: TosaNode) -> ir.Value | None:
-    """`rsqrt(variance + epsilon)`, whose variance is taken in f64. PyTorch's own norms use f32."""
+    """Match `rsqrt(variance + epsilon)` with an f64 variance. PyTorch's own norms use f32."""
     guarded = node.producer(node.x, "tosa.add")
     rounded = guarded and node.producer(guarded.x, "tosa.cast")
     outer = rounded and _averaged(node.producer(rounded.x, "tosa.mul"))
@@ -99,7 +99,7 @@ def _batch_norm(node: TosaNode, dtype: DType | None = None) -> ir.Value | None:
 
 
 def _narrowed(node: TosaNode, x: ir.Value, dtype: DType) -> ir.Value | None:
-    """`x` in `dtype`, if it was widened from that and has only been moved about since."""
+    """Return `x` in `dtype` if it was widened from that, then only reshaped or transposed."""
     if dtype_of(x) == dtype:
         return x
     moves = ("tosa.reshape", "tosa.transpose")
@@ -115,7 +115,7 @@ def _narrowed(node: TosaNode, x: ir.Value, dtype: DType) -> ir.Value | None:
 
 
 def _computed_in_f32(node: TosaNode) -> ir.Value | None:
-    """A 16-bit product or batch norm between casts. Our ops widen and round in just that way."""
+    """Match a 16-bit product or batch norm between casts. The `hip` op widens in the same way."""
     dtype = node.result.dtype
     if not dtype.is_narrow_float or dtype_of(node.x) != DType.F32:
         return None

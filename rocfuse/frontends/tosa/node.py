@@ -77,7 +77,7 @@ class TosaNode:
 
     @property
     def result(self) -> TensorType:
-        """This is for idioms. A rule must do without the shape, as it is also run to find it."""
+        """Only idioms may use this. Rules are also run to find the shape, so they cannot."""
         return static_type(self.operation.results[0])
 
     @property

@@ -17,7 +17,7 @@ _EXACT_IN_F32 = 2**24
 
 
 def unbatched(node: TosaNode, x: ir.Value) -> ir.Value:
-    """TOSA's matmul does not broadcast, so one matrix for the whole batch comes tiled."""
+    """Undo the tile that repeats a matrix over the batch, as TOSA's matmul cannot broadcast."""
     tile = node.producer(x, "tosa.tile")
     is_repeated = tile and static_type(tile.x).shape == (1, *static_type(x).shape[1:])
     return tile.x if tile and is_repeated else x
@@ -66,7 +66,7 @@ def _geometry(node: TosaNode, kernel: Sequence[int]) -> dict[str, Any]:
 
 
 def _untrimmed(node: TosaNode) -> ir.Value:
-    """TOSA's windows must end at the edge, so the pixels that no window reaches come sliced off."""
+    """Undo the slice that TOSA needs to drop the pixels that no window reaches."""
     x, used = node.x, static_type(node.x).shape
     steps = [stride if pad == 0 else 1 for stride, pad in zip(node["stride"], node["pad"][1::2])]
     while (cut := node.producer(x, "tosa.slice")) and set(node.extents(cut.inputs[1])) <= {0}:

@@ -30,7 +30,7 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def query_places(count: int) -> Tensor:
-    """A column, to compare with the keys' `iota`."""
+    """Number the queries in a column, to compare with the keys' `iota`."""
     return reshape(iota(count), (count, 1))
 
 

@@ -239,7 +239,7 @@ def _other_inputs(inputs: Inputs, *taken: str) -> list[str]:
 
 
 def _equate(a: int, b: int) -> None:
-    """Two names of what is one extent in every supported form."""
+    """Require two symbolic extents to be equal, as they are in every supported form."""
     if symbols_in(a) and symbols_in(b) and symbols_in(a - b):
         require_equal([a], [b], "has extents that may differ")
 

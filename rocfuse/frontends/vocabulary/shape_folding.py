@@ -28,12 +28,12 @@ _LARGEST_FACTOR = 2**10
 
 
 class _NoExpression(Exception):
-    """The op is left to a kernel."""
+    """The op has no symbolic result, so a kernel must compute it."""
 
 
 @dataclass(frozen=True)
 class Real:
-    """A quotient. As an f32 it has the same floor and ceiling, if `held` are all small enough."""
+    """A quotient. Its f32 value has the same floor and ceiling if all of `held` are small."""
 
     numerator: int
     denominator: int = 1
@@ -74,7 +74,7 @@ def fold(op: Op, inputs: Sequence[Array]) -> Array | None:
 
 
 def lifted(array: Array) -> Array | None:
-    """Plain numbers as this module's elements."""
+    """Convert plain numbers to this module's elements, or return None."""
     try:
         return _lifted(array)
     except _NoExpression:
@@ -122,7 +122,7 @@ def _evaluate(op: Op, inputs: Sequence[Array]) -> Any:
 
 
 def _held_in(dtype: DType, n: int) -> int:
-    """A plain number wraps around, and an expression must not."""
+    """Fit `n` in `dtype`. A plain number wraps around, but an expression must not overflow."""
     low, high = map(int, arrays.bounds(dtype))
     if not symbols_in(n):
         return (int(n) - low) % (high - low + 1) + low

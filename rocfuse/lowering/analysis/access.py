@@ -13,7 +13,7 @@ from rocfuse.targets.products import typical_gpu
 from rocfuse.types.extents.symbolic import least, possibly, typical
 
 _SHARE_OF_THE_CACHE = 1 / 32
-"""A model has some dozens of weights like its larger ones."""
+"""This is small because a model has dozens of large weights, which share the cache."""
 
 
 def ceil_div(number: int, divisor: int) -> int:

@@ -193,7 +193,7 @@ class Amd(Backend):
         return self.target.name[:-2]
 
     def _buffer_operands(self, address: BufferAddress) -> list[ir.Value]:
-        """The descriptor, the lane's offset and the wave's."""
+        """Return the buffer descriptor, the lane's offset and the wave's offset."""
         # No bit changes. But LLVM could split a sum into a negative register and a constant that
         # makes up for it, and the hardware would take the register for out of bounds.
         lane, wave = address.lane_bytes & _BUFFER_BYTES - 1, address.wave_bytes
@@ -235,7 +235,7 @@ def _like(x: Value, name: str, operands: list[ir.Value], **attributes: ir.Attrib
 
 
 def _paired(words: Sequence[Value], halves: int) -> Value:
-    """One `v_perm_b32` pairs two halves. Left to itself, LLVM moves them singly on gfx11."""
+    """Pair halves with one `v_perm_b32`, since LLVM would move them singly on gfx11."""
     picks, pairs = Value.constant(halves, DType.I32), zip(words[::2], words[1::2])
     return Value.join([intrinsic("llvm.amdgcn.perm", b, a, picks) for a, b in pairs])
 

@@ -48,7 +48,7 @@ def _quad_perm(mask: int) -> int:
 
 
 def _dpp(x: Value, control: int) -> Value:
-    """With full masks and `boundCtrl` the old value is dead, which is what lets the move fold."""
+    """Emit a DPP move. Full masks and `boundCtrl` make the old value dead, so LLVM can fold it."""
     return x.apply(
         "rocdl.update.dpp",
         x,

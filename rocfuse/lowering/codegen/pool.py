@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the first workers start before this process imports MLIR
     from rocfuse.lowering.codegen.jobs import Compiled, Job
 
 _MOST_WORKERS = 8
-"""The limit for one call. Each takes about 45 MB, of the 500 that a compile may add to weights."""
+"""The most workers for one call. Each takes about 45 MB of a compile's 500 MB allowance."""
 _ERROR = re.compile(r"\berror:", re.IGNORECASE)
 _COMMAND = (sys.executable, "-P", "-m", "rocfuse.lowering.codegen.worker")
 

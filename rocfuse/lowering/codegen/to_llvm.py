@@ -17,7 +17,7 @@ def _run(module: ir.Operation, pipeline: str) -> None:
 
 
 def tidy(module: ir.Operation) -> None:
-    """LLVM would do this anyway; doing it here makes the IR readable and the simulator quick."""
+    """Run CSE and hoisting early, to make the IR readable and the simulator quick."""
     _run(module, "gpu.module(cse,loop-invariant-code-motion,cse)")
 
 

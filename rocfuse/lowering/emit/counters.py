@@ -51,7 +51,7 @@ class Counters:
         return is_last
 
     def load_word(self, word: Index) -> Value:
-        """Flags `2 * word` and the next, as one atomic number. It orders no other access."""
+        """Load flags `2 * word` and the next as one atomic number. This orders no other access."""
         address, result = self._address(word, DType.UI64), register_type(DType.UI64)
         return Value(mlir.create("llvm.load", [address], result, **self._relaxed_word), DType.UI64)
 

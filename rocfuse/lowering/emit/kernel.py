@@ -41,7 +41,7 @@ class Workspace:
 
 @dataclass
 class Kernel:
-    """What a schedule writes into."""
+    """The GPU function that a schedule emits code into."""
 
     module: ir.Operation
     thread: Thread

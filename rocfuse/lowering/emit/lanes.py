@@ -31,7 +31,7 @@ def _fixed_stride(index: Index, lane: Var) -> int | None:
 
 
 def split_mask(mask: Mask, lane: Var) -> tuple[Mask, Mask]:
-    """The conditions that all lanes agree on, and the rest."""
+    """Split a mask into the conditions that all lanes agree on, and the rest."""
     shared, own = [], []
     for condition in mask:
         # A bound that falls between vectors loses the lane when counted in vectors.
@@ -64,7 +64,7 @@ class Run:
 
 
 def run_of(offset: Index, lane: Var) -> Run | None:
-    """Sees through a division whose operand seldom carries within one vector."""
+    """Express `offset` as a run over lanes, assuming that no division in it carries."""
     unbroken: list[Index] = []
 
     def without_carry(atom: Atom, operand: Index) -> Index:

@@ -81,7 +81,7 @@ class Scalars:
 
 
 class Guard:
-    """The limits within which a narrow kernel is right. A launch checks each, so few are kept."""
+    """The limits within which 32-bit indexing is right. Launches check each, so few are kept."""
 
     def __init__(self) -> None:
         self.slacks: list[int] = []
@@ -102,7 +102,7 @@ def _counts_up(slack: int) -> bool:
 
 
 def _as_limit(slack: int) -> int:
-    """A constant less some sizes. It is at most `slack`, so it is the stricter of the two."""
+    """Return a stricter form of `slack` that is only a constant minus some sizes."""
     kept = ((atoms, n) for atoms, n in terms_of(slack).items() if n < 0 or not atoms)
     return sum(n * math.prod(map(_rounded_up, atoms)) for atoms, n in kept)
 

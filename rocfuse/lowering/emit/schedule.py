@@ -60,7 +60,7 @@ def shares(thread: Thread, parts: int) -> list[Share]:
 
 @contextmanager
 def shares_in_turns(thread: Thread, parts: int, most: int) -> Iterator[list[Share]]:
-    """A loop over the same shares, at most `most` at a time."""
+    """Loop over this thread's shares of `parts`, at most `most` at a time."""
     turns = ceil_div(parts, thread.threads)
     together = largest_divisor(turns, most)
     with thread.repeat(turns // together) as batch:

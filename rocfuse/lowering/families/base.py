@@ -26,7 +26,7 @@ class Family(ABC, Generic[C]):
 
     configs: ClassVar[tuple[type[Config], ...]]
     refusal: ClassVar[str | None] = None
-    """If no other family's config can run the kernels that it accepts, the error for trying one."""
+    """The error for another family's config, or None if such a config may run its kernels."""
     has_aligned_variants: ClassVar[bool] = True
     """Whether it gains from knowing that a dynamic row length is a multiple of a vector."""
     model_error: ClassVar[float] = 1.0

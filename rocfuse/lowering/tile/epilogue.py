@@ -29,7 +29,7 @@ _FREE_LDS_BYTES = 18 * 1024
 """The tile in LDS may be this large even if the main loop needs less."""
 _LOADS_IN_FLIGHT = 8
 _CHUNKS_IN_BANKS = 8
-"""Writes see 32 banks on every target."""
+"""This assumes 32 banks, which is what writes see on every target."""
 
 
 @dataclass(frozen=True)

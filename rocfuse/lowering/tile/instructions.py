@@ -26,5 +26,5 @@ def _fma(unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
 
 
 def pin_accumulators(backend: Backend, unit: MatrixUnit, sums: list[Value]) -> list[Value]:
-    """LLVM would put vector instructions off past later branches, and spill their operands."""
+    """Pin vector sums here, or LLVM would delay them past branches and spill their operands."""
     return sums if unit.has_matrix_instruction else [backend.opaque(x, pinned=True) for x in sums]

@@ -18,9 +18,9 @@ from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
 from rocfuse.types.extents.symbolic import symbols_in
 
 _MOST_HELD_LOADS = 48
-"""The most loads that a thread holds for a slice. Halved with symbols, whose offsets need room."""
+"""The most loads that a thread holds for a slice. Symbols halve it, as offsets need registers."""
 _OVERDRAFT = 16
-"""Estimates of registers err on the safe side by about this many, and streaming is slow."""
+"""Allow this many extra registers, since estimates run high and streaming is slow."""
 Guard = Callable[[Backend, Value], Value]
 
 

@@ -40,7 +40,7 @@ def _added(totals: list[Value], part: list[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class Partials:
-    """Accumulators lie in the workspace as they do in registers, so no lane changes hands."""
+    """Partial sums lie in the workspace as in registers, so no data moves between lanes."""
 
     memory: Memory
     distribution: Distribution

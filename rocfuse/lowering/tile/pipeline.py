@@ -50,7 +50,7 @@ class Pipeline:
         carried: list[Value],
         use: Use,
     ) -> list[Value]:
-        """`carried = use(slice, carried)` for each slice of a segment, `depth` values of `var`."""
+        """Run `carried = use(slice, carried)` for each slice, of `depth` values of `var`."""
         slices = Slices(self.kernel, self.buffers, corner, var, depth, segment)
         for x in self.buffers.fixed:
             slices.fetch(x, ZERO)

@@ -17,7 +17,7 @@ _USUALLY_SPARE = 64
 
 @dataclass(frozen=True)
 class Traffic:
-    """What one slice of all the operands comes to."""
+    """The bytes and registers that one slice of all the operands needs."""
 
     copied_bytes: int
     held_bytes: int

@@ -17,7 +17,7 @@ _LINE_BITS = 6
 """One instruction never reaches over more lines than these bits count."""
 _BEAM = 6
 _READS_OF_A_WRITE = 4
-"""Roughly how often a write is read. If no order suits both, the reads matter more."""
+"""Roughly how often written data is read. It favours reads if no swizzle suits both."""
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Tiling:
         return [Value.constant(0, dtype, self.unit.d_slots)] * self.accumulators
 
     def own_wave(self, thread: Thread) -> Index:
-        """Waves beyond those that the tile has work for repeat one, and hand nothing over."""
+        """The wave's place in the tile. A spare wave repeats another's work and stores nothing."""
         return thread.wave % (self.waves_m * self.waves_n)
 
     def corner(self, wave: Index, i: int, j: int) -> tuple[Index, Index]:
@@ -62,7 +62,7 @@ def units_for(dtype: DType, architecture: Architecture) -> list[MatrixUnit]:
 
 
 def packed(unit: MatrixUnit, kpack: int, dtype: DType) -> MatrixUnit:
-    """Units whose fragments fill a whole load already are left as they are."""
+    """Join up to `kpack` MFMA instructions into one unit, as far as one load can feed them."""
     kpack = min(kpack, VECTOR_BYTES // (unit.a_slots * dtype.bytes))
     return mfma(unit.m, unit.k * kpack, unit.dtypes) if unit.instruction == "mfma" else unit
 

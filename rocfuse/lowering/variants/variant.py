@@ -18,7 +18,7 @@ class KernelVariant:
     guard: tuple[int, ...] = ()
     """The variant applies where each of these is >= 0, and no earlier variant applies."""
     values: Mapping[str, int] = field(default_factory=dict)
-    """Its symbols are replaced by these, which are equal where it applies, but say more."""
+    """Replacements for the symbols. They are equal where the variant applies, but prove more."""
     is_aligned: bool = False
     """An aligned variant only saves time: the next variant covers the same sizes."""
 

@@ -174,6 +174,6 @@ class _Outliner:
 
 
 def _result_shape(node: FusionNode) -> ir.Value:
-    """In an op with a view, a static input that is no constant can only be its shape."""
+    """Build the result's shape, which is a supported op's only non-constant static input."""
     assert node.op and len(node.static_inputs) == 1
     return Builder(None).integers(node.op.result.shape)

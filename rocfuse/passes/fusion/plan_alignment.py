@@ -19,7 +19,7 @@ from rocfuse.support.errors import Error
 ANOTHER_GRAPH = "the plan is for another graph"
 
 _NODES_TO_A_LOSS = 10
-"""Rewrites merge and drop a few nodes. A plan that misses more than one in so many is not ours."""
+"""A plan is refused if over one in this many nodes is missing. Rewrites drop only a few."""
 _FILE = re.compile(r".*(?=:\d+:\d+\Z)", re.DOTALL)
 _ID = re.compile(r"(\w+)\.(0|[1-9][0-9]{0,8})")
 
@@ -83,7 +83,7 @@ def align(text: PlanText, catalogue: Catalogue) -> Alignment:
 
 
 def _comparable(description: Description) -> Description:
-    """A model's file can be moved or renamed."""
+    """Drop the file name from the location, since a model can be moved or renamed."""
     return replace(description, place=_FILE.sub("", description.place.strip(), count=1))
 
 
@@ -102,7 +102,7 @@ def _by(key: Callable[[Description], _Key], ops: _Described) -> dict[_Key, list[
 def _match(
     saved: _Described, today: _Described, key: Callable[[Description], Hashable]
 ) -> tuple[dict[str, str], set[str]]:
-    """Today's ids by the saved ones, and those that had more or fewer equals than there are now."""
+    """Map saved ids to today's. Also return those whose number of matches has changed."""
     ids, unsure, candidates = dict[str, str](), set[str](), _by(key, today)
     for common, olds in _by(key, saved).items():
         news = candidates.get(common, [])
@@ -142,7 +142,7 @@ def _require_same_nodes(
 
 
 def _require_most_known(saved: _Described, today: _Described, ids: dict[str, str]) -> None:
-    """Lines can be deleted, but a plan of a part is not a plan of the whole."""
+    """Refuse a plan that knows under half of the ops, since it is for another graph."""
     places, taken = {x.place for x in saved.values() if x.place}, set(ids.values())
     unknown = [id for id, x in today.items() if id not in taken and x.place not in places]
     if 2 * len(unknown) > len(today):
@@ -152,7 +152,7 @@ def _require_most_known(saved: _Described, today: _Described, ids: dict[str, str
 def _between(
     ids: dict[str, str], saved: _Described, named: Collection[str], today: _Described
 ) -> dict[str, str]:
-    """Ids whose lines were deleted or cut short, where as many ops lie between two known ones."""
+    """Match ids that lack a whole line, if as many ops lie between two known ones as before."""
     known: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for old, new in ids.items():
         known[_split(new)[0]].append((_split(old)[1], _split(new)[1]))

@@ -21,7 +21,7 @@ from rocfuse.targets.architectures import architecture
 from rocfuse.types.extents.symbolic import Symbolic, possibly
 
 FOLLOW_UP = "fixup_"
-"""Begins the attributes of a dispatch that describe its second kernel."""
+"""The prefix of a dispatch's attributes that describe its second kernel."""
 
 
 def is_fast(numerics: str) -> bool:

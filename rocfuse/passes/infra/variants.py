@@ -20,7 +20,7 @@ from rocfuse.types.extents.symbolic import Undecided, symbols_in
 
 
 def add_variants(module: ir.Operation) -> None:
-    """Equal kernels share theirs. A dispatch that lists variants already is left as it is."""
+    """Give dispatches their variants, unless they have some. Equal kernels share them."""
     dispatches = kernels.dispatches_by_kernel(module)
     taken = {dispatch.symbol(function) for function in dispatch.functions_in(module)}
     done: dict[Hashable, tuple[ir.Attribute, ir.Attribute]] = {}
@@ -63,7 +63,7 @@ def _split(kernel: ir.Operation, graph: KernelGraph, taken: set[str]) -> ir.Attr
 
 
 def _is_provable(kernel: ir.Operation) -> bool:
-    """What was proved of `n` holds of `8*div(n, 8)` too, but the proof may not be found again."""
+    """Whether the kernel still verifies. A proof for `n` may not be found for `8*div(n, 8)`."""
     try:
         KernelGraph.of(kernel)
     except (Undecided, Unequal):
@@ -84,7 +84,7 @@ class _Use:
     place: Place
     guard_symbols: Sequence[Symbol]
     dispatch_symbols: Sequence[Symbol]
-    """This has the Program's ranges, where the kernel's own are narrower."""
+    """The symbols with the Program's ranges. The kernel's own ranges may be narrower."""
 
 
 def scopes_of(

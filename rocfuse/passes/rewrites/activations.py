@@ -36,7 +36,7 @@ def softmax(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 @rule(*table.names_with(Trait.SOFTMAX))
 def softmax_without_shift(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """The op takes off each row's maximum itself."""
+    """Drop a subtraction of the row's maximum, since softmax does that itself."""
     shifted = graph.producer(op.inputs[0], "hip.sub")
     if shifted is None or shifted.types[0] != op.result:
         return None

@@ -107,7 +107,7 @@ def _key(op: Op) -> Hashable:
 
 
 def _constant_key(node: OpNode) -> Hashable:
-    """MLIR has already made equal `dense<>` attributes one."""
+    """Key a literal by its attribute, since MLIR shares equal `dense<>` attributes."""
     if not node.is_constant or "value" not in node.operation.attributes:
         return None
     value = node.operation.attributes["value"]

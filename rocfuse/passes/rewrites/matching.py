@@ -46,7 +46,7 @@ def keeps_matrices(op: Op) -> bool:
 
 
 def scaling(graph: RewriteGraph, op: Op) -> tuple[ir.Value, float] | None:
-    """`op` as a value of its own shape times a finite literal other than 0."""
+    """Match `op` as a value of its own shape times a finite, nonzero literal."""
     for x, other in either_order(op) if op.name in ("hip.mul", "hip.div") else ():
         number = graph.number(other)
         if number and math.isfinite(number) and mlir.type_of(x) == op.result:
@@ -67,7 +67,7 @@ def unwidened(graph: RewriteGraph, value: ir.Value) -> ir.Value:
 
 
 def as_power(graph: RewriteGraph, value: ir.Value) -> tuple[ir.Value, float]:
-    """`value` as `base ** exponent`, through reciprocals and square roots."""
+    """Match `value` as `base ** exponent`, looking through reciprocals and square roots."""
     exponent = 1.0
     for _ in range(LONGEST_IDIOM):
         op = graph.producer(value, "hip.sqrt", "hip.reciprocal", "hip.pow", "hip.div", *RESHAPES)
@@ -86,7 +86,7 @@ def as_power(graph: RewriteGraph, value: ir.Value) -> tuple[ir.Value, float]:
 
 
 def squared(graph: RewriteGraph, value: ir.Value) -> ir.Value | None:
-    """What `value` is the square of."""
+    """Return the value whose square is `value`, if there is one."""
     op = graph.producer(value, "hip.mul", "hip.pow")
     if op is None or op.types[0] != op.result:
         return None
@@ -117,7 +117,7 @@ def reduced(graph: RewriteGraph, value: ir.Value, name: str) -> Statistic | None
 
 
 def averaged(graph: RewriteGraph, value: ir.Value) -> Statistic | None:
-    """A mean, or a sum that literals scale to one."""
+    """Match a mean, or a sum that literals scale into a mean."""
     factor, dtype = 1.0, mlir.type_of(value).dtype
     for _ in range(LONGEST_IDIOM):
         if mean := reduced(graph, value, "hip.reduce_mean"):

@@ -69,7 +69,7 @@ def _readings(graph: RewriteGraph, op: Op) -> list[tuple[ir.Value, ir.Value, ir.
 
 
 def _deviation(graph: RewriteGraph, value: ir.Value, exponent: float) -> _Deviation | None:
-    """`value` as `(mean(x * x) + epsilon) ** exponent`."""
+    """Match `value` as `(mean(x * x) + epsilon) ** exponent`."""
     cast = graph.producer(value, "hip.cast")
     is_rounded = cast is not None and cast.types[0].dtype is DType.F32
     base, found = as_power(graph, cast.inputs[0] if cast and is_rounded else value)
@@ -127,7 +127,7 @@ def scale_or_bias_into_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 @rule(*RESHAPES)
 def group_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """An instance norm over [N, groups, ...], between two reshapes."""
+    """Match an instance norm over [N, groups, ...] between two reshapes."""
     norm = graph.producer(op.inputs[0], "hip.instance_norm")
     if norm is None or not graph.producer(norm.inputs[0], *RESHAPES) or op.result.size == 0:
         return None

@@ -16,7 +16,7 @@ from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import symbols_in
 
 LARGEST_GROWTH = 4
-"""How many times the elements of the constants that it is made from a packed array may have."""
+"""A packed array may have this many times the elements of the constants that it is made from."""
 SMALL_ELEMENTS = 4096
 """An array of this size is packed whatever it is made from."""
 
@@ -43,7 +43,7 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
 
 
 def _first_input(node: OpNode) -> ir.Value | None:
-    """Looking at this rules most ops out, for much less than a view costs."""
+    """Read the op's first input, which rules out most ops more cheaply than a full view."""
     row = table.TABLE.get(node.name)
     if row is None or len(node.operation.operands) <= row.has_context:
         return None
@@ -55,7 +55,7 @@ def can_replay(op: Op) -> bool:
 
 
 def replayed_inputs(op: Op) -> list[ir.Value]:
-    """The values that the steps read: not a pad's zero."""
+    """List the inputs that the packing steps read, which excludes a pad's zero."""
     return op.data_inputs()[:1] if op.name == "hip.pad" else op.data_inputs()
 
 

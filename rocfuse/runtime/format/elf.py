@@ -28,7 +28,7 @@ class _Section(NamedTuple):
 
 
 def check(image: bytes) -> None:
-    """Every table, segment and section lies inside the image. An Error's message is a clause."""
+    """Require every table, segment and section to lie in the image. Errors are clauses."""
     _sections(image)
 
 

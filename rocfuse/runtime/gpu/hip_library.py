@@ -49,7 +49,7 @@ def loaded_copies() -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1)
 def _copies_after(imports: int) -> tuple[str, ...]:
-    """Libraries come with imports, so the answer holds until there is another."""
+    """The answer is cached by the number of imports, since imports load the libraries."""
     return _mapped_copies()
 
 

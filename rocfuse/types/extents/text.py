@@ -32,7 +32,7 @@ def parse(text: str, symbols: Mapping[str, Symbol] | None = None) -> int:
 
 @lru_cache(maxsize=4096)
 def parse_list(text: str) -> tuple[int, ...]:
-    """Expressions with ranges, between commas."""
+    """Parse comma-separated expressions whose symbols carry their ranges."""
     return tuple(_Reader(text, {}).all())
 
 

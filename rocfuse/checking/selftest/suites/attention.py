@@ -19,7 +19,7 @@ from rocfuse.types.datatypes import Array, DType
 _TYPES = (DType.F16, DType.BF16, DType.F32)
 _HEAD_SIZES = (32, 64, 80, 96, 128, 256)
 _QUERIES, _KEYS = 70, 300
-"""Several tiles of keys for any config, the last of them ragged."""
+"""These give any config several tiles of keys, with a ragged last one."""
 
 Masking = Callable[[Data], Array]
 
@@ -33,7 +33,7 @@ def _boolean(d: Data) -> Array:
 
 
 def _additive(d: Data, fill: float | None = None, dtype: DType | None = None) -> Array:
-    """`fill`, by default the type's lowest number, where the boolean mask is false."""
+    """Make a float mask with `fill` where the boolean one is false. The default is the lowest."""
     numpy = (dtype or d.dtype).numpy
     lowest = float(ml_dtypes.finfo(numpy).min)  # type: ignore[no-untyped-call]
     bias = d.generator.standard_normal((2, 1, _QUERIES, _KEYS))
@@ -94,7 +94,7 @@ def cases() -> Iterator[Named]:
 
 
 def _two_types(turn: int) -> tuple[DType, DType]:
-    """f32 has the tightest bounds, and the 16-bit types share their code."""
+    """Always take f32, whose bounds are tightest, and alternate the similar 16-bit types."""
     return _TYPES[turn % 2], DType.F32
 
 

@@ -15,7 +15,7 @@ from rocfuse.mlir import ir
 from rocfuse.types.datatypes import DType
 
 RAGGED, DEEP = (70, 45, 299), (512, 512, 8192)
-"""Each holds M, N and K."""
+"""Two problem sizes, as (M, N, K)."""
 
 MODES = {
     "tiles": {},

@@ -18,7 +18,7 @@ from rocfuse.mlir import ir
 from rocfuse.types.datatypes import DType
 
 _TOLERANCES = {DType.F32: 1e-4, DType.F16: 1e-2}
-"""Relative to the largest output. The reference's own ranges grow too wide over many layers."""
+"""Tolerances relative to the largest output. The reference's bounds widen too much with depth."""
 
 
 def cases() -> Iterator[Named]:

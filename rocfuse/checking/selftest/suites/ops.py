@@ -10,7 +10,7 @@ from rocfuse.dialects.table import TABLE
 from rocfuse.types.datatypes import DType
 
 _MOST_CALLS = 6
-"""The most calls of one row. The test suite makes them all; this has a minute to compile."""
+"""The most cases for one op. The test suite runs them all, but selftest must be quick."""
 _FIRST_TYPES = (DType.F32, DType.F16, DType.BF16, DType.I32, DType.I64, DType.UI8, DType.F64)
 
 
@@ -25,7 +25,7 @@ def _row(name: str) -> Recipe:
 
 
 def _sample(name: str) -> list[Case]:
-    """Goes round the types, and takes from each a later variant than from the one before."""
+    """Pick cases by cycling through the types, with a later variant for each type."""
     by_type = defaultdict(list)
     for case in cases_of(name):
         by_type[case.dtype].append(case)

@@ -48,7 +48,7 @@ def _add_product(
 
 
 def _as_heads(x: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """[batch, heads, rows, columns]. One axis stands for all of `batch`, or broadcasts to it."""
+    """Reshape to [batch, heads, rows, columns], where the first axis is all of `batch`, or 1."""
     x = reshape(x, (1,) * (len(batch) + 3 - x.rank) + x.shape)
     if possibly(math.prod(x.shape[:-3]) != 1):
         x = expand(x, (*batch, *x.shape[-3:]))

@@ -43,7 +43,7 @@ def _slice(
 
 
 def _part(x: Tensor, axis: int, first: int, count: int, step: int = 1) -> Tensor:
-    """PyTorch's guards may show that it fits where the ranges do not, so nothing is assumed."""
+    """Slice without assuming that it fits, since PyTorch's guards know more than the ranges."""
     first, span = greatest(first, 0), greatest(count, 0) * step
     part = sliced(x, [first], [first + span], [axis], [step])
     return pad(part, axis, 0, count - part.shape[axis])

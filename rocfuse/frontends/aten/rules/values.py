@@ -19,7 +19,7 @@ def _fill(out: TensorType, value: Operand) -> Tensor:
 
 
 def _always(value: int) -> Rule:
-    """The arguments give only the shape."""
+    """Make a rule that fills its result with `value` and ignores the arguments."""
     return lambda out, *_: _fill(out, value)
 
 

@@ -35,7 +35,7 @@ def _overhang(slide: Slide) -> int:
 
 
 def _count(slide: Slide, ceil: bool) -> int:
-    """Runtimes divide towards 0, so they take a window that is too long by less than a stride."""
+    """Count the windows. Runtimes allow one that is too long by less than a stride."""
     overhang = _overhang(slide)
     return 1 - overhang // slide.stride if overhang else slide.steps(ceil)
 

@@ -56,7 +56,7 @@ def _integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor 
 
 
 def _integer_conv(node: Node, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> Tensor:
-    """`hip.conv` takes only floats: the narrowest in which every partial sum is exact."""
+    """Convolve in the narrowest float whose partial sums are exact, as `hip.conv` needs floats."""
     depth = w.size // greatest(w.shape[0], 1) if w.rank else 0
     exact = DType.F32 if surely(depth * 255**2 <= 2**24) else DType.F64
     y = conv(node, _centred(node.x, x_zero, 1, exact), _centred(w, w_zero, 0, exact), None)
@@ -64,7 +64,7 @@ def _integer_conv(node: Node, x_zero: Tensor | None, w: Tensor, w_zero: Tensor |
 
 
 def _requantized(total: Tensor, node: Node, left_axis: int, right_axis: int) -> Tensor:
-    """For the QLinear ops, whose inputs 1, 4 and 6 are scales and 7 the result's zero point."""
+    """Rescale a QLinear op's sums. Inputs 1, 4 and 6 are scales, and 7 is the zero point."""
     left, right, result = (
         cast(_per_axis(node.input(number), axis, total.rank), DType.F32)
         for number, axis in ((1, left_axis), (4, right_axis), (6, left_axis))

@@ -65,7 +65,7 @@ def _recurrence(node: Node, cell: CellKind, **attributes: Any) -> list[Tensor]:
 
 
 def _lengths(node: Node, steps: int, batch: int) -> tuple[int, Tensor | None]:
-    """How many steps to take, and the lengths unless every sequence is known to have as many."""
+    """Return the number of steps, and the lengths unless all are known to equal it."""
     if (given := node.optional(4)) is None:
         return steps, None
     complaint = f"needs {batch} for 'sequence_lens', not {spell(given.shape)}"
@@ -81,7 +81,7 @@ def _lengths(node: Node, steps: int, batch: int) -> tuple[int, Tensor | None]:
 
 
 def _is_all(x: Tensor, extent: int) -> bool:
-    """Exporters often fill the lengths from the input's shape."""
+    """Whether every element is `extent`. Exporters often fill the lengths from a shape."""
     while x.elements is None and x.step is not None and x.step.name in _SPREADING:
         x = x.operands[0]
     return x.expressions is not None and set(x.expressions.flat) == {extent}

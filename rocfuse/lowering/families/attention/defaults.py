@@ -22,7 +22,7 @@ _LEAST_KEYS_IN_A_PART = 256
 
 @dataclass(frozen=True)
 class ConfigRule:
-    """Where all its conditions hold, it replaces what earlier rules gave its settings."""
+    """A rule overrides the settings of earlier rules wherever all its conditions hold."""
 
     settings: Mapping[str, int]
     targets: tuple[str, ...] = ("",)
@@ -161,7 +161,7 @@ def attention_config(
 def with_exp2(
     config: AttentionConfig, product: MatmulShape, target: Architecture
 ) -> AttentionConfig:
-    """The rules choose for a config that does not."""
+    """Take `fast_exp2` from the rules if the config leaves it automatic."""
     if config.fast_exp2 != -1:
         return config
     return replace(config, fast_exp2=ruled_config(product, target).fast_exp2)

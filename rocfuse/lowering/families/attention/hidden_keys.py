@@ -130,5 +130,5 @@ def _bits_of(dtype: DType) -> DType:
 
 
 def _as_f32(bits: Value, dtype: DType) -> Value:
-    """The bits of a number as those of the same number in f32."""
+    """Convert a number's bits in `dtype` to its bits in f32."""
     return convert(bits.bitcast(dtype), DType.F32).bitcast(DType.UI32)

@@ -23,7 +23,7 @@ _Corner = Mapping[Var, Index]
 _LARGEST_LATE_SCALE = 2.0**127
 """The exponent's factor has to be a finite f32."""
 _LARGEST_UNSCALED_FILL = 2.0**100
-"""This limit leaves room for any `gain`."""
+"""A fill up to this limit stays finite under any `gain`."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Masks:
     staged: Mapping[Term, Operand]
     """The masks that all rows share, and that come through LDS with the keys."""
     gain: float = 1
-    """How much too large the products are, for the guards on their operands."""
+    """The factor by which the subnormal guards on the operands enlarge the products."""
 
     @property
     def _scale(self) -> float:
@@ -62,7 +62,7 @@ class Masks:
 
     @property
     def late_scale(self) -> float:
-        """What the scores that `apply` gives have yet to be multiplied by."""
+        """The factor that the scores from `apply` still need."""
         return 1 if self._scales_first else self._scale
 
     @property

@@ -16,7 +16,7 @@ from rocfuse.targets.matrix_units import LaneMap, MatrixUnit
 from rocfuse.types.datatypes import DType
 
 _LONGEST_RUN = 8
-"""The 16-bit values of one read from LDS."""
+"""The number of 16-bit values in one read from LDS."""
 
 
 class RowLayout:
@@ -30,14 +30,14 @@ class RowLayout:
         """The rows that one lane has a part of."""
         bits = (1 << bit for bit in range(wave_size.bit_length() - 1))
         self.distances = [bit for bit in bits if unit.d(bit, 0)[0] == unit.d(0, 0)[0]]
-        """The bits in which the lanes that share a row differ."""
+        """The bits of the lane number that differ among the lanes that share a row."""
         self._takes_whole_rows = unit.a_slots == unit.k
         least = min(unit.d_slots, _LONGEST_RUN)
         self.batch = unit.d_slots if self._takes_whole_rows else max(unit.a_slots, least)
         """How many slots become operands together."""
 
         self._run = next(n for n in range(1, 9) if n == least or unit.d(0, n)[1] != n)
-        """How many neighbouring columns the unit leaves a lane."""
+        """How many neighbouring result columns one lane holds."""
         is_reordered = unit.has_matrix_instruction and self.count == 1
         self._merged = max(1, min(unit.a_slots, _LONGEST_RUN) // self._run) if is_reordered else 1
         """How many of those runs get neighbouring keys."""
@@ -128,6 +128,6 @@ class RowLayout:
 
 
 def _select_words(condition: Value, then: Value, otherwise: Value) -> Value:
-    """LLVM would choose between 16-bit elements one at a time."""
+    """Select whole 32-bit words, since LLVM would select 16-bit elements one at a time."""
     chosen = select(condition, *(x.regrouped(DType.I32) for x in (then, otherwise)))
     return chosen.regrouped(then.dtype)

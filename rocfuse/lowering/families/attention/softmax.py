@@ -196,7 +196,7 @@ class Softmax:
 
 
 class SoftmaxStep:
-    """A band meets a tile of scores. Their weights are computed as they are asked for."""
+    """One band's update for a tile of scores. The weights are computed on demand."""
 
     def __init__(self, softmax: Softmax, band: Band, scores: list[Value]) -> None:
         self._softmax = softmax

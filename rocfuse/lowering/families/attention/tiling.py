@@ -27,9 +27,9 @@ _TILES_FOR_EACH_UNIT = 4
 @dataclass(frozen=True)
 class Tilings:
     scores: Tiling
-    """Queries by keys, over a whole head."""
+    """The tiling of queries times keys, summed over a whole head."""
     sums: Tiling
-    """Weights by values, over one tile of keys."""
+    """The tiling of weights times values, summed over one tile of keys."""
     rows: RowLayout
 
 
@@ -57,7 +57,7 @@ def tilings_of(
 
 
 def _by_rows(unit: MatrixUnit) -> MatrixUnit:
-    """AMD's units leave a lane a column of the result. Swapped, they leave it a part of a row."""
+    """Swap the operands if needed, so that a lane holds part of a row rather than a column."""
     return unit if unit.d(0, 0)[0] == unit.d(0, 1)[0] else unit.swapped()
 
 

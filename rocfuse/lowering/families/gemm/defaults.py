@@ -39,7 +39,7 @@ _SHALLOWEST_PART = 256
 _MOST_PREFETCHED = 5
 """A sum of up to this many slices can request them all at once."""
 _PORTABLE_LDS = {"sm_80": 96 * KIB}
-"""Code for these also runs on cards that have far less LDS than their own."""
+"""An LDS limit for targets whose code also runs on cards with far less LDS."""
 
 
 def gemm_config(product: MatmulShape, architecture: Architecture, *, may_split: bool) -> GemmConfig:

@@ -23,7 +23,7 @@ class Layers:
     one: Tiling
     """How the waves of one layer cover the tile."""
     whole: Tiling
-    """How all the waves do, once the layers are added."""
+    """How all the waves cover the tile, once the layers are added."""
     dtype: DType
 
     @property

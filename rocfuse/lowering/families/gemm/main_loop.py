@@ -32,7 +32,7 @@ class MainLoop:
         """The accumulators as they stand at the insertion point."""
 
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
-        """The sums of this wave's layer."""
+        """Emit the loop, and return the sums of this wave's layer."""
         sums, a = self._through_lds(corner, segment), self.pipeline.buffers.operands[0]
         if a.guard is None:
             return sums
@@ -86,7 +86,7 @@ class MainLoop:
         return self.sums + fragments
 
     def _step_by_step(self, part: Slice, carried: list[Value]) -> list[Value]:
-        """With one set of fragments, it is other waves that hide the reads."""
+        """Use one set of fragments, and rely on other waves to hide the wait for reads."""
         self._resume(carried)
         for step, moves in enumerate(self._moves_by_step(part)):
             fragments: list[Value] = []

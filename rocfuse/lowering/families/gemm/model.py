@@ -33,7 +33,7 @@ class Constants:
     latency_us: float
     """No slice takes less than this, divided by the number of slices in flight."""
     slice_us: float
-    """A barrier, and a turn of the loop."""
+    """The time of one barrier and one turn of the loop."""
     step_us: float
     """The time of one matrix instruction in a chain along K."""
     gather_ns: float
@@ -50,7 +50,7 @@ class Constants:
     prefetched_slowdown: float
     """The slowdown of a sum whose slices are all requested before the first is used."""
     result_us: float
-    """The epilogue, for one element of one thread."""
+    """The epilogue's time for one element of one thread."""
     store_slowdown: float
     layers_us: float
     """The time to add the layers' sums, on top of their LDS time."""
@@ -179,7 +179,7 @@ def modelled_seconds(
 def _slice_times(
     product: MatmulShape, config: GemmConfig, needs: Resources, card: products.Gpu, fit: Constants
 ) -> tuple[float, float]:
-    """What a workgroup waits for by itself, and its time on the units that it takes turns on."""
+    """Return a slice's time as the workgroup's own wait, and its use of shared units."""
     size, layer, staging = product.dtype.bytes, needs.layers.one, needs.staging
     loaded = (config.m + config.n) * config.k * size
     multiplying = _peak_seconds(product, config, card) * fit.matrix_slowdown

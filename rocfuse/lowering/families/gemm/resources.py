@@ -18,7 +18,7 @@ _MOST_REGISTERS = 256
 """The most registers that instructions can name. CDNA may keep sums in as many more."""
 _FOR_ADDRESSES = 40
 _FOR_HELD_ADDRESSES = 24
-"""A convolution's pieces have offsets and masks of their own. Looking ahead leaves them this."""
+"""The registers that reading ahead leaves free for a convolution's offsets and masks."""
 _MOST_HELD = 152
 _LEAST_SUMS_FOR_PING_PONG = 64
 """With fewer sums, a turn at the matrix unit is too short to be worth two barriers."""

@@ -16,7 +16,7 @@ from rocfuse.targets.architectures import SIMDS, Architecture, architecture
 _EXTENTS = (16, 32, 48, 64, 96, 128, 256)
 _SLICE_BYTES = (64, 128, 256, 512, 1024)
 _DEEPEST_IN_A_LAYER = 256
-"""Bytes of a row of a slice."""
+"""The most bytes in one row of a layer's slice."""
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 _STAGES = (2, 3, 4, 6)
 _SHALLOWEST_PART = 128

@@ -32,7 +32,7 @@ _MOST_DOUBLINGS = 16
 """The most times that one symbol is doubled."""
 _SAMPLES_IN_A_STEP = 4
 _WEIGHT_OF_THE_SMALL = 0.5
-"""Below the typical size, more of a run's time is the host's."""
+"""Sizes below the typical one count less, since the host takes more of their time."""
 _WORTH_A_KERNEL = 0.03
 """The share of the time, over all sizes, that one more variant must save."""
 
@@ -54,7 +54,7 @@ def by_work(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
 def with_room_to_split(
     product: MatmulShape, variants: list[KernelVariant], config_at: ConfigAt, target: Architecture
 ) -> list[KernelVariant]:
-    """If K is open, little work can be many results, whose partial sums would fill the GPU."""
+    """Limit split-K with a dynamic K, where partial sums of many results could fill the GPU."""
     results = product.batch * product.m * product.n
     if not symbols_in(product.k) or not symbols_in(results):
         return variants
@@ -118,7 +118,7 @@ def _by_tile(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
 
 
 def _results_to_fill(target: Architecture) -> int:
-    """Past this many results, a product wants the same tile, and no split."""
+    """The number of results above which the default tile stays the same and K is not split."""
     largest = gemm_config(_HUGE, target, may_split=False)
     return _TILES_TO_FILL_A_UNIT * largest.m * largest.n * typical_gpu(target.name).compute_units
 

@@ -59,7 +59,7 @@ class Elementwise(Schedule):
             thread.either(mask_of(whole_tiles - 1 - tile), whole, last)
 
     def _run(self, kernel: Kernel, start: Index, length: int) -> None:
-        """Turns in which every thread has a vector, then the other vectors, then the elements."""
+        """Emit the full turns of vectors, then the spare vectors, then the spare elements."""
         thread, width = kernel.thread, self.lane.extent
         vectors, elements = divmod(length, width)
         turns, spare = divmod(vectors, self.threads)

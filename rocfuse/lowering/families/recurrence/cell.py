@@ -37,7 +37,7 @@ class Cell:
         return {name: select(self.is_live, after[name], states[name]) for name in states}
 
     def reset(self, sums: Sums, h: Value) -> Value:
-        """What a GRU that resets first multiplies by the candidate's weights."""
+        """Apply the reset gate to `h`, for a GRU that resets before the candidate's matmul."""
         return self._activated(0, self._total(sums, RESET)) * h
 
     def _lstm(self, sums: Sums, states: States) -> States:

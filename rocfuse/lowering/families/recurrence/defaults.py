@@ -18,7 +18,7 @@ from rocfuse.types.extents.symbolic import symbols_in, typical
 _SOURCES_PER_LANE = 16
 _MOST_LANES = 32
 _WAVES = (4, 8, 16, 32)
-"""One wave per SIMD is fastest. More queue for it at every step, but need fewer workgroups."""
+"""One wave per SIMD is fastest. More waves must take turns, but need fewer workgroups."""
 _MOST_ROWS = 16
 _MOST_ROWS_PER_STEP = 8
 _GATE_INSTRUCTIONS = 200
@@ -76,7 +76,7 @@ def _fitting(space: Recurrence, target: Architecture) -> list[Partition]:
 
 
 def _with_teams(partition: Partition) -> Partition:
-    """Extra teams take only the processors that a smaller card would have too."""
+    """Add teams, but only on as many processors as a smaller card would also have."""
     if partition.members == 1:
         return partition
     target = partition.target

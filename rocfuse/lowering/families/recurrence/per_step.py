@@ -156,7 +156,7 @@ class _Launch:
 
 
 class _WriteResults(Schedule):
-    """A thread for each element of the sequence. Those of step 0 write the final states too."""
+    """Each thread writes one element of the sequence. Step 0 also writes the final states."""
 
     def __init__(self, results: Results, threads: int, workspace: Workspace) -> None:
         self.results, self.threads, self.workspace = results, threads, workspace

@@ -17,7 +17,7 @@ from rocfuse.passes.rewrites.attention.scores import Masking
 from rocfuse.types.datatypes import DType, Shape
 
 Placing = Callable[[ir.Value, Shape], ir.Value]
-"""Given a mask and the shape of the scores that it was put on, the mask for the fused op."""
+"""Maps a mask and the shape of its scores to the mask for the fused op."""
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Guard:
         return False
 
     def _rows(self, value: ir.Value, reduction: str) -> ir.Value | None:
-        """What `value` is made from, by reducing each row."""
+        """Return the tensor whose rows were reduced to give `value`, if there is one."""
         found = reduced(self.graph, value, reduction)
         is_over_rows = found and found.rows.axes == (len(found.rows.shape) - 1,)
         return found.of if found and is_over_rows and found.lines_up(self.condition) else None

@@ -58,7 +58,7 @@ def smaller_mask(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 
 def _kept_side(graph: RewriteGraph, mask: ir.Value) -> tuple[Op, int] | None:
-    """A `where` with -inf on one side, and the number of the other."""
+    """Match a `where` with -inf on one side, and return it with the other side's number."""
     where = graph.producer(mask, "hip.where")
     for kept, other in ((1, 2), (2, 1)):
         if where and graph.number(where.inputs[other]) == -math.inf:
@@ -93,7 +93,7 @@ def causal_mask(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 @rule(NAME)
 def keep_up_to_the_diagonal(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """Past the diagonal `keep` has no effect, so a triangle there can go."""
+    """Remove a triangle from `keep` where causality already hides those keys."""
     queries, keys = op.types[0].shape[2], op.types[1].shape[2]
     if not op.has(4) or not op["causal"] or 0 in (keys, op.result.size):
         return None
@@ -104,7 +104,7 @@ def keep_up_to_the_diagonal(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 
 def _may_hide(op: Op, hiding: _Hiding) -> bool:
-    """The op has one fill for all that it hides."""
+    """Whether the op can hide keys in this way. It has one fill for all hidden keys."""
     return hiding.fill <= _HIDING and (not op["causal"] or hiding == _Hiding.of(op))
 
 
@@ -136,7 +136,7 @@ def _of_literals(diagonals: Diagonals, op: Op) -> tuple[_Split, _Hiding] | None:
 
 
 def _of_triangles(diagonals: Diagonals, op: Op) -> tuple[_Split, _Hiding] | None:
-    """A float mask that is nothing but a triangle, as is `keep`."""
+    """Match a float mask that is only a triangle, with the same triangle in any `keep`."""
     mask, keep = (_symbolic(diagonals, op.inputs[n]) if op.has(n) else None for n in (3, 4))
     if mask is None or op.types[3].dtype.is_bool or mask.sides[0] != 0:
         return None

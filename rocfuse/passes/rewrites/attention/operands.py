@@ -40,7 +40,7 @@ class _Viewed:
         return _Viewed(value, views, is_private)
 
     def over(self, graph: RewriteGraph, x: ir.Value) -> ir.Value:
-        """The same views of `x`."""
+        """Apply the same views to `x`."""
         for view in self.views:
             if view.name == "hip.transpose":
                 x = graph.build.transpose(x, view["perm"])

@@ -73,7 +73,7 @@ def attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
 def _zeroed(
     graph: RewriteGraph, guard: Guard, heads: "_Heads", x: ir.Value, transposed: bool
 ) -> ir.Value:
-    """Zeroing rows of weights is zeroing the result's, and zeroing columns is zeroing values."""
+    """Move the guard: zeroed rows of weights zero the result, and zeroed columns the values."""
     build = graph.build
     condition = heads.mask(guard.condition, guard.op.result.shape)
     if transposed:
@@ -84,7 +84,7 @@ def _zeroed(
 
 
 def _fits(op: Op, scores: Scores) -> bool:
-    """A config on either product asks for that product's own kernel."""
+    """Whether attention can run it. A perf config on either matmul keeps them apart."""
     sizes = scores.depth, op.result.shape[-1]
     return (
         not symbols_in(*sizes)

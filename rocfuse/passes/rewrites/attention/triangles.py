@@ -57,7 +57,7 @@ def _of_a_literal(diagonals: Diagonals, mask: ir.Value) -> Triangle | None:
 
 
 def _of_triangles(graph: RewriteGraph, op: Op, matrix: Shape, depth: int) -> Triangle | None:
-    """A pointwise op on numbers, and on triangles with one diagonal."""
+    """Match a pointwise op whose inputs are numbers, or triangles with the same diagonal."""
     diagonals, sides = set(), list[Array | None]()
     for x in op.data_inputs():
         if (number := graph.number(x)) is not None:
@@ -73,7 +73,7 @@ def _of_triangles(graph: RewriteGraph, op: Op, matrix: Shape, depth: int) -> Tri
 
 
 def _of_places(graph: RewriteGraph, op: Op, matrix: Shape) -> Triangle | None:
-    """A comparison of a row's number with a column's."""
+    """Match a comparison of a row's number with a column's."""
     lesser, greater = (_counting(graph, x, _DEEPEST) for x in op.inputs)
     if lesser is None or greater is None:
         return None
