@@ -1,6 +1,6 @@
-"""Declared attributes, between Python values and MLIR, and complaints about unknown ones."""
+"""Declared attributes, between Python values and MLIR."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import extent_attributes
 from rocfuse.dialects.definition import Attribute, Unsupported
-from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.symbolic import possibly, symbols_in
@@ -34,10 +33,6 @@ _EXPECTED = {
     "list": ("a list of integers", ir.ArrayAttr),
     "dense_list": ("an array<i64>", ir.DenseI64ArrayAttr),
 }
-SEGMENTS = "operandSegmentSizes"
-
-_FOR_ANY_OP = frozenset({PERF_CONFIG, SEGMENTS, "onnx_node_name"})
-"""These say how to run an op, how to read its operands and where it came from."""
 
 
 def write_attributes(
@@ -83,11 +78,3 @@ def _read(name: str, declared: Attribute, given: ir.Attribute) -> Any:
     if is_list:
         return tuple(item.value for item in given)
     return tuple(given) if expected is ir.DenseI64ArrayAttr else given.value
-
-
-def complaint_about(operation: ir.Operation, known: Container[str]) -> str | None:
-    """MLIR's convention lets an attribute with a dialect's prefix be dropped, so it passes."""
-    for name in operation.attributes:
-        if name not in known and name not in _FOR_ANY_OP and "." not in name:
-            return f"has the unknown attribute '{name}'"
-    return None

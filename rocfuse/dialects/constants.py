@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.dialects.attributes import complaint_about
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.mlir import ir
 from rocfuse.runtime.dlpack import capsule_address
 from rocfuse.storage.model_files import Extent

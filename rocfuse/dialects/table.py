@@ -7,8 +7,7 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
-from rocfuse.dialects.attributes import SEGMENTS as SEGMENTS
-from rocfuse.dialects.attributes import complaint_about, read_attributes, write_attributes
+from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Definition, Kind, Op, Trait, Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops import (
@@ -27,6 +26,8 @@ from rocfuse.dialects.ops import (
     views,
     windows,
 )
+from rocfuse.dialects.unknown_attributes import SEGMENTS as SEGMENTS
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DYNAMIC, DType, TensorType

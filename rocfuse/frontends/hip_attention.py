@@ -7,10 +7,11 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import constants, table
-from rocfuse.dialects.attributes import complaint_about, read_attributes
+from rocfuse.dialects.attributes import read_attributes
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import opaque
 from rocfuse.dialects.ops.rules import Unequal, require, require_declared
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.frontends.vocabulary import microsoft_attention
 from rocfuse.frontends.vocabulary.operations import expand
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant

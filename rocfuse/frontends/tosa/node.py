@@ -8,9 +8,9 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
-from rocfuse.dialects.attributes import complaint_about
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, DType, TensorType
