@@ -1,10 +1,10 @@
 """The symbols of a function or a kernel, and putting other expressions in their place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from rocfuse import mlir
-from rocfuse.dialects import table
+from rocfuse.dialects import host, table
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Attribute
 from rocfuse.mlir import ir
@@ -13,14 +13,17 @@ from rocfuse.types.extents.symbolic import symbols_in
 from rocfuse.types.extents.values import substitute
 
 _EXPRESSIONS = {
-    name: {key: Attribute(a.type) for key, a in row.attributes.items() if "extent" in a.type}
-    for name, row in table.TABLE.items()
+    name: {key: Attribute(a.type) for key, a in attributes.items() if "extent" in a.type}
+    for name, attributes in (
+        *((name, row.attributes) for name, row in table.TABLE.items()),
+        (host.READ_BACK, host.READ_BACK_ATTRIBUTES),
+    )
 }
 """The attributes of each op that may hold symbols."""
 
 
 def symbols_of(function: ir.Operation) -> list[Symbol]:
-    """The symbols in the types and attributes of a function or a module, sorted by name."""
+    """The symbols in the types and attributes of a function, a module or any op, by name."""
     ops = mlir.ops_within(function)
     tensors = map(mlir.describe, {value.type for op in ops for value in _defined_by(op)})
     extents = [n for tensor in tensors if tensor for n in tensor.shape]
@@ -28,6 +31,25 @@ def symbols_of(function: ir.Operation) -> list[Symbol]:
         for given in read_attributes(_expressions_on(op), op.attributes).values():
             extents += given if isinstance(given, tuple) else [given]
     return symbols_in(*extents)
+
+
+def symbol_sources(ops: Sequence[ir.Operation]) -> list[list[int]]:
+    """For each op of a block, the positions of the earlier ops that define symbols in it.
+
+    Types name their symbols, so no operand shows that an op must wait for a read-back.
+    """
+    if not any(op.name in host.DEFINES_SYMBOLS for op in ops):
+        return [[] for _ in ops]
+    tensors = filter(None, (mlir.describe(x.type) for x in ops[0].block.arguments))
+    given = {symbol.name for tensor in tensors for symbol in tensor.symbols}
+    defined: dict[str, int] = {}
+    sources = []
+    for position, op in enumerate(ops):
+        names = [symbol.name for symbol in symbols_of(op) if symbol.name not in given]
+        sources.append(sorted({defined[name] for name in names if name in defined}))
+        if op.name in host.DEFINES_SYMBOLS:
+            defined = dict.fromkeys(names, position) | defined
+    return sources
 
 
 def substitute_in(function: ir.Operation, values: Mapping[str, int]) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch, table
+from rocfuse.dialects import dispatch, host, table
 from rocfuse.dialects.constants import is_resource
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.extent_attributes import read_extent
@@ -80,6 +80,8 @@ class _Verifier:
                 _check_constant(op)
             if name == "rocfuse.empty":
                 _check_empty(op)
+            if name == host.READ_BACK:
+                host.reading_of(op)
             self.passed.add(key)
         if dispatch.is_dispatch(op):
             _check_dispatch(op, self._symbols_around(op))

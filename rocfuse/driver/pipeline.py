@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import constants, dispatch, host, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import symbols_of
@@ -167,7 +167,8 @@ def _require_supported(function: ir.Operation) -> None:
 
     *ops, terminator = mlir.ops_in(mlir.body_of(function))
     launched = (result for op in ops if dispatch.is_dispatch(op) for result in op.results)
-    needed = list(bottom_up([*terminator.operands, *launched], inputs))
+    read = (op.operands[0] for op in ops if op.name == host.READ_BACK)
+    needed = list(bottom_up([*terminator.operands, *launched, *read], inputs))
     if refused:
         first, *others = reversed(refused.values())
         raise Error("\n".join([first.message, *map(str, others)]), first.where)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from rocfuse.dialects.ops.rules import Unequal
 from rocfuse.support.errors import Error
-from rocfuse.types.extents.assumptions import so_that, so_that_equal
+from rocfuse.types.extents.assumptions import Values, so_that, so_that_equal, solved_for
 from rocfuse.types.extents.atoms import LARGEST, Symbol
 from rocfuse.types.extents.symbolic import Undecided, bounds, of, possibly, symbols_in
 from rocfuse.types.extents.values import substitute
@@ -14,7 +15,7 @@ from rocfuse.types.extents.values import substitute
 Ranges = Mapping[str, Symbol]
 """The ranges that the user gave, by name."""
 
-_TYPICAL_BATCH, _TYPICAL_EXTENT = 1, 128
+_TYPICAL_BATCH, TYPICAL_EXTENT = 1, 128
 _MOST_ASSUMPTIONS = 1000
 
 T = TypeVar("T")
@@ -34,9 +35,11 @@ class Symbols:
         self._given = given
         self._extents: dict[str, int] = {}
         """What each name has come to stand for."""
+        self._read: set[str] = set()
+        """The names that stand for a value that is read back, and not for an input's extent."""
 
     def extent(self, name: str, axis: int) -> int:
-        return self.adopt(Symbol(name, 0, _TYPICAL_EXTENT if axis else _TYPICAL_BATCH, LARGEST))
+        return self.adopt(Symbol(name, 0, TYPICAL_EXTENT if axis else _TYPICAL_BATCH, LARGEST))
 
     def adopt(self, symbol: Symbol) -> int:
         """What stands for a symbol that comes with a range, which a given one must lie within."""
@@ -45,6 +48,13 @@ class Symbols:
             own = f"the model has the symbol '{symbol.name}' from {symbol.least} to {symbol.most}"
             raise Error(f"{own}, not {_range(given)}")
         return self._extents.setdefault(symbol.name, of(given))
+
+    def from_data(self, symbol: Symbol) -> int:
+        """`adopt`, for a value that is read back. Its name keeps clear of the inputs'."""
+        while symbol.name in self._extents and symbol.name not in self._read:
+            symbol = replace(symbol, name=f"{symbol.name}'")
+        self._read.add(symbol.name)
+        return self.adopt(symbol)
 
     def pin(self, name: str, *extents: int) -> None:
         """Exporters give unrelated extents one name, so a name with several values stays open."""
@@ -58,7 +68,7 @@ class Symbols:
             self.adopt(given)
 
     def require_all_known(self) -> None:
-        """Call this once every input has been declared."""
+        """Call this once every input has been declared, and every value read back."""
         for name in self._given:
             if name not in self._extents:
                 known = ", ".join(f"'{other}'" for other in self._extents) or "none"
@@ -79,13 +89,19 @@ class Symbols:
             if not all(map(symbols_in, values.values())):
                 values = {}
         elif isinstance(error, Unequal):
-            values = so_that_equal(error.a, error.b, self._given) or {}
+            values = self._solved_for_data(error.a - error.b)
+            values = values or so_that_equal(error.a, error.b, self._given) or {}
         else:
             return error
         if not values:
             return Error(f"{error.message}; pin the shapes that this depends on", error.where)
         extents = {name: substitute(x, values) for name, x in self._extents.items()}
+        read = {x.name for x in self._data_symbols()}
+        if any(x.name in read for x in self._input_symbols(extents)):
+            return Error(f"{error.message}, and that depends on the data", error.where)
         for name, given in self._given.items():
+            if name not in extents:
+                continue
             low, high = bounds(extent := extents[name])
             is_sum = len(symbols_in(extent)) > 1 and low <= given.least and given.most <= high
             is_changed = possibly(extent != self._extents[name])
@@ -94,6 +110,21 @@ class Symbols:
                 return Error(f"{error.message}: {needed}, not {_range(given)}", error.where)
         self._extents = extents
         raise _StartAgain
+
+    def _solved_for_data(self, gap: int) -> Values:
+        """The value that is read last gives way, and its read-back then checks the equation."""
+        latest = [x for x in self._data_symbols() if x in symbols_in(gap)][-1:]
+        is_free = latest and latest[0].name not in self._given
+        return (solved_for(latest[0], gap) if is_free else None) or {}
+
+    def _input_symbols(self, extents: Mapping[str, int]) -> list[Symbol]:
+        return symbols_in(*(x for name, x in extents.items() if name not in self._read))
+
+    def _data_symbols(self) -> list[Symbol]:
+        """They come in the order in which they are read."""
+        inputs = self._input_symbols(self._extents)
+        found = (x for extent in self._extents.values() for x in symbols_in(extent))
+        return [x for x in dict.fromkeys(found) if x not in inputs]
 
 
 def _range(given: Symbol) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from types import MappingProxyType
 
-from rocfuse.dialects import dispatch
+from rocfuse.dialects import dispatch, host
 from rocfuse.dialects.definition import Attribute, Definition
 from rocfuse.dialects.ops import opaque, sources
 from rocfuse.dialects.syntax.directives import (
@@ -30,6 +30,7 @@ PREFIXES = ("hip.", "rocfuse.")
 _CONTEXT = Slot(HEAD, type=CONTEXT_TYPE)
 _INDEX = Slot(HEAD, type="index")
 _EXTENTS = Slot(HEAD, 0, None, "index")
+_LAUNCH_GROUPS = ("reads", "writes", "scratch")
 
 
 def _slot(spelling: str, group: str) -> Slot:
@@ -112,6 +113,15 @@ _SPECIAL = (
         Form(name, (_CONTEXT, Slot(INS)), (Head(typed=True), Dictionary(), Results("->", one=True)))
         for name in ("hip.readback_dim", "hip.readback_scalar")
     ),
+    Form(host.READ_BACK, (Slot(INS),), (BareInputs(), Dictionary()), host.READ_BACK_ATTRIBUTES),
+    Form(host.BUFFER, (_many("above"),),
+         (Group("above", optional=True), Dictionary(), Results(":", one=True))),
+    Form(host.STAGE, (), (Region(), Dictionary())),
+    Form(host.SELECT, (_many("results"),), (Group("results"), Region(), Dictionary())),
+    Form(host.VARIANT, (), (Region(), Dictionary())),
+    Form(host.LAUNCH, tuple(map(_many, _LAUNCH_GROUPS)),
+         (Symbol("kernel"), *(Group(x, optional=True) for x in _LAUNCH_GROUPS), Dictionary()),
+         segments=True),
     Form("hip.loop",
          (_CONTEXT, _INDEX, Slot(HEAD, 0, 1, "i1"), _many("iter_args"), _many("captures")),
          (Head(), *_clauses("iter_args", "captures"), Symbol("body_func", "body"), Dictionary()),

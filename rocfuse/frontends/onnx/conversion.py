@@ -23,6 +23,7 @@ from rocfuse.frontends.onnx.node import Calls, Node, Rule, SubgraphCall, Value
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
 from rocfuse.frontends.vocabulary.operations import cast
+from rocfuse.frontends.vocabulary.read_backs import ReadBack, ReadBacks
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
@@ -61,9 +62,16 @@ Walk = Generator[Frame, list[Slot], list[Slot]]
 
 
 class Conversion:
-    def __init__(self, model: onnx.ModelProto, initializers: Initializers, problems: Problems):
-        self.origins: dict[Tensor, str] = {}
-        """The name of the node that made each tensor, in the model's order."""
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        initializers: Initializers,
+        problems: Problems,
+        read_backs: ReadBacks,
+    ):
+        self.origins: dict[Tensor | ReadBack, str] = {}
+        """The name of the node that made each tensor or read-back, in the model's order."""
+        self._read_backs = read_backs
         self._model = model
         self._initializers = initializers
         self._problems = problems
@@ -130,9 +138,10 @@ class Conversion:
 
     def _record_origins(self, results: list[Slot], label: str) -> None:
         parts = (x for value in results for x in (value if isinstance(value, tuple) else [value]))
-        made = [x for x in parts if isinstance(x, Tensor)]
+        made: list[Tensor | ReadBack] = [*self._read_backs.take_pending()]
+        made += (x for x in parts if isinstance(x, Tensor))
         for x in bottom_up(made, lambda x: () if x in self.origins else x.operands):
-            if x.step is not None:
+            if isinstance(x, ReadBack) or x.step is not None:
                 self.origins.setdefault(x, label)
 
     def _convert(self, frame: Frame, proto: onnx.NodeProto, names: list[str], label: str) -> Walk:
@@ -170,7 +179,8 @@ class Conversion:
             return [FAILED] * len(proto.output)
 
         version = schema.since_version if schema else 1
-        node = Node(proto.op_type, version, usable, names, values, schema, self._initializers)
+        shared = self._initializers, self._read_backs
+        node = Node(proto.op_type, version, usable, names, values, schema, *shared, label)
         node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
         schemas.check_input_kinds(node)
         is_covered = rule.covers(node)

@@ -13,6 +13,7 @@ from rocfuse.frontends.onnx.loading import TensorReader, files_named_in, load_mo
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.symbols import Ranges, Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
+from rocfuse.frontends.vocabulary.read_backs import ReadBacks
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
@@ -57,7 +58,7 @@ def _import(
     problems = Problems(symbols)
     types = signature.input_types(model.graph, shapes, symbols, problems)
     inputs = {name: Tensor(type, name=name) for name, type in types.items() if type}
-    conversion = Conversion(model, initializers, problems)
+    conversion = Conversion(model, initializers, problems, ReadBacks(symbols))
     results = conversion.run({name: inputs.get(name, FAILED) for name in types})
     if None not in types.values() and FAILED not in results:
         problems.clear()  # only a branch that is never taken, or the like, needed what failed
@@ -71,6 +72,7 @@ def _import(
             outputs.append((info.name, result))
     if problems:
         raise problems.error()
+    symbols.require_all_known()
     with context, ir.Location.unknown():
         return emit_module(list(inputs.items()), outputs, conversion.origins, initializers.baked)
 

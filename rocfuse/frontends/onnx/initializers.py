@@ -1,6 +1,7 @@
 """Which initializers stay parameters, and which are baked into the program."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -92,6 +93,17 @@ class Initializers:
         if (elements := self._folded(wanted, role).elements) is None:
             raise _not_constant(wanted, role)
         return elements
+
+    def folded(self, wanted: Tensor) -> Tensor:
+        """The same, with its elements known if no data decides them. Then it bakes parameters."""
+        if wanted.elements is not None:
+            return wanted
+        baked = dict(self.baked)
+        with suppress(InputsMustBeConstant):
+            if (known := self._folded(wanted, "")).elements is not None:
+                return known
+        self.baked = baked
+        return wanted
 
     def _folded(self, wanted: Tensor, role: str) -> Tensor:
         if wanted.elements is not None:

@@ -8,14 +8,21 @@ from typing import Any
 
 import onnx
 
-from rocfuse.dialects.ops.rules import require
+from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
+from rocfuse.frontends.symbols import TYPICAL_EXTENT
 from rocfuse.frontends.vocabulary.operations import cast, widened
+from rocfuse.frontends.vocabulary.read_backs import ReadBacks, scalars_of
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, DType
 from rocfuse.types.extents.symbolic import Symbolic, possibly, surely
+
+MOST_SCALARS = 1024
+"""The longest list that may come from data."""
+_TYPICAL_SIZE_BITS = 14
+"""A shape of several unknown extents is taken to have no more elements than this gives."""
 
 Value = Tensor | tuple[Tensor, ...]
 """An ONNX sequence exists only while importing, as a tuple."""
@@ -65,6 +72,9 @@ class Node:
     """The attributes as Python values, with the schema's defaults."""
     schema: onnx.defs.OpSchema | None
     initializers: Initializers
+    read_backs: ReadBacks
+    label: str
+    """The node's name in messages, and that of a symbol that it defines."""
     is_certain: bool = True
     """Whether every run needs it. If not, a bad constant is an error only in a run that does."""
     owner: str | None = None
@@ -132,10 +142,54 @@ class Node:
         return self.required_integers(number)
 
     def required_integers(self, number: int) -> list[int]:
-        x = self.input(number)
-        is_list = x.rank <= 1 and surely(x.size <= 2**20) and not x.dtype.is_float
-        require(is_list, f"needs a list of integers for {self._role(number)}, not {x.type}")
+        self._require_list(number, 2**20)
         return [_extent(n) for n in self.elements(number).flat]
+
+    def _require_list(self, number: int, longest: int) -> None:
+        x = self.input(number)
+        is_list = x.rank <= 1 and surely(x.size <= longest) and not x.dtype.is_float
+        require(is_list, f"needs a list of integers for {self._role(number)}, not {x.type}")
+
+    def is_data(self, *numbers: int) -> bool:
+        """Whether one of these inputs is present, and has values that only a run can tell."""
+        present = (self.input(number) for number in numbers if self.has(number))
+        return any(self.initializers.folded(x).elements is None for x in present)
+
+    def scalars(self, number: int) -> list[Tensor]:
+        """A list of integers, one by one. Only those that depend on data are not known."""
+        self._require_list(number, MOST_SCALARS)
+        require_fixed(self.input(number).shape, f"a length of {self._role(number)}")
+        return list(map(self.initializers.folded, scalars_of(self.input(number))))
+
+    def extents(self, number: int) -> list[int]:
+        """`required_integers`, where those that depend on data are read back."""
+        if not self.is_data(number):
+            return self.required_integers(number)
+        return self.read_back_all(self.scalars(number), self._role(number))
+
+    def read_back(
+        self,
+        scalar: Tensor,
+        what: str,
+        least: int = 0,
+        most: int | None = None,
+        typical: int | None = None,
+    ) -> int:
+        """One integer as an extent. If data decides it, it is a symbol that a read-back defines."""
+        scalar = self.initializers.folded(scalar)
+        return self.read_backs.extent(scalar, self.label, what, least, most, typical)
+
+    def read_back_all(self, scalars: list[Tensor], what: str, most: int | None = None) -> list[int]:
+        unknown = sum(x.elements is None for x in scalars)
+        typical = min(TYPICAL_EXTENT, 2 ** (_TYPICAL_SIZE_BITS // max(unknown, 1)))
+        return [
+            self.read_back(x, f"element {number} of {what}", most=most, typical=typical)
+            for number, x in enumerate(scalars)
+        ]
+
+    def expect(self, scalar: Tensor, extent: int, what: str) -> None:
+        """Make it an error, now or in a run, for one integer to differ from `extent`."""
+        self.read_backs.expect(self.initializers.folded(scalar), extent, what)
 
     def _role(self, number: int) -> str:
         formals = self.schema.inputs if self.schema else []

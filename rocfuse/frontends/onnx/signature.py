@@ -47,8 +47,6 @@ def input_types(
             types[name] = tensor
         except Error as error:
             problems.add(f"input '{name}'", error)
-    if not problems:
-        symbols.require_all_known()
     return types
 
 

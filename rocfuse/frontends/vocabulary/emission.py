@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, table
+from rocfuse.dialects import constants, host, table
 from rocfuse.dialects.builder import Builder
+from rocfuse.frontends.vocabulary.read_backs import ReadBack
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Baked
@@ -22,7 +23,10 @@ Named = Sequence[tuple[str, Tensor]]
 
 
 def emit_module(
-    inputs: Named, outputs: Named, origins: Mapping[Tensor, str], baked: Mapping[str, Array]
+    inputs: Named,
+    outputs: Named,
+    origins: Mapping[Tensor | ReadBack, str],
+    baked: Mapping[str, Array],
 ) -> ir.Module:
     """`origins` gives the order of the steps, and the name that locates each."""
     module = ir.Module.create()
@@ -41,10 +45,14 @@ def emit_module(
     block = function.regions[0].blocks.append(*argument_types)
     context, *arguments = block.arguments
     emitter = _Emitter(Builder(context), dict(zip((x for _, x in inputs), arguments)))
-    live = set(bottom_up((x for _, x in outputs), lambda x: x.operands))
+    read = (x.scalar for x in origins if isinstance(x, ReadBack))
+    live = set(bottom_up([*(x for _, x in outputs), *read], lambda x: x.operands))
     with ir.InsertionPoint(block):
         for x, origin in origins.items():
-            if x in live and x.step is not None:
+            if isinstance(x, ReadBack):
+                with ir.Location.name(origin):
+                    host.read_back(emitter.value(x.scalar), x.extent, x.what)
+            elif x in live and x.step is not None:
                 with ir.Location.name(origin):
                     emitter.values[x] = emitter.result(x)
         results = []

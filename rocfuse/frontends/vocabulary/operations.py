@@ -102,18 +102,25 @@ def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return sliced(x, [start], [start + length], [axis], [1])
 
 
+def first(x: Tensor, axis: int, count: int) -> Tensor:
+    """The start of an axis, with zeros past its end. Unlike a slice's, its extent is `count`."""
+    if surely(count <= x.shape[axis]):
+        return narrow(x, axis, 0, count)
+    return pad(x, axis, 0, count - x.shape[axis])
+
+
 def flip(x: Tensor, axis: int) -> Tensor:
     extent = x.shape[axis]
     return x if surely(extent <= 1) else sliced(x, [-1], [-extent - 1], [axis], [-1])
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    first = parts[0]
-    axis = axis_of(first, axis)
+    head = parts[0]
+    axis = axis_of(head, axis)
     # Exporters start a growing tensor from an empty one of any rank.
-    parts = [x for x in parts if possibly(x.size != 0) or x.rank == first.rank]
+    parts = [x for x in parts if possibly(x.size != 0) or x.rank == head.rank]
     result = concatenated([x.type for x in parts], axis)
-    parts = [x for x in parts if possibly(x.shape[axis] != 0)] or [first]
+    parts = [x for x in parts if possibly(x.shape[axis] != 0)] or [head]
     if len(parts) == 1:
         return parts[0]
     return apply("tensor.concat", *parts, dim=axis, result=result)

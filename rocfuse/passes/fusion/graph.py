@@ -12,6 +12,7 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Definition, Op
 from rocfuse.dialects.graph import OpNode
+from rocfuse.dialects.symbols import symbol_sources
 from rocfuse.mlir import ir
 
 DEFAULT_FUNCTIONS = (dispatch.ENTRY,)
@@ -32,6 +33,8 @@ class FusionNode(OpNode):
     """It is present exactly if the op can be a member of a group."""
     captures: Sequence[FusionValue] = ()
     """The block's values that its regions use; for a terminator, also those other blocks use."""
+    waits_for: Sequence[FusionNode] = ()
+    """The ops, such as read-backs, that give the symbols in it their values."""
 
     # The operands of an op that has a view, by role.
     context: FusionValue | None = None
@@ -84,6 +87,8 @@ class Graph:
             if node.is_pure and (row := table.TABLE.get(node.name)) and not node.is_packed:
                 viewer.attach(node, row)
         self.nodes.reverse()
+        for node, sources in zip(self.nodes, symbol_sources([x.operation for x in self.nodes])):
+            node.waits_for = [self.nodes[number] for number in sources]
 
     @property
     def terminator(self) -> FusionNode:

@@ -93,6 +93,9 @@ class Schedule:
                 source.outputs.append(value)
                 if destination := self.destination_of(value):
                     work.append((source, destination))
+        for step, earlier_steps in before.items():
+            nodes = step.body if isinstance(step, FusedKernel) else [step]
+            earlier_steps += (source for node in nodes for source in node.waits_for)
         return before
 
     def _reads(self, step: Step) -> Sequence[FusionValue]:

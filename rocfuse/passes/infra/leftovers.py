@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import constants, dispatch, host, table
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 
@@ -20,6 +20,7 @@ _NEED_NO_KERNEL = frozenset(
         constants.EXTENTS,
         dispatch.DISPATCH,
         dispatch.HIP_EP_DISPATCH,
+        host.READ_BACK,
         "tensor.cast",
         "tensor.from_elements",
         "tosa.const",

@@ -53,14 +53,18 @@ def so_that_equal(a: int, b: int, kept: Collection[str] = ()) -> Values | None:
     return values if values and all(map(symbols_in, values.values())) else None
 
 
+def solved_for(symbol: Symbol, gap: int) -> Values | None:
+    """The value of the symbol that makes `gap` zero, if that takes no division."""
+    gap //= content(gap) or 1
+    sign = terms_of(gap).get((symbol,), 0)
+    value = of(symbol) - sign * gap
+    may_fit = possibly(value >= symbol.least) and possibly(value <= symbol.most)
+    is_solved = abs(sign) == 1 and may_fit and symbol not in symbols_in(value)
+    return {symbol.name: value} if is_solved else None
+
+
 def _merged(gap: int, symbols: Sequence[Symbol], kept: Collection[str]) -> Values | None:
-    solved = []
-    for symbol in symbols:
-        sign = terms_of(gap).get((symbol,), 0)
-        value = of(symbol) - sign * gap
-        may_fit = possibly(value >= symbol.least) and possibly(value <= symbol.most)
-        if abs(sign) == 1 and may_fit and symbol not in symbols_in(value):
-            solved.append((symbol.name, value))
+    solved = [pair for symbol in symbols for pair in (solved_for(symbol, gap) or {}).items()]
     solved.sort(key=lambda pair: (not surely(pair[1] >= 0), pair[0] in kept))
     return dict(solved[:1]) or None
 

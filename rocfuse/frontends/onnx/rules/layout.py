@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 from rocfuse.dialects.ops.rules import axis_in, broadcast, require, require_equal
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
+from rocfuse.frontends.onnx.rules import data_layout
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     cast,
@@ -27,6 +28,8 @@ _LOWEST = (-(2**31), 1 - 2**63, -(2**63))
 
 
 def _reshape(node: Node) -> Tensor:
+    if node.is_data(1):
+        return data_layout.reshaped(node)
     x, shape = node.x, node.required_integers(1)
     if not node.get("allowzero"):
         require(0 not in shape[x.rank :], f"copies an extent that {x.type} does not have")
@@ -66,27 +69,50 @@ def _unsqueeze(node: Node) -> Tensor:
 
 
 def _expand(node: Node) -> Tensor:
-    return expand(node.x, broadcast([node.x.shape, tuple(node.required_integers(1))]))
+    shape = data_layout.expanded_shape(node) if node.is_data(1) else node.required_integers(1)
+    return expand(node.x, broadcast([node.x.shape, tuple(shape)]))
 
 
 def _tile(node: Node) -> Tensor:
-    tiled = apply("hip.tile", node.x, integers(node.required_integers(1)))
+    tiled = apply("hip.tile", node.x, integers(node.extents(1)))
     return node.x if tiled.shape == node.x.shape else tiled
 
 
 def _slice(node: Node) -> Tensor:
+    if node.is_data(1, 2, 4):
+        return _slice_by_data(node)
     starts, ends = node.integers(1, "starts") or [], node.integers(2, "ends") or []
     axes = node.integers(3, "axes") or range(len(starts))
-    steps = node.integers(4) or [1] * len(starts)
+    return _sliced(node.x, starts, ends, axes, node.integers(4) or [1] * len(starts))
+
+
+def _slice_by_data(node: Node) -> Tensor:
+    x, starts, ends = node.x, node.scalars(1), node.scalars(2)
+    axes = [axis_of(x, axis) for axis in node.integers(3) or range(len(starts))]
+    steps = node.scalars(4) if node.has(4) else [integers(1)] * len(starts)
+    is_even = len(starts) == len(ends) == len(steps) == len(axes) == len(set(axes))
+    require(is_even, "needs one start, end and step for each of its axes, and no axis twice")
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        known = [n.elements.item() for n in (start, end, step) if n.elements is not None]
+        if len(known) == 3:
+            x = _sliced(x, known[:1], known[1:2], [axis], known[2:])
+        else:
+            x = data_layout.slice_axis(node, x, axis, start, end, step)
+    return x
+
+
+def _sliced(
+    x: Tensor, starts: list[int], ends: list[int], axes: Sequence[int], steps: list[int]
+) -> Tensor:
     for n, (axis, end, step) in enumerate(zip(axes, ends, steps)):
         # Exporters write these for "to the end", which a product of symbols could lie beyond.
         # To onnxruntime the highest is the far end of a backward slice too.
-        extent = node.x.shape[axis_of(node.x, axis)]
+        extent = x.shape[axis_of(x, axis)]
         if end in _HIGHEST and surely(step > 0) and isinstance(extent, Symbolic):
             ends[n] = extent
         elif end in _HIGHEST + _LOWEST and surely(step < 0):
             ends[n] = -extent - 1
-    return sliced(node.x, starts, ends, axes, steps)
+    return sliced(x, starts, ends, axes, steps)
 
 
 def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
@@ -100,6 +126,8 @@ def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
 def _split(node: Node) -> list[Tensor]:
     x, axis, count = node.x, axis_of(node.x, node["axis"]), len(node.output_names)
     require(0 < count == node.get("num_outputs", count), "has the wrong number of outputs")
+    if node.is_data(1):
+        return data_layout.split(node, axis)
     extent = x.shape[axis]
     most = -(-extent // count)
     ends = [least(most * part, extent) for part in range(count)] + [extent]
@@ -108,15 +136,18 @@ def _split(node: Node) -> list[Tensor]:
 
 
 def _pad(node: Node) -> Tensor:
-    x, pads, mode = node.x, node.integers(1, "pads") or [], node["mode"]
+    x, mode = node.x, node["mode"]
     axes = node.required_integers(3) if node.has(3) else range(x.rank)
+    fill = x.like(node.optional(2) or node.get("value", 0))
+    if node.is_data(1):
+        return data_layout.padded(node, axes, fill)
+    pads = node.integers(1, "pads") or []
     require(len(pads) == 2 * len(axes), f"has {len(pads)} pads for {x.type}")
     widths = [0] * (2 * x.rank)
     for axis, lead, trail in zip(axes, pads, pads[len(pads) // 2 :]):
         widths[axis_of(x, axis)], widths[axis_of(x, axis) + x.rank] = lead, trail
     if all(width == 0 for width in widths):
         return x
-    fill = x.like(node.optional(2) or node.get("value", 0))
     is_zero = fill.known is not None and fill.size == 1 and not any(fill.known.tobytes())
     has_fill = mode == "constant" and not is_zero
     return apply("hip.pad", x, integers(widths), fill if has_fill else None, mode=mode)

@@ -7,10 +7,19 @@ import numpy as np
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
 from rocfuse.frontends.onnx.node import Node, Rules
+from rocfuse.frontends.onnx.rules.data_layout import steps_between
 from rocfuse.frontends.vocabulary import shape_folding
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
-from rocfuse.frontends.vocabulary.operations import cast, expand, iota, positions, reshape, run
-from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers
+from rocfuse.frontends.vocabulary.operations import (
+    cast,
+    expand,
+    iota,
+    positions,
+    reshape,
+    run,
+    where,
+)
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, DType
 from rocfuse.types.extents.symbolic import greatest, symbols_in
@@ -28,10 +37,12 @@ def _constant(node: Node) -> Tensor:
 def _constant_of_shape(node: Node) -> Tensor:
     value = node.get("value")
     fill = np.float32(0) if value is None else node.initializers.reader.read(value)
-    return expand(reshape(constant(fill), ()), node.required_integers(0))
+    return expand(reshape(constant(fill), ()), node.extents(0))
 
 
 def _range(node: Node) -> Tensor:
+    if node.is_data(0, 1, 2):
+        return _range_by_data(node)
     if any(x.expressions is not None for x in node.tensors()):
         return _symbolic_range(node)
     start, limit, delta = (node.scalar(number) for number in range(3))
@@ -44,6 +55,23 @@ def _range(node: Node) -> Tensor:
     else:
         count, wide = -((start - limit) // delta), DType.I64
     return cast(iota(max(count, 0), wide) * delta + start, dtype)
+
+
+def _range_by_data(node: Node) -> Tensor:
+    dtype = node.x.dtype
+    wide = DType.F64 if dtype.is_float else DType.I64
+    require(all(x.size == 1 for x in node.tensors()), "needs one value for each input")
+    start, limit, delta = (reshape(cast(x, wide), ()) for x in node.tensors())
+    if dtype.is_float:
+        span = apply("hip.ceil", (limit - start) / delta)
+        # An infinite or undefined length becomes one that no symbol can have.
+        length = cast(where(abs(span) < math.inf, span.maximum(0), -1), DType.I64)
+    else:
+        length = steps_between(start, limit, delta)
+    count = node.read_back(length, "the length of the range")
+    if dtype.is_float or start.elements is None or delta.known is None:
+        return cast(iota(count, wide) * delta + start, dtype)
+    return cast(run(count, start.elements.item(), int(delta.known)), dtype)
 
 
 def _symbolic_range(node: Node) -> Tensor:

@@ -43,7 +43,8 @@ class SiblingMerger:
         """A place in the launch order for both, if one of them can move to the other."""
         state = self.state
         needed = {*late.arguments, *(node.context for node in late.members)}
-        sources = (x.producer for x in needed if x and x.producer)
+        sources = [x.producer for x in needed if x and x.producer]
+        sources += (source for node in late.members for source in node.waits_for)
         if all(state.rank_of(source) <= early.rank for source in sources):
             return early.rank
         if all(
