@@ -8,6 +8,7 @@ from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_pointwise import ConvertPointwise
+from rocfuse.passes.convert_to_host import ConvertToHost
 from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand_attention import ExpandAttention
@@ -18,6 +19,7 @@ from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
+from rocfuse.passes.plan_buffers import PlanBuffers
 from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
@@ -30,6 +32,7 @@ __all__ = [
     "CompileKernels",
     "ConvertPointwise",
     "ConvertToGpu",
+    "ConvertToHost",
     "ConvertToRocdl",
     "ConvertTosa",
     "ExpandAttention",
@@ -41,6 +44,7 @@ __all__ = [
     "Narrow",
     "PackWeights",
     "PassManager",
+    "PlanBuffers",
     "Pointwise",
     "RecordFaults",
     "Simplify",

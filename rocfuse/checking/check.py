@@ -1,6 +1,6 @@
 """Checking every launch of a Program against the reference, on the simulator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from rocfuse.checking.inputs import random_inputs
 from rocfuse.checking.reference.evaluator import data_arguments, expect
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
-from rocfuse.checking.simulator.program import simulate
+from rocfuse.checking.simulator.program import SimulatedProgram
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.dialects.syntax.generic import parse_generic
@@ -49,10 +49,10 @@ def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> lis
     call = RunArguments(program.inputs, program.outputs, given, None)
     if call.gpu is not None:
         raise Error("checking takes tensors in host memory")
-    plan = program.planner.plan(call.shapes({}))
-    manifest = plan.manifest
+    manifest = program.manifest
     weights = {name: program.weight(name) for name in manifest.types("weight")}
-    reference, results = LaunchReference(manifest, plan.values), list[LaunchResult]()
+    reference, results = LaunchReference(manifest), list[LaunchResult]()
+    simulator = SimulatedProgram(manifest, program.planner)
 
     def observe(launch: Launch, args: Sequence[Array | int], _: Counters) -> None:
         if not launch.outputs:
@@ -64,15 +64,15 @@ def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> lis
             if isinstance(arg, np.ndarray) and name not in launch.scratch
         ]
         first_output = len(arrays) - len(launch.outputs)
-        expected = reference.expect(launch.kernel, arrays[:first_output])
+        expected = reference.expect(launch.kernel, arrays[:first_output], simulator.values)
         results.append(_judge(launch, arrays[first_output:], expected))
 
     try:
-        simulate(manifest, call.host_inputs | weights, observe)
+        simulator.run(call.host_inputs | weights, observe)
     except SimulationFault as fault:
-        if len(results) == len(manifest.launches):
+        if simulator.launch is None:
             raise
-        results.append(LaunchResult(manifest.launches[len(results)].kernel, fault.message))
+        results.append(LaunchResult(simulator.launch.kernel, fault.message))
     return results
 
 
@@ -83,19 +83,21 @@ def first_failure(results: Sequence[LaunchResult]) -> LaunchResult | None:
 class LaunchReference:
     """What each kernel of a Program should give, from the source that the Program carries."""
 
-    def __init__(self, manifest: Manifest, values: Mapping[str, int] | None = None) -> None:
-        """`values` are for its symbols."""
-        self._kernels, self._values = manifest.kernels, values
+    def __init__(self, manifest: Manifest) -> None:
+        self._kernels = manifest.kernels
         self._numerics = str(manifest.explanation.get("options", {}).get("numerics", "exact"))
         self._context = mlir.new_context()
-        self._modules: dict[str, ir.Module] = {}
+        self._modules: dict[Hashable, ir.Module] = {}
 
-    def expect(self, kernel: str, inputs: Sequence[Array]) -> list[Expectation]:
-        if kernel not in self._modules:
-            self._modules[kernel] = parse_generic(self._kernels[kernel].source, self._context)
-            if self._values:
-                substitute_in(self._modules[kernel].operation, self._values)
-        functions = dispatch.functions_in(self._modules[kernel].operation)
+    def expect(
+        self, kernel: str, inputs: Sequence[Array], values: Mapping[str, int] | None = None
+    ) -> list[Expectation]:
+        """`values` are for its symbols."""
+        if (key := (kernel, *(values or {}).items())) not in self._modules:
+            self._modules[key] = parse_generic(self._kernels[kernel].source, self._context)
+            if values:
+                substitute_in(self._modules[key].operation, values)
+        functions = dispatch.functions_in(self._modules[key].operation)
         if len(functions) != 1 or len(data_arguments(functions[0])) != len(inputs):
             raise Error(f"the source of kernel '{kernel}' does not match its launch")
         return expect(functions[0], inputs, numerics=self._numerics)

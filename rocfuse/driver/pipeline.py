@@ -16,6 +16,7 @@ from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
 from rocfuse.frontends.sources import Rows, convert_foreign, name_open_extents, read_source
 from rocfuse.lowering.codegen import pool
 from rocfuse.mlir import ir
+from rocfuse.passes import convert_to_host
 from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
@@ -77,7 +78,8 @@ def build(
         notes = {"options": reported, "kernels": assignment.notes}
         fast = kernels.is_fast(numerics)
         generate = partial(kernels.compile_all, fast=fast, cache=cache, progress=progress)
-        return assemble(function, arch, generate, model, notes, decisions), assignment.answers
+        stages = convert_to_host.plan(function, generate, assignment.given)
+        return assemble(function, stages, arch, model, notes, decisions), assignment.answers
 
 
 def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:

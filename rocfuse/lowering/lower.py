@@ -40,6 +40,8 @@ class Facts:
     """The symbolic extents that it takes last, as i64. Its grid and sizes may be symbolic too."""
     guard: tuple[int, ...] = ()
     """The kernel is right only if each of these is >= 0. Only a narrow variant has any."""
+    sizes: tuple[int, ...] = ()
+    """The bytes in its inputs, its results and its partial sums."""
 
 
 def _string(function: ir.Operation, name: str) -> str:
@@ -104,6 +106,7 @@ def lower(
         schedule.cooperative,
         tuple(scalars.arguments),
         tuple(scalars.guard.slacks),
+        tuple(tensor.bytes for tensor in (*graph.argument_types, *written)),
     )
 
 

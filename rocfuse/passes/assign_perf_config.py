@@ -39,6 +39,11 @@ class Assignment:
     answers: Answers
     left: Leftovers
 
+    @property
+    def given(self) -> set[str]:
+        """The kernels whose config the user wrote."""
+        return {name for name, note in self.notes.items() if note["config_origin"] == "given"}
+
 
 class Flaw(NamedTuple):
     status: Status

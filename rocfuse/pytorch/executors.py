@@ -76,7 +76,7 @@ class OnGpu:
                 self._driver.require_own(address, "the model's tensor")
             if not self._launcher.can_launch(plan, is_capturing):
                 plan = self._fallback(plan)
-            if size := plan.manifest.workspace_bytes:
+            if size := plan.workspace_bytes:
                 workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
             # Launches leave their flags zero, so a stream's can be kept, unless a launch fails.
             flags = None if is_capturing else self._flags.pop(stream, None)

@@ -183,12 +183,11 @@ class Program:
 
     @memory_errors()
     def _simulate(self, call: arguments.RunArguments) -> list[Any]:
-        plan = self.planner.plan(call.shapes({}))
         arrays = dict(self._packed(self.manifest.types("weight")))
         arrays |= {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
         words = {n: np.zeros(x.shape, np.int64) for n, x in self.manifest.types("faults").items()}
         with self._lock:
-            results = call.deliver(self._simulator.run(arrays | words, plan=plan.manifest))
+            results = call.deliver(self._simulator.run(arrays | words, shapes=call.shapes({})))
         if (fault := first_fault(self.manifest, words)) is not None:
             raise fault
         return results
@@ -198,7 +197,7 @@ class Program:
         require_mlir('the "sim" device')
         from rocfuse.checking.simulator.program import SimulatedProgram
 
-        return SimulatedProgram(self.manifest)
+        return SimulatedProgram(self.manifest, self.planner)
 
 
 @files.guarding()

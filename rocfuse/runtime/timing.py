@@ -1,22 +1,28 @@
 """Timing a Program on its GPU, as a whole and launch by launch."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 from rocfuse.runtime.arguments import RunArguments, Tensors
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, KernelCall
 from rocfuse.runtime.gpu.resources import Event, LaunchGraph
+from rocfuse.runtime.gpu.session import GpuMachine, Session
 from rocfuse.runtime.gpu.tensors import borrow_all
+from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.program import Program
+from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
 
 _LAUNCH_REPEATS = 16
 """Copies of one launch in its graph, so that the cost of starting a graph hardly counts."""
 _SAMPLE_SECONDS = 1e-3
 _MAX_REPLAYS = 100
+_WARM_UP_RUNS = 3
+"""The first grows the workspace, and a graph is made when its addresses come a second time."""
 
 
 @dataclass(frozen=True)
@@ -41,21 +47,73 @@ def measure(
         raise Error(f"timing needs at least one sample, not {samples}")
     call = RunArguments(program.inputs, program.outputs, inputs, None)
     session = program._session(device, call.gpu, DEFAULT_STREAM)
-    driver, launcher = session.driver, session.launcher
+    driver, launcher, planner = session.driver, session.launcher, program.planner
     borrowed = borrow_all(call, driver, DEFAULT_STREAM)
-    plan = program.planner.plan(call.shapes(borrowed))
+    values = planner.solve(call.shapes(borrowed))
     with session.exclusive(), session.turn(DEFAULT_STREAM, borrowed.values()):
         launcher.report_faults()
-        plan = session.launchable(plan)
         addresses = {name: view.pointer for name, view in borrowed.items()}
-        addresses |= session.stage(call, plan.outputs, DEFAULT_STREAM)
-        calls = launcher.calls(addresses, session.place(plan, DEFAULT_STREAM))
-        total = statistics.median(_replay(driver, calls, samples))
+        addresses |= session.upload(call, DEFAULT_STREAM)
+
+        def run(machine: GpuMachine) -> None:
+            interpret(planner, machine, dict(addresses), values, {})
+
+        if planner.reads_back:
+            # These runs also grow every buffer, so that none moves while calls are recorded.
+            times = _whole_runs(
+                driver, partial(run, GpuMachine(session, DEFAULT_STREAM, {})), samples
+            )
+        run(recorder := _Recorder(session))
+        if not planner.reads_back:
+            times = _replay(driver, recorder.calls, samples)
         # In order, because buffers share the workspace: each launch then reads its true inputs.
-        each = [statistics.median(sample(driver, [call], samples)) for call in calls]
+        each = [statistics.median(sample(driver, [call], samples)) for call in recorder.calls]
         if launcher.faults is not None:
             launcher.faults.clear()  # no result of these runs is seen
-    return Timings(driver.name, total, tuple(each), plan.manifest)
+    return Timings(driver.name, statistics.median(times), tuple(each), recorder.manifest)
+
+
+class _Recorder(GpuMachine):
+    """Keeps the calls of a run. It launches them only if a read-back needs their results."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, DEFAULT_STREAM, {})
+        self.calls: list[KernelCall] = []
+        self._manifests: list[Manifest] = []
+        self._launched = 0
+
+    def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
+        plan = self.session.launchable(plan)
+        self.calls += self.session.launcher.calls(places, self.session.place(plan, self.stream))
+        self._manifests.append(plan.manifest)
+
+    def read(self, places: Sequence[int]) -> list[int]:
+        for call in self.calls[self._launched :]:
+            self.session.driver.launch(call, self.stream)
+        self._launched = len(self.calls)
+        return super().read(places)
+
+    @property
+    def manifest(self) -> Manifest:
+        parts = self._manifests
+        return replace(
+            parts[0],
+            buffers={name: buffer for x in parts for name, buffer in x.buffers.items()},
+            workspace_bytes=max(x.workspace_bytes for x in parts),
+            launches=tuple(call.launch for call in self.calls),
+        )
+
+
+def _whole_runs(driver: Driver, run: Callable[[], None], samples: int) -> list[float]:
+    """The times include the host's part of each read-back."""
+    for _ in range(_WARM_UP_RUNS):
+        run()
+    marks = [Event(driver, DEFAULT_STREAM, timed=True)]
+    for _ in range(samples):
+        run()
+        marks.append(Event(driver, DEFAULT_STREAM, timed=True))
+    driver.host_wait(marks[-1].handle)
+    return [driver.elapsed_seconds(a.handle, b.handle) for a, b in pairwise(marks)]
 
 
 def sample(driver: Driver, calls: Sequence[KernelCall], samples: int) -> list[float]:

@@ -7,23 +7,25 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from rocfuse.dialects.symbols import symbols_of
-from rocfuse.driver.steps import launch_form
+from rocfuse.driver.kernel_facts import declaration_of
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Compiled, Job
 from rocfuse.lowering.families.registry import default_config
 from rocfuse.passes.assign_perf_config import flaw_of
+from rocfuse.passes.host.steps import launch_form
 from rocfuse.runtime.format.manifest import Buffer, Kernel, Manifest, Role
 from rocfuse.runtime.format.template import (
     Dispatch,
     LaunchVariant,
+    Stage,
     Template,
     TypeForm,
     formula,
 )
 from rocfuse.runtime.shapes.formulas import ShapeExpressions
 from rocfuse.runtime.shapes.planner import spelled
-from rocfuse.runtime.shapes.resolving import resolve
+from rocfuse.runtime.shapes.resolving import Resolver
 from rocfuse.support.errors import Error
 from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import architecture
@@ -143,12 +145,14 @@ def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) ->
             "",
             part.target_ir,
             part.cubin,
+            declaration_of(facts),
         )
         launches.append(launch_form(facts, inputs, outputs, partials))
     dispatch = Dispatch(
         tuple(outputs), (LaunchVariant(tuple(map(formula, guard)), tuple(launches)),)
     )
-    template = Template(order.interface.symbols, types, "flags", (dispatch,))
+    above = dict.fromkeys(launches[0].partials, ())
+    template = Template(order.interface.symbols, types, "flags", (dispatch,), above, (Stage(1),))
     known = ShapeExpressions(template).at(template.typical)
     sides: dict[Role, dict[str, TypeForm]] = {"input": inputs, "output": outputs}
     buffers = {
@@ -156,5 +160,7 @@ def _manifest(order: _Order, parts: Sequence[Compiled], guard: Sequence[int]) ->
         for role, side in sides.items()
         for name, form in side.items()
     }
-    plan = resolve(Manifest(order.job.arch, buffers, 0, kernels, (), {}, ()), template, known)
+    plan = Resolver(Manifest(order.job.arch, buffers, 0, kernels, (), {}, ()), template).at(
+        template.typical
+    )
     return replace(plan.manifest, template=template if template.symbols else None)

@@ -16,6 +16,7 @@ from typing import Any
 
 from rocfuse.checking.reference.rules import RULES
 from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.migration import upgraded
 from rocfuse.runtime.format.validation import validate_plan, validate_stored
 from rocfuse.support import zips
 from rocfuse.support.errors import Error
@@ -92,8 +93,13 @@ class Bundle:
                 object_hook=lambda x: code[slice(*x["$span"])] if "$span" in x else x,
             )
             stored: _Stored = schema.decode(_Stored, data, f"{number}.json")
+            stored = _Stored(stored.subject, tuple(map(_upgraded, stored.candidates)))
             _validate(stored)
         return stored.subject, stored.candidates
+
+
+def _upgraded(candidate: Candidate) -> Candidate:
+    return dataclasses.replace(candidate, manifests=tuple(map(upgraded, candidate.manifests)))
 
 
 def _validate(stored: _Stored) -> None:

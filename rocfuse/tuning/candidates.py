@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from rocfuse.runtime.format.manifest import KernelKind, Manifest
-from rocfuse.runtime.shapes.formulas import ShapeExpressions
-from rocfuse.runtime.shapes.resolving import LaunchList, resolve
+from rocfuse.runtime.shapes.resolving import LaunchList, Resolver
 from rocfuse.storage.records import Status, TunedKernel
 from rocfuse.tuning.listing import Listing
 
@@ -78,5 +77,5 @@ def quota(space: str, subject: Subject) -> int | None:
 def plan_at(manifest: Manifest, values: Mapping[str, int]) -> LaunchList:
     """This avoids a Planner, since a lone kernel's inputs need not give its symbols' values."""
     if (template := manifest.template) is None:
-        return LaunchList(manifest, {})
-    return resolve(manifest, template, ShapeExpressions(template).at(values))
+        return LaunchList.of(manifest)
+    return Resolver(manifest, template).at(values)

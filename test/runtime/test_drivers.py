@@ -11,7 +11,7 @@ from support import programs
 
 from rocfuse import Error
 from rocfuse.runtime.gpu.devices import open_driver
-from rocfuse.runtime.gpu.driver import Driver, KernelCall, OutOfMemory
+from rocfuse.runtime.gpu.driver import Driver, OutOfMemory, kernel_calls
 from rocfuse.runtime.gpu.hip import HipDriver
 
 
@@ -86,7 +86,9 @@ class PretendingHip:
 
 def kernel_call(hip):
     launch = programs.scaling_manifest(shape=(16, 16)).launches[2]
-    return KernelCall(hip.ihipModuleSymbol_t.fromObj(0x3000), launch, [0x1000, -5, 0x2000])
+    functions = {launch.kernel: hip.ihipModuleSymbol_t.fromObj(0x3000)}
+    launches = [replace(launch, args=("t", -5, "y"))]
+    return kernel_calls(functions, launches, {"t": 0x1000, "y": 0x2000})[0]
 
 
 def test_hip_without_a_gpu(hip):

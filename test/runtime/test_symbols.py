@@ -13,12 +13,19 @@ from support.symbolic import symbol
 from rocfuse import Error
 from rocfuse.runtime import timing
 from rocfuse.runtime.format.manifest import Buffer, Manifest
-from rocfuse.runtime.format.template import Dispatch, LaunchForm, LaunchVariant, Template, TypeForm
+from rocfuse.runtime.format.template import (
+    Dispatch,
+    LaunchForm,
+    LaunchVariant,
+    Stage,
+    Template,
+    TypeForm,
+)
 from rocfuse.runtime.gpu import launcher
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes import planner
-from rocfuse.runtime.shapes.formulas import Evaluation, ShapeExpressions
-from rocfuse.runtime.shapes.resolving import launches_of, resolve
+from rocfuse.runtime.shapes.formulas import ShapeExpressions
+from rocfuse.runtime.shapes.resolving import Resolver
 from rocfuse.runtime.shapes.solving import Solver
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.atoms import Symbol
@@ -43,7 +50,14 @@ def template_with(**changes):
         Dispatch(("t",), (large, LaunchVariant((), (copying("small", "x", "t"),)))),
         Dispatch(("y",), (LaunchVariant((), (copying("small", "t", "y"),)),)),
     )
-    return Template((N,), dict.fromkeys("xyt", TypeForm(("n",), DType.I8)), "flags", dispatches)
+    return Template(
+        (N,),
+        dict.fromkeys("xyt", TypeForm(("n",), DType.I8)),
+        "flags",
+        dispatches,
+        {"t": ()},
+        (Stage(2),),
+    )
 
 
 def program_with(**changes):
@@ -51,7 +65,7 @@ def program_with(**changes):
     buffers = programs.by_name(Buffer("x", "input", None), Buffer("y", "output", None))
     kernels = {name: replace(programs.kernel("copy"), name=name) for name in ("small", "large")}
     unplanned = Manifest("gfx942", buffers, 0, kernels, (), {}, ())
-    plan = resolve(unplanned, template, ShapeExpressions(template).at(template.typical))
+    plan = Resolver(unplanned, template).at(template.typical)
     return Program(replace(plan.manifest, template=template), {}, {})
 
 
@@ -135,8 +149,6 @@ def test_the_first_variant_that_applies_is_launched():
         ({"grid": "n - 100"}, "launch 0 has the grid"),
         ({"scalars": (f"{2**64}*n",)}, "more than 64 bits"),
         ({"repeats": "n*n*n*n"}, "launched more than"),
-        ({"inputs": ("y",)}, "reads 'y' before"),
-        ({"outputs": ("x",)}, "writes the input"),
     ],
 )
 def test_each_plan_is_checked_before_it_is_launched(gpu, changes, complaint):
@@ -145,6 +157,15 @@ def test_each_plan_is_checked_before_it_is_launched(gpu, changes, complaint):
         program.run([data(64)])
     assert gpu.calls["launch"] == 0
     assert_copies(program, 5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [({"inputs": ("y",)}, "reads 'y' before"), ({"outputs": ("x",)}, "writes the input")],
+)
+def test_the_order_of_every_variant_is_checked_at_once(changes, complaint):
+    with pytest.raises(Error, match=f"invalid program: dispatch 0 {complaint}"):
+        program_with(**changes)
 
 
 def test_outputs_must_have_the_shapes_that_the_inputs_give(gpu):
@@ -257,6 +278,5 @@ def test_timing_follows_the_inputs_shapes(gpu):
 
 
 def test_a_plain_number_of_repeats_has_the_same_limit():
-    form = LaunchForm("k", 1, 64, (), (), (), 0, 2**40, (), 0, 0, 0, False)
     with pytest.raises(Error, match="launched more than"):
-        next(launches_of(form, "flags", Evaluation({}, {})))
+        program_with(repeats=2**40).planner.at({"n": 64})

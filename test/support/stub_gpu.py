@@ -66,7 +66,11 @@ class StubGpu:
             manifest = placement.plan.manifest if placement else launcher._manifest
             for call in (made := make_calls(launcher, addresses, placement)):
                 known = self._launches.setdefault(call.launch.kernel, {})
-                known[tuple(call._slots)] = call.launch, manifest
+                pointers = (ctypes.c_void_p * len(call.launch.args)).from_address(call.parameters)
+                known[tuple(ctypes.c_int64.from_address(x).value for x in pointers)] = (
+                    call.launch,
+                    manifest,
+                )
             return made
 
         Launcher.calls = calls

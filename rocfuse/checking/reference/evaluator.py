@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +12,14 @@ from rocfuse import mlir
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference import bounds
 from rocfuse.checking.reference.application import Application
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import constants, dispatch, host, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
+from rocfuse.dialects.symbols import pinned
 from rocfuse.frontends import hip_attention
 from rocfuse.mlir import ir
+from rocfuse.runtime.format.template import ReadBack
+from rocfuse.runtime.shapes.solving import Reading
 from rocfuse.storage.model_files import read_extent
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
@@ -62,6 +65,8 @@ class _Evaluator:
     folder: Path | None
     fast: bool
     keeps_bounds: bool
+    symbols: dict[str, int] = field(default_factory=dict)
+    """The values that read-backs have given so far."""
 
     def run(self, function: ir.Operation, inputs: Sequence[Array]) -> list[Expectation]:
         arguments = data_arguments(function)
@@ -76,7 +81,7 @@ class _Evaluator:
 
     def _call(self, function: ir.Operation, inputs: Sequence[Expectation]) -> list[Expectation]:
         values = {
-            argument: _reshaped(x, mlir.type_of(argument).shape)
+            argument: _reshaped(x, self._type_of(argument).shape)
             for argument, x in zip(data_arguments(function), inputs)
         }
         *body, terminator = mlir.ops_in(mlir.body_of(function))
@@ -100,20 +105,33 @@ class _Evaluator:
     ) -> list[Expectation]:
         operation = step.operation
         if step.view is not None:
-            return self._apply(step.view, inputs)
+            return self._apply(
+                pinned(step.view, self.symbols) if self.symbols else step.view, inputs
+            )
+        if operation.name == host.READ_BACK:
+            self._read_back(operation, *(x.value.item() for x in inputs if x))
+            return []
         if dispatch.is_dispatch(operation):
             results = self._call(_kernel(operation, function), [x for x in inputs if x])
-            shapes = (mlir.type_of(result).shape for result in operation.results)
+            shapes = (self._type_of(result).shape for result in operation.results)
             return list(map(_reshaped, results, shapes))
         if operation.name in hip_attention.ROWS:
             return self._expanded(operation, inputs)
-        tensor = mlir.type_of(operation.result)
+        tensor = self._type_of(operation.result)
         if operation.name in constants.CONSTANT_OPS:
             read_file = partial(read_extent, folders=[self.folder]) if self.folder else None
             return [Expectation.exactly(_checked(constants.read(operation, read_file), tensor))]
         if not tensor.is_static:
             raise Error(f"cannot evaluate the dynamic shape {tensor}")
         return [Expectation.exactly(np.zeros(tensor.shape, tensor.dtype.numpy))]
+
+    def _type_of(self, value: ir.Value) -> TensorType:
+        return mlir.type_of(value).at(self.symbols)
+
+    def _read_back(self, operation: ir.Operation, found: int) -> None:
+        extent, what = host.reading_of(operation)
+        read = ReadBack("", str(extent), what, mlir.place(operation.location) or "")
+        Reading(read, extent, self.symbols).bind(found, self.symbols)
 
     def _apply(self, op: Op, inputs: bounds.Inputs) -> list[Expectation]:
         if op.name == formula.NAME:
@@ -149,9 +167,11 @@ def _live_steps(
     uses = Counter[ir.Value | None](returned)
     steps = []
     for operation in reversed(body):
-        if not any(uses[result] for result in operation.results):
+        if operation.name == host.READ_BACK:
+            step = _Step(operation, None, list(operation.operands))
+        elif not any(uses[result] for result in operation.results):
             continue
-        if dispatch.is_dispatch(operation):
+        elif dispatch.is_dispatch(operation):
             step = _Step(operation, None, dispatch.inputs_of(operation))
         elif operation.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS):
             step = _Step(operation, None, ())

@@ -1,6 +1,7 @@
-"""Runs a Program's launches in order, on one real workspace."""
+"""Runs a Program's launches in order, on a real workspace."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,9 +9,14 @@ from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
+from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest
+from rocfuse.runtime.interpreter import interpret
+from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import Array
+from rocfuse.types.datatypes import Array, Shape, TensorType
+from rocfuse.types.extents.symbolic import Symbolic
 
 Observer = Callable[[Launch, list[Array | int], Counters], None]
 """Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""
@@ -30,9 +36,13 @@ def simulate(
 class SimulatedProgram:
     """Keeps translated kernels from run to run."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
+    def __init__(self, manifest: Manifest, planner: Planner | None = None) -> None:
+        self._manifest, self._planner = manifest, planner
         self._kernels: dict[str, SimulatedKernel] = {}
+        self.launch: Launch | None = None
+        """The launch that is running, or that a fault has stopped."""
+        self.values: Mapping[str, int] = {}
+        """The symbols' values at that launch."""
 
     def run(
         self,
@@ -41,22 +51,61 @@ class SimulatedProgram:
         count: bool = False,
         order: Order = "forward",
         plan: Manifest | None = None,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> dict[str, Array]:
         """The outputs by name, given the inputs and weight buffers by name.
 
-        `plan` is the manifest at other values of its symbols than the typical ones. Bad data is
-        recorded in the buffers of faults, if they are among `arrays`.
+        `plan` is a manifest with no template, whose launches take the place of the Program's.
+        `shapes` has those that outputs must have. Bad data is recorded in the buffers of faults,
+        if they are among `arrays`.
         """
-        plan = plan or self._manifest
-        buffers = plan.buffers
+        if plan is not None:
+            planner = Planner(plan)
+        else:
+            planner = self._planner = self._planner or Planner(self._manifest)
+        places = {name: _given(name, "input", x, arrays) for name, x in planner.inputs.items()}
+        values = planner.solve({name: array.shape for name, array in places.items()})
+        machine = _Machine(self, arrays, observe, count, order)
+        outputs = interpret(planner, machine, places, values, shapes or {})
+        return {name: places[name] for name in outputs}
+
+    def kernel(self, name: str) -> SimulatedKernel:
+        if name not in self._kernels:
+            self._kernels[name] = SimulatedKernel(self._manifest.kernels[name].target_ir)
+        return self._kernels[name]
+
+
+@dataclass
+class _Machine:
+    """Each stage gets a new workspace, as one on a GPU may."""
+
+    program: SimulatedProgram
+    arrays: Mapping[str, Array]
+    observe: Observer | None
+    count: bool
+    order: Order
+    stage: Manifest | None = None
+
+    def allocate(self, name: str, tensor: TensorType) -> Array:
+        return np.zeros(tensor.shape, tensor.dtype.numpy)
+
+    def launch(
+        self, plan: LaunchList, places: Mapping[str, Array], values: Mapping[str, int]
+    ) -> None:
+        self.stage, self.program.values = plan.manifest, dict(values)
+        buffers = plan.manifest.buffers
         workspace = np.zeros(plan.workspace_bytes, np.uint8)
-        memory = {name: _place(buffer, arrays, workspace) for name, buffer in buffers.items()}
-        contents = _Contents(buffers)
+        memory = {
+            name: places[name] if name in places else _place(buffer, self.arrays, workspace)
+            for name, buffer in buffers.items()
+        }
+        contents = _Contents(buffers, plan.fresh)
         written: dict[str, Array] = {}
         for launch in plan.launches:
+            self.program.launch = launch
             contents.apply(launch)
             args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
-            kernel = self._kernel(launch.kernel)
+            kernel = self.program.kernel(launch.kernel)
             _check_flags(kernel, launch, buffers)
             written = _scratch_masks(kernel, launch, buffers, written)
             counters = kernel.launch(
@@ -66,24 +115,25 @@ class SimulatedProgram:
                 [position for position, arg in enumerate(launch.args) if arg in launch.outputs],
                 [written.get(arg) if isinstance(arg, str) else None for arg in launch.args],
                 dynamic_lds_bytes=launch.dynamic_lds_bytes,
-                count=count,
+                count=self.count,
                 names=[str(arg) for arg in launch.args],
                 scratch=[i for i, arg in enumerate(launch.args) if arg in launch.scratch],
-                order=order,
+                order=self.order,
                 resident=launch.cooperative,
             )
-            if observe is not None:
-                observe(launch, args, counters)
-        outputs = [name for name, buffer in buffers.items() if buffer.role == "output"]
-        for name in outputs:
+            if self.observe is not None:
+                self.observe(launch, args, counters)
+        self.program.launch = None
+        for name in plan.fresh:
             if name in contents.invalid:
-                raise SimulationFault(f"no launch writes output '{name}'")
-        return {name: memory[name] for name in outputs}
+                raise SimulationFault(f"no launch writes {buffers[name].role} '{name}'")
 
-    def _kernel(self, name: str) -> SimulatedKernel:
-        if name not in self._kernels:
-            self._kernels[name] = SimulatedKernel(self._manifest.kernels[name].target_ir)
-        return self._kernels[name]
+    def read(self, places: Sequence[Array]) -> list[int]:
+        assert self.stage is not None
+        is_watched = self.arrays.keys() >= self.stage.types("faults").keys()
+        if is_watched and (fault := first_fault(self.stage, self.arrays)) is not None:
+            raise fault
+        return [place.item() for place in places]
 
 
 def _check_flags(kernel: SimulatedKernel, launch: Launch, buffers: Mapping[str, Buffer]) -> None:
@@ -113,7 +163,7 @@ def _scratch_masks(
 def _place(buffer: Buffer, arrays: Mapping[str, Array], workspace: Array) -> Array:
     shape, dtype = buffer.type.shape, buffer.type.dtype.numpy
     is_unwatched = buffer.role == "faults" and buffer.name not in arrays
-    if buffer.role in ("output", "flags") or is_unwatched:
+    if buffer.role == "flags" or is_unwatched:
         return np.zeros(shape, dtype)
     if buffer.role == "workspace":
         start, stop = buffer.offset, buffer.offset + buffer.type.bytes
@@ -123,27 +173,30 @@ def _place(buffer: Buffer, arrays: Mapping[str, Array], workspace: Array) -> Arr
                 f"{ALIGNMENT} and lie in the workspace of {workspace.size} bytes"
             )
         return workspace[start:stop].view(dtype).reshape(shape)
-    if buffer.name not in arrays:
-        raise Error(f"{buffer.role} '{buffer.name}' is missing")
-    array = np.asarray(arrays[buffer.name], order="C")
-    if (array.shape, array.dtype) != (shape, dtype):
-        raise Error(
-            f"{buffer.role} '{buffer.name}' must be {buffer.type}, "
-            f"not {array.dtype} of shape {array.shape}"
-        )
+    return _given(buffer.name, buffer.role, buffer.type, arrays)
+
+
+def _given(name: str, role: str, tensor: TensorType, arrays: Mapping[str, Array]) -> Array:
+    """Symbolic extents are left to the planner."""
+    if name not in arrays:
+        raise Error(f"{role} '{name}' is missing")
+    array = np.asarray(arrays[name], order="C")
+    fits = (isinstance(n, Symbolic) or n == m for n, m in zip(tensor.shape, array.shape))
+    if (array.ndim, array.dtype) != (tensor.rank, tensor.dtype.numpy) or not all(fits):
+        raise Error(f"{role} '{name}' must be {tensor}, not {array.dtype} of shape {array.shape}")
     return array
 
 
 class _Contents:
     """Which buffers hold their value. A launch writes an output whole, so one flag is enough."""
 
-    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
+    def __init__(self, buffers: Mapping[str, Buffer], fresh: Container[str]) -> None:
         self._buffers = buffers
         self._live: dict[str, Buffer] = {}
         self.invalid = {
             name: "which no launch has written"
             for name, buffer in buffers.items()
-            if buffer.role in ("output", "workspace") and buffer.type.bytes
+            if (name in fresh or buffer.role == "workspace") and buffer.type.bytes
         }
         """Why each of the other buffers must not be read."""
 

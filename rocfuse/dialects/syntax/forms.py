@@ -30,7 +30,6 @@ PREFIXES = ("hip.", "rocfuse.")
 _CONTEXT = Slot(HEAD, type=CONTEXT_TYPE)
 _INDEX = Slot(HEAD, type="index")
 _EXTENTS = Slot(HEAD, 0, None, "index")
-_LAUNCH_GROUPS = ("reads", "writes", "scratch")
 
 
 def _slot(spelling: str, group: str) -> Slot:
@@ -119,8 +118,8 @@ _SPECIAL = (
     Form(host.STAGE, (), (Region(), Dictionary())),
     Form(host.SELECT, (_many("results"),), (Group("results"), Region(), Dictionary())),
     Form(host.VARIANT, (), (Region(), Dictionary())),
-    Form(host.LAUNCH, tuple(map(_many, _LAUNCH_GROUPS)),
-         (Symbol("kernel"), *(Group(x, optional=True) for x in _LAUNCH_GROUPS), Dictionary()),
+    Form(host.LAUNCH, tuple(map(_many, host.LAUNCH_GROUPS)),
+         (Symbol("kernel"), *(Group(x, optional=True) for x in host.LAUNCH_GROUPS), Dictionary()),
          segments=True),
     Form("hip.loop",
          (_CONTEXT, _INDEX, Slot(HEAD, 0, 1, "i1"), _many("iter_args"), _many("captures")),

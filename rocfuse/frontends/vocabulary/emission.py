@@ -25,7 +25,7 @@ Named = Sequence[tuple[str, Tensor]]
 def emit_module(
     inputs: Named,
     outputs: Named,
-    origins: Mapping[Tensor | ReadBack, str],
+    origins: Mapping[Tensor, str] | Mapping[Tensor | ReadBack, str],
     baked: Mapping[str, Array],
 ) -> ir.Module:
     """`origins` gives the order of the steps, and the name that locates each."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.migration import upgraded
 from rocfuse.runtime.format.packing import raw_bytes
 from rocfuse.runtime.format.validation import validate_stored
 from rocfuse.runtime.weights import Owned
@@ -16,8 +17,7 @@ from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, TensorType
 
 VERSION = 3
-"""It adds `fallback`, `checks` and the packing step `reduce_max`. A Program with none of them has
-version 2, which 0.1.0 reads."""
+"""It adds stages, workspace offsets, argument sizes, fallbacks and checks for bad data."""
 _FIRST_VERSION = 2
 MAX_GROWTH = 64
 """How many times the file's size its members may unpack to, beyond the limit for one."""
@@ -53,10 +53,8 @@ class _Header:
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     manifest, parameters = contents.manifest, contents.parameters
     literal_types = {name: TensorType.of(array) for name, array in contents.literals.items()}
-    reduces = any(step.op == "reduce_max" for step in manifest.packing)
-    version = VERSION if manifest.fallback or manifest.checks or reduces else _FIRST_VERSION
     header = schema.encode(
-        _Header(_FORMAT.name, version, parameters is not None, literal_types, manifest)
+        _Header(_FORMAT.name, VERSION, parameters is not None, literal_types, manifest)
     )
     header["program"] = schema.encode(manifest) | {
         "kernels": {
@@ -95,13 +93,14 @@ def _read_contents(archive: zips.ZipReader, with_parameters: bool) -> Contents:
     program.setdefault("template", None)
     _attach_code(archive, program)
     header: _Header = schema.decode(_Header, data, "manifest")
-    validate_stored(header.program, header.literals)
+    manifest = upgraded(header.program) if header.version == _FIRST_VERSION else header.program
+    validate_stored(manifest, header.literals)
     if not header.has_parameters and "parameters/0" in archive:
         raise Error("invalid program: the file has weights, but its manifest says that it has none")
     parameters = None
     if header.has_parameters and with_parameters:
-        parameters = _read_arrays(archive, "parameters", header.program.parameters)
-    return Contents(header.program, parameters, _read_arrays(archive, "literals", header.literals))
+        parameters = _read_arrays(archive, "parameters", manifest.parameters)
+    return Contents(manifest, parameters, _read_arrays(archive, "literals", header.literals))
 
 
 def _check_growth(reader: zips.ZipReader) -> None:

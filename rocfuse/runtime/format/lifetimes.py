@@ -1,14 +1,43 @@
-"""Checks that a loaded file's launches write each buffer before they read it, and keep it so."""
+"""When buffers are in use, and which of them must therefore keep apart."""
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.template import Dispatch
 from rocfuse.support.errors import Error
+
+Key = TypeVar("Key")
+Span = tuple[int, int]
+"""The first and the last step that uses a buffer."""
+
+
+def spans_in(dispatches: Sequence[Dispatch]) -> dict[str, Span]:
+    spans: dict[str, Span] = {}
+    for number, dispatch in enumerate(dispatches):
+        for name in dispatch.buffers():
+            spans[name] = spans.get(name, (number,))[0], number
+    return spans
+
+
+def stacked(spans: Mapping[Key, Span]) -> dict[Key, tuple[Key, ...]]:
+    """Drop the buffers into the workspace in order, and list those that each comes to rest on.
+
+    The buffers that a step uses form one pile, so they keep apart whatever their sizes are.
+    """
+    top: dict[int, Key] = {}
+    above = {}
+    for name, (first, last) in spans.items():
+        steps = range(first, last + 1)
+        above[name] = tuple(dict.fromkeys(top[step] for step in steps if step in top))
+        top.update(dict.fromkeys(steps, name))
+    return above
 
 
 def check_order(manifest: Manifest) -> None:
-    """`manifest` must have passed `validate`."""
+    """Launches must write each buffer before they read it. `manifest` has passed `validate`."""
     starting, ending = defaultdict(list), defaultdict(list)
     for name, (first, last) in _lifetimes(manifest).items():
         buffer = manifest.buffers[name]
@@ -29,10 +58,10 @@ def check_order(manifest: Manifest) -> None:
             del live[bisect_left(live, span)]
 
 
-def _lifetimes(manifest: Manifest) -> dict[str, tuple[int, int]]:
+def _lifetimes(manifest: Manifest) -> dict[str, Span]:
     """The first and last launch to use each buffer that launches fill."""
-    lifetimes: dict[str, tuple[int, int]] = {}
-    filled = manifest.types("workspace") | manifest.types("output")
+    lifetimes: dict[str, Span] = {}
+    filled = manifest.types("workspace") | manifest.types("carried") | manifest.types("output")
     for number, launch in enumerate(manifest.launches):
         written = {*launch.outputs, *launch.scratch}
         for name in launch.args:

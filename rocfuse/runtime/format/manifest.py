@@ -8,8 +8,10 @@ from rocfuse.runtime.format.schema import ADDED
 from rocfuse.runtime.format.template import LaunchForm, Template
 from rocfuse.types.datatypes import TensorType
 
-Role = Literal["input", "output", "weight", "workspace", "flags", "faults"]
-"""Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero.
+Role = Literal["input", "output", "weight", "workspace", "carried", "flags", "faults"]
+"""A carried buffer outlives the stage that writes it, and so has memory of its own.
+
+Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero.
 
 Faults are i64 words, one for each of a dispatch's checks. They stay zero unless that fails.
 """
@@ -20,6 +22,7 @@ Dim3 = tuple[int, int, int]
 
 ALIGNMENT = 16
 """Kernels may assume that every buffer starts at a multiple of this many bytes."""
+MAX_BLOCK_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,23 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class ArgumentSize:
+    bytes: int
+    is_bound: bool
+    """Whether the size depends on symbols, so that this is only the most that it can be."""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a kernel was compiled for. None stands for a number that is left open."""
+
+    grid: int | None
+    block: int | None
+    sizes: tuple[ArgumentSize, ...]
+    """The sizes of its first arguments: the inputs, the outputs and the partial sums."""
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     """The symbol in the code object."""
@@ -58,10 +78,14 @@ class Kernel:
     """The kernel's last form before the LLVM dialect, which the simulator runs."""
     cubin: bytes = b""
     """The PTX assembled for exactly the Program's architecture, to spare the driver's JIT."""
+    declaration: Declaration | None = field(default=None, metadata=ADDED)
+    """This is None for a kernel that was written by hand."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Launch:
+    """It is never changed. A frozen class would take five times as long to make."""
+
     kernel: str
     grid: Dim3
     block: Dim3
@@ -127,7 +151,7 @@ class Manifest:
     """JSON data from the compiler for `report()`: options, the graph, fusion decisions."""
     baked: Mapping[str, Baked] = field(default_factory=dict)
     template: Template | None = None
-    """This is set if there are symbols. The fields above then hold their typical values."""
+    """The host program, if it has symbols or read-backs. The fields above are then typical."""
     fallback: Template | None = field(default=None, metadata=ADDED)
     """The same work without cooperative launches, for a GPU or a capture that cannot take them."""
     checks: Mapping[str, tuple[Check, ...]] | None = field(default=None, metadata=ADDED)

@@ -15,8 +15,8 @@ from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import Symbolic
 
 ADDED = {"added": True}
-"""The metadata of a field that files from an earlier release lack. It is None in those,
-and is not written while it is None, so that such a release can read what has no need of it.
+"""The metadata of a field that files from an earlier release lack. It has its default in those,
+and is not written while it is None.
 """
 
 
@@ -58,13 +58,11 @@ def decode(schema: Any, data: Any, where: str) -> Any:
         return {key: decode(arguments[1], item, f"{where}[{key!r}]") for key, item in data.items()}
     if isinstance(schema, type) and dataclasses.is_dataclass(schema) and isinstance(data, dict):
         fields = _fields(schema)
-        data = (
-            dict.fromkeys(x.name for x in dataclasses.fields(schema) if x.metadata == ADDED) | data
-        )
-        for name in sorted(fields.keys() ^ data.keys()):
+        added = {x.name for x in dataclasses.fields(schema) if x.metadata == ADDED}
+        for name in sorted((fields.keys() ^ data.keys()) - added):
             problem = "lacks the" if name in fields else "has the unknown"
             raise Error(f"invalid program: {where} {problem} field {name!r}")
-        return schema(**{k: decode(s, data[k], f"{where}.{k}") for k, s in fields.items()})
+        return schema(**{k: decode(fields[k], x, f"{where}.{k}") for k, x in data.items()})
     raise Error(f"invalid program: {where} cannot be {reprlib.repr(data)}")
 
 

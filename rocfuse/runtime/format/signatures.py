@@ -5,7 +5,7 @@ had, whatever the manifest says.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +20,6 @@ from rocfuse.targets.target_ids import TargetId
 
 _AMDGPU_METADATA = b"AMDGPU", 32
 _PTX_ENTRY = re.compile(rb"\.entry\s++([^\s(]++)\s*+\(([^()]*+)\)")
-_PARAMETERS = re.compile(r'"gpu\.func"\(\) <\{[^\n(]*+(?<=function_type = )\(([^()]*+)\)(.*)')
-_PARAMETER = re.compile(r"memref<(\d{1,20})x[a-z]++(\d{1,3})[^>]*+>|[^,\s]++")
-_KNOWN_EXTENTS = re.compile(r"known_(block|grid)_size = array<i32: ([^<>]*+)>")
-_MARKS = re.compile(r'"gpu\.func"\(\) <\{arg_attrs = \[([^\[\]]*+)\]')
-_UNKNOWN_SIZE = "rocfuse.unknown_size"
 
 
 @dataclass(frozen=True)
@@ -32,14 +27,6 @@ class _Signature:
     arguments: int
     static_lds_bytes: int | None = None
     """PTX leaves this to its assembler."""
-
-
-@dataclass(frozen=True)
-class _Declaration:
-    extents: list[tuple[str, str]]
-    """The block and the grid, as far as they are fixed."""
-    sizes: list[tuple[int, bool] | None]
-    """For each parameter that is a buffer, its bytes and whether they are only an upper bound."""
 
 
 def check_launches(manifest: Manifest) -> None:
@@ -58,23 +45,13 @@ def check_launches(manifest: Manifest) -> None:
     for form in manifest.forms():
         with _about(f"the variant {form.kernel!r}"):
             _check_binary(form, form.argument_count, signatures[form.kernel], manifest)
-    Declarations().check(manifest)
-
-
-class Declarations:
-    """Reads buffer sizes from each kernel's IR, once for any number of launch lists."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, _Declaration | None] = {}
-
-    def check(self, manifest: Manifest) -> None:
-        for number, launch in enumerate(manifest.launches):
-            if launch.kernel not in self._known:
-                self._known[launch.kernel] = _declaration(manifest.kernels[launch.kernel])
-            with _about(f"launch {number}"):
-                if (declared := self._known[launch.kernel]) is not None:
-                    _check_declaration(launch, declared, manifest)
-                _check_written(launch)
+    for number, launch in enumerate(manifest.launches):
+        with _about(f"launch {number}"):
+            sizes = [
+                manifest.buffers[x].type.bytes if isinstance(x, str) else 0 for x in launch.args
+            ]
+            check_declaration(launch, sizes, manifest.kernels[launch.kernel])
+            _check_written(launch)
 
 
 @contextmanager
@@ -119,31 +96,23 @@ def _check_binary(
         _require_equal("bytes of LDS", given, manifest.kernels[launch.kernel].resources.lds_bytes)
 
 
-def _declaration(kernel: Kernel) -> _Declaration | None:
-    """Read without MLIR, as the compiler prints it. None for a kernel that was written by hand."""
-    if (function := _PARAMETERS.search(kernel.target_ir)) is None:
-        return None
-    marks = found[1].split("}") if (found := _MARKS.match(function[0])) else []
-    bounded = {number for number, mark in enumerate(marks) if _UNKNOWN_SIZE in mark}
-    sizes = [
-        (int(elements) * max(1, int(bits) // 8), number in bounded) if elements else None
-        for number, (elements, bits) in enumerate(_PARAMETER.findall(function[1]))
-    ]
-    return _Declaration(_KNOWN_EXTENTS.findall(function[2]), sizes)
-
-
-def _check_declaration(launch: Launch, declared: _Declaration, manifest: Manifest) -> None:
-    for what, extents in declared.extents:
-        if (given := ", ".join(map(str, getattr(launch, what)))) != extents:
-            raise Error(f"has the {what} ({given}), but its kernel needs ({extents})")
-    _require_equal("arguments", len(launch.args), len(declared.sizes))
-    for arg, size in zip(launch.args, declared.sizes):
-        if size is not None:
-            if not isinstance(arg, str):
-                raise Error(f"has the integer {arg} where its kernel needs a buffer")
-            held, (needed, is_bound) = manifest.buffers[arg].type.bytes, size
-            if not is_bound or held > needed:
-                _require_equal(f"bytes in {arg!r}", held, needed)
+def check_declaration(launch: Launch, sizes: Sequence[int], kernel: Kernel) -> None:
+    """`sizes` are the bytes in its first arguments. An Error's message is a clause."""
+    if (declared := kernel.declaration) is None:
+        return
+    for what, given, needed in (
+        ("block", launch.block, declared.block),
+        ("grid", launch.grid, declared.grid),
+    ):
+        if needed is not None and given != (needed, 1, 1):
+            raise Error(f"has the {what} {given}, but its kernel needs {needed, 1, 1}")
+    if len(sizes) < len(declared.sizes):
+        _require_equal("buffers", len(sizes), len(declared.sizes))
+    for arg, held, size in zip(launch.args, sizes, declared.sizes):
+        if not isinstance(arg, str):
+            raise Error(f"has the integer {arg} where its kernel needs a buffer")
+        if held != size.bytes and (held > size.bytes or not size.is_bound):
+            _require_equal(f"bytes in {arg!r}", held, size.bytes)
 
 
 def _check_written(launch: Launch) -> None:

@@ -1,7 +1,8 @@
-"""A Program's buffers and launches for every value of its symbols."""
+"""The host program as it is saved: buffers, launches and read-backs, for any values of symbols."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 from rocfuse.runtime.format.schema import ADDED
 from rocfuse.types.datatypes import DType, TensorType
@@ -68,15 +69,60 @@ class Dispatch:
     results: tuple[str, ...]
     variants: tuple[LaunchVariant, ...]
 
+    def launches(self) -> Iterator[LaunchForm]:
+        for variant in self.variants:
+            yield from variant.launches
+
+    def buffers(self) -> Iterator[str]:
+        """The tensors that it may touch, some of them more than once."""
+        for form in self.launches():
+            yield from (*form.inputs, *form.outputs, *form.partials)
+        yield from self.results
+
+    def formulas(self) -> Iterator[Formula]:
+        for variant in self.variants:
+            yield from variant.guard
+        for x in self.launches():
+            yield from (x.grid, x.flags, x.repeats, *x.scalars, x.bytes_read, x.bytes_written)
+
+
+@dataclass(frozen=True)
+class ReadBack:
+    """The one i64 in `buffer` must equal `extent`. A symbol that has no value yet gets it so."""
+
+    buffer: str
+    extent: Formula
+    what: str
+    where: str
+    """The node's name, or its place in a file."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Launches that run as one graph, and then the read-backs that wait for them."""
+
+    dispatches: int
+    """How many of the template's dispatches it has. They follow those of the stage before."""
+    reads: tuple[ReadBack, ...] = ()
+
 
 @dataclass(frozen=True)
 class Template:
     symbols: tuple[Symbol, ...]
     types: Mapping[str, TypeForm]
-    """The types of the inputs, the outputs, and every buffer that may be in the workspace."""
+    """The types of the inputs, the outputs, and every other buffer that launches may write."""
     flags: str
     """Launches run one after another and leave their flags zero, so they share this buffer."""
     dispatches: tuple[Dispatch, ...]
+    above: Mapping[str, tuple[str, ...]] = field(default_factory=dict, metadata=ADDED)
+    """The workspace, from the bottom up. Each buffer starts where the last of those listed ends."""
+    stages: tuple[Stage, ...] = field(default=(), metadata=ADDED)
+
+    @property
+    def ranges(self) -> list[range]:
+        """The numbers of each stage's dispatches."""
+        ends = accumulate((stage.dispatches for stage in self.stages), initial=0)
+        return [range(start, stop) for start, stop in pairwise(ends)]
 
     @property
     def typical(self) -> dict[str, int]:
@@ -84,14 +130,12 @@ class Template:
 
     def launches(self) -> Iterator[LaunchForm]:
         for dispatch in self.dispatches:
-            for variant in dispatch.variants:
-                yield from variant.launches
+            yield from dispatch.launches()
 
     def formulas(self) -> Iterator[Formula]:
         for tensor in self.types.values():
             yield from tensor.shape
         for dispatch in self.dispatches:
-            for variant in dispatch.variants:
-                yield from variant.guard
-        for x in self.launches():
-            yield from (x.grid, x.flags, x.repeats, *x.scalars, x.bytes_read, x.bytes_written)
+            yield from dispatch.formulas()
+        for stage in self.stages:
+            yield from (read.extent for read in stage.reads)

@@ -4,15 +4,22 @@ import math
 from collections.abc import Mapping, Sequence
 
 from rocfuse.runtime.format import lifetimes, packing, signatures
-from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest, PackingStep
-from rocfuse.runtime.format.template import Template
+from rocfuse.runtime.format.manifest import (
+    ALIGNMENT,
+    MAX_BLOCK_THREADS,
+    Buffer,
+    Launch,
+    Manifest,
+    PackingStep,
+)
+from rocfuse.runtime.format.template import Stage, Template, TypeForm
+from rocfuse.runtime.format.template_checks import check_template
 from rocfuse.support.errors import Error
 from rocfuse.types import limits
 from rocfuse.types.arrays import BINARY
 from rocfuse.types.datatypes import DType, Shape, TensorType
 
 MAX_RANK = 2 * limits.MOST_AXES
-MAX_BLOCK_THREADS = 1024
 MAX_EXPLANATION_DEPTH = 64
 
 
@@ -28,13 +35,18 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _require(len(kernel.binary) > 0, f"kernel {name!r} has no code")
     _check_faults(manifest)
     validate_plan(manifest)
-    if manifest.template is not None:
-        _require(len(manifest.template.symbols) > 0, "its template has no symbols")
-        _check_template(manifest.template, manifest)
-    if manifest.fallback is not None:
-        symbols = manifest.template.symbols if manifest.template else ()
-        _require(manifest.fallback.symbols == symbols, "its fallback has other symbols")
-        _check_template(manifest.fallback, manifest)
+    template, fallback = manifest.template, manifest.fallback
+    if template is not None:
+        reads_back = any(stage.reads for stage in template.stages)
+        _require(bool(template.symbols) or reads_back, "its template has no symbols")
+        check_template(template, manifest)
+    if fallback is not None:
+        symbols = template.symbols if template else ()
+        _require(fallback.symbols == symbols, "its fallback has other symbols")
+        stages = template.stages if template else (Stage(len(fallback.dispatches)),)
+        _require(fallback.stages == stages, "its fallback has other stages")
+        _check_same_tensors(fallback, manifest)
+        check_template(fallback, manifest)
     _check_explanation(manifest)
 
 
@@ -64,11 +76,29 @@ def _require(condition: bool, complaint: str) -> None:
         raise Error(f"invalid program: {complaint}")
 
 
+def bytes_of(type: TensorType, what: str = "a buffer") -> int:
+    """The size of a type that has no symbols, if it is one that a buffer can have."""
+    span = size = type.dtype.bytes
+    for extent in type.shape:
+        if extent < 0:
+            raise Error(f"invalid program: {what} has a negative or unknown extent")
+        size *= extent
+        span *= extent or 1
+    if span > limits.MOST_TENSOR_BYTES:
+        raise Error(f"invalid program: {what} is too large")
+    return size
+
+
 def _check_type(type: TensorType, what: str) -> None:
     _require(type.rank <= MAX_RANK, f"{what} has more than {MAX_RANK} axes")
-    _require(all(n >= 0 for n in type.shape), f"{what} has a negative or unknown extent")
-    span = limits.span(type.shape, type.dtype.bytes)
-    _require(span <= limits.MOST_TENSOR_BYTES, f"{what} is too large")
+    bytes_of(type, what)
+
+
+def _check_same_tensors(fallback: Template, manifest: Manifest) -> None:
+    for name, buffer in manifest.buffers.items():
+        if buffer.role in ("input", "output", "carried"):
+            own = manifest.template.types[name] if manifest.template else TypeForm.of(buffer.type)
+            _require(fallback.types.get(name) == own, f"its fallback has another type for {name!r}")
 
 
 def _check_buffer(buffer: Buffer, workspace_bytes: int) -> None:
@@ -98,40 +128,33 @@ def _check_weight(buffer: Buffer, arrays: Mapping[str, TensorType]) -> None:
     _require(same, f"{what} is a {type}, but its contents are a {source}")
 
 
-def _check_template(template: Template, manifest: Manifest) -> None:
-    """Check the template's names. Its numbers are checked in each launch list made from it."""
-    for name in (*manifest.types("input"), *manifest.types("output")):
-        _require(name in template.types, f"its template has no type for {name!r}")
-    buffers = {*template.types, *manifest.types("weight")}
-    _require(template.flags not in buffers, f"{template.flags!r} names flags and another buffer")
-    for dispatch in template.dispatches:
-        for name in dispatch.results:
-            _require(name in template.types, f"its template has no type for {name!r}")
-    for form in template.launches():
-        _require(form.kernel in manifest.kernels, f"a variant has unknown kernel {form.kernel!r}")
-        _require(0 <= form.dynamic_lds_bytes < 2**31, "a variant has an LDS size out of range")
-        has_faults = form.faults is None or form.faults in (manifest.checks or {})
-        _require(has_faults, f"a variant has unknown faults {form.faults!r}")
-        for name in (*form.inputs, *form.outputs, *form.partials):
-            _require(name in buffers, f"a variant has unknown buffer {name!r}")
+def check_numbers(launch: Launch) -> None:
+    """What the symbols' values can change in a launch. An Error's message is a clause."""
+    if min(launch.grid) <= 0 or max(launch.grid) >= 2**31:
+        raise Error(f"has the grid {launch.grid}")
+    if launch.bytes_read < 0 or launch.bytes_written < 0:
+        raise Error("has negative traffic")
+    for arg in launch.args:
+        if not isinstance(arg, str) and not -(2**63) <= arg < 2**63:
+            raise Error("has an integer of more than 64 bits")
 
 
 def _check_launch(launch: Launch, what: str, manifest: Manifest) -> None:
     _require(launch.kernel in manifest.kernels, f"{what} has unknown kernel {launch.kernel!r}")
-    _require(all(0 < n < 2**31 for n in launch.grid), f"{what} has the grid {launch.grid}")
+    try:
+        check_numbers(launch)
+    except Error as problem:
+        raise Error(f"invalid program: {what} {problem.message}") from None
     fits = min(launch.block) > 0 and math.prod(launch.block) <= MAX_BLOCK_THREADS
     _require(fits, f"{what} has the block {launch.block}")
     _require(0 <= launch.dynamic_lds_bytes < 2**31, f"{what} has an LDS size out of range")
-    _require(min(launch.bytes_read, launch.bytes_written) >= 0, f"{what} has negative traffic")
     for arg in launch.args:
         if isinstance(arg, str):
             _require(arg in manifest.buffers, f"{what} has unknown buffer {arg!r}")
-        else:
-            _require(-(2**63) <= arg < 2**63, f"{what} has an integer of more than 64 bits")
     for name in launch.outputs:
         _require(name in launch.args, f"{what} writes {name!r}, which is not an argument")
         role = manifest.buffers[name].role
-        _require(role in ("output", "workspace"), f"{what} writes the {role} {name!r}")
+        _require(role in ("output", "carried", "workspace"), f"{what} writes the {role} {name!r}")
     _check_scratch(launch, what, manifest)
 
 

@@ -1,10 +1,13 @@
 """The little that the runtime asks of a GPU driver. HIP and CUDA differ only below this line."""
 
-import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from rocfuse.runtime.dlpack import Device
 from rocfuse.runtime.format.manifest import Launch
@@ -22,18 +25,32 @@ class OutOfMemory(Error):
     """The driver could not allocate."""
 
 
+@dataclass(slots=True, eq=False)
 class KernelCall:
     """A launch with its arguments laid out as both drivers take them."""
 
-    def __init__(self, function: Handle, launch: Launch, values: Sequence[int]) -> None:
-        self.function, self.launch = function, launch
-        # A driver reads as many bytes as the parameter has, so one little-endian slot of
-        # 64 bits serves a pointer, an i64 and an i32 alike.
-        self._slots = (ctypes.c_int64 * len(values))(*values)
-        first = ctypes.addressof(self._slots)
-        self._pointers = (ctypes.c_void_p * len(values))(*range(first, first + 8 * len(values), 8))
-        self.parameters = ctypes.addressof(self._pointers)
-        """The address of `kernelParams`: an array of pointers to the arguments."""
+    function: Handle
+    launch: Launch
+    parameters: int
+    """The address of `kernelParams`: an array of pointers to the arguments."""
+    memory: object
+    """It keeps the arguments and the pointers alive."""
+
+
+def kernel_calls(
+    functions: Mapping[str, Handle], launches: Sequence[Launch], addresses: Mapping[Any, int]
+) -> list[KernelCall]:
+    """`functions` are by kernel, and `addresses` by buffer. All the calls share two arrays."""
+    arguments = list(chain.from_iterable([launch.args for launch in launches]))
+    # A driver reads as many bytes as the parameter has, so one little-endian slot of
+    # 64 bits serves a pointer, an i64 and an i32 alike.
+    slots = np.fromiter(map(addresses.get, arguments, arguments), np.int64, len(arguments))
+    pointers = slots.ctypes.data + np.arange(0, slots.nbytes, 8, dtype=np.int64)
+    calls, memory, start = [], (slots, pointers), pointers.ctypes.data
+    for launch in launches:
+        calls.append(KernelCall(functions[launch.kernel], launch, start, memory))
+        start += 8 * len(launch.args)
+    return calls
 
 
 class Driver(ABC):

@@ -1,7 +1,7 @@
 """A Program's kernels, weights and workspace on one GPU, and the graphs that launch them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from rocfuse.runtime.format.manifest import Launch, Manifest
 from rocfuse.runtime.format.template import LaunchForm
 from rocfuse.runtime.gpu.devices import check_architecture
-from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall
+from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall, kernel_calls
 from rocfuse.runtime.gpu.faults import Faults
 from rocfuse.runtime.gpu.resources import LaunchGraph, Memory, Resource
 from rocfuse.runtime.shapes.resolving import LaunchList
@@ -20,8 +20,8 @@ MAX_GRAPHS = 32
 MAX_GRAPHS_WITH_SYMBOLS = 256
 _WEIGHT_ALIGNMENT = 256
 
-Addresses = dict[str, int]
-"""Where the inputs and outputs of one run are."""
+Addresses = Mapping[str, int]
+"""Where the inputs, outputs and carried buffers of one run are."""
 
 
 class Placement(NamedTuple):
@@ -98,21 +98,15 @@ class Launcher:
         return all(math.prod(launch.grid) <= self._room_for(launch) for launch in plan.cooperative)
 
     def calls(self, addresses: Addresses, placement: Placement | None = None) -> list[KernelCall]:
-        manifest, buffers = self._manifest, addresses | self._addresses
+        launches: Sequence[Launch] = self._manifest.launches
+        buffers = {**addresses, **self._addresses}
         if placement is not None:
-            manifest = placement.plan.manifest
-            starts = {"workspace": placement.workspace, "flags": placement.flags}
-            scratch = (x for x in manifest.buffers.values() if x.role in starts)
-            buffers |= {x.name: starts[x.role] + x.offset for x in scratch}
-            self._require_room(placement.plan.cooperative)
-        return [
-            KernelCall(
-                self._functions[launch.kernel],
-                launch,
-                [buffers[arg] if isinstance(arg, str) else arg for arg in launch.args],
-            )
-            for launch in manifest.launches
-        ]
+            plan, workspace, flags = placement
+            launches = plan.launches
+            buffers |= {name: workspace + offset for name, offset in plan.offsets.items()}
+            buffers |= dict.fromkeys(plan.flags, flags)
+            self._require_room(plan.cooperative)
+        return kernel_calls(self._functions, launches, buffers)
 
     def launch_each(
         self, addresses: Addresses, stream: int, placement: Placement | None = None
@@ -125,7 +119,8 @@ class Launcher:
 
     def launch(self, addresses: Addresses, stream: int, placement: Placement | None = None) -> None:
         """Replays a graph if these addresses have come before: one use does not repay making it."""
-        key = (placement, *[addresses[name] for name in self._interface])
+        given = self._interface if placement is None else placement.plan.given
+        key = (placement, *[addresses[name] for name in given])
         graph = None
         if key in self._graphs:
             graph = self._graphs.pop(key) or LaunchGraph(

@@ -26,11 +26,11 @@ class GpuWorkspace:
         return Placement(plan, self._workspace.address, self._flags.address)
 
     def reserve_workspace(self, plan: LaunchList) -> None:
-        self._workspace.reserve(plan.manifest.workspace_bytes)
+        self._workspace.reserve(plan.workspace_bytes)
 
     def place_for_capture(self, plan: LaunchList) -> Placement:
         """Use existing memory: zeroing would end the capture, and on CUDA so would allocating."""
-        needs = (self._workspace, plan.manifest.workspace_bytes), (self._flags, plan.flag_bytes)
+        needs = (self._workspace, plan.workspace_bytes), (self._flags, plan.flag_bytes)
         if any(size > growing.size for growing, size in needs):
             raise Error("run the program once at these shapes before capturing it, to make room")
         self._captured.update(x.memory for x, size in needs if size and x.memory)

@@ -1,7 +1,8 @@
 """Runs of a Program on one GPU: where their tensors go, and what keeps them apart."""
 
+import ctypes
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,10 +12,11 @@ from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
-from rocfuse.runtime.gpu.resources import Event, GrowingMemory
-from rocfuse.runtime.gpu.results import DeviceArray, ResultPool
+from rocfuse.runtime.gpu.resources import Event, GrowingMemory, Memory
+from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
 from rocfuse.runtime.gpu.tensors import borrow_all
+from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
@@ -43,10 +45,10 @@ class Session:
             self._last_run = Event(driver, DEFAULT_STREAM)
         self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
-        self._staging = {
-            name: GrowingMemory(driver, f"{role} {name!r}")
-            for role, names in (("input", planner.inputs), ("output", planner.outputs))
-            for name in names
+        self._rooms = {
+            name: GrowingMemory(driver, f"{'buffer' if x.role == 'carried' else x.role} {name!r}")
+            for name, x in manifest.buffers.items()
+            if x.role in ("input", "output", "carried")
         }
         self._pending: dict[tuple[int, ...], tuple[Event, list[Borrowed]]] = {}
         self._lock = threading.Lock()
@@ -60,7 +62,7 @@ class Session:
             if self._workspace is not None:
                 self._workspace.close()
             self._pools.clear()
-            self._staging.clear()
+            self._rooms.clear()
             try:
                 self._report_last_faults()
             finally:
@@ -87,35 +89,35 @@ class Session:
 
     def run(self, call: RunArguments, stream: int) -> list[Any]:
         borrowed = borrow_all(call, self.driver, stream)
-        plan = self._planner.plan(call.shapes(borrowed))
-        outputs = plan.outputs
+        shapes = call.shapes(borrowed)
+        values = self._planner.solve(shapes)
         addresses = {name: view.pointer for name, view in borrowed.items()}
         with self.exclusive():
-            plan = self.launchable(plan)
             if self.driver.is_capturing(stream):
-                if call.host_inputs or len(call.device_outputs) != len(outputs):
+                if self._planner.reads_back:
+                    raise Error("a run cannot be captured if its shapes depend on its data")
+                if call.host_inputs or len(call.device_outputs) != len(self._pools):
                     raise Error("a run that is being captured needs inputs and outputs= on the GPU")
-                self.launcher.launch_each(addresses, stream, self._place_for_capture(plan))
+                interpret(self._planner, _Capture(self, stream), addresses, values, shapes)
                 return call.deliver({})
 
             self._release_finished()
             self.launcher.report_faults()
             verdict = self.launcher.faults.watch() if self.launcher.faults else None
-            kept = outputs if call.gpu is not None and call.outputs is None else {}
-            to_host = {n: x for n, x in outputs.items() if n not in borrowed and n not in kept}
+            is_kept = call.gpu is not None and call.outputs is None
+            machine = GpuMachine(self, stream, self._pools if is_kept else {})
             with self.turn(stream, borrowed.values()):
-                blocks = {n: self._pools[n].take(stream, x.bytes) for n, x in kept.items()}
-                addresses |= {name: block.memory.address for name, block in blocks.items()}
-                addresses |= self.stage(call, to_host, stream)
-                self.launcher.launch(addresses, stream, self.place(plan, stream))
+                addresses |= self.upload(call, stream)
+                outputs = interpret(self._planner, machine, addresses, values, shapes)
             if verdict:
                 verdict.done = self._last_run
-            if kept:
+            if is_kept:
                 return [
-                    DeviceArray(self._pools[name], block, kept[name], self._last_run, verdict)
-                    for name, block in blocks.items()
+                    DeviceArray(self._pools[name], machine.blocks[name], x, self._last_run, verdict)
+                    for name, x in outputs.items()
                 ]
-            staged = {n: self._staging[n].reserve(x.bytes) for n, x in to_host.items()}
+            to_host = {n: x for n, x in outputs.items() if n not in borrowed}
+            staged = {n: self.room_for(n, x.bytes) for n, x in to_host.items()}
             results = call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
             if to_host and verdict:
                 verdict.enforce()
@@ -131,7 +133,7 @@ class Session:
         """Makes room for the plan, if it is one of several."""
         return self._workspace.place(plan, stream) if self._workspace else None
 
-    def _place_for_capture(self, plan: LaunchList) -> Placement | None:
+    def place_for_capture(self, plan: LaunchList) -> Placement | None:
         if self._workspace is None:
             return None
         if (captured := self.launchable(plan, is_capturing=True)) is not plan:
@@ -169,15 +171,15 @@ class Session:
                 self._pending.pop(key, None)
                 self._pending[key] = (self._last_run, views)
 
-    def stage(
-        self, call: RunArguments, outputs: Mapping[str, TensorType], stream: int
-    ) -> dict[str, int]:
-        """Uploads the call's host inputs, and finds room for the outputs that are named."""
+    def upload(self, call: RunArguments, stream: int) -> dict[str, int]:
+        """Uploads the call's host inputs, and returns their addresses."""
         for name, array in call.host_inputs.items():
-            self._staging[name].reserve(array.nbytes).upload(array, stream)
-        for name, tensor in outputs.items():
-            self._staging[name].reserve(tensor.bytes)
-        return {name: self._staging[name].address for name in (*call.host_inputs, *outputs)}
+            self.room_for(name, array.nbytes).upload(array, stream)
+        return {name: self._rooms[name].address for name in call.host_inputs}
+
+    def room_for(self, name: str, size: int) -> Memory:
+        """Memory for an input, an output or a carried buffer, which the next run uses again."""
+        return self._rooms[name].reserve(size)
 
     def _release_finished(self) -> None:
         for key, (done, _) in list(self._pending.items()):
@@ -186,3 +188,40 @@ class Session:
             elif not self.driver.has_happened(done.handle):
                 break
             del self._pending[key]
+
+
+class GpuMachine:
+    """What the interpreter runs on, for one run. Its caller holds the session and has its turn."""
+
+    def __init__(self, session: Session, stream: int, pools: Mapping[str, ResultPool]) -> None:
+        """`pools` are for the outputs that stay on the GPU."""
+        self.session, self.stream, self._pools = session, stream, pools
+        self.blocks: dict[str, Block] = {}
+
+    def allocate(self, name: str, tensor: TensorType) -> int:
+        if name not in self._pools:
+            return self.session.room_for(name, tensor.bytes).address
+        block = self.blocks[name] = self._pools[name].take(self.stream, tensor.bytes)
+        return block.memory.address
+
+    def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
+        placement = self.session.place(self.session.launchable(plan), self.stream)
+        self.session.launcher.launch(places, self.stream, placement)
+
+    def read(self, places: Sequence[int]) -> list[int]:
+        integers = [ctypes.c_int64() for _ in places]
+        for integer, address in zip(integers, places):
+            self.session.driver.download(ctypes.addressof(integer), address, 8, self.stream)
+        self.session.launcher.report_faults()  # what follows from bad data would mislead
+        return [integer.value for integer in integers]
+
+
+class _Capture(GpuMachine):
+    """Launches into a caller's graph, where nothing may be allocated or waited for."""
+
+    def __init__(self, session: Session, stream: int) -> None:
+        super().__init__(session, stream, {})
+
+    def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
+        placement = self.session.place_for_capture(self.session.launchable(plan))
+        self.session.launcher.launch_each(places, self.stream, placement)

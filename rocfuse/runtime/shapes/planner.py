@@ -1,22 +1,20 @@
-"""The plan for each set of shapes that a Program is run at: made once, checked, and kept."""
+"""The launches of each stage at each set of shapes that it is run at: made once, and kept."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from rocfuse.runtime.arguments import listed
-from rocfuse.runtime.format import lifetimes
 from rocfuse.runtime.format.manifest import Manifest
-from rocfuse.runtime.format.signatures import Declarations
 from rocfuse.runtime.format.template import Template
-from rocfuse.runtime.format.validation import validate_plan
-from rocfuse.runtime.shapes.formulas import ShapeExpressions
-from rocfuse.runtime.shapes.resolving import LaunchList, resolve
-from rocfuse.runtime.shapes.solving import Solver, outside
+from rocfuse.runtime.shapes.resolving import LaunchList, Resolver
+from rocfuse.runtime.shapes.solving import Reading, Solver, outside
 from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import Shape
+from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.symbolic import symbols_in
 
 MAX_PLANS = 256
+"""How many are kept for each stage."""
 
 
 class Planner:
@@ -24,57 +22,87 @@ class Planner:
 
     def __init__(self, manifest: Manifest) -> None:
         """`manifest` must have passed `validate`."""
-        self.typical = LaunchList(manifest, {})
+        self.typical = LaunchList.of(manifest)
+        """All the stages at the symbols' typical values."""
         self.inputs, self.outputs = self.typical.inputs, self.typical.outputs
         self.symbols: Mapping[str, Symbol] = {}
-        self._manifest = manifest
-        if manifest.fallback is not None:
-            self._fallback = lru_cache(MAX_PLANS)(_Maker(manifest, manifest.fallback).at)
-        if (template := manifest.template) is None:
+        self.readings: list[list[Reading]] = [[]]
+        """For each stage, the read-backs that end it."""
+        resolvers = [x and _resolver(manifest, x) for x in (manifest.template, manifest.fallback)]
+        symbols = _symbols_by_stage([x for x in resolvers if x]) if any(resolvers) else {}
+        self._plans, self._fallback = (_Plans(x, symbols) if x else None for x in resolvers)
+        if (template := manifest.template) is None or self._plans is None:
             return
-        maker = _Maker(manifest, template)
-        formulas = maker.formulas
+        formulas = self._plans.resolver.formulas
         self.symbols = formulas.symbols
         self.inputs, self.outputs = (
             {name: formulas.type(template.types[name]) for name in side}
             for side in (self.inputs, self.outputs)
         )
-        solver = Solver(template.symbols, self.inputs)
-        self._plan = lru_cache(MAX_PLANS)(
-            lambda shapes: maker.at(solver.solve(dict(shapes)).items())
-        )
+        self._open_inputs = [name for name, tensor in self.inputs.items() if tensor.symbols]
+        solver = Solver(self._read_in_order(template, self._plans), self.inputs)
+        self._solve = lru_cache(MAX_PLANS)(lambda shapes: solver.solve(dict(shapes)))
         self.typical = self.at({})
         found = self.typical.manifest
-        if (found.buffers, found.launches) != (manifest.buffers, manifest.launches):
+        if (_types(found), found.launches) != (_types(manifest), manifest.launches):
             raise Error("invalid program: its launches are not its template's typical ones")
 
-    def plan(self, shapes: Mapping[str, Shape]) -> LaunchList:
-        """`shapes` has every input's, with the right fixed extents, and may have outputs' too."""
-        if not self.symbols:
+    def _read_in_order(self, template: Template, plans: "_Plans") -> list[Symbol]:
+        """Make the readings, and return the symbols that the inputs' shapes have to give."""
+        expression = plans.resolver.formulas.expression
+        read = symbols_in(*(expression(x.extent) for s in template.stages for x in s.reads))
+        shown = symbols_in(*(n for tensor in self.inputs.values() for n in tensor.shape))
+        given = [x for x in template.symbols if x in shown or x not in read]
+        known, self.readings = {x.name for x in given}, []
+        for number, stage in enumerate(template.stages):
+            for name in sorted({*plans.symbols[range(number, number + 1)]} - known):
+                raise Error(f"invalid program: stage {number} needs {name!r} before it is read")
+            self.readings.append([])
+            for x in stage.reads:
+                self.readings[-1].append(Reading(x, expression(x.extent), known))
+                known |= {symbol.name for symbol in symbols_in(expression(x.extent))}
+        return given
+
+    @property
+    def reads_back(self) -> bool:
+        return any(self.readings)
+
+    def solve(self, shapes: Mapping[str, Shape]) -> Mapping[str, int]:
+        """The values that the inputs' shapes give. Their fixed extents must be right."""
+        if self._plans is None:
+            return {}
+        return self._solve(tuple([(name, shapes[name]) for name in self._open_inputs]))
+
+    def stage(self, number: int, values: Mapping[str, int]) -> LaunchList:
+        if self._plans is None:
             return self.typical
-        plan = self._plan(tuple([(name, shapes[name]) for name in self.inputs]))
-        for name, tensor in plan.outputs.items():
-            if shapes.get(name, tensor.shape) != tensor.shape:
-                expected = f"expected {tensor.shape} for {spelled(plan.values)}"
-                raise Error(f"output {name!r} has shape {shapes[name]}, {expected}")
-        return plan
+        return self._plans.at(range(number, number + 1), values)
+
+    def plan(self, shapes: Mapping[str, Shape]) -> LaunchList:
+        """All the stages for inputs of these shapes. What is read back is taken to be typical."""
+        return self._whole(self.solve(shapes))
 
     def at(self, values: Mapping[str, int]) -> LaunchList:
-        """Symbols that are left out are typical."""
+        """All the stages. Symbols that are left out are typical."""
         for name, value in values.items():
             if (symbol := self.symbols.get(name)) is None:
                 raise Error(f"no symbol {name!r} (the program's symbols: {listed(self.symbols)})")
             if not symbol.least <= value <= symbol.most:
                 raise Error(f"{outside(symbol)}, not {value}")
+        return self._whole(values)
+
+    def _whole(self, values: Mapping[str, int]) -> LaunchList:
+        if self._plans is None:
+            return self.typical
         whole = {name: values.get(name, symbol.typical) for name, symbol in self.symbols.items()}
-        return self.plan({name: tensor.at(whole).shape for name, tensor in self.inputs.items()})
+        return self._plans.at(self._plans.resolver.whole, whole)
 
     def fallback(self, plan: LaunchList) -> LaunchList:
         """The same work without cooperative launches, if the Program has such a form."""
-        if self._manifest.fallback is None:
+        if self._fallback is None:
             return plan
-        other = self._fallback(tuple(plan.values.items()))
-        if (other.inputs, other.outputs) != (plan.inputs, plan.outputs):
+        other = self._fallback.at(plan.stages, plan.values)
+        if other.given != plan.given:
             raise Error("invalid program: its fallback has other inputs or outputs")
         return other
 
@@ -83,24 +111,43 @@ def spelled(values: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in sorted(values.items()))
 
 
-class _Maker:
-    def __init__(self, manifest: Manifest, template: Template) -> None:
-        self._manifest, self._template, self._declarations = manifest, template, Declarations()
-        try:
-            self.formulas = ShapeExpressions(template)
-        except Error as problem:
-            raise Error(f"invalid program: {problem.message}") from None
+def _types(manifest: Manifest) -> dict[str, tuple[str, TensorType]]:
+    return {name: (buffer.role, buffer.type) for name, buffer in manifest.buffers.items()}
 
-    def at(self, pairs: Iterable[tuple[str, int]]) -> LaunchList:
-        values = dict(pairs)
+
+class _Plans:
+    """A stage is planned again only if one of its own symbols has a new value."""
+
+    def __init__(self, resolver: Resolver, symbols: Mapping[range, Sequence[str]]) -> None:
+        self.resolver, self.symbols = resolver, symbols
+        self._kept = lru_cache(MAX_PLANS * len(resolver.whole))(self._resolve)
+
+    def at(self, stages: range, values: Mapping[str, int]) -> LaunchList:
+        return self._kept(stages, *[values[name] for name in self.symbols[stages]])
+
+    def _resolve(self, stages: range, *numbers: int) -> LaunchList:
+        values = dict(zip(self.symbols[stages], numbers))
         try:
-            plan = resolve(self._manifest, self._template, self.formulas.at(values))
-            validate_plan(plan.manifest)
-            lifetimes.check_order(plan.manifest)
-            self._declarations.check(plan.manifest)
+            return self.resolver.at(values, stages)
         except Error as problem:
             if not values:
                 raise
             reason = problem.message.removeprefix("invalid program: ")
             raise Error(f"the program cannot run with {spelled(values)}: {reason}") from None
-        return plan
+
+
+def _resolver(manifest: Manifest, template: Template) -> Resolver:
+    try:
+        return Resolver(manifest, template)
+    except Error as problem:
+        raise Error(f"invalid program: {problem.message}") from None
+
+
+def _symbols_by_stage(resolvers: Sequence[Resolver]) -> dict[range, list[str]]:
+    """A stage's fallback is planned from the stage's own values, so these cover both forms."""
+    whole = resolvers[0].whole
+    symbols = {whole: list(resolvers[0].formulas.symbols)}
+    for stages in (range(n, n + 1) for n in whole if len(whole) > 1):
+        extents = (r.formulas.expression(x) for r in resolvers for x in {*r.formulas_in(stages)})
+        symbols[stages] = [symbol.name for symbol in symbols_in(*extents)]
+    return symbols

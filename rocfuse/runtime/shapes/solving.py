@@ -1,8 +1,10 @@
-"""Finding the symbols' values from the shapes of a run's inputs."""
+"""Finding the symbols' values from the shapes of a run's inputs, and from what it reads back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
+from rocfuse.runtime.faults import DataError
+from rocfuse.runtime.format.template import ReadBack
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
@@ -26,12 +28,58 @@ class _InputAxis:
 
 @dataclass(frozen=True)
 class _Step:
-    """The axis's extent is `scale * symbol + rest`, in which other symbols are known by then."""
+    """An extent is `scale * symbol + rest`, in which other symbols are known by then."""
 
     symbol: Symbol
-    axis: _InputAxis
     scale: int
     rest: int
+
+    @staticmethod
+    def of(extent: int, known: Container[str]) -> "_Step | None":
+        unknown = [x for x in symbols_in(extent) if x.name not in known]
+        if len(unknown) != 1:
+            return None
+        [symbol] = unknown
+        parts = ((without(atoms, unknown), n) for atoms, n in terms_of(extent).items())
+        scale = polynomial({atoms: n for atoms, n in parts if atoms is not None})
+        rest = extent - scale * of(symbol)
+        return None if symbol in symbols_in(scale, rest) else _Step(symbol, scale, rest)
+
+    def value(self, found: int, values: Mapping[str, int]) -> int:
+        """An Error's message is a clause, to follow the statement of what was found."""
+        symbol = self.symbol
+        scale, rest = substitute(self.scale, values), substitute(self.rest, values)
+        if scale == 0:
+            raise Error(f"which leaves symbol {symbol.name!r} open")
+        value, remainder = divmod(found - rest, scale)
+        if remainder:
+            raise Error(f"which no value of {symbol.name!r} gives")
+        if not symbol.least <= value <= symbol.most:
+            raise Error(f"but {outside(symbol)}")
+        return value
+
+
+class Reading:
+    """A read-back, which gives the one symbol in its extent that is new, or else is a check."""
+
+    def __init__(self, read: ReadBack, extent: int, known: Container[str]) -> None:
+        self.buffer, self._read, self._extent = read.buffer, read, extent
+        self._step = _Step.of(extent, known)
+        for symbol in symbols_in(extent) if self._step is None else ():
+            if symbol.name not in known:
+                complaint = f"symbol {symbol.name!r} cannot be worked out from {read.what}"
+                raise Error(f"{complaint}, which is {extent}", read.where or None)
+
+    def bind(self, found: int, values: dict[str, int]) -> None:
+        try:
+            if self._step is not None:
+                values[self._step.symbol.name] = self._step.value(found, values)
+            elif found != (needed := substitute(self._extent, values)):
+                spelled = f"{self._extent} = " if symbols_in(self._extent) else ""
+                raise Error(f"but the model needs {spelled}{needed}")
+        except Error as problem:
+            message = f"{self._read.what} is {found}, {problem.message}"
+            raise DataError(message, self._read.where or None) from None
 
 
 class Solver:
@@ -40,50 +88,32 @@ class Solver:
             _InputAxis(name, *axis) for name, x in inputs.items() for axis in enumerate(x.shape)
         )
         self._axes = [axis for axis in axes if symbols_in(axis.extent)]
-        self._steps: dict[str, _Step] = {}
-        while steps := [step for axis in self._axes if (step := self._step(axis))]:
-            plainest = min(steps, key=lambda x: (len(symbols_in(x.scale)), possibly(x.rest != 0)))
-            self._steps[plainest.symbol.name] = plainest
+        self._steps: dict[str, tuple[_Step, _InputAxis]] = {}
+        while steps := [(x, a) for a in self._axes if (x := _Step.of(a.extent, self._steps))]:
+            plainest = min(
+                steps, key=lambda x: (len(symbols_in(x[0].scale)), possibly(x[0].rest != 0))
+            )
+            self._steps[plainest[0].symbol.name] = plainest
         for symbol in symbols:
             if symbol.name not in self._steps:
                 raise Error(f"symbol {symbol.name!r} cannot be worked out from the inputs' shapes")
 
-    def _step(self, axis: _InputAxis) -> _Step | None:
-        unknown = [x for x in symbols_in(axis.extent) if x.name not in self._steps]
-        if len(unknown) != 1:
-            return None
-        [symbol] = unknown
-        parts = ((without(atoms, unknown), n) for atoms, n in terms_of(axis.extent).items())
-        scale = polynomial({atoms: n for atoms, n in parts if atoms is not None})
-        rest = axis.extent - scale * of(symbol)
-        return None if symbol in symbols_in(scale, rest) else _Step(symbol, axis, scale, rest)
-
     def solve(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
         """The shapes have the right ranks."""
         values: dict[str, int] = {}
-        for name, step in self._steps.items():
-            symbol, axis = step.symbol, step.axis
-            values[name] = self._value(step, shapes, values)
-            if not symbol.least <= values[name] <= symbol.most:
-                raise Error(f"{axis.described(shapes)}, but {outside(symbol)}")
+        for name, (step, axis) in self._steps.items():
+            try:
+                values[name] = step.value(axis.found_in(shapes), values)
+            except Error as problem:
+                raise Error(f"{axis.described(shapes)}, {problem.message}") from None
         for axis in self._axes:
             if substitute(axis.extent, values) != axis.found_in(shapes):
                 raise self._contradiction(axis, shapes)
         return values
 
-    def _value(self, step: _Step, shapes: Mapping[str, Shape], values: Mapping[str, int]) -> int:
-        symbol, axis = step.symbol, step.axis
-        scale, rest = substitute(step.scale, values), substitute(step.rest, values)
-        if scale == 0:
-            raise Error(f"{axis.described(shapes)}, which leaves symbol {symbol.name!r} open")
-        value, remainder = divmod(axis.found_in(shapes) - rest, scale)
-        if remainder:
-            raise Error(f"{axis.described(shapes)}, which no value of {symbol.name!r} gives")
-        return value
-
     def _contradiction(self, axis: _InputAxis, shapes: Mapping[str, Shape]) -> Error:
         names = [symbol.name for symbol in symbols_in(axis.extent)]
-        others = " and ".join(self._steps[name].axis.described(shapes) for name in names)
+        others = " and ".join(self._steps[name][1].described(shapes) for name in names)
         subject = " and ".join(map(repr, names))
         return Error(f"the inputs disagree on {subject}: {others}, but {axis.described(shapes)}")
 

@@ -1,8 +1,11 @@
 """Buffer planning: intermediates that are never alive together share memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+Key = TypeVar("Key")
 
 ALIGNMENT = 256
 """A whole number of cache lines on every target."""
@@ -16,9 +19,9 @@ class Lifetime:
     """Launch numbers, both included: a launch's results never share with its inputs."""
 
 
-def plan_workspace(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int]:
+def plan_workspace(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     """Return each buffer's offset and the total size. The largest are placed first, lowest."""
-    offsets: dict[str, int] = {}
+    offsets: dict[Key, int] = {}
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     total = 0
     for name, life in sorted(lifetimes.items(), key=lambda item: -item[1].bytes):
@@ -33,3 +36,17 @@ def plan_workspace(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], i
         for launch in launches:
             taken[launch].append(span)
     return offsets, total
+
+
+def offsets_of(stack: Iterable[tuple[str, int, Sequence[str]]]) -> tuple[dict[str, int], int]:
+    """The same in a given order. Each buffer comes with its size, and those that it lies above."""
+    offsets: dict[str, int] = {}
+    ends: dict[str, int] = {}
+    for name, size, beneath in stack:
+        offset = 0
+        for other in beneath:
+            if ends[other] > offset:
+                offset = ends[other]
+        offset = offsets[name] = offset + -offset % ALIGNMENT
+        ends[name] = offset + size
+    return offsets, max((ends[name] for name in ends if ends[name] > offsets[name]), default=0)

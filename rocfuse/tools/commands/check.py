@@ -26,9 +26,11 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = tensors.gather_inputs(arguments, program.planner, allow_random=True)
     results, rows = check(program, inputs), []
     manifest = program.planner.plan({name: x.shape for name, x in inputs.items()}).manifest
-    for number, launch in enumerate(manifest.launches):
-        verdict = _verdict(results[number]) if number < len(results) else "not reached"
-        rows.append((number, launch.kernel, manifest.kernels[launch.kernel].kind, verdict))
+    verdicts = [(result.kernel, _verdict(result)) for result in results]
+    if not program.planner.reads_back:  # or only a run could tell which launches follow a fault
+        verdicts += ((x.kernel, "not reached") for x in manifest.launches[len(results) :])
+    for number, (kernel, verdict) in enumerate(verdicts):
+        rows.append((number, kernel, manifest.kernels[kernel].kind, verdict))
     print_table((">#", "kernel", "kind", "result"), rows)
     if (wrong := first_failure(results)) is not None:
         print(f"First to differ: launch {results.index(wrong)}, {printable(wrong.failure or '')}")

@@ -49,13 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
         made_up = inputs.keys() - tensors.given_paths(arguments.input, inputs).keys()
         inputs, results = _run(program, inputs, made_up, arguments.device)
         outputs = dict(zip(program.outputs, results))
-        plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
         if arguments.bench:
             _print_timings(measure(program, inputs, arguments.device))
         if arguments.output is not None:
             tensors.write_npz(arguments.output, outputs)
         elif not arguments.bench:
-            _print_outputs(outputs, plan.outputs)
+            _print_outputs(outputs, program.outputs)
     return 0
 
 
@@ -83,7 +82,10 @@ def _print_outputs(outputs: Mapping[str, Array], types: Mapping[str, TensorType]
         shown = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in values]
         return ", ".join(shown + ["..."] * (array.size > len(shown)))
 
-    rows = ((name, types[name], first_values(array)) for name, array in outputs.items())
+    rows = (
+        (name, TensorType(array.shape, types[name].dtype), first_values(array))
+        for name, array in outputs.items()
+    )
     print_table(("output", "type", "values"), rows)
 
 

@@ -75,8 +75,10 @@ def gather_inputs(
         values = {name: shown[of(x)] for name, x in planner.symbols.items() if of(x) in shown}
         types = planner.at(values | asked).inputs
     inputs = given | random_inputs({name: types[name] for name in missing}, arguments.seed or 0)
-    found = planner.plan({name: array.shape for name, array in inputs.items()}).values
+    found = planner.solve({name: array.shape for name, array in inputs.items()})
     for name, value in asked.items():
+        if name not in found:
+            raise Error(f"--at cannot give {name}, since the inputs' data decides it")
         if found[name] != value:
             raise Error(f"--at gives {name} = {value}, but the inputs have {name} = {found[name]}")
     return inputs

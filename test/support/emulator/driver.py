@@ -10,7 +10,7 @@ from support.emulator.memory import Region
 from support.emulator.scheduler import Scheduler
 
 from rocfuse.runtime import dlpack
-from rocfuse.runtime.gpu.driver import Driver, KernelCall
+from rocfuse.runtime.gpu.driver import Driver, kernel_calls
 
 _ALIGNMENT = 256
 _PLENTY = 2**40
@@ -28,8 +28,8 @@ def _regions_of(call, sizes):
 
 def launch_on(binary, launch, arrays, groups=None):
     """One launch, or some of its workgroups, on arrays that are given by name and not copied."""
-    values = [arrays[x].ctypes.data if isinstance(x, str) else x for x in launch.args]
-    call = KernelCall(code_object.load(binary), launch, values)
+    addresses = {name: array.ctypes.data for name, array in arrays.items()}
+    [call] = kernel_calls({launch.kernel: code_object.load(binary)}, [launch], addresses)
     Scheduler(call, _regions_of(call, {name: x.nbytes for name, x in arrays.items()})).run(groups)
 
 

@@ -124,8 +124,8 @@ def input_types(node: FusionNode) -> Sequence[TensorType]:
 def needs(node: FusionNode) -> list[FusionNode]:
     """The ops that must run before this one. A kernel makes its own destinations."""
     if node.op is None:
-        read = (*node.operands, *node.captures)
-        return [*node.waits_for, *(x.producer for x in read if x.producer)]
+        used = (*node.operands, *node.captures)
+        return [*node.waits_for, *(x.producer for x in used if x.producer)]
     # The largest input comes last, since an op joins the kernel of its latest one.
     by_size = sorted(zip(node.inputs, input_types(node)), key=lambda pair: typical(pair[1].size))
     read = (node.context, *node.static_inputs, *(value for value, _ in by_size))

@@ -1,0 +1,1 @@
+"""What `--convert-to-host` is made of."""
