@@ -87,7 +87,7 @@ class PretendingHip:
 def kernel_call(hip):
     launch = programs.scaling_manifest(shape=(16, 16)).launches[2]
     functions = {launch.kernel: hip.ihipModuleSymbol_t.fromObj(0x3000)}
-    launches = [replace(launch, args=("t", -5, "y"))]
+    launches = [dataclasses.replace(launch, args=("t", -5, "y"))]
     return kernel_calls(functions, launches, {"t": 0x1000, "y": 0x2000})[0]
 
 
