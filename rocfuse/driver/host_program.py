@@ -68,7 +68,7 @@ class HostProgram:
         self._read_extents: list[int] = []
         for op in self._ops:
             if op.name == host.STAGE:
-                dispatches += map(self._dispatch, selects := mlir.ops_in(mlir.body_of(op)))
+                dispatches += map(self._dispatch, selects := mlir.own_ops(op))
                 stages.append((len(selects), []))
             elif op.name == host.READ_BACK:
                 stages[-1][1].append(self._read_back(op))
@@ -102,8 +102,8 @@ class HostProgram:
             self.buffers[faults] = Buffer(faults, "faults", TensorType((len(checks),), DType.I64))
         own: list[LaunchVariant] = []
         other: list[LaunchVariant] = []
-        for op in mlir.ops_in(mlir.body_of(select)):
-            body = mlir.ops_in(mlir.body_of(op))
+        for op in mlir.own_ops(select):
+            body = mlir.own_ops(op)
             launches = tuple(host.launch_form_of(x, self._name, faults) for x in body)
             variant = LaunchVariant(host.read_formulas(op.attributes.get("guard")), launches)
             if host.FALLBACK in op.attributes:

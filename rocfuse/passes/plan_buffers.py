@@ -50,7 +50,7 @@ def _plan(function: ir.Operation) -> None:
 
 def _spans_in(stage: ir.Operation) -> dict[ir.Value, Span]:
     spans: dict[ir.Value, Span] = {}
-    for number, select in enumerate(mlir.ops_in(mlir.body_of(stage))):
+    for number, select in enumerate(mlir.own_ops(stage)):
         for value in dict.fromkeys(x for op in mlir.ops_within(select) for x in op.operands):
             if (source := mlir.defining_op(value)) is not None and source.name == host.BUFFER:
                 spans[value] = spans.get(value, (number,))[0], number

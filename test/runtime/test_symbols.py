@@ -17,6 +17,7 @@ from rocfuse.runtime.format.template import (
     Dispatch,
     LaunchForm,
     LaunchVariant,
+    ReadBack,
     Stage,
     Template,
     TypeForm,
@@ -61,8 +62,11 @@ def template_with(**changes):
 
 
 def program_with(**changes):
-    template = template_with(**changes)
-    buffers = programs.by_name(Buffer("x", "input", None), Buffer("y", "output", None))
+    return program_of(template_with(**changes), {"x": "input", "y": "output"})
+
+
+def program_of(template, roles):
+    buffers = {name: Buffer(name, role, None) for name, role in roles.items()}
     kernels = {name: replace(programs.kernel("copy"), name=name) for name in ("small", "large")}
     unplanned = Manifest("gfx942", buffers, 0, kernels, (), {}, ())
     plan = Resolver(unplanned, template).at(template.typical)
@@ -280,3 +284,96 @@ def test_timing_follows_the_inputs_shapes(gpu):
 def test_a_plain_number_of_repeats_has_the_same_limit():
     with pytest.raises(Error, match="launched more than"):
         program_with(repeats=2**40).planner.at({"n": 64})
+
+
+@pytest.mark.parametrize(
+    ("above", "complaint"),
+    [
+        ({"t": (), "u": ()}, "'u' may overlap 't'"),
+        ({"t": ("u",), "u": ()}, "lies above one that has no place yet"),
+    ],
+)
+def test_buffers_that_are_in_use_together_must_be_stacked(above, complaint):
+    steps = [whole(source, result, "n") for source, result in ("xt", "tu", "uy")]
+    types = dict.fromkeys("xytu", TypeForm(("n",), DType.I8))
+    template = Template((N,), types, "flags", tuple(steps), above, (Stage(3),))
+    with pytest.raises(Error, match=complaint):
+        Program(replace(program_with().manifest, template=template), {}, {})
+
+
+def whole(source, result, size):
+    form = copying("small", source, result, grid=1, scalars=(size,), bytes_read=0, bytes_written=0)
+    return Dispatch((result,), (LaunchVariant((), (form,)),))
+
+
+def truncating():
+    """y = x[:count]. The second stage needs a workspace, and the first one's copy of x."""
+    steps = [("count", "read", 8), ("x", "kept", "n"), ("kept", "t", "m"), ("t", "y", "m")]
+    types = dict.fromkeys(("count", "read"), TypeForm((), DType.I64))
+    for size, names in ("n", ["x", "kept"]), ("m", ["t", "y"]):
+        types |= dict.fromkeys(names, TypeForm((size,), DType.I8))
+    stages = Stage(2, (ReadBack("read", "m", "the count", "cut"),)), Stage(2)
+    dispatches = tuple(whole(*step) for step in steps)
+    template = Template((Symbol("m", 0, 2, 500), N), types, "flags", dispatches, {"t": ()}, stages)
+    roles = {"x": "input", "count": "input", "y": "output", "read": "carried", "kept": "carried"}
+    return program_of(template, roles)
+
+
+def truncated(program, size, count, **options):
+    return program.run([data(size), np.int64(count)], **options)[0]
+
+
+def test_a_read_back_sizes_what_follows_while_the_workspace_moves(gpu):
+    program = truncating()
+    for size, count in (9, 3), (400, 0), (400, 399), (9, 9), (900, 500):
+        np.testing.assert_array_equal(
+            truncated(program, size, count), data(size)[:count], strict=True
+        )
+    program.close()
+    assert not gpu.allocations
+
+
+def test_each_stage_is_one_graph_and_only_the_read_back_waits(gpu):
+    program, x, count = truncating(), FakeTensor(gpu, data(50)), FakeTensor(gpu, np.array(7))
+    y = FakeTensor(gpu, data(7))
+    for _ in range(2):
+        program.run([x, count], stream=5, outputs=[y])
+    gpu.calls.clear()
+    program.run([x, count], stream=5, outputs=[y])
+    assert (gpu.calls["launch_graph"], gpu.calls["launch"], gpu.calls["download"]) == (2, 0, 1)
+    assert gpu.calls["synchronize"] == gpu.calls["host_wait"] == gpu.calls["allocate"] == 0
+    [result] = program.run([x, FakeTensor(gpu, np.array(20))], stream=6)
+    assert gpu.calls["launch_graph"] == 2 and result.shape == (20,)
+    np.testing.assert_array_equal(consume(gpu, result), data(50)[:20])
+
+
+def test_a_stage_is_planned_again_only_for_its_own_symbols():
+    stage = truncating().planner.stage
+    assert stage(0, {"n": 9, "m": 1}) is stage(0, {"n": 9, "m": 2})
+    assert stage(1, {"n": 9, "m": 1}) is not stage(1, {"n": 9, "m": 2})
+
+
+@pytest.mark.parametrize("count", [501, -1, 2**62])
+def test_a_count_out_of_range_launches_nothing_more(gpu, count):
+    program = truncating()
+    with pytest.raises(Error, match=f"cut: .*the count is {count}, but symbol 'm' must be from 0"):
+        truncated(program, 600, count)
+    assert gpu.calls["launch"] == 2
+    assert truncated(program, 600, 5).shape == (5,)
+
+
+def test_a_run_that_reads_back_cannot_be_captured(gpu):
+    program, tensors = truncating(), [FakeTensor(gpu, x) for x in (data(9), np.array(9), data(9))]
+    program.run(tensors[:2], outputs=tensors[2:])
+    gpu.captures[5] = []
+    with pytest.raises(Error, match="cannot be captured if its shapes depend on its data"):
+        program.run(tensors[:2], stream=5, outputs=tensors[2:])
+    assert gpu.captures.pop(5) == []
+
+
+def test_timing_follows_the_data(gpu):
+    for count, launches in ((0, 2), (30, 4)):
+        timings = timing.measure(truncating(), [data(40), np.int64(count)], samples=1)
+        assert timings.launch_seconds == pytest.approx((1e-6,) * launches)
+        assert timings.total_seconds == pytest.approx(1e-6 * launches)
+        assert timings.manifest.buffers["y"].type.shape == (count,)

@@ -9,11 +9,12 @@ import json
 
 import numpy as np
 import pytest
-from support.archives import members_of
+from support.archives import edited, members_of, write_members
 from support.stored_models import RELEASE, SAMPLES
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
+from rocfuse.runtime.format.template import Stage
 from rocfuse.tools.main import main
 
 every_program = pytest.mark.parametrize("name", SAMPLES)
@@ -62,6 +63,29 @@ def test_a_program_loses_nothing_when_it_is_saved_again(name, tmp_path):
     old, new = members_of(RELEASE / f"{name}.rocfuse"), members_of(tmp_path / "again")
     before, after = (json.loads(x.pop("manifest.json"))["program"] for x in (old, new))
     assert is_within(before, after) and old.items() <= new.items()
+
+
+def test_a_program_gains_a_host_program_and_the_sizes_of_its_arguments(tmp_path):
+    old = loaded("dynamic").manifest
+    assert old.template.stages == (Stage(len(old.template.dispatches)),)
+    assert old.template.above.keys() >= old.types("workspace").keys()
+    for launch in old.launches:
+        sizes = old.kernels[launch.kernel].declaration.sizes
+        assert any(x.is_bound for x in sizes) and len(sizes) > len(launch.outputs)
+    members = members_of(RELEASE / "split-k.rocfuse")
+    write_members(
+        path := tmp_path / "p", edited(members, ["program", "launches", 0, "grid", 0], 99)
+    )
+    with pytest.raises(rocfuse.Error, match=r"has the grid \(99, 1, 1\), but its kernel needs"):
+        rocfuse.load(path)
+
+
+@every_program
+def test_a_program_is_the_same_in_the_newest_format(name, tmp_path):
+    (program := loaded(name)).save(path := tmp_path / "again", weights=False)
+    assert json.loads(members_of(path)["manifest.json"])["version"] == 3
+    assert rocfuse.load(path).manifest == program.manifest
+    assert program.planner.typical.workspace_bytes == program.manifest.workspace_bytes
 
 
 @every_program

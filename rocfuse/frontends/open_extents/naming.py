@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from rocfuse import mlir
-from rocfuse.dialects import builder, constants, table
+from rocfuse.dialects import builder, constants, host, table
 from rocfuse.dialects.ops.rules import broadcast, require, require_declared
-from rocfuse.dialects.symbols import substitute_in
+from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.frontends import hip_attention
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
@@ -73,8 +73,13 @@ def _declare(
                 symbols.pin(unnamed(name, axis), given)
             elif (symbol := plain.get(extent)) and symbol.least <= given <= symbol.most:
                 symbols.pin(symbol.name, given)
-    if named:
-        substitute_in(function, {name: symbols.adopt(symbol) for name, symbol in named.items()})
+    values = {name: symbols.adopt(symbol) for name, symbol in named.items()}
+    reads = (op for op in mlir.own_ops(function) if op.name in host.DEFINES_SYMBOLS)
+    values |= {
+        x.name: symbols.from_data(x) for op in reads for x in symbols_of(op) if x.name not in named
+    }
+    if values:
+        substitute_in(function, values)
     for name, tensor in types.items():
         if not tensor.is_static:
             extents = enumerate(mlir.type_of(inputs[name]).shape)
