@@ -9,7 +9,7 @@ import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects.interface import graph_inputs
-from rocfuse.dialects.symbols import substitute_in, symbols_of
+from rocfuse.dialects.symbols import substitute_in
 from rocfuse.driver.options import ranges_of
 from rocfuse.frontends.onnx.importer import import_model
 from rocfuse.runtime.shapes.solving import Solver
@@ -79,7 +79,8 @@ def on_reference_with_symbols(model, inputs, ranges=None):
     function, arrays = function_of(module), list(inputs.values())
     types = {name: mlir.type_of(x) for name, x in graph_inputs(function).items()}
     shapes = {name: np.shape(x) for name, x in inputs.items()}
-    substitute_in(function, Solver(symbols_of(function), types).solve(shapes))
+    symbols = [symbol for tensor in types.values() for symbol in tensor.symbols]
+    substitute_in(function, Solver(symbols, types).solve(shapes))
     return evaluate(function, arrays)
 
 
