@@ -47,6 +47,6 @@ def offsets_of(stack: Iterable[tuple[str, int, Sequence[str]]]) -> tuple[dict[st
         for other in beneath:
             if ends[other] > offset:
                 offset = ends[other]
-        offset = offsets[name] = offset + -offset % ALIGNMENT
-        ends[name] = offset + size
-    return offsets, max((ends[name] for name in ends if ends[name] > offsets[name]), default=0)
+        offsets[name] = offset + -offset % ALIGNMENT if size else 0
+        ends[name] = offsets[name] + size if size else offset
+    return offsets, max(ends.values(), default=0)
