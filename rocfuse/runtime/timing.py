@@ -100,7 +100,7 @@ class _Recorder(GpuMachine):
             parts[0],
             buffers={name: buffer for x in parts for name, buffer in x.buffers.items()},
             workspace_bytes=max(x.workspace_bytes for x in parts),
-            launches=tuple(call.launch for call in self.calls),
+            launches=tuple(launch for x in parts for launch in x.launches),
         )
 
 

@@ -1,28 +1,39 @@
 """A template's expressions, parsed once and then evaluated for one shape after another."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 from rocfuse.runtime.format.template import Formula, Template, TypeForm
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.atoms import FUNCTIONS, Symbol
-from rocfuse.types.extents.symbolic import Atom, Symbolic, terms_of
+from rocfuse.types.extents.symbolic import Atom, Symbolic
 from rocfuse.types.extents.text import checked_symbol, parse
 
-_Key = Formula | tuple[str]
-"""A formula, or a part that formulas may have in common."""
-_Rule = Callable[["Evaluation"], int]
+_Terms = list[tuple[int, list[Formula]]]
+_Rule = tuple[Callable[..., int], list[Formula]] | tuple[None, _Terms]
+"""A function and its arguments, or a sum of products. The parts are named by their own text."""
 
 
-class Evaluation(dict[_Key, int]):
+class Evaluation(dict[Formula, int]):
     """The value of each formula, worked out when it is first asked for."""
 
-    def __init__(self, rules: Mapping[_Key, _Rule], symbols: Mapping[str, int]) -> None:
-        self._rules, self.symbols = rules, symbols
+    def __init__(self, rules: Mapping[Formula, _Rule], given: Mapping[Formula, int]) -> None:
+        super().__init__(given)
+        self._rules = rules
 
-    def __missing__(self, key: _Key) -> int:
-        value = self[key] = key if isinstance(key, int) else self._rules[key](self)
+    def __missing__(self, key: Formula) -> int:
+        rule = self._rules.get(key)
+        if rule is None:
+            return int(key)
+        if rule[0] is not None:
+            value = rule[0](*map(self.__getitem__, rule[1]))
+        else:
+            value = 0
+            for product, factors in rule[1]:
+                for factor in factors:
+                    product *= self[factor]
+                value += product
+        self[key] = value
         return value
 
     def type(self, form: TypeForm) -> TensorType:
@@ -36,11 +47,14 @@ class ShapeExpressions:
         }
         if len(self.symbols) < len(template.symbols):
             raise Error("two symbols have one name")
-        texts = dict.fromkeys(x for x in template.formulas() if isinstance(x, str))
-        self._parsed = {text: parse(text, self.symbols) for text in texts}
-        self._rules: dict[_Key, _Rule] = {}
+        formulas = dict.fromkeys(template.formulas())
+        self._parsed = {x: parse(x, self.symbols) for x in formulas if isinstance(x, str)}
+        self._numbers: dict[Formula, int] = {x: x for x in formulas if isinstance(x, int)}
+        self._rules: dict[Formula, _Rule] = {}
         for text, expression in self._parsed.items():
-            self._rules[text] = self._sum(expression)
+            key = self._key(expression)
+            if text != key:
+                self._rules[text] = self._rules.get(key, (None, [(1, [key])]))
 
     def expression(self, formula: Formula) -> int:
         return self._parsed[formula] if isinstance(formula, str) else formula
@@ -49,37 +63,24 @@ class ShapeExpressions:
         return TensorType(tuple(map(self.expression, form.shape)), form.dtype)
 
     def at(self, values: Mapping[str, int]) -> Evaluation:
-        return Evaluation(self._rules, values)
+        named = {x.key: values[name] for name, x in self.symbols.items() if name in values}
+        return Evaluation(self._rules, {**self._numbers, **named})
 
-    def _sum(self, expression: int) -> _Rule:
-        terms = terms_of(expression).items()
-        return partial(_add_up, [(n, [self._atom(x) for x in atoms]) for atoms, n in terms])
-
-    def _atom(self, atom: Atom) -> _Key:
-        if (key := (atom.key,)) in self._rules:
-            return key
-        if not isinstance(atom, Symbol):
-            arguments = [self._argument(x) for x in atom.arguments]
-            apply = FUNCTIONS[atom.function].apply
-            self._rules[key] = lambda known: apply(*[known[x] for x in arguments])
-        elif self.symbols.get(atom.name) == atom:
-            self._rules[key] = lambda known: known.symbols[atom.name]
-        else:
-            raise Error(f"{atom.key} is not one of its symbols")
-        return key
-
-    def _argument(self, expression: int) -> _Key:
+    def _key(self, expression: int) -> Formula:
+        """Add the rules for an expression and its parts, which formulas may have in common."""
         if not isinstance(expression, Symbolic):
-            return expression
-        if (key := (f"({expression!r})",)) not in self._rules:
-            self._rules[key] = self._sum(expression)
+            return self._numbers.setdefault(expression, expression)
+        if (key := repr(expression)) not in self._rules:
+            terms = [(n, list(map(self._atom, atoms))) for atoms, n in expression.terms.items()]
+            if terms != [(1, [key])]:
+                self._rules[key] = None, terms
         return key
 
-
-def _add_up(terms: list[tuple[int, list[_Key]]], known: Evaluation) -> int:
-    total = 0
-    for product, factors in terms:
-        for factor in factors:
-            product *= known[factor]
-        total += product
-    return total
+    def _atom(self, atom: Atom) -> Formula:
+        if isinstance(atom, Symbol):
+            if self.symbols.get(atom.name) != atom:
+                raise Error(f"{atom.key} is not one of its symbols")
+        elif atom.key not in self._rules:
+            arguments = list(map(self._key, atom.arguments))
+            self._rules[atom.key] = FUNCTIONS[atom.function].apply, arguments
+        return atom.key

@@ -30,6 +30,7 @@ class LaunchList:
     """What some stages of a Program do at one set of shapes."""
 
     launches: Sequence[Launch]
+    """They may give their traffic as 0. It is costly to work out, so `manifest` alone has it."""
     values: Mapping[str, int]
     stages: range
     offsets: Mapping[str, int]
@@ -148,6 +149,7 @@ class Resolver:
         measured: dict[int, tuple[Launch, tuple[int, ...], int]] = {}
         launches: list[Launch] = []
         numbers: list[int] = []
+        forms: list[LaunchForm] = []
         unused, flags = set(stretch.partials), None
         for number, test, variants in stretch.dispatches:
             if (pick := picks[test]) is None:
@@ -166,9 +168,11 @@ class Resolver:
                 if form.repeats == 1:
                     launches.append(_launch(like, call, scalars))
                     numbers.append(number)
+                    forms.append(form)
                 else:
                     launches += [_launch(like, call, (n, *scalars)) for n in range(repeats)]
                     numbers += [number] * repeats
+                    forms += [form] * repeats
         offsets, size = offsets_of(
             (name, 0 if name in unused else sizes[type], beneath)
             for name, type, beneath in stretch.workspace
@@ -187,7 +191,7 @@ class Resolver:
             [self._template.flags],
             stretch.given,
             fresh,
-            partial(self._describe, stretch, launches, known, offsets, size, counters),
+            partial(self._describe, stretch, launches, forms, known, offsets, size, counters),
             numbers,
         )
 
@@ -205,8 +209,8 @@ class Resolver:
             (form.block, 1, 1),
             call.buffers + scalars,
             form.outputs,
-            known[form.bytes_read],
-            known[form.bytes_written],
+            0,
+            0,
             form.dynamic_lds_bytes,
             call.scratch,
             form.cooperative,
@@ -225,6 +229,7 @@ class Resolver:
         self,
         stretch: _Stretch,
         launches: Sequence[Launch],
+        forms: Sequence[LaunchForm],
         known: Evaluation,
         offsets: Mapping[str, int],
         size: int,
@@ -246,7 +251,12 @@ class Resolver:
             self._manifest,
             buffers=buffers,
             workspace_bytes=size,
-            launches=tuple(launches),
+            launches=tuple(
+                replace(
+                    x, bytes_read=known[form.bytes_read], bytes_written=known[form.bytes_written]
+                )
+                for x, form in zip(launches, forms)
+            ),
             template=None,
             fallback=None,
         )
@@ -315,8 +325,8 @@ def _launch(like: Launch, call: _Call, integers: tuple[int, ...]) -> Launch:
         like.block,
         call.buffers + integers,
         call.form.outputs,
-        like.bytes_read,
-        like.bytes_written,
+        0,
+        0,
         like.dynamic_lds_bytes,
         call.scratch,
         like.cooperative,

@@ -39,7 +39,7 @@ class Symbol:
 
 def _quotient(number: int, divisor: int) -> int:
     """Only an empty tensor divides by less than 1, and then nothing uses the result."""
-    return number // max(divisor, 1)
+    return number // divisor if divisor > 1 else number
 
 
 def _log2(number: int) -> int:
