@@ -168,10 +168,10 @@ def test_one_error_lists_everything_that_is_unsupported():
 
 
 def test_inputs_that_must_be_constant_are_named():
-    nodes = [node("Abs", "s", "t"), node("Reshape", "x t"), node("ReduceSum", "x axes", "z")]
+    nodes = [node("Abs", "s", "t"), node("Unsqueeze", "x t"), node("ReduceSum", "x axes", "z")]
     inputs = {"x": X, "s": np.int64([3, 2]), "axes": np.int64([0])}
     with pytest.raises(
-        InputsMustBeConstant, match="Reshape needs a constant for 'shape'"
+        InputsMustBeConstant, match="Unsqueeze needs a constant for 'axes'"
     ) as caught:
         imported(model_of(nodes, inputs, "y z"))
     assert caught.value.names == ("s", "axes")

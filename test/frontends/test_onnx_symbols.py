@@ -301,7 +301,6 @@ BRANCH = graph_of([node("Identity", "x", "b")], outputs="b")
         (model(node("NonZero", "shape")), {}, "NonZero needs a constant .* the symbol 'm'"),
         (model(node("Squeeze", "x")), {}, "its rank depends on whether m is 1"),
         (model(node("Reshape", "x l4")), {}, r"unless m\*n equals 4; pin"),
-        (model(*scaled("Mul", 0.7, "Floor")), {}, "ConstantOfShape needs a constant .* symbol"),
         (
             model(
                 node("Less", "m n", "c"), node("If", "c", then_branch=BRANCH, else_branch=BRANCH)
@@ -311,11 +310,18 @@ BRANCH = graph_of([node("Identity", "x", "b")], outputs="b")
         ),
         (model(*resize(2, mode="cubic"), inputs=IMAGE), {}, "open extent h with mode = 'cubic'"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_refusals(proto, options, cause):
     with pytest.raises(rocfuse.Error, match=cause):
         rocfuse.compile(proto, **options)
+
+
+def test_a_shape_that_floats_round_is_read_back():
+    proto = model(*scaled("Mul", 0.7, "Floor"))
+    assert "rocfuse.read_back" in op_names(imported(proto))
+    for n in 0, 9, 10, 90:
+        assert_agrees(proto, x=np.ones((1, n), np.float32))
 
 
 def test_the_flag():
