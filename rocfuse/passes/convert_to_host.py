@@ -42,13 +42,16 @@ class ConvertToHost(Pass):
     """Whether to read and write the kernel cache. A launch's numbers come with its code."""
 
     def rewrite(self, module: ir.Operation) -> leftovers.Leftovers:
-        chosen = dispatch.chosen_functions(module, self.functions)
-        functions = [function for function in chosen if not host.is_host_program(function)]
-        for function in functions:
-            if len(function.regions[0].blocks) != 1:
-                raise mlir.error_at(function.location, "a host program must have exactly one block")
-            for op in leftovers.computing_ops(function):
-                raise leftovers.refusal(op, "is in no kernel; run --fuse first")
+        functions, left = [], []
+        for function in dispatch.chosen_functions(module, self.functions):
+            if host.is_host_program(function):
+                continue
+            if obstacles := _obstacles(function):
+                left += obstacles
+            else:
+                functions.append(function)
+        if not functions:
+            return left
         with Cache() as entries:
             cache = entries if self.cache else None
             assignment = AssignPerfConfig(self.arch, self.numerics).run_and_explain(module, cache)
@@ -57,7 +60,15 @@ class ConvertToHost(Pass):
             generate = partial(kernels.compile_all, fast=fast, cache=cache)
             for function in functions:
                 convert(function, plan(function, generate, assignment.given))
-        return assignment.left
+        return [*left, *assignment.left]
+
+
+def _obstacles(function: ir.Operation) -> leftovers.Leftovers:
+    """A function is converted whole or not at all, since any other op expects tensors."""
+    if len(function.regions[0].blocks) != 1:
+        return [leftovers.at(function, "has several blocks")]
+    why = "is in no kernel; run --fuse first"
+    return [leftovers.refusal(op, why) for op in leftovers.computing_ops(function)]
 
 
 def plan(function: ir.Operation, generate: Generate, given: Container[str]) -> list[StagePlan]:

@@ -1,6 +1,6 @@
 // RUN: rocfuse-opt %s --arch gfx942 --fuse=planner=none --convert-to-host \
 // RUN:   | rocfuse-opt --plan-buffers --convert-to-host --plan-buffers | FileCheck %s
-// RUN: not rocfuse-opt %s --convert-to-host 2>&1 | FileCheck %s --check-prefix=UNFUSED
+// RUN: rocfuse-opt %s --convert-to-host 2>&1 | FileCheck %s --check-prefix=UNFUSED
 
 // The two read-backs share one wait, so the negation moves up. What the second stage reads is
 // carried. Of its three temporaries, the first and the last share their memory.
