@@ -322,7 +322,9 @@ def test_scratch_has_margins_too(open_bundle, argument, offset, message):
     [manifest] = default.manifests
     types = {**manifest.template.types, "sums": TypeForm(("64*rows",), DType.F32)}
     manifest = with_launch(manifest, partials=("sums",), flags="rows")
-    manifest = replace(manifest, template=replace(manifest.template, types=types))
+    manifest = replace(
+        manifest, template=replace(manifest.template, types=types, above={"sums": ()})
+    )
     with (driver := Stray()).current():
         bench = GpuBench(driver, cases_for(subject))
         bench.load(manifest)
