@@ -24,6 +24,7 @@ from rocfuse.passes.infra import kernels, leftovers
 from rocfuse.passes.infra.base import Pass
 from rocfuse.runtime.format.template import formula
 from rocfuse.storage.cache import Cache
+from rocfuse.support.errors import Error
 
 _FOLDED_AWAY = (*RESHAPES, *constants.EMPTY_OPS, constants.EXTENTS)
 
@@ -42,7 +43,7 @@ class ConvertToHost(Pass):
     """Whether to read and write the kernel cache. A launch's numbers come with its code."""
 
     def rewrite(self, module: ir.Operation) -> leftovers.Leftovers:
-        functions, left = [], []
+        functions, left = [], list[Error]()
         for function in dispatch.chosen_functions(module, self.functions):
             if host.is_host_program(function):
                 continue

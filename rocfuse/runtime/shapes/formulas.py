@@ -63,8 +63,9 @@ class ShapeExpressions:
         return TensorType(tuple(map(self.expression, form.shape)), form.dtype)
 
     def at(self, values: Mapping[str, int]) -> Evaluation:
-        named = {x.key: values[name] for name, x in self.symbols.items() if name in values}
-        return Evaluation(self._rules, {**self._numbers, **named})
+        known = Evaluation(self._rules, self._numbers)
+        known.update((x.key, values[name]) for name, x in self.symbols.items() if name in values)
+        return known
 
     def _key(self, expression: int) -> Formula:
         """Add the rules for an expression and its parts, which formulas may have in common."""
