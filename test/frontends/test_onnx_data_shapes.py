@@ -159,6 +159,16 @@ def test_split(is_open):
     case.refuses("the sum of the split is 4", ints(2, 2))
 
 
+def test_one_hot():
+    nodes = [node("OneHot", "places depth values")]
+    case = Case(
+        nodes, (1,), {"depth": np.float32(1)}, places=ints(0, 2, -1), values=np.float32([3, 5])
+    )
+    for depth in 1, 3, 4.5:
+        case.check(np.float32(depth))
+    case.refuses("the depth is 0, but", np.float32(0))
+
+
 def test_an_input_never_takes_its_extent_from_data():
     nodes = [
         node("ConstantOfShape", "s", "zeros"),

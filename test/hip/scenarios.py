@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 from rocm.bindings import hip
@@ -112,6 +113,25 @@ def an_lstm_runs_with_no_cooperative_launch():
     _assert_runs(rocfuse.load("lstm.rocfuse"), x, expected)
     with pytest.raises(rocfuse.Error, match="can hold 0"):
         _lstm(gpu, recurrence="fused")[0].run([x])
+
+
+def an_lstm_runs_for_as_many_steps_as_its_data_says():
+    """With no cooperative launches, the stage after the read-back takes its fallback."""
+    gpu = _gpu(can_cooperate=False)
+    model, inputs = layer(steps=3, hidden=256, outputs="y")
+    model.graph.node[0].input[0] = "start"
+    model.graph.node.insert(0, node("Slice", "x zero count", "start", name="steps"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([0]), "zero"))
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("count", onnx.TensorProto.INT64, [1])
+    )
+    program = rocfuse.compile(model, gpu.arch, symbols={"steps": (1, 2, 3)})
+    assert program.manifest.fallback is not None
+    for count in 2, 3, 3, 3, 1:
+        feeds = inputs | {"count": np.int64([count])}
+        assert_array_equal(program.run(feeds)[0], program.run(feeds, "sim")[0], strict=True)
+    with pytest.raises(rocfuse.Error, match="is 0, but symbol 'steps' must be from 1 to 3"):
+        program.run(inputs | {"count": np.int64([0])})
 
 
 def an_lstm_runs_on_part_of_a_gpu():

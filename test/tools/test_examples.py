@@ -1,13 +1,17 @@
 """The bundled examples, and the script that sets up for them."""
 
+import json
 import os
 import runpy
 import shutil
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support.onnx_models import model_of, node
 
 from rocfuse.tools.main import main
 
@@ -42,6 +46,39 @@ def test_the_example_of_another_mlir_build():
     printed = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
     for part in ("@exp_tanh_0", '"model.py":10:5', "util.optimization_barrier"):
         assert printed.count(part) == 2
+
+
+def test_speaking_with_either_kind_of_model(tmp_path):
+    """The stand-in for both makes as many samples as its ids add up to."""
+    speak = runpy.run_path(str(ROOT / "examples" / "speak.py"))
+    nodes = [
+        node("ReduceSum", "input", "total", keepdims=0),
+        node("Unsqueeze", "total zero", "shape"),
+        node("Slice", "scales zero one", "level"),
+        node("Expand", "level shape"),
+    ]
+    inputs = {"input": np.int64([[0] * 7]), "input_lengths": np.int64([7]), "scales": (3,)}
+    (model := tmp_path / "onnx" / "voice.onnx").parent.mkdir()
+    known = {"zero": np.int64([0]), "one": np.int64([1])}
+    model.write_bytes(model_of(nodes, inputs, "y", known).SerializeToString())
+    config = {
+        "phoneme_id_map": {"_": [0], "^": [1], "$": [2], "h": [20], "i": [21]},
+        "inference": {"noise_scale": 0.25, "length_scale": 1, "noise_w": 0},
+        "audio": {"sample_rate": 8000},
+    }
+    model.with_suffix(".onnx.json").write_text(json.dumps(config))
+    speak["main"]([str(model), "hi", "--device=sim", "-o", output := str(tmp_path / "hi.wav")])
+    with wave.open(output) as sound:
+        assert sound.getframerate() == 8000
+        assert np.frombuffer(sound.readframes(99), "<i2").tolist() == [8192] * 44
+
+    (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"h": 50, "i": 51}}}')
+    np.float32(range(4)).repeat(256).tofile(voice := tmp_path / "voice.bin")
+    feeds, rate = speak["kokoro_inputs"](model, "hi", 1.0, voice)
+    assert feeds["input_ids"].tolist() == [[0, 50, 51, 0]] and rate == 24_000
+    assert feeds["style"].tolist() == [[2.0] * 256]
+    with pytest.raises(SystemExit, match="no phoneme 'x'"):
+        speak["kokoro_inputs"](model, "xi", 1.0, voice)
 
 
 def test_every_python_example_is_run():

@@ -108,7 +108,11 @@ def _tensor_scatter(node: Node) -> Tensor:
 
 
 def _one_hot(node: Node) -> Tensor:
-    indices, depth, values = node.x, node.extent(1), node.input(2)
+    indices, values = node.x, node.input(2)
+    if node.is_data(1):
+        depth = node.read_back(cast(node.input(1), DType.I64), "the depth", least=1)
+    else:
+        depth = node.extent(1)
     require(depth >= 1, "needs a positive depth and two values")
     require_equal([values.size], [2], "needs a positive depth and two values")
     axis = axis_in(node["axis"], indices.rank + 1)
