@@ -56,6 +56,9 @@ class Symbols:
         self._read.add(symbol.name)
         return self.adopt(symbol)
 
+    def depends_on_data(self, extent: int) -> bool:
+        return any(symbol in self._data_symbols() for symbol in symbols_in(extent))
+
     def pin(self, name: str, *extents: int) -> None:
         """Exporters give unrelated extents one name, so a name with several values stays open."""
         given = self._given.get(name)

@@ -36,7 +36,8 @@ def test_a_loop_of_no_trips_has_empty_scan_outputs(trips, starts):
 
 
 def test_a_body_that_is_never_run_may_be_unsupported_if_it_declares_its_types():
-    never = loop("n _ x", [node("NonZero", "v", "s")])
+    through_text = [node("Cast", "v", "text", to=8), node("Cast", "text", "read", to=1)]
+    never = loop("n _ x", [*through_text, node("NonZero", "read", "s")])
     model = model_of([constant("n", 0), never], X, "z")
     with pytest.raises(rocfuse.Error, match="makes no trips, and the type of 's' is unknown"):
         imported(model)
@@ -88,7 +89,7 @@ def test_nodes_may_come_in_any_order():
 
 
 def dead(source, name="dead"):
-    return node("NonZero", source, name)
+    return node("Det", source, name)
 
 
 def choice(then, otherwise, results="r", outputs="y"):

@@ -196,7 +196,6 @@ def test_inputs_that_must_be_constant_are_named():
         ([node("MatMul", "x x")], 21, "cannot multiply 2x3 by 2x3"),
         ([node("Not", "x")], 21, "does not take f32 for 'X'"),
         ([constant("i", 2), node("Gather", "x i")], 21, "has an index outside an axis of 2"),
-        ([node("NonZero", "x")], 21, "a shape that depends on the values of the graph's inputs"),
         ([node("Gelu", "x")], 13, "does not exist in opset 13"),
         ([node("Add", "x x")], 6, "is of opset 6, but opsets 7 to"),
         ([node("Add", "x x")], 99, "is of opset 99"),

@@ -297,8 +297,7 @@ BRANCH = graph_of([node("Identity", "x", "b")], outputs="b")
             {"symbols": {"n": (1, 2, 4)}, "shapes": {"x": (1, 5)}},
             "makes the symbol 'n' 5",
         ),
-        (model(node("NonZero", "x")), {}, "NonZero gives a shape that depends on the values"),
-        (model(node("NonZero", "shape")), {}, "NonZero needs a constant .* the symbol 'm'"),
+        (model(node("Unique", "x", axis=0)), {}, "Unique needs a size of the slices that does not"),
         (model(node("Squeeze", "x")), {}, "its rank depends on whether m is 1"),
         (model(node("Reshape", "x l4")), {}, r"unless m\*n equals 4; pin"),
         (
@@ -310,7 +309,7 @@ BRANCH = graph_of([node("Identity", "x", "b")], outputs="b")
         ),
         (model(*resize(2, mode="cubic"), inputs=IMAGE), {}, "open extent h with mode = 'cubic'"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_refusals(proto, options, cause):
     with pytest.raises(rocfuse.Error, match=cause):

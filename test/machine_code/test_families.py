@@ -204,3 +204,9 @@ def test_a_sort_a_scan_and_a_scatter(arch):
         top, places = TopK(x, k)  sums = CumSum(x, axis)
         y = ScatterND<reduction = "add">(old, at, new) }"""
     agree(arch, text, {"k": [5], "axis": 1})
+
+
+def test_non_maximum_suppression(arch):
+    text = """(float[1, 300, 4] boxes, float[1, 1, 300] scores) => (int64[n, 3] y) {
+        y = NonMaxSuppression(boxes, scores, most, overlap) }"""
+    agree(arch, text, {"most": [300], "overlap": np.float32([0.02])})

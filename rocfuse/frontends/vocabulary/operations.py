@@ -134,6 +134,11 @@ def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Ten
     return apply("hip.pad", x, integers(widths.ravel()), x.like(fill))
 
 
+def never_empty(x: Tensor, axis: int, fill: Operand = 0) -> Tensor:
+    """`x`, with one more element on an axis that may have none, since a gather needs one."""
+    return pad(x, axis, 0, 1, fill) if possibly(x.shape[axis] < 1) else x
+
+
 def gather(x: Tensor, indices: Tensor, axis: int, allowed: Indices = "clamped") -> Tensor:
     """Known indices that are evenly spaced make a slice, which reads no table."""
     axis = axis_of(x, axis)

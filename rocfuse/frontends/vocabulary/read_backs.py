@@ -77,6 +77,9 @@ class ReadBacks:
         else:
             require_equal([extent], [known], f"needs {extent} for {what}, not {known}")
 
+    def depends_on_data(self, extent: int) -> bool:
+        return self._symbols.depends_on_data(extent)
+
     def take_pending(self) -> list[ReadBack]:
         """Those that were made since the last call, in order."""
         pending, self._pending = self._pending, []

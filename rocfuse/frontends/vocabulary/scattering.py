@@ -18,6 +18,7 @@ from rocfuse.frontends.vocabulary.operations import (
     expand,
     iota,
     narrow,
+    never_empty,
     pad,
     positions,
     reduce,
@@ -31,7 +32,7 @@ from rocfuse.frontends.vocabulary.ordering import search, sort
 from rocfuse.frontends.vocabulary.reductions import COMBINERS, identity, segmented_scan
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
+from rocfuse.types.extents.symbolic import surely, symbols_in
 
 SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
 
@@ -125,8 +126,7 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: s
     extent = x.shape[axis]
     if updates.size == 0 or x.size == 0:
         return x
-    if possibly(updates.shape[axis] < 1):  # a gather needs something to read
-        indices, updates = pad(indices, axis, 0, 1, -1), pad(updates, axis, 0, 1)
+    indices, updates = never_empty(indices, axis, -1), never_empty(updates, axis)
     if reduction == "none":
         last = _last_update(indices, extent, axis)
         return where(last < 0, x, _picked(updates, last, axis))

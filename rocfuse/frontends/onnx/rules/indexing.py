@@ -1,40 +1,38 @@
-"""Gathers, scatters and selections."""
+"""Gathers and scatters."""
 
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import numpy as np
-
-from rocfuse.dialects.ops.gathers import Indices
+from rocfuse.dialects.ops.gathers import CLAMPED, Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.rules.values import deciding_shape
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
     cast,
     checked_places,
+    concat,
     expand,
     from_start,
     gather,
     in_range,
     iota,
     narrow,
+    never_empty,
     positions,
-    reduce,
     reshape,
     spans,
     take,
     unsqueeze,
     where,
 )
-from rocfuse.frontends.vocabulary.ordering import sort
 from rocfuse.frontends.vocabulary.scattering import SCATTER_REDUCTIONS, scatter, scatter_elements
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.symbolic import possibly
 
 _COUNT_FROM_START = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding")
 """ONNX defines these by gathers, but no label or position of theirs may be negative."""
@@ -54,11 +52,36 @@ def _require_inside(node: Node, indices: Tensor, extent: int) -> None:
         require(low >= -extent, complaint)
 
 
+def _may_find_nothing(node: Node, extent: int) -> bool:
+    """Whether data can leave an axis empty, as a selection can. That is no error without indices.
+
+    An axis of the model's inputs is instead assumed not to be empty.
+    """
+    return possibly(extent < 1) and node.read_backs.depends_on_data(extent)
+
+
 def _gathering(pick: Callable[[Tensor, Tensor, int, Indices], Tensor], node: Node) -> Tensor:
     x, indices = node.tensors()
-    axis = axis_of(x, node["axis"])
+    axis, is_signed = axis_of(x, node["axis"]), node.owner not in _COUNT_FROM_START
+    if is_signed and _may_find_nothing(node, x.shape[axis]):
+        return pick(never_empty(x, axis), _places(node, indices, x.shape[axis]), axis, "clamped")
     _require_inside(node, indices, x.shape[axis])
-    return pick(x, indices, axis, "unsigned" if node.owner in _COUNT_FROM_START else "signed")
+    return pick(x, indices, axis, "signed" if is_signed else "unsigned")
+
+
+def _gather_nd(node: Node) -> Tensor:
+    (x, indices), batch = node.tensors(), node.get("batch_dims", 0)
+    require_fixed(indices.shape[-1:], "a number of coordinates")
+    extents = x.shape[batch:][: indices.shape[-1] if indices.rank else 0]
+    if not any(_may_find_nothing(node, extent) for extent in extents):
+        return apply("hip.gather_nd", x, indices, batch_dims=batch)
+    require(len(extents) == indices.shape[-1], "has more coordinates than the data has axes")
+    places = []
+    for number, extent in enumerate(extents):
+        x = never_empty(x, batch + number)
+        places.append(_places(node, narrow(indices, indices.rank - 1, number, 1), extent))
+    attributes: dict[str, Any] = {"batch_dims": batch, **CLAMPED}
+    return apply("hip.gather_nd", x, concat(places, -1), **attributes)
 
 
 def _places(node: Node, indices: Tensor, extent: int) -> Tensor:
@@ -122,35 +145,6 @@ def _one_hot(node: Node) -> Tensor:
     return where(is_hot, on, off)
 
 
-def _place_of_least(x: Tensor, axis: int) -> Tensor:
-    """Unlike `rocfuse.argmin`, it picks a NaN only if there is nothing else."""
-    if not x.dtype.is_float:
-        return apply("rocfuse.argmin", x, axis=axis)
-    least = reduce("min", where(apply("hip.isnan", x), math.inf, x), [axis])
-    return apply("rocfuse.argmax", cast(x.equals(least), DType.UI8), axis=axis)
-
-
-def _top_k(node: Node) -> list[Tensor]:
-    """NaN is above every number, as in onnxruntime and PyTorch."""
-    x, k = node.x, node["k"] if node.version < 10 else node.extent(1)
-    axis, largest = axis_of(x, node["axis"]), node.get("largest", 1)
-    require(0 <= k <= x.shape[axis], f"cannot take {k} of {x.shape[axis]} elements")
-    if k == 1:
-        best = apply("rocfuse.argmax", x, axis=axis) if largest else _place_of_least(x, axis)
-        return [take(x, best, axis), best]
-    return list(sort(x, axis, bool(largest), k))
-
-
-def _compress(node: Node) -> Tensor:
-    x = node.x if "axis" in node.attributes else reshape(node.x, [node.x.size])
-    axis = axis_of(x, node.get("axis", 0))
-    kept = np.flatnonzero(deciding_shape(node, 1))
-    # onnxruntime ignores the part of a condition that is longer than the axis.
-    places = integers(kept if symbols_in(x.shape[axis]) else kept[kept < x.shape[axis]])
-    _require_inside(node, places, x.shape[axis])
-    return gather(x, places, axis, "signed")
-
-
 def _reverse_sequence(node: Node) -> Tensor:
     x, time = node.x, axis_of(node.x, node["time_axis"])
     lengths = in_range(node.input(1), 0, x.shape[time], "sequence length")
@@ -164,15 +158,11 @@ _REDUCTIONS = {"reduction": ("none", *SCATTER_REDUCTIONS)}
 RULES: Rules = {
     "Gather": partial(_gathering, gather),
     "GatherElements": partial(_gathering, take),
-    "GatherND": lambda node: apply(
-        "hip.gather_nd", *node.tensors(), batch_dims=node.get("batch_dims", 0)
-    ),
+    "GatherND": _gather_nd,
     "Scatter": _scatter_elements,
     "ScatterElements": Rule(_scatter_elements, _REDUCTIONS),
     "ScatterND": Rule(_scatter_nd, _REDUCTIONS),
     "TensorScatter": Rule(_tensor_scatter, {"mode": ("linear", "circular")}),
     "OneHot": _one_hot,
-    "TopK": _top_k,
-    "Compress": _compress,
     "ReverseSequence": _reverse_sequence,
 }

@@ -17,6 +17,7 @@ from rocfuse.frontends.onnx.rules import (
     recurrences,
     reductions,
     resampling,
+    selection,
     values,
     windows,
 )
@@ -26,6 +27,7 @@ _FAMILIES = (
     values,
     layout,
     indexing,
+    selection,
     reductions,
     norms,
     contractions,

@@ -5,11 +5,9 @@ import math
 import numpy as np
 
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.onnx.rules.data_layout import steps_between
 from rocfuse.frontends.vocabulary import shape_folding
-from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import (
     cast,
     expand,
@@ -20,8 +18,7 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
-from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import greatest, symbols_in
 
 
@@ -100,20 +97,6 @@ def _eye_like(node: Node) -> Tensor:
     return cast(diagonal, node.dtype("dtype", x.dtype))
 
 
-def deciding_shape(node: Node, number: int) -> Array:
-    """An input that is data, although the shape of the result depends on it."""
-    try:
-        values = node.constant(number)
-    except InputsMustBeConstant:
-        raise Error("gives a shape that depends on the values of the graph's inputs") from None
-    require(values.size <= 16 * MOST_ELEMENTS, "has an input too large to search when compiling")
-    return values
-
-
-def _non_zero(node: Node) -> Tensor:
-    return integers(np.argwhere(np.atleast_1d(deciding_shape(node, 0)) != 0).T)
-
-
 RULES: Rules = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
@@ -121,5 +104,4 @@ RULES: Rules = {
     "Size": lambda node: integers(node.x.size),
     "Range": _range,
     "EyeLike": _eye_like,
-    "NonZero": _non_zero,
 }
