@@ -50,6 +50,14 @@ def test_a_sort_launches_once_more_for_32_times_the_length():
         assert (first_failure(results), len(results)) == (None, launches)
 
 
+def test_a_short_row_of_an_open_length_is_sorted_in_one_launch():
+    module = symbolic_graph(sorted_with_places, "n + 1: i32", n=symbol("n", 128))
+    program = rocfuse.compile(module, "gfx1201")
+    for length, launches in ((1, 1), (512, 1), (513, 2)):
+        results = check(program, [np.random.default_rng(0).integers(0, 99, length, np.int32)])
+        assert (first_failure(results), len(results)) == (None, launches)
+
+
 def test_a_long_running_sum_is_accurate_to_two_ulps():
     """Added one by one in f32, these are off by a hundred."""
     module = symbolic_graph(lambda b, x: b.op("rocfuse.scan", x), "n: f32", n=symbol("n", 128))

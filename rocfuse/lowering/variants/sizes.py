@@ -64,3 +64,11 @@ def scaled(work: int, symbols: Sequence[Symbol], factor: float) -> dict[str, int
         there = substitute(work, values)
         low, high = (middle, high) if there < wanted else (low, middle)
     return grown(high)
+
+
+def confined(length: int, first: int, last: int) -> dict[str, int]:
+    """The range of its symbol, cut to where `first <= length <= last`."""
+    [symbol] = symbols_in(length)
+    shift = length - of(symbol)
+    low, high = first - shift, last - shift
+    return {symbol.name: of(Symbol(symbol.name, low, min(max(symbol.typical, low), high), high))}

@@ -17,12 +17,11 @@ from rocfuse.lowering.families.base import Family
 from rocfuse.lowering.families.gemm.family import has_empty_product, product_of
 from rocfuse.lowering.families.gemm.variants import with_room_to_split
 from rocfuse.lowering.families.map.elementwise import without_core
-from rocfuse.lowering.variants.sizes import FACTORS, ladder
+from rocfuse.lowering.variants.sizes import FACTORS, confined, ladder
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.products import Gpu
-from rocfuse.types.extents.atoms import Symbol
 from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
 from rocfuse.types.extents.values import Values
 
@@ -77,7 +76,7 @@ def by_length(core: MatmulShape, target: Architecture) -> list[KernelVariant]:
     ends = [n for n in lengths_that_matter(core.typical, target) if least <= n < most]
     variants: list[KernelVariant] = []
     for first, last in zip([least, *(n + 1 for n in ends)], [*ends, most]):
-        values = _confined(length, first, last)
+        values = confined(length, first, last)
         is_typical = first <= typical(length) <= last
         is_long_cache = not symbols_in(core.scores.queries) and last == most
         usual = FACTORS[:2] if is_typical else (6,)
@@ -95,11 +94,3 @@ def _ladder(
         return attention_config(core.at(values).typical, target, may_split=True)
 
     return with_room_to_split(core, ladder(core.work, config_at, factors), config_at, target)
-
-
-def _confined(length: int, first: int, last: int) -> dict[str, int]:
-    """The range of its symbol, cut to where `first <= length <= last`."""
-    [symbol] = symbols_in(length)
-    shift = length - of(symbol)
-    low, high = first - shift, last - shift
-    return {symbol.name: of(Symbol(symbol.name, low, min(max(symbol.typical, low), high), high))}

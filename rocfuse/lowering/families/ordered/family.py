@@ -1,7 +1,7 @@
 """The record of the family of scans, sorts and non-maximum suppression."""
 
 from rocfuse.dialects.definition import Kind
-from rocfuse.dialects.ops.ordered import SCAN, ordered_rows
+from rocfuse.dialects.ops.ordered import SCAN, SORT, ordered_rows
 from rocfuse.dialects.perf_config import Config, OrderedConfig
 from rocfuse.elements.ordered import Prefix, Source
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
@@ -13,9 +13,10 @@ from rocfuse.lowering.families.ordered.results import Results
 from rocfuse.lowering.families.ordered.scan import scan_schedule
 from rocfuse.lowering.families.ordered.sort import Sort
 from rocfuse.lowering.families.ordered.suppression import Suppression
-from rocfuse.lowering.variants.sizes import ladder
+from rocfuse.lowering.variants.sizes import confined, ladder
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.targets.architectures import Architecture
+from rocfuse.types.extents.symbolic import bounds, of, symbols_in
 from rocfuse.types.extents.values import Values
 
 _LENGTHS = (1, 1024)
@@ -51,9 +52,22 @@ class OrderedFamily(Family[OrderedConfig]):
     def variants(
         self, graph: KernelGraph, values: Values, target: Architecture
     ) -> list[KernelVariant]:
-        """A sort spreads a long row over workgroups under any config, but a scan needs `parts`."""
         assert graph.ordered is not None
-        if graph.ordered.op.name != SCAN:
-            return [KernelVariant()]
-        rows = ordered_rows(graph.ordered.op).rows.at(values)
-        return ladder(rows.length, lambda at: ordered_config(SCAN, rows.at(at), target), _LENGTHS)
+        name, rows = graph.ordered.op.name, ordered_rows(graph.ordered.op).rows.at(values)
+        if name == SCAN:
+            return ladder(
+                rows.length, lambda at: ordered_config(name, rows.at(at), target), _LENGTHS
+            )
+        short = (
+            _in_one_tile(rows.length, ordered_config(name, rows, target)) if name == SORT else []
+        )
+        return [*short, KernelVariant()]
+
+
+def _in_one_tile(length: int, config: OrderedConfig) -> list[KernelVariant]:
+    """A sort that knows that its row fits in a tile needs no second launch."""
+    tile, (least, most) = config.lanes * config.vector, bounds(length)
+    match symbols_in(length):
+        case [symbol] if least <= tile < most and not symbols_in(length - of(symbol)):
+            return [KernelVariant((tile - length,), confined(length, least, tile))]
+    return []
