@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.graph import OpNode, is_weight
-from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, has_channel_vectors, turns_filters
+from rocfuse.dialects.ops.contractions import (
+    CHANNELS_INNERMOST,
+    CONVS,
+    has_channel_vectors,
+    turns_filters,
+)
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.replay import packable
@@ -21,7 +26,7 @@ class PackWeights(GraphPass):
             if not node.is_constant:
                 node.operation.attributes[dispatch.PACKED] = ir.UnitAttr.get()
         for node in graph.nodes():
-            if node.op is None or node.name != "hip.conv":
+            if node.op is None or node.name not in CONVS:
                 continue
             filters = graph.node(node.op.inputs[1])
             if filters is None and turns_filters(node.op):

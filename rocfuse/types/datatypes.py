@@ -88,6 +88,7 @@ class DType(enum.Enum):
 _NUMPY_S_OWN = tuple(t for t in DType if t is not DType.BF16)
 FLOATS = frozenset(t for t in DType if t.is_float)
 INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned)
+BYTES = frozenset(t for t in INTEGERS if t.bits == 8)
 NUMBERS = FLOATS | INTEGERS
 BOOLEANS = frozenset({DType.I1, DType.UI8})
 """hip-ep imports an ONNX bool as `ui8`."""

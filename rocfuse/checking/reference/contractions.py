@@ -32,9 +32,9 @@ def _gemm(node: ReferenceNode, a: Ball, b: Ball, c: Ball | None) -> Ball:
     return product if c is None or node["beta"] == 0 else product + c * float(node["beta"])
 
 
-def _correlate(node: ReferenceNode, x: Array, w: Array) -> Array:
+def _correlate(node: ReferenceNode, x: Array, w: Array, padding: float = 0) -> Array:
     rank, groups, depth = x.ndim - 2, node["group"], math.prod(w.shape[1:])
-    near = windows(node, x)
+    near = windows(node, x, padding)
     outputs = near.shape[2 : 2 + rank]
     taps_first = np.moveaxis(near, range(2, 2 + rank), range(-rank, 0))
     columns = taps_first.reshape(len(x), groups, depth, math.prod(outputs))
@@ -89,9 +89,25 @@ def _conv_transpose(node: ReferenceNode, x: Ball, w: Ball, bias: Ball | None) ->
     return _biased(node.product(x, w, partial(_scatter, node), depth), bias)
 
 
+def _wrapped(sums: Array) -> Array:
+    """Sums of 8-bit products are exact in f64, which NumPy multiplies far faster than i64."""
+    return sums.astype(np.int64).astype(np.int32)
+
+
+def _quantized_matmul(node: ReferenceNode, a: Array, b: Array) -> Array:
+    return _wrapped(_multiply(node, a.astype(float), b.astype(float)))
+
+
+def _quantized_conv(node: ReferenceNode, x: Array, w: Array, padding: Array | None) -> Array:
+    outside = 0 if padding is None else float(padding)
+    return _wrapped(_correlate(node, x.astype(float), w.astype(float), outside))
+
+
 RULES = {
     "hip.matmul": ReferenceRule(_matmul),
     "hip.gemm": ReferenceRule(_gemm),
     "hip.conv": ReferenceRule(_conv),
     "hip.conv_transpose": ReferenceRule(_conv_transpose),
+    "rocfuse.quantized_matmul": ReferenceRule(_quantized_matmul),
+    "rocfuse.quantized_conv": ReferenceRule(_quantized_conv),
 }

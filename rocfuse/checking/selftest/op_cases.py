@@ -13,6 +13,7 @@ from rocfuse.checking.selftest.op_variants import VARIANTS, Attributes, Input, V
 from rocfuse.dialects import table
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.ops.contractions import QUANTIZED
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 
@@ -136,7 +137,8 @@ def cases_of(name: str) -> Iterator[Case]:
         if row.kind == Kind.POINTWISE:
             chosen += _casts(d) if name == "hip.cast" else _pointwise(name, d)
         variants = list(VARIANTS.get(name, lambda _: ())(d))
-        if dtype in _COMMON or (row.kind == Kind.CONTRACTION and dtype == DType.BF16):
+        has_own_unit = dtype == DType.BF16 or (name in QUANTIZED and dtype != DType.SI8)
+        if dtype in _COMMON or (row.kind == Kind.CONTRACTION and has_own_unit):
             chosen += variants
         elif variants and not chosen:
             chosen += [variants[n] for n in sorted({0, turn % len(variants)})]

@@ -119,6 +119,19 @@ def _matmuls(d: Data) -> Iterator[Variant]:
         yield [d(2, 9, 40), d(2, 40, 11)], {"rocfuse.scale": 0.3}
 
 
+def _over_whole_ranges(variants: Iterable[Variant], d: Data) -> Iterator[Variant]:
+    """Fill two operands with any bytes. Every other right one is signed if the left is not."""
+    for number, (inputs, attributes) in enumerate(variants):
+        right = d.dtype if number % 2 else DType.UI8 if d.dtype.is_signed else DType.I8
+        typed = zip(map(np.shape, inputs), (d.dtype, right))
+        yield [d.generator.integers(0, 256, x).astype(t.numpy) for x, t in typed], attributes
+
+
+def _quantized_convs(d: Data) -> Iterator[Variant]:
+    for number, (inputs, attributes) in enumerate(_over_whole_ranges(_convs(d), d)):
+        yield [*inputs, None if number % 3 == 1 else d.spread()], attributes
+
+
 def _gemms(d: Data) -> Iterator[Variant]:
     yield [d(19, 35), d(35, 23), d(23)], {}
     yield [d(35, 19), d(23, 35), d(19, 1)], {"transA": 1, "transB": 1, "alpha": 0.3, "beta": -2.0}
@@ -299,6 +312,8 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
     "rocfuse.search": ordered_variants.searches,
     "rocfuse.suppress": ordered_variants.suppressions,
     "hip.conv": _convs,
+    "rocfuse.quantized_matmul": lambda d: _over_whole_ranges(_matmuls(d), d),
+    "rocfuse.quantized_conv": _quantized_convs,
     "hip.conv_transpose": _transposed_convs,
 }
 # fmt: on

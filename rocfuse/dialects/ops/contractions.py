@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. Each element is one `Dot`, summed in f32 or wider."""
+"""Matrix products and convolutions. Each element is one `Dot`, summed in 32 bits or more."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.elements.terms import Dot, Literal, apply, choose, converted
+from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
 from rocfuse.elements.value import Value, fma
-from rocfuse.types.datatypes import FLOATS, NUMBERS, Shape, TensorType
+from rocfuse.types.datatypes import BYTES, FLOATS, NUMBERS, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import as_divisor, possibly
 
 _LEAST_CHANNEL_VECTOR = 4
@@ -28,6 +28,9 @@ CHANNELS_INNERMOST = "rocfuse.channels_innermost"
 """Marks a conv that sums over channels fastest, which suits weights packed channels-last."""
 SCALE = "rocfuse.scale"
 """A float matmul's factor for its sums, applied before they are rounded."""
+QUANTIZED = QUANTIZED_MATMUL, QUANTIZED_CONV = "rocfuse.quantized_matmul", "rocfuse.quantized_conv"
+"""These give the raw sums of 8-bit operands. Zero points and scales are for their epilogues."""
+CONVS = ("hip.conv", QUANTIZED_CONV)
 
 
 def _matrices(op: Op) -> tuple[Shape, Shape]:
@@ -46,15 +49,29 @@ def require_uniform(op: Op, numbers: Sequence[int] | None = None) -> None:
         raise Unsupported(f"gives {op.result.dtype} from {op.types[0].dtype}")
 
 
-def _infer_matmul(op: Op) -> list[TensorType]:
-    require_uniform(op)
+def _product_shape(op: Op) -> Shape:
     a, b = _matrices(op)
     require_equal(
         [a[-1]], [b[-2]], f"cannot multiply {spell(a)} by {spell(b)}: the inner extents differ"
     )
+    return (*broadcast([a[:-2], b[:-2]]), a[-2], b[-1])
+
+
+def _infer_matmul(op: Op) -> list[TensorType]:
+    require_uniform(op)
     is_scaled = op.attributes.get(SCALE, 1) != 1
     require(op.types[0].dtype.is_float or not is_scaled, f"takes '{SCALE}' only for floats")
-    return [TensorType((*broadcast([a[:-2], b[:-2]]), a[-2], b[-1]), op.types[0].dtype)]
+    return [TensorType(_product_shape(op), op.types[0].dtype)]
+
+
+def _quantized_sums(op: Op) -> DType:
+    a, b = op.types[0].dtype, op.types[1].dtype
+    require(b in BYTES, f"cannot multiply {a} by {b}")
+    return DType.I32
+
+
+def _infer_quantized_matmul(op: Op) -> list[TensorType]:
+    return [TensorType(_product_shape(op), _quantized_sums(op))]
 
 
 def _infer_gemm(op: Op) -> list[TensorType]:
@@ -120,18 +137,29 @@ def require_filters(op: Op, *, transposed: bool) -> None:
     require_equal([given], [taken], f"has {given} input channels, but its weights take {taken}")
 
 
-def _infer_conv(op: Op) -> list[TensorType]:
-    require_uniform(op, (0, 1) if op.has(3) else None)
-    x, w = op.types[:2]
+def _conv_shape(op: Op) -> Shape:
     extents = sliding.output_extents(sliding.slides(op))
     require_filters(op, transposed=False)
+    return (op.types[0].shape[0], op.types[1].shape[0], *extents)
+
+
+def _infer_conv(op: Op) -> list[TensorType]:
+    require_uniform(op, (0, 1) if op.has(3) else None)
+    (x, w), shape = op.types[:2], _conv_shape(op)
     if op.has(2):
         require_equal(w.shape[:1], op.types[2].shape, f"needs a bias of {w.shape[0]} elements")
     if op.has(3):
         require_equal(w.shape[:1], op.types[3].shape, f"needs a scale of {w.shape[0]} elements")
         wide = x.dtype.widened
         require(op.types[2].dtype is op.types[3].dtype is wide, f"needs a scale and bias of {wide}")
-    return [TensorType((x.shape[0], w.shape[0], *extents), x.dtype)]
+    return [TensorType(shape, x.dtype)]
+
+
+def _infer_quantized_conv(op: Op) -> list[TensorType]:
+    if op.has(2):
+        wanted = TensorType((), op.types[0].dtype)
+        require(op.types[2] == wanted, f"needs a padding of {wanted}, not {op.types[2]}")
+    return [TensorType(_conv_shape(op), _quantized_sums(op))]
 
 
 def _types_without_scale(op: Op) -> list[TensorType]:
@@ -146,7 +174,7 @@ def has_channel_vectors(per_group: int, groups: int) -> bool:
 
 def turns_filters(op: Op) -> bool:
     """Whether it is a conv that reads its weights in another order than their axes have."""
-    is_marked = op.name == "hip.conv" and op[CHANNELS_INNERMOST]
+    is_marked = op.name in CONVS and op[CHANNELS_INNERMOST]
     return bool(is_marked) and math.prod(op["kernel_shape"]) > 1
 
 
@@ -181,7 +209,7 @@ def _conv_product(op: Op) -> MatmulShape:
     return MatmulShape(op["group"], pixels, per_group, depth, op.types[0].dtype, position)
 
 
-def _conv(op: Op, site: Site) -> Element:
+def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:
     x, w = op.types[0].shape, op.types[1].shape
     image, filter_, *pixel = site.at.axes
     k = site.fold_variable(math.prod(w[1:]), *site.at.axes)
@@ -193,17 +221,34 @@ def _conv(op: Op, site: Site) -> Element:
     first_channel = filter_ // (w[0] // op["group"]) * w[1]
     sample = yield site.read(0, Position.at(x, (image, first_channel + channel, *places)), inside)
     weight = yield site.read(1, Position.at(w, (filter_, channel, *taps)))
-    dot = Dot(op.result.dtype.widened, k, choose(inside, sample, Literal(sample.dtype, 0)), weight)
+    return Dot(op.result.dtype.widened, k, choose(inside, sample, padding), weight)
+
+
+def _quantized_conv(op: Op, site: Site) -> Element:
+    padding: Term = Literal(op.types[0].dtype, 0)
+    if op.has(2):
+        padding = yield site.read(2, Position.at((), ()))
+    return (yield from _dot_of_window(op, site, padding))
+
+
+def _conv(op: Op, site: Site) -> Element:
+    dot = yield from _dot_of_window(op, site, Literal(op.result.dtype, 0))
     if not op.has(2):
         return converted(dot, op.result.dtype)
-    bias = yield site.read(2, Position.at(w[:1], [filter_]))
+    of_filter = Position.at(op.types[2].shape, site.at.axes[1:2])
+    bias = yield site.read(2, of_filter)
     if not op.has(3):
         return apply(op.result.dtype, lambda _, total, b: total + b, dot, bias)
-    scale = yield site.read(3, Position.at(w[:1], [filter_]))
+    scale = yield site.read(3, of_filter)
     return apply(op.result.dtype, lambda _, total, s, b: fma(total, s, b), dot, scale, bias)
 
 
 _TRANSPOSES = dict.fromkeys(("transA", "transB"), Attribute("i64", 0))
+_WINDOW = {
+    **sliding.ATTRIBUTES,
+    "group": Attribute("i64"),
+    CHANNELS_INNERMOST: Attribute("bool", False),
+}
 
 ROWS = (
     Definition(
@@ -234,14 +279,31 @@ ROWS = (
         ("x", "w", "bias?", "scale?"),
         _infer_conv,
         _conv,
-        {
-            **sliding.ATTRIBUTES,
-            "group": Attribute("i64"),
-            CHANNELS_INNERMOST: Attribute("bool", False),
-        },
+        _WINDOW,
         FLOATS,
         product=_conv_product,
         planned_types=_types_without_scale,
         traits=Trait.CHAINED | Trait.CONVOLUTION,
+    ),
+    Definition(
+        QUANTIZED_MATMUL,
+        Kind.CONTRACTION,
+        ("a", "b"),
+        _infer_quantized_matmul,
+        _dot_of_matrices,
+        _TRANSPOSES,
+        BYTES,
+        product=_matrix_product,
+    ),
+    Definition(
+        QUANTIZED_CONV,
+        Kind.CONTRACTION,
+        ("x", "w", "padding?"),
+        _infer_quantized_conv,
+        _quantized_conv,
+        _WINDOW,
+        BYTES,
+        product=_conv_product,
+        traits=Trait.CONVOLUTION,
     ),
 )
