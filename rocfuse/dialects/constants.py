@@ -35,10 +35,13 @@ def constant_op(value: ir.Value | None) -> ir.Operation | None:
     return op if op is not None and op.name in CONSTANT_OPS else None
 
 
-def create(array: Array, name: str | None = None) -> ir.Value:
-    """A `hip.constant`. With a `name` it is a parameter of the model, which can be bound anew."""
+def create(array: Array, name: str | None = None, dtype: DType | None = None) -> ir.Value:
+    """A `hip.constant`. With a `name` it is a parameter of the model, which can be bound anew.
+
+    `dtype` tells `si8` from `i8`, which NumPy does not.
+    """
     array = np.asarray(array, order="C")
-    tensor = mlir.tensor_type(TensorType.of(array))
+    tensor = mlir.tensor_type(TensorType(array.shape, dtype or DType.of(array.dtype)))
     if array.nbytes > LARGEST_UNIQUED_BYTES:
         raw = array.reshape(-1).view(np.uint8)
         value = ir.DenseResourceElementsAttr.get_from_buffer(raw, "weights", tensor, alignment=8)

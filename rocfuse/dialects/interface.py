@@ -1,5 +1,7 @@
 """The names that a model's inputs and outputs go by."""
 
+from collections.abc import Collection
+
 from rocfuse import mlir
 from rocfuse.dialects import table
 from rocfuse.mlir import ir
@@ -10,6 +12,24 @@ def graph_inputs(function: ir.Operation) -> dict[str, ir.Value]:
     numbers = [n for n, value in enumerate(arguments) if str(value.type) != table.CONTEXT_TYPE]
     names = names_in(function, "arg_attrs", numbers, "input", set())
     return dict(zip(names, (arguments[n] for n in numbers)))
+
+
+def remove_inputs(function: ir.Operation, names: Collection[str]) -> None:
+    """Remove inputs that nothing uses. The others keep their names, even if those are numbered."""
+    block = mlir.body_of(function)
+    named = {value.arg_number: name for name, value in graph_inputs(function).items()}
+    kept = []
+    for number in reversed(range(len(block.arguments))):
+        if number not in named:
+            kept.append(ir.DictAttr.get({}))
+        elif named[number] in names:
+            block.erase_argument(number)
+        else:
+            kept.append(ir.DictAttr.get({"onnx.name": ir.StringAttr.get(named[number])}))
+    results = function.attributes["function_type"].value.results
+    signature = ir.FunctionType.get(list(block.arguments.types), results)
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(kept[::-1])
 
 
 def names_in(

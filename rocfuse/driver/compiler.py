@@ -33,6 +33,7 @@ def compile(
     symbols: Mapping[str, Sequence[int]] | None = None,
     dtype: str | None = None,
     *,
+    values: Mapping[str, Any] | None = None,
     plan: str | os.PathLike[str] | None = None,
     ops: Sequence["Pointwise"] = (),
     recurrence: str = "auto",
@@ -48,13 +49,16 @@ def compile(
         symbols: `(least, typical, most)` for extents that stay open, by name. One Program runs at
             every value in range, and is fastest near the typical one.
         dtype: `f16` or `bf16`, to compute in. Inputs and outputs keep their types.
+        values: numbers or arrays that pin inputs, by name. The Program does not take those inputs.
         plan: a file from `rocfuse explain --save-plan`, whose groups replace the planner's.
         ops: rows for a host's own pointwise ops; see docs/guide/embedding.md.
         recurrence: `fused` makes each LSTM, GRU and RNN one launch, or fails; `per-step` launches
             each step; `auto` chooses.
         cache: False to neither read nor write the cache of kernels and Programs.
     """
-    options = Options.of(arch, fusion, numerics, shapes, symbols, dtype, plan, ops, recurrence)
+    options = Options.of(
+        arch, fusion, numerics, shapes, symbols, dtype, plan, ops, recurrence, values
+    )
     return compile_with(source, options, cache, logged(log.info))
 
 

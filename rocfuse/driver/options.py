@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rocfuse.frontends.pinned import PinnedValue, PinnedValues
 from rocfuse.support import files
 from rocfuse.support.choices import FUSIONS, NUMERICS, RECURRENCES, require_choice
 from rocfuse.support.errors import Error
@@ -29,6 +30,7 @@ class Options:
     plan: Path | None
     ops: Sequence["Pointwise"]
     recurrence: str
+    values: PinnedValues
 
     @staticmethod
     def of(
@@ -41,6 +43,7 @@ class Options:
         plan: object = None,
         ops: Sequence["Pointwise"] = (),
         recurrence: str = "auto",
+        values: object = None,
     ) -> "Options":
         """Check the arguments of `rocfuse.compile`, which may be of any type."""
         target = architecture(arch)
@@ -61,6 +64,7 @@ class Options:
             plan_file,
             tuple(ops) if isinstance(ops, Sequence) else ops,  # so that its repr shows its rows
             recurrence,
+            values_of(values),
         )
 
 
@@ -68,6 +72,12 @@ def ranges_of(symbols: object) -> dict[str, Symbol]:
     """Read the `symbols=` argument, sorted by name."""
     given = sorted(_by_name("symbols", symbols).items(), key=lambda item: ascii(item[0]))
     return {name: _symbol(name, numbers) for name, numbers in given}
+
+
+def values_of(values: object) -> dict[str, PinnedValue]:
+    """Read the `values=` argument, sorted by name."""
+    given = sorted(_by_name("values", values).items(), key=lambda item: ascii(item[0]))
+    return {name: PinnedValue.of(name, value) for name, value in given}
 
 
 def _symbol(name: str, given: Any) -> Symbol:

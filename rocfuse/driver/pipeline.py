@@ -13,7 +13,15 @@ from rocfuse.driver.options import Options
 from rocfuse.frontends import hip_attention, host_ops
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
-from rocfuse.frontends.sources import Rows, convert_foreign, name_open_extents, read_source
+from rocfuse.frontends.pinned import with_shapes_of
+from rocfuse.frontends.sources import (
+    Rows,
+    convert_foreign,
+    name_open_extents,
+    pin_inputs,
+    read_source,
+)
+from rocfuse.frontends.symbols import Ranges
 from rocfuse.lowering.codegen import pool
 from rocfuse.mlir import ir
 from rocfuse.passes import convert_to_host
@@ -50,14 +58,16 @@ def build(
     """The Program, and what the tuning database said. `cache` is for its kernels."""
     arch, numerics, rows = options.arch, options.numerics, host_ops.rows_by_name(options.ops)
     with mlir.new_context() as context, ir.Location.unknown():
-        module = read_source(model, context, options.shapes, options.symbols)
+        module = read_source(model, context, options.shapes, options.symbols, options.values)
         function = _entry(module.operation)
         pool.warm_up(len(mlir.body_of(function).operations) // _OPS_TO_A_WORKER)
         if not model.is_onnx:
-            _name_extents(function, rows, options)
+            shapes = with_shapes_of(options.values, options.shapes)
+            _name_extents(function, rows, shapes, options.symbols)
             convert_foreign(function, rows)
             _require_one_range_each(function)
-        _require_shapes(function, options.shapes)
+            pin_inputs(function, options.values)
+        _require_shapes(function, options)
         _require_supported(function)
         names = (dispatch.symbol(function),)
         source = source_fingerprint(function, options.dtype)
@@ -107,12 +117,12 @@ def _entry(module: ir.Operation) -> ir.Operation:
     return function
 
 
-def _name_extents(function: ir.Operation, rows: Rows, options: Options) -> None:
+def _name_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges) -> None:
     inputs = graph_inputs(function)
     types = filter(None, (mlir.describe(value.type) for value in inputs.values()))
-    if options.symbols or any(not x.is_static or (x.symbols and options.shapes) for x in types):
+    if ranges or any(not x.is_static or (x.symbols and shapes) for x in types):
         before = {symbol.name for symbol in symbols_of(function)}
-        name_open_extents(function, rows, options.shapes, options.symbols)
+        name_open_extents(function, rows, shapes, ranges)
         _require_no_kernel_uses(before - {x.name for x in symbols_of(function)}, function.parent)
     elif has_unnamed_extents(function):
         with suppress(Error):  # the ops that are left are refused if the results need them
@@ -136,9 +146,11 @@ def _require_one_range_each(function: ir.Operation) -> None:
             raise Error(f"symbol {own.name!r} has two ranges: {own.key} and {symbol.key}")
 
 
-def _require_shapes(function: ir.Operation, shapes: Shapes) -> None:
+def _require_shapes(function: ir.Operation, options: Options) -> None:
     inputs = {name: mlir.type_of(value) for name, value in graph_inputs(function).items()}
-    for name, shape in shapes.items():
+    for name, shape in options.shapes.items():
+        if name in options.values:
+            continue
         if name not in inputs:
             raise Error(f"the model has no input '{name}'; it has {', '.join(inputs)}")
         if tuple(shape) != inputs[name].shape:

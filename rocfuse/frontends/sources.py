@@ -6,12 +6,13 @@ from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.dialects.interface import graph_inputs
+from rocfuse.dialects.interface import graph_inputs, remove_inputs
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.frontends import host_ops
 from rocfuse.frontends.host_ops import Pointwise
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.open_extents.naming import Shapes, name_extents
+from rocfuse.frontends.pinned import PinnedValues, unknown_shape
 from rocfuse.frontends.symbols import Ranges
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
@@ -21,12 +22,14 @@ Rows = Mapping[str, Pointwise]
 """The rows of a host's own ops, by name."""
 
 
-def read_source(model: Model, context: ir.Context, shapes: Shapes, ranges: Ranges) -> ir.Module:
-    """MLIR comes as it is written, and may still need `name_open_extents` and `convert_foreign`."""
+def read_source(
+    model: Model, context: ir.Context, shapes: Shapes, ranges: Ranges, values: PinnedValues
+) -> ir.Module:
+    """MLIR comes as it is written, and may still need the functions below."""
     if model.is_onnx:
         from rocfuse.frontends.onnx.importer import import_model  # onnx is slow to import
 
-        return import_model(model, context, shapes, ranges)
+        return import_model(model, context, shapes, ranges, values)
     module = _parse(model, context)
     if model.path is not None:
         model.note_files(constants.files_named_in(module.operation))
@@ -54,6 +57,22 @@ def convert_foreign(function: ir.Operation, rows: Rows) -> None:
         from rocfuse.frontends.tosa import conversion
 
         require_none(conversion.convert(function))
+
+
+def pin_inputs(function: ir.Operation, values: PinnedValues) -> None:
+    """Put constants in the place of these inputs."""
+    inputs = graph_inputs(function)
+    for name, value in values.items():
+        if name not in inputs:
+            raise Error(f"the model has no input '{name}'; it has {', '.join(inputs)}")
+        tensor = mlir.type_of(inputs[name])
+        if tensor.symbols and not value.shape:
+            raise unknown_shape(name)
+        array = value.array(name, tensor.shape, tensor.dtype)
+        with ir.InsertionPoint.at_block_begin(mlir.body_of(function)), function.location:
+            inputs[name].replace_all_uses_with(constants.create(array, dtype=tensor.dtype))
+    if values:
+        remove_inputs(function, values)
 
 
 def _parse(model: Model, context: ir.Context) -> ir.Module:

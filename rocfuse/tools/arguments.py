@@ -1,11 +1,14 @@
 """Command-line arguments that both commands have."""
 
 import argparse
+import json
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn
 
 from rocfuse.support.errors import Error
+from rocfuse.tools.npy import read_npy
 from rocfuse.types.datatypes import Shape
 
 NUMBER = "[0-9]{1,18}"
@@ -41,6 +44,25 @@ def add_shape_flag(parser: argparse._ActionsContainer) -> None:
     add_repeated_flag(parser, "--shape", "NAME=1x128", "fix the open extents of an input")
     ranges = "the least, typical and greatest value of an open extent"
     add_repeated_flag(parser, "--symbol", "NAME=1:128:512", ranges)
+    values = "fix an input to a value such as true, 3, [1.0,0.5] or FILE.npy"
+    add_repeated_flag(parser, "--value", "NAME=VALUE", values)
+
+
+def parse_pinned_values(flags: Iterable[str]) -> dict[str, object]:
+    """Parse the values of `--value`. The outer brackets of a list may be left out."""
+    wanted = "a name and a value, such as use_cache=true, sizes=[1,3] or x=x.npy"
+
+    def value(name: str, text: str) -> object:
+        if text.endswith(".npy"):
+            return read_npy(Path(text))
+        try:
+            items = json.loads(f"[{text.lower()}]")
+        except (ValueError, RecursionError):
+            raise Error(f"--value takes {wanted}, not {f'{name}={text}'!r}") from None
+        return items[0] if len(items) == 1 else items
+
+    texts = parse_named("--value", flags, r"\s*\S.*", wanted)
+    return {name: value(name, text) for name, text in texts.items()}
 
 
 def parse_symbols(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:

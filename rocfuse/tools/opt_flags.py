@@ -31,7 +31,7 @@ _LIMITS = {
     "mlir-elide-elementsattrs-if-larger": "leave out constants of more than N elements",
     "mlir-elide-resource-strings-if-larger": "leave out resources of more than N characters",
 }
-_VALUED = ("o", "arch", "pass-pipeline", "shape", "symbol", *_LIMITS)
+_VALUED = ("o", "arch", "pass-pipeline", "shape", "symbol", "value", *_LIMITS)
 _ALIASES = {"h": "help", "p": "pass-pipeline"}
 
 

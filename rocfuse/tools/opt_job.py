@@ -13,7 +13,7 @@ from pathlib import Path
 from rocfuse import mlir
 from rocfuse.dialects import constants, verifier
 from rocfuse.dialects.syntax import printer, reader
-from rocfuse.driver.options import ranges_of
+from rocfuse.driver.options import ranges_of, values_of
 from rocfuse.frontends.model import open_model
 from rocfuse.mlir import ir
 from rocfuse.storage import model_files
@@ -54,8 +54,10 @@ class _Job:
         self.is_onnx = flags.input.lower().endswith(".onnx")
         self.shapes = arguments.parse_shapes(flags.shape)
         self.ranges = ranges_of(arguments.parse_symbols(flags.symbol))
-        if (self.shapes or self.ranges) and not self.is_onnx:
-            raise Error(f"--{'shape' if self.shapes else 'symbol'} applies only to an .onnx input")
+        self.values = values_of(arguments.parse_pinned_values(flags.value))
+        for flag in ("shape", "symbol", "value"):
+            if getattr(flags, flag) and not self.is_onnx:
+                raise Error(f"--{flag} applies only to an .onnx input")
         if flags.emit_bytecode and flags.split_input_file:
             raise Error("--emit-bytecode writes one module, so it excludes --split-input-file")
         self.failed = False
@@ -124,7 +126,7 @@ class _Job:
         from rocfuse.frontends.onnx import importer  # slow to import
 
         model = open_model(Path(self.flags.input))
-        return importer.import_model(model, context, self.shapes, self.ranges)
+        return importer.import_model(model, context, self.shapes, self.ranges, self.values)
 
     def _text(self, module: ir.Module) -> str:
         return printer.print_module(

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from rocfuse.dialects.definition import Op, Unsupported
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DYNAMIC, Shape, TensorType
-from rocfuse.types.extents.symbolic import Condition, Undecided, possibly, symbols_in, typical
+from rocfuse.types.extents.symbolic import (
+    Condition,
+    NotFixed,
+    Undecided,
+    possibly,
+    symbols_in,
+    typical,
+)
 
 
 class Unequal(Error):
@@ -14,6 +21,10 @@ class Unequal(Error):
     def __init__(self, a: int, b: int, complaint: str = "has extents that may differ") -> None:
         super().__init__(f"{complaint}, unless {a} equals {b}")
         self.a, self.b = a, b
+
+
+class _UnsupportedSymbol(NotFixed, Unsupported):
+    """The op would compile with a number in the symbol's place."""
 
 
 def require(condition: object, complaint: str) -> None:
@@ -35,7 +46,8 @@ def require_equal(a: Sequence[int], b: Sequence[int], complaint: str) -> None:
 
 def require_fixed(extents: Sequence[int], what: str) -> None:
     if symbols := symbols_in(*extents):
-        raise Unsupported(f"needs {what} that does not depend on the symbol {symbols[0]}")
+        complaint = f"needs {what} that does not depend on the symbol {symbols[0]}"
+        raise _UnsupportedSymbol(complaint, symbols=symbols)
 
 
 def decided(comparison: bool) -> bool:

@@ -1,7 +1,7 @@
 """Walking a model's graph, subgraphs and functions, and applying the rule of each node.
 
-Only what the outputs need is walked. The walk goes on past a node that fails, so that one error
-can list every problem.
+Only what the outputs need is walked. The walk goes on past a node that fails, with stand-ins for
+its results, so that one error can list every problem.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import onnx
@@ -19,9 +20,10 @@ from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
-from rocfuse.frontends.onnx.node import Calls, Node, Rule, SubgraphCall, Value
+from rocfuse.frontends.onnx.node import Calls, Node, Rule, SubgraphCall
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
+from rocfuse.frontends.onnx.stand_ins import Blocked, Slot, StandIns, blocked, is_genuine, unblocked
 from rocfuse.frontends.vocabulary.operations import cast
 from rocfuse.frontends.vocabulary.read_backs import ReadBack, ReadBacks
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
@@ -30,15 +32,6 @@ from rocfuse.support.traversal import bottom_up
 
 _DEEPEST_NESTING = 200
 _MOST_NODES = 1_000_000
-
-
-class Failed:
-    """Stands for a value whose producer has been reported."""
-
-
-FAILED = Failed()
-Slot = Value | Failed | None
-"""None stands for an optional input that was left out."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +49,11 @@ class Frame:
     owner: tuple[str, str] | None = None
     """The type and name of the standard op that the body defines; its nodes are not the user's."""
     is_certain: bool = True
+
+    @cached_property
+    def declared(self) -> dict[str, onnx.TypeProto]:
+        """The types that the model gives its intermediate values."""
+        return {info.name: info.type for info in self.body.value_info}
 
 
 Walk = Generator[Frame, list[Slot], list[Slot]]
@@ -77,6 +75,7 @@ class Conversion:
         self._problems = problems
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._nodes_seen = 0
+        self._stand_ins = StandIns()
 
     def run(self, inputs: Mapping[str, Slot]) -> list[Slot]:
         """Convert the graph and return its outputs."""
@@ -114,7 +113,7 @@ class Conversion:
                 results = yield from self._convert(frame, proto, names, label)
             except Error as error:
                 self._problems.add(_subject(frame, proto), error, label)
-                results = [FAILED] * len(proto.output)
+                results = self._failed(frame, proto, self._inputs_so_far(frame, proto))
             frame.values.update((name, x) for name, x in zip(names, results) if name)
             self._record_origins(results, label)
         outputs: list[Slot] = []
@@ -126,7 +125,7 @@ class Conversion:
                 outputs.append(self._read(frame, name))
             except Error as error:
                 self._problems.add(f"output '{name}'", error)
-                outputs.append(FAILED)
+                outputs.append(Blocked())
         return outputs
 
     def _read(self, frame: Frame, name: str) -> Slot:
@@ -135,6 +134,18 @@ class Conversion:
         require(name in frame.values, f"reads '{name}', which nothing before it defines")
         value = frame.values[name]
         return self._initializers.tensor(value) if isinstance(value, Initializer) else value
+
+    def _inputs_so_far(self, frame: Frame, proto: onnx.NodeProto) -> list[Slot]:
+        inputs: list[Slot] = []
+        for name in proto.input:
+            try:
+                inputs.append(self._read(frame, name))
+            except Error:
+                inputs.append(Blocked())
+        return inputs
+
+    def _failed(self, frame: Frame, proto: onnx.NodeProto, inputs: list[Slot]) -> list[Slot]:
+        return [*self._stand_ins.results(proto, inputs, frame.declared, frame.opsets)]
 
     def _record_origins(self, results: list[Slot], label: str) -> None:
         parts = (x for value in results for x in (value if isinstance(value, tuple) else [value]))
@@ -173,54 +184,80 @@ class Conversion:
             _placeholder() if number in unread else self._read(frame, name)
             for number, name in enumerate(proto.input)
         ]
-        usable = [x for x in inputs if not isinstance(x, Failed)]
-        if len(usable) < len(inputs):
+        if (usable := unblocked(inputs)) is None:
             yield from self._survey(frame, given)
-            return [FAILED] * len(proto.output)
+            return self._failed(frame, proto, inputs)
 
         version = schema.since_version if schema else 1
         shared = self._initializers, self._read_backs
         node = Node(proto.op_type, version, usable, names, values, schema, *shared, label)
         node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
         schemas.check_input_kinds(node)
-        is_covered = rule.covers(node)
-        results: Any = (
-            rule.convert(node) if is_covered else _expand(node, given, frame.opsets[domain])
-        )
-        if isinstance(results, Generator):
-            results = yield from self._serve(results, frame, node, given, label)
-        return _checked([results] if isinstance(results, Tensor) else results, names)
+        doubts = [x for x in inputs if isinstance(x, Blocked)]
+        results: Any = None
+        try:
+            if rule.covers(node):
+                results = rule.convert(node)
+            else:
+                results = _expand(node, given, frame.opsets[domain])
+            if isinstance(results, Generator):
+                results = yield from self._serve(results, frame, node, given, label, doubts)
+        except Error as error:
+            if is_genuine(error, doubts):
+                raise
+            results = None
+        if results is None:
+            return self._failed(frame, proto, inputs)
+        results = _checked([results] if isinstance(results, Tensor) else results, names)
+        return blocked(results, doubts)
 
     def _serve(
-        self, calls: Calls, frame: Frame, node: Node, given: schemas.Attributes, label: str
+        self,
+        calls: Calls,
+        frame: Frame,
+        node: Node,
+        given: schemas.Attributes,
+        label: str,
+        doubts: list[Blocked],
     ) -> Generator[Frame, list[Slot], Any]:
-        """Convert the bodies that a rule asks for, until it finishes or one of them fails."""
+        """Convert the bodies that a rule asks for. Returns None if one gives no types to go on.
+
+        `doubts` are the stand-ins that the rule has been given, and the bodies may add to them.
+        """
         answer: Any = None
         while True:
             try:
                 call = calls.send(answer)
             except StopIteration as finished:
                 return finished.value
+            arguments = blocked(call.arguments, doubts)
             if isinstance(call.body, onnx.GraphProto):
-                inner = _subgraph_frame(call.body, list(call.arguments), frame)
+                inner = _subgraph_frame(call.body, arguments, frame)
                 inner = replace(inner, is_certain=frame.is_certain and call.is_certain)
             else:
                 attributes = {**_defaults(node.schema), **given}
-                inner = _function_frame(call.body, list(call.arguments), frame, attributes)
+                inner = _function_frame(call.body, arguments, frame, attributes)
                 inner = replace(inner, owner=frame.owner or (node.op_type, label))
             answer = yield replace(
                 inner, wanted=node.wanted if call.wanted is None else call.wanted
             )
-            if FAILED in answer:
-                if not call.may_fail:
-                    return [FAILED] * len(node.output_names)
+            failures = [x for x in answer if isinstance(x, Blocked)]
+            if failures and call.may_fail:
                 answer = []
+            elif failures:
+                doubts += failures
+                if (answer := unblocked(answer)) is None:
+                    others = {} if call.is_certain else given
+                    yield from self._survey(frame, others, but=call.body)
+                    return None
 
-    def _survey(self, frame: Frame, given: schemas.Attributes) -> Generator[Frame, Any, None]:
+    def _survey(
+        self, frame: Frame, given: schemas.Attributes, but: Body | None = None
+    ) -> Generator[Frame, Any, None]:
         """Look for more problems in the subgraphs of a node that cannot be converted."""
         for attribute in given.values():
-            if attribute.HasField("g"):
-                yield _subgraph_frame(attribute.g, [FAILED] * len(attribute.g.input), frame)
+            if attribute.HasField("g") and attribute.g is not but:
+                yield _subgraph_frame(attribute.g, [Blocked()] * len(attribute.g.input), frame)
 
 
 def _placeholder() -> Tensor:

@@ -7,10 +7,12 @@ import onnx
 
 from rocfuse.frontends.model import Model, open_model
 from rocfuse.frontends.onnx import signature
-from rocfuse.frontends.onnx.conversion import FAILED, Conversion, Slot
+from rocfuse.frontends.onnx.conversion import Conversion
 from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConstant
 from rocfuse.frontends.onnx.loading import TensorReader, files_named_in, load_model, require_text
 from rocfuse.frontends.onnx.problems import Problems
+from rocfuse.frontends.onnx.stand_ins import Blocked, Slot
+from rocfuse.frontends.pinned import PinnedValues
 from rocfuse.frontends.symbols import Ranges, Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
 from rocfuse.frontends.vocabulary.read_backs import ReadBacks
@@ -26,8 +28,9 @@ def import_model(
     context: ir.Context,
     shapes: Mapping[str, Sequence[int]] | None = None,
     ranges: Ranges | None = None,
+    values: PinnedValues | None = None,
 ) -> ir.Module:
-    """A module whose `@main_graph` computes the model. `shapes` pins inputs by name.
+    """A module whose `@main_graph` computes the model. `shapes` and `values` pin inputs by name.
 
     One Error lists all that cannot be imported. It is an InputsMustBeConstant if the only trouble
     is that shapes, axes or the like are graph inputs.
@@ -38,7 +41,8 @@ def import_model(
         if model.path is not None:
             model.note_files(files_named_in(proto))
         symbols = Symbols(ranges or {})
-        return symbols.settle(lambda: _import(proto, initializers, context, shapes or {}, symbols))
+        pins = (shapes or {}, values or {})
+        return symbols.settle(lambda: _import(proto, initializers, context, *pins, symbols))
     except Error as error:
         if model.path is not None:
             error.where = model.name
@@ -50,17 +54,19 @@ def _import(
     initializers: Initializers,
     context: ir.Context,
     shapes: Mapping[str, Sequence[int]],
+    values: PinnedValues,
     symbols: Symbols,
 ) -> ir.Module:
     if not model.graph.output or not model.opset_import:
         raise Error("this is not a complete ONNX model: it has no graph outputs or no opset")
     require_text(*(info.name for info in (*model.graph.input, *model.graph.output)))
     problems = Problems(symbols)
-    types = signature.input_types(model.graph, shapes, symbols, problems)
-    inputs = {name: Tensor(type, name=name) for name, type in types.items() if type}
+    given = signature.input_tensors(model.graph, shapes, values, symbols, problems)
+    inputs = {name: x for name, x in given.items() if x and name not in values}
+    problems.inputs = {name: x.type for name, x in inputs.items()}
     conversion = Conversion(model, initializers, problems, ReadBacks(symbols))
-    results = conversion.run({name: inputs.get(name, FAILED) for name in types})
-    if None not in types.values() and FAILED not in results:
+    results = conversion.run({name: x or Blocked() for name, x in given.items()})
+    if None not in given.values() and not any(isinstance(x, Blocked) for x in results):
         problems.clear()  # only a branch that is never taken, or the like, needed what failed
     outputs = []
     for info, result in zip(model.graph.output, results):
@@ -82,7 +88,7 @@ def _check_output(info: onnx.ValueInfoProto, result: Slot) -> None:
         not info.type.tensor_type.elem_type
     )
     declared = None if is_untyped else signature.element_type(info)
-    if result is FAILED:
+    if isinstance(result, Blocked):
         return
     if not isinstance(result, Tensor):
         raise Error("is not a tensor")

@@ -12,7 +12,7 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, result_of
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.datatypes import Array, DType, TensorType
-from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.symbolic import NotFixed, symbols_in
 
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -26,6 +26,10 @@ class InputsMustBeConstant(Error):
     def __init__(self, message: str, where: str | None = None, names: Iterable[str] = ()) -> None:
         super().__init__(message, where)
         self.names = tuple(names)
+
+
+class NotConstant(NotFixed):
+    """A value that the compiler needs cannot be folded, though no graph input is to blame."""
 
 
 def name_of(initializer: Initializer) -> str:
@@ -131,4 +135,4 @@ def _not_constant(wanted: Tensor, role: str) -> Error:
         extents += [*x.shape, *(() if x.expressions is None else x.expressions.flat)]
     symbols = symbols_in(*extents)
     why = f"depends on the symbol '{symbols[0].name}'" if symbols else "only a kernel can compute"
-    return Error(f"needs a constant for {role}, which {why}")
+    return NotConstant(f"needs a constant for {role}, which {why}", symbols=symbols)

@@ -1,14 +1,20 @@
 """Gathering everything that stops a model from being imported into one error."""
 
+from collections.abc import Mapping
+
 from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.symbolic import NotFixed
 
 _NAMES_SHOWN = 20
 
 
 class Problems:
     def __init__(self, symbols: Symbols) -> None:
+        self.inputs: Mapping[str, TensorType] = {}
+        """The graph's inputs, which a way out may name."""
         self._symbols = symbols
         self._places: dict[tuple[str, str], dict[str, None]] = {}
         self._constants: dict[str, None] = {}
@@ -23,13 +29,26 @@ class Problems:
         If an assumption about the symbols avoids it, the import starts again instead.
         """
         error = self._symbols.assume(error)
-        nodes = self._places.setdefault((subject, error.message), {})
+        nodes = self._places.setdefault((subject, error.message + self._way_out(error)), {})
         if node is not None:
             nodes[node] = None
         if isinstance(error, InputsMustBeConstant):
             self._constants.update(dict.fromkeys(error.names))
         else:
             self._constants_suffice = False
+
+    def _way_out(self, error: Error) -> str:
+        if isinstance(error, InputsMustBeConstant):
+            flags = " ".join(f"--value {name}=..." for name in error.names[:_NAMES_SHOWN])
+            return f"; pin {'it' if len(error.names) == 1 else 'them'} with {flags} or values="
+        if isinstance(error, NotFixed):
+            owners = {s: name for name, x in reversed([*self.inputs.items()]) for s in x.symbols}
+            if error.symbols and all(symbol in owners for symbol in error.symbols):
+                names = dict.fromkeys(owners[symbol] for symbol in error.symbols)
+                return (
+                    f"; pin it with {' '.join(f'--shape {name}=...' for name in names)} or shapes="
+                )
+        return ""
 
     def clear(self) -> None:
         self._places, self._constants, self._constants_suffice = {}, {}, True

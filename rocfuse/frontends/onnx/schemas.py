@@ -46,6 +46,7 @@ def find_schema(op_type: str, domain: str, opsets: Mapping[str, int]) -> OpSchem
             onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > version
         )
         supported = f"opsets {OLDEST_OPSET} to {newest} are supported"
+        supported += "; convert the model with onnx.version_converter"
         require(version <= newest and not is_outdated, f"is of opset {version}, but {supported}")
     return schema
 
@@ -131,7 +132,7 @@ def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionPro
         copy = call.attribute.add()
         copy.CopyFrom(attribute)
         copy.name = name
-    types = [_type(node.optional(n)).SerializeToString() for n in range(len(names))]
+    types = [type_of(node.optional(n)).SerializeToString() for n in range(len(names))]
     try:
         body = schema.get_context_dependent_function_with_opset_version(
             version, call.SerializeToString(), types
@@ -143,7 +144,7 @@ def function_body(node: Node, given: Attributes, opset: int) -> onnx.FunctionPro
     return function
 
 
-def _type(x: Tensor | None) -> onnx.TypeProto:
+def type_of(x: Tensor | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     shape = [str(n) if isinstance(n, Symbolic) else n for n in x.shape]

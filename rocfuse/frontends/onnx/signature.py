@@ -1,4 +1,4 @@
-"""The types of a graph's inputs, from the model and the shapes that the user pins."""
+"""The types of a graph's inputs, from the model and the shapes and values that the user pins."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ import onnx
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
 from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
+from rocfuse.frontends.pinned import PinnedValue, PinnedValues, unknown_shape, with_shapes_of
 from rocfuse.frontends.symbols import Symbols, unnamed
-from rocfuse.frontends.vocabulary.tensors import require_representable
+from rocfuse.frontends.vocabulary.tensors import Tensor, constant, require_representable
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, Shape, TensorType
 
@@ -19,35 +20,47 @@ Extents = list[int | str]
 _ANONYMOUS = "?"
 
 
-def input_types(
+def input_tensors(
     graph: onnx.GraphProto,
     shapes: Mapping[str, Sequence[int]],
+    values: PinnedValues,
     symbols: Symbols,
     problems: Problems,
-) -> dict[str, TensorType | None]:
-    """None marks an input whose problem has been reported."""
+) -> dict[str, Tensor | None]:
+    """None marks an input whose problem has been reported. One with a value is a constant."""
     # Old models list their initializers as inputs too.
     initialized = set(map(name_of, stored_in(graph)))
     inputs = {x.name: x for x in graph.input if x.name not in initialized}
-    values: dict[str, set[int]] = {}
-    pinned = {}
-    for name, shape in shapes.items():
-        if name not in inputs:
+    for what, names in (("shape", shapes), ("value", values)):
+        for name in (name for name in names if name not in inputs):
             known = ", ".join(f"'{other}'" for other in inputs) or "none"
-            raise Error(f"a shape is given for '{name}', but the model's inputs are {known}")
-        pinned[name] = _pin(name, _declared(inputs[name]), shape, values)
-    for symbol, extents in values.items():
+            raise Error(f"a {what} is given for '{name}', but the model's inputs are {known}")
+    settings: dict[str, set[int]] = {}
+    pinned = {name: () for name in values if _declared(inputs[name]) is None} | {
+        name: _pin(name, _declared(inputs[name]), shape, settings)
+        for name, shape in with_shapes_of(values, shapes).items()
+    }
+    for symbol, extents in settings.items():
         symbols.pin(symbol, *extents)
-    types: dict[str, TensorType | None] = dict.fromkeys(inputs)
+    tensors: dict[str, Tensor | None] = dict.fromkeys(inputs)
     for name, info in inputs.items():
         try:
             dtype = element_type(info)
             tensor = TensorType(pinned[name] if name in pinned else _resolve(info, symbols), dtype)
             require_representable(tensor)
-            types[name] = tensor
         except Error as error:
             problems.add(f"input '{name}'", error)
-    return types
+        else:
+            tensors[name] = _input(name, tensor, values.get(name))
+    return tensors
+
+
+def _input(name: str, tensor: TensorType, value: PinnedValue | None) -> Tensor:
+    if value is None:
+        return Tensor(tensor, name=name)
+    if tensor.symbols:
+        raise unknown_shape(name)
+    return constant(value.array(name, tensor.shape, tensor.dtype))
 
 
 def element_type(info: onnx.ValueInfoProto) -> DType:

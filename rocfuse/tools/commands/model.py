@@ -10,12 +10,22 @@ from rocfuse.runtime.format import archive
 from rocfuse.runtime.program import Program
 from rocfuse.support.choices import FUSIONS, NUMERICS, RECURRENCES
 from rocfuse.support.errors import Error, reading
-from rocfuse.tools.arguments import add_shape_flag, parse_shapes, parse_symbols
+from rocfuse.tools.arguments import add_shape_flag, parse_pinned_values, parse_shapes, parse_symbols
 from rocfuse.tools.display import progress_bar
 
 DEFAULT_ARCH = "gfx942"
 
-_COMPILE_FLAGS = ("arch", "fusion", "numerics", "dtype", "shape", "symbol", "plan", "recurrence")
+_COMPILE_FLAGS = (
+    "arch",
+    "fusion",
+    "numerics",
+    "dtype",
+    "shape",
+    "symbol",
+    "value",
+    "plan",
+    "recurrence",
+)
 """Each is None or empty unless it was given, so that it can be refused for a Program."""
 
 
@@ -92,6 +102,7 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> Program:
     options: dict[str, Any] = {k: v for k, v in (flags | overrides).items() if v is not None}
     options["shapes"] = parse_shapes(options.pop("shape")) or None
     options["symbols"] = parse_symbols(options.pop("symbol"))
+    options["values"] = parse_pinned_values(options.pop("value"))
     if "arch" not in options:
         raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
     from rocfuse.driver.compiler import compile_with

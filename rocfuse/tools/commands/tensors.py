@@ -10,7 +10,6 @@ import warnings
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
 from urllib.parse import quote
 
 import numpy as np
@@ -19,8 +18,9 @@ from rocfuse.checking.inputs import random_inputs
 from rocfuse.runtime.arguments import host_array, listed
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.support import files
-from rocfuse.support.errors import Error, reading
+from rocfuse.support.errors import Error
 from rocfuse.tools.arguments import NUMBER, add_repeated_flag, parse_named
+from rocfuse.tools.npy import read_npy, reading_npy
 from rocfuse.types.datatypes import Array, DType, TensorType
 from rocfuse.types.extents.symbolic import of
 
@@ -28,15 +28,6 @@ _LONGEST_KEY = 4000
 """Even in UTF-8, it then fits the name of a member."""
 _UNSAFE = re.compile(r"^/|^[A-Za-z]:|[\\\0]|(^|/)\.{0,2}/")
 """What could lead out of the folder that the file is unpacked in, or onto another member."""
-_MALFORMED = (
-    EOFError,
-    OverflowError,
-    RecursionError,
-    SyntaxError,
-    TokenError,
-    TypeError,
-    ValueError,
-)
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
@@ -100,10 +91,8 @@ def given_paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]
 
 
 def _read(path: Path, name: str, tensor: TensorType) -> Array:
-    files.protect(path, "input")
-    with reading(path, _MALFORMED, "not a .npy file of numbers"):
-        with path.open("rb") as stream:
-            array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+    array = read_npy(path)
+    with reading_npy(path):
         if tensor.dtype is DType.BF16 and array.dtype == np.dtype("V2"):
             array = array.view(DType.BF16.numpy)
         elif tensor.dtype is DType.BF16 and array.dtype.type is np.float32:

@@ -60,6 +60,16 @@ Monomial = tuple[Atom, ...]
 Terms = Mapping[Monomial, int]
 
 
+class NotFixed(Error):
+    """Something that must be known when compiling depends on `symbols`."""
+
+    def __init__(
+        self, message: str, where: str | None = None, symbols: Iterable[Symbol] = ()
+    ) -> None:
+        super().__init__(message, where)
+        self.symbols = tuple(symbols)
+
+
 class Undecided(Error):
     """The symbols' ranges do not tell whether `condition` holds."""
 
@@ -146,7 +156,7 @@ class Symbolic(_Number):
         return hash(self._key)
 
     def __index__(self) -> int:
-        raise Error(f"needs a fixed number in place of {self}")
+        raise NotFixed(f"needs a fixed number in place of {self}", symbols=symbols_in(self))
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
