@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rocfuse import mlir
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 from rocfuse.types.extents.text import parse_list
 
 HIP_EP_DISPATCH = "hip.rocmlir"
@@ -14,6 +15,8 @@ DISPATCH = "rocfuse.dispatch"
 
 ENTRY = "main_graph"
 KERNEL = "rock.kernel"
+BODY = "rocfuse.body"
+"""Marks a branch or a loop body. It lists the extents that it is passed, in its own symbols."""
 ARCH = "rock.arch"
 PERF_CONFIG = "perf_config"
 VARIANTS = "variants"
@@ -36,6 +39,17 @@ def is_kernel(op: ir.Operation) -> bool:
     return bool(op.name == "func.func" and KERNEL in op.attributes)
 
 
+def is_body(op: ir.Operation) -> bool:
+    return BODY in op.attributes
+
+
+def bodies_of(function: ir.Operation) -> list[str]:
+    """The names of the functions that its own branches and loops call."""
+    ours = (op for op in mlir.own_ops(function) if op.name.startswith("rocfuse."))
+    found = (op.attributes.get(key) for op in ours for key in ("then_body", "else_body", "body"))
+    return [name.value for name in found if isinstance(name, ir.FlatSymbolRefAttr)]
+
+
 def symbol(op: ir.Operation) -> str:
     return str(op.attributes["sym_name"].value)
 
@@ -48,6 +62,7 @@ def chosen_functions(module: ir.Operation, names: Sequence[str]) -> list[ir.Oper
     """The functions that a pass's `functions` option stands for, without kernels or declarations.
 
     No names stand for `main_graph`, or for every function of a module that has no `main_graph`.
+    A function's branches and loop bodies are chosen with it.
     """
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         example = names if isinstance(names, str) else ENTRY
@@ -56,7 +71,9 @@ def chosen_functions(module: ir.Operation, names: Sequence[str]) -> list[ir.Oper
     for name in names:
         if name not in functions and tuple(names) != (ENTRY,):
             raise mlir.error_at(module.location, f"there is no function named '{name}'")
-    wanted = names or ([ENTRY] if ENTRY in functions else functions)
+    roots = names or ([ENTRY] if ENTRY in functions else functions)
+    callers = functions if any(map(is_body, functions.values())) else {}
+    wanted = set(bottom_up(roots, lambda x: bodies_of(callers[x]) if x in callers else ()))
     return [
         op
         for name, op in functions.items()

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import table
+from rocfuse.dialects import control, table
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Attribute
 from rocfuse.mlir import ir
@@ -16,7 +16,7 @@ from rocfuse.types.datatypes import DType
 READ_BACK = "rocfuse.read_back"
 """Waits for one i64, which must equal `extent`. A symbol that has no value yet gets it so."""
 READ_BACK_ATTRIBUTES = {"extent": Attribute("extent"), "what": Attribute("string", "a value")}
-DEFINES_SYMBOLS = frozenset({READ_BACK})
+DEFINES_SYMBOLS = frozenset({READ_BACK, control.IF, control.LOOP})
 """These ops give values to the symbols that they are the first to mention."""
 
 BUFFER = "rocfuse.buffer"

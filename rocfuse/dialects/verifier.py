@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch, host, table
+from rocfuse.dialects import control, dispatch, host, table
 from rocfuse.dialects.constants import is_resource
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.extent_attributes import read_extent
@@ -85,6 +85,8 @@ class _Verifier:
             self.passed.add(key)
         if dispatch.is_dispatch(op):
             _check_dispatch(op, self._symbols_around(op))
+        if control.is_control(op):
+            control.verify(op, self._symbols_around(op))
 
     def _symbols_around(self, op: ir.Operation) -> dict[str, ir.Operation]:
         while op.name != "builtin.module" and op.parent is not None:

@@ -1,10 +1,10 @@
 """From a module of dispatches to a Program: its host program, kernels, weights and explanation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rocfuse.dialects import dispatch
+from rocfuse.dialects import control, dispatch
 from rocfuse.dialects.graph import is_weight
 from rocfuse.driver.host_program import HostProgram, interface_of, values_read
 from rocfuse.driver.kernel_facts import arithmetic_of, kernel_of, recurrence_paths
@@ -16,6 +16,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes import convert_to_host
 from rocfuse.passes.fusion.decisions import Decisions
 from rocfuse.passes.host.stages import StagePlan
+from rocfuse.passes.host.steps import CompiledDispatch
 from rocfuse.passes.plan_buffers import PlanBuffers
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.program import Program
@@ -23,23 +24,27 @@ from rocfuse.runtime.shapes.resolving import Resolver
 
 
 def assemble(
-    function: ir.Operation,
-    stages: list[StagePlan],
+    functions: Sequence[ir.Operation],
+    stages: Sequence[list[StagePlan]],
     arch: str,
     model: Model,
     notes: Mapping[str, Any],
     decisions: Decisions,
 ) -> Program:
-    """Convert `function` to a host program of these stages, and gather what that needs."""
-    dispatches = [compiled for stage in stages for compiled in stage.dispatches]
+    """Convert the model's function, and its bodies, to a host program, and gather what it needs."""
+    function, names = functions[0], list(map(dispatch.symbol, functions))
+    dispatches = list(_in_order(names[0], dict(zip(names, stages))))
     origins = [decisions.origins[compiled.op.results[0]] for compiled in dispatches]
-    convert_to_host.convert(function, stages)
-    PlanBuffers(functions=(dispatch.symbol(function),)).run(function.parent)
+    graph = decisions.whole_graph()
+    for each, own in zip(functions, stages):
+        convert_to_host.convert(each, own)
+    PlanBuffers(functions=tuple(names)).run(function.parent)
 
     taken = {name for side in interface_of(function) for name in side}
-    weights = WeightTable(filter(is_weight, values_read(function)), model, taken)
+    read = (value for each in functions for value in values_read(each))
+    weights = WeightTable(filter(is_weight, read), model, taken)
     taken |= {*weights.names.values(), *weights.parameters, *weights.literals}
-    host = HostProgram(function, weights.names, taken | {step.result for step in weights.steps})
+    host = HostProgram(functions, weights.names, taken | {step.result for step in weights.steps})
     choices = [choice for compiled in dispatches for choice in compiled.choices]
     choices += [choice.fallback for choice in choices if choice.fallback]
     steps = {step.facts.name: step for choice in choices for step in choice.steps}
@@ -63,7 +68,6 @@ def assemble(
         plan.manifest, template=None if is_fixed else template, fallback=host.fallback
     )
 
-    [graph] = decisions.graphs
     unfused = [edge.record() for edge in decisions.unfused]
     origins = [origins[number] for number in plan.dispatches]
     kernels = [launch.kernel for launch in manifest.launches]
@@ -73,3 +77,12 @@ def assemble(
     explained = explanation(manifest, graph, unfused, origins, work, paths)
     manifest = replace(manifest, explanation=explained)
     return Program(manifest, weights.parameters, weights.literals)
+
+
+def _in_order(name: str, stages: Mapping[str, list[StagePlan]]) -> Iterator[CompiledDispatch]:
+    """As the template has them: a body's dispatches follow those of the stage that calls it."""
+    for stage in stages[name]:
+        yield from stage.dispatches
+        for op in filter(control.is_control, stage.waits):
+            for call in control.calls_of(op):
+                yield from _in_order(call.body, stages)

@@ -1,16 +1,20 @@
 """A host program's IR in the form that a Program saves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise, starmap
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch, host
+from rocfuse.dialects import control, dispatch, host
 from rocfuse.dialects.interface import fresh, graph_inputs, names_in
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Buffer, Check, Role
 from rocfuse.runtime.format.template import (
+    Body,
+    Control,
     Dispatch,
     LaunchVariant,
+    Port,
     ReadBack,
     Stage,
     Template,
@@ -31,21 +35,26 @@ def interface_of(function: ir.Operation) -> tuple[dict[str, ir.Value], dict[str,
 
 
 def values_read(function: ir.Operation) -> Iterator[ir.Value]:
-    """All that its launches and read-backs are passed, in order."""
+    """All that its launches, read-backs and bodies are passed, in order."""
     for op in mlir.ops_within(function):
         if op.name == host.LAUNCH or op.name in host.DEFINES_SYMBOLS:
-            yield from op.operands
+            yield from map(host.storage_of, op.operands)
 
 
 class HostProgram:
     """Names the buffers of a function that `--plan-buffers` has seen, and lists its steps."""
 
     def __init__(
-        self, function: ir.Operation, weights: Mapping[ir.Value, str], taken: set[str]
+        self, functions: Sequence[ir.Operation], weights: Mapping[ir.Value, str], taken: set[str]
     ) -> None:
-        """`taken` has the names of the inputs, outputs and weights. It gains those made here."""
-        inputs, outputs = interface_of(function)
-        self._ops, self._taken = mlir.ops_in(mlir.body_of(function)), taken
+        """`functions` are the model's own, and then the branches and loop bodies inside it.
+
+        `taken` has the names of the inputs, outputs and weights. It gains those made here.
+        """
+        inputs, outputs = interface_of(functions[0])
+        self._functions = {dispatch.symbol(x): x for x in functions}
+        self._ops = [op for x in functions for op in mlir.own_ops(x)]
+        self._taken = taken
         self._names = {host.storage_of(x): name for name, x in (outputs | inputs).items()}
         self._names.update(weights)
         self._types = {name: mlir.type_of(x) for name, x in (inputs | outputs).items()}
@@ -63,20 +72,57 @@ class HostProgram:
         }
         """Every buffer but the flags and those in the workspace."""
         self.checks: dict[str, tuple[Check, ...]] = {}
-        dispatches: list[tuple[Dispatch, Dispatch]] = []
-        stages: list[tuple[int, list[ReadBack]]] = []
+        self._dispatches: list[tuple[Dispatch, Dispatch]] = []
         self._read_extents: list[int] = []
-        for op in self._ops:
-            if op.name == host.STAGE:
-                dispatches += map(self._dispatch, selects := mlir.own_ops(op))
-                stages.append((len(selects), []))
-            elif op.name == host.READ_BACK:
-                stages[-1][1].append(self._read_back(op))
-        self._stages = tuple(Stage(count, tuple(reads)) for count, reads in stages)
+        self._stages = tuple(self._stages_of(functions[0]))
+        dispatches = self._dispatches
         self.template = self._template([own for own, _ in dispatches])
         has_fallback = any(own != other for own, other in dispatches)
         self.fallback = self._template([x for _, x in dispatches]) if has_fallback else None
         """The same work without cooperative launches."""
+
+    def _stages_of(self, function: ir.Operation) -> list[Stage]:
+        """Each stage is followed by those of the bodies that it calls."""
+        stages: list[Stage] = []
+        for op in mlir.own_ops(function):
+            if op.name == host.STAGE:
+                self._dispatches += map(self._dispatch, selects := mlir.own_ops(op))
+                last = len(stages)
+                stages.append(Stage(len(selects)))
+            elif op.name == host.READ_BACK:
+                stages[last] = replace(
+                    stages[last], reads=(*stages[last].reads, self._read_back(op))
+                )
+            elif control.is_control(op):
+                controls = (*stages[last].controls, self._control(op, stages))
+                stages[last] = replace(stages[last], controls=controls)
+        return stages
+
+    def _control(self, op: ir.Operation, stages: list[Stage]) -> Control:
+        """This adds the stages of its bodies to `stages`."""
+        bodies = []
+        for call in control.calls_of(op):
+            function = self._functions[call.body]
+            arguments, results = (self._ports(side.values()) for side in interface_of(function))
+            own = control.extents_of(function)
+            self._read_extents += own
+            stages += (inner := self._stages_of(function))
+            extents = tuple(zip(map(formula, call.extents), map(formula, own)))
+            operands = self._ports(call.operands)
+            bodies.append(Body(call.body, len(inner), extents, operands, arguments, results))
+        settings, where = control.settings_of(op), mlir.place(op.location, mlir.portable) or ""
+        parts = tuple(bodies), self._ports(op.results), where
+        if op.name == control.IF:
+            return Control("if", formula(settings["condition"]), *parts)
+        count, is_conditional = settings["carried"], bool(settings["conditional"])
+        return Control("loop", formula(settings["trips"]), *parts, count, is_conditional)
+
+    def _ports(self, values: Iterable[ir.Value]) -> tuple[Port, ...]:
+        ports = []
+        for value in values:
+            self._read_extents += (shape := mlir.type_of(value).shape)
+            ports.append(Port(self._name(host.storage_of(value)), tuple(map(formula, shape))))
+        return tuple(ports)
 
     def _template(self, dispatches: Sequence[Dispatch]) -> Template:
         """A buffer that only the other form uses is left out of the workspace."""
@@ -124,7 +170,8 @@ class HostProgram:
         if value not in self._names:
             name = fresh(f"%{len(self._types) - len(self._interface)}", self._taken)
             self._names[value], self._types[name] = name, mlir.type_of(value)
-            if _role(value.owner.operation) == "carried":
+            source = mlir.defining_op(value)
+            if source is None or source.name != host.BUFFER or _role(source) == "carried":
                 self.buffers[name] = Buffer(name, "carried", self._types[name].typical)
         return self._names[value]
 

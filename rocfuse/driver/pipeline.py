@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, host, table
+from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import symbols_of
@@ -46,6 +46,7 @@ from rocfuse.storage.lookups import Answers
 from rocfuse.support.errors import Error
 from rocfuse.support.progress import Progress
 from rocfuse.support.traversal import bottom_up
+from rocfuse.types.limits import DEEPEST_CONTROL_FLOW
 
 _REPORTED_OPTIONS = ("fusion", "numerics", "dtype", "recurrence")
 _OPS_TO_A_WORKER = 32
@@ -68,9 +69,11 @@ def build(
             _require_one_range_each(function)
             pin_inputs(function, options.values)
         _require_shapes(function, options)
-        _require_supported(function)
+        functions = _with_bodies(function)
+        for each in functions:
+            _require_supported(each)
         names = (dispatch.symbol(function),)
-        source = source_fingerprint(function, options.dtype)
+        source = source_fingerprint(functions, options.dtype)
         progress("Rewriting", 0, 0)
         for step in _before_planning(arch, options.dtype, names):
             step.run(module)
@@ -88,8 +91,8 @@ def build(
         notes = {"options": reported, "kernels": assignment.notes}
         fast = kernels.is_fast(numerics)
         generate = partial(kernels.compile_all, fast=fast, cache=cache, progress=progress)
-        stages = convert_to_host.plan(function, generate, assignment.given)
-        return assemble(function, stages, arch, model, notes, decisions), assignment.answers
+        stages = convert_to_host.plan(functions, generate, assignment.given)
+        return assemble(functions, stages, arch, model, notes, decisions), assignment.answers
 
 
 def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:
@@ -115,6 +118,23 @@ def _entry(module: ir.Operation) -> ir.Operation:
     if len(function.regions[0].blocks) != 1:
         raise mlir.error_at(function.location, "the model's function must have exactly one block")
     return function
+
+
+def _with_bodies(entry: ir.Operation) -> list[ir.Operation]:
+    """The model's function, and then its branches and loop bodies, level by level."""
+    named = {dispatch.symbol(x): x for x in dispatch.functions_in(entry.parent)}
+    found, level = {dispatch.symbol(entry): entry}, [entry]
+    for _ in range(DEEPEST_CONTROL_FLOW + 1):
+        callers, level = level, []
+        for name in (name for caller in callers for name in dispatch.bodies_of(caller)):
+            if name in found or len(named[name].regions[0].blocks) != 1:
+                complaint = f"the body '{name}' must have one block and one caller"
+                raise mlir.error_at(named[name].location, complaint)
+            level.append(found.setdefault(name, named[name]))
+    for body in level:
+        complaint = f"branches and loops nest more than {DEEPEST_CONTROL_FLOW} deep"
+        raise mlir.error_at(body.location, complaint)
+    return list(found.values())
 
 
 def _name_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges) -> None:
@@ -164,7 +184,11 @@ def _require_supported(function: ir.Operation) -> None:
 
     def inputs(value: ir.Value) -> list[ir.Value]:
         op = mlir.defining_op(value)
-        if op is None or op.name in (*constants.EMPTY_OPS, *constants.CONSTANT_OPS):
+        if op is None or op.name in (
+            *constants.EMPTY_OPS,
+            *constants.CONSTANT_OPS,
+            *control.PREFIXES,
+        ):
             return []
         if not dispatch.is_dispatch(op):
             try:
@@ -181,7 +205,7 @@ def _require_supported(function: ir.Operation) -> None:
 
     *ops, terminator = mlir.ops_in(mlir.body_of(function))
     launched = (result for op in ops if dispatch.is_dispatch(op) for result in op.results)
-    read = (op.operands[0] for op in ops if op.name == host.READ_BACK)
+    read = (x for op in ops if op.name in host.DEFINES_SYMBOLS for x in op.operands)
     needed = list(bottom_up([*terminator.operands, *launched, *read], inputs))
     if refused:
         first, *others = reversed(refused.values())

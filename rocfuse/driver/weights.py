@@ -34,6 +34,7 @@ class WeightTable:
         self._views: dict[ir.Value, Op] = {}
         self._names: dict[ir.Value, str] = {}
         self._files: dict[tuple[str, int, TensorType], str] = {}
+        self._packed: dict[str, str] = {}
         self._suffixes: Counter[str] = Counter()
 
         wanted = list(dict.fromkeys(values))
@@ -60,7 +61,10 @@ class WeightTable:
     def _pack(self, value: ir.Value) -> str:
         op = self._views[value]
         inputs = [self._names[x] for x in replay.replayed_inputs(op)]
-        name = self._fresh(f"{inputs[0].partition('@')[0]}@packed")
+        # The branches of a model may each pack the same weight in the same way.
+        if (key := repr(replay.steps(op, inputs, "", scratch=""))) in self._packed:
+            return self._packed[key]
+        name = self._packed[key] = self._fresh(f"{inputs[0].partition('@')[0]}@packed")
         self.steps += replay.steps(op, inputs, name, scratch=self._fresh(f"{name}.part"))
         return name
 
@@ -78,7 +82,8 @@ class WeightTable:
                 operation.location, f"weight '{name}' is both a {first} and a {value.type}"
             )
         earlier = self.parameters[name]
-        if earlier is not array and fingerprint(earlier) != fingerprint(array):
+        is_same = earlier.__array_interface__ == array.__array_interface__
+        if not is_same and fingerprint(earlier) != fingerprint(array):
             raise mlir.error_at(operation.location, f"weight '{name}' has two different values")
         return name
 

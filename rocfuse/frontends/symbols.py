@@ -31,12 +31,34 @@ def unnamed(input_name: str, axis: int) -> str:
 
 
 class Symbols:
-    def __init__(self, given: Ranges) -> None:
-        self._given = given
+    def __init__(self, given: Ranges, suffix: str = "") -> None:
+        self._given, self._suffix = given, suffix
         self._extents: dict[str, int] = {}
         """What each name has come to stand for."""
         self._read: set[str] = set()
         """The names that stand for a value that is read back, and not for an input's extent."""
+        self._kept = set(given)
+        """These are narrowed only if the others are not enough."""
+        self._adopted: set[str] = set()
+        """The names in use, here or in any branch or loop body."""
+
+    def nested(self, number: int) -> "Symbols":
+        """The symbols of a branch or a loop body. What is assumed of them changes none of these.
+
+        Those that it adds or narrows are its own, and their names end with its number.
+        """
+        suffix = f"{self._suffix}.{number}" if self._suffix else f"@{number}"
+        outer = {symbol.name: of(symbol) for symbol in symbols_in(*self._extents.values())}
+        inner = Symbols(
+            {name: x for name, x in self._given.items() if name not in self._extents}, suffix
+        )
+        inner._extents, inner._adopted = outer, self._adopted
+        inner._kept |= {*self._kept, *(name + suffix for name in self._kept)}
+        return inner
+
+    def own(self, symbol: Symbol) -> Symbol:
+        """The same under a name that no other function has."""
+        return replace(symbol, name=symbol.name.removesuffix(self._suffix) + self._suffix)
 
     def extent(self, name: str, axis: int) -> int:
         return self.adopt(Symbol(name, 0, TYPICAL_EXTENT if axis else _TYPICAL_BATCH, LARGEST))
@@ -47,10 +69,12 @@ class Symbols:
         if given.least < symbol.least or given.most > symbol.most:
             own = f"the model has the symbol '{symbol.name}' from {symbol.least} to {symbol.most}"
             raise Error(f"{own}, not {_range(given)}")
+        self._adopted.add(symbol.name)
         return self._extents.setdefault(symbol.name, of(given))
 
     def from_data(self, symbol: Symbol) -> int:
         """`adopt`, for a value that is read back. Its name keeps clear of the inputs'."""
+        symbol = self.own(symbol)
         while symbol.name in self._extents and symbol.name not in self._read:
             symbol = replace(symbol, name=f"{symbol.name}'")
         self._read.add(symbol.name)
@@ -73,7 +97,7 @@ class Symbols:
     def require_all_known(self) -> None:
         """Call this once every input has been declared, and every value read back."""
         for name in self._given:
-            if name not in self._extents:
+            if name not in self._extents and name not in self._adopted:
                 known = ", ".join(f"'{other}'" for other in self._extents) or "none"
                 raise Error(f"the model's inputs have no symbol '{name}'; they have {known}")
 
@@ -87,17 +111,20 @@ class Symbols:
     def assume(self, error: Error) -> Error:
         """Starts the attempt again if other symbols avoid `error`, or else gives what to report."""
         if isinstance(error, Undecided):
-            values = so_that(error.condition, self._given) or {}
+            values = so_that(error.condition, self._kept) or {}
             # That it can be proved at one point says nothing of what the model is meant for.
             if not all(map(symbols_in, values.values())):
                 values = {}
         elif isinstance(error, Unequal):
             values = self._solved_for_data(error.a - error.b)
-            values = values or so_that_equal(error.a, error.b, self._given) or {}
+            values = values or so_that_equal(error.a, error.b, self._kept) or {}
         else:
             return error
         if not values:
             return Error(f"{error.message}; pin the shapes that this depends on", error.where)
+        new = {*symbols_in(*values.values())} - {*symbols_in(*self._extents.values())}
+        renamed = {symbol.name: of(self.own(symbol)) for symbol in new}
+        values = {name: substitute(x, renamed) for name, x in values.items()}
         extents = {name: substitute(x, values) for name, x in self._extents.items()}
         read = {x.name for x in self._data_symbols()}
         if any(x.name in read for x in self._input_symbols(extents)):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, host
+from rocfuse.dialects import constants, control, dispatch, host
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.graph import RESHAPES, is_weight
 from rocfuse.mlir import ir
@@ -59,8 +59,8 @@ class ConvertToHost(Pass):
             kernels.merge_identical(module)
             fast = kernels.is_fast(self.numerics)
             generate = partial(kernels.compile_all, fast=fast, cache=cache)
-            for function in functions:
-                convert(function, plan(function, generate, assignment.given))
+            for function, stages in zip(functions, plan(functions, generate, assignment.given)):
+                convert(function, stages)
         return [*left, *assignment.left]
 
 
@@ -72,10 +72,12 @@ def _obstacles(function: ir.Operation) -> leftovers.Leftovers:
     return [leftovers.refusal(op, why) for op in leftovers.computing_ops(function)]
 
 
-def plan(function: ir.Operation, generate: Generate, given: Container[str]) -> list[StagePlan]:
+def plan(
+    functions: Sequence[ir.Operation], generate: Generate, given: Container[str]
+) -> list[list[StagePlan]]:
     """Compile the kernels, and order the dispatches. The kernels in `given` get no fallback."""
-    compiled = compiled_dispatches(function, generate, given)
-    return stages_of(mlir.ops_in(mlir.body_of(function)), compiled)
+    compiled = compiled_dispatches(functions, generate, given) if functions else []
+    return [stages_of(mlir.ops_in(mlir.body_of(x)), compiled) for x in functions]
 
 
 def convert(function: ir.Operation, stages: Sequence[StagePlan]) -> None:
@@ -109,10 +111,13 @@ class _Writer:
                     self._select(compiled)
         for op in stage.waits:
             for number, operand in enumerate(op.operands):
-                op.operands[number] = self._memory(operand)
+                op.operands[number] = (self.result if control.is_control(op) else self._memory)(
+                    operand
+                )
             op.move_before(self._terminator)
 
     def result(self, value: ir.Value) -> ir.Value:
+        """The value's memory in the value's own shape, for a caller or a body to see."""
         if (memory := self._memory(value)).type == value.type:
             return memory
         with value.location:
@@ -145,7 +150,11 @@ class _Writer:
 
     def _memory(self, value: ir.Value) -> ir.Value:
         value = host.storage_of(value)
-        if isinstance(value, ir.BlockArgument) or is_weight(value):
+        if (
+            isinstance(value, ir.BlockArgument)
+            or is_weight(value)
+            or control.is_control(value.owner)
+        ):
             return value
         if value not in self._buffers:
             self._buffers[value] = self._declare(value.type)

@@ -86,26 +86,26 @@ class Fuse(Pass):
         if self.merge_siblings and self.planner == "graph":
             MergeSiblings(functions=self.functions).rewrite(module)
         graphs: Iterable[Graph] = map(_without_wide_concats, graphs_in(module, names))
+        catalogues: dict[Graph, Catalogue] = {}
         if path := self.plan or self.save_plan:
             graphs = list(graphs)
-            if len(graphs) != 1:
-                raise Error(
-                    f"a plan is for one block, but {len(graphs)} are to be fused", str(path)
-                )
+            if (count := sum(not dispatch.is_body(graph.function) for graph in graphs)) != 1:
+                raise Error(f"a plan is for one block, but {count} are to be fused", str(path))
+            catalogues = {graph: Catalogue(graph, source) for graph in graphs}
         for graph in graphs:
             plan = complete(graph, PLANNERS[self.planner](graph, typical_gpu(self.arch)))
             if decisions is None:
                 outline(graph, plan, convention)
                 continue
-            catalogue = Catalogue(graph, source)
+            catalogue = catalogues.get(graph) or Catalogue(graph, source)
             if self.plan:
                 # Checking a plan takes the lowering, which is slow to import.
                 from rocfuse.passes.fusion.plan_file import replay
 
-                plan = replay(Path(self.plan), catalogue, plan, convention)
+                plan = replay(Path(self.plan), catalogue, [*catalogues.values()], plan, convention)
             decisions.add(catalogue, plan, outline(graph, plan, convention))
-            if self.save_plan:
-                plan_format.write(Path(self.save_plan), decisions.graphs[0])
+        if self.save_plan and decisions is not None:
+            plan_format.write(Path(self.save_plan), decisions.whole_graph())
         return [*tosa, *attention]
 
 

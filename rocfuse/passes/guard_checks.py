@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, table
+from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.graph import OpNode, fixed_contents
@@ -59,7 +59,10 @@ class GuardChecks(GraphPass):
             if guard:
                 _spare(graph, node, demand, guard)
                 continue
-            values = _fixed(op.inputs[demand.input])
+            # A branch or a loop body may never run, so a bad constant in it is left to the run.
+            values = (
+                None if dispatch.is_body(graph.block.owner) else _fixed(op.inputs[demand.input])
+            )
             if values is not None and (complaint := demand.objection(values)):
                 raise mlir.error_at(node.operation.location, complaint)
 

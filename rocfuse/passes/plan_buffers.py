@@ -41,7 +41,8 @@ def _plan(function: ir.Operation) -> None:
         roles |= {x: "carried" if x in roles else "workspace" for x in spans}
     waits = (op for op in ops if op.name in host.DEFINES_SYMBOLS)
     roles |= {host.storage_of(x): "carried" for op in waits for x in op.operands}
-    roles |= {host.storage_of(x): "output" for x in terminator.operands}
+    returned = "carried" if dispatch.is_body(function) else "output"
+    roles |= {host.storage_of(x): returned for x in terminator.operands}
     for op in (op for op in ops if op.name == host.BUFFER and op.result in roles):
         op.attributes[host.ROLE] = ir.StringAttr.get(roles[op.result])
     for stage, spans in stages:

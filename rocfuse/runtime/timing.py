@@ -74,7 +74,7 @@ def measure(
 
 
 class _Recorder(GpuMachine):
-    """Keeps the calls of a run. It launches them only if a read-back needs their results."""
+    """Keeps the calls of a run. It launches them only if the host needs their results."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, DEFAULT_STREAM, {})
@@ -87,11 +87,18 @@ class _Recorder(GpuMachine):
         self.calls += self.session.launcher.calls(places, self.session.place(plan, self.stream))
         self._manifests.append(plan.manifest)
 
+    def copy(self, target: int, offset: int, source: int, size: int) -> None:
+        self._catch_up()
+        super().copy(target, offset, source, size)
+
     def read(self, places: Sequence[int]) -> list[int]:
+        self._catch_up()
+        return super().read(places)
+
+    def _catch_up(self) -> None:
         for call in self.calls[self._launched :]:
             self.session.driver.launch(call, self.stream)
         self._launched = len(self.calls)
-        return super().read(places)
 
     @property
     def manifest(self) -> Manifest:

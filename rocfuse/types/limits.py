@@ -8,6 +8,8 @@ from rocfuse.types.extents.symbolic import bounds
 
 MOST_AXES = 32
 """The rank limit for a model's tensors. Parts of NumPy stop here, and rewrites split axes."""
+DEEPEST_CONTROL_FLOW = 32
+"""How many branches and loop bodies may lie inside each other."""
 MOST_TENSOR_BYTES = 2**48
 MOST_TEXT_BYTES = 4 << 30
 MOST_BYTECODE_BYTES = 64 << 30

@@ -133,6 +133,11 @@ class FakeDriver(Driver):
         ctypes.memmove(host_address, view.ctypes.data, size)
         self._finished |= self._queued[stream]
 
+    def copy(self, target, source, size, stream):
+        self._note("copy")
+        read, written = self.access(stream, reads=[(source, size)], writes=[(target, size)])
+        ctypes.memmove(written.ctypes.data, read.ctypes.data, size)
+
     def load_module(self, image):
         self._note("load_module")
         self.images.append(image)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from rocfuse import mlir
 from rocfuse.checking.compare import Expectation
 from rocfuse.checking.reference import bounds
 from rocfuse.checking.reference.application import Application
-from rocfuse.dialects import constants, dispatch, host, table
+from rocfuse.checking.reference.control import perform
+from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.symbols import pinned
@@ -100,6 +101,11 @@ class _Evaluator:
                     del values[used]
         return [values[x] for x in returned]
 
+    def _call_body(
+        self, body: ir.Operation, inputs: Sequence[Expectation], symbols: dict[str, int]
+    ) -> list[Expectation]:
+        return replace(self, symbols=symbols)._call(body, inputs)
+
     def _perform(
         self, step: _Step, inputs: bounds.Inputs, function: ir.Operation
     ) -> list[Expectation]:
@@ -111,6 +117,8 @@ class _Evaluator:
         if operation.name == host.READ_BACK:
             self._read_back(operation, *(x.value.item() for x in inputs if x))
             return []
+        if control.is_control(operation):
+            return perform(operation, [x for x in inputs if x], self.symbols, self._call_body)
         if dispatch.is_dispatch(operation):
             results = self._call(_kernel(operation, function), [x for x in inputs if x])
             shapes = (self._type_of(result).shape for result in operation.results)
@@ -167,7 +175,7 @@ def _live_steps(
     uses = Counter[ir.Value | None](returned)
     steps = []
     for operation in reversed(body):
-        if operation.name == host.READ_BACK:
+        if operation.name in host.DEFINES_SYMBOLS:
             step = _Step(operation, None, list(operation.operands))
         elif not any(uses[result] for result in operation.results):
             continue

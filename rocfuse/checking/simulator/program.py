@@ -11,7 +11,7 @@ from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
 from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest
-from rocfuse.runtime.interpreter import interpret
+from rocfuse.runtime.interpreter import Room, interpret
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
@@ -67,7 +67,7 @@ class SimulatedProgram:
         values = planner.solve({name: array.shape for name, array in places.items()})
         machine = _Machine(self, arrays, observe, count, order)
         outputs = interpret(planner, machine, places, values, shapes or {})
-        return {name: places[name] for name in outputs}
+        return {name: places[name].reshape(x.shape) for name, x in outputs.items()}
 
     def kernel(self, name: str) -> SimulatedKernel:
         if name not in self._kernels:
@@ -86,8 +86,16 @@ class _Machine:
     order: Order
     stage: Manifest | None = None
 
-    def allocate(self, name: str, tensor: TensorType) -> Array:
+    def allocate(self, room: Room, tensor: TensorType) -> Array:
         return np.zeros(tensor.shape, tensor.dtype.numpy)
+
+    def weight(self, name: str) -> Array:
+        assert self.stage is not None
+        return _given(name, "weight", self.stage.buffers[name].type, self.arrays)
+
+    def copy(self, target: Array, offset: int, source: Array, size: int) -> None:
+        into, whole = (x.reshape(-1).view(np.uint8) for x in (target, source))
+        into[offset : offset + size] = whole[:size]
 
     def launch(
         self, plan: LaunchList, places: Mapping[str, Array], values: Mapping[str, int]

@@ -20,18 +20,29 @@ from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
-from rocfuse.frontends.onnx.node import Calls, Node, Rule, SubgraphCall
+from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rule, SubgraphCall, Value
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
-from rocfuse.frontends.onnx.stand_ins import Blocked, Slot, StandIns, blocked, is_genuine, unblocked
+from rocfuse.frontends.onnx.stand_ins import (
+    Blocked,
+    Slot,
+    StandIns,
+    blocked,
+    is_genuine,
+    tensors_in,
+    unblocked,
+)
+from rocfuse.frontends.vocabulary.functions import Function, Scope
 from rocfuse.frontends.vocabulary.operations import cast
-from rocfuse.frontends.vocabulary.read_backs import ReadBack, ReadBacks
-from rocfuse.frontends.vocabulary.tensors import Tensor, constant
+from rocfuse.frontends.vocabulary.tensors import Tensor, placeholder
 from rocfuse.support.errors import Error
-from rocfuse.support.traversal import bottom_up
 
 _DEEPEST_NESTING = 200
 _MOST_NODES = 1_000_000
+
+
+class TooLarge(Error):
+    """The import ends at once, as every further node would fail so."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,8 @@ class Frame:
     opsets: Mapping[str, int]
     attributes: schemas.Attributes
     """The attributes of the enclosing function's call."""
+    scope: Scope
+    problems: Problems
     wanted: Collection[int] | None = None
     """The outputs that the caller reads, if not all. A placeholder is given for each other."""
     prefix: str = ""
@@ -60,27 +73,22 @@ Walk = Generator[Frame, list[Slot], list[Slot]]
 
 
 class Conversion:
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        initializers: Initializers,
-        problems: Problems,
-        read_backs: ReadBacks,
-    ):
-        self.origins: dict[Tensor | ReadBack, str] = {}
-        """The name of the node that made each tensor or read-back, in the model's order."""
-        self._read_backs = read_backs
+    def __init__(self, model: onnx.ModelProto, initializers: Initializers):
         self._model = model
         self._initializers = initializers
-        self._problems = problems
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._nodes_seen = 0
         self._stand_ins = StandIns()
 
-    def run(self, inputs: Mapping[str, Slot]) -> list[Slot]:
+    def run(self, inputs: Mapping[str, Slot], scope: Scope, problems: Problems) -> list[Slot]:
         """Convert the graph and return its outputs."""
-        frame = Frame(self._model.graph, ChainMap(dict(inputs)), schemas.opsets_of(self._model), {})
-        stack = [self._walk(frame)]
+        opsets = schemas.opsets_of(self._model)
+        frame = Frame(self._model.graph, ChainMap(dict(inputs)), opsets, {}, scope, problems)
+        return list(self._complete(self._walk(frame)))
+
+    def _complete(self, walk: Generator[Frame, list[Slot], Any]) -> Any:
+        """Walk each frame that `walk` asks for, without recursion, and return its result."""
+        stack = [walk]
         answer: Any = None
         while stack:
             try:
@@ -90,10 +98,12 @@ class Conversion:
                 stack.pop()
                 answer = finished.value
             if len(stack) > _DEEPEST_NESTING:
-                raise Error(f"functions are recursive, or nest more than {_DEEPEST_NESTING} deep")
+                raise TooLarge(
+                    f"functions are recursive, or nest more than {_DEEPEST_NESTING} deep"
+                )
             if self._nodes_seen > _MOST_NODES:
-                raise Error(f"functions and loops expand to more than {_MOST_NODES} nodes")
-        return list(answer)
+                raise TooLarge(f"functions and loops expand to more than {_MOST_NODES} nodes")
+        return answer
 
     def _walk(self, frame: Frame) -> Walk:
         body = frame.body
@@ -111,20 +121,22 @@ class Conversion:
             results: list[Slot]
             try:
                 results = yield from self._convert(frame, proto, names, label)
+            except TooLarge:
+                raise
             except Error as error:
-                self._problems.add(_subject(frame, proto), error, label)
+                frame.problems.add(_subject(frame, proto), error, label)
                 results = self._failed(frame, proto, self._inputs_so_far(frame, proto))
             frame.values.update((name, x) for name, x in zip(names, results) if name)
-            self._record_origins(results, label)
+            frame.scope.record(tensors_in(results), label)
         outputs: list[Slot] = []
         for number, name in enumerate(names_of(body.output)):
             if number not in wanted:
-                outputs.append(_placeholder())
+                outputs.append(placeholder())
                 continue
             try:
                 outputs.append(self._read(frame, name))
             except Error as error:
-                self._problems.add(f"output '{name}'", error)
+                frame.problems.add(f"output '{name}'", error)
                 outputs.append(Blocked())
         return outputs
 
@@ -146,14 +158,6 @@ class Conversion:
 
     def _failed(self, frame: Frame, proto: onnx.NodeProto, inputs: list[Slot]) -> list[Slot]:
         return [*self._stand_ins.results(proto, inputs, frame.declared, frame.opsets)]
-
-    def _record_origins(self, results: list[Slot], label: str) -> None:
-        parts = (x for value in results for x in (value if isinstance(value, tuple) else [value]))
-        made: list[Tensor | ReadBack] = [*self._read_backs.take_pending()]
-        made += (x for x in parts if isinstance(x, Tensor))
-        for x in bottom_up(made, lambda x: () if x in self.origins else x.operands):
-            if isinstance(x, ReadBack) or x.step is not None:
-                self.origins.setdefault(x, label)
 
     def _convert(self, frame: Frame, proto: onnx.NodeProto, names: list[str], label: str) -> Walk:
         """`names` are the node's outputs, with those that nothing reads left out."""
@@ -181,7 +185,7 @@ class Conversion:
         values = schemas.read_attributes(given, schema, rule)
         unread = rule.unread(values, len(proto.input), wanted)
         inputs = [
-            _placeholder() if number in unread else self._read(frame, name)
+            placeholder() if number in unread else self._read(frame, name)
             for number, name in enumerate(proto.input)
         ]
         if (usable := unblocked(inputs)) is None:
@@ -189,7 +193,7 @@ class Conversion:
             return self._failed(frame, proto, inputs)
 
         version = schema.since_version if schema else 1
-        shared = self._initializers, self._read_backs
+        shared = self._initializers, frame.scope
         node = Node(proto.op_type, version, usable, names, values, schema, *shared, label)
         node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
         schemas.check_input_kinds(node)
@@ -201,9 +205,9 @@ class Conversion:
             else:
                 results = _expand(node, given, frame.opsets[domain])
             if isinstance(results, Generator):
-                results = yield from self._serve(results, frame, node, given, label, doubts)
+                results = yield from self._serve(results, frame, node, given, doubts)
         except Error as error:
-            if is_genuine(error, doubts):
+            if isinstance(error, TooLarge) or is_genuine(error, doubts):
                 raise
             results = None
         if results is None:
@@ -217,7 +221,6 @@ class Conversion:
         frame: Frame,
         node: Node,
         given: schemas.Attributes,
-        label: str,
         doubts: list[Blocked],
     ) -> Generator[Frame, list[Slot], Any]:
         """Convert the bodies that a rule asks for. Returns None if one gives no types to go on.
@@ -230,6 +233,9 @@ class Conversion:
                 call = calls.send(answer)
             except StopIteration as finished:
                 return finished.value
+            if isinstance(call, Outline):
+                answer = self._outline(call, frame, node, given, doubts)
+                continue
             arguments = blocked(call.arguments, doubts)
             if isinstance(call.body, onnx.GraphProto):
                 inner = _subgraph_frame(call.body, arguments, frame)
@@ -237,7 +243,7 @@ class Conversion:
             else:
                 attributes = {**_defaults(node.schema), **given}
                 inner = _function_frame(call.body, arguments, frame, attributes)
-                inner = replace(inner, owner=frame.owner or (node.op_type, label))
+                inner = replace(inner, owner=frame.owner or (node.op_type, node.label))
             answer = yield replace(
                 inner, wanted=node.wanted if call.wanted is None else call.wanted
             )
@@ -251,6 +257,46 @@ class Conversion:
                     yield from self._survey(frame, others, but=call.body)
                     return None
 
+    def _outline(
+        self,
+        request: Outline,
+        frame: Frame,
+        node: Node,
+        given: schemas.Attributes,
+        doubts: list[Blocked],
+    ) -> Function | None:
+        """An assumption that the subgraph needs starts it again, and nothing outside it."""
+        symbols = frame.scope.nested_symbols()
+        names = sorted(needs(request.body, request.wanted).captured)
+        captured = {name: frame.values[name] for name in names if name in frame.values}
+
+        def attempt() -> tuple[Function | None, Problems, list[Blocked]]:
+            scope, problems = Scope(symbols, frame.scope.depth + 1), frame.problems.nested(symbols)
+            own = [scope.argument(*pair) for pair in request.carried]
+            values = ChainMap({name: _captured(x, scope) for name, x in captured.items()})
+            inner = replace(frame, values=values, scope=scope, problems=problems, is_certain=False)
+            part = replace(node, inputs=[*own, *map(scope.capture, request.shared)], scope=scope)
+            failures = list(doubts)
+            try:
+                results = self._complete(
+                    self._serve(request.convert(part), inner, part, given, failures)
+                )
+            except TooLarge:
+                raise
+            except Error as error:
+                if is_genuine(error, failures):
+                    problems.add(node.op_type, error, node.label)
+                return None, problems, failures
+            scope.record(results or (), node.label)
+            return None if results is None else scope.function(own, results), problems, failures
+
+        function, problems, failures = symbols.settle(attempt)
+        if request.may_fail and problems and (function is None or len(failures) > len(doubts)):
+            return None
+        frame.problems.extend(problems)
+        doubts[:] = failures
+        return function
+
     def _survey(
         self, frame: Frame, given: schemas.Attributes, but: Body | None = None
     ) -> Generator[Frame, Any, None]:
@@ -260,17 +306,24 @@ class Conversion:
                 yield _subgraph_frame(attribute.g, [Blocked()] * len(attribute.g.input), frame)
 
 
-def _placeholder() -> Tensor:
-    """Stands for a value that nothing reads."""
-    return constant(False)
+def _captured(value: Slot | Initializer, scope: Scope) -> Slot | Initializer:
+    """What stands in `scope` for a value of the function around it."""
+    if isinstance(value, Blocked):
+        inner: Any = _captured(value.stand_in(), scope)
+        return Blocked(lambda: inner, value.follows_guess)
+    if isinstance(value, tuple):
+        return tuple(map(scope.capture, value))
+    return scope.capture(value) if isinstance(value, Tensor) else value
 
 
 def _expand(node: Node, given: schemas.Attributes, opset: int) -> Calls:
     """The rule of a standard op that has no other: ONNX's own definition of it."""
-    if node.op_type not in EXPANDED_IN_F32:
-        return (yield SubgraphCall(schemas.function_body(node, given, opset), node.inputs))
-    wide = node.widened()
-    results = yield SubgraphCall(schemas.function_body(wide, given, opset), wide.inputs)
+    wide = node.widened() if node.op_type in EXPANDED_IN_F32 else node
+    results: list[Value] = yield SubgraphCall(
+        schemas.function_body(wide, given, opset), wide.inputs
+    )
+    if wide is node:
+        return results
     return [cast(x, node.x.dtype) if isinstance(x, Tensor) else x for x in results]
 
 
@@ -280,7 +333,8 @@ def _function_frame(
     values: dict[str, Slot | Initializer] = dict.fromkeys(function.input)
     values.update(zip(function.input, arguments))
     opsets = {**caller.opsets, **schemas.opsets_of(function)}
-    return Frame(function, ChainMap(values), opsets, given, is_certain=caller.is_certain)
+    shared = caller.scope, caller.problems
+    return Frame(function, ChainMap(values), opsets, given, *shared, is_certain=caller.is_certain)
 
 
 def _subgraph_frame(graph: onnx.GraphProto, arguments: list[Slot], parent: Frame) -> Frame:

@@ -15,7 +15,7 @@ from rocfuse.frontends.onnx.stand_ins import Blocked, Slot
 from rocfuse.frontends.pinned import PinnedValues
 from rocfuse.frontends.symbols import Ranges, Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
-from rocfuse.frontends.vocabulary.read_backs import ReadBacks
+from rocfuse.frontends.vocabulary.functions import Scope
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
@@ -64,8 +64,8 @@ def _import(
     given = signature.input_tensors(model.graph, shapes, values, symbols, problems)
     inputs = {name: x for name, x in given.items() if x and name not in values}
     problems.inputs = {name: x.type for name, x in inputs.items()}
-    conversion = Conversion(model, initializers, problems, ReadBacks(symbols))
-    results = conversion.run({name: x or Blocked() for name, x in given.items()})
+    conversion, scope = Conversion(model, initializers), Scope(symbols)
+    results = conversion.run({name: x or Blocked() for name, x in given.items()}, scope, problems)
     if None not in given.values() and not any(isinstance(x, Blocked) for x in results):
         problems.clear()  # only a branch that is never taken, or the like, needed what failed
     outputs = []
@@ -80,7 +80,7 @@ def _import(
         raise problems.error()
     symbols.require_all_known()
     with context, ir.Location.unknown():
-        return emit_module(list(inputs.items()), outputs, conversion.origins, initializers.baked)
+        return emit_module(list(inputs.items()), outputs, scope.origins, initializers.baked)
 
 
 def _check_output(info: onnx.ValueInfoProto, result: Slot) -> None:

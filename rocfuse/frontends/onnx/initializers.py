@@ -113,7 +113,8 @@ class Initializers:
         if wanted.elements is not None:
             return wanted
         sources = list(bottom_up([wanted], lambda x: x.operands))
-        inputs = [x.name for x in sources if x.name and x.weights is None and x.known is None]
+        behind = bottom_up([wanted], lambda x: [x.passed] if x.passed else x.operands)
+        inputs = [x.name for x in behind if x.name and x.weights is None and x.known is None]
         if inputs:
             listed = ", ".join(f"'{name}'" for name in inputs)
             message = f"needs a constant for {role}, which depends on the graph input {listed}"

@@ -12,11 +12,13 @@ from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.symbols import TYPICAL_EXTENT
+from rocfuse.frontends.vocabulary.functions import Scope
 from rocfuse.frontends.vocabulary.operations import cast, widened
 from rocfuse.frontends.vocabulary.read_backs import ReadBacks, scalars_of
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.extents.atoms import Symbol
 from rocfuse.types.extents.symbolic import Symbolic, possibly, surely
 
 MOST_SCALARS = 1024
@@ -42,9 +44,27 @@ class SubgraphCall:
     """If so, a body that cannot be converted is answered with no outputs."""
     is_certain: bool = True
     """This is false for a branch that may not be taken."""
+    trip: Tensor | None = None
+    """The trip's number, in a loop body that is compiled once."""
 
 
-Calls = Generator[SubgraphCall, list[Value], Results]
+@dataclass(frozen=True)
+class Outline:
+    """A request to make a `Function` of a subgraph. The answer is None if that fails."""
+
+    body: onnx.GraphProto
+    wanted: Collection[int]
+    convert: Callable[[Node], Calls]
+    """It gives the results. The inputs of its node stand for `carried` and then `shared`."""
+    carried: Sequence[tuple[Tensor, Mapping[int, Symbol]]] = ()
+    """The first value of each argument that changes, and a symbol for each axis that does."""
+    shared: Sequence[Tensor] = ()
+    may_fail: bool = False
+    """If so, a failure is not reported."""
+
+
+Calls = Generator[SubgraphCall | Outline, Any, Results | None]
+"""A rule that converts subgraphs. It gives None if their problems leave it nothing to give."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +92,7 @@ class Node:
     """The attributes as Python values, with the schema's defaults."""
     schema: onnx.defs.OpSchema | None
     initializers: Initializers
-    read_backs: ReadBacks
+    scope: Scope
     label: str
     """The node's name in messages, and that of a symbol that it defines."""
     is_certain: bool = True
@@ -89,6 +109,10 @@ class Node:
 
     def dtype(self, attribute: str, default: DType) -> DType:
         return dtype_of(self[attribute]) if self.get(attribute) else default
+
+    @property
+    def read_backs(self) -> ReadBacks:
+        return self.scope.read_backs
 
     @property
     def x(self) -> Tensor:
@@ -116,6 +140,12 @@ class Node:
 
     def tensors(self) -> list[Tensor]:
         return [self.input(number) for number in range(len(self.inputs))]
+
+    def present(self, first: int) -> list[Value]:
+        """The inputs from `first` on, which may be sequences."""
+        values = [value for value in self.inputs[first:] if value is not None]
+        require(len(values) == len(self.inputs[first:]), "lacks an input")
+        return values
 
     def constant(self, number: int) -> Array:
         """An input that shapes the program, as axes do, and so must be known now."""
@@ -199,6 +229,12 @@ class Node:
         """The node with f32 in place of its 16-bit float inputs."""
         inputs = [widened(x) if isinstance(x, Tensor) else x for x in self.inputs]
         return replace(self, inputs=inputs)
+
+
+def as_tensor(value: Value | None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise Error("needs a tensor where it has a sequence or nothing")
+    return value
 
 
 def _extent(element: Any) -> int:

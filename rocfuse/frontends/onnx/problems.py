@@ -42,13 +42,25 @@ class Problems:
             flags = " ".join(f"--value {name}=..." for name in error.names[:_NAMES_SHOWN])
             return f"; pin {'it' if len(error.names) == 1 else 'them'} with {flags} or values="
         if isinstance(error, NotFixed):
-            owners = {s: name for name, x in reversed([*self.inputs.items()]) for s in x.symbols}
-            if error.symbols and all(symbol in owners for symbol in error.symbols):
-                names = dict.fromkeys(owners[symbol] for symbol in error.symbols)
+            owners = {s.name: name for name, x in self.inputs.items() for s in x.symbols}
+            if error.symbols and all(symbol.name in owners for symbol in error.symbols):
+                names = dict.fromkeys(owners[symbol.name] for symbol in error.symbols)
                 return (
                     f"; pin it with {' '.join(f'--shape {name}=...' for name in names)} or shapes="
                 )
         return ""
+
+    def nested(self, symbols: Symbols) -> "Problems":
+        """Those of a branch or a loop body, which count only once they are given to `extend`."""
+        inner = Problems(symbols)
+        inner.inputs = self.inputs
+        return inner
+
+    def extend(self, other: "Problems") -> None:
+        for complaint, nodes in other._places.items():
+            self._places.setdefault(complaint, {}).update(nodes)
+        self._constants |= other._constants
+        self._constants_suffice &= other._constants_suffice
 
     def clear(self) -> None:
         self._places, self._constants, self._constants_suffice = {}, {}, True

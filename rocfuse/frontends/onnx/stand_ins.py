@@ -65,7 +65,7 @@ def is_genuine(error: Error, doubts: Sequence[Blocked]) -> bool:
 
 def _is_guessed(slots: Iterable[Slot]) -> bool:
     doubts = [x for x in slots if isinstance(x, Blocked)]
-    tensors = _tensors(x.stand_in() for x in doubts)
+    tensors = tensors_in(x.stand_in() for x in doubts)
     return any(x.follows_guess for x in doubts) or any(_GUESS in x.type.symbols for x in tensors)
 
 
@@ -82,7 +82,7 @@ class StandIns:
     ) -> list[Blocked]:
         """What takes the place of each result of `node`."""
         values = unblocked(inputs)
-        tensors = _tensors(values or ())
+        tensors = tensors_in(values or ())
         if values is not None and all(x.elements is not None for x in tensors):
             return [Blocked() for _ in node.output]  # it might have been folded to any value
         follows_guess = _is_guessed(inputs)
@@ -120,9 +120,9 @@ def _tensor(declared: onnx.TypeProto, extents: Mapping[str, int]) -> Tensor | No
         return None
 
 
-def _tensors(values: Iterable[Value | None]) -> list[Tensor]:
+def tensors_in(values: Iterable[Slot]) -> list[Tensor]:
     parts = (value if isinstance(value, tuple) else [value] for value in values)
-    return [x for part in parts for x in part if x is not None]
+    return [x for part in parts for x in part if isinstance(x, Tensor)]
 
 
 _Types = tuple[tuple[str, bytes], ...]

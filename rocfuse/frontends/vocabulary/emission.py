@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, host, table
+from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.extent_attributes import write_extents
+from rocfuse.frontends.vocabulary.functions import ControlOp, Origins, live_tensors
 from rocfuse.frontends.vocabulary.read_backs import ReadBack
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
 from rocfuse.mlir import ir
@@ -15,6 +17,7 @@ from rocfuse.runtime.weights import fingerprint
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import Array, TensorType
+from rocfuse.types.extents.symbolic import of
 
 _MOST_ELEMENTS_REPEATED = 1024
 """A larger broadcast of a constant is written as a `hip.expand`."""
@@ -23,44 +26,64 @@ Named = Sequence[tuple[str, Tensor]]
 
 
 def emit_module(
-    inputs: Named,
-    outputs: Named,
-    origins: Mapping[Tensor, str] | Mapping[Tensor | ReadBack, str],
-    baked: Mapping[str, Array],
+    inputs: Named, outputs: Named, origins: Origins, baked: Mapping[str, Array]
 ) -> ir.Module:
     """`origins` gives the order of the steps, and the name that locates each."""
     module = ir.Module.create()
     if baked:
         values = {name: _dense(array) for name, array in baked.items()}
         module.operation.attributes[constants.BAKED] = ir.DictAttr.get(values)
+    function = _emit_function(module, dispatch.ENTRY, [x for _, x in inputs], outputs, origins)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get({}), *_names(inputs)])
+    function.attributes["res_attrs"] = ir.ArrayAttr.get(_names(outputs))
+    return module
+
+
+def _emit_function(
+    module: ir.Module, name: str, inputs: Sequence[Tensor], outputs: Named, origins: Origins
+) -> ir.Operation:
+    returned = [x for _, x in outputs]
     argument_types = [ir.Type.parse(table.CONTEXT_TYPE), *_types(inputs)]
     attributes = {
-        "sym_name": ir.StringAttr.get("main_graph"),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(argument_types, _types(outputs))),
-        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get({}), *_names(inputs)]),
-        "res_attrs": ir.ArrayAttr.get(_names(outputs)),
+        "sym_name": ir.StringAttr.get(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(argument_types, _types(returned))),
     }
     with ir.InsertionPoint(module.body):
         function = ir.Operation.create("func.func", attributes=attributes, regions=1)
     block = function.regions[0].blocks.append(*argument_types)
     context, *arguments = block.arguments
-    emitter = _Emitter(Builder(context), dict(zip((x for _, x in inputs), arguments)))
-    read = (x.scalar for x in origins if isinstance(x, ReadBack))
-    live = set(bottom_up([*(x for _, x in outputs), *read], lambda x: x.operands))
+    emitter = _Emitter(Builder(context), dict(zip(inputs, arguments)))
+    live = set(live_tensors(returned, origins))
     with ir.InsertionPoint(block):
         for x, origin in origins.items():
-            if isinstance(x, ReadBack):
-                with ir.Location.name(origin):
+            if isinstance(x, Tensor) and x not in live:
+                continue
+            with ir.Location.name(origin):
+                if isinstance(x, ReadBack):
                     host.read_back(emitter.value(x.scalar), x.extent, x.what)
-            elif x in live and x.step is not None:
-                with ir.Location.name(origin):
+                elif isinstance(x, ControlOp):
+                    _emit_control(module, emitter, x, origin)
+                else:
                     emitter.values[x] = emitter.result(x)
         results = []
-        for name, x in outputs:
-            with ir.Location.name(name):
+        for place, x in outputs:
+            with ir.Location.name(place):
                 results.append(emitter.value(x))
         mlir.create("func.return", results)
-    return module
+    return function
+
+
+def _emit_control(module: ir.Module, emitter: "_Emitter", op: ControlOp, origin: str) -> None:
+    calls = []
+    for prefix, body in zip(control.PREFIXES[op.name], op.bodies):
+        name = f"{prefix}body{len(module.body.operations)}"
+        outputs = [(origin, x) for x in body.results]
+        function = _emit_function(module, name, body.arguments, outputs, body.origins)
+        function.attributes[dispatch.BODY] = write_extents(body.inherited.values())
+        operands = list(map(emitter.value, body.operands))
+        calls.append(control.Call(name, operands, list(map(of, body.inherited))))
+    created = control.create(op.name, calls, _types(op.results), op.settings)
+    emitter.values.update(zip(op.results, created.results))
 
 
 def emit(
@@ -132,8 +155,8 @@ class _Emitter:
         return self.literals[key]
 
 
-def _types(tensors: Named) -> list[ir.Type]:
-    return [mlir.tensor_type(x.type) for _, x in tensors]
+def _types(tensors: Sequence[Tensor]) -> list[ir.Type]:
+    return [mlir.tensor_type(x.type) for x in tensors]
 
 
 def _names(tensors: Named) -> list[ir.Attribute]:

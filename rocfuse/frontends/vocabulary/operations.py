@@ -126,6 +126,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return apply("tensor.concat", *parts, dim=axis, result=result)
 
 
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
 def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Tensor:
     if before == after == 0:
         return x

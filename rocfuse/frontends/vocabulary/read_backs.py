@@ -1,7 +1,7 @@
 """Extents that come from data: the host reads one integer, and later shapes use its symbol."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -61,13 +61,21 @@ class ReadBacks:
             high = max(least, min(LARGEST, LARGEST if most is None else symbolic.bounds(most)[1]))
             if typical is None:
                 typical = TYPICAL_EXTENT if most is None else symbolic.typical(most)
-            count = self._counts[name]
-            self._counts[name] += 1
-            name += f".{count}" if count else ""
-            symbol = Symbol(name, least, min(max(typical, least), high), high)
-            self._extents[number] = self._symbols.from_data(symbol)
+            self._extents[number] = self._new(name, least, typical, high)
             self._pending.append(ReadBack(scalar, self._extents[number], what))
         return self._extents[number]
+
+    def one_of(self, extents: Sequence[int], name: str) -> int:
+        """A new symbol for the result of a branch or a loop, whose range covers `extents`."""
+        lows, highs = zip(*map(symbolic.bounds, extents))
+        typical = max(map(symbolic.typical, extents))
+        return self._new(name, max(min(lows), 0), typical, min(max(highs), LARGEST))
+
+    def _new(self, name: str, least: int, typical: int, most: int) -> int:
+        count = self._counts[name]
+        self._counts[name] += 1
+        name += f".{count}" if count else ""
+        return self._symbols.from_data(Symbol(name, least, min(max(typical, least), most), most))
 
     def expect(self, scalar: Tensor, extent: int, what: str) -> None:
         """Make it an error for the tensor's one element to differ from `extent`."""

@@ -36,6 +36,8 @@ class Tensor:
     """The index of this tensor among its op's results."""
     expressions: Array | None = None
     """The elements of a small tensor that follows from the symbols, as `shape_folding` has them."""
+    passed: Tensor | None = None
+    """For an argument of a branch or a loop body, what its caller passes."""
 
     def __post_init__(self) -> None:
         require_representable(self.type)
@@ -156,6 +158,11 @@ def constant(values: ArrayLike, dtype: DType | None = None) -> Tensor:
     if dtype is not None:
         array = convert(array, dtype)
     return Tensor(TensorType.of(array), array)
+
+
+def placeholder() -> Tensor:
+    """Stands for a value that nothing reads."""
+    return constant(False)
 
 
 def integers(numbers: ArrayLike) -> Tensor:

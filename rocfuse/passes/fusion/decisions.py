@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch, table
+from rocfuse.dialects import control, dispatch, table
 from rocfuse.dialects.definition import Op
 from rocfuse.explain.records import Edge, Operand, Origin, SourceGraph, SourceGroup, SourceOp
 from rocfuse.mlir import ir
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.kernel import FusedKernel
 from rocfuse.passes.fusion.plan import Plan, Reason
+from rocfuse.passes.fusion.whole_graph import whole_graph
 from rocfuse.support.version import source_digest
 from rocfuse.types.datatypes import TensorType
 
@@ -31,11 +32,16 @@ class Catalogue:
         self._inputs = {handle: number for number, handle in enumerate(tensors)}
         self._spellings: dict[ir.Type, str] = {}
         self.ops: dict[FusionNode, SourceOp] = {}
+        self.name = dispatch.symbol(graph.function)
+        self.prefix = (
+            re.sub(r"\W", "_", self.name) + "/" if dispatch.is_body(graph.function) else ""
+        )
+        """The ids of a branch or a loop body start with this."""
         counts: Counter[str] = Counter()
         for node in graph.nodes[:-1]:
             if not node.is_source:
                 stem = re.sub(r"\W", "_", node.name.rpartition(".")[2])
-                self.ops[node] = self._describe(node, f"{stem}.{counts[stem]}")
+                self.ops[node] = self._describe(node, f"{self.prefix}{stem}.{counts[stem]}")
                 counts[stem] += 1
         self._outputs = self._operands(graph.terminator.operands)
         self.fingerprint = self._fingerprint()
@@ -95,11 +101,12 @@ class Catalogue:
         return digest.hexdigest()[:32]
 
 
-def source_fingerprint(function: ir.Operation, dtype: str | None) -> str:
+def source_fingerprint(functions: Sequence[ir.Operation], dtype: str | None) -> str:
     """Hash a model's ops and types as imported, so that no change to a rewrite alters the hash."""
-    spelled, block = functools.cache(str), mlir.body_of(function)
-    ops = [(op.name, *(spelled(x.type) for x in op.results)) for op in mlir.ops_in(block)]
-    inputs = [spelled(argument.type) for argument in block.arguments]
+    spelled, blocks = functools.cache(str), list(map(mlir.body_of, functions))
+    listed = (op for block in blocks for op in mlir.ops_in(block))
+    ops = [(op.name, *(spelled(x.type) for x in op.results)) for op in listed]
+    inputs = [spelled(argument.type) for argument in blocks[0].arguments]
     return hashlib.sha256(repr((dtype, inputs, ops)).encode()).hexdigest()[:32]
 
 
@@ -140,11 +147,18 @@ class Decisions:
     """There is one graph for each block that was fused."""
     origins: dict[ir.Value, Origin] = field(default_factory=dict)
     """The key is a dispatch's first result, which survives when equal kernels are merged."""
+    _by_function: dict[str, SourceGraph] = field(default_factory=dict)
+    _calls: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
+
+    def whole_graph(self) -> SourceGraph:
+        """The graph of the one function that was fused, with its branches and loop bodies."""
+        return whole_graph(self._by_function, self._calls)
 
     def add(self, catalogue: Catalogue, plan: Plan, kernels: Mapping[str, FusedKernel]) -> None:
         """Record a graph that has been outlined into `kernels`."""
         ops, unfused = catalogue.ops, plan.unfused
         self.graphs.append(catalogue.planned(list(kernels.values())))
+        self._by_function[catalogue.name] = self.graphs[-1]
         self.kernels.update((name, [ops[m] for m in k.members]) for name, k in kernels.items())
         self.unfused.extend(
             UnfusedEdge(ops[edge[0]], ops[edge[1]], unfused[edge])
@@ -152,6 +166,9 @@ class Decisions:
             if edge in unfused
         )
         for node, given in ops.items():
+            if node.name in control.PREFIXES:
+                calls = control.calls_of(node.operation)
+                self._calls[given.id] = [(call.body, len(call.operands)) for call in calls]
             if not node.is_pure and node.outputs and dispatch.is_dispatch(node.operation):
                 self.origins[node.results[0]] = Origin((given.id,), (given.id,))
         for op in mlir.ops_in(catalogue.graph.terminator.operation.block):

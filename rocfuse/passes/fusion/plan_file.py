@@ -20,6 +20,7 @@ from rocfuse.passes.fusion.plan import Plan, Reason, complete
 from rocfuse.passes.fusion.plan_alignment import Alignment, align
 from rocfuse.passes.fusion.plan_edits import Draft, Grouping, way_through
 from rocfuse.passes.fusion.schedule import Schedule
+from rocfuse.passes.fusion.whole_graph import whole_fingerprint
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 
@@ -27,12 +28,19 @@ _MOST_OPS_IN_A_MESSAGE = 6
 
 
 def replay(
-    path: str | os.PathLike[str], catalogue: Catalogue, usual: Plan, convention: Convention
+    path: str | os.PathLike[str],
+    catalogue: Catalogue,
+    whole: Sequence[Catalogue],
+    usual: Plan,
+    convention: Convention,
 ) -> Plan:
-    """`usual` is the planner's own plan, whose reasons stand wherever the file agrees with it."""
-    text = plan_format.read(path)
+    """`usual` is the planner's own plan, whose reasons stand wherever the file agrees with it.
+
+    The file is for all of `whole`: a function, and its branches and loop bodies.
+    """
+    text = _part_for(catalogue, whole, plan_format.read(path))
     try:
-        if text.fingerprint == catalogue.fingerprint:
+        if text.fingerprint == whole_fingerprint([x.fingerprint for x in whole]):
             return _Replay(catalogue, convention).run(text, usual)
         alignment = align(text, catalogue)
         try:
@@ -43,6 +51,21 @@ def replay(
         raise Error(error.message, str(path)) from None
     warnings.warn(f"{path}: {_account(alignment)}", stacklevel=1)
     return outcome
+
+
+def _part_for(catalogue: Catalogue, whole: Sequence[Catalogue], text: PlanText) -> PlanText:
+    """A group or a pair belongs to the function that has its first op."""
+    others = tuple(x.prefix for x in whole if x.prefix and x is not catalogue)
+
+    def is_own(id: str) -> bool:
+        return id.startswith(catalogue.prefix) and not id.startswith(others)
+
+    return replace(
+        text,
+        groups=[group for group in text.groups if is_own(group[0].id if group else "")],
+        force=[pair for pair in text.force if is_own(pair[0])],
+        forbid=[pair for pair in text.forbid if is_own(pair[0])],
+    )
 
 
 def _account(alignment: Alignment) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocfuse.dialects import host
+from rocfuse.dialects import control, host
 from rocfuse.dialects.symbols import symbol_sources, symbols_of
 from rocfuse.mlir import ir
 from rocfuse.passes.host.steps import CompiledDispatch
@@ -28,7 +28,10 @@ def stages_of(ops: Sequence[ir.Operation], compiled: Sequence[CompiledDispatch])
     ready: dict[ir.Value, int] = {}
     for position, op in enumerate(ops):
         is_wait = op.name in host.DEFINES_SYMBOLS
-        defined = (numbers[source] + (not is_wait) for source in sources[position])
+        # A stage's read-backs come before its branches and loops.
+        defined = (
+            numbers[n] + (not is_wait or control.is_control(ops[n])) for n in sources[position]
+        )
         number = max([0, *defined, *(ready.get(x, 0) for x in op.operands)])
         numbers.append(number)
         ready.update(dict.fromkeys(op.results, number + is_wait))

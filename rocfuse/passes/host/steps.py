@@ -50,13 +50,13 @@ class CompiledDispatch:
 
 
 def compiled_dispatches(
-    function: ir.Operation, generate: Generate, given: Container[str]
+    graphs: Sequence[ir.Operation], generate: Generate, given: Container[str]
 ) -> list[CompiledDispatch]:
     """The kernels in `given` have the config that the user asked for, and get no fallback."""
-    ops = filter(_launches, mlir.ops_in(mlir.body_of(function)))
+    ops = filter(_launches, (op for x in graphs for op in mlir.ops_in(mlir.body_of(x))))
     calls = [(op, dispatch.variants(op)) for op in ops]
     used = {name for _, variants in calls for name, _ in variants}
-    functions = {dispatch.symbol(k): k for k in dispatch.kernels_in(function.parent)}
+    functions = {dispatch.symbol(k): k for k in dispatch.kernels_in(graphs[0].parent)}
     for op, variants in calls:
         for name in (name for name, _ in variants if name not in functions):
             raise mlir.error_at(op.location, f"the module has no kernel '{name}'")

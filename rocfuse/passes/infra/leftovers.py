@@ -20,7 +20,7 @@ _NEED_NO_KERNEL = frozenset(
         constants.EXTENTS,
         dispatch.DISPATCH,
         dispatch.HIP_EP_DISPATCH,
-        host.READ_BACK,
+        *host.DEFINES_SYMBOLS,
         "tensor.cast",
         "tensor.from_elements",
         "tosa.const",

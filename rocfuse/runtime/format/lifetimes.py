@@ -62,6 +62,8 @@ def _lifetimes(manifest: Manifest) -> dict[str, Span]:
     """The first and last launch to use each buffer that launches fill."""
     lifetimes: dict[str, Span] = {}
     filled = manifest.types("workspace") | manifest.types("carried") | manifest.types("output")
+    for linked in manifest.linked:
+        filled.pop(linked, None)
     for number, launch in enumerate(manifest.launches):
         written = {*launch.outputs, *launch.scratch}
         for name in launch.args:

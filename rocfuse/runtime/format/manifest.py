@@ -161,6 +161,11 @@ class Manifest:
     def has_several_plans(self) -> bool:
         return self.template is not None or self.fallback is not None
 
+    @property
+    def linked(self) -> set[str]:
+        """The buffers that a branch or a loop fills."""
+        return self.template.linked if self.template else set()
+
     def forms(self) -> Iterator[LaunchForm]:
         """Every launch in its templates."""
         for template in filter(None, (self.template, self.fallback)):

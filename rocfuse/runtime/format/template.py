@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import Literal
 
 from rocfuse.runtime.format.schema import ADDED
 from rocfuse.types.datatypes import DType, TensorType
@@ -98,12 +99,62 @@ class ReadBack:
 
 
 @dataclass(frozen=True)
+class Port:
+    """A buffer as it goes into or comes out of a body. It may have another shape of that size."""
+
+    buffer: str
+    shape: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A branch or a loop body. Its arguments are other names for its caller's operands."""
+
+    name: str
+    stages: int
+    """How many of the template's stages it has, with those of the bodies inside it."""
+    extents: tuple[tuple[Formula, Formula], ...]
+    """Each is an extent in the caller's symbols, and the same in the body's."""
+    operands: tuple[Port, ...]
+    arguments: tuple[Port, ...]
+    results: tuple[Port, ...]
+
+    def caller_formulas(self) -> Iterator[Formula]:
+        yield from (outer for outer, _ in self.extents)
+        yield from (n for port in self.operands for n in port.shape)
+
+
+@dataclass(frozen=True)
+class Control:
+    """`rocfuse.if` or `rocfuse.loop`, whose docs say what they do."""
+
+    kind: Literal["if", "loop"]
+    count: Formula
+    """The condition, or the most trips."""
+    bodies: tuple[Body, ...]
+    results: tuple[Port, ...]
+    where: str
+    carried: int = 0
+    conditional: bool = False
+
+    def formulas(self) -> Iterator[Formula]:
+        yield self.count
+        ports = list(self.results)
+        for body in self.bodies:
+            yield from (x for pair in body.extents for x in pair)
+            ports += (*body.operands, *body.arguments, *body.results)
+        yield from (n for port in ports for n in port.shape)
+
+
+@dataclass(frozen=True)
 class Stage:
-    """Launches that run as one graph, and then the read-backs that wait for them."""
+    """Launches that run as one graph, then any read-backs, and then any branches and loops."""
 
     dispatches: int
     """How many of the template's dispatches it has. They follow those of the stage before."""
     reads: tuple[ReadBack, ...] = ()
+    controls: tuple[Control, ...] = ()
+    """The stages of their bodies come next in the template, in order."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +179,18 @@ class Template:
     def typical(self) -> dict[str, int]:
         return {symbol.name: symbol.typical for symbol in self.symbols}
 
+    @property
+    def controls(self) -> list[Control]:
+        return [control for stage in self.stages for control in stage.controls]
+
+    @property
+    def linked(self) -> set[str]:
+        """The buffers that no launch writes, since they stand for others."""
+        ports = (
+            p for x in self.controls for body in x.bodies for p in (*x.results, *body.arguments)
+        )
+        return {port.buffer for port in ports}
+
     def launches(self) -> Iterator[LaunchForm]:
         for dispatch in self.dispatches:
             yield from dispatch.launches()
@@ -139,3 +202,5 @@ class Template:
             yield from dispatch.formulas()
         for stage in self.stages:
             yield from (read.extent for read in stage.reads)
+        for control in self.controls:
+            yield from control.formulas()

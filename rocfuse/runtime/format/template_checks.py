@@ -1,11 +1,21 @@
 """Checks a host program's names and order once, so that only numbers are left for each shape."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 
 from rocfuse.runtime.format import lifetimes
 from rocfuse.runtime.format.manifest import MAX_BLOCK_THREADS, Manifest
-from rocfuse.runtime.format.template import Dispatch, LaunchForm, Template
+from rocfuse.runtime.format.template import (
+    Body,
+    Control,
+    Dispatch,
+    LaunchForm,
+    Port,
+    Template,
+    TypeForm,
+)
 from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import DType
+from rocfuse.types.limits import DEEPEST_CONTROL_FLOW
 
 _WRITABLE = ("output", "carried", "workspace")
 
@@ -33,15 +43,7 @@ def _check(template: Template, manifest: Manifest) -> None:
         raise Error("its stages do not add up to its dispatches")
 
     walk = _Walk(template, manifest, {**roles, **dict.fromkeys(template.above, "workspace")})
-    for stage, numbers in zip(template.stages, template.ranges):
-        for number in numbers:
-            walk.dispatch(template.dispatches[number], f"dispatch {number}")
-        walk.end_stage()
-        for read in stage.reads:
-            walk.read(read.buffer, "a read-back")
-            tensor = template.types.get(read.buffer) or manifest.buffers[read.buffer].type
-            if tensor.dtype.value != "i64" or not {1}.issuperset(tensor.shape):
-                raise Error(f"a read-back needs one i64 in {read.buffer!r}")
+    walk.stages(range(len(template.stages)), 0)
     for name in manifest.types("output").keys() - walk.filled:
         raise Error(f"no launch writes output {name!r}")
     _check_workspace(template)
@@ -51,10 +53,84 @@ class _Walk:
     """Follows which buffers hold a value."""
 
     def __init__(self, template: Template, manifest: Manifest, roles: Mapping[str, str]) -> None:
-        self._manifest, self._roles = manifest, roles
+        self._template, self._manifest, self._roles = template, manifest, roles
+        self._ranges = template.ranges
         self._empty = {name for name, tensor in template.types.items() if 0 in tensor.shape}
         self._written: set[str] = set()
         self.filled = self._empty | {n for n, role in roles.items() if role in ("input", "weight")}
+
+    def stages(self, numbers: range, depth: int) -> None:
+        """Follow one function, and the bodies that it calls."""
+        if not numbers or depth > DEEPEST_CONTROL_FLOW:
+            raise Error("a body has no stage, or lies too deep in others")
+        at = numbers.start
+        while at < numbers.stop:
+            stage = self._template.stages[at]
+            for number in self._ranges[at]:
+                self.dispatch(self._template.dispatches[number], f"dispatch {number}")
+            self.end_stage()
+            for read in stage.reads:
+                self._read_integer(read.buffer, "a read-back")
+            at += 1
+            for control in stage.controls:
+                at = self._control(control, range(at, numbers.stop - 1), depth)
+
+    def _control(self, control: Control, room: range, depth: int) -> int:
+        """Its bodies must lie in `room`. Returns the stage that follows them."""
+        what, start, outside = f"the {control.kind} at {control.where!r}", room.start, self.filled
+        if len(control.bodies) != (2 if control.kind == "if" else 1):
+            raise Error(f"{what} has {len(control.bodies)} bodies")
+        for body in control.bodies:
+            if start + body.stages > room.stop or not self._fits(control, body):
+                raise Error(f"{what} does not match its body {body.name!r}")
+            for port in body.operands:
+                self.read(port.buffer, what)
+            self.filled = self._empty | {x for x in outside if self._roles.get(x) == "weight"}
+            self._link(body.arguments, ("carried",), what)
+            given = self.filled - self._empty
+            self.stages(range(start, start + body.stages), depth + 1)
+            results = [port.buffer for port in body.results]
+            for name in results:
+                self.read(name, what)
+                if self._roles[name] != "carried" or name in given or results.count(name) > 1:
+                    raise Error(f"{what} has a body that does not make its result {name!r}")
+            if control.conditional:
+                self._read_integer(results[-1], what)
+            start, self.filled = start + body.stages, outside
+        self._link(control.results, ("carried", "output"), what)
+        return start
+
+    def _fits(self, control: Control, body: Body) -> bool:
+        def kinds(ports: Sequence[Port]) -> list[tuple[int, DType]]:
+            return [(len(port.shape), self._type(port.buffer).dtype) for port in ports]
+
+        taken, given, count = kinds(body.arguments), kinds(body.results), control.carried
+        if control.kind == "loop":
+            if not 0 <= count <= len(given) - control.conditional or given[:count] != taken[:count]:
+                return False
+            rows = given[count : len(given) - control.conditional]
+            given[count:] = [(rank + 1, dtype) for rank, dtype in rows]
+        elif count or control.conditional:
+            return False
+        return taken == kinds(body.operands) and given == kinds(control.results)
+
+    def _link(self, ports: Sequence[Port], roles: Container[str], what: str) -> None:
+        for name in (port.buffer for port in ports):
+            self._write(name, what)
+            if self._roles[name] not in roles:
+                raise Error(f"{what} gives the {self._roles[name]} {name!r} another's place")
+            self._written.add(name)
+            self.filled.add(name)
+
+    def _read_integer(self, name: str, what: str) -> None:
+        self.read(name, what)
+        tensor = self._type(name)
+        if tensor.dtype is not DType.I64 or not {1}.issuperset(tensor.shape):
+            raise Error(f"{what} needs one i64 in {name!r}")
+
+    def _type(self, name: str) -> TypeForm:
+        self._role(name)
+        return self._template.types.get(name) or TypeForm.of(self._manifest.buffers[name].type)
 
     def dispatch(self, dispatch: Dispatch, what: str) -> None:
         for variant in dispatch.variants:

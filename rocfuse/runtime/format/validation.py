@@ -37,7 +37,7 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
     validate_plan(manifest)
     template, fallback = manifest.template, manifest.fallback
     if template is not None:
-        reads_back = any(stage.reads for stage in template.stages)
+        reads_back = any(stage.reads or stage.controls for stage in template.stages)
         _require(bool(template.symbols) or reads_back, "its template has no symbols")
         check_template(template, manifest)
     if fallback is not None:
@@ -59,7 +59,7 @@ def validate_plan(manifest: Manifest) -> None:
     _require(is_sane, "the workspace's size is out of range")
     for index, launch in enumerate(manifest.launches):
         _check_launch(launch, f"launch {index}", manifest)
-    written = {name for launch in manifest.launches for name in launch.outputs}
+    written = {name for launch in manifest.launches for name in launch.outputs} | manifest.linked
     for name, type in manifest.types("output").items():
         _require(name in written or not type.size, f"no launch writes output {name!r}")
 

@@ -86,6 +86,9 @@ class CudaDriver(Driver):
         self._call(self._api.cuMemcpyDtoHAsync, host_address, address, size, stream)
         self._call(self._api.cuStreamSynchronize, stream)
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call(self._api.cuMemcpyDtoDAsync, target, source, size, stream)
+
     def load_module(self, image: bytes) -> Handle:
         # PTX is a C string; after a cubin, the terminator does no harm.
         return self._call(self._api.cuModuleLoadData, image + b"\0")

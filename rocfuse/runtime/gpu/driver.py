@@ -106,6 +106,10 @@ class Driver(ABC):
         """Copies in the stream's order, and returns when that is done."""
 
     @abstractmethod
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Queues a copy within the GPU."""
+
+    @abstractmethod
     def load_module(self, image: bytes) -> Handle: ...
 
     @abstractmethod

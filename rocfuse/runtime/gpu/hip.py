@@ -100,6 +100,9 @@ class HipDriver(Driver):
         self._call(self._api.hipMemcpyDtoHAsync, host_address, address, size, stream)
         self._call(self._api.hipStreamSynchronize, stream)
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call(self._api.hipMemcpyDtoDAsync, target, source, size, stream)
+
     def load_module(self, image: bytes) -> Handle:
         return self._call(self._api.hipModuleLoadData, image)
 

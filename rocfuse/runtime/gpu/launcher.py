@@ -81,6 +81,9 @@ class Launcher:
             if resource is not None:
                 resource.release()
 
+    def address_of(self, weight: str) -> int:
+        return self._addresses[weight]
+
     def report_faults(self) -> None:
         """Raises a DataError if a kernel has met bad data since the last one was raised."""
         if self.faults is not None:

@@ -16,7 +16,7 @@ from rocfuse.runtime.gpu.resources import Event, GrowingMemory, Memory
 from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
 from rocfuse.runtime.gpu.tensors import borrow_all
-from rocfuse.runtime.interpreter import interpret
+from rocfuse.runtime.interpreter import Room, interpret
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
@@ -45,7 +45,7 @@ class Session:
             self._last_run = Event(driver, DEFAULT_STREAM)
         self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
-        self._rooms = {
+        self._rooms: dict[Room, GrowingMemory] = {
             name: GrowingMemory(driver, f"{'buffer' if x.role == 'carried' else x.role} {name!r}")
             for name, x in manifest.buffers.items()
             if x.role in ("input", "output", "carried")
@@ -95,7 +95,7 @@ class Session:
         with self.exclusive():
             if self.driver.is_capturing(stream):
                 if self._planner.reads_back:
-                    raise Error("a run cannot be captured if its shapes depend on its data")
+                    raise Error("a run cannot be captured if it reads back, branches or loops")
                 if call.host_inputs or len(call.device_outputs) != len(self._pools):
                     raise Error("a run that is being captured needs inputs and outputs= on the GPU")
                 interpret(self._planner, _Capture(self, stream), addresses, values, shapes)
@@ -177,8 +177,10 @@ class Session:
             self.room_for(name, array.nbytes).upload(array, stream)
         return {name: self._rooms[name].address for name in call.host_inputs}
 
-    def room_for(self, name: str, size: int) -> Memory:
+    def room_for(self, name: Room, size: int) -> Memory:
         """Memory for an input, an output or a carried buffer, which the next run uses again."""
+        if name not in self._rooms:
+            self._rooms[name] = GrowingMemory(self.driver, "the values of a loop")
         return self._rooms[name].reserve(size)
 
     def _release_finished(self) -> None:
@@ -198,11 +200,18 @@ class GpuMachine:
         self.session, self.stream, self._pools = session, stream, pools
         self.blocks: dict[str, Block] = {}
 
-    def allocate(self, name: str, tensor: TensorType) -> int:
-        if name not in self._pools:
+    def allocate(self, name: Room, tensor: TensorType) -> int:
+        if not isinstance(name, str) or name not in self._pools:
             return self.session.room_for(name, tensor.bytes).address
         block = self.blocks[name] = self._pools[name].take(self.stream, tensor.bytes)
         return block.memory.address
+
+    def weight(self, name: str) -> int:
+        return self.session.launcher.address_of(name)
+
+    def copy(self, target: int, offset: int, source: int, size: int) -> None:
+        if size:
+            self.session.driver.copy(target + offset, source, size, self.stream)
 
     def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
         placement = self.session.place(self.session.launchable(plan), self.stream)

@@ -1,11 +1,12 @@
 """The launches of each stage at each set of shapes that it is run at: made once, and kept."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from rocfuse.runtime.arguments import listed
 from rocfuse.runtime.format.manifest import Manifest
-from rocfuse.runtime.format.template import Template
+from rocfuse.runtime.format.template import Formula, Template
+from rocfuse.runtime.shapes.bodies import ControlPlan, plan_control
 from rocfuse.runtime.shapes.resolving import LaunchList, Resolver
 from rocfuse.runtime.shapes.solving import Reading, Solver, outside
 from rocfuse.support.errors import Error
@@ -28,13 +29,15 @@ class Planner:
         self.symbols: Mapping[str, Symbol] = {}
         self.readings: list[list[Reading]] = [[]]
         """For each stage, the read-backs that end it."""
+        self.controls: list[list[ControlPlan]] = [[]]
+        """For each stage, the branches and loops that follow its read-backs."""
         resolvers = [x and _resolver(manifest, x) for x in (manifest.template, manifest.fallback)]
         symbols = _symbols_by_stage([x for x in resolvers if x]) if any(resolvers) else {}
         self._plans, self._fallback = (_Plans(x, symbols) if x else None for x in resolvers)
         if (template := manifest.template) is None or self._plans is None:
             return
         formulas = self._plans.resolver.formulas
-        self.symbols = formulas.symbols
+        self.symbols, self._types = formulas.symbols, template.types
         self.inputs, self.outputs = (
             {name: formulas.type(template.types[name]) for name in side}
             for side in (self.inputs, self.outputs)
@@ -48,24 +51,51 @@ class Planner:
             raise Error("invalid program: its launches are not its template's typical ones")
 
     def _read_in_order(self, template: Template, plans: "_Plans") -> list[Symbol]:
-        """Make the readings, and return the symbols that the inputs' shapes have to give."""
+        """Make the readings and controls, and return the symbols that the inputs have to give."""
         expression = plans.resolver.formulas.expression
-        read = symbols_in(*(expression(x.extent) for s in template.stages for x in s.reads))
+        found = [x.extent for stage in template.stages for x in stage.reads]
+        found += (x for control in template.controls for x in control.formulas())
+        read = symbols_in(*map(expression, {*found}))
         shown = symbols_in(*(n for tensor in self.inputs.values() for n in tensor.shape))
         given = [x for x in template.symbols if x in shown or x not in read]
-        known, self.readings = {x.name for x in given}, []
-        for number, stage in enumerate(template.stages):
-            for name in sorted({*plans.symbols[range(number, number + 1)]} - known):
-                raise Error(f"invalid program: stage {number} needs {name!r} before it is read")
-            self.readings.append([])
-            for x in stage.reads:
-                self.readings[-1].append(Reading(x, expression(x.extent), known))
-                known |= {symbol.name for symbol in symbols_in(expression(x.extent))}
+        self.readings, self.controls = [[] for _ in template.stages], [[] for _ in template.stages]
+
+        def walk(numbers: range, known: set[str]) -> None:
+            following = numbers.start
+            while (number := following) < numbers.stop:
+                for name in sorted({*plans.symbols[range(number, number + 1)]} - known):
+                    raise Error(f"invalid program: stage {number} needs {name!r} before it is read")
+                for x in template.stages[number].reads:
+                    self.readings[number].append(Reading(x, expression(x.extent), known))
+                    known |= {symbol.name for symbol in symbols_in(expression(x.extent))}
+                following += 1
+                for control in template.stages[number].controls:
+                    plan = plan_control(control, following, known, expression, walk)
+                    self.controls[number].append(plan)
+                    known |= plan.exit.symbols
+                    following = plan.bodies[-1].stages.stop
+
+        walk(range(len(template.stages)), {x.name for x in given})
         return given
 
     @property
     def reads_back(self) -> bool:
-        return any(self.readings)
+        """Whether only a run can tell its launches, as it has read-backs, branches or loops."""
+        return any(self.readings) or any(self.controls)
+
+    def type_of(self, buffer: str, values: Mapping[str, int]) -> TensorType:
+        """The type of a buffer that is passed to a body, or that comes from one."""
+        assert self._plans is not None
+        if (form := self._types.get(buffer)) is None:
+            return self.typical.manifest.buffers[buffer].type
+        try:
+            return self._plans.resolver.formulas.at(values).type(form)
+        except KeyError as name:
+            raise Error(f"invalid program: {buffer!r} needs {name} before it is read") from None
+
+    def evaluate(self, formulas: Iterable[Formula], values: Mapping[str, int]) -> Shape:
+        assert self._plans is not None
+        return tuple(map(self._plans.resolver.formulas.at(values).__getitem__, formulas))
 
     def solve(self, shapes: Mapping[str, Shape]) -> Mapping[str, int]:
         """The values that the inputs' shapes give. Their fixed extents must be right."""

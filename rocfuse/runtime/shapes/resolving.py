@@ -280,6 +280,7 @@ class Resolver:
             {name for dispatch in part for name in dispatch.buffers()}
             for part in (template.dispatches[:start], template.dispatches[start:stop])
         )
+        earlier |= template.linked
         roles = {name: x.role for name, x in self._manifest.buffers.items() if x.role in _GIVEN}
         if stages == self.whole:
             used |= roles.keys()

@@ -1,6 +1,6 @@
 """Finding the symbols' values from the shapes of a run's inputs, and from what it reads back."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rocfuse.runtime.faults import DataError
@@ -80,6 +80,31 @@ class Reading:
         except Error as problem:
             message = f"{self._read.what} is {found}, {problem.message}"
             raise DataError(message, self._read.where or None) from None
+
+
+class Binding:
+    """Several readings at once, such as the shapes that go into a body, in an order that works."""
+
+    def __init__(
+        self, extents: Sequence[tuple[str, int]], known: Iterable[str], where: str
+    ) -> None:
+        """Each extent comes with what messages call it."""
+        self.extents = [extent for _, extent in extents]
+        self.symbols = {symbol.name for symbol in symbols_in(*self.extents)}
+        self._readings: list[tuple[int, Reading]] = []
+        names, left = set(known), dict(enumerate(extents))
+        while left:
+            solved = [n for n, (_, x) in left.items() if _Step.of(x, names)]
+            for number in solved[:1] or list(left):
+                what, extent = left.pop(number)
+                self._readings.append(
+                    (number, Reading(ReadBack("", 0, what, where), extent, names))
+                )
+                names |= {symbol.name for symbol in symbols_in(extent)}
+
+    def bind(self, found: Sequence[int], values: dict[str, int]) -> None:
+        for number, reading in self._readings:
+            reading.bind(found[number], values)
 
 
 class Solver:

@@ -70,6 +70,9 @@ class EmulatedGpu(Driver):
 
     free_mapped = free
 
+    def copy(self, target, source, size, stream):
+        ctypes.memmove(target, source, size)
+
     def upload(self, address, host_address, size, stream):
         ctypes.memmove(address, host_address, size)
 

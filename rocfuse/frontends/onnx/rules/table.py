@@ -5,11 +5,12 @@ from types import MappingProxyType
 from rocfuse.frontends.onnx.node import Rule
 from rocfuse.frontends.onnx.rules import (
     attention,
+    branches,
     contractions,
     contrib,
-    control,
     indexing,
     layout,
+    loops,
     norms,
     pointwise,
     pools,
@@ -18,6 +19,7 @@ from rocfuse.frontends.onnx.rules import (
     reductions,
     resampling,
     selection,
+    sequences,
     values,
     windows,
 )
@@ -37,7 +39,9 @@ _FAMILIES = (
     pools,
     resampling,
     quantization,
-    control,
+    branches,
+    loops,
+    sequences,
     contrib,
 )
 
