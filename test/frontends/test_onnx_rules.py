@@ -291,7 +291,7 @@ def test_a_branch_that_is_never_taken_may_be_unsupported():
     assert op_names(imported(model_of([constant("c", True), choice], {"x": (3,)}))) == ["hip.add"]
 
 
-def test_a_loop_is_unrolled_unless_its_end_depends_on_data():
+def test_a_loop_ends_on_a_constant_or_on_data():
     def looping(condition):
         nodes = [node("Add", "v v", "next"), condition]
         body = graph_of(nodes, {"i": np.int64(0), "c": np.True_, "v": ()}, "more next v")
@@ -300,8 +300,8 @@ def test_a_loop_is_unrolled_unless_its_end_depends_on_data():
 
     results = on_reference(looping(node("Less", "i two", "more")), {"x": np.float32(1)})
     assert [y.tolist() for y in results] == [8, [1, 2, 4]]
-    with pytest.raises(rocfuse.Error, match="Loop ends on a condition that is not known"):
-        imported(looping(node("Less", "v ten", "more")))
+    results = on_reference(looping(node("Less", "v ten", "more")), {"x": np.float32(1)})
+    assert [y.tolist() for y in results] == [32, [1, 2, 4, 8, 16]]
 
 
 def test_sequences_inside_the_graph():

@@ -279,6 +279,7 @@ def test_ranges_are_part_of_what_is_cached():
 
 
 BRANCH = graph_of([node("Identity", "x", "b")], outputs="b")
+SIZE = graph_of([node("ReduceSum", "x", "b", keepdims=0)], outputs="b")
 
 
 @pytest.mark.parametrize(
@@ -301,11 +302,9 @@ BRANCH = graph_of([node("Identity", "x", "b")], outputs="b")
         (model(node("Squeeze", "x")), {}, "its rank depends on whether m is 1"),
         (model(node("Reshape", "x l4")), {}, r"unless m\*n equals 4; pin"),
         (
-            model(
-                node("Less", "m n", "c"), node("If", "c", then_branch=BRANCH, else_branch=BRANCH)
-            ),
+            model(node("Less", "m n", "c"), node("If", "c", then_branch=BRANCH, else_branch=SIZE)),
             {},
-            "If needs a constant",
+            r"If has branches that give .*, so it needs a constant .* pin it with --shape x=",
         ),
         (model(*resize(2, mode="cubic"), inputs=IMAGE), {}, "open extent h with mode = 'cubic'"),
     ],

@@ -84,7 +84,9 @@ def growing():
 
 def nested_loops():
     """The inner loop makes as many trips as the outer one has, and the two values swap places."""
-    inner = loop("i _ a", [node("Add", "v b", "w"), node("Neg", "w", "s")], "go_j w s", "t all", number="j")
+    inner = loop(
+        "i _ a", [node("Add", "v b", "w"), node("Neg", "w", "s")], "go_j w s", "t all", number="j"
+    )
     body = [inner, node("ReduceSum", "all", "sum", keepdims=0), node("Identity", "a", "same")]
     nodes = [loop("n _ x x", body, "go_i t same sum", "y z sums", carried="a b")]
     feeds = [{"x": normal(3), "n": np.array(n)} for n in (4, 2)]

@@ -11,7 +11,8 @@ from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
 from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest
-from rocfuse.runtime.interpreter import Room, interpret
+from rocfuse.runtime.interpreter import interpret
+from rocfuse.runtime.machine import Room
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error

@@ -16,7 +16,8 @@ from rocfuse.runtime.gpu.resources import Event, GrowingMemory, Memory
 from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
 from rocfuse.runtime.gpu.tensors import borrow_all
-from rocfuse.runtime.interpreter import Room, interpret
+from rocfuse.runtime.interpreter import interpret
+from rocfuse.runtime.machine import Room
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error

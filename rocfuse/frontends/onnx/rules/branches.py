@@ -10,6 +10,7 @@ from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rules, SubgraphCal
 from rocfuse.frontends.vocabulary.functions import ControlOp, Function, live_tensors
 from rocfuse.frontends.vocabulary.operations import reshape, where
 from rocfuse.frontends.vocabulary.tensors import Tensor, placeholder
+from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import typical
 
@@ -75,11 +76,21 @@ def _results(node: Node, branches: Sequence[Function]) -> list[Tensor]:
 
     results = []
     for number, a, b in zip(node.wanted, *(branch.results for branch in branches)):
-        complaint = f"has branches that give {a.type} and {b.type} for output {number}"
-        way_out = "pin the inputs that decide the condition, with --value or --shape"
-        require((a.rank, a.dtype) == (b.rank, b.dtype), f"{complaint}; {way_out}")
+        kinds = f"has branches that give {a.type} and {b.type} for output {number}"
+        require(a.dtype == b.dtype, kinds)
+        if a.rank != b.rank:
+            _refuse_open_condition(node, kinds)
         results.append(Tensor(TensorType(tuple(map(joined, a.shape, b.shape)), a.dtype)))
     return results
+
+
+def _refuse_open_condition(node: Node, reason: str) -> None:
+    """The error names what the condition depends on, so that the user can pin that."""
+    try:
+        node.constant(0)
+    except Error as error:
+        error.message = f"{reason}, so it {error.message}"
+        raise
 
 
 RULES: Rules = {"If": _if}
