@@ -129,7 +129,7 @@ def test_a_loop_of_constants_is_folded():
         (
             "x",
             node("ReduceSum", "v", "w", keepdims=0),
-            "cannot go on from tensor<2xf32> to tensor<f32>",
+            "changes 'w' from tensor<2xf32> to tensor<f32>, so",
         ),
         (
             "s",
@@ -149,7 +149,9 @@ def test_what_only_unrolling_can_do_needs_a_known_count(first, step, words):
 def test_a_body_s_blockers_are_listed_with_those_that_follow_the_loop():
     body = [node("Det", "v", "d", name="det"), node("Mul", "v d", "w")]
     nodes = [loop("n _ x", body, "go_i w", "t"), node("ReduceSum", "t axes")]
-    with pytest.raises(rocfuse.Error, match=r"(?s)Det is not supported.*ReduceSum needs a constant"):
+    with pytest.raises(
+        rocfuse.Error, match=r"(?s)Det is not supported.*ReduceSum needs a constant"
+    ):
         imported(model_of(nodes, {"x": (2, 2), "n": np.int64(0), "axes": np.int64([0])}))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import numpy as np
 import onnx
@@ -141,6 +142,8 @@ def test_a_plan_covers_the_bodies(tmp_path, capsys):
     source, plan, page = (tmp_path / name for name in ("m.onnx", "plan.json", "page.html"))
     onnx.save(model, source)
     assert main(["explain", str(source), f"--save-plan={plan}", f"--html={page}"]) == 0
+    assert main(["explain", str(source)]) == 0
+    assert re.search(r"0 +main_graph +0 +9 trips: body1\n +1 +body1 +2\s", capsys.readouterr().out)
     pair = ["body1/matmul.0", "body1/add.0"]
     plan.write_text(json.dumps(json.loads(plan.read_text()) | {"forbid": [pair]}))
     program = rocfuse.compile(source, plan=plan)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rocfuse.explain import html, plan_format
 from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp, read_report
-from rocfuse.explain.variants import launch_rows, symbol_rows, variant_rows
+from rocfuse.explain.variants import launch_rows, stage_rows, symbol_rows, variant_rows
 from rocfuse.runtime.format.template import Template
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import spelled
@@ -126,8 +126,12 @@ def _print_tables(explained: Explained) -> None:
 
 
 def _print_template(template: Template) -> None:
-    print()
-    print_table(("symbol", ">least", ">typical", ">most"), symbol_rows(template))
+    if template.symbols:
+        print()
+        print_table(("symbol", ">least", ">typical", ">most"), symbol_rows(template))
+    if len(template.stages) > 1:
+        print()
+        print_table((">stage", "function", ">dispatches", "then"), stage_rows(template))
     if rows := list(variant_rows(template)):
         print()
         print_table(("variant", "launched"), rows)

@@ -18,11 +18,12 @@ from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, stack
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers, placeholder
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.atoms import LARGEST, Symbol
-from rocfuse.types.extents.symbolic import Symbolic, least, surely, typical
+from rocfuse.types.extents.symbolic import Symbolic, least, possibly, surely, typical
 
 _FEW_TRIPS = 8
 """So few are unrolled: the trips then fuse with each other, and the host has nothing to do."""
 MOST_UNROLLED = 1024
+_KNOWN_TRIPS = f"a number of trips that is known when compiling, and at most {MOST_UNROLLED}"
 
 Outputs = Generator[SubgraphCall | Outline, Any, list[Value] | None]
 """The last carried values and then the stacks, or None if the body's problems are reported."""
@@ -67,8 +68,7 @@ def iterate(node: Node, iteration: Iteration, trips: int) -> Outputs:
     if has_sequence or surely(trips <= (1 if iteration.is_conditional else _FEW_TRIPS)):
         if is_fixed and (outputs := (yield from _unrolled(iteration, trips))) is not None:
             return outputs
-        known = f"a number of trips that is known when compiling, and at most {MOST_UNROLLED}"
-        require(not has_sequence, f"carries a sequence, so it needs {known}")
+        require(not has_sequence, f"carries a sequence, so it needs {_KNOWN_TRIPS}")
     body = yield from _compiled(iteration, is_trial=is_fixed)
     if body is not None:
         trips, body = _with_known_trips(body, trips)
@@ -109,12 +109,15 @@ def _compiled(iteration: Iteration, is_trial: bool) -> Generator[Outline, Any, _
         if function is None:
             return None
         is_settled = True
-        for name, old, new, axes in zip(names, function.own, function.results, open_extents):
+        for name, first, old, new, axes in zip(
+            names, states, function.own, function.results, open_extents
+        ):
             if not _can_follow(function, old, new, axes):
-                require(is_trial, f"cannot go on from {old.type} to {new.type} for '{name}'")
+                change = f"changes '{name}' from {first.type} to {new.type}"
+                require(is_trial, f"{change}, so it needs {_KNOWN_TRIPS}")
                 return None
             for axis, (m, n) in enumerate(zip(old.shape, new.shape)):
-                if axis not in axes and not m == n:  # noqa: SIM201
+                if axis not in axes and possibly(m != n):
                     usual = max(typical(n), TYPICAL_EXTENT)
                     axes[axis], is_settled = Symbol(f"{name}.{axis}", 0, usual, LARGEST), False
         if is_settled:
