@@ -58,13 +58,13 @@ def measure(
         def run(machine: GpuMachine) -> None:
             interpret(planner, machine, dict(addresses), values, {})
 
-        if planner.reads_back:
+        if planner.has_stages:
             # These runs also grow every buffer, so that none moves while calls are recorded.
             times = _whole_runs(
                 driver, partial(run, GpuMachine(session, DEFAULT_STREAM, {})), samples
             )
         run(recorder := _Recorder(session))
-        if not planner.reads_back:
+        if not planner.has_stages:
             times = _replay(driver, recorder.calls, samples)
         # In order, because buffers share the workspace: each launch then reads its true inputs.
         each = [statistics.median(sample(driver, [call], samples)) for call in recorder.calls]

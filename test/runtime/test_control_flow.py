@@ -10,7 +10,7 @@ import pytest
 from support import control_flow
 from support.archives import edited, members_of, write_members
 from support.control_flow import NO, YES, choice, loop
-from support.fake_driver import FakeTensor
+from support.fake_driver import FakeTensor, consume
 from support.onnx_models import constant, imported, model_of, node, normal, on_onnxruntime
 from support.simulated_gpu import SimulatedGpu
 
@@ -90,6 +90,21 @@ def test_loops_on_a_gpu_replay_graphs_and_allocate_nothing_new(name, gpu, monkey
         assert len(timing.measure(program, inputs, samples=1).launch_seconds) > len(
             program.manifest.launches
         )
+
+
+def test_a_scan_can_be_captured_and_keeps_its_memory(gpu):
+    program, model, [inputs, _] = compiled("scan")
+    given = {name: FakeTensor(gpu, x) for name, x in inputs.items()}
+    outputs = [FakeTensor(gpu, normal(*shape)) for shape in [(1, 4), (5, 1, 4)]]
+    with program:
+        program.run(inputs)
+        gpu.captures[5] = []
+        program.run(given, stream=5, outputs=outputs)
+        captured = gpu.captures.pop(5)
+        program.run(inputs | {"u": normal(9, 4)})
+        gpu.finish()
+        gpu.execute(captured, 0)
+        assert_right([consume(gpu, y) for y in outputs], model, inputs)
 
 
 def test_a_branch_writes_into_the_outputs_on_a_gpu(gpu):

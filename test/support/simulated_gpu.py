@@ -25,8 +25,18 @@ class SimulatedGpu(FakeDriver):
     def _decode(self, call):
         return call.launch, self._manifests[call], super()._decode(call)[1]
 
+    def copy(self, target, source, size, stream):
+        if stream in self.captures:
+            self.captures[stream].append((None, None, (target, source, size)))
+        else:
+            super().copy(target, source, size, stream)
+
     def execute(self, kernels, stream):
         for launch, manifest, values in kernels:
+            if launch is None:
+                with self.current():
+                    self.copy(*values, stream)
+                continue
             arguments = list(values)
             written = [n for n, name in enumerate(launch.args) if name in launch.outputs]
             for number, name in enumerate(launch.args):

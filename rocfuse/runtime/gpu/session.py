@@ -51,6 +51,8 @@ class Session:
             for name, x in manifest.buffers.items()
             if x.role in ("input", "output", "carried")
         }
+        self._captured: set[Memory] = set()
+        """A caller's graph may be replayed at any time, so the rooms that it uses are kept."""
         self._pending: dict[tuple[int, ...], tuple[Event, list[Borrowed]]] = {}
         self._lock = threading.Lock()
         self._is_closed = False
@@ -64,6 +66,7 @@ class Session:
                 self._workspace.close()
             self._pools.clear()
             self._rooms.clear()
+            self._captured.clear()
             try:
                 self._report_last_faults()
             finally:
@@ -96,7 +99,9 @@ class Session:
         with self.exclusive():
             if self.driver.is_capturing(stream):
                 if self._planner.reads_back:
-                    raise Error("a run cannot be captured if it reads back, branches or loops")
+                    raise Error(
+                        "a run cannot be captured if its shapes depend on its data, or a condition does"
+                    )
                 if call.host_inputs or len(call.device_outputs) != len(self._pools):
                     raise Error("a run that is being captured needs inputs and outputs= on the GPU")
                 interpret(self._planner, _Capture(self, stream), addresses, values, shapes)
@@ -184,6 +189,13 @@ class Session:
             self._rooms[name] = GrowingMemory(self.driver, "the values of a loop")
         return self._rooms[name].reserve(size)
 
+    def room_for_capture(self, name: Room, size: int) -> Memory:
+        room = self._rooms.get(name)
+        if room is None or room.memory is None or size > room.size:
+            raise Error("run the program once at these shapes before capturing it, to make room")
+        self._captured.add(room.memory)
+        return room.memory
+
     def _release_finished(self) -> None:
         for key, (done, _) in list(self._pending.items()):
             if len(self._pending) >= MAX_PENDING_RUNS:
@@ -231,6 +243,9 @@ class _Capture(GpuMachine):
 
     def __init__(self, session: Session, stream: int) -> None:
         super().__init__(session, stream, {})
+
+    def allocate(self, name: Room, tensor: TensorType) -> int:
+        return self.session.room_for_capture(name, tensor.bytes).address
 
     def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
         placement = self.session.place_for_capture(self.session.launchable(plan))

@@ -80,8 +80,13 @@ class Planner:
 
     @property
     def reads_back(self) -> bool:
-        """Whether only a run can tell its launches, as it has read-backs, branches or loops."""
-        return any(self.readings) or any(self.controls)
+        """Whether the host waits for the GPU in the course of a run."""
+        return any(self.readings) or any(x.form.conditional for own in self.controls for x in own)
+
+    @property
+    def has_stages(self) -> bool:
+        """Whether it reads back, branches or loops, so that only a run can list its launches."""
+        return len(self.readings) > 1 or any(self.readings)
 
     def type_of(self, buffer: str, values: Mapping[str, int]) -> TensorType:
         """The type of a buffer that is passed to a body, or that comes from one."""

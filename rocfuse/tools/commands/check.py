@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     results, rows = check(program, inputs), []
     manifest = program.planner.plan({name: x.shape for name, x in inputs.items()}).manifest
     verdicts = [(result.kernel, _verdict(result)) for result in results]
-    if not program.planner.reads_back:  # or only a run could tell which launches follow a fault
+    if not program.planner.has_stages:  # or only a run could tell which launches follow a fault
         verdicts += ((x.kernel, "not reached") for x in manifest.launches[len(results) :])
     for number, (kernel, verdict) in enumerate(verdicts):
         rows.append((number, kernel, manifest.kernels[kernel].kind, verdict))
