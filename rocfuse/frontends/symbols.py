@@ -53,10 +53,11 @@ class Symbols:
             {name: x for name, x in self._given.items() if name not in self._extents}, suffix
         )
         inner._extents, inner._adopted = outer, self._adopted
+        inner._read = {symbol.name for symbol in self._data_symbols()}
         inner._kept |= {*self._kept, *(name + suffix for name in self._kept)}
         return inner
 
-    def own(self, symbol: Symbol) -> Symbol:
+    def _own(self, symbol: Symbol) -> Symbol:
         """The same under a name that no other function has."""
         return replace(symbol, name=symbol.name.removesuffix(self._suffix) + self._suffix)
 
@@ -74,7 +75,7 @@ class Symbols:
 
     def from_data(self, symbol: Symbol) -> int:
         """`adopt`, for a value that is read back. Its name keeps clear of the inputs'."""
-        symbol = self.own(symbol)
+        symbol = self._own(symbol)
         while symbol.name in self._extents and symbol.name not in self._read:
             symbol = replace(symbol, name=f"{symbol.name}'")
         self._read.add(symbol.name)
@@ -123,7 +124,7 @@ class Symbols:
         if not values:
             return Error(f"{error.message}; pin the shapes that this depends on", error.where)
         new = {*symbols_in(*values.values())} - {*symbols_in(*self._extents.values())}
-        renamed = {symbol.name: of(self.own(symbol)) for symbol in new}
+        renamed = {symbol.name: of(self._own(symbol)) for symbol in new}
         values = {name: substitute(x, renamed) for name, x in values.items()}
         extents = {name: substitute(x, values) for name, x in self._extents.items()}
         read = {x.name for x in self._data_symbols()}

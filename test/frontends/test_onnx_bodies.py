@@ -69,6 +69,17 @@ def test_what_a_branch_assumes_stays_in_it():
         on_reference_with_symbols(model, {"x": normal(7), "u": normal(7), "c": YES})
 
 
+def test_a_branch_may_gather_from_a_selection_that_is_empty():
+    found = [node("Greater", "x zero", "keep"), node("Compress", "x keep", "kept")]
+    found += [
+        node("NonZero", "kept", "places"),
+        choice([node("Gather", "kept places", "r")], [constant("r", normal(2, 2))]),
+    ]
+    model = model_of(found, {"x": (2,), "c": YES}, "y", {"zero": np.float32(0)})
+    for x, expected in ([-1, -2], [[]]), ([3, -2], [[3]]):
+        assert on_reference(model, {"x": np.float32(x), "c": YES})[0].tolist() == expected
+
+
 def test_pinning_the_condition_leaves_one_branch():
     module = import_model(merged_decoder()[0], mlir.new_context(), values=values_of({"c": True}))
     assert len(module.body.operations) == 1 and "tensor.concat" in op_names(module)

@@ -140,7 +140,7 @@ class Scope:
 
     def argument(self, passed: Tensor, open_extents: Mapping[int, Symbol]) -> Tensor:
         """What stands for a tensor of the caller's. Some axes may get symbols of their own."""
-        own = {axis: self.symbols.adopt(self.symbols.own(x)) for axis, x in open_extents.items()}
+        own = {axis: self.symbols.from_data(x) for axis, x in open_extents.items()}
         shape = (
             own[axis] if axis in own else self._inherit(n) for axis, n in enumerate(passed.shape)
         )

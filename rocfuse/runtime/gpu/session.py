@@ -100,7 +100,8 @@ class Session:
             if self.driver.is_capturing(stream):
                 if self._planner.reads_back:
                     raise Error(
-                        "a run cannot be captured if its shapes depend on its data, or a condition does"
+                        "a run cannot be captured if its shapes depend on its data, "
+                        "or its conditions do"
                     )
                 if call.host_inputs or len(call.device_outputs) != len(self._pools):
                     raise Error("a run that is being captured needs inputs and outputs= on the GPU")
