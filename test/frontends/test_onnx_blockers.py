@@ -42,6 +42,14 @@ def test_a_symbol_that_must_be_fixed_is_traced_to_its_input():
     ]
 
 
+def test_a_symbol_that_is_read_back_is_traced_to_the_input_that_gives_it():
+    nodes = [node("ConstantOfShape", "axes", "z", name="fill"), node("Squeeze", "z", name="drop")]
+    assert blockers(nodes) == [
+        "Squeeze has no axes, so its rank depends on whether fill is 1; "
+        "pin it with --value axes=... or values= (node 'drop')"
+    ]
+
+
 def test_an_unknown_op_is_passed_if_the_model_declares_its_type():
     assert blockers([MAGIC, SUM]) == [MAGIC_LINE]
     assert blockers([MAGIC, SUM], {"d": ("some", 3)}) == [MAGIC_LINE, SUM_LINE]

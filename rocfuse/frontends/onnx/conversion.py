@@ -21,7 +21,7 @@ from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
 from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rule, SubgraphCall, Value
-from rocfuse.frontends.onnx.problems import Problems
+from rocfuse.frontends.onnx.problems import Problems, traced
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
 from rocfuse.frontends.onnx.stand_ins import (
     Blocked,
@@ -124,7 +124,9 @@ class Conversion:
             except TooLarge:
                 raise
             except Error as error:
-                frame.problems.add(_subject(frame, proto), error, label)
+                frame.problems.add(
+                    _subject(frame, proto), traced(error, frame.scope.origins), label
+                )
                 results = self._failed(frame, proto, self._inputs_so_far(frame, proto))
             frame.values.update((name, x) for name, x in zip(names, results) if name)
             frame.scope.record(tensors_in(results), label)

@@ -32,6 +32,12 @@ class NotConstant(NotFixed):
     """A value that the compiler needs cannot be folded, though no graph input is to blame."""
 
 
+def inputs_behind(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    """The graph inputs whose values they depend on."""
+    behind = bottom_up(tensors, lambda x: [x.passed] if x.passed else x.operands)
+    return {x.name: x for x in behind if x.name and x.weights is None and x.known is None}
+
+
 def name_of(initializer: Initializer) -> str:
     dense = initializer.values if isinstance(initializer, onnx.SparseTensorProto) else initializer
     require_text(dense.name)
@@ -113,9 +119,7 @@ class Initializers:
         if wanted.elements is not None:
             return wanted
         sources = list(bottom_up([wanted], lambda x: x.operands))
-        behind = bottom_up([wanted], lambda x: [x.passed] if x.passed else x.operands)
-        inputs = [x.name for x in behind if x.name and x.weights is None and x.known is None]
-        if inputs:
+        if inputs := inputs_behind([wanted]):
             listed = ", ".join(f"'{name}'" for name in inputs)
             message = f"needs a constant for {role}, which depends on the graph input {listed}"
             raise InputsMustBeConstant(message, names=inputs)

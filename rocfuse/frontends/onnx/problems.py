@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
-from rocfuse.frontends.onnx.initializers import InputsMustBeConstant
+from rocfuse.frontends.onnx.initializers import InputsMustBeConstant, inputs_behind
 from rocfuse.frontends.symbols import Symbols
+from rocfuse.frontends.vocabulary.functions import Origins
+from rocfuse.frontends.vocabulary.read_backs import ReadBack
+from rocfuse.frontends.vocabulary.shape_folding import MOST_ELEMENTS
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
-from rocfuse.types.extents.symbolic import NotFixed
+from rocfuse.types.extents.symbolic import NotFixed, surely, symbols_in
 
 _NAMES_SHOWN = 20
 
@@ -77,6 +80,21 @@ class Problems:
         if self._constants_suffice:
             return InputsMustBeConstant(message, names=self._constants)
         return Error(message)
+
+
+def traced(error: Error, origins: Origins) -> Error:
+    """Blame a few integer inputs for the symbols of `error`, if they are read back from those."""
+    if not isinstance(error, NotFixed):
+        return error
+    reads = [x for x in origins if isinstance(x, ReadBack)]
+    scalars = {s: x.scalar for x in reversed(reads) for s in symbols_in(x.extent)}
+    if not scalars.keys() >= {*error.symbols}:
+        return error
+    inputs = inputs_behind(scalars[symbol] for symbol in error.symbols)
+    are_short = all(
+        not x.dtype.is_float and surely(x.size <= MOST_ELEMENTS) for x in inputs.values()
+    )
+    return InputsMustBeConstant(error.message, names=inputs) if inputs and are_short else error
 
 
 def _listed(nodes: list[str]) -> str:

@@ -21,7 +21,7 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers, listed
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import Symbolic, least, possibly, surely
+from rocfuse.types.extents.symbolic import NotFixed, Symbolic, least, possibly, surely, symbols_in
 
 _HIGHEST = (2**31 - 1, 2**63 - 1)
 _LOWEST = (-(2**31), 1 - 2**63, -(2**63))
@@ -50,8 +50,9 @@ def _squeeze(node: Node) -> Tensor:
     x, given = node.x, node.integers(1, "axes")
     if not given:
         for n in x.shape:
-            is_open = isinstance(n, Symbolic) and possibly(n <= 1) and possibly(n >= 1)
-            require(not is_open, f"has no axes, so its rank depends on whether {n} is 1")
+            if isinstance(n, Symbolic) and possibly(n <= 1) and possibly(n >= 1):
+                complaint = f"has no axes, so its rank depends on whether {n} is 1"
+                raise NotFixed(complaint, symbols=symbols_in(n))
         return reshape(x, [extent for extent in x.shape if possibly(extent != 1)])
     axes = {axis_of(x, axis) for axis in given}
     dropped = [x.shape[axis] for axis in axes]
