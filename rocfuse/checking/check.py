@@ -21,6 +21,7 @@ from rocfuse.runtime.format.manifest import Launch, Manifest
 from rocfuse.runtime.program import Program
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array
+from rocfuse.types.seeds import without_seed
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,15 @@ class LaunchResult:
 def check(program: Program, inputs: Tensors | None = None, seed: int = 0) -> list[LaunchResult]:
     """A result for each launch in order, up to any that faults. Inputs default to random ones.
 
+    `seed` is for those inputs, and for the model's random ops.
+
     A launch is judged on the inputs that it really saw, so one wrong kernel does not make those
     after it fail. One that only fills scratch is judged through the launch that reads it.
     """
-    given = random_inputs(program.planner.typical.inputs, seed) if inputs is None else inputs
-    call = RunArguments(program.inputs, program.outputs, given, None)
+    if inputs is None:
+        inputs = random_inputs(without_seed(program.planner.typical.inputs), seed)
+    inputs = program.planner.broadcast(inputs) or inputs
+    call = RunArguments(program.planner.inputs, program.outputs, inputs, None, seed)
     if call.gpu is not None:
         raise Error("checking takes tensors in host memory")
     manifest = program.manifest

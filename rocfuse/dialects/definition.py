@@ -76,6 +76,8 @@ class Trait(enum.Flag):
     """One input multiplies or divides another."""
     NEEDS_DIGITS = enum.auto()
     """Its result depends on the low digits of a large input."""
+    PRECISE = enum.auto()
+    """What reads its result needs every digit, even if that is a contraction."""
 
 
 @dataclass(frozen=True)

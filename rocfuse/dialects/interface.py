@@ -1,10 +1,17 @@
-"""The names that a model's inputs and outputs go by."""
+"""The names that a model's inputs and outputs go by, and which inputs may be broadcast."""
 
+import json
 from collections.abc import Collection
+from typing import cast
 
 from rocfuse import mlir
 from rocfuse.dialects import table
 from rocfuse.mlir import ir
+from rocfuse.runtime.format import schema
+from rocfuse.runtime.format.manifest import Broadcasting
+from rocfuse.support.errors import Error
+
+_BROADCASTING = "rocfuse.broadcasting"
 
 
 def graph_inputs(function: ir.Operation) -> dict[str, ir.Value]:
@@ -51,3 +58,19 @@ def fresh(stem: str, taken: set[str]) -> str:
         name = f"{stem}.{(suffix := suffix + 1)}"
     taken.add(name)
     return name
+
+
+def set_broadcasting(function: ir.Operation, broadcasting: Broadcasting | None) -> None:
+    if broadcasting is not None:
+        text = json.dumps(broadcasting, default=schema.encode)
+        function.attributes[_BROADCASTING] = ir.StringAttr.get(text, function.context)
+
+
+def broadcasting_of(function: ir.Operation) -> Broadcasting | None:
+    if _BROADCASTING not in function.attributes:
+        return None
+    try:
+        data = json.loads(function.attributes[_BROADCASTING].value)
+        return cast(Broadcasting, schema.decode(Broadcasting, data, _BROADCASTING))
+    except (AttributeError, TypeError, ValueError, RecursionError, Error):
+        raise mlir.error_at(function.location, f"'{_BROADCASTING}' is malformed") from None

@@ -19,8 +19,11 @@ from rocfuse.dialects.ops import (
     norms,
     ordered,
     pointwise,
+    precise,
+    random,
     recurrences,
     reductions,
+    roi_align,
     rules,
     sources,
     views,
@@ -47,6 +50,9 @@ _FAMILIES = (
     recurrences,
     sources,
     ordered,
+    random,
+    roi_align,
+    precise,
 )
 TABLE = MappingProxyType({row.name: row for family in _FAMILIES for row in family.ROWS})
 

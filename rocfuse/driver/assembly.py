@@ -6,6 +6,7 @@ from typing import Any
 
 from rocfuse.dialects import control, dispatch
 from rocfuse.dialects.graph import is_weight
+from rocfuse.dialects.interface import broadcasting_of
 from rocfuse.driver.host_program import HostProgram, interface_of, values_read
 from rocfuse.driver.kernel_facts import arithmetic_of, kernel_of, recurrence_paths
 from rocfuse.driver.weights import WeightTable, baked_weights
@@ -60,6 +61,7 @@ def assemble(
         notes,
         baked_weights(function.parent),
         checks=host.checks or None,
+        broadcasting=broadcasting_of(function),
     )
     template = host.template
     plan = Resolver(unplanned, template).at(template.typical)

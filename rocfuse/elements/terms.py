@@ -122,9 +122,11 @@ class Fold(Term):
     monoid: Monoid
     var: Var
     body: Term
+    steps: Term | None = None
+    """An i64, at most the extent. From it on `body` is the identity, so a loop may stop there."""
 
     def __post_init__(self) -> None:
-        self._depend_on([self.body], bound=self.var)
+        self._depend_on(filter(None, (self.body, self.steps)), bound=self.var)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Whatever `rocfuse.compile` is given, as a module of its own, and then in `hip` ops alone."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from rocfuse import mlir
 from rocfuse.dialects import constants
@@ -48,7 +49,8 @@ def name_open_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges
 
         return conversion.result_type(op, build)
 
-    name_extents(function, graph_inputs(function), shapes, ranges, result_type)
+    convert = partial(convert_foreign, rows=rows)
+    name_extents(function, graph_inputs(function), shapes, ranges, result_type, convert)
 
 
 def convert_foreign(function: ir.Operation, rows: Rows) -> None:

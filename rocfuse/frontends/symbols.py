@@ -1,15 +1,16 @@
 """The open extents of a model's inputs, and what a front end has had to assume of them."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from rocfuse.dialects.ops.rules import Unequal
+from rocfuse.dialects.ops.rules import Unbroadcastable, Unequal
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.assumptions import Values, so_that, so_that_equal, solved_for
 from rocfuse.types.extents.atoms import LARGEST, Symbol
-from rocfuse.types.extents.symbolic import Undecided, bounds, of, possibly, symbols_in
+from rocfuse.types.extents.symbolic import Condition, Undecided, bounds, of, possibly, symbols_in
 from rocfuse.types.extents.values import substitute
 
 Ranges = Mapping[str, Symbol]
@@ -23,6 +24,13 @@ T = TypeVar("T")
 
 class _StartAgain(Exception):
     """What has been built so far has the symbols as they were."""
+
+
+class Unproved(Exception):
+    """Ends a trial, which would have had to assume something to avoid `error`."""
+
+    def __init__(self, error: Undecided | Unequal) -> None:
+        self.error = error
 
 
 def unnamed(input_name: str, axis: int) -> str:
@@ -41,6 +49,9 @@ class Symbols:
         """These are narrowed only if the others are not enough."""
         self._adopted: set[str] = set()
         """The names in use, here or in any branch or loop body."""
+        self._broadcast: dict[str, None] = {}
+        """The names that could have been 1 when a broadcast merged them."""
+        self._is_trial = False
 
     def nested(self, number: int) -> "Symbols":
         """The symbols of a branch or a loop body. What is assumed of them changes none of these.
@@ -102,6 +113,17 @@ class Symbols:
                 known = ", ".join(f"'{other}'" for other in self._extents) or "none"
                 raise Error(f"the model's inputs have no symbol '{name}'; they have {known}")
 
+    def broadcast_names(self) -> dict[str, int]:
+        """The inputs' names that broadcasts have merged, and what they stand for."""
+        return {name: self._extents[name] for name in self._broadcast if name not in self._read}
+
+    def trial(self, extents: Mapping[str, int]) -> "Symbols":
+        """A copy in which some names stand for other extents, and which assumes nothing more."""
+        other = copy.copy(self)
+        other._read = set(self._read)
+        other._extents, other._is_trial = {**self._extents, **extents}, True
+        return other
+
     def settle(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt` until it has nothing more to `assume`."""
         for _ in range(_MOST_ASSUMPTIONS):
@@ -111,13 +133,15 @@ class Symbols:
 
     def assume(self, error: Error) -> Error:
         """Starts the attempt again if other symbols avoid `error`, or else gives what to report."""
+        if self._is_trial and isinstance(error, Undecided | Unequal):
+            raise Unproved(error)
         if isinstance(error, Undecided):
             values = so_that(error.condition, self._kept) or {}
             # That it can be proved at one point says nothing of what the model is meant for.
             if not all(map(symbols_in, values.values())):
                 values = {}
         elif isinstance(error, Unequal):
-            values = self._solved_for_data(error.a - error.b)
+            values = self._making_one(error) or self._solved_for_data(error.a - error.b)
             values = values or so_that_equal(error.a, error.b, self._kept) or {}
         else:
             return error
@@ -139,8 +163,19 @@ class Symbols:
             if is_changed and not is_sum and (low, high) != bounds(of(given)):
                 needed = f"the symbol '{name}' would have to be from {low} to {high}"
                 return Error(f"{error.message}: {needed}, not {_range(given)}", error.where)
+        if isinstance(error, Unbroadcastable):
+            met = [x for x in (error.a, error.b) if bounds(x)[0] <= 1 <= bounds(x)[1]]
+            self._broadcast |= {name: None for name, x in self._extents.items() if x in met}
         self._extents = extents
         raise _StartAgain
+
+    def _making_one(self, error: Unequal) -> Values:
+        """An extent such as the min(n, 1) of `x[:1]` broadcasts, once it cannot be 0."""
+        for extent in (error.a, error.b) if isinstance(error, Unbroadcastable) else ():
+            values = so_that(Condition(extent - 1), self._kept) if bounds(extent) == (0, 1) else {}
+            if values and all(map(symbols_in, values.values())):
+                return values
+        return {}
 
     def _solved_for_data(self, gap: int) -> Values:
         """The value that is read last gives way, and its read-back then checks the equation."""

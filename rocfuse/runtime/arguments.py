@@ -1,6 +1,8 @@
 """Matching what a caller passes to the tensors that a Program expects."""
 
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from rocfuse.runtime import dlpack
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import Symbolic
+from rocfuse.types.seeds import SEED, without_seed
 
 Tensors = Mapping[str, Any] | Sequence[Any]
 """NumPy arrays or DLPack tensors, by name or in the model's order."""
@@ -23,7 +26,13 @@ class RunArguments:
         output_types: Mapping[str, TensorType],
         inputs: Tensors,
         outputs: Tensors | None,
+        seed: object = None,
     ) -> None:
+        """`inputs` leaves out the seed, even if `input_types` has it."""
+        if SEED in input_types:
+            inputs = by_name(inputs, without_seed(input_types), "input") | {SEED: _seed(seed)}
+        elif seed is not None:
+            _seed(seed)
         self.gpu: int | None = None
         """The number of the GPU that holds the device tensors, if there are any."""
         self.input_types, self.output_types = input_types, output_types
@@ -71,6 +80,22 @@ class RunArguments:
                 if np.shares_memory(array, other_array):
                     raise Error(f"output {name!r} overlaps {other}")
             others[f"output {name!r}"] = array
+
+
+def _seed(seed: object) -> Any:
+    """A tensor of 64 bits. Without a seed they are fresh."""
+    if seed is None:
+        seed = secrets.randbits(64)
+    if isinstance(seed, Integral) and 0 <= int(seed) < 2**64:
+        return np.array(int(seed), np.uint64).view(np.int64)
+    if not hasattr(seed, "__dlpack__"):
+        raise Error(f"seed must be an integer from 0 to 2^64 - 1, not {seed!r}")
+    return seed
+
+
+def gpu_holding(inputs: Mapping[str, Any]) -> int | None:
+    devices = (dlpack.device_of(tensor, f"input {name!r}") for name, tensor in inputs.items())
+    return next((number for kind, number in devices if kind not in dlpack.HOST_DEVICES), None)
 
 
 def by_name(tensors: Tensors, expected: Mapping[str, TensorType], role: str) -> dict[str, Any]:

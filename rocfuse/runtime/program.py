@@ -4,20 +4,21 @@ import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rocfuse.runtime import arguments
 from rocfuse.runtime.arguments import Tensors
+from rocfuse.runtime.dlpack import device_of
 from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.format import archive, packing
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.validation import validate
 from rocfuse.runtime.gpu.devices import driver_name, open_driver
 from rocfuse.runtime.gpu.session import Session
-from rocfuse.runtime.gpu.tensors import stream_handle
+from rocfuse.runtime.gpu.tensors import download, stream_handle
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.weights import Owned, Weights, read_weights
@@ -25,6 +26,7 @@ from rocfuse.support import files
 from rocfuse.support.errors import Error, memory_errors
 from rocfuse.support.imports import require_mlir
 from rocfuse.types.datatypes import Array, TensorType
+from rocfuse.types.seeds import without_seed
 
 if TYPE_CHECKING:
     from rocfuse.checking.simulator.program import SimulatedProgram
@@ -69,7 +71,7 @@ class Program:
 
     @property
     def inputs(self) -> dict[str, TensorType]:
-        return dict(self._inputs)
+        return without_seed(self._inputs)
 
     @property
     def outputs(self) -> dict[str, TensorType]:
@@ -87,16 +89,37 @@ class Program:
         *,
         stream: object = None,
         outputs: Tensors | None = None,
+        seed: object = None,
     ) -> list[Any]:
         """Runs the model on "hip", "cuda" or "sim"; by default, on the architecture's GPU.
 
         Host inputs give NumPy arrays. If any tensor is on a GPU, the run is queued on `stream`
         and gives DLPack device arrays. Results go into `outputs` if that is given.
 
+        Random ops give the same numbers for the same `seed`, and fresh ones without it. It is an
+        integer, or an int64 scalar tensor, which a captured run needs on the GPU.
+
         Bad data, such as an index out of range, raises an Error: from this call if it waits for
         the GPU, and otherwise from the next call that waits or that finds it recorded.
         """
-        call = arguments.RunArguments(self._inputs, self._outputs, inputs, outputs)
+        prepare = partial(arguments.RunArguments, self._inputs, self._outputs)
+        try:
+            return self._run(prepare(inputs, outputs, seed), device, stream)
+        except Error:
+            # Only a run whose shapes disagree pays for asking whether its inputs broadcast.
+            fetch = None if device == "sim" else partial(self._download, device, stream)
+            if (repeated := self.planner.broadcast(inputs, fetch)) is None:
+                raise
+        call = prepare(repeated, outputs, seed)
+        if call.gpu is None:  # the results stay on the GPU even if its only tensor was repeated
+            call.gpu = arguments.gpu_holding(arguments.by_name(inputs, self.inputs, "input"))
+        return self._run(call, device, stream)
+
+    def _download(self, device: str | None, stream: object, tensor: Any, what: str) -> Array:
+        handle, (_, gpu) = stream_handle(stream), device_of(tensor, what)
+        return download(tensor, what, self._session(device, gpu, handle).driver, handle)
+
+    def _run(self, call: arguments.RunArguments, device: str | None, stream: object) -> list[Any]:
         if device == "sim":
             if stream is not None or call.gpu is not None:
                 raise Error('the "sim" device takes tensors in host memory, and no stream')

@@ -45,7 +45,8 @@ def measure(
         raise Error('timing needs a GPU; the "sim" device does not model time')
     if samples < 1:
         raise Error(f"timing needs at least one sample, not {samples}")
-    call = RunArguments(program.inputs, program.outputs, inputs, None)
+    inputs = program.planner.broadcast(inputs, partial(program._download, device, None)) or inputs
+    call = RunArguments(program.planner.inputs, program.outputs, inputs, None)
     session = program._session(device, call.gpu, DEFAULT_STREAM)
     driver, launcher, planner = session.driver, session.launcher, program.planner
     borrowed = borrow_all(call, driver, DEFAULT_STREAM)

@@ -41,10 +41,15 @@ def test_row_matches_the_reference(name):
     assert not wrong, "\n".join(wrong)
 
 
+def last_float(case):
+    dtypes = (DType.of(x.dtype) for x in reversed(case.arrays))
+    return next((dtype for dtype in dtypes if dtype.is_float), None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "dtype"), [("gfx942", DType.F32), ("gfx1151", DType.F16)])
 def test_rows_match_the_reference_with_fast_numerics(arch, dtype):
     rows = [name for name, row in TABLE.items() if row.kind != Kind.VIEW and dtype in row.dtypes]
-    cases = [next(c for c in cases_of(name) if c.arrays[-1].dtype == dtype.numpy) for name in rows]
+    cases = [next(c for c in cases_of(name) if last_float(c) is dtype) for name in rows]
     wrong = mismatches(cases, arch, numerics="fast")
     assert not wrong, "\n".join(wrong)

@@ -147,23 +147,24 @@ def test_bad_shapes_are_refused(shapes, words):
 def test_one_error_lists_everything_that_is_unsupported():
     branch = graph_of([node("Det", "x", "d", name="inner")], outputs="d")
     nodes = [
-        node("RoiAlign", "x x x", "a", name="roi1"),
-        node("RoiAlign", "a a a", "b", name="roi2"),
+        node("MaxRoiPool", "x x", "a", name="roi1"),
+        node("MaxRoiPool", "a a", "b", name="roi2"),
         node("Magic", "b", "c", domain="acme"),
         node("Pad", "c c", "d", mode="mirror", name="pad"),
         node("Cast", "d", "e", to=TensorProto.FLOAT8E5M2, name="narrow"),
         node("If", "e", "f", then_branch=branch, else_branch=branch),
-        node("Bernoulli", "x", "g", name="coin"),
+        constant("sizes", [3, 4]),
+        node("HannWindow", "sizes", "g", name="window"),
         node("Add", "f g"),
     ]
     assert message(model_of(nodes, {"x": X})).splitlines() == [
         "the model cannot be imported:",
-        "  RoiAlign is not supported (nodes 'roi1', 'roi2')",
+        "  MaxRoiPool is not supported (nodes 'roi1', 'roi2')",
         "  acme.Magic is not supported (node 'Magic:c')",
         "  Pad has the unsupported mode = 'mirror' (node 'pad')",
         "  Cast has the unsupported element type float8e5m2 (node 'narrow')",
         "  Det is not supported (node 'inner')",
-        "  Bernoulli is defined by RandomUniformLike, which is not supported (node 'coin')",
+        "  HannWindow is defined by Range, which needs one value for 'limit' (node 'window')",
     ]
 
 

@@ -287,7 +287,9 @@ def test_a_branch_on_an_input_selects(condition):
 
 
 def test_a_branch_that_is_never_taken_may_be_unsupported():
-    choice = node("If", "c", then_branch=branch("Add", normal(3)), else_branch=branch("DFT", 0))
+    choice = node(
+        "If", "c", then_branch=branch("Add", normal(3)), else_branch=branch("MaxRoiPool", 0)
+    )
     assert op_names(imported(model_of([constant("c", True), choice], {"x": (3,)}))) == ["hip.add"]
 
 

@@ -21,6 +21,7 @@ from rocfuse.runtime.gpu.results import MAX_UNUSABLE_BLOCKS
 from rocfuse.runtime.gpu.session import MAX_PENDING_RUNS
 from rocfuse.runtime.program import Program
 from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.seeds import SEED, SEED_TYPE
 
 
 def tensors(gpu, count):
@@ -290,3 +291,19 @@ def test_timing_reads_the_device_clock(gpu, monkeypatch):
     assert_scaled(random(1), program.run([random(1)], stream=7))
     with pytest.raises(Error, match="timing needs a GPU"):
         timing.measure(program, [random(0)], device="sim")
+
+
+def test_a_seed_is_an_input_that_may_be_on_the_gpu(gpu):
+    manifest = programs.copying(SEED_TYPE).manifest
+    [name] = manifest.types("input")
+    buffers = programs.by_name(
+        *(replace(x, name=SEED) if x.name == name else x for x in manifest.buffers.values())
+    )
+    launches = tuple(
+        replace(x, args=tuple(SEED if arg == name else arg for arg in x.args))
+        for x in manifest.launches
+    )
+    program = Program(replace(manifest, buffers=buffers, launches=launches), {}, {})
+    assert [program.run([], seed=n)[0] for n in (5, 6, 7)] == [5, 6, 7]
+    assert gpu.calls["create_graph"] == 1
+    assert program.run([], seed=FakeTensor(gpu, np.array(8)))[0].numpy() == 8

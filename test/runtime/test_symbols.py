@@ -12,7 +12,7 @@ from support.symbolic import symbol
 
 from rocfuse import Error
 from rocfuse.runtime import timing
-from rocfuse.runtime.format.manifest import Buffer, Manifest
+from rocfuse.runtime.format.manifest import Broadcasting, Buffer, Manifest
 from rocfuse.runtime.format.template import (
     Dispatch,
     LaunchForm,
@@ -377,3 +377,20 @@ def test_timing_follows_the_data(gpu):
         assert timings.launch_seconds == pytest.approx((1e-6,) * launches)
         assert timings.total_seconds == pytest.approx(1e-6 * launches)
         assert timings.manifest.buffers["y"].type.shape == (count,)
+
+
+def test_an_input_on_the_gpu_is_broadcast_unless_the_run_is_captured(gpu):
+    template = template_with()
+    template = replace(template, types={**template.types, "z": template.types["x"]})
+    manifest = program_with().manifest
+    buffers = {**manifest.buffers, "z": replace(manifest.buffers["x"], name="z")}
+    either = Broadcasting(((("x", 0),),), ())
+    changes = {"buffers": buffers, "template": template, "broadcasting": either}
+    program = Program(replace(manifest, **changes), {}, {})
+    inputs = {"x": FakeTensor(gpu, data(1)), "z": data(9)}
+    [y] = program.run(inputs)
+    np.testing.assert_array_equal(consume(gpu, y), data(1).repeat(9))
+    gpu.captures[7] = []
+    with pytest.raises(Error, match="'x' must have its full shape in a run that is being captured"):
+        program.run(inputs, stream=7)
+    gpu.captures.clear()

@@ -13,6 +13,7 @@ from rocfuse.dialects.symbols import substitute_in
 from rocfuse.driver.options import ranges_of
 from rocfuse.frontends.onnx.importer import import_model
 from rocfuse.runtime.shapes.solving import Solver
+from rocfuse.types.seeds import SEED
 
 
 def node(op_type, inputs, outputs="y", **attributes):
@@ -70,13 +71,18 @@ def op_names(module):
 
 def on_reference(model, inputs=None, shapes=None):
     module = imported(model, shapes)
-    return evaluate(function_of(module), list((inputs or {}).values()))
+    return evaluate(function_of(module), _seeded(module, inputs or {}))
+
+
+def _seeded(module, inputs):
+    draws = SEED in graph_inputs(function_of(module))
+    return [*inputs.values(), *[np.array(0, np.int64)] * draws]
 
 
 def on_reference_with_symbols(model, inputs, ranges=None):
     """Imported with its extents open, and then pinned to those of `inputs`."""
     module = import_model(model, mlir.new_context(), None, ranges_of(ranges))
-    function, arrays = function_of(module), list(inputs.values())
+    function, arrays = function_of(module), _seeded(module, inputs)
     types = {name: mlir.type_of(x) for name, x in graph_inputs(function).items()}
     shapes = {name: np.shape(x) for name, x in inputs.items()}
     symbols = [symbol for tensor in types.values() for symbol in tensor.symbols]

@@ -22,6 +22,12 @@ READ_AS_ONNXRUNTIME = (
 """Its expected values count what hangs over the edge as padding, though it has no pads. PyTorch
 and onnxruntime do not, so onnxruntime's results are expected instead."""
 
+NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
+"""Where the true result is 0, their expected values hold the 2e-7 that an FFT in f32 left there."""
+
+RANDOM = "test_bernoulli"
+"""These expect NumPy's draws, so only the type and the two possible values can be checked."""
+
 
 @functools.cache
 def all_cases():
@@ -49,13 +55,17 @@ def _run_binding_constants(run, model, inputs):
 
 def _check(actual, expected, case):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if case.name.startswith(RANDOM):
+        assert np.isin(actual, (0, 1)).all()
+        return
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
         return
     # ONNX's own runner allows bf16 this much.
     rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
     rtol = 2**-9 if case.name in LOOSENED else rtol
-    np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, case.atol)
+    atol = 1e-6 if case.name in NOISY else case.atol
+    np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, atol)
 
 
 def refusal(case, run):

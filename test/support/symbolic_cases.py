@@ -131,7 +131,7 @@ def _opened(case):
 
 def templates_of(name, dtype=DType.F32):
     row = TABLE[name]
-    dtype = next(t for t in (dtype, DType.I32, DType.I1, DType.I8) if t in row.dtypes)
+    dtype = next(t for t in (dtype, DType.I32, DType.I1, DType.I8, DType.I64) if t in row.dtypes)
     if row.inputs and not row.is_reshape:
         chosen = (case for case in cases_of(name) if case.dtype is dtype)
         yield from (template for template in map(_opened, chosen) if template.open)

@@ -9,8 +9,10 @@ from rocfuse.checking.reference import (
     functions,
     norms,
     ordered,
+    random,
     recurrences,
     reductions,
+    roi_align,
     views,
     windows,
 )
@@ -26,6 +28,8 @@ _FAMILIES = (
     attention,
     recurrences,
     ordered,
+    random,
+    roi_align,
 )
 RULES = MappingProxyType(
     {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}

@@ -121,5 +121,6 @@ RULES = {
     "hip.gather": ReferenceRule(_gather),
     "hip.gather_elements": ReferenceRule(_gather_elements),
     "hip.gather_nd": ReferenceRule(_gather_nd),
+    "rocfuse.precise": ReferenceRule(lambda _, x: x),
     "rocfuse.in_range": ReferenceRule(_in_range),
 }

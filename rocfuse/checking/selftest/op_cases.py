@@ -13,6 +13,7 @@ from rocfuse.checking.selftest.op_variants import VARIANTS, Attributes, Input, V
 from rocfuse.dialects import table
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.ops import random
 from rocfuse.dialects.ops.contractions import QUANTIZED
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
@@ -134,11 +135,15 @@ def cases_of(name: str) -> Iterator[Case]:
     for turn, dtype in enumerate(t for t in DType if t in row.dtypes):
         d = Data(dtype, [zlib.crc32(name.encode()), turn])
         chosen: list[Variant] = []
-        if row.kind == Kind.POINTWISE:
+        if row.kind == Kind.POINTWISE and name != random.NAME:
             chosen += _casts(d) if name == "hip.cast" else _pointwise(name, d)
         variants = list(VARIANTS.get(name, lambda _: ())(d))
         has_own_unit = dtype == DType.BF16 or (name in QUANTIZED and dtype != DType.SI8)
-        if dtype in _COMMON or (row.kind == Kind.CONTRACTION and has_own_unit):
+        if (
+            dtype in _COMMON
+            or name == random.NAME
+            or (row.kind == Kind.CONTRACTION and has_own_unit)
+        ):
             chosen += variants
         elif variants and not chosen:
             chosen += [variants[n] for n in sorted({0, turn % len(variants)})]

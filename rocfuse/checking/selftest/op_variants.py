@@ -222,6 +222,31 @@ def _slices(d: Data) -> Iterator[Variant]:
     yield [d(3, 64), [8], [40], [1]], {}
 
 
+def _draws(d: Data) -> Iterator[Variant]:
+    def drawn(distribution: str, dtype: DType, **others: float) -> Variant:
+        attributes = {"distribution": distribution, "result": TensorType((3, 67), dtype), **others}
+        return [d.spread(), d.spread(3, 1), d.edges()], attributes
+
+    yield drawn("normal", DType.F32)
+    yield drawn("normal", DType.F64, location=-3.0, scale=0.3)
+    yield drawn("gumbel", DType.F32)
+    yield drawn("uniform", DType.BF16, location=100.0, scale=2.0)
+
+
+def _roi_aligns(d: Data) -> Iterator[Variant]:
+    def inputs(x: Array) -> list[Array]:
+        """Some boxes hang over the edge, are empty or inside out, or dwarf the image."""
+        odd = [[3, 3, 3, 3], [9, 8, 2, 1], [-300, -90, 200, 70], [40, 2, 70, 5]]
+        boxes = np.concatenate([d.generator.uniform(-3, 8, (3, 4)) + np.array([0, 0, 6, 6]), odd])
+        return [x, boxes.astype(x.dtype), d.indices(len(x), len(boxes))]
+
+    bins = {"output_height": 2, "output_width": 3}
+    yield inputs(d(2, 3, 9, 11)), bins
+    if d.dtype is DType.F32:
+        largest = {"mode": "max", "half_pixel": False, "sampling_ratio": 2, "spatial_scale": 0.7}
+        yield inputs(d.spoiled(1, 3, 6, 5)), largest
+
+
 def _box(offsets: Shape, sizes: Shape, strides: Shape, **others: Any) -> Attributes:
     return {"offsets": offsets, "sizes": sizes, "strides": strides, **others}
 
@@ -281,6 +306,8 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
                                   ([d.spoiled(2, 5, 33)], {"mode": 1}),
                                   ([d(1, 3, 2, 3, 5)], {"mode": 2}),
                                   ([d(1, 3, 5, 5)], {"mode": 2, "p": 3})],
+    "rocfuse.roi_align": _roi_aligns,
+    "rocfuse.random": _draws,
     "hip.lrn": lambda d: [([d.spread(2, 7, 3, 5)], {"size": 5}),
                           ([d(1, 6, 9)], {"size": 4, "alpha": 0.3, "beta": 0.6, "bias": 2.0})],
     "hip.batch_norm": lambda d: [([d.spoiled(2, 5, 3, 7), d(5), d(5), d(5), d.positive(5)], {}),

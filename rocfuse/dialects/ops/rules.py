@@ -1,6 +1,8 @@
 """Checks that the shape rules of several families share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rocfuse.dialects.definition import Op, Unsupported
 from rocfuse.support.errors import Error
@@ -27,6 +29,26 @@ class _UnsupportedSymbol(NotFixed, Unsupported):
     """The op would compile with a number in the symbol's place."""
 
 
+class Unbroadcastable(Unequal):
+    """It would also do if one of the two were 1."""
+
+
+Join = Callable[[int, int], int | None]
+"""What two unlike extents broadcast to, if that is known."""
+
+_join = ContextVar[Join]("join", default=lambda a, b: None)
+
+
+@contextmanager
+def joining(join: Join) -> Iterator[None]:
+    """Let shape rules broadcast open extents that may be 1. Such ops cannot be lowered."""
+    token = _join.set(join)
+    try:
+        yield
+    finally:
+        _join.reset(token)
+
+
 def require(condition: object, complaint: str) -> None:
     if isinstance(condition, Condition):
         error = Undecided(condition)
@@ -36,12 +58,14 @@ def require(condition: object, complaint: str) -> None:
         raise Error(complaint)
 
 
-def require_equal(a: Sequence[int], b: Sequence[int], complaint: str) -> None:
+def require_equal(
+    a: Sequence[int], b: Sequence[int], complaint: str, error: type[Unequal] = Unequal
+) -> None:
     differing = [(x, y) for x, y in zip(a, b) if possibly(x != y)]
     is_possible = all(possibly(x <= y) and possibly(x >= y) for x, y in differing)
     require(len(a) == len(b) and is_possible, complaint)
     if differing:
-        raise Unequal(*differing[0], complaint)
+        raise error(*differing[0], complaint)
 
 
 def require_fixed(extents: Sequence[int], what: str) -> None:
@@ -69,19 +93,22 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     result = []
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         first, *others = [n for n in dict.fromkeys(extents) if possibly(n != 1)] or [1]
-        if others:
-            complaint = f"cannot broadcast {' with '.join(map(spell, shapes))}"
-            require_equal([first] * len(others), others, complaint)
+        for other in others:
+            if (joined := _join.get()(first, other)) is None:
+                complaint = f"cannot broadcast {' with '.join(map(spell, shapes))}"
+                require_equal([first], [other], complaint, Unbroadcastable)
+            else:
+                first = joined
         result.append(first)
     return tuple(result)
 
 
 def require_broadcasts_to(shape: Shape, target: Shape, what: str) -> None:
-    wanted = [1 if have == 1 else want for have, want in zip(shape[::-1], target[::-1])][::-1]
+    pairs, join = zip(shape[::-1], target[::-1]), _join.get()
+    wanted = [have if have == 1 or join(have, want) == want else want for have, want in pairs][::-1]
     if wanted != list(shape):
-        require_equal(
-            wanted, shape, f"cannot broadcast {what} of {spell(shape)} to {spell(target)}"
-        )
+        complaint = f"cannot broadcast {what} of {spell(shape)} to {spell(target)}"
+        require_equal(wanted, shape, complaint, Unbroadcastable)
 
 
 def require_declared(declared: TensorType, found: TensorType) -> None:

@@ -17,6 +17,7 @@ from onnx.defs import OpSchema
 
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx import schemas
+from rocfuse.frontends.onnx.draws import Draws
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
@@ -56,6 +57,7 @@ class Frame:
     """The attributes of the enclosing function's call."""
     scope: Scope
     problems: Problems
+    draws: Draws
     wanted: Collection[int] | None = None
     """The outputs that the caller reads, if not all. A placeholder is given for each other."""
     prefix: str = ""
@@ -74,6 +76,7 @@ Walk = Generator[Frame, list[Slot], list[Slot]]
 
 class Conversion:
     def __init__(self, model: onnx.ModelProto, initializers: Initializers):
+        self.draws = Draws()
         self._model = model
         self._initializers = initializers
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -83,7 +86,9 @@ class Conversion:
     def run(self, inputs: Mapping[str, Slot], scope: Scope, problems: Problems) -> list[Slot]:
         """Convert the graph and return its outputs."""
         opsets = schemas.opsets_of(self._model)
-        frame = Frame(self._model.graph, ChainMap(dict(inputs)), opsets, {}, scope, problems)
+        frame = Frame(
+            self._model.graph, ChainMap(dict(inputs)), opsets, {}, scope, problems, self.draws
+        )
         return list(self._complete(self._walk(frame)))
 
     def _complete(self, walk: Generator[Frame, list[Slot], Any]) -> Any:
@@ -198,6 +203,7 @@ class Conversion:
         shared = self._initializers, frame.scope
         node = Node(proto.op_type, version, usable, names, values, schema, *shared, label)
         node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
+        node.draws = frame.draws
         schemas.check_input_kinds(node)
         doubts = [x for x in inputs if isinstance(x, Blocked)]
         results: Any = None
@@ -242,6 +248,8 @@ class Conversion:
             if isinstance(call.body, onnx.GraphProto):
                 inner = _subgraph_frame(call.body, arguments, frame)
                 inner = replace(inner, is_certain=frame.is_certain and call.is_certain)
+                if call.trip is not None:
+                    inner = replace(inner, draws=frame.draws.on_trip(call.trip))
             else:
                 attributes = {**_defaults(node.schema), **given}
                 inner = _function_frame(call.body, arguments, frame, attributes)
@@ -277,6 +285,7 @@ class Conversion:
             own = [scope.argument(*pair) for pair in request.carried]
             values = ChainMap({name: _captured(x, scope) for name, x in captured.items()})
             inner = replace(frame, values=values, scope=scope, problems=problems, is_certain=False)
+            inner = replace(inner, draws=frame.draws.inside(scope))
             part = replace(node, inputs=[*own, *map(scope.capture, request.shared)], scope=scope)
             failures = list(doubts)
             try:
@@ -335,7 +344,7 @@ def _function_frame(
     values: dict[str, Slot | Initializer] = dict.fromkeys(function.input)
     values.update(zip(function.input, arguments))
     opsets = {**caller.opsets, **schemas.opsets_of(function)}
-    shared = caller.scope, caller.problems
+    shared = caller.scope, caller.problems, caller.draws
     return Frame(function, ChainMap(values), opsets, given, *shared, is_certain=caller.is_certain)
 
 

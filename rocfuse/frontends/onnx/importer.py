@@ -1,10 +1,14 @@
 """From an ONNX model to a module of the hip dialect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import onnx
 
+from rocfuse.dialects.interface import set_broadcasting
+from rocfuse.frontends.broadcasting import find_broadcasting
 from rocfuse.frontends.model import Model, open_model
 from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import Conversion
@@ -19,6 +23,7 @@ from rocfuse.frontends.vocabulary.functions import Scope
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
+from rocfuse.types.seeds import SEED
 
 __all__ = ["InputsMustBeConstant", "import_model"]
 
@@ -41,12 +46,25 @@ def import_model(
         if model.path is not None:
             model.note_files(files_named_in(proto))
         symbols = Symbols(ranges or {})
-        pins = (shapes or {}, values or {})
-        return symbols.settle(lambda: _import(proto, initializers, context, *pins, symbols))
+        attempt = partial(_import, proto, initializers, context, shapes or {}, values or {})
+        module = symbols.settle(lambda: attempt(symbols))
+
+        @contextmanager
+        def imported(trial: Symbols) -> Iterator[ir.Operation]:
+            other = attempt(trial)
+            with context, ir.Location.unknown():
+                yield _function(other)
+
+        set_broadcasting(_function(module), find_broadcasting(symbols, imported))
+        return module
     except Error as error:
         if model.path is not None:
             error.where = model.name
         raise
+
+
+def _function(module: ir.Module) -> ir.Operation:
+    return module.body.operations[0].operation
 
 
 def _import(
@@ -60,6 +78,8 @@ def _import(
     if not model.graph.output or not model.opset_import:
         raise Error("this is not a complete ONNX model: it has no graph outputs or no opset")
     require_text(*(info.name for info in (*model.graph.input, *model.graph.output)))
+    if any(info.name == SEED for info in (*model.graph.input, *model.graph.output)):
+        raise Error(f"the name '{SEED}' is kept for the seed of random ops")
     problems = Problems(symbols)
     given = signature.input_tensors(model.graph, shapes, values, symbols, problems)
     inputs = {name: x for name, x in given.items() if x and name not in values}
@@ -79,6 +99,7 @@ def _import(
     if problems:
         raise problems.error()
     symbols.require_all_known()
+    inputs |= conversion.draws.hidden_inputs()
     with context, ir.Location.unknown():
         return emit_module(list(inputs.items()), outputs, scope.origins, initializers.baked)
 

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from rocfuse.dialects.ops.rules import require, require_fixed
+from rocfuse.frontends.onnx.draws import Draws
 from rocfuse.frontends.onnx.initializers import Initializers
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.symbols import TYPICAL_EXTENT
@@ -99,6 +100,7 @@ class Node:
     """Whether every run needs it. If not, a bad constant is an error only in a run that does."""
     owner: str | None = None
     """The type of the standard op whose definition it is part of."""
+    draws: Draws = field(default_factory=Draws)
 
     def __getitem__(self, attribute: str) -> Any:
         require(attribute in self.attributes, f"needs the attribute '{attribute}'")

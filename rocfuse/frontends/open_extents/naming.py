@@ -1,12 +1,15 @@
 """Visits a function's ops in order, and gives each result the type that its inputs imply."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from rocfuse import mlir
 from rocfuse.dialects import builder, constants, host, table
+from rocfuse.dialects.interface import set_broadcasting
 from rocfuse.dialects.ops.rules import broadcast, require, require_declared
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.frontends import hip_attention
+from rocfuse.frontends.broadcasting import find_broadcasting
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
@@ -27,26 +30,44 @@ def name_extents(
     shapes: Shapes,
     ranges: Ranges,
     foreign: Foreign,
+    convert: Callable[[ir.Operation], None],
 ) -> None:
-    """`function` has one block, and `inputs` are its arguments. An Error leaves it as it was."""
+    """`function` has one block, and `inputs` are its arguments. An Error leaves it as it was.
+
+    `convert` turns the foreign ops of a function into ops of the table.
+    """
     numbers = {name: ir.BlockArgument(value).arg_number for name, value in inputs.items()}
     symbols = Symbols(ranges)
 
-    def rewrite(target: ir.Operation) -> None:
+    def rewrite(target: ir.Operation, symbols: Symbols) -> None:
         arguments = mlir.body_of(target).arguments
         was_open = list(map(_is_open, mlir.ops_in(mlir.body_of(target))))
         _declare(target, {name: arguments[n] for name, n in numbers.items()}, shapes, symbols)
         _rewrite_body(target, was_open, symbols, foreign)
 
-    def rehearse() -> None:
+    @contextmanager
+    def copied() -> Iterator[ir.Operation]:
         copy = function.clone(ir.InsertionPoint(function)).operation
         try:
-            rewrite(copy)
+            yield copy
         finally:
             copy.erase()
 
+    def rehearse() -> None:
+        with copied() as copy:
+            rewrite(copy, symbols)
+
+    @contextmanager
+    def converted(trial: Symbols) -> Iterator[ir.Operation]:
+        with copied() as copy:
+            rewrite(copy, trial)
+            convert(copy)
+            yield copy
+
     symbols.settle(rehearse)
-    rewrite(function)
+    broadcasting = find_broadcasting(symbols, converted)
+    rewrite(function, symbols)
+    set_broadcasting(function, broadcasting)
 
 
 def has_unnamed_extents(function: ir.Operation) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rocfuse.dialects.constants import IOTA
 from rocfuse.dialects.ops.gathers import IN_RANGE, INDICES, Indices
+from rocfuse.dialects.ops.precise import PRECISE
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
@@ -37,6 +38,11 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     return cast(x, x.dtype.widened)
+
+
+def precise(x: Tensor) -> Tensor:
+    """`x`, marked so that narrowing to 16 bits keeps it, and the op that reads it, in f32."""
+    return apply(PRECISE, x) if x.dtype is DType.F32 and x.known is None else x
 
 
 def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:

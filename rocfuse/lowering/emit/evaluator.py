@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from rocfuse import mlir
 from rocfuse.elements.convert import convert
@@ -225,6 +226,10 @@ class Evaluator:
 
         start = term.monoid.identity(term.dtype) if isinstance(term, Fold) else 0
         total = [Value.constant(start, term.dtype, self.width(term, point))]
+        if isinstance(term, Fold) and term.steps is not None:
+            steps = reduce(Value.maximum, self.value(term.steps, point).elements())
+            count = self.thread.bind("steps", term.var.extent + 1, steps)
+            return self.thread.loop(count, total, step, may_unroll=False)[0]
         if isinstance(term.var.extent, Symbolic) or term.var.extent > _LONGEST_UNROLLED_FOLD:
             return self.thread.loop(term.var.extent, total, step)[0]
         for number in range(term.var.extent):

@@ -27,6 +27,8 @@ _INDEX_CODE = 4
 _FOLD_CODE = 16
 _ORDERED_STEPS = 32
 """A scan takes fewer instructions for an element, and a sort more. No choice depends on it."""
+_STEPS_FROM_DATA = 3
+"""A guess at the length of a fold that the data cut short."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,11 @@ def profile_of(op: Op) -> Profile:
     is_shared = op.kind is Kind.REDUCTION and op.result.size == op.types[0].size
 
     searched = {term.var for term in terms if isinstance(term, Bisection)}
+    stopped = {term.var for term in terms if isinstance(term, Fold) and term.steps}
 
     def steps(var: Var) -> int:
+        if var in stopped:
+            return _STEPS_FROM_DATA
         return typical(var.extent).bit_length() if var in searched else typical(var.extent)
 
     def times(term: Term) -> float:

@@ -37,7 +37,7 @@ class Hazard(enum.IntEnum):
     """A square, a sum, a guarded divisor: a step towards something that fits. A contraction
     narrows it, whereas it stays in f32 for any of the hazards below."""
     INTEGER = enum.auto()
-    """It is made from wide integers and constants alone, as positions are."""
+    """It is made from wide integers and constants alone, as positions are, or marked as precise."""
     TINY = enum.auto()
     HUGE = enum.auto()
 
@@ -159,6 +159,8 @@ class _Hazards:
     def _made_by(self, op: Op) -> Hazard:
         if op.result.dtype is not DType.F32:
             return Hazard.NONE
+        if Trait.PRECISE in op.traits:
+            return Hazard.INTEGER
         source = op.types[0].dtype
         if op.name == "hip.cast" and source is not DType.F32:
             if holds_every(source, self.dtype):

@@ -136,6 +136,16 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Broadcasting:
+    """The open extents of inputs that may be 1, in which case a run repeats the input."""
+
+    axes: tuple[tuple[tuple[str, int], ...], ...]
+    """For each such extent, the inputs and axes that have it."""
+    not_all_one: tuple[tuple[int, ...], ...]
+    """Groups of those extents, by number, that cannot all be repeated in one run."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     arch: str
     buffers: Mapping[str, Buffer]
@@ -156,6 +166,7 @@ class Manifest:
     """The same work without cooperative launches, for a GPU or a capture that cannot take them."""
     checks: Mapping[str, tuple[Check, ...]] | None = field(default=None, metadata=ADDED)
     """For each buffer of faults, in the order of the launches."""
+    broadcasting: Broadcasting | None = field(default=None, metadata=ADDED)
 
     @property
     def has_several_plans(self) -> bool:

@@ -34,6 +34,7 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _require(name.isprintable() and name != "", f"{name!r} cannot name a kernel")
         _require(len(kernel.binary) > 0, f"kernel {name!r} has no code")
     _check_faults(manifest)
+    _check_broadcasting(manifest)
     validate_plan(manifest)
     template, fallback = manifest.template, manifest.fallback
     if template is not None:
@@ -48,6 +49,18 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _check_same_tensors(fallback, manifest)
         check_template(fallback, manifest)
     _check_explanation(manifest)
+
+
+def _check_broadcasting(manifest: Manifest) -> None:
+    if (broadcasting := manifest.broadcasting) is None:
+        return
+    inputs = manifest.types("input")
+    for name, axis in (place for axes in broadcasting.axes for place in axes):
+        is_there = name in inputs and 0 <= axis < inputs[name].rank
+        _require(is_there, f"it broadcasts axis {axis} of {name!r}, which no input has")
+    for group in broadcasting.not_all_one:
+        is_listed = bool(group) and all(0 <= n < len(broadcasting.axes) for n in group)
+        _require(is_listed, "it limits the broadcasting of an extent that it does not list")
 
 
 def validate_plan(manifest: Manifest) -> None:

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.arguments import RunArguments, check_type
 from rocfuse.runtime.format.manifest import ALIGNMENT
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import TensorType
+from rocfuse.types.datatypes import Array, TensorType
 
 _LEGACY_STREAM = 1
 
@@ -46,6 +48,18 @@ def borrow_all(call: RunArguments, driver: Driver, stream: int) -> dict[str, dlp
     return borrowed
 
 
+def download(tensor: Any, what: str, driver: Driver, stream: int) -> Array:
+    """A copy in host memory of an input that must be broadcast. This waits for the stream."""
+    with driver.current():
+        if driver.is_capturing(stream):
+            raise Error(f"{what} must have its full shape in a run that is being captured")
+        view = _usable(tensor, what, None, driver, stream)
+        array = np.empty(view.shape, view.dtype)
+        if array.size:
+            driver.download(array.ctypes.data, view.pointer, array.nbytes, stream)
+    return array
+
+
 def _end(view: dlpack.Borrowed) -> int:
     return view.pointer + math.prod(view.shape) * view.dtype.itemsize
 
@@ -53,19 +67,26 @@ def _end(view: dlpack.Borrowed) -> int:
 def _borrow(
     tensor: Any, role: str, name: str, type: TensorType, driver: Driver, stream: int
 ) -> dlpack.Borrowed:
-    what = f"{role} {name!r}"
+    view = _usable(tensor, what := f"{role} {name!r}", type, driver, stream)
+    if role == "output" and not view.is_writable:
+        raise Error(f"{what} is read-only")
+    return view
+
+
+def _usable(
+    tensor: Any, what: str, type: TensorType | None, driver: Driver, stream: int
+) -> dlpack.Borrowed:
     view = dlpack.borrow(tensor, what, stream or driver.dlpack_default_stream)
     kind, number = view.device
     if (dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, number) != driver.device:
         here, there = dlpack.describe(driver.device), dlpack.describe(view.device)
         raise Error(f"{what} is on {there}, but the program runs on {here}")
-    check_type(view.shape, view.dtype, type, what)
+    if type is not None:
+        check_type(view.shape, view.dtype, type, what)
     if not view.is_contiguous:
         raise Error(f"{what} is not contiguous: its strides are {view.strides}")
     if view.pointer % ALIGNMENT and 0 not in view.shape:
         raise Error(f"{what} is not aligned to {ALIGNMENT} bytes: it starts at {view.pointer:#x}")
     if 0 not in view.shape:
         driver.require_own(view.pointer, what)
-    if role == "output" and not view.is_writable:
-        raise Error(f"{what} is read-only")
     return view

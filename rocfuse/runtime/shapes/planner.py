@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
-from rocfuse.runtime.arguments import listed
+from rocfuse.runtime.arguments import Tensors, listed
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.template import Formula, Template
 from rocfuse.runtime.shapes.bodies import ControlPlan, plan_control
+from rocfuse.runtime.shapes.broadcasting import Download, broadcast_inputs
 from rocfuse.runtime.shapes.resolving import LaunchList, Resolver
 from rocfuse.runtime.shapes.solving import Reading, Solver, outside
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
 from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.seeds import without_seed
 
 MAX_PLANS = 256
 """How many are kept for each stage."""
@@ -26,6 +29,7 @@ class Planner:
         self.typical = LaunchList.of(manifest)
         """All the stages at the symbols' typical values."""
         self.inputs, self.outputs = self.typical.inputs, self.typical.outputs
+        self._broadcasting = manifest.broadcasting
         self.symbols: Mapping[str, Symbol] = {}
         self.readings: list[list[Reading]] = [[]]
         """For each stage, the read-backs that end it."""
@@ -116,6 +120,11 @@ class Planner:
     def plan(self, shapes: Mapping[str, Shape]) -> LaunchList:
         """All the stages for inputs of these shapes. What is read back is taken to be typical."""
         return self._whole(self.solve(shapes))
+
+    def broadcast(self, inputs: Tensors, download: Download | None = None) -> dict[str, Any] | None:
+        """The inputs with their extents of 1 repeated where that is needed, or else None."""
+        types = without_seed(self.inputs)
+        return broadcast_inputs(self._broadcasting, types, inputs, download)
 
     def at(self, values: Mapping[str, int]) -> LaunchList:
         """All the stages. Symbols that are left out are typical."""

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     program = load_or_compile(arguments)
     inputs = tensors.gather_inputs(arguments, program.planner, allow_random=True)
-    results, rows = check(program, inputs), []
+    results, rows = check(program, inputs, arguments.seed or 0), []
     manifest = program.planner.plan({name: x.shape for name, x in inputs.items()}).manifest
     verdicts = [(result.kernel, _verdict(result)) for result in results]
     if not program.planner.has_stages:  # or only a run could tell which launches follow a fault

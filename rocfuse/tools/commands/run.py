@@ -18,6 +18,7 @@ from rocfuse.tools.commands.devices import add_device_flag, arch_for
 from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import bytes_moved, print_table, size
 from rocfuse.types.datatypes import Array, TensorType
+from rocfuse.types.seeds import SEED
 
 _VALUES_SHOWN = 6
 
@@ -38,16 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     allow_random = arguments.random or arguments.bench
-    if arguments.seed is not None and not allow_random:
-        raise Error("--seed is for random inputs: add --random")
     if arguments.bench and arguments.device == "sim":
         raise Error("--bench needs a GPU; the simulator does not model time")
     with load_or_compile(arguments, lambda: arch_for(arguments.device)) as program:
+        if arguments.seed is not None and not allow_random and SEED not in program.planner.inputs:
+            raise Error("--seed is for random inputs: add --random, as the model has no use for it")
         inputs = tensors.gather_inputs(arguments, program.planner, allow_random)
         if arguments.output is not None:
             files.claim(arguments.output, "results")
         made_up = inputs.keys() - tensors.given_paths(arguments.input, inputs).keys()
-        inputs, results = _run(program, inputs, made_up, arguments.device)
+        inputs, results = _run(program, inputs, made_up, arguments.device, arguments.seed)
         outputs = dict(zip(program.outputs, results))
         if arguments.bench:
             _print_timings(measure(program, inputs, arguments.device))
@@ -59,17 +60,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(
-    program: Program, inputs: dict[str, Array], made_up: Collection[str], device: str | None
+    program: Program,
+    inputs: dict[str, Array],
+    made_up: Collection[str],
+    device: str | None,
+    seed: int | None,
 ) -> tuple[dict[str, Array], list[Array]]:
     """Return the inputs that were used, and the results. Random integers may be bad indices."""
     integers = [name for name in made_up if inputs[name].dtype.kind in "iu"]
     try:
-        return inputs, program.run(inputs, device)
+        return inputs, program.run(inputs, device, seed=seed)
     except DataError as fault:
         for number in (1, 0) if integers else ():
             plain = inputs | {name: np.full_like(inputs[name], number) for name in integers}
             with suppress(DataError):
-                results = program.run(plain, device)
+                results = program.run(plain, device, seed=seed)
                 note = f"random integers do not suit {fault.where}, so they are all {number}"
                 warnings.warn(note, stacklevel=1)
                 return plain, results

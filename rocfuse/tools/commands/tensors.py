@@ -23,6 +23,7 @@ from rocfuse.tools.arguments import NUMBER, add_repeated_flag, parse_named
 from rocfuse.tools.npy import read_npy, reading_npy
 from rocfuse.types.datatypes import Array, DType, TensorType
 from rocfuse.types.extents.symbolic import of
+from rocfuse.types.seeds import without_seed
 
 _LONGEST_KEY = 4000
 """Even in UTF-8, it then fits the name of a member."""
@@ -32,7 +33,9 @@ _UNSAFE = re.compile(r"^/|^[A-Za-z]:|[\\\0]|(^|/)\.{0,2}/")
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add_repeated_flag(parser, "--input", "NAME=FILE.npy", "the value of one input")
-    parser.add_argument("--seed", type=seed, help="for random inputs; by default 0")
+    parser.add_argument(
+        "--seed", type=seed, help="for random inputs, where it is 0 by default, and random ops"
+    )
     add_at_flag(parser)
 
 
@@ -46,7 +49,7 @@ def parse_values(flags: Sequence[str]) -> dict[str, int]:
 
 
 def seed(text: str) -> int:
-    if int(text) < 0:
+    if not 0 <= int(text) < 2**64:
         raise ValueError(text)
     return int(text)
 
@@ -54,7 +57,7 @@ def seed(text: str) -> int:
 def gather_inputs(
     arguments: argparse.Namespace, planner: Planner, allow_random: bool
 ) -> dict[str, Array]:
-    types, asked = planner.inputs, parse_values(arguments.at)
+    types, asked = without_seed(planner.inputs), parse_values(arguments.at)
     paths = given_paths(arguments.input, types)
     missing = {name: tensor for name, tensor in types.items() if name not in paths}
     if missing and not allow_random:
@@ -66,6 +69,7 @@ def gather_inputs(
         values = {name: shown[of(x)] for name, x in planner.symbols.items() if of(x) in shown}
         types = planner.at(values | asked).inputs
     inputs = given | random_inputs({name: types[name] for name in missing}, arguments.seed or 0)
+    inputs = planner.broadcast(inputs) or inputs
     found = planner.solve({name: array.shape for name, array in inputs.items()})
     for name, value in asked.items():
         if name not in found:

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,14 @@ import numpy as np
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
 from rocfuse.frontends.onnx.rules import symbolic_resize
+from rocfuse.frontends.onnx.rules.resize_places import (
+    COORDINATES,
+    ROUNDINGS,
+    ResizedAxis,
+    nearest,
+    places_of,
+    transform_of,
+)
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import (
     along,
@@ -36,52 +43,7 @@ _MOST_UNROLLED_TAPS = 4
 _CUBIC_COEFFICIENT = -0.75
 
 
-@dataclass(frozen=True)
-class _ResizedAxis:
-    number: int
-    old: int
-    new: int
-    exact: float
-    """`new` before it was rounded to a whole number."""
-    start: float
-    end: float
-    """The region of interest, as fractions of the axis."""
-    precision: type
-    """Runtimes divide in f32, which decides the neighbour that a scale such as 0.6 picks."""
-
-    def unscaled(self, x: Array) -> Array:
-        return np.asarray(x * self.old / self.exact, self.precision).astype(float)
-
-
-def _half_pixel(a: _ResizedAxis, x: Array) -> Array:
-    return a.unscaled(x + 0.5) - 0.5
-
-
-def _cropped(a: _ResizedAxis, x: Array) -> Array:
-    if a.new == 1:
-        return x + (a.start + a.end) / 2 * (a.old - 1)
-    return (a.start + x * (a.end - a.start) / (a.new - 1)) * (a.old - 1)
-
-
-_COORDINATES: dict[str, Callable[[_ResizedAxis, Array], Array]] = {
-    "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda a, x: _half_pixel(a, x) + a.old / 2 * (1 - a.new / a.exact),
-    "pytorch_half_pixel": lambda a, x: _half_pixel(a, x) if a.new > 1 else x,
-    "align_corners": lambda a, x: x * (a.old - 1) / max(a.new - 1, 1),
-    "asymmetric": _ResizedAxis.unscaled,
-    "tf_half_pixel_for_nn": lambda a, x: a.unscaled(x + 0.5),
-    "tf_crop_and_resize": _cropped,
-}
-
-_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
-
-
-def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_ResizedAxis]:
+def _resized_axes(node: Node, symbolic: Collection[int]) -> list[ResizedAxis]:
     """Describe every axis except the `symbolic` ones."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
@@ -107,15 +69,14 @@ def _resized_axes(node: Node, symbolic: Collection[int]) -> list[_ResizedAxis]:
         new = np.floor(exact.astype(np.float32))
     require(((new >= 0) & (new <= MOST_ELEMENTS)).all(), f"cannot resize to {new.tolist()}")
     require((old > 0)[new > 0].all(), f"cannot resize the empty {x.type} to {new.tolist()}")
-    columns = numbers, old.tolist(), map(int, new), exact, region, region[len(old) :]
-    precision = np.float32 if node["mode"] == "nearest" else np.float64
-    axes = (_ResizedAxis(*axis) for axis in zip(*columns, itertools.repeat(precision)))
-    return list(itertools.compress(axes, is_fixed))
+    factors = np.where(old > 0, exact / np.maximum(old, 1), 1).astype(np.float32).tolist()
+    columns = numbers, old.tolist(), map(int, new), factors, region, region[len(old) :]
+    return list(itertools.compress(itertools.starmap(ResizedAxis, zip(*columns)), is_fixed))
 
 
-def _nearest(node: Node, x: Tensor, axis: _ResizedAxis, places: Array) -> Tensor:
-    rounding = node.get("nearest_mode", "floor" if axis.new >= axis.old else "ceil")
-    indices = np.clip(_ROUNDINGS[rounding](places), 0, axis.old - 1)
+def _nearest(node: Node, x: Tensor, axis: ResizedAxis, places: Array) -> Tensor:
+    indices = nearest(node, axis, constant(places, DType.F32)).known
+    assert indices is not None
     times = axis.new // axis.old
     if np.array_equal(indices, np.arange(axis.old).repeat(times)):
         return repeat(x, axis.number, times)
@@ -132,9 +93,9 @@ def _cubic_far(distance: Any, a: float) -> Any:
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
-def _taps(node: Node, axis: _ResizedAxis, places: Array) -> tuple[Array, Array]:
+def _taps(node: Node, axis: ResizedAxis, places: Array) -> tuple[Array, Array]:
     """The neighbours of each place and their weights, a row to a place."""
-    stretch = max(axis.old / axis.exact, 1) if node.get("antialias") else 1
+    stretch = max(1 / (axis.scale or 1), 1) if node.get("antialias") else 1
     is_cubic = node["mode"] == "cubic"
     reach = math.ceil((2 if is_cubic else 1) * stretch)
     require(reach * axis.new <= 4 * MOST_ELEMENTS, "has too wide a filter")
@@ -153,7 +114,7 @@ def _taps(node: Node, axis: _ResizedAxis, places: Array) -> tuple[Array, Array]:
     return np.clip(indices, 0, axis.old - 1)[:, used], weights[:, used]
 
 
-def _interpolate(node: Node, x: Tensor, axis: _ResizedAxis, places: Array) -> Tensor:
+def _interpolate(node: Node, x: Tensor, axis: ResizedAxis, places: Array) -> Tensor:
     indices, weights = _taps(node, axis, places)
     x, number = widened(x), axis.number
     if indices.shape[1] > _MOST_UNROLLED_TAPS:
@@ -168,14 +129,14 @@ def _interpolate(node: Node, x: Tensor, axis: _ResizedAxis, places: Array) -> Te
 
 
 def _resize(node: Node) -> Tensor:
-    x, transform = node.x, node.get("coordinate_transformation_mode", "asymmetric")
+    x, transform = node.x, transform_of(node)
     resample = _nearest if node["mode"] == "nearest" else _interpolate
     outside, symbolic = [], symbolic_resize.open_axes(node)
     axes, is_cropped = _resized_axes(node, symbolic), transform == "tf_crop_and_resize"
     if not is_cropped:
         # As in onnxruntime, a scale of 1 changes nothing, and nor do scales that keep the shape.
-        axes = [axis for axis in axes if axis.exact != axis.old]
-        keeps_open_axes = all(to.up == to.down for to in symbolic.values())
+        axes = [axis for axis in axes if axis.scale != 1]
+        keeps_open_axes = all(axis.new == axis.old for axis in symbolic.values())
         if keeps_open_axes and all(axis.new == axis.old for axis in axes):
             return x
     if resample is _interpolate and not x.dtype.is_float:
@@ -186,20 +147,25 @@ def _resize(node: Node) -> Tensor:
         if axis.new == 0:
             x = narrow(x, axis.number, 0, 0)
             continue
-        places = _COORDINATES[transform](axis, np.arange(axis.new, dtype=float))
+        known = places_of(node, axis).known
+        assert known is not None
+        places = known.astype(float)
         require(np.isfinite(places).all(), "has a region of interest that is not finite")
         if not np.array_equal(places, np.arange(axis.old)):
             x = resample(node, x, axis, places)
         stray = (places < 0) | (places > axis.old - 1)
         if is_cropped and stray.any():
             outside.append(along(constant(stray), axis.number, x.rank))
-    for number, resized in symbolic.items():
-        x = symbolic_resize.resize(node, x, number, resized)
+    for axis in symbolic.values():
+        x = symbolic_resize.resize(node, x, axis)
     if outside:
         x = where(functools.reduce(Tensor.__or__, outside), node["extrapolation_value"], x)
     if x.dtype.is_float and not node.x.dtype.is_float:
         x = apply("hip.round", x) if node.get("antialias") else _nudged(x)
-    return cast(x, node.x.dtype)
+    x = cast(x, node.x.dtype)
+    if symbolic and all(axis.new == axis.old for axis in axes):
+        return symbolic_resize.unless_shape_is_kept(node.x, x, symbolic.values())
+    return x
 
 
 def _nudged(x: Tensor) -> Tensor:
@@ -272,8 +238,8 @@ _RESIZE = Rule(
     _resize,
     {
         "mode": ("nearest", "linear", "bilinear", "cubic"),
-        "coordinate_transformation_mode": _COORDINATES,
-        "nearest_mode": _ROUNDINGS,
+        "coordinate_transformation_mode": COORDINATES,
+        "nearest_mode": ROUNDINGS,
         "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
     },
 )

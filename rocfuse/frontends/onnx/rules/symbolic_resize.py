@@ -1,11 +1,22 @@
 """Resize along an axis whose extent depends on a symbol, so that kernels work out the places."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Collection
+from fractions import Fraction
+from functools import cache, reduce
 
 import numpy as np
 
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.frontends.onnx.node import Node
+from rocfuse.frontends.onnx.rules.resize_places import (
+    ResizedAxis,
+    nearest,
+    places_of,
+    rounding_of,
+    split,
+    transform_of,
+)
 from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
@@ -16,25 +27,21 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
     widened,
 )
-from rocfuse.frontends.vocabulary.shape_folding import Real, lifted
-from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
-from rocfuse.support.errors import Error
+from rocfuse.frontends.vocabulary.shape_folding import less
+from rocfuse.frontends.vocabulary.tensors import Tensor, integers
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import greatest, symbols_in
+from rocfuse.types.extents.symbolic import content, surely, symbols_in
+from rocfuse.types.extents.values import call
 
-_TRANSFORM = "coordinate_transformation_mode"
-_CENTRED = ("half_pixel", "pytorch_half_pixel")
-
-
-@dataclass(frozen=True)
-class Resized:
-    new: int
-    up: int
-    down: int
-    """The scale is `up / down`."""
+_DIGITS = 24
+"""Of an f32."""
+_LARGEST_DENOMINATOR = 2**12
+_LEAST_USEFUL_RANGE = 2**20
+_CHUNK = 2**16
+_ROUNDED = "scales an extent that f32 would round"
 
 
-def open_axes(node: Node) -> dict[int, Resized]:
+def open_axes(node: Node) -> dict[int, ResizedAxis]:
     """The resized axes that depend on a symbol, by number."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
@@ -43,65 +50,99 @@ def open_axes(node: Node) -> dict[int, Resized]:
         sizes = node.required_integers(3)
         if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
             require_fixed([*old, *sizes], "an aspect ratio")
-        axes = zip(numbers, old, sizes)
-        return {axis: Resized(new, new, n) for axis, n, new in axes if symbols_in(n, new)}
+        return {
+            axis: ResizedAxis(axis, n, new, _whole_ratio(new, n))
+            for axis, n, new in zip(numbers, old, sizes)
+            if symbols_in(n, new)
+        }
     if not symbols_in(*old):
         return {}
-    scales = np.ravel(node.get("scales") or node.constant(2 if node.version >= 11 else 1))
-    return {axis: _scaled(n, s) for axis, n, s in zip(numbers, old, scales) if symbols_in(n)}
+    given = node.get("scales") or node.constant(2 if node.version >= 11 else 1)
+    return {
+        axis: ResizedAxis(axis, n, scaled_extent(n, scale), scale)
+        for axis, n, scale in zip(numbers, old, np.ravel(given).astype(np.float32).tolist())
+        if symbols_in(n)
+    }
 
 
-def _scaled(extent: int, scale: float) -> Resized:
-    exact = lifted(np.array(scale)) if scale > 0 else None
-    if exact is None:
-        raise Error(f"cannot scale {extent} by {scale:g}, which is no short binary fraction")
-    up, down = exact.item().numerator, exact.item().denominator
-    if down > 1:  # runtimes multiply in f32
-        Real(extent * up, down).checked()
-    return Resized(extent * up // down, up, down)
+def _whole_ratio(new: int, old: int) -> float | None:
+    return None if old == 0 or symbols_in(new // old, new % old) or new % old else new // old
 
 
-def resize(node: Node, x: Tensor, axis: int, to: Resized) -> Tensor:
-    old, mode, transform = x.shape[axis], node["mode"], node.get(_TRANSFORM, "asymmetric")
-    is_known = transform in (*_CENTRED, "asymmetric", "align_corners")
-    if to.up == to.down and transform != "tf_crop_and_resize":
+def scaled_extent(extent: int, scale: float) -> int:
+    """The floor of their product, once that is rounded to f32.
+
+    A plain fraction is used if it gives the same, since more can be proved of it: 600n scaled by
+    the f32 nearest to 1/300 is 2n.
+    """
+    require(0 < scale < math.inf, f"cannot scale {extent} by {scale:g}")
+    if scale.is_integer():
+        return extent * int(scale)
+    simple = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
+    if (most := _agrees_up_to(scale, simple, content(extent))) >= _LEAST_USEFUL_RANGE:
+        require(extent <= most, _ROUNDED)
+        up, down = simple.as_integer_ratio()
+        return extent * up // down
+    numerator, denominator = scale.as_integer_ratio()
+    require(extent <= min(2**_DIGITS, int(2 ** (_DIGITS - 1) / scale)), _ROUNDED)
+    require(denominator < 2**62, f"cannot scale {extent} by as little as {scale:g}")
+    # The product is rounded up to the next integer if it falls short by at most half an ulp.
+    below: int = extent * numerator // denominator
+    shortfall = denominator - extent * numerator % denominator
+    half_ulp = call("log2", below + 1) - _DIGITS - 1 + call("log2", denominator)
+    return below + less(call("log2", shortfall), half_ulp + 1)
+
+
+@cache
+def _agrees_up_to(scale: float, fraction: Fraction, step: int) -> int:
+    """The extent up to which both scale every multiple of `step` to the same length."""
+    for start in range(0, 2**_DIGITS + 1, step * _CHUNK):
+        extents = np.arange(start, min(start + step * _CHUNK, 2**_DIGITS + 1), step)
+        rounded = (extents.astype(np.float32) * np.float32(scale)).astype(np.int64)
+        differing = extents[rounded != extents * fraction.numerator // fraction.denominator]
+        if differing.size:
+            return int(differing[0]) - 1
+    return 1 << _DIGITS
+
+
+def resize(node: Node, x: Tensor, axis: ResizedAxis) -> Tensor:
+    mode, transform = node["mode"], transform_of(node)
+    refusal = f"is not supported over the open extent {axis.old} with"
+    is_cropped = transform == "tf_crop_and_resize"
+    require(not is_cropped, f"{refusal} coordinate_transformation_mode = {transform!r}")
+    if axis.scale == 1:
         return x
-    refusal = f"is not supported over the open extent {old} with"
-    require(is_known, f"{refusal} {_TRANSFORM} = {transform!r}")
     require(mode != "cubic", f"{refusal} mode = 'cubic'")
     require(not node.get("antialias"), f"{refusal} antialias")
     if mode != "nearest":
-        return _linear(widened(x), axis, *_places(transform, old, to))
-    rounding = node.get("nearest_mode") or ("floor" if to.up >= to.down else "ceil")
-    times = to.up // to.down
-    is_whole = to.up % to.down == 0 and not symbols_in(times)
-    repeats = rounding.startswith("round") if transform in _CENTRED else rounding == "floor"
-    if is_whole and repeats and transform != "align_corners":
-        return repeat(x, axis, times)
-    places, unit = _places(transform, old, to)
-    bias = {"floor": 0, "ceil": unit - 1, "round_prefer_ceil": unit // 2}
-    return gather(x, (places + bias.get(rounding, (unit - 1) // 2)) / unit, axis)
+        return _linear(widened(x), axis, places_of(node, axis))
+    rounding = rounding_of(node, axis)
+    is_centred = transform in ("half_pixel", "pytorch_half_pixel")
+    repeats = (is_centred and "round" in rounding) or (transform, rounding) == (
+        "asymmetric",
+        "floor",
+    )
+    if repeats and axis.scale is not None and axis.scale % 1 == 0:
+        return repeat(x, axis.number, int(axis.scale))
+    return gather(x, nearest(node, axis, places_of(node, axis)), axis.number)
 
 
-def _places(transform: str, old: int, to: Resized) -> tuple[Tensor, int]:
-    """Where each result lies in the input, as integers and their unit. They are inside it."""
-    steps = iota(to.new)
-    if transform == "align_corners":
-        places, unit = steps * (old - 1), to.new - 1
-    elif transform == "asymmetric":
-        places, unit = steps * to.down, to.up
-    else:
-        places, unit = steps * (2 * to.down) + (to.down - to.up), 2 * to.up
-        if transform == "pytorch_half_pixel":
-            places = where(integers(to.new) > 1, places, 0)
-    unit = greatest(unit, 1)
-    return places.maximum(0).minimum((old - 1) * unit), unit
-
-
-def _linear(x: Tensor, axis: int, places: Tensor, unit: int) -> Tensor:
-    below = places / unit
-    rest = apply("hip.mod", places, places.like(unit), fmod=1)
+def _linear(x: Tensor, axis: ResizedAxis, places: Tensor) -> Tensor:
+    below, fraction = split(axis, places)
     # Where the weight is 0 the same element is read twice, which keeps the index in range.
-    above = below + cast(rest > 0, DType.I64)
-    weight = along(cast(rest, x.dtype) / unit, axis, x.rank)
-    return gather(x, below, axis) * (1 - weight) + gather(x, above, axis) * weight
+    above = below + cast(fraction > 0, DType.I64)
+    weight = along(cast(fraction, x.dtype), axis.number, x.rank)
+    return gather(x, below, axis.number) * (1 - weight) + gather(x, above, axis.number) * weight
+
+
+def unless_shape_is_kept(given: Tensor, resized: Tensor, axes: Collection[ResizedAxis]) -> Tensor:
+    """onnxruntime copies an input that is too small for a scale such as 1.1 to change its shape."""
+    scaled = [axis for axis in axes if axis.scale != 1]
+    if not scaled or not all(axis.scale and 1 < axis.scale < 2 for axis in scaled):
+        return resized
+    if any(surely(axis.new > axis.old) for axis in scaled):
+        return resized
+    for axis in scaled:
+        given = gather(given, iota(axis.new), axis.number)
+    is_kept = reduce(Tensor.__and__, (integers(axis.new).equals(axis.old) for axis in scaled))
+    return where(is_kept, given, resized)
