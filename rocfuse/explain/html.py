@@ -7,12 +7,27 @@ import os
 from importlib import resources
 from string import Template
 
+from rocfuse.explain import stages
+from rocfuse.explain.parts import parts_of
 from rocfuse.explain.records import Explained
 from rocfuse.runtime.format import schema
 from rocfuse.support import files
 
 _STYLES = ("style", "graph")
-_SCRIPTS = ("dom", "layers", "model", "picture", "graph", "details", "tables", "roofline", "main")
+_SCRIPTS = (
+    "dom",
+    "layers",
+    "model",
+    "cut",
+    "wiring",
+    "picture",
+    "graph",
+    "outline",
+    "details",
+    "tables",
+    "roofline",
+    "main",
+)
 """They become one module, in this order, and so share a scope."""
 
 
@@ -21,9 +36,14 @@ def write(path: str | os.PathLike[str], explained: Explained, title: str) -> Non
     script = "\n".join(_part(f"{name}.js") for name in _SCRIPTS)
     # Variants for other values of the symbols have no place on the page.
     launched = {launch.kernel: explained.kernels[launch.kernel] for launch in explained.launches}
-    data = json.dumps(
-        vars(explained) | {"title": title, "kernels": launched}, default=schema.encode
-    )
+    shown = {
+        "title": title,
+        "kernels": launched,
+        "parts": parts_of(explained),
+        "stages": stages.stage_texts(explained.stages),
+        "caveat": stages.caveat(explained.stages),
+    }
+    data = json.dumps(schema.encode(explained) | shown, default=schema.encode)
     page = Template(_part("page.html")).substitute(
         style=style,
         style_hash=_hash(style),

@@ -1,18 +1,30 @@
 """The parts of a report that explain a Program. Each field is the JSON key of the same name."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, TypeVar
 
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.manifest import Dim3
+from rocfuse.runtime.format.template import Stage
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.atoms import Symbol
 
 _Record = TypeVar("_Record")
 _SUMMED = ("repeats", "bytes_read", "bytes_written", "instructions", "matrix_flops", "modelled_us")
+_MAIN_KINDS = (
+    "recurrence",
+    "ordered",
+    "contraction",
+    "reduction",
+    "window",
+    "opaque",
+    "pointwise",
+    "view",
+)
 
 
 @dataclass(frozen=True)
@@ -90,10 +102,13 @@ class LaunchFacts(Origin):
 
     number: int
     repeats: int
+    stage: int
     kernel: str
     grid: Dim3
     block: Dim3
     outputs: tuple[str, ...]
+    weights: tuple[int, ...]
+    """The positions in `Explained.weights` of those that it reads."""
     bytes_read: int
     bytes_written: int
     instructions: int
@@ -141,6 +156,9 @@ class Explained:
     launches: tuple[LaunchFacts, ...]
     kernels: Mapping[str, KernelFacts]
     recurrences: tuple[RecurrencePath, ...]
+    weights: tuple[int, ...]
+    """The bytes of each weight buffer."""
+    stages: tuple[Stage, ...]
     symbols: tuple[Symbol, ...] = ()
     """Everything else in the report holds at their typical values."""
 
@@ -152,12 +170,27 @@ class Explained:
     def modelled_us(self) -> float:
         return sum(launch.modelled_us for launch in self.launches)
 
+    @cached_property
+    def ops(self) -> dict[str, SourceOp]:
+        return {op.id: op for op in self.graph.ops}
+
+    def main_op(self, launch: LaunchFacts) -> SourceOp | None:
+        """The op that a launch is known by: the costliest kind, among those with a place."""
+        members = [self.ops[id] for id in launch.source_ops]
+        ranked = [op for kind in _MAIN_KINDS for op in members if op.kind == kind]
+        return min(ranked, key=lambda op: not op.place, default=None)
+
+    def weight_bytes(self, launches: Iterable[LaunchFacts]) -> int:
+        """A weight that several of them read counts once."""
+        return sum(self.weights[n] for n in {n for launch in launches for n in launch.weights})
+
 
 def read_report(report: Mapping[str, Any]) -> Explained:
     """Read the result of `Program.report()`."""
     if "graph" not in report:
         raise Error("the program holds no explanation; compile the model again")
     roles = {name: buffer["role"] for name, buffer in report["buffers"].items()}
+    weights = {name: n for n, name in enumerate(x for x in roles if roles[x] == "weight")}
     template = schema.decode(dict, report.get("template", {}), "template")
     explained = Explained(
         report["arch"],
@@ -167,23 +200,26 @@ def read_report(report: Mapping[str, Any]) -> Explained:
         _read(GpuFacts, report.get("product"), "product"),
         _read(SourceGraph, report["graph"], "graph"),
         schema.decode(tuple[Edge, ...], report.get("unfused"), "unfused"),
-        tuple(_launches(report["launches"])),
+        tuple(_launches(report["launches"], weights)),
         {
             name: _read(KernelFacts, {"config_origin": ""} | data, "a kernel")
             for name, data in report["kernels"].items()
         },
         schema.decode(tuple[RecurrencePath, ...], report.get("recurrences", []), "recurrences"),
+        tuple(report["buffers"][name]["bytes"] for name in weights),
+        schema.decode(tuple[Stage, ...], template.get("stages", []), "stages") or (Stage(0),),
         schema.decode(tuple[Symbol, ...], template.get("symbols", []), "symbols"),
     )
     _check_ids(explained)
     return explained
 
 
-def _launches(listed: list[dict[str, Any]]) -> Iterator[LaunchFacts]:
-    launches = (
-        _read(LaunchFacts, launch | {"number": number, "repeats": 1}, "a launch")
-        for number, launch in enumerate(listed)
-    )
+def _launches(listed: list[dict[str, Any]], weights: Mapping[str, int]) -> Iterator[LaunchFacts]:
+    launches = []
+    for number, launch in enumerate(listed):
+        read = [weights[arg] for arg in launch["args"] if arg in weights]
+        derived = {"number": number, "repeats": 1, "weights": read}
+        launches.append(_read(LaunchFacts, launch | derived, "a launch"))
     for _, run in groupby(launches, lambda x: (x.kernel, x.source_ops, x.outputs)):
         steps = list(run)
         totals: dict[str, Any] = {key: sum(getattr(step, key) for step in steps) for key in _SUMMED}
@@ -203,7 +239,9 @@ def _check_ids(explained: Explained) -> None:
     graph = explained.graph
     used = {id for edge in explained.unfused for id in (edge.producer, edge.consumer)}
     used.update(id for group in graph.groups for id in group.ops)
-    used.update(id for launch in explained.launches for id in launch.source_ops)
+    used.update(
+        id for launch in explained.launches for id in (*launch.source_ops, *launch.stored_ops)
+    )
     used.update(recurrence.op for recurrence in explained.recurrences)
-    for id in sorted(used - {op.id for op in graph.ops}):
+    for id in sorted(used - explained.ops.keys()):
         raise Error(f"invalid program: its explanation names the unknown op {id!r}")

@@ -1,4 +1,4 @@
-"""A Program's symbols, stages and variants, in words."""
+"""A Program's symbols and variants, in words."""
 
 import math
 from collections import Counter
@@ -12,23 +12,6 @@ from rocfuse.types.extents.symbolic import Condition
 
 def symbol_rows(template: Template) -> list[tuple[object, ...]]:
     return [(x.name, x.least, x.typical, x.most) for x in template.symbols]
-
-
-def stage_rows(template: Template) -> Iterator[tuple[int, str, int, str]]:
-    """Each stage's number, its function, its count of dispatches, and what ends it."""
-    functions = ["main_graph"] * len(template.stages)
-    for number, stage in enumerate(template.stages):
-        ends, start = [f"read {read.extent} at {read.where}" for read in stage.reads], number + 1
-        for control in stage.controls:
-            for body in control.bodies:
-                functions[start : start + body.stages] = [body.name] * body.stages
-                start += body.stages
-            names = " else ".join(body.name for body in control.bodies)
-            limit = "at most " * control.conditional + f"{control.count} trips"
-            ends.append(
-                f"if {control.count}: {names}" if control.kind == "if" else f"{limit}: {names}"
-            )
-        yield number, functions[number], stage.dispatches, "; ".join(ends)
 
 
 def variant_rows(template: Template) -> Iterator[tuple[str, str]]:

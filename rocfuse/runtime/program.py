@@ -167,7 +167,7 @@ class Program:
 
     def report(self) -> dict[str, Any]:
         """Buffers, launches, kernels and the compiler's decisions, as JSON data."""
-        return report(self.manifest)
+        return report(self.manifest, self.manifest.template, self.planner.typical.dispatches)
 
     def close(self) -> None:
         """Frees the GPU's copy of the Program. Results stay valid; a later run uploads again."""

@@ -2,25 +2,38 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.manifest import Buffer, Kernel, Launch, Manifest
+from rocfuse.runtime.format.nesting import calls_around
+from rocfuse.runtime.format.template import Template
 
 
-def report(manifest: Manifest) -> dict[str, Any]:
-    """The manifest's facts, over whatever the compiler's explanation adds to them."""
+def report(
+    manifest: Manifest, template: Template | None = None, dispatches: Sequence[int] = ()
+) -> dict[str, Any]:
+    """The manifest's facts, over whatever the compiler's explanation adds to them.
+
+    If its launches were made from a `template`, `dispatches` has the number of each one's dispatch.
+    """
     notes = copy.deepcopy(dict(manifest.explanation))
+    notes.pop("template", None)  # only the manifest's own has been checked
+    homes = _homes(template, dispatches) if template else [(0, None)] * len(manifest.launches)
     kernel_notes = notes.pop("kernels", {})
     launch_notes = dict(enumerate(notes.pop("launches", ())))
     facts = {
         "arch": manifest.arch,
         "workspace_bytes": manifest.workspace_bytes,
+        "weight_bytes": sum(tensor.bytes for tensor in manifest.types("weight").values()),
         "buffers": {name: _buffer(buffer) for name, buffer in manifest.buffers.items()},
         "launches": [
-            _merged(_launch(launch), launch_notes.get(index, {}))
-            for index, launch in enumerate(manifest.launches)
+            _merged(_launch(launch) | {"stage": stage, "body": body}, launch_notes.get(index, {}))
+            for index, (launch, (stage, body)) in enumerate(
+                zip(manifest.launches, homes, strict=True)
+            )
         ],
         "kernels": {
             name: _merged(_kernel(kernel), kernel_notes.get(name, {}))
@@ -32,6 +45,13 @@ def report(manifest: Manifest) -> dict[str, Any]:
     if manifest.checks:
         facts["checks"] = {name: list(map(asdict, x)) for name, x in manifest.checks.items()}
     return _merged(facts, notes)
+
+
+def _homes(template: Template, dispatches: Sequence[int]) -> list[tuple[int, str | None]]:
+    """The stage of each of these dispatches, and the name of the body that it is in."""
+    bodies = [calls[-1].body.name if calls else None for calls in calls_around(template.stages)]
+    stages = [stage for stage, numbers in enumerate(template.ranges) for _ in numbers]
+    return [(stages[number], bodies[stages[number]]) for number in dispatches]
 
 
 def _merged(facts: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:

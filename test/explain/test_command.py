@@ -1,12 +1,14 @@
 """`rocfuse explain`."""
 
 import json
+import re
 import subprocess
 import sys
 
 import onnx
 import pytest
-from support.named_models import NAMES, hostile_model
+from support import control_flow
+from support.named_models import NAMES, chain, hostile_model
 from support.recurrences import layer
 
 import rocfuse
@@ -34,10 +36,14 @@ def program(model):
     return path
 
 
+def printed_rows(capsys):
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
 def test_a_recurrences_steps_share_a_row_and_the_reason_is_given(tmp_path, capsys):
     onnx.save(layer(steps=40, hidden=4, peepholes=True, name="speech")[0], tmp_path / "lstm.onnx")
     run(tmp_path / "lstm.onnx")
-    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    rows = printed_rows(capsys)
     assert "in 43 launches of 3 kernels" in rows[0]
     assert sum(row.startswith("1-41 lstm") for row in rows) == 1
     assert "lstm.0 at speech runs per step, since it has peepholes" in rows
@@ -58,6 +64,40 @@ def test_the_tables_have_every_launch_kernel_and_reason(program, capsys):
     [edge] = report["unfused"]
     assert f"{edge['reason']} (1): {edge['explanation']}" in rows
     assert f"{edge['producer']} -> {edge['consumer']}" in rows[-1]
+
+
+def test_repeated_layers_share_a_row_with_their_weights(tmp_path, capsys):
+    names = [f"/encoder/layer.{n}/{x}/MatMul" for n in range(6) for x in ("up", "down")]
+    onnx.save(chain(*names, "/head/MatMul"), tmp_path / "layers.onnx")
+    run(tmp_path / "layers.onnx")
+    rows = printed_rows(capsys)
+    assert "3.2 KiB of weights" in rows[0]
+    [row] = [row for row in rows if row.startswith("encoder/layer.* x6 12 ")]
+    assert row.endswith("92% 3.0 KiB")
+
+
+def test_stages_branches_and_loops_are_shown(tmp_path, capsys):
+    rocfuse.compile(control_flow.growing()[0]).save(path := tmp_path / "loop.rocfuse")
+    run(path)
+    rows = printed_rows(capsys)
+    assert rows[1] == "Totals count every branch, and one trip of every loop."
+    table = "\n".join(rows[5 : rows.index("", 5)])
+    expected = [
+        r"0 0 \S+ read back \S+, the number of trips at Loop:y",
+        r"loop of at most \S+ trips at Loop:y: stages 1-4",
+        r"1 each trip 1 \S+ read back \S+, the condition at If:w",
+        r"if \S+ at If:w: stage 2, else stage 3",
+        r"2 then 2 \S+\n3 else 3 \S+\n4 each trip 4 \S+\n5 5 \S+",
+    ]
+    assert re.fullmatch("\n".join(expected), table)
+
+    for flags in ([], ["--at=Loop:y=3"]):
+        run(path, "--json", *flags)
+        launches = json.loads(capsys.readouterr().out)["launches"]
+        assert [launch["stage"] for launch in launches] == list(range(6))
+        outside, loop, then, otherwise, again, after = (launch["body"] for launch in launches)
+        assert (outside, after, again) == (None, None, loop)
+        assert len({None, loop, then, otherwise}) == 4
 
 
 def test_names_are_neither_markup_nor_escapes(program, capsys):

@@ -3,9 +3,10 @@
 from itertools import combinations
 
 import pytest
+from support import control_flow
 from support.browser import CHROMIUM, Browser
 from support.graphs import graph
-from support.named_models import INPUT, NAMES, OUTPUT, hostile_model
+from support.named_models import INPUT, NAMES, OUTPUT, chain, hostile_model
 from support.recurrences import layer
 
 import rocfuse
@@ -131,10 +132,56 @@ def overlap(a, b):
     )
 
 
+def readable_texts(browser):
+    """The labels in the graph. Each must be inside the window, and large enough to read."""
+    [canvas], labels = browser.rectangles("#canvas"), browser.rectangles("#canvas text")
+    assert all(overlap(x, canvas) and x["height"] >= 8 for x in labels if x["width"])
+    return browser.evaluate(
+        "[...document.querySelectorAll('#canvas text')].map(x => x.textContent)"
+    )
+
+
+def test_layers_open_folded_and_their_names_stay_text(browser, show):
+    scope = NAMES[1]
+    names = [f"/{scope}.{n}/{x}/MatMul" for n in range(9) for x in ("up", "down")]
+    # The last launch is in the first one's scope, so the cards form a cycle.
+    show(rocfuse.compile(chain("/ends/MatMul", *names, "/ends/MatMul_1")).report())
+    assert "weights\n5.0 KiB" in browser.text("#totals")
+    assert {"18 launches", "4.5 KiB"} <= set(readable_texts(browser))
+    assert f"{scope}.* \u00d79\t90%\t4.5 KiB" in browser.text(".outline")
+
+    browser.click(".card.repeat")
+    assert readable_texts(browser).count("2 launches") == 9
+    browser.click(".card", 4)
+    assert {"matmul.9", "matmul.10"} <= set(readable_texts(browser))
+    assert browser.text("#trail li:last-child") == f"{scope}.4"
+    browser.click(".neighbour", 1)
+    assert browser.text("#trail li:last-child") == f"{scope}.5"
+    browser.click("#trail .link")
+    assert len(browser.rectangles(".card.repeat")) == 1
+    assert browser.evaluate("[window.broken, document.images.length]") == [None, 0]
+
+
+def test_a_loop_opens_into_its_branches_and_the_stages_are_listed(browser, show):
+    show(rocfuse.compile(control_flow.growing()[0]).report())
+    assert "4 launches, stages 1\u20134" in readable_texts(browser)
+    browser.click(".card.loop")
+    assert {"then", "else"} <= set(readable_texts(browser))
+    browser.click("nav a[href='#stages']")
+    assert "stage 2, else stage 3" in browser.text("[data-tab=stages]")
+    browser.click("[data-tab=stages] .link", 3)
+    assert browser.text("#trail li:last-child") == "else"
+    assert len(browser.rectangles(".box.selected")) == 1
+
+
 def test_a_thousand_ops_fit_the_window_and_can_be_found(browser, show):
     report = rocfuse.compile(graph(residual_layers, "32x32xf32", "32x32xf32", "32xf32")).report()
     assert len(report["graph"]["ops"]) == 1000
     show(report)
+    assert [text for text in readable_texts(browser) if text.startswith("block")] == [
+        "block \u00d7125"
+    ]
+    browser.click("#unfold")
     [canvas], boxes = browser.rectangles("#canvas"), browser.rectangles(".box")
     spots = browser.rectangles(".op > rect")
     assert (len(boxes), len(spots)) == (len(report["launches"]), 1004)
@@ -144,6 +191,7 @@ def test_a_thousand_ops_fit_the_window_and_can_be_found(browser, show):
         sum(box["width"] * box["height"] for box in boxes) > canvas["width"] * canvas["height"] / 6
     )
 
+    browser.click("#unfold")
     browser.click("#search")
     browser.type("softmax.12", then="Enter")
     assert browser.text("#matches") == "1 of 6"

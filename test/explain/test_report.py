@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from support.graphs import graph
+from support.named_models import chain
 
 import rocfuse
 from rocfuse.explain.records import read_report
@@ -66,6 +67,16 @@ def test_the_modelled_time_follows_from_the_figures_in_the_report():
     by_registers = 512 // (-(-kernel["vgprs"] // 8) * 8)
     by_lds = 65536 // kernel["lds_bytes"] * launch["block"][0] // 64 // 4
     assert kernel["occupancy"] == min(by_registers, by_lds) < card["most_occupancy"]
+
+
+def test_a_weight_that_two_launches_read_counts_once():
+    model = chain("a", "b", "c")
+    model.graph.node[2].input[1] = "w0"
+    report = rocfuse.compile(model).report()
+    explained = read_report(report)
+    assert report["weight_bytes"] == explained.weight_bytes(explained.launches) == 2 * 8 * 8 * 4
+    assert explained.weight_bytes(explained.launches[::2]) == 8 * 8 * 4
+    assert {(launch["stage"], launch["body"]) for launch in report["launches"]} == {(0, None)}
 
 
 def test_every_unfused_edge_has_a_reason():

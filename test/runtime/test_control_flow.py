@@ -158,7 +158,8 @@ def test_a_plan_covers_the_bodies(tmp_path, capsys):
     onnx.save(model, source)
     assert main(["explain", str(source), f"--save-plan={plan}", f"--html={page}"]) == 0
     assert main(["explain", str(source)]) == 0
-    assert re.search(r"0 +main_graph +0 +9 trips: body1\n +1 +body1 +2\s", capsys.readouterr().out)
+    stages = r"\n0 +none +0.0 +loop of 9 trips.*: stage 1\n +1 each trip +0-1\s"
+    assert re.search(stages, capsys.readouterr().out)
     pair = ["body1/matmul.0", "body1/add.0"]
     plan.write_text(json.dumps(json.loads(plan.read_text()) | {"forbid": [pair]}))
     program = rocfuse.compile(source, plan=plan)

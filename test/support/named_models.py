@@ -1,6 +1,7 @@
-"""A small ONNX model whose names would do harm if anything took them for more than text."""
+"""Small ONNX models whose names matter. Some would do harm if taken for more than text."""
 
 from onnx import TensorProto, helper
+from support.onnx_models import model_of, normal
 
 NAMES = (
     "</script><script>window.broken = 1</script>",
@@ -22,3 +23,14 @@ def hostile_model():
     x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [32, 32]) for n in (INPUT, OUTPUT))
     graph = helper.make_graph(nodes, "names", [x], [y])
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+
+
+def chain(*names):
+    """One launch for each name, as each is a product with a weight of its own."""
+    values = ["x", *(f"v{n}" for n in range(len(names)))]
+    nodes = [
+        helper.make_node("MatMul", [values[n], f"w{n}"], [values[n + 1]], name)
+        for n, name in enumerate(names)
+    ]
+    weights = {f"w{n}": normal(8, 8) + n for n in range(len(names))}
+    return model_of(nodes, {"x": (8, 8)}, values[-1], weights)

@@ -1,10 +1,12 @@
-// The side panel: all that is known about one op, edge, launch or kernel.
+// The side panel: all that is known about one op, edge, launch, kernel, part or stage.
 
 const MOST_LISTED = 200;
 
 function nameOf(thing) {
   if (thing.is === "edge") return `${thing.producer.label} → ${thing.consumer.label}`;
   if (thing.is === "launch") return launchName(thing);
+  if (thing.is === "part") return partName(thing);
+  if (thing.is === "stage") return `Stage ${thing.number}`;
   return thing.is === "op" ? thing.label : thing.name;
 }
 
@@ -98,6 +100,8 @@ function launchDetails(launch) {
     isInside(consumer) ? !isInside(producer) : producer.storedBy === launch;
   const own = [
     ["Modelled time", `${micros(launch.modelled_us)}, most of it ${launch.modelled_bound}`],
+    ...(stagesOf(launch) ? [["Runs in", link(stages[launch.stage])]] : []),
+    ["Weights", bytes(launch.weightBytes)],
     ["Reads", bytes(launch.bytes_read)],
     ["Writes", bytes(launch.bytes_written)],
     ["Vector instr.", amount(launch.instructions)],
@@ -126,6 +130,40 @@ function kernelDetails(kernel) {
   ];
 }
 
+const totalsOf = (some) => [
+  [
+    "Modelled time",
+    `${micros(modelledTime(some))}, ${percent(modelledTime(some) / model.time || 0)}`,
+  ],
+  ["Launches", launchCount(some)],
+  ["Weights", bytes(weightBytes(some))],
+  ["Moved", bytes(sum(some, (launch) => launch.bytes))],
+];
+
+function slowestKernels(some) {
+  const byKernel = new Map();
+  for (const launch of some) entry(byKernel, launch.kernel, () => []).push(launch);
+  const slowest = [...byKernel].sort(([, a], [, b]) => modelledTime(b) - modelledTime(a));
+  return listed("Kernels by modelled time", slowest, ([kernel, own]) => [
+    link(kernel),
+    html("span", { class: "note" }, ` ×${launchCount(own)}, ${micros(modelledTime(own))}`),
+  ]);
+}
+
+function partDetails(part) {
+  const where = stagesOf(part) ? [["Runs in", stagesOf(part)]] : [];
+  const totals = facts([...totalsOf(part.launches), ...where]);
+  return [html("dl", {}, totals), outline(part), slowestKernels(part.launches)];
+}
+
+function stageDetails(stage) {
+  return [
+    html("dl", {}, facts(totalsOf(stage.launches))),
+    listed("Then the host does this", stage.ends, (end) => end),
+    listed("Launches", stage.launches, (launch) => [link(launch), note(launch.ops.at(-1)?.place)]),
+  ];
+}
+
 function overview() {
   const card = [
     ["Memory", `${product.memory_gb_per_s} GB/s`],
@@ -136,28 +174,31 @@ function overview() {
     ]),
     ["A launch", `${micros(product.launch_us)} modelled`],
   ];
-  const slowest = [...kernels.values()].sort(
-    (a, b) => modelledTime(b.launches) - modelledTime(a.launches),
-  );
+  const ranges = report.symbols.map((x) => [x.name, `${x.typical}, of ${x.least} to ${x.most}`]);
   return [
-    html("h2", {}, "Reading the graph"),
+    html("h2", {}, "Where the time and the weights are"),
+    outline(model),
+    note(report.caveat),
+    html("h3", {}, "Reading the graph"),
     html(
       "p",
       {},
-      "Each box is a launch, coloured by its kernel. Red edges are unfused, and dashed ops ",
-      "are computed in several launches. An edge that would be very long is drawn as two dotted stubs.",
+      "A card is a folded part, or a launch, and a stack of cards is a repeat. The slower a part, ",
+      "the warmer its colour. Click a card to open it.",
+    ),
+    html(
+      "p",
+      {},
+      "An open launch is a box, coloured by its kernel. Red edges are unfused, and dashed ops are ",
+      "computed in several launches. A very long or backward edge is drawn as two dotted stubs.",
     ),
     html("p", {}, "Drag to pan and scroll to zoom. Click an op, an edge or a box for its details."),
     html("h3", {}, `Times are modelled for ${product.name}`),
     html("dl", {}, facts(card)),
-    listed("Kernels by modelled time", slowest, (kernel) => [
-      link(kernel),
-      html(
-        "span",
-        { class: "note" },
-        ` ×${launchCount(kernel.launches)}, ${micros(modelledTime(kernel.launches))}`,
-      ),
-    ]),
+    ranges.length
+      ? [html("h3", {}, "Figures are for these sizes"), html("dl", {}, facts(ranges))]
+      : [],
+    slowestKernels(launches),
   ];
 }
 
@@ -167,9 +208,11 @@ function showDetails(thing) {
     edge: edgeDetails,
     launch: launchDetails,
     kernel: kernelDetails,
+    part: partDetails,
+    stage: stageDetails,
   };
   const heading = () => html("h2", {}, html("small", {}, thing.is), link(thing));
-  const contents = thing ? [heading(), ...describe[thing.is](thing)] : overview();
+  const contents = thing !== model ? [heading(), ...describe[thing.is](thing)] : overview();
   byId("details").replaceChildren(html("div", {}, contents));
   byId("details").scrollTop = 0;
 }

@@ -37,6 +37,9 @@ const bytes = (number) => scaled(number, 1024, ["B", "KiB", "MiB", "GiB"]);
 const amount = (number) => scaled(number, 1000, ["", "k", "M", "G", "T"]);
 const micros = (number) => `${tenths(number)} µs`;
 const clipped = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const clippedAtStart = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+const counted = (count, one, many) => `${count} ${count === 1 ? one : many}`;
+const percent = (part) => `${(100 * part).toFixed(part < 0.1 ? 1 : 0)}%`;
 
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const greatest = (items, of) => items.reduce((most, item) => Math.max(most, of(item)), -Infinity);

@@ -1,29 +1,44 @@
 // The graph on screen: drawing it, moving about in it, and marking things in it.
 
-const MARGIN = 70;
 const SMALLEST_READABLE = 0.4;
 const DRAG_PIXELS = 4;
 
 class GraphView {
-  /** `onPick` gets the op, edge or launch that was clicked, or null for the background. */
+  /** `onPick` gets the op, edge, launch or part that was clicked, or null for the background. */
   constructor(canvas, onPick) {
     this.canvas = canvas;
-    this.shapes = new Map();
     this.things = new WeakMap();
     this.marked = new Map();
-    this.picture = arrange(Math.max(canvas.clientWidth, 1) / Math.max(canvas.clientHeight, 1));
-    const { boxes, loose, lines } = this.picture;
+    this.listen(onPick);
+  }
+
+  arrange(cut) {
+    const { clientWidth, clientHeight } = this.canvas.closest("main");
+    const above = this.canvas.previousElementSibling.offsetHeight;
+    return arrange(cut, {
+      width: Math.max(clientWidth, 1),
+      height: Math.max(clientHeight - above, 1),
+    });
+  }
+
+  draw(cut) {
+    [this.cut, this.picture, this.shapes] = [cut, this.arrange(cut), new Map()];
+    const { boxes, cards, loose, neighbours, lines } = this.picture;
     this.scene = svg(
       "g",
       {},
       boxes.map((box) => this.drawBox(box)),
       lines.map((line) => this.drawLine(line)),
       boxes.map((box) => this.drawContents(box)),
+      cards.map((card) => this.drawCard(card)),
       loose.map((spot) => this.drawSpot(spot, 0, 0)),
+      neighbours.map((neighbour) => this.drawNeighbour(neighbour)),
     );
-    canvas.append(this.scene);
-    this.listen(onPick);
-    this.fit();
+    this.canvas.replaceChildren(this.scene);
+    for (const [name, things] of this.marked) this.mark(name, things);
+    // What is too large to be read whole opens at its start, unless all of it was asked for.
+    if (cut.isUnfolded || this.picture.scale >= READABLE) this.fit();
+    else this.moveTo(MARGIN, MARGIN - this.picture.top * READABLE, READABLE);
   }
 
   shape(thing, element) {
@@ -56,6 +71,46 @@ class GraphView {
     );
   }
 
+  drawCard({ thing, lines, meters, x, y, width, height }) {
+    const baseline = (row) => (row + 1) * CARD.line;
+    const sheet = (shift) =>
+      svg("rect", { class: "sheet", x: shift, y: shift, width, height, rx: 6 });
+    const meter = ({ kind, part, text }, row) =>
+      svg(
+        "g",
+        { class: kind, transform: `translate(${CARD.padding} ${baseline(lines.length + row)})` },
+        svg("rect", { class: "track", y: -8, width: CARD.bar, height: 8 }),
+        svg("rect", { class: "filled", y: -8, width: CARD.bar * part, height: 8 }),
+        svg("text", { x: CARD.bar + 6 }, text),
+      );
+    const element = svg(
+      "g",
+      {
+        class: `card ${thing.kind ?? thing.is}`,
+        hue: thing.kernel?.hue,
+        transform: `translate(${x - width / 2} ${y})`,
+      },
+      svg("title", {}, lineage(thing).slice(1).map(partName).join(" › ")),
+      (thing.kind === "repeat" ? [6, 3, 0] : [0]).map(sheet),
+      lines.map(([kind, text], row) =>
+        svg("text", { class: kind, x: CARD.padding, y: baseline(row) }, text),
+      ),
+      meters.map(meter),
+    );
+    element.style.setProperty("--heat", (thing.time / (this.cut.part.time || 1)) ** 0.7);
+    return this.shape(thing, element);
+  }
+
+  drawNeighbour({ thing, text, x, y, width, height }) {
+    const element = svg(
+      "g",
+      { class: "neighbour", transform: `translate(${x} ${y})` },
+      svg("rect", { x: -width / 2, width, height, rx: height / 2 }),
+      svg("text", { y: 15 }, text),
+    );
+    return this.shape(thing, element);
+  }
+
   drawSpot({ op, x, y, width, height }, dx, dy) {
     const kinds = ["op", op.kind, op.launches.length > 1 ? "repeated" : ""];
     const element = svg(
@@ -70,10 +125,11 @@ class GraphView {
   }
 
   drawLine(line) {
-    const { edge, isFused, across } = line;
+    const { edge, isFused, isBundle, across } = line;
     const kinds = [
       "edge",
-      !isFused && edge.reason ? "unfused" : "",
+      !isFused && !isBundle && edge.reason ? "unfused" : "",
+      isBundle ? "bundle" : "",
       across && !across.route ? "far" : "",
     ];
     const d = linePath(line, this.picture.layers);
@@ -81,14 +137,18 @@ class GraphView {
     return this.shape(edge, svg("g", { class: kinds.join(" ") }, paths));
   }
 
+  /** Its own shapes, or else those of the cards that it is folded into. */
+  shapesOf(thing) {
+    const folded = (launch) => this.shapes.get(this.cut.holder(launch)) ?? [];
+    if (thing === this.cut.part) return [];
+    return this.shapes.get(thing) ?? (thing.launches ?? []).flatMap(folded);
+  }
+
   /** Gives the class `name` to the shapes of `things`, and takes it from all others. */
   mark(name, things) {
-    for (const element of this.marked.get(name) ?? []) element.classList.remove(name);
-    this.marked.set(
-      name,
-      things.flatMap((thing) => this.shapes.get(thing) ?? []),
-    );
-    for (const element of this.marked.get(name)) element.classList.add(name);
+    for (const element of this.canvas.querySelectorAll(`.${name}`)) element.classList.remove(name);
+    this.marked.set(name, things);
+    for (const element of things.flatMap((x) => this.shapesOf(x))) element.classList.add(name);
     this.canvas.classList.toggle(`has-${name}`, things.length > 0);
   }
 
@@ -104,9 +164,7 @@ class GraphView {
   }
 
   fittingScale() {
-    const { width, height } = this.picture;
-    const { clientWidth, clientHeight } = this.canvas;
-    return Math.min(clientWidth / (width + 2 * MARGIN), clientHeight / (height + 2 * MARGIN), 1.25);
+    return Math.min(this.picture.scale, 1.25);
   }
 
   fit() {
@@ -114,8 +172,9 @@ class GraphView {
     this.centre(width / 2, top + height / 2, this.fittingScale());
   }
 
-  /** Brings an op or a launch to the middle, large enough to read. */
+  /** Brings an op or a launch to the middle, unless all of the picture can be read as it is. */
   reveal(thing) {
+    if (this.picture.scale >= READABLE) return this.fit();
     const { x, y, scale } = this.view;
     const frame = this.canvas.getBoundingClientRect();
     const now = this.shapes.get(thing)[0].getBoundingClientRect();
@@ -151,7 +210,9 @@ class GraphView {
     });
     canvas.addEventListener("pointerup", () => {
       if (press && !press.isDrag)
-        onPick(this.things.get(press.target.closest(".op, .edge, .box")) ?? null);
+        onPick(
+          this.things.get(press.target.closest(".op, .edge, .box, .card, .neighbour")) ?? null,
+        );
       press = null;
     });
     canvas.addEventListener("pointercancel", () => (press = null));

@@ -1,9 +1,9 @@
-// A layered layout of a DAG, top to bottom. It places the ops in a launch, and then the launches.
+// A layered layout of a graph, top to bottom. It places the ops in a launch, and then the launches.
 //
 // A node has a `width` and a `height`, and gets its `layer` and the `x` of its centre.
 // A wire runs `from` one node `to` another, `fromX` and `toX` off their centres. It gets a
 // `route`: one waypoint for each layer that it crosses, shared by wires with the same `value`.
-// A wire that would cross too many layers gets none.
+// A wire that would cross too many layers gets none, and nor does one that closes a cycle.
 
 const SWEEPS = 6;
 
@@ -12,7 +12,8 @@ function layOut(nodes, wires, { spacing, longestWire = Infinity }) {
   const trunks = new Map();
   for (const node of nodes) Object.assign(node, { above: [], below: [] });
   for (const wire of wires) {
-    if (wire.to.layer - wire.from.layer > longestWire) continue;
+    const length = wire.to.layer - wire.from.layer;
+    if (length < 1 || length > longestWire) continue;
     const trunk = entry(trunks, wire.value, () => []);
     const join = (upper, lower) => {
       const offset = (upper === wire.from ? wire.fromX : 0) - (lower === wire.to ? wire.toX : 0);
@@ -25,7 +26,7 @@ function layOut(nodes, wires, { spacing, longestWire = Infinity }) {
       trunk.push(waypoint);
       layers[layer].push(waypoint);
     }
-    wire.route = trunk.slice(0, wire.to.layer - wire.from.layer - 1);
+    wire.route = trunk.slice(0, length - 1);
     join(wire.route.at(-1) ?? wire.from, wire.to);
   }
 
@@ -41,10 +42,31 @@ function layOut(nodes, wires, { spacing, longestWire = Infinity }) {
   return layers;
 }
 
+/** Folding can make cycles. Each is broken at the earliest node that still waits for another. */
+function withoutCycles(nodes, wires) {
+  const leaving = new Map(nodes.map((node) => [node, []]));
+  const waiting = new Map(nodes.map((node) => [node, 0]));
+  for (const wire of wires) {
+    leaving.get(wire.from).push(wire);
+    waiting.set(wire.to, waiting.get(wire.to) + 1);
+  }
+  const [ready, kept] = [nodes.filter((node) => !waiting.get(node)), []];
+  while (waiting.size) {
+    const node = ready.pop() ?? waiting.keys().next().value;
+    waiting.delete(node);
+    for (const wire of leaving.get(node).filter(({ to }) => waiting.has(to))) {
+      kept.push(wire);
+      waiting.set(wire.to, waiting.get(wire.to) - 1);
+      if (!waiting.get(wire.to)) ready.push(wire.to);
+    }
+  }
+  return kept;
+}
+
 /** Each node as high as its inputs allow; then those with few inputs sink to their users. */
 function assignLayers(nodes, wires) {
   for (const node of nodes) Object.assign(node, { layer: 0, users: [], inputs: 0, waiting: 0 });
-  for (const { from, to } of wires) {
+  for (const { from, to } of withoutCycles(nodes, wires)) {
     from.users.push(to);
     to.waiting = ++to.inputs;
   }
@@ -100,10 +122,13 @@ function pack(layer, wanted, spacing) {
   for (const run of runs) for (const node of run.nodes) node.x += run.shift;
 }
 
+const leftEdge = (nodes) => least(nodes, (node) => node.x - node.width / 2);
+const rightEdge = (nodes) => greatest(nodes, (node) => node.x + node.width / 2);
+
 /** Gives each layer a `top` and a `bottom`, and each node the `y` of its top. Returns the size. */
 function stack(layers, gap) {
   const nodes = layers.flat();
-  const left = least(nodes, (node) => node.x - node.width / 2);
+  const left = leftEdge(nodes);
   let y = 0;
   for (const layer of layers) {
     layer.top = y;
@@ -119,11 +144,5 @@ function stack(layers, gap) {
     }
     y = layer.bottom + gap;
   }
-  return {
-    width: Math.max(
-      0,
-      greatest(nodes, (n) => n.x + n.width / 2),
-    ),
-    height: y - gap,
-  };
+  return { width: Math.max(0, rightEdge(nodes)), height: y - gap };
 }

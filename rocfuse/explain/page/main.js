@@ -1,6 +1,14 @@
 // The page as a whole: totals, tabs, the selection and the search.
 
-const BUILDERS = { kernels: kernelTable, launches: launchTable, unfused: unfusedTables, roofline };
+const BUILDERS = {
+  stages: stageTable,
+  kernels: kernelTable,
+  launches: launchTable,
+  unfused: unfusedTables,
+  roofline,
+};
+const LONGEST_SUBTITLE = 48;
+if (stages.length === 1) document.querySelector("nav a[href='#stages']").remove();
 const tabs = document.querySelectorAll("nav a");
 const sections = [...document.querySelectorAll("section")];
 
@@ -17,21 +25,56 @@ function openTab(hash) {
   showTab();
 }
 
+/** With nothing selected, the side panel is about the part on show. */
 function select(thing) {
   const related = {
     op: () => [...thing.incoming, ...thing.outgoing],
     edge: () => [thing.producer, thing.consumer],
-    launch: () => [],
-    kernel: () => thing.launches,
   };
-  view.mark("selected", thing ? [thing, ...related[thing.is]()] : []);
-  showDetails(thing);
+  view.mark("selected", thing ? [thing, ...(related[thing.is]?.() ?? [])] : []);
+  showDetails(thing ?? view.cut.part);
+}
+
+function showCut(cut) {
+  const steps = lineage(cut.part).map((part) => html("li", {}, link(part)));
+  byId("trail").replaceChildren(...steps);
+  byId("unfold").textContent = cut.isUnfolded ? "Fold" : "Unfold all";
+  byId("unfold").hidden = cut.isUnfolded && folded(cut.part).isUnfolded;
+  view.draw(cut);
+}
+
+const folded = (part) => Cut.folded(part, (cut) => view.arrange(cut).scale >= READABLE);
+
+/** Opens whatever hides an op or a launch. */
+function uncover(thing) {
+  if (view.shapes.has(thing) && (thing.is === "op" || view.cut.opened.has(thing))) return;
+  const launch = thing.storedBy ?? thing.launches[0];
+  const home = launch ?? storedSources(thing)[0]?.storedBy;
+  const cut = view.cut.shown.has(home) ? view.cut : folded(home?.parent ?? model);
+  if (launch) cut.opened.add(launch);
+  else cut.pinned.add(thing);
+  showCut(cut);
 }
 
 function goTo(thing) {
   openTab("#graph");
+  if (thing.is === "part") {
+    showCut(folded(thing));
+    return select(null);
+  }
+  const target = thing.consumer ?? (thing.is === "op" ? thing : thing.launches[0]);
+  if (target) {
+    uncover(target);
+    view.reveal(target);
+  }
   select(thing);
-  view.reveal(thing.consumer ?? (thing.is === "kernel" ? thing.launches[0] : thing));
+}
+
+/** A click on a card opens it. */
+function pick(thing) {
+  const isFolded = ["part", "launch"].includes(thing?.is) && !view.cut.opened.has(thing);
+  if (isFolded) goTo(thing);
+  else select(thing);
 }
 
 function listenToSearch(input, counter) {
@@ -65,22 +108,32 @@ function listenToSearch(input, counter) {
 }
 
 document.title = `${report.title} - rocfuse explain`;
-const typicalValues = report.symbols.map((symbol) => `${symbol.name} = ${symbol.typical}`);
-byId("title").append(report.title, html("small", {}, [report.arch, ...typicalValues].join(", ")));
+const inputs = [...ops.values()].filter((op) => op.kind === "input");
+const isGiven = ({ name }) => inputs.some((input) => input.type.includes(name));
+const typicalValues = report.symbols.filter(isGiven).map((x) => `${x.name} = ${x.typical}`);
+const subtitle = clipped([report.arch, ...typicalValues].join(", "), LONGEST_SUBTITLE);
+byId("title").append(report.title, html("small", {}, subtitle));
 byId("totals").append(
   ...facts([
     ["ops", report.graph.ops.length],
     ["launches", launchCount(launches)],
     ["kernels", kernels.size],
+    ...(stages.length > 1 ? [["stages", stages.length]] : []),
     ["unfused edges", report.unfused.length],
     ["moved", bytes(sum(launches, (launch) => launch.bytes))],
+    ["weights", bytes(sum(report.weights, Number))],
     ["workspace", bytes(report.workspace_bytes)],
     ["modelled time", micros(modelledTime(launches))],
   ]),
 );
 
 // The graph is laid out for the space that it has, so it is made before any tab hides it.
-const view = new GraphView(byId("canvas"), select);
+const view = new GraphView(byId("canvas"), pick);
+showCut(folded(model));
+byId("unfold").addEventListener("click", () => {
+  const { part, isUnfolded } = view.cut;
+  showCut(isUnfolded ? folded(part) : Cut.unfolded(part));
+});
 byId("zoom-in").addEventListener("click", () => view.zoom(1.5));
 byId("zoom-out").addEventListener("click", () => view.zoom(1 / 1.5));
 byId("zoom-fit").addEventListener("click", () => view.fit());

@@ -64,7 +64,55 @@ for (const consumer of ops.values()) {
   }
 }
 
+/** The nearest ops before `op` that a launch stores. */
+function storedSources(op) {
+  const seen = new Set([op]);
+  for (const each of seen) {
+    if (!each.storedBy) for (const { producer } of each.incoming) seen.add(producer);
+  }
+  return [...seen].filter((each) => each.storedBy);
+}
+
 const modelledTime = (some) => sum(some, (launch) => launch.modelled_us);
 const launchCount = (some) => sum(some, (launch) => launch.repeats);
 const launchName = ({ number, kernel, repeats }) =>
   `#${number} ${kernel.name}${repeats > 1 ? ` ×${repeats}` : ""}`;
+
+/** A weight that several of the launches read counts once. */
+const weightBytes = (some) =>
+  sum([...new Set(some.flatMap((launch) => launch.weights))], (n) => report.weights[n]);
+
+/** The tree of parts. Its leaves are the launches, and both kinds have the same totals. */
+function addPart({ kind, label, children, launch }, parent) {
+  const part = kind === "launch" ? launches[launch] : { is: "part", kind };
+  Object.assign(part, { label, parent });
+  part.children = children.map((child) => addPart(child, part));
+  part.launches = part.is === "part" ? part.children.flatMap((child) => child.launches) : [part];
+  part.time = modelledTime(part.launches);
+  part.weightBytes = weightBytes(part.launches);
+  return part;
+}
+
+const model = addPart({ ...report.parts, label: report.title }, null);
+const timeShare = (part) => part.time / (model.time || 1);
+const weightShare = (part) => part.weightBytes / (model.weightBytes || 1);
+const shareOf = (part, whole) =>
+  Math.max(part.time / (whole.time || 1), part.weightBytes / (whole.weightBytes || 1));
+
+/** From the model down to `part` itself. */
+const lineage = (part) => (part ? [...lineage(part.parent), part] : []);
+const copies = (part) => (part.kind === "repeat" ? ` ×${part.children.length}` : "");
+const partName = (part) => (part.label || part.kernel.name) + copies(part);
+
+const stages = report.stages.map((stage) => ({
+  ...stage,
+  is: "stage",
+  launches: launches.filter((launch) => launch.stage === stage.number),
+}));
+
+/** Such as "stages 1–3", or nothing if the Program has only one. */
+function stagesOf(part) {
+  if (stages.length === 1 || !part.launches.length) return "";
+  const [first, last] = [least, greatest].map((end) => end(part.launches, ({ stage }) => stage));
+  return first === last ? `stage ${first}` : `stages ${first}–${last}`;
+}

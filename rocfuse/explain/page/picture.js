@@ -1,16 +1,17 @@
-// Where everything in the graph goes: a box for each launch with its ops inside, and the wires.
-//
-// An op that several launches compute has a spot in each. One in no launch, such as an input or
-// a reshape that only renames a buffer, stands by itself.
+// Where everything in the graph goes: cards for what is folded, a box with its ops for each launch
+// that is open, and the wires.
 
 const CHARACTER = 6.7;
 const LONGEST_LABEL = 32;
 const BOX = { padding: 10, heading: 36, gap: 14 };
-const LAYER_GAP = 34;
-const GUTTER = 60;
+const CARD = { padding: 8, line: 15, bar: 44, character: 7.3 };
+const LAYER_GAP = 24;
+const MARGIN = 28;
+const GUTTER = 40;
 const LANE = 7;
 const LONGEST_WIRE = 24;
-const TALLEST_SINGLE_COLUMN = 1500;
+const MOST_COLUMNS = 40;
+const COMFORTABLE = 0.9;
 
 const textWidth = (text) => Math.min(text.length, LONGEST_LABEL) * CHARACTER;
 const timeLabel = (launch) => `${micros(launch.modelled_us)} modelled`;
@@ -25,67 +26,53 @@ function newBox(launch) {
   return { launch, spots, entries: new Map(), exits: new Map(), wires: new Map() };
 }
 
-/** `lines` are the edges as drawn, each a list of wires: out of a box, across, and into a box. */
-function arrange(aspect) {
-  const boxes = new Map(launches.map((launch) => [launch, newBox(launch)]));
-  const loose = new Map();
-  const unread = [];
-  const looseSpot = (op) => entry(loose, op, () => (unread.push(op), newSpot(op)));
-  const across = new Map();
-  const lines = [];
+/** Its `lines` are the path to it, its name and a note. A minor one has only its name. */
+function newCard(thing, cut) {
+  const isMinor = cut.shown.size > MOST_UNFOLDED && shareOf(thing, cut.part) < SMALLEST_NOTED;
+  const count = counted(launchCount(thing.launches), "launch", "launches");
+  const note = [thing.is === "part" ? count : `launch ${thing.number}`, stagesOf(thing)];
+  const name = clippedAtStart(partName(thing), LONGEST_LABEL);
+  const whole = [
+    ["small", clippedAtStart(cut.pathTo(thing), LONGEST_LABEL)],
+    ["heading", name],
+    ["small", note.filter(Boolean).join(", ")],
+  ];
+  const lines = isMinor ? [["name", name]] : whole.filter(([, text]) => text);
+  const meters = isMinor ? [] : metersOf(thing).filter(({ part }) => part > 0);
+  const widths = [
+    ...lines.map(([kind, text]) => text.length * (kind === "heading" ? CARD.character : CHARACTER)),
+    ...meters.map(({ text }) => CARD.bar + CARD.padding + textWidth(text)),
+  ];
+  const height = (lines.length + meters.length) * CARD.line + CARD.padding;
+  return { thing, lines, meters, width: Math.max(...widths) + 2 * CARD.padding, height };
+}
 
-  function wire(among, from, to) {
-    const make = () => ({ from, to, fromX: 0, toX: 0, value: from });
-    return entry(
-      entry(among, from, () => new Map()),
-      to,
-      make,
-    );
-  }
+/** Stands for a part outside the one on show, which this reads from or is read by. */
+function newNeighbour(thing, word) {
+  const text = `${word} ${clippedAtStart(partName(thing), LONGEST_LABEL - 5)}`;
+  return { thing, text, width: textWidth(text) + 20, height: 22 };
+}
 
-  function connect(edge, spot, box) {
-    const { producer } = edge;
-    if (box?.spots.has(producer)) {
-      lines.push({
-        edge,
-        isFused: true,
-        to: [box, wire(box.wires, box.spots.get(producer), spot)],
-      });
-      return;
-    }
-    const source = boxes.get(producer.storedBy);
-    const exit = source
-      ? entry(source.exits, producer, () => newPort("bottom"))
-      : looseSpot(producer);
-    const port = box ? entry(box.entries, producer, () => newPort("top")) : spot;
-    lines.push({
-      edge,
-      from: source && [source, wire(source.wires, source.spots.get(producer), exit)],
-      across: Object.assign(wire(across, exit, port), {
-        from: source ?? exit,
-        to: box ?? port,
-        port,
-      }),
-      to: box && [box, wire(box.wires, port, spot)],
-    });
-  }
-
-  for (const op of ops.values()) if (!op.launches.length) looseSpot(op);
-  for (const box of boxes.values()) {
-    for (const [op, spot] of box.spots) for (const edge of op.incoming) connect(edge, spot, box);
-  }
-  for (const op of unread) for (const edge of op.incoming) connect(edge, loose.get(op));
-
+/** Lays a cut out for a window of the size `room`. At its `scale`, the picture fits in that. */
+function arrange(cut, room) {
+  const wiring = new Wiring(cut);
+  const [boxes, cards, loose] = [wiring.boxes, wiring.cards, wiring.loose].map((x) => [
+    ...x.values(),
+  ]);
+  const neighbours = [...wiring.before.values(), ...wiring.after.values()];
   boxes.forEach(layOutBox);
-  const wires = allWires(across);
+  const wires = allWires(wiring.across);
   for (const wire of wires) {
     if (wire.from.launch) wire.fromX = wire.value.x + wire.from.inset - wire.from.width / 2;
     if (wire.to.launch) wire.toX = wire.port.x + wire.to.inset - wire.to.width / 2;
   }
-  const nodes = [...boxes.values(), ...loose.values()];
-  const layers = layOut(nodes, wires, { spacing: 26, longestWire: LONGEST_WIRE });
-  const size = foldIntoColumns(layers, aspect);
-  return { boxes: [...boxes.values()], loose: [...loose.values()], layers, lines, ...size };
+  const middle = ({ launch, thing = launch }) =>
+    sum(thing.launches, ({ number }) => number) / thing.launches.length;
+  const inOrder = [...boxes, ...cards].sort((a, b) => middle(a) - middle(b));
+  const nodes = [...inOrder, ...loose, ...neighbours];
+  const layers = layOut(nodes, wires, { spacing: 20, longestWire: LONGEST_WIRE });
+  const size = foldIntoColumns(layers, room);
+  return { boxes, cards, loose, neighbours, layers, lines: wiring.lines, ...size };
 }
 
 const allWires = (among) => [...among.values()].flatMap((wires) => [...wires.values()]);
@@ -103,34 +90,48 @@ function layOutBox(box) {
   box.inset = (box.width - width) / 2;
 }
 
-/** A deep model is cut into columns, like a newspaper, so that it fills the window. */
-function foldIntoColumns(layers, aspect) {
-  const whole = stack(layers, LAYER_GAP);
-  const span = (layer) =>
-    greatest(layer, (n) => n.x + n.width / 2) - least(layer, (n) => n.x - n.width / 2);
-  const usual = (1.6 * sum(layers, (layer) => Math.max(span(layer), 0))) / layers.length + 80;
-  const count = Math.max(1, Math.round(Math.sqrt((whole.height * aspect) / usual)));
-  const limit = whole.height > TALLEST_SINGLE_COLUMN ? whole.height / count : Infinity;
-  const columns = [];
+/** The layers as `count` columns of about one height, and the size of them all. */
+function columnsOf(layers, count, room) {
+  const limit = layers.at(-1).bottom / count + 1;
+  const byNumber = [];
   for (const layer of layers) {
-    const number = Math.floor((layer.top + layer.bottom) / 2 / limit);
-    (columns[number] ??= []).push(layer);
+    (byNumber[Math.floor((layer.top + layer.bottom) / 2 / limit)] ??= []).push(layer);
   }
-  let [left, top, bottom] = [0, 0, 0];
-  for (const members of columns.filter(Boolean)) {
-    const size = stack(members, LAYER_GAP);
+  const columns = byNumber.filter(Boolean).map((members) => {
     const leaving = members.at(-1).filter((node) => node.below.length);
-    const lanes = sum(leaving, (node) => node.exits?.size ?? 1);
-    const column = { right: left + size.width, bottom: size.height, lanes: new Map() };
+    const lanes = LANE * sum(leaving, (node) => node.exits?.size ?? 1);
+    const width = Math.max(rightEdge(members.flat()) - leftEdge(members.flat()), 0);
+    const height = members.at(-1).bottom - members[0].top;
+    return { members, lanes, width, height, detour: lanes && lanes + GUTTER / 2 };
+  });
+  const top = -greatest(columns, ({ detour }) => detour);
+  const width = sum(columns, (column) => column.width + column.lanes + GUTTER) - GUTTER;
+  const height = greatest(columns, (column) => column.height + column.detour) - top;
+  const scale = Math.min(room.width / (width + 2 * MARGIN), room.height / (height + 2 * MARGIN));
+  return { columns, top, width, height, scale };
+}
+
+/** A deep model is cut into columns, like a newspaper: the fewest that are easy to read. */
+function foldIntoColumns(layers, room) {
+  stack(layers, LAYER_GAP);
+  const counts = Array.from({ length: Math.min(layers.length, MOST_COLUMNS) }, (_, n) => n + 1);
+  const choices = counts.map((count) => columnsOf(layers, count, room));
+  const enough = Math.min(
+    COMFORTABLE,
+    greatest(choices, ({ scale }) => scale),
+  );
+  const { columns, ...size } = choices.find(({ scale }) => scale >= enough);
+  let left = 0;
+  for (const { members, lanes, width, height } of columns) {
+    stack(members, LAYER_GAP);
+    const column = { right: left + width, bottom: height, lanes: new Map() };
     for (const layer of members) {
       layer.column = column;
       for (const node of layer) node.x += left;
     }
-    left = column.right + GUTTER + LANE * lanes;
-    top = Math.min(top, -LANE * lanes);
-    bottom = Math.max(bottom, size.height + LANE * lanes);
+    left = column.right + GUTTER + lanes;
   }
-  return { width: left - GUTTER, top, height: bottom - top };
+  return size;
 }
 
 /** SVG path data for a wire, in the coordinates of its `layers` moved by (`dx`, `dy`). */

@@ -1,4 +1,4 @@
-// The tables of kernels, launches and unfused edges. A click on a heading sorts by it.
+// The tables of stages, kernels, launches and unfused edges. A click on a heading sorts by it.
 
 /** A column with a `key` sorts by that number, and shows it by `format`. */
 const numeric = (heading, key, format = String) => ({ heading, key, show: (x) => format(key(x)) });
@@ -32,6 +32,26 @@ function table(columns, things) {
   return html("table", {}, html("thead", {}, html("tr", {}, headings)), body);
 }
 
+function stageTable() {
+  function name(stage) {
+    const cell = html("span", { class: "nested" }, link(stage), ` ${stage.role}`);
+    cell.style.setProperty("--depth", stage.depth);
+    return cell;
+  }
+  const columns = [
+    textual("Stage", name),
+    numeric("Launches", (stage) => launchCount(stage.launches)),
+    numeric("Modelled time", (stage) => modelledTime(stage.launches), micros),
+    textual(
+      "Then the host does this",
+      (stage) => stage.ends.map((end) => html("div", {}, end)),
+      "note",
+    ),
+  ];
+  const about = "A stage's launches run together. Between stages, the host may wait for the GPU. ";
+  return html("div", {}, html("p", {}, about, report.caveat), table(columns, stages));
+}
+
 function kernelTable() {
   const total = modelledTime(launches);
   const columns = [
@@ -62,6 +82,7 @@ function launchTable() {
   const columns = [
     textual("Launch", link),
     numeric("Modelled time", (launch) => launch.modelled_us, micros),
+    numeric("Weights", (launch) => launch.weightBytes, bytes),
     textual("Most of it", (launch) => launch.modelled_bound),
     numeric("Reads", (launch) => launch.bytes_read, bytes),
     numeric("Writes", (launch) => launch.bytes_written, bytes),

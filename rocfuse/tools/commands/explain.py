@@ -7,13 +7,15 @@ import argparse
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from rocfuse.explain import html, plan_format
+from rocfuse.explain.parts import Part, parts_of
 from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp, read_report
-from rocfuse.explain.variants import launch_rows, stage_rows, symbol_rows, variant_rows
+from rocfuse.explain.stages import caveat, stage_texts
+from rocfuse.explain.variants import launch_rows, symbol_rows, variant_rows
 from rocfuse.runtime.format.template import Template
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import spelled
@@ -24,17 +26,10 @@ from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load
 from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
 
-_MAIN_KINDS = (
-    "recurrence",
-    "ordered",
-    "contraction",
-    "reduction",
-    "window",
-    "opaque",
-    "pointwise",
-    "view",
-)
-"""A launch is placed by its op of the earliest of these kinds."""
+_MANY_LAUNCHES = 12
+"""Fewer are read more easily than a table of their parts."""
+_SMALLEST_PART = 0.03
+"""A part is listed if it has this share of the time or of the weights."""
 _UNSET_OPTION = re.compile(r",\w+=(0|-1)(?=,|$)")
 
 
@@ -58,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     for kind, path in outputs.items():
         files.claim(path, kind)  # neither is written if the other is refused
     if values:
-        _print_plan(program.planner.at(values), arguments.json)
+        _print_plan(program.planner.at(values), program.manifest.template, arguments.json)
         return 0
     facts = program.report()
     if arguments.html:
@@ -80,28 +75,38 @@ def _summary(explained: Explained) -> str:
     launches = explained.launches
     moved = sum(launch.bytes_read + launch.bytes_written for launch in launches)
     values = ", ".join(f"{x.name} = {x.typical}" for x in explained.symbols)
-    return printable(
+    totals = printable(
         f"{explained.arch}{values and ' with '}{values}: "
         f"{counted(len(explained.graph.ops), 'op')} in "
         f"{counted(explained.launch_count, 'launch')} of "
         f"{counted(len(explained.kernels), 'kernel')}, "
-        f"{size(moved)} moved, {size(explained.workspace_bytes)} of workspace, "
+        f"{size(moved)} moved, {size(sum(explained.weights))} of weights, "
+        f"{size(explained.workspace_bytes)} of workspace, "
         f"{explained.modelled_us:.1f} us modelled on {explained.product.name}"
     )
+    return f"{totals}\n{caveat(explained.stages)}".rstrip()
 
 
 def _print_tables(explained: Explained) -> None:
-    ops = {op.id: op for op in explained.graph.ops}
+    ops = explained.ops
     print(_summary(explained), end="\n\n")
+    model = parts_of(explained)
+    if len(explained.launches) >= _MANY_LAUNCHES and any(part.children for part in model.children):
+        columns = ("part", ">launches", ">modelled us", ">share", ">weights")
+        print_table(columns, _part_rows(model, explained))
+        print()
+    if len(explained.stages) > 1:
+        print_table(("stage", ">launches", ">modelled us", "then"), _stage_rows(explained))
+        print()
     print_table(
         (">launch", "kernel", ">bytes", ">modelled us", "source ops"),
         (
             (
-                _numbers(launch),
+                _numbers([launch]),
                 launch.kernel,
                 size(launch.bytes_read + launch.bytes_written),
                 f"{launch.modelled_us:.1f}",
-                _source_ops(launch, ops),
+                _source_ops(launch, explained),
             )
             for launch in explained.launches
         ),
@@ -129,19 +134,17 @@ def _print_template(template: Template) -> None:
     if template.symbols:
         print()
         print_table(("symbol", ">least", ">typical", ">most"), symbol_rows(template))
-    if len(template.stages) > 1:
-        print()
-        print_table((">stage", "function", ">dispatches", "then"), stage_rows(template))
     if rows := list(variant_rows(template)):
         print()
         print_table(("variant", "launched"), rows)
 
 
-def _print_plan(plan: LaunchList, as_json: bool) -> None:
+def _print_plan(plan: LaunchList, template: Template | None, as_json: bool) -> None:
     manifest = plan.manifest
     if as_json:
         # The compiler's notes and modelled times hold only for the typical values.
-        print(json.dumps(report(replace(manifest, explanation={})), indent=2))
+        facts = report(replace(manifest, explanation={}), template, plan.dispatches)
+        print(json.dumps(facts, indent=2))
         return
     launches, workspace = counted(len(manifest.launches), "launch"), size(manifest.workspace_bytes)
     summary = f"{manifest.arch} with {spelled(plan.values)}: {launches}, {workspace} of workspace"
@@ -157,16 +160,43 @@ def _short(config: str) -> str:
     return _UNSET_OPTION.sub("", config).replace(",", " ")
 
 
-def _numbers(launch: LaunchFacts) -> str:
-    last = launch.number + launch.repeats - 1
-    return f"{launch.number}-{last}" if launch.repeats > 1 else str(last)
+def _numbers(launches: Sequence[LaunchFacts]) -> str:
+    """They follow each other."""
+    if not launches:
+        return "none"
+    first, last = launches[0].number, launches[-1].number + launches[-1].repeats - 1
+    return f"{first}-{last}" if first < last else str(last)
 
 
-def _source_ops(launch: LaunchFacts, ops: Mapping[str, SourceOp]) -> str:
-    members = [ops[id] for id in launch.source_ops]
-    places = (op.place for kind in _MAIN_KINDS for op in members if op.kind == kind and op.place)
-    listed, place = " ".join(launch.source_ops), next(places, None)
-    return f"{listed} at {place}" if place else listed or "none: it copies to an output"
+def _source_ops(launch: LaunchFacts, explained: Explained) -> str:
+    listed, op = " ".join(launch.source_ops), explained.main_op(launch)
+    return (
+        f"{listed} at {op.place}" if op and op.place else listed or "none: it copies to an output"
+    )
+
+
+def _part_rows(whole: Part, explained: Explained, indent: str = "") -> Iterator[tuple[object, ...]]:
+    """The larger parts of `whole`, each with its own below it. Repeats stay folded."""
+    for part in whole.children:
+        launches = [explained.launches[n] for n in part.launches()]
+        time, weights = sum(x.modelled_us for x in launches), explained.weight_bytes(launches)
+        share = time / (explained.modelled_us or 1)
+        if max(share, weights / (sum(explained.weights) or 1)) < _SMALLEST_PART:
+            continue
+        name, count = part.label or launches[0].kernel, sum(x.repeats for x in launches)
+        copies = f" x{len(part.children)}" if part.kind == "repeat" else ""
+        yield indent + name + copies, count, f"{time:.1f}", f"{share:.0%}", size(weights)
+        if not copies:
+            yield from _part_rows(part, explained, indent + "  ")
+
+
+def _stage_rows(explained: Explained) -> Iterator[tuple[object, ...]]:
+    for stage in stage_texts(explained.stages):
+        launches = [x for x in explained.launches if x.stage == stage.number]
+        name = f"{'  ' * stage.depth}{stage.number} {stage.role}".rstrip()
+        first, *others = stage.ends or [""]
+        yield name, _numbers(launches), f"{sum(x.modelled_us for x in launches):.1f}", first
+        yield from (("", "", "", end) for end in others)
 
 
 def _kernel_rows(explained: Explained) -> Iterator[tuple[object, ...]]:
