@@ -35,7 +35,7 @@ from pathlib import Path
 
 from gfx_quality import sampled_counters
 from loops import ours
-from loops.cases import CASES, Case
+from loops.cases import CASES, Case, is_quantized
 from loops.counts import Loop, main_loop
 from loops.listing import matrix_loops
 from tables import is_chosen, new_parser, print_table, save
@@ -69,7 +69,9 @@ class Result:
 
 
 def _tritons(python: str, case: Case, arch: str) -> Side | None:
-    """None where a short loop has been unrolled away."""
+    """None where a short loop has been unrolled away. Its kernels here are all 16-bit ones."""
+    if is_quantized(case):
+        return None
     command = [python, "-m", "loops.triton_kernels", case.name, arch]
     built = json.loads(subprocess.check_output(command, cwd=Path(__file__).parent))
     if not matrix_loops(built["assembly"]):

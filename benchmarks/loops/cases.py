@@ -23,7 +23,10 @@ class Gemm:
 
 @dataclass(frozen=True)
 class Convolution:
-    """3x3 and padded by one, on square channels-last images, with a bias and a ReLU."""
+    """3x3 and padded by one, on square channels-last images, with a bias and a ReLU.
+
+    In 8 bits its padding is not zero, and it gives 8 bits again.
+    """
 
     group: ClassVar[str] = "conv"
     batch: int
@@ -55,6 +58,11 @@ class Attention:
 
 Case = Gemm | Convolution | Attention
 
+
+def is_quantized(case: Case) -> bool:
+    return case.dtype not in ("f16", "bf16")
+
+
 CASES: tuple[Case, ...] = (
     Gemm(4096, 4096, 4096, "weight"),
     Gemm(4096, 4096, 4096, "nt"),
@@ -63,11 +71,15 @@ CASES: tuple[Case, ...] = (
     Gemm(8192, 2048, 8192, "nt", "bf16"),
     Gemm(16384, 3072, 768, "nn", "bf16"),
     Gemm(3001, 5000, 4104, "nt"),
+    Gemm(4096, 4096, 4096, "weight", "i8"),
+    Gemm(3001, 5000, 4112, "nt", "i8"),
     Convolution(32, 56, 64, 64),
     Convolution(32, 28, 128, 128),
     Convolution(32, 56, 128, 128, stride=2),
     Convolution(64, 14, 256, 256, dtype="bf16"),
     Convolution(128, 14, 512, 512, stride=2),
+    Convolution(32, 28, 128, 128, dtype="i8"),
+    Convolution(64, 14, 256, 256, dtype="i8"),
     Attention(32, 4096, causal=True),
     Attention(32, 4096, causal=False),
     Attention(16, 8192, causal=True, dtype="bf16"),

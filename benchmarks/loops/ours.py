@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from workloads.layers import Ours
+from workloads.layers import Ours, window
 
 import rocfuse
-from loops.cases import HEAD_SIZE, Attention, Case, Convolution, Gemm
+from loops.cases import HEAD_SIZE, Attention, Case, Convolution, Gemm, is_quantized
+from rocfuse import mlir
 from rocfuse.checking.selftest.graphs import graph, relu, tensor
 from rocfuse.dialects import constants, dispatch, perf_config
+from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, QUANTIZED_MATMUL
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Kernel, Manifest
+from rocfuse.types.datatypes import DType
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,14 @@ def _input_shapes(case: Case) -> list[tuple[int, ...]]:
             return [(1, heads, length, HEAD_SIZE)] * 3
 
 
+def _requantized(builder: Any, sums: ir.Value) -> ir.Value:
+    per_filter = (mlir.type_of(sums).shape[1], 1, 1)
+    bias = constants.create(np.zeros(per_filter, np.int32), "bias")
+    scale = constants.create(np.ones(per_filter, np.float32), "scale")
+    total = builder.cast(builder.op("hip.add", sums, bias), DType.F32)
+    return builder.cast(builder.op("hip.round", builder.op("hip.mul", total, scale)), DType.I8)
+
+
 def _body(case: Case, config: str | None, builder: Any, *inputs: ir.Value) -> ir.Value:
     layers = Ours(builder)
 
@@ -83,6 +94,15 @@ def _body(case: Case, config: str | None, builder: Any, *inputs: ir.Value) -> ir
         return result
 
     match case:
+        case Gemm(n=n, k=k, right=right) if is_quantized(case):
+            operands = [*inputs, weight("w", k, n)] if right == "weight" else inputs
+            return configured(builder.op(QUANTIZED_MATMUL, *operands, transB=int(right == "nt")))
+        case Convolution(channels=channels, filters=filters, stride=stride) if is_quantized(case):
+            x = layers.enter(*inputs)
+            w = constants.create(np.zeros((filters, channels, 3, 3), np.int8), "w")
+            padding = builder.scalar(3, mlir.type_of(x).dtype)
+            sums = builder.op(QUANTIZED_CONV, x, w, padding, group=1, **window(3, stride, 1))
+            return layers.leave(_requantized(builder, configured(sums)))
         case Gemm(n=n, k=k, right="weight"):
             return configured(layers.matmul(*inputs, weight("w", k, n)))
         case Gemm(right=right):

@@ -18,8 +18,7 @@ class Ours:
         return self.b.transpose(x, _TO_NHWC)
 
     def conv(self, x: Any, w: Any, bias: Any, size: int, stride: int, pad: int) -> Any:
-        window = _window(size, stride, pad)
-        return self.b.op("hip.conv", x, self.enter(w), bias, group=1, **window)
+        return self.b.op("hip.conv", x, self.enter(w), bias, group=1, **window(size, stride, pad))
 
     def linear(self, x: Any, w: Any, bias: Any) -> Any:
         return self.b.op("hip.gemm", x, w, bias, transB=1)
@@ -41,14 +40,14 @@ class Ours:
 
     def max_pool(self, x: Any) -> Any:
         return self.b.op(
-            "hip.pool", x, pool_mode=1, ceil_mode=0, storage_order=0, **_window(3, 2, 1)
+            "hip.pool", x, pool_mode=1, ceil_mode=0, storage_order=0, **window(3, 2, 1)
         )
 
     def average(self, x: Any) -> Any:
         return self.b.op("hip.reduce_mean", x, self.b.integers([2, 3]), keepdims=0)
 
 
-def _window(size: int, stride: int, pad: int) -> dict[str, tuple[int, ...]]:
+def window(size: int, stride: int, pad: int) -> dict[str, tuple[int, ...]]:
     return {
         "kernel_shape": (size, size),
         "strides": (stride, stride),

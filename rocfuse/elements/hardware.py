@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from rocfuse.elements.value import Value, intrinsic
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
@@ -12,6 +14,7 @@ _INSTRUCTIONS = {
     "reciprocal": {"rocdl": "rocdl.rcp", "nvvm": "llvm.nvvm.rcp.approx.ftz.f"},
     "rsqrt": {"rocdl": "rocdl.rsq", "nvvm": "llvm.nvvm.rsqrt.approx.ftz.f"},
     "sqrt": {"rocdl": "math.sqrt", "nvvm": "llvm.nvvm.sqrt.rn.f"},
+    "to_i32": {"rocdl": "llvm.fptosi.sat", "nvvm": "llvm.nvvm.f2i.rz"},
 }
 """The f32 instructions, by dialect. Each is an op, or an LLVM intrinsic that has no op."""
 
@@ -40,6 +43,13 @@ class Hardware:
     def sqrt(self, x: Value) -> Value:
         """The correctly rounded root, even of subnormals. NVIDIA's f32 `math.sqrt` is not."""
         return x.apply("math.sqrt") if x.dtype == DType.F64 else self._per_element("sqrt", x)
+
+    def saturated(self, x: Value) -> Value:
+        """An f32 as an i32 in the range of the result's type, in two instructions. NaN gives 0."""
+        name = _INSTRUCTIONS["to_i32"][self.architecture.dialect]
+        limits = np.iinfo(self.result.numpy)
+        whole = Value.join([intrinsic(name, element, to=DType.I32) for element in x.elements()])
+        return whole.maximum(limits.min).minimum(limits.max)
 
     def _per_element(self, function: str, x: Value) -> Value:
         name = _INSTRUCTIONS[function][self.architecture.dialect]

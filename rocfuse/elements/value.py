@@ -109,8 +109,8 @@ class Value:
     def regrouped(self, dtype: DType) -> Value:
         """The bits of a vector as a vector of wider or narrower elements."""
         lanes = self.lanes * self.dtype.bits // dtype.bits
-        cast = mlir.create("vector.bitcast", [self.ssa], register_type(dtype, lanes))
-        return Value(cast, dtype, lanes)
+        name = "llvm.bitcast" if 1 in (lanes, self.lanes) else "vector.bitcast"
+        return Value(mlir.create(name, [self.ssa], register_type(dtype, lanes)), dtype, lanes)
 
     def _by_type(self, floats: str, signed: str, unsigned: str, other: Operand) -> Value:
         name = floats if self.dtype.is_float else signed if self.dtype.is_signed else unsigned
@@ -232,6 +232,10 @@ def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
     """At least one of the two choices must be a Value, to give the type."""
     typed = next(x for x in (then, otherwise) if isinstance(x, Value))
     _, chooser, yes, no = aligned(typed, condition, then, otherwise)
+    if typed.dtype.bits == 8 and condition.lanes == 1 and yes.lanes % 4 == 0:
+        # LLVM would take the bytes apart, choose each, and pack them again.
+        words = select(condition, yes.regrouped(DType.I32), no.regrouped(DType.I32))
+        return words.regrouped(typed.dtype)
     return chooser.apply("arith.select", yes, no, to=typed.dtype)
 
 
@@ -240,11 +244,12 @@ def fma(x: Value, y: Operand, z: Operand) -> Value:
     return x.apply("math.fma", y, z) if x.dtype.is_float else x * y + z
 
 
-def intrinsic(name: str, first: Value, *others: Value) -> Value:
-    """A call of an LLVM intrinsic that MLIR has no op for, giving the type of `first`."""
+def intrinsic(name: str, first: Value, *others: Value, to: DType | None = None) -> Value:
+    """A call of an LLVM intrinsic that MLIR has no op for, giving the type of `first` or `to`."""
     return first.apply(
         "llvm.call_intrinsic",
         *others,
+        to=to,
         intrin=ir.StringAttr.get(name),
         op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
         operandSegmentSizes=ir.DenseI32ArrayAttr.get([1 + len(others), 0]),

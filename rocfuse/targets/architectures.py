@@ -5,12 +5,13 @@ from typing import Literal
 
 from rocfuse.support.errors import Error
 from rocfuse.targets.matrix_units import (
+    AMPERE_UNITS,
     CDNA2_UNITS,
+    CDNA3_UNITS,
     CDNA4_UNITS,
-    DOT2,
-    MMA_SYNC,
-    WMMA_GFX11,
-    WMMA_GFX12,
+    RDNA2_UNITS,
+    RDNA3_UNITS,
+    RDNA4_UNITS,
     MatrixUnit,
 )
 from rocfuse.targets.target_ids import TargetId
@@ -117,14 +118,14 @@ _CDNA4 = Architecture(
     rounds_to_bf16=True,
 )  # fmt: skip
 _RDNA3 = Architecture(
-    "gfx1100", 32, (WMMA_GFX11,), 64 * KIB, 128 * KIB, 1024, 1536, 24, 16,
+    "gfx1100", 32, RDNA3_UNITS, 64 * KIB, 128 * KIB, 1024, 1536, 24, 16,
     has_row_xmask=True, permlane="x16", has_dot2=True,
 )  # fmt: skip
 _RDNA3_SMALL = replace(_RDNA3, vgprs_per_simd=1024, vgpr_granule=16)
-_RDNA2 = replace(_RDNA3_SMALL, matrix_units=(DOT2,))
-_RDNA4 = replace(_RDNA3, matrix_units=(WMMA_GFX12,), transposes="global")
+_RDNA2 = replace(_RDNA3_SMALL, matrix_units=RDNA2_UNITS)
+_RDNA4 = replace(_RDNA3, matrix_units=RDNA4_UNITS, transposes="global")
 _AMPERE = Architecture(
-    "sm_80", 32, (MMA_SYNC,), 163 * KIB, 164 * KIB, 128, 512, 8, 16,
+    "sm_80", 32, AMPERE_UNITS, 163 * KIB, 164 * KIB, 128, 512, 8, 16,
     reserved_lds_bytes=KIB, copy_bytes=16, transposes="lds", rounds_to_bf16=True,
 )  # fmt: skip
 
@@ -132,7 +133,7 @@ ARCHITECTURES = {
     row.name: row
     for row in (
         replace(_CDNA2, flushes_narrow_floats=True),
-        replace(_CDNA2, name="gfx942"),
+        replace(_CDNA2, name="gfx942", matrix_units=CDNA3_UNITS),
         _CDNA4,
         *(replace(_RDNA2, name=f"gfx{number}") for number in range(1030, 1037)),
         _RDNA3,

@@ -10,7 +10,6 @@ from rocfuse.types.datatypes import DType
 
 CACHE_SPEEDUP = 2.5
 """How much faster than memory the last-level cache is assumed to be."""
-_F32_MATRIX_SLOWDOWN = 8
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,8 @@ def instruction_seconds(count: float, gpu: Gpu) -> float:
 
 
 def matrix_flops_per_second(dtype: DType, gpu: Gpu) -> float:
-    if not any(dtype in unit.dtypes for unit in architecture(gpu.arch).matrix_units):
-        return gpu.vector_tflops * 1e12
-    return gpu.matrix_tflops * 1e12 / (1 if dtype.is_narrow_float else _F32_MATRIX_SLOWDOWN)
+    rates = [unit.rate for unit in architecture(gpu.arch).matrix_units if dtype in unit.dtypes]
+    return gpu.matrix_tflops * 1e12 * max(rates) if rates else gpu.vector_tflops * 1e12
 
 
 def seconds(work: Work, gpu: Gpu) -> float:

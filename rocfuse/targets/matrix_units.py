@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from rocfuse.types.datatypes import NUMBERS, DType
+from rocfuse.types.datatypes import BYTES, NUMBERS, DType
 
 HALVES = frozenset({DType.F16, DType.BF16})
 SINGLES = frozenset({DType.F32})
@@ -15,9 +15,9 @@ LaneMap = Callable[[Any, int], tuple[Any, Any]]
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """One wave computes `D[m, n] += A[m, k] * B[n, k]`, with D in f32 or wider."""
+    """One wave computes `D[m, n] += A[m, k] * B[n, k]`, with D in the operands' `summed` type."""
 
-    instruction: Literal["mfma", "wmma", "mma.sync", "dot2", "fma"]
+    instruction: Literal["mfma", "wmma", "mma.sync", "dot2", "dot4", "fma"]
     m: int
     n: int
     k: int
@@ -33,11 +33,30 @@ class MatrixUnit:
     """Maps a lane and a slot to (m, n)."""
     is_swapped: bool = False
     """Whether the instruction is given B as its first operand and A as its second."""
+    rate: float = 1
+    """How fast it multiplies, if the chip's best f16 unit counts as 1."""
+    takes_unsigned: bool = False
+    """If not, it reads integers as signed, and unsigned ones are shifted for it."""
 
     @property
     def has_matrix_instruction(self) -> bool:
         """False for a unit that is made of ordinary vector instructions."""
         return self.instruction in ("mfma", "wmma", "mma.sync")
+
+    def packed(self, count: int) -> "MatrixUnit":
+        """`count` instructions as one, with K permuted so that a lane's elements stay in a run."""
+
+        def stretched(layout: LaneMap) -> LaneMap:
+            return lambda lane, slot: (layout(lane, 0)[0], layout(lane, 0)[1] * count + slot)
+
+        return replace(
+            self,
+            k=self.k * count,
+            a_slots=self.a_slots * count,
+            b_slots=self.b_slots * count,
+            a=stretched(self.a),
+            b=stretched(self.b),
+        )
 
     def swapped(self) -> "MatrixUnit":
         """The same instruction with its operands exchanged, which transposes its result."""
@@ -54,7 +73,7 @@ class MatrixUnit:
         )
 
 
-def mfma(size: int, k: int, dtypes: frozenset[DType]) -> MatrixUnit:
+def mfma(size: int, k: int, dtypes: frozenset[DType], rate: float = 1) -> MatrixUnit:
     groups = 64 // size
     slots = k // groups
 
@@ -64,8 +83,9 @@ def mfma(size: int, k: int, dtypes: frozenset[DType]) -> MatrixUnit:
     def result(lane: Any, slot: int) -> tuple[Any, Any]:
         return (slot // 4 * groups + lane // size) * 4 + slot % 4, lane % size
 
+    sums = size * size // 64
     return MatrixUnit(
-        "mfma", size, size, k, dtypes, slots, slots, size * size // 64, operand, operand, result
+        "mfma", size, size, k, dtypes, slots, slots, sums, operand, operand, result, rate=rate
     )
 
 
@@ -92,17 +112,25 @@ WMMA_GFX12 = MatrixUnit(
     d=lambda lane, slot: (lane // 16 * 8 + slot, lane % 16),
 )  # fmt: skip
 
-# Two m16n8k16 instructions side by side, so that one ldmatrix feeds either operand.
-MMA_SYNC = MatrixUnit(
-    "mma.sync", 16, 16, 16, HALVES, a_slots=8, b_slots=8, d_slots=8,
-    a=lambda lane, slot: (lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot % 2 + slot // 4 * 8),
-    b=lambda lane, slot: (lane // 4 + slot // 4 * 8, lane % 4 * 2 + slot % 2 + slot // 2 % 2 * 8),
-    d=lambda lane, slot: (lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot % 2 + slot // 4 * 8),
-)  # fmt: skip
+
+def _mma_sync(run: int, dtypes: frozenset[DType], rate: float = 1) -> MatrixUnit:
+    """Two m16n8 instructions side by side, so that one ldmatrix feeds either operand.
+
+    A register holds a `run` of elements from one of the four quarters of a matrix.
+    """
+
+    def quarters(run: int, down: int, across: int) -> LaneMap:
+        return lambda lane, slot: (
+            lane // 4 + slot // (run * down) % 2 * 8,
+            (lane % 4 + slot // (run * across) % 2 * 4) * run + slot % run,
+        )
+
+    a, b, d = quarters(run, 1, 2), quarters(run, 2, 1), quarters(2, 1, 2)
+    return MatrixUnit("mma.sync", 16, 16, 8 * run, dtypes, 4 * run, 4 * run, 8, a, b, d, rate=rate)
 
 
 def _vector_unit(
-    instruction: Literal["dot2", "fma"], wave_size: int, k: int, dtypes: frozenset[DType]
+    instruction: Literal["dot2", "dot4", "fma"], wave_size: int, k: int, dtypes: frozenset[DType]
 ) -> MatrixUnit:
     """Each lane multiplies one row by four columns, and reads all `k` elements of each."""
     return MatrixUnit(
@@ -120,11 +148,20 @@ def fma_unit(wave_size: int) -> MatrixUnit:
 
 DOT2 = _vector_unit("dot2", 32, 8, frozenset({DType.F16}))
 """RDNA2's `v_dot2c_f32_f16`. Eight elements of a row or a column are one 16-byte read."""
+DOT4 = replace(_vector_unit("dot4", 32, 16, BYTES), rate=2)
+"""RDNA2's `v_dot4c_i32_i8`."""
 
-CDNA2_UNITS = (
-    mfma(16, 16, HALVES),
-    mfma(32, 8, HALVES),
-    mfma(16, 4, SINGLES),
-    mfma(32, 2, SINGLES),
-)
-CDNA4_UNITS = (mfma(16, 32, HALVES), mfma(32, 16, HALVES), *CDNA2_UNITS)
+
+def _mfmas(k: int, dtypes: frozenset[DType], rate: float = 1) -> tuple[MatrixUnit, ...]:
+    """The two shapes in which a lane holds equally much of an operand."""
+    return mfma(16, k, dtypes, rate), mfma(32, k // 2, dtypes, rate)
+
+
+_CDNA_FLOATS = (*_mfmas(16, HALVES), *_mfmas(4, SINGLES, 1 / 8))
+CDNA2_UNITS = (*_CDNA_FLOATS, *_mfmas(16, BYTES))
+CDNA3_UNITS = (*_CDNA_FLOATS, *_mfmas(32, BYTES, 2))
+CDNA4_UNITS = (*_mfmas(32, HALVES), *_CDNA_FLOATS, *_mfmas(64, BYTES, 2), *_mfmas(32, BYTES))
+RDNA2_UNITS = (DOT2, DOT4)
+RDNA3_UNITS = (WMMA_GFX11, replace(WMMA_GFX11, dtypes=BYTES, takes_unsigned=True))
+RDNA4_UNITS = (WMMA_GFX12, replace(WMMA_GFX12, dtypes=BYTES, takes_unsigned=True, rate=2))
+AMPERE_UNITS = (_mma_sync(2, HALVES), _mma_sync(4, BYTES, 2))

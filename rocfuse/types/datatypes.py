@@ -75,6 +75,11 @@ class DType(enum.Enum):
         """The type that arithmetic on this one is carried out in."""
         return DType.F32 if self.is_narrow_float else self
 
+    @property
+    def summed(self) -> "DType":
+        """The type that products of this one are summed in."""
+        return DType.I32 if self in BYTES else self.widened
+
     @staticmethod
     def of(dtype: DTypeLike) -> "DType":
         """The element type of a NumPy array; signed integers come back signless."""

@@ -73,7 +73,7 @@ def test_an_unmasked_tail():
 )
 def test_a_wrong_lane_table(arch, mistaken_for, table, monkeypatch):
     program, target = product("gemm:", arch), ARCHITECTURES[arch]
-    [unit], [other] = target.matrix_units, ARCHITECTURES[mistaken_for].matrix_units
+    unit, other = target.matrix_units[0], ARCHITECTURES[mistaken_for].matrix_units[0]
     wrong = replace(unit, **{table: getattr(other, table)})
     monkeypatch.setitem(ARCHITECTURES, arch, replace(target, matrix_units=(wrong,)))
     with mlir.new_context(), ir.Location.unknown():

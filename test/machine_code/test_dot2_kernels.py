@@ -1,4 +1,4 @@
-"""RDNA2's `dot2` kernels, built for gfx1100, since the emulator has no RDNA2."""
+"""RDNA2's `dot2` and `dot4` kernels, built for gfx1100, since the emulator has no RDNA2."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from rocfuse.checking.selftest.recipe import random_arrays
 from rocfuse.lowering.codegen import kernel_cache
 from rocfuse.lowering.codegen.worker import compile_job
 from rocfuse.targets.architectures import ARCHITECTURES
-from rocfuse.targets.matrix_units import DOT2
+from rocfuse.targets.matrix_units import RDNA2_UNITS
 
 ARCH = "gfx1100"
 
@@ -23,7 +23,8 @@ ARCH = "gfx1100"
 @pytest.fixture(autouse=True)
 def _dot2_in_place_of_wmma(monkeypatch, tmp_path):
     """A worker process would not see the changed row."""
-    monkeypatch.setitem(ARCHITECTURES, ARCH, replace(ARCHITECTURES[ARCH], matrix_units=(DOT2,)))
+    row = replace(ARCHITECTURES[ARCH], matrix_units=RDNA2_UNITS)
+    monkeypatch.setitem(ARCHITECTURES, ARCH, row)
     monkeypatch.setattr(
         kernel_cache, "run_jobs", lambda jobs, *_: [compile_job(x, tmp_path) for x in jobs]
     )
@@ -39,11 +40,20 @@ def _dot2_in_place_of_wmma(monkeypatch, tmp_path):
     ids=["product", "convolution", "attention"],
 )
 def test_dot2_kernels(body, shapes):
-    types, gpu = [f"{shape}xf16" for shape in shapes], EmulatedGpu(ARCH)
+    assert_runs_on("dot2", body, *(f"{shape}xf16" for shape in shapes))
+
+
+@pytest.mark.parametrize("left", ["i8", "ui8"])
+def test_dot4_kernels(left):
+    assert_runs_on("dot4", single("rocfuse.quantized_matmul"), f"37x70x{left}", "70x45xi8")
+
+
+def assert_runs_on(instruction, body, *types):
+    gpu = EmulatedGpu(ARCH)
     module, inputs = graph(body, *types), random_arrays(*types)
     [expected] = expect(main_graph(module), inputs)
     with rocfuse.compile(module, ARCH) as program:
         [result] = gpu.run(program, dict(zip(program.inputs, inputs)))
     assert compare(result, expected) is None
     executed = "\n".join(x.text for x in gpu.executed)
-    assert "dot2" in executed and "wmma" not in executed
+    assert instruction in executed and "wmma" not in executed

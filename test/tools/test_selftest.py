@@ -101,8 +101,8 @@ def test_every_matrix_unit_is_used_in_each_of_its_types(arch):
     for name, make in catalogue(target).items():
         if name.startswith("matrix-unit/") and name.endswith("/matmul"):
             dtype, config = DType(name.split("/")[2]), perf_config.parse(make().gemm_config)
-            used.add((tiling_of(config, dtype, target).instruction, dtype))
-    assert used == {(unit, dtype) for unit in target.matrix_units for dtype in unit.dtypes}
+            used.add((tiling_of(config, dtype, target).instruction, dtype.numpy))
+    assert used == {(unit, dtype.numpy) for unit in target.matrix_units for dtype in unit.dtypes}
 
 
 def test_a_case_s_config_reaches_its_kernel():

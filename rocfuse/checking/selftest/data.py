@@ -60,6 +60,10 @@ class Data:
         shifts = self.generator.integers(0, self.dtype.bits, shape).astype(bits.dtype)
         return np.asarray(bits >> shifts)
 
+    def anything(self, *shape: int) -> Array:
+        """Every value of an 8-bit type is equally likely."""
+        return np.asarray(self.generator.integers(0, 256, shape)).astype(self.dtype.numpy)
+
     def edges(self, size: int = 67) -> Array:
         """Return every special value, followed by others."""
         special = special_values(self.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.ops.contractions import QUANTIZED_CONV
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import Array, DType, TensorType
 
@@ -72,9 +73,10 @@ def conv(
     dilation: int = 1,
     group: int = 1,
 ) -> ir.Value:
+    """If it is in 8 bits, the third operand is its padding."""
     taps = mlir.type_of(w).shape[2:]
     return b.op(
-        "hip.conv",
+        QUANTIZED_CONV if mlir.type_of(w).dtype.bits == 8 else "hip.conv",
         x,
         w,
         bias,

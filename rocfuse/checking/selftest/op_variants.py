@@ -123,8 +123,8 @@ def _over_whole_ranges(variants: Iterable[Variant], d: Data) -> Iterator[Variant
     """Fill two operands with any bytes. Every other right one is signed if the left is not."""
     for number, (inputs, attributes) in enumerate(variants):
         right = d.dtype if number % 2 else DType.UI8 if d.dtype.is_signed else DType.I8
-        typed = zip((np.asarray(x).shape for x in inputs), (d.dtype, right))
-        yield [d.generator.integers(0, 256, x).astype(t.numpy) for x, t in typed], attributes
+        a, b = (np.asarray(x).shape for x in inputs[:2])
+        yield [d.anything(*a), Data(right, number).anything(*b)], attributes
 
 
 def _quantized_convs(d: Data) -> Iterator[Variant]:

@@ -224,6 +224,13 @@ def _to_integer(op: ir.Operation, chip: Chip) -> Meaning:
     return Pure(lambda value: widen(value).astype(through).view(dtype))
 
 
+def _saturating(op: ir.Operation, chip: Chip) -> Meaning:
+    """`v_cvt_i32_f32` and `cvt.rzi.s32.f32` both saturate, and give 0 for a NaN."""
+    if [str(value.type) for value in (*op.operands, *op.results)] != ["f32", "i32"]:
+        raise Unsupported("it takes one f32 and gives one i32")
+    return Pure(lambda x: np.nan_to_num(to_f64(x)).clip(-(2**31), 2**31 - 1).astype(np.int32))
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_EXACT, _exact),
     **dict.fromkeys(_ON_THE_SIGN, lambda op, chip: Pure(_ON_THE_SIGN[op.name])),
@@ -241,4 +248,5 @@ RULES: dict[str, Rule] = {
     "arith.uitofp": _from_integer,
     "arith.fptosi": _to_integer,
     "arith.fptoui": _to_integer,
+    **dict.fromkeys(("llvm.fptosi.sat", "llvm.nvvm.f2i.rz"), _saturating),
 }

@@ -85,8 +85,10 @@ def _amd(
 
 _F32, _F16 = (np.dtype(np.float32),), (np.dtype(np.float16),)
 _HALVES = (*_F16, BF16)
+_I8 = (np.dtype(np.int8),)
 _CDNA1, _CDNA4 = (Family.CDNA1,), (Family.CDNA4,)
 _FROM_CDNA2 = (Family.CDNA2, Family.CDNA3, Family.CDNA4)
+_UP_TO_CDNA2, _FROM_CDNA3 = (Family.CDNA1, Family.CDNA2), (Family.CDNA3, Family.CDNA4)
 _D16 = Layout("i3 i2 j3 j2 j1 j0", "i1 i0")
 _D32 = Layout("i2 j4 j3 j2 j1 j0", "i4 i3 i1 i0")
 
@@ -99,10 +101,16 @@ INSTRUCTIONS = (
     _amd("mfma", _FROM_CDNA2, _HALVES, Layout("k2 i4 i3 i2 i1 i0", "k1 k0"), _D32),
     _amd("mfma", _CDNA4, _HALVES, Layout("k4 k3 i3 i2 i1 i0", "k2 k1 k0"), _D16),
     _amd("mfma", _CDNA4, _HALVES, Layout("k3 i4 i3 i2 i1 i0", "k2 k1 k0"), _D32),
+    _amd("mfma", _UP_TO_CDNA2, _I8, Layout("k3 k2 i3 i2 i1 i0", "k1 k0"), _D16),
+    _amd("mfma", _UP_TO_CDNA2, _I8, Layout("k2 i4 i3 i2 i1 i0", "k1 k0"), _D32),
+    _amd("mfma", _FROM_CDNA3, _I8, Layout("k4 k3 i3 i2 i1 i0", "k2 k1 k0"), _D16),
+    _amd("mfma", _FROM_CDNA3, _I8, Layout("k3 i4 i3 i2 i1 i0", "k2 k1 k0"), _D32),
+    _amd("mfma", _CDNA4, _I8, Layout("k5 k4 i3 i2 i1 i0", "k3 k2 k1 k0"), _D16),
+    _amd("mfma", _CDNA4, _I8, Layout("k4 i4 i3 i2 i1 i0", "k3 k2 k1 k0"), _D32),
     _amd(
         "wmma",
         (Family.RDNA3,),
-        _HALVES,
+        _HALVES + _I8,
         a=Layout("copy i3 i2 i1 i0", "k3 k2 k1 k0"),
         d=Layout("i0 j3 j2 j1 j0", "i3 i2 i1"),
     ),
@@ -112,6 +120,21 @@ INSTRUCTIONS = (
         _HALVES,
         a=Layout("k2 i3 i2 i1 i0", "k3 k1 k0"),
         d=Layout("i3 j3 j2 j1 j0", "i2 i1 i0"),
+    ),
+    _amd(
+        "wmma",
+        (Family.RDNA4,),
+        _I8,
+        a=Layout("k3 i3 i2 i1 i0", "k2 k1 k0"),
+        d=Layout("i3 j3 j2 j1 j0", "i2 i1 i0"),
+    ),
+    Instruction(
+        "nvgpu.mma.sync",
+        (Family.NVIDIA,),
+        _I8,
+        a=Layout("i2 i1 i0 k3 k2", "k4 i3 k1 k0"),
+        b=Layout("j2 j1 j0 k3 k2", "k4 k1 k0"),
+        d=Layout("i2 i1 i0 j2 j1", "i3 j0"),
     ),
     Instruction(
         "nvgpu.mma.sync",
@@ -139,6 +162,7 @@ class _Assemble:
     order: tuple[str, ...]
     """The bits of i or j as D's registers hold them, so that the product needs little moving."""
     flushes: bool
+    is_unsigned: bool
 
     @cached_property
     def _axes(self) -> list[int]:
@@ -160,6 +184,8 @@ class _Assemble:
             if (differs := unsigned(bits) != unsigned(copy)).any():
                 halves = differs.reshape(groups, waves, -1, 1 << len(self.order)).any(axis=2)
                 unequal_copies = halves[..., self._positions_of_lanes()]
+        if value.dtype in _I8:  # one instruction's sums are under 2^24, and so exact in f32
+            bits = (unsigned(bits) if self.is_unsigned else bits).astype(np.float32)
         matrices = widen(bits).reshape(groups, waves, -1, 1 << len(self.order))
         if self.flushes:
             matrices = flush_denormals(matrices, 2.0**-126 if value.dtype == BF16 else 2.0**-14)
@@ -193,7 +219,7 @@ def _find(op: ir.Operation, chip: Chip) -> Instruction:
             and (a.count, b.count, c.count) == (known.a.items, known.b.items, known.d.items)
             and a.dtype == b.dtype
             and a.dtype in known.dtypes
-            and c.dtype == np.float32
+            and c.dtype == (np.float32 if a.is_float else np.int32)
         ):
             return known
     types = ", ".join(str(operand.type) for operand in op.operands)
@@ -216,7 +242,7 @@ def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
     axes = [names.index(name) for name in (*d.item.split(), "workgroup", "wave", *d.lane.split())]
     split = (2,) * len(d.bits)
     # The MI200's 16-bit matrix instructions take denormals for zero, in and out.
-    flushes = chip.family is Family.CDNA2 and instruction.dtypes != _F32
+    flushes = chip.family is Family.CDNA2 and instruction.dtypes == _HALVES
 
     def multiply(batch: Batch, a: _Operand, b: _Operand, c: Array) -> Array:
         waves = batch.whole_waves()
@@ -225,14 +251,14 @@ def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
                 _require_equal_copies(batch, name, operand.unequal_copies)
         if batch.counters is not None:
             batch.counters.matrix_instructions += waves
-        product = np.matmul(a.matrices.swapaxes(2, 3), b.matrices)
+        product = np.matmul(a.matrices.swapaxes(2, 3), b.matrices).astype(c.dtype, copy=False)
         outer = product.shape[:2]
         held = product.reshape(outer + split).transpose(axes).reshape(d.items, *outer, -1)
         total = batch.from_waves(np.add(held, batch.by_wave(c), order="C"))
         return flush_denormals(total) if flushes else total
 
-    a = _Assemble(instruction.a, tuple(rows), flushes)
-    b = _Assemble(instruction.b, tuple(columns), flushes)
+    a = _Assemble(instruction.a, tuple(rows), flushes, "unsignedA" in op.attributes)
+    b = _Assemble(instruction.b, tuple(columns), flushes, "unsignedB" in op.attributes)
     return Effect(multiply, (a, b))
 
 
@@ -251,4 +277,18 @@ def _fdot2(op: ir.Operation, chip: Chip) -> Meaning:
     return Pure(_dot2, (widen, widen))
 
 
-RULES: dict[str, Rule] = {"rocdl.fdot2": _fdot2} | {x.op: _multiply for x in INSTRUCTIONS}
+def _signed_bytes(words: Array) -> Array:
+    return np.concatenate([words << shift >> 24 for shift in (24, 16, 8, 0)])
+
+
+def _sdot4(op: ir.Operation, chip: Chip) -> Meaning:
+    if integer_attribute(op, "clamp"):
+        raise Unsupported("clamping is not supported")
+    return Pure(
+        lambda a, b, c: (a * b).sum(axis=0, dtype=np.int32, keepdims=True) + c,
+        (_signed_bytes, _signed_bytes),
+    )
+
+
+RULES: dict[str, Rule] = {"rocdl.fdot2": _fdot2, "rocdl.sdot4": _sdot4}
+RULES |= {x.op: _multiply for x in INSTRUCTIONS}

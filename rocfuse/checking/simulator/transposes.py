@@ -46,14 +46,16 @@ def _read_for_wave(
 
 
 def _load_matrix(op: ir.Operation, chip: Chip) -> Meaning:
-    """Lane 8t + r gives the address of row r of tile t; each lane gets two elements a tile."""
+    """Lane 8t + r gives the address of row r of tile t; each lane gets four bytes of a tile."""
     dtype, tiles = type_of(op.result).dtype, integer_attribute(op, "numTiles")
-    if dtype.itemsize != 2 or dtype != type_of(op.operands[0]).dtype or tiles not in (1, 2, 4):
-        raise Unsupported("only 1, 2 or 4 tiles of 16-bit elements are supported")
-    access = Access(dtype, 8, 16)
-    tile, half, lane = np.ix_(range(tiles), range(2), range(32))
-    row, column, tile = np.broadcast_arrays(lane // 4, lane % 4 * 2 + half, tile)
-    if op.attributes["transpose"].value:
+    transposes, run = op.attributes["transpose"].value, 4 // dtype.itemsize
+    is_typed = run in ((2,) if transposes else (2, 4)) and dtype == type_of(op.operands[0]).dtype
+    if not is_typed or tiles not in (1, 2, 4):
+        raise Unsupported("only 1, 2 or 4 tiles of 16-bit elements, or of bytes in order, are read")
+    access = Access(dtype, 4 * run, 16)
+    tile, item, lane = np.ix_(range(tiles), range(run), range(32))
+    row, column, tile = np.broadcast_arrays(lane // 4, lane % 4 * run + item, tile)
+    if transposes:
         row, column = column, row
     lanes, items = (8 * tile + row).reshape(-1, 32), column.reshape(-1, 32)
 

@@ -104,7 +104,7 @@ def _dot_of_matrices(op: Op, site: Site) -> Element:
         outer = batch[len(batch) - len(shape) + 2 :]
         position = Position.at(shape, (*outer, *(reversed(axes) if op[flag] else axes)))
         operands.append((yield site.read(number, position)))
-    return Dot(op.result.dtype.widened, k, *operands)
+    return Dot(op.result.dtype.summed, k, *operands)
 
 
 def _matmul(op: Op, site: Site) -> Element:
@@ -221,7 +221,7 @@ def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:
     first_channel = filter_ // (w[0] // op["group"]) * w[1]
     sample = yield site.read(0, Position.at(x, (image, first_channel + channel, *places)), inside)
     weight = yield site.read(1, Position.at(w, (filter_, channel, *taps)))
-    return Dot(op.result.dtype.widened, k, choose(inside, sample, padding), weight)
+    return Dot(op.result.dtype.summed, k, choose(inside, sample, padding), weight)
 
 
 def _quantized_conv(op: Op, site: Site) -> Element:

@@ -17,6 +17,7 @@ from rocfuse.elements.value import Value, select
 from rocfuse.types.datatypes import (
     ALL_TYPES,
     BOOLEANS,
+    BYTES,
     FLOATS,
     INTEGERS,
     NUMBERS,
@@ -95,7 +96,9 @@ def _truth(x: Value) -> Value:
 
 
 def _cast(hardware: Hardware, x: Value, to: int, **_: str) -> Value:
-    return _truth(x) if to == ONNX_BOOL and hardware.result in BOOLEANS else x
+    if to == ONNX_BOOL and hardware.result in BOOLEANS:
+        return _truth(x)
+    return hardware.saturated(x) if x.dtype is DType.F32 and hardware.result in BYTES else x
 
 
 _CAST_ATTRIBUTES: dict[str, Any] = {

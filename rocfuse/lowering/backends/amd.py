@@ -61,11 +61,13 @@ class Amd(Backend):
         return {"rocdl.waves_per_eu": waves_per_eu} if waves_per_eu else {}
 
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
-        if unit.instruction == "dot2":
+        if not unit.has_matrix_instruction:
             # Left free, LLVM would read all of a slice's fragments first, and spill them.
             return self.opaque(_dot_products(a, b, d), pinned=True)
         shape = {name: i32_attribute(getattr(unit, name)) for name in "mnk"}
-        return _like(d, f"amdgpu.{unit.instruction}", [a.ssa, b.ssa, d.ssa], **shape)
+        unsigned = [f"unsigned{name}" for name, x in zip("AB", (a, b)) if x.dtype.is_unsigned]
+        signs = dict.fromkeys(unsigned if unit.takes_unsigned else (), ir.UnitAttr.get())
+        return _like(d, f"amdgpu.{unit.instruction}", [a.ssa, b.ssa, d.ssa], **shape, **signs)
 
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
         # It is empty assembly, since LLVM cannot select its arithmetic fence on uniform values.
@@ -242,11 +244,14 @@ def _paired(words: Sequence[Value], halves: int) -> Value:
 
 def _dot_products(row: Value, columns: Value, sums: Value) -> Value:
     """Add to each of `sums` the dot product of `row` and its own run of `columns`."""
+    name, count = ("rocdl.fdot2", 2) if row.dtype.is_float else ("rocdl.sdot4", 1)
+    if not row.dtype.is_float:
+        row, columns = row.regrouped(DType.I32), columns.regrouped(DType.I32)
     totals = sums.elements()
-    for k in range(0, row.lanes, 2):
-        pair = row.slice(k, 2).ssa
+    for k in range(0, row.lanes, count):
+        word = row.slice(k, count).ssa
         totals = [
-            _like(total, "rocdl.fdot2", [pair, columns.slice(n * row.lanes + k, 2).ssa, total.ssa])
+            _like(total, name, [word, columns.slice(n * row.lanes + k, count).ssa, total.ssa])
             for n, total in enumerate(totals)
         ]
     return Value.join(totals)

@@ -150,7 +150,7 @@ class Backend(ABC):
 
     @abstractmethod
     def read_matrices(self, lds: Pointer, *, transposed: bool) -> Value:
-        """A read of 16-bit elements that the lanes of a wave share out among themselves."""
+        """A read that the lanes of a wave share out. Only 16-bit elements can be transposed."""
 
     def load_transposed(self, source: Pointer) -> Value:
         """Eight neighbouring lanes each name a row of an 8x8 matrix, and each get a column."""

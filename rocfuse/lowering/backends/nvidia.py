@@ -1,5 +1,6 @@
 """The back end for NVIDIA, which exists so that the schedules can be timed on a real GPU."""
 
+import math
 from pathlib import Path
 
 from rocfuse import mlir
@@ -7,7 +8,7 @@ from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering.backends.backend import Backend, Binary, Pointer, i32_attribute
 from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import KIB
+from rocfuse.targets.architectures import KIB, REGISTER_BYTES
 from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
@@ -47,10 +48,11 @@ class Nvidia(Backend):
         return {}
 
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
-        shape = ir.ArrayAttr.get([mlir.i64(extent) for extent in (16, 8, 16)])
+        shape = ir.ArrayAttr.get([mlir.i64(extent) for extent in (16, 8, unit.k)])
         halves = []
-        for first in (0, 4):
-            operands = [_in_pairs(x) for x in (a, b.slice(first, 4), d.slice(first, 4))]
+        for n in range(2):
+            right, sums = (x.slice(n * x.lanes // 2, x.lanes // 2) for x in (b, d))
+            operands = [_in_rows(a, a.lanes // 4), _in_rows(right, a.lanes // 4), _in_rows(sums, 2)]
             half = mlir.create("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape)
             halves.append(_flat(half, d.dtype))
         return Value.join(halves)
@@ -83,10 +85,10 @@ class Nvidia(Backend):
         mlir.create("nvgpu.device_async_wait", [token], numGroups=i32_attribute(pending))
 
     def read_matrices(self, lds: Pointer, *, transposed: bool) -> Value:
-        """`ldmatrix` of four 8x8 matrices. Lane `l` names row `l % 8` of matrix `l // 8`."""
-        pairs = ir.VectorType.get([4, 2], register_type(lds.dtype))
+        """`ldmatrix` of four 8-row matrices. Lane `l` names row `l % 8` of matrix `l // 8`."""
+        words = ir.VectorType.get([4, REGISTER_BYTES // lds.dtype.bytes], register_type(lds.dtype))
         flags = {"numTiles": i32_attribute(4), "transpose": ir.BoolAttr.get(transposed)}
-        loaded = mlir.create("nvgpu.ldmatrix", [lds.memref, lds.index], pairs, **flags)
+        loaded = mlir.create("nvgpu.ldmatrix", [lds.memref, lds.index], words, **flags)
         return _flat(loaded, lds.dtype)
 
     def keep_order(self, *, strictly: bool = False) -> None:
@@ -113,12 +115,12 @@ class Nvidia(Backend):
         return Binary(ptx, resources, resources.scratch_bytes, cubin)
 
 
-def _in_pairs(x: Value) -> ir.Value:
-    pairs = ir.VectorType.get([x.lanes // 2, 2], register_type(x.dtype))
-    return mlir.create("vector.shape_cast", [x.ssa], pairs)
+def _in_rows(x: Value, length: int) -> ir.Value:
+    rows = ir.VectorType.get([x.lanes // length, length], register_type(x.dtype))
+    return mlir.create("vector.shape_cast", [x.ssa], rows)
 
 
-def _flat(pairs: ir.Value, dtype: DType) -> Value:
-    lanes = pairs.type.shape[0] * 2
-    flat = mlir.create("vector.shape_cast", [pairs], register_type(dtype, lanes))
+def _flat(rows: ir.Value, dtype: DType) -> Value:
+    lanes = math.prod(rows.type.shape)
+    flat = mlir.create("vector.shape_cast", [rows], register_type(dtype, lanes))
     return Value(flat, dtype, lanes)

@@ -15,7 +15,7 @@ from rocfuse.elements.terms import Dot
 from rocfuse.elements.value import Value
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.formulas import Formulas
-from rocfuse.lowering.emit.evaluator import Point
+from rocfuse.lowering.emit.evaluator import Point, plain_loads
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs, lane_variable
 from rocfuse.lowering.emit.memory import Lds, Memory
@@ -125,7 +125,16 @@ class Epilogue:
         self.lds_tile = next((x for x in reversed(tiles) if x.bytes <= room), tiles[0])
 
         along, stored = self.m if along_m else self.n, (store.term for store in formulas.stores)
-        widest = access.widest_vector(formulas.loads, along, *stored)
+        between = self.n if along_m else self.m
+        self.per_channel = [
+            load
+            for load in plain_loads((store.term for store in formulas.stores), [dot])
+            if dot.a.dtype.bytes == 1 and set(load.variables) <= {*formulas.space} - {between}
+        ]
+        """The biases and scales of a quantized product, which are wider than its results. They are
+        loaded once for the tile, so they need not narrow the vectors."""
+        streamed = (load for load in formulas.loads if load not in self.per_channel)
+        widest = access.widest_vector(streamed, along, *stored)
         per_thread = access.power_of_two_below(self.lds_tile.size // tiling.threads)
         most = math.gcd(widest, per_thread, self.lds_tile.line_length)
         aligned = target.needs_alignment
@@ -158,6 +167,7 @@ class Epilogue:
             moved = {self.m: corner[self.m] + turn * lds_tile.rows + m, self.n: corner[self.n] + n}
             return Point({**corner, **moved}, lane)
 
+        kernel.evaluator.prefetch(self.per_channel, point(ZERO, parts(ZERO)[0]))
         with thread.repeat(self.tiling.tiles_m // lds_tile.bands) as turn:
             if turns == together:
                 self._request(kernel, [point(turn, part) for part in parts(ZERO)])

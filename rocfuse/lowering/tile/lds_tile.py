@@ -88,8 +88,8 @@ class LdsTile:
         """List the row, k and number of elements that the lane names in each instruction."""
         layout, full = fragment.layout, VECTOR_BYTES // self.dtype.bytes
         if self.unit.instruction == "mma.sync":
-            # Slots 2 and 4 begin the second and third 8x8 matrices; the fourth is their sum.
-            bits = (lane // 8 % 2, layout(0, 2)), (lane // 16, layout(0, 4))
+            # Each quarter of the slots is one 8-row matrix, and the fourth's corner is a sum.
+            bits = (lane // 8 % 2, layout(0, full // 4)), (lane // 16, layout(0, full // 2))
             row, k = (sum(bit * origin[axis] for bit, origin in bits) for axis in (0, 1))
             return [(row, k + lane % 8, full) if self.k_major else (row + lane % 8, k, full)]
         if self.k_major:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from rocfuse.elements.index import Var
-from rocfuse.elements.terms import Load, Term
+from rocfuse.elements.terms import Choose, Literal, Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.backends.backend import Backend
@@ -15,6 +15,7 @@ from rocfuse.lowering.tile.lds_tile import Fragment, LdsTile, Writes
 from rocfuse.lowering.tile.tiling import Tiling, wants_copies
 from rocfuse.lowering.tile.walks import WalkKind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
+from rocfuse.types.datatypes import BYTES
 from rocfuse.types.extents.symbolic import symbols_in
 
 _MOST_HELD_LOADS = 48
@@ -22,6 +23,7 @@ _MOST_HELD_LOADS = 48
 _OVERDRAFT = 16
 """Allow this many extra registers, since estimates run high and streaming is slow."""
 Guard = Callable[[Backend, Value], Value]
+"""Changes elements on their way to a unit that cannot take them as they are."""
 
 
 class Route(enum.Enum):
@@ -53,7 +55,9 @@ class Operand:
         self.term, self.row, self.k, self.guard = term, row, k, guard
         self.rows, self.depth = rows, tiling.config.k
         self.loads = [load for load in plain_loads([term]) if k in load.variables]
-        walk = walk_for(term, row, k, rows, tiling, target)
+        self.source, self.padding = (term, 0) if target.copies_in_lane_order else _unpadded(term)
+        """A copy moves `source`, and writes `padding` where that is masked."""
+        walk = walk_for(self.source, row, k, rows, tiling, target)
         loads_each_k = walk.kind in (WalkKind.GATHER, WalkKind.TRANSPOSED_IN_REGISTERS)
         self.loads_in_a_piece = walk.piece[1] if loads_each_k else 1
         most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
@@ -88,13 +92,22 @@ class Operand:
     def value(self, evaluator: Evaluator, point: Point) -> Value:
         """Evaluate the operand, giving zero past the end of K as a masked load does by itself.
 
-        A guarded one is zero past the last row too, so that unwanted sums are never summed again.
+        Guarded floats are zero past the last row too, so that unwanted sums are never summed again.
         """
-        edges = [self.k, self.row] if self.guard else [self.k]
+        edges = [self.k, self.row] if self.guard and self.term.dtype.is_float else [self.k]
         value, inside = evaluator.value(self.term, point), point.guard(edges)
         if inside and not (isinstance(self.term, Load) and self.k in self.term.variables):
             value = select(evaluator.where(inside, point.lane), value, 0)
         return value.spread(point.lane.extent)
+
+
+def _unpadded(term: Term) -> tuple[Term, int]:
+    """Take apart a load of bytes that is padded with a number, as in a quantized convolution."""
+    match term:
+        case Choose(mask=mask, then=Load() as load, otherwise=Literal(number=number)):
+            if load.dtype in BYTES and set(mask) == set(load.mask):
+                return load, int(number)
+    return term, 0
 
 
 def stream_what_would_spill(operands: Sequence[Operand], spare_registers: int) -> None:

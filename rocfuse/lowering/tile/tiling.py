@@ -10,7 +10,7 @@ from rocfuse.lowering.emit.schedule import thread_count
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
-from rocfuse.targets.matrix_units import MatrixUnit, fma_unit, mfma
+from rocfuse.targets.matrix_units import MatrixUnit, fma_unit
 from rocfuse.types.datatypes import DType
 
 _MOST_ACCUMULATORS = 512
@@ -62,9 +62,9 @@ def units_for(dtype: DType, architecture: Architecture) -> list[MatrixUnit]:
 
 
 def packed(unit: MatrixUnit, kpack: int, dtype: DType) -> MatrixUnit:
-    """Join up to `kpack` MFMA instructions into one unit, as far as one load can feed them."""
+    """Join up to `kpack` matrix instructions into one unit, as far as one load can feed them."""
     kpack = min(kpack, VECTOR_BYTES // (unit.a_slots * dtype.bytes))
-    return mfma(unit.m, unit.k * kpack, unit.dtypes) if unit.instruction == "mfma" else unit
+    return unit.packed(kpack) if kpack > 1 and unit.has_matrix_instruction else unit
 
 
 @lru_cache(maxsize=4096)  # the model asks for the same few at every size

@@ -71,10 +71,25 @@ HALF_UNITS = [
     GFX12,
     MMA,
 ]
+BYTE_UNITS = [
+    *(mfma(chip, 16, k) for chip, k in (("gfx90a", 16), ("gfx942", 32), ("gfx950", 64))),
+    *(mfma(chip, 32, k) for chip, k in (("gfx90a", 8), ("gfx942", 16), ("gfx950", 32))),
+    GFX11,
+    GFX12.but(
+        a=lambda lane, item: (lane % 16, lane // 16 * 8 + item),
+        b=lambda lane, item: (lane // 16 * 8 + item, lane % 16),
+    ),
+    MMA.but(
+        shape=(16, 8, 32),
+        items=(16, 8, 4),
+        a=lambda lane, i: (lane // 4 + i // 4 % 2 * 8, lane % 4 * 4 + i % 4 + i // 8 * 16),
+        b=lambda lane, i: (lane % 4 * 4 + i % 4 + i // 4 * 16, lane // 4),
+    ),
+]
 
 
 def instruction_kernel(unit, element, guard):
-    elements = element, element, "f32"
+    elements = element, element, (sums := DType(element).summed)
     types = [f"vector<{n}x{e}>" if n > 1 else e for n, e in zip(unit.items, elements)]
     lines = [f"%row = arith.muli %bid, %c{2 * unit.wave} : index"]
     lines.append("%i = arith.addi %row, %tid : index")
@@ -85,19 +100,21 @@ def instruction_kernel(unit, element, guard):
         lines.append(f"%{name} = {load}")
     lines.append(f"%on = arith.cmpi {guard} : index\n%r = scf.if %on -> {types[2]} {{")
     if unit.op == "mma":
-        pairs = [f"vector<{n // 2}x2x{e}>" for n, e in zip(unit.items, elements)]
+        runs = (unit.shape[2] // 8, unit.shape[2] // 8, 2)
+        pairs = [f"vector<{n // r}x{r}x{e}>" for n, r, e in zip(unit.items, runs, elements)]
         for name, flat, paired in zip("abd", types, pairs):
             lines.append(f"%{name}2 = vector.shape_cast %{name} : {flat} to {paired}")
-        lines.append("%p2 = nvgpu.mma.sync(%a2, %b2, %d2) {mmaShape = [16, 8, 16]}")
+        lines.append(f"%p2 = nvgpu.mma.sync(%a2, %b2, %d2) {{mmaShape = {list(unit.shape)}}}")
         lines.append(f": ({', '.join(pairs)}) -> {pairs[2]}")
         lines.append(f"%p = vector.shape_cast %p2 : {pairs[2]} to {types[2]}")
     else:
         shape, extra = "x".join(map(str, unit.shape)), "blgp = none" * (unit.op == "mfma")
         lines.append(f"%p = amdgpu.{unit.op} {shape} %a * %b + %d {extra} : {', '.join(types)}")
     lines.append(f"scf.yield %p : {types[2]} }} else {{ scf.yield %d : {types[2]} }}")
-    lines.append(f"vector.store %r, %out[%at_d] : memref<?xf32, 1>, {types[2]}")
+    lines.append(f"vector.store %r, %out[%at_d] : memref<?x{sums}, 1>, {types[2]}")
     parameters = [f"%in_{name}: memref<?x{e}, 1>" for name, e in zip("abd", elements)]
-    return kernel(", ".join([*parameters, "%out: memref<?xf32, 1>"]), "\n".join(lines), unit.chip)
+    parameters.append(f"%out: memref<?x{sums}, 1>")
+    return kernel(", ".join(parameters), "\n".join(lines), unit.chip)
 
 
 def multiply(unit, element="f16", guard="ult, %c0, %c1", scale=1.0):
@@ -111,7 +128,7 @@ def multiply(unit, element="f16", guard="ult, %c0, %c1", scale=1.0):
     ]
     args = [
         matrix[place].astype(DType(e).numpy, order="C")
-        for matrix, place, e in zip((a, b, c), places, (element, element, "f32"))
+        for matrix, place, e in zip((a, b, c), places, (element, element, DType(element).summed))
     ]
     out = np.zeros_like(args[2])
     simulated = instruction_kernel(unit, element, guard)
@@ -124,6 +141,7 @@ def multiply(unit, element="f16", guard="ult, %c0, %c1", scale=1.0):
 @pytest.mark.parametrize(
     ("unit", "element"),
     [(unit, element) for unit in HALF_UNITS for element in ("f16", "bf16")]
+    + [(unit, "i8") for unit in BYTE_UNITS]
     + [(mfma("gfx90a", 16, 4), "f32"), (mfma("gfx950", 32, 2), "f32")],
 )
 def test_each_instruction_is_a_matrix_product(unit, element):

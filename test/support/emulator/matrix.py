@@ -8,11 +8,11 @@ from support.emulator.errors import Fault, Unsupported
 from support.emulator.instruction import register_range
 from support.emulator.translation import translated
 
-_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
+_TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "i8": np.int8}
 
 
 def _form(x):
-    found = re.fullmatch(r"v_mfma_f32_(16|32)x\1x\d+_?(f16|bf16|f32)(_1k)?", x.name)
+    found = re.fullmatch(r"v_mfma_[fi]32_(16|32)x\1x\d+_?(f16|bf16|f32|i8)(_1k)?", x.name)
     if not found or re.search("cbsz|abid|blgp", x.text):
         raise Unsupported("this form of MFMA is not known")
     return int(found[1]), _TYPES[found[2]]
@@ -23,6 +23,7 @@ def supplied_mfma(x):
     (side, dtype), (result, left, right, addend) = _form(x), x.operands
     groups, (register, lane) = 64 // side, np.indices((side * side // 64, 64))
     rows, columns = (register // 4 * groups + lane // side) * 4 + register % 4, lane % side
+    sums = np.int32 if dtype == np.int8 else np.float32
 
     def along_k(wave, operand):
         runs = wave.bytes_of(operand).view(dtype).astype(np.float64).reshape(groups, side, -1)
@@ -30,8 +31,8 @@ def supplied_mfma(x):
 
     def run(wave):
         product = along_k(wave, left) @ along_k(wave, right).T
-        total = product[rows, columns] + wave.read(addend).view(np.float32)
-        wave.registers(result)[:] = total.astype(np.float32).view(np.uint32)
+        total = product[rows, columns] + wave.read(addend).view(sums)
+        wave.registers(result)[:] = total.astype(sums).view(np.uint32)
 
     return run
 
@@ -54,11 +55,31 @@ def mfma(x):
     return run
 
 
+def _wmma_of_unsigned(x):
+    """tinygrad takes all bytes for signed, which they are only where `neg_lo` has their bit."""
+    (result, *factors, addend), signed = x.operands, x.words[1] >> 29
+    register, lane = np.indices((8, 32))
+    rows = register * 2 + lane // 16 if x.family == "rdna3" else lane // 16 * 8 + register
+
+    def along_k(wave, number):
+        runs = wave.bytes_of(factors[number]).view(np.int8 if signed >> number & 1 else np.uint8)
+        first, second = runs.astype(np.int32).reshape(2, 16, -1)
+        return first if x.family == "rdna3" else np.hstack([first, second])
+
+    def run(wave):
+        product = (along_k(wave, 0) @ along_k(wave, 1).T)[rows, lane % 16]
+        wave.registers(result)[:] = (product + wave.read(addend).view(np.int32)).view(np.uint32)
+
+    return run
+
+
 def wmma(x):
     """tinygrad takes a constant addend for a register, so the result's registers stand in."""
     result, *factors, addend = x.operands
     is_constant = register_range(addend) is None
     by_tinygrad = translated(x.with_field(1, 18, 9, 256 | x.words[0] & 0xFF) if is_constant else x)
+    is_unsigned = x.name.endswith("iu8") and x.words[1] >> 29 & 3 != 3
+    multiply = _wmma_of_unsigned(x) if is_unsigned else by_tinygrad
 
     def run(wave):
         wave.require_all_lanes()
@@ -67,6 +88,6 @@ def wmma(x):
                 raise Fault("the two halves of the wave hold different factors")
         if is_constant:
             wave.write(result, wave.read(addend))
-        by_tinygrad(wave)
+        multiply(wave)
 
     return run

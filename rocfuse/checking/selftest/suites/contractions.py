@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.selftest.graphs import conv, graph, relu, single
+from rocfuse.checking.selftest.data import Data
+from rocfuse.checking.selftest.graphs import conv, graph, relu, single, tensor
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, checked, random_arrays
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.lowering.tile.subnormals import needs_guard
 from rocfuse.mlir import ir
@@ -17,6 +19,7 @@ from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.types.datatypes import DType
 
 _TYPES = (DType.F16, DType.BF16, DType.F32)
+_BYTES = ((DType.I8, DType.UI8), (DType.UI8, DType.I8))
 
 _CONVOLUTIONS: Mapping[str, tuple[str, str, Mapping[str, Any]]] = {
     "3x3": ("2x16x14x14", "24x16x3x3", {"pad": 1}),
@@ -59,6 +62,29 @@ def cases(target: Architecture) -> Iterator[Named]:
             yield f"{stem}/conv", partial(_convolution, "3x3", dtype, True, config)
             if unit.instruction == "dot2" or needs_guard(dtype, target, fast=False):
                 yield f"{stem}/subnormals", partial(_subnormals, dtype, config)
+        for left, right in (pair for pair in _BYTES if unit.dtypes.issuperset(pair)):
+            stem = f"matrix-unit/{unit.instruction}-{unit.m}x{unit.n}x{unit.k}/{left}"
+            yield f"{stem}/matmul", partial(_quantized, left, right, config)
+    for name in ("3x3", "stem", "depthwise"):
+        yield f"conv/{name}/i8", partial(_requantized_convolution, name)
+
+
+def _quantized(left: DType, right: DType, config: str) -> Recipe:
+    inputs = [Data(left, 0).anything(37, 150), Data(right, 1).anything(150, 77)]
+    return checked(graph(single(QUANTIZED_MATMUL), *inputs), inputs, gemm_config=config)
+
+
+def _requantized_convolution(name: str) -> Recipe:
+    shapes, options = _CONVOLUTIONS[name][:2], _CONVOLUTIONS[name][2]
+    image, filters = (Data(DType.I8, 0).anything(*tensor(f"{x}xi8").shape) for x in shapes)
+
+    def body(b: Builder, x: ir.Value) -> ir.Value:
+        w, padding = constants.create(filters, "filters"), b.scalar(-7, DType.I8)
+        sums = b.cast(conv(b, b.op("hip.neg", x), w, padding, **options), DType.F32)
+        scaled = b.op("hip.mul", sums, b.scalar(2**-9, DType.F32))
+        return b.cast(b.op("hip.round", scaled), DType.I8)
+
+    return checked(graph(body, image), [image])
 
 
 def _subnormals(dtype: DType, config: str) -> Recipe:

@@ -7,13 +7,22 @@ from functools import partial
 from rocfuse.elements.index import ZERO, Index, Var
 from rocfuse.elements.value import Value
 from rocfuse.lowering.families.gemm.resources import Resources
-from rocfuse.lowering.tile import subnormals
+from rocfuse.lowering.tile import subnormals, unsigned
 from rocfuse.lowering.tile.distribution import Segment
 from rocfuse.lowering.tile.instructions import multiply, pin_accumulators
-from rocfuse.lowering.tile.operands import Route
+from rocfuse.lowering.tile.operands import Operand, Route
 from rocfuse.lowering.tile.pipeline import Pipeline
 from rocfuse.lowering.tile.slices import Slice
 from rocfuse.lowering.tile.tasks import Task, dealt, run_all
+
+
+def _places(x: Operand, rows: list[Index]) -> list[tuple[Operand, Index | None]]:
+    """The first row of each fragment. None stands for the ones that a shifted operand needs."""
+    return [(x, row) for row in (*rows, *[None] * (x.guard is unsigned.shifted))]
+
+
+def _filled(x: Operand, number: int) -> Value:
+    return Value.constant(number, x.term.dtype, x.tile.fragment.slots)
 
 
 class MainLoop:
@@ -25,8 +34,9 @@ class MainLoop:
         self.thread, self.backend = pipeline.thread, pipeline.thread.backend
         tiling, (a, b) = self.tiling, pipeline.buffers.operands
         wave = tiling.own_wave(self.thread)
-        self.places = [(a, tiling.corner(wave, i, 0)[0]) for i in range(tiling.tiles_m)]
-        self.places += [(b, tiling.corner(wave, 0, j)[1]) for j in range(tiling.tiles_n)]
+        lefts = _places(a, [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)])
+        rights = _places(b, [tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n)])
+        self.places, self.rows, self.columns = lefts + rights, len(lefts), len(rights)
         self.steps = self.layers.depth // tiling.unit.k
         self.sums: list[Value] = []
         """The accumulators as they stand at the insertion point."""
@@ -34,6 +44,8 @@ class MainLoop:
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         """Emit the loop, and return the sums of this wave's layer."""
         sums, a = self._through_lds(corner, segment), self.pipeline.buffers.operands[0]
+        if not a.term.dtype.is_float:
+            return unsigned.restored(sums, self.tiling.tiles_m, self.tiling.tiles_n, self.columns)
         if a.guard is None:
             return sums
         sums = [x * subnormals.gain(a.term.dtype) ** -2 for x in sums]
@@ -45,12 +57,13 @@ class MainLoop:
     def _through_lds(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         pipeline, a = self.pipeline, self.pipeline.buffers.operands[0]
         run = partial(pipeline.run, corner, a.k, a.depth, segment)
-        zeros = self.tiling.zeros(self.layers.dtype)
+        zero = Value.constant(0, self.layers.dtype, self.tiling.unit.d_slots)
+        zeros = [zero] * (self.rows * self.columns)
         if pipeline.ping_pong:
             return run(zeros, self._in_turns)
         if not self.reads_ahead:
             return run(zeros, self._step_by_step)
-        blanks = [Value.constant(0, x.term.dtype, x.tile.fragment.slots) for x, _ in self.places]
+        blanks = [_filled(x, 0) for x, _ in self.places]
         run_all(self._multiplies(self._resume(run(zeros + blanks, self._reading_ahead))))
         return self.sums
 
@@ -68,6 +81,7 @@ class MainLoop:
             parts = [
                 subnormals.read_past_lds(evaluator, x, {**corner, x.k: ZERO}, row, k, unit)
                 for x, row in self.places
+                if row is not None
             ]
             return [
                 subnormals.multiply_in_f32(self.backend, unit, *pair, total)
@@ -141,8 +155,8 @@ class MainLoop:
 
     def _resume(self, carried: list[Value]) -> list[Value]:
         """Take up the sums that a loop carries, and give the fragments that follow them."""
-        self.sums = carried[: self.tiling.accumulators]
-        return carried[self.tiling.accumulators :]
+        self.sums = carried[: self.rows * self.columns]
+        return carried[len(self.sums) :]
 
     def _reads(self, part: Slice, step: int, fragments: list[Value]) -> list[Task]:
         """Each task appends one fragment to `fragments`."""
@@ -150,7 +164,10 @@ class MainLoop:
 
         def read(number: int) -> None:
             x, row = self.places[number]
-            fragments.append(self.pipeline.buffers.read(x, part.step, row, k, x.tile.fragment))
+            if row is None:
+                fragments.append(_filled(x, 1))
+            else:
+                fragments.append(self.pipeline.buffers.read(x, part.step, row, k, x.tile.fragment))
 
         return [partial(read, number) for number in range(len(self.places))]
 
@@ -160,5 +177,5 @@ class MainLoop:
         def add(number: int, a: Value, b: Value) -> None:
             self.sums[number] = multiply(self.backend, tiling.instruction, a, b, self.sums[number])
 
-        pairs = itertools.product(fragments[: tiling.tiles_m], fragments[tiling.tiles_m :])
+        pairs = itertools.product(fragments[: self.rows], fragments[self.rows :])
         return [partial(add, number, *pair) for number, pair in enumerate(pairs)]

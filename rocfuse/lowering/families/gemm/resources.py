@@ -88,8 +88,8 @@ def usual_resources(
     config: GemmConfig, dtype: DType, slices: int, is_aligned: bool, target: Architecture
 ) -> Resources:
     """Estimate for operands with no prologue. In unaligned rows, each element is one load."""
-    sums = DType.F32 if dtype.is_float and dtype.bytes < REGISTER_BYTES else dtype
-    layers, elements = Layers.of(config, dtype, sums, target), (config.m + config.n) * config.k
+    layers = Layers.of(config, dtype, dtype.summed, target)
+    elements = (config.m + config.n) * config.k
     if is_aligned and wants_copies(config, target):
         traffic = Traffic(elements * dtype.bytes, 0, 0)
     else:

@@ -21,6 +21,7 @@ from rocfuse.lowering.tile.partials import Partials, workspace_for
 from rocfuse.lowering.tile.pipeline import Pipeline
 from rocfuse.lowering.tile.staging import Buffers, Traffic
 from rocfuse.lowering.tile.subnormals import guarded, needs_guard
+from rocfuse.lowering.tile.unsigned import needs_shift, shifted
 from rocfuse.targets.architectures import CACHE_LINE, Architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.extents.symbolic import content, possibly
@@ -39,9 +40,10 @@ class Contraction(Schedule):
         batch, m, n = self.formulas.space
         left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
         guard = guarded if needs_guard(self.dot.a.dtype, architecture, fast) else None
+        of_a, of_b = (shifted if needs_shift(x.dtype, unit) else guard for x in self.dot.operands)
         self.operands = (
-            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left, guard),
-            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right, guard),
+            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left, of_a),
+            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right, of_b),
         )
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across
