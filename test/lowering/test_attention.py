@@ -190,9 +190,7 @@ def test_a_product_refuses_an_attention_config():
 def test_the_exp2_policy(arch):
     dtypes, sizes = (DType.F16, DType.BF16, DType.F32), (32, 64, 80, 96, 128, 256)
     for dtype, size, length in itertools.product(dtypes, sizes, (1, 1024, 2048, 4095, 4096, 8192)):
-        product = MatmulShape(
-            32, length, size, 8192, dtype, None, Scores(length, size, True, False)
-        )
+        product = MatmulShape(32, length, size, 8192, dtype, None, Scores(length, size, True))
         config = attention_config(product, architecture(arch), may_split=True)
         is_plain = (arch, dtype, size) == ("gfx942", DType.BF16, 128) and length < 4096
         assert config.fast_exp2 == (not is_plain), (dtype, size, length)

@@ -85,7 +85,7 @@ def test_each_variant_is_launched_at_the_size_that_it_was_made_for(axis, usual):
 @pytest.mark.parametrize("length", [200, 1000, 8192])
 def test_attention_with_one_head_has_the_tile_of_a_full_gpu_at_a_large_batch(arch, length):
     batch, n = symbol("batch", 1, 1, LARGEST), symbol("n", 128, 1, LARGEST)
-    product = MatmulShape(batch, n, 64, n, DType.F16, None, Scores(n, 64, True, False))
+    product = MatmulShape(batch, n, 64, n, DType.F16, None, Scores(n, 64, True))
     values, target = {"batch": 4096, "n": length}, architecture(arch)
     variants = by_length(product, target)
     first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))

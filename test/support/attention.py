@@ -19,5 +19,5 @@ def attention(queries=70, keys=150, size=32, dtype="f16", heads=2, mask=(), **at
 
 def large_default(arch, size, dtype):
     """That of 32 heads of 4,096 tokens, which are too many to simulate."""
-    product = MatmulShape(32, 4096, size, 4096, DType(dtype), None, Scores(4096, size, True, False))
+    product = MatmulShape(32, 4096, size, 4096, DType(dtype), None, Scores(4096, size, True))
     return attention_config(product, architecture(arch), may_split=True)
