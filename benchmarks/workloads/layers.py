@@ -18,7 +18,8 @@ class Ours:
         return self.b.transpose(x, _TO_NHWC)
 
     def conv(self, x: Any, w: Any, bias: Any, size: int, stride: int, pad: int) -> Any:
-        return self.b.op("hip.conv", x, self.enter(w), bias, group=1, **window(size, stride, pad))
+        geometry = window(size, stride, pad)
+        return self.b.op("hip.conv", x, self.b.transpose(w, _TO_NCHW), bias, group=1, **geometry)
 
     def linear(self, x: Any, w: Any, bias: Any) -> Any:
         return self.b.op("hip.gemm", x, w, bias, transB=1)
@@ -45,6 +46,49 @@ class Ours:
 
     def average(self, x: Any) -> Any:
         return self.b.op("hip.reduce_mean", x, self.b.integers([2, 3]), keepdims=0)
+
+
+class OursInInt8(Ours):
+    """The layers as a QDQ model has them: in f32, with every tensor quantised and dequantised."""
+
+    STEP = 1 / 40
+    """The scale of every activation. With the benchmarks' random weights, few saturate."""
+
+    def __init__(self, builder: Any) -> None:
+        super().__init__(builder)
+        self.quantized: set[Any] = set()
+
+    def weights(self, values: Any, scales: Any) -> Any:
+        return self.b.op("hip.mul", self.b.cast(values, DType.F32), scales)
+
+    def enter(self, x: Any) -> Any:
+        return self._through_bytes(super().enter(self.b.cast(x, DType.F32)), 0)
+
+    def add(self, x: Any, y: Any) -> Any:
+        return super().add(self._through_bytes(x, 0), self._through_bytes(y, 0))
+
+    def relu(self, x: Any) -> Any:
+        return self._through_bytes(x, -128)
+
+    def max_pool(self, x: Any) -> Any:
+        return self.relu(super().max_pool(x))
+
+    def average(self, x: Any) -> Any:
+        return self.relu(super().average(x))
+
+    def linear(self, x: Any, w: Any, bias: Any) -> Any:
+        return self.b.cast(super().linear(x, w, bias), DType.F16)
+
+    def _through_bytes(self, x: Any, zero: int) -> Any:
+        def op(name: str, x: Any, number: float) -> Any:
+            return self.b.op(name, x, self.b.scalar(number, DType.F32))
+
+        if x not in self.quantized:
+            steps = self.b.op("hip.round", op("hip.mul", x, 1 / self.STEP))
+            stored = self.b.cast(op("hip.add", steps, zero), DType.I8)
+            x = op("hip.mul", op("hip.sub", self.b.cast(stored, DType.F32), zero), self.STEP)
+            self.quantized.add(x)
+        return x
 
 
 def window(size: int, stride: int, pad: int) -> dict[str, tuple[int, ...]]:

@@ -1,10 +1,14 @@
 """ResNet-18 and ResNet-50, with their batch norms already folded for both sides."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from workloads.layers import on_both_sides
-from workloads.workload import Workload
+import numpy as np
+
+from workloads.layers import OursInInt8, on_both_sides
+from workloads.workload import Contest, Workload
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,41 @@ def _blocks(depths: tuple[int, ...], bottleneck: bool) -> list[tuple[list[_Conv]
     return blocks
 
 
-def _resnet(name: str, depths: tuple[int, ...], bottleneck: bool, batch: int) -> Workload:
+class _InInt8(Workload):
+    """Its weights are quantised per filter. PyTorch, and the truth, stay in floats."""
+
+    def contest(self, torch: Any, folder: Path) -> Contest:
+        contest = super().contest(torch, folder)
+        weights = in_int8({name: x.numpy() for name, x in contest.weights.items()})
+        return replace(contest, weights=weights, precision="int8")
+
+    def placeholders(self) -> dict[str, Any]:
+        return in_int8({name: np.ones(x.shape, np.float16) for name, x in self.weights.items()})
+
+
+def in_int8(weights: dict[str, Any]) -> dict[str, Any]:
+    """Each matrix or filter becomes bytes and scales, and each bias f32."""
+    stored = {}
+    for name, x in weights.items():
+        stored[name] = x = x.astype(np.float32)
+        if x.ndim > 1:
+            scales = np.abs(x).max(tuple(range(1, x.ndim)), keepdims=True) / 127
+            stored |= {name: np.rint(x / scales).astype(np.int8), f"{name}_scale": scales}
+    return stored
+
+
+def _with_int8_layers(function: Callable[..., Any]) -> Callable[..., Any]:
+    def ours(builder: Any, x: Any, *stored: Any) -> Any:
+        layers = OursInInt8(builder)
+        triples = zip(stored[::3], stored[1::3], stored[2::3])
+        return function(layers, x, *(y for w, s, b in triples for y in (layers.weights(w, s), b)))
+
+    return ours
+
+
+def _resnet(
+    name: str, depths: tuple[int, ...], bottleneck: bool, batch: int, int8: bool = False
+) -> Workload:
     stem, blocks = _Conv(3, 64, 7, 2), _blocks(depths, bottleneck)
     convs = [stem, *(conv for path, shortcut in blocks for conv in (*path, shortcut) if conv)]
     types = [f"{c.filters}x{c.size}x{c.size}x{c.channels}xf16 {c.filters}xf16" for c in convs]
@@ -56,21 +94,21 @@ def _resnet(name: str, depths: tuple[int, ...], bottleneck: bool, batch: int) ->
             x = layers.relu(layers.add(y, x if shortcut is None else conv(x, shortcut)))
         return layers.linear(layers.average(x), remaining.pop(), remaining.pop())
 
-    return Workload(
-        f"{name}_batch{batch}",
+    ours, theirs = on_both_sides(function)
+    return (_InInt8 if int8 else Workload)(
+        f"{name}{'_int8' * int8}_batch{batch}",
         "models",
         name,
         f"{batch}x224x224x3xf16",
-        *on_both_sides(function),
+        _with_int8_layers(function) if int8 else ours,
+        theirs,
         " ".join([*types, f"1000x{convs[-1].filters}xf16 1000xf16"]),
     )
 
 
-WORKLOADS = tuple(
-    _resnet(name, depths, bottleneck, batch)
-    for batch in (1, 32)
-    for name, depths, bottleneck in (
-        ("resnet18", (2, 2, 2, 2), False),
-        ("resnet50", (3, 4, 6, 3), True),
-    )
+_RESNET18, _RESNET50 = ("resnet18", (2, 2, 2, 2), False), ("resnet50", (3, 4, 6, 3), True)
+
+WORKLOADS = (
+    *(_resnet(*network, batch) for batch in (1, 32) for network in (_RESNET18, _RESNET50)),
+    _resnet(*_RESNET50, 32, int8=True),
 )

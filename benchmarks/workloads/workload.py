@@ -80,11 +80,11 @@ class Workload:
         """`prefix` begins the names of its weights."""
         from rocfuse.dialects import constants
 
-        weights = (
-            constants.create(np.zeros(tensor.shape, tensor.dtype.numpy), prefix + name)
-            for name, tensor in self.weights.items()
-        )
+        weights = (constants.create(x, prefix + name) for name, x in self.placeholders().items())
         return self.ours(builder, *inputs, *weights)
+
+    def placeholders(self) -> dict[str, Any]:
+        return {name: np.zeros(x.shape, x.dtype.numpy) for name, x in self.weights.items()}
 
     def prepare(self, arch: str, folder: Path, models: Path | None, note: str = "") -> None:
         program = rocfuse.compile(self.module(), arch=arch)

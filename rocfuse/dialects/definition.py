@@ -55,7 +55,7 @@ class Trait(enum.Flag):
     CHAINED = enum.auto()
     """hip-ep's own pass puts it in a chain."""
     REPLAYABLE = enum.auto()
-    """On floats, the packing step that has its name gives the same bits as a kernel."""
+    """The packing step that has its name gives a kernel's bits, on the types that it takes."""
     KEEPS_AXES = enum.auto()
     """It is a view in which each axis stays the same axis, so it works in any layout."""
     CONVOLUTION = enum.auto()

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from rocfuse.passes.rewrites import activations, arithmetic, layout, norms
+from rocfuse.passes.rewrites import activations, arithmetic, layout, norms, quantization
 from rocfuse.passes.rewrites.attention import masks, operands, recognition, scores
 from rocfuse.passes.rewrites.driver import apply_rules, rules_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
 EXACT = rules_in(arithmetic, layout)
-REASSOCIATING = rules_in(norms, activations, scores, recognition, operands, masks)
+REASSOCIATING = rules_in(quantization, norms, activations, scores, recognition, operands, masks)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ UNARY: Mapping[str, Callable[..., Any]] = {
     "neg": np.negative,
     "sqrt": np.sqrt,
     "reciprocal": np.reciprocal,
+    "round": np.rint,
 }
 BINARY: Mapping[str, Callable[..., Any]] = {
     "add": np.add,
@@ -37,6 +38,8 @@ BINARY: Mapping[str, Callable[..., Any]] = {
     "max": _maximum,
 }
 ARITHMETIC = {**UNARY, **BINARY}
+WRAPPING = ("neg", "add", "sub", "mul")
+"""These are packing steps on integers too."""
 
 
 def bounds(dtype: DType) -> tuple[float, float]:

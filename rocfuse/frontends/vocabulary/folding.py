@@ -62,7 +62,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "hip.and": np.logical_and, "hip.or": np.logical_or, "hip.not": np.logical_not,
     "hip.where": np.where, "hip.isnan": np.isnan, "hip.cast": lambda x, **_: x,
     "hip.abs": np.abs, "hip.sign": lambda x: np.where(x == 0, x, np.sign(x)),
-    "hip.ceil": np.ceil, "hip.floor": np.floor, "hip.round": np.rint,
+    "hip.ceil": np.ceil, "hip.floor": np.floor,
     "hip.pow": lambda x, exponent: _power(x, x.dtype.type(exponent)), "rocfuse.pow": _power,
     "hip.sigmoid": _in_f64(lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     "hip.softplus": _in_f64(lambda x: np.logaddexp(0, x)),

@@ -21,7 +21,7 @@ from rocfuse.passes.rewrites.arithmetic import holds_every
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import either_order
 from rocfuse.types.arrays import compact
-from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.datatypes import INTEGERS, Array, DType
 
 LARGEST_F16 = 65504.0
 SMALLEST_NORMAL_F16 = 2.0**-14
@@ -209,15 +209,26 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
 
 
 def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
-    """Find the sines, roundings and casts to integers, and the scalar code that leads to them."""
+    """Find sines, roundings, casts to integers and scales, and the scalar code that feeds them."""
     found: set[OpNode] = set()
     wanted: set[OpNode] = set()
     for node, op in reversed(list(ops.items())):
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
-        if Trait.NEEDS_DIGITS in op.traits or truncates or (node in wanted and _is_scalar_code(op)):
+        is_origin = Trait.NEEDS_DIGITS in op.traits or truncates or _dequantizes(graph, op)
+        if is_origin or (node in wanted and _is_scalar_code(op)):
             found.add(node)
             wanted.update(graph.sources(op.inputs[n] for n in f32_inputs(op)))
     return found
+
+
+def _dequantizes(graph: RewriteGraph, op: Op) -> bool:
+    """Whether it scales integers by what may be too small for 16 bits. A literal shows its size."""
+    for x, scale in either_order(op) if op.name == "hip.mul" else ():
+        difference = graph.producer(x, "hip.sub")
+        cast = graph.producer(difference.inputs[0] if difference else x, "hip.cast")
+        if cast and cast.types[0].dtype in INTEGERS and cast.result == op.result:
+            return graph.number(scale) is None
+    return False
 
 
 def _is_scalar_code(op: Op) -> bool:

@@ -8,9 +8,10 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op, Trait
 from rocfuse.dialects.graph import OpNode
-from rocfuse.dialects.ops.pointwise import MUST_FIT
+from rocfuse.dialects.ops.pointwise import MUST_FIT, ONNX_BOOL
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
+from rocfuse.runtime.format import packing
 from rocfuse.runtime.format.manifest import PackingStep
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import symbols_in
@@ -32,6 +33,8 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
         elif _first_input(node) in substance and (op := node.op):
             if not (all(x in substance for x in op.data_inputs()) and can_replay(op)):
                 continue
+            if _inflates_integers(node, op):
+                continue
             elements = min(op.result.size, sum(substance[x] for x in set(replayed_inputs(op))))
             if op.result.size > max(SMALL_ELEMENTS, LARGEST_GROWTH * elements):
                 continue
@@ -40,6 +43,15 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
         substance[node.results[0]] = elements
         found.append(node)
     return found
+
+
+def _inflates_integers(node: OpNode, op: Op) -> bool:
+    """Quantised weights stay narrow. Only a vector, or what is about to be summed, is widened."""
+    source = op.types[0]
+    if op.name != "hip.cast" or source.dtype.is_float or source.bytes >= op.result.bytes:
+        return False
+    is_summed = all(use.owner.operation.name == "hip.reduce_sum" for use in node.results[0].uses)
+    return source.size > max(source.shape, default=1) and not is_summed
 
 
 def _first_input(node: OpNode) -> ir.Value | None:
@@ -86,13 +98,14 @@ def _recipe(op: Op) -> tuple[str, dict[str, Any]] | None:
         return None
     if op.definition.is_reshape:
         return "reshape", {}
+    name = op.name.rpartition(".")[2]
+    is_exact = bool(op.types) and packing.takes(name, op.types[0].dtype, op.result.dtype)
     if Trait.REPLAYABLE in op.traits:
-        on_floats = op.types[0].dtype.is_float and op.result.dtype.is_float
         attributes = {"check": check} if (check := op.attributes.get(MUST_FIT)) else {}
-        return (op.name.rpartition(".")[2], attributes) if on_floats else None
+        return (name, attributes) if is_exact and op.attributes.get("to") != ONNX_BOOL else None
     match op.name:
-        case "hip.reduce_max" if op["keepdims"] and op.result.dtype.is_float:
-            return ("reduce_max", {}) if op.types[0].size != 0 else None
+        case "hip.reduce_max" | "hip.reduce_sum" if op["keepdims"] and is_exact:
+            return (name, {}) if op.types[0].size != 0 else None
         case "hip.transpose":
             return "transpose", {"perm": list(op["perm"])}
         case "hip.expand":

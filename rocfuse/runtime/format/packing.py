@@ -11,12 +11,23 @@ from rocfuse.types import arrays
 from rocfuse.types.datatypes import Array, DType, Shape
 
 LAYOUT = frozenset({"reshape", "transpose", "broadcast", "slice", "pad", "concat"})
-OPS = frozenset({*LAYOUT, "cast", "reduce_max", *arrays.ARITHMETIC})
+OPS = frozenset({*LAYOUT, "cast", "reduce_max", "reduce_sum", *arrays.ARITHMETIC})
 """Every value that `PackingStep.op` can have."""
 _COARSE_IN_F16 = 2.0**-17
 """Below this, f16 keeps fewer digits of a number than bf16 does."""
 _NEGLIGIBLE = 2.0**-41
 """The product of this and the largest f16 rounds to zero in f16."""
+
+
+def takes(op: str, source: DType, result: DType) -> bool:
+    """Whether a step gives the bits of a kernel on these types."""
+    if op in LAYOUT:
+        return True
+    if source.is_bool or result.is_bool:
+        return False
+    if op == "reduce_sum":
+        return not result.is_float  # a float sum depends on its order
+    return result.is_float or op in ("cast", *arrays.WRAPPING)
 
 
 def pack(
@@ -67,6 +78,10 @@ def evaluate(step: PackingStep, inputs: Sequence[Array]) -> Array:
             return arrays.convert(inputs[0], dtype)
         if step.op == "reduce_max":
             return _greatest(inputs[0], step.type.shape)
+        if step.op == "reduce_sum":
+            return np.asarray(
+                inputs[0].sum(_unit_axes(step.type.shape), dtype.numpy, keepdims=True)
+            )
         result = np.asarray(arrays.ARITHMETIC[step.op](*map(arrays.widened, inputs)))
     return np.broadcast_to(arrays.convert(result, dtype), step.type.shape)
 
@@ -121,9 +136,13 @@ def _require_fit(name: str, array: Array, dtype: DType, check: str) -> None:
         )
 
 
+def _unit_axes(shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis, extent in enumerate(shape) if extent == 1)
+
+
 def _greatest(array: Array, shape: Shape) -> Array:
     """Take the maximum over the axes that have extent 1 in `shape`."""
-    axes = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
+    axes = _unit_axes(shape)
     greatest = np.asarray(array.max(axes, keepdims=True))
     # Kernels order -0 below +0.
     is_positive = ~np.signbit(array).all(axes, keepdims=True)

@@ -233,11 +233,9 @@ def _packing_types(manifest: Manifest, literals: Mapping[str, TensorType]) -> di
 def _operands_fit(step: PackingStep, inputs: Sequence[TensorType]) -> bool:
     arity = max(1, len(inputs)) if step.op == "concat" else 2 if step.op in BINARY else 1
     dtype = step.type.dtype
-    if len(inputs) != arity or not (dtype.is_float or step.op in packing.LAYOUT):
+    if len(inputs) != arity or not packing.takes(step.op, inputs[0].dtype, dtype):
         return False
-    if step.op == "cast":
-        return inputs[0].dtype.is_float
-    return all(type.dtype.numpy == dtype.numpy for type in inputs)
+    return step.op == "cast" or all(type.dtype.numpy == dtype.numpy for type in inputs)
 
 
 def _shapes_fit(step: PackingStep, shapes: Sequence[Shape]) -> bool:
@@ -259,7 +257,7 @@ def _shapes_fit(step: PackingStep, shapes: Sequence[Shape]) -> bool:
             return math.prod(source) == math.prod(result)
         case "cast":
             return source == result
-        case "reduce_max":
+        case "reduce_max" | "reduce_sum":
             return len(source) == rank and 0 not in source and _broadcasts(result, source)
         case "transpose":
             axes = per_axis("perm")

@@ -40,7 +40,7 @@ def _count(slide: Slide, ceil: bool) -> int:
     return 1 - overhang // slide.stride if overhang else slide.steps(ceil)
 
 
-def _pool(mode: int, node: Node) -> list[Tensor]:
+def pool(mode: int, node: Node) -> list[Tensor]:
     x, slides = node.x, slides_of(node, node["kernel_shape"])
     ceil, counts_pads = bool(node.get("ceil_mode")), node.get("count_include_pad", 0)
     counts = [_count(slide, ceil) for slide in slides]
@@ -98,9 +98,9 @@ def _global_pool(mode: int) -> Callable[[Node], Tensor]:
 
 
 RULES: Rules = {
-    "AveragePool": Rule(partial(_pool, AVERAGE), AUTO_PADS),
-    "MaxPool": Rule(partial(_pool, MAX), AUTO_PADS),
-    "LpPool": Rule(partial(_pool, LP), AUTO_PADS),
+    "AveragePool": Rule(partial(pool, AVERAGE), AUTO_PADS),
+    "MaxPool": Rule(partial(pool, MAX), AUTO_PADS),
+    "LpPool": Rule(partial(pool, LP), AUTO_PADS),
     "GlobalAveragePool": _global_pool(AVERAGE),
     "GlobalMaxPool": _global_pool(MAX),
     "GlobalLpPool": _global_pool(LP),

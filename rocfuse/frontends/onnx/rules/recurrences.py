@@ -118,7 +118,7 @@ def _activations(node: Node, directions: int) -> dict[str, str]:
     return {"activations": ",".join(map(str, functions))} if functions else {}
 
 
-def _lstm(node: Node) -> list[Tensor]:
+def lstm(node: Node) -> list[Tensor]:
     return _recurrence(node, "lstm", input_forget=bool(node["input_forget"]))
 
 
@@ -129,7 +129,7 @@ def _gru(node: Node) -> list[Tensor]:
 _CHOICES = {"direction": tuple(DIRECTIONS), "layout": (0, 1)}
 
 RULES: Rules = {
-    "LSTM": Rule(_lstm, _CHOICES),
+    "LSTM": Rule(lstm, _CHOICES),
     "GRU": Rule(_gru, _CHOICES),
     "RNN": Rule(lambda node: _recurrence(node, "rnn"), _CHOICES),
 }

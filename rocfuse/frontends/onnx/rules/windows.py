@@ -1,17 +1,37 @@
 """Convolutions, and the sliding windows that they share with pools."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.vocabulary.operations import along, pad
-from rocfuse.frontends.vocabulary.tensors import Tensor, apply
+from rocfuse.frontends.vocabulary.operations import along, pad, transpose
+from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply
 from rocfuse.types.extents.symbolic import greatest, possibly, symbols_in
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+WINDOW_DEFAULTS: dict[str, Any] = {
+    "auto_pad": "NOTSET",
+    "channels_last": 0,
+    **{name: [] for name in ("kernel_shape", "pads", "strides")},
+}
+"""The attributes of ONNX Runtime's own convolutions and pools."""
+
+
+def channels_second(node: Node) -> Node:
+    """ONNX Runtime's ops may have their image channels-last. This is the node with it as usual."""
+    if not node.get("channels_last"):
+        return node
+    last = node.x.rank - 1
+    return replace(node, inputs=[transpose(node.x, (0, last, *range(1, last))), *node.inputs[1:]])
+
+
+def channels_last(node: Node, y: Tensor) -> Tensor:
+    """Undo `channels_second` on the node's result."""
+    return transpose(y, (0, *range(2, y.rank), 1)) if node.get("channels_last") else y
 
 
 def _per_axis(node: Node, name: str, default: int, per_axis: int = 1) -> list[int]:
@@ -53,7 +73,7 @@ def slides_of(node: Node, kernel: Sequence[int]) -> list[Slide]:
 
 
 def with_fixed_pads(
-    x: Tensor, slides: Sequence[Slide], fill: float
+    x: Tensor, slides: Sequence[Slide], fill: Operand
 ) -> tuple[Tensor, dict[str, Any]]:
     """An op's input and attributes. Pads that crop or depend on a symbol become a `hip.pad`."""
     _, taps, strides, dilations, leads, trails = zip(*(vars(slide).values() for slide in slides))
@@ -63,15 +83,16 @@ def with_fixed_pads(
     return x, {"kernel_shape": taps, "strides": strides, "pads": pads, "dilations": dilations}
 
 
-def _padded(x: Tensor, pads: Sequence[int], fill: float) -> Tensor:
+def _padded(x: Tensor, pads: Sequence[int], fill: Operand) -> Tensor:
     for axis, widths in enumerate(zip(pads, pads[len(pads) // 2 :]), 2):
         x = pad(x, axis, *widths, fill)
     return x
 
 
-def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+def _conv(node: Node) -> Tensor:
+    x, w = node.x, node.input(1)
     x, geometry = with_fixed_pads(x, slides_of(node, node.get("kernel_shape") or w.shape[2:]), 0)
-    return apply("hip.conv", x, w, bias, group=node["group"], **geometry)
+    return apply("hip.conv", x, w, node.optional(2), group=node["group"], **geometry)
 
 
 def _conv_transpose(node: Node) -> Tensor:
@@ -110,6 +131,6 @@ def _conv_transpose(node: Node) -> Tensor:
 
 
 RULES: Rules = {
-    "Conv": Rule(lambda node: conv(node, node.x, node.input(1), node.optional(2)), AUTO_PADS),
+    "Conv": Rule(_conv, AUTO_PADS),
     "ConvTranspose": Rule(_conv_transpose, AUTO_PADS),
 }

@@ -20,6 +20,7 @@ from rocfuse.lowering.families.reduction.defaults import reduction_config
 from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
+from rocfuse.types.datatypes import INTEGERS
 from rocfuse.types.extents.symbolic import typical
 
 _ALWAYS_CORES = (Kind.CONTRACTION, *SEQUENTIAL_KINDS)
@@ -206,12 +207,13 @@ class EpilogueGrower:
     def _give_back_views(self, draft: Draft) -> None:
         """Views at the end cost their users nothing, and leave this kernel one plain store.
 
-        So do casts to a wider type, which would double the bytes that are written and read.
+        So does widening or dequantising, which would multiply the bytes that are written and read.
         A reshape is never stored: other users rename the buffer of its input.
         """
         state, in_memory = self.state, set[FusionNode]()
+        widening = _widening(draft)
         for node in reversed(list(draft.members)):
-            if view_of(node).kind is not Kind.VIEW and not _widens(view_of(node)):
+            if view_of(node).kind is not Kind.VIEW and node not in widening:
                 continue
             [result] = node.outputs
             users = [user for user in result.users if result not in user.destinations]
@@ -246,8 +248,20 @@ def _kind_of(core: _Core) -> Kind:
     return view_of(core.draft.core).kind
 
 
-def _widens(op: Op) -> bool:
-    return op.name == "hip.cast" and op.result.dtype.bytes > op.types[0].dtype.bytes
+def _widening(draft: Draft) -> set[FusionNode]:
+    """The casts to a wider type, and the zero points and scales that follow those of integers."""
+    found: set[FusionNode] = set()
+    dequantizing: set[FusionNode] = set()
+    for node in draft.members:
+        op = view_of(node)
+        inside = [x.producer for x in node.inputs if x.producer in draft.members]
+        if op.name == "hip.cast" and op.result.dtype.bytes > op.types[0].dtype.bytes:
+            (dequantizing if op.types[0].dtype in INTEGERS else found).add(node)
+        elif op.name in ("hip.sub", "hip.mul") and len(inside) == 1 and inside[0] in dequantizing:
+            is_factor = [x.size == 1 or x.typical.size < op.result.typical.size for x in op.types]
+            if any(is_factor):
+                dequantizing.add(node)
+    return found | dequantizing
 
 
 def _is_in_step(a: Placed, b: Placed) -> bool:
