@@ -51,6 +51,14 @@ def bytes_of_weights(path):
     return sum(onnx.numpy_helper.to_array(x).nbytes for x in onnx.load(path).graph.initializer)
 
 
+def assert_stays_narrow(program, path, launches, between=("i8", "ui8")):
+    report = program.report()
+    buffers = report["buffers"].values()
+    assert len(report["launches"]) <= launches
+    assert {x["dtype"] for x in buffers if x["role"] == "workspace"} <= set(between)
+    assert sum(x["bytes"] for x in buffers if x["role"] == "weight") <= 1.1 * bytes_of_weights(path)
+
+
 def small_network(nodes, shape, weights):
     stored = {
         name: normal(*dims) / np.float32(np.prod(dims) ** 0.25) for name, dims in weights.items()
@@ -72,7 +80,9 @@ def residual_network():
         node("Gemm", "flat w3 b3", transB=1),
     ]
     shapes = [(16, 8, 3, 3), (16,), (16, 16, 3, 3), (16,), (10, 256), (10,)]
-    return small_network(nodes, [2, 8, 8, 8], dict(zip("w1 b1 w2 b2 w3 b3".split(), shapes)))
+    return small_network(
+        nodes, [2, 8, 8, 8], dict(zip(["w1", "b1", "w2", "b2", "w3", "b3"], shapes))
+    )
 
 
 @pytest.mark.parametrize(("form", "dtype"), [("qdq", "f16"), ("qoperator", None)])
@@ -82,12 +92,24 @@ def test_weights_and_the_tensors_between_kernels_stay_bytes(form, dtype, tmp_pat
     program = rocfuse.compile(path, arch="gfx942", dtype=dtype)
     [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
     assert np.abs(actual - expected).max() <= 1.1 * last_step(path)
-    report = program.report()
-    print(report)
-    assert 0
+    assert_stays_narrow(program, path, launches=4)
 
 
 def real_model(name):
     if "ROCFUSE_TEST_MODELS" not in os.environ:
         pytest.skip("set ROCFUSE_TEST_MODELS to a folder made by benchmarks/export_models.py")
     return Path(os.environ["ROCFUSE_TEST_MODELS"]) / f"{name}.onnx"
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+def test_resnet18(form, tmp_path):
+    """One step of difference in a tensor changes more in the next, so a few remain at the end."""
+    inputs = {"input": normal(1, 3, 224, 224)}
+    path = quantized(real_model("resnet18"), form, inputs, tmp_path)
+    program = rocfuse.compile(path, arch="gfx1151")
+    assert_stays_narrow(program, path, launches=25)
+    [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
+    steps = np.rint(np.abs(actual - expected) / last_step(path))
+    print(steps.max(), steps.mean())
+    assert steps.max() <= 4 and steps.mean() < 1

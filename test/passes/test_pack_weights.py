@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import pytest
 from support.graphs import main_graph
+from support.quantized import integers
 from support.rewriting import assert_close, build, kernel_ops, operations
 
 from rocfuse import Error, mlir
@@ -60,11 +61,29 @@ def test_the_host_gives_the_bits_of_the_reference(dtype):
         assert_close(found, wanted, 0)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_the_host_wraps_and_saturates_as_the_reference_does(dtype):
+    def body(o):
+        w, row = o.weight(integers(dtype, 4, 6)), o.weight(integers(dtype, 6))
+        floats = o.weight(np.array([np.nan, -1e9, -1.5, 2.5, 127.5, np.inf], "f"))
+        return [
+            *(o.op(f"hip.{name}", w, row) for name in ("add", "sub", "mul")),
+            *(o.cast(row, target) for target in (DType.I16, DType.UI32, DType.F16, DType.F32)),
+            o.op("hip.neg", w),
+            o.op("hip.reduce_sum", o.cast(w, DType.I32), o.integers([0])),
+            o.cast(o.op("hip.round", floats), DType.of(dtype)),
+        ]
+
+    module = build(body)
+    for found, wanted in zip(loaded(*table_of(module)), evaluate(main_graph(module), [])):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
 UNPACKED = {
     "tanh": lambda o, x: o.tanh(o.weight("4xf32")),
     "input": lambda o, x: o.add(o.weight("4xf32"), x),
-    "integers": lambda o, x: o.add(o.weight("4xi32"), 1),
-    "cast of integers": lambda o, x: o.cast(o.weight("4xi8"), DType.F32),
+    "quotient of integers": lambda o, x: o.div(o.weight("4xi32"), 3),
+    "cast of integers": lambda o, x: o.cast(o.weight("4x2xi8"), DType.F32),
     "other fill": lambda o, x: o.pad(o.weight("4xf32"), [1, 1], -0.0),
     "fill that may change": lambda o, x: o.pad(
         o.weight("4xf32"), [1, 1], o.weight(np.zeros((), "f"))

@@ -129,8 +129,9 @@ def test_casts_of_extremes():
         ("pad", [GRID], (2, 4), {"before": [0, 2]}),
         ("concat", [GRID, GRID], (4, 3), {"axis": 1}),
         ("concat", [GRID, GRID], (4, 3), {"axis": 2}),
-        ("add", [GRID, GRID], (2, 3), {}),
-        ("cast", [GRID], (2, 3), {"dtype": F32}),
+        ("div", [GRID, GRID], (2, 3), {}),
+        ("cast", [GRID], (3, 2), {"dtype": F32}),
+        ("reduce_sum", [GRID], (1, 2), {}),
     ],
 )
 def test_steps_that_do_not_fit_are_refused(op, inputs, shape, attributes):

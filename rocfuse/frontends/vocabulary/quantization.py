@@ -10,7 +10,7 @@ import numpy as np
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal
 from rocfuse.dialects.ops.windows import MAX
 from rocfuse.frontends.vocabulary.operations import along, cast, reduce, reshape, where
-from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, result_of
+from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp, apply, constant, result_of
 from rocfuse.types.datatypes import BYTES, Array, DType, TensorType
 from rocfuse.types.extents.symbolic import possibly
 
@@ -134,7 +134,7 @@ def _is_weight(x: Tensor) -> bool:
 
 def _remade(x: Tensor, remake: Callable[[Tensor], Tensor | None]) -> Tensor | None:
     """Remake what `x` picks its elements from, and pick likewise. Order must be preserved."""
-    steps = []
+    steps: list[TensorOp] = []
     while (step := x.step) and len(steps) < _MOST_STEPS:
         if step.name not in _MOVES and not (step.name == "hip.pool" and step["pool_mode"] == MAX):
             break

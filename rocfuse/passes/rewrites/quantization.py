@@ -88,7 +88,7 @@ class _Match:
         if values is None:
             return None
         x = self.tensor(values)
-        zero = difference and self._zero(difference.inputs[1], x.dtype)
+        zero = self._zero(difference.inputs[1], x.dtype) if difference else None
         if difference and zero is None:
             return None
         found = Quantized(x, None, zero)
@@ -117,7 +117,7 @@ def matmul_of_bytes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     )
     if a.varies_along(-1) or b.varies_along(-2) or possibly(a.values.shape[-1] > LONGEST_SUM):
         return None
-    y = integer_products.matmul(a, b).real() * op.attributes.get("alpha", op.attributes.get(SCALE))
+    y = integer_products.matmul(a, b).real() * op["alpha" if op.name == "hip.gemm" else SCALE]
     if op.has(2) and op["beta"]:
         y += cast(match.tensor(op.inputs[2]), DType.F32) * op["beta"]
     return match.emitted(y, op)

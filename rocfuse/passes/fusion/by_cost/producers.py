@@ -67,6 +67,8 @@ class _Cone(NamedTuple):
     instructions: float
     bytes: float
     """The size of the values that the ops read."""
+    folds: bool
+    """Whether one is a pool or the like, which cannot follow it into a core's kernel."""
 
 
 class ProducerPlacer:
@@ -93,7 +95,7 @@ class ProducerPlacer:
 
     def _cone(self, node: FusionNode) -> _Cone:
         profile, size = self.state.profile(node), _size(node)
-        instructions, read = profile.instructions, 0.0
+        instructions, read, folds = profile.instructions, 0.0, bool(profile.folds)
         inputs = dict(zip(node.inputs, zip(input_types(node), profile.reads)))
         for value, (tensor, times) in inputs.items():
             used = min(1.0, size * times / max(typical(tensor.size), 1))
@@ -101,9 +103,10 @@ class ProducerPlacer:
                 inner = self.cones[value.producer]
                 instructions += inner.instructions * times
                 read += inner.bytes * used
+                folds |= inner.folds
             elif not self.state.is_literal(value):
                 read += typical(tensor.bytes) * used
-        return _Cone(min(instructions, _UNAFFORDABLE), read)
+        return _Cone(min(instructions, _UNAFFORDABLE), read, folds)
 
     # Who reads what.
 
@@ -272,7 +275,8 @@ class ProducerPlacer:
         for draft, reads in readers.items():
             for read in reads.values() if draft is not host else ():
                 seconds += self._loading(tensor.bytes, read.elements / max(tensor.size, 1))
-        return seconds + (0 if host else cost.launch_seconds(gpu))
+        is_launched_anyway = self.cones[node].folds and any(draft.core for draft in readers)
+        return seconds + (0 if host or is_launched_anyway else cost.launch_seconds(gpu))
 
     def _computing(self, node: FusionNode, read: _Read) -> float:
         cone = self.cones[node]
