@@ -87,9 +87,14 @@ def test_loops_on_a_gpu_replay_graphs_and_allocate_nothing_new(name, gpu, monkey
         gpu.calls.clear()
         assert_right(program.run(inputs), model, inputs)
         assert gpu.calls["launch_graph"] and not gpu.calls["launch"] + gpu.calls["allocate"]
-        assert len(timing.measure(program, inputs, samples=1).launch_seconds) > len(
-            program.manifest.launches
-        )
+
+
+def test_timing_has_the_launches_of_each_trip(gpu, monkeypatch):
+    monkeypatch.setattr("rocfuse.runtime.timing._LAUNCH_REPEATS", 1)
+    with compiled("scan")[0] as program:
+        timings = timing.measure(program, [normal(1, 4), normal(3, 4)], samples=1)
+    assert timings.launch_seconds == pytest.approx([1e-3] * 6)
+    assert timings.total_seconds == pytest.approx(6e-3)
 
 
 def test_a_scan_can_be_captured_and_keeps_its_memory(gpu):

@@ -52,3 +52,4 @@ class SimulatedGpu(FakeDriver):
             if code not in self._kernels:
                 self._kernels[code] = SimulatedKernel(code)
             self._kernels[code].launch(launch.grid, launch.block, arguments, written)
+            self._seconds += 1e-3
