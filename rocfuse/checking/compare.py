@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rocfuse.support.errors import Error
+from rocfuse.types.arrays import bounds
 from rocfuse.types.datatypes import Array, DType, TensorType
 
 
@@ -110,5 +111,7 @@ def extremes(dtype: np.dtype[np.generic]) -> tuple[float, float]:
         return -np.inf, np.inf
     if element.is_bool:
         return False, True
+    if element.is_sub_byte:
+        return bounds(element)
     limits = np.iinfo(element.numpy)
     return limits.min, limits.max

@@ -12,12 +12,12 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.dialects.ops.views import concatenated
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import DType, Shape, TensorType
+from rocfuse.types.datatypes import INTEGERS, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import Symbolic, symbols_in
 
 _ONNX_CODES = {
     **{DType.F32: 1, DType.F16: 10, DType.F64: 11, DType.BF16: 16, DType.I1: 9},
-    **{t: {8: 3, 16: 5, 32: 6, 64: 7}[t.bits] for t in DType if t.is_signed or t.is_unsigned},
+    **{t: {8: 3, 16: 5, 32: 6, 64: 7}[t.bits] for t in INTEGERS},
 }
 
 

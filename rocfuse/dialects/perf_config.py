@@ -93,6 +93,32 @@ class ReductionConfig(Config):
 
 
 @dataclass(frozen=True)
+class PackedVectorConfig(Config):
+    """`lanes` threads share `rows` rows of packed weights. Only `lanes` fixes the bits."""
+
+    prefix = "packed:v1:"
+    lanes: int = key("lanes", most=1024)
+    rows: int = key("rows", 1, most=8)
+    waves: int = key("numWaves", 4, most=32)
+    stages: int = key("numStages", 1, most=8)
+    """How many runs of each row a thread loads at once."""
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
+
+
+@dataclass(frozen=True)
+class DirectConfig(Config):
+    """The waves of a workgroup share an m x n tile along K, and load packed weights themselves."""
+
+    prefix = "direct:v1:"
+    m: int = key("mPerBlock", 16, most=64)
+    n: int = key("nPerBlock", 16, most=128)
+    waves: int = key("numWaves", 4, most=16)
+    stages: int = key("numStages", 1, most=8)
+    """How many runs of each row a thread loads at once."""
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
+
+
+@dataclass(frozen=True)
 class TiledConfig(Config):
     """What `gemm:` and `attn:` share. A key that is our `own` needs `own_prefix`."""
 

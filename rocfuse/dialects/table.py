@@ -18,6 +18,7 @@ from rocfuse.dialects.ops import (
     gathers,
     norms,
     ordered,
+    packed,
     pointwise,
     precise,
     random,
@@ -45,6 +46,7 @@ _FAMILIES = (
     norms,
     contractions,
     conv_transpose,
+    packed,
     formula,
     attention,
     recurrences,
@@ -240,7 +242,7 @@ def _check_dtype(op: Op) -> None:
 def _check_dynamic(op: Op) -> None:
     """What can be checked without knowing every extent."""
     _check_dtype(op)
-    if op.kind is Kind.CONTRACTION and op.name not in contractions.QUANTIZED:
+    if op.kind is Kind.CONTRACTION and op.name not in (*contractions.QUANTIZED, packed.MATMUL):
         rules.require_one_dtype(op, range(3))  # a fourth input is attention's mask
     if op.kind is not Kind.POINTWISE:
         return

@@ -71,6 +71,15 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """A right matrix of small integers, which lie side by side along K."""
+
+    bits: int
+    run: int
+    """This many neighbours share a scale. It divides K."""
+
+
+@dataclass(frozen=True)
 class MatmulShape:
     """`batch` matrix products of m x k by k x n."""
 
@@ -83,6 +92,7 @@ class MatmulShape:
     """Maps (batch, m, n) to the op's result. A point past the end of an axis is not stored."""
     scores: Scores | None = None
     """This is set for attention, whose left matrix is their softmax and whose `k` counts keys."""
+    packing: Packing | None = None
 
     @property
     def work(self) -> int:

@@ -53,6 +53,11 @@ class Load(Term):
     def __post_init__(self) -> None:
         self._depend_on(indices=(self.offset, *self.mask))
 
+    @property
+    def in_a_cell(self) -> int:
+        """How many of its values lie at one offset."""
+        return 1
+
 
 @dataclass(eq=False, repr=False)
 class Count(Term):

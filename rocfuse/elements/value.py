@@ -22,7 +22,7 @@ _PREDICATES = {
 
 def register_type(dtype: DType, lanes: int = 1) -> ir.Type:
     """The signless MLIR type that holds `lanes` elements."""
-    name = dtype.value if dtype.is_float else f"i{dtype.bits}"
+    name = dtype.value if dtype.is_float else f"i{8 if dtype.is_sub_byte else dtype.bits}"
     return ir.Type.parse(name if lanes == 1 else f"vector<{lanes}x{name}>")
 
 
@@ -107,7 +107,7 @@ class Value:
         return Value(self.ssa, dtype, self.lanes)
 
     def regrouped(self, dtype: DType) -> Value:
-        """The bits of a vector as a vector of wider or narrower elements."""
+        """The same bits as wider or narrower elements."""
         lanes = self.lanes * self.dtype.bits // dtype.bits
         name = "llvm.bitcast" if 1 in (lanes, self.lanes) else "vector.bitcast"
         return Value(mlir.create(name, [self.ssa], register_type(dtype, lanes)), dtype, lanes)

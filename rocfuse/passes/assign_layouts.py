@@ -156,7 +156,7 @@ def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
         order = filter_order(op)
-    elif Trait.CONVOLUTION not in op.traits and not op["transB"]:
+    elif op.attributes.get("transB") == 0:
         order = (*range(rank - 2), rank - 1, rank - 2)
     else:
         return

@@ -13,11 +13,13 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.graph import OpNode
+from rocfuse.dialects.ops import packed
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
 from rocfuse.support.traversal import bottom_up
 
+_PRODUCTS = ("hip.matmul", "hip.gemm", packed.MATMUL)
 _NEUTRAL = {"hip.add": -0.0, "hip.mul": 1.0, "hip.div": 1.0}
 """The operand for a sibling that lacks a step of the epilogue. -0 keeps a zero's sign."""
 
@@ -32,7 +34,7 @@ class MergeSiblings(GraphPass):
         nodes = graph.nodes()
         families: dict[Hashable, list[OpNode]] = defaultdict(list)
         for node in nodes:
-            if node.name in ("hip.matmul", "hip.gemm") and len(node.operation.operands) > 1:
+            if node.name in _PRODUCTS and len(node.operation.operands) > 1:
                 families[node.name, node.operation.operands[1]].append(node)
         candidates = [family for family in families.values() if len(family) > 1]
         if not candidates:
@@ -74,12 +76,24 @@ def _merge(graph: RewriteGraph, group: list[Sibling]) -> None:
             rows.append(row)
         return build.concat(rows, 0)
 
+    def stacked(number: int) -> ir.Value:
+        """Packed weights have a row for each column of the result, and so do their scales."""
+        shapes = ((s.width, s.op.types[number].size // s.width) for s in group)
+        return build.concat(
+            [build.reshape(s.op.inputs[number], x) for s, x in zip(group, shapes)], 0
+        )
+
     # The left operand is read afresh, as it may itself be a sibling that has been merged.
-    inputs = [group[0].node.operation.operands[1]]
-    inputs.append(build.concat([s.op.inputs[1] for s in group], 0 if op["transB"] else 1))
-    if any(sibling.op.has(2) for sibling in group):
-        inputs.append(side_by_side([s.op.inputs[2] if s.op.has(2) else None for s in group], -0.0))
-    merged = graph.rebuilt(op, inputs)
+    changes: dict[str, int] = {}
+    inputs: list[ir.Value | None] = [group[0].node.operation.operands[1]]
+    if op.name == packed.MATMUL:
+        inputs += (stacked(n) if op.has(n) else None for n in range(1, packed.BIAS))
+        changes["N"] = sum(sibling.width for sibling in group)
+    else:
+        inputs.append(build.concat([s.op.inputs[1] for s in group], 0 if op["transB"] else 1))
+    if any(sibling.bias is not None for sibling in group):
+        inputs.append(side_by_side([sibling.bias for sibling in group], -0.0))
+    merged = graph.rebuilt(op, inputs, **changes)
     for name, neutral in _NEUTRAL.items():
         steps = [sibling.epilogue.get(name) for sibling in group]
         if any(steps):

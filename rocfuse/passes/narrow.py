@@ -11,6 +11,7 @@ from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import OpNode
+from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
@@ -132,7 +133,10 @@ def _checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, s
     found: dict[ir.Value, str] = {}
     for op in ops:
         for x in (x for x in op.data_inputs() if x in weights):
-            if op.kind is Kind.CONTRACTION and x in op.inputs[:2]:
+            if (
+                op.kind is Kind.CONTRACTION
+                and x in op.inputs[: 3 if op.name == packed.MATMUL else 2]
+            ):
                 found[x] = "range"
             elif op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or Trait.MULTIPLYING in op.traits:
                 found.setdefault(x, "overflow")

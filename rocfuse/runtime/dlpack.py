@@ -65,10 +65,13 @@ def capsule_address(capsule: object) -> int:
 
 
 def _type_code(dtype: DType) -> int:
+    dtype = dtype.byte if dtype.is_sub_byte else dtype
     return 4 if dtype is DType.BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.numpy.kind]
 
 
-_DTYPES = {(_type_code(dtype), 8 * dtype.bytes, 1): dtype for dtype in DType}
+_DTYPES = {
+    (_type_code(dtype), 8 * dtype.bytes, 1): dtype for dtype in DType if not dtype.is_sub_byte
+}
 
 
 @dataclass(slots=True)

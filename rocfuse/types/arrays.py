@@ -1,5 +1,6 @@
 """NumPy rules that give the bits a kernel would, for folding constants and packing weights."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -46,17 +47,29 @@ def bounds(dtype: DType) -> tuple[float, float]:
     """Return the least and the greatest value of a type."""
     if dtype.is_float:
         return -np.inf, np.inf
+    if dtype.is_sub_byte:
+        least = -dtype.is_signed << dtype.bits - 1
+        return least, least + (1 << dtype.bits) - 1
     return (0, 1) if dtype.is_bool else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
 
 
 def widened(x: Array) -> Array:
-    return x.astype(DType.of(x.dtype).widened.numpy, copy=False)
+    dtype = DType.of(x.dtype)
+    return x.astype((dtype.byte if dtype.is_sub_byte else dtype.widened).numpy, copy=False)
+
+
+def unpacked(x: Array, bits: int, shape: Shape) -> Array:
+    """The integers in bytes, lowest bits first. They are signed if the bytes are."""
+    raised = x.reshape(-1, 1) << np.arange(8 - bits, -1, -bits, dtype=x.dtype)
+    return np.asarray(raised >> 8 - bits).reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def convert(x: Array, to: DType) -> Array:
     """Floats round once, integers wrap, and float to integer saturates, NaN giving 0."""
     if x.dtype == to.numpy:
         return x
+    if to.is_sub_byte:
+        return convert(convert(x, DType.I32), DType.I8).astype(to.numpy)
     x = widened(x)
     with np.errstate(all="ignore"):
         if to.is_narrow_float and x.dtype != np.float32:

@@ -43,6 +43,10 @@ class DType(enum.Enum):
     UI16 = "ui16"
     UI32 = "ui32"
     UI64 = "ui64"
+    I4 = "i4"
+    UI4 = "ui4"
+    I2 = "i2"
+    UI2 = "ui2"
 
     def __init__(self, spelling: str) -> None:
         family = spelling.rstrip("0123456789")
@@ -50,16 +54,19 @@ class DType(enum.Enum):
         self.bytes = max(1, self.bits // 8)
         self.is_float = family in ("f", "bf")
         self.is_bool = self.bits == 1
+        self.is_sub_byte = 1 < self.bits < 8
+        """Such an element has a byte to itself, as in NumPy, and can only be converted."""
         self.is_unsigned = family == "ui"
         self.is_signed = family in ("i", "si") and not self.is_bool
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BF16:
-            import ml_dtypes  # slow to import, and most models have no bf16
+        if self is DType.BF16 or self.is_sub_byte:
+            import ml_dtypes  # slow to import, and most models have none of these types
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
+            name = "bfloat16" if self.is_float else f"{'u' * self.is_unsigned}int{self.bits}"
+            own: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+            return own
         code = "b" if self.is_bool else "f" if self.is_float else "u" if self.is_unsigned else "i"
         return np.dtype(f"{code}{self.bytes}")
 
@@ -80,6 +87,11 @@ class DType(enum.Enum):
         """The type that products of this one are summed in."""
         return DType.I32 if self in BYTES else self.widened
 
+    @property
+    def byte(self) -> "DType":
+        """The byte that is signed if this type is."""
+        return DType.I8 if self.is_signed else DType.UI8
+
     @staticmethod
     def of(dtype: DTypeLike) -> "DType":
         """The element type of a NumPy array; signed integers come back signless."""
@@ -90,14 +102,16 @@ class DType(enum.Enum):
         raise Error(f"element type {wanted} is not supported")
 
 
-_NUMPY_S_OWN = tuple(t for t in DType if t is not DType.BF16)
+_NUMPY_S_OWN = tuple(t for t in DType if t is not DType.BF16 and not t.is_sub_byte)
 FLOATS = frozenset(t for t in DType if t.is_float)
-INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned)
+SUB_BYTES = frozenset(t for t in DType if t.is_sub_byte)
+INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned) - SUB_BYTES
 BYTES = frozenset(t for t in INTEGERS if t.bits == 8)
 NUMBERS = FLOATS | INTEGERS
 BOOLEANS = frozenset({DType.I1, DType.UI8})
 """hip-ep imports an ONNX bool as `ui8`."""
-ALL_TYPES = frozenset(DType)
+ALL_TYPES = frozenset(DType) - SUB_BYTES
+"""The types that ordinary ops take."""
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from support.accuracy import edges, random_bits
 from support.graphs import graph
 
 import rocfuse
-from rocfuse.types.datatypes import DType
+from rocfuse.types.datatypes import ALL_TYPES, DType
 
 pytestmark = pytest.mark.sweep
 
-TYPES = [dtype for dtype in DType if not dtype.value.startswith("si")]
+TYPES = [dtype for dtype in DType if dtype in ALL_TYPES and not dtype.value.startswith("si")]
 
 
 def run(body, x, arch="gfx942"):

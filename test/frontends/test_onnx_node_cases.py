@@ -47,6 +47,13 @@ def test_a_sample_on_the_simulator():
     assert passing(sample, on_simulator) >= 0.75 * len(sample)
 
 
+@pytest.mark.slow
+def test_every_case_with_sub_byte_integers():
+    cases = [x for x in all_cases() if "int4" in x.name.lower() or "int2" in x.name.lower()]
+    assert len(cases) >= 68
+    assert [x.name for x in cases if refusal(x, on_reference)] == []
+
+
 def test_f16_attention_on_the_simulator():
     """These fail by an ulp if the softmax totals its weights before it rounds them."""
     names = ("test_attention_4d_fp16", "test_attention_4d_causal_fp16")

@@ -13,7 +13,7 @@ from rocfuse.passes.fusion.graph import graphs_in
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.datatypes import ALL_TYPES, DType, TensorType
 
 pytestmark = pytest.mark.sweep
 
@@ -57,9 +57,9 @@ def test_an_op_is_fusible_in_exactly_hip_eps_types(name):
 
 def test_a_cast_is_fusible_if_both_its_types_are():
     def body(b, *sources):
-        return [b.cast(x, target) for x in sources for target in DType]
+        return [b.cast(x, target) for x in sources for target in ALL_TYPES]
 
-    module = graph(body, *(f"4x{dtype}" for dtype in DType))
+    module = graph(body, *(f"4x{dtype}" for dtype in ALL_TYPES))
     casts = [group.nodes[0].op for group in planned(module)[1].groups]
     fused = {(str(cast.types[0].dtype), str(cast.result.dtype)) for cast in casts}
     assert fused == {(a, b) for a in EVERY.split() for b in EVERY.split() if a != b}

@@ -12,6 +12,7 @@ from rocfuse.checking.selftest.suites import (
     layouts,
     networks,
     ops,
+    packed,
     recurrences,
 )
 from rocfuse.targets.architectures import Architecture
@@ -26,6 +27,7 @@ def catalogue(target: Architecture) -> dict[str, Callable[[], Recipe]]:
             *edges.cases(),
             *layouts.cases(),
             *contractions.cases(target),
+            *packed.cases(target),
             *distribution.cases(),
             *attention.cases(),
             *recurrences.cases(),

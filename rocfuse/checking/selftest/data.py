@@ -14,6 +14,8 @@ from rocfuse.types.datatypes import Array, DType, TensorType
 def special_values(dtype: DType) -> Array:
     if dtype.is_bool:
         return np.array([False, True])
+    if dtype.is_sub_byte:
+        return np.arange(2**dtype.bits).astype(dtype.numpy)
     if not dtype.is_float:
         low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
         # 2**24 + 2**16 + 1 and its like come out wrong if they are rounded twice.
@@ -51,7 +53,7 @@ class Data:
 
     def spread(self, *shape: int) -> Array:
         """The values cover many magnitudes, or for integers the whole type."""
-        if self.dtype.is_bool:
+        if self.dtype.is_bool or self.dtype.is_sub_byte:
             return self(*shape)
         if self.dtype.is_float:
             scale = 2.0 ** self.generator.uniform(-10, 6, shape)

@@ -16,7 +16,7 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.ops import random
 from rocfuse.dialects.ops.contractions import QUANTIZED
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import Array, DType, Shape, TensorType
+from rocfuse.types.datatypes import ALL_TYPES, Array, DType, Shape, TensorType
 
 
 @dataclass
@@ -118,7 +118,7 @@ POINTWISE_ATTRIBUTES: Mapping[str, Sequence[Attributes]] = {
 
 
 def _casts(d: Data) -> Iterator[Variant]:
-    for to in DType:
+    for to in (t for t in DType if t in ALL_TYPES):
         yield [d.edges()], {"to": 9 if to.is_bool else 1, "result": TensorType((67,), to)}
     yield [d.edges()], {"to": 9, "result": TensorType((67,), DType.UI8)}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.checking.selftest import ordered_variants, recurrence_variants
+from rocfuse.checking.selftest import ordered_variants, packed_variants, recurrence_variants
 from rocfuse.checking.selftest.data import Data
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 
@@ -330,6 +330,8 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
     "hip.group_norm": _group_norms,
     "hip.matmul": _matmuls,
     "hip.gemm": _gemms,
+    "hip.matmul_nbits": packed_variants.products,
+    "rocfuse.unpack": packed_variants.unpackings,
     "rocfuse.attention": _attentions,
     "rocfuse.lstm": recurrence_variants.lstms,
     "rocfuse.gru": recurrence_variants.grus,

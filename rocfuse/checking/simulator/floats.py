@@ -197,8 +197,11 @@ def _classify(op: ir.Operation, chip: Chip) -> Meaning:
     return Pure(_CLASSES[op.name])
 
 
-def _fence(op: ir.Operation, chip: Chip) -> Meaning:
-    if (op.attributes["asm_string"].value, op.attributes["constraints"].value) != ("", "=v,0"):
+def _assembly(op: ir.Operation, chip: Chip) -> Meaning:
+    text = op.attributes["asm_string"].value, op.attributes["constraints"].value
+    if chip.is_nvidia and text == ("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r"):
+        return Pure(lambda a, b, c: a & b | c)  # 0xEA is this function of 0xF0, 0xCC and 0xAA
+    if text != ("", "=v,0"):
         raise Unsupported("only assembly that is empty, and so passes its operand on, is supported")
     return Pure(lambda value: value)
 
@@ -238,7 +241,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_LIBRARY, _library),
     **{name: _approximation for name in _APPROXIMATIONS if name.startswith("rocdl.")},
     "llvm.call_intrinsic": _approximation,
-    "llvm.inline_asm": _fence,
+    "llvm.inline_asm": _assembly,
     "math.fma": _fma,
     "vector.fma": _fma,
     "arith.cmpf": _compare,

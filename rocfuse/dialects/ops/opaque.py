@@ -89,8 +89,6 @@ ROWS = (
     _row("quantize_linear", "x scale", clauses="zero_point"),
     _row("dequantize_linear", "x scale", clauses="zero_point"),
     _row("dequant_bnb4"),
-    _row("matmul_nbits", "a b scales", clauses="zero_points g_idx bias", segments=True,
-         required="K N bits block_size accuracy_level zp_elem_size"),
     _row("gather_block_quantized", "data indices scales", clauses="zero_points",
          required="bits block_size gather_axis quantize_axis unsigned_quant_storage"),
     _row("qadd"),

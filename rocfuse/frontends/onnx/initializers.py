@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from rocfuse.frontends.onnx.loading import TensorReader, require_text
+from rocfuse.dialects.ops.rules import require
+from rocfuse.frontends.onnx.loading import TensorReader, require_text, type_of
+from rocfuse.frontends.vocabulary.operations import cast, unpack
 from rocfuse.frontends.vocabulary.tensors import Tensor, result_of
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
@@ -79,7 +81,12 @@ class Initializers:
                 return tensor
             name += "'"
         try:
-            array = self.reader.read(initializer)
+            if isinstance(initializer, onnx.TensorProto):
+                declared, array = type_of(initializer), self.reader.read_packed(initializer)
+            else:
+                array = self.reader.read(initializer)
+                declared = TensorType.of(array)
+                require(not declared.dtype.is_sub_byte, f"is a sparse tensor of {declared.dtype}")
         except Error as error:
             raise Error(f"reads the initializer '{name}', which {error.message}") from None
         type = TensorType.of(array)
@@ -89,6 +96,8 @@ class Initializers:
         else:
             tensor = Tensor(type, array)
             self.baked[name] = array
+        if declared.dtype.is_sub_byte:
+            tensor = cast(unpack(tensor, declared.dtype.bits, declared.shape), declared.dtype)
         self._loaded[name] = initializer, tensor
         return tensor
 

@@ -15,6 +15,7 @@ from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import require_representable
 from rocfuse.storage.model_files import Extent
 from rocfuse.support.errors import Error
+from rocfuse.types.arrays import unpacked
 from rocfuse.types.datatypes import Array, DType, TensorType
 
 _Proto = onnx.TensorProto
@@ -26,6 +27,7 @@ DTYPES: dict[int, DType] = {
     _Proto.INT8: DType.I8, _Proto.INT16: DType.I16, _Proto.INT32: DType.I32,
     _Proto.INT64: DType.I64, _Proto.UINT8: DType.UI8, _Proto.UINT16: DType.UI16,
     _Proto.UINT32: DType.UI32, _Proto.UINT64: DType.UI64,
+    _Proto.INT4: DType.I4, _Proto.UINT4: DType.UI4, _Proto.INT2: DType.I2, _Proto.UINT2: DType.UI2,
 }
 # fmt: on
 TYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -38,6 +40,12 @@ def dtype_of(code: int) -> DType:
         name = _Proto.DataType.Name(code).lower() if code in _Proto.DataType.values() else code
         raise Error(f"has the unsupported element type {name}")
     return DTYPES[code]
+
+
+def type_of(proto: onnx.TensorProto) -> TensorType:
+    tensor = TensorType(tuple(proto.dims), dtype_of(proto.data_type))
+    require_representable(tensor)
+    return tensor
 
 
 def require_text(*names: object) -> None:
@@ -85,14 +93,24 @@ class TensorReader:
     def read(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         if isinstance(proto, onnx.SparseTensorProto):
             return self._densify(proto)
-        tensor = TensorType(tuple(proto.dims), dtype_of(proto.data_type))
-        require_representable(tensor)
+        tensor, stored = type_of(proto), self.read_packed(proto)
+        if not tensor.dtype.is_sub_byte:
+            return stored
+        return unpacked(stored, tensor.dtype.bits, tensor.shape).astype(tensor.dtype.numpy)
+
+    def read_packed(self, proto: onnx.TensorProto) -> Array:
+        """A tensor of a sub-byte type comes as the vector of bytes that the file has."""
+        tensor = type_of(proto)
+        if is_packed := tensor.dtype.is_sub_byte:
+            tensor = TensorType((-(-tensor.size * tensor.dtype.bits // 8),), tensor.dtype.byte)
         if tensor.size == 0:
             return np.empty(tensor.shape, tensor.dtype.numpy)
         if proto.data_location == _Proto.EXTERNAL:
             return _from_bytes(self._external(proto, tensor.bytes), tensor)
         if (raw := wire.raw_data_of(proto, self._model.contents)) is not None:
             return _from_bytes(raw, tensor)
+        if is_packed:
+            return _from_bytes(np.array(proto.int32_data, np.int32).astype(np.uint8).data, tensor)
         try:
             return onnx.numpy_helper.to_array(proto)
         except (ValueError, TypeError):

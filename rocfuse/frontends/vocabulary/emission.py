@@ -8,6 +8,7 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.extent_attributes import write_extents
+from rocfuse.dialects.ops.packed import SUB_BYTE_CAST
 from rocfuse.frontends.vocabulary.functions import ControlOp, Origins, live_tensors
 from rocfuse.frontends.vocabulary.read_backs import ReadBack
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
@@ -15,7 +16,7 @@ from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Baked
 from rocfuse.runtime.weights import fingerprint
 from rocfuse.support.traversal import bottom_up
-from rocfuse.types.arrays import compact
+from rocfuse.types.arrays import compact, widened
 from rocfuse.types.datatypes import Array, TensorType
 from rocfuse.types.extents.symbolic import of
 
@@ -134,7 +135,9 @@ class _Emitter:
         """A constant is written just before its first use."""
         if x in self.values:
             return self.values[x]
-        if x.known is None:
+        if x.known is not None and x.dtype.is_sub_byte:
+            value = self.builder.op(SUB_BYTE_CAST, self.literal(widened(x.known)), result=x.type)
+        elif x.known is None:
             assert x.weights is not None
             value = constants.create(x.weights, x.name)
         elif dense or x.size <= _MOST_ELEMENTS_REPEATED:

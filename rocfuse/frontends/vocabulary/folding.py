@@ -12,7 +12,16 @@ import numpy as np
 
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.ops.views import pad_widths, slice_box
-from rocfuse.types.arrays import ARITHMETIC, bounds, compact, convert, divide, strided, widened
+from rocfuse.types.arrays import (
+    ARITHMETIC,
+    bounds,
+    compact,
+    convert,
+    divide,
+    strided,
+    unpacked,
+    widened,
+)
 from rocfuse.types.datatypes import Array, DType
 
 MOST_ELEMENTS = 2**22
@@ -68,7 +77,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "hip.softplus": _in_f64(lambda x: np.logaddexp(0, x)),
     "hip.erf": np.vectorize(math.erf, [np.float64]),
     "rocfuse.bit_and": np.bitwise_and, "rocfuse.bit_or": np.bitwise_or,
-    "rocfuse.bit_xor": np.bitwise_xor,
+    "rocfuse.bit_xor": np.bitwise_xor, "rocfuse.sub_byte_cast": lambda x: x,
     "rocfuse.shift_left": np.left_shift, "rocfuse.shift_right": np.right_shift,
     **{f"hip.{name}": _in_f64(getattr(np, name))
        for name in ("exp", "log", "sin", "cos", "atan", "tanh")},
@@ -165,6 +174,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "hip.gather_elements": _gather_elements,
     "hip.gather_nd": _gather_nd,
     "hip.matmul": _matmul,
+    "rocfuse.unpack": lambda op, x: unpacked(x, op["bits"], op.result.shape),
     "hip.reduce_sum": _reduction(_sum),
     "hip.reduce_mean": _reduction(_mean),
     "hip.reduce_prod": _reduction(np.prod),

@@ -8,6 +8,7 @@ import numpy as np
 
 from rocfuse.dialects.constants import IOTA
 from rocfuse.dialects.ops.gathers import IN_RANGE, INDICES, Indices
+from rocfuse.dialects.ops.packed import SUB_BYTE_CAST, UNPACK
 from rocfuse.dialects.ops.precise import PRECISE
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
@@ -32,8 +33,29 @@ def axis_of(x: Tensor, axis: int) -> int:
 def cast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
+    if x.dtype.is_sub_byte:
+        return cast(in_bytes(x), dtype)
+    if dtype.is_sub_byte:
+        # ONNX's tests expect a float to wrap here, as an integer does.
+        byte = cast(cast(x, DType.I32) if x.dtype.is_float else x, dtype.byte)
+        return apply(SUB_BYTE_CAST, byte, result=TensorType(x.shape, dtype))
     # The result type says it all; `Builder.cast` fills in hip-ep's code for it.
     return apply("hip.cast", x, to=0, result=TensorType(x.shape, dtype))
+
+
+def in_bytes(x: Tensor) -> Tensor:
+    """Widen a sub-byte type to one that ops take, and leave any other as it is."""
+    if not x.dtype.is_sub_byte:
+        return x
+    made = x.operands[0].step if x.operands else None
+    if made is not None and made.name == UNPACK and made["bits"] == x.dtype.bits:
+        return x.operands[0]
+    return apply(SUB_BYTE_CAST, x)
+
+
+def unpack(x: Tensor, bits: int, shape: Sequence[int]) -> Tensor:
+    """The integers in bytes, lowest bits first. They are signed if the bytes are."""
+    return apply(UNPACK, x, bits=bits, result=TensorType(tuple(shape), x.dtype))
 
 
 def widened(x: Tensor) -> Tensor:

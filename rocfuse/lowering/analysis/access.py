@@ -99,8 +99,8 @@ def read_once(
         load.argument
         for load in loads_under([term])
         if walked <= set(load.variables)
-        and count <= typical(graph.argument_types[load.argument].size)
-        and count * load.dtype.bytes >= least_bytes
+        and (cells := count // load.in_a_cell) <= typical(graph.argument_types[load.argument].size)
+        and cells * graph.argument_types[load.argument].dtype.bytes >= least_bytes
     )
 
 

@@ -77,13 +77,19 @@ class Amd(Backend):
         assembly |= {"has_side_effects": ir.UnitAttr.get()} if pinned else {}
         return Value.join([part.apply("llvm.inline_asm", **assembly) for part in x.elements()])
 
+    def and_or(self, word: Value, kept: int, added: int) -> Value:
+        return word & kept | self.opaque(word.like(added))
+
+    def dot2(self, a: Value, b: Value, total: Value) -> Value:
+        return _like(total, "rocdl.fdot2", [a.ssa, b.ssa, total.ssa])
+
     def shuffle(self, x: Value, distance: int) -> Value:
         exchanged = amd_shuffles.exchange(x, distance, self.target)
         return super().shuffle(x, distance) if exchanged is None else exchanged
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         first = rows[0]
-        if first.dtype.bits != 16 or first.lanes % 4 or len(rows) % 4:
+        if first.dtype.bits != 16 or first.lanes % 2 or len(rows) % 2:
             return super().transposed(rows)
         return [
             _paired(words, halves).regrouped(first.dtype)

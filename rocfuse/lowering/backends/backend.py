@@ -100,6 +100,14 @@ class Backend(ABC):
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
         """Hide a value from LLVM. If it is `pinned`, it is computed here and no later."""
 
+    @abstractmethod
+    def and_or(self, word: Value, kept: int, added: int) -> Value:
+        """`word & kept | added` in one instruction, which neither vendor makes of two literals."""
+
+    def dot2(self, a: Value, b: Value, total: Value) -> Value:
+        """Add the products of two pairs of f16 to an f32."""
+        raise NotImplementedError
+
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         """The columns of a matrix that one thread holds."""
         return [Value.join(column) for column in zip(*(row.elements() for row in rows))]

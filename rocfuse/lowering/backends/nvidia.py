@@ -13,6 +13,7 @@ from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
 _TOKEN = "!nvgpu.device.async.token"
+_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
 
 
 class Nvidia(Backend):
@@ -59,6 +60,11 @@ class Nvidia(Backend):
 
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
         return x
+
+    def and_or(self, word: Value, kept: int, added: int) -> Value:
+        assembly = {"asm_string": _AND_OR, "constraints": "=r,r,r,r"}
+        attributes = {name: ir.StringAttr.get(text) for name, text in assembly.items()}
+        return word.apply("llvm.inline_asm", kept, added, **attributes)
 
     def uniform(self, x: Value) -> Value:
         return x

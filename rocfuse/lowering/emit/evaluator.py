@@ -10,6 +10,7 @@ from rocfuse import mlir
 from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index, Mask, Var, constant, mask_of, never_holds
+from rocfuse.elements.packed import Dequantized, PackedLoad
 from rocfuse.elements.terms import (
     After,
     Apply,
@@ -26,7 +27,7 @@ from rocfuse.elements.terms import (
 )
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.analysis.formulas import Store
-from rocfuse.lowering.emit import lanes
+from rocfuse.lowering.emit import lanes, unpacking
 from rocfuse.lowering.emit.bisection import bisect
 from rocfuse.lowering.emit.faults import Faults
 from rocfuse.lowering.emit.memory import SCALAR, Memory
@@ -105,6 +106,15 @@ class Evaluator:
         self._emit_all([term], point, lambda _: True)
         return convert(self._known(term, point), term.dtype)
 
+    def shuffled(self, term: Term, point: Point, bits: int) -> Value:
+        """The value in the order in which fields of `bits` are unpacked, which is free for them."""
+
+        def reordered() -> Value:
+            return unpacking.shuffled(self.thread.backend, value.spread(point.lane.extent), bits)
+
+        value = self.value(term, point)
+        return convert(self.thread.once((self._key(term, point), bits), reordered), term.dtype)
+
     def provide(self, term: Term, point: Point, value: Value) -> None:
         """Give a term the value that the schedule has computed in its own way."""
         self.thread.remember(self._key(term, point), value)
@@ -162,6 +172,10 @@ class Evaluator:
                 return self._bisect(term, point)
             case Fold() | Dot():
                 return self._fold(term, point)
+            case Dequantized():
+                return self._dequantize(term, point)
+            case PackedLoad():
+                return self._load_packed(term, point)
             case Load():
                 indices = (term.offset, *term.mask)
                 return self._with_lookups(point, indices, lambda at: self._load(term, at))
@@ -194,6 +208,34 @@ class Evaluator:
     def _load(self, term: Load, point: Point) -> Value:
         offset, mask = term.offset.substitute(point.values), point.load_mask(term)
         return self.arguments[term.argument].load(offset, point.lane, mask)
+
+    def _is_in_words(self, term: PackedLoad, point: Point) -> bool:
+        offset, mask = term.offset.substitute(point.values), point.load_mask(term)
+        return unpacking.fills_words(term, offset, mask, point.lane)
+
+    def _load_packed(self, term: PackedLoad, point: Point) -> Value:
+        if not self._is_in_words(term, point):
+            byte = convert(self._load(term, point).bitcast(DType.UI8), term.dtype)
+            shift = self._count(Count(term.dtype, term.place * term.bits), point)
+            return byte >> shift & (1 << term.bits) - 1
+        start = lanes.at_lane(term.offset.substitute(point.values), point.lane, 0)
+        mask = lanes.for_all_lanes(point.load_mask(term), point.lane)
+        words = point.lane.extent * term.bits // unpacking.WORD_BITS
+        return self.arguments[term.argument].load_words(start, words, mask)
+
+    def _dequantize(self, term: Dequantized, point: Point) -> Value:
+        backend, code = self.thread.backend, self._known(term.code, point)
+        zero = self.value(term.zero, point)
+        scale = None if term.scale is None else self.value(term.scale, point)
+        if isinstance(term.code, PackedLoad) and self._is_in_words(term.code, point):
+            bits = term.code.bits
+            if zero.lanes == 1 and (scale is None or scale.lanes == 1):
+                weights = unpacking.dequantized(backend, code, bits, zero, scale, term.dtype)
+                self.thread.remember((self._key(term, point), bits), weights)
+                return unpacking.unshuffled(backend, weights, bits)
+            code = unpacking.centred(backend, code, bits, Value.constant(0, DType.UI32))
+            code = unpacking.unshuffled(backend, code, bits)
+        return unpacking.scaled(unpacking.less(code, zero), scale, term.dtype)
 
     def _check(self, term: Checked, point: Point) -> Value:
         """The value is a real element just where a load of it would not be masked."""

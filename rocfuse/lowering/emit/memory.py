@@ -14,7 +14,7 @@ from rocfuse.lowering.backends.backend import BufferAddress, Pointer
 from rocfuse.lowering.emit import buffers, lanes
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import VECTOR_BYTES
+from rocfuse.targets.architectures import REGISTER_BYTES, VECTOR_BYTES
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import bounds, possibly, surely, symbols_in, terms_of
 
@@ -83,6 +83,18 @@ class Memory:
         self._prepare(run.start)
         otherwise = one_by_one if own or run.unbroken else lambda: zero
         return self.thread.branch(whole, [zero], lambda: [together()], lambda: [otherwise()])[0]
+
+    def load_words(self, start: Index, count: int, mask: Mask) -> Value:
+        """Load bytes as `count` words, since LLVM gives each byte of a vector its own register."""
+        size, zero = count * REGISTER_BYTES, Value.constant(0, DType.UI32, count)
+
+        def words(wanted: Mask = ()) -> Value:
+            return self.load_vector(start, size, wanted).regrouped(DType.UI32)
+
+        if not never_holds(mask) and self._takes_buffer(start, size, mask):
+            return words(mask)
+        self._prepare(start)
+        return self.thread.branch(mask, [zero], lambda: [words()], lambda: [zero])[0]
 
     def store(self, value: Value, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> None:
         value = convert(value, self.dtype).spread(lane.extent)

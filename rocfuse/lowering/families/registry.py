@@ -8,6 +8,7 @@ from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.attention.family import AttentionFamily
 from rocfuse.lowering.families.base import Family
+from rocfuse.lowering.families.few_rows.family import FewRowsFamily
 from rocfuse.lowering.families.gemm.family import GemmFamily
 from rocfuse.lowering.families.map.family import MapFamily
 from rocfuse.lowering.families.ordered.family import OrderedFamily
@@ -20,6 +21,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     OrderedFamily(),
     RecurrenceFamily(),
     AttentionFamily(),
+    FewRowsFamily(),
     GemmFamily(),
     ReductionFamily(),
     MapFamily(),

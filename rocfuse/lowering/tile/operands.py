@@ -5,16 +5,18 @@ import math
 from collections.abc import Callable, Sequence
 
 from rocfuse.elements.index import Var
+from rocfuse.elements.packed import Dequantized, PackedLoad
 from rocfuse.elements.terms import Choose, Literal, Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Evaluator, Point, plain_loads
+from rocfuse.lowering.emit.unpacking import WORD_BITS
 from rocfuse.lowering.tile.lds_tile import Fragment, LdsTile, Writes
 from rocfuse.lowering.tile.tiling import Tiling, wants_copies
 from rocfuse.lowering.tile.walks import WalkKind, walk_for
-from rocfuse.targets.architectures import REGISTER_BYTES, Architecture
+from rocfuse.targets.architectures import REGISTER_BYTES, VECTOR_BYTES, Architecture
 from rocfuse.types.datatypes import BYTES
 from rocfuse.types.extents.symbolic import symbols_in
 
@@ -74,12 +76,17 @@ class Operand:
 
         k_major = walk.kind is WalkKind.ALONG_ROWS
         place = None if self.is_in_lane_order else lambda n: walk.corner(n % walk.count)
-        writes = Writes(place, walk.piece[0 if k_major else 1])
+        writes = Writes(
+            place, min(walk.piece[0 if k_major else 1], VECTOR_BYTES // term.dtype.bytes)
+        )
         unit = tiling.unit
         self.tile = LdsTile(rows, self.depth, term.dtype, k_major, unit, target, fragment, writes)
 
     def _registers_of_a_piece(self) -> int:
         elements = math.prod(self.walk.piece)
+        if self.walk.kind is WalkKind.PACKED:
+            packed = (x for x in self.loads if isinstance(x, PackedLoad))
+            return len(self.loads) + sum(elements * x.bits // WORD_BITS - 1 for x in packed)
         if self.walk.kind is WalkKind.GATHER:
             return elements * sum(ceil_div(x.dtype.bytes, REGISTER_BYTES) for x in self.loads)
         return sum(ceil_div(elements * x.dtype.bytes, REGISTER_BYTES) for x in self.loads)
@@ -96,7 +103,7 @@ class Operand:
         """
         edges = [self.k, self.row] if self.guard and self.term.dtype.is_float else [self.k]
         value, inside = evaluator.value(self.term, point), point.guard(edges)
-        if inside and not (isinstance(self.term, Load) and self.k in self.term.variables):
+        if inside and not is_zero_where_masked(self.term, self.k):
             value = select(evaluator.where(inside, point.lane), value, 0)
         return value.spread(point.lane.extent)
 
@@ -108,6 +115,13 @@ def _unpadded(term: Term) -> tuple[Term, int]:
             if load.dtype in BYTES and set(mask) == set(load.mask):
                 return load, int(number)
     return term, 0
+
+
+def is_zero_where_masked(term: Term, k: Var) -> bool:
+    """Whether its loads make it zero past the end of K, with no select."""
+    if isinstance(term, Dequantized) and term.scale and not term.zero.dtype.is_float:
+        term = term.scale
+    return isinstance(term, Load) and k in term.variables
 
 
 def stream_what_would_spill(operands: Sequence[Operand], spare_registers: int) -> None:

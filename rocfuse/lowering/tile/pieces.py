@@ -47,6 +47,8 @@ class Piece:
         if self.kind is WalkKind.TRANSPOSED_BY_LOAD:
             source, start, _ = self._source()
             return [source.load_transposed(start)]
+        if self.kind is WalkKind.PACKED:
+            return [self.evaluator.value(load, *self.points) for load in self.x.loads]
         loaded = [
             self.evaluator.value(load, point).spread(self.evaluator.width(load, point))
             for point in self.points
@@ -68,7 +70,11 @@ class Piece:
             vectors = [x.guard(thread.backend, vector) for vector in vectors]
         with thread.when(self.share.mine):
             for n, vector in enumerate(vectors):
-                lds.store_vector(vector, x.tile.cell(stage, self.row + n, self.k))
+                # The swizzle keeps no more than one write's elements together.
+                width = x.tile.writes.count
+                for k in range(0, vector.lanes, width):
+                    cell = x.tile.cell(stage, self.row + n, self.k + k)
+                    lds.store_vector(vector.slice(k, width), cell)
 
     def copy(self, lds: Memory, stage: Index) -> None:
         """Start an asynchronous copy straight to LDS, in place of `request` and `stash`."""

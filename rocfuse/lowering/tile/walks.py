@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rocfuse.elements.index import Var
+from rocfuse.elements.packed import Dequantized, PackedLoad
 from rocfuse.elements.terms import Load, Term
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Point
+from rocfuse.lowering.emit.unpacking import WORD_BITS
 from rocfuse.lowering.tile.tiling import Tiling
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.types.extents.symbolic import symbols_in
@@ -20,6 +22,8 @@ _SEGMENT_BYTES = 64
 
 class WalkKind(enum.Enum):
     ALONG_K = enum.auto()
+    PACKED = enum.auto()
+    """A thread loads a run of packed weights and their scale, and writes a few vectors."""
     GATHER = enum.auto()
     """Neither axis gives vectors. Threads sit along the rows and each collects a run of K."""
     ALONG_ROWS = enum.auto()
@@ -78,6 +82,10 @@ def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Ar
         return Walk(WalkKind.ALONG_K, rows, depth, (1, 1), 1)
     if load is None:
         return Walk(WalkKind.ALONG_K, rows, depth, (1, along_k), 1)
+    if isinstance(term, Dequantized) and isinstance(term.code, PackedLoad):
+        share = access.power_of_two_below(rows * depth // tiling.threads)
+        run = math.gcd(term.run, depth, max(share, WORD_BITS // term.code.bits))
+        return Walk(WalkKind.PACKED, rows, depth, (1, run), 1)
     aligned = target.needs_alignment
     k_width = access.vector_width(load.offset, k, along_k, aligned=aligned)
     width = access.vector_width(load.offset, row, math.gcd(full, rows), aligned=aligned)

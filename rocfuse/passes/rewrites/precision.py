@@ -13,6 +13,7 @@ import numpy as np
 
 from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import OpNode, fixed_contents
+from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.ordered import SCAN
@@ -203,6 +204,8 @@ class _Hazards:
 
 def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
     """Whether a tiny input is put beside an ordinary one, rather than scaling it."""
+    if op.name == packed.MATMUL:
+        return inputs.get(packed.BIAS) is Hazard.TINY and Hazard.TINY not in (inputs[0], inputs[2])
     if op.kind is Kind.CONTRACTION:
         return 2 in inputs and (inputs[2] is Hazard.TINY) != (Hazard.TINY in (inputs[0], inputs[1]))
     return Trait.ADDITIVE in op.traits or op.kind is Kind.VIEW

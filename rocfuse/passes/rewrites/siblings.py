@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rocfuse import mlir
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import RESHAPES, OpNode, has_one_use
+from rocfuse.dialects.ops import packed
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM
@@ -50,8 +51,27 @@ class Sibling:
         return self.op.result.shape[-1]
 
     @property
+    def bias(self) -> ir.Value | None:
+        return _bias_of(self.op)
+
+    @property
     def weights(self) -> list[ir.Value]:
         return [*self.op.data_inputs()[1:], *(step.operand for step in self.epilogue.values())]
+
+
+def _bias_of(op: Op) -> ir.Value | None:
+    number = packed.BIAS if op.name == packed.MATMUL else 2
+    return op.inputs[number] if op.has(number) else None
+
+
+def _form(op: Op) -> Hashable:
+    """What products must have in common to be one."""
+    if op.name == packed.MATMUL:
+        zeros = op.has(packed.ZEROS) and op.types[packed.ZEROS].dtype
+        return op["bits"], op["block_size"], op.types[1].dtype, zeros
+    # Only with a positive beta is a missing `c` the same as one of -0.
+    lacks_c = op.name == "hip.gemm" and not op.has(2) and not 0 < op["beta"] < math.inf
+    return repr(op.attributes), lacks_c
 
 
 class SiblingFinder:
@@ -69,19 +89,14 @@ class SiblingFinder:
         """Group the members of `family`, which share a left operand, into sets that can merge."""
         groups: dict[Hashable, list[Sibling]] = defaultdict(list)
         for sibling in filter(None, map(self._sibling, family)):
-            op = sibling.op
-            # Only with a positive beta is a missing `c` the same as one of -0.
-            lacks_c = op.name == "hip.gemm" and not op.has(2) and not 0 < op["beta"] < math.inf
-            groups[repr(op.attributes), lacks_c].append(sibling)
+            groups[_form(sibling.op)].append(sibling)
         return list(groups.values())
 
     def _sibling(self, node: OpNode) -> Sibling | None:
         op = node.op
-        if op is None or op.types[1].rank != 2 or op.types[1].symbols or op.result.size == 0:
+        if op is None or op.result.size == 0 or not self._has_weights(op):
             return None
-        if not op.result.dtype.is_float or not self._is_weight(op.inputs[1], op):
-            return None
-        if op.has(2) and not self._is_bias(op.inputs[2], op):
+        if (bias := _bias_of(op)) is not None and not self._is_bias(bias, op):
             return None
         epilogue, value = {}, node.results[0]
         if (step := self._step(value, "hip.add")) and self._is_bias(step.operand, op):
@@ -90,6 +105,12 @@ class SiblingFinder:
             epilogue[step.operation.name], value = step, step.operation.result
         stranded = self._stranded(value)
         return None if stranded is None else Sibling(node, op, epilogue, stranded)
+
+    def _has_weights(self, op: Op) -> bool:
+        if op.name == packed.MATMUL:
+            return not op.has(packed.GROUPS) and self.weights.issuperset(op.data_inputs()[1:])
+        is_matrix = op.types[1].rank == 2 and not op.types[1].symbols
+        return is_matrix and op.result.dtype.is_float and self._is_weight(op.inputs[1], op)
 
     def _is_bias(self, value: ir.Value, op: Op) -> bool:
         tensor = mlir.type_of(value)

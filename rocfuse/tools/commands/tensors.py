@@ -21,6 +21,7 @@ from rocfuse.support import files
 from rocfuse.support.errors import Error
 from rocfuse.tools.arguments import NUMBER, add_repeated_flag, parse_named
 from rocfuse.tools.npy import read_npy, reading_npy
+from rocfuse.types.arrays import widened
 from rocfuse.types.datatypes import Array, DType, TensorType
 from rocfuse.types.extents.symbolic import of
 from rocfuse.types.seeds import without_seed
@@ -102,12 +103,16 @@ def _read(path: Path, name: str, tensor: TensorType) -> Array:
         elif tensor.dtype is DType.BF16 and array.dtype.type is np.float32:
             with np.errstate(all="ignore"):
                 array = array.astype(DType.BF16.numpy)
+        elif tensor.dtype.is_sub_byte and array.dtype == tensor.dtype.byte.numpy:
+            if (array.astype(tensor.dtype.numpy).astype(array.dtype) != array).any():
+                raise Error(f"input {name!r} has a value that {tensor.dtype} cannot hold")
+            array = array.astype(tensor.dtype.numpy)
         return host_array(array, tensor, f"input {name!r}")
 
 
 def plain(array: Array) -> Array:
     """Convert to a type that NumPy has by itself."""
-    return array.astype(np.float32) if array.dtype == DType.BF16.numpy else array
+    return array if array.dtype.kind in "biuf" else widened(array)
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -1,7 +1,8 @@
 """Ops that move elements to places known when compiling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from rocfuse.dialects.ops.rules import axis_in, broadcast, require, require_equal
@@ -12,6 +13,7 @@ from rocfuse.frontends.vocabulary.operations import (
     cast,
     concat,
     expand,
+    in_bytes,
     narrow,
     positions,
     reshape,
@@ -188,12 +190,26 @@ def trilu(node: Node) -> Tensor:
 
 _BLOCK_ORDERS = {"mode": ("DCR", "CRD")}
 
+
+def _transpose(node: Node) -> Tensor:
+    return transpose(node.x, node.get("perm", range(node.x.rank)[::-1]))
+
+
+def _of_any_width(move: Callable[[Node], Tensor]) -> Callable[[Node], Tensor]:
+    """Sub-byte integers are moved as bytes."""
+
+    def convert(node: Node) -> Tensor:
+        return cast(move(replace(node, inputs=[in_bytes(node.x), *node.inputs[1:]])), node.x.dtype)
+
+    return convert
+
+
 RULES: Rules = {
-    "Reshape": _reshape,
-    "Flatten": _flatten,
-    "Squeeze": _squeeze,
-    "Unsqueeze": _unsqueeze,
-    "Transpose": lambda node: transpose(node.x, node.get("perm", range(node.x.rank)[::-1])),
+    "Reshape": _of_any_width(_reshape),
+    "Flatten": _of_any_width(_flatten),
+    "Squeeze": _of_any_width(_squeeze),
+    "Unsqueeze": _of_any_width(_unsqueeze),
+    "Transpose": _of_any_width(_transpose),
     "Expand": _expand,
     "Tile": _tile,
     "Slice": _slice,

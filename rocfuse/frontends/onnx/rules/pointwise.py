@@ -67,7 +67,11 @@ def _is_inf(node: Node) -> Tensor:
 
 def _bit_cast(node: Node) -> Tensor:
     x, dtype = node.x, dtype_of(node["to"])
-    require(x.dtype.bytes == dtype.bytes, f"cannot view {x.dtype} as {dtype}")
+    is_whole = not (x.dtype.is_sub_byte or dtype.is_sub_byte)
+    require(
+        x.dtype.bytes == dtype.bytes and (is_whole or x.dtype.bits == dtype.bits),
+        f"cannot view {x.dtype} as {dtype}",
+    )
     if x.known is not None and not dtype.is_bool:
         return constant(x.known.view(dtype.numpy))
     return x if x.dtype == dtype else _from_bits(_bits(x), dtype)

@@ -1,9 +1,14 @@
 """QuantizeLinear and DequantizeLinear, and how nodes give a tensor its scale and zero point."""
 
-from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.vocabulary import quantization
-from rocfuse.frontends.vocabulary.operations import axis_of, cast, narrow, repeat
+from rocfuse.frontends.vocabulary.operations import axis_of, cast, in_bytes
+from rocfuse.frontends.vocabulary.packed_weights import (
+    blocks_of,
+    require_one_for_each_block,
+    saturated,
+    spread,
+)
 from rocfuse.frontends.vocabulary.quantization import Quantized, per_axis
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.types.datatypes import DType
@@ -23,25 +28,29 @@ def _factor(node: Node, factor: Tensor, what: str) -> Tensor:
     if block <= 0 or factor.size == 1:
         return per_axis(factor, x, node.get("axis", 1), what)
     axis = axis_of(x, node["axis"])
-    require(factor.rank == x.rank, f"needs scales of rank {x.rank} for blocks")
-    return narrow(repeat(factor, axis, block), axis, 0, x.shape[axis])
+    require_one_for_each_block(factor, blocks_of(x.shape, axis, block), f"{what}s")
+    return spread(factor, axis, block, x.shape[axis])
 
 
 def _factors(node: Node) -> tuple[Tensor, Tensor | None]:
     zero = zero_point(node, 2)
-    return _factor(node, node.input(1), "scale"), zero and _factor(node, zero, "zero point")
+    return _factor(node, node.input(1), "scale"), zero and _factor(
+        node, in_bytes(zero), "zero point"
+    )
 
 
 def quantize(node: Node) -> Tensor:
     scale, zero = _factors(node)
     precision = node.dtype("precision", scale.dtype if scale.dtype.is_float else DType.F64)
-    dtype = node.dtype("output_dtype", zero.dtype if zero else DType.UI8)
-    return quantization.quantize(cast(node.x, precision), cast(scale, precision), zero, dtype)
+    dtype = node.dtype("output_dtype", node.input(2).dtype if zero else DType.UI8)
+    x, wide = cast(node.x, precision), dtype.byte if dtype.is_sub_byte else dtype
+    return saturated(quantization.quantize(x, cast(scale, precision), zero, wide), dtype)
 
 
 def dequantize(node: Node) -> Tensor:
     scale, zero = _factors(node)
-    return cast(Quantized(node.x, scale, zero).real(), node.dtype("output_dtype", scale.dtype))
+    real = Quantized(in_bytes(node.x), scale, zero).real()
+    return cast(real, node.dtype("output_dtype", scale.dtype))
 
 
 def _quantize_dynamically(node: Node) -> list[Tensor]:

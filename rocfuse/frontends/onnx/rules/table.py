@@ -12,6 +12,7 @@ from rocfuse.frontends.onnx.rules import (
     layout,
     loops,
     norms,
+    packed_weights,
     pointwise,
     pools,
     quantization,
@@ -52,6 +53,7 @@ _FAMILIES = (
     branches,
     loops,
     sequences,
+    packed_weights,
     contrib,
 )
 

@@ -72,11 +72,7 @@ class Reduction(Schedule):
         if self.lanes > self.threads:
             raise Error(f"{self.lanes} lanes do not fit in {self.threads} threads")
         self.teams = self.threads // self.lanes
-        side_by_side = self._rows_side_by_side(architecture)
-        self.width = side_by_side or 1
-        """The rows that one team takes at once."""
-        self.spacing = self.teams if side_by_side else 1
-        """How far apart the threads of a team are."""
+        self.width, self.spacing = self._arrangement(architecture)
         self.lanes_in_wave = min(self.lanes, max(1, architecture.wave_size // self.spacing))
         self.waves_in_team = self.lanes // self.lanes_in_wave
         self.partials = self.teams * self.width * self.waves_in_team
@@ -84,6 +80,11 @@ class Reduction(Schedule):
         self.partial_bytes = access.ceil_div(self.partials * widest, VECTOR_BYTES) * VECTOR_BYTES
         self.lds_bytes = self.partial_bytes * min(len(self.folds), 2) * (self.waves_in_team > 1)
         require_lds(self.lds_bytes, architecture)
+
+    def _arrangement(self, architecture: Architecture) -> tuple[int, int]:
+        """The rows that one team takes at once, and how far apart its threads are."""
+        side_by_side = self._rows_side_by_side(architecture)
+        return (side_by_side, self.teams) if side_by_side else (1, 1)
 
     def _rows_side_by_side(self, architecture: Architecture) -> int | None:
         """If memory runs across the rows rather than along them, how many make one vector."""

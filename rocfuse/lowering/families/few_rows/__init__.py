@@ -1,0 +1,1 @@
+"""Products of a few rows by packed weights, which go from memory straight to arithmetic."""

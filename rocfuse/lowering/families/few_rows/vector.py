@@ -1,0 +1,91 @@
+"""A row times packed weights, as a reduction that takes a run of weights at a time.
+
+A team of threads takes several rows of weights at once, which share each load of activations. A
+run is summed before it is scaled, so a weight costs only its unpacking and its multiply.
+"""
+
+from rocfuse.dialects.perf_config import PackedVectorConfig, ReductionConfig
+from rocfuse.elements.convert import convert
+from rocfuse.elements.index import Index, constant
+from rocfuse.elements.packed import Dequantized
+from rocfuse.elements.spaces import Packing
+from rocfuse.elements.terms import Dot, Fold
+from rocfuse.elements.value import Value, fma, select
+from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.backends.backend import Backend
+from rocfuse.lowering.emit.evaluator import Point
+from rocfuse.lowering.emit.kernel import Kernel
+from rocfuse.lowering.emit.lanes import lane_variable
+from rocfuse.lowering.emit.memory import LoadPolicy
+from rocfuse.lowering.families.reduction.schedule import Reduction
+from rocfuse.support.errors import Error
+from rocfuse.targets.architectures import Architecture
+from rocfuse.types.datatypes import DType
+
+
+class PackedVector(Reduction):
+    def __init__(
+        self, graph: KernelGraph, config: PackedVectorConfig, packing: Packing, target: Architecture
+    ) -> None:
+        self.config, self.bits = config, packing.bits
+        super().__init__(graph, ReductionConfig(config.lanes, waves=config.waves), target)
+        if config.rows.bit_count() != 1 or self.space[-1].extent % config.rows:
+            raise Error("rows must be a power of two that divides N")
+        [dot] = self.folds
+        assert isinstance(dot, Dot)
+        assert isinstance(dot.b, Dequantized)
+        self.dot, self.weight, self.unscaled = dot, dot.b, dot.b.unscaled
+        self.loads = LoadPolicy("always", self.loads.nontemporal)
+
+    def _arrangement(self, architecture: Architecture) -> tuple[int, int]:
+        return self.config.rows, 1
+
+    def _own_total(self, kernel: Kernel, fold: Fold, rows: Point) -> Value:
+        batch, lane = self.config.stages, lane_variable(self.weight.run)
+        chunks = ceil_div(fold.var.extent, self.lanes * lane.extent)
+
+        def points(chunk: Index) -> list[Point]:
+            k = (chunk * self.lanes + self.member) * lane.extent + lane.index
+            places = (rows.at_lane(number).values for number in range(self.width))
+            return [Point({**place, fold.var: k}, lane) for place in places]
+
+        def add(first: Index, count: int, totals: list[Value]) -> list[Value]:
+            taken = [points(first + n) for n in range(count)]
+            for chunk in taken:
+                for point in chunk:
+                    kernel.evaluator.prefetch([self.weight, self.dot.a], point)
+            kernel.thread.backend.keep_order()
+            for chunk in taken:
+                totals = [self._add_run(kernel, *pair) for pair in zip(chunk, totals)]
+            return totals
+
+        totals = kernel.thread.loop(
+            chunks // batch,
+            [Value.constant(0, fold.dtype)] * self.width,
+            lambda turn, totals: add(turn * batch, batch, totals),
+            may_unroll=False,
+        )
+        return Value.join(add(constant(chunks - chunks % batch), chunks % batch, totals))
+
+    def _add_run(self, kernel: Kernel, point: Point, total: Value) -> Value:
+        evaluator, scale = kernel.evaluator, self.weight.scale
+        assert scale is not None
+        a, b = (evaluator.shuffled(x, point, self.bits) for x in (self.dot.a, self.unscaled))
+        own = _dot(kernel.thread.backend, a, b)
+        # Where the run is wanted, every lane has the same scale.
+        factor = evaluator.value(scale, point).slice(0, 1)
+        added, inside = fma(own, convert(factor, total.dtype), total), point.guard([self.dot.var])
+        return select(evaluator.where(inside, point.lane), added, total) if inside else added
+
+
+def _dot(backend: Backend, a: Value, b: Value) -> Value:
+    total = Value.constant(0, DType.F32)
+    if backend.target.has_dot2 and a.dtype is b.dtype is DType.F16:
+        for n in range(0, a.lanes, 2):
+            total = backend.dot2(a.slice(n, 2), b.slice(n, 2), total)
+        return total
+    for x, y in zip(a.elements(), b.elements()):
+        total = fma(convert(x, total.dtype), convert(y, total.dtype), total)
+    # LLVM would pair up the rows' FMAs, which could then not widen their own operands.
+    return backend.opaque(total)
