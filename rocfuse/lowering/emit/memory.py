@@ -134,22 +134,22 @@ class Memory:
         """Eight neighbouring lanes each name a row of an 8x8 matrix, and each get a column."""
         return self.thread.backend.load_transposed(self.pointer(start))
 
-    def copy(self, start: Index, mask: Mask, lds: "Memory", cell: Index, padding: int = 0) -> None:
-        """Start a load straight to LDS, which writes `padding` where `mask` fails."""
+    def copy(self, start: Index, mask: Mask, lds: "Memory", cell: Index) -> None:
+        """Start a load straight to LDS, which writes zeros where `mask` fails."""
         thread, backend, target = self.thread, self.thread.backend, self.thread.architecture
         count, first = target.copy_bytes // self.dtype.bytes, cell
         if target.copies_in_lane_order:
             first_lane = thread.uniform_wave() * target.wave_size
             first = cell.substitute(dict.fromkeys(thread.id.variables, first_lane))
-        if not padding and self._takes_buffer(start, count, mask):
+        if self._takes_buffer(start, count, mask):
             backend.copy_from_buffer(self._buffer_address(start, mask), lds.pointer(first))
-        elif not padding and backend.copies_take_masks and mask:
+        elif backend.copies_take_masks and mask:
             backend.copy(self.pointer(start), lds.pointer(first), thread.holds(mask))
         else:
             thread.either(
                 mask,
                 lambda: backend.copy(self.pointer(start), lds.pointer(first), None),
-                lambda: lds.store_vector(Value.constant(padding, self.dtype, count), cell),
+                lambda: lds.store_vector(Value.constant(0, self.dtype, count), cell),
             )
 
     def store_vector(self, value: Value, start: Index) -> None:

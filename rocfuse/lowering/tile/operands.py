@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rocfuse.elements.index import Var
 from rocfuse.elements.packed import Dequantized, PackedLoad
-from rocfuse.elements.terms import Choose, Literal, Load, Term
+from rocfuse.elements.terms import Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.backends.backend import Backend
@@ -17,7 +17,6 @@ from rocfuse.lowering.tile.lds_tile import Fragment, LdsTile, Writes
 from rocfuse.lowering.tile.tiling import Tiling, wants_copies
 from rocfuse.lowering.tile.walks import WalkKind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, VECTOR_BYTES, Architecture
-from rocfuse.types.datatypes import BYTES
 from rocfuse.types.extents.symbolic import symbols_in
 
 _MOST_HELD_LOADS = 48
@@ -57,9 +56,7 @@ class Operand:
         self.term, self.row, self.k, self.guard = term, row, k, guard
         self.rows, self.depth = rows, tiling.config.k
         self.loads = [load for load in plain_loads([term]) if k in load.variables]
-        self.source, self.padding = (term, 0) if target.copies_in_lane_order else _unpadded(term)
-        """A copy moves `source`, and writes `padding` where that is masked."""
-        walk = walk_for(self.source, row, k, rows, tiling, target)
+        walk = walk_for(term, row, k, rows, tiling, target)
         loads_each_k = walk.kind in (WalkKind.GATHER, WalkKind.TRANSPOSED_IN_REGISTERS)
         self.loads_in_a_piece = walk.piece[1] if loads_each_k else 1
         most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
@@ -106,15 +103,6 @@ class Operand:
         if inside and not is_zero_where_masked(self.term, self.k):
             value = select(evaluator.where(inside, point.lane), value, 0)
         return value.spread(point.lane.extent)
-
-
-def _unpadded(term: Term) -> tuple[Term, int]:
-    """Take apart a load of bytes that is padded with a number, as in a quantized convolution."""
-    match term:
-        case Choose(mask=mask, then=Load() as load, otherwise=Literal(number=number)):
-            if load.dtype in BYTES and set(mask) == set(load.mask):
-                return load, int(number)
-    return term, 0
 
 
 def is_zero_where_masked(term: Term, k: Var) -> bool:

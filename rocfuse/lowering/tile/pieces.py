@@ -84,11 +84,11 @@ class Piece:
         else:
             cell = x.tile.cell(stage, self.row, self.k)
         with self.evaluator.thread.when(self.share.mine):
-            source.copy(start, mask, lds, cell, x.padding)
+            source.copy(start, mask, lds, cell)
 
     def _source(self) -> tuple[Memory, Index, Mask]:
         """Find where the vector of a bare load starts, and when it is wanted."""
-        [point], load = self.points, self.x.source
+        [point], load = self.points, self.x.term
         assert isinstance(load, Load)
         start = lanes.at_lane(load.offset.substitute(point.values), point.lane, 0)
         mask = lanes.for_all_lanes(point.load_mask(load), point.lane)

@@ -19,6 +19,8 @@ from rocfuse.targets.architectures import (
 
 _STEP_BYTES = 32
 _USUAL_BANKS = 32
+_REQUANTIZING = 3
+"""How much longer the usual epilogue of an 8-bit product is than a bias and an activation."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ def modelled_seconds(
         one_slice = max((alone + count * shared) * slowdown, count * peak, latency)
         waves = count * config.waves
         results = config.m * config.n / needs.layers.one.threads * max(1, waves / (4 * SIMDS))
+        results *= _REQUANTIZING if product.dtype.bytes == 1 else 1
         ends = (waves * fit.wave_us + results * fit.result_us) * 1e-6
         storing = count * tile * product.dtype.bytes * fit.store_slowdown
         adding = fit.layers_us * 1e-6 + count * exchanging if config.layers > 1 else 0
