@@ -246,11 +246,13 @@ def fma(x: Value, y: Operand, z: Operand) -> Value:
 
 def intrinsic(name: str, first: Value, *others: Value, to: DType | None = None) -> Value:
     """A call of an LLVM intrinsic that MLIR has no op for, giving the type of `first` or `to`."""
-    return first.apply(
-        "llvm.call_intrinsic",
-        *others,
-        to=to,
-        intrin=ir.StringAttr.get(name),
-        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([1 + len(others), 0]),
-    )
+    attributes = intrinsic_attributes(name, 1 + len(others))
+    return first.apply("llvm.call_intrinsic", *others, to=to, **attributes)
+
+
+def intrinsic_attributes(name: str, operands: int) -> dict[str, ir.Attribute]:
+    return {
+        "intrin": ir.StringAttr.get(name),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([operands, 0]),
+    }

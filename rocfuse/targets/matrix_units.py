@@ -164,4 +164,4 @@ CDNA4_UNITS = (*_mfmas(32, HALVES), *_CDNA_FLOATS, *_mfmas(64, BYTES, 2), *_mfma
 RDNA2_UNITS = (DOT2, DOT4)
 RDNA3_UNITS = (WMMA_GFX11, replace(WMMA_GFX11, dtypes=BYTES, takes_unsigned=True))
 RDNA4_UNITS = (WMMA_GFX12, replace(WMMA_GFX12, dtypes=BYTES, takes_unsigned=True, rate=2))
-AMPERE_UNITS = (_mma_sync(2, HALVES), _mma_sync(4, BYTES, 2))
+AMPERE_UNITS = (_mma_sync(2, HALVES), replace(_mma_sync(4, BYTES, 2), takes_unsigned=True))

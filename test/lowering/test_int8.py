@@ -37,7 +37,7 @@ def exact(arch, module, inputs, wanted):
         ("gfx1030", "ui8", "ui8", "numStages=2", "v_dot4c_i32_i8"),
         ("gfx1151", "ui8", "i8", "streamK=1,workgroups=3", "v_wmma_i32_16x16x16_iu8"),
         ("gfx1201", "i8", "ui8", "kpack=2", "v_wmma_i32_16x16x16_iu8"),
-        ("sm_90", "ui8", "ui8", "numStages=3", "m16n8k32.row.col.satfinite.s32.s8.s8.s32"),
+        ("sm_90", "i8", "ui8", "numStages=3", "m16n8k32.row.col.s32.s8.u8.s32"),
     ],
 )
 def test_a_ragged_product_of_any_signs(arch, left, right, keys, instruction):

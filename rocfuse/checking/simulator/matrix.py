@@ -1,26 +1,21 @@
 """Matrix instructions: D[i, j] = C[i, j] + sum over k of A[i, k] * B[k, j], across one wave.
 
 The layouts are from AMD's CDNA and RDNA ISA guides and NVIDIA's PTX ISA. They must not be derived
-import numpy as np
-from rocfuse.checking.simulator.chips import Chip, Family
-from rocfuse.checking.simulator.faults import Unsupported
-from rocfuse.checking.simulator.rounding import widen
-from rocfuse.checking.simulator.semantics import Meaning, Pure, Rule, integer_attribute
-from rocfuse.mlir import ir
-from rocfuse.types.datatypes import Array
 from the lowering's tables, or a wrong table would agree with itself.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip, Family
 from rocfuse.checking.simulator.faults import Unsupported, Violation, first_true
+from rocfuse.checking.simulator.moves import reinterpret
 from rocfuse.checking.simulator.rounding import BF16, flush_denormals, widen
 from rocfuse.checking.simulator.semantics import (
     Effect,
@@ -131,20 +126,28 @@ INSTRUCTIONS = (
     Instruction(
         "nvgpu.mma.sync",
         (Family.NVIDIA,),
-        _I8,
-        a=Layout("i2 i1 i0 k3 k2", "k4 i3 k1 k0"),
-        b=Layout("j2 j1 j0 k3 k2", "k4 k1 k0"),
-        d=Layout("i2 i1 i0 j2 j1", "i3 j0"),
-    ),
-    Instruction(
-        "nvgpu.mma.sync",
-        (Family.NVIDIA,),
         _HALVES,
         a=Layout("i2 i1 i0 k2 k1", "k3 i3 k0"),
         b=Layout("j2 j1 j0 k2 k1", "k3 k0"),
         d=Layout("i2 i1 i0 j2 j1", "i3 j0"),
     ),
 )
+
+_MMA_OF_BYTES = Instruction(
+    "llvm.nvvm.mma.m16n8k32.row.col",
+    (Family.NVIDIA,),
+    _I8,
+    a=Layout("i2 i1 i0 k3 k2", "k4 i3 k1 k0"),
+    b=Layout("j2 j1 j0 k3 k2", "k4 k1 k0"),
+    d=Layout("i2 i1 i0 j2 j1", "i3 j0"),
+)
+_MMA_ELEMENTS = {
+    "s8": (np.int8, np.int8),
+    "u8": (np.uint8, np.uint8),
+    "s8.u8": (np.int8, np.uint8),
+    "u8.s8": (np.uint8, np.int8),
+}
+"""The types of A and B, by the end of the intrinsic's name."""
 
 
 class _Operand(NamedTuple):
@@ -162,7 +165,8 @@ class _Assemble:
     order: tuple[str, ...]
     """The bits of i or j as D's registers hold them, so that the product needs little moving."""
     flushes: bool
-    is_unsigned: bool
+    element: DTypeLike
+    """What the operand's bits stand for, since a register's type does not say it all."""
 
     @cached_property
     def _axes(self) -> list[int]:
@@ -184,8 +188,8 @@ class _Assemble:
             if (differs := unsigned(bits) != unsigned(copy)).any():
                 halves = differs.reshape(groups, waves, -1, 1 << len(self.order)).any(axis=2)
                 unequal_copies = halves[..., self._positions_of_lanes()]
-        if value.dtype in _I8:  # one instruction's sums are under 2^24, and so exact in f32
-            bits = (unsigned(bits) if self.is_unsigned else bits).astype(np.float32)
+        if value.itemsize == 1:  # one instruction's integer sums are under 2^24, and so exact
+            bits = bits.view(self.element).astype(np.float32)
         matrices = widen(bits).reshape(groups, waves, -1, 1 << len(self.order))
         if self.flushes:
             matrices = flush_denormals(matrices, 2.0**-126 if value.dtype == BF16 else 2.0**-14)
@@ -235,7 +239,28 @@ def _require_equal_copies(batch: Batch, name: str, unequal: Array) -> None:
 
 
 def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
-    instruction = _find(op, chip)
+    dtype = type_of(op.operands[0]).dtype
+    a, b = (np.uint8 if f"unsigned{name}" in op.attributes else dtype for name in "AB")
+    return _product(_find(op, chip), chip, a, b)
+
+
+def _mma_of_bytes(op: ir.Operation, chip: Chip) -> Meaning:
+    """Its operands are single registers: four of A, two of B and four of C."""
+    if not chip.is_nvidia:
+        raise Unsupported(f"{chip.name} has no such instruction")
+    elements = _MMA_ELEMENTS[op.attributes["intrin"].value.removeprefix(f"{_MMA_OF_BYTES.op}.")]
+    product = _product(_MMA_OF_BYTES, chip, *elements)
+
+    def multiply(batch: Batch, *registers: Array) -> Any:
+        *words, c = (np.concatenate(np.broadcast_arrays(*registers[x])) for x in np.s_[:4, 4:6, 6:])
+        pairs = zip(filter(None, product.conversions), words)
+        a, b = (assemble(reinterpret(x, len(x), _I8[0])) for assemble, x in pairs)
+        return product.function(batch, a, b, c)
+
+    return Effect(multiply)
+
+
+def _product(instruction: Instruction, chip: Chip, left: DTypeLike, right: DTypeLike) -> Effect:
     d = instruction.d
     rows, columns = d.bits_of("i"), d.bits_of("j")
     names = ["workgroup", "wave", *rows, *columns]
@@ -257,8 +282,8 @@ def _multiply(op: ir.Operation, chip: Chip) -> Meaning:
         total = batch.from_waves(np.add(held, batch.by_wave(c), order="C"))
         return flush_denormals(total) if flushes else total
 
-    a = _Assemble(instruction.a, tuple(rows), flushes, "unsignedA" in op.attributes)
-    b = _Assemble(instruction.b, tuple(columns), flushes, "unsignedB" in op.attributes)
+    a = _Assemble(instruction.a, tuple(rows), flushes, left)
+    b = _Assemble(instruction.b, tuple(columns), flushes, right)
     return Effect(multiply, (a, b))
 
 
@@ -292,3 +317,4 @@ def _sdot4(op: ir.Operation, chip: Chip) -> Meaning:
 
 RULES: dict[str, Rule] = {"rocdl.fdot2": _fdot2, "rocdl.sdot4": _sdot4}
 RULES |= {x.op: _multiply for x in INSTRUCTIONS}
+RULES |= {f"{_MMA_OF_BYTES.op}.{types}": _mma_of_bytes for types in _MMA_ELEMENTS}

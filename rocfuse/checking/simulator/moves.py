@@ -68,7 +68,7 @@ def _span(op: ir.Operation, vector: ir.Value, count: int) -> tuple[int, int]:
             raise Unsupported("a slice of a 2-D vector is not supported")
         position = integers_attribute(op, "offsets")
     else:
-        position = integers_attribute(op, "static_position")
+        position = integers_attribute(op, "position" if "llvm" in op.name else "static_position")
     if any(index < 0 for index in position):
         raise Unsupported("a position in a vector must be a constant")
     start = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(position))
@@ -125,6 +125,7 @@ RULES: dict[str, Rule] = {
     "vector.broadcast": _broadcast,
     "vector.shape_cast": lambda op, chip: Pure(lambda value: value),
     "vector.extract": _extract,
+    "llvm.extractvalue": _extract,
     "vector.extract_strided_slice": _extract,
     "vector.insert": _insert,
     "vector.insert_strided_slice": _insert,

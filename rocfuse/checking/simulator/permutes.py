@@ -18,7 +18,6 @@ from rocfuse.checking.simulator.semantics import (
     Rule,
     constant_operand,
     integer_attribute,
-    integers_attribute,
 )
 from rocfuse.checking.simulator.values import type_of, unsigned
 from rocfuse.mlir import ir
@@ -129,13 +128,6 @@ def _swap(size: int, op: ir.Operation, chip: Chip) -> Meaning:
     return Effect(swap)
 
 
-def _result_of_swap(op: ir.Operation, chip: Chip) -> Meaning:
-    if str(op.operands[0].type) != "!llvm.struct<(i32, i32)>":
-        raise Unsupported("only the two results of a swap can be extracted")
-    [place] = integers_attribute(op, "position")
-    return Pure(lambda both: both[place : place + 1])
-
-
 def _swizzle(op: ir.Operation, chip: Chip) -> Meaning:
     lane = np.arange(chip.wave_size)
 
@@ -168,6 +160,5 @@ RULES: dict[str, Rule] = {
     "rocdl.permlanex16": _permlanex16,
     "rocdl.permlane16.swap": partial(_swap, 16),
     "rocdl.permlane32.swap": partial(_swap, 32),
-    "llvm.extractvalue": _result_of_swap,
     "rocdl.ds_swizzle": _swizzle,
 }

@@ -25,6 +25,8 @@ _ELEMENTS = {dtype.value: dtype.numpy for dtype in DType if dtype.value[0] in "f
 _ELEMENTS["index"] = np.dtype(np.int64)
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _TYPE = re.compile(r"(?:vector<|memref<)?((?:[\d?]+x)*)(\w+)(?:, (.+))?>?")
+_STRUCT = re.compile(r"!llvm.struct<\(([if]32)(, \1)*\)>")
+"""An intrinsic's results, which are held as a vector's items are."""
 _LITERAL = re.compile(r"[-+.\w]+")
 
 
@@ -54,6 +56,8 @@ def parse_type(text: str) -> ValueType:
         return ValueType((), _ELEMENTS[text])
     if text == "!llvm.ptr<1>":
         return ValueType((-1,), FLAG, is_pointer=True)
+    if fields := _STRUCT.fullmatch(text):
+        return ValueType((text.count(",") + 1,), _ELEMENTS[fields[1]])
     match = _TYPE.fullmatch(text)
     if match is None or match[2] not in _ELEMENTS or re.search("strided|affine_map", text):
         raise Unsupported(f"type {text} is not supported")

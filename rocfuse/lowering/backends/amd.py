@@ -19,7 +19,7 @@ from rocfuse.lowering.backends.backend import (
 )
 from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES
+from rocfuse.targets.architectures import REGISTER_BYTES, SIMDS, VECTOR_BYTES
 from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
@@ -34,6 +34,8 @@ _NONTEMPORAL = {"gfx9": 2, "gfx10": 2, "gfx11": 2, "gfx12": 1}
 _WAIT_FOR_LDS = {"gfx9": 0xC07F, "gfx10": 0xC07F, "gfx11": 0xFC07}
 """The operand of `s_waitcnt` that has `lgkmcnt` at zero, and the other counters at their most."""
 _LOW_HALVES, _HIGH_HALVES = 0x05040100, 0x07060302
+_ZIPPED = 0x05010400, 0x07030602
+"""These take turns between the bytes of two words, in their low halves or their high ones."""
 
 
 class Amd(Backend):
@@ -89,11 +91,16 @@ class Amd(Backend):
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         first = rows[0]
-        if first.dtype.bits != 16 or first.lanes % 2 or len(rows) % 2:
+        in_a_word = REGISTER_BYTES // first.dtype.bytes
+        if first.dtype.bits not in (8, 16) or first.lanes % in_a_word or len(rows) % in_a_word:
             return super().transposed(rows)
+        columns = list(zip(*(row.regrouped(DType.I32).elements() for row in rows)))
+        if first.dtype.bits == 8:
+            # With the bytes of two rows side by side, what remains is a transpose of halves.
+            columns = [tuple(_paired(x, half).elements()) for x in columns for half in _ZIPPED]
         return [
             _paired(words, halves).regrouped(first.dtype)
-            for words in zip(*(row.regrouped(DType.I32).elements() for row in rows))
+            for words in columns
             for halves in (_LOW_HALVES, _HIGH_HALVES)
         ]
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from rocfuse import mlir
-from rocfuse.elements.value import Value, register_type, select
+from rocfuse.elements.value import Value, intrinsic_attributes, register_type, select
 from rocfuse.lowering.backends.backend import Backend, Binary, Pointer, i32_attribute
 from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
@@ -49,14 +49,9 @@ class Nvidia(Backend):
         return {}
 
     def multiply(self, unit: MatrixUnit, a: Value, b: Value, d: Value) -> Value:
-        shape = ir.ArrayAttr.get([mlir.i64(extent) for extent in (16, 8, unit.k)])
-        halves = []
-        for n in range(2):
-            right, sums = (x.slice(n * x.lanes // 2, x.lanes // 2) for x in (b, d))
-            operands = [_in_rows(a, a.lanes // 4), _in_rows(right, a.lanes // 4), _in_rows(sums, 2)]
-            half = mlir.create("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape)
-            halves.append(_flat(half, d.dtype))
-        return Value.join(halves)
+        instruction, count = _mma_of_bytes if a.dtype.bits == 8 else _mma_of_halves, b.lanes // 2
+        halves = (instruction(a, b.slice(n * count, count), d.slice(n * 4, 4)) for n in range(2))
+        return Value.join(list(halves))
 
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
         return x
@@ -121,9 +116,32 @@ class Nvidia(Backend):
         return Binary(ptx, resources, resources.scratch_bytes, cubin)
 
 
-def _in_rows(x: Value, length: int) -> ir.Value:
-    rows = ir.VectorType.get([x.lanes // length, length], register_type(x.dtype))
-    return mlir.create("vector.shape_cast", [x.ssa], rows)
+def _mma_of_halves(a: Value, b: Value, d: Value) -> Value:
+    shape = ir.ArrayAttr.get([mlir.i64(extent) for extent in (16, 8, 16)])
+    operands = [_in_pairs(x) for x in (a, b, d)]
+    return _flat(mlir.create("nvgpu.mma.sync", operands, operands[2].type, mmaShape=shape), d.dtype)
+
+
+def _mma_of_bytes(a: Value, b: Value, d: Value) -> Value:
+    """This calls the intrinsic, since `nvgpu.mma.sync` takes only signed bytes, and saturates."""
+    types = dict.fromkeys("u8" if x.dtype.is_unsigned else "s8" for x in (a, b))
+    words = a.regrouped(DType.I32), b.regrouped(DType.I32)
+    registers = [x.ssa for vector in (*words, d) for x in vector.elements()]
+    element = register_type(d.dtype)
+    sums = mlir.create(
+        "llvm.call_intrinsic",
+        registers,
+        ir.Type.parse(f"!llvm.struct<({', '.join([str(element)] * d.lanes)})>"),
+        **intrinsic_attributes(f"llvm.nvvm.mma.m16n8k32.row.col.{'.'.join(types)}", len(registers)),
+    )
+    places = (ir.DenseI64ArrayAttr.get([n]) for n in range(d.lanes))
+    each = (mlir.create("llvm.extractvalue", [sums], element, position=x) for x in places)
+    return Value.join([Value(x, d.dtype) for x in each])
+
+
+def _in_pairs(x: Value) -> ir.Value:
+    pairs = ir.VectorType.get([x.lanes // 2, 2], register_type(x.dtype))
+    return mlir.create("vector.shape_cast", [x.ssa], pairs)
 
 
 def _flat(rows: ir.Value, dtype: DType) -> Value:

@@ -79,12 +79,6 @@ BYTE_UNITS = [
         a=lambda lane, item: (lane % 16, lane // 16 * 8 + item),
         b=lambda lane, item: (lane // 16 * 8 + item, lane % 16),
     ),
-    MMA.but(
-        shape=(16, 8, 32),
-        items=(16, 8, 4),
-        a=lambda lane, i: (lane // 4 + i // 4 % 2 * 8, lane % 4 * 4 + i % 4 + i // 8 * 16),
-        b=lambda lane, i: (lane % 4 * 4 + i % 4 + i // 4 * 16, lane // 4),
-    ),
 ]
 
 
@@ -100,8 +94,7 @@ def instruction_kernel(unit, element, guard):
         lines.append(f"%{name} = {load}")
     lines.append(f"%on = arith.cmpi {guard} : index\n%r = scf.if %on -> {types[2]} {{")
     if unit.op == "mma":
-        runs = (unit.shape[2] // 8, unit.shape[2] // 8, 2)
-        pairs = [f"vector<{n // r}x{r}x{e}>" for n, r, e in zip(unit.items, runs, elements)]
+        pairs = [f"vector<{n // 2}x2x{e}>" for n, e in zip(unit.items, elements)]
         for name, flat, paired in zip("abd", types, pairs):
             lines.append(f"%{name}2 = vector.shape_cast %{name} : {flat} to {paired}")
         lines.append(f"%p2 = nvgpu.mma.sync(%a2, %b2, %d2) {{mmaShape = {list(unit.shape)}}}")
