@@ -39,9 +39,11 @@ def supplied_mfma(x):
 
 def mfma(x):
     """tinygrad has the rows of a 32x32 result in another order, reads A and B from VGPRs alone,
-    lacks gfx90a's bf16 opcodes, and takes an f16 NaN or infinity for a number."""
+    lacks gfx90a's bf16 opcodes, cannot compile those for bytes, and takes an f16 NaN or infinity
+    for a number."""
     (side, dtype), supplied, factors = _form(x), supplied_mfma(x), x.operands[1:3]
-    is_known = side == 16 and "_1k" not in x.name and all(name[0] == "v" for name in factors)
+    is_known = side == 16 and not x.name.endswith(("_1k", "i8"))
+    is_known &= all(name[0] == "v" for name in factors)
     by_tinygrad = translated(x) if is_known else supplied
 
     def is_finite(wave, operand):
