@@ -130,9 +130,9 @@ def _slices_and_waves(
         return [(row_bytes, 8 if area >= 64 * 64 else 4, 1)] if area <= 128 * 128 else []
     waves = (2, 4) if area <= 32 * 64 else (4,) if area <= 128 * 128 else (8,)
     rows = (CACHE_LINE, 2 * CACHE_LINE) if m + n <= 192 else (CACHE_LINE,)
-    if product.dtype.bytes == 1 and product.k % CACHE_LINE == CACHE_LINE // 2:
+    if product.dtype.bytes == 1 and product.k in range(CACHE_LINE // 2, 8 * CACHE_LINE, CACHE_LINE):
         # With 64 channels, a deeper slice of a convolution would straddle two taps.
-        rows = (CACHE_LINE // 2,) if product.k <= 16 * CACHE_LINE // 2 else rows
+        rows = (CACHE_LINE // 2,)
     # Without layers the least tile has one wave, which is slower than it is modelled to be.
     needs_layers = max(m, n) <= 16 < max(product.m, product.n)
     choices = [] if needs_layers else [(*x, 1) for x in itertools.product(rows, waves)]

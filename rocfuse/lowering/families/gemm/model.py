@@ -19,7 +19,7 @@ from rocfuse.targets.architectures import (
 
 _STEP_BYTES = 32
 _USUAL_BANKS = 32
-_REQUANTIZING = 3
+_REQUANTIZING = 2
 """How much longer the usual epilogue of an 8-bit product is than a bias and an activation."""
 
 
