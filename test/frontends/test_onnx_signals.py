@@ -148,3 +148,9 @@ def test_one_program_transforms_any_length():
 def test_refusals(model, options, cause):
     with pytest.raises(rocfuse.Error, match=cause):
         rocfuse.compile(model, **options)
+
+
+def test_the_highest_frequency_has_a_phase_where_its_real_part_cancels():
+    x = np.float32([[1] * 20, [0] * 20])[..., None]
+    [(steady, silent)] = on_reference(dft(x.shape, 20, -2, 20, onesided=1), {"x": x})
+    assert steady[-1, 0] == 0 and 0 < steady[-1, 1] < 1e-16 and not silent.any()

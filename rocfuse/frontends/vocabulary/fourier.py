@@ -33,6 +33,12 @@ _RADIX = 64
 _LONGEST_OPEN = _RADIX**2 * _LONGEST_DIRECT // 2
 """Bluestein's convolution is twice as long as the signal, and then takes three factors."""
 _LONGEST = 2**30
+_RESIDUE = 2.0**-60
+"""It stands for 0 in the imaginary part of a real signal's highest frequency.
+
+A smooth signal's real part there is small, and now and then rounds to 0. Exporters write a phase as
+`atan(imaginary / real)`, so two zeros would give a NaN, which a norm then spreads to every sample.
+"""
 
 
 def fitted(x: Tensor, length: int) -> Tensor:
@@ -53,8 +59,8 @@ def transform(x: Tensor, sign: int, bins: int, parts: int = 2) -> Tensor:
     factors = None if symbols_in(n) else _factors(n)
     whole = _factored(x, sign, factors) if factors else _by_convolution(x, sign)
     if x.shape[2] == 1:
-        # These are real, and rounding errors would give their phases an arbitrary sign.
-        whole = where(is_own_mirror(positions(whole, 1), n) & constant([False, True]), 0, whole)
+        # The first sum is real, and rounding errors would give its phase an arbitrary sign.
+        whole = where(positions(whole, 1).equals(0) & constant([False, True]), 0, whole)
     return narrow(narrow(whole, 1, 0, bins), 2, 0, parts)
 
 
@@ -89,7 +95,11 @@ def _direct(x: Tensor, sign: int, bins: int, parts: int) -> Tensor:
     rows, n, given = x.shape
     steps = reshape(iota(n) * sign, (n, 1, 1, 1)) * reshape(iota(bins), (bins, 1))
     quarters = reshape(iota(given), (given, 1, 1)) - iota(parts)
-    table = reshape(_cosines(steps, n, quarters, x.dtype), (n * given, bins * parts))
+    cosines = _cosines(steps, n, quarters, x.dtype)
+    if (given, parts) == (1, 2):
+        is_highest = reshape(iota(bins) * 2, (bins, 1)).equals(n)
+        cosines = where(is_highest & constant([False, True]), _RESIDUE, cosines)
+    table = reshape(cosines, (n * given, bins * parts))
     sums = apply("hip.matmul", precise(reshape(x, (rows, n * given))), table)
     return reshape(sums, (rows, bins, parts))
 
