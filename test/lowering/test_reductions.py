@@ -58,3 +58,17 @@ def test_the_bits_do_not_depend_on_how_rows_lie_in_memory(lanes, vector):
     by_rows, by_columns = total(1, "24x777xf32"), total(0, "777x24xf32")
     [x] = random_inputs(by_rows.inputs, 0).values()
     np.testing.assert_array_equal(by_rows.run([x], "sim")[0], by_columns.run([x.T], "sim")[0])
+
+
+def test_a_sum_of_many_inputs_keeps_fewer_chunks_in_flight():
+    def body(b, first, *others):
+        for x in others:
+            first = b.op("hip.add", first, x)
+        return b.op("hip.reduce_sum", first, b.integers([1]))
+
+    module = with_config(
+        graph(body, *["2x2300xf32"] * 33), "reduce:v1:lanes=64,vector=4", "gfx1201"
+    )
+    kernel = only_kernel(checked(module, "gfx1201"))
+    assert kernel.resources.scratch_bytes == 0
+    assert kernel.target_ir.count('"vector.load"') == 2 * 33  # in the loop, and after it

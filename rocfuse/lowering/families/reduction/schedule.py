@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from rocfuse.dialects.perf_config import ReductionConfig
 from rocfuse.elements.index import Index, Var, constant, mask_of
 from rocfuse.elements.monoids import SUM
-from rocfuse.elements.terms import Dot, Fold, Term, apply, converted
+from rocfuse.elements.terms import Dot, Fold, Load, Term, apply, converted
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.formulas import Store, product_formulas, row_formulas
@@ -22,6 +22,7 @@ from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import Lds, LoadPolicy
 from rocfuse.lowering.emit.schedule import Schedule, spread_over, thread_count
 from rocfuse.support.errors import Error
+from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.extents.symbolic import Symbolic, bounds, content, possibly, typical
@@ -30,6 +31,8 @@ MOST_RESIDENT_ELEMENTS = 32
 """A thread keeps up to this much of its row in registers, and beyond that reads it again."""
 _MOST_RESIDENT_CHUNKS = 16
 _CHUNKS_IN_FLIGHT = 4
+_MOST_LOADS_IN_FLIGHT = 256
+"""In elements for each thread. The order of a sum does not depend on it."""
 _MOST_EARLY_ELEMENTS = 16
 _SECTOR = 32
 """The fewest bytes that a cache fetches."""
@@ -148,14 +151,19 @@ class Reduction(Schedule):
         kernel: Kernel,
         rows: Point,
         columns: Sequence[Var],
+        term: Term,
         carried: list[Value],
         visit: Callable[[list[list[Point]], list[Value]], list[Value]],
     ) -> list[Value]:
         """`carried = visit(chunks, carried)` over the whole row, a few chunks at a time."""
         length = math.prod(var.extent for var in columns)
-        # Rows side by side make a chunk wider, and several such chunks would spill.
+        # Rows side by side make a chunk wider, and so does a term of many loads. Several such
+        # chunks would spill.
         fitting = MOST_RESIDENT_ELEMENTS // (self.vector * self.width)
         batch = _CHUNKS_IN_FLIGHT if self.width == 1 else min(fitting, _CHUNKS_IN_FLIGHT)
+        own = bottom_up([term], lambda x: () if x in self.folds else x.operands)
+        loads = max(1, sum(isinstance(x, Load) for x in own)) * self.vector * self.width
+        batch = max(1, min(batch, _MOST_LOADS_IN_FLIGHT // loads))
         batches = 0 if self._is_resident(length) else length // (batch * self.lanes * self.vector)
 
         def step(turn: Index, state: list[Value]) -> list[Value]:
@@ -197,7 +205,7 @@ class Reduction(Schedule):
 
         first = self._chunk(rows, [fold.var], constant(0))
         totals = [Value.constant(identity, fold.dtype, point.lane.extent) for point in first]
-        totals = self._walk(kernel, rows, [fold.var], totals, accumulate)
+        totals = self._walk(kernel, rows, [fold.var], fold.body, totals, accumulate)
         return _pairwise(totals if self.width > 1 else totals[0].elements(), combine)
 
     def _team_total(
@@ -240,4 +248,4 @@ class Reduction(Schedule):
                 evaluator.store(store, point)
             return []
 
-        self._walk(kernel, rows, columns, [], write)
+        self._walk(kernel, rows, columns, store.term, [], write)
