@@ -11,7 +11,7 @@ from rocfuse.passes.convert_pointwise import ConvertPointwise
 from rocfuse.passes.convert_to_host import ConvertToHost
 from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.convert_tosa import ConvertTosa
-from rocfuse.passes.expand_attention import ExpandAttention
+from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
@@ -36,6 +36,7 @@ __all__ = [
     "ConvertToRocdl",
     "ConvertTosa",
     "ExpandAttention",
+    "ExpandQuantized",
     "Fuse",
     "GuardChecks",
     "HipFuseRocmlir",

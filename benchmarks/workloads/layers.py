@@ -84,8 +84,8 @@ class OursInInt8(Ours):
             return self.b.op(name, x, self.b.scalar(number, DType.F32))
 
         if x not in self.quantized:
-            steps = self.b.op("hip.round", op("hip.mul", x, 1 / self.STEP))
-            stored = self.b.cast(op("hip.add", steps, zero), DType.I8)
+            steps = op("hip.sub", op("hip.mul", x, 1 / self.STEP), -zero)
+            stored = self.b.cast(self.b.op("hip.round", steps), DType.I8)
             x = op("hip.mul", op("hip.sub", self.b.cast(stored, DType.F32), zero), self.STEP)
             self.quantized.add(x)
         return x

@@ -10,7 +10,7 @@ from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.driver.assembly import assemble
 from rocfuse.driver.options import Options
-from rocfuse.frontends import hip_attention, host_ops
+from rocfuse.frontends import hip_expansions, host_ops
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
 from rocfuse.frontends.pinned import with_shapes_of
@@ -28,7 +28,7 @@ from rocfuse.passes import convert_to_host
 from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
-from rocfuse.passes.expand_attention import ExpandAttention
+from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.decisions import source_fingerprint
 from rocfuse.passes.guard_checks import GuardChecks
@@ -99,6 +99,7 @@ def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -
     """Every rewrite that can change a bit is here, so that it is the same for all planners."""
     return [
         ExpandAttention(functions=functions),
+        ExpandQuantized(functions=functions),
         GuardChecks(functions=functions),
         Simplify(functions=functions),
         MergeSiblings(functions=functions),
@@ -192,8 +193,8 @@ def _require_supported(function: ir.Operation) -> None:
             return []
         if not dispatch.is_dispatch(op):
             try:
-                if op.name in hip_attention.ROWS:
-                    return list(hip_attention.expansion(op).arguments.values())
+                if op.name in hip_expansions.RULES:
+                    return list(hip_expansions.expansion(op).arguments.values())
                 return table.view(op).data_inputs()
             except Unsupported as error:
                 refused.setdefault(error.message, error)

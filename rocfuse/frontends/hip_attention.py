@@ -1,24 +1,20 @@
 """Reads `hip.multi_head_attention` and `hip.gqa` as `rocfuse.attention` and ordinary ops."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.attributes import read_attributes
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import opaque
-from rocfuse.dialects.ops.rules import Unequal, require, require_declared
+from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.unknown_attributes import complaint_about
-from rocfuse.frontends.vocabulary import microsoft_attention
-from rocfuse.frontends.vocabulary.operations import expand
+from rocfuse.frontends.vocabulary import microsoft_attention, operations
+from rocfuse.frontends.vocabulary.emission import argument_like
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
-from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
-from rocfuse.types.extents.symbolic import Undecided
 
 _GQA = "hip.gqa"
 ROWS = {row.name: row for row in opaque.ROWS if row.name in (_GQA, "hip.multi_head_attention")}
@@ -33,49 +29,23 @@ _FLOAT_RANKS = {
 # fmt: on
 
 
-@dataclass(frozen=True)
-class Expansion:
-    arguments: Mapping[Tensor, ir.Value]
-    results: Sequence[Tensor]
-    """One tensor for each of the op's results, computed from the arguments."""
-
-
-def expansion(operation: ir.Operation) -> Expansion:
-    """Raises Unsupported, naming the reason, for an op that is not in a plain form."""
-    try:
-        return _expansion(operation)
-    except Error as error:
-        failure = error if isinstance(error, Undecided | Unequal) else Unsupported(error.message)
-        raise table.about(operation.name, failure, mlir.place(operation.location)) from None
-
-
-def _expansion(operation: ir.Operation) -> Expansion:
-    require(len(operation.results), "works on memrefs")
-    declared = [_type(result) for result in operation.results]
+def expand(
+    operation: ir.Operation, declared: Sequence[TensorType]
+) -> tuple[Mapping[Tensor, ir.Value], Sequence[Tensor]]:
     attributes = read_attributes(ROWS[operation.name].attributes, operation.attributes)
     if complaint := complaint_about(operation, attributes):
         raise Unsupported(complaint)
     values = _named_inputs(operation)
-    inputs = {name: Tensor(_type(x)) for name, x in values.items()}
+    inputs = {name: argument_like(x) for name, x in values.items()}
     if "seqlens_k" in values and (last := constants.literal(values["seqlens_k"])) is not None:
-        inputs["seqlens_k"] = expand(constant(last), inputs["seqlens_k"].shape)
+        inputs["seqlens_k"] = operations.expand(constant(last), inputs["seqlens_k"].shape)
     if operation.name == _GQA:
         require(len(declared) < 4, "is not supported with the output 'qk'")
         require(declared[1].rank == 4, f"needs a present key of rank 4, not {declared[1]}")
         results = microsoft_attention.grouped_query(inputs, attributes, declared[1].shape[2])
     else:
         results = microsoft_attention.multi_head(inputs, attributes, gives_scores=len(declared) > 3)
-    for wanted, found in zip(declared, results):
-        require_declared(wanted, found.type)
-    return Expansion({inputs[name]: x for name, x in values.items()}, results[: len(declared)])
-
-
-def _type(value: ir.Value) -> TensorType:
-    tensor = mlir.describe(value.type)
-    if tensor is None:
-        raise Error(f"has the unsupported type {value.type}")
-    require(tensor.is_static, f"has the dynamic shape {tensor}")
-    return tensor
+    return {inputs[name]: x for name, x in values.items()}, results
 
 
 def _named_inputs(operation: ir.Operation) -> dict[str, ir.Value]:
@@ -84,8 +54,8 @@ def _named_inputs(operation: ir.Operation) -> dict[str, ir.Value]:
     given = list(operation.operands)[1 : -len(operation.results)]
     sizes: Any = operation.attributes[table.SEGMENTS]
     stated = tuple(slot for slot, size in zip(slots, list(sizes)[1:]) if size)
-    types = list(map(_type, given))
-    is_packed = types[0].shape[2:] != _type(operation.results[0]).shape[2:]
+    types = [argument_like(x).type for x in given]
+    is_packed = types[0].shape[2:] != argument_like(operation.results[0]).shape[2:]
 
     def fits(chosen: tuple[str, ...]) -> bool:
         names = [slot.rstrip("?") for slot in chosen]

@@ -9,10 +9,10 @@ from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.builder import Builder
 from rocfuse.explain import plan_format
-from rocfuse.frontends import hip_attention
+from rocfuse.frontends import hip_expansions
 from rocfuse.mlir import ir
 from rocfuse.passes.convert_tosa import ConvertTosa
-from rocfuse.passes.expand_attention import ExpandAttention
+from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
 from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
 from rocfuse.passes.fusion.chains import plan_chains
@@ -58,7 +58,9 @@ class Fuse(Pass):
     def rewrite(self, module: ir.Operation) -> Leftovers:
         unconverted = self._apply(module, Decisions() if self.plan or self.save_plan else None)
         left = leftovers.computing_in(module, self.functions)
-        ops = (x for x in left if not (x.name.startswith("tosa.") or x.name in hip_attention.ROWS))
+        ops = (
+            x for x in left if not (x.name.startswith("tosa.") or x.name in hip_expansions.RULES)
+        )
         return [*unconverted, *(leftovers.refusal(op, "is in no kernel") for op in ops)]
 
     def run_and_explain(
@@ -75,7 +77,7 @@ class Fuse(Pass):
     def _apply(
         self, module: ir.Operation, decisions: Decisions | None, source: str | None = None
     ) -> Leftovers:
-        """Returns the TOSA and attention ops that could not be written in ops of the table."""
+        """Returns the TOSA and hip-ep ops that could not be written in ops of the table."""
         if self.planner not in PLANNERS:
             raise Error(f"unknown fusion planner '{self.planner}'; known: {', '.join(PLANNERS)}")
         convention = NativeConvention(module, self.arch)
@@ -83,6 +85,7 @@ class Fuse(Pass):
         tosa = ConvertTosa(functions=self.functions).rewrite(module)
         NameExtents(functions=self.functions).rewrite(module)
         attention = ExpandAttention(functions=self.functions).rewrite(module)
+        quantized = ExpandQuantized(functions=self.functions).rewrite(module)
         if self.merge_siblings and self.planner == "graph":
             MergeSiblings(functions=self.functions).rewrite(module)
         graphs: Iterable[Graph] = map(_without_wide_concats, graphs_in(module, names))
@@ -106,7 +109,7 @@ class Fuse(Pass):
             decisions.add(catalogue, plan, outline(graph, plan, convention))
         if self.save_plan and decisions is not None:
             plan_format.write(Path(self.save_plan), decisions.whole_graph())
-        return [*tosa, *attention]
+        return [*tosa, *attention, *quantized]
 
 
 def _without_wide_concats(graph: Graph) -> Graph:

@@ -14,8 +14,10 @@ from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.ops import packed
+from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
+from rocfuse.passes.rewrites.integer_siblings import Lockstep
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
 from rocfuse.support.traversal import bottom_up
 
@@ -31,6 +33,7 @@ class MergeSiblings(GraphPass):
     name = "merge-siblings"
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
+        _merge_integer_products(graph)
         nodes = graph.nodes()
         families: dict[Hashable, list[OpNode]] = defaultdict(list)
         for node in nodes:
@@ -43,20 +46,41 @@ class MergeSiblings(GraphPass):
         groups = [worth_merging(group) for family in candidates for group in finder.groups(family)]
         places = {node: place for place, node in enumerate(nodes)}
         for group in filter(None, groups):
-            _hoist_weights(graph, group, places)
+            _hoist(graph, [x for sibling in group for x in sibling.weights], group[0].node, places)
             with graph.before(group[0].node):
                 _merge(graph, group)
         graph.remove_dead_code()
 
 
-def _hoist_weights(graph: RewriteGraph, group: list[Sibling], places: dict[OpNode, int]) -> None:
+def _merge_integer_products(graph: RewriteGraph) -> None:
+    nodes = graph.nodes()
+    products = [node for node in nodes if node.name == QUANTIZED_MATMUL]
+    if len(products) < 2:
+        return
+    finder, places = SiblingFinder(graph, nodes), {node: n for n, node in enumerate(nodes)}
+    families: dict[Hashable, list[OpNode]] = defaultdict(list)
+    for node in products:
+        op = node.op
+        if op and op.inputs[1] in finder.weights and op.types[1].rank == 2 and not op["transB"]:
+            families[op.inputs[0], op.types[1].dtype, op["transA"]].append(node)
+    for family in (family for family in families.values() if len(family) > 1):
+        siblings = Lockstep(graph, family, finder.weights)
+        if all(map(finder.strands_nothing, siblings.ends)):
+            first = min(graph.sources(siblings.ends), key=places.__getitem__)
+            _hoist(graph, siblings.weights, first, places)
+            with graph.before(first):
+                siblings.merge()
+    graph.remove_dead_code()
+
+
+def _hoist(
+    graph: RewriteGraph, weights: list[ir.Value], first: OpNode, places: dict[OpNode, int]
+) -> None:
     """Move every sibling's weights in front of the first sibling."""
-    first = group[0].node
 
     def later(values: Iterable[ir.Value]) -> list[OpNode]:
         return [node for node in graph.sources(values) if places[node] >= places[first]]
 
-    weights = [x for sibling in group for x in sibling.weights]
     for node in list(bottom_up(later(weights), lambda node: later(node.operation.operands))):
         node.operation.move_before(first.operation)
         places[node] = places[first] - 1

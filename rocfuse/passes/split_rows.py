@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from rocfuse import mlir
 from rocfuse.dialects.definition import Op
 from rocfuse.elements.spaces import Rows
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.passes.infra.base import DEFAULT_ARCH
+from rocfuse.passes.rewrites import extremes
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.stages import EXPANSIONS, Split, Stages, with_channels_last
 from rocfuse.targets.products import typical_gpu
@@ -17,6 +19,8 @@ WORKGROUPS_PER_UNIT = 8
 LONG_ROW = 32 * 1024
 FEW_ROWS_PER_UNIT = 2
 SHORTEST_PART = 4096
+LONGEST_SCALED_ROW = 64 * 1024
+"""One workgroup takes a row this long if it then scales the row, which saves another launch."""
 
 # Rows that run across memory, as columns do: a workgroup takes several neighbours.
 COLUMNS_PER_WORKGROUP = 128
@@ -39,8 +43,16 @@ class SplitRows(GraphPass):
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         units = typical_gpu(self.arch).compute_units
-        changed = False
-        for node in graph.nodes():
+        changed, whole = False, set()
+        for scaling in extremes.scalings(graph):
+            size = mlir.type_of(scaling.x).size
+            if typical(size) <= LONG_ROW:
+                continue
+            if scaling.follows_rows or possibly(size > LONGEST_SCALED_ROW):
+                extremes.in_two_kernels(graph, scaling)
+                changed = True
+            whole.update(scaling.extremes)
+        for node in (node for node in graph.nodes() if node not in whole):
             if not (node.name in EXPANSIONS and (op := node.op) and op.definition.rows):
                 continue
             rows = op.definition.rows(op)

@@ -182,6 +182,35 @@ def test_an_open_op_stays_if_another_extent_cannot_be_named():
 
 
 INTEGERS = X.astype(np.int8)
+HALVES = X.astype(np.float16)
+
+
+@pytest.mark.parametrize(
+    ("formula", "a", "b", "expected"),
+    [
+        ("i8(round(a * 50) + f32(b))", X, INTEGERS, np.int8([-128, -25, 0, 12, 102, 127])),
+        ("f16(f32(i32(b) - 1000) * 0.5) + a", HALVES, INTEGERS, HALVES + INTEGERS / 2 - 500),
+        ("a + b", HALVES, X, 2 * X),
+        ("f32(a) + f32(f16(b + 4096))", HALVES, X, X + (X + 4096).astype(np.float16)),
+        ("ui8(b + 1) if a > 0.1 else 200", X, INTEGERS, np.uint8([200, 200, 200, 1, 3, 8])),
+        ("i64(2**40) + i64(b) + i64(a < 0)", X, INTEGERS, INTEGERS + (X < 0) + np.int64(2**40)),
+    ],
+)
+def test_a_formula_casts_and_mixes_types(formula, a, b, expected):
+    expected = expected.astype(np.float16) if formula.startswith("f16") else expected
+    found = reference(Pointwise("acme.op", "a b", formula), [a, b], expected)
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_a_host_s_quantisation_keeps_its_scale_in_f32():
+    row, scale = Pointwise("acme.op", "x s", "i8(round(x / s))"), np.float32([3e-9])
+    source = text([X, scale], INTEGERS).replace(
+        '%y = "acme.op"(%x0,',
+        '%t = tosa.abs %x0 : (tensor<6xf32>) -> tensor<6xf32>\n%y = "acme.op"(%t,',
+    )
+    program = rocfuse.compile(source, ops=[row], dtype="f16")
+    [y] = program.run([X * 4 * scale, scale], device="sim")
+    np.testing.assert_array_equal(y, abs(X * 4).astype(np.int8), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -197,6 +226,8 @@ INTEGERS = X.astype(np.int8)
         ("x * 0.5", text([INTEGERS], INTEGERS), "has the number 0.5, which is no i8"),
         ("x + 128", text([INTEGERS], INTEGERS), "has the number 128"),
         ("x + (x < 0)", text([X], X), "calls 'add', which"),
+        ("x + i8(x)", text([X], X), "calls 'add', which"),
+        ("i8(x, to=1)", text([X], X), "calls 'i8', which takes no attributes"),
         ("exp(x, x)", text([X], X), "gives 'exp' 2 input"),
         ("exp(x, base=2)", text([X], X), "has no attribute 'base'"),
         ("gelu(x, approximate='no')", text([X], X), "approximate"),

@@ -11,9 +11,21 @@ import onnx
 import pytest
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
-from support.onnx_models import model_of, node, normal, on_onnxruntime
+from support.onnx_models import (
+    function_of,
+    imported,
+    model_of,
+    node,
+    normal,
+    on_onnxruntime,
+    op_names,
+)
 
 import rocfuse
+from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.passes.merge_siblings import MergeSiblings
+from rocfuse.passes.simplify import Simplify
+from rocfuse.passes.split_rows import SplitRows
 
 STATIC = {
     "qdq": {"quant_format": QuantFormat.QDQ, "per_channel": True},
@@ -95,6 +107,56 @@ def test_weights_and_the_tensors_between_kernels_stay_bytes(form, dtype, tmp_pat
     assert_stays_narrow(program, path, launches=4)
 
 
+def projections(shape):
+    """A norm, three products of it with a softmax between two, and a product after that."""
+    nodes = [node("LayerNormalization", "x g", "n")]
+    for name in "qkv":
+        nodes += node("MatMul", f"n w{name}", f"p{name}"), node("Add", f"p{name} b{name}", name)
+    nodes += [
+        node("Transpose", "k", "kt", perm=[0, 2, 1]),
+        node("MatMul", "q kt", "scores"),
+        node("Softmax", "scores", "p"),
+        node("MatMul", "p v", "a"),
+        node("MatMul", "a wo"),
+    ]
+    weights = {f"w{name}": (shape[-1], n) for name, n in zip("qkv", (16, 16, 64))}
+    weights |= {"bq": (16,), "bk": (16,), "bv": (64,), "g": shape[-1:], "wo": (64, 8)}
+    model = small_network(nodes, shape, weights)
+    [wk] = (x for x in model.graph.initializer if x.name == "wk")
+    wk.CopyFrom(onnx.numpy_helper.from_array(normal(16, shape[-1]).T / 50, "wk"))
+    return model
+
+
+def test_merging_and_splitting_change_no_bit(tmp_path):
+    module, x = (
+        imported(quantized(projections([2, 60, 320]), "dynamic", None, tmp_path)),
+        normal(2, 60, 320),
+    )
+    Simplify().run(module)
+    [before], names = evaluate(function_of(module), [x]), op_names(module)
+    MergeSiblings().run(module)
+    SplitRows().run(module)
+    np.testing.assert_array_equal(evaluate(function_of(module), [x])[0], before)
+    for name, counts in {"rocfuse.quantized_matmul": [4, 2], "hip.reduce_max": [2, 3]}.items():
+        assert [names.count(name), op_names(module).count(name)] == counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("length", "dtype", "runs"),
+    [(103, "f16", [103]), pytest.param("tokens", None, [1, 21], marks=pytest.mark.large)],
+)
+def test_dynamic_quantisation_shares_the_kernels_around_it(length, dtype, runs, tmp_path):
+    path = quantized(projections([1, length, 320]), "dynamic", None, tmp_path)
+    program = rocfuse.compile(path, arch="gfx942", dtype=dtype)
+    # The norm with its rows' extremes, quantising, the three products, attention, and two more.
+    assert len(program.report()["launches"]) == 6
+    for tokens in runs:
+        inputs = {"x": normal(1, tokens, 320)}
+        [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
+        assert np.abs(actual - expected).max() <= 0.01 * np.abs(expected).max()
+
+
 def real_model(name):
     if "ROCFUSE_TEST_MODELS" not in os.environ:
         pytest.skip("set ROCFUSE_TEST_MODELS to a folder made by benchmarks/export_models.py")
@@ -113,3 +175,23 @@ def test_resnet18(form, tmp_path):
     steps = np.rint(np.abs(actual - expected) / last_step(path))
     print(steps.max(), steps.mean())
     assert steps.max() <= 4 and steps.mean() < 1
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("pinned", "dtype", "launches"), [(True, None, 73), (False, "f16", 79)])
+def test_minilm(pinned, dtype, launches, tmp_path):
+    """Roundings that go the other way add up, so quantising's own error is the yardstick."""
+    ids = np.random.default_rng(0).integers(0, 30_000, (1, 128 if pinned else 24))
+    inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    path = quantized(real_model("minilm"), "dynamic", inputs, tmp_path)
+    shapes = dict.fromkeys(inputs, ids.shape) if pinned else None
+    program = rocfuse.compile(path, arch="gfx1151", shapes=shapes, dtype=dtype)
+    assert_stays_narrow(program, path, launches, between=("i8", "i32", "f16", "f32"))
+    [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
+    [unquantized] = on_onnxruntime(real_model("minilm"), inputs)
+    print(
+        np.linalg.norm(actual - expected),
+        np.linalg.norm(unquantized - expected),
+        np.linalg.norm(expected),
+    )
+    assert np.linalg.norm(actual - expected) <= np.linalg.norm(unquantized - expected)

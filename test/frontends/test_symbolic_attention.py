@@ -10,7 +10,7 @@ from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import data_arguments, evaluate
 from rocfuse.dialects.syntax.reader import parse
 from rocfuse.mlir import ir
-from rocfuse.passes.expand_attention import ExpandAttention
+from rocfuse.passes.expand import ExpandAttention
 from rocfuse.passes.simplify import Simplify
 
 B, N, PAST = symbol("b", 2), symbol("n", 4, least=1, most=8), symbol("past", 5)

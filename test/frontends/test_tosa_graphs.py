@@ -112,12 +112,12 @@ def test_one_error_names_every_op_that_is_left(attempt):
         ),
         ("%x: tensor<2xi32>", "tosa.tanh %x : (tensor<2xi32>)", "tensor<2xi32>", "not take i32"),
         (
-            "%x: tensor<1x2x2x1xi8>, %z: tensor<1xi8>",
+            "%x: tensor<1x2x2x1xi32>, %z: tensor<1xi32>",
             "tosa.avg_pool2d %x, %z, %z {acc_type = i32, kernel = array<i64: 2, 2>,"
             " pad = array<i64: 0, 0, 0, 0>, stride = array<i64: 1, 1>}"
-            " : (tensor<1x2x2x1xi8>, tensor<1xi8>, tensor<1xi8>)",
-            "tensor<1x1x1x1xi8>",
-            "averages i8",
+            " : (tensor<1x2x2x1xi32>, tensor<1xi32>, tensor<1xi32>)",
+            "tensor<1x1x1x1xi32>",
+            "averages i32",
         ),
     ],
 )

@@ -277,6 +277,13 @@ def _contractions():
     yield _transposed_convolution(q, whole(I8, 4, 3, 2, 3), bias, (6, -1), [1, 0, -1, 0], [2, 2])
 
 
+@np.vectorize
+def _fixed_point_average(total, count):
+    bits = (int(count) - 1).bit_length()
+    reciprocal = ((2**30 + 1) << bits) // int(count)
+    return (int(total) * reciprocal + (1 << (29 + bits))) >> (30 + bits)
+
+
 def _pools():
     x, zeros = floats(2, 6, 5, 3), [one(0), one(0)]
     for kernel, pad, stride in (([3, 2], [1, 2, 1, 0], [2, 1]), ([6, 5], [0] * 4, [1, 1])):
@@ -285,6 +292,11 @@ def _pools():
         yield Case("max_pool2d", [x], np.nanmax(near, (4, 5)), attributes)
         average = np.nanmean(near, (4, 5))
         yield Case("avg_pool2d", [x, *zeros], average, f"{attributes}, acc_type = f32")
+        q, points = whole(I8, *x.shape), [one(-100, I8), one(30, I8)]
+        near = _windows(q + 100.0, kernel, pad, stride, [1, 1], NAN)
+        average = _fixed_point_average(np.nansum(near, (4, 5)), (near == near).sum((4, 5)))
+        average = (average + 30).clip(-128, 127).astype(I8)
+        yield Case("avg_pool2d", [q, *points], average, f"{attributes}, acc_type = i32")
     attributes = ", ".join(map(array, ("kernel", "pad", "stride"), ([1, 2], [0] * 4, [1, 2])))
     row = f32(1, NAN, NAN, NAN, 2, 3).reshape(1, 1, 6, 1)
     yield Case("max_pool2d", [row], f32(NAN, NAN, 3).reshape(1, 1, 3, 1), attributes)

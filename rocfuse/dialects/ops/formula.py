@@ -29,12 +29,15 @@ FUNCTIONS = {
     for name, row in _ROWS.items()
     if name not in ("hip.cast", "hip.miopen.add", "hip.pow", "rocfuse.bit_cast")
 }
-"""What a formula can call."""
+"""What a formula can call, besides the casts."""
+CASTS = {str(dtype): dtype for dtype in _ROWS["hip.cast"].dtypes}
 
 T = TypeVar("T")
 
 
 def function_named(name: str) -> Definition:
+    if name in CASTS:
+        return _ROWS["hip.cast"]
     if name not in FUNCTIONS:
         raise Error(f"calls the unknown function '{name}'")
     return FUNCTIONS[name]
@@ -54,15 +57,15 @@ class Formula:
         self.steps: list[FormulaStep] = []
         self._shape = op.result.shape if op.result_types else ()
         self._dtypes = [tensor.dtype for tensor in op.types]
-        stored = set(self._dtypes) - {DType.I1} or {DType.I1}
-        require(len(stored) == 1, "needs inputs of one number type, and i1 for any others")
-        [declared] = stored
-        self._working = declared.widened
+        self._stored: dict[Slot, DType] = {}
+        """The 16-bit type that a value in f32 is rounded to, should it be the result."""
+        self._usual = next((t for t in self._dtypes if not t.is_bool), DType.I1)
+        """The type of numbers that meet no other."""
         names = tuple(op["names"].split())
         require(len(set(names)) == len(names) == len(op.types), "needs a name for each input")
         try:
             calls, result = formula_text.parse(op["formula"], names)
-            slots = [self._cast(Slot(n), tensor.dtype.widened) for n, tensor in enumerate(op.types)]
+            slots = [self._widened(Slot(n)) for n in range(len(names))]
             for call in calls:
                 slots.append(self._call(call, slots))
             if not isinstance(result, Slot):
@@ -70,7 +73,7 @@ class Formula:
         except Error as error:
             raise Error(f"has a formula that {error.message}") from None
         last = slots[result.number]
-        self.dtype = DType.I1 if self._dtypes[last.number].is_bool else declared
+        self.dtype = self._declared(last)
         self._result = self._cast(last, self.dtype)
 
     def evaluate(
@@ -82,54 +85,65 @@ class Formula:
         values = list(inputs)
         for step in self.steps:
             operands = [
-                values[x.number] if isinstance(x, Slot) else number(x, self._working)
-                for x in step.operands
+                values[x.number] if isinstance(x, Slot) else number(x, tensor.dtype)
+                for x, tensor in zip(step.operands, step.op.types)
             ]
             values.append(apply(step.op, operands))
         return values[self._result.number]
 
+    def _declared(self, x: Slot) -> DType:
+        return self._stored.get(x, self._dtypes[x.number])
+
+    def _widened(self, x: Slot) -> Slot:
+        dtype = self._dtypes[x.number]
+        wide = self._cast(x, dtype.widened)
+        self._stored[wide] = dtype
+        return wide
+
     def _cast(self, x: Slot, dtype: DType) -> Slot:
-        if self._dtypes[x.number] == dtype:
-            return x
-        return self._add(_ROWS["hip.cast"], [x], {"to": 0}, [TensorType(self._shape, dtype)])
+        return x if self._dtypes[x.number] == dtype else self._converted(x, dtype, dtype)
+
+    def _converted(self, x: Slot | float, given: DType, dtype: DType) -> Slot:
+        return self._add(_ROWS["hip.cast"], [x], given, {"to": 0}, [TensorType(self._shape, dtype)])
 
     def _call(self, call: FormulaCall, slots: list[Slot]) -> Slot:
         row, arguments, keywords = function_named(call.function), call.arguments, call.keywords
         least = sum("?" not in name for name in row.inputs)
         if not least <= len(arguments) <= len(row.inputs):
             raise Error(f"gives '{call.function}' {len(arguments)} input(s), not {least}")
-        if call.function == "pow" and self._working.is_float and not isinstance(arguments[1], Slot):
+        given = [slots[x.number] if isinstance(x, Slot) else x for x in arguments]
+        dtype = CASTS.get(call.function) or self._common_type(given[row.inputs[0] == "condition" :])
+        if call.function == "pow" and dtype.is_float and not isinstance(given[1], Slot):
             # A known exponent has a shorter and more accurate form.
-            row, keywords = _ROWS["hip.pow"], {**keywords, "exponent": arguments[1]}
-            arguments = arguments[:1]
-        operands = [slots[x.number] if isinstance(x, Slot) else self._number(x) for x in arguments]
+            row, keywords = _ROWS["hip.pow"], {**keywords, "exponent": given.pop()}
+        wide = dtype.widened
+        operands = [x if isinstance(x, Slot) else _number(x, wide) for x in given]
         try:
-            return self._add(row, operands, _attributes(row, dict(keywords)), [])
+            if call.function in CASTS:
+                require(not keywords, "takes no attributes")
+                return self._widened(self._converted(operands[0], wide, dtype))
+            result = self._add(row, operands, wide, _attributes(row, dict(keywords)), [])
         except Error as error:
             raise Error(f"calls '{call.function}', which {error.message}") from None
+        if self._dtypes[result.number] is wide:
+            self._stored[result] = dtype
+        return result
 
-    def _number(self, x: float | str) -> float:
-        dtype = self._working
-        if isinstance(x, str):
-            raise Error(f"has the text {x!r} for a number")
-        if dtype.is_float:
-            with np.errstate(over="ignore"):
-                return float(dtype.numpy.type(float(x)))
-        least = -(2 ** (dtype.bits - 1)) if dtype.is_signed else 0
-        if not least <= x < least + 2**dtype.bits or x != int(x):
-            raise Error(f"has the number {x}, which is no {dtype}")
-        return int(x)
+    def _common_type(self, data: Sequence[Argument]) -> DType:
+        """Unlike floats meet in f32. For other mixtures this is one of them, and the op objects."""
+        found = [self._declared(x) for x in data if isinstance(x, Slot)]
+        first, *others = [dtype for dtype in found if not dtype.is_bool] or [self._usual]
+        return first if set(others) <= {first} else first.widened
 
     def _add(
         self,
         row: Definition,
         operands: Sequence[Slot | float],
+        numbers: DType,
         attributes: dict[str, Any],
         results: list[TensorType],
     ) -> Slot:
-        dtypes = [
-            self._dtypes[x.number] if isinstance(x, Slot) else self._working for x in operands
-        ]
+        dtypes = [self._dtypes[x.number] if isinstance(x, Slot) else numbers for x in operands]
         data = dtypes[row.inputs[0] == "condition"]
         require(data in row.dtypes, f"does not take {data}")
         present: list[Any] = list(operands)  # a rule asks no more of an input than that it is there
@@ -138,6 +152,18 @@ class Formula:
         self.steps.append(FormulaStep(op, tuple(operands)))
         self._dtypes.append(op.result.dtype)
         return Slot(len(self._dtypes) - 1)
+
+
+def _number(x: float | str, dtype: DType) -> float:
+    if isinstance(x, str):
+        raise Error(f"has the text {x!r} for a number")
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return float(dtype.numpy.type(float(x)))
+    least = -(2 ** (dtype.bits - 1)) if dtype.is_signed else 0
+    if not least <= x < least + 2**dtype.bits or x != int(x):
+        raise Error(f"has the number {x}, which is no {dtype}")
+    return int(x)
 
 
 def _attributes(row: Definition, given: dict[str, Argument]) -> dict[str, Any]:

@@ -86,6 +86,7 @@ ROWS = (
     _row("grid_sample", required="mode padding_mode align_corners"),
     _row("random_normal_like"),
 
+    # Those of these that `--expand-quantized` rewrites are compiled too.
     _row("quantize_linear", "x scale", clauses="zero_point"),
     _row("dequantize_linear", "x scale", clauses="zero_point"),
     _row("dequant_bnb4"),

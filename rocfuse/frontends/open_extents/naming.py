@@ -8,7 +8,7 @@ from rocfuse.dialects import builder, constants, host, table
 from rocfuse.dialects.interface import set_broadcasting
 from rocfuse.dialects.ops.rules import broadcast, require, require_declared
 from rocfuse.dialects.symbols import substitute_in, symbols_of
-from rocfuse.frontends import hip_attention
+from rocfuse.frontends import hip_expansions
 from rocfuse.frontends.broadcasting import find_broadcasting
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
@@ -138,7 +138,7 @@ def _rewrite_body(
 
 
 def _is_pure(op: ir.Operation) -> bool:
-    is_ours = op.name in table.TABLE or op.name in views.RULES or op.name in hip_attention.ROWS
+    is_ours = op.name in table.TABLE or op.name in views.RULES or op.name in hip_expansions.RULES
     is_constant = op.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS)
     return bool(len(op.results)) and (is_ours or is_constant or indices.gives_number(op))
 
@@ -157,10 +157,10 @@ def _visit(op: ir.Operation, facts: Facts, is_open: bool, foreign: Foreign) -> N
         _retype(op, facts)
         if takes_extents:
             _fold(op, facts)
-    elif op.name in hip_attention.ROWS:
+    elif op.name in hip_expansions.RULES:
         for result, destination in zip(op.results, list(op.operands)[-len(op.results) :]):
             result.set_type(mlir.tensor_type(facts.tensor(destination).type))
-        hip_attention.expansion(op)
+        hip_expansions.expansion(op)
     else:
         found = foreign(op, facts.build)
         require_declared(mlir.type_of(op.result), found)

@@ -1,7 +1,8 @@
 """TOSA's products, convolutions and pools. Its images have their channels last; ours, second."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from rocfuse.dialects.definition import Unsupported
@@ -9,8 +10,13 @@ from rocfuse.dialects.ops.rules import require_equal, require_fixed
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
 from rocfuse.frontends.tosa.node import Rules, TosaNode, dtype_of, static_type
 from rocfuse.frontends.tosa.reductions import extreme
+from rocfuse.frontends.vocabulary import integer_products
+from rocfuse.frontends.vocabulary.emission import emit
+from rocfuse.frontends.vocabulary.quantization import Quantized, per_tensor
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import DType
+from rocfuse.types.arrays import bounds
+from rocfuse.types.datatypes import BYTES, DType
 from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _EXACT_IN_F32 = 2**24
@@ -29,9 +35,42 @@ def product(node: TosaNode, a: ir.Value, b: ir.Value) -> ir.Value:
     return node.apply("hip.matmul", a, node.build.reshape(b, matrix) if batch == 1 else b)
 
 
+def _multiplies_bytes(node: TosaNode) -> bool:
+    return node.dtype is DType.I32 and all(dtype_of(x) in BYTES for x in node.inputs[:2])
+
+
+def _in_integers(
+    node: TosaNode, multiply: Callable[[Quantized, Quantized], Quantized], *operands: ir.Value
+) -> ir.Value:
+    """The op's last two inputs are the operands' zero points."""
+    arguments: dict[Tensor, ir.Value] = {}
+
+    def quantized(value: ir.Value, zero_point: ir.Value) -> Quantized:
+        x, zero = Tensor(static_type(value)), Tensor(static_type(zero_point))
+        arguments.update({x: value, zero: zero_point})
+        number = node.number(zero_point)
+        zero = zero if number is None else constant(number, x.dtype)
+        return Quantized(x, None, per_tensor(zero, "zero point"))
+
+    sums = multiply(*map(quantized, operands, node.inputs[-2:]))
+    return emit(node.build, arguments, [sums.values])[0]
+
+
+def _convolved_bytes(name: str, window: dict[str, Any], x: Quantized, w: Quantized) -> Quantized:
+    if name == "hip.conv":
+        return integer_products.conv(x, w, None, window)
+    shape = apply(name, x.real(), w.real(), **window).shape
+    return integer_products.conv_transpose(x, w, window, shape)
+
+
 def _matmul(node: TosaNode) -> ir.Value:
     a, b, zero_a, zero_b = node.inputs
     dtype = node.dtype
+    if _multiplies_bytes(node):
+        b = unbatched(node, b)
+        batch, *matrix = static_type(b).shape
+        b = node.build.reshape(b, matrix) if batch == 1 else b
+        return _in_integers(node, integer_products.matmul, a, b)
     a, b = node.centred(a, zero_a, dtype), node.centred(unbatched(node, b), zero_b, dtype)
     return product(node, a, b)
 
@@ -82,6 +121,10 @@ def _convolve(
 ) -> ir.Value:
     """`weights` have their axes in our order, and `x` and the result have theirs in TOSA's."""
     _, _, bias, zero_x, zero_weights = node.inputs
+    if _multiplies_bytes(node):
+        convolve = partial(_convolved_bytes, name, options)
+        y = _channels_last(node, _in_integers(node, convolve, _channels_second(node, x), weights))
+        return y if node.number(bias) == 0 else node.apply("hip.add", y, bias)
     channels = static_type(weights).shape[name == "hip.conv_transpose"]
     build, dtype, wanted = node.build, _arithmetic_type(node, channels), node.dtype
     inputs = [_channels_second(node, node.centred(x, zero_x, dtype))]
@@ -94,7 +137,7 @@ def _convolve(
 
 
 def _arithmetic_type(node: TosaNode, channels: int) -> DType:
-    """Our convolutions take floats. Integers go in one that holds every possible sum exactly."""
+    """Integers that are wider than bytes go in a float that holds every possible sum exactly."""
     x, weights = static_type(node.x), static_type(node.inputs[1])
     if x.dtype.is_float:
         return node.dtype
@@ -149,9 +192,36 @@ def _max_pool(node: TosaNode) -> ir.Value:
 
 
 def _avg_pool(node: TosaNode) -> ir.Value:
-    if not node.dtype.is_float:
-        raise Unsupported(f"averages {node.dtype}; only floats are supported")
-    return _pool(node, _untrimmed(node), AVERAGE)
+    if node.dtype.is_float:
+        return _pool(node, _untrimmed(node), AVERAGE)
+    if node.dtype.bits > 16:
+        raise Unsupported(f"averages {node.dtype}; integers may have 16 bits at most")
+    return _fixed_point_average(node)
+
+
+def _fixed_point_average(node: TosaNode) -> ir.Value:
+    """TOSA multiplies each window's sum by a reciprocal of its count that has 31 bits."""
+    x, (_, zero_in, zero_out), build = _untrimmed(node), node.inputs, node.build
+    taps = math.prod(node["kernel"])
+    exact = DType.F32 if taps << node.dtype.bits <= _EXACT_IN_F32 // 8 else DType.F64
+    options = {"pool_mode": AVERAGE, "ceil_mode": 0, "storage_order": 0, "count_include_pad": 1}
+
+    def sums(image: ir.Value) -> ir.Value:
+        image = _channels_second(node, image)
+        means = node.apply("hip.pool", image, **options, **_geometry(node, node["kernel"]))
+        return node.apply("hip.round", node.apply("hip.mul", _channels_last(node, means), taps))
+
+    counts = sums(build.expand(build.scalar(1, exact), (1, *static_type(x).shape[1:3], 1)))
+    bits = node.apply("hip.ceil", node.apply("rocfuse.log2", node.apply("hip.sub", counts, 0.25)))
+    totals = sums(node.centred(x, zero_in, exact))
+    counts, bits, totals = (build.cast(y, DType.I64) for y in (counts, bits, totals))
+    numerator = node.apply("rocfuse.shift_left", 2**30 + 1, bits)
+    reciprocal = node.apply("hip.div", numerator, node.apply("hip.max", counts, 1))
+    half = node.apply("rocfuse.shift_left", 2**29, bits)
+    scaled = node.apply("hip.add", node.apply("hip.mul", totals, reciprocal), half)
+    y = node.apply("rocfuse.shift_right", scaled, node.apply("hip.add", bits, 30))
+    y = node.apply("hip.add", y, build.cast(zero_out, DType.I64))
+    return build.cast(node.clamped(y, *bounds(node.dtype)), node.dtype)
 
 
 RULES: Rules = {

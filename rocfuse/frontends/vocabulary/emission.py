@@ -15,6 +15,7 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Baked
 from rocfuse.runtime.weights import fingerprint
+from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.arrays import compact, widened
 from rocfuse.types.datatypes import Array, TensorType
@@ -85,6 +86,16 @@ def _emit_control(module: ir.Module, emitter: "_Emitter", op: ControlOp, origin:
         calls.append(control.Call(name, operands, list(map(of, body.inherited))))
     created = control.create(op.name, calls, _types(op.results), op.settings)
     emitter.values.update(zip(op.results, created.results))
+
+
+def argument_like(value: ir.Value) -> Tensor:
+    """A tensor to stand for `value` among the arguments of `emit`."""
+    tensor = mlir.describe(value.type)
+    if tensor is None:
+        raise Error(f"has the unsupported type {value.type}")
+    if not tensor.is_static:
+        raise Error(f"has the dynamic shape {tensor}")
+    return Tensor(tensor)
 
 
 def emit(

@@ -9,7 +9,18 @@ import numpy as np
 
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal
 from rocfuse.dialects.ops.windows import MAX
-from rocfuse.frontends.vocabulary.operations import along, cast, reduce, reshape, where
+from rocfuse.frontends.vocabulary.operations import (
+    along,
+    cast,
+    reduce,
+    reshape,
+    where,
+)
+from rocfuse.frontends.vocabulary.packed_weights import (
+    blocks_of,
+    require_one_for_each_block,
+    spread,
+)
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp, apply, constant, result_of
 from rocfuse.types.datatypes import BYTES, Array, DType, TensorType
 from rocfuse.types.extents.symbolic import possibly
@@ -86,6 +97,15 @@ def per_axis(factor: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
     return along(factor, axis, x.rank)
 
 
+def per_block(factor: Tensor, x: Tensor, axis: int, size: int, what: str) -> Tensor:
+    """The same, or with a positive `size`, one for each block of that many along `axis`."""
+    if size <= 0 or factor.size == 1:
+        return per_axis(factor, x, axis, what)
+    axis = axis_in(axis, x.rank)
+    require_one_for_each_block(factor, blocks_of(x.shape, axis, size), f"{what}s")
+    return spread(factor, axis, size, x.shape[axis])
+
+
 def per_tensor(factor: Tensor, what: str) -> Tensor:
     require(factor.size == 1, f"needs one {what}, not {factor.type}")
     return reshape(factor, ())
@@ -97,22 +117,35 @@ def rounded(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     return cast(nearest if zero is None else nearest + cast(zero, nearest.dtype), dtype)
 
 
+def requantized(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    """Like `rounded` to within one step, as runtimes fold the scales of such ops in many ways.
+
+    A kernel rounds and casts in fewer instructions if it adds first. Halves still go the same way
+    if what it adds is even.
+    """
+    zero = zero or constant(0, dtype)
+    if dtype not in BYTES or zero.known is None or (zero.known % 2).any():
+        return rounded(scaled, zero, dtype)
+    middle = _MIDDLE * dtype.is_unsigned
+    nearest = apply("hip.round", _plus(scaled, cast(zero, scaled.dtype) - middle))
+    return cast(_plus(nearest, nearest.like(middle)), dtype)
+
+
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """`x` and `scale` have the type in which they are divided."""
     if x.dtype is DType.F32 and _is_invertible(scale) and _comes_from_bytes(x):
-        # Runtimes fold the scales of such ops in many ways, and so agree only to within one step.
-        return rounded(x * (scale.like(1) / scale), zero, dtype)
+        return requantized(x * (scale.like(1) / scale), zero, dtype)
     return rounded(x / scale, zero, dtype)
 
 
 def quantize_dynamically(x: Tensor) -> Quantized:
     """Spread the range of `x`, widened to hold 0, over unsigned bytes."""
-    flat = reshape(cast(x, DType.F32), (x.size,))
-    least = reduce("min", flat, [0], keep=False).minimum(0)
-    span = reduce("max", flat, [0], keep=False).maximum(0) - least
+    x = cast(x, DType.F32)
+    least = reduce("min", x, range(x.rank), keep=False).minimum(0)
+    span = reduce("max", x, range(x.rank), keep=False).maximum(0) - least
     scale = where(span.equals(0), 1, span / 255)
     zero = rounded(-least / scale, None, DType.UI8)
-    return Quantized(rounded(cast(x, DType.F32) / scale, zero, DType.UI8), scale, zero)
+    return Quantized(rounded(x / scale, zero, DType.UI8), scale, zero)
 
 
 def _simplest(zeros: Array) -> Tensor | None:
@@ -120,6 +153,10 @@ def _simplest(zeros: Array) -> Tensor | None:
     if (zeros != first).any():
         return constant(zeros)
     return constant(first) if first else None
+
+
+def _plus(x: Tensor, y: Tensor) -> Tensor:
+    return x if y.rank == 0 and y.known == 0 else x + y
 
 
 def _shifted(x: Tensor) -> Tensor:
@@ -163,7 +200,7 @@ def _rounded_as_signed(x: Tensor) -> Tensor | None:
         zero.known is not None and bool((np.clip(np.rint(zero.known), 0, 255) == zero.known).all())
     )
     if total.dtype is DType.F32 and is_whole and _made_by(nearest, "hip.round"):
-        return cast(nearest + (zero - _MIDDLE), DType.I8)
+        return cast(_plus(nearest, zero - _MIDDLE), DType.I8)
     return None
 
 

@@ -11,10 +11,12 @@ from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.builder import Builder, context_of
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.graph import OpGraph, OpNode
+from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import leftovers
 from rocfuse.passes.infra.base import Pass
 from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 
 class RewriteGraph(OpGraph):
@@ -34,6 +36,11 @@ class RewriteGraph(OpGraph):
         if op.perf_config is not None:
             value.owner.attributes[dispatch.PERF_CONFIG] = op.perf_config
         return value
+
+    def broadcast_like(self, op: Op, inputs: Sequence[ir.Value]) -> ir.Value:
+        """A pointwise op like `op`, on inputs of other shapes."""
+        shape = broadcast([mlir.type_of(x).shape for x in inputs])
+        return self.rebuilt(op, inputs, result=TensorType(shape, op.result.dtype))
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """A view that still held `old` would point at freed memory once that is erased."""

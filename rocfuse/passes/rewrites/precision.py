@@ -16,6 +16,7 @@ from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
 from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.dialects.ops.formula import NAME as FORMULA
 from rocfuse.dialects.ops.ordered import SCAN
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
@@ -217,6 +218,7 @@ def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode
     wanted: set[OpNode] = set()
     for node, op in reversed(list(ops.items())):
         truncates = op.name == "hip.cast" and not op.result.dtype.is_float
+        truncates |= op.name == FORMULA and op.result.dtype not in (DType.F32, DType.I1)
         is_origin = Trait.NEEDS_DIGITS in op.traits or truncates or _dequantizes(graph, op)
         if is_origin or (node in wanted and _is_scalar_code(op)):
             found.add(node)

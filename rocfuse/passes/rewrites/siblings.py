@@ -142,6 +142,10 @@ class SiblingFinder:
         number = self.graph.number(step.operand) if step and step.operand in self.weights else None
         return step if number and 1 / ORDINARY_SCALE <= abs(number) <= ORDINARY_SCALE else None
 
+    def strands_nothing(self, value: ir.Value) -> bool:
+        """Whether `value` can become a slice with no kernel added."""
+        return self._stranded(value) == frozenset()
+
     def _stranded(self, value: ir.Value) -> frozenset[OpNode] | None:
         """Return None if the views after the sibling are too many to follow."""
         pointwise: set[OpNode] = set()

@@ -2,14 +2,9 @@
 
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.vocabulary import quantization
-from rocfuse.frontends.vocabulary.operations import axis_of, cast, in_bytes
-from rocfuse.frontends.vocabulary.packed_weights import (
-    blocks_of,
-    require_one_for_each_block,
-    saturated,
-    spread,
-)
-from rocfuse.frontends.vocabulary.quantization import Quantized, per_axis
+from rocfuse.frontends.vocabulary.operations import cast, in_bytes
+from rocfuse.frontends.vocabulary.packed_weights import saturated
+from rocfuse.frontends.vocabulary.quantization import Quantized, per_block
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.types.datatypes import DType
 
@@ -23,20 +18,10 @@ def zero_point(node: Node, number: int) -> Tensor | None:
     return zero
 
 
-def _factor(node: Node, factor: Tensor, what: str) -> Tensor:
-    x, block = node.x, node.get("block_size", 0)
-    if block <= 0 or factor.size == 1:
-        return per_axis(factor, x, node.get("axis", 1), what)
-    axis = axis_of(x, node["axis"])
-    require_one_for_each_block(factor, blocks_of(x.shape, axis, block), f"{what}s")
-    return spread(factor, axis, block, x.shape[axis])
-
-
 def _factors(node: Node) -> tuple[Tensor, Tensor | None]:
-    zero = zero_point(node, 2)
-    return _factor(node, node.input(1), "scale"), zero and _factor(
-        node, in_bytes(zero), "zero point"
-    )
+    layout, zero = (node.x, node.get("axis", 1), node.get("block_size", 0)), zero_point(node, 2)
+    scale = per_block(node.input(1), *layout, "scale")
+    return scale, zero and per_block(in_bytes(zero), *layout, "zero point")
 
 
 def quantize(node: Node) -> Tensor:

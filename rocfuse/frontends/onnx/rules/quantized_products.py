@@ -21,7 +21,7 @@ from rocfuse.frontends.vocabulary.quantization import (
     per_axis,
     per_tensor,
     quantize_dynamically,
-    rounded,
+    requantized,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.types.datatypes import DType
@@ -72,7 +72,7 @@ def _requantized(node: Node, sums: Quantized, scale: int, axis: int | None) -> T
     result = operand(node, cast(sums.values, dtype), scale, scale + 1, axis)
     assert result.scale is not None
     factor = sums.scale / cast(result.scale, DType.F32)
-    return rounded(cast(sums.values, DType.F32) * factor, result.zero, dtype)
+    return requantized(cast(sums.values, DType.F32) * factor, result.zero, dtype)
 
 
 def _matmul_integer(node: Node) -> Tensor:

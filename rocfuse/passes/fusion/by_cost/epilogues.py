@@ -53,8 +53,8 @@ class EpilogueGrower:
         self.state = state
         self.cores: dict[int, _Core] = {}
         """The cores by level."""
-        self.reducers: dict[FusionValue, _Core] = {}
-        """The latest kernel that reduces a value, which other reductions of it may join."""
+        self.reducers: dict[Hashable, _Core] = {}
+        """The latest kernel that reduces a source, which other reductions of it may join."""
         self.walks: dict[Hashable, _Walk] = {}
 
     def run(self) -> None:
@@ -77,11 +77,16 @@ class EpilogueGrower:
         if core is not None:
             self._admit(core, node)
             if rows:
-                self.reducers[node.inputs[0]] = core
+                self.reducers[self._source(node)] = core
         for producer in (x.producer for x in node.inputs):
             if producer in state.provider and (not core or producer not in core.draft.members):
                 reason = Reason.TWO_CORES if core else Reason.LATER_CORE
                 state.reasons.setdefault((producer, node), reason)
+
+    def _source(self, reduction: FusionNode) -> Hashable:
+        """What it reads. Broadcasts read little, so those that are ready together count as one."""
+        x = reduction.inputs[0]
+        return self.state.level[x.producer] if x.producer and x.producer.name == "hip.expand" else x
 
     def _start(self, node: FusionNode, rows: Rows | None) -> _Core:
         draft, op = Draft((self.state.number[node], -1), node), view_of(node)
@@ -129,7 +134,7 @@ class EpilogueGrower:
             if reason is None:
                 return core
             self.state.reasons.update({(x.producer, node): reason for x in inside if x.producer})
-        sibling = self.reducers.get(node.inputs[0]) if rows else None
+        sibling = self.reducers.get(self._source(node)) if rows else None
         if sibling is None or sibling.draft.rank[0] < level:
             return None
         reason = self._obstacle(sibling, node, rows) or self._place(sibling, node, rows)

@@ -1,5 +1,7 @@
-"""Turns hip-ep's attention ops into `rocfuse.attention`, with views and masks around it."""
+"""Writes hip-ep's attention and quantised ops in terms of the op table."""
 
+from abc import abstractmethod
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -7,7 +9,7 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.graph import RESHAPES, OpNode
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.frontends import hip_attention
+from rocfuse.frontends import hip_attention, hip_expansions, hip_quantized
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.leftovers import Leftovers, computing_in
@@ -16,31 +18,50 @@ from rocfuse.support.errors import Error
 
 
 @dataclass(frozen=True)
-class ExpandAttention(GraphPass):
-    """Write the plain forms of hip.multi_head_attention and hip.gqa with rocfuse.attention."""
-
-    name = "expand-attention"
+class _Expand(GraphPass):
+    @abstractmethod
+    def ops(self) -> Container[str]: ...
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         super().rewrite(module)
         left: list[Error] = []
         for op in computing_in(module, self.functions):
-            if op.name in hip_attention.ROWS:
+            if op.name in self.ops():
                 try:
-                    hip_attention.expansion(op)
+                    hip_expansions.expansion(op)
                 except Unsupported as error:
                     left.append(error)
         return left
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         for node in graph.nodes():
-            if node.name in hip_attention.ROWS:
+            if node.name in self.ops():
                 # As with any op that cannot be compiled, the refusal waits until it is needed.
                 with suppress(Unsupported):
-                    _replace(graph, node, hip_attention.expansion(node.operation))
+                    _replace(graph, node, hip_expansions.expansion(node.operation))
 
 
-def _replace(graph: RewriteGraph, node: OpNode, expansion: hip_attention.Expansion) -> None:
+@dataclass(frozen=True)
+class ExpandAttention(_Expand):
+    """Write the plain forms of hip.multi_head_attention and hip.gqa with rocfuse.attention."""
+
+    name = "expand-attention"
+
+    def ops(self) -> Container[str]:
+        return hip_attention.ROWS
+
+
+@dataclass(frozen=True)
+class ExpandQuantized(_Expand):
+    """Write hip.quantize_linear, hip.qgemm and their relatives in ordinary arithmetic."""
+
+    name = "expand-quantized"
+
+    def ops(self) -> Container[str]:
+        return hip_quantized.ROWS
+
+
+def _replace(graph: RewriteGraph, node: OpNode, expansion: hip_expansions.Expansion) -> None:
     used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
     with graph.before(node):
         values = emit(graph.build, expansion.arguments, list(used.values()))

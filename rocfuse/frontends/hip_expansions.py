@@ -1,0 +1,38 @@
+"""hip-ep's ops that have no row in the op table, and are written in terms of ops that do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rocfuse import mlir
+from rocfuse.dialects import table
+from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.ops.rules import Unequal, require, require_declared
+from rocfuse.frontends import hip_attention, hip_quantized
+from rocfuse.frontends.vocabulary.emission import argument_like
+from rocfuse.frontends.vocabulary.tensors import Tensor
+from rocfuse.mlir import ir
+from rocfuse.support.errors import Error
+from rocfuse.types.extents.symbolic import Undecided
+
+RULES = {name: family.expand for family in (hip_attention, hip_quantized) for name in family.ROWS}
+
+
+@dataclass(frozen=True)
+class Expansion:
+    arguments: Mapping[Tensor, ir.Value]
+    results: Sequence[Tensor]
+    """One tensor for each of the op's results, computed from the arguments."""
+
+
+def expansion(operation: ir.Operation) -> Expansion:
+    """Raises Unsupported, naming the reason, for an op that is not in a plain form."""
+    try:
+        require(len(operation.results), "works on memrefs")
+        declared = [argument_like(result).type for result in operation.results]
+        arguments, results = RULES[operation.name](operation, declared)
+        for wanted, found in zip(declared, results):
+            require_declared(wanted, found.type)
+    except Error as error:
+        failure = error if isinstance(error, Undecided | Unequal) else Unsupported(error.message)
+        raise table.about(operation.name, failure, mlir.place(operation.location)) from None
+    return Expansion(arguments, results[: len(declared)])
