@@ -291,6 +291,14 @@ def test_views_between_do_not_hide_the_bytes():
     np.testing.assert_allclose(actual, on_onnxruntime(model, {"x": x})[0], atol=1e-4)
 
 
+def test_filters_of_one_tap_may_be_stored_channels_last():
+    x, views = integers(U8, 1, 200, 3, 3), [node("Transpose", "b", "filters", perm=[0, 3, 1, 2])]
+    model = qdq(node("Conv", "a filters"), x, integers(I8, 6, 1, 1, 200), 0, views)
+    actual, names = simplified(model, x)
+    assert "rocfuse.quantized_conv" in names
+    np.testing.assert_allclose(actual, on_onnxruntime(model, {"x": x})[0], atol=1e-4)
+
+
 @pytest.mark.parametrize(("depth", "axis"), [(200, 0), (70_000, 1)], ids=["scales", "overflow"])
 def test_a_sum_that_integers_cannot_do_stays_in_floats(depth, axis):
     x, w = np.full((2, depth), 127, I8), np.full((depth, 2), 255, U8)

@@ -21,7 +21,7 @@ from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order, last_two_swapped
 from rocfuse.types.arrays import convert
-from rocfuse.types.datatypes import BYTES, DType
+from rocfuse.types.datatypes import BYTES, DType, Shape
 from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
 
 LONGEST_SUM = (2**31 - 1) // 255**2
@@ -64,6 +64,8 @@ class _Match:
             return x
         if op.name == "hip.transpose":
             return x.map(partial(transpose, perm=op["perm"]))
+        if op.name in RESHAPES and _long(op.types[0].shape) == _long(op.result.shape):
+            return x.map(partial(_moved_among_ones, op=op))
         if x.varies_along(*range(x.values.rank)):
             return None
         if op.name != "hip.slice":
@@ -104,6 +106,16 @@ class _Match:
             return constant(zero) if np.array_equal(zero, numbers) else None
         stored = self._bytes(value)
         return self.tensor(stored) if stored and mlir.type_of(stored).dtype is dtype else None
+
+
+def _long(shape: Shape) -> list[int]:
+    return [extent for extent in shape if possibly(extent != 1)]
+
+
+def _moved_among_ones(x: Tensor, op: Op) -> Tensor:
+    """Follow a reshape that moves only axes of 1. `x` may have more of those than its input."""
+    kept = (own for own, whole in zip(x.shape, op.types[0].shape) if possibly(whole != 1))
+    return reshape(x, [next(kept) if possibly(n != 1) else 1 for n in op.result.shape])
 
 
 @rule("hip.matmul", "hip.gemm")
