@@ -15,12 +15,13 @@ from rocfuse.dialects.table import TABLE
 from rocfuse.embedding import parse, to_text
 from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.tools import pipeline
-from rocfuse.types.datatypes import ALL_TYPES, FLOATS, INTEGERS, NUMBERS, DType
+from rocfuse.types.datatypes import ALL_TYPES, BYTES, FLOATS, FP8, INTEGERS, MOVABLE, NUMBERS, DType
 
 ROOT = Path(__file__).parents[1]
 
 _PART = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TYPE_SETS = {ALL_TYPES: "all", NUMBERS: "numbers", FLOATS: "floats", INTEGERS: "integers"}
+_TYPE_SETS |= {MOVABLE: "all, fp8", BYTES | FP8: "i8, si8, ui8, fp8"}
 _NOISE = {
     r".*(tensor\.empty|ub\.poison).*\n": "",
     r"%\w+: !hip\.context, ": "",

@@ -17,6 +17,7 @@ from rocfuse.types.extents.symbolic import Symbolic, symbols_in
 
 _ONNX_CODES = {
     **{DType.F32: 1, DType.F16: 10, DType.F64: 11, DType.BF16: 16, DType.I1: 9},
+    **{DType.F8E4M3FN: 17, DType.F8E4M3FNUZ: 18, DType.F8E5M2: 19, DType.F8E5M2FNUZ: 20},
     **{t: {8: 3, 16: 5, 32: 6, 64: 7}[t.bits] for t in INTEGERS},
 }
 

@@ -45,12 +45,17 @@ def create(array: Array, name: str | None = None, dtype: DType | None = None) ->
     if array.nbytes > LARGEST_UNIQUED_BYTES:
         raw = array.reshape(-1).view(np.uint8)
         value = ir.DenseResourceElementsAttr.get_from_buffer(raw, "weights", tensor, alignment=8)
-    elif DType.of(array.dtype) is DType.BF16:
-        value = ir.DenseElementsAttr.get(array.view(np.uint16), type=tensor)
     else:
-        value = ir.DenseElementsAttr.get(array, type=tensor)
+        value = dense(array, tensor)
     named = {} if name is None else {"source_name": ir.StringAttr.get(name)}
     return mlir.create("hip.constant", (), tensor, value=value, **named)
+
+
+def dense(array: Array, tensor: ir.Type) -> ir.Attribute:
+    """The bindings take the floats that NumPy lacks only as their bits."""
+    raw = np.asarray(array, order="C")
+    raw = raw.view(f"u{raw.itemsize}") if DType.of(raw.dtype).is_float else raw
+    return ir.DenseElementsAttr.get(raw, type=tensor)
 
 
 def empty(tensor: ir.Type) -> ir.Value:

@@ -234,6 +234,9 @@ def _infer(op: Op) -> list[TensorType]:
 def _check_dtype(op: Op) -> None:
     definition = op.definition
     dtype = (op.types[definition.inputs[0] == "condition"] if op.types else op.result).dtype
+    # A rule that asks only for a float in some place is not written for one of 8 bits.
+    others = (x.dtype for x in (*op.types, *op.result_types) if x and x.dtype.is_fp8)
+    dtype = next(others, dtype) if dtype in definition.dtypes else dtype
     if dtype not in definition.dtypes:
         legal = ", ".join(str(t) for t in DType if t in definition.dtypes)
         raise Error(f"does not take {dtype}; it takes {legal}")

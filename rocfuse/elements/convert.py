@@ -1,11 +1,12 @@
 """Conversion between element types.
 
-The way to a 16-bit float leads through f32. So that it still rounds only once, the first step
-rounds "to odd": it truncates, and sets the last bit if that lost anything.
+The way to a float of 16 or 8 bits leads through f32. So that it still rounds only once, the first
+step rounds "to odd": it truncates, and sets the last bit if that lost anything.
 """
 
 import numpy as np
 
+from rocfuse.elements import fp8
 from rocfuse.elements.value import Value, select
 from rocfuse.types.datatypes import DType
 
@@ -14,6 +15,12 @@ def convert(x: Value, to: DType) -> Value:
     """Floats round once to nearest even, integers wrap, and float to integer saturates."""
     if x.dtype == to:
         return x
+    if x.dtype.is_fp8:
+        return convert(fp8.decoded(x), to)
+    if to.is_fp8:
+        return fp8.encoded(
+            _f64_to_odd_f32(x) if x.dtype is DType.F64 else convert(x, DType.F32), to
+        )
     if to.is_bool:
         return x.differs(0)
     if x.dtype.is_narrow_float:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from rocfuse import mlir
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import DType
+from rocfuse.types import arrays
+from rocfuse.types.datatypes import FLOATS, DType
 
 # Predicate numbers of arith.cmpf, and of arith.cmpi when signed and unsigned.
 _PREDICATES = {
@@ -22,7 +25,8 @@ _PREDICATES = {
 
 def register_type(dtype: DType, lanes: int = 1) -> ir.Type:
     """The signless MLIR type that holds `lanes` elements."""
-    name = dtype.value if dtype.is_float else f"i{8 if dtype.is_sub_byte else dtype.bits}"
+    is_byte = dtype.is_sub_byte or dtype.is_fp8
+    name = "i8" if is_byte else dtype.value if dtype.is_float else f"i{dtype.bits}"
     return ir.Type.parse(name if lanes == 1 else f"vector<{lanes}x{name}>")
 
 
@@ -39,6 +43,9 @@ class Value:
 
     @staticmethod
     def constant(number: float, dtype: DType, lanes: int = 1) -> Value:
+        if dtype.is_fp8:
+            code = arrays.convert(np.array(float(number)), dtype).view(np.uint8).item()
+            return Value.constant(code, DType.I8, lanes).bitcast(dtype)
         scalar = register_type(dtype)
         if dtype.is_float:
             attribute = ir.FloatAttr.get(scalar, float(number))
@@ -102,7 +109,7 @@ class Value:
 
     def bitcast(self, dtype: DType) -> Value:
         """The same bits as another type of the same width."""
-        if self.dtype.is_float or dtype.is_float:
+        if self.dtype in FLOATS or dtype in FLOATS:
             return self.apply("arith.bitcast", to=dtype)
         return Value(self.ssa, dtype, self.lanes)
 

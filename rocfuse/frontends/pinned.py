@@ -26,7 +26,7 @@ class PinnedValue:
             array = np.asarray(given)
         except (TypeError, ValueError, RuntimeError):
             raise Error(complaint) from None
-        if array.dtype.kind not in "biuf" and array.dtype != DType.BF16.numpy:
+        if array.dtype.kind not in "biuf" and array.dtype not in [t.numpy for t in DType]:
             raise Error(complaint)
         if array.size > MOST_ELEMENTS:
             raise Error(f"the value given for '{name}' has more than {MOST_ELEMENTS} elements")

@@ -64,7 +64,12 @@ def capsule_address(capsule: object) -> int:
     return int(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
+_FP8_CODES = {DType.F8E4M3FN: 10, DType.F8E4M3FNUZ: 11, DType.F8E5M2: 12, DType.F8E5M2FNUZ: 13}
+
+
 def _type_code(dtype: DType) -> int:
+    if dtype.is_fp8:
+        return _FP8_CODES[dtype]
     dtype = dtype.byte if dtype.is_sub_byte else dtype
     return 4 if dtype is DType.BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.numpy.kind]
 

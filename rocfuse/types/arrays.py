@@ -72,7 +72,7 @@ def convert(x: Array, to: DType) -> Array:
         return convert(convert(x, DType.I32), DType.I8).astype(to.numpy)
     x = widened(x)
     with np.errstate(all="ignore"):
-        if to.is_narrow_float and x.dtype != np.float32:
+        if to.is_float and to.bits < 32 and x.dtype != np.float32:
             x = _rounded_to_odd(x if x.dtype.kind == "f" else x.astype(np.longdouble))
         if to.is_float or to.is_bool or x.dtype.kind != "f":
             return x.astype(to.numpy, copy=False)
@@ -84,7 +84,7 @@ def convert(x: Array, to: DType) -> Array:
 
 
 def _rounded_to_odd(x: Array) -> Array:
-    """Round to f32 so that rounding again, to 16 bits, gives what rounding once would."""
+    """Round to f32 so that rounding again, to fewer bits, gives what rounding once would."""
     near = x.astype(np.float32)
     towards_zero = near.view(np.uint32) - (np.abs(near) > np.abs(x))
     return np.asarray(towards_zero | (near != x), np.uint32).view(np.float32)

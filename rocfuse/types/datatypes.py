@@ -30,6 +30,10 @@ class DType(enum.Enum):
     BF16 = "bf16"
     F32 = "f32"
     F64 = "f64"
+    F8E4M3FN = "f8E4M3FN"
+    F8E4M3FNUZ = "f8E4M3FNUZ"
+    F8E5M2 = "f8E5M2"
+    F8E5M2FNUZ = "f8E5M2FNUZ"
     I1 = "i1"
     I8 = "i8"
     I16 = "i16"
@@ -49,6 +53,9 @@ class DType(enum.Enum):
     UI2 = "ui2"
 
     def __init__(self, spelling: str) -> None:
+        self.is_fp8 = spelling.startswith("f8")
+        """Such a float can be moved, converted and multiplied as a matrix, but no more."""
+        spelling = "f8" if self.is_fp8 else spelling
         family = spelling.rstrip("0123456789")
         self.bits = int(spelling[len(family) :])
         self.bytes = max(1, self.bits // 8)
@@ -61,11 +68,10 @@ class DType(enum.Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BF16 or self.is_sub_byte:
+        if self in _ML_DTYPES:
             import ml_dtypes  # slow to import, and most models have none of these types
 
-            name = "bfloat16" if self.is_float else f"{'u' * self.is_unsigned}int{self.bits}"
-            own: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+            own: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES[self]))
             return own
         code = "b" if self.is_bool else "f" if self.is_float else "u" if self.is_unsigned else "i"
         return np.dtype(f"{code}{self.bytes}")
@@ -80,7 +86,7 @@ class DType(enum.Enum):
     @property
     def widened(self) -> "DType":
         """The type that arithmetic on this one is carried out in."""
-        return DType.F32 if self.is_narrow_float else self
+        return DType.F32 if self.is_narrow_float or self.is_fp8 else self
 
     @property
     def summed(self) -> "DType":
@@ -96,22 +102,30 @@ class DType(enum.Enum):
     def of(dtype: DTypeLike) -> "DType":
         """The element type of a NumPy array; signed integers come back signless."""
         wanted = np.dtype(dtype)
-        for candidate in DType if wanted.kind not in "biuf" else _NUMPY_S_OWN:
+        for candidate in _NUMPY_S_OWN if wanted.type.__module__ == "numpy" else DType:
             if candidate.numpy == wanted:
                 return candidate
         raise Error(f"element type {wanted} is not supported")
 
 
-_NUMPY_S_OWN = tuple(t for t in DType if t is not DType.BF16 and not t.is_sub_byte)
-FLOATS = frozenset(t for t in DType if t.is_float)
+_ML_DTYPES = {
+    DType.BF16: "bfloat16",
+    **{t: f"float8_{t.value[2:].lower()}" for t in DType if t.is_fp8},
+    **{t: f"{'u' * t.is_unsigned}int{t.bits}" for t in DType if t.is_sub_byte},
+}
+_NUMPY_S_OWN = tuple(t for t in DType if t not in _ML_DTYPES)
+FP8 = frozenset(t for t in DType if t.is_fp8)
+FLOATS = frozenset(t for t in DType if t.is_float) - FP8
 SUB_BYTES = frozenset(t for t in DType if t.is_sub_byte)
 INTEGERS = frozenset(t for t in DType if t.is_signed or t.is_unsigned) - SUB_BYTES
 BYTES = frozenset(t for t in INTEGERS if t.bits == 8)
 NUMBERS = FLOATS | INTEGERS
 BOOLEANS = frozenset({DType.I1, DType.UI8})
 """hip-ep imports an ONNX bool as `ui8`."""
-ALL_TYPES = frozenset(DType) - SUB_BYTES
+ALL_TYPES = frozenset(DType) - SUB_BYTES - FP8
 """The types that ordinary ops take."""
+MOVABLE = ALL_TYPES | FP8
+"""The types that views, gathers and casts take."""
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ VALID = [
     op("exp", "$4xf32", "4xf32", destination="?xf32"),
     op("matmul", "$?x3xf32, $3x5xf32", "?x5xf32"),
     op("reduce_sum", "$2x3xf32, $1xi64", "2x1xf32"),
-    op("exp", "$4xf8E5M2", "4xf8E5M2"),
+    op("exp", "$4xf8E8M0FNU", "4xf8E8M0FNU"),
     op("rocmlir @k", "$6xf32, $1xf32", "6xf32"),
     op("rocmlir @k", "$6xf32, $f32", "6xf32"),
     op("rocmlir @compiled", "$2xi8", "6xf32", r'kernel_binary = "\FF", grid_size = 1'),

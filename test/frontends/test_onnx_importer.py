@@ -151,7 +151,7 @@ def test_one_error_lists_everything_that_is_unsupported():
         node("MaxRoiPool", "a a", "b", name="roi2"),
         node("Magic", "b", "c", domain="acme"),
         node("Pad", "c c", "d", mode="mirror", name="pad"),
-        node("Cast", "d", "e", to=TensorProto.FLOAT8E5M2, name="narrow"),
+        node("Cast", "d", "e", to=TensorProto.FLOAT8E8M0, name="narrow"),
         node("If", "e", "f", then_branch=branch, else_branch=branch),
         constant("sizes", [3, 4]),
         node("HannWindow", "sizes", "g", name="window"),
@@ -162,7 +162,7 @@ def test_one_error_lists_everything_that_is_unsupported():
         "  MaxRoiPool is not supported (nodes 'roi1', 'roi2')",
         "  acme.Magic is not supported (node 'Magic:c')",
         "  Pad has the unsupported mode = 'mirror' (node 'pad')",
-        "  Cast has the unsupported element type float8e5m2 (node 'narrow')",
+        "  Cast has the unsupported element type float8e8m0 (node 'narrow')",
         "  Det is not supported (node 'inner')",
         "  HannWindow is defined by Range, which needs one value for 'limit' (node 'window')",
     ]

@@ -12,7 +12,7 @@ from support.onnx_node_cases import all_cases, refusal
 import rocfuse
 
 LEAST_SHARE = 0.84
-"""Of ONNX 1.24's 2,228 cases. Most of the rest have 8-bit floats, strings or sequences."""
+"""Of ONNX 1.24's 2,228 cases. Most of the rest have 4-bit floats, strings or sequences."""
 
 
 def passing(cases, run):
@@ -52,6 +52,14 @@ def test_every_case_with_sub_byte_integers():
     cases = [x for x in all_cases() if "int4" in x.name.lower() or "int2" in x.name.lower()]
     assert len(cases) >= 68
     assert [x.name for x in cases if refusal(x, on_reference)] == []
+
+
+@pytest.mark.slow
+def test_every_case_with_8_bit_floats():
+    cases = [x for x in all_cases() if "e4m3" in x.name.lower() or "e5m2" in x.name.lower()]
+    assert len(cases) >= 78
+    assert [x.name for x in cases if refusal(x, on_reference)] == []
+    assert [x.name for x in cases[::15] if refusal(x, on_simulator)] == []
 
 
 def test_f16_attention_on_the_simulator():

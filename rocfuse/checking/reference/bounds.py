@@ -14,7 +14,7 @@ from rocfuse.checking.compare import Expectation, extremes, in_order
 from rocfuse.checking.reference.ball import Ball, distance, either_zero
 from rocfuse.checking.reference.rounding import converted, is_float, widened
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
-from rocfuse.types.datatypes import Array, DType
+from rocfuse.types.datatypes import FLOATS, Array, DType
 
 Inputs = Sequence[Expectation | None]
 Range = tuple[Array, Array]
@@ -97,7 +97,7 @@ def _settled(outcome: Outcome, node: ReferenceNode, dtype: DType) -> Expectation
         return outcome
     unrounded = np.asarray(outcome.value if isinstance(outcome, Ball) else outcome)
     value = converted(unrounded, dtype)
-    may_stay_wide = node.fast and dtype.is_float
+    may_stay_wide = node.fast and dtype in FLOATS
     if isinstance(outcome, Ball) and outcome.error.any():
         error = outcome.error
     elif may_stay_wide:

@@ -9,15 +9,16 @@ import numpy as np
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
 from rocfuse.checking.reference.windows import windows
-from rocfuse.types.datatypes import Array
+from rocfuse.types.datatypes import Array, DType
 
 
 def _multiply(node: ReferenceNode, a: Array, b: Array) -> Array:
     return np.asarray((a.mT if node["transA"] else a) @ (b.mT if node["transB"] else b))
 
 
-def _product(node: ReferenceNode, a: Ball, b: Ball) -> Ball:
-    return node.product(a, b, partial(_multiply, node), a.shape[-2 if node["transA"] else -1])
+def _product(node: ReferenceNode, a: Ball, b: Ball, dtype: DType | None = None) -> Ball:
+    depth = a.shape[-2 if node["transA"] else -1]
+    return node.product(a, b, partial(_multiply, node), depth, dtype)
 
 
 def _matmul(node: ReferenceNode, a: Ball | Array, b: Ball | Array) -> Outcome:
@@ -94,13 +95,19 @@ def _wrapped(sums: Array) -> Array:
     return sums.astype(np.int64).astype(np.int32)
 
 
-def _quantized_matmul(node: ReferenceNode, a: Array, b: Array) -> Array:
-    return _wrapped(_multiply(node, a.astype(float), b.astype(float)))
+def _quantized_matmul(node: ReferenceNode, a: Ball | Array, b: Ball | Array) -> Outcome:
+    if isinstance(a, Ball) and isinstance(b, Ball):
+        return _product(node, a, b, DType.F16)
+    return _wrapped(_multiply(node, np.asarray(a, float), np.asarray(b, float)))
 
 
-def _quantized_conv(node: ReferenceNode, x: Array, w: Array, padding: Array | None) -> Array:
+def _quantized_conv(
+    node: ReferenceNode, x: Ball | Array, w: Ball | Array, padding: Array | None
+) -> Outcome:
+    if isinstance(x, Ball) and isinstance(w, Ball):
+        return node.product(x, w, partial(_correlate, node), math.prod(w.shape[1:]), DType.F16)
     outside = 0 if padding is None else float(padding)
-    return _wrapped(_correlate(node, x.astype(float), w.astype(float), outside))
+    return _wrapped(_correlate(node, np.asarray(x, float), np.asarray(w, float), outside))
 
 
 RULES = {

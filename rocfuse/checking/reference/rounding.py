@@ -21,13 +21,14 @@ def converted(array: Array, dtype: DType) -> Array:
     if array.dtype == dtype.numpy:
         return array
     if dtype.is_bool:
-        return np.asarray(array != 0)
+        return np.asarray(widened(array) != 0)
     if not dtype.is_float:
         return _saturated(widened(array), dtype) if is_float(array) else array.astype(dtype.numpy)
     if dtype != DType.F64 and array.dtype.kind in "iu" and array.itemsize == 8:
         array = _odd_in_f64(array)
     array = array.astype(np.float64, copy=False)
-    return (_odd_in_f32(array) if dtype == DType.BF16 else array).astype(dtype.numpy)
+    goes_through_f32 = dtype == DType.BF16 or dtype.is_fp8
+    return (_odd_in_f32(array) if goes_through_f32 else array).astype(dtype.numpy)
 
 
 def ulp(value: Array, dtype: DType) -> Array:

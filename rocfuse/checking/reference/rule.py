@@ -44,12 +44,18 @@ class ReferenceNode:
         return self.near(value, FUNCTION_ULPS + ulps, plus)
 
     def product(
-        self, a: Ball, b: Ball, bilinear: Callable[[Array, Array], Array], depth: int
+        self,
+        a: Ball,
+        b: Ball,
+        bilinear: Callable[[Array, Array], Array],
+        depth: int,
+        dtype: DType | None = None,
     ) -> Ball:
-        """Contract as a matrix unit does. Under `fast` it may flush 16-bit subnormals."""
-        if not (self.fast and self.result.dtype.is_narrow_float):
+        """Contract as a unit for `dtype` does. Under `fast` it may flush 16-bit subnormals."""
+        dtype = dtype or self.result.dtype
+        if not (self.fast and dtype.is_narrow_float):
             return a.contracted(b, bilinear, depth)
-        limits = ml_dtypes.finfo(self.result.dtype.numpy)  # type: ignore[no-untyped-call]
+        limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         a, b = (x.flushed_below(float(limits.smallest_normal)) for x in (a, b))
         y = a.contracted(b, bilinear, depth)
         return Ball(y.value, y.error + depth * float(np.finfo(np.float32).tiny), y.precision)

@@ -63,8 +63,10 @@ class Data:
         return np.asarray(bits >> shifts)
 
     def anything(self, *shape: int) -> Array:
-        """Every value of an 8-bit type is equally likely."""
-        return np.asarray(self.generator.integers(0, 256, shape)).astype(self.dtype.numpy)
+        """Every finite value of an 8-bit type is equally likely."""
+        every = np.arange(256, dtype=np.uint8).view(self.dtype.numpy)
+        finite = every[np.isfinite(every.astype(float))]
+        return np.asarray(finite[self.generator.integers(0, finite.size, shape)])
 
     def edges(self, size: int = 67) -> Array:
         """Return every special value, followed by others."""

@@ -16,7 +16,7 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.ops import random
 from rocfuse.dialects.ops.contractions import QUANTIZED
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import ALL_TYPES, Array, DType, Shape, TensorType
+from rocfuse.types.datatypes import MOVABLE, Array, DType, Shape, TensorType
 
 
 @dataclass
@@ -117,13 +117,20 @@ POINTWISE_ATTRIBUTES: Mapping[str, Sequence[Attributes]] = {
 }
 
 
+_CAST_WITH_FP8 = {DType.BF16, DType.F32, DType.I1, DType.I64}
+"""An 8-bit float reaches any other type by way of f16 or f32, so these stand for the rest."""
+
+
 def _casts(d: Data) -> Iterator[Variant]:
-    for to in (t for t in DType if t in ALL_TYPES):
+    for to in (t for t in DType if t in MOVABLE):
+        if (to.is_fp8 or d.dtype.is_fp8) and not {to, d.dtype} & _CAST_WITH_FP8:
+            continue
         yield [d.edges()], {"to": 9 if to.is_bool else 1, "result": TensorType((67,), to)}
     yield [d.edges()], {"to": 9, "result": TensorType((67,), DType.UI8)}
 
 
 _COMMON = (DType.F16, DType.F32)
+_OF_OWN_UNIT = (DType.I8, DType.UI8, DType.F8E4M3FN)
 
 
 def cases_of(name: str) -> Iterator[Case]:
@@ -138,7 +145,7 @@ def cases_of(name: str) -> Iterator[Case]:
         if row.kind == Kind.POINTWISE and name != random.NAME:
             chosen += _casts(d) if name == "hip.cast" else _pointwise(name, d)
         variants = list(VARIANTS.get(name, lambda _: ())(d))
-        has_own_unit = dtype == DType.BF16 or (name in QUANTIZED and dtype != DType.SI8)
+        has_own_unit = dtype == DType.BF16 or (name in QUANTIZED and dtype in _OF_OWN_UNIT)
         if (
             dtype in _COMMON
             or name == random.NAME

@@ -7,7 +7,7 @@ import numpy as np
 
 from rocfuse.checking.selftest import ordered_variants, packed_variants, recurrence_variants
 from rocfuse.checking.selftest.data import Data
-from rocfuse.types.datatypes import Array, DType, Shape, TensorType
+from rocfuse.types.datatypes import FLOATS, Array, DType, Shape, TensorType
 
 Input = Array | list[int] | None
 """An argument of the graph, a constant, or an optional input that is absent."""
@@ -115,21 +115,30 @@ def _matmuls(d: Data) -> Iterator[Variant]:
     yield [d.spoiled(11, 5), d(5, 1)], {}
     yield [d(4, 0), d(0, 3)], {}
     yield [d(130, 72), d(72, 136)], {}
-    if d.dtype.is_float:
+    if d.dtype in FLOATS:
         yield [d(2, 9, 40), d(2, 40, 11)], {"rocfuse.scale": 0.3}
 
 
+_OTHER_FP8 = {
+    DType.F8E4M3FN: DType.F8E5M2,
+    DType.F8E5M2: DType.F8E4M3FNUZ,
+    DType.F8E4M3FNUZ: DType.F8E5M2FNUZ,
+    DType.F8E5M2FNUZ: DType.F8E4M3FN,
+}
+
+
 def _over_whole_ranges(variants: Iterable[Variant], d: Data) -> Iterator[Variant]:
-    """Fill two operands with any bytes. Every other right one is signed if the left is not."""
+    """Fill two operands with any bytes. Every other right one has another type than the left."""
     for number, (inputs, attributes) in enumerate(variants):
-        right = d.dtype if number % 2 else DType.UI8 if d.dtype.is_signed else DType.I8
+        other = _OTHER_FP8.get(d.dtype, DType.UI8 if d.dtype.is_signed else DType.I8)
+        right = d.dtype if number % 2 else other
         a, b = (np.asarray(x).shape for x in inputs[:2])
         yield [d.anything(*a), Data(right, number).anything(*b)], attributes
 
 
 def _quantized_convs(d: Data) -> Iterator[Variant]:
     for number, (inputs, attributes) in enumerate(_over_whole_ranges(_convs(d), d)):
-        yield [*inputs, None if number % 3 == 1 else d.spread()], attributes
+        yield [*inputs, None if number % 3 == 1 or d.dtype.is_fp8 else d.spread()], attributes
 
 
 def _gemms(d: Data) -> Iterator[Variant]:

@@ -14,13 +14,13 @@ from rocfuse.dialects.ops.rules import (
     spell,
 )
 from rocfuse.elements.hardware import Hardware
-from rocfuse.elements.index import Index
+from rocfuse.elements.index import Index, Var
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
 from rocfuse.elements.value import Value, fma
-from rocfuse.types.datatypes import BYTES, FLOATS, NUMBERS, DType, Shape, TensorType
+from rocfuse.types.datatypes import BYTES, FLOATS, FP8, NUMBERS, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import as_divisor, possibly
 
 _LEAST_CHANNEL_VECTOR = 4
@@ -66,8 +66,18 @@ def _infer_matmul(op: Op) -> list[TensorType]:
 
 def _quantized_sums(op: Op) -> DType:
     a, b = op.types[0].dtype, op.types[1].dtype
-    require(b in BYTES, f"cannot multiply {a} by {b}")
-    return DType.I32
+    require(b in (FP8 if a.is_fp8 else BYTES), f"cannot multiply {a} by {b}")
+    return a.summed
+
+
+def _multiplied_as(dtype: DType) -> DType:
+    """An f16 holds every 8-bit float."""
+    return DType.F16 if dtype.is_fp8 else dtype
+
+
+def _dot(op: Op, k: Var, a: Term, b: Term) -> Dot:
+    a, b = (converted(x, _multiplied_as(x.dtype)) for x in (a, b))
+    return Dot(op.result.dtype.summed, k, a, b)
 
 
 def _infer_quantized_matmul(op: Op) -> list[TensorType]:
@@ -92,7 +102,7 @@ def _matrix_product(op: Op) -> MatmulShape:
     def position(*axes: Index) -> Position:
         return Position.at((batch, m, b[-1]), axes).reshaped(shape)
 
-    return MatmulShape(batch, m, b[-1], a[-1], op.types[0].dtype, position)
+    return MatmulShape(batch, m, b[-1], a[-1], _multiplied_as(op.types[0].dtype), position)
 
 
 def _dot_of_matrices(op: Op, site: Site) -> Element:
@@ -104,7 +114,7 @@ def _dot_of_matrices(op: Op, site: Site) -> Element:
         outer = batch[len(batch) - len(shape) + 2 :]
         position = Position.at(shape, (*outer, *(reversed(axes) if op[flag] else axes)))
         operands.append((yield site.read(number, position)))
-    return Dot(op.result.dtype.summed, k, *operands)
+    return _dot(op, k, *operands)
 
 
 def _matmul(op: Op, site: Site) -> Element:
@@ -157,6 +167,7 @@ def _infer_conv(op: Op) -> list[TensorType]:
 
 def _infer_quantized_conv(op: Op) -> list[TensorType]:
     if op.has(2):
+        require(not op.types[0].dtype.is_fp8, "takes a padding only for integers")
         wanted = TensorType((), op.types[0].dtype)
         require(op.types[2] == wanted, f"needs a padding of {wanted}, not {op.types[2]}")
     return [TensorType(_conv_shape(op), _quantized_sums(op))]
@@ -206,7 +217,8 @@ def _conv_product(op: Op) -> MatmulShape:
         return Position.at(op.result.shape, (image, group * per_group + filter_, *place))
 
     pixels, depth = images * math.prod(extents), math.prod(op.types[1].shape[1:])
-    return MatmulShape(op["group"], pixels, per_group, depth, op.types[0].dtype, position)
+    dtype = _multiplied_as(op.types[0].dtype)
+    return MatmulShape(op["group"], pixels, per_group, depth, dtype, position)
 
 
 def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:
@@ -221,7 +233,7 @@ def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:
     first_channel = filter_ // (w[0] // op["group"]) * w[1]
     sample = yield site.read(0, Position.at(x, (image, first_channel + channel, *places)), inside)
     weight = yield site.read(1, Position.at(w, (filter_, channel, *taps)))
-    return Dot(op.result.dtype.summed, k, choose(inside, sample, padding), weight)
+    return _dot(op, k, choose(inside, sample, padding), weight)
 
 
 def _quantized_conv(op: Op, site: Site) -> Element:
@@ -292,7 +304,7 @@ ROWS = (
         _infer_quantized_matmul,
         _dot_of_matrices,
         _TRANSPOSES,
-        BYTES,
+        BYTES | FP8,
         product=_matrix_product,
     ),
     Definition(
@@ -302,7 +314,7 @@ ROWS = (
         _infer_quantized_conv,
         _quantized_conv,
         _WINDOW,
-        BYTES,
+        BYTES | FP8,
         product=_conv_product,
         traits=Trait.CONVOLUTION,
     ),

@@ -13,7 +13,7 @@ from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site, extent_term
 from rocfuse.elements.terms import Term, apply, converted, keeping_checks
 from rocfuse.elements.value import Value, select
-from rocfuse.types.datatypes import INTEGERS, DType, Shape, TensorType
+from rocfuse.types.datatypes import INTEGERS, MOVABLE, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import symbols_in
 
 IN_RANGE = "rocfuse.in_range"
@@ -177,6 +177,7 @@ ROWS = (
                 attribute: Attribute("i64", 0),
                 INDICES: Attribute("string", "signed", is_essential=False),
             },
+            MOVABLE,
             demand=partial(_demand, extents),
             verified=False,
         )

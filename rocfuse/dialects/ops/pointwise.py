@@ -20,6 +20,7 @@ from rocfuse.types.datatypes import (
     BYTES,
     FLOATS,
     INTEGERS,
+    MOVABLE,
     NUMBERS,
     DType,
     TensorType,
@@ -160,7 +161,7 @@ _CHAINED = (
     pointwise("hip.and", "lhs rhs", BOOLEANS, lambda _, a, b: _truth(a) & _truth(b)),
     pointwise("hip.or", "lhs rhs", BOOLEANS, lambda _, a, b: _truth(a) | _truth(b)),
     pointwise("hip.not", "x", BOOLEANS, lambda _, x: ~_truth(x)),
-    pointwise("hip.where", "condition x y", ALL_TYPES, lambda _, c, x, y: select(_truth(c), x, y),
+    pointwise("hip.where", "condition x y", MOVABLE, lambda _, c, x, y: select(_truth(c), x, y),
               Trait.ADDITIVE, check=_check_where),
     pointwise("hip.abs", "x", ALL_TYPES, lambda _, x: abs(x)),
     pointwise("hip.neg", "x", ALL_TYPES, lambda _, x: -x, Trait.LINEAR | Trait.REPLAYABLE),
@@ -188,7 +189,7 @@ _CHAINED = (
     pointwise("hip.bias_gelu", "x bias", FLOATS, _with_bias("none")),
     pointwise("hip.fast_gelu", "x bias?", FLOATS, _with_bias("tanh"),
               syntax=Syntax(clauses=("bias",))),
-    pointwise("hip.cast", "x", ALL_TYPES, _cast, Trait.REPLAYABLE, gives="declared",
+    pointwise("hip.cast", "x", MOVABLE, _cast, Trait.REPLAYABLE, gives="declared",
               **_CAST_ATTRIBUTES),
 )
 

@@ -1,7 +1,7 @@
 """Ops that only move elements, at places known when compiling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from rocfuse.dialects.definition import (
@@ -27,7 +27,7 @@ from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Literal, Term, choose
-from rocfuse.types.datatypes import DYNAMIC, Shape, TensorType
+from rocfuse.types.datatypes import DYNAMIC, MOVABLE, Shape, TensorType
 from rocfuse.types.extents.symbolic import (
     Symbolic,
     as_divisor,
@@ -291,7 +291,7 @@ def _pad(op: Op, site: Site) -> Element:
 
 _BOX = dict.fromkeys(("static_offsets", "static_sizes", "static_strides"), Attribute("dense_list"))
 
-ROWS = (
+_VIEWS = (
     _reshape("tensor.expand_shape", "x", traits=Trait.CHAINED),
     _reshape("tensor.collapse_shape", "x", traits=Trait.CHAINED),
     _reshape("tensor.reshape", "x", "shape!"),
@@ -342,3 +342,4 @@ ROWS = (
         traits=Trait.KEEPS_AXES,
     ),
 )
+ROWS = tuple(replace(row, dtypes=MOVABLE) for row in _VIEWS)

@@ -24,6 +24,8 @@ _Proto = onnx.TensorProto
 DTYPES: dict[int, DType] = {
     _Proto.FLOAT16: DType.F16, _Proto.BFLOAT16: DType.BF16, _Proto.FLOAT: DType.F32,
     _Proto.DOUBLE: DType.F64, _Proto.BOOL: DType.I1,
+    _Proto.FLOAT8E4M3FN: DType.F8E4M3FN, _Proto.FLOAT8E4M3FNUZ: DType.F8E4M3FNUZ,
+    _Proto.FLOAT8E5M2: DType.F8E5M2, _Proto.FLOAT8E5M2FNUZ: DType.F8E5M2FNUZ,
     _Proto.INT8: DType.I8, _Proto.INT16: DType.I16, _Proto.INT32: DType.I32,
     _Proto.INT64: DType.I64, _Proto.UINT8: DType.UI8, _Proto.UINT16: DType.UI16,
     _Proto.UINT32: DType.UI32, _Proto.UINT64: DType.UI64,

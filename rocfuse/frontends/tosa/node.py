@@ -46,7 +46,7 @@ def unknown_attribute(operation: ir.Operation) -> str | None:
 
 def declared_type(value: ir.Value) -> TensorType:
     tensor = mlir.describe(value.type)
-    if tensor is None:
+    if tensor is None or tensor.dtype.is_fp8:
         raise Unsupported(f"has the unsupported type {value.type}")
     return tensor
 

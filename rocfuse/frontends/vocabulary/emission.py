@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from rocfuse import mlir
 from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.builder import Builder
@@ -178,7 +176,4 @@ def _names(tensors: Named) -> list[ir.Attribute]:
 
 
 def _dense(array: Array) -> ir.Attribute:
-    tensor = TensorType.of(array)
-    raw = np.asarray(array, order="C")
-    raw = raw.view(np.uint16) if tensor.dtype.is_narrow_float else raw
-    return ir.DenseElementsAttr.get(raw, type=mlir.tensor_type(tensor))
+    return constants.dense(array, mlir.tensor_type(TensorType.of(array)))

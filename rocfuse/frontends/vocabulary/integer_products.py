@@ -3,7 +3,7 @@
     sum (a - za)(b - zb) = sum ab - za * sum (b - zb) - zb * sum a
 
 For weights `b`, the middle term is worked out when they are loaded. The last one needs a kernel of
-its own, but the zero point of weights is usually 0.
+its own, but the zero point of weights is usually 0. 8-bit floats have none, and f32 sums.
 """
 
 import math
@@ -129,6 +129,9 @@ def _filters_by_phase(w: Quantized, strides: Sequence[int], group: int) -> Quant
 
 
 def _operands(a: Quantized, b: Quantized) -> tuple[Quantized, Quantized]:
+    if a.values.dtype.is_fp8:
+        require(not a.zero and not b.zero, "needs constant zero points of 0 for 8-bit floats")
+        return a, b
     for x in (a.values, b.values):
         require(x.dtype in BYTES, f"needs 8-bit integers to multiply, not {x.dtype}")
     return a.signed(), b.signed()

@@ -22,6 +22,7 @@ from rocfuse.frontends.vocabulary.tensors import (
     integers,
     listed,
 )
+from rocfuse.types import fp8
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
 
@@ -41,6 +42,14 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
         return apply(SUB_BYTE_CAST, byte, result=TensorType(x.shape, dtype))
     # The result type says it all; `Builder.cast` fills in hip-ep's code for it.
     return apply("hip.cast", x, to=0, result=TensorType(x.shape, dtype))
+
+
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """Like `cast`, except that what is too large for an 8-bit float becomes its largest number."""
+    if not dtype.is_fp8:
+        return cast(x, dtype)
+    x, largest = x if x.dtype is DType.F64 else cast(x, DType.F32), fp8.FORMATS[dtype].largest
+    return cast(x.maximum(-largest).minimum(largest), dtype)
 
 
 def in_bytes(x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from rocfuse.frontends.vocabulary.operations import (
     cast,
     reduce,
     reshape,
+    saturating_cast,
     where,
 )
 from rocfuse.frontends.vocabulary.packed_weights import (
@@ -22,7 +23,7 @@ from rocfuse.frontends.vocabulary.packed_weights import (
     spread,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp, apply, constant, result_of
-from rocfuse.types.datatypes import BYTES, Array, DType, TensorType
+from rocfuse.types.datatypes import BYTES, FP8, Array, DType, TensorType
 from rocfuse.types.extents.symbolic import possibly
 
 _MIDDLE = 128
@@ -80,7 +81,7 @@ class Quantized:
         """The numbers in f32. `passes/rewrites/quantization.py` knows this spelling."""
         own = self if _is_weight(self.values) else self.signed()
         values = own.values
-        if values.known is not None and values.dtype in BYTES and values.rank > 1:
+        if values.known is not None and values.dtype in BYTES | FP8 and values.rank > 1:
             values = Tensor(values.type, weights=values.known)  # or it would be folded to floats
         x = cast(values, DType.F32)
         x = x if own.zero is None else x - cast(own.zero, DType.F32)
@@ -111,8 +112,12 @@ def per_tensor(factor: Tensor, what: str) -> Tensor:
     return reshape(factor, ())
 
 
-def rounded(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """The nearest integer, plus the zero point. Halves go to even, and the cast saturates."""
+def rounded(scaled: Tensor, zero: Tensor | None, dtype: DType, saturate: bool = True) -> Tensor:
+    """Round halves to even, and add the zero point. Only an 8-bit float can fail to `saturate`."""
+    if dtype.is_fp8:
+        x = cast(scaled, scaled.dtype.widened)
+        x = x if zero is None else x - (0 - cast(zero, x.dtype))  # adding 0 would turn -0 to +0
+        return saturating_cast(x, dtype) if saturate else cast(x, dtype)
     nearest = apply("hip.round", cast(scaled, scaled.dtype.widened))
     return cast(nearest if zero is None else nearest + cast(zero, nearest.dtype), dtype)
 

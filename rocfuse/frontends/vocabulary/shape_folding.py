@@ -101,7 +101,7 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
 
 
 def _evaluate(op: Op, inputs: Sequence[Array]) -> Any:
-    if op.result.dtype.is_narrow_float:
+    if op.result.dtype.is_float and op.result.dtype.bits < 32:
         raise _NoExpression
     if op.kind is Kind.POINTWISE:
         result = _each(_pointwise(op), *map(_lifted, inputs))

@@ -133,5 +133,5 @@ def holds_every(source: DType, target: DType) -> bool:
     if source.is_float:
         return target.is_float and target.bits > source.bits
     if target.is_float:
-        return source.bits - source.is_signed <= SIGNIFICANT_BITS[target]
+        return not target.is_fp8 and source.bits - source.is_signed <= SIGNIFICANT_BITS[target]
     return not target.is_bool and bool(np.can_cast(source.numpy, target.numpy))

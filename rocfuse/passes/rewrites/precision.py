@@ -15,7 +15,7 @@ from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
-from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.dialects.ops.contractions import QUANTIZED, SCALE
 from rocfuse.dialects.ops.formula import NAME as FORMULA
 from rocfuse.dialects.ops.ordered import SCAN
 from rocfuse.mlir import ir
@@ -23,7 +23,7 @@ from rocfuse.passes.rewrites.arithmetic import holds_every
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import either_order
 from rocfuse.types.arrays import compact
-from rocfuse.types.datatypes import INTEGERS, Array, DType
+from rocfuse.types.datatypes import FLOATS, FP8, INTEGERS, Array, DType
 
 LARGEST_F16 = 65504.0
 SMALLEST_NORMAL_F16 = 2.0**-14
@@ -163,6 +163,8 @@ class _Hazards:
             return Hazard.NONE
         if Trait.PRECISE in op.traits:
             return Hazard.INTEGER
+        if op.name in QUANTIZED:  # these sums are yet to be scaled
+            return Hazard.PASSING
         source = op.types[0].dtype
         if op.name == "hip.cast" and source is not DType.F32:
             if holds_every(source, self.dtype):
@@ -217,7 +219,7 @@ def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode
     found: set[OpNode] = set()
     wanted: set[OpNode] = set()
     for node, op in reversed(list(ops.items())):
-        truncates = op.name == "hip.cast" and not op.result.dtype.is_float
+        truncates = op.name == "hip.cast" and op.result.dtype not in FLOATS
         truncates |= op.name == FORMULA and op.result.dtype not in (DType.F32, DType.I1)
         is_origin = Trait.NEEDS_DIGITS in op.traits or truncates or _dequantizes(graph, op)
         if is_origin or (node in wanted and _is_scalar_code(op)):
@@ -231,7 +233,7 @@ def _dequantizes(graph: RewriteGraph, op: Op) -> bool:
     for x, scale in either_order(op) if op.name == "hip.mul" else ():
         difference = graph.producer(x, "hip.sub")
         cast = graph.producer(difference.inputs[0] if difference else x, "hip.cast")
-        if cast and cast.types[0].dtype in INTEGERS and cast.result == op.result:
+        if cast and cast.types[0].dtype in INTEGERS | FP8 and cast.result == op.result:
             return graph.number(scale) is None
     return False
 

@@ -21,8 +21,8 @@ from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order, last_two_swapped
 from rocfuse.types.arrays import convert
-from rocfuse.types.datatypes import BYTES, DType, Shape
-from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
+from rocfuse.types.datatypes import BYTES, FLOATS, FP8, DType, Shape
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 LONGEST_SUM = (2**31 - 1) // 255**2
 """A sum of more products of bytes could wrap in i32, which the float sum would not."""
@@ -51,12 +51,15 @@ class _Match:
             return None
         a = self._operand(op.inputs[0])
         b = a and self._operand(op.inputs[1])
-        return (a, b) if a and b else None
+        if not a or not b:
+            return None
+        floats = [x.values.dtype.is_fp8 and x.zero is None for x in (a, b)]
+        return (a, b) if all(floats) or {a.values.dtype, b.values.dtype} <= BYTES else None
 
     def _operand(self, value: ir.Value, depth: int = LONGEST_IDIOM) -> Quantized | None:
         """Look through views, and through the rounding of dequantised values to 16 bits."""
         op = self.graph.producer(value, "hip.cast", "hip.transpose", "hip.slice", *RESHAPES)
-        if op is None or not op.types[0].dtype.is_float:
+        if op is None or op.types[0].dtype not in FLOATS:
             return self._dequantized(value)
         if not depth or (x := self._operand(op.inputs[0], depth - 1)) is None:
             return None
@@ -98,7 +101,7 @@ class _Match:
 
     def _bytes(self, value: ir.Value) -> ir.Value | None:
         widening = self.graph.producer(value, "hip.cast")
-        return widening.inputs[0] if widening and widening.types[0].dtype in BYTES else None
+        return widening.inputs[0] if widening and widening.types[0].dtype in BYTES | FP8 else None
 
     def _zero(self, value: ir.Value, dtype: DType) -> Tensor | None:
         if (numbers := fixed_contents(value)) is not None:
@@ -118,6 +121,10 @@ def _moved_among_ones(x: Tensor, op: Op) -> Tensor:
     return reshape(x, [next(kept) if possibly(n != 1) else 1 for n in op.result.shape])
 
 
+def _may_wrap(x: Quantized, depth: int) -> bool:
+    return x.values.dtype in BYTES and possibly(depth > LONGEST_SUM)
+
+
 @rule("hip.matmul", "hip.gemm")
 def matmul_of_bytes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     match = _Match(graph)
@@ -127,7 +134,7 @@ def matmul_of_bytes(graph: RewriteGraph, op: Op) -> ir.Value | None:
         x.map(partial(transpose, perm=last_two_swapped(x.values.rank))) if op[flag] else x
         for x, flag in zip(operands, ("transA", "transB"))
     )
-    if a.varies_along(-1) or b.varies_along(-2) or possibly(a.values.shape[-1] > LONGEST_SUM):
+    if a.varies_along(-1) or b.varies_along(-2) or _may_wrap(a, a.values.shape[-1]):
         return None
     y = integer_products.matmul(a, b).real() * op["alpha" if op.name == "hip.gemm" else SCALE]
     if op.has(2) and op["beta"]:
@@ -144,7 +151,7 @@ def conv_of_bytes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     is_transposed = op.name == "hip.conv_transpose"
     summed = [axis for axis in range(rank) if axis != is_transposed]
     depth = math.prod(w.values.shape[axis] for axis in summed)
-    if x.varies_along(*range(rank)) or w.varies_along(*summed) or not surely(depth <= LONGEST_SUM):
+    if x.varies_along(*range(rank)) or w.varies_along(*summed) or _may_wrap(x, depth):
         return None
     x = x.map(lambda y: y)  # its scale and zero point become scalars
     if not is_transposed:

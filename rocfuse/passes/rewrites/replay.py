@@ -13,7 +13,7 @@ from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
 from rocfuse.runtime.format import packing
 from rocfuse.runtime.format.manifest import PackingStep
-from rocfuse.types.datatypes import TensorType
+from rocfuse.types.datatypes import FLOATS, TensorType
 from rocfuse.types.extents.symbolic import symbols_in
 
 LARGEST_GROWTH = 4
@@ -33,7 +33,7 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
         elif _first_input(node) in substance and (op := node.op):
             if not (all(x in substance for x in op.data_inputs()) and can_replay(op)):
                 continue
-            if _inflates_integers(node, op):
+            if _inflates_quantized(node, op):
                 continue
             elements = min(op.result.size, sum(substance[x] for x in set(replayed_inputs(op))))
             if op.result.size > max(SMALL_ELEMENTS, LARGEST_GROWTH * elements):
@@ -45,10 +45,10 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
     return found
 
 
-def _inflates_integers(node: OpNode, op: Op) -> bool:
+def _inflates_quantized(node: OpNode, op: Op) -> bool:
     """Quantised weights stay narrow. Only a vector, or what is about to be summed, is widened."""
     source = op.types[0]
-    if op.name != "hip.cast" or source.dtype.is_float or source.bytes >= op.result.bytes:
+    if op.name != "hip.cast" or source.dtype in FLOATS or source.bytes >= op.result.bytes:
         return False
     is_summed = all(use.owner.operation.name == "hip.reduce_sum" for use in node.results[0].uses)
     return source.size > max(source.shape, default=1) and not is_summed

@@ -98,11 +98,12 @@ def given_paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]
 def _read(path: Path, name: str, tensor: TensorType) -> Array:
     array = read_npy(path)
     with reading_npy(path):
-        if tensor.dtype is DType.BF16 and array.dtype == np.dtype("V2"):
-            array = array.view(DType.BF16.numpy)
-        elif tensor.dtype is DType.BF16 and array.dtype.type is np.float32:
+        is_nameless = tensor.dtype is DType.BF16 or tensor.dtype.is_fp8
+        if is_nameless and array.dtype == np.dtype(f"V{tensor.dtype.bytes}"):
+            array = array.view(tensor.dtype.numpy)
+        elif is_nameless and array.dtype.type is np.float32:
             with np.errstate(all="ignore"):
-                array = array.astype(DType.BF16.numpy)
+                array = array.astype(tensor.dtype.numpy)
         elif tensor.dtype.is_sub_byte and array.dtype == tensor.dtype.byte.numpy:
             if (array.astype(tensor.dtype.numpy).astype(array.dtype) != array).any():
                 raise Error(f"input {name!r} has a value that {tensor.dtype} cannot hold")
@@ -112,7 +113,7 @@ def _read(path: Path, name: str, tensor: TensorType) -> Array:
 
 def plain(array: Array) -> Array:
     """Convert to a type that NumPy has by itself."""
-    return array if array.dtype.kind in "biuf" else widened(array)
+    return array if array.dtype.type.__module__ == "numpy" else widened(array)
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

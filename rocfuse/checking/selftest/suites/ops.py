@@ -44,4 +44,6 @@ def _casts() -> list[Case]:
         for case in reversed(list(cases_of("hip.cast")))
     }
     common = (*_FIRST_TYPES, DType.I1)
-    return [pairs[source, to] for source in common for to in common if source != to]
+    wanted = [(source, to) for source in common for to in common if source != to]
+    wanted += [pair for t in DType if t.is_fp8 for pair in ((t, DType.F32), (DType.F32, t))]
+    return [pairs[pair] for pair in wanted]

@@ -2,9 +2,9 @@
 
 import math
 
-from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL, SCALE
 from rocfuse.dialects.ops.rules import require, require_fixed
-from rocfuse.frontends.aten.rules.operands import Rules
+from rocfuse.frontends.aten.rules.operands import Rules, typed
 from rocfuse.frontends.vocabulary.operations import (
     expand,
     repeat,
@@ -47,6 +47,25 @@ def _add_product(
     return product if beta == 0 else product + widened(c) * beta
 
 
+def _scaled_product(
+    out: TensorType,
+    a: Tensor,
+    b: Tensor,
+    of_rows: Tensor,
+    of_columns: Tensor,
+    bias: Tensor | None,
+    of_result: Tensor | None,
+    *_: object,
+) -> Tensor:
+    require(a.dtype.is_fp8, f"multiplies {a.dtype}, not 8-bit floats")
+    require(of_result is None, "has a scale for its result, which devices treat differently")
+    y = _product(QUANTIZED_MATMUL, a, b)
+    for scale, shape in ((of_rows, (a.shape[0], 1)), (of_columns, (1, b.shape[1]))):
+        require(scale.size == 1 or scale.shape == shape, "has scales for blocks")
+        y *= widened(scale if scale.shape == shape else reshape(scale, ()))
+    return typed(y if bias is None else y + widened(reshape(bias, (bias.size,))), out.dtype)
+
+
 def _as_heads(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Reshape to [batch, heads, rows, columns], where the first axis is all of `batch`, or 1."""
     x = reshape(x, (1,) * (len(batch) + 3 - x.rank) + x.shape)
@@ -86,6 +105,7 @@ def _attention(
 RULES: Rules = {
     "mm bmm": _matmul,
     "addmm baddbmm": _add_product,
+    "_scaled_mm": _scaled_product,
     "mv": lambda out, a, x: squeeze(_matmul(out, a, unsqueeze(x, 1)), 1),
     "dot": lambda out, x, y: reshape(_matmul(out, unsqueeze(x, 0), unsqueeze(y, 1)), ()),
     "attention": _attention,

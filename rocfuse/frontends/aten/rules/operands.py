@@ -7,7 +7,7 @@ Error for a form that has to stay in PyTorch.
 
 from collections.abc import Callable, Mapping, Sequence
 
-from rocfuse.frontends.vocabulary.operations import axis_of, cast, expand
+from rocfuse.frontends.vocabulary.operations import axis_of, cast, expand, saturating_cast
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, constant
 from rocfuse.types.datatypes import DType
 
@@ -21,6 +21,9 @@ def typed(x: Operand, dtype: DType) -> Tensor:
     x = x if isinstance(x, Tensor) else constant(x)
     if x.dtype.is_float and not dtype.is_float and 1 < dtype.bits < 32:
         x = cast(x, DType.I64)  # and so wraps, where a direct cast would saturate
+    if dtype.is_fp8 and x.dtype is not dtype:
+        x = cast(x, DType.F32)
+        return saturating_cast(x, dtype) if dtype is DType.F8E4M3FN else cast(x, dtype)
     return cast(x, dtype)
 
 

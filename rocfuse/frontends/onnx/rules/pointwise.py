@@ -6,11 +6,19 @@ from functools import reduce
 
 import ml_dtypes
 
+from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.pointwise import SAME_BITS
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
-from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, where, widened
+from rocfuse.frontends.vocabulary.operations import (
+    cast,
+    expand,
+    reshape,
+    saturating_cast,
+    where,
+    widened,
+)
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.types.datatypes import DType
 
@@ -58,8 +66,17 @@ def _clip(node: Node) -> Tensor:
     return x
 
 
+def _converted(node: Node, x: Tensor, dtype: DType) -> Tensor:
+    """An infinity saturates too, as opset 24 says and as runtimes do for earlier ones."""
+    return saturating_cast(x, dtype) if node.get("saturate", 1) else cast(x, dtype)
+
+
+def _testable(x: Tensor) -> Tensor:
+    return widened(x) if x.dtype.is_fp8 else x
+
+
 def _is_inf(node: Node) -> Tensor:
-    x, positive, negative = node.x, node["detect_positive"], node["detect_negative"]
+    x, positive, negative = _testable(node.x), node["detect_positive"], node["detect_negative"]
     if not positive and not negative:
         return expand(constant(False), x.shape)
     return (abs(x) if positive and negative else x).equals(math.inf if positive else -math.inf)
@@ -74,6 +91,8 @@ def _bit_cast(node: Node) -> Tensor:
     )
     if x.known is not None and not dtype.is_bool:
         return constant(x.known.view(dtype.numpy))
+    if x.dtype != dtype and (x.dtype.is_fp8 or dtype.is_fp8):
+        raise Unsupported(f"views {x.dtype} as {dtype}")
     return x if x.dtype == dtype else _from_bits(_bits(x), dtype)
 
 
@@ -123,7 +142,7 @@ def _shrink(node: Node) -> Tensor:
 _HIP = (
     "Add", "Sub", "Mul", "Div", "Equal", "Less", "And", "Or", "Not", "Where", "Abs", "Neg", "Sign",
     "Exp", "Sqrt", "Reciprocal", "Sin", "Cos", "Atan", "Tanh", "Erf", "Ceil", "Floor",
-    "Round", "Sigmoid", "Softplus", "IsNaN", "PRelu",
+    "Round", "Sigmoid", "Softplus", "PRelu",
 )
 # fmt: on
 _OURS = ("Expm1", "Log1p", "Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
@@ -143,6 +162,7 @@ RULES: Rules = {
     "LessOrEqual": lambda node: node.x <= node.input(1),
     "Xor": lambda node: ~node.x.equals(node.input(1)),
     "IsInf": _is_inf,
+    "IsNaN": lambda node: apply("hip.isnan", _testable(node.x)),
     "BitwiseAnd": _direct("rocfuse.bit_and"),
     "BitwiseOr": _direct("rocfuse.bit_or"),
     "BitwiseXor": _direct("rocfuse.bit_xor"),
@@ -151,8 +171,8 @@ RULES: Rules = {
         lambda node: apply(f"rocfuse.shift_{node['direction'].lower()}", *node.tensors()),
         {"direction": ("LEFT", "RIGHT")},
     ),
-    "Cast": lambda node: cast(node.x, dtype_of(node["to"])),
-    "CastLike": lambda node: cast(node.x, node.input(1).dtype),
+    "Cast": lambda node: _converted(node, node.x, dtype_of(node["to"])),
+    "CastLike": lambda node: _converted(node, node.x, node.input(1).dtype),
     "BitCast": _bit_cast,
     "Dropout": _dropout,
     "Relu": lambda node: node.x.maximum(0),

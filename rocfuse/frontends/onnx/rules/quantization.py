@@ -28,6 +28,9 @@ def quantize(node: Node) -> Tensor:
     scale, zero = _factors(node)
     precision = node.dtype("precision", scale.dtype if scale.dtype.is_float else DType.F64)
     dtype = node.dtype("output_dtype", node.input(2).dtype if zero else DType.UI8)
+    if dtype.is_fp8:
+        scaled = cast(node.x, precision) / cast(scale, precision)
+        return quantization.rounded(scaled, zero, dtype, bool(node.get("saturate", 1)))
     x, wide = cast(node.x, precision), dtype.byte if dtype.is_sub_byte else dtype
     return saturated(quantization.quantize(x, cast(scale, precision), zero, wide), dtype)
 

@@ -20,7 +20,7 @@ from rocfuse.lowering.families.reduction.defaults import reduction_config
 from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
-from rocfuse.types.datatypes import INTEGERS
+from rocfuse.types.datatypes import FP8, INTEGERS
 from rocfuse.types.extents.symbolic import typical
 
 _ALWAYS_CORES = (Kind.CONTRACTION, *SEQUENTIAL_KINDS)
@@ -261,7 +261,7 @@ def _widening(draft: Draft) -> set[FusionNode]:
         op = view_of(node)
         inside = [x.producer for x in node.inputs if x.producer in draft.members]
         if op.name == "hip.cast" and op.result.dtype.bytes > op.types[0].dtype.bytes:
-            (dequantizing if op.types[0].dtype in INTEGERS else found).add(node)
+            (dequantizing if op.types[0].dtype in INTEGERS | FP8 else found).add(node)
         elif op.name in ("hip.sub", "hip.mul") and len(inside) == 1 and inside[0] in dequantizing:
             is_factor = [x.size == 1 or x.typical.size < op.result.typical.size for x in op.types]
             if any(is_factor):
