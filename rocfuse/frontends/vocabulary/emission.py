@@ -56,7 +56,7 @@ def _emit_function(
     live = set(live_tensors(returned, origins))
     with ir.InsertionPoint(block):
         for x, origin in origins.items():
-            if isinstance(x, Tensor) and x not in live:
+            if isinstance(x, Tensor) and (x not in live or x.step is None):
                 continue
             with ir.Location.name(origin):
                 if isinstance(x, ReadBack):
