@@ -31,7 +31,8 @@ _DTYPES = {
     torch.int64: DType.I64,
 }
 _SAID_BY_THE_RESULT = frozenset(
-    {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
+    {"dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format"}
+    | {"non_blocking", "implicit"}
 )
 _COPIES = frozenset({"clone", "alias", "detach", "lift_fresh_copy", "_to_copy"})
 _RESHAPES = frozenset(

@@ -55,7 +55,7 @@ def _scaled_product(
     of_columns: Tensor,
     bias: Tensor | None,
     of_result: Tensor | None,
-    *_: object,
+    _may_sum_roughly: bool,
 ) -> Tensor:
     require(a.dtype.is_fp8, f"multiplies {a.dtype}, not 8-bit floats")
     require(of_result is None, "has a scale for its result, which devices treat differently")
