@@ -71,4 +71,4 @@ def test_a_sum_of_many_inputs_keeps_fewer_chunks_in_flight():
     )
     kernel = only_kernel(checked(module, "gfx1201"))
     assert kernel.resources.scratch_bytes == 0
-    assert kernel.target_ir.count('"vector.load"') == 2 * 33  # in the loop, and after it
+    assert kernel.target_ir.count('"vector.load"') == 33  # one chunk for each turn of the loop
