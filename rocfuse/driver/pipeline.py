@@ -34,6 +34,7 @@ from rocfuse.passes.fusion.decisions import source_fingerprint
 from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.infra import kernels, leftovers
 from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.spills import without_spills
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
@@ -91,6 +92,7 @@ def build(
         notes = {"options": reported, "kernels": assignment.notes}
         fast = kernels.is_fast(numerics)
         generate = partial(kernels.compile_all, fast=fast, cache=cache, progress=progress)
+        generate = partial(without_spills, generate, assignment.defaulted)
         stages = convert_to_host.plan(functions, generate, assignment.given)
         return assemble(functions, stages, arch, model, notes, decisions), assignment.answers
 

@@ -44,6 +44,11 @@ class Assignment:
         """The kernels whose config the user wrote."""
         return {name for name, note in self.notes.items() if note["config_origin"] == "given"}
 
+    @property
+    def defaulted(self) -> set[str]:
+        """The kernels whose config is neither written nor tuned."""
+        return {name for name, note in self.notes.items() if note["config_origin"] == "default"}
+
 
 class Flaw(NamedTuple):
     status: Status
@@ -219,8 +224,7 @@ def flaw_of(compiled: Compiled | Error, plain_abi: bool) -> Flaw | None:
     """Why a config with this code may not replace a default."""
     if isinstance(compiled, Error):
         return Flaw("refused", compiled.message)
-    parts = filter(None, (compiled, compiled.follow_up))
-    if spilled := max(part.resources.scratch_bytes if part.resources else 0 for part in parts):
+    if spilled := compiled.spilled_bytes:
         return Flaw("spills", f"it spills to {spilled} bytes of scratch")
     if plain_abi and compiled.facts is not None and compiled.facts.dynamic_lds_bytes:
         return Flaw("refused", "it needs dynamic LDS")

@@ -26,3 +26,9 @@ class Compiled:
     """This is None if the job was already lowered, and so is `target_ir`."""
     target_ir: str = ""
     follow_up: "Compiled | None" = None
+
+    @property
+    def spilled_bytes(self) -> int:
+        """The scratch of this kernel or of its follow-up, whichever has more."""
+        own = self.resources.scratch_bytes if self.resources else 0
+        return max(own, self.follow_up.spilled_bytes if self.follow_up else 0)

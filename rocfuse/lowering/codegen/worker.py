@@ -9,11 +9,12 @@ from pathlib import Path
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
+from rocfuse.dialects.perf_config import TiledConfig
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.codegen.jobs import Compiled, Job
 from rocfuse.lowering.codegen.to_llvm import is_target_ir
-from rocfuse.lowering.lower import lower
+from rocfuse.lowering.lower import config_of, lower
 from rocfuse.mlir import ir
 from rocfuse.support.processes import collect_rarely, serve
 from rocfuse.targets.architectures import architecture
@@ -34,12 +35,19 @@ def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
     compiled, spilled = _compile_one(job, backend, scratch, follow_up, _Thrift.NONE)
     # Registers are only estimated. Neither of these ways to save some changes a bit of the result.
     for thrift in (_Thrift.SHALLOW, _Thrift.REORDERED) if backend.can_save_registers else ():
-        if spilled:
+        if spilled and (thrift is not _Thrift.SHALLOW or _has_deep_loop(job)):
             frugal, left = _compile_one(job, backend, scratch, follow_up, thrift)
             compiled, spilled = (frugal, left) if left < spilled else (compiled, spilled)
     if compiled.facts is not None and compiled.facts.has_follow_up:
         return replace(compiled, follow_up=compile_job(job, scratch, follow_up=True))
     return compiled
+
+
+def _has_deep_loop(job: Job) -> bool:
+    with mlir.new_context():
+        module = ir.Module.parse(job.source).operation
+        configs = [config_of(function) for function in dispatch.kernels_in(module)]
+    return any(isinstance(config, TiledConfig) and config.stages > 2 for config in configs)
 
 
 def _compile_one(

@@ -50,6 +50,10 @@ class Family(ABC, Generic[C]):
         largest = max(graph.result_types, key=lambda tensor: tensor.typical.size)
         return [at_large(substitute(largest.size, values))]
 
+    def leaner(self, graph: KernelGraph, config: C, target: Architecture) -> Config | None:
+        """Give a config with the same bits and fewer registers, for a default that spills."""
+        return None
+
     def space(
         self, graph: KernelGraph, default: C, card: Gpu, values: Values
     ) -> Iterable[tuple[C, float]]:

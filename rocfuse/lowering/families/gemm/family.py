@@ -1,6 +1,8 @@
 """The record of the GEMM family."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 
 from rocfuse.dialects.perf_config import Config, GemmConfig
 from rocfuse.elements.spaces import MatmulShape
@@ -13,7 +15,10 @@ from rocfuse.lowering.families.gemm.schedule import Contraction
 from rocfuse.lowering.families.gemm.space import space
 from rocfuse.lowering.families.gemm.variants import by_work
 from rocfuse.lowering.families.map.elementwise import without_core
+from rocfuse.lowering.tile.subnormals import needs_guard
+from rocfuse.lowering.tile.tiling import tiling_of
 from rocfuse.lowering.variants.variant import KernelVariant
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.types.extents.symbolic import symbols_in
@@ -41,6 +46,20 @@ class GemmFamily(Family[GemmConfig]):
         self, graph: KernelGraph, values: Values, target: Architecture
     ) -> list[KernelVariant]:
         return by_work(product_of(graph).at(values), target)
+
+    def leaner(self, graph: KernelGraph, config: GemmConfig, target: Architecture) -> Config | None:
+        """Halve the tile. Its slices and their split stay, and with them the order of each sum."""
+        dtype = product_of(graph).dtype
+        # A guard makes a whole wave sum again in f32, so there the tile does reach the bits.
+        if has_empty_product(graph) or needs_guard(dtype, target, fast=False):
+            return None
+        unit = tiling_of(config, dtype, target).unit
+        for side in ("m", "n") if config.m >= config.n else ("n", "m"):
+            with suppress(Error):
+                smaller = replace(config, **{side: getattr(config, side) // 2})
+                if Contraction(graph, smaller, target, fast=False).tiling.unit == unit:
+                    return smaller
+        return None
 
     def space(
         self, graph: KernelGraph, default: GemmConfig, card: Gpu, values: Values
