@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,13 +38,14 @@ def generator_version() -> str:
 def source_was_edited() -> bool:
     """Whether the source changed since import, so the digests may not match the running code."""
     try:
-        changes = [(_PACKAGE / name).stat().st_ctime_ns for name in _modules()]
+        changes = [os.stat(f"{_PACKAGE}/{name}").st_ctime_ns for name in _modules()]
     except OSError:
         return True
     now = time.time_ns()
     return any(_IMPORTED_AT < change <= now for change in changes)
 
 
+@functools.cache  # the cache asks for each kernel that it stores
 def _modules() -> list[str]:
     paths = _PACKAGE.rglob("[!.]*.py")  # an editor's lock file starts with a dot
     return sorted(path.relative_to(_PACKAGE).as_posix() for path in paths)
