@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,7 +37,7 @@ def generator_version() -> str:
 def source_was_edited() -> bool:
     """Whether the source changed since import, so the digests may not match the running code."""
     try:
-        changes = [os.stat(f"{_PACKAGE}/{name}").st_ctime_ns for name in _modules()]
+        changes = [(_PACKAGE / name).stat().st_ctime_ns for name in _modules()]
     except OSError:
         return True
     now = time.time_ns()
