@@ -4,7 +4,7 @@ A weight that does not fit the new type spoils products that do. So it is rescal
 a scale that can make up for that, and is otherwise checked as it is loaded.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rocfuse import mlir
@@ -14,7 +14,8 @@ from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.pointwise import MUST_FIT
 from rocfuse.mlir import ir
-from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
+from rocfuse.passes.rewrites.graph import GraphsPass, RewriteGraph
+from rocfuse.passes.rewrites.joined import JoinedGraph
 from rocfuse.passes.rewrites.precision import f32_inputs, f32_results, narrowable
 from rocfuse.passes.rewrites.replay import packable
 from rocfuse.support.errors import Error
@@ -25,7 +26,7 @@ _LIMITS = {"hip.max": 2.0**-100, "hip.min": 2.0**100}
 
 
 @dataclass(frozen=True)
-class Narrow(GraphPass):
+class Narrow(GraphsPass):
     """Compute in f16 or bf16 instead of f32; inputs and outputs keep their types."""
 
     name = "narrow"
@@ -36,9 +37,13 @@ class Narrow(GraphPass):
         if self.dtype not in ("f16", "bf16"):
             raise Error(f"dtype must be 'f16' or 'bf16', not {self.dtype!r}")
 
-    def rewrite_graph(self, graph: RewriteGraph) -> None:
+    def rewrite_graphs(self, graphs: Sequence[RewriteGraph]) -> None:
+        chosen = narrowable(JoinedGraph(graphs), DType(self.dtype))
+        for graph in graphs:
+            self._narrow(graph, {node: chosen[node] for node in graph.nodes() if node in chosen})
+
+    def _narrow(self, graph: RewriteGraph, chosen: Mapping[OpNode, Op]) -> None:
         dtype = DType(self.dtype)
-        chosen = narrowable(graph, dtype)
         weights = {node.results[0] for node in packable(graph.nodes())}
         retyper = _Retyper(graph, dtype, chosen, _checks(chosen.values(), weights))
         for node, op in chosen.items():

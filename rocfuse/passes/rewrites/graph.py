@@ -66,21 +66,36 @@ class RewriteGraph(OpGraph):
 
 
 @dataclass(frozen=True)
-class GraphPass(Pass):
-    """A pass that rewrites each of some functions by itself."""
+class GraphsPass(Pass):
+    """A pass that rewrites some functions, with their branches and loop bodies."""
 
     functions: tuple[str, ...] = field(default=(), kw_only=True)
 
     def rewrite(self, module: ir.Operation) -> leftovers.Leftovers:
         left: list[Error] = []
+        graphs = []
         for function in dispatch.chosen_functions(module, self.functions):
             block = mlir.body_of(function)
             if (context := context_of(block)) is not None:
-                self.rewrite_graph(RewriteGraph(block, context))
+                graphs.append(RewriteGraph(block, context))
             else:
                 why = f"comes before any {table.CONTEXT_TYPE}"
                 left += (leftovers.refusal(op, why) for op in leftovers.computing_ops(function))
+        if graphs:
+            self.rewrite_graphs(graphs)
         return left
+
+    @abstractmethod
+    def rewrite_graphs(self, graphs: Sequence[RewriteGraph]) -> None: ...
+
+
+@dataclass(frozen=True)
+class GraphPass(GraphsPass):
+    """A pass that rewrites each function by itself."""
+
+    def rewrite_graphs(self, graphs: Sequence[RewriteGraph]) -> None:
+        for graph in graphs:
+            self.rewrite_graph(graph)
 
     @abstractmethod
     def rewrite_graph(self, graph: RewriteGraph) -> None: ...

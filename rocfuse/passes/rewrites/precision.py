@@ -7,7 +7,7 @@ that it may not fit to the op that bounds it again, and the ops on the way stay 
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from rocfuse.dialects.ops.formula import NAME as FORMULA
 from rocfuse.dialects.ops.ordered import SCAN
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.arithmetic import holds_every
-from rocfuse.passes.rewrites.graph import RewriteGraph
+from rocfuse.passes.rewrites.joined import JoinedGraph
 from rocfuse.passes.rewrites.matching import either_order
+from rocfuse.support.traversal import bottom_up
 from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import FLOATS, FP8, INTEGERS, Array, DType
 
@@ -47,16 +48,15 @@ class Hazard(enum.IntEnum):
 _MASK = (ATTENTION, 3)
 
 
-def narrowable(graph: RewriteGraph, dtype: DType) -> dict[OpNode, Op]:
+def narrowable(graph: JoinedGraph, dtype: DType) -> dict[OpNode, Op]:
     """The ops that should move from f32 to `dtype`, in order."""
     ops = {node: node.op for node in graph.nodes() if node.op}
-    hazards = _Hazards(graph, dtype)
-    sensitive = _needing_digits(graph, ops) | _masking(graph, ops)
+    sensitive = _needing_digits(graph, ops) | _masking(graph, ops) | _deciding(graph)
+    safe = _Hazards(graph, dtype).safe(ops) - sensitive
     chosen: dict[OpNode, Op] = {}
     narrow: set[ir.Value] = set()
     for node, op in ops.items():
-        is_safe = hazards.visit(node, op) and node not in sensitive
-        if is_safe and _gains(graph, node, op, narrow):
+        if node in safe and _gains(graph, node, op, narrow):
             chosen[node] = op
             narrow.update(node.results[n] for n in f32_results(op))
     return chosen
@@ -82,7 +82,7 @@ def f32_results(op: Op) -> list[int]:
     return [n for n, tensor in enumerate(results) if tensor.dtype is DType.F32]
 
 
-def _gains(graph: RewriteGraph, node: OpNode, op: Op, narrow: set[ir.Value]) -> bool:
+def _gains(graph: JoinedGraph, node: OpNode, op: Op, narrow: set[ir.Value]) -> bool:
     inputs = [op.inputs[n] for n in f32_inputs(op)]
     # Arithmetic on weights is done in f32, and rounded once at its end.
     if not inputs or graph.is_static(node.results[0]):
@@ -97,12 +97,22 @@ def _gains(graph: RewriteGraph, node: OpNode, op: Op, narrow: set[ir.Value]) -> 
 class _Hazards:
     """Propagates hazards from producers to consumers."""
 
-    def __init__(self, graph: RewriteGraph, dtype: DType) -> None:
+    def __init__(self, graph: JoinedGraph, dtype: DType) -> None:
         self.graph = graph
         self.dtype = dtype
         self.known: dict[ir.Value, Hazard] = {}
         self.scales: dict[ir.Value, float] = {}
         """The product of the literals that a value has just been multiplied by."""
+
+    def safe(self, ops: Mapping[OpNode, Op]) -> set[OpNode]:
+        """The ops that may be narrow. A hazard that enters or leaves a body takes another round."""
+        self.known.update(dict.fromkeys(_running_totals(self.graph), Hazard.PASSING))
+        while True:
+            found = {node for node, op in ops.items() if self.visit(node, op)}
+            arriving = {x: max(map(self.of, given)) for x, given in self.graph.passed.items()}
+            if not (worse := {x: h for x, h in arriving.items() if h > self.of(x)}):
+                return found
+            self.known |= worse
 
     def of(self, value: ir.Value) -> Hazard:
         if value not in self.known:
@@ -214,21 +224,49 @@ def _adds(op: Op, inputs: dict[int, Hazard]) -> bool:
     return Trait.ADDITIVE in op.traits or op.kind is Kind.VIEW
 
 
-def _needing_digits(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
+def _running_totals(graph: JoinedGraph) -> list[ir.Value]:
+    """The carried values that a trip adds to or scales, and so can grow like a sum along a row."""
+
+    def parts(value: ir.Value) -> Iterable[ir.Value]:
+        op = graph.definition(value)
+        if op and op.kind in (Kind.POINTWISE, Kind.VIEW) and Trait.BOUNDED not in op.traits:
+            return op.data_inputs()
+        return graph.passed.get(value, ())
+
+    return [x for x, following in graph.carried.items() if x in bottom_up([following], parts)]
+
+
+def _deciding(graph: JoinedGraph) -> set[OpNode]:
+    """The ops between the last layers and a shape or a condition, which has no tolerance."""
+
+    def sources(values: Iterable[ir.Value]) -> list[OpNode]:
+        return [x for x in graph.sources(values) if x.op and not _is_layer(x.op)]
+
+    roots = sources(graph.read_by_host)
+    return set(bottom_up(roots, lambda x: sources(x.op.data_inputs() if x.op else ())))
+
+
+def _is_layer(op: Op) -> bool:
+    return op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or Trait.NORM in op.traits
+
+
+def _needing_digits(graph: JoinedGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
     """Find sines, roundings, casts to integers and scales, and the scalar code that feeds them."""
-    found: set[OpNode] = set()
-    wanted: set[OpNode] = set()
-    for node, op in reversed(list(ops.items())):
+
+    def feeding(node: OpNode) -> list[OpNode]:
+        sources = graph.sources(ops[node].inputs[n] for n in f32_inputs(ops[node]))
+        return [x for x in sources if x in ops and _is_scalar_code(ops[x])]
+
+    origins = []
+    for node, op in ops.items():
         truncates = op.name == "hip.cast" and op.result.dtype not in FLOATS
         truncates |= op.name == FORMULA and op.result.dtype not in (DType.F32, DType.I1)
-        is_origin = Trait.NEEDS_DIGITS in op.traits or truncates or _dequantizes(graph, op)
-        if is_origin or (node in wanted and _is_scalar_code(op)):
-            found.add(node)
-            wanted.update(graph.sources(op.inputs[n] for n in f32_inputs(op)))
-    return found
+        if Trait.NEEDS_DIGITS in op.traits or truncates or _dequantizes(graph, op):
+            origins.append(node)
+    return set(bottom_up(origins, feeding))
 
 
-def _dequantizes(graph: RewriteGraph, op: Op) -> bool:
+def _dequantizes(graph: JoinedGraph, op: Op) -> bool:
     """Whether it scales integers by what may be too small for 16 bits. A literal shows its size."""
     for x, scale in either_order(op) if op.name == "hip.mul" else ():
         difference = graph.producer(x, "hip.sub")
@@ -245,7 +283,7 @@ def _is_scalar_code(op: Op) -> bool:
     return op.kind in (Kind.POINTWISE, Kind.VIEW) or op.name == SCAN
 
 
-def _masking(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
+def _masking(graph: JoinedGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
     """The ops that take an input or a parameter into a softmax's scores, as it may be a mask."""
 
     def addends(op: Op) -> list[ir.Value]:
@@ -257,15 +295,19 @@ def _masking(graph: RewriteGraph, ops: Mapping[OpNode, Op]) -> set[OpNode]:
 
     if not any(Trait.SOFTMAX in op.traits or op.name == ATTENTION for op in ops.values()):
         return set()
-    opaque = set(graph.block.arguments)
+    opaque = {*graph.arguments, *graph.passed}
     for node, op in ops.items():
         carries = op.traits & (Trait.ADDITIVE | Trait.LINEAR) or op.kind is Kind.VIEW
         if carries and any(map(is_opaque, addends(op))):
             opaque.add(node.results[0])
-    found: set[OpNode] = set()
-    for node, op in reversed(list(ops.items())):
+
+    def makers(values: Iterable[ir.Value]) -> list[OpNode]:
+        return graph.sources(x for x in graph.origins(values) if x in opaque)
+
+    roots = []
+    for node, op in ops.items():
         if op.name == ATTENTION and op.has(3) and op.inputs[3] in opaque:
-            found.update(graph.sources(op.inputs[3:]))
-        elif node in found or (Trait.SOFTMAX in op.traits and op.inputs[0] in opaque):
-            found.update([node, *graph.sources(x for x in addends(op) if x in opaque)])
-    return found
+            roots += makers(op.inputs[3:4]) + graph.sources(op.inputs[4:])
+        elif Trait.SOFTMAX in op.traits and op.inputs[0] in opaque:
+            roots.append(node)
+    return set(bottom_up(roots, lambda x: makers(addends(ops[x])) if x in ops else ()))
