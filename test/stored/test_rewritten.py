@@ -4,8 +4,10 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from support.stored_models import RELEASE, REWRITTEN
+from support.onnx_models import on_onnxruntime
+from support.stored_models import RELEASE, RESPELLED, REWRITTEN
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
@@ -69,6 +71,25 @@ def test_an_unedited_plan_keeps_its_one_kernel(aligned, name):
     program, _ = aligned(name)
     assert len(groups_of(program)) == len(saved(name)["groups"]) == 1
     assert_right(program, name)
+
+
+@pytest.mark.parametrize("name", RESPELLED)
+def test_a_plan_follows_nodes_that_became_scans_sorts_and_bodies(replay, name):
+    sample = RESPELLED[name]
+    with pytest.warns(UserWarning, match="from another release"):
+        program = replay(sample, saved(name))
+    inputs = dict(zip(program.inputs, sample.inputs()[0]))
+    expected = on_onnxruntime(sample.model(), inputs)
+    for ours, theirs in zip(program.run(inputs, "sim"), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_an_edit_follows_its_ops_into_a_branch(replay):
+    plan, together = saved("branch"), ["then_body1/matmul.0", "then_body1/exp.0"]
+    with pytest.warns(UserWarning, match="from another release"):
+        assert together in groups_of(replay(RESPELLED["branch"], plan))
+        edited = replay(RESPELLED["branch"], plan | {"forbid": [["matmul.0", "exp.0"]]})
+    assert [together[0]] in groups_of(edited)
 
 
 @pytest.mark.filterwarnings("error")

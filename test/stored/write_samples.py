@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from support import scripted_gpu
-from support.stored_models import REWRITTEN, SAMPLES
+from support.stored_models import RESPELLED, REWRITTEN, SAMPLES
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import graph, single
@@ -86,7 +86,7 @@ def write_rewritten(folder):
     """A plan for each of these models, and a database of their own."""
     folder.mkdir()
     with tempfile.TemporaryDirectory() as os.environ["ROCFUSE_CACHE_DIR"]:
-        for name, sample in REWRITTEN.items():
+        for name, sample in (REWRITTEN | RESPELLED).items():
             sample.compile().save(program := Path(os.environ["ROCFUSE_CACHE_DIR"], "x.rocfuse"))
             assert main(["explain", str(program), "--save-plan", str(folder / f"{name}.json")]) == 0
         write_database(folder, REWRITTEN)

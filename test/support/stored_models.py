@@ -177,3 +177,49 @@ REWRITTEN = {
     ),
 }
 """Models that later releases rewrite in other ways. Each has a plan, and entries in a database."""
+
+
+RESPELLED = {
+    "top-p": Sample(
+        """(float[2, 9] x) => (float[2, 3] y, int64[2, 3] at) {
+            k = Constant <value_ints = [3]> ()
+            axis = Constant <value_int = 1> ()
+            weights = Softmax(x)
+            best, at = TopK(weights, k)
+            totals = CumSum(best, axis)
+            y = Sub(totals, best)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(2, 9)]],
+    ),
+    "branch": Sample(
+        """(float[2, 4] x, float limit) => (float[2, 4] y) {
+            hidden = Relu(x)
+            condition = Cast <to = 9> (limit)
+            chosen = If <
+                then_branch = dense () => (float[2, 4] a) { p = MatMul(hidden, weight) a = Exp(p) },
+                else_branch = plain () => (float[2, 4] b) { b = Neg(hidden) }
+            > (condition)
+            y = Add(chosen, hidden)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(2, 4), ()]],
+        {"weight": (4, 4)},
+    ),
+    "scan": Sample(
+        """(float[4] x, float[9, 4] u) => (float[4] y) {
+            first = Relu(x)
+            last = Scan <
+                num_scan_inputs = 1,
+                body = step (float[4] h, float[4] e) => (float[4] g) { s = Add(h, e) g = Tanh(s) }
+            > (first, u)
+            y = Mul(last, first)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(4,), (9, 4)]],
+    ),
+}
+"""Models whose nodes later releases import as other ops, or into bodies. Each has a plan."""

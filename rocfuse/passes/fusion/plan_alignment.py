@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
+from rocfuse.dialects import control
+from rocfuse.dialects.definition import Kind
 from rocfuse.explain.plan_format import Description, PlanEntry, PlanText
 from rocfuse.explain.records import SourceOp
 from rocfuse.passes.fusion.decisions import Catalogue
@@ -21,7 +23,7 @@ ANOTHER_GRAPH = "the plan is for another graph"
 _NODES_TO_A_LOSS = 10
 """A plan is refused if over one in this many nodes is missing. Rewrites drop only a few."""
 _FILE = re.compile(r".*(?=:\d+:\d+\Z)", re.DOTALL)
-_ID = re.compile(r"(\w+)\.(0|[1-9][0-9]{0,8})")
+_ID = re.compile(r"((?:\w+/)?\w+)\.(0|[1-9][0-9]{0,8})")
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Described = dict[str, Description]
@@ -42,26 +44,31 @@ class Alignment:
     """The ops whose lines seem to have been deleted."""
 
 
-def align(text: PlanText, catalogue: Catalogue) -> Alignment:
-    """Align a plan whose fingerprint is not the graph's. Raise Error if it is for another model."""
+def align(text: PlanText, catalogue: Catalogue, whole: Sequence[Catalogue]) -> Alignment:
+    """Align a plan whose fingerprint is not the graph's. Raise Error if it is for another model.
+
+    A node may since have moved to another function of `whole`, such as a loop's body.
+    """
     if text.compiler == catalogue.compiler:
         raise Error(
             f"{ANOTHER_GRAPH}: the model, its shapes, the dtype or the "
             "target differs from when the plan was saved"
         )
     ops = list(catalogue.ops.values())
-    computing = [op for op in ops if op.kind not in ("reshape", "opaque")]
-    today = {op.id: _comparable(Description(op.name, op.type, op.place or "")) for op in ops}
+    today, everywhere = _described(ops), [op for x in whole for op in x.ops.values()]
+    places = {x.place for x in _described(everywhere).values()}
+    elsewhere = places - {x.place for x in today.values()}
     entries = [entry for group in text.groups for entry in group]
     described = {x.id: _comparable(x.description) for x in entries if x.description}
     saved = {id: described[id] for id in sorted(filter(_ID.fullmatch, described), key=_split)}
 
     ids, unsure = _match(saved, today, lambda x: x)
-    if text.source is None or text.source != catalogue.source:
-        _require_same_nodes(saved, today, ids, _results(ops, today))
-        _require_most_known(saved, {op.id: today[op.id] for op in computing}, ids)
+    if not catalogue.prefix and (text.source is None or text.source != catalogue.source):
+        _require_same_results(saved, today, ids, _results(ops, today))
+        _require_same_nodes(saved, today, ids, elsewhere)
+        _require_most_known(saved, _described(_computing(everywhere)), ids)
     # A node's ops can take another's place, and a line can end in its reader's remark.
-    places, taken = {x.place for x in today.values()}, set(ids.values())
+    taken = set(ids.values())
     strays = {id: x for id, x in saved.items() if id not in ids and x.place not in places}
     free = {id: x for id, x in today.items() if id not in taken}
     moved, also_unsure = _match(strays, free, lambda x: (x.name, x.type))
@@ -79,7 +86,38 @@ def align(text: PlanText, catalogue: Catalogue) -> Alignment:
                 f"the plan is from another release, and does not say enough of {id[:100]} to "
                 "find it among the ops of this one; save the plan again"
             )
-    return _translated(text, ids, saved, computing, today)
+    alignment = _translated(text, ids, saved, _computing(ops), today)
+    groups = _cut(alignment.text.groups, ops, alignment.new)
+    away = {id for id, x in saved.items() if x.place in elsewhere}
+    return replace(
+        alignment,
+        text=replace(alignment.text, groups=groups),
+        gone=[id for id in alignment.gone if id not in away],
+        void=[pair for pair in alignment.void if not away.issuperset(pair)],
+    )
+
+
+def _cut(
+    groups: Sequence[list[PlanEntry]], ops: Sequence[SourceOp], new: Collection[str]
+) -> list[list[PlanEntry]]:
+    """Split the groups that lie on both sides of a branch, a loop, or a new scan or sort."""
+    depths: dict[str | None, int] = {}
+    for op in ops:
+        divides = op.name in control.PREFIXES or (op.kind == Kind.ORDERED.value and op.id in new)
+        depths[op.id] = divides + max((depths.get(x.source, 0) for x in op.inputs), default=0)
+    return [
+        [x for x in group if depths[x.id] == depth or (x.is_private and depths[x.id] < depth)]
+        for group in groups
+        for depth in sorted({depths[x.id] for x in group})
+    ]
+
+
+def _computing(ops: Iterable[SourceOp]) -> list[SourceOp]:
+    return [op for op in ops if op.kind not in ("reshape", "opaque")]
+
+
+def _described(ops: Iterable[SourceOp]) -> _Described:
+    return {op.id: _comparable(Description(op.name, op.type, op.place or "")) for op in ops}
 
 
 def _comparable(description: Description) -> Description:
@@ -118,7 +156,7 @@ def _results(ops: Iterable[SourceOp], today: _Described) -> set[str]:
     return today.keys() - {x for x, reader in reads if x and today[x].place == today[reader].place}
 
 
-def _require_same_nodes(
+def _require_same_results(
     saved: _Described, today: _Described, ids: dict[str, str], results: set[str]
 ) -> None:
     if not saved:
@@ -130,9 +168,18 @@ def _require_same_nodes(
         ):
             raise Error(f"{ANOTHER_GRAPH}: its {old} is {saved[old].type}, not {today[id].type}")
 
+
+def _require_same_nodes(
+    saved: _Described, today: _Described, ids: dict[str, str], elsewhere: set[str]
+) -> None:
+    """A node that is now spelled in other ops altogether still gives one of its old types."""
+    given = {(x.place, type) for x in today.values() if x.place for type in x.type.split(", ")}
+    found = ids.keys() | {
+        id for id, x in saved.items() if (x.place, x.type) in given or x.place in elsewhere
+    }
     nodes = _by(lambda x: x.place, saved)
     lines = [*([id] for id in nodes.pop("", ())), *nodes.values()]
-    lost = [node[0] for node in lines if ids.keys().isdisjoint(node)]
+    lost = [node[0] for node in lines if found.isdisjoint(node)]
     if len(lost) > len(lines) // _NODES_TO_A_LOSS:
         first = saved[lost[0]]
         raise Error(

@@ -51,6 +51,10 @@ def way_through(
     return None
 
 
+def _is_ordered(node: FusionNode) -> bool:
+    return node.op is not None and node.op.kind is Kind.ORDERED
+
+
 def _has_core(node: FusionNode) -> bool:
     """Whether a kernel has to be built around it."""
     op = node.op
@@ -105,6 +109,8 @@ class Grouping:
         """Move an op to its neighbours' groups. The first stores it and the others recompute it."""
         [own] = self.having(node)
         drafts = [draft for x in neighbours for draft in self.having(x) if draft is not own]
+        # Few ops can share a kernel with a scan or a sort, and none has to.
+        drafts = [draft for draft in drafts if not any(map(_is_ordered, (node, *draft.ops)))]
         if _has_core(node):
             drafts = [draft for draft in drafts if not any(map(_has_core, draft.ops))][:1]
         if drafts:

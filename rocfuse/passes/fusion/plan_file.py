@@ -38,11 +38,14 @@ def replay(
 
     The file is for all of `whole`: a function, and its branches and loop bodies.
     """
-    text = _part_for(catalogue, whole, plan_format.read(path))
+    written = plan_format.read(path)
+    text = _part_for(catalogue, whole, written)
     try:
         if text.fingerprint == whole_fingerprint([x.fingerprint for x in whole]):
             return _Replay(catalogue, convention).run(text, usual)
-        alignment = align(text, catalogue)
+        if catalogue.prefix and not text.groups:  # that release computed this body in its caller
+            text = _part_for(next(x for x in whole if not x.prefix), whole, written)
+        alignment = align(text, catalogue, whole)
         try:
             outcome = _Replay(catalogue, convention, alignment.new).run(alignment.text, usual)
         except Error as error:
