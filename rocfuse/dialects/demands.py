@@ -26,6 +26,12 @@ class Demand:
             return 1
         return next((least for least, _ in self.ranges if surely(least > 0)), 0)
 
+    @property
+    def can_be_met(self) -> bool:
+        """Whether `harmless` is sure to pass. No index is inside an empty axis."""
+        n = self.harmless
+        return all(surely(low <= n) and surely(n <= high) for low, high in self.ranges)
+
     def is_met(self, values: Array) -> bool:
         """Whether all `values`, which may be symbolic, pass for every value of the symbols."""
         if not self.ranges:

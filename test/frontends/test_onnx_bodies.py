@@ -15,6 +15,7 @@ from support.onnx_models import (
     on_onnxruntime,
     on_reference,
     on_reference_with_symbols,
+    on_simulator,
     op_names,
 )
 
@@ -67,6 +68,17 @@ def test_what_a_branch_assumes_stays_in_it():
         )
     with pytest.raises(rocfuse.Error, match="is 7, but symbol 'n@1' must be from 0 to 4"):
         on_reference_with_symbols(model, {"x": normal(7), "u": normal(7), "c": YES})
+
+
+def test_a_branch_that_guards_against_an_empty_selection_is_no_select():
+    nodes = [
+        node("Compress", "x keep", "kept"),
+        node("Size", "kept", "count"),
+        node("Greater", "count zero", "c"),
+        choice([node("Gather", "kept zero", "r")], [node("ReduceSum", "x", "r", keepdims=0)]),
+    ]
+    inputs = {"x": normal(2), "keep": np.zeros(2, bool)}
+    assert_matches_onnxruntime(nodes, inputs, run=on_simulator, initializers={"zero": np.int64(0)})
 
 
 def test_a_branch_may_gather_from_a_selection_that_is_empty():

@@ -66,6 +66,14 @@ def test_range(dtype):
             case.refuses("the length of the range is", *np.float32([0, limit, step]))
 
 
+def test_a_step_of_0_is_an_error_whichever_way_it_would_go():
+    inputs = dict.fromkeys("abc", np.int64(1))
+    program = rocfuse.compile(model_of([node("Range", "a b c")], inputs), "gfx942")
+    for limit in -5, 0, 5:
+        with pytest.raises(rocfuse.Error, match="divided by zero"):
+            program.run([np.array(n) for n in (0, limit, 0)], "sim")
+
+
 @either_way
 def test_reshape(is_open):
     case = Case([node("Reshape", "x s")], (4, 6), {"s": ints(1, 1, 1)}, is_open=is_open)

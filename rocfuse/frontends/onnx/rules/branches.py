@@ -9,7 +9,7 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rules, SubgraphCall, Value, as_tensor
 from rocfuse.frontends.vocabulary.functions import ControlOp, Function, live_tensors
 from rocfuse.frontends.vocabulary.operations import reshape, where
-from rocfuse.frontends.vocabulary.tensors import Tensor, placeholder
+from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp, placeholder
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import typical
@@ -60,9 +60,14 @@ def _is_cheap(branch: Function) -> bool:
     touched = (y for x in made for y in (x, *x.operands) if y.weights is None)
     return (
         len(made) <= _MOST_CHEAP_OPS
-        and all(x.step and x.step.kind in _CHEAP_KINDS for x in made)
+        and all(x.step and _is_harmless(x.step) for x in made)
         and sum(typical(x.size) for x in set(touched)) <= _MOST_CHEAP_ELEMENTS
     )
+
+
+def _is_harmless(step: TensorOp) -> bool:
+    """Whether it is cheap, and can be spared its check when its branch is not taken."""
+    return step.kind in _CHEAP_KINDS and (step.demand is None or step.demand.can_be_met)
 
 
 def _results(node: Node, branches: Sequence[Function]) -> list[Tensor]:

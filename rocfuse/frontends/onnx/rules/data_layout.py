@@ -40,7 +40,9 @@ def steps_between(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
     """The length of a range of integers. A step of 0 is a division by zero, and so an error."""
     is_forward = step > 0
     is_empty = where(is_forward, end <= start, start <= end)
-    return where(~is_empty, (end - start - where(is_forward, step.like(1), -1)) / step + 1, 0)
+    # A select around the division would spare it from its check.
+    span = where(~is_empty, end - start - where(is_forward, step.like(1), -1), 0)
+    return span / step + operations.cast(~is_empty, step.dtype)
 
 
 def reshaped(node: Node) -> Tensor:
