@@ -17,7 +17,7 @@ import rocfuse
 
 PEERS = {"eager": None, "compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 """max-autotune's own graphs copy the inputs, so it gets the same capture as all the others."""
-TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 2e-2, "int8": 6e-2}
+TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 2e-2, "int8": 4e-2}
 CALLS_IN_A_GRAPH = 20
 ROUNDS = 15
 

@@ -51,7 +51,7 @@ class Ours:
 class OursInInt8(Ours):
     """The layers as a QDQ model has them: in f32, with every tensor quantised and dequantised."""
 
-    STEP = 1 / 40
+    STEP = 1 / 16
     """The scale of every activation. With the benchmarks' random weights, few saturate."""
 
     def __init__(self, builder: Any) -> None:

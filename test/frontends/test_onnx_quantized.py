@@ -18,6 +18,7 @@ from support.quantized import assert_within_one_step, integers, middle, scales
 
 import rocfuse
 from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.dialects.symbols import substitute_in
 from rocfuse.passes.simplify import Simplify
 
 pytestmark = pytest.mark.sweep
@@ -278,6 +279,32 @@ def test_a_product_of_dequantised_bytes_is_done_in_integers(name, left, right):
     actual, names = simplified(model, x)
     assert any("quantized" in name for name in names)
     np.testing.assert_allclose(actual, on_onnxruntime(model, {"x": x})[0], atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("name", ["matmul", "conv", "doubling", "ragged_phases", "gaps"])
+def test_such_a_product_takes_open_extents(name):
+    product, image, weights, axis = QDQ[name]
+    x = integers(U8, *image)
+    model = qdq(product, x, integers(U8, *weights), axis, c=normal(6))
+    for number in (0, 1 if name == "matmul" else 2):
+        model.graph.input[0].type.tensor_type.shape.dim[number].dim_param = f"n{number}"
+    Simplify().run(module := imported(model))
+    assert any("quantized" in name for name in op_names(module))
+    substitute_in(function_of(module), {f"n{number}": n for number, n in enumerate(image)})
+    [actual], [expected] = evaluate(function_of(module), [x]), on_onnxruntime(model, {"x": x})
+    np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)
+
+
+def test_floats_that_were_never_quantised_are_divided_exactly():
+    """Every other pixel is near a half, where a reciprocal would round the other way."""
+    x, stored = np.arange(256, dtype=U8), {"most": F32(255), "s": F32(6 / 255), "z": U8(2)}
+    nodes = [
+        node("Cast", "x", "f", to=1),
+        node("Div", "f most", "u"),
+        node("QuantizeLinear", "u s z"),
+    ]
+    model = model_of(nodes, {"x": x}, initializers=stored)
+    np.testing.assert_array_equal(on_reference(model, {"x": x}), on_onnxruntime(model, {"x": x}))
 
 
 def test_views_between_do_not_hide_the_bytes():

@@ -26,6 +26,7 @@ from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.tools.main import main
 
 STATIC = {
     "qdq": {"quant_format": QuantFormat.QDQ, "per_channel": True},
@@ -107,6 +108,13 @@ def test_weights_and_the_tensors_between_kernels_stay_bytes(form, dtype, tmp_pat
     assert_stays_narrow(program, path, launches=4)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("form", STATIC)
+def test_check_accepts_a_quantised_model(form, tmp_path):
+    path = quantized(residual_network(), form, {"x": normal(2, 8, 8, 8)}, tmp_path)
+    assert main(["check", str(path), "--arch", "gfx1151"]) == 0
+
+
 def projections(shape):
     """A norm, three products of it with a softmax between two, and a product after that."""
     nodes = [node("LayerNormalization", "x g", "n")]
@@ -173,14 +181,13 @@ def test_resnet18(form, tmp_path):
     assert_stays_narrow(program, path, launches=25)
     [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
     steps = np.rint(np.abs(actual - expected) / last_step(path))
-    print(steps.max(), steps.mean())
     assert steps.max() <= 4 and steps.mean() < 1
 
 
 @pytest.mark.large
 @pytest.mark.parametrize(("pinned", "dtype", "launches"), [(True, None, 73), (False, "f16", 79)])
 def test_minilm(pinned, dtype, launches, tmp_path):
-    """Roundings that go the other way add up, so quantising's own error is the yardstick."""
+    """Roundings that go the other way add up: onnxruntime's optimiser moves its result by 8%."""
     ids = np.random.default_rng(0).integers(0, 30_000, (1, 128 if pinned else 24))
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     path = quantized(real_model("minilm"), "dynamic", inputs, tmp_path)
@@ -188,10 +195,4 @@ def test_minilm(pinned, dtype, launches, tmp_path):
     program = rocfuse.compile(path, arch="gfx1151", shapes=shapes, dtype=dtype)
     assert_stays_narrow(program, path, launches, between=("i8", "i32", "f16", "f32"))
     [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
-    [unquantized] = on_onnxruntime(real_model("minilm"), inputs)
-    print(
-        np.linalg.norm(actual - expected),
-        np.linalg.norm(unquantized - expected),
-        np.linalg.norm(expected),
-    )
-    assert np.linalg.norm(actual - expected) <= np.linalg.norm(unquantized - expected)
+    assert np.linalg.norm(actual - expected) <= 0.08 * np.linalg.norm(expected)

@@ -85,7 +85,9 @@ class Quantized:
             values = Tensor(values.type, weights=values.known)  # or it would be folded to floats
         x = cast(values, DType.F32)
         x = x if own.zero is None else x - cast(own.zero, DType.F32)
-        return x if own.scale is None else x * cast(own.scale, DType.F32)
+        if own.scale is None:
+            return x
+        return replace(x * cast(own.scale, DType.F32), is_dequantized=True)
 
 
 def per_axis(factor: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
@@ -138,7 +140,7 @@ def requantized(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """`x` and `scale` have the type in which they are divided."""
-    if x.dtype is DType.F32 and _is_invertible(scale) and _comes_from_bytes(x):
+    if x.dtype is DType.F32 and _is_invertible(scale) and _follows_dequantizing(x):
         return requantized(x * (scale.like(1) / scale), zero, dtype)
     return rounded(x / scale, zero, dtype)
 
@@ -214,12 +216,10 @@ def _is_invertible(scale: Tensor) -> bool:
     return sizes is not None and bool(((sizes > 1 / _INVERTIBLE) & (sizes < _INVERTIBLE)).all())
 
 
-def _comes_from_bytes(x: Tensor) -> bool:
+def _follows_dequantizing(x: Tensor) -> bool:
     """Whether `x` is a few ops away from a dequantised tensor, by their first operands."""
     for _ in range(_MOST_STEPS):
-        if not x.operands:
-            return False
+        if x.is_dequantized or not x.operands:
+            break
         x = x.operands[0]
-        if x.dtype in BYTES:
-            return True
-    return False
+    return x.is_dequantized

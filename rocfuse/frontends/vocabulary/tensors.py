@@ -36,6 +36,7 @@ class Tensor:
     """The index of this tensor among its op's results."""
     expressions: Array | None = None
     """The elements of a small tensor that follows from the symbols, as `shape_folding` has them."""
+    is_dequantized: bool = False
     passed: Tensor | None = None
     """For an argument of a branch or a loop body, what its caller passes."""
 
