@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rocfuse import mlir
+from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, intrinsic
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
@@ -14,7 +16,7 @@ _INSTRUCTIONS = {
     "reciprocal": {"rocdl": "rocdl.rcp", "nvvm": "llvm.nvvm.rcp.approx.ftz.f"},
     "rsqrt": {"rocdl": "rocdl.rsq", "nvvm": "llvm.nvvm.rsqrt.approx.ftz.f"},
     "sqrt": {"rocdl": "math.sqrt", "nvvm": "llvm.nvvm.sqrt.rn.f"},
-    "to_i32": {"rocdl": "llvm.fptosi.sat", "nvvm": "llvm.nvvm.f2i.rz"},
+    "to_i32": {"rocdl": "llvm.fptosi.sat", "nvvm": "llvm.nvvm.f2i.rz.ftz"},
 }
 """The f32 instructions, by dialect. Each is an op, or an LLVM intrinsic that has no op."""
 
@@ -47,9 +49,19 @@ class Hardware:
     def saturated(self, x: Value) -> Value:
         """An f32 as an i32 in the range of the result's type, in two instructions. NaN gives 0."""
         name = _INSTRUCTIONS["to_i32"][self.architecture.dialect]
-        limits = np.iinfo(self.result.numpy)
+        limits, source = np.iinfo(self.result.numpy), mlir.defining_op(x.ssa)
+        if not self.architecture.is_amd and source and source.name == "math.roundeven":
+            # NVIDIA rounds and converts on a slow unit, which can do both at once.
+            name, x = "llvm.nvvm.f2i.rn", Value(source.operands[0], x.dtype, x.lanes)
         whole = Value.join([intrinsic(name, element, to=DType.I32) for element in x.elements()])
         return whole.maximum(limits.min).minimum(limits.max)
+
+    def of_byte(self, x: Value) -> Value:
+        """A byte as an f32, at the full rate. NVIDIA has that only for a 32-bit source."""
+        if self.architecture.is_amd:
+            return convert(x, DType.F32)
+        words = convert(x, DType.I32).elements()
+        return Value.join([intrinsic("llvm.nvvm.i2f.rz", word, to=DType.F32) for word in words])
 
     def _per_element(self, function: str, x: Value) -> Value:
         name = _INSTRUCTIONS[function][self.architecture.dialect]

@@ -228,10 +228,17 @@ def _to_integer(op: ir.Operation, chip: Chip) -> Meaning:
 
 
 def _saturating(op: ir.Operation, chip: Chip) -> Meaning:
-    """`v_cvt_i32_f32` and `cvt.rzi.s32.f32` both saturate, and give 0 for a NaN."""
+    """`v_cvt_i32_f32` and `cvt.s32.f32` both saturate, and give 0 for a NaN."""
     if [str(value.type) for value in (*op.operands, *op.results)] != ["f32", "i32"]:
         raise Unsupported("it takes one f32 and gives one i32")
-    return Pure(lambda x: np.nan_to_num(to_f64(x)).clip(-(2**31), 2**31 - 1).astype(np.int32))
+    whole = np.rint if op.attributes["intrin"].value.endswith(".rn") else np.trunc
+    return Pure(lambda x: whole(np.nan_to_num(to_f64(x))).clip(-(2**31), 2**31 - 1).astype("i4"))
+
+
+def _towards_zero(x: Array) -> Array:
+    nearest = x.astype(np.float32)
+    is_beyond = abs(nearest.astype(np.int64)) > abs(x.astype(np.int64))
+    return np.where(is_beyond, np.nextafter(nearest, np.float32(0)), nearest)
 
 
 RULES: dict[str, Rule] = {
@@ -251,5 +258,6 @@ RULES: dict[str, Rule] = {
     "arith.uitofp": _from_integer,
     "arith.fptosi": _to_integer,
     "arith.fptoui": _to_integer,
-    **dict.fromkeys(("llvm.fptosi.sat", "llvm.nvvm.f2i.rz"), _saturating),
+    **dict.fromkeys(("llvm.fptosi.sat", "llvm.nvvm.f2i.rz.ftz", "llvm.nvvm.f2i.rn"), _saturating),
+    "llvm.nvvm.i2f.rz": lambda op, chip: Pure(_towards_zero),
 }

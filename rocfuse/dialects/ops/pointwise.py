@@ -99,6 +99,8 @@ def _truth(x: Value) -> Value:
 def _cast(hardware: Hardware, x: Value, to: int, **_: str) -> Value:
     if to == ONNX_BOOL and hardware.result in BOOLEANS:
         return _truth(x)
+    if x.dtype in BYTES and hardware.result is DType.F32:
+        return hardware.of_byte(x)
     return hardware.saturated(x) if x.dtype is DType.F32 and hardware.result in BYTES else x
 
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.contractions import finds_filters_turned, turns_filters
+from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, finds_filters_turned, turns_filters
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
@@ -121,7 +121,7 @@ class ProducerPlacer:
         for number, (value, tensor, times) in enumerate(inputs):
             if value.producer not in self.cones or value.producer in draft.members:
                 continue
-            if number == 1 and _must_turn_filters(op, value):
+            if _must_be_stored(op, number, value):
                 self._need([value], draft.rank)  # to be stored in the order that the sum reads
                 continue
             is_row = op.kind is Kind.REDUCTION and number == 0
@@ -301,9 +301,13 @@ def _has_symbols(draft: Draft) -> bool:
     return any(view_of(node).result.symbols for node in draft.members)
 
 
-def _must_turn_filters(op: Op, filters: FusionValue) -> bool:
-    assert filters.producer is not None
-    return turns_filters(op) and not finds_filters_turned(op, view_of(filters.producer))
+def _must_be_stored(op: Op, number: int, value: FusionValue) -> bool:
+    """Whether it is a convolution's filters to be turned, or its bytes padded to whole vectors."""
+    assert value.producer is not None
+    if number == 0:
+        return op.name == QUANTIZED_CONV and value.producer.name == "hip.pad"
+    is_filters = number == 1 and turns_filters(op)
+    return is_filters and not finds_filters_turned(op, view_of(value.producer))
 
 
 def _unrolled(times: float) -> int:
