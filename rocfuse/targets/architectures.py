@@ -9,12 +9,14 @@ from rocfuse.targets.matrix_units import (
     CDNA2_UNITS,
     CDNA3_UNITS,
     CDNA4_UNITS,
+    HOPPER_UNITS,
     RDNA2_UNITS,
     RDNA3_UNITS,
     RDNA4_UNITS,
     MatrixUnit,
 )
 from rocfuse.targets.target_ids import TargetId
+from rocfuse.types.datatypes import DType
 
 KIB = 1024
 MOST_THREADS = 1024
@@ -97,6 +99,11 @@ class Architecture:
         """RDNA's CUs come in pairs, which share their LDS and take workgroups together."""
         return 2 if self.is_amd and self.wave_size == 32 else 1
 
+    def multiplies_as(self, dtype: DType) -> DType:
+        """An 8-bit float that no unit takes is widened to 16 bits, which hold it exactly."""
+        is_taken = any(dtype in unit.dtypes for unit in self.matrix_units)
+        return DType.F16 if dtype.is_fp8 and not is_taken else dtype
+
     def occupancy(self, vgprs: int, lds_bytes: int, threads: int) -> int:
         """Waves that one SIMD can hold of a kernel with these needs."""
         by_registers = self.vgprs_per_simd // round_up(max(vgprs, 1), self.vgpr_granule)
@@ -128,6 +135,7 @@ _AMPERE = Architecture(
     "sm_80", 32, AMPERE_UNITS, 163 * KIB, 164 * KIB, 128, 512, 8, 16,
     reserved_lds_bytes=KIB, copy_bytes=16, transposes="lds", rounds_to_bf16=True,
 )  # fmt: skip
+_HOPPER = replace(_AMPERE, matrix_units=HOPPER_UNITS, lds_bytes=227 * KIB, lds_pool_bytes=228 * KIB)
 
 ARCHITECTURES = {
     row.name: row
@@ -147,7 +155,7 @@ ARCHITECTURES = {
         replace(_RDNA4, name="gfx1200"),
         replace(_RDNA4, name="gfx1201"),
         _AMPERE,
-        replace(_AMPERE, name="sm_90", lds_bytes=227 * KIB, lds_pool_bytes=228 * KIB),
+        replace(_HOPPER, name="sm_90"),
     )
 }
 

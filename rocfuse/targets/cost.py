@@ -44,7 +44,8 @@ def instruction_seconds(count: float, gpu: Gpu) -> float:
 
 
 def matrix_flops_per_second(dtype: DType, gpu: Gpu) -> float:
-    rates = [unit.rate for unit in architecture(gpu.arch).matrix_units if dtype in unit.dtypes]
+    target = architecture(gpu.arch)
+    rates = [x.rate for x in target.matrix_units if target.multiplies_as(dtype) in x.dtypes]
     return gpu.matrix_tflops * 1e12 * max(rates) if rates else gpu.vector_tflops * 1e12
 
 

@@ -8,6 +8,9 @@ from rocfuse.types.datatypes import BYTES, NUMBERS, DType
 
 HALVES = frozenset({DType.F16, DType.BF16})
 SINGLES = frozenset({DType.F32})
+_OCP = frozenset({DType.F8E4M3FN, DType.F8E5M2})
+_ON_FNUZ = frozenset({DType.F8E4M3FNUZ, DType.F8E5M2FNUZ, DType.F8E4M3FN})
+"""OCP's E4M3 can pass for FNUZ's. Its E5M2 cannot, since FNUZ has no infinity."""
 
 LaneMap = Callable[[Any, int], tuple[Any, Any]]
 """Maps a lane (a number or an index expression) and a slot in its vector to a row and column."""
@@ -36,12 +39,19 @@ class MatrixUnit:
     rate: float = 1
     """How fast it multiplies, if the chip's best f16 unit counts as 1."""
     takes_unsigned: bool = False
-    """If not, it reads integers as signed, and unsigned ones are shifted for it."""
 
     @property
     def has_matrix_instruction(self) -> bool:
         """False for a unit that is made of ordinary vector instructions."""
         return self.instruction in ("mfma", "wmma", "mma.sync")
+
+    def reads_as(self, dtype: DType) -> DType:
+        """The type that it takes an operand's bits for. If that is another, they need a guard."""
+        if self.instruction == "fma":
+            return dtype
+        if dtype is DType.F8E4M3FN and DType.F8E4M3FNUZ in self.dtypes:
+            return DType.F8E4M3FNUZ
+        return DType.I8 if dtype.is_unsigned and not self.takes_unsigned else dtype
 
     def packed(self, count: int) -> "MatrixUnit":
         """`count` instructions as one, with K permuted so that a lane's elements stay in a run."""
@@ -76,9 +86,10 @@ class MatrixUnit:
 def mfma(size: int, k: int, dtypes: frozenset[DType], rate: float = 1) -> MatrixUnit:
     groups = 64 // size
     slots = k // groups
+    run = min(slots, 16)  # a lane's 32 bytes are two runs
 
     def operand(lane: Any, slot: int) -> tuple[Any, Any]:
-        return lane % size, lane // size * slots + slot
+        return lane % size, (slot // run * groups + lane // size) * run + slot % run
 
     def result(lane: Any, slot: int) -> tuple[Any, Any]:
         return (slot // 4 * groups + lane // size) * 4 + slot % 4, lane % size
@@ -159,9 +170,14 @@ def _mfmas(k: int, dtypes: frozenset[DType], rate: float = 1) -> tuple[MatrixUni
 
 _CDNA_FLOATS = (*_mfmas(16, HALVES), *_mfmas(4, SINGLES, 1 / 8))
 CDNA2_UNITS = (*_CDNA_FLOATS, *_mfmas(16, BYTES))
-CDNA3_UNITS = (*_CDNA_FLOATS, *_mfmas(32, BYTES, 2))
-CDNA4_UNITS = (*_mfmas(32, HALVES), *_CDNA_FLOATS, *_mfmas(64, BYTES, 2), *_mfmas(32, BYTES))
+CDNA3_UNITS = (*_CDNA_FLOATS, *_mfmas(32, BYTES, 2), *_mfmas(32, _ON_FNUZ, 2))
+CDNA4_UNITS = (
+    *(*_mfmas(32, HALVES), *_CDNA_FLOATS),
+    *(*_mfmas(64, BYTES, 2), *_mfmas(32, BYTES)),
+    *(*_mfmas(128, _OCP, 2), *_mfmas(32, _OCP)),
+)
 RDNA2_UNITS = (DOT2, DOT4)
 RDNA3_UNITS = (WMMA_GFX11, replace(WMMA_GFX11, dtypes=BYTES, takes_unsigned=True))
-RDNA4_UNITS = (WMMA_GFX12, replace(WMMA_GFX12, dtypes=BYTES, takes_unsigned=True, rate=2))
+RDNA4_UNITS = (WMMA_GFX12, replace(WMMA_GFX12, dtypes=BYTES | _OCP, takes_unsigned=True, rate=2))
 AMPERE_UNITS = (_mma_sync(2, HALVES), replace(_mma_sync(4, BYTES, 2), takes_unsigned=True))
+HOPPER_UNITS = (*AMPERE_UNITS, _mma_sync(4, _OCP))

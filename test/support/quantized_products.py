@@ -55,3 +55,18 @@ def convolution(left, right, channels, padding, keys=None, *, requantizes=False)
         limits = np.iinfo(images.dtype)
         result = np.rint(result.astype(np.float32) * scales).clip(limits.min, limits.max)
     return graph(body, images), [images], result
+
+
+def every_float_by_every_other(dtype, depth=128):
+    """Row n of the left matrix has the 8-bit float n at one place, and zeros elsewhere."""
+    codes, numpy = np.arange(256, dtype=np.uint8), DType(dtype).numpy
+    left, right = np.zeros((256, depth), np.uint8), np.repeat(codes[:, None], depth, 1)
+    left[codes, codes % depth] = codes
+    inputs = [left.view(numpy), right.view(numpy)]
+    keys = "mPerBlock=64,nPerBlock=64,kPerBlock=128,kpack=2"
+
+    def body(builder, *operands):
+        return _configured(builder.op("rocfuse.quantized_matmul", *operands, transB=1), keys)
+
+    with np.errstate(invalid="ignore"):
+        return graph(body, *inputs), inputs, np.einsum("mk,nk", *(x.astype(float) for x in inputs))

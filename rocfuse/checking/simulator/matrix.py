@@ -27,7 +27,7 @@ from rocfuse.checking.simulator.semantics import (
 )
 from rocfuse.checking.simulator.values import NumpyType, all_items, type_of, unsigned
 from rocfuse.mlir import ir
-from rocfuse.types.datatypes import Array
+from rocfuse.types.datatypes import Array, DType
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,11 @@ def _amd(
 _F32, _F16 = (np.dtype(np.float32),), (np.dtype(np.float16),)
 _HALVES = (*_F16, BF16)
 _I8 = (np.dtype(np.int8),)
-_CDNA1, _CDNA4 = (Family.CDNA1,), (Family.CDNA4,)
+_OCP = _E4M3, _E5M2 = DType.F8E4M3FN.numpy, DType.F8E5M2.numpy
+_FNUZ = DType.F8E4M3FNUZ.numpy, DType.F8E5M2FNUZ.numpy
+_CDNA1, _CDNA3, _CDNA4 = (Family.CDNA1,), (Family.CDNA3,), (Family.CDNA4,)
 _FROM_CDNA2 = (Family.CDNA2, Family.CDNA3, Family.CDNA4)
-_UP_TO_CDNA2, _FROM_CDNA3 = (Family.CDNA1, Family.CDNA2), (Family.CDNA3, Family.CDNA4)
+_UP_TO_CDNA2 = (Family.CDNA1, Family.CDNA2)
 _D16 = Layout("i3 i2 j3 j2 j1 j0", "i1 i0")
 _D32 = Layout("i2 j4 j3 j2 j1 j0", "i4 i3 i1 i0")
 
@@ -98,8 +100,12 @@ INSTRUCTIONS = (
     _amd("mfma", _CDNA4, _HALVES, Layout("k3 i4 i3 i2 i1 i0", "k2 k1 k0"), _D32),
     _amd("mfma", _UP_TO_CDNA2, _I8, Layout("k3 k2 i3 i2 i1 i0", "k1 k0"), _D16),
     _amd("mfma", _UP_TO_CDNA2, _I8, Layout("k2 i4 i3 i2 i1 i0", "k1 k0"), _D32),
-    _amd("mfma", _FROM_CDNA3, _I8, Layout("k4 k3 i3 i2 i1 i0", "k2 k1 k0"), _D16),
-    _amd("mfma", _FROM_CDNA3, _I8, Layout("k3 i4 i3 i2 i1 i0", "k2 k1 k0"), _D32),
+    _amd("mfma", _CDNA3, _I8 + _FNUZ, Layout("k4 k3 i3 i2 i1 i0", "k2 k1 k0"), _D16),
+    _amd("mfma", _CDNA3, _I8 + _FNUZ, Layout("k3 i4 i3 i2 i1 i0", "k2 k1 k0"), _D32),
+    _amd("mfma", _CDNA4, _I8 + _OCP, Layout("k4 k3 i3 i2 i1 i0", "k2 k1 k0"), _D16),
+    _amd("mfma", _CDNA4, _I8 + _OCP, Layout("k3 i4 i3 i2 i1 i0", "k2 k1 k0"), _D32),
+    _amd("mfma", _CDNA4, _OCP, Layout("k5 k4 i3 i2 i1 i0", "k6 k3 k2 k1 k0"), _D16),
+    _amd("mfma", _CDNA4, _OCP, Layout("k4 i4 i3 i2 i1 i0", "k5 k3 k2 k1 k0"), _D32),
     _amd("mfma", _CDNA4, _I8, Layout("k5 k4 i3 i2 i1 i0", "k3 k2 k1 k0"), _D16),
     _amd("mfma", _CDNA4, _I8, Layout("k4 i4 i3 i2 i1 i0", "k3 k2 k1 k0"), _D32),
     _amd(
@@ -119,7 +125,7 @@ INSTRUCTIONS = (
     _amd(
         "wmma",
         (Family.RDNA4,),
-        _I8,
+        _I8 + _OCP,
         a=Layout("k3 i3 i2 i1 i0", "k2 k1 k0"),
         d=Layout("i3 j3 j2 j1 j0", "i2 i1 i0"),
     ),
@@ -141,11 +147,13 @@ _MMA_OF_BYTES = Instruction(
     b=Layout("j2 j1 j0 k3 k2", "k4 k1 k0"),
     d=Layout("i2 i1 i0 j2 j1", "i3 j0"),
 )
-_MMA_ELEMENTS = {
+_MMA_ELEMENTS: dict[str, tuple[DTypeLike, DTypeLike]] = {
     "s8": (np.int8, np.int8),
     "u8": (np.uint8, np.uint8),
     "s8.u8": (np.int8, np.uint8),
     "u8.s8": (np.uint8, np.int8),
+    "f32.e4m3.e4m3.f32": (_E4M3, _E4M3),
+    "f32.e5m2.e5m2.f32": (_E5M2, _E5M2),
 }
 """The types of A and B, by the end of the intrinsic's name."""
 

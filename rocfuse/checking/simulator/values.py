@@ -21,9 +21,7 @@ NumpyType = np.dtype[Any]
 
 FLAG = np.dtype(np.int32)
 
-_ELEMENTS = {
-    dtype.value: dtype.numpy for dtype in DType if dtype.value[0] in "fbi" and not dtype.is_fp8
-}
+_ELEMENTS = {dtype.value: dtype.numpy for dtype in DType if dtype.value[0] in "fbi"}
 _ELEMENTS["index"] = np.dtype(np.int64)
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _TYPE = re.compile(r"(?:vector<|memref<)?((?:[\d?]+x)*)(\w+)(?:, (.+))?>?")

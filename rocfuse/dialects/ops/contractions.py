@@ -14,7 +14,7 @@ from rocfuse.dialects.ops.rules import (
     spell,
 )
 from rocfuse.elements.hardware import Hardware
-from rocfuse.elements.index import Index, Var
+from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
 from rocfuse.elements.spaces import MatmulShape
@@ -70,14 +70,10 @@ def _quantized_sums(op: Op) -> DType:
     return a.summed
 
 
-def _multiplied_as(dtype: DType) -> DType:
-    """An f16 holds every 8-bit float."""
-    return DType.F16 if dtype.is_fp8 else dtype
-
-
-def _dot(op: Op, k: Var, a: Term, b: Term) -> Dot:
-    a, b = (converted(x, _multiplied_as(x.dtype)) for x in (a, b))
-    return Dot(op.result.dtype.summed, k, a, b)
+def _factors(op: Op) -> DType:
+    """The type that picks the matrix unit. Two different 8-bit floats meet as 16-bit ones."""
+    a, b = op.types[0].dtype, op.types[1].dtype
+    return DType.F16 if a.is_fp8 and a is not b else a
 
 
 def _infer_quantized_matmul(op: Op) -> list[TensorType]:
@@ -102,7 +98,7 @@ def _matrix_product(op: Op) -> MatmulShape:
     def position(*axes: Index) -> Position:
         return Position.at((batch, m, b[-1]), axes).reshaped(shape)
 
-    return MatmulShape(batch, m, b[-1], a[-1], _multiplied_as(op.types[0].dtype), position)
+    return MatmulShape(batch, m, b[-1], a[-1], _factors(op), position)
 
 
 def _dot_of_matrices(op: Op, site: Site) -> Element:
@@ -114,7 +110,7 @@ def _dot_of_matrices(op: Op, site: Site) -> Element:
         outer = batch[len(batch) - len(shape) + 2 :]
         position = Position.at(shape, (*outer, *(reversed(axes) if op[flag] else axes)))
         operands.append((yield site.read(number, position)))
-    return _dot(op, k, *operands)
+    return Dot(op.result.dtype.summed, k, *operands)
 
 
 def _matmul(op: Op, site: Site) -> Element:
@@ -217,8 +213,7 @@ def _conv_product(op: Op) -> MatmulShape:
         return Position.at(op.result.shape, (image, group * per_group + filter_, *place))
 
     pixels, depth = images * math.prod(extents), math.prod(op.types[1].shape[1:])
-    dtype = _multiplied_as(op.types[0].dtype)
-    return MatmulShape(op["group"], pixels, per_group, depth, dtype, position)
+    return MatmulShape(op["group"], pixels, per_group, depth, _factors(op), position)
 
 
 def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:
@@ -233,7 +228,7 @@ def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:
     first_channel = filter_ // (w[0] // op["group"]) * w[1]
     sample = yield site.read(0, Position.at(x, (image, first_channel + channel, *places)), inside)
     weight = yield site.read(1, Position.at(w, (filter_, channel, *taps)))
-    return _dot(op, k, choose(inside, sample, padding), weight)
+    return Dot(op.result.dtype.summed, k, choose(inside, sample, padding), weight)
 
 
 def _quantized_conv(op: Op, site: Site) -> Element:

@@ -67,9 +67,11 @@ class Amd(Backend):
             # Left free, LLVM would read all of a slice's fragments first, and spill them.
             return self.opaque(_dot_products(a, b, d), pinned=True)
         shape = {name: i32_attribute(getattr(unit, name)) for name in "mnk"}
+        a, b = (x.bitcast(unit.reads_as(x.dtype)) if x.dtype.bits == 8 else x for x in (a, b))
         unsigned = [f"unsigned{name}" for name, x in zip("AB", (a, b)) if x.dtype.is_unsigned]
-        signs = dict.fromkeys(unsigned if unit.takes_unsigned else (), ir.UnitAttr.get())
-        return _like(d, f"amdgpu.{unit.instruction}", [a.ssa, b.ssa, d.ssa], **shape, **signs)
+        signs = dict.fromkeys(unsigned, ir.UnitAttr.get())
+        operands = [_typed(a), _typed(b), d.ssa]
+        return _like(d, f"amdgpu.{unit.instruction}", operands, **shape, **signs)
 
     def opaque(self, x: Value, *, pinned: bool = False) -> Value:
         # It is empty assembly, since LLVM cannot select its arithmetic fence on uniform values.
@@ -247,6 +249,13 @@ def _i16_attribute(number: int) -> ir.Attribute:
 
 def _like(x: Value, name: str, operands: list[ir.Value], **attributes: ir.Attribute) -> Value:
     return Value(mlir.create(name, operands, x.ssa.type, **attributes), x.dtype, x.lanes)
+
+
+def _typed(x: Value) -> ir.Value:
+    """Registers hold 8-bit floats as bytes, but a matrix op picks its instruction by their type."""
+    if not x.dtype.is_fp8:
+        return x.ssa
+    return mlir.create("arith.bitcast", [x.ssa], ir.Type.parse(f"vector<{x.lanes}x{x.dtype}>"))
 
 
 def _paired(words: Sequence[Value], halves: int) -> Value:

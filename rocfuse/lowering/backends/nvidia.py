@@ -13,6 +13,7 @@ from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
 _TOKEN = "!nvgpu.device.async.token"
+_PTX_TYPES = {DType.UI8: "u8", DType.F8E4M3FN: "e4m3", DType.F8E5M2: "e5m2"}
 _AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
 
 
@@ -33,7 +34,7 @@ class Nvidia(Backend):
 
     def target_attribute(self) -> ir.Attribute:
         chip = self.target.name
-        return ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx80">')
+        return ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx84">')
 
     def occupancy_hints(
         self, threads: int, waves_per_eu: int, dynamic_lds: int, holds_loads: bool
@@ -124,7 +125,8 @@ def _mma_of_halves(a: Value, b: Value, d: Value) -> Value:
 
 def _mma_of_bytes(a: Value, b: Value, d: Value) -> Value:
     """This calls the intrinsic, since `nvgpu.mma.sync` takes only signed bytes, and saturates."""
-    types = dict.fromkeys("u8" if x.dtype.is_unsigned else "s8" for x in (a, b))
+    names = [_PTX_TYPES.get(x.dtype, "s8") for x in (a, b)]
+    types = ["f32", *names, "f32"] if d.dtype.is_float else dict.fromkeys(names)
     words = a.regrouped(DType.I32), b.regrouped(DType.I32)
     registers = [x.ssa for vector in (*words, d) for x in vector.elements()]
     element = register_type(d.dtype)

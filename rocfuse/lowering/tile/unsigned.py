@@ -8,14 +8,9 @@ from collections.abc import Sequence
 
 from rocfuse.elements.value import Value
 from rocfuse.lowering.backends.backend import Backend
-from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
 _SHIFT = 128
-
-
-def needs_shift(dtype: DType, unit: MatrixUnit) -> bool:
-    return dtype.is_unsigned and unit.instruction != "fma" and not unit.takes_unsigned
 
 
 def shifted(_: Backend, run: Value) -> Value:

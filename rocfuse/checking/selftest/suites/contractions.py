@@ -19,7 +19,7 @@ from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.types.datatypes import DType
 
 _TYPES = (DType.F16, DType.BF16, DType.F32)
-_BYTES = ((DType.I8, DType.UI8), (DType.UI8, DType.I8))
+_BYTES = ((DType.I8, DType.UI8), (DType.UI8, DType.I8), *((t, t) for t in DType if t.is_fp8))
 
 _CONVOLUTIONS: Mapping[str, tuple[str, str, Mapping[str, Any]]] = {
     "3x3": ("2x16x14x14", "24x16x3x3", {"pad": 1}),

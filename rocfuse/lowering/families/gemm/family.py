@@ -19,7 +19,7 @@ from rocfuse.lowering.tile.subnormals import needs_guard
 from rocfuse.lowering.tile.tiling import tiling_of
 from rocfuse.lowering.variants.variant import KernelVariant
 from rocfuse.support.errors import Error
-from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.architectures import Architecture, architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.types.extents.symbolic import symbols_in
 from rocfuse.types.extents.values import Values
@@ -33,7 +33,7 @@ class GemmFamily(Family[GemmConfig]):
         return graph.product is not None and is_worth_tiling(graph.product)
 
     def default(self, graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:
-        return product_config(product_of(graph), target, plain_abi)
+        return product_config(_multiplied(graph, target), target, plain_abi)
 
     def schedule(
         self, graph: KernelGraph, config: GemmConfig, target: Architecture, fast: bool
@@ -45,7 +45,7 @@ class GemmFamily(Family[GemmConfig]):
     def variants(
         self, graph: KernelGraph, values: Values, target: Architecture
     ) -> list[KernelVariant]:
-        return by_work(product_of(graph).at(values), target)
+        return by_work(_multiplied(graph, target).at(values), target)
 
     def leaner(self, graph: KernelGraph, config: GemmConfig, target: Architecture) -> Config | None:
         """Halve the tile. Its slices and their split stay, and with them the order of each sum."""
@@ -53,7 +53,7 @@ class GemmFamily(Family[GemmConfig]):
         # A guard makes a whole wave sum again in f32, so there the tile does reach the bits.
         if has_empty_product(graph) or needs_guard(dtype, target, fast=False):
             return None
-        unit = tiling_of(config, dtype, target).unit
+        unit = tiling_of(config, target.multiplies_as(dtype), target).unit
         for side in ("m", "n") if config.m >= config.n else ("n", "m"):
             with suppress(Error):
                 smaller = replace(config, **{side: getattr(config, side) // 2})
@@ -64,17 +64,24 @@ class GemmFamily(Family[GemmConfig]):
     def space(
         self, graph: KernelGraph, default: GemmConfig, card: Gpu, values: Values
     ) -> Iterable[tuple[GemmConfig, float]]:
-        whole = product_of(graph)
+        whole = _multiplied(graph, architecture(card.arch))
         found, is_dynamic = space(whole.at(values), default, card), symbols_in(whole.work)
         return ((x, time) for x, time in found if not (is_dynamic and x.stream_k))
 
     def seconds(self, graph: KernelGraph, config: GemmConfig, card: Gpu, values: Values) -> float:
-        return modelled_seconds(product_of(graph).at(values), config, card)
+        product = _multiplied(graph, architecture(card.arch))
+        return modelled_seconds(product.at(values), config, card)
 
 
 def product_of(graph: KernelGraph) -> MatmulShape:
     assert graph.product is not None
     return graph.product
+
+
+def _multiplied(graph: KernelGraph, target: Architecture) -> MatmulShape:
+    """The product, in the type that its operands have in LDS."""
+    product = product_of(graph)
+    return replace(product, dtype=target.multiplies_as(product.dtype))
 
 
 def has_empty_product(graph: KernelGraph) -> bool:

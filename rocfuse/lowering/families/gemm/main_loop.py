@@ -7,7 +7,7 @@ from functools import partial
 from rocfuse.elements.index import ZERO, Index, Var
 from rocfuse.elements.value import Value
 from rocfuse.lowering.families.gemm.resources import Resources
-from rocfuse.lowering.tile import subnormals, unsigned
+from rocfuse.lowering.tile import fnuz, subnormals, unsigned
 from rocfuse.lowering.tile.distribution import Segment
 from rocfuse.lowering.tile.instructions import multiply, pin_accumulators
 from rocfuse.lowering.tile.operands import Operand, Route
@@ -48,6 +48,8 @@ class MainLoop:
             return unsigned.restored(sums, self.tiling.tiles_m, self.tiling.tiles_n, self.columns)
         if a.guard is None:
             return sums
+        if a.guard is fnuz.halved:
+            return [x * fnuz.GAIN**-2 for x in sums]
         sums = [x * subnormals.gain(a.term.dtype) ** -2 for x in sums]
         when = subnormals.any_spoiled(self.thread, sums)
         zeros = self.tiling.zeros(self.layers.dtype)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, mask_of
+from rocfuse.elements.terms import Dot, Term, converted
 from rocfuse.lowering.analysis.access import ceil_div, largest_divisor, read_once
 from rocfuse.lowering.analysis.formulas import product_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
@@ -15,18 +16,35 @@ from rocfuse.lowering.families.gemm.main_loop import MainLoop
 from rocfuse.lowering.families.gemm.resources import resources_of, spare_registers
 from rocfuse.lowering.tile.distribution import distribution_of
 from rocfuse.lowering.tile.epilogue import Epilogue
+from rocfuse.lowering.tile.fnuz import halved
 from rocfuse.lowering.tile.lds_tile import Fragment
-from rocfuse.lowering.tile.operands import Operand, stream_what_would_spill
+from rocfuse.lowering.tile.operands import Guard, Operand, stream_what_would_spill
 from rocfuse.lowering.tile.partials import Partials, workspace_for
 from rocfuse.lowering.tile.pipeline import Pipeline
 from rocfuse.lowering.tile.staging import Buffers, Traffic
 from rocfuse.lowering.tile.subnormals import guarded, needs_guard
-from rocfuse.lowering.tile.unsigned import needs_shift, shifted
+from rocfuse.lowering.tile.unsigned import shifted
 from rocfuse.targets.architectures import CACHE_LINE, Architecture
+from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.targets.products import typical_gpu
+from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import content, possibly
 
 _DEFAULT_GROUP = 8
+
+
+def _factors(dot: Dot, target: Architecture) -> tuple[Term, Term]:
+    """Widen 8-bit floats that no unit takes, to a type in which the unit flushes none of them."""
+    types = {dot.a.dtype, dot.b.dtype}
+    if not dot.a.dtype.is_fp8 or types == {target.multiplies_as(dot.a.dtype)}:
+        return dot.a, dot.b
+    would_flush = target.flushes_narrow_floats and types & {DType.F8E5M2, DType.F8E5M2FNUZ}
+    wide = DType.BF16 if would_flush else DType.F16
+    return converted(dot.a, wide), converted(dot.b, wide)
+
+
+def _guard_for(dtype: DType, unit: MatrixUnit) -> Guard | None:
+    return None if unit.reads_as(dtype) is dtype else halved if dtype.is_fp8 else shifted
 
 
 class Contraction(Schedule):
@@ -34,22 +52,23 @@ class Contraction(Schedule):
         self, graph: KernelGraph, config: GemmConfig, architecture: Architecture, fast: bool
     ) -> None:
         self.formulas, self.dot = product_formulas(graph)
-        self.layers = Layers.of(config, self.dot.a.dtype, self.dot.dtype, architecture)
+        a, b = _factors(self.dot, architecture)
+        self.layers = Layers.of(config, a.dtype, self.dot.dtype, architecture)
         self.config, self.tiling = config, self.layers.whole
         self.threads, unit, k = self.tiling.threads, self.tiling.unit, self.dot.var
         batch, m, n = self.formulas.space
         left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
         guard = guarded if needs_guard(self.dot.a.dtype, architecture, fast) else None
-        of_a, of_b = (shifted if needs_shift(x.dtype, unit) else guard for x in self.dot.operands)
+        of_a, of_b = (_guard_for(x.dtype, unit) or guard for x in (a, b))
         self.operands = (
-            Operand(self.dot.a, m, k, config.m, self.tiling, architecture, left, of_a),
-            Operand(self.dot.b, n, k, config.n, self.tiling, architecture, right, of_b),
+            Operand(a, m, k, config.m, self.tiling, architecture, left, of_a),
+            Operand(b, n, k, config.n, self.tiling, architecture, right, of_b),
         )
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across
         self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
         self.chiplets = typical_gpu(architecture.name).chiplets
-        dtype, slices = self.dot.a.dtype, self.distribution.longest
+        dtype, slices = a.dtype, self.distribution.longest
         stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, architecture))
         traffic = Traffic.of(self.operands)
         self.resources = resources_of(config, self.layers, dtype, slices, traffic, architecture)
