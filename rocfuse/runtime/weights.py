@@ -1,6 +1,7 @@
 """Reading a model's weights by name, from a mapping or from a file."""
 
 import hashlib
+import json
 import os
 import zipfile
 import zlib
@@ -8,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from tokenize import TokenError
 from types import MappingProxyType
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -55,7 +56,7 @@ def read_weights(
         with path.open("rb") as stream:
             if path.suffix == ".safetensors":
                 with safetensors.safe_open(path, "numpy") as tensors:
-                    return _select(set(tensors.keys()), tensors.get_tensor, types, baked)
+                    return _select(set(tensors.keys()), _reader(tensors, stream), types, baked)
             with np.lib.npyio.NpzFile(stream, allow_pickle=False) as stored:
                 return _select(set(stored), lambda name: _from_npy(stored[name]), types, baked)
 
@@ -85,6 +86,30 @@ def _copied(arrays: Mapping[str, Array]) -> dict[str, Array]:
             copies[key] = np.broadcast_to(array[stored].copy(), array.shape)
         named[name] = copies[key]
     return named
+
+
+_SAFETENSORS_FP8 = {
+    "F8_E4M3": DType.F8E4M3FN,
+    "F8_E4M3FNUZ": DType.F8E4M3FNUZ,
+    "F8_E5M2": DType.F8E5M2,
+    "F8_E5M2FNUZ": DType.F8E5M2FNUZ,
+}
+
+
+def _reader(tensors: Any, stream: BinaryIO) -> Callable[[str], Any]:
+    """The library has checked the header by now, but it cannot give NumPy an 8-bit float."""
+    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+    start = stream.tell()
+
+    def read(name: str) -> Any:
+        entry = header[name]
+        if (dtype := _SAFETENSORS_FP8.get(entry["dtype"])) is None:
+            return tensors.get_tensor(name)
+        first, end = entry["data_offsets"]
+        stream.seek(start + first)
+        return np.frombuffer(stream.read(end - first), dtype.numpy).reshape(entry["shape"])
+
+    return read
 
 
 def _from_npy(array: Array) -> Array:

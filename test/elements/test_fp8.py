@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support.graphs import graph
 from support.onnx_models import model_of, node, on_reference
 
 import rocfuse
 from rocfuse.frontends.onnx.loading import TYPE_CODES
-from rocfuse.types.datatypes import DType
+from rocfuse.runtime.weights import read_weights
+from rocfuse.types.datatypes import DType, TensorType
 
 FIELDS = {
     DType.F8E4M3FN: (3, 7, 448),
@@ -71,7 +73,7 @@ def casts(run, inputs, wanted, baked=False):
     return [results[name] for name in names] if isinstance(results, dict) else list(results)
 
 
-RUNS = {"gfx942": on("gfx942"), "gfx1201": on("gfx1201", numerics="fast"), "numpy": on_reference}
+RUNS = {"gfx942": on("gfx942"), "sm_90": on("sm_90", numerics="fast"), "numpy": on_reference}
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -93,6 +95,12 @@ def check_rounding(run, x, baked=False):
 @pytest.mark.parametrize("run", RUNS)
 def test_every_f16_is_rounded(run):
     check_rounding(RUNS[run], np.arange(2**16, dtype=np.uint16).view(np.float16))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx950", "gfx1030", "gfx1151", "gfx1201"])
+def test_every_f16_is_rounded_on_other_targets(arch):
+    check_rounding(on(arch), np.arange(2**16, dtype=np.uint16).view(np.float16))
 
 
 @pytest.mark.parametrize("wide", [np.float32, np.float64])
@@ -123,6 +131,17 @@ def test_a_table_stays_bytes_in_a_saved_program(dtype, tmp_path):
     y, z = program.run(rows, device="sim")
     np.testing.assert_array_equal(y.view(np.uint8), table.view(np.uint8)[::-1].T)
     assert_same(z, numbers(dtype)[table.view(np.uint8)[::-1]] / 2)
+
+
+def test_weights_keep_their_types_in_a_file(tmp_path):
+    weights = {t.name: CODES.view(t.numpy).reshape(8, 32) for t in FIELDS}
+    weights["scale"] = np.float32([1, 2, 3])
+    safetensors.numpy.save_file(weights, path := tmp_path / "weights.safetensors")
+    types = {name: TensorType.of(x) for name, x in weights.items()}
+    for name, x in read_weights(path, types).items():
+        assert (TensorType.of(x), x.tobytes()) == (types[name], weights[name].tobytes())
+    with pytest.raises(rocfuse.Error, match="float8_e5m2, expected float8_e5m2fnuz"):
+        read_weights(path, {"F8E5M2": types["F8E5M2FNUZ"]})
 
 
 def test_arithmetic_is_refused():

@@ -99,7 +99,8 @@ def _read(path: Path, name: str, tensor: TensorType) -> Array:
     array = read_npy(path)
     with reading_npy(path):
         is_nameless = tensor.dtype is DType.BF16 or tensor.dtype.is_fp8
-        if is_nameless and array.dtype == np.dtype(f"V{tensor.dtype.bytes}"):
+        # One opaque byte could be any of the 8-bit floats, so it is not taken for one.
+        if tensor.dtype is DType.BF16 and array.dtype == np.dtype("V2"):
             array = array.view(tensor.dtype.numpy)
         elif is_nameless and array.dtype.type is np.float32:
             with np.errstate(all="ignore"):
