@@ -12,7 +12,7 @@ from support.onnx_node_cases import all_cases, refusal
 import rocfuse
 
 LEAST_SHARE = 0.84
-"""Of ONNX 1.24's 2,228 cases. Most of the rest have 4-bit floats, strings or sequences."""
+"""Of ONNX 1.24's 2,228 cases. Most of the rest have types that are not supported."""
 
 
 def passing(cases, run):
