@@ -34,7 +34,7 @@ from rocfuse.dialects.unknown_attributes import SEGMENTS as SEGMENTS
 from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
-from rocfuse.types.datatypes import DYNAMIC, DType, TensorType
+from rocfuse.types.datatypes import ALL_TYPES, DYNAMIC, DType, TensorType
 from rocfuse.types.extents.symbolic import Undecided
 
 _FAMILIES = (
@@ -234,12 +234,14 @@ def _infer(op: Op) -> list[TensorType]:
 def _check_dtype(op: Op) -> None:
     definition = op.definition
     dtype = (op.types[definition.inputs[0] == "condition"] if op.types else op.result).dtype
-    # A rule that asks only for a float in some place is not written for one of 8 bits.
-    others = (x.dtype for x in (*op.types, *op.result_types) if x and x.dtype.is_fp8)
+    # A rule that asks only for a number in some place is not written for fp8 or for part of a byte.
+    others = (x.dtype for x in (*op.types, *op.result_types) if x and x.dtype not in ALL_TYPES)
     dtype = next(others, dtype) if dtype in definition.dtypes else dtype
     if dtype not in definition.dtypes:
         legal = ", ".join(str(t) for t in DType if t in definition.dtypes)
-        raise Error(f"does not take {dtype}; it takes {legal}")
+        # A host may compute in these types, so its op is valid and is passed through.
+        refusal = Error if dtype in ALL_TYPES else Unsupported
+        raise refusal(f"does not take {dtype}; it takes {legal}")
 
 
 def _check_dynamic(op: Op) -> None:

@@ -125,7 +125,7 @@ class Grower(Chooser):
             if row.kind == Kind.POINTWISE
             and t.dtype in row.dtypes
             and name not in ("hip.cast", "rocfuse.bit_cast", "rocfuse.formula", "rocfuse.in_range")
-            and name not in ("rocfuse.random", "rocfuse.precise")
+            and name not in ("rocfuse.random", "rocfuse.precise", "rocfuse.sub_byte_cast")
         ]
         name = self.random.choice(COMMON_OPS if self.chance(0.5) else legal)
         inputs = [x]

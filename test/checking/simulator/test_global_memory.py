@@ -193,7 +193,7 @@ def test_bad_launches():
     [
         ('"some.op"() : () -> ()', "gfx942", r"kernel 'k': some.op on line \d+: unknown op"),
         ("", "gfx700", "unknown chip 'gfx700'"),
-        ("%x = arith.constant 1 : i4", "gfx942", "type i4 is not supported"),
+        ("%x = arith.constant 1 : i5", "gfx942", "type i5 is not supported"),
         ("%g = nvgpu.device_async_create_group", "gfx942", "gfx942 has no such instruction"),
         ('%x = llvm.call_intrinsic "llvm.clock"() : () -> f32', "sm_90", "unknown intrinsic"),
         (

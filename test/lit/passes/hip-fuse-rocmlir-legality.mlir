@@ -178,3 +178,25 @@ func.func @main_graph(%ctx: !hip.context, %x: tensor<f32>) -> tensor<f32> {
       outs(%y_out : tensor<f32>) -> tensor<f32>
   return %y : tensor<f32>
 }
+
+// -----
+
+// Ops on 4-bit integers and 8-bit floats are valid, and are left to the host.
+// CHECK-NEXT: func.func @main_graph
+// CHECK-NEXT:   hip.cast
+// CHECK-NEXT:   hip.add
+// CHECK-NEXT:   hip.cast
+// CHECK-NEXT:   hip.exp
+func.func @main_graph(%ctx: !hip.context, %x: tensor<8xf32>) -> tensor<8xf8E5M2> {
+  %n_out = tensor.empty() : tensor<8xi4>
+  %n = hip.cast(%ctx) ins(%x : tensor<8xf32>) outs(%n_out : tensor<8xi4>) {to = 22 : i64} : tensor<8xi4>
+  %s_out = tensor.empty() : tensor<8xi4>
+  %s = hip.add(%ctx) ins(%n, %n : tensor<8xi4>, tensor<8xi4>)
+      outs(%s_out : tensor<8xi4>) -> tensor<8xi4>
+  %f_out = tensor.empty() : tensor<8xf8E5M2>
+  %f = hip.cast(%ctx) ins(%s : tensor<8xi4>)
+      outs(%f_out : tensor<8xf8E5M2>) {to = 19 : i64} : tensor<8xf8E5M2>
+  %y_out = tensor.empty() : tensor<8xf8E5M2>
+  %y = hip.exp(%ctx) ins(%f : tensor<8xf8E5M2>) outs(%y_out : tensor<8xf8E5M2>) : tensor<8xf8E5M2>
+  return %y : tensor<8xf8E5M2>
+}
