@@ -74,7 +74,7 @@ class CodeObject:
             raise Unsupported(f"tinygrad has no waves of {self.wave_size} on {self.family}")
         entry = symbol["st_value"] + to_entry
         self.instructions = {
-            address - entry: Instruction(self.family, text, words)
+            address - entry: Instruction(self.family, text, words, has_fnuz="gfx942" in arch)
             for address, (text, words) in _disassemble(image).items()
         }
         """By their distance from the entry."""

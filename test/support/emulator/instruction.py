@@ -1,7 +1,7 @@
 """One instruction, as LLVM spells it and as it is encoded."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 FAMILIES = {"gfx9": "cdna", "gfx11": "rdna3", "gfx12": "rdna4"}
@@ -16,6 +16,8 @@ class Instruction:
     family: str
     text: str
     words: tuple[int, ...]
+    has_fnuz: bool = False
+    """Whether its chip's 8-bit floats are the FNUZ ones."""
 
     @cached_property
     def name(self):
@@ -47,7 +49,7 @@ class Instruction:
         """The text stays as it is."""
         words = list(self.words)
         words[word] = words[word] & ~((1 << width) - 1 << first_bit) | value << first_bit
-        return Instruction(self.family, self.text, tuple(words))
+        return replace(self, words=tuple(words))
 
 
 @cache

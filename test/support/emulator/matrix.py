@@ -9,9 +9,16 @@ from support.emulator.instruction import register_range
 from support.emulator.translation import translated
 
 _TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "i8": np.int8}
+_FP8 = (
+    (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+    (ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz),
+)
 
 
 def _form(x):
+    found = re.fullmatch(r"v_mfma_f32_(16|32)x\1x\d+_(f8f6f4|([fb])[pf]8_\3[pf]8)", x.name)
+    if found and x.modifier("cbsz") == x.modifier("blgp") <= (found[2] == "f8f6f4"):
+        return int(found[1]), _FP8[x.has_fnuz][found[3] == "b" or x.modifier("cbsz")]
     found = re.fullmatch(r"v_mfma_[fi]32_(16|32)x\1x\d+_?(f16|bf16|f32|i8)(_1k)?", x.name)
     if not found or re.search("cbsz|abid|blgp", x.text):
         raise Unsupported("this form of MFMA is not known")
@@ -39,10 +46,10 @@ def supplied_mfma(x):
 
 def mfma(x):
     """tinygrad has the rows of a 32x32 result in another order, reads A and B from VGPRs alone,
-    lacks gfx90a's bf16 opcodes, cannot compile those for bytes, and takes an f16 NaN or infinity
-    for a number."""
+    lacks gfx90a's bf16 opcodes, cannot compile those for i8, has no FNUZ, and takes an f16 NaN or
+    infinity for a number."""
     (side, dtype), supplied, factors = _form(x), supplied_mfma(x), x.operands[1:3]
-    is_known = side == 16 and not x.name.endswith(("_1k", "i8"))
+    is_known = side == 16 and np.dtype(dtype).itemsize > 1 and "_1k" not in x.name
     is_known &= all(name[0] == "v" for name in factors)
     by_tinygrad = translated(x) if is_known else supplied
 
@@ -57,20 +64,24 @@ def mfma(x):
     return run
 
 
-def _wmma_of_unsigned(x):
-    """tinygrad takes all bytes for signed, which they are only where `neg_lo` has their bit."""
+def _wmma_of_bytes(x):
+    """tinygrad has no 8-bit floats here, and takes integers for signed whatever `neg_lo` says."""
     (result, *factors, addend), signed = x.operands, x.words[1] >> 29
     register, lane = np.indices((8, 32))
+    if x.name.endswith("iu8"):
+        sums, types = np.int32, [np.int8 if signed >> n & 1 else np.uint8 for n in range(2)]
+    else:
+        sums, types = np.float32, [_FP8[0][name == "bf8"] for name in x.name.split("_")[-2:]]
     rows = register * 2 + lane // 16 if x.family == "rdna3" else lane // 16 * 8 + register
 
     def along_k(wave, number):
-        runs = wave.bytes_of(factors[number]).view(np.int8 if signed >> number & 1 else np.uint8)
-        first, second = runs.astype(np.int32).reshape(2, 16, -1)
+        runs = wave.bytes_of(factors[number]).view(types[number])
+        first, second = runs.astype(sums).reshape(2, 16, -1)
         return first if x.family == "rdna3" else np.hstack([first, second])
 
     def run(wave):
         product = (along_k(wave, 0) @ along_k(wave, 1).T)[rows, lane % 16]
-        wave.registers(result)[:] = (product + wave.read(addend).view(np.int32)).view(np.uint32)
+        wave.registers(result)[:] = (product + wave.read(addend).view(sums)).view(np.uint32)
 
     return run
 
@@ -79,9 +90,10 @@ def wmma(x):
     """tinygrad takes a constant addend for a register, so the result's registers stand in."""
     result, *factors, addend = x.operands
     is_constant = register_range(addend) is None
-    by_tinygrad = translated(x.with_field(1, 18, 9, 256 | x.words[0] & 0xFF) if is_constant else x)
-    is_unsigned = x.name.endswith("iu8") and x.words[1] >> 29 & 3 != 3
-    multiply = _wmma_of_unsigned(x) if is_unsigned else by_tinygrad
+    if x.name.endswith("8") and x.words[1] >> 29 & 3 != 3:
+        multiply = _wmma_of_bytes(x)
+    else:
+        multiply = translated(x.with_field(1, 18, 9, 256 | x.words[0] & 0xFF) if is_constant else x)
 
     def run(wave):
         wave.require_all_lanes()

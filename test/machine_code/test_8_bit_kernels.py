@@ -1,21 +1,21 @@
-"""Products and convolutions of bytes, as machine code against NumPy in 64 bits."""
+"""Products and convolutions of 8-bit types, as machine code against NumPy in 64 bits."""
 
 import numpy as np
 import pytest
 from support.emulator.driver import EmulatedGpu
-from support.quantized_products import convolution, product
+from support.quantized_products import convolution, every_float_by_every_other, product
 
 import rocfuse
 
 TILE = "mPerBlock=32,nPerBlock=32,kPerBlock=64,numWaves=2,kpack=4"
 
 
-def assert_exact(arch, module, inputs, wanted):
+def assert_exact(arch, module, inputs, wanted, sums="i32"):
     gpu = EmulatedGpu(arch)
     with rocfuse.compile(module, arch) as program:
         [result] = gpu.run(program, dict(zip(program.inputs, inputs)))
     np.testing.assert_array_equal(result, wanted)
-    assert any(x.name.startswith(("v_mfma_i32", "v_wmma_i32")) for x in gpu.executed)
+    assert any(x.name.startswith((f"v_mfma_{sums}", f"v_wmma_{sums}")) for x in gpu.executed)
 
 
 @pytest.mark.parametrize(
@@ -32,3 +32,9 @@ def test_the_larger_instruction(arch):
 
 def test_a_padded_convolution_that_gives_bytes(arch):
     assert_exact(arch, *convolution("i8", "i8", 16, -9, TILE, requantizes=True))
+
+
+@pytest.mark.parametrize("dtype", ["f8E4M3FN", "f8E5M2", "f8E5M2FNUZ"])
+def test_every_pair_of_8_bit_floats(arch, dtype):
+    with np.errstate(invalid="ignore"):
+        assert_exact(arch, *every_float_by_every_other(dtype), sums="f32")
