@@ -28,6 +28,8 @@ from rocfuse.types.datatypes import DType
 _FREE_LDS_BYTES = 18 * 1024
 """The tile in LDS may be this large even if the main loop needs less."""
 _LOADS_IN_FLIGHT = 8
+_WIDEST = 8
+"""A lane that read more sums at once would meet bank conflicts."""
 _CHUNKS_IN_BANKS = 8
 """This assumes 32 banks, which is what writes see on every target."""
 
@@ -134,7 +136,7 @@ class Epilogue:
         """The biases and scales of a quantized product, which are wider than its results. They are
         loaded once for the tile, so they need not narrow the vectors."""
         streamed = (load for load in formulas.loads if load not in self.per_channel)
-        widest = access.widest_vector(streamed, along, *stored)
+        widest = min(access.widest_vector(streamed, along, *stored), _WIDEST)
         per_thread = access.power_of_two_below(self.lds_tile.size // tiling.threads)
         most = math.gcd(widest, per_thread, self.lds_tile.line_length)
         aligned = target.needs_alignment

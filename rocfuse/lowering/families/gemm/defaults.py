@@ -90,6 +90,9 @@ def _tile_configs(
     unit = packed(instruction, kpack, dtype)
     # LLVM loads all of an FMA slice's operands at once, so a larger one would spill.
     largest, deepest = (64, 16) if unit.instruction == "fma" else (256, 512)
+    if dtype.bytes == 1 and product.k <= CACHE_LINE:
+        # Such a product is nearly all epilogue, whose waits only other workgroups can hide.
+        largest = 64
     packs = unit.k // instruction.k
     most_m, most_n = (min(largest, max(16, power_of_two_above(x))) for x in (product.m, product.n))
     for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in _TILES):

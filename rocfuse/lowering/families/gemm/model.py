@@ -19,8 +19,8 @@ from rocfuse.targets.architectures import (
 
 _STEP_BYTES = 32
 _USUAL_BANKS = 32
-_REQUANTIZING = 2
-"""How much longer the usual epilogue of an 8-bit product is than a bias and an activation."""
+_REQUANTIZING = 1.75
+"""How much longer a lone wave takes over an 8-bit product's epilogue than over a bias."""
 
 
 @dataclass(frozen=True)
@@ -153,12 +153,13 @@ def modelled_seconds(
     tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
     exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)
 
+    waits = _REQUANTIZING if product.dtype.bytes == 1 else 1
+
     def one_round(count: int) -> float:
         """The time of `count` workgroups that run side by side."""
         one_slice = max((alone + count * shared) * slowdown, count * peak, latency)
         waves = count * config.waves
-        results = config.m * config.n / needs.layers.one.threads * max(1, waves / (4 * SIMDS))
-        results *= _REQUANTIZING if product.dtype.bytes == 1 else 1
+        results = config.m * config.n / needs.layers.one.threads * max(waits, waves / (4 * SIMDS))
         ends = (waves * fit.wave_us + results * fit.result_us) * 1e-6
         storing = count * tile * product.dtype.bytes * fit.store_slowdown
         adding = fit.layers_us * 1e-6 + count * exchanging if config.layers > 1 else 0
