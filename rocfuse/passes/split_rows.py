@@ -10,6 +10,7 @@ from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.passes.infra.base import DEFAULT_ARCH
 from rocfuse.passes.rewrites import extremes
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
+from rocfuse.passes.rewrites.replay import packable
 from rocfuse.passes.rewrites.stages import EXPANSIONS, Split, Stages, with_channels_last
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.extents.symbolic import possibly, surely, symbols_in, typical
@@ -43,7 +44,7 @@ class SplitRows(GraphPass):
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         units = typical_gpu(self.arch).compute_units
-        changed, whole = False, set()
+        changed, whole = False, set(packable(graph.nodes()))  # the host reduces weights itself
         for scaling in extremes.scalings(graph):
             size = mlir.type_of(scaling.x).size
             if typical(size) <= LONG_ROW:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from support.onnx_models import (
+    compute_ops,
     function_of,
     imported,
     model_of,
@@ -18,8 +19,11 @@ from support.quantized import assert_within_one_step, integers, middle, scales
 
 import rocfuse
 from rocfuse.checking.reference.evaluator import evaluate
+from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.symbols import substitute_in
+from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
+from rocfuse.passes.split_rows import SplitRows
 
 pytestmark = pytest.mark.sweep
 
@@ -305,6 +309,17 @@ def test_floats_that_were_never_quantised_are_divided_exactly():
     ]
     model = model_of(nodes, {"x": x}, initializers=stored)
     np.testing.assert_array_equal(on_reference(model, {"x": x}), on_onnxruntime(model, {"x": x}))
+
+
+def test_the_column_sums_of_large_weights_are_left_to_the_host():
+    stored = {"w": np.ones((2048, 1024), I8), "z": I8(3)}
+    module = imported(
+        model_of([node("MatMulInteger", "x w z")], {"x": integers(I8, 2, 2048)}, "y", stored)
+    )
+    SplitRows().run(module)
+    PackWeights().run(module)
+    left = [op.name for op in compute_ops(module) if not is_weight(op.result)]
+    assert left == ["rocfuse.quantized_matmul", "hip.add"]
 
 
 def test_views_between_do_not_hide_the_bytes():
