@@ -137,6 +137,22 @@ def test_a_body_that_needs_its_trip_number_when_compiling_is_unrolled():
         imported(model_of(nodes, inputs | count, "y", stored))
 
 
+def test_a_loop_is_unrolled_if_a_later_node_needs_its_shape():
+    growing = loop("n _ x", [node("Concat", "v x", "w", axis=0)], "go_i w", "t")
+    inputs, stored = {"x": normal(1, 2)}, {"n": np.int64(10)}
+    assert "rocfuse.loop" in op_names(imported(model_of([growing], inputs, "t", stored)))
+    assert_matches_onnxruntime([growing, node("Squeeze", "t")], inputs, initializers=stored)
+
+
+@pytest.mark.parametrize(("trips", "is_unrolled"), [(10, True), (1000, False)])
+def test_a_small_loop_does_not_wait_to_slice_by_its_trip_number(trips, is_unrolled):
+    body = [node("Add", "i zero", "a"), node("Add", "i one", "b"), node("Slice", "x a b", "row")]
+    nodes = [loop("n _ x", [*body, DOUBLE], "go_i w row", "y z")]
+    stored = {"n": np.int64(trips), "zero": np.int64([0]), "one": np.int64([1])}
+    module = imported(model_of(nodes, {"x": (trips, 2)}, "y z", stored))
+    assert ("rocfuse.read_back" not in str(module)) == is_unrolled
+
+
 def test_a_loop_of_constants_is_folded():
     nodes = [
         constant("n", 12),

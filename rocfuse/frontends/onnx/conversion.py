@@ -21,7 +21,7 @@ from rocfuse.frontends.onnx.draws import Draws
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
 from rocfuse.frontends.onnx.liveness import Body, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
-from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rule, SubgraphCall, Value
+from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rule, SubgraphCall, Unrolling, Value
 from rocfuse.frontends.onnx.problems import Problems, traced
 from rocfuse.frontends.onnx.rules.table import EXPANDED_IN_F32, RULES
 from rocfuse.frontends.onnx.stand_ins import (
@@ -75,9 +75,9 @@ Walk = Generator[Frame, list[Slot], list[Slot]]
 
 
 class Conversion:
-    def __init__(self, model: onnx.ModelProto, initializers: Initializers):
+    def __init__(self, model: onnx.ModelProto, initializers: Initializers, unrolling: Unrolling):
         self.draws = Draws()
-        self._model = model
+        self._model, self._unrolling = model, unrolling
         self._initializers = initializers
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._nodes_seen = 0
@@ -203,7 +203,7 @@ class Conversion:
         shared = self._initializers, frame.scope
         node = Node(proto.op_type, version, usable, names, values, schema, *shared, label)
         node.is_certain, node.owner = frame.is_certain, frame.owner[0] if frame.owner else None
-        node.draws = frame.draws
+        node.draws, node.unrolling = frame.draws, self._unrolling
         schemas.check_input_kinds(node)
         doubts = [x for x in inputs if isinstance(x, Blocked)]
         results: Any = None

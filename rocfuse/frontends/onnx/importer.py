@@ -1,7 +1,7 @@
 """From an ONNX model to a module of the hip dialect."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from rocfuse.frontends.onnx import signature
 from rocfuse.frontends.onnx.conversion import Conversion
 from rocfuse.frontends.onnx.initializers import Initializers, InputsMustBeConstant
 from rocfuse.frontends.onnx.loading import TensorReader, files_named_in, load_model, require_text
+from rocfuse.frontends.onnx.node import Unrolling
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.onnx.stand_ins import Blocked, Slot
 from rocfuse.frontends.pinned import PinnedValues
@@ -45,22 +46,34 @@ def import_model(
         proto, initializers = load_model(model), Initializers(TensorReader(model))
         if model.path is not None:
             model.note_files(files_named_in(proto))
-        symbols = Symbols(ranges or {})
         attempt = partial(_import, proto, initializers, context, shapes or {}, values or {})
-        module = symbols.settle(lambda: attempt(symbols))
-
-        @contextmanager
-        def imported(trial: Symbols) -> Iterator[ir.Operation]:
-            other = attempt(trial)
-            with context, ir.Location.unknown():
-                yield _function(other)
-
-        set_broadcasting(_function(module), find_broadcasting(symbols, imported))
-        return module
+        unrolling = Unrolling()
+        try:
+            return _settled(partial(attempt, unrolling), Symbols(ranges or {}))
+        except Error:
+            # A later node may need a shape or a value that is known only if a loop is unrolled.
+            if unrolling.was_declined:
+                with suppress(Error):
+                    unrolled = partial(attempt, Unrolling(is_preferred=True))
+                    return _settled(unrolled, Symbols(ranges or {}))
+            raise
     except Error as error:
         if model.path is not None:
             error.where = model.name
         raise
+
+
+def _settled(attempt: Callable[[Symbols], ir.Module], symbols: Symbols) -> ir.Module:
+    module = symbols.settle(lambda: attempt(symbols))
+
+    @contextmanager
+    def imported(trial: Symbols) -> Iterator[ir.Operation]:
+        other = attempt(trial)
+        with other.context, ir.Location.unknown():
+            yield _function(other)
+
+    set_broadcasting(_function(module), find_broadcasting(symbols, imported))
+    return module
 
 
 def _function(module: ir.Module) -> ir.Operation:
@@ -73,6 +86,7 @@ def _import(
     context: ir.Context,
     shapes: Mapping[str, Sequence[int]],
     values: PinnedValues,
+    unrolling: Unrolling,
     symbols: Symbols,
 ) -> ir.Module:
     if not model.graph.output or not model.opset_import:
@@ -84,7 +98,7 @@ def _import(
     given = signature.input_tensors(model.graph, shapes, values, symbols, problems)
     inputs = {name: x for name, x in given.items() if x and name not in values}
     problems.inputs = {name: x.type for name, x in inputs.items()}
-    conversion, scope = Conversion(model, initializers), Scope(symbols)
+    conversion, scope = Conversion(model, initializers, unrolling), Scope(symbols)
     results = conversion.run({name: x or Blocked() for name, x in given.items()}, scope, problems)
     if None not in given.values() and not any(isinstance(x, Blocked) for x in results):
         problems.clear()  # only a branch that is never taken, or the like, needed what failed

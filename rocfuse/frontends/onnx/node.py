@@ -82,6 +82,14 @@ class Rule:
 
 
 @dataclass
+class Unrolling:
+    """What one import does with the loops that it may either unroll or compile once."""
+
+    is_preferred: bool = False
+    was_declined: bool = False
+
+
+@dataclass
 class Node:
     op_type: str
     version: int
@@ -101,6 +109,7 @@ class Node:
     owner: str | None = None
     """The type of the standard op whose definition it is part of."""
     draws: Draws = field(default_factory=Draws)
+    unrolling: Unrolling = field(default_factory=Unrolling)
 
     def __getitem__(self, attribute: str) -> Any:
         require(attribute in self.attributes, f"needs the attribute '{attribute}'")

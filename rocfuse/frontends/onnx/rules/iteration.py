@@ -10,11 +10,20 @@ import onnx
 from rocfuse.dialects import control
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
-from rocfuse.frontends.onnx.node import Calls, Node, Outline, SubgraphCall, Value, as_tensor
+from rocfuse.frontends.onnx.node import (
+    Calls,
+    Node,
+    Outline,
+    SubgraphCall,
+    Unrolling,
+    Value,
+    as_tensor,
+)
 from rocfuse.frontends.symbols import TYPICAL_EXTENT
 from rocfuse.frontends.vocabulary import folding
 from rocfuse.frontends.vocabulary.functions import ControlOp, Function, live_tensors, recomputed
 from rocfuse.frontends.vocabulary.operations import cast, expand, reshape, stack
+from rocfuse.frontends.vocabulary.read_backs import ReadBack
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant, integers, placeholder
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.atoms import LARGEST, Symbol
@@ -23,6 +32,7 @@ from rocfuse.types.extents.symbolic import Symbolic, least, possibly, surely, ty
 _FEW_TRIPS = 8
 """So few are unrolled: the trips then fuse with each other, and the host has nothing to do."""
 MOST_UNROLLED = 1024
+_MOST_OPS_TO_SPARE_WAITS = 2048
 _KNOWN_TRIPS = f"a number of trips that is known when compiling, and at most {MOST_UNROLLED}"
 
 Outputs = Generator[SubgraphCall | Outline, Any, list[Value] | None]
@@ -72,7 +82,7 @@ def iterate(node: Node, iteration: Iteration, trips: int) -> Outputs:
     body = yield from _compiled(iteration, is_trial=is_fixed)
     if body is not None:
         trips, body = _with_known_trips(body, trips)
-    if is_fixed and (body is None or _is_better_unrolled(body, trips)):
+    if is_fixed and (body is None or _chooses_unrolling(node.unrolling, body, trips)):
         if (outputs := (yield from _unrolled(iteration, trips))) is not None:
             return outputs
         body = body or (yield from _compiled(iteration, is_trial=False))
@@ -168,16 +178,31 @@ def _with_known_trips(body: _Body, trips: int) -> tuple[int, _Body]:
     return trips, body
 
 
-def _is_better_unrolled(body: _Body, trips: int) -> bool:
-    function = body.function
+def _chooses_unrolling(unrolling: Unrolling, body: _Body, trips: int) -> bool:
     if body.condition is not None or trips > MOST_UNROLLED:
         return False
+    is_chosen = unrolling.is_preferred or _is_better_unrolled(body, trips)
+    unrolling.was_declined |= not is_chosen
+    return is_chosen
+
+
+def _is_better_unrolled(body: _Body, trips: int) -> bool:
+    function = body.function
+    if trips * len(function.origins) <= _MOST_OPS_TO_SPARE_WAITS and _waits_in_vain(function):
+        return True
     folds = all(x.elements is not None for x in function.operands) and all(
         x.weights is None and surely(x.size <= folding.MOST_ELEMENTS)
         for x in live_tensors(function.results, function.origins)
     )
     # A bound between a growing extent and a symbol would be split between the two.
     return trips <= _FEW_TRIPS or folds or (body.changes_shapes and function.assumes)
+
+
+def _waits_in_vain(function: Function) -> bool:
+    """Whether it reads back only what follows from the trip's number, as for `x[i : i + 1]`."""
+    read = [x.scalar for x in function.origins if isinstance(x, ReadBack)]
+    unknown = {x for x in live_tensors(read, {}) if x.step is None and x.known is None}
+    return unknown == {function.own[-1]}
 
 
 def _loop(node: Node, iteration: Iteration, body: _Body, trips: int) -> list[Value]:
