@@ -7,6 +7,7 @@ operands follow it. The waves share a tile along K.
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rocfuse.dialects.perf_config import DirectConfig, GemmConfig
 from rocfuse.elements.index import ZERO, Index, Var, constant
@@ -49,7 +50,11 @@ class Direct(Schedule):
             raise Error("numWaves must be a power of two")
         depth = units_for(dtype, target)[0].k * config.waves
         tile = GemmConfig(config.m, config.n, depth, waves=config.waves, layers=config.waves)
-        self.config, self.layers = config, Layers.of(tile, dtype, self.dot.dtype, target)
+        layers = Layers.of(tile, dtype, self.dot.dtype, target)
+        # Where a unit is two instructions side by side, repeated rows then make them the same one.
+        unit = layers.one.unit.swapped()
+        one, whole = (replace(x, unit=unit, instruction=unit) for x in (layers.one, layers.whole))
+        self.config, self.layers = config, replace(layers, one=one, whole=whole)
         self.threads, self.unit = self.layers.whole.threads, self.layers.one.unit
         self.bits, self.lane = packing.bits, lane_variable(packing.run)
         starts = {self.unit.b(lane, 0)[1] for lane in range(target.wave_size)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.elements.index import ZERO, Index
+from rocfuse.elements.index import ZERO, Index, mask_of
 from rocfuse.elements.value import Value
 from rocfuse.lowering.emit.memory import Lds
 from rocfuse.lowering.emit.thread import Thread
@@ -65,12 +65,17 @@ class Layers:
             places = cells(self.whole, layer, number)
             return Value.join([memory.load_vector(cell, width) for cell in places])
 
+        def totals() -> list[Value]:
+            return [
+                reduce(Value.__add__, (read(layer, number) for layer in range(self.count)))
+                for number in range(self.whole.accumulators)
+            ]
+
         thread.barrier()
         for number, total in enumerate(sums):
             for n, cell in enumerate(cells(self.one, self.own(thread), number)):
                 memory.store_vector(total.slice(n * width, width), cell)
         thread.barrier()
-        return [
-            reduce(Value.__add__, (read(layer, number) for layer in range(self.count)))
-            for number in range(self.whole.accumulators)
-        ]
+        is_busy = mask_of(self.whole.waves_m * self.whole.waves_n - 1 - thread.wave)
+        zeros = self.whole.zeros(self.dtype)
+        return thread.branch(is_busy, zeros, totals, zeros.copy)
