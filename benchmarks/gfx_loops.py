@@ -13,6 +13,7 @@ Both compilers' assembly is read by the same rules:
 - A trip is the work on one slice of K or one tile of keys, however far the loop is unrolled.
 - A 32x32 matrix instruction counts as two. Copies and accumulator moves count as VALU, and a dual
   instruction counts once.
+- For int4, VALU is for each weight. With few rows, other waves hide the loads: cover has no guard.
 
 Cover is the fewest matrix instructions between a global load, to registers or to LDS, and the wait
 for it. Scratch memory is that of the whole kernel. So are bank conflicts, which are cycles for each
@@ -35,15 +36,19 @@ from pathlib import Path
 
 from gfx_quality import sampled_counters
 from loops import ours
-from loops.cases import CASES, Case, is_quantized
-from loops.counts import Loop, main_loop
-from loops.listing import matrix_loops
+from loops.cases import CASES, Case, Packed, is_quantized
+from loops.counts import Loop, main_loop, unpacking_loop
+from loops.listing import loops_with
 from tables import is_chosen, new_parser, print_table, save
+
+from rocfuse.dialects.perf_config import TiledConfig
 
 _TARGETS = ("gfx942", "gfx950", "gfx1151", "gfx1201")
 _LEAST_COVER = 0.5
 _MOST_VALU = {"gemm": (0.3, 0.4), "conv": (1.0, 1.5)}
 """On CDNA and on RDNA. Attention may have as many as Triton's."""
+_MOST_FOR_A_WEIGHT = (2.5, 4.5)
+"""For one row and for more. On gfx11, a directly fed matrix unit needs each weight twice."""
 _COLUMNS = ("Cover", "VALU", "Copies", "Scratch bytes", "Invalidations")
 
 
@@ -74,23 +79,29 @@ def _tritons(python: str, case: Case, arch: str) -> Side | None:
         return None
     command = [python, "-m", "loops.triton_kernels", case.name, arch]
     built = json.loads(subprocess.check_output(command, cwd=Path(__file__).parent))
-    if not matrix_loops(built["assembly"]):
+    if not loops_with("matrix", built["assembly"]):
         return None
     return Side(built["config"], main_loop(built["assembly"], built["slice_products"]))
 
 
 def measure(case: Case, arch: str, config: str | None, triton_python: str | None) -> Result:
     built = ours.build(case, arch, config)
-    loop, launch = main_loop(built.assembly(), built.slice_products), built.manifest.launches[0]
+    launch, is_tiled = built.manifest.launches[0], isinstance(built.config, TiledConfig)
+    if isinstance(case, Packed):
+        loop = unpacking_loop(built.assembly(), built.slice_products, built.slice_weights)
+    else:
+        loop = main_loop(built.assembly(), built.slice_products)
     counters = sampled_counters(built.manifest, launch, [math.prod(launch.grid) // 2])
     conflicts = counters.bank_conflict_cycles / max(counters.lds_accesses, 1)
     triton = _tritons(triton_python, case, arch) if triton_python else None
-    if case.group in _MOST_VALU:
+    if isinstance(case, Packed):
+        most_valu = _MOST_FOR_A_WEIGHT[case.m > 1]
+    elif case.group in _MOST_VALU:
         most_valu = _MOST_VALU[case.group][not arch.startswith("gfx9")]
     else:
         most_valu = triton.loop.valu if triton else math.inf
     misses = {
-        "Cover": loop.cover < _LEAST_COVER * loop.matrix,
+        "Cover": is_tiled and loop.cover < _LEAST_COVER * loop.matrix,
         "VALU": loop.valu > most_valu,
         "Scratch bytes": loop.scratch_bytes,
         "Invalidations": loop.invalidations,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 HEAD_SIZE = 128
+BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,26 @@ class Attention:
         return f"attention_{mask}_{self.heads}x{self.length}_{self.dtype}"
 
 
-Case = Gemm | Convolution | Attention
+@dataclass(frozen=True)
+class Packed:
+    """A product by 4-bit weights, in blocks of 32."""
+
+    group: ClassVar[str] = "int4"
+    dtype: ClassVar[str] = "f16"
+    m: int
+    n: int
+    k: int
+
+    @property
+    def name(self) -> str:
+        return f"int4_{self.m}x{self.n}x{self.k}"
+
+
+Case = Gemm | Convolution | Attention | Packed
 
 
 def is_quantized(case: Case) -> bool:
-    return case.dtype not in ("f16", "bf16")
+    return isinstance(case, Packed) or case.dtype not in ("f16", "bf16")
 
 
 CASES: tuple[Case, ...] = (
@@ -73,6 +89,9 @@ CASES: tuple[Case, ...] = (
     Gemm(3001, 5000, 4104, "nt"),
     Gemm(4096, 4096, 4096, "weight", "i8"),
     Gemm(3001, 5000, 4112, "nt", "i8"),
+    Packed(1, 4096, 14336),
+    Packed(16, 8192, 28672),
+    Packed(2048, 4096, 4096),
     Convolution(32, 56, 64, 64),
     Convolution(32, 28, 128, 128),
     Convolution(32, 56, 128, 128, stride=2),

@@ -3,10 +3,10 @@
 import math
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from loops.listing import LOADS, kind_of, matrix_loops
+from loops.listing import LOADS, kind_of, loops_with
 
 _PASSES = 8
 """More passes round a loop than any load stays in flight."""
@@ -54,12 +54,26 @@ class Loop:
 
 def main_loop(assembly: str, slice_products: int) -> Loop:
     """`slice_products` is the number of multiplications that a wave does for one slice."""
-    scratch_bytes = int(re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", assembly)[0])
-    paths = matrix_loops(assembly)
+    scratch_bytes = _scratch_bytes(assembly)
+    paths = loops_with("matrix", assembly)
     # On gfx90a a loop of f32 instructions stands by, for what the 16-bit ones would flush.
     narrow = [path for path in paths if any(re.match(r"v_mfma\S*f16", x) for x in path)]
     loops = (_measure(path, slice_products, scratch_bytes) for path in narrow or paths)
     return min(loops, key=lambda x: (not _count(x.instructions, *LOADS), x.valu))
+
+
+def unpacking_loop(assembly: str, slice_products: int, slice_weights: float) -> Loop:
+    """Its `valu` is for each weight, of which a lane has `slice_weights` in a trip."""
+    if loops_with("matrix", assembly):
+        loop = main_loop(assembly, slice_products)
+        return replace(loop, valu=loop.valu * loop.matrix / slice_weights)
+    [path] = loops_with("load", assembly)
+    valu, copies = _count(path, "valu") / slice_weights, sum(map(_copies, path))
+    return Loop(path, 1, 0, 0, valu, copies, _count(path, "invalidation"), _scratch_bytes(assembly))
+
+
+def _scratch_bytes(assembly: str) -> int:
+    return int(re.findall(r"\.amdhsa_private_segment_fixed_size (\d+)", assembly)[0])
 
 
 def _measure(path: list[str], slice_products: int, scratch_bytes: int) -> Loop:

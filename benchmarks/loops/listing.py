@@ -91,9 +91,11 @@ def _usual_path(header: _Block, latches: set[_Block]) -> tuple[_Block, ...]:
     return onward(header)
 
 
-def matrix_loops(assembly: str) -> list[list[str]]:
-    """The usual path round each innermost loop that has matrix instructions."""
+def loops_with(kind: str, assembly: str) -> list[list[str]]:
+    """The usual path round each innermost loop that has instructions of this kind."""
     loops = _cut_back_edges(_blocks(assembly)[0])
     paths = {header: _usual_path(header, latches) for header, latches in loops.items()}
-    paths = {header: path for header, path in paths.items() if _usualness(path)[0]}
+    paths = {
+        header: path for header, path in paths.items() if kind in map(kind_of, _instructions(path))
+    }
     return [_instructions(x) for x in paths.values() if not any(block in paths for block in x[1:])]

@@ -9,15 +9,26 @@ import numpy as np
 from workloads.layers import Ours, window
 
 import rocfuse
-from loops.cases import HEAD_SIZE, Attention, Case, Convolution, Gemm, is_quantized
+from loops.cases import (
+    BLOCK_SIZE,
+    HEAD_SIZE,
+    Attention,
+    Case,
+    Convolution,
+    Gemm,
+    Packed,
+    is_quantized,
+)
 from rocfuse import mlir
 from rocfuse.checking.selftest.graphs import graph, relu, tensor
 from rocfuse.dialects import constants, dispatch, perf_config
 from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, QUANTIZED_MATMUL
 from rocfuse.lowering.codegen import pool
 from rocfuse.lowering.codegen.jobs import Job
+from rocfuse.lowering.tile.tiling import units_for
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Kernel, Manifest
+from rocfuse.targets.architectures import architecture
 from rocfuse.types.datatypes import DType
 
 
@@ -36,10 +47,21 @@ class Built:
 
     @property
     def slice_products(self) -> int:
-        config = self.config
+        config, target = self.config, architecture(self.manifest.arch)
+        if isinstance(config, perf_config.PackedVectorConfig):
+            return target.wave_size * config.rows * config.stages * BLOCK_SIZE
+        if isinstance(config, perf_config.DirectConfig):
+            unit = units_for(DType.F16, target)[0]
+            return config.m * config.n * config.stages * BLOCK_SIZE * unit.k // unit.b_slots
         is_attention = self.kernel.kind == "attention"
         depth = HEAD_SIZE + (config.columns or HEAD_SIZE) if is_attention else config.k
         return math.prod((config.m, config.n, depth)) // config.waves
+
+    @property
+    def slice_weights(self) -> float:
+        """The weights that a slice has for each lane of a wave."""
+        rows = getattr(self.config, "m", 1)
+        return self.slice_products / rows / architecture(self.manifest.arch).wave_size
 
     def assembly(self) -> str:
         [reply] = pool.run_jobs([Job(self.kernel.source, self.manifest.arch, assembly=True)])
@@ -68,6 +90,8 @@ def _input_shapes(case: Case) -> list[tuple[int, ...]]:
     match case:
         case Gemm(m, n, k, right):
             return [(m, k), *{"weight": [], "nt": [(n, k)], "nn": [(k, n)]}[right]]
+        case Packed(m, _, k):
+            return [(m, k)]
         case Convolution(batch, side, channels):
             return [(batch, side, side, channels)]
         case Attention(heads, length):
@@ -94,6 +118,13 @@ def _body(case: Case, config: str | None, builder: Any, *inputs: ir.Value) -> ir
         return result
 
     match case:
+        case Packed(n=n, k=k):
+            w, scales = (
+                constants.create(np.zeros((n, k // 2), np.uint8), "w"),
+                weight("s", n, k // BLOCK_SIZE),
+            )
+            sizes = {"K": k, "N": n, "bits": 4, "block_size": BLOCK_SIZE}
+            return configured(builder.op("hip.matmul_nbits", *inputs, w, scales, **sizes))
         case Gemm(n=n, k=k, right=right) if is_quantized(case):
             operands = [*inputs, weight("w", k, n)] if right == "weight" else inputs
             return configured(builder.op(QUANTIZED_MATMUL, *operands, transB=int(right == "nt")))

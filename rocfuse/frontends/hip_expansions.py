@@ -7,14 +7,15 @@ from rocfuse import mlir
 from rocfuse.dialects import table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import Unequal, require, require_declared
-from rocfuse.frontends import hip_attention, hip_quantized
+from rocfuse.frontends import hip_attention, hip_packed, hip_quantized
 from rocfuse.frontends.vocabulary.emission import argument_like
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.symbolic import Undecided
 
-RULES = {name: family.expand for family in (hip_attention, hip_quantized) for name in family.ROWS}
+_FAMILIES = (hip_attention, hip_packed, hip_quantized)
+RULES = {name: family.expand for family in _FAMILIES for name in family.ROWS}
 
 
 @dataclass(frozen=True)

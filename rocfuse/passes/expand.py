@@ -9,7 +9,7 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.graph import RESHAPES, OpNode
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.frontends import hip_attention, hip_expansions, hip_quantized
+from rocfuse.frontends import hip_attention, hip_expansions, hip_packed, hip_quantized
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.leftovers import Leftovers, computing_in
@@ -58,7 +58,7 @@ class ExpandQuantized(_Expand):
     name = "expand-quantized"
 
     def ops(self) -> Container[str]:
-        return hip_quantized.ROWS
+        return {*hip_quantized.ROWS, *hip_packed.ROWS}
 
 
 def _replace(graph: RewriteGraph, node: OpNode, expansion: hip_expansions.Expansion) -> None:

@@ -4,6 +4,7 @@ The large test reads minilm.onnx from the folder that ROCFUSE_TEST_MODELS names.
 """
 
 import os
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -22,6 +23,7 @@ from support.onnx_models import (
 from support.packed_weights import assert_close, microsoft, projection, weight_bytes
 
 import rocfuse
+from rocfuse.types.datatypes import TensorType
 
 
 def random_bytes(*shape):
@@ -150,6 +152,78 @@ def test_bitsandbytes_codebooks(kind):
     product = microsoft("MatMulBnb4", "x q s", K=23, N=7, block_size=16, quant_type=kind)
     weights = {"q": np.arange(81, dtype=np.uint8) * 3, "s": normal(11)}
     assert_matches_onnxruntime([product], {"x": normal(3, 23)}, initializers=weights)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zeros", "axis"),
+    [("int4", "", 0), ("uint4", "", 1), ("int4", " z", 1), ("uint2", " z", 0), ("int8", " z", 0)],
+)
+def test_dequantising_before_a_product_packs_along_the_sum(dtype, zeros, axis):
+    dtype, order = np.dtype(dtype), slice(None, None, -1 if axis else 1)
+    weights = {"q": random_bytes(*(75, 9)[order]).astype(dtype), "s": normal(*(3, 9)[order])}
+    weights |= {"z": random_bytes(*(3, 9)[order]).astype(dtype)} if zeros else {}
+    nodes = [
+        node("DequantizeLinear", "q s" + zeros, "d", axis=axis, block_size=32),
+        node("Transpose" if axis else "Identity", "d", "w"),
+        node("MatMul", "x w"),
+    ]
+    inputs = {"x": normal(1, 75)}
+    program = rocfuse.compile(model_of(nodes, inputs, "y", weights, 25), arch="gfx942")
+    [kernel] = program.manifest.kernels.values()
+    assert kernel.perf_config.startswith("packed")
+    assert weight_bytes(program) <= 9 * (96 * ml_dtypes.iinfo(dtype).bits // 8 + 3 * 5)
+
+    def spread(x):
+        return np.moveaxis(x.astype(np.float32), axis, 0).repeat(32, 0)[:75]
+
+    codes = np.moveaxis(weights["q"].astype(np.float32), axis, 0)
+    dense = (codes - (spread(weights["z"]) if zeros else 0)) * spread(weights["s"])
+    assert_close(*program.run(inputs, device="sim"), inputs["x"] @ dense, 1e-5)
+
+
+def hip_result(text, result, *inputs):
+    """`text` is one op on %0, %1 and so on. $0 is the type of %0, and OUTS the destination."""
+    types = [str(TensorType.of(x)) for x in inputs]
+    arguments = ", ".join(f"%{n}: {x}" for n, x in enumerate(types))
+    text = re.sub(r"\$(\d)", lambda n: types[int(n[1])], text)
+    module = f"""func.func @main_graph(%ctx: !hip.context, {arguments}) -> {result} {{
+        %out = tensor.empty() : {result}
+        %y = {text.replace("OUTS", f"outs(%out : {result})")} : {result}
+        return %y : {result} }}"""
+    return rocfuse.compile(module, arch="gfx942").run(list(inputs), device="sim")[0]
+
+
+def test_hip_eps_product():
+    (product, weights), x = projection(7, 96, extras="packed bias"), normal(1, 96)
+    text = """hip.matmul_nbits(%ctx) ins(%0, %1, %2 : $0, $1, $2) zero_points(%3 : $3) bias(%4 : $4)
+        OUTS {K = 96, N = 7, bits = 4, block_size = 32, accuracy_level = 4, zp_elem_size = 1}"""
+    [wanted] = on_onnxruntime(model_of([product], {"x": x}, initializers=weights), {"x": x})
+    assert_close(hip_result(text, "tensor<1x7xf32>", x, *weights.values()), wanted, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stored", "flag", "has_zeros"),
+    [("i1", "", False), ("i1", ", unsigned_quant_storage", False), ("u1", "", True)],
+)
+def test_hip_eps_gather(stored, flag, has_zeros):
+    data, scales, rows = random_bytes(5, 16), normal(5, 2), np.int64([4, -5])
+    given = [random_bytes(5, 2) & 15] * has_zeros
+    text = f"""hip.gather_block_quantized(%ctx) ins(%0, %1, %2 : $0, $1, $2)
+        {"zero_points(%3 : $3)" * has_zeros} OUTS
+        {{bits = 4, block_size = 16, gather_axis = 0, quantize_axis = 1{flag}}}"""
+    codes = np.stack([data & 15, data >> 4], -1).reshape(5, 32).astype(np.float32)
+    zero = given[0].repeat(16, 1) if has_zeros else 8 if flag else np.float32(16) * (codes > 7)
+    got = hip_result(text, "tensor<2x32xf32>", data.view(stored), rows, scales, *given)
+    assert_close(got, ((codes - zero) * scales.repeat(16, 1))[rows], 0)
+
+
+def test_hip_eps_codebook():
+    weights, identity = {"q": random_bytes(16), "s": normal(2)}, {"x": np.eye(8, dtype=np.float32)}
+    product = microsoft("MatMulBnb4", "x q s", K=8, N=4, block_size=16, quant_type=1)
+    [wanted] = on_onnxruntime(model_of([product], identity, initializers=weights), identity)
+    text = """hip.dequant_bnb4(%ctx) ins(%0, %1 : $0, $1) OUTS
+        {K = 8, N = 4, block_size = 16, quant_type = 1}"""
+    assert_close(hip_result(text, "tensor<4x8xf32>", *weights.values()), wanted.T, 0)
 
 
 def test_blocks_that_do_not_cover_the_tensor_are_refused():

@@ -16,12 +16,14 @@ from rocfuse.elements.value import Value
 from rocfuse.types.datatypes import SUB_BYTES, DType, Shape, TensorType
 
 UNPACK = "rocfuse.unpack"
+AT_LOAD = "rocfuse.at_load"
+"""Lets the host unpack weights that it is about to pack again. Others stay as they are."""
 SUB_BYTE_CAST = "rocfuse.sub_byte_cast"
 """Converts between a sub-byte type and a byte of the same signedness. It wraps."""
 MATMUL = "hip.matmul_nbits"
 ZEROS, GROUPS, BIAS = 3, 4, 5
 """The numbers of its optional inputs."""
-_WEIGHT_TYPES = frozenset({DType.F16, DType.BF16, DType.F32})
+WEIGHT_TYPES = frozenset({DType.F16, DType.BF16, DType.F32})
 _BYTES = frozenset({DType.UI8, DType.I8})
 _LONGEST_RUN = 32
 
@@ -34,9 +36,13 @@ def _read_flat(op: Op, site: Site, number: int, offset: Index) -> Read:
     return site.read(number, Position.flat(op.types[number].shape, offset))
 
 
+def is_block_size(size: int) -> bool:
+    return size >= 16 and size.bit_count() == 1
+
+
 def require_block_size(size: int) -> None:
-    is_legal = size >= 16 and size.bit_count() == 1
-    require(is_legal, f"has block_size {size}, which is not a power of two of at least 16")
+    complaint = f"has block_size {size}, which is not a power of two of at least 16"
+    require(is_block_size(size), complaint)
 
 
 def _require_bits(op: Op) -> None:
@@ -72,7 +78,7 @@ def _infer_matmul(op: Op) -> list[TensorType]:
     _require_rows(op, 2, "scales", (n, _blocks(op)))
     if op.has(ZEROS):
         dtype = op.types[ZEROS].dtype
-        is_legal = dtype in _BYTES | _WEIGHT_TYPES
+        is_legal = dtype in _BYTES | WEIGHT_TYPES
         require(is_legal, f"needs zero points that are packed bytes or floats, not {dtype}")
         _require_rows(op, ZEROS, "zero points", (n, _zeros_in_a_row(op)))
     if op.has(GROUPS):
@@ -189,7 +195,13 @@ def _resize(op: Op, site: Site) -> Element:
 
 ROWS = (
     Definition(
-        UNPACK, Kind.WINDOW, ("packed",), _infer_unpack, _unpack, {"bits": Attribute("i64")}, _BYTES
+        UNPACK,
+        Kind.WINDOW,
+        ("packed",),
+        _infer_unpack,
+        _unpack,
+        {"bits": Attribute("i64"), AT_LOAD: Attribute("bool", False)},
+        _BYTES,
     ),
     Definition(
         SUB_BYTE_CAST, Kind.POINTWISE, ("x",), _infer_resize, _resize, {}, _BYTES | SUB_BYTES
@@ -206,7 +218,7 @@ ROWS = (
             "accuracy_level": Attribute("i64", 0, is_essential=False),
             "zp_elem_size": Attribute("i64", 0, is_essential=False),
         },
-        _WEIGHT_TYPES,
+        WEIGHT_TYPES,
         Syntax(clauses=("zero_points", "g_idx", "bias"), segments=True),
         product=_product,
         demand=_demand_of_groups,

@@ -56,6 +56,11 @@ def shuffled(backend: Backend, values: Value, bits: int) -> Value:
     return _transposed(backend, values, WORD_BITS // bits // 2)
 
 
+def shuffled_places(count: int, bits: int) -> list[int]:
+    """Where each of `count` shuffled values came from."""
+    return sorted(range(count), key=lambda place: place % (WORD_BITS // bits // 2))
+
+
 def unshuffled(backend: Backend, values: Value, bits: int) -> Value:
     return _transposed(backend, values, values.lanes * bits * 2 // WORD_BITS)
 

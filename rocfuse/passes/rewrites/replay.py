@@ -8,6 +8,7 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Op, Trait
 from rocfuse.dialects.graph import OpNode
+from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.pointwise import MUST_FIT, ONNX_BOOL
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
@@ -36,6 +37,7 @@ def packable(nodes: Iterable[OpNode]) -> list[OpNode]:
             if _inflates_quantized(node, op):
                 continue
             elements = min(op.result.size, sum(substance[x] for x in set(replayed_inputs(op))))
+            elements = op.result.size if op.name == packed.UNPACK else elements
             if op.result.size > max(SMALL_ELEMENTS, LARGEST_GROWTH * elements):
                 continue
         else:
@@ -106,6 +108,8 @@ def _recipe(op: Op) -> tuple[str, dict[str, Any]] | None:
     match op.name:
         case "hip.reduce_max" | "hip.reduce_sum" if op["keepdims"] and is_exact:
             return (name, {}) if op.types[0].size != 0 else None
+        case packed.UNPACK if op[packed.AT_LOAD]:
+            return "unpack", {"bits": op["bits"]}
         case "hip.transpose":
             return "transpose", {"perm": list(op["perm"])}
         case "hip.expand":

@@ -8,10 +8,10 @@ import numpy as np
 from rocfuse.runtime.format.manifest import PackingStep
 from rocfuse.support.errors import Error
 from rocfuse.types import arrays
-from rocfuse.types.datatypes import Array, DType, Shape
+from rocfuse.types.datatypes import BYTES, Array, DType, Shape
 
 LAYOUT = frozenset({"reshape", "transpose", "broadcast", "slice", "pad", "concat"})
-OPS = frozenset({*LAYOUT, "cast", "reduce_max", "reduce_sum", *arrays.ARITHMETIC})
+OPS = frozenset({*LAYOUT, "cast", "unpack", "reduce_max", "reduce_sum", *arrays.ARITHMETIC})
 """Every value that `PackingStep.op` can have."""
 _COARSE_IN_F16 = 2.0**-17
 """Below this, f16 keeps fewer digits of a number than bf16 does."""
@@ -25,6 +25,8 @@ def takes(op: str, source: DType, result: DType) -> bool:
         return True
     if source.is_bool or result.is_bool:
         return False
+    if op == "unpack":
+        return result in BYTES
     if op == "reduce_sum":
         return not result.is_float  # a float sum depends on its order
     return result.is_float or op in ("cast", *arrays.WRAPPING)
@@ -76,6 +78,8 @@ def evaluate(step: PackingStep, inputs: Sequence[Array]) -> Array:
             if check := step.attributes.get("check"):
                 _require_fit(step.inputs[0], inputs[0], dtype, check)
             return arrays.convert(inputs[0], dtype)
+        if step.op == "unpack":
+            return arrays.unpacked(inputs[0], step.attributes["bits"], step.type.shape)
         if step.op == "reduce_max":
             return _greatest(inputs[0], step.type.shape)
         if step.op == "reduce_sum":

@@ -257,6 +257,12 @@ def _shapes_fit(step: PackingStep, shapes: Sequence[Shape]) -> bool:
             return math.prod(source) == math.prod(result)
         case "cast":
             return source == result
+        case "unpack":
+            bits = step.attributes.get("bits")
+            is_legal = type(bits) is int and bits in (2, 4)
+            return is_legal and math.prod(source) == -(
+                -math.prod(result) * step.attributes["bits"] // 8
+            )
         case "reduce_max" | "reduce_sum":
             return len(source) == rank and 0 not in source and _broadcasts(result, source)
         case "transpose":

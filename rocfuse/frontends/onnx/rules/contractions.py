@@ -19,6 +19,7 @@ from rocfuse.frontends.vocabulary.operations import (
     transpose,
     unsqueeze,
 )
+from rocfuse.frontends.vocabulary.repacking import packed_matmul
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import possibly
@@ -137,7 +138,7 @@ def _einsum(node: Node) -> Tensor:
 
 
 RULES: Rules = {
-    "MatMul": lambda node: matmul(*node.tensors()),
+    "MatMul": lambda node: packed_matmul(*node.tensors()) or matmul(*node.tensors()),
     "Gemm": _gemm,
     "Einsum": _einsum,
 }

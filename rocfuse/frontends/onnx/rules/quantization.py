@@ -5,6 +5,7 @@ from rocfuse.frontends.vocabulary import quantization
 from rocfuse.frontends.vocabulary.operations import cast, in_bytes
 from rocfuse.frontends.vocabulary.packed_weights import saturated
 from rocfuse.frontends.vocabulary.quantization import Quantized, per_block
+from rocfuse.frontends.vocabulary.repacking import Blocks, remembering
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.types.datatypes import DType
 
@@ -38,7 +39,9 @@ def quantize(node: Node) -> Tensor:
 def dequantize(node: Node) -> Tensor:
     scale, zero = _factors(node)
     real = Quantized(in_bytes(node.x), scale, zero).real()
-    return cast(real, node.dtype("output_dtype", scale.dtype))
+    layout = node.get("axis", 1), node.get("block_size", 0)
+    blocks = Blocks(node.x, node.input(1), node.optional(2), *layout)
+    return remembering(cast(real, node.dtype("output_dtype", scale.dtype)), blocks)
 
 
 def _quantize_dynamically(node: Node) -> list[Tensor]:

@@ -30,6 +30,7 @@ from rocfuse.lowering.tile.operands import is_zero_where_masked
 from rocfuse.lowering.tile.tiling import units_for
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
 
@@ -37,6 +38,11 @@ def has_direct_path(dtype: DType, target: Architecture) -> bool:
     """It does not guard subnormals, as a unit that flushes them would need."""
     has_unit = dtype.is_narrow_float and units_for(dtype, target)[0].has_matrix_instruction
     return has_unit and not target.flushes_narrow_floats
+
+
+def lanes_in_a_row(unit: MatrixUnit) -> int:
+    """How many lanes share a row of a fragment, each with other values of K."""
+    return unit.k // len({unit.b(0, slot)[1] for slot in range(unit.b_slots)})
 
 
 class Direct(Schedule):
@@ -51,16 +57,16 @@ class Direct(Schedule):
         depth = units_for(dtype, target)[0].k * config.waves
         tile = GemmConfig(config.m, config.n, depth, waves=config.waves, layers=config.waves)
         layers = Layers.of(tile, dtype, self.dot.dtype, target)
-        # Where a unit is two instructions side by side, repeated rows then make them the same one.
-        unit = layers.one.unit.swapped()
+        # mma.sync takes eight rows at a time when swapped, so a few rows need half as many.
+        unit = layers.one.unit
+        unit = unit.swapped() if unit.instruction == "mma.sync" else unit
         one, whole = (replace(x, unit=unit, instruction=unit) for x in (layers.one, layers.whole))
         self.config, self.layers = config, replace(layers, one=one, whole=whole)
         self.threads, self.unit = self.layers.whole.threads, self.layers.one.unit
         self.bits, self.lane = packing.bits, lane_variable(packing.run)
-        starts = {self.unit.b(lane, 0)[1] for lane in range(target.wave_size)}
-        self.groups = len(starts)
-        """How many lanes share a row of a fragment, each with other values of K."""
-        self.spacing = min(starts - {0}, default=1)
+        self.groups = lanes_in_a_row(unit)
+        self.spacing = min({unit.b(n, 0)[1] for n in range(target.wave_size)} - {0}, default=1)
+        """How far apart those lanes start along K, in the unit's own order."""
         self.loads = LoadPolicy("always")
         room = self.layers.lds_bytes
         self.epilogue = Epilogue(self.formulas, self.dot, self.layers.whole, target, room)
@@ -69,6 +75,7 @@ class Direct(Schedule):
 
     def emit(self, kernel: Kernel) -> None:
         thread, config, lds = kernel.thread, self.config, kernel.allocate_lds(self.lds_bytes)
+        kernel.holds_loads = True
         batch, m, n = self.formulas.space
         down = ceil_div(m.extent, config.m)
         with thread.tiles(down * ceil_div(n.extent, config.n)) as tile:

@@ -13,11 +13,11 @@ from rocfuse.elements.terms import Dot, Fold
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
-from rocfuse.lowering.backends.backend import Backend
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import LoadPolicy
+from rocfuse.lowering.emit.unpacking import shuffled_places
 from rocfuse.lowering.families.reduction.schedule import Reduction
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
@@ -71,21 +71,22 @@ class PackedVector(Reduction):
     def _add_run(self, kernel: Kernel, point: Point, total: Value) -> Value:
         evaluator, scale = kernel.evaluator, self.weight.scale
         assert scale is not None
-        a, b = (evaluator.shuffled(x, point, self.bits) for x in (self.dot.a, self.unscaled))
-        own = _dot(kernel.thread.backend, a, b)
+        own = self._run_total(kernel, point)
         # Where the run is wanted, every lane has the same scale.
         factor = evaluator.value(scale, point).slice(0, 1)
         added, inside = fma(own, convert(factor, total.dtype), total), point.guard([self.dot.var])
         return select(evaluator.where(inside, point.lane), added, total) if inside else added
 
-
-def _dot(backend: Backend, a: Value, b: Value) -> Value:
-    total = Value.constant(0, DType.F32)
-    if backend.target.has_dot2 and a.dtype is b.dtype is DType.F16:
-        for n in range(0, a.lanes, 2):
-            total = backend.dot2(a.slice(n, 2), b.slice(n, 2), total)
-        return total
-    for x, y in zip(a.elements(), b.elements()):
-        total = fma(convert(x, total.dtype), convert(y, total.dtype), total)
-    # LLVM would pair up the rows' FMAs, which could then not widen their own operands.
-    return backend.opaque(total)
+    def _run_total(self, kernel: Kernel, point: Point) -> Value:
+        evaluator, backend, bits = kernel.evaluator, kernel.thread.backend, self.bits
+        total, b = Value.constant(0, DType.F32), evaluator.shuffled(self.unscaled, point, bits)
+        if backend.target.has_dot2 and self.dot.a.dtype is b.dtype is DType.F16:
+            a = evaluator.shuffled(self.dot.a, point, bits)
+            for n in range(0, a.lanes, 2):
+                total = backend.dot2(a.slice(n, 2), b.slice(n, 2), total)
+            return total
+        a = evaluator.value(self.dot.a, point).spread(b.lanes)
+        for place, weight in zip(shuffled_places(b.lanes, bits), b.elements()):
+            total = fma(convert(a.slice(place, 1), DType.F32), convert(weight, DType.F32), total)
+        # LLVM would pair up the rows' FMAs, which could then not widen their own operands.
+        return backend.opaque(total)

@@ -145,13 +145,17 @@ def _slices_and_waves(
     return choices
 
 
+def lds_room(target: Architecture) -> int:
+    return _PORTABLE_LDS.get(target.name, target.lds_bytes)
+
+
 def _pipelines(
     product: MatmulShape, config: GemmConfig, target: Architecture
 ) -> Iterator[GemmConfig]:
     slices = _slices_in_a_part(product, config)
     depths = {min(n, slices + 1) for n in (2, 3, 4)}
     depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
-    room = _PORTABLE_LDS.get(target.name, target.lds_bytes)
+    room = lds_room(target)
     # Fetching a sum whole shortens one workgroup's wait and spares a gather its loop. Otherwise
     # its LDS is better spent on more workgroups.
     units = typical_gpu(target.name).processors
