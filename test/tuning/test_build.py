@@ -72,6 +72,14 @@ def test_each_kind_has_a_space_of_right_configs(kind, arch):
         assert np.array_equal(getattr(ours, end), getattr(theirs, end))
 
 
+def test_a_few_rows_by_packed_weights_try_both_schedules():
+    product = single("hip.matmul_nbits", K=256, N=32, bits=4, block_size=32)
+    subject = subject_of(graph(product, "1x256xf16", "32x128xui8", "32x8xf16"))
+    space = space_of(subject, "gfx942", 24)
+    assert {config.prefix for config in space} == {"packed:v1:", "direct:v1:"}
+    assert np.isfinite(cases_for(subject)[0].expected[0].value).all()
+
+
 def test_nothing_is_split_where_there_is_no_workspace():
     subject = subject_of(graph(single("hip.matmul"), "16x4096xf16", "4096x16xf16"))
     ours, plain = (space_of(subject, "gfx942", 8, plain_abi)[1:] for plain_abi in (False, True))

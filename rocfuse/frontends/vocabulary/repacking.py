@@ -65,8 +65,10 @@ def packed_matmul(a: Tensor, b: Tensor) -> Tensor | None:
         zeros = _packed(transpose(_codes(blocks.zeros), order), dtype.bits, 8 // dtype.bits)
     elif dtype.is_unsigned:
         zeros = expand(constant(0, DType.UI8), blocks_of(scales.shape, 1, 8 // dtype.bits))
-    sizes = {"K": b.shape[0], "N": b.shape[1], "bits": dtype.bits, "block_size": blocks.size}
-    return apply(MATMUL, a, weights, scales, zeros, **sizes)
+    k, n = b.shape
+    return apply(
+        MATMUL, a, weights, scales, zeros, K=k, N=n, bits=dtype.bits, block_size=blocks.size
+    )
 
 
 def _is_stored(x: Tensor) -> bool:

@@ -16,6 +16,7 @@ from rocfuse.lowering.tile.tiling import Tiling
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.types.extents.symbolic import symbols_in
 
+_BANKS_OF_A_WRITE = 32
 _SEGMENT_BYTES = 64
 """Neighbouring lanes should read at least this much in a row."""
 
@@ -84,6 +85,8 @@ def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Ar
         return Walk(WalkKind.ALONG_K, rows, depth, (1, along_k), 1)
     if isinstance(term, Dequantized) and isinstance(term.code, PackedLoad):
         share = access.power_of_two_below(rows * depth // tiling.threads)
+        if target.lds_banks > _BANKS_OF_A_WRITE:
+            share = full  # no swizzle suits both its reads and writes that skip chunks
         run = math.gcd(term.run, depth, max(share, WORD_BITS // term.code.bits))
         return Walk(WalkKind.PACKED, rows, depth, (1, run), 1)
     aligned = target.needs_alignment

@@ -8,6 +8,7 @@ from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
 from rocfuse.lowering.families.few_rows.direct import has_direct_path, lanes_in_a_row
 from rocfuse.lowering.families.gemm.defaults import gemm_config, lds_room
+from rocfuse.lowering.families.gemm.model import tile_count
 from rocfuse.lowering.tile.tiling import units_for, wants_copies
 from rocfuse.targets.architectures import KIB, Architecture
 from rocfuse.targets.products import typical_gpu
@@ -28,7 +29,10 @@ def packed_config(product: MatmulShape, target: Architecture, plain_abi: bool) -
         return _vector(product, target)
     if product.m <= _MOST_DIRECT_ROWS and has_direct_path(product.dtype, target):
         return _direct(product, target)
-    return _deepened(gemm_config(product, target, may_split=not plain_abi), product, target)
+    config = gemm_config(product, target, may_split=not plain_abi)
+    if not wants_copies(config, target):
+        return config
+    return _deepened(_heightened(config, product, target), product, target)
 
 
 def runs_in_a_row(product: MatmulShape) -> int:
@@ -64,10 +68,16 @@ def _direct(product: MatmulShape, target: Architecture) -> DirectConfig:
     )
 
 
+def _heightened(config: GemmConfig, product: MatmulShape, target: Architecture) -> GemmConfig:
+    """Join two large tiles along M if the GPU stays full, since they unpack the same weights."""
+    joined = replace(config, m=2 * config.m, waves=2 * config.waves) if config.m == 128 else config
+    fills = tile_count(product, joined) >= typical_gpu(target.name).processors
+    lds_bytes = joined.stages * (joined.m + joined.n) * joined.k * product.dtype.bytes
+    return joined if fills and joined.waves <= 8 and lds_bytes <= lds_room(target) else config
+
+
 def _deepened(config: GemmConfig, product: MatmulShape, target: Architecture) -> GemmConfig:
     """Packed weights wait in a few registers, so the LDS that they spare buys more stages."""
-    if not wants_copies(config, target):
-        return config
     row = config.k * product.dtype.bytes
     dense = config.stages * (config.m + config.n) * row
     resident = max(1, target.lds_pool_bytes // (dense + target.reserved_lds_bytes))
