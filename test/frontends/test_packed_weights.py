@@ -1,6 +1,6 @@
 """Weights of a few bits, against onnxruntime.
 
-The large test reads minilm.onnx from the folder that ROCFUSE_TEST_MODELS names.
+The large test reads minilm.onnx from the folder that ROCFUSE_TEST_MODELS names, and needs onnx-ir.
 """
 
 import os
@@ -253,6 +253,7 @@ def test_sub_byte_inputs_outputs_and_constants():
 @pytest.mark.large
 @pytest.mark.parametrize("form", ["QOperator", "QDQ"])
 def test_minilm_by_onnxruntimes_quantiser(form, tmp_path):
+    pytest.importorskip("onnx_ir", reason="the quantiser needs it")
     from onnxruntime.quantization import QuantFormat, matmul_nbits_quantizer
 
     source, path = (
@@ -262,17 +263,19 @@ def test_minilm_by_onnxruntimes_quantiser(form, tmp_path):
     if not source.exists():
         pytest.skip("ROCFUSE_TEST_MODELS has no minilm.onnx")
     ops = ("MatMul", "Gather") if form == "QOperator" else ("MatMul",)
+    # For int4 tensors the quantiser raises the opset, but leaves the other nodes as they are.
+    model = onnx.version_converter.convert_version(onnx.load(source), 21)
     quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(
-        str(source), block_size=32, quant_format=QuantFormat[form], op_types_to_quantize=ops
+        model, block_size=32, quant_format=QuantFormat[form], op_types_to_quantize=ops
     )
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
     tokens = np.random.default_rng(0).integers(0, 2, (1, 24))
     given = {"input_ids": tokens * 999 + np.arange(24), "attention_mask": np.ones_like(tokens)}
     inputs = {x.name: given.get(x.name, tokens) for x in onnx.load(path).graph.input}
-    program = rocfuse.compile(path, arch="gfx1151", shapes=dict.fromkeys(inputs, tokens.shape))
+    shapes = dict.fromkeys(inputs, tokens.shape)
+    program, in_floats = (rocfuse.compile(x, "gfx1151", shapes=shapes) for x in (path, source))
     assert weight_bytes(program) <= 1.1 * path.stat().st_size
-    configs = [program.manifest.kernels[x.kernel].kind for x in program.manifest.launches]
-    assert configs.count("contraction") <= 6 * 4 + 1
+    assert len(program.manifest.launches) <= len(in_floats.manifest.launches)
     for got, wanted in zip(program.run(inputs, device="sim"), on_onnxruntime(str(path), inputs)):
         assert_close(got, wanted, 1e-4)
