@@ -265,6 +265,7 @@ def test_minilm_by_onnxruntimes_quantiser(form, tmp_path):
     ops = ("MatMul", "Gather") if form == "QOperator" else ("MatMul",)
     # For int4 tensors the quantiser raises the opset, but leaves the other nodes as they are.
     model = onnx.version_converter.convert_version(onnx.load(source), 21)
+    onnx.save(model, source := tmp_path / "floats.onnx")
     quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(
         model, block_size=32, quant_format=QuantFormat[form], op_types_to_quantize=ops
     )
