@@ -52,8 +52,10 @@ def test_every_type_keeps_its_bytes(gpu, dtype, shape):
     x = np.arange(2, type.bytes + 2, dtype=np.uint8).view(dtype.numpy).reshape(shape)
     program = programs.copying(type)
     (on_gpu,) = program.run([FakeTensor(gpu, x)])
-    for y in (program.run([x.copy(order="F")])[0], on_gpu.numpy(), consume(gpu, on_gpu)):
+    for y in (program.run([x.copy(order="F")])[0], on_gpu.numpy()):
         assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, shape, x.tobytes())
+    y, shared = consume(gpu, on_gpu), dtype.byte if dtype.is_sub_byte else dtype
+    assert (y.dtype, y.shape, y.tobytes()) == (shared.numpy, shape, x.tobytes())
 
 
 def test_results_survive_later_runs_and_the_program(gpu):

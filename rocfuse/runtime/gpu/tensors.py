@@ -82,7 +82,9 @@ def _usable(
         here, there = dlpack.describe(driver.device), dlpack.describe(view.device)
         raise Error(f"{what} is on {there}, but the program runs on {here}")
     if type is not None:
-        check_type(view.shape, view.dtype, type, what)
+        # DLPack would pack such elements, so they travel as the bytes that hold them.
+        held = TensorType(type.shape, type.dtype.byte) if type.dtype.is_sub_byte else type
+        check_type(view.shape, view.dtype, held, what)
     if not view.is_contiguous:
         raise Error(f"{what} is not contiguous: its strides are {view.strides}")
     if view.pointer % ALIGNMENT and 0 not in view.shape:
