@@ -67,7 +67,9 @@ def test_dft(kind, shape, length, axis, opset):
     x = normal(*shape, parts)
     [y] = on_reference(dft(x.shape, length, axis - x.ndim, opset, **attributes), {"x": x})
     assert_is_close(y, expected_of(kind, x, length, axis))
-    assert kind != "rfft" or not y.take(0, axis)[..., 1].any()
+    if kind == "rfft":
+        first = y.take(0, axis)
+        np.testing.assert_array_equal(first[..., 1], first[..., 0] * np.float32(-(2.0**-60)))
 
 
 @pytest.mark.parametrize(
@@ -154,3 +156,26 @@ def test_the_highest_frequency_has_a_phase_where_its_real_part_cancels():
     x = np.float32([[1] * 20, [0] * 20])[..., None]
     [(steady, silent)] = on_reference(dft(x.shape, 20, -2, 20, onesided=1), {"x": x})
     assert steady[-1, 0] == 0 and 0 < steady[-1, 1] < 1e-16 and not silent.any()
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(20, None), (20, "f16"), (1024, "f16")])
+def test_a_negative_mean_has_the_phase_pi_as_exporters_compute_it(n, dtype):
+    nodes = [
+        node("DFT", "x n axis", "bins", onesided=1),
+        node("Gather", "bins zero", "real", axis=2),
+        node("Gather", "bins one", "imaginary", axis=2),
+        node("Div", "imaginary real", "ratio"),
+        node("Atan", "ratio", "angle"),
+        node("Greater", "imaginary nothing", "is_above"),
+        node("Less", "real nothing", "is_left"),
+        node("Add", "angle pi", "above"),
+        node("Sub", "angle pi", "below"),
+        node("Where", "is_above above below", "left"),
+        node("Where", "is_left left angle"),
+    ]
+    stored = {"n": n, "axis": 1, "zero": 0, "one": 1}
+    stored |= {"nothing": np.float32(0), "pi": np.float32(np.pi)}
+    x = normal(2, n, 1) + np.float32([-3, 3]).reshape(2, 1, 1)
+    model = model_of(nodes, {"x": x.shape}, initializers=stored, opset=20)
+    [phases] = rocfuse.compile(model, dtype=dtype).run([x], "sim")
+    np.testing.assert_allclose(phases[:, 0], [np.pi, 0], atol=2e-3)

@@ -34,10 +34,11 @@ _LONGEST_OPEN = _RADIX**2 * _LONGEST_DIRECT // 2
 """Bluestein's convolution is twice as long as the signal, and then takes three factors."""
 _LONGEST = 2**30
 _RESIDUE = 2.0**-60
-"""It stands for 0 in the imaginary part of a real signal's highest frequency.
+"""This much of a real signal's sum stands for 0 in the imaginary part of its first and last bins.
 
-A smooth signal's real part there is small, and now and then rounds to 0. Exporters write a phase as
-`atan(imaginary / real)`, so two zeros would give a NaN, which a norm then spreads to every sample.
+Exporters write a phase as `atan(imaginary / real)`, plus pi if `imaginary > 0` and else minus pi.
+With an exact 0, a negative first bin would get -pi where PyTorch and onnxruntime give pi. In the
+last bin the real part can round to 0 too, which would give a NaN.
 """
 
 
@@ -60,7 +61,8 @@ def transform(x: Tensor, sign: int, bins: int, parts: int = 2) -> Tensor:
     whole = _factored(x, sign, factors) if factors else _by_convolution(x, sign)
     if x.shape[2] == 1:
         # The first sum is real, and rounding errors would give its phase an arbitrary sign.
-        whole = where(positions(whole, 1).equals(0) & constant([False, True]), 0, whole)
+        is_zero = positions(whole, 1).equals(0) & constant([False, True])
+        whole = where(is_zero, narrow(whole, 2, 0, 1) * -_RESIDUE, whole)
     return narrow(narrow(whole, 1, 0, bins), 2, 0, parts)
 
 
@@ -97,8 +99,9 @@ def _direct(x: Tensor, sign: int, bins: int, parts: int) -> Tensor:
     quarters = reshape(iota(given), (given, 1, 1)) - iota(parts)
     cosines = _cosines(steps, n, quarters, x.dtype)
     if (given, parts) == (1, 2):
-        is_highest = reshape(iota(bins) * 2, (bins, 1)).equals(n)
-        cosines = where(is_highest & constant([False, True]), _RESIDUE, cosines)
+        doubled, is_imaginary = reshape(iota(bins) * 2, (bins, 1)), constant([False, True])
+        cosines = where(doubled.equals(n) & is_imaginary, _RESIDUE, cosines)
+        cosines = where(doubled.equals(0) & is_imaginary, -_RESIDUE, cosines)
     table = reshape(cosines, (n * given, bins * parts))
     sums = apply("hip.matmul", precise(reshape(x, (rows, n * given))), table)
     return reshape(sums, (rows, bins, parts))
