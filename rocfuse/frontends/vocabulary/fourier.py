@@ -60,9 +60,10 @@ def transform(x: Tensor, sign: int, bins: int, parts: int = 2) -> Tensor:
     factors = None if symbols_in(n) else _factors(n)
     whole = _factored(x, sign, factors) if factors else _by_convolution(x, sign)
     if x.shape[2] == 1:
-        # The first sum is real, and rounding errors would give its phase an arbitrary sign.
-        is_zero = positions(whole, 1).equals(0) & constant([False, True])
-        whole = where(is_zero, narrow(whole, 2, 0, 1) * -_RESIDUE, whole)
+        # Two sums are real, and rounding errors would give their phases arbitrary signs.
+        places, total = positions(whole, 1), narrow(narrow(whole, 1, 0, 1), 2, 0, 1)
+        residue = where(places.equals(0), -total, total) * _RESIDUE
+        whole = where(is_own_mirror(places, n) & constant([False, True]), residue, whole)
     return narrow(narrow(whole, 1, 0, bins), 2, 0, parts)
 
 
