@@ -38,6 +38,7 @@ def simulated(program, *inputs):
     return [output.tolist() for output in program.run(inputs, device="sim")]
 
 
+@pytest.mark.slow
 def test_every_kind_of_source(tmp_path):
     module, model = (
         parse(NEGATE, "text", mlir.new_context()),
@@ -197,6 +198,7 @@ def chain(length, size):
     return graph(body, f"{size}xi32")
 
 
+@pytest.mark.slow
 def test_a_chain_longer_than_python_s_stack():
     program = rocfuse.compile(chain(1200, 1))
     assert len(program.manifest.launches) == 1

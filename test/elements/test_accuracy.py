@@ -56,6 +56,7 @@ def test_f64(case):
     case.check(case.run("gfx942"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx1151", "sm_90"])
 def test_library_functions(arch):
     cases = list(accuracy.library_cases(DType.F64))
@@ -71,6 +72,7 @@ def test_every_case(case, arch):
     case.check(case.run(arch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 def test_fast_operands_may_be_any_f32(dtype):
     """Under `fast`, a cast to 16 bits inside a kernel may round or not. Either is a right input."""

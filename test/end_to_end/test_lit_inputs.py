@@ -56,6 +56,7 @@ def computations(path):
         yield chunk, module, inputs, expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(LIT)))
 def test_the_inputs_of_a_lit_test_run(path):
     wrong, ran = [], 0

@@ -69,6 +69,7 @@ def test_the_first_stage_has_a_workgroup_for_every_few_pixels(order):
     assert not any(kernel.resources.scratch_bytes for kernel in manifest.kernels.values())
 
 
+@pytest.mark.slow
 def test_between_convolutions_every_image_is_f16_and_channels_last():
     module = model(
         lambda o, x: convolved(o, normalised(o, convolved(o, x))), n=symbol("n", 5000, 4999, 5001)

@@ -31,6 +31,7 @@ def test_the_cases_cover_every_legal_type(name):
     assert covered == {dtype.numpy for dtype in TABLE[name].dtypes}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TABLE)
 def test_row_matches_the_reference(name):
     cases, first = list(cases_of(name)), list(TABLE).index(name)

@@ -37,6 +37,7 @@ def assert_paths_agree(model, inputs, arch="gfx942"):
     return fused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "options"),
     [
@@ -89,6 +90,7 @@ def test_what_the_gate_refuses_runs_per_step(options, reason):
     assert refused.value.message.endswith(program.report()["recurrences"][0]["reason"])
 
 
+@pytest.mark.slow
 def test_stacked_layers_need_nothing_between_them():
     model, inputs = layer(direction=BOTH, size=144, batch=2, steps=3)
     model.graph.node.extend(
@@ -105,6 +107,7 @@ def test_stacked_layers_need_nothing_between_them():
     assert_close(program.run(inputs, device="sim"), on_onnxruntime(model, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrence", ["fused", "per-step"])
 def test_pointwise_ops_and_transposes_join_the_kernel_and_change_no_bit(recurrence):
     after = [
@@ -145,6 +148,7 @@ def test_only_a_final_state_is_wanted():
     assert_paths_agree(*layer(hidden=9, direction=BOTH, outputs="c"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [np.float16, np.float32])
 def test_f16(source):
     model, inputs = layer(direction=BOTH, batch=2, states=True, dtype=source)

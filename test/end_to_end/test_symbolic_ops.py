@@ -41,6 +41,7 @@ def test_every_case_of_a_row(name, dtype):
     assert faults(name, list(symbolic_cases.templates_of(name, dtype))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed",
     [pytest.param(n, marks=() if n in QUICK_SEEDS else pytest.mark.large) for n in range(40)],

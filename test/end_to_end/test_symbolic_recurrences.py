@@ -74,6 +74,7 @@ def test_a_cooperative_launch_stays_within_the_gpu_at_any_batch():
         assert walk.cooperative and walk.grid[0] <= 20
 
 
+@pytest.mark.slow
 def test_with_lengths_only_a_batch_of_one_is_one_launch():
     options = {"hidden": 6, "direction": BOTH, "states": True}
     model = open_layer(True, lengths=[1], **options)
@@ -89,6 +90,7 @@ def test_with_lengths_only_a_batch_of_one_is_one_launch():
         rocfuse.compile(model, recurrence="fused")
 
 
+@pytest.mark.slow
 def test_a_variant_for_several_sequences_never_gets_one():
     """The variant for one declines where 32 bits are too few for it."""
     program = rocfuse.compile(open_layer(True, lengths=[1], hidden=4))

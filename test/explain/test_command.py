@@ -76,6 +76,7 @@ def test_repeated_layers_share_a_row_with_their_weights(tmp_path, capsys):
     assert row.endswith("92% 3.0 KiB")
 
 
+@pytest.mark.slow
 def test_stages_branches_and_loops_are_shown(tmp_path, capsys):
     rocfuse.compile(control_flow.growing()[0]).save(path := tmp_path / "loop.rocfuse")
     run(path)

@@ -101,6 +101,7 @@ def program():
     return rocfuse.compile(NOISY, shapes={"x": (5, 6)})
 
 
+@pytest.mark.slow
 def test_a_seed_decides_all_but_what_has_its_own(program):
     assert list(program.inputs) == ["x"]
     first, again, other, fresh, fresher = (
@@ -113,6 +114,7 @@ def test_a_seed_decides_all_but_what_has_its_own(program):
     assert first_failure(check(program, seed=3)) is None
 
 
+@pytest.mark.slow
 def test_the_numbers_do_not_depend_on_how_it_is_compiled(program):
     options = {"fusion": "none", "numerics": "fast", "symbols": {"n": (2, 5, 9)}, "dtype": "f16"}
     other = rocfuse.compile(NOISY, "gfx1100", **options)

@@ -151,6 +151,7 @@ def detector():
     return model_of(nodes, {"image": (1, 3, 24, 24)}, "found confidence labels", stored)
 
 
+@pytest.mark.slow
 def test_a_detector_matches_onnxruntime_on_the_simulator():
     program, peer = rocfuse.compile(detector(), "gfx1201"), onnxruntime_session(detector())
     counts = []

@@ -98,6 +98,7 @@ def residual_network():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "dtype"), [("qdq", "f16"), ("qoperator", None)])
 def test_weights_and_the_tensors_between_kernels_stay_bytes(form, dtype, tmp_path):
     inputs = {"x": normal(2, 8, 8, 8)}

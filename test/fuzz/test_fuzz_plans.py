@@ -3,6 +3,7 @@
 import json
 import random
 
+import pytest
 from support.fuzzing import SEEDS, damaged_bytes, damaged_data
 from support.random_graphs import random_graph
 
@@ -12,6 +13,7 @@ from rocfuse.dialects import verifier
 from rocfuse.passes.fuse import Fuse
 
 
+@pytest.mark.slow
 @SEEDS
 def test_plan_files(seed, tmp_path):
     chance, path, outcomes = random.Random(seed), tmp_path / "plan.json", set()

@@ -26,6 +26,7 @@ def loaded(path):
         return None
 
 
+@pytest.mark.slow
 @SEEDS
 def test_damage_to_the_file_never_changes_the_program(seed, path):
     chance, intact, refusals = random.Random(seed), path.read_bytes(), 0
@@ -49,6 +50,7 @@ def test_damaged_members_with_the_right_checksums(seed, path):
     assert outcomes == {False, True}
 
 
+@pytest.mark.slow
 @SEEDS
 def test_damaged_manifests_with_the_right_checksums(seed, path, capfd):
     chance, members, accepted = random.Random(seed), members_of(path), 0
@@ -71,6 +73,7 @@ def test_damaged_manifests_with_the_right_checksums(seed, path, capfd):
     assert 4 <= accepted < 100
 
 
+@pytest.mark.slow
 @SEEDS
 def test_damaged_explanations(seed, tmp_path):
     compiled_layers("gfx942").save(path := tmp_path / "model.rocfuse")

@@ -113,6 +113,7 @@ def test_a_mask_of_keys_is_read_once_for_all_rows(arch, dtype, keys):
     assert counts.arguments[launch.args.index("input3")].accesses <= heads * waves * tiles_of_keys
 
 
+@pytest.mark.slow
 def test_a_mask_of_keys_takes_no_lds_that_would_cost_a_workgroup():
     config = OWN + "mPerBlockG0=64,nPerBlockG0=128,numStages=2,holdQueries=1"
     program = checked(with_config(padded(DType.F16, 64), config, "gfx942"))
@@ -135,6 +136,7 @@ def test_scores_never_reach_memory():
     assert (len(report["launches"]), report["workspace_bytes"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_causal_attention_skips_hidden_tiles():
     def multiplies(causal):
         program = configured("attn:", queries=512, keys=512, heads=1, causal=causal)
@@ -149,6 +151,7 @@ def test_a_short_query_splits_a_long_cache(arch):
     assert launch.grid[0] >= 40
 
 
+@pytest.mark.slow
 def test_prologues_and_epilogues_join_the_kernel_and_change_no_bit():
     def body(b, q, k, v, lengths, gate):
         mask = b.op("hip.less", b.integers(range(50)), lengths)
@@ -196,6 +199,7 @@ def test_the_exp2_policy(arch):
         assert config.fast_exp2 == (not is_plain), (dtype, size, length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
 def test_plain_exp2_scales_its_range_and_fast_does_not(arch):
     fast, plain = (assembly(configured(f"{OWN}fastExp2={n}", arch)) for n in (1, 0))
@@ -214,6 +218,7 @@ def test_only_plain_exp2_keeps_a_tiny_weight():
     assert plain[0].item() == pytest.approx(2.0**-10, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_config_without_an_exp2_follows_the_rules():
     def code(config):
         return only_kernel(configured(config, size=128, dtype="bf16")).binary
@@ -221,6 +226,7 @@ def test_a_config_without_an_exp2_follows_the_rules():
     assert code("attn:") == code(OWN + "fastExp2=0") != code(OWN + "fastExp2=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "module"),
     [

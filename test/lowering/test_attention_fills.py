@@ -55,6 +55,7 @@ def test_keys_past_the_diagonal_count_where_a_row_is_no_higher(arch, dtype, keys
     assert (np.isnan(run(program, [q, k, v], **options)) == adds_fill).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds_fill", [False, True])
 def test_ordinary_data_takes_no_more_multiplies_than_under_minus_infinity(adds_fill):
     def multiplies(**options):

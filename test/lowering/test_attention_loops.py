@@ -25,6 +25,7 @@ def compiled(config, arch="gfx942", **options):
     return rocfuse.compile(with_config(attention(**options), OWN + config, arch), arch=arch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", TRITONS_VALU)
 def test_the_default_loop_meets_its_guards(arch, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")

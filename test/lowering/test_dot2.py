@@ -74,6 +74,7 @@ def test_f16_uses_dot2_and_bf16_does_not(kind, dtype):
     assert re.findall(r"\.amdhsa_float_denorm_mode_(\w+) 3", code) == ["32", "16_64"]
 
 
+@pytest.mark.slow
 def test_the_selftest_would_notice_a_flush(monkeypatch):
     [make] = (x for name, x in catalogue(architecture(ARCH)).items() if "f16/subnormals" in name)
     exact = matrix._dot2
@@ -119,6 +120,7 @@ def test_large_problems_read_16_bytes_for_a_dozen_instructions_and_do_not_spill(
     assert only_kernel(program).resources.scratch_bytes == 0
 
 
+@pytest.mark.slow
 def test_a_gathered_convolution_does_not_spill():
     module = graph(partial(conv, pad=3, stride=2), "8x3x224x224xf16", "64x3x7x7xf16")
     assert only_kernel(rocfuse.compile(module, ARCH)).resources.scratch_bytes == 0

@@ -134,6 +134,7 @@ def test_a_convolution(stride, arch):
         np.testing.assert_array_equal(y[ENDS], expected[..., ::stride, ::stride])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90", marks=pytest.mark.large)])
 def test_attention(arch):
     def body(b, *inputs):

@@ -112,6 +112,7 @@ rocfuse.compile(module, cache=False).save(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_worker_and_no_file(tmp_path):
     done = python(INTERRUPTED, tmp_path / "out.rocfuse", TMPDIR=str(tmp_path))
     assert done.returncode == -signal.SIGINT, done.stderr

@@ -47,6 +47,7 @@ def bits(outputs):
     return [array.tobytes() for array in outputs.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_only_the_lanes_decide_the_bits(cell):
     """Three steps are odd, so that a team's second tile starts on the other set of words."""
@@ -159,6 +160,7 @@ def test_a_batch_gets_the_config_that_was_fastest_on_an_h200(batch, rows):
     assert f"lanes=16,numWaves=8,rows={rows},teams=4," in kernel.perf_config
 
 
+@pytest.mark.slow
 def test_a_batch_beyond_the_gpu_is_walked_in_turns():
     program = checked(recurrent(2, 20, 132, direction="forward")[0], "gfx1103")
     assert program.report()["recurrences"][0]["barriers"] > 2

@@ -185,6 +185,7 @@ def test_a_key_that_overflows_its_guard_does_not_pass_for_hidden(attending):
     assert_right(program, [q, k, v])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "options"),
     [

@@ -64,6 +64,7 @@ def test_a_deep_product(variant, arch):
     assert_right(variant, distribution.DEEP, arch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
 @pytest.mark.parametrize(
     ("mode", "grids"),

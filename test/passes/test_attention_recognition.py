@@ -438,6 +438,7 @@ def test_values_that_may_not_fit_keep_attention_and_what_follows_in_f32():
     assert outcome.dtypes("attention") == outcome.dtypes("neg") == ["f32"]
 
 
+@pytest.mark.slow
 def test_every_planner_gives_the_same_bits():
     module = build(masked(lambda o, s, m: o.where(m, s, LOWEST)), Q, KV, KV, SHOWN)
     rng = np.random.default_rng(0)

@@ -43,6 +43,7 @@ def assert_hip_ep_can_launch(op):
     assert op.attributes["grid_size"].value > 0 and not kernel[".uses_dynamic_stack"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FUSION_TESTS, ids=lambda path: path.stem)
 def test_whatever_is_outlined_compiles(path):
     launches = 0

@@ -23,6 +23,7 @@ def test_random_graphs(seed):
     check_seed(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_fusion_changes_no_bit(seed):
     simulate_seed(seed, planners=("none", "graph"))

@@ -336,6 +336,7 @@ def damaged(text, choose):
     return json.dumps(data).encode()
 
 
+@pytest.mark.slow
 def test_a_damaged_file_gives_a_result_or_an_error(path):
     Fuse(ARCH, save_plan=path).run(graph(*BLOCK))
     text, choose, refusals = path.read_bytes(), random.Random(0), 0
@@ -370,6 +371,7 @@ def edit_at_random(path, report, choose):
     path.write_text(json.dumps(data | {"groups": groups}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.large] * (n > 3)) for n in range(1, 7)]
 )

@@ -190,6 +190,7 @@ def test_a_new_op_takes_the_location_of_the_one_it_replaces():
     assert [mlir.place(op.location) for _, op in kernel_ops(module)] == ["outer"]
 
 
+@pytest.mark.slow
 def test_long_chains_need_no_recursion():
     def body(o, x):
         w = o.weight("4x4xf32")

@@ -122,6 +122,7 @@ MASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKS)
 def test_attention_is_recognised_with_its_triangle(name):
     masked, diagonal = MASKS[name]
@@ -159,6 +160,7 @@ def test_rows_that_are_typically_long_are_split_at_any_length(body):
     assert sum(name.startswith(("reduce", "arg")) for name in outcome.names) >= 2
 
 
+@pytest.mark.slow
 def test_narrowing_keeps_the_symbols():
     body = lambda o, x: o.tanh(o.matmul(x, o.weight("8x4xf32")))  # noqa: E731
     assert rewritten([Narrow()], body, "b, n, 8: f32", tolerance=1e-2).dtypes("matmul") == ["f16"]
@@ -184,6 +186,7 @@ def test_extents_can_be_a_shape_and_a_result_at_once(planner):
     assert len(launches(rewritten(passes, body, "b, n: f32"))) <= 3
 
 
+@pytest.mark.slow
 def test_images_of_any_size_are_stored_channels_last():
     def body(o, x):
         for _ in range(2):

@@ -38,6 +38,7 @@ def runs(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_resnet_is_one_piece(freeze, log):
@@ -48,6 +49,7 @@ def test_a_resnet_is_one_piece(freeze, log):
     assert (log.pieces, log.warnings) == (1, "")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_weights_that_may_change_are_turned_channels_last_in_each_run(monkeypatch):
     programs, program_of = [], pieces.program_of
@@ -67,6 +69,7 @@ def test_weights_that_may_change_are_turned_channels_last_in_each_run(monkeypatc
     assert torch.equal(compiled(x), simulated(model, fusion="none")(x))
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_a_decoder_is_one_piece(log):
     model, ids = Decoder(32, 2), torch.randint(0, 50, (2, 8))
@@ -114,6 +117,7 @@ def test_the_fast_path_keeps_each_layer_s_own_gelu(no_kernels, log):
     assert log.warnings == ""
 
 
+@pytest.mark.slow
 def test_a_factor_that_keeps_the_size_copies(no_kernels, log):
     def scaled(x, *modes):
         return [nn.functional.interpolate(x, scale_factor=1.03, mode=mode) for mode in modes]
@@ -268,6 +272,7 @@ def test_new_weights_are_seen(freeze, log):
     assert log.pieces == 1
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_each_set_of_frozen_weights_is_packed_once_and_goes_with_its_module(monkeypatch):
     packed, bind = [], rocfuse.Program.bind
@@ -288,6 +293,7 @@ def test_each_set_of_frozen_weights_is_packed_once_and_goes_with_its_module(monk
     assert copies() == before - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["resnet", "decoder"])
 def test_gradients_and_running_statistics(family, no_kernels, log):
     model = Residual() if family == "resnet" else Decoder(16, 2)
@@ -323,6 +329,7 @@ def test_sizes_and_float_arguments_may_change(log):
     assert log.pieces == 1
 
 
+@pytest.mark.slow
 def test_gradients_and_attention_with_symbolic_sizes(no_kernels, runs):
     def function(x, w):
         return F.scaled_dot_product_attention(x, x, x, is_causal=True) * (x @ w).tanh()

@@ -48,6 +48,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow
 def test_each_op_raises_where_pytorch_does(log):
     compiled, x = simulated(everything), torch.randn(2, 3)
     good = {name: torch.tensor(values) for name, values in GOOD.items()}

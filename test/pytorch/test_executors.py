@@ -72,6 +72,7 @@ def driver(monkeypatch, log):
     assert (driver.faults, log.warnings) == ([], "")
 
 
+@pytest.mark.slow
 @EACH_WAY
 def test_each_size_has_its_own_grids_and_workspace(dynamic, driver, log):
     compiled = simulated(lambda x: x.exp().sin(), dynamic, fusion="none")
@@ -93,6 +94,7 @@ def test_strided_misaligned_and_empty_tensors(dynamic, driver):
         assert_same(compiled(x, y), function(x, y))
 
 
+@pytest.mark.slow
 def test_a_result_that_is_empty_at_one_size(driver, log):
     compiled = simulated(lambda x, n: x[n:].exp(), dynamic=True)
     for start in (2, 6, 3):

@@ -9,6 +9,7 @@ from support.torch_models import assert_same, simulated  # noqa: E402
 TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
+@pytest.mark.slow
 def test_casts_give_what_pytorch_does(log):
     def casts(x, *codes):
         return [*(x.to(dtype) for dtype in TYPES), *(y.t().contiguous().half() for y in codes)]

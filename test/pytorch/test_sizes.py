@@ -60,6 +60,7 @@ def test_a_transformer_block_is_compiled_once(graphs, log):
     assert (len(graphs), log.warnings) == (1, "")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("on", "freeze"),
@@ -71,6 +72,7 @@ def test_a_conv_net_is_compiled_once(freeze, graphs, log):
     assert (len(graphs), log.warnings) == (1, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["simulator"])
 def test_integers_as_arguments_and_results(graphs, log):
     def function(x, n):
@@ -108,6 +110,7 @@ def test_the_order_of_the_arguments_is_not_in_the_key(graphs):
     assert key(graphs[0]) == key(graphs[1])
 
 
+@pytest.mark.slow
 def test_layout_ops_and_pieces_around_an_op_that_stays(graphs, log):
     def function(x):
         y = x.T.clone()

@@ -49,6 +49,7 @@ def killed_at_random(script, arguments, chance, longest):
         return lines + [line for process in processes for line in process.stdout]
 
 
+@pytest.mark.slow
 def test_no_committed_entry_is_lost(cache_folder):
     chance, lines = random.Random(0), []
     for turn in range(2):

@@ -73,6 +73,7 @@ def test_the_cache_entry_is_the_same(model, cache_folder, monkeypatch):
     assert rocfuse.compile(model, FULL).report() == first.report()
 
 
+@pytest.mark.slow
 def test_tuning_has_the_same_keys(model):
     def keys(source, arch, path):
         assert rocfuse.tune(source, arch, device="sim", database=path)["arch"] == "gfx942"

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 BLOCK = str(ROOT / "examples" / "residual_block.mlir")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151"])
 def test_the_residual_block_is_two_right_kernels(arch, capfd):
     assert main(["check", BLOCK, "--arch", arch]) == 0
@@ -40,6 +41,7 @@ def test_a_python_example(name, capfd):
     assert [part for part in OUTPUTS[name] if part not in printed] == []
 
 
+@pytest.mark.slow
 def test_the_example_of_another_mlir_build():
     """In a process of its own, since IREE's bindings and ours cannot share one."""
     line = [sys.executable, ROOT / "examples" / "other_mlir_build.py"]

@@ -130,6 +130,7 @@ def test_an_ulp_is_the_two_neighbours():
     assert np.signbit(allowed.high[1])
 
 
+@pytest.mark.slow
 def test_wrong_and_broken_cases_do_not_stop_the_others(selftest):
     good = compile_case(RECIPES["edge/outer-broadcast"], "gfx942")
     subtracting = rocfuse.compile(graph(single("hip.sub"), *good.inputs))

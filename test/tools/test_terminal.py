@@ -52,6 +52,7 @@ def on_a_terminal(folder, stage, number=0):
         return run.wait(), run.stdout.read().split(), shown
 
 
+@pytest.mark.slow
 def test_progress_is_shown_and_then_cleared(tmp_path):
     status, _, shown = on_a_terminal(tmp_path, "never")
     assert status == 0
@@ -60,6 +61,7 @@ def test_progress_is_shown_and_then_cleared(tmp_path):
     assert shown.endswith(b"\x1b[2K") and SHOW_CURSOR in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "number"), [("generating", signal.SIGINT), ("saving", signal.SIGTERM)]
 )

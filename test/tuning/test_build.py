@@ -87,6 +87,7 @@ def test_nothing_is_split_where_there_is_no_workspace():
     assert plain and not any(config.split_k > 1 or config.stream_k for config in plain)
 
 
+@pytest.mark.slow
 def test_the_key_is_the_whole_kernel_and_no_name():
     def key(body=biased, x="40x64xf16", w="64x48xf16", bias="48xf16", rename=str, **options):
         return subject_of(rename(str(graph(body, x, w, bias))), **options).kernel.digest
@@ -225,6 +226,7 @@ def test_bad_arguments(product, arguments, message):
         rocfuse.tune(product, **{"arch": "gfx942"} | arguments)
 
 
+@pytest.mark.slow
 def test_the_key_is_the_same_in_another_process(tmp_path):
     (path := tmp_path / "model.mlir").write_text(str(MODELS["contraction"]()))
     command = [sys.executable, "-m", "rocfuse", "explain", path, "--arch=gfx1201", "--json"]

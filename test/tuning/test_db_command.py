@@ -36,6 +36,7 @@ def entries(path=None):
         return database.entries()
 
 
+@pytest.mark.slow
 def test_check_says_why_and_clean_removes_only_those(kernel, command, monkeypatch):
     run_jobs = pool.run_jobs
 

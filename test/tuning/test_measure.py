@@ -136,6 +136,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_the_three_steps_run_apart(prepared, product, script, command, cache_folder):
     before = compiled(product)
     script(100, 99, 60, *[100] * 5)
@@ -187,6 +188,7 @@ def test_a_disk_that_fills_midway_only_warns(prepared, script, tmp_path, monkeyp
     assert len(trials()) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("units", [0, 1])
 def test_tuning_again_brings_a_cards_entries_back(prepared, product, script, units):
     script(100, 50, *[100] * 6)

@@ -124,6 +124,7 @@ def open_script(script, monkeypatch):
     return script
 
 
+@pytest.mark.slow
 def test_each_variant_that_runs_pick_is_timed_where_they_pick_it(unbounded):
     program, subjects = unbounded
     for subject in subjects:
@@ -149,6 +150,7 @@ def test_the_last_resort_is_not_tuned_and_takes_no_other_variants_entry(unbounde
     assert {found[subject.name] for subject in subjects} == {"measured"}
 
 
+@pytest.mark.slow
 def test_quick_tries_fewer_for_shapes_that_are_not_typical(unbounded):
     typical, other, *_ = unbounded[1]
     subjects = typical, other, replace(other, is_large=True)
@@ -246,6 +248,7 @@ def test_a_candidate_that_is_wrong_only_at_another_shape_loses(open_bundle, open
     assert is_right(program, rows=63)
 
 
+@pytest.mark.slow
 def test_entries_reach_only_the_same_symbols(open_bundle, open_script, command):
     def interrupt(activity, done, total):
         if activity == "Candidate 3/8":

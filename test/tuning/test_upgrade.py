@@ -105,6 +105,7 @@ def test_a_released_program_can_be_tuned(tmp_path):
     assert len(report["kernels"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [8, 40])
 def test_a_winner_goes_to_the_variant_that_now_runs_its_shapes(released_database, monkeypatch, cut):
     """The release had one variant for 1 to 48 rows, and timed it at 32."""
@@ -186,6 +187,7 @@ def test_a_kernel_with_symbols_and_no_dispatch_inherits_nothing():
     assert note["config_origin"] == "default"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_bundle", [False, True])
 @pytest.mark.parametrize(("microseconds", "stays"), [(80, True), (120, False)])
 def test_tune_measures_a_winner_again(
