@@ -104,6 +104,8 @@ def test_libamdhip64_accepts_every_call(hip):
     arguments = {
         "address": 0x7F0000001000,
         "host_address": 0x7F0000002000,
+        "target": 0x7F0000003000,
+        "source": 0x7F0000004000,
         "size": 1 << 33,
         "stream": stream,
         "image": b"\x7fELF",
