@@ -1,0 +1,68 @@
+"""Two published text-to-speech models, whole, against onnxruntime."""
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from support.graphs import ARCHITECTURES
+from support.onnx_models import onnxruntime_session
+
+import rocfuse
+
+pytestmark = pytest.mark.large
+
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+
+def spills_of(program):
+    kernels = program.manifest.kernels.values()
+    return {x.name: x.resources.scratch_bytes for x in kernels if x.resources.scratch_bytes}
+
+
+def decibels_apart(a, b):
+    """The mean difference of two spectrograms, which are floored at 60 dB under their peak."""
+    frames = np.lib.stride_tricks.sliding_window_view(np.concatenate([a, b]), 1024, axis=1)
+    levels = np.abs(np.fft.rfft(frames[:, ::256] * np.hanning(1024)))
+    first, second = 20 * np.log10(levels + levels[1].max() / 1000)
+    return np.abs(first - second).mean()
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("model", [KOKORO, PIPER], ids=["kokoro", "piper"])
+def test_it_compiles_with_no_options_and_no_spills(model, arch):
+    assert not spills_of(rocfuse.compile(hf_hub_download(*model), arch=arch))
+
+
+def test_piper_without_noise_matches_every_sample():
+    path = hf_hub_download(*PIPER)
+    program, session = rocfuse.compile(path), onnxruntime_session(path)
+    for ids in ([1, 20, 2], [1, 0, 59, 0, 24, 2]):
+        inputs = {
+            "input": np.int64([ids]),
+            "input_lengths": np.int64([len(ids)]),
+            "scales": np.float32([0, 0.3, 0]),
+        }
+        [actual], [expected] = program.run(inputs, "sim"), session.run(None, inputs)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5, strict=True)
+
+
+IN_F16 = pytest.param("gfx1201", "f16", marks=pytest.mark.xfail(reason="1.8 dB, not 1.6"))
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("gfx942", None), IN_F16])
+def test_kokoro_matches_by_its_spectrogram(arch, dtype):
+    """The model reads the phases of bins that hold only rounding errors, so samples cannot match.
+
+    The bound is twice what onnxruntime's own result moves by when the style is rounded to f16.
+    """
+    path = hf_hub_download(*KOKORO)
+    program, session = rocfuse.compile(path, arch=arch, dtype=dtype), onnxruntime_session(path)
+    style = np.random.default_rng(1).normal(scale=0.1, size=(1, 256)).astype(np.float32)
+    for ids in ([0, 50, 83, 54, 156, 31, 0], [0, 65, 156, 87, 0]):
+        inputs = {"input_ids": np.int64([ids]), "style": style, "speed": np.float32([1.5])}
+        rounded = inputs | {"style": style.astype(np.float16).astype(np.float32)}
+        [expected], [moved] = session.run(None, inputs), session.run(None, rounded)
+        [actual] = program.run(inputs, "sim")
+        assert actual.shape == expected.shape
+        ours, own = decibels_apart(actual, expected), decibels_apart(moved, expected)
+        assert ours <= 2 * own
