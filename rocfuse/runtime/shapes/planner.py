@@ -31,11 +31,14 @@ class Planner:
         self.inputs, self.outputs = self.typical.inputs, self.typical.outputs
         self._broadcasting = manifest.broadcasting
         self.symbols: Mapping[str, Symbol] = {}
+        self.solver = Solver((), {})
         self.readings: list[list[Reading]] = [[]]
         """For each stage, the read-backs that end it."""
         self.controls: list[list[ControlPlan]] = [[]]
         """For each stage, the branches and loops that follow its read-backs."""
         resolvers = [x and _resolver(manifest, x) for x in (manifest.template, manifest.fallback)]
+        self.resolvers = resolvers
+        """That of the template and that of the fallback, or None for one that is absent."""
         symbols = _symbols_by_stage([x for x in resolvers if x]) if any(resolvers) else {}
         self._plans, self._fallback = (_Plans(x, symbols) if x else None for x in resolvers)
         if (template := manifest.template) is None or self._plans is None:
@@ -47,7 +50,7 @@ class Planner:
             for side in (self.inputs, self.outputs)
         )
         self._open_inputs = [name for name, tensor in self.inputs.items() if tensor.symbols]
-        solver = Solver(self._read_in_order(template, self._plans), self.inputs)
+        solver = self.solver = Solver(self._read_in_order(template, self._plans), self.inputs)
         self._solve = lru_cache(MAX_PLANS)(lambda shapes: solver.solve(dict(shapes)))
         self.typical = self.at({})
         found = self.typical.manifest
@@ -116,6 +119,10 @@ class Planner:
         if self._plans is None:
             return self.typical
         return self._plans.at(range(number, number + 1), values)
+
+    def symbols_of(self, stage: int) -> Sequence[str]:
+        """The symbols that a stage's launches depend on."""
+        return self._plans.symbols[range(stage, stage + 1)] if self._plans else ()
 
     def plan(self, shapes: Mapping[str, Shape]) -> LaunchList:
         """All the stages for inputs of these shapes. What is read back is taken to be typical."""

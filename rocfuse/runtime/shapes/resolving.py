@@ -100,7 +100,7 @@ class _Call:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """What is known of some consecutive stages before the symbols have values."""
 
     dispatches: list[tuple[int, int, list[list[_Call]]]]
@@ -130,11 +130,11 @@ class Resolver:
         self._tests = list(tests)
         self.whole = range(len(template.stages))
         parts = (self.whole, *(range(n, n + 1) for n in self.whole))
-        self._stretches = {stages: self._stretch(stages) for stages in dict.fromkeys(parts)}
+        self.stretches = {stages: self._stretch(stages) for stages in dict.fromkeys(parts)}
 
     def formulas_in(self, stages: range) -> Iterable[Formula]:
         """All that `at` may evaluate for these stages."""
-        stretch, template = self._stretches[stages], self._template
+        stretch, template = self.stretches[stages], self._template
         for name in (*stretch.given, *(name for name, _, _ in stretch.workspace)):
             yield from template.types[name].shape
         for number, _, _ in stretch.dispatches:
@@ -143,7 +143,7 @@ class Resolver:
     def at(self, values: Mapping[str, int], stages: range | None = None) -> LaunchList:
         """`stages` is one stage, or by default all of them."""
         stages = self.whole if stages is None else stages
-        stretch, known = self._stretches[stages], self.formulas.at(values)
+        stretch, known = self.stretches[stages], self.formulas.at(values)
         sizes = _Memo(lambda number: validation.bytes_of(known.type(self._types[number])))
         picks = _Memo(lambda number: _pick(self._tests[number], known))
         measured: dict[int, tuple[Launch, tuple[int, ...], int]] = {}
@@ -227,7 +227,7 @@ class Resolver:
 
     def _describe(
         self,
-        stretch: _Stretch,
+        stretch: Stretch,
         launches: Sequence[Launch],
         forms: Sequence[LaunchForm],
         known: Evaluation,
@@ -273,7 +273,7 @@ class Resolver:
         kind = self._kinds[unnamed, types, bool(form.outputs)]
         return _Call(form, (*form.inputs, *form.outputs, *scratch), scratch, types, kind)
 
-    def _stretch(self, stages: range) -> _Stretch:
+    def _stretch(self, stages: range) -> Stretch:
         template, ranges = self._template, self._template.ranges
         start, stop = ranges[stages[0]].start, ranges[stages[-1]].stop
         earlier, used = (
@@ -288,7 +288,7 @@ class Resolver:
             used |= self._manifest.types("output").keys() - earlier  # those that are always empty
         given = [name for name in roles if name in used]
         forms = (form for x in template.dispatches[start:stop] for form in x.launches())
-        return _Stretch(
+        return Stretch(
             self._dispatches[start:stop],
             [
                 (name, self._type_of[name], tuple(x for x in beneath if x in used))

@@ -13,7 +13,7 @@ from rocfuse.types.extents.values import substitute
 
 
 @dataclass(frozen=True)
-class _InputAxis:
+class InputAxis:
     input: str
     number: int
     extent: int
@@ -27,7 +27,7 @@ class _InputAxis:
 
 
 @dataclass(frozen=True)
-class _Step:
+class SolvingStep:
     """An extent is `scale * symbol + rest`, in which other symbols are known by then."""
 
     symbol: Symbol
@@ -35,7 +35,7 @@ class _Step:
     rest: int
 
     @staticmethod
-    def of(extent: int, known: Container[str]) -> "_Step | None":
+    def of(extent: int, known: Container[str]) -> "SolvingStep | None":
         unknown = [x for x in symbols_in(extent) if x.name not in known]
         if len(unknown) != 1:
             return None
@@ -43,7 +43,7 @@ class _Step:
         parts = ((without(atoms, unknown), n) for atoms, n in terms_of(extent).items())
         scale = polynomial({atoms: n for atoms, n in parts if atoms is not None})
         rest = extent - scale * of(symbol)
-        return None if symbol in symbols_in(scale, rest) else _Step(symbol, scale, rest)
+        return None if symbol in symbols_in(scale, rest) else SolvingStep(symbol, scale, rest)
 
     def value(self, found: int, values: Mapping[str, int]) -> int:
         """An Error's message is a clause, to follow the statement of what was found."""
@@ -63,23 +63,23 @@ class Reading:
     """A read-back, which gives the one symbol in its extent that is new, or else is a check."""
 
     def __init__(self, read: ReadBack, extent: int, known: Container[str]) -> None:
-        self.buffer, self._read, self._extent = read.buffer, read, extent
-        self._step = _Step.of(extent, known)
-        for symbol in symbols_in(extent) if self._step is None else ():
+        self.buffer, self.read, self.extent = read.buffer, read, extent
+        self.step = SolvingStep.of(extent, known)
+        for symbol in symbols_in(extent) if self.step is None else ():
             if symbol.name not in known:
                 complaint = f"symbol {symbol.name!r} cannot be worked out from {read.what}"
                 raise Error(f"{complaint}, which is {extent}", read.where or None)
 
     def bind(self, found: int, values: dict[str, int]) -> None:
         try:
-            if self._step is not None:
-                values[self._step.symbol.name] = self._step.value(found, values)
-            elif found != (needed := substitute(self._extent, values)):
-                spelled = f"{self._extent} = " if symbols_in(self._extent) else ""
+            if self.step is not None:
+                values[self.step.symbol.name] = self.step.value(found, values)
+            elif found != (needed := substitute(self.extent, values)):
+                spelled = f"{self.extent} = " if symbols_in(self.extent) else ""
                 raise Error(f"but the model needs {spelled}{needed}")
         except Error as problem:
-            message = f"{self._read.what} is {found}, {problem.message}"
-            raise DataError(message, self._read.where or None) from None
+            message = f"{self.read.what} is {found}, {problem.message}"
+            raise DataError(message, self.read.where or None) from None
 
 
 class Binding:
@@ -91,54 +91,50 @@ class Binding:
         """Each extent comes with what messages call it."""
         self.extents = [extent for _, extent in extents]
         self.symbols = {symbol.name for symbol in symbols_in(*self.extents)}
-        self._readings: list[tuple[int, Reading]] = []
+        self.readings: list[tuple[int, Reading]] = []
         names, left = set(known), dict(enumerate(extents))
         while left:
-            solved = [n for n, (_, x) in left.items() if _Step.of(x, names)]
+            solved = [n for n, (_, x) in left.items() if SolvingStep.of(x, names)]
             for number in solved[:1] or list(left):
                 what, extent = left.pop(number)
-                self._readings.append(
-                    (number, Reading(ReadBack("", 0, what, where), extent, names))
-                )
+                self.readings.append((number, Reading(ReadBack("", 0, what, where), extent, names)))
                 names |= {symbol.name for symbol in symbols_in(extent)}
 
     def bind(self, found: Sequence[int], values: dict[str, int]) -> None:
-        for number, reading in self._readings:
+        for number, reading in self.readings:
             reading.bind(found[number], values)
 
 
 class Solver:
     def __init__(self, symbols: Iterable[Symbol], inputs: Mapping[str, TensorType]) -> None:
-        axes = (
-            _InputAxis(name, *axis) for name, x in inputs.items() for axis in enumerate(x.shape)
-        )
-        self._axes = [axis for axis in axes if symbols_in(axis.extent)]
-        self._steps: dict[str, tuple[_Step, _InputAxis]] = {}
-        while steps := [(x, a) for a in self._axes if (x := _Step.of(a.extent, self._steps))]:
+        axes = (InputAxis(name, *axis) for name, x in inputs.items() for axis in enumerate(x.shape))
+        self.axes = [axis for axis in axes if symbols_in(axis.extent)]
+        self.steps: dict[str, tuple[SolvingStep, InputAxis]] = {}
+        while steps := [(x, a) for a in self.axes if (x := SolvingStep.of(a.extent, self.steps))]:
             plainest = min(
                 steps, key=lambda x: (len(symbols_in(x[0].scale)), possibly(x[0].rest != 0))
             )
-            self._steps[plainest[0].symbol.name] = plainest
+            self.steps[plainest[0].symbol.name] = plainest
         for symbol in symbols:
-            if symbol.name not in self._steps:
+            if symbol.name not in self.steps:
                 raise Error(f"symbol {symbol.name!r} cannot be worked out from the inputs' shapes")
 
     def solve(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
         """The shapes have the right ranks."""
         values: dict[str, int] = {}
-        for name, (step, axis) in self._steps.items():
+        for name, (step, axis) in self.steps.items():
             try:
                 values[name] = step.value(axis.found_in(shapes), values)
             except Error as problem:
                 raise Error(f"{axis.described(shapes)}, {problem.message}") from None
-        for axis in self._axes:
+        for axis in self.axes:
             if substitute(axis.extent, values) != axis.found_in(shapes):
                 raise self._contradiction(axis, shapes)
         return values
 
-    def _contradiction(self, axis: _InputAxis, shapes: Mapping[str, Shape]) -> Error:
+    def _contradiction(self, axis: InputAxis, shapes: Mapping[str, Shape]) -> Error:
         names = [symbol.name for symbol in symbols_in(axis.extent)]
-        others = " and ".join(self._steps[name][1].described(shapes) for name in names)
+        others = " and ".join(self.steps[name][1].described(shapes) for name in names)
         subject = " and ".join(map(repr, names))
         return Error(f"the inputs disagree on {subject}: {others}, but {axis.described(shapes)}")
 
