@@ -64,6 +64,7 @@ def measure(
             results[runs[run]] = result = run.result()
             share = result["bytes"] / result["us"]["rocfuse"] / 1000 / rate
             times = ", ".join(f"{name} {time:.2f}" for name, time in result["us"].items())
+            times += "; with a wait {:.0f}, the peer {:.0f}".format(*result["waits"])
             print(
                 f"{runs[run]}: {speedup(result):.2f}x, {share:.0%} of copy; us: {times}", flush=True
             )

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -53,11 +54,11 @@ class Bench:
         benchmarker.benchmark_gpu = partial(self._autotune, benchmarker.benchmark_gpu)
 
     def _autotune(
-        self, time: Callable[..., Any], call: Any, *arguments: Any, **options: Any
+        self, timer: Callable[..., Any], call: Any, *arguments: Any, **options: Any
     ) -> Any:
         call()  # the first call compiles a launcher, which takes fifty times as long as the timing
         with self._alone():
-            return time(call, *arguments, **options)
+            return timer(call, *arguments, **options)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -111,7 +112,26 @@ class Bench:
         times = self._microseconds({name: graphs[name] for name in calls})
         moved = sum(x.nbytes for x in (*arguments, calls["rocfuse"].args[-1][0]))
         rival = next(iter(contest.own_peers), None) or min(peers, key=times.__getitem__)
-        return {"group": workload.group, "bytes": moved, "us": times, "peer": rival}
+        waits = self._calls_and_waits(calls["rocfuse"], calls[rival])
+        return {"group": workload.group, "bytes": moved, "us": times, "peer": rival, "waits": waits}
+
+    def _calls_and_waits(self, ours: partial[Any], peer: Callable[[], Any]) -> list[float]:
+        """Microseconds on the host's clock for one call and a wait. The peer replays a graph."""
+        samples: list[list[float]] = [[], []]
+        with self._alone():
+            graph = self.torch.cuda.CUDAGraph()
+            with self.torch.cuda.graph(graph):
+                peer()
+            stream = self.torch.cuda.current_stream()
+            program, inputs, outputs = ours.args
+            run = partial(program.run, inputs, stream=stream, outputs=outputs)
+            for _ in range(10 * ROUNDS):
+                for times, call in zip(samples, (run, graph.replay)):
+                    start = time.perf_counter()
+                    call()
+                    stream.synchronize()
+                    times.append((time.perf_counter() - start) * 1e6)
+        return [statistics.median(times) for times in samples]
 
     def _launch(self, program: rocfuse.Program, inputs: list[Any], outputs: list[Any]) -> Any:
         if not outputs:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rocfuse.runtime import dlpack
+from rocfuse.runtime import dlpack, torch_tensors
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 from rocfuse.types.extents.symbolic import Symbolic
@@ -36,12 +36,14 @@ class RunArguments:
         self.gpu: int | None = None
         """The number of the GPU that holds the device tensors, if there are any."""
         self.input_types, self.output_types = input_types, output_types
-        self.host_inputs, self.device_inputs = self._sort(inputs, input_types, "input")
+        self.host_inputs, self.device_inputs = self._sort(
+            by_name(inputs, input_types, "input"), "input"
+        )
         self.outputs = None if outputs is None else by_name(outputs, output_types, "output")
         self.host_outputs: dict[str, Array] = {}
         self.device_outputs: dict[str, Any] = {}
-        if outputs is not None:
-            self.host_outputs, self.device_outputs = self._sort(outputs, output_types, "output")
+        if self.outputs is not None:
+            self.host_outputs, self.device_outputs = self._sort(self.outputs, "output")
             if self.host_outputs:
                 self._check_host_outputs()
 
@@ -58,18 +60,18 @@ class RunArguments:
             destination[...] = results[name]
         return list(self.outputs.values())
 
-    def _sort(
-        self, tensors: Tensors, types: Mapping[str, TensorType], role: str
-    ) -> tuple[dict[str, Array], dict[str, Any]]:
+    def _sort(self, tensors: dict[str, Any], role: str) -> tuple[dict[str, Array], dict[str, Any]]:
+        types = self.input_types if role == "input" else self.output_types
         on_host, on_gpu = {}, {}
-        for name, tensor in by_name(tensors, types, role).items():
-            what = f"{role} {name!r}"
-            kind, number = dlpack.device_of(tensor, what)
-            if kind in dlpack.HOST_DEVICES:
-                on_host[name] = host_array(tensor, types[name], what, writable=role == "output")
-                continue
+        for name, tensor in tensors.items():
+            if (number := torch_tensors.gpu_of(tensor)) is None:
+                what = f"{role} {name!r}"
+                kind, number = dlpack.device_of(tensor, what)
+                if kind in dlpack.HOST_DEVICES:
+                    on_host[name] = host_array(tensor, types[name], what, writable=role == "output")
+                    continue
             if self.gpu not in (None, number):
-                raise Error(f"{what} is on GPU {number}, but others are on GPU {self.gpu}")
+                raise Error(f"{role} {name!r} is on GPU {number}, but others are on GPU {self.gpu}")
             self.gpu, on_gpu[name] = number, tensor
         return on_host, on_gpu
 

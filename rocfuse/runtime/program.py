@@ -11,6 +11,7 @@ import numpy as np
 
 from rocfuse.runtime import arguments
 from rocfuse.runtime.arguments import Tensors
+from rocfuse.runtime.bound import BoundOnGpu, BoundOnHost
 from rocfuse.runtime.dlpack import device_of
 from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.format import archive, packing
@@ -102,18 +103,29 @@ class Program:
         Bad data, such as an index out of range, raises an Error: from this call if it waits for
         the GPU, and otherwise from the next call that waits or that finds it recorded.
         """
-        prepare = partial(arguments.RunArguments, self._inputs, self._outputs)
         try:
-            return self._run(prepare(inputs, outputs, seed), device, stream)
+            call = arguments.RunArguments(self._inputs, self._outputs, inputs, outputs, seed)
+            return self._run(call, device, stream)
         except Error:
             # Only a run whose shapes disagree pays for asking whether its inputs broadcast.
             fetch = None if device == "sim" else partial(self._download, device, stream)
             if (repeated := self.planner.broadcast(inputs, fetch)) is None:
                 raise
-        call = prepare(repeated, outputs, seed)
+        call = arguments.RunArguments(self._inputs, self._outputs, repeated, outputs, seed)
         if call.gpu is None:  # the results stay on the GPU even if its only tensor was repeated
             call.gpu = arguments.gpu_holding(arguments.by_name(inputs, self.inputs, "input"))
         return self._run(call, device, stream)
+
+    def bind_tensors(
+        self, inputs: Tensors, outputs: Tensors, device: str | None = None, *, seed: object = None
+    ) -> BoundOnGpu | BoundOnHost:
+        """Checks the tensors once. The result's `launch(stream=None)` runs the model on them."""
+        inputs = arguments.by_name(inputs, self.inputs, "input")
+        outputs = arguments.by_name(outputs, self._outputs, "output")
+        call = arguments.RunArguments(self._inputs, self._outputs, inputs, outputs, seed)
+        if device == "sim" or call.host_inputs or call.host_outputs:
+            return BoundOnHost(partial(self.run, inputs, device, outputs=outputs, seed=seed))
+        return BoundOnGpu(call, partial(self._session, device, call.gpu))
 
     def _download(self, device: str | None, stream: object, tensor: Any, what: str) -> Array:
         handle, (_, gpu) = stream_handle(stream), device_of(tensor, what)

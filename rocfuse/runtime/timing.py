@@ -11,7 +11,6 @@ from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, KernelCall
 from rocfuse.runtime.gpu.resources import Event, LaunchGraph
 from rocfuse.runtime.gpu.session import GpuMachine, Session
-from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes.resolving import LaunchList
@@ -49,15 +48,13 @@ def measure(
     call = RunArguments(program.planner.inputs, program.outputs, inputs, None)
     session = program._session(device, call.gpu, DEFAULT_STREAM)
     driver, launcher, planner = session.driver, session.launcher, program.planner
-    borrowed = borrow_all(call, driver, DEFAULT_STREAM)
-    values = planner.solve(call.shapes(borrowed))
-    with session.exclusive(), session.turn(DEFAULT_STREAM, borrowed.values()):
+    binding, owners = session.binder.bind(call, DEFAULT_STREAM)
+    with session.exclusive(), session.turn(DEFAULT_STREAM, binding, owners):
         launcher.report_faults()
-        addresses = {name: view.pointer for name, view in borrowed.items()}
-        addresses |= session.upload(call, DEFAULT_STREAM)
+        addresses = {**binding.addresses, **session.upload(call, DEFAULT_STREAM)}
 
         def run(machine: GpuMachine) -> None:
-            interpret(planner, machine, dict(addresses), values, {})
+            interpret(planner, machine, dict(addresses), binding.values, {})
 
         if planner.has_stages:
             # These runs also grow every buffer, so that none moves while calls are recorded.

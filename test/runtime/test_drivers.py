@@ -186,6 +186,16 @@ def test_missing_bindings_and_libraries(monkeypatch, name, bindings, first_call,
         open_driver(name)
 
 
+def test_the_reason_for_a_missing_hip_library_is_plain_text(monkeypatch):
+    def fail_to_load():
+        raise RuntimeError("failed to dlopen 'b'libamdhip64.so'': b'libamdhip64.so: no such file'")
+
+    bindings = type("Bindings", (), {"hipRuntimeGetVersion": fail_to_load})
+    monkeypatch.setitem(sys.modules, "rocm.bindings.hip", bindings)
+    with pytest.raises(Error, match=r"cannot be loaded \(libamdhip64.so: no such file\): install"):
+        open_driver("hip")
+
+
 def test_the_real_cuda_bindings_give_a_gpu_or_a_reason():
     pytest.importorskip("cuda.bindings.driver")
     try:

@@ -71,6 +71,17 @@ def test_a_run_that_waits_raises_and_a_good_one_waits_no_more_for_that(program, 
     assert [gpu.calls[name] for name in (*WAITS, "launch", "launch_graph")] == [0, 0, 1, 2, 0, 1]
 
 
+def test_a_bound_launch_raises_what_an_earlier_one_met(program, gpu):
+    x, bad, y = (FakeTensor(gpu, array) for array in (X, BAD, X[:2]))
+    bound = program.bind_tensors([x, bad], [y])
+    for _ in range(3):
+        bound.launch()
+    gpu.catch_up()
+    with raises():
+        bound.launch()
+    assert not gpu.unseen, "nothing more was launched"
+
+
 @pytest.mark.parametrize("call", ["numpy", "wait", "close", "a run that waits", "any later run"])
 def test_a_queued_run_is_reported_once_and_its_results_stay_refused(call, program, gpu):
     x, good, bad = (FakeTensor(gpu, array) for array in (X, GOOD, BAD))

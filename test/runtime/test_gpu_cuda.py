@@ -65,6 +65,18 @@ def test_numpy_from_several_threads(program):
         assert_scaled(random(seed, SHAPE), result)
 
 
+def test_repeated_and_bound_runs_follow_changes_to_their_tensors(program, torch):
+    x, y, z = (on_gpu(torch, seed) for seed in range(3))
+    bound = program.bind_tensors([x], [y, z])
+    for seed in range(8):
+        x.copy_(on_gpu(torch, seed))
+        bound.launch() if seed % 2 else program.run([x], outputs=[y, z])
+        check(seed, [y, z])
+    x.as_strided_(SHAPE, (1, SHAPE[0]))
+    with pytest.raises(Error, match="input 'x' is not contiguous"):
+        program.run([x], outputs=[y, z])
+
+
 def test_the_callers_context_is_restored(program):
     api = pytest.importorskip("cuda.bindings.driver")
 

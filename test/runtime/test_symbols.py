@@ -96,6 +96,16 @@ def assert_copies(program, size):
     np.testing.assert_array_equal(program.run([data(size)])[0], data(size), strict=True)
 
 
+def test_a_bound_launch_follows_a_workspace_that_has_grown(gpu):
+    program, x, y = program_with(), FakeTensor(gpu, data(70)), FakeTensor(gpu, data(70) * 0)
+    bound = program.bind_tensors([x], [y])
+    for size in (1, 500, 5000):
+        assert_copies(program, size)
+        for _ in range(3):
+            bound.launch()
+    np.testing.assert_array_equal(consume(gpu, y), data(70))
+
+
 @pytest.mark.parametrize(
     "text",
     ["7", "n", "3*n*n - div(n + 1, 2)*n + 5", "max(div(n, min(n, 3)), 2)", "reciprocal(n, 64)"],

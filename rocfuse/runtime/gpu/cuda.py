@@ -1,7 +1,7 @@
 """NVIDIA GPUs, through `cuda.bindings.driver`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from rocfuse.runtime import dlpack
@@ -23,6 +23,8 @@ class CudaDriver(Driver):
             ) from None
         if status != api.CUresult.CUDA_SUCCESS:
             raise Error(f"CUDA finds no NVIDIA GPU ({status.name})")
+        self._success = status
+        self._not_capturing = api.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
         if gpu is None:
             has_context = int(self._call(api.cuCtxGetCurrent))
             gpu = int(self._call(api.cuCtxGetDevice)) if has_context else 0
@@ -45,19 +47,20 @@ class CudaDriver(Driver):
 
     def _call(self, function: Any, *arguments: object) -> Any:
         """The first result of a CUDA function, if it has one."""
-        status, *results = function(*arguments)
-        if status == self._api.CUresult.CUDA_SUCCESS:
-            return results[0] if results else None
+        results = function(*arguments)
+        if (status := results[0]) == self._success:
+            return results[1] if len(results) > 1 else None
         kind = OutOfMemory if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY else Error
         raise kind(f"{function.__name__} failed with {status.name}")
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
         self._call(self._api.cuCtxPushCurrent, self._context)
-        try:
-            yield
-        finally:
-            self._api.cuCtxPopCurrent()
+
+    def __exit__(self, *exception: object) -> None:
+        self._api.cuCtxPopCurrent()
 
     def synchronize(self) -> None:
         self._call(self._api.cuCtxSynchronize)
@@ -157,8 +160,7 @@ class CudaDriver(Driver):
         self._call(self._api.cuGraphExecDestroy, graph)
 
     def is_capturing(self, stream: int) -> bool:
-        status = self._call(self._api.cuStreamIsCapturing, stream)
-        return bool(status != self._api.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+        return bool(self._call(self._api.cuStreamIsCapturing, stream) != self._not_capturing)
 
     def create_event(self, timed: bool) -> Handle:
         flags = self._api.CUevent_flags

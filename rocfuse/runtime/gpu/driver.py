@@ -77,6 +77,10 @@ class Driver(ABC):
     def synchronize(self) -> None:
         """Waits for every stream of the GPU."""
 
+    def owns_all_memory(self) -> bool:
+        """Whether `require_own` would accept every address."""
+        return True
+
     def require_own(self, address: int, what: str) -> None:  # noqa: B027
         """Refuses memory whose streams this driver cannot be ordered with."""
 

@@ -15,7 +15,7 @@ import numpy as np
 from rocfuse.runtime.faults import DataError, first_fault
 from rocfuse.runtime.format.manifest import ALIGNMENT, Manifest
 from rocfuse.runtime.gpu.driver import Driver
-from rocfuse.runtime.gpu.resources import Event, Resource
+from rocfuse.runtime.gpu.resources import Mark, Resource
 from rocfuse.types.datatypes import Array
 
 log = logging.getLogger("rocfuse")
@@ -42,6 +42,7 @@ class Faults:
         self._lock = threading.Lock()
         self._undecided: list[weakref.ref[Verdict]] = []
         """The verdicts that are still open, in the order of their runs."""
+        self._is_released = False
         self.clear()
         self._last_look = weakref.finalize(self, _warn, manifest, self._words, self._memory)
 
@@ -58,9 +59,10 @@ class Faults:
     def report(self) -> None:
         """Raises the first fault that has been recorded so far, and forgets them all."""
         with self._lock:
-            if not self._last_look.alive:
+            if self._is_released:
                 return
-            over = self._runs_over()  # first, since a run may end just after the look below
+            # This comes first, since a run may end just after the look below.
+            over = self._runs_over() if self._undecided else 0
             if self._bytes.raw == self._zeros:
                 del self._undecided[:over]
                 return
@@ -85,6 +87,7 @@ class Faults:
 
     def release(self) -> None:
         with self._lock:
+            self._is_released = True
             self._last_look.detach()
             self._memory.release()
 
@@ -97,7 +100,7 @@ class Verdict:
     """
 
     faults: Faults
-    done: Event | None = None
+    done: Mark | None = None
     fault: DataError | None = None
 
     def enforce(self) -> None:

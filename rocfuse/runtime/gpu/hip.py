@@ -21,6 +21,8 @@ class HipDriver(Driver):
         self._api = api
         # The bindings take this function's argument for a result, and so cannot pass one.
         self._exchange_capture_mode = hip_library.attach(api).hipThreadExchangeStreamCaptureMode
+        self._success = api.hipError_t.hipSuccess
+        self._not_capturing = api.hipStreamCaptureStatus.hipStreamCaptureStatusNone
         self._relaxed = int(api.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
         status, count = api.hipGetDeviceCount()
         if status != api.hipError_t.hipSuccess or not count:
@@ -38,17 +40,18 @@ class HipDriver(Driver):
 
     def _call(self, function: Any, *arguments: object) -> Any:
         """The first result of a HIP function, if it has one."""
-        status, *results = function(*arguments)
-        if status == self._api.hipError_t.hipSuccess:
-            return results[0] if results else None
+        results = function(*arguments)
+        if (status := results[0]) == self._success:
+            return results[1] if len(results) > 1 else None
         self._api.hipGetLastError()  # or torch would take this error for its own
         kind = OutOfMemory if status == self._api.hipError_t.hipErrorOutOfMemory else Error
         raise kind(f"{function.__name__} failed with {status.name}")
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        callers = self._call(self._api.hipGetDevice)
-        self._call(self._api.hipSetDevice, self.device[1])
+        callers, own = self._call(self._api.hipGetDevice), self.device[1]
+        if callers != own:
+            self._call(self._api.hipSetDevice, own)
         # In the default mode, allocating or freeing ends any capture that is going on elsewhere.
         mode = ctypes.byref(ctypes.c_int(self._relaxed))
         self._exchange_capture_mode(mode)
@@ -56,14 +59,19 @@ class HipDriver(Driver):
             yield
         finally:
             self._exchange_capture_mode(mode)
-            self._api.hipSetDevice(callers)
+            if callers != own:
+                self._api.hipSetDevice(callers)
 
     def synchronize(self) -> None:
         # hipDeviceSynchronize ends every capture in any mode. Freeing waits too, and ends none.
         self._call(self._api.hipHostFree, self._call(self._api.hipHostMalloc, 1, 0))
 
+    def owns_all_memory(self) -> bool:
+        return len(hip_library.loaded_copies()) <= 1
+
     def require_own(self, address: int, what: str) -> None:
-        if len(copies := hip_library.loaded_copies()) > 1:
+        if not self.owns_all_memory():
+            copies = hip_library.loaded_copies()
             status, _, size = self._api.hipMemGetAddressRange(address)
             # HIP counts memory that another client of its HSA runtime made as one endless range.
             if status != self._api.hipError_t.hipSuccess or size >= 1 << 63:
@@ -176,7 +184,7 @@ class HipDriver(Driver):
             # When the call fails, the bindings choke on its unset result and lose the status.
             (failure,) = self._api.hipGetLastError()
             raise Error(f"hipStreamIsCapturing failed with {failure.name}") from None
-        return bool(status != self._api.hipStreamCaptureStatus.hipStreamCaptureStatusNone)
+        return bool(status != self._not_capturing)
 
     def create_event(self, timed: bool) -> Handle:
         flags = self._api.hipEventDefault if timed else self._api.hipEventDisableTiming

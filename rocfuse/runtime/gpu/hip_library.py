@@ -34,8 +34,10 @@ def attach(api: Any) -> ctypes.CDLL:
         _copies_after.cache_clear()
         return ctypes.CDLL(os.fsdecode(path))
     except (OSError, RuntimeError) as problem:
+        # The bindings quote the path and the loader's reason as Python bytes.
+        reason = re.sub(r"^failed to dlopen .*?: b['\"](.*)['\"]$", r"\1", str(problem))
         raise Error(
-            f"the HIP runtime library, libamdhip64, cannot be loaded ({problem}): "
+            f"the HIP runtime library, libamdhip64, cannot be loaded ({reason}): "
             "install ROCm, or set ROCM_PATH to where it is"
         ) from None
     finally:

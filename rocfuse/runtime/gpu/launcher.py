@@ -120,7 +120,9 @@ class Launcher:
             except Error as problem:
                 raise Error(f"cannot launch kernel {call.launch.kernel!r}: {problem}") from None
 
-    def launch(self, addresses: Addresses, stream: int, placement: Placement | None = None) -> None:
+    def launch(
+        self, addresses: Addresses, stream: int, placement: Placement | None = None
+    ) -> LaunchGraph | None:
         """Replays a graph if these addresses have come before: one use does not repay making it."""
         given = self._interface if placement is None else placement.plan.given
         key = (placement, *[addresses[name] for name in given])
@@ -135,6 +137,7 @@ class Launcher:
         self._graphs[key] = graph
         if len(self._graphs) > self._most_graphs:
             del self._graphs[next(iter(self._graphs))]  # a graph waits for the GPU before it goes
+        return graph
 
     def _load_kernels(self) -> dict[str, Handle]:
         driver, manifest = self._driver, self._manifest

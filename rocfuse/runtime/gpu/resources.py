@@ -96,6 +96,38 @@ class Event(Resource):
         driver.record(self.handle, stream)
 
 
+class Mark:
+    """Like an `Event`, but lent by a pool."""
+
+    __slots__ = ("_pool", "handle")
+
+    def __init__(self, pool: "EventPool", handle: Handle) -> None:
+        self._pool, self.handle = pool, handle
+
+    def __del__(self) -> None:
+        self._pool.idle.append(self.handle)
+
+
+class EventPool:
+    """Making and destroying an event takes longer than launching a graph, so runs reuse them."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._owned: list[Resource] = []
+        self.idle: list[Handle] = []
+        """Any thread may append to this."""
+
+    def record(self, stream: int) -> Mark:
+        driver = self._driver
+        if not self.idle:
+            event = driver.create_event(timed=False)
+            self._owned.append(Resource(driver, event, driver.destroy_event, wait=False))
+            self.idle.append(event)
+        mark = Mark(self, self.idle.pop())
+        driver.record(mark.handle, stream)
+        return mark
+
+
 def uses_graphs() -> bool:
     """Some releases of ROCm replay graphs wrongly, so they can be turned off."""
     if (setting := os.environ.get("ROCFUSE_GRAPHS") or "1") not in ("0", "1"):

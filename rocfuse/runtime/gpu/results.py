@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, PER_THREAD_STREAM, Driver, OutOfMemory
 from rocfuse.runtime.gpu.faults import Verdict
-from rocfuse.runtime.gpu.resources import Event, Memory, successor
+from rocfuse.runtime.gpu.resources import Event, Mark, Memory, successor
 from rocfuse.runtime.gpu.tensors import stream_handle
 from rocfuse.types.datatypes import Array, TensorType
 
@@ -97,7 +97,7 @@ class DeviceArray:
         pool: ResultPool,
         block: Block,
         type: TensorType,
-        written: Event,
+        written: Mark,
         verdict: Verdict | None,
     ) -> None:
         self.type, self.shape, self.dtype = type, type.shape, type.dtype.numpy

@@ -17,15 +17,19 @@ class GpuWorkspace:
         self._flags = GrowingMemory(driver, "the flags")
         self._captured: set[Memory] = set()
         """A caller's graph may be replayed at any time, so what it uses is never given back."""
+        self.moves = 0
+        """How often its memory has been replaced, which outdates every graph."""
 
     def place(self, plan: LaunchList, stream: int) -> Placement:
         self.reserve_workspace(plan)
         if plan.flag_bytes > self._flags.size:
+            self.moves += 1
             self._flags.reserve(plan.flag_bytes)
             self.clear_flags(stream)
         return Placement(plan, self._workspace.address, self._flags.address)
 
     def reserve_workspace(self, plan: LaunchList) -> None:
+        self.moves += plan.workspace_bytes > self._workspace.size
         self._workspace.reserve(plan.workspace_bytes)
 
     def place_for_capture(self, plan: LaunchList) -> Placement:

@@ -2,20 +2,20 @@
 
 import ctypes
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from rocfuse.runtime.arguments import RunArguments
-from rocfuse.runtime.dlpack import Borrowed
 from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.gpu.bindings import Binder, Binding
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
-from rocfuse.runtime.gpu.resources import Event, GrowingMemory, Memory
+from rocfuse.runtime.gpu.resources import EventPool, GrowingMemory, LaunchGraph, Mark, Memory
 from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
-from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.machine import Room
 from rocfuse.runtime.shapes.planner import Planner
@@ -39,11 +39,12 @@ class Session:
         stream: int,
     ) -> None:
         self.driver, self._planner = driver, planner
+        self.binder, self._events = Binder(driver, planner), EventPool(driver)
         with driver.current():
             if driver.is_capturing(stream):
                 raise Error("run the program once before capturing it, to load it on the GPU")
             self.launcher = Launcher(driver, manifest, weights)
-            self._last_run = Event(driver, DEFAULT_STREAM)
+            self._last_run = self._events.record(DEFAULT_STREAM)
         self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
         self._rooms: dict[Room, GrowingMemory] = {
@@ -53,15 +54,15 @@ class Session:
         }
         self._captured: set[Memory] = set()
         """A caller's graph may be replayed at any time, so the rooms that it uses are kept."""
-        self._pending: dict[tuple[int, ...], tuple[Event, list[Borrowed]]] = {}
+        self._pending: dict[Hashable, tuple[Mark, Sequence[object]]] = {}
         self._lock = threading.Lock()
-        self._is_closed = False
+        self.is_closed = False
         self._has_failed = False
 
     def close(self) -> None:
         """Raises the DataError of a run that nothing has waited for, once all is freed."""
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
             if self._workspace is not None:
                 self._workspace.close()
             self._pools.clear()
@@ -92,10 +93,38 @@ class Session:
             self.launcher.report_faults()
 
     def run(self, call: RunArguments, stream: int) -> list[Any]:
-        borrowed = borrow_all(call, self.driver, stream)
-        shapes = call.shapes(borrowed)
-        values = self._planner.solve(shapes)
-        addresses = {name: view.pointer for name, view in borrowed.items()}
+        binding, owners = self.binder.bind(call, stream)
+        if self.replay(binding, owners, stream):
+            return call.deliver({})
+        return self.interpret(call, binding, owners, stream)
+
+    def replay(self, binding: Binding, owners: Sequence[object], stream: int) -> bool:
+        """Launch the binding's graph if that is all there is to do, and say whether it was."""
+        if binding.graph is None:
+            return False
+        driver, workspace = self.driver, self._workspace
+        with self._lock, driver.current():
+            graph = binding.graph()
+            if graph is None or self.is_closed or self._has_failed or driver.is_capturing(stream):
+                return False
+            if workspace is not None and workspace.moves != binding.workspace_moves:
+                return False
+            try:
+                self._prepare_for(binding)
+                driver.stream_wait(stream, self._last_run.handle)
+                try:
+                    graph.launch(stream)
+                finally:
+                    self._end_turn(stream, binding, owners)
+            except Error as error:
+                self._has_failed |= not isinstance(error, DataError)
+                raise
+        return True
+
+    def interpret(
+        self, call: RunArguments, binding: Binding, owners: Sequence[object], stream: int
+    ) -> list[Any]:
+        addresses, values, shapes = dict(binding.addresses), binding.values, binding.shapes
         with self.exclusive():
             if self.driver.is_capturing(stream):
                 if self._planner.reads_back:
@@ -108,12 +137,11 @@ class Session:
                 interpret(self._planner, _Capture(self, stream), addresses, values, shapes)
                 return call.deliver({})
 
-            self._release_finished()
-            self.launcher.report_faults()
+            self._prepare_for(binding)
             verdict = self.launcher.faults.watch() if self.launcher.faults else None
             is_kept = call.gpu is not None and call.outputs is None
             machine = GpuMachine(self, stream, self._pools if is_kept else {})
-            with self.turn(stream, borrowed.values()):
+            with self.turn(stream, binding, owners):
                 addresses |= self.upload(call, stream)
                 outputs = interpret(self._planner, machine, addresses, values, shapes)
             if verdict:
@@ -123,7 +151,10 @@ class Session:
                     DeviceArray(self._pools[name], machine.blocks[name], x, self._last_run, verdict)
                     for name, x in outputs.items()
                 ]
-            to_host = {n: x for n, x in outputs.items() if n not in borrowed}
+            to_host = {n: x for n, x in outputs.items() if n not in binding.addresses}
+            if machine.graph and not (to_host or call.host_inputs or self._planner.has_stages):
+                binding.graph = weakref.ref(machine.graph)
+                binding.workspace_moves = self._workspace.moves if self._workspace else 0
             staged = {n: self.room_for(n, x.bytes) for n, x in to_host.items()}
             results = call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
             if to_host and verdict:
@@ -152,7 +183,7 @@ class Session:
     def exclusive(self) -> Iterator[None]:
         """Keeps other threads out, and makes the GPU current."""
         with self._lock, self.driver.current():
-            if self._is_closed:
+            if self.is_closed:
                 raise Error("the program was closed while this run was starting")
             try:
                 yield
@@ -161,7 +192,7 @@ class Session:
                 raise
 
     @contextmanager
-    def turn(self, stream: int, borrowed: Iterable[Borrowed]) -> Iterator[None]:
+    def turn(self, stream: int, binding: Binding, owners: Sequence[object]) -> Iterator[None]:
         """Puts the block's GPU work after every earlier run and before every later one."""
         self.driver.stream_wait(stream, self._last_run.handle)
         try:
@@ -170,13 +201,15 @@ class Session:
                 self._has_failed = False
             yield
         finally:
-            self._last_run = Event(self.driver, stream)
-            # The caller may drop its tensors at once, and their memory must not be reused yet.
-            # A run on the same tensors ends later than this one, and so can take its place.
-            if views := list(borrowed):
-                key = tuple(view.pointer for view in views)
-                self._pending.pop(key, None)
-                self._pending[key] = (self._last_run, views)
+            self._end_turn(stream, binding, owners)
+
+    def _end_turn(self, stream: int, binding: Binding, owners: Sequence[object]) -> None:
+        self._last_run = self._events.record(stream)
+        # The caller may drop its tensors at once, and their memory must not be reused yet.
+        # A run on the same tensors ends later than this one, and so can take its place.
+        if owners:
+            self._pending.pop(binding.memory, None)
+            self._pending[binding.memory] = (self._last_run, owners)
 
     def upload(self, call: RunArguments, stream: int) -> dict[str, int]:
         """Uploads the call's host inputs, and returns their addresses."""
@@ -197,13 +230,17 @@ class Session:
         self._captured.add(room.memory)
         return room.memory
 
-    def _release_finished(self) -> None:
-        for key, (done, _) in list(self._pending.items()):
-            if len(self._pending) >= MAX_PENDING_RUNS:
-                self.driver.host_wait(done.handle)
-            elif not self.driver.has_happened(done.handle):
-                break
-            del self._pending[key]
+    def _prepare_for(self, binding: Binding) -> None:
+        """Let go of the tensors of runs that have ended, and raise what those runs have met."""
+        pending = self._pending
+        if len(pending) > (binding.memory in pending):
+            for key, (done, _) in list(pending.items()):
+                if len(pending) >= MAX_PENDING_RUNS:
+                    self.driver.host_wait(done.handle)
+                elif not self.driver.has_happened(done.handle):
+                    break
+                del pending[key]
+        self.launcher.report_faults()
 
 
 class GpuMachine:
@@ -213,6 +250,8 @@ class GpuMachine:
         """`pools` are for the outputs that stay on the GPU."""
         self.session, self.stream, self._pools = session, stream, pools
         self.blocks: dict[str, Block] = {}
+        self.graph: LaunchGraph | None = None
+        """What the last stage replayed, if it had a graph."""
 
     def allocate(self, name: Room, tensor: TensorType) -> int:
         if not isinstance(name, str) or name not in self._pools:
@@ -229,7 +268,7 @@ class GpuMachine:
 
     def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
         placement = self.session.place(self.session.launchable(plan), self.stream)
-        self.session.launcher.launch(places, self.stream, placement)
+        self.graph = self.session.launcher.launch(places, self.stream, placement)
 
     def read(self, places: Sequence[int]) -> list[int]:
         integers = [ctypes.c_int64() for _ in places]

@@ -1,6 +1,7 @@
 """Taking a caller's streams and device tensors, and refusing those that a kernel cannot use."""
 
 import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ _LEGACY_STREAM = 1
 
 def stream_handle(stream: Any) -> int:
     """The driver's handle for None, an integer, or the stream object of another library."""
-    handle = DEFAULT_STREAM if stream is None else stream
+    if stream is None:
+        return DEFAULT_STREAM
+    handle = stream
     if hasattr(stream, "cuda_stream"):
         handle = stream.cuda_stream
     elif hasattr(stream, "__cuda_stream__"):
@@ -38,14 +41,24 @@ def borrow_all(call: RunArguments, driver: Driver, stream: int) -> dict[str, dlp
         for name, tensor in call.device_inputs.items()
     }
     for name, tensor in call.device_outputs.items():
-        view = _borrow(tensor, "output", name, call.output_types[name], driver, stream)
-        end = _end(view)
-        for other_name, other in borrowed.items():
-            if other.pointer < end and max(view.pointer, other.pointer) < min(end, _end(other)):
-                role = "input" if other_name in call.input_types else "output"
-                raise Error(f"output {name!r} overlaps {role} {other_name!r}")
-        borrowed[name] = view
+        borrowed[name] = _borrow(tensor, "output", name, call.output_types[name], driver, stream)
+    if call.device_outputs:
+        _refuse_overlaps(borrowed, call.device_outputs)
     return borrowed
+
+
+def _refuse_overlaps(borrowed: Mapping[str, dlpack.Borrowed], outputs: Collection[str]) -> None:
+    """In order of address, a tensor need only be compared with those that have not ended."""
+    spans = sorted((x.pointer, _end(x), n, name) for n, (name, x) in enumerate(borrowed.items()))
+    unended: list[tuple[int, int, str]] = []
+    for start, end, number, name in (span for span in spans if span[0] < span[1]):
+        unended = [span for span in unended if span[0] > start]
+        for _, other_number, other in unended:
+            earlier, later = (other, name) if other_number < number else (name, other)
+            if later in outputs:
+                role = "output" if earlier in outputs else "input"
+                raise Error(f"output {later!r} overlaps {role} {earlier!r}")
+        unended.append((end, number, name))
 
 
 def download(tensor: Any, what: str, driver: Driver, stream: int) -> Array:

@@ -1,0 +1,41 @@
+"""A Program that is bound to fixed tensors, which are checked once and launched many times."""
+
+from collections.abc import Callable
+
+from rocfuse.runtime.arguments import RunArguments
+from rocfuse.runtime.gpu.driver import DEFAULT_STREAM
+from rocfuse.runtime.gpu.session import Session
+from rocfuse.runtime.gpu.tensors import stream_handle
+
+
+class BoundOnGpu:
+    """It keeps its tensors and its Program alive."""
+
+    def __init__(self, call: RunArguments, open_session: Callable[[int], Session]) -> None:
+        """`open_session` loads the Program if need be, given the stream that asks for it."""
+        self._call, self._open_session = call, open_session
+        self._bind(DEFAULT_STREAM)
+
+    def _bind(self, stream: int) -> None:
+        session = self._open_session(stream)
+        self._bound = session, *session.binder.bind(self._call, stream)
+
+    def launch(self, stream: object = None) -> None:
+        """Queues a run on what the inputs hold when `stream` reaches it."""
+        handle = stream_handle(stream)
+        if self._bound[0].is_closed:
+            self._bind(handle)
+        session, binding, owners = self._bound
+        if not session.replay(binding, owners, handle):
+            session.interpret(self._call, binding, owners, handle)
+
+
+class BoundOnHost:
+    """Host arrays are copied at each launch, which costs more than checking them again."""
+
+    def __init__(self, run: Callable[..., object]) -> None:
+        self._run = run
+
+    def launch(self, stream: object = None) -> None:
+        """Runs on what the inputs hold now."""
+        self._run(stream=stream)
