@@ -26,7 +26,7 @@ class BoundOnGpu:
         if self._bound[0].is_closed:
             self._bind(handle)
         session, binding, owners = self._bound
-        if not session.replay(binding, owners, handle):
+        if session.replay(binding, owners, handle) is None:
             session.interpret(self._call, binding, owners, handle)
 
 

@@ -159,6 +159,17 @@ def test_known_pytorch_tensors_skip_dlpack_only_while_nothing_has_changed(gpu, t
     assert exports() == 3
 
 
+def test_known_pytorch_tensors_get_results_of_their_own(gpu, torch_on_gpu):
+    make, exported = torch_on_gpu
+    program, (x, fake), results = programs.scaling(), make(random(0)), []
+    for seed in range(6):
+        fill(gpu, fake, random(seed), stream=7)
+        results = [*results[-1:], program.run([x], stream=7)]
+        for age, result in enumerate(reversed(results)):
+            assert_scaled(random(seed - age), [consume(gpu, array, 7) for array in result])
+    assert exported == [7]
+
+
 def test_an_overlap_is_found_whichever_tensor_comes_first(gpu):
     program, (x, y, z) = programs.scaling(), tensors(gpu, 3)
     y.address = x.address + 48

@@ -1,18 +1,30 @@
 """A run's tensors once they have been checked, kept so that a repeated run checks less."""
 
-import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rocfuse.runtime import torch_tensors
 from rocfuse.runtime.arguments import RunArguments
 from rocfuse.runtime.gpu.driver import Driver
-from rocfuse.runtime.gpu.resources import LaunchGraph
+from rocfuse.runtime.gpu.launcher import Placement
 from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.shapes.planner import Planner
-from rocfuse.types.datatypes import Shape
+from rocfuse.types.datatypes import Shape, TensorType
 
 MAX_BINDINGS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Shortcut:
+    """What the interpreter did in a run of one stage that had no tensor on the host."""
+
+    placement: Placement | None
+    workspace_moves: int
+    """It is out of date once the workspace has moved again."""
+    results: Mapping[str, TensorType]
+    """The outputs that the caller does not supply."""
+    graph_key: Hashable
+    """None if there are such results, since their addresses vary."""
 
 
 @dataclass(eq=False, slots=True)
@@ -24,10 +36,7 @@ class Binding:
     values: Mapping[str, int]
     memory: Hashable
     """Equal for runs on the same memory. It hashes in constant time."""
-    graph: weakref.ref[LaunchGraph] | None = None
-    """The whole run, if the host has no part in it. The launcher decides how long it lives."""
-    workspace_moves: int = 0
-    """How often the workspace had moved when the graph was made."""
+    shortcut: Shortcut | None = None
 
 
 class Binder:

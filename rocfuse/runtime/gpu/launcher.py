@@ -1,7 +1,7 @@
 """A Program's kernels, weights and workspace on one GPU, and the graphs that launch them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ class Launcher:
         self._driver, self._manifest = driver, manifest
         self._has_scratch = has_scratch and not manifest.has_several_plans
         self._interface = (*manifest.types("input"), *manifest.types("output"))
-        self._graphs: dict[tuple[object, ...], LaunchGraph | None] = {}
+        self._graphs: dict[Hashable, LaunchGraph | None] = {}
         """Graphs by plan and addresses, the most recent last. None marks a key seen only once."""
         self._most_graphs = MAX_GRAPHS if manifest.template is None else MAX_GRAPHS_WITH_SYMBOLS
 
@@ -120,12 +120,20 @@ class Launcher:
             except Error as problem:
                 raise Error(f"cannot launch kernel {call.launch.kernel!r}: {problem}") from None
 
-    def launch(
-        self, addresses: Addresses, stream: int, placement: Placement | None = None
-    ) -> LaunchGraph | None:
-        """Replays a graph if these addresses have come before: one use does not repay making it."""
+    def graph_key(self, addresses: Addresses, placement: Placement | None) -> Hashable:
+        """A frozen set remembers its hash, so a key that is kept is found in constant time."""
         given = self._interface if placement is None else placement.plan.given
-        key = (placement, *[addresses[name] for name in given])
+        return frozenset([(placement, *[addresses[name] for name in given])])
+
+    def launch(
+        self,
+        addresses: Addresses,
+        stream: int,
+        placement: Placement | None = None,
+        key: Hashable = None,
+    ) -> None:
+        """Replays a graph if these addresses have come before: one use does not repay making it."""
+        key = key or self.graph_key(addresses, placement)
         graph = None
         if key in self._graphs:
             graph = self._graphs.pop(key) or LaunchGraph(
@@ -137,7 +145,6 @@ class Launcher:
         self._graphs[key] = graph
         if len(self._graphs) > self._most_graphs:
             del self._graphs[next(iter(self._graphs))]  # a graph waits for the GPU before it goes
-        return graph
 
     def _load_kernels(self) -> dict[str, Handle]:
         driver, manifest = self._driver, self._manifest

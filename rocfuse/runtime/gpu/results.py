@@ -25,6 +25,10 @@ class Block:
     readers: set[int] = field(default_factory=set)
     """The streams that it was exported to, where work on it may still be queued."""
 
+    def is_ready_for(self, stream: int, size: int) -> bool:
+        is_ordered = not self.readers or (self.readers == {stream} and stream != PER_THREAD_STREAM)
+        return is_ordered and self.memory.size == size
+
 
 class ResultPool:
     """Memory for one output. A block comes back when its array and every view of it are gone.
@@ -46,6 +50,10 @@ class ResultPool:
         """A block that work queued on `stream` from now on may overwrite."""
         while self.returned:
             self._idle.append(self.returned.popleft())
+        # A loop comes here in every run, so its case is decided first.
+        if len(self._idle) == 1 and self._idle[0].is_ready_for(stream, size):
+            self._idle[0].readers.clear()
+            return self._idle.pop()
         safe = {stream, DEFAULT_STREAM} - {PER_THREAD_STREAM}
         fitting = [block for block in self._idle if size <= block.memory.size <= _most_for(size)]
         usable = [block for block in fitting if block.readers <= safe]

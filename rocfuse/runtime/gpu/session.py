@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 from rocfuse.runtime.arguments import RunArguments
 from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.format.manifest import Manifest
-from rocfuse.runtime.gpu.bindings import Binder, Binding
+from rocfuse.runtime.gpu.bindings import Binder, Binding, Shortcut
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
+from rocfuse.runtime.gpu.faults import Verdict
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
-from rocfuse.runtime.gpu.resources import EventPool, GrowingMemory, LaunchGraph, Mark, Memory
+from rocfuse.runtime.gpu.resources import EventPool, GrowingMemory, Mark, Memory
 from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
 from rocfuse.runtime.interpreter import interpret
@@ -94,32 +94,48 @@ class Session:
 
     def run(self, call: RunArguments, stream: int) -> list[Any]:
         binding, owners = self.binder.bind(call, stream)
-        if self.replay(binding, owners, stream):
-            return call.deliver({})
-        return self.interpret(call, binding, owners, stream)
+        if (results := self.replay(binding, owners, stream)) is None:
+            return self.interpret(call, binding, owners, stream)
+        return results or call.deliver({})
 
-    def replay(self, binding: Binding, owners: Sequence[object], stream: int) -> bool:
-        """Launch the binding's graph if that is all there is to do, and say whether it was."""
-        if binding.graph is None:
-            return False
-        driver, workspace = self.driver, self._workspace
+    def replay(
+        self, binding: Binding, owners: Sequence[object], stream: int
+    ) -> list[DeviceArray] | None:
+        """Take the binding's shortcut, and return the new results. None if it cannot be taken."""
+        if (shortcut := binding.shortcut) is None:
+            return None
+        driver, launcher, workspace = self.driver, self.launcher, self._workspace
         with self._lock, driver.current():
-            graph = binding.graph()
-            if graph is None or self.is_closed or self._has_failed or driver.is_capturing(stream):
-                return False
-            if workspace is not None and workspace.moves != binding.workspace_moves:
-                return False
+            if self.is_closed or self._has_failed or driver.is_capturing(stream):
+                return None
+            if workspace is not None and workspace.moves != shortcut.workspace_moves:
+                return None
+            addresses, blocks = binding.addresses, {}
             try:
                 self._prepare_for(binding)
+                verdict = launcher.faults.watch() if shortcut.results and launcher.faults else None
                 driver.stream_wait(stream, self._last_run.handle)
                 try:
-                    graph.launch(stream)
+                    if shortcut.results:
+                        addresses = dict(addresses)
+                        for name, tensor in shortcut.results.items():
+                            block = blocks[name] = self._pools[name].take(stream, tensor.bytes)
+                            addresses[name] = block.memory.address
+                    launcher.launch(addresses, stream, shortcut.placement, shortcut.graph_key)
                 finally:
                     self._end_turn(stream, binding, owners)
             except Error as error:
                 self._has_failed |= not isinstance(error, DataError)
                 raise
-        return True
+            return self._results(shortcut.results, blocks, verdict) if blocks else []
+
+    def _results(
+        self, types: Mapping[str, TensorType], blocks: Mapping[str, Block], verdict: Verdict | None
+    ) -> list[DeviceArray]:
+        pools, done = self._pools, self._last_run
+        if verdict:
+            verdict.done = done
+        return [DeviceArray(pools[n], blocks[n], x, done, verdict) for n, x in types.items()]
 
     def interpret(
         self, call: RunArguments, binding: Binding, owners: Sequence[object], stream: int
@@ -144,20 +160,16 @@ class Session:
             with self.turn(stream, binding, owners):
                 addresses |= self.upload(call, stream)
                 outputs = interpret(self._planner, machine, addresses, values, shapes)
-            if verdict:
-                verdict.done = self._last_run
+            to_find = {n: x for n, x in outputs.items() if n not in binding.addresses}
+            if (is_kept or not to_find) and not (call.host_inputs or self._planner.has_stages):
+                key = None if to_find else self.launcher.graph_key(addresses, machine.placement)
+                moves = self._workspace.moves if self._workspace else 0
+                binding.shortcut = Shortcut(machine.placement, moves, to_find, key)
             if is_kept:
-                return [
-                    DeviceArray(self._pools[name], machine.blocks[name], x, self._last_run, verdict)
-                    for name, x in outputs.items()
-                ]
-            to_host = {n: x for n, x in outputs.items() if n not in binding.addresses}
-            if machine.graph and not (to_host or call.host_inputs or self._planner.has_stages):
-                binding.graph = weakref.ref(machine.graph)
-                binding.workspace_moves = self._workspace.moves if self._workspace else 0
-            staged = {n: self.room_for(n, x.bytes) for n, x in to_host.items()}
-            results = call.deliver({n: staged[n].download(x, stream) for n, x in to_host.items()})
-            if to_host and verdict:
+                return self._results(outputs, machine.blocks, verdict)
+            staged = {n: self.room_for(n, x.bytes) for n, x in to_find.items()}
+            results = call.deliver({n: staged[n].download(x, stream) for n, x in to_find.items()})
+            if to_find and verdict:
                 verdict.enforce()
             return results
 
@@ -250,8 +262,8 @@ class GpuMachine:
         """`pools` are for the outputs that stay on the GPU."""
         self.session, self.stream, self._pools = session, stream, pools
         self.blocks: dict[str, Block] = {}
-        self.graph: LaunchGraph | None = None
-        """What the last stage replayed, if it had a graph."""
+        self.placement: Placement | None = None
+        """That of the last stage."""
 
     def allocate(self, name: Room, tensor: TensorType) -> int:
         if not isinstance(name, str) or name not in self._pools:
@@ -267,8 +279,8 @@ class GpuMachine:
             self.session.driver.copy(target + offset, source, size, self.stream)
 
     def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
-        placement = self.session.place(self.session.launchable(plan), self.stream)
-        self.graph = self.session.launcher.launch(places, self.stream, placement)
+        self.placement = self.session.place(self.session.launchable(plan), self.stream)
+        self.session.launcher.launch(places, self.stream, self.placement)
 
     def read(self, places: Sequence[int]) -> list[int]:
         integers = [ctypes.c_int64() for _ in places]
