@@ -1,4 +1,4 @@
-"""Reads `hip.multi_head_attention` and `hip.gqa` as `rocfuse.attention` and ordinary ops."""
+"""Reads `hip.multi_head_attention`, `hip.gqa` and `hip.rope` in terms of the op table."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
@@ -10,14 +10,17 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops import opaque
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.unknown_attributes import complaint_about
-from rocfuse.frontends.vocabulary import microsoft_attention, operations
+from rocfuse.frontends.vocabulary import microsoft_attention, operations, rotary
 from rocfuse.frontends.vocabulary.emission import argument_like
+from rocfuse.frontends.vocabulary.grouped_query import grouped_query
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import TensorType
 
-_GQA = "hip.gqa"
-ROWS = {row.name: row for row in opaque.ROWS if row.name in (_GQA, "hip.multi_head_attention")}
+_GQA, _ROPE = "hip.gqa", "hip.rope"
+ROWS = {
+    row.name: row for row in opaque.ROWS if row.name in (_GQA, _ROPE, "hip.multi_head_attention")
+}
 
 # fmt: off
 _FLOAT_RANKS = {
@@ -35,17 +38,31 @@ def expand(
     attributes = read_attributes(ROWS[operation.name].attributes, operation.attributes)
     if complaint := complaint_about(operation, attributes):
         raise Unsupported(complaint)
+    if operation.name == _ROPE:
+        arguments = {argument_like(x): x for x in list(operation.operands)[1:-1]}
+        return arguments, [_rope(list(arguments), attributes)]
     values = _named_inputs(operation)
     inputs = {name: argument_like(x) for name, x in values.items()}
     if "seqlens_k" in values and (last := constants.literal(values["seqlens_k"])) is not None:
         inputs["seqlens_k"] = operations.expand(constant(last), inputs["seqlens_k"].shape)
     if operation.name == _GQA:
-        require(len(declared) < 4, "is not supported with the output 'qk'")
+        require(len(declared) < 4 or attributes["qk_output"], "needs 'qk_output' for 'qk'")
         require(declared[1].rank == 4, f"needs a present key of rank 4, not {declared[1]}")
-        results = microsoft_attention.grouped_query(inputs, attributes, declared[1].shape[2])
+        total = sum(declared[3].shape[3:]) if len(declared) > 3 else None
+        results = grouped_query(inputs, attributes, declared[1].shape[2], total)
     else:
         results = microsoft_attention.multi_head(inputs, attributes, gives_scores=len(declared) > 3)
     return {inputs[name]: x for name, x in values.items()}, results
+
+
+def _rope(inputs: list[Tensor], attributes: Mapping[str, Any]) -> Tensor:
+    """Without positions, the angles are already those of each token."""
+    require(len(inputs) in (3, 4), f"has {len(inputs)} input(s)")
+    x, *positions, cos, sin = inputs
+    settings = [attributes[name] for name in ("num_heads", "rotary_embedding_dim", "interleaved")]
+    if positions:
+        return rotary.microsoft_rotary_embedding(x, positions[0], (cos, sin), *settings)
+    return rotary.rotary_embedding(x, (cos, sin), *settings)
 
 
 def _named_inputs(operation: ir.Operation) -> dict[str, ir.Value]:

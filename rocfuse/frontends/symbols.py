@@ -75,6 +75,11 @@ class Symbols:
     def extent(self, name: str, axis: int) -> int:
         return self.adopt(Symbol(name, 0, TYPICAL_EXTENT if axis else _TYPICAL_BATCH, LARGEST))
 
+    def define(self, name: str, extent: int) -> int:
+        """What stands for a name that spells out `extent`. A pinned shape has the last word."""
+        self._adopted.add(name)
+        return self._extents.setdefault(name, extent)
+
     def adopt(self, symbol: Symbol) -> int:
         """What stands for a symbol that comes with a range, which a given one must lie within."""
         given = self._given.get(symbol.name, symbol)

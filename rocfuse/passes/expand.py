@@ -43,7 +43,7 @@ class _Expand(GraphPass):
 
 @dataclass(frozen=True)
 class ExpandAttention(_Expand):
-    """Write the plain forms of hip.multi_head_attention and hip.gqa with rocfuse.attention."""
+    """Write hip.multi_head_attention, hip.gqa and hip.rope in terms of the op table."""
 
     name = "expand-attention"
 

@@ -26,12 +26,14 @@ from rocfuse.types.datatypes import TensorType
 
 pytestmark = pytest.mark.sweep
 
-MHA, GQA = "MultiHeadAttention", "GroupQueryAttention"
-HIP = {MHA: "hip.multi_head_attention", GQA: "hip.gqa"}
+MHA, GQA, ROPE = "MultiHeadAttention", "GroupQueryAttention", "RotaryEmbedding"
+HIP = {MHA: "hip.multi_head_attention", GQA: "hip.gqa", ROPE: "hip.rope"}
 SLOTS = {
     "Attention": "q k v mask past_k past_v lengths",
     MHA: "q k v bias padding attention_bias past_k past_v past_length beams",
-    GQA: "q k v past_k past_v seqlens total cos sin positions attention_bias head_sink",
+    GQA: "q k v past_k past_v seqlens total cos sin positions attention_bias head_sink"
+    " k_scale v_scale q_norm k_norm counts",
+    ROPE: "x at cos sin",
 }
 OUTPUTS = "y present_k present_v"
 RANDOM = np.random.default_rng(0)
@@ -47,8 +49,18 @@ def tokens(queries, keys=None, batch=2, shared=4):
     return {"q": normal(batch, queries, 32), "k": k, "v": v}
 
 
-def past(length, batch=2, heads=4):
-    return {name: normal(batch, heads, length, 8) for name in ("past_k", "past_v")}
+def past(length, batch=2, heads=4, size=8):
+    return {name: normal(batch, heads, length, size) for name in ("past_k", "past_v")}
+
+
+def wide(queries, batch=2):
+    """Four heads of 16 on two, as onnxruntime rotates no smaller ones."""
+    return {name: normal(batch, queries, width) for name, width in zip("qkv", (64, 32, 32))}
+
+
+def tables(pairs, positions=12):
+    angles = 3 * normal(positions, pairs)
+    return {"cos": np.cos(angles), "sin": np.sin(angles)}
 
 
 def lengths(totals, capacity):
@@ -114,6 +126,10 @@ def assert_agree(found, wanted):
 
 FOUR, GROUPED = {"num_heads": 4}, {"num_heads": 4, "kv_num_heads": 2}
 CAUSAL = {**FOUR, "unidirectional": 1}
+ROTARY = GROUPED | {"do_rotary": 1}
+STEP = tokens(1, shared=2) | past(9, heads=2) | lengths([7, 2], 7)
+WIDE_STEP = wide(1) | past(9, 2, 2, 16) | lengths([7, 2], 7) | tables(8)
+CHUNK = tokens(3, batch=1, shared=2) | past(4, 1, 2) | lengths([7], 7)
 PADDING = np.int32([[1, 1, 0, 2, 0], [0, 0, 0, 0, 0]])
 
 # fmt: off
@@ -144,6 +160,19 @@ CASES = {
     "cached prompt": (GQA, tokens(3, shared=2) | past(9, heads=2) | lengths([3, 1], 3), GROUPED),
     "a zeroed row": (GQA, tokens(3, shared=2) | lengths([3, 3], 3)
                      | {"attention_bias": hiding_row_1(3)}, GROUPED),
+    "rotary prompt": (GQA, wide(5) | lengths([2, 5], 5) | tables(8), ROTARY),
+    "rotary step": (GQA, WIDE_STEP, ROTARY | {"rotary_interleaved": 1}),
+    "rotary chunk": (GQA, wide(3, 1) | past(4, 1, 2, 16) | lengths([7], 7) | tables(8), ROTARY),
+    "partly rotary": (GQA, {"q": normal(2, 1, 256)} | past(4, 2, 2, 32) | lengths([5, 3], 5)
+                      | tables(8), ROTARY),
+    "positions": (GQA, WIDE_STEP | {"positions": np.int64([[8], [3]])}, ROTARY),
+    "positions of a prompt": (GQA, wide(3) | lengths([3, 3], 3) | tables(8)
+                              | {"positions": np.int64([[2, 0, 7], [1, 1, 5]])}, ROTARY),
+    "window": (GQA, STEP, GROUPED | {"local_window_size": 3}),
+    "windowed chunk": (GQA, CHUNK, GROUPED | {"local_window_size": 2}),
+    "softcap": (GQA, CHUNK | {"attention_bias": normal(1, 4, 3, 7)}, GROUPED | {"softcap": 1.5}),
+    "smooth": (GQA, STEP, GROUPED | {"smooth_softmax": 1}),
+    "sinks": (GQA, CHUNK | {"head_sink": normal(4)}, GROUPED | {"local_window_size": 4}),
 }
 # fmt: on
 
@@ -168,6 +197,7 @@ def test_both_spellings_agree_with_onnxruntime(case):
         ("beams", "gfx942", None),
         ("ragged cache", "gfx1151", None),
         ("chunk", "gfx1201", None),
+        ("rotary step", "gfx942", None),
         ("a hidden row", "gfx950", np.nan),
         ("a zeroed row", "gfx90a", 0),
     ],
@@ -236,6 +266,89 @@ def test_the_unused_rows_of_a_cache_may_hold_nan():
     assert_agree(found, on_onnxruntime(*onnx_model(op_type, inputs, attributes)))
 
 
+@pytest.mark.parametrize("qk_output", [1, 2])
+@pytest.mark.parametrize("softcap", [0.0, 1.5])
+@pytest.mark.parametrize("inputs", [STEP, CHUNK | {"attention_bias": normal(1, 4, 3, 7)}])
+def test_grouped_scores_and_weights_as_a_result(inputs, softcap, qk_output):
+    attributes = GROUPED | {"qk_output": qk_output, "softcap": softcap}
+    model, fed = onnx_model(GQA, inputs, attributes, f"{OUTPUTS} qk")
+    wanted = on_onnxruntime(model, fed)
+    assert_agree(on_reference(model, fed), wanted)
+    text = hip_text(GQA, inputs, attributes, wanted)
+    assert_agree(on_hip_reference(text, ordered(GQA, inputs)), wanted)
+
+
+def test_heads_are_normalized_before_they_are_rotated():
+    """onnxruntime has this only on GPUs, so it is given what the norms make."""
+    weights, normalized = {"q_norm": normal(16), "k_norm": normal(16)}, {}
+    for name, epsilon in (("q", 0.5), ("k", 0.25)):
+        x = WIDE_STEP[name].reshape(2, 1, -1, 16)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weights[f"{name}_norm"]
+        normalized[name] = x.reshape(2, 1, -1)
+    attributes = ROTARY | {"qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.25}
+    found = on_reference(*onnx_model(GQA, WIDE_STEP | weights, attributes))
+    assert_agree(found, on_onnxruntime(*onnx_model(GQA, WIDE_STEP | normalized, ROTARY)))
+
+
+def test_chunks_that_are_padded_on_the_right():
+    totals, counts = [6, 3], [3, 1]
+    inputs = wide(3) | past(9, 2, 2, 16) | lengths(totals, 9) | tables(8)
+    model, fed = onnx_model(GQA, inputs | {"counts": np.int32(counts)}, ROTARY)
+
+    def specified(y, k, v):
+        ends = zip(y, k, v, counts, totals)
+        return [x for y, k, v, n, total in ends for x in (y[:n], k[:, :total], v[:, :total])]
+
+    assert_agree(specified(*on_reference(model, fed)), specified(*on_onnxruntime(model, fed)))
+
+
+@pytest.mark.parametrize(
+    ("capacity", "new", "total", "resident"),
+    [(4, 2, 2, 2), (4, 7, 7, 4), (4, 1, 9, 4), (6, 1, 7, 4), (6, 3, 11, 5)],
+)
+def test_a_cache_that_slides(capacity, new, total, resident):
+    inputs = wide(new, 1) | past(capacity, 1, 2, 16) | lengths([total], total) | tables(8)
+    attributes = ROTARY | {"local_window_size": 4, "sliding_window_cache": 1}
+    model, fed = onnx_model(GQA, inputs | {"attention_bias": normal(1, 4, new, total)}, attributes)
+    (y, *present), (wanted, *theirs) = on_reference(model, fed), on_onnxruntime(model, fed)
+    assert [x.shape for x in present] == [x.shape for x in theirs]
+    assert_agree([y], [wanted])
+    assert_agree(*([x[:, :, :resident] for x in side] for side in (present, theirs)))
+
+
+def test_a_total_length_that_is_an_input_sizes_the_cache():
+    model, fed = onnx_model(GQA, CHUNK, GROUPED, constant=())
+    assert_agree(on_simulator(model, fed), on_onnxruntime(model, fed))
+
+
+TOKENS, HEADED, PLACES = normal(2, 3, 32), normal(2, 4, 3, 8), np.int64([[2, 0, 7], [1, 1, 11]])
+ANGLES = {"cos": normal(2, 3, 2), "sin": normal(2, 3, 2)}
+PARTLY = {"num_heads": 4, "rotary_embedding_dim": 4}
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize(
+    ("domain", "inputs", "attributes"),
+    [
+        ("com.microsoft", {"x": TOKENS, "at": PLACES} | tables(4), {}),
+        ("com.microsoft", {"x": TOKENS, "at": np.int64([5])} | tables(2), PARTLY),
+        ("com.microsoft", {"x": HEADED, "at": np.int64([5])} | tables(4), {}),
+        ("com.microsoft", {"x": HEADED, "at": PLACES} | tables(2), PARTLY),
+        ("", {"x": TOKENS} | tables(4) | {"at": PLACES}, FOUR),
+        ("", {"x": HEADED} | tables(2) | {"at": PLACES}, PARTLY),
+        ("", {"x": TOKENS} | ANGLES, PARTLY),
+    ],
+)
+def test_rotary_embedding(domain, inputs, attributes, interleaved):
+    attributes = attributes | {"interleaved": interleaved}
+    call = node("RotaryEmbedding", " ".join(inputs), domain=domain, **attributes)
+    model = model_of([call], inputs, opset=23)
+    wanted = on_onnxruntime(model, inputs)
+    assert_agree(on_reference(model, inputs), wanted)
+    text = hip_text(ROPE, inputs, {"num_heads": 0, "rotary_embedding_dim": 0} | attributes, wanted)
+    assert_agree(on_hip_reference(text, ordered(ROPE, inputs)), wanted)
+
+
 PROMPT = CASES["prompt"][1]
 
 
@@ -245,16 +358,14 @@ PROMPT = CASES["prompt"][1]
         *(
             (GQA, PROMPT, GROUPED | {name: x}, f"{name} = {x}")
             for name, x in {
-                "softcap": 30.0,
-                "do_rotary": 1,
-                "local_window_size": 2,
-                "smooth_softmax": 1,
-                "qk_output": 1,
+                "qk_output": 3,
                 "k_quant_type": "PER_TENSOR",
+                "v_quant_type": "PER_CHANNEL",
             }.items()
         ),
-        (GQA, PROMPT | {"head_sink": normal(4)}, GROUPED, "'head_sink'"),
-        (GQA, PROMPT | {"cos": normal(9, 4), "sin": normal(9, 4)}, GROUPED, "'cos"),
+        (GQA, PROMPT, ROTARY, "needs cosines and sines"),
+        (GQA, PROMPT | tables(5), ROTARY, "cannot rotate 10 features of a head of 8"),
+        (GQA, PROMPT, GROUPED | {"local_window_size": 2, "causal": 0}, "is not causal"),
         (GQA, PROMPT, GROUPED | {"num_heads": 5}, "into 5 heads"),
         (GQA, PROMPT | tokens(5, 3, shared=2), GROUPED, "fewer new keys than queries"),
         (MHA, tokens(3, 5), CAUSAL, "unidirectional with more new keys"),

@@ -1,7 +1,9 @@
 """The types of a graph's inputs, from the model and the shapes and values that the user pins."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
 
 import onnx
 
@@ -9,15 +11,21 @@ from rocfuse.frontends.onnx.initializers import name_of, stored_in
 from rocfuse.frontends.onnx.loading import dtype_of, require_text
 from rocfuse.frontends.onnx.problems import Problems
 from rocfuse.frontends.pinned import PinnedValue, PinnedValues, unknown_shape, with_shapes_of
-from rocfuse.frontends.symbols import Symbols, unnamed
+from rocfuse.frontends.symbols import TYPICAL_EXTENT, Symbols, unnamed
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant, require_representable
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, Shape, TensorType
+from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.symbolic import surely, symbols_in
+from rocfuse.types.extents.text import parse
+from rocfuse.types.extents.values import substitute
 
 Extents = list[int | str]
 """The declared extents: numbers and the names of symbols."""
 
 _ANONYMOUS = "?"
+_MISNAMED = re.compile(r"past\w* \+ 1")
+"""Older versions of Optimum give a mask this length, however many new tokens there are."""
 
 
 def input_tensors(
@@ -42,11 +50,14 @@ def input_tensors(
     }
     for symbol, extents in settings.items():
         symbols.pin(symbol, *extents)
+    named = [pair for info in inputs.values() for pair in enumerate(_declared(info) or ())]
+    axes = {name: axis for axis, name in reversed(named) if isinstance(name, str)}
     tensors: dict[str, Tensor | None] = dict.fromkeys(inputs)
     for name, info in inputs.items():
         try:
             dtype = element_type(info)
-            tensor = TensorType(pinned[name] if name in pinned else _resolve(info, symbols), dtype)
+            shape = pinned[name] if name in pinned else _resolve(info, symbols, axes)
+            tensor = TensorType(shape, dtype)
             require_representable(tensor)
         except Error as error:
             problems.add(f"input '{name}'", error)
@@ -106,9 +117,31 @@ def _named(name: str, declared: Extents) -> Extents:
     return [unnamed(name, axis) if d == _ANONYMOUS else d for axis, d in enumerate(declared)]
 
 
-def _resolve(info: onnx.ValueInfoProto, symbols: Symbols) -> Shape:
+def _resolve(info: onnx.ValueInfoProto, symbols: Symbols, axes: Mapping[str, int]) -> Shape:
+    """`axes` has the first axis at which each name of the model's inputs is found."""
     declared = _declared(info)
     if declared is None:
         raise Error(f"has no declared shape; pin it with --shape {info.name}=... or shapes=")
-    extents = enumerate(_named(info.name, declared))
-    return tuple(symbols.extent(d, axis) if isinstance(d, str) else d for axis, d in extents)
+
+    def extent(axis: int, name: int | str) -> int:
+        if not isinstance(name, str):
+            return name
+        if (expression := _expression(name, axes)) is None:
+            return symbols.extent(name, axis)
+        parts = {x.name: symbols.extent(x.name, axes[x.name]) for x in symbols_in(expression)}
+        return symbols.define(name, substitute(expression, parts))
+
+    return tuple(starmap(extent, enumerate(_named(info.name, declared))))
+
+
+def _expression(name: str, names: Iterable[str]) -> int | None:
+    """What a name such as `past + new` says, if its parts name other extents of the inputs."""
+    if not re.search(r"[+*]", name) or _MISNAMED.fullmatch(name):
+        return None
+    parts = {x: Symbol(x, 0, TYPICAL_EXTENT, LARGEST) for x in names if x != name}
+    try:
+        expression = parse(name, parts)
+    except Error:
+        return None
+    used = symbols_in(expression)
+    return expression if used and {*used} <= {*parts.values()} and surely(expression >= 0) else None

@@ -3,8 +3,10 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.attention import LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.frontends.vocabulary.operations import cast, iota, reshape, transpose, where, widened
@@ -12,6 +14,9 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, apply
 from rocfuse.types.arrays import compact
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import as_divisor, possibly, symbols_in
+
+Inputs = Mapping[str, Tensor]
+Attributes = Mapping[str, Any]
 
 _HEADS_AND_TOKENS_SWAPPED = (0, 2, 1, 3)
 
@@ -76,6 +81,10 @@ def scores_of(q: Tensor, k: Tensor, masks: Iterable[Tensor | None], scale: float
     """What `attend` takes the softmax of, in f32."""
     sums = apply("hip.matmul", widened(q), widened(k), transB=1)
     scores = sums / apply("hip.sqrt", sums.like(q.shape[3])) if scale is None else sums * scale
+    return masked(scores, masks)
+
+
+def masked(scores: Tensor, masks: Iterable[Tensor | None]) -> Tensor:
     mask = _combined([mask for mask in masks if mask is not None], scores.dtype)
     if mask is None:
         return scores
@@ -94,3 +103,14 @@ def _combined(masks: list[Tensor], dtype: DType) -> Tensor | None:
         biases = [cast(x, DType.F32) for x in biases]
     bias: Tensor = functools.reduce(operator.add, biases)
     return bias if visible is None else where(visible, bias, -math.inf)
+
+
+def equate(a: int, b: int) -> None:
+    """Require two symbolic extents to be equal, as they are in every supported form."""
+    if symbols_in(a) and symbols_in(b) and symbols_in(a - b):
+        require_equal([a], [b], "has extents that may differ")
+
+
+def refuse(options: list[str]) -> None:
+    if options:
+        raise Unsupported(f"is not supported with {', '.join(options)}")

@@ -64,6 +64,6 @@ func.func @main_graph(%ctx: !hip.context, %q: tensor<2x3x16xf32>, %kv: tensor<2x
 func.func @main_graph(%ctx: !hip.context, %qkv: tensor<1x3x64xf16>, %last: tensor<1xi32>, %total: tensor<i32>) -> tensor<1x3x32xf16> {
   %0 = tensor.empty() : tensor<1x3x32xf16>
   %1 = tensor.empty() : tensor<1x2x3x8xf16>
-  %2:3 = hip.gqa(%ctx) ins(%qkv, %last, %total : tensor<1x3x64xf16>, tensor<1xi32>, tensor<i32>) outs(%0, %1, %1 : tensor<1x3x32xf16>, tensor<1x2x3x8xf16>, tensor<1x2x3x8xf16>) {kv_num_heads = 2, num_heads = 4, softcap = 30.0 : f32} : tensor<1x3x32xf16>, tensor<1x2x3x8xf16>, tensor<1x2x3x8xf16>
+  %2:3 = hip.gqa(%ctx) ins(%qkv, %last, %total : tensor<1x3x64xf16>, tensor<1xi32>, tensor<i32>) outs(%0, %1, %1 : tensor<1x3x32xf16>, tensor<1x2x3x8xf16>, tensor<1x2x3x8xf16>) {kv_num_heads = 2, num_heads = 4, k_quant_type = "PER_TENSOR"} : tensor<1x3x32xf16>, tensor<1x2x3x8xf16>, tensor<1x2x3x8xf16>
   return %2#0 : tensor<1x3x32xf16>
 }

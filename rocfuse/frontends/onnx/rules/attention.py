@@ -1,4 +1,4 @@
-"""ONNX's Attention, and ONNX Runtime's two forms of it."""
+"""ONNX's Attention, ONNX Runtime's forms of it, and rotary embedding."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from onnx import TensorProto
 from rocfuse.dialects.ops.attention import DTYPES
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.vocabulary import microsoft_attention
+from rocfuse.frontends.vocabulary import microsoft_attention, rotary
+from rocfuse.frontends.vocabulary.grouped_query import grouped_query
 from rocfuse.frontends.vocabulary.heads import (
     attend,
     fits_kernel,
@@ -95,21 +96,39 @@ def _multi_head(node: Node) -> list[Tensor]:
 
 
 def _grouped_query(node: Node) -> list[Tensor]:
-    require(not node.wants(3), "is not supported with the output 'qk'")
     inputs = _named(
         node,
-        "q k v past_k past_v seqlens_k total_seq_len cos_cache sin_cache position_ids"
+        "q k v past_k past_v seqlens_k total_seq_len cos sin position_ids"
         " attention_bias head_sink k_scale v_scale q_norm_weight k_norm_weight query_seqlens",
     )
     inputs["seqlens_k"] = node.input(5)
-    # A cache either grows to the total length, or is already at least that long.
-    if node.has(3):
-        capacity = greatest(node.extent(6), sum(node.input(3).shape[2:3]))
+    require(node["qk_output"] or not node.wants(3), "needs 'qk_output' for its fourth output")
+    past = sum(node.input(3).shape[2:3]) if node.has(3) else 0
+    if not node.is_data(6):
+        total = node.extent(6)
+    elif not node.has(3):
+        total = sum(node.x.shape[1:2])
     else:
-        known = node.input(6).elements
-        capacity = sum(node.x.shape[1:2]) if known is None else node.extent(6)
+        total = node.read_back(node.input(6), "'total_sequence_length'", least=1)
+    # Unless it slides, a cache either grows to the total length or is already that long.
+    capacity = past if node["sliding_window_cache"] else greatest(total, past)
     attributes = {**node.attributes, "no_causal": not node["causal"]}
-    return microsoft_attention.grouped_query(inputs, attributes, capacity)
+    return grouped_query(inputs, attributes, capacity, total)
+
+
+def _rotary_embedding(node: Node) -> Tensor:
+    angles = node.input(1), node.input(2)
+    angles = rotary.looked_up(angles, node.input(3)) if node.has(3) else angles
+    return rotary.rotary_embedding(node.x, angles, *_rotary_settings(node))
+
+
+def _microsoft_rotary_embedding(node: Node) -> Tensor:
+    tables = node.input(2), node.input(3)
+    return rotary.microsoft_rotary_embedding(node.x, node.input(1), tables, *_rotary_settings(node))
+
+
+def _rotary_settings(node: Node) -> tuple[int, int, bool]:
+    return node.get("num_heads", 0), node["rotary_embedding_dim"], bool(node["interleaved"])
 
 
 # fmt: off
@@ -121,11 +140,20 @@ RULES: Rules = {
     ),
     "com.microsoft.GroupQueryAttention": Rule(
         _grouped_query,
-        choices={"sliding_window_cache": (0,)},
+        choices={"sliding_window_cache": (0, 1), "causal": (0, 1)},
         defaults={"num_heads": 0, "kv_num_heads": 0, "scale": 0.0, "causal": 1, "softcap": 0.0,
                   "do_rotary": 0, "rotary_interleaved": 0, "local_window_size": -1,
                   "smooth_softmax": 0, "qk_output": 0, "sliding_window_cache": 0,
-                  "k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 8},
+                  "k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 8,
+                  "qk_norm_epsilon": 1e-6, "q_norm_epsilon": 0.0, "k_norm_epsilon": 0.0},
+    ),
+    "RotaryEmbedding": _rotary_embedding,
+    # ONNX Runtime's kernels never read `scale`, and `is_packed_batching` only spares them a check.
+    "com.microsoft.RotaryEmbedding": Rule(
+        _microsoft_rotary_embedding,
+        choices={"scale": (1,), "is_packed_batching": (0, 1)},
+        defaults={"num_heads": 0, "rotary_embedding_dim": 0, "interleaved": 0, "scale": 1.0,
+                  "is_packed_batching": 0},
     ),
 }
 # fmt: on

@@ -34,8 +34,8 @@ from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import possibly
 
-_COUNT_FROM_START = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding")
-"""ONNX defines these by gathers, but no label or position of theirs may be negative."""
+_COUNT_FROM_START = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+"""ONNX defines these by gathers, but no label of theirs may be negative."""
 
 
 def _require_inside(node: Node, indices: Tensor, extent: int) -> None:
