@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 
 import rocfuse
+import rocfuse.onnxruntime
 
 assert Path(rocfuse.__file__).is_relative_to(sys.prefix), "this is not the installed rocfuse"
 
@@ -28,4 +29,9 @@ program = rocfuse.load("layer.rocfuse")
 [launch] = program.report()["launches"]
 assert program.code_object(launch["kernel"]).startswith(b"\x7fELF")
 np.testing.assert_allclose(program.run([x], device="sim")[0], np.tanh(x @ w), atol=1e-4)
+
+y = np.empty((8, 32), np.float32)
+program.bind_tensors([x], [y], "sim").launch()
+session = rocfuse.onnxruntime.InferenceSession("my layer.onnx", arch="gfx1151", device="sim")
+np.testing.assert_array_equal(session.run(None, {"x": x})[0], y)
 print("An ONNX layer is one kernel, and matches NumPy.")

@@ -73,7 +73,8 @@ def open_model(source: object) -> Model:
     if isinstance(source, str) and _is_mlir_text(source):
         return Model(source.encode(errors="surrogatepass"), "<string>")
     if isinstance(source, str | os.PathLike):
-        return _from_file(Path(os.fsdecode(source)))
+        path = Path(os.fsdecode(source))
+        return _from_file(path, is_onnx=path.suffix.lower() == ".onnx")
     if type(source).__name__ == "ModelProto":
         return _from_proto(source)
     if hasattr(getattr(source, "operation", None), "write_bytecode"):
@@ -87,15 +88,19 @@ def open_model(source: object) -> Model:
     )
 
 
+def open_onnx(path: Path) -> Model:
+    """A file that is known to be ONNX, whatever its name."""
+    return _from_file(path, is_onnx=True)
+
+
 def _is_mlir_text(source: str) -> bool:
     return "\n" in source or ("{" in source and not os.path.exists(source))  # noqa: PTH110
 
 
-def _from_file(path: Path) -> Model:
+def _from_file(path: Path, is_onnx: bool) -> Model:
     if "\0" in str(path):
         raise Error(f"cannot read the file {str(path)!r}: its name has a null character")
     files.protect(path, "model")
-    is_onnx = path.suffix.lower() == ".onnx"
     try:
         with path.open("rb") as stream:
             contents = (model_files.read_onnx if is_onnx else model_files.read_mlir)(stream)

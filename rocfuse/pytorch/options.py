@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from rocfuse.runtime.arguments import listed
-from rocfuse.runtime.gpu.devices import open_driver
+from rocfuse.runtime.gpu.devices import arch_of, open_driver
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.support.errors import Error
-from rocfuse.targets.architectures import ARCHITECTURES, architecture
+from rocfuse.targets.architectures import architecture
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "device": (None, "sim"),
@@ -64,12 +64,7 @@ class Options:
             if self.compile_only:
                 raise Error("option 'compile_only' needs 'arch', unless the tensors are on a GPU")
             return "gfx942"
-        present = driver_for(device).arch
-        if present.startswith("sm_"):  # PTX runs on every later architecture
-            earlier = [n for n in ARCHITECTURES if n.startswith("sm_")]
-            earlier = [n for n in earlier if int(n[3:]) <= int(present[3:])]
-            present = max(earlier, key=lambda name: int(name[3:]), default=present)
-        return architecture(present).name
+        return architecture(arch_of(driver_for(device))).name
 
 
 def driver_for(device: torch.device) -> Driver:

@@ -20,12 +20,11 @@ import numpy as np
 import rocfuse
 from rocfuse.lowering.codegen import toolchain
 from rocfuse.runtime.gpu import hip_library
-from rocfuse.runtime.gpu.devices import open_driver
+from rocfuse.runtime.gpu.devices import arch_for, open_driver
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.database import Database
 from rocfuse.support.errors import Error
 from rocfuse.support.version import BINDINGS, VERSION
-from rocfuse.tools.commands.devices import arch_for
 from rocfuse.tools.display import size
 
 _TOOL_SECONDS = 30

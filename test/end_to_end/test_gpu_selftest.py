@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rocfuse import Error
-from rocfuse.tools.commands.devices import arch_for
+from rocfuse.runtime.gpu.devices import arch_for
 from rocfuse.tools.main import main
 
 BLOCK = str(Path(__file__).parents[2] / "examples" / "residual_block.mlir")

@@ -14,9 +14,9 @@ from support import programs
 from support.fake_driver import FakeDriver
 
 import rocfuse
+from rocfuse.runtime.gpu import devices
 from rocfuse.runtime.program import Program
 from rocfuse.support.errors import Error
-from rocfuse.tools.commands import devices
 from rocfuse.tools.main import main
 
 ROOT = Path(__file__).parents[2]

@@ -123,6 +123,8 @@ class Conversion:
             label = proto.name or ":".join([proto.op_type, *proto.output[:1]])
             label = frame.owner[1] if frame.owner else frame.prefix + label
             names = [name if name in needed.names else "" for name in proto.output]
+            if body is self._model.graph:
+                frame.problems.value = next(filter(None, names))
             results: list[Slot]
             try:
                 results = yield from self._convert(frame, proto, names, label)

@@ -104,6 +104,7 @@ def _import(
         problems.clear()  # only a branch that is never taken, or the like, needed what failed
     outputs = []
     for info, result in zip(model.graph.output, results):
+        problems.value = info.name
         try:
             _check_output(info, result)
         except Error as error:

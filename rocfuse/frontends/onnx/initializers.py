@@ -1,6 +1,6 @@
 """Which initializers stay parameters, and which are baked into the program."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,7 +22,16 @@ _INDEX_TYPES = (DType.I64, DType.I32, DType.I1)
 _MOST_BAKED_INDICES = 1024
 
 
-class InputsMustBeConstant(Error):
+class NotImportable(Error):
+    def __init__(
+        self, message: str, where: str | None = None, culprits: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message, where)
+        self.culprits = dict(culprits or {})
+        """The main graph's values that cannot be taken or computed, each with the reason."""
+
+
+class InputsMustBeConstant(NotImportable):
     """The model would compile if the graph inputs `names` were initializers."""
 
     def __init__(self, message: str, where: str | None = None, names: Iterable[str] = ()) -> None:

@@ -39,7 +39,7 @@ def needs(body: Body, wanted: Iterable[int]) -> Needs:
 
     @cache
     def sources(number: int) -> list[int]:
-        names.update(read := _reads(nodes[number]))
+        names.update(read := reads_of(nodes[number]))
         return sorted(producers[name] for name in read & producers.keys())
 
     live = sorted(bottom_up([producers[name] for name in names & producers.keys()], sources))
@@ -64,6 +64,7 @@ def names_of(values: Iterable[str | onnx.ValueInfoProto]) -> list[str]:
     return [x.name if isinstance(x, onnx.ValueInfoProto) else x for x in values]
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def reads_of(node: onnx.NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs capture."""
     graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
     return set(node.input).union(*(needs(g, range(len(g.output))).captured for g in graphs))

@@ -118,6 +118,19 @@ class TensorReader:
         except (ValueError, TypeError):
             raise Error(f"does not hold the {tensor.size} elements of {tensor}") from None
 
+    def inlined(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """A copy that holds the data which `load_model` left in files."""
+        whole = onnx.ModelProto()
+        whole.CopyFrom(model)
+        for proto in (x for x in _tensors_in(whole) if x.external_data):
+            if proto.data_location == _Proto.EXTERNAL:
+                proto.raw_data = self.read_packed(proto).tobytes()
+            elif (raw := wire.raw_data_of(proto, self._model.contents)) is not None:
+                proto.raw_data = bytes(raw)
+            proto.ClearField("external_data")
+            proto.ClearField("data_location")
+        return whole
+
     def _densify(self, proto: onnx.SparseTensorProto) -> Array:
         values, indices = self.read(proto.values), self.read(proto.indices)
         if math.prod(proto.dims) > 256 * MOST_ELEMENTS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rocfuse.frontends.onnx.initializers import InputsMustBeConstant, inputs_behind
+from rocfuse.frontends.onnx.initializers import InputsMustBeConstant, NotImportable, inputs_behind
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary.functions import Origins
 from rocfuse.frontends.vocabulary.read_backs import ReadBack
@@ -18,6 +18,9 @@ class Problems:
     def __init__(self, symbols: Symbols) -> None:
         self.inputs: Mapping[str, TensorType] = {}
         """The graph's inputs, which a way out may name."""
+        self.value = ""
+        """The main graph's value that is being worked on, which takes the blame."""
+        self._culprits: dict[str, str] = {}
         self._symbols = symbols
         self._places: dict[tuple[str, str], dict[str, None]] = {}
         self._constants: dict[str, None] = {}
@@ -33,6 +36,7 @@ class Problems:
         """
         error = self._symbols.assume(error)
         nodes = self._places.setdefault((subject, error.message + self._way_out(error)), {})
+        self._culprits.setdefault(self.value, f"{subject} {error.message}")
         if node is not None:
             nodes[node] = None
         if isinstance(error, InputsMustBeConstant):
@@ -62,11 +66,13 @@ class Problems:
     def extend(self, other: "Problems") -> None:
         for complaint, nodes in other._places.items():
             self._places.setdefault(complaint, {}).update(nodes)
+            self._culprits.setdefault(self.value, " ".join(complaint))
         self._constants |= other._constants
         self._constants_suffice &= other._constants_suffice
 
     def clear(self) -> None:
         self._places, self._constants, self._constants_suffice = {}, {}, True
+        self._culprits = {}
 
     def error(self) -> Error:
         lines = [
@@ -77,9 +83,14 @@ class Problems:
             message = lines[0]
         else:
             message = "\n  ".join(["the model cannot be imported:", *lines])
-        if self._constants_suffice:
-            return InputsMustBeConstant(message, names=self._constants)
-        return Error(message)
+        is_curable = self._constants_suffice
+        error = (
+            InputsMustBeConstant(message, names=self._constants)
+            if is_curable
+            else NotImportable(message)
+        )
+        error.culprits = self._culprits
+        return error
 
 
 def traced(error: Error, origins: Origins) -> Error:

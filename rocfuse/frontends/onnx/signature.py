@@ -54,6 +54,7 @@ def input_tensors(
     axes = {name: axis for axis, name in reversed(named) if isinstance(name, str)}
     tensors: dict[str, Tensor | None] = dict.fromkeys(inputs)
     for name, info in inputs.items():
+        problems.value = name
         try:
             dtype = element_type(info)
             shape = pinned[name] if name in pinned else _resolve(info, symbols, axes)

@@ -8,6 +8,7 @@ from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.hip import HipDriver
 from rocfuse.support.errors import Error
 
+DEFAULT_ARCH = "gfx942"
 _DRIVERS = {
     "hip": ("rocm.bindings.hip", HipDriver),
     "cuda": ("cuda.bindings.driver", CudaDriver),
@@ -39,6 +40,32 @@ def open_driver(name: str, gpu: int | None = None) -> Driver:
         return driver(api, gpu)
     except Error as problem:
         raise Error(f"{problem.message}; {_SIMULATOR_HINT}") from None
+
+
+def present_gpu(device: str | None) -> Driver:
+    """If no `device` is named, an AMD GPU comes first."""
+    if device is not None:
+        return open_driver(device if device in _DRIVERS else driver_name("", device))
+    reasons = []
+    for name in _DRIVERS:
+        try:
+            return open_driver(name)
+        except Error as problem:
+            reasons.append(problem.message.removesuffix(f"; {_SIMULATOR_HINT}"))
+    tried = f"Tried AMD: {'. NVIDIA: '.join(reasons)}"
+    raise Error(f'found no GPU; --device sim, or device="sim", needs none. {tried}')
+
+
+def arch_of(driver: Driver) -> str:
+    """The target to compile for. PTX runs on every later GPU too."""
+    if (nvidia := re.fullmatch(r"sm_(\d+)", driver.arch)) and int(nvidia[1]) >= 80:
+        return "sm_90" if int(nvidia[1]) >= 90 else "sm_80"
+    return driver.arch
+
+
+def arch_for(device: str | None) -> str:
+    """Choose the target when none is given."""
+    return DEFAULT_ARCH if device == "sim" else arch_of(present_gpu(device))
 
 
 def check_architecture(driver: Driver, arch: str) -> None:

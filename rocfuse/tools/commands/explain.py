@@ -17,12 +17,13 @@ from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp, read
 from rocfuse.explain.stages import caveat, stage_texts
 from rocfuse.explain.variants import launch_rows, symbol_rows, variant_rows
 from rocfuse.runtime.format.template import Template
+from rocfuse.runtime.gpu.devices import DEFAULT_ARCH
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import spelled
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support import files
 from rocfuse.support.errors import Error
-from rocfuse.tools.commands.model import DEFAULT_ARCH, add_model_arguments, load_or_compile
+from rocfuse.tools.commands.model import add_model_arguments, load_or_compile
 from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
 

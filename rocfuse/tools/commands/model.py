@@ -7,13 +7,12 @@ from typing import Any
 
 from rocfuse.driver.options import Options
 from rocfuse.runtime.format import archive
+from rocfuse.runtime.gpu.devices import DEFAULT_ARCH
 from rocfuse.runtime.program import Program
 from rocfuse.support.choices import FUSIONS, NUMERICS, RECURRENCES
 from rocfuse.support.errors import Error, reading
 from rocfuse.tools.arguments import add_shape_flag, parse_pinned_values, parse_shapes, parse_symbols
 from rocfuse.tools.display import progress_bar
-
-DEFAULT_ARCH = "gfx942"
 
 _COMPILE_FLAGS = (
     "arch",

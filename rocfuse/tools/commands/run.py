@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from rocfuse.runtime.faults import DataError
+from rocfuse.runtime.gpu.devices import arch_for
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.timing import Timings, measure
 from rocfuse.support import files
 from rocfuse.support.errors import Error
 from rocfuse.tools.commands import tensors
-from rocfuse.tools.commands.devices import add_device_flag, arch_for
+from rocfuse.tools.commands.devices import add_device_flag
 from rocfuse.tools.commands.model import add_model_arguments, add_weights_flag, load_or_compile
 from rocfuse.tools.display import bytes_moved, print_table, size
 from rocfuse.types.datatypes import Array, TensorType

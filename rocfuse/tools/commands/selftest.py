@@ -13,14 +13,14 @@ from rocfuse.checking.selftest.bundle import Bundle, BundleIndex, write
 from rocfuse.checking.selftest.report import report
 from rocfuse.checking.selftest.runner import run_cases
 from rocfuse.checking.selftest.verdict import Verdict
-from rocfuse.runtime.gpu.devices import check_architecture, driver_name
+from rocfuse.runtime.gpu.devices import arch_for, check_architecture, driver_name, present_gpu
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.support import files
 from rocfuse.support.errors import Error
 from rocfuse.support.imports import require_mlir
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools.arguments import add_repeated_flag
-from rocfuse.tools.commands.devices import add_device_flag, arch_for, present_gpu
+from rocfuse.tools.commands.devices import add_device_flag
 from rocfuse.tools.display import counted, print_table, printable, size, with_progress
 
 _DEFAULT_REPORT = Path("rocfuse-selftest.json")

@@ -5,8 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from rocfuse.runtime.gpu.devices import arch_for
 from rocfuse.support.errors import Error
-from rocfuse.tools.commands.devices import add_device_flag, arch_for
+from rocfuse.tools.commands.devices import add_device_flag
 from rocfuse.tools.commands.model import add_model_arguments, load_or_compile, refuse_compile_flags
 from rocfuse.tools.display import counted, print_table, progress_bar, size
 from rocfuse.tuning import bundle
