@@ -155,6 +155,7 @@ CASES = {
     "both ways": (GQA, tokens(5, shared=2) | lengths([2, 5], 5), GROUPED | {"causal": 0}),
     "packed": (GQA, {"q": normal(2, 1, 64)} | past(4, heads=2) | lengths([5, 5], 5), GROUPED),
     "ragged cache": (GQA, tokens(1, shared=2) | past(9, heads=2) | lengths([7, 2], 7), GROUPED),
+    "a fixed total": (GQA, STEP | lengths([7, 2], 2), GROUPED),
     "chunk": (GQA, tokens(3, batch=1, shared=2) | past(9, 1, 2) | lengths([7], 7)
               | {"attention_bias": normal(1, 4, 3, 7)}, GROUPED),
     "cached prompt": (GQA, tokens(3, shared=2) | past(9, heads=2) | lengths([3, 1], 3), GROUPED),
@@ -369,7 +370,7 @@ PROMPT = CASES["prompt"][1]
         (GQA, PROMPT, GROUPED | {"num_heads": 5}, "into 5 heads"),
         (GQA, PROMPT | tokens(5, 3, shared=2), GROUPED, "fewer new keys than queries"),
         (MHA, tokens(3, 5), CAUSAL, "unidirectional with more new keys"),
-        (MHA, tokens(3) | {"padding": np.zeros(4, np.int32)}, FOUR, "needs 2 lengths"),
+        (MHA, tokens(3) | {"padding": np.zeros(5, np.int32)}, FOUR, "needs 2 lengths"),
         (MHA, tokens(3) | {"bias": normal(95)}, FOUR, "a bias of 96"),
     ],
 )

@@ -1,7 +1,9 @@
-"""ONNX Runtime's MultiHeadAttention, which `hip.multi_head_attention` follows.
+"""ONNX Runtime's Attention and MultiHeadAttention. `hip.multi_head_attention` follows that.
 
 Inputs and attributes have hip-ep's names. An input that is absent is left out.
 """
+
+from itertools import accumulate
 
 import numpy as np
 
@@ -29,6 +31,8 @@ from rocfuse.frontends.vocabulary.operations import (
     narrow,
     repeat,
     reshape,
+    squeeze,
+    stack,
     take,
     where,
 )
@@ -83,6 +87,24 @@ def multi_head(inputs: Inputs, attributes: Attributes, gives_scores: bool) -> li
     return [join_heads(y), *present, cast(scores, q.dtype)]
 
 
+def self_attention(projected: Tensor, inputs: Inputs, attributes: Attributes) -> list[Tensor]:
+    """The op `Attention`, after its projection. Its past and present stack keys and values."""
+    width, named = projected.shape[2], dict(inputs)
+    sizes = attributes.get("qkv_hidden_sizes") or [width // 3] * 3
+    is_whole = len(sizes) == 3 and min(sizes) > 0 and sum(sizes) == width
+    require(is_whole, f"cannot split {projected.type} into queries, keys and values")
+    for name, start, size in zip("qkv", accumulate(sizes, initial=0), sizes):
+        named[name] = narrow(projected, 2, start, size)
+    if (past := named.pop("past", None)) is not None:
+        require(past.rank == 5, f"needs a past of rank 5, not {past.type}")
+        require_equal([2], past.shape[:1], f"needs keys and values in its past, not {past.type}")
+        named["past_k"], named["past_v"] = (squeeze(narrow(past, 0, n, 1), 0) for n in (0, 1))
+    if (mask := named.get("key_padding_mask")) and mask.rank == 2 and mask.shape[1] == 1:
+        del named["key_padding_mask"]  # it treats all keys alike
+    y, k, v, *_ = multi_head(named, attributes, gives_scores=False)
+    return [y, stack([k, v], 0)] if k.shape == v.shape else [y]
+
+
 def _written(
     cache: Tensor, new: Tensor, cached: Tensor, beams: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -125,7 +147,10 @@ def _projections(inputs: Inputs, heads: int) -> list[Tensor]:
 
 def _unpadded(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.rank == 1:
-        # The lengths may be followed by the offsets of packed queries and keys.
+        # The lengths may be followed by the first keys, or the offsets of packed queries and keys.
+        if mask.size == 2 * batch:
+            ends, starts = (per_item(narrow(mask, 0, n, batch), batch, "mask") for n in (0, batch))
+            return (iota(keys) < ends) & (iota(keys) >= starts)
         if mask.size == 3 * batch + 2:
             mask = narrow(mask, 0, 0, batch)
         require_equal([batch], [mask.size], f"needs {batch} lengths in its key_padding_mask")

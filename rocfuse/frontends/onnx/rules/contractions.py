@@ -38,7 +38,7 @@ def swap_last(x: Tensor) -> Tensor:
     return x if x.rank < 2 else transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
-def _gemm(node: Node) -> Tensor:
+def gemm(node: Node) -> Tensor:
     a, b, alpha, beta = node.x, node.input(1), node["alpha"], node["beta"]
     c = node.optional(2) if beta else None
     if a.rank == 2 and a.dtype.is_float and possibly(a.size != 0):
@@ -139,6 +139,6 @@ def _einsum(node: Node) -> Tensor:
 
 RULES: Rules = {
     "MatMul": lambda node: packed_matmul(*node.tensors()) or matmul(*node.tensors()),
-    "Gemm": _gemm,
+    "Gemm": gemm,
     "Einsum": _einsum,
 }

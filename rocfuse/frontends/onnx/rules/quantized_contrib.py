@@ -28,9 +28,7 @@ from rocfuse.frontends.vocabulary.operations import (
     narrow,
     reduce,
     reshape,
-    squeeze,
     transpose,
-    unsqueeze,
     where,
 )
 from rocfuse.frontends.vocabulary.quantization import (
@@ -143,15 +141,10 @@ def _attention(node: Node) -> list[Tensor]:
     is_whole = node.x.rank == 3 and bias.shape == w.values.shape[1:] and bias.size % 3 == 0
     require(is_whole, f"cannot project {node.x.type} by {w.values.type} with a bias of {bias.type}")
     projected = cast(integer_products.matmul(x, w).real() + cast(bias, DType.F32), bias.dtype)
-    size = bias.size // 3
-    inputs = {name: narrow(projected, 2, n * size, size) for n, name in enumerate("qkv")}
-    if node.has(5):
-        inputs["key_padding_mask"] = node.input(5)
-    for n, name in enumerate(("past_k", "past_v") if node.has(8) else ()):
-        require(node.input(8).rank == 5, f"needs a past of rank 5, not {node.input(8).type}")
-        inputs[name] = squeeze(narrow(node.input(8), 0, n, 1), 0)
-    y, *present = microsoft_attention.multi_head(inputs, node.attributes, gives_scores=False)
-    return [y, concat([unsqueeze(half, 0) for half in present], 0)]
+    inputs = {
+        name: node.input(n) for name, n in (("key_padding_mask", 5), ("past", 8)) if node.has(n)
+    }
+    return microsoft_attention.self_attention(projected, inputs, node.attributes)
 
 
 def _embed_layer_norm(node: Node) -> list[Tensor]:

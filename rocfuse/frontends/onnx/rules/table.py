@@ -8,6 +8,7 @@ from rocfuse.frontends.onnx.rules import (
     branches,
     contractions,
     contrib,
+    fused,
     indexing,
     layout,
     loops,
@@ -55,6 +56,7 @@ _FAMILIES = (
     sequences,
     packed_weights,
     contrib,
+    fused,
 )
 
 RULES = MappingProxyType(

@@ -89,7 +89,7 @@ def _padded(x: Tensor, pads: Sequence[int], fill: Operand) -> Tensor:
     return x
 
 
-def _conv(node: Node) -> Tensor:
+def conv(node: Node) -> Tensor:
     x, w = node.x, node.input(1)
     x, geometry = with_fixed_pads(x, slides_of(node, node.get("kernel_shape") or w.shape[2:]), 0)
     return apply("hip.conv", x, w, node.optional(2), group=node["group"], **geometry)
@@ -131,6 +131,6 @@ def _conv_transpose(node: Node) -> Tensor:
 
 
 RULES: Rules = {
-    "Conv": Rule(_conv, AUTO_PADS),
+    "Conv": Rule(conv, AUTO_PADS),
     "ConvTranspose": Rule(_conv_transpose, AUTO_PADS),
 }
