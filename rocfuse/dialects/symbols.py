@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import control, host, table
+from rocfuse.dialects import conditions, control, host, table
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Attribute, Op
 from rocfuse.mlir import ir
@@ -20,7 +20,7 @@ _EXPRESSIONS = {
         *((name, row.attributes) for name, row in table.TABLE.items()),
         (host.READ_BACK, host.READ_BACK_ATTRIBUTES),
         *control.ATTRIBUTES.items(),
-        ("func.func", control.BODY_ATTRIBUTES),
+        ("func.func", control.BODY_ATTRIBUTES | conditions.ATTRIBUTES),
     )
 }
 """The attributes of each op that may hold symbols."""

@@ -6,6 +6,7 @@ from itertools import pairwise, starmap
 
 from rocfuse import mlir
 from rocfuse.dialects import control, dispatch, host
+from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.interface import fresh, graph_inputs, names_in
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Buffer, Check, Role
@@ -96,6 +97,8 @@ class HostProgram:
             elif control.is_control(op):
                 controls = (*stages[last].controls, self._control(op, stages))
                 stages[last] = replace(stages[last], controls=controls)
+        self._read_extents += (slacks := conditions_of(function))
+        stages[0] = replace(stages[0], conditions=tuple(map(formula, slacks)))
         return stages
 
     def _control(self, op: ir.Operation, stages: list[Stage]) -> Control:

@@ -21,6 +21,7 @@ from rocfuse.elements.index import ZERO, Var
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.terms import Load, Term
+from rocfuse.frontends.conditions import relying_on
 from rocfuse.frontends.symbols import Symbols, Unproved
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Broadcasting
@@ -41,7 +42,8 @@ def find_broadcasting(symbols: Symbols, imported: Import) -> Broadcasting | None
     while extents:
         stand_ins = _StandIns(extents)
         try:
-            with joining(stand_ins.joined), imported(symbols.trial(stand_ins.own)) as function:
+            trial = imported(symbols.trial(stand_ins.own))
+            with joining(stand_ins.joined), relying_on(symbols.conditions), trial as function:
                 return _broadcasting(function, stand_ins)
         except Unproved as unproved:
             if not (groups := stand_ins.groups(_in_the_way(unproved.error))):

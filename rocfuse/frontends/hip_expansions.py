@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects import table
+from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import Unequal, require, require_declared
 from rocfuse.frontends import hip_attention, hip_packed, hip_quantized
+from rocfuse.frontends.conditions import relying_also_on
 from rocfuse.frontends.vocabulary.emission import argument_like
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
@@ -30,7 +32,8 @@ def expansion(operation: ir.Operation) -> Expansion:
     try:
         require(len(operation.results), "works on memrefs")
         declared = [argument_like(result).type for result in operation.results]
-        arguments, results = RULES[operation.name](operation, declared)
+        with relying_also_on(conditions_of(operation.parent)):
+            arguments, results = RULES[operation.name](operation, declared)
         for wanted, found in zip(declared, results):
             require_declared(wanted, found.type)
     except Error as error:

@@ -7,9 +7,18 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rocfuse.dialects.ops.rules import Unbroadcastable, Unequal
+from rocfuse.frontends.conditions import Unchecked, relying_on
 from rocfuse.support.errors import Error
-from rocfuse.types.extents.assumptions import Values, so_that, so_that_equal, solved_for
+from rocfuse.types.extents.assumptions import (
+    Values,
+    so_that,
+    so_that_equal,
+    solved_for,
+    where_possible,
+    with_surplus,
+)
 from rocfuse.types.extents.atoms import LARGEST, Symbol
+from rocfuse.types.extents.conditions import closing, follows, simplified
 from rocfuse.types.extents.symbolic import Condition, Undecided, bounds, of, possibly, symbols_in
 from rocfuse.types.extents.values import substitute
 
@@ -52,6 +61,8 @@ class Symbols:
         self._broadcast: dict[str, None] = {}
         """The names that could have been 1 when a broadcast merged them."""
         self._is_trial = False
+        self.conditions: tuple[int, ...] = ()
+        """Expressions of several symbols, which each run must find to be at least zero."""
 
     def nested(self, number: int) -> "Symbols":
         """The symbols of a branch or a loop body. What is assumed of them changes none of these.
@@ -132,7 +143,7 @@ class Symbols:
     def settle(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt` until it has nothing more to `assume`."""
         for _ in range(_MOST_ASSUMPTIONS):
-            with suppress(_StartAgain):
+            with suppress(_StartAgain), relying_on(self.conditions):
                 return attempt()
         raise Error(f"the model needs more than {_MOST_ASSUMPTIONS} assumptions about its symbols")
 
@@ -140,8 +151,11 @@ class Symbols:
         """Starts the attempt again if other symbols avoid `error`, or else gives what to report."""
         if self._is_trial and isinstance(error, Undecided | Unequal):
             raise Unproved(error)
+        if slacks := self._conditions_for(error):
+            self._check_in_runs(slacks[0])
+            raise _StartAgain
         if isinstance(error, Undecided):
-            values = so_that(error.condition, self._kept) or {}
+            values = self._with_surplus(error) or so_that(error.condition, self._kept) or {}
             # That it can be proved at one point says nothing of what the model is meant for.
             if not all(map(symbols_in, values.values())):
                 values = {}
@@ -152,9 +166,7 @@ class Symbols:
             return error
         if not values:
             return Error(f"{error.message}; pin the shapes that this depends on", error.where)
-        new = {*symbols_in(*values.values())} - {*symbols_in(*self._extents.values())}
-        renamed = {symbol.name: of(self._own(symbol)) for symbol in new}
-        values = {name: substitute(x, renamed) for name, x in values.items()}
+        values = self._renamed(values)
         extents = {name: substitute(x, values) for name, x in self._extents.items()}
         read = {x.name for x in self._data_symbols()}
         if any(x.name in read for x in self._input_symbols(extents)):
@@ -171,8 +183,36 @@ class Symbols:
         if isinstance(error, Unbroadcastable):
             met = [x for x in (error.a, error.b) if bounds(x)[0] <= 1 <= bounds(x)[1]]
             self._broadcast |= {name: None for name, x in self._extents.items() if x in met}
-        self._extents = extents
+        self._substitute(values)
         raise _StartAgain
+
+    def _renamed(self, values: Values) -> Values:
+        new = {*symbols_in(*values.values())} - {*symbols_in(*self._extents.values())}
+        own = {symbol.name: of(self._own(symbol)) for symbol in new}
+        return {name: substitute(x, own) for name, x in values.items()}
+
+    def _substitute(self, values: Values) -> None:
+        slacks = dict.fromkeys(substitute(x, values) for x in self.conditions)
+        self.conditions = tuple(x for x in slacks if possibly(x < 0))
+        self._extents = {
+            name: simplified(substitute(x, values), self.conditions)
+            for name, x in self._extents.items()
+        }
+
+    def _conditions_for(self, error: Error) -> list[int]:
+        """The new conditions that would avoid `error`. One symbol is given a range instead."""
+        slacks = [error.condition.slack] if isinstance(error, Unchecked) else []
+        if isinstance(error, Unequal):
+            slacks = closing(error.a - error.b) or []
+        return [x for x in slacks if len(symbols_in(x)) > 1 and not follows(x, self.conditions)]
+
+    def _check_in_runs(self, slack: int) -> None:
+        self.conditions = (*(x for x in self.conditions if not follows(x, [slack])), slack)
+        self._substitute(self._renamed(where_possible(Condition(slack), self._kept)))
+
+    def _with_surplus(self, error: Undecided) -> Values | None:
+        is_read = self.depends_on_data(error.condition.slack)
+        return None if is_read else with_surplus(error.condition, self._kept)
 
     def _making_one(self, error: Unequal) -> Values:
         """An extent such as the min(n, 1) of `x[:1]` broadcasts, once it cannot be 0."""

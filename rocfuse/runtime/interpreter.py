@@ -9,6 +9,7 @@ from rocfuse.runtime.format.validation import bytes_of
 from rocfuse.runtime.machine import STACK_ROOMS, STATE_ROOMS, Machine, Place, Placed, Room
 from rocfuse.runtime.shapes.bodies import BodyPlan, ControlPlan
 from rocfuse.runtime.shapes.planner import Planner, spelled
+from rocfuse.runtime.shapes.solving import unchecked
 from rocfuse.runtime.stacks import Stack
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
@@ -49,6 +50,7 @@ class _Run(Generic[Place]):
 
     def stages(self, numbers: range, values: dict[str, int]) -> None:
         planner, places, following = self._planner, self._places, numbers.start
+        conditions = unchecked(planner.conditions[following], values)
         while (number := following) < numbers.stop:
             plan = planner.stage(number, values)
             for name, tensor in plan.fresh.items():
@@ -59,9 +61,11 @@ class _Run(Generic[Place]):
                 found = self._machine.read([places[reading.buffer] for reading in readings])
                 for reading, integer in zip(readings, found):
                     reading.bind(integer, values)
+                conditions = unchecked(conditions, values)
             following += 1
             for control in planner.controls[number]:
                 self._control(control, values)
+                conditions = unchecked(conditions, values)
                 following = control.bodies[-1].stages.stop
 
     def _give_type(self, name: str, tensor: TensorType, values: Mapping[str, int]) -> None:

@@ -216,8 +216,8 @@ def test_a_table_of_positions_bounds_the_length():
     assert_agrees(POSITIONS, x=data(1, 40))
 
 
-@pytest.mark.parametrize(("given", "most"), [({}, [449, 575]), ({"n": (1, 1, 24)}, [1000, 24])])
-def test_a_bound_on_a_sum_is_shared(given, most):
+@pytest.mark.parametrize(("given", "most"), [({}, [1024, 1024]), ({"n": (1, 1, 24)}, [1023, 24])])
+def test_a_bound_on_a_sum_is_not_divided_among_its_symbols(given, most):
     places = [node("Add", "m n", "end"), node("Range", "m end c1", "at")]
     proto = model(*places, node("Gather", "table at"), table=data(1024, 2))
     module = import_model(proto, mlir.new_context(), None, ranges_of(given))

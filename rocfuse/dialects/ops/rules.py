@@ -51,9 +51,7 @@ def joining(join: Join) -> Iterator[None]:
 
 def require(condition: object, complaint: str) -> None:
     if isinstance(condition, Condition):
-        error = Undecided(condition)
-        Error.__init__(error, f"{complaint}, unless {condition}")
-        raise error
+        raise Undecided(condition, complaint)
     if not condition:
         raise Error(complaint)
 

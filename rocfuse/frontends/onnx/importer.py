@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from rocfuse.dialects.conditions import add_conditions
 from rocfuse.dialects.interface import set_broadcasting
 from rocfuse.frontends.broadcasting import find_broadcasting
 from rocfuse.frontends.model import Model, open_model
@@ -72,6 +73,7 @@ def _settled(attempt: Callable[[Symbols], ir.Module], symbols: Symbols) -> ir.Mo
         with other.context, ir.Location.unknown():
             yield _function(other)
 
+    add_conditions(_function(module), symbols.conditions)
     set_broadcasting(_function(module), find_broadcasting(symbols, imported))
     return module
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import require, require_fixed
+from rocfuse.frontends.conditions import require_of_runs
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.shape_folding import equal, less, remainder, select, truncated
 from rocfuse.mlir import ir
@@ -23,7 +24,7 @@ def number_of(op: ir.Operation, facts: Facts) -> int:
     number = _evaluate(op, facts)
     if 1 < (bits := _bits(op.result)) < 64:
         for condition in (number < 2 ** (bits - 1), number >= -(2 ** (bits - 1))):
-            require(condition, f"computes an extent that {op.result.type} cannot hold")
+            require_of_runs(condition, f"computes an extent that {op.result.type} cannot hold")
     return number
 
 

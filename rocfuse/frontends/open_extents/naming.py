@@ -5,11 +5,13 @@ from contextlib import contextmanager
 
 from rocfuse import mlir
 from rocfuse.dialects import builder, constants, host, table
+from rocfuse.dialects.conditions import add_conditions
 from rocfuse.dialects.interface import set_broadcasting
 from rocfuse.dialects.ops.rules import broadcast, require, require_declared
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.frontends import hip_expansions
 from rocfuse.frontends.broadcasting import find_broadcasting
+from rocfuse.frontends.conditions import relying_on
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
@@ -66,7 +68,9 @@ def name_extents(
 
     symbols.settle(rehearse)
     broadcasting = find_broadcasting(symbols, converted)
-    rewrite(function, symbols)
+    with relying_on(symbols.conditions):
+        rewrite(function, symbols)
+    add_conditions(function, symbols.conditions)
     set_broadcasting(function, broadcasting)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import constants
 from rocfuse.dialects.ops.rules import require, require_declared, require_equal, require_fixed
+from rocfuse.frontends.conditions import require_of_runs
 from rocfuse.frontends.open_extents.facts import Facts
 from rocfuse.frontends.vocabulary.operations import cast, concat, narrow, reshape, sliced
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
@@ -88,7 +89,7 @@ def _require_inside(offset: int, size: int, stride: int, extent: int) -> None:
     require_fixed([stride], "a stride")
     require(stride >= 1, "has a stride below 1 among extents that are open")
     for condition in (offset >= 0, size >= 0, offset + (size - 1) * stride < extent):
-        require(condition, "runs out of bounds")
+        require_of_runs(condition, "runs out of bounds")
 
 
 def _extract_slice(op: ir.Operation, x: Tensor, facts: Facts) -> Tensor:

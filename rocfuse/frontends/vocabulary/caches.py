@@ -45,5 +45,5 @@ def uniform(counts: Tensor) -> int | None:
 
 def resized(x: Tensor, axis: int, extent: int) -> Tensor:
     """`x` cut short, or padded with zeros."""
-    kept = least(extent, x.shape[axis])
-    return pad(narrow(x, axis, 0, kept), axis, 0, extent - kept)
+    kept = narrow(x, axis, 0, least(extent, x.shape[axis]))
+    return pad(kept, axis, 0, extent - kept.shape[axis])

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from rocfuse import mlir
 from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.conditions import add_conditions
 from rocfuse.dialects.extent_attributes import write_extents
 from rocfuse.dialects.ops.packed import SUB_BYTE_CAST
 from rocfuse.frontends.vocabulary.functions import ControlOp, Origins, live_tensors
@@ -80,6 +81,7 @@ def _emit_control(module: ir.Module, emitter: "_Emitter", op: ControlOp, origin:
         outputs = [(origin, x) for x in body.results]
         function = _emit_function(module, name, body.arguments, outputs, body.origins)
         function.attributes[dispatch.BODY] = write_extents(body.inherited.values())
+        add_conditions(function, body.conditions)
         operands = list(map(emitter.value, body.operands))
         calls.append(control.Call(name, operands, list(map(of, body.inherited))))
     created = control.create(op.name, calls, _types(op.results), op.settings)

@@ -52,6 +52,7 @@ class Function:
     origins: Origins
     inherited: Mapping[Symbol, int]
     """What those of the caller's symbols that it depends on have become."""
+    conditions: Sequence[int]
 
     @property
     def arguments(self) -> list[Tensor]:
@@ -65,7 +66,8 @@ class Function:
     @property
     def assumes(self) -> bool:
         """Whether it is valid for only some values of the caller's symbols."""
-        return not all(extent == of(symbol) for symbol, extent in self.inherited.items())
+        are_same = all(extent == of(symbol) for symbol, extent in self.inherited.items())
+        return bool(self.conditions) or not are_same
 
     def inside(self, extent: int) -> int:
         """An extent of the caller's, in the function's symbols."""
@@ -136,7 +138,7 @@ class Scope:
         return [new[x] for x in function.results]
 
     def function(self, own: Sequence[Tensor], results: Sequence[Tensor]) -> Function:
-        return Function(own, results, self.origins, self._inherited)
+        return Function(own, results, self.origins, self._inherited, self.symbols.conditions)
 
     def argument(self, passed: Tensor, open_extents: Mapping[int, Symbol]) -> Tensor:
         """What stands for a tensor of the caller's. Some axes may get symbols of their own."""

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from rocfuse.dialects.ops.rules import require, require_equal
+from rocfuse.frontends.conditions import require_of_runs
 from rocfuse.frontends.vocabulary.caches import appended, past_of, resized, uniform
 from rocfuse.frontends.vocabulary.heads import (
     Attributes,
@@ -41,7 +42,7 @@ from rocfuse.frontends.vocabulary.reductions import softmax
 from rocfuse.frontends.vocabulary.rotary import counted_from, looked_up, rotated
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import least, possibly
+from rocfuse.types.extents.symbolic import least, possibly, symbols_in
 
 _QUANTIZATION = ("k_quant_type", "v_quant_type"), ("k_scale", "v_scale")
 _SCORES, _WEIGHTS = 1, 2
@@ -78,7 +79,13 @@ def grouped_query(
     slides = attributes.get("sliding_window_cache")
     require(past or not slides, "needs a past with 'sliding_window_cache'")
     total = capacity if total is None else total
-    lengths = _lengths(inputs, k, total, total if slides else past[0].shape[2] if past else None)
+    require_of_runs(new <= total, f"has {new} new keys, but room for {total}")
+    if slides:
+        lengths = _lengths(inputs, k, total, total)
+    else:
+        # One fixed total may serve every step of a cache that is longer.
+        room = total if symbols_in(total) else capacity
+        lengths = _lengths(inputs, k, room, past[0].shape[2] if past else None)
     if "q_norm_weight" in inputs:
         q, k = (_normalized(x, name, inputs, attributes) for x, name in ((q, "q"), (k, "k")))
     if attributes["do_rotary"]:
@@ -142,7 +149,6 @@ def _grouped(inputs: Inputs, heads: int, shared: int) -> list[Tensor]:
 def _lengths(inputs: Inputs, k: Tensor, total: int, past: int | None) -> _Lengths:
     """`past` is the most tokens that can have come before, or None if there is no cache."""
     batch, _, new, _ = k.shape
-    require(possibly(new <= total), f"has {new} new keys, but room for {total}")
     last = per_item(inputs["seqlens_k"], batch, "seqlens_k")
     if past is None:
         require("query_seqlens" not in inputs, "needs a past with 'query_seqlens'")

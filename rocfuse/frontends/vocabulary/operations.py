@@ -12,6 +12,7 @@ from rocfuse.dialects.ops.packed import SUB_BYTE_CAST, UNPACK
 from rocfuse.dialects.ops.precise import PRECISE
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_equal
 from rocfuse.dialects.ops.views import concatenated
+from rocfuse.frontends.conditions import in_runs
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import (
     Operand,
@@ -132,7 +133,12 @@ def sliced(
     x: Tensor, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int], steps: Sequence[int]
 ) -> Tensor:
     part = apply("hip.slice", x, *map(integers, (starts, ends, axes, steps)))
-    return x if part.shape == x.shape and min(steps, default=1) > 0 else part
+    if tuple(map(in_runs, part.shape)) == x.shape and min(steps, default=1) > 0:
+        return x
+    for axis in axes:
+        # The op clamps its bounds, where a run has checked that it need not. No padding is read.
+        part = pad(part, axis, 0, in_runs(part.shape[axis]) - part.shape[axis])
+    return part
 
 
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:

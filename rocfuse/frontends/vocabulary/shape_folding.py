@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.rules import decided, require
+from rocfuse.dialects.ops.rules import decided
+from rocfuse.frontends.conditions import in_runs, require_of_runs
 from rocfuse.frontends.vocabulary import folding
 from rocfuse.types import arrays
 from rocfuse.types.datatypes import Array, DType
@@ -47,8 +48,8 @@ class Real:
     def checked(self) -> "Real":
         complaint = "computes a shape in floats that may be rounded"
         for n in (self.numerator, *self.held):
-            require(n <= _LARGEST_EXACT, complaint)
-            require(n >= -_LARGEST_EXACT, complaint)
+            require_of_runs(n <= _LARGEST_EXACT, complaint)
+            require_of_runs(n >= -_LARGEST_EXACT, complaint)
         return self
 
 
@@ -118,7 +119,7 @@ def _evaluate(op: Op, inputs: Sequence[Array]) -> Any:
     else:
         raise _NoExpression
     dtype = op.result.dtype
-    return result if dtype.is_float else _each(lambda n: _held_in(dtype, n), result)
+    return result if dtype.is_float else _each(lambda n: _held_in(dtype, in_runs(n)), result)
 
 
 def _held_in(dtype: DType, n: int) -> int:
@@ -132,7 +133,7 @@ def _held_in(dtype: DType, n: int) -> int:
     for condition in (n >= low, n <= high):
         if (is_i64 or dtype.bits < 32) and not surely(condition):
             raise _NoExpression
-        require(condition, f"computes an extent that {dtype} cannot hold")
+        require_of_runs(condition, f"computes an extent that {dtype} cannot hold")
     return n
 
 

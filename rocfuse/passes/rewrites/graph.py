@@ -9,6 +9,7 @@ from typing import Any
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, table
 from rocfuse.dialects.builder import Builder, context_of
+from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.graph import OpGraph, OpNode
 from rocfuse.dialects.ops.rules import broadcast
@@ -23,6 +24,7 @@ class RewriteGraph(OpGraph):
     def __init__(self, block: ir.Block, context: ir.Value) -> None:
         super().__init__(block)
         self.build = Builder(context)
+        self.conditions = conditions_of(block.owner.operation)
 
     @contextmanager
     def before(self, node: OpNode) -> Iterator[None]:

@@ -155,6 +155,8 @@ class Stage:
     reads: tuple[ReadBack, ...] = ()
     controls: tuple[Control, ...] = ()
     """The stages of their bodies come next in the template, in order."""
+    conditions: tuple[Formula, ...] = field(default=(), metadata=ADDED)
+    """A function's first stage lists what must be >= 0, once the symbols in it have values."""
 
 
 @dataclass(frozen=True)
@@ -202,5 +204,6 @@ class Template:
             yield from dispatch.formulas()
         for stage in self.stages:
             yield from (read.extent for read in stage.reads)
+            yield from stage.conditions
         for control in self.controls:
             yield from control.formulas()

@@ -36,6 +36,8 @@ class Planner:
         """For each stage, the read-backs that end it."""
         self.controls: list[list[ControlPlan]] = [[]]
         """For each stage, the branches and loops that follow its read-backs."""
+        self.conditions: list[list[int]] = [[]]
+        """For each stage that starts a function, the conditions that `solve` does not check."""
         resolvers = [x and _resolver(manifest, x) for x in (manifest.template, manifest.fallback)]
         self.resolvers = resolvers
         """That of the template and that of the fallback, or None for one that is absent."""
@@ -51,6 +53,8 @@ class Planner:
         )
         self._open_inputs = [name for name, tensor in self.inputs.items() if tensor.symbols]
         solver = self.solver = Solver(self._read_in_order(template, self._plans), self.inputs)
+        self.conditions = [list(map(formulas.expression, x.conditions)) for x in template.stages]
+        self.conditions[0] = solver.take_conditions(self.conditions[0])
         self._solve = lru_cache(MAX_PLANS)(lambda shapes: solver.solve(dict(shapes)))
         self.typical = self.at({})
         found = self.typical.manifest

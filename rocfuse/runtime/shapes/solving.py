@@ -8,7 +8,15 @@ from rocfuse.runtime.format.template import ReadBack
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
-from rocfuse.types.extents.symbolic import of, polynomial, possibly, symbols_in, terms_of, without
+from rocfuse.types.extents.symbolic import (
+    Condition,
+    of,
+    polynomial,
+    possibly,
+    symbols_in,
+    terms_of,
+    without,
+)
 from rocfuse.types.extents.values import substitute
 
 
@@ -110,6 +118,7 @@ class Solver:
         axes = (InputAxis(name, *axis) for name, x in inputs.items() for axis in enumerate(x.shape))
         self.axes = [axis for axis in axes if symbols_in(axis.extent)]
         self.steps: dict[str, tuple[SolvingStep, InputAxis]] = {}
+        self.conditions: list[int] = []
         while steps := [(x, a) for a in self.axes if (x := SolvingStep.of(a.extent, self.steps))]:
             plainest = min(
                 steps, key=lambda x: (len(symbols_in(x[0].scale)), possibly(x[0].rest != 0))
@@ -118,6 +127,13 @@ class Solver:
         for symbol in symbols:
             if symbol.name not in self.steps:
                 raise Error(f"symbol {symbol.name!r} cannot be worked out from the inputs' shapes")
+
+    def take_conditions(self, conditions: Sequence[int]) -> list[int]:
+        """Have `solve` check those that the inputs' shapes decide, and return the others."""
+        self.conditions = [
+            slack for slack in conditions if all(x.name in self.steps for x in symbols_in(slack))
+        ]
+        return [slack for slack in conditions if slack not in self.conditions]
 
     def solve(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
         """The shapes have the right ranks."""
@@ -130,6 +146,7 @@ class Solver:
         for axis in self.axes:
             if substitute(axis.extent, values) != axis.found_in(shapes):
                 raise self._contradiction(axis, shapes)
+        unchecked(self.conditions, values)
         return values
 
     def _contradiction(self, axis: InputAxis, shapes: Mapping[str, Shape]) -> Error:
@@ -137,6 +154,18 @@ class Solver:
         others = " and ".join(self.steps[name][1].described(shapes) for name in names)
         subject = " and ".join(map(repr, names))
         return Error(f"the inputs disagree on {subject}: {others}, but {axis.described(shapes)}")
+
+
+def unchecked(conditions: Iterable[int], values: Mapping[str, int]) -> list[int]:
+    """Check each condition whose symbols have values, and return the others."""
+    left = []
+    for slack in conditions:
+        if symbols_in(found := substitute(slack, values)):
+            left.append(slack)
+        elif found < 0:
+            given = " and ".join(f"{x} is {values[x.name]}" for x in symbols_in(slack))
+            raise Error(f"the model needs {Condition(slack)}, but {given or 'that is false'}")
+    return left
 
 
 def outside(symbol: Symbol) -> str:

@@ -20,6 +20,7 @@ from rocfuse.types.extents.symbolic import (
     surely,
     symbols_in,
     terms_of,
+    typical,
 )
 from rocfuse.types.extents.values import substitute
 
@@ -51,6 +52,48 @@ def so_that_equal(a: int, b: int, kept: Collection[str] = ()) -> Values | None:
     values = _narrowed(gap, closes, kept)
     # That two extents agree at one point says nothing of what the model is meant for.
     return values if values and all(map(symbols_in, values.values())) else None
+
+
+def where_possible(condition: Condition, kept: Collection[str] = ()) -> Values:
+    """Trim from each range the values at which the condition fails whatever the others are.
+
+    Typical values move to where it holds.
+    """
+    slack, values = condition.slack, {}
+    usual = {} if typical(slack) >= 0 else so_that(condition, kept) or {}
+    for symbol in symbols_in(slack):
+        moved = replace(symbol, typical=typical(usual.get(symbol.name, of(symbol))))
+        trimmed = moved if symbol.name in kept else _trimmed(moved, slack)
+        if trimmed != symbol:
+            values[symbol.name] = of(trimmed)
+    return values
+
+
+def _trimmed(symbol: Symbol, slack: int) -> Symbol:
+    def may_hold(low: int, high: int) -> bool:
+        return possibly(substitute(slack, {symbol.name: of(_between(symbol, low, high))}) >= 0)
+
+    whole = range(symbol.least, symbol.most + 1)
+    low = symbol.least + bisect_left(whole, True, key=lambda n: may_hold(symbol.least, n))
+    high = symbol.least + bisect_left(whole, True, key=lambda n: not may_hold(n, symbol.most)) - 1
+    return _between(symbol, low, high) if low < high else symbol
+
+
+def with_surplus(condition: Condition, kept: Collection[str] = ()) -> Values | None:
+    """For `m >= n`, make `m` the sum of `n` and a new symbol, `m - n`. No shape is lost."""
+    slack = condition.slack
+    for symbol in symbols_in(slack):
+        needed = of(symbol) - slack
+        others = symbols_in(needed)
+        if others and symbol not in others and symbol.name not in kept and surely(needed >= 0):
+            usual = min(max(typical(slack), 1), symbol.most)
+            surplus = Symbol(f"{symbol.name} - {_bracketed(needed)}", 0, usual, symbol.most)
+            return {symbol.name: needed + of(surplus)}
+    return None
+
+
+def _bracketed(x: int) -> str:
+    return f"({x})" if len(terms_of(x)) > 1 else str(x)
 
 
 def solved_for(symbol: Symbol, gap: int) -> Values | None:

@@ -73,8 +73,9 @@ class NotFixed(Error):
 class Undecided(Error):
     """The symbols' ranges do not tell whether `condition` holds."""
 
-    def __init__(self, condition: Condition) -> None:
-        super().__init__(f"depends on whether {condition}, which the symbols' ranges leave open")
+    def __init__(self, condition: Condition, complaint: str | None = None) -> None:
+        open_question = f"depends on whether {condition}, which the symbols' ranges leave open"
+        super().__init__(f"{complaint}, unless {condition}" if complaint else open_question)
         self.condition = condition
 
 

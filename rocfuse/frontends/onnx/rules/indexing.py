@@ -7,6 +7,7 @@ from typing import Any
 
 from rocfuse.dialects.ops.gathers import CLAMPED, Indices
 from rocfuse.dialects.ops.rules import axis_in, require, require_equal, require_fixed
+from rocfuse.frontends.conditions import require_of_runs
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.vocabulary.folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.operations import (
@@ -48,8 +49,8 @@ def _require_inside(node: Node, indices: Tensor, extent: int) -> None:
         ends = [(int(indices.known.min()), int(indices.known.max()))]
     complaint = f"has an index outside an axis of {extent} elements"
     for low, high in ends:
-        require(high < extent, complaint)
-        require(low >= -extent, complaint)
+        require_of_runs(high < extent, complaint)
+        require_of_runs(low >= -extent, complaint)
 
 
 def _may_find_nothing(node: Node, extent: int) -> bool:

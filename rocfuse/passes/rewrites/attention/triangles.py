@@ -14,6 +14,7 @@ from rocfuse.passes.rewrites.attention.diagonals import Diagonals, folded
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, aligned, keeps_matrices
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
+from rocfuse.types.extents.conditions import simplified
 from rocfuse.types.extents.symbolic import greatest, least, possibly, surely
 
 _DEEPEST = 2 * LONGEST_IDIOM
@@ -38,12 +39,15 @@ def triangle_of(
         return None if tensor.symbols else _of_a_literal(Diagonals(graph, *matrix), mask)
     if op.name == "hip.expand" or keeps_matrices(op):
         return triangle_of(graph, op.inputs[0], matrix, depth - 1)
+    if op.name == "hip.pad" and all(simplified(n, graph.conditions) == 0 for n in op.integers(1)):
+        return triangle_of(graph, op.inputs[0], op.types[0].shape[-2:], depth - 1)
     if op.name == "hip.slice" and op.result.rank >= 2:
         box = slice_box(op)
         whole = triangle_of(graph, op.inputs[0], op.types[0].shape[-2:], depth - 1)
         if whole is None or set(box.steps) != {1}:
             return None
-        return Triangle(whole.diagonal + box.starts[-2] - box.starts[-1], whole.sides)
+        shift = simplified(box.starts[-2] - box.starts[-1], graph.conditions)
+        return Triangle(whole.diagonal + shift, whole.sides)
     if op.name in ("hip.less", "rocfuse.less_equal") and (found := _of_places(graph, op, matrix)):
         return found
     return _of_triangles(graph, op, matrix, depth) if op.kind is Kind.POINTWISE else None

@@ -1,0 +1,134 @@
+"""Decoders as Optimum and onnxruntime-genai export them, with no options, against onnxruntime.
+
+The large tests read every `optimum/*` and `genai/*` in the folder that ROCFUSE_TEST_MODELS names:
+
+    optimum-cli export onnx -m MODEL --task text-generation-with-past optimum/NAME
+    python -m onnxruntime_genai.models.builder -m MODEL -p int4 -e cuda -o genai/NAME
+"""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from support.language_models import genai_layer, greedy_steps, optimum_layer
+from support.onnx_models import imported, node, normal, on_onnxruntime
+from support.rewriting import Outcome
+
+import rocfuse
+from rocfuse.passes.simplify import Simplify
+from rocfuse.types.extents.atoms import LARGEST
+
+LAYERS = {"optimum": optimum_layer, "genai": genai_layer}
+STYLES = pytest.mark.parametrize("style", LAYERS)
+
+
+@cache
+def compiled(style):
+    model = LAYERS[style]()
+    return model, rocfuse.compile(model, arch="gfx1151")
+
+
+def assert_agree(found, wanted):
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, strict=True)
+
+
+@STYLES
+@pytest.mark.parametrize("prompts", [[[3, 1, 4, 1, 5], [9, 2]], [[n % 32 for n in range(130)]]])
+def test_a_prompt_and_its_next_tokens(style, prompts):
+    model, program = compiled(style)
+    for feed, wanted in greedy_steps(model, program.inputs, prompts, 2):
+        assert_agree(program.run(feed, device="sim"), wanted)
+
+
+@STYLES
+def test_no_range_is_narrowed(style):
+    symbols = compiled(style)[1].symbols
+    assert {most for _, _, most in symbols.values()} == {LARGEST}
+    assert symbols["past"][0] == 0 and symbols["new"][0] <= 1
+
+
+@STYLES
+def test_attention_is_one_causal_op_that_shares_its_key_heads(style):
+    Simplify().run(module := imported(LAYERS[style]()))
+    [attention] = Outcome(module, [], []).views("attention")
+    assert attention["causal"]
+    assert [x.shape[1] for x in attention.types[:3]] == [4, 2, 2]
+
+
+def step(past, total, new=1):
+    cache = {"past_key": normal(1, 2, past, 16), "past_value": -normal(1, 2, past, 16)}
+    ids, mask = np.full((1, new), 7), np.ones((1, total), np.int64)
+    return {"input_ids": ids, "attention_mask": mask, **cache}
+
+
+@pytest.mark.parametrize(("past", "total", "new"), [(40, 6, 1), (40, 3, 3), (4, 7, 3)])
+def test_the_same_program_takes_a_shared_buffer_or_a_chunk(past, total, new):
+    (model, program), feed = compiled("genai"), step(past, total, new)
+    assert_agree(program.run(feed, device="sim"), on_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize(
+    ("style", "feed", "named"),
+    [
+        ("genai", step(4, 9), "seqlens_k 8 is outside -1 to "),
+        ("genai", step(4, 2, 3), "needs new <= total"),
+        ("genai", step(256, 257), "index 256 "),
+        ("optimum", step(4, 9) | {"position_ids": np.int64([[4]])}, "the inputs disagree"),
+    ],
+)
+def test_lengths_that_do_not_fit_are_errors(style, feed, named):
+    with pytest.raises(rocfuse.Error, match=named):
+        compiled(style)[1].run(feed, device="sim")
+
+
+def with_norms_apart(model):
+    """On a CPU, onnxruntime does not normalise the heads inside GroupQueryAttention."""
+    sizes, nodes = {x.name: x.dims[-1] for x in model.graph.initializer if x.dims}, []
+    for call in model.graph.node:
+        if call.op_type == "GroupQueryAttention" and any(call.input[14:]):
+            [epsilon] = (x.f for x in call.attribute if x.name == "qk_norm_epsilon")
+            for n, (x, weight) in enumerate(zip(call.input[:2], call.input[14:])):
+                shapes = {f"{x}/heads": [0, 0, -1, sizes[weight]], f"{x}/flat": [0, 0, -1]}
+                for name, shape in shapes.items():
+                    model.graph.initializer.append(numpy_helper.from_array(np.int64(shape), name))
+                nodes += [
+                    node("Reshape", f"{x} {x}/heads", f"{x}/a"),
+                    node(
+                        "SimplifiedLayerNormalization", f"{x}/a {weight}", f"{x}/b", epsilon=epsilon
+                    ),
+                    node("Reshape", f"{x}/b {x}/flat", f"{x}/c"),
+                ]
+                call.input[n] = f"{x}/c"
+            del call.input[12:]
+        nodes.append(call)
+    graph = model.graph
+    parts = nodes, graph.name, graph.input, graph.output, graph.initializer
+    return onnx.helper.make_model(
+        onnx.helper.make_graph(*parts),
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+    )
+
+
+FOLDER = Path(os.environ.get("ROCFUSE_TEST_MODELS", "models"))
+EXPORTS = sorted(x for style in LAYERS for x in FOLDER.glob(f"{style}/*/model.onnx"))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("path", EXPORTS, ids=lambda x: "-".join(x.parts[-3:-1]))
+def test_a_real_export_gives_onnxruntimes_tokens(path):
+    program, model = rocfuse.compile(path, arch="gfx1151"), with_norms_apart(onnx.load(path))
+    # A sliding cache has a fixed size, so it cannot start empty.
+    if any(x.name == "sliding_window_cache" for call in model.graph.node for x in call.attribute):
+        pytest.skip("its cache slides")
+    for feed, (wanted, *_) in greedy_steps(model, program.inputs, [[504, 3575, 282], [1780]], 2):
+        is_token = feed["attention_mask"][:, -wanted.shape[1] :] == 1
+        ours, theirs = program.run(feed, device="sim")[0][is_token], wanted[is_token]
+        share = 1e-4 if wanted.dtype == np.float32 else 1e-2
+        np.testing.assert_array_equal(ours.argmax(-1), theirs.argmax(-1))
+        np.testing.assert_allclose(ours, theirs, atol=share * float(np.abs(theirs).max()))
