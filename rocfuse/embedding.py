@@ -6,6 +6,7 @@ from rocfuse.mlir import ir, new_context, passmanager
 from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
+from rocfuse.passes.commit_state import CommitState
 from rocfuse.passes.compile_kernels import CompileKernels
 from rocfuse.passes.convert_pointwise import ConvertPointwise
 from rocfuse.passes.convert_to_host import ConvertToHost
@@ -23,12 +24,14 @@ from rocfuse.passes.plan_buffers import PlanBuffers
 from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.passes.update_in_place import UpdateInPlace
 from rocfuse.support.errors import Error
 
 __all__ = [
     "AssignLayouts",
     "AssignPerfConfig",
     "ChooseRecurrence",
+    "CommitState",
     "CompileKernels",
     "ConvertPointwise",
     "ConvertToGpu",
@@ -50,6 +53,7 @@ __all__ = [
     "RecordFaults",
     "Simplify",
     "SplitRows",
+    "UpdateInPlace",
     "ir",
     "parse",
     "to_text",

@@ -58,6 +58,8 @@ class Trait(enum.Flag):
     """The packing step that has its name gives a kernel's bits, on the types that it takes."""
     KEEPS_AXES = enum.auto()
     """It is a view in which each axis stays the same axis, so it works in any layout."""
+    KEEPS_TYPE = enum.auto()
+    """Its result goes into memory of a given type, so it is never narrowed."""
     CONVOLUTION = enum.auto()
     SOFTMAX = enum.auto()
     NORM = enum.auto()

@@ -5,13 +5,15 @@ from itertools import islice
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import control, table
+from rocfuse.dialects import control, state, table
 from rocfuse.dialects.attributes import read_attributes, write_attributes
 from rocfuse.dialects.definition import Attribute
+from rocfuse.dialects.graph import RESHAPES
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.template import Formula, LaunchForm
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType
+from rocfuse.types.state import FAILED
 
 READ_BACK = "rocfuse.read_back"
 """Waits for one i64, which must equal `extent`. A symbol that has no value yet gets it so."""
@@ -46,9 +48,9 @@ def is_host_program(function: ir.Operation) -> bool:
 
 
 def storage_of(value: ir.Value) -> ir.Value:
-    """The value that owns the bytes, behind any reshapes."""
-    while (op := mlir.defining_op(value)) is not None and op.name in table.TABLE:
-        if not table.TABLE[op.name].is_reshape:
+    """The value that owns the bytes, behind any reshapes and changes in place."""
+    while (op := mlir.defining_op(value)) is not None:
+        if op.name != state.STORED and op.name not in RESHAPES:
             break
         value = op.operands[0]
     return value
@@ -74,11 +76,12 @@ def launch(
     writes: Sequence[ir.Value],
     scratch: Sequence[ir.Value],
     has_faults: bool,
+    sets_failed: bool,
 ) -> ir.Operation:
     """The values take the place of the form's own buffers."""
     numbers = {name: getattr(form, name) for name in _LAUNCH_NUMBERS}
     attributes = {n: _write_formula(x) for n, x in numbers.items() if x != _LAUNCH_NUMBERS[n]}
-    marks = {"cooperative": form.cooperative, "faults": has_faults}
+    marks = {"cooperative": form.cooperative, "faults": has_faults, "failed": sets_failed}
     attributes |= {name: ir.UnitAttr.get() for name, is_set in marks.items() if is_set}
     if form.scalars:
         attributes["scalars"] = write_formulas(form.scalars)
@@ -104,6 +107,7 @@ def launch_form_of(
         scalars=read_formulas(given.get("scalars")),
         cooperative="cooperative" in given,
         faults=faults if "faults" in given else None,
+        failed=FAILED if "failed" in given else None,
         **numbers,
     )
 

@@ -6,6 +6,7 @@ from typing import cast
 
 from rocfuse import mlir
 from rocfuse.dialects import table
+from rocfuse.dialects.builder import update_signature
 from rocfuse.mlir import ir
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.manifest import Broadcasting
@@ -39,6 +40,26 @@ def remove_inputs(function: ir.Operation, names: Collection[str]) -> None:
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(kept[::-1])
 
 
+def graph_outputs(function: ir.Operation) -> dict[str, ir.Value]:
+    results = mlir.ops_in(mlir.body_of(function))[-1].operands
+    taken = set(graph_inputs(function))
+    return dict(
+        zip(names_in(function, "res_attrs", [*range(len(results))], "output", taken), results)
+    )
+
+
+def remove_outputs(function: ir.Operation, names: Collection[str]) -> None:
+    """The others keep their names, even if those are numbered."""
+    kept = {name: x for name, x in graph_outputs(function).items() if name not in names}
+    terminator = mlir.ops_in(mlir.body_of(function))[-1]
+    with ir.InsertionPoint(terminator), terminator.location:
+        mlir.create(terminator.name, list(kept.values()))
+    terminator.erase()
+    update_signature(function)
+    marks = [ir.DictAttr.get({"onnx.name": ir.StringAttr.get(name)}) for name in kept]
+    function.attributes["res_attrs"] = ir.ArrayAttr.get(marks)
+
+
 def names_in(
     function: ir.Operation, attribute: str, numbers: list[int], stem: str, taken: set[str]
 ) -> list[str]:
@@ -64,6 +85,11 @@ def set_broadcasting(function: ir.Operation, broadcasting: Broadcasting | None) 
     if broadcasting is not None:
         text = json.dumps(broadcasting, default=schema.encode)
         function.attributes[_BROADCASTING] = ir.StringAttr.get(text, function.context)
+
+
+def remove_broadcasting(function: ir.Operation) -> None:
+    if _BROADCASTING in function.attributes:
+        del function.attributes[_BROADCASTING]
 
 
 def broadcasting_of(function: ir.Operation) -> Broadcasting | None:

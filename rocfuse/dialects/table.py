@@ -12,6 +12,7 @@ from rocfuse.dialects.definition import Definition, Kind, Op, Trait, Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops import (
     attention,
+    caches,
     contractions,
     conv_transpose,
     formula,
@@ -55,6 +56,7 @@ _FAMILIES = (
     random,
     roi_align,
     precise,
+    caches,
 )
 TABLE = MappingProxyType({row.name: row for family in _FAMILIES for row in family.ROWS})
 

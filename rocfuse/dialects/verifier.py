@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rocfuse import mlir
-from rocfuse.dialects import control, dispatch, host, table
+from rocfuse.dialects import control, dispatch, host, state, table
 from rocfuse.dialects.constants import is_resource
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.extent_attributes import read_extent
@@ -83,6 +83,8 @@ class _Verifier:
             if name == host.READ_BACK:
                 host.reading_of(op)
             self.passed.add(key)
+        if name == state.STORED:
+            state.verify_stored(op)
         if dispatch.is_dispatch(op):
             _check_dispatch(op, self._symbols_around(op))
         if control.is_control(op):

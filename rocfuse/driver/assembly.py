@@ -62,6 +62,7 @@ def assemble(
         baked_weights(function.parent),
         checks=host.checks or None,
         broadcasting=broadcasting_of(function),
+        state=host.state or None,
     )
     template = host.template
     plan = Resolver(unplanned, template).at(template.typical)

@@ -34,6 +34,7 @@ def compile(
     dtype: str | None = None,
     *,
     values: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
     plan: str | os.PathLike[str] | None = None,
     ops: Sequence["Pointwise"] = (),
     recurrence: str = "auto",
@@ -50,6 +51,7 @@ def compile(
             every value in range, and is fastest near the typical one.
         dtype: `f16` or `bf16`, to compute in. Inputs and outputs keep their types.
         values: numbers or arrays that pin inputs, by name. The Program does not take those inputs.
+        state: for each output that stays on the GPU, the input that it is in the next run.
         plan: a file from `rocfuse explain --save-plan`, whose groups replace the planner's.
         ops: rows for a host's own pointwise ops; see docs/guide/embedding.md.
         recurrence: `fused` makes each LSTM, GRU and RNN one launch, or fails; `per-step` launches
@@ -57,7 +59,7 @@ def compile(
         cache: False to neither read nor write the cache of kernels and Programs.
     """
     options = Options.of(
-        arch, fusion, numerics, shapes, symbols, dtype, plan, ops, recurrence, values
+        arch, fusion, numerics, shapes, symbols, dtype, plan, ops, recurrence, values, state
     )
     return compile_with(source, options, cache, logged(log.info))
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import pairwise, starmap
 
 from rocfuse import mlir
-from rocfuse.dialects import control, dispatch, host
+from rocfuse.dialects import control, dispatch, host, state
 from rocfuse.dialects.conditions import conditions_of
-from rocfuse.dialects.interface import fresh, graph_inputs, names_in
+from rocfuse.dialects.interface import fresh, graph_inputs, graph_outputs
 from rocfuse.mlir import ir
-from rocfuse.runtime.format.manifest import Buffer, Check, Role
+from rocfuse.runtime.format.manifest import Buffer, Check, Role, StateForm
 from rocfuse.runtime.format.template import (
     Body,
     Control,
@@ -25,14 +25,13 @@ from rocfuse.runtime.format.template import (
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.atoms import Symbol
-from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.extremes import at_most
+from rocfuse.types.extents.symbolic import of, symbols_in
 
 
 def interface_of(function: ir.Operation) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
     """The inputs and the outputs, by name."""
-    inputs, results = graph_inputs(function), mlir.ops_in(mlir.body_of(function))[-1].operands
-    names = names_in(function, "res_attrs", [*range(len(results))], "output", set(inputs))
-    return inputs, dict(zip(names, results))
+    return graph_inputs(function), graph_outputs(function)
 
 
 def values_read(function: ir.Operation) -> Iterator[ir.Value]:
@@ -61,20 +60,26 @@ class HostProgram:
         self._types = {name: mlir.type_of(x) for name, x in (inputs | outputs).items()}
         self._interface = list(self._types.values())
         self._flags = fresh("%flags", taken)
+        declared = state.declared_in(functions[0])
+        kept = {name: x for name, x in inputs.items() if x in declared}
+        self.state = tuple(
+            _state_form(n, **declared[x]) for n, x in kept.items() if declared[x]["output"]
+        )
+        self._lengths = symbols_in(*(fields["length"] for fields in declared.values()))
         named: dict[Role, Mapping[str, ir.Value]] = {
             "input": inputs,
             "output": outputs,
             "weight": {name: value for value, name in weights.items()},
         }
         self.buffers = {
-            name: Buffer(name, role, mlir.type_of(value).typical)
+            name: Buffer(name, "state" if name in kept else role, mlir.type_of(value).typical)
             for role, values in named.items()
             for name, value in values.items()
         }
         """Every buffer but the flags and those in the workspace."""
         self.checks: dict[str, tuple[Check, ...]] = {}
         self._dispatches: list[tuple[Dispatch, Dispatch]] = []
-        self._read_extents: list[int] = []
+        self._read_extents: list[int] = [*map(of, self._lengths)]
         self._stages = tuple(self._stages_of(functions[0]))
         dispatches = self._dispatches
         self.template = self._template([own for own, _ in dispatches])
@@ -138,9 +143,13 @@ class HostProgram:
             if (name := self._name(op.result)) in used:
                 above[name], rests_on[op.result] = beneath, (name,)
         kept = {name: x for name, x in self._types.items() if name in above or name in self.buffers}
-        types = {name: TypeForm.of(x) for name, x in kept.items()}
+        types = {name: self._type_form(x) for name, x in kept.items()}
         symbols = _symbols([*(n for x in self._interface for n in x.shape), *self._read_extents])
         return Template(symbols, types, self._flags, tuple(dispatches), above, self._stages)
+
+    def _type_form(self, tensor: TensorType) -> TypeForm:
+        room = at_most(tensor.size, {symbol.name for symbol in self._lengths})
+        return replace(TypeForm.of(tensor), room=None if room == tensor.size else formula(room))
 
     def _dispatch(self, select: ir.Operation) -> tuple[Dispatch, Dispatch]:
         """As it is meant to run, and with each fallback in the place of its variant."""
@@ -177,6 +186,11 @@ class HostProgram:
             if source is None or source.name != host.BUFFER or _role(source) == "carried":
                 self.buffers[name] = Buffer(name, "carried", self._types[name].typical)
         return self._names[value]
+
+
+def _state_form(name: str, output: str, axis: int, length: int, growth: int) -> StateForm:
+    symbol = next((x.name for x in symbols_in(length)), None)
+    return StateForm(name, output, symbol, axis, formula(growth))
 
 
 def _role(buffer: ir.Operation) -> str:

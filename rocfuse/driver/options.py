@@ -31,6 +31,8 @@ class Options:
     ops: Sequence["Pointwise"]
     recurrence: str
     values: PinnedValues
+    state: Mapping[str, str]
+    """For each output that is kept, the input that it becomes."""
 
     @staticmethod
     def of(
@@ -44,6 +46,7 @@ class Options:
         ops: Sequence["Pointwise"] = (),
         recurrence: str = "auto",
         values: object = None,
+        state: object = None,
     ) -> "Options":
         """Check the arguments of `rocfuse.compile`, which may be of any type."""
         target = architecture(arch)
@@ -65,6 +68,7 @@ class Options:
             tuple(ops) if isinstance(ops, Sequence) else ops,  # so that its repr shows its rows
             recurrence,
             values_of(values),
+            _state(state),
         )
 
 
@@ -78,6 +82,14 @@ def values_of(values: object) -> dict[str, PinnedValue]:
     """Read the `values=` argument, sorted by name."""
     given = sorted(_by_name("values", values).items(), key=lambda item: ascii(item[0]))
     return {name: PinnedValue.of(name, value) for name, value in given}
+
+
+def _state(state: object) -> dict[str, str]:
+    given = _by_name("state", state)
+    pairs = {a: b for a, b in given.items() if isinstance(a, str) and isinstance(b, str)}
+    if len(pairs) < len(given):
+        raise Error("state must map the names of outputs to the names of inputs")
+    return dict(sorted(pairs.items()))
 
 
 def _symbol(name: str, given: Any) -> Symbol:

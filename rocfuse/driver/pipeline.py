@@ -28,6 +28,7 @@ from rocfuse.passes import convert_to_host
 from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
+from rocfuse.passes.commit_state import CommitState
 from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.decisions import source_fingerprint
@@ -41,6 +42,7 @@ from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
 from rocfuse.passes.split_rows import SplitRows
+from rocfuse.passes.update_in_place import UpdateInPlace
 from rocfuse.runtime.program import Program
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.lookups import Answers
@@ -76,7 +78,7 @@ def build(
         names = (dispatch.symbol(function),)
         source = source_fingerprint(functions, options.dtype)
         progress("Rewriting", 0, 0)
-        for step in _before_planning(arch, options.dtype, names):
+        for step in _before_planning(options, names):
             step.run(module)
         progress("Fusing", 0, 0)
         fuse = Fuse(arch, options.fusion, names, options.plan, merge_siblings=False)
@@ -84,6 +86,7 @@ def build(
         progress("Choosing configs", 0, 0)
         AssignLayouts().run(module)
         RecordFaults().run(module)
+        CommitState(arch, names).run_and_explain(module, decisions.origins)
         ChooseRecurrence(options.recurrence).run(module)
         assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
         leftovers.warn(AssignPerfConfig.name, assignment.left)
@@ -97,11 +100,16 @@ def build(
         return assemble(functions, stages, arch, model, notes, decisions), assignment.answers
 
 
-def _before_planning(arch: str, dtype: str | None, functions: tuple[str, ...]) -> list[Pass]:
+def _before_planning(options: Options, functions: tuple[str, ...]) -> list[Pass]:
     """Every rewrite that can change a bit is here, so that it is the same for all planners."""
+    arch, dtype, ranged = options.arch, options.dtype, tuple(options.symbols)
+    state = UpdateInPlace(
+        (*options.state,), (*options.state.values(),), ranged=ranged, functions=functions
+    )
     return [
         ExpandAttention(functions=functions),
         ExpandQuantized(functions=functions),
+        *([state] if options.state else []),
         GuardChecks(functions=functions),
         Simplify(functions=functions),
         MergeSiblings(functions=functions),

@@ -114,6 +114,18 @@ class After(Term):
         self._depend_on((*self.others, self.value))
 
 
+@dataclass(eq=False, repr=False)
+class Moved(Term):
+    """`value`, which as a result is stored at `offset` of its buffer, and only where `mask`."""
+
+    value: Term
+    offset: Index
+    mask: Mask
+
+    def __post_init__(self) -> None:
+        self._depend_on([self.value], (self.offset, *self.mask))
+
+
 @dataclass(frozen=True)
 class Monoid:
     identity: Callable[[DType], float]

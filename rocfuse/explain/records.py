@@ -195,7 +195,7 @@ def read_report(report: Mapping[str, Any]) -> Explained:
     explained = Explained(
         report["arch"],
         report["workspace_bytes"],
-        tuple(name for name, role in roles.items() if role == "input"),
+        tuple(name for name, role in roles.items() if role in ("input", "state")),
         tuple(name for name, role in roles.items() if role == "output"),
         _read(GpuFacts, report.get("product"), "product"),
         _read(SourceGraph, report["graph"], "graph"),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch, perf_config
+from rocfuse.dialects import dispatch, perf_config, state
 from rocfuse.dialects.perf_config import Config, TiledConfig
 from rocfuse.elements.ordered import Ordered
 from rocfuse.elements.recurrence import State
@@ -19,6 +19,7 @@ from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture, architecture
+from rocfuse.types.extents.extremes import at_most
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,17 @@ def lower(
         if follow_up:
             assert schedule.follow_up is not None
             name, schedule = follow_up_name(name), schedule.follow_up
-        results = [] if schedule.follow_up else graph.result_types
+        results = [] if schedule.follow_up else graph.buffer_types
         wide = dispatch.NARROW not in function.attributes
-        workspace = replace(schedule.workspace, has_faults=bool(graph.checks))
+        workspace = replace(
+            schedule.workspace,
+            flags=at_most(schedule.workspace.flags, graph.lengths),
+            has_faults=bool(graph.checks),
+            sets_failed=bool(graph.checks) and state.SETS_FAILED in function.attributes,
+        )
         buffers = graph.argument_types, results, workspace, schedule.loads
         with new_kernel(
-            name, *buffers, target, schedule.threads, config.waves_per_eu, fast, wide
+            name, *buffers, target, schedule.threads, config.waves_per_eu, fast, wide, graph.lengths
         ) as kernel:
             if schedule.formulas.stores:
                 schedule.emit(kernel)
@@ -90,7 +96,8 @@ def lower(
     inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
     traffic = schedule.traffic or (
         inputs + (0 if schedule.follow_up else partials),
-        sum(tensor.bytes for tensor in results) + (0 if follow_up else partials),
+        sum(tensor.bytes for tensor in graph.result_types if results)
+        + (0 if follow_up else partials),
     )
     scalars = kernel.thread.scalars
     bits = index_bits(_loads(schedule, follow_up), graph.argument_types, written, scalars.is_small)

@@ -10,6 +10,7 @@ from rocfuse.lowering.variants.empties import by_emptiness
 from rocfuse.lowering.variants.variant import ALIGNMENT, KernelVariant
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import TensorType
+from rocfuse.types.extents.extremes import mentions
 from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
 
 
@@ -22,9 +23,12 @@ def variants_of(
     extents = [n for tensor in (*buffers, *inner) for n in tensor.shape]
     cores = (m.op for m in graph.members if m.op.kind not in (Kind.POINTWISE, Kind.VIEW))
     of_cores = [n for op in cores for tensor in op.types for n in tensor.shape]
+    # No guard should ask for a length. Only a core needs to know whether one is 0.
+    usual = {x.name: x.typical for x in symbols_in(*extents) if x.name in graph.lengths}
+    extents = [n for n in extents if n in of_cores or not mentions(n, graph.lengths)]
     *empty, full = by_emptiness(extents, [tensor.size for tensor in graph.result_types], of_cores)
-    family = family_of(graph)
-    sized = [full] if has_config else [*map(full.then, family.variants(graph, full.values, target))]
+    family, values = family_of(graph), {**full.values, **usual}
+    sized = [full] if has_config else [*map(full.then, family.variants(graph, values, target))]
     planned = [(variant, False) for variant in empty]
     for variant in sized:
         there = [tensor.at(variant.values) for tensor in buffers]
@@ -62,6 +66,7 @@ def _aligned(graph: KernelGraph, buffers: list[TensorType]) -> KernelVariant | N
     symbols = {
         s for n in lengths for s in symbols_in(n) if n == of(s) and s.typical % ALIGNMENT == 0
     }
+    symbols = {symbol for symbol in symbols if symbol.name not in graph.lengths}
     if not symbols:
         return None
     ordered = sorted(symbols, key=lambda symbol: symbol.name)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, control, dispatch, host
+from rocfuse.dialects import constants, control, dispatch, host, state
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.graph import RESHAPES, is_weight
 from rocfuse.mlir import ir
@@ -26,7 +26,7 @@ from rocfuse.runtime.format.template import formula
 from rocfuse.storage.cache import Cache
 from rocfuse.support.errors import Error
 
-_FOLDED_AWAY = (*RESHAPES, *constants.EMPTY_OPS, constants.EXTENTS)
+_FOLDED_AWAY = (*RESHAPES, *constants.EMPTY_OPS, constants.EXTENTS, state.STORED)
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class _Writer:
     def _select(self, compiled: CompiledDispatch) -> None:
         op = compiled.op
         inputs = list(map(self._memory, dispatch.inputs_of(op)))
-        results = list(map(self._memory, op.results))
+        results = [self._memory(state.destination_of(x) or x) for x in op.results]
         checks = {x: op.attributes[x] for x in [dispatch.CHECKS] if x in op.attributes}
         with _region(host.SELECT, results, **checks):
             for choice in compiled.choices:
@@ -146,7 +146,8 @@ class _Writer:
             for facts in (step.facts for step in choice.steps):
                 written = [] if facts.has_follow_up else results
                 form = launch_form(facts, (), (), ())
-                host.launch(form, inputs, written, scratch, facts.workspace.has_faults)
+                checks = facts.workspace.has_faults, facts.workspace.sets_failed
+                host.launch(form, inputs, written, scratch, *checks)
 
     def _memory(self, value: ir.Value) -> ir.Value:
         value = host.storage_of(value)

@@ -26,7 +26,9 @@ class BoundOnGpu:
         if self._bound[0].is_closed:
             self._bind(handle)
         session, binding, owners = self._bound
-        if session.replay(binding, owners, handle) is None:
+        if session.state is not None:
+            session.step(session.state, self._call, binding, owners, handle)
+        elif session.replay(binding, owners, handle) is None:
             session.interpret(self._call, binding, owners, handle)
 
 

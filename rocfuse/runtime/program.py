@@ -22,6 +22,7 @@ from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import download, stream_handle
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.state import State, turn_of
 from rocfuse.runtime.weights import Owned, Weights, read_weights
 from rocfuse.support import files
 from rocfuse.support.errors import Error, memory_errors
@@ -58,6 +59,7 @@ class Program:
         """The files that it was made from, which `save` will not replace. This is not public."""
         self.planner = Planner(manifest)
         self._inputs, self._outputs = self.planner.inputs, self.planner.outputs
+        self._state = State(self.planner) if manifest.state else None
         self._sessions: dict[int | None, Session] = {}
         self._lock = threading.Lock()
 
@@ -82,6 +84,13 @@ class Program:
     def symbols(self) -> dict[str, tuple[int, int, int]]:
         """The least, typical and greatest value of each, as `compile` takes them."""
         return {name: (x.least, x.typical, x.most) for name, x in self.planner.symbols.items()}
+
+    @property
+    def state(self) -> State:
+        """The inputs that take their values from the last run."""
+        if self._state is None:
+            raise Error("the program has no state; compile it with state={OUTPUT: INPUT}")
+        return self._state
 
     def run(
         self,
@@ -183,10 +192,14 @@ class Program:
 
     def close(self) -> None:
         """Frees the GPU's copy of the Program. Results stay valid; a later run uploads again."""
-        with self._lock, ExitStack() as closing:
-            for session in dict.fromkeys(self._sessions.values()):
+        with ExitStack() as closing:
+            with self._lock:
+                sessions = dict.fromkeys(self._sessions.values())
+                self._sessions.clear()
+            for session in sessions:
                 closing.callback(session.close)
-            self._sessions.clear()
+                if self._state is not None:
+                    closing.callback(self._state.leave, session)
 
     def _bound_parameters(self) -> dict[str, Array]:
         if self._parameters is None:
@@ -211,7 +224,9 @@ class Program:
                 number = driver.device[1]
                 if number not in self._sessions:
                     with memory_errors():
-                        session = Session(driver, self.manifest, self.planner, weights, stream)
+                        session = Session(
+                            driver, self.manifest, self.planner, weights, stream, self._state
+                        )
                     self._sessions[number] = session
                 self._sessions[gpu] = self._sessions[number]
             return self._sessions[gpu]
@@ -221,10 +236,12 @@ class Program:
         arrays = dict(self._packed(self.manifest.types("weight")))
         arrays |= {name: packing.contiguous(array) for name, array in call.host_inputs.items()}
         words = {n: np.zeros(x.shape, np.int64) for n, x in self.manifest.types("faults").items()}
-        with self._lock:
-            results = call.deliver(self._simulator.run(arrays | words, shapes=call.shapes({})))
-        if (fault := first_fault(self.manifest, words)) is not None:
-            raise fault
+        shapes = call.shapes({})
+        with turn_of(self._state, self.planner, None, shapes) as (values, places), self._lock:
+            arrays |= {**words, **places}
+            results = call.deliver(self._simulator.run(arrays, shapes=shapes, values=values))
+            if (fault := first_fault(self.manifest, words)) is not None:
+                raise fault
         return results
 
     @cached_property

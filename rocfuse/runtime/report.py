@@ -42,6 +42,8 @@ def report(
     }
     if manifest.template is not None:
         facts["template"] = json.loads(json.dumps(manifest.template, default=schema.encode))
+    if manifest.state:
+        facts["state"] = list(map(asdict, manifest.state))
     if manifest.checks:
         facts["checks"] = {name: list(map(asdict, x)) for name, x in manifest.checks.items()}
     return _merged(facts, notes)

@@ -13,7 +13,9 @@ from rocfuse.runtime.gpu.resources import Event, LaunchGraph
 from rocfuse.runtime.gpu.session import GpuMachine, Session
 from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.program import Program
+from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.runtime.state import turn_of
 from rocfuse.support.errors import Error
 
 _LAUNCH_REPEATS = 16
@@ -49,19 +51,26 @@ def measure(
     session = program._session(device, call.gpu, DEFAULT_STREAM)
     driver, launcher, planner = session.driver, session.launcher, program.planner
     binding, owners = session.binder.bind(call, DEFAULT_STREAM)
-    with session.exclusive(), session.turn(DEFAULT_STREAM, binding, owners):
+    state = program.state.copy(planner) if planner.state.forms else None
+    with (
+        turn_of(state, planner, session, binding.shapes) as (values, places),
+        session.exclusive(),
+        session.turn(DEFAULT_STREAM, binding, owners),
+    ):
         launcher.report_faults()
-        addresses = {**binding.addresses, **session.upload(call, DEFAULT_STREAM)}
+        addresses = {**binding.addresses, **places, **session.upload(call, DEFAULT_STREAM)}
+        if state is not None:
+            state.freeze()
 
         def run(machine: GpuMachine) -> None:
-            interpret(planner, machine, dict(addresses), binding.values, {})
+            interpret(planner, machine, dict(addresses), values, {})
 
         if planner.has_stages:
             # These runs also grow every buffer, so that none moves while calls are recorded.
             times = _whole_runs(
                 driver, partial(run, GpuMachine(session, DEFAULT_STREAM, {})), samples
             )
-        run(recorder := _Recorder(session))
+        run(recorder := _Recorder(session, planner))
         if not planner.has_stages:
             times = _replay(driver, recorder.calls, samples)
         # In order, because buffers share the workspace: each launch then reads its true inputs.
@@ -74,14 +83,16 @@ def measure(
 class _Recorder(GpuMachine):
     """Keeps the calls of a run. It launches them only if the host needs their results."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, planner: Planner) -> None:
         super().__init__(session, DEFAULT_STREAM, {})
         self.calls: list[KernelCall] = []
         self._manifests: list[Manifest] = []
-        self._launched = 0
+        self._planner, self._launched = planner, 0
 
-    def launch(self, plan: LaunchList, places: Mapping[str, int], _: Mapping[str, int]) -> None:
-        plan = self.session.launchable(plan)
+    def launch(
+        self, plan: LaunchList, places: Mapping[str, int], values: Mapping[str, int]
+    ) -> None:
+        plan = self.session.launchable(self._planner.exactly(plan, values))
         self.calls += self.session.launcher.calls(places, self.session.place(plan, self.stream))
         self._manifests.append(plan.manifest)
 

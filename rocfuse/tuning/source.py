@@ -8,7 +8,7 @@ import numpy as np
 
 from rocfuse import mlir
 from rocfuse.checking.reference.application import Application
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import constants, dispatch, state, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.syntax.generic import parse_generic
@@ -33,8 +33,12 @@ def parsed(source: str) -> Iterator[ir.Operation]:
 
 
 def job_for(function: ir.Operation, config: str, arch: str, numerics: str) -> Job:
-    """A candidate makes no checks: it is timed on random data, which would fail them."""
+    """A candidate makes no checks: it is timed on random data, which would fail them.
+
+    For the same reason it is passed the lengths of caches, and stores their rows as plain results.
+    """
     dispatch.remove_checks(function)
+    state.remove_from_kernel(function)
     function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config)
     function.attributes[dispatch.ARCH] = ir.StringAttr.get(arch)
     return Job(kernels.source_of(function), arch, kernels.is_fast(numerics))

@@ -155,6 +155,11 @@ class TensorType:
     def typical(self) -> "TensorType":
         return TensorType(tuple(map(typical, self.shape)), self.dtype)
 
+    def with_extent(self, axis: int, extent: int) -> "TensorType":
+        shape = list(self.shape)
+        shape[axis] = extent
+        return TensorType(tuple(shape), self.dtype)
+
     def at(self, values: Mapping[str, int]) -> "TensorType":
         """The type with these values for its symbols."""
         return TensorType(tuple(substitute(n, values) for n in self.shape), self.dtype)

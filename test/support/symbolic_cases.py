@@ -71,6 +71,12 @@ def _with_symbolic_operands(name):
             yield case(
                 attributes=lambda a, b, c: {"start": b, "step": c - 3, "result": integers(a)}
             )
+        case "rocfuse.store":
+            yield case(
+                d(5, 7, 8),
+                np.zeros((5, 1, 1), np.int64),
+                attributes=lambda a, b, c: {"axis": 1, "extent": c},
+            )
         case "rocfuse.attention":
             causal = {"scale": 0.3, "causal": True, "zero_hidden_rows": True}
             qkv = d(5, 2, 6, 8), d(5, 2, 7, 8), d(5, 2, 7, 8)
@@ -132,7 +138,7 @@ def _opened(case):
 def templates_of(name, dtype=DType.F32):
     row = TABLE[name]
     dtype = next(t for t in (dtype, DType.I32, DType.I1, DType.I8, DType.I64) if t in row.dtypes)
-    if row.inputs and not row.is_reshape:
+    if row.inputs and not row.is_reshape and name != "rocfuse.store":
         chosen = (case for case in cases_of(name) if case.dtype is dtype)
         yield from (template for template in map(_opened, chosen) if template.open)
     yield from _with_symbolic_operands(name)

@@ -92,6 +92,22 @@ def _in_range(node: ReferenceNode, x: Array) -> Array:
     return np.asarray(clamped, np.int64)
 
 
+def _update(node: ReferenceNode, cache: Array, rows: Array, places: Array) -> Array:
+    axis = node["axis"] % cache.ndim
+    extent, index = cache.shape[axis], list(np.indices(rows.shape))
+    given = np.broadcast_to(places.astype(np.int64), rows.shape)
+    first = given % max(extent, 1) if node["circular"] else np.minimum(given, extent)
+    place = first + index[axis] if places.shape[axis] == 1 else first
+    index[axis] = place % max(extent, 1) if node["circular"] else place
+    result, is_kept = cache.copy(), (given >= 0) & (index[axis] < extent)
+    if node["clears"]:
+        each, start = np.indices(cache.shape, sparse=True)[axis], places.astype(np.int64)
+        is_after = (each >= start) & (start >= 0)
+        result[np.broadcast_to(is_after, cache.shape)] = 0
+    result[tuple(x[is_kept] for x in index)] = rows[is_kept]
+    return result
+
+
 def _elements(node: ReferenceNode, numbers: Any) -> Array:
     return np.array(numbers, np.int64).astype(node.result.dtype.numpy).reshape(node.result.shape)
 
@@ -121,6 +137,8 @@ RULES = {
     "hip.gather": ReferenceRule(_gather),
     "hip.gather_elements": ReferenceRule(_gather_elements),
     "hip.gather_nd": ReferenceRule(_gather_nd),
+    "rocfuse.update": ReferenceRule(_update),
+    "rocfuse.store": ReferenceRule(lambda _, rows, places: rows),
     "rocfuse.precise": ReferenceRule(lambda _, x: x),
     "rocfuse.in_range": ReferenceRule(_in_range),
 }

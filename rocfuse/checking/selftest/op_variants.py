@@ -256,6 +256,14 @@ def _roi_aligns(d: Data) -> Iterator[Variant]:
         yield inputs(d.spoiled(1, 3, 6, 5)), largest
 
 
+def _updates(d: Data) -> Iterator[Variant]:
+    firsts = np.array([0, 7, 9, -1, 11]).reshape(5, 1, 1)
+    yield [d(5, 11, 8), d(5, 3, 8), firsts], {"axis": 1}
+    yield [d(5, 11, 8), d(5, 3, 8), firsts.astype(np.int32)], {"axis": 1, "circular": True}
+    yield [d(5, 11, 8), d(5, 3, 8), firsts], {"axis": 1, "clears": True}
+    yield [d(3, 9), d(3, 5), np.array([[8, -2, 0, 9, 3]])], {"axis": -1}
+
+
 def _box(offsets: Shape, sizes: Shape, strides: Shape, **others: Any) -> Attributes:
     return {"offsets": offsets, "sizes": sizes, "strides": strides, **others}
 
@@ -295,6 +303,10 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
                                 ([d(2, 16), d(0, 16), d(3, 16)], {"dim": 0}),
                                 ([d(2, 3, 7), d(2, 4, 7)], {"dim": 1})],
     "hip.pad": _pads,
+    "rocfuse.update": _updates,
+    # Outside a Program with state, its cache is a result, which it must fill.
+    "rocfuse.store": lambda d: [([d(3, 5, 8), np.zeros((3, 1, 1), np.int64)],
+                                 {"axis": 1, "extent": 5})],
     "rocfuse.extents": lambda d: [([], {"values": (7, 0, 100, 3, 3, 1), "result": d.typed(2, 3)}),
                                   ([], {"values": (41,), "result": d.typed()})],
     "rocfuse.iota": lambda d: [([], {"start": 120, "step": -3, "result": d.typed(37)}),

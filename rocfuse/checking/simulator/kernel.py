@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ class SimulatedKernel:
         scratch: Sequence[int] = (),
         order: Order = "forward",
         resident: bool = False,
+        in_part: Container[int] = (),
     ) -> Counters:
         """Run the grid, changing arrays in place.
 
@@ -60,7 +61,8 @@ class SimulatedKernel:
 
         `scratch` are the positions of the flags, and of the arrays that the kernel may read and
         write in part, which start unwritten except where `written` is set. `order` is that of the
-        workgroups and their atomics. `resident` declares that they all run at once.
+        workgroups and their atomics. `resident` declares that they all run at once. The
+        outputs `in_part` need not be written in full.
         """
         grid3, block3 = self._extents(grid), self._extents(block)
         self._check_geometry(grid3, block3)
@@ -95,9 +97,10 @@ class SimulatedKernel:
                 run_together(self.name, self._translation.code, together, values)
         if workgroups is None:
             for position in outputs:
-                self._check_finished(values[position])
+                if position not in in_part:
+                    self._check_finished(values[position])
             for position, value in enumerate(values):
-                if isinstance(value, Pointer) and position != self._translation.faults:
+                if isinstance(value, Pointer) and position not in self._translation.faults:
                     self._check_zero(value.memory, "is left at")
         return counters
 
@@ -171,7 +174,7 @@ class SimulatedKernel:
             if not is_scratch:
                 raise self._fault(f"{name} points to flags, so it must be scratch")
             flags = CounterBuffer(name, data)
-            if position != self._translation.faults:
+            if position not in self._translation.faults:
                 self._check_zero(flags, "starts at")
             return Pointer(flags)
         if written is not None:

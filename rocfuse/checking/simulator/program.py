@@ -53,20 +53,25 @@ class SimulatedProgram:
         order: Order = "forward",
         plan: Manifest | None = None,
         shapes: Mapping[str, Shape] | None = None,
+        values: Mapping[str, int] | None = None,
     ) -> dict[str, Array]:
         """The outputs by name, given the inputs and weight buffers by name.
 
         `plan` is a manifest with no template, whose launches take the place of the Program's.
         `shapes` has those that outputs must have. Bad data is recorded in the buffers of faults,
-        if they are among `arrays`.
+        if they are among `arrays`. A Program with state needs its buffers there, and `values`.
         """
         if plan is not None:
             planner = Planner(plan)
         else:
             planner = self._planner = self._planner or Planner(self._manifest)
         places = {name: _given(name, "input", x, arrays) for name, x in planner.inputs.items()}
-        values = planner.solve({name: array.shape for name, array in places.items()})
-        machine = _Machine(self, arrays, observe, count, order)
+        if values is None:
+            values = planner.solve({name: array.shape for name, array in places.items()})
+        places |= {
+            name: _given(name, "state", x, arrays) for name, x in planner.state.buffers.items()
+        }
+        machine = _Machine(self, planner, arrays, observe, count, order)
         outputs = interpret(planner, machine, places, values, shapes or {})
         return {name: places[name].reshape(x.shape) for name, x in outputs.items()}
 
@@ -81,6 +86,7 @@ class _Machine:
     """Each stage gets a new workspace, as one on a GPU may."""
 
     program: SimulatedProgram
+    planner: Planner
     arrays: Mapping[str, Array]
     observe: Observer | None
     count: bool
@@ -101,6 +107,7 @@ class _Machine:
     def launch(
         self, plan: LaunchList, places: Mapping[str, Array], values: Mapping[str, int]
     ) -> None:
+        plan = self._at_true_lengths(plan, values)
         self.stage, self.program.values = plan.manifest, dict(values)
         buffers = plan.manifest.buffers
         workspace = np.zeros(plan.workspace_bytes, np.uint8)
@@ -114,6 +121,7 @@ class _Machine:
             self.program.launch = launch
             contents.apply(launch)
             args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
+            kept = _apart_from_inputs(launch, buffers, args)
             kernel = self.program.kernel(launch.kernel)
             _check_flags(kernel, launch, buffers)
             written = _scratch_masks(kernel, launch, buffers, written)
@@ -121,7 +129,7 @@ class _Machine:
                 launch.grid,
                 launch.block,
                 args,
-                [position for position, arg in enumerate(launch.args) if arg in launch.outputs],
+                [_last_position(launch, name) for name in launch.outputs],
                 [written.get(arg) if isinstance(arg, str) else None for arg in launch.args],
                 dynamic_lds_bytes=launch.dynamic_lds_bytes,
                 count=self.count,
@@ -129,6 +137,7 @@ class _Machine:
                 scratch=[i for i, arg in enumerate(launch.args) if arg in launch.scratch],
                 order=self.order,
                 resident=launch.cooperative,
+                in_part=kept,
             )
             if self.observe is not None:
                 self.observe(launch, args, counters)
@@ -136,6 +145,13 @@ class _Machine:
         for name in plan.fresh:
             if name in contents.invalid:
                 raise SimulationFault(f"no launch writes {buffers[name].role} '{name}'")
+
+    def _at_true_lengths(self, plan: LaunchList, values: Mapping[str, int]) -> LaunchList:
+        """A GPU has one plan for all lengths. Here each buffer has its true size, to check it."""
+        exact = self.planner.exactly(plan, values)
+        if exact is not plan and (exact.launches, exact.offsets) != (plan.launches, plan.offsets):
+            raise SimulationFault("the launches depend on the length of a cache")
+        return exact
 
     def read(self, places: Sequence[Array]) -> list[int]:
         assert self.stage is not None
@@ -145,9 +161,29 @@ class _Machine:
         return [place.item() for place in places]
 
 
+def _last_position(launch: Launch, name: str) -> int:
+    return len(launch.args) - 1 - launch.args[::-1].index(name)
+
+
+def _apart_from_inputs(
+    launch: Launch, buffers: Mapping[str, Buffer], args: list[Array | int]
+) -> list[int]:
+    """List the outputs that are state. An input that is the same buffer becomes a copy of it."""
+    kept = {x: _last_position(launch, x) for x in launch.outputs if buffers[x].role == "state"}
+    for position, name in enumerate(launch.args):
+        if isinstance(name, str) and kept.get(name, position) != position:
+            args[position] = np.array(args[position])
+    return list(kept.values())
+
+
 def _check_flags(kernel: SimulatedKernel, launch: Launch, buffers: Mapping[str, Buffer]) -> None:
     for arg, parameter in zip(launch.args, kernel.parameters):
-        if isinstance(arg, str) and parameter.is_pointer != (buffers[arg].role in _POINTED_TO):
+        if not isinstance(arg, str):
+            continue
+        role = buffers[arg].role
+        if parameter.is_pointer != (
+            role in _POINTED_TO or (role == "state" and arg in launch.scratch)
+        ):
             raise SimulationFault(
                 f"kernel '{launch.kernel}': only flags and faults are passed as pointers, "
                 f"and '{arg}' has the role {buffers[arg].role}"
@@ -228,7 +264,7 @@ class _Contents:
                     )
                 self._live[name] = buffer
             self.invalid.pop(name, None)
-        for name in launch.scratch:
+        for name in (x for x in launch.scratch if self._buffers[x].role != "state"):
             self.invalid[name] = f"which kernel '{launch.kernel}' used as scratch"
 
 

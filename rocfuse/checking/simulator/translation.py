@@ -73,8 +73,8 @@ class Translation:
     known_block: tuple[int, ...] | None
     known_grid: tuple[int, ...] | None
     code: Code
-    faults: int | None
-    """The parameter that points to words of faults. Unlike flags, they may be left set."""
+    faults: tuple[int, ...]
+    """The parameters that point to words of faults. Unlike flags, they may be left set."""
 
 
 def translate(target_ir: str) -> Translation:
@@ -95,7 +95,7 @@ def translate(target_ir: str) -> Translation:
             for key in ("known_block_size", "known_grid_size")
         )
         marks = function.attributes.get("arg_attrs") or ()
-        faults = next((n for n, mark in enumerate(marks) if "rocfuse.faults" in mark), None)
+        faults = tuple(n for n, mark in enumerate(marks) if "rocfuse.faults" in mark)
         return Translation(name, chip, parameters, lds_bytes, block, grid, code, faults)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from types import MappingProxyType
 
-from rocfuse.dialects import control, dispatch, host
+from rocfuse.dialects import control, dispatch, host, state
 from rocfuse.dialects.definition import Attribute, Definition
 from rocfuse.dialects.ops import opaque, sources
 from rocfuse.dialects.syntax.directives import (
@@ -113,6 +113,7 @@ _SPECIAL = (
         for name in ("hip.readback_dim", "hip.readback_scalar")
     ),
     Form(host.READ_BACK, (Slot(INS),), (BareInputs(), Dictionary()), host.READ_BACK_ATTRIBUTES),
+    Form(state.STORED, (_many(INS),), (Group(INS), Dictionary(), Results(":", one=True))),
     Form(control.IF, (_many("then_ins"), _many("else_ins")),
          (Symbol("then_body"), Group("then_ins", optional=True), Symbol("else_body", "else"),
           Group("else_ins", optional=True), Dictionary(), Results(":")),

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.frontends.vocabulary.heads import query_places
-from rocfuse.frontends.vocabulary.operations import concat, expand, narrow, pad, take, where
+from rocfuse.frontends.vocabulary.operations import concat, narrow, pad, update
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.types.arrays import compact
-from rocfuse.types.extents.symbolic import least, possibly
+from rocfuse.types.extents.symbolic import least
 
 
 def past_of(inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -23,18 +22,16 @@ def past_of(inputs: Mapping[str, Tensor]) -> list[Tensor]:
 def appended(past: Tensor, new: Tensor, cached: Tensor, length: int) -> Tensor:
     """Give each item `cached` rows of `past`, then `new`, then zeros up to `length`.
 
-    Unused rows of a cache may hold anything, and a NaN would come through a weight of 0.
+    Unused rows of a cache may hold anything, and a NaN would come through a weight of 0. An item
+    whose `cached` is negative keeps its past as it is.
     """
-    batch, heads, count, size = new.shape
+    batch, heads, _, size = new.shape
     complaint = f"cannot append {new.type} to a past of {past.type}"
     require(past.dtype == new.dtype, complaint)
     require_equal((batch, heads, size), (*past.shape[:2], past.shape[3]), complaint)
     if (known := uniform(cached)) is not None:
         return resized(concat([resized(past, 2, known), new], 2), 2, length)
-    places = query_places(length) - cached
-    if possibly(count > 1):
-        new = take(new, expand(places, (batch, heads, length, size)), 2)
-    return where(places < 0, resized(past, 2, length), where(places < count, new, 0))
+    return update(resized(past, 2, length), new, cached, 2, clears=True)
 
 
 def uniform(counts: Tensor) -> int | None:

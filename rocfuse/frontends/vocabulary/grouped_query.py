@@ -56,6 +56,12 @@ class _Lengths:
     before: Tensor
     after: Tensor
     most_before: int
+    is_valid: Tensor | None = None
+    """False where a bad length was clamped. A cache that is state must not be written there."""
+
+    @property
+    def first_new(self) -> Tensor:
+        return self.before if self.is_valid is None else where(self.is_valid, self.before, -1)
 
     @property
     def is_uniform(self) -> bool:
@@ -107,7 +113,7 @@ def grouped_query(
             bias = take(expand(bias, (*shape[:3], bias.shape[3])), columns, 3)
     else:
         pairs = zip(past or (k, v), (k, v))
-        present = [appended(old, x, lengths.before, capacity) for old, x in pairs]
+        present = [appended(old, x, lengths.first_new, capacity) for old, x in pairs]
         k, v = present if past else (k, v)
 
     keys, is_causal = k.shape[2], not attributes["no_causal"]
@@ -156,15 +162,18 @@ def _lengths(inputs: Inputs, k: Tensor, total: int, past: int | None) -> _Length
         last = in_range(last, -1, total, "seqlens_k")
         return _Lengths(integers(0), where(last < 0, new, last + 1), 0)
     most = least(past, total - new)
-    last = in_range(last, -1, most + new - 1, "seqlens_k")
+    given, last = cast(last, DType.I64), in_range(last, -1, most + new - 1, "seqlens_k")
+    is_valid = last.equals(given)
     after = where(last < 0, new, last + 1)  # hip-ep marks a first prompt with -1
     if "query_seqlens" in inputs:
-        counts = per_item(inputs["query_seqlens"], batch, "query_seqlens")
-        counts = in_range(counts, 0, new, "query_seqlens")
-        return _Lengths(in_range(after - counts, 0, most, "past length"), after, most)
+        wanted = per_item(inputs["query_seqlens"], batch, "query_seqlens")
+        counts = in_range(wanted, 0, new, "query_seqlens")
+        before = in_range(after - counts, 0, most, "past length")
+        is_valid &= before.equals(after - cast(wanted, DType.I64))
+        return _Lengths(before, after, most, is_valid)
     before = (after - new).maximum(0)
     known = uniform(before)
-    return _Lengths(before, after, most if known is None else known)
+    return _Lengths(before, after, most if known is None else known, is_valid)
 
 
 def _normalized(x: Tensor, name: str, inputs: Inputs, attributes: Attributes) -> Tensor:

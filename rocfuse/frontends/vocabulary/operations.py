@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocfuse.dialects.constants import IOTA
+from rocfuse.dialects.ops.caches import UPDATE
 from rocfuse.dialects.ops.gathers import IN_RANGE, INDICES, Indices
 from rocfuse.dialects.ops.packed import SUB_BYTE_CAST, UNPACK
 from rocfuse.dialects.ops.precise import PRECISE
@@ -293,6 +294,11 @@ def in_range(x: Tensor, least: int, most: int, what: str = "index") -> Tensor:
 def checked_places(indices: Tensor, extent: int) -> Tensor:
     """Indices from either end of an axis, as places from its start."""
     return from_start(in_range(indices, -extent, extent - 1), extent)
+
+
+def update(cache: Tensor, rows: Tensor, places: Tensor, axis: int, **options: Any) -> Tensor:
+    """The cache with rows written into it. If it is state, that is done in place."""
+    return apply(UPDATE, cache, rows, places, axis=axis, **options)
 
 
 def take(x: Tensor, indices: Tensor, axis: int, allowed: Indices = "clamped") -> Tensor:

@@ -10,7 +10,7 @@ from rocfuse.dialects.definition import Element
 from rocfuse.elements.index import Index, Mask, Var, never_holds
 from rocfuse.elements.position import Position, flatten
 from rocfuse.elements.site import Site
-from rocfuse.elements.terms import Dot, Fold, Literal, Load, SoftmaxWeight, Term, terms_under
+from rocfuse.elements.terms import Dot, Fold, Literal, Load, Moved, SoftmaxWeight, Term, terms_under
 from rocfuse.lowering.analysis.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph, Member
 from rocfuse.lowering.analysis.placement import (
     Placed,
@@ -124,7 +124,8 @@ def trace(graph: KernelGraph, space: tuple[Var, ...], placement: Placement) -> F
             raise Error(f"result {number} of the kernel is not computed where its core is")
         placed = placement[value]
         term = tracer.term(value, placed.position, placed.mask)
-        stores.append(Store(number, placed.position.offset, term, placed.domain, placed.mask))
+        offset = term.offset if isinstance(term, Moved) else placed.position.offset
+        stores.append(Store(number, offset, term, placed.domain, placed.mask))
     return Formulas(space, stores, terms_under(store.term for store in stores))
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, table
+from rocfuse.dialects import constants, dispatch, state, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import OpGraph, OpNode
+from rocfuse.dialects.ops.caches import STORE, cache_type
 from rocfuse.elements.spaces import MatmulShape, Rows
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import KernelKind
@@ -58,6 +59,8 @@ class KernelGraph:
     """The ops, each after those that it uses."""
     arguments: Sequence[ir.Value]
     results: Sequence[ir.Value]
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    """The symbols that it loads, with the numbers of their arguments. No launch depends on them."""
 
     @staticmethod
     def of(function: ir.Operation) -> KernelGraph:
@@ -76,7 +79,7 @@ class KernelGraph:
             return sources(found[node].op.data_inputs())
 
         members = [found[node] for node in bottom_up(sources(results), producers) if node in found]
-        graph = KernelGraph(members, list(block.arguments), results)
+        graph = KernelGraph(members, list(block.arguments), results, state.lengths_in(function))
         for tensor in (*graph.argument_types, *graph.result_types):
             if not tensor.is_static:
                 raise mlir.error_at(function.location, f"a kernel cannot take or give {tensor}")
@@ -89,6 +92,12 @@ class KernelGraph:
     @cached_property
     def result_types(self) -> list[TensorType]:
         return [mlir.type_of(value) for value in self.results]
+
+    @cached_property
+    def buffer_types(self) -> list[TensorType]:
+        """What each result is written into. That of a `rocfuse.store` is a whole cache."""
+        caches = {x.results[0]: cache_type(x.op) for x in self.members if x.op.name == STORE}
+        return [caches.get(x, tensor) for x, tensor in zip(self.results, self.result_types)]
 
     @cached_property
     def contraction(self) -> Member | None:
@@ -152,7 +161,8 @@ class KernelGraph:
             attributes = repr(op.identifying_attributes)
             ops.append((op.name, attributes, *op.result_types, *map(identify, op.inputs)))
             numbers.update({value: len(numbers) + n for n, value in enumerate(member.results)})
-        return (tuple(self.argument_types), tuple(ops), tuple(map(identify, self.results)))
+        results = tuple(map(identify, self.results))
+        return (tuple(self.argument_types), tuple(ops), results, *self.lengths.items())
 
     @property
     def kind(self) -> KernelKind:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -23,6 +23,7 @@ from rocfuse.elements.terms import (
     Literal,
     Load,
     Lookup,
+    Moved,
     Term,
 )
 from rocfuse.elements.value import Value, fma, select
@@ -126,10 +127,15 @@ class Evaluator:
 
     def store(self, store: Store, point: Point, when: Mask = ()) -> None:
         mask = mask_of(*point.mask(store.mask, store.domain), *when)
-        if not never_holds(mask):
-            value = self.value(store.term, replace(point, owned=when))
-            offset = store.offset.substitute(point.values)
-            self.results[store.result].store(value, offset, point.lane, mask)
+        if never_holds(mask):
+            return
+        value = self.value(store.term, replace(point, owned=when))
+        kept = store.term.mask if isinstance(store.term, Moved) else ()
+        for number, at in self._looked_up(point, (store.offset, *kept)):
+            part = value if number is None else value.spread(point.lane.extent).slice(number, 1)
+            own = mask if number is None else lanes.mask_at_lane(mask, point.lane, number)
+            offset, own = store.offset.substitute(at.values), mask_of(*own, *at.mask(kept))
+            self.results[store.result].store(part, offset, at.lane, own)
 
     def where(self, mask: Mask, lane: Var) -> Value:
         """`mask` as a boolean, a vector only if the lanes can disagree."""
@@ -186,7 +192,7 @@ class Evaluator:
                 return select(chosen, *(self.value(x, point) for x in (term.then, term.otherwise)))
             case Checked():
                 return self._check(term, point)
-            case After():
+            case After() | Moved():
                 return self._known(term.value, point)
             case Count():
                 return self._with_lookups(point, [term.index], lambda at: self._count(term, at))
@@ -300,7 +306,13 @@ class Evaluator:
     def _with_lookups(
         self, point: Point, indices: Sequence[Index], emit: Callable[[Point], Value]
     ) -> Value:
-        """`emit` with gathered indices filled in: lane by lane, if they differ."""
+        parts = [emit(at) for _, at in self._looked_up(point, indices)]
+        return parts[0] if len(parts) == 1 else Value.join(parts)
+
+    def _looked_up(
+        self, point: Point, indices: Sequence[Index]
+    ) -> Iterator[tuple[int | None, Point]]:
+        """The point with gathered indices filled in. If they differ, each lane and its number."""
         used = {v for index in indices for v in index.variables if isinstance(v, Lookup)}
         found = {v: self._known(v.term, point) for v in sorted(used, key=lambda v: v.digest)}
 
@@ -308,9 +320,9 @@ class Evaluator:
             return {var: self._bind(var, value, number) for var, value in found.items()}
 
         if all(value.lanes == 1 for value in found.values()):
-            return emit(point.moved(bound(0)))
-        numbers = range(point.lane.extent)
-        return Value.join([emit(point.at_lane(number).moved(bound(number))) for number in numbers])
+            yield None, point.moved(bound(0))
+        else:
+            yield from ((n, point.at_lane(n).moved(bound(n))) for n in range(point.lane.extent))
 
     def _bind(self, lookup: Lookup, value: Value, number: int) -> Index:
         number %= value.lanes

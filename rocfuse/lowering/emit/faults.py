@@ -18,6 +18,8 @@ from rocfuse.types.datatypes import DType
 class Faults:
     thread: Thread
     pointer: ir.Value
+    failed: ir.Value | None = None
+    """Points to a word that any fault sets to 1."""
 
     def record(self, check: int, fails: Value, value: Value) -> None:
         """The store waits for the end of the block: a branch here would keep loads apart."""
@@ -44,9 +46,13 @@ class _Pending:
         assert self.found is not None
         thread, (fails, value) = self.faults.thread, self.found
         with thread.when(thread.as_mask(fails)):
-            word = select(value.equals(0), ZERO, value)
-            index = thread.number(constant(self.check)).ssa
-            address = element_pointer(self.faults.pointer, index, DType.I64)
-            # With no scope it reaches the host. Of several threads' values, any one will do.
-            order, alignment = mlir.i64(MONOTONIC), mlir.i64(DType.I64.bytes)
-            mlir.create("llvm.store", [word.ssa, address], ordering=order, alignment=alignment)
+            self._write(select(value.equals(0), ZERO, value), self.faults.pointer, self.check)
+            if self.faults.failed is not None:
+                self._write(Value.constant(1, DType.I64), self.faults.failed, 0)
+
+    def _write(self, word: Value, pointer: ir.Value, number: int) -> None:
+        index = self.faults.thread.number(constant(number)).ssa
+        address = element_pointer(pointer, index, DType.I64)
+        # With no scope it reaches the host. Of several threads' values, any one will do.
+        order, alignment = mlir.i64(MONOTONIC), mlir.i64(DType.I64.bytes)
+        mlir.create("llvm.store", [word.ssa, address], ordering=order, alignment=alignment)

@@ -1,6 +1,6 @@
 """The shell of a kernel: its `gpu.module`, its function, and its launch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -37,6 +37,8 @@ class Workspace:
     """How many launches in a row share the buffers. If several, each is passed its number last."""
     has_faults: bool = False
     """Whether a pointer to the words of its checks follows the flags."""
+    sets_failed: bool = False
+    """Whether that is followed by a pointer to the word that holds back a Program's state."""
 
 
 @dataclass
@@ -80,6 +82,7 @@ def new_kernel(
     waves_per_eu: int,
     fast: bool,
     is_wide: bool,
+    lengths: Mapping[str, int],
 ) -> Iterator[Kernel]:
     """Insert a `gpu.module` with one kernel, which takes inputs, results, scratch, then scalars."""
     targets = ir.ArrayAttr.get([backend_for(architecture).target_attribute()])
@@ -92,8 +95,8 @@ def new_kernel(
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
     has_flags, is_repeated = possibly(workspace.flags != 0), possibly(workspace.launches != 1)
     types += [ir.Type.parse(POINTER_TYPE)] if has_flags else []
-    faults = len(types) if workspace.has_faults else None
-    types += [ir.Type.parse(POINTER_TYPE)] if workspace.has_faults else []
+    faults = range(len(types), len(types) + workspace.has_faults + workspace.sets_failed)
+    types += [ir.Type.parse(POINTER_TYPE) for _ in faults]
     types += [register_type(DType.I32)] if is_repeated else []
     private = len(inputs) + len(results)
     attributes = {
@@ -105,13 +108,13 @@ def new_kernel(
         function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
     entry = function.regions[0].blocks.append(*types)
     with ir.InsertionPoint(entry):
-        thread = Thread(architecture, threads, Scalars(entry, is_wide))
+        thread = Thread(architecture, threads, Scalars(entry, is_wide, lengths))
         buffers = [
             Memory(thread, memref, tensor.dtype, tensor.size)
             for memref, tensor in zip(entry.arguments, tensors)
         ]
         sources = [loads.applied(x, number) for number, x in enumerate(buffers[: len(inputs)])]
-        recorder = None if faults is None else Faults(thread, entry.arguments[faults])
+        recorder = Faults(thread, *(entry.arguments[n] for n in faults)) if faults else None
         kernel = Kernel(
             module,
             thread,
@@ -136,7 +139,7 @@ def new_kernel(
 
 
 def _declare_arguments(
-    function: ir.Operation, tensors: list[TensorType], private: int, faults: int | None
+    function: ir.Operation, tensors: list[TensorType], private: int, faults: range
 ) -> None:
     types = [argument.type for argument in mlir.body_of(function).arguments]
     # `noalias` would also promise that no other workgroup writes the buffer.
@@ -144,7 +147,7 @@ def _declare_arguments(
     for mark, tensor in zip(marks, tensors):
         if tensor.symbols:
             mark[UNKNOWN_SIZE] = ir.UnitAttr.get()
-    if faults is not None:
-        marks[faults][FAULTS] = ir.UnitAttr.get()
+    for number in faults:
+        marks[number][FAULTS] = ir.UnitAttr.get()
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
     function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(x) for x in marks])

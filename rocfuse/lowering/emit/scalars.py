@@ -1,24 +1,30 @@
 """The numbers that a kernel is passed in place of symbolic extents, and what it takes for granted.
 
-The host does the dividing, and the kernel only scales and adds.
+The host does the dividing, and the kernel only scales and adds. The length of a cache is the
+exception: a kernel loads it, and works out all that depends on it.
 """
 
 import math
+from collections.abc import Mapping
 from functools import reduce
 
+from rocfuse import mlir
 from rocfuse.elements.convert import convert
 from rocfuse.elements.value import Value, register_type
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.atoms import Symbol
+from rocfuse.types.extents.extremes import at_least, mentions
 from rocfuse.types.extents.symbolic import (
     Atom,
     Call,
     Condition,
     Monomial,
     Symbolic,
+    bounds,
     of,
     polynomial,
+    surely,
     symbols_in,
     terms_of,
 )
@@ -28,9 +34,15 @@ _COARSE = 1024
 
 
 class Scalars:
-    def __init__(self, entry: ir.Block, is_wide: bool) -> None:
-        """A kernel that is not wide assumes whatever lets it count in 32 bits."""
-        self._entry, self.is_wide = entry, is_wide
+    def __init__(self, entry: ir.Block, is_wide: bool, lengths: Mapping[str, int]) -> None:
+        """A kernel that is not wide assumes whatever lets it count in 32 bits.
+
+        `lengths` has the symbols to load, with the numbers of the arguments that hold them.
+        """
+        self._entry, self.is_wide, self.lengths = entry, is_wide, lengths
+        self._computed: dict[Atom, Value] = {}
+        self._start: ir.Operation | None = None
+        """What depends on a length is computed in front of this op, so that all code can use it."""
         self.arguments: dict[int, Value] = {}
         """The i64 argument for each expression. They follow the other arguments in this order."""
         self.guard = Guard()
@@ -46,18 +58,57 @@ class Scalars:
         return reduce(Value.__add__, parts)
 
     def _product(self, atoms: Monomial, factor: int, dtype: DType) -> Value:
+        loaded = [atom for atom in atoms if mentions(of(atom), self.lengths)]
+        passed = tuple(atom for atom in atoms if atom not in loaded)
+        parts = [*map(self._on_device, loaded), *([self._argument(passed)] if passed else [])]
+        value = reduce(Value.__mul__, (convert(part, dtype) for part in parts))
+        return value if factor == 1 else value * factor
+
+    def _argument(self, atoms: Monomial) -> Value:
         if (extent := polynomial({atoms: 1})) not in self.arguments:
             argument = self._entry.add_argument(register_type(DType.I64), ir.Location.current)
             self.arguments[extent] = Value(argument, DType.I64)
-        value = convert(self.arguments[extent], dtype)
-        return value if factor == 1 else value * factor
+        return self.arguments[extent]
+
+    def _on_device(self, atom: Atom) -> Value:
+        if atom not in self._computed:
+            if self._start is None:
+                self._start = self._entry.operations[0].operation
+            with ir.InsertionPoint(self._start):
+                value = self._load(atom) if isinstance(atom, Symbol) else self._call(atom)
+            self._computed[atom] = value
+        return self._computed[atom]
+
+    def _load(self, length: Symbol) -> Value:
+        index, buffer = ir.IndexType.get(), self._entry.arguments[self.lengths[length.name]]
+        zero = mlir.create("arith.constant", (), index, value=ir.IntegerAttr.get(index, 0))
+        word = mlir.create("memref.load", [buffer, zero], register_type(DType.I64))
+        return convert(Value(word, DType.I64), DType.I32)
+
+    def _call(self, atom: Call) -> Value:
+        ends = (end for x in atom.arguments for end in bounds(x))
+        dtype = DType.I32 if all(abs(end) < 2**31 for end in ends) else DType.I64
+        first, *rest = (self.value(x, dtype) for x in atom.arguments)
+        match atom.function:
+            case "min":
+                return first.minimum(*rest)
+            case "max":
+                return first.maximum(*rest)
+            case "log2":
+                return dtype.bits - (first.maximum(1) - 1).apply("math.ctlz")
+            case "div" if surely(atom.arguments[0] >= 0):
+                return first.apply("arith.divui", rest[0].maximum(1))
+            case "div":
+                sign = first >> dtype.bits - 1  # the complement of a negative number rounds down
+                return (first ^ sign).apply("arith.divui", rest[0].maximum(1)) ^ sign
+        raise NotImplementedError(f"a kernel cannot compute {atom}")
 
     def is_small(self, comparison: bool) -> bool:
         """Whether a size stays within a limit. If that is open, a narrow kernel assumes so."""
         if not isinstance(comparison, Condition):
             return comparison
         if not self.is_wide:
-            self.guard.assume(comparison.slack)
+            self.guard.assume(at_least(comparison.slack, self.lengths))
         return not self.is_wide
 
     def counter_type(self, low: int, high: int) -> DType:
@@ -68,6 +119,8 @@ class Scalars:
         """Divide a non-negative number by multiplying. For a constant divisor, LLVM does so."""
         if not isinstance(divisor, Symbolic):
             return number.apply("arith.divui", divisor)
+        if mentions(divisor, self.lengths):
+            return number.apply("arith.divui", self.value(divisor, number.dtype).maximum(1))
         factor = self.value(call("reciprocal", divisor, number.dtype.bits), number.dtype)
         operands, types = [(number + number).ssa, factor.ssa], [number.ssa.type] * 2
         high = ir.Operation.create("arith.mului_extended", types, operands).results[1]

@@ -28,6 +28,7 @@ from rocfuse.mlir import ir
 from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.extremes import at_most
 from rocfuse.types.extents.symbolic import Symbolic, least, possibly, surely
 
 _MOST_GRID_THREADS = 2**32 - 1
@@ -318,21 +319,29 @@ class Thread:
 
     @contextmanager
     def tiles(self, count: int, most: int | None = None) -> Iterator[Index]:
-        """Runs the block once for each of `count` tiles, on at most `most` workgroups."""
+        """Runs the block once for each of `count` tiles, on at most `most` workgroups.
+
+        The grid is for any length of a cache, so some workgroups may have no tile.
+        """
+        room = at_most(count, self.scalars.lengths)
         limit = min(_MOST_GRID_THREADS // self.threads, 2**31 - 1, most or 2**31)
-        fits = surely(count <= limit) if most else self.scalars.is_small(count <= limit)
+        fits = surely(room <= limit) if most else self.scalars.is_small(room <= limit)
         rounds = 1 if fits else -(-count // limit)
         if fits:
-            self.grid = 1 if count == 0 else count
+            self.grid = 1 if room == 0 else room
         elif most or isinstance(count, Symbolic):
-            self.grid = least(count, limit)
+            self.grid = least(room, limit)
         else:
             self.grid = -(-count // rounds)  # so that the rounds are about equal
         workgroup = self.bind(
             "workgroup", self.grid, self._hardware_id("gpu.block_id"), is_uniform=True
         )
-        if rounds == 1:
+        if rounds == 1 and room == count:
             yield workgroup
+            return
+        if rounds == 1:
+            with self.below(workgroup, count) as tile:
+                yield tile
             return
         with self.repeat(rounds) as turn:
             with self.below(turn * self.grid + workgroup, count) as tile:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rocfuse import mlir
+from rocfuse.dialects.state import STORED
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 
 
@@ -15,6 +16,7 @@ class Reason(enum.Enum):
     PLAN_FILE = "the plan file has the two ops in different groups"
     FORBIDDEN = "the plan file forbids this fusion"
     UNSUPPORTED = "one of the two ops cannot be compiled"
+    IN_PLACE = "a cache is updated in place, and read from there"
     ALIAS = "a reshape only renames a buffer, so it needs no kernel"
     NOT_POINTWISE = "a chain takes in only pointwise ops, transposes and the reshapes between them"
     ILLEGAL = "hip-ep does not fuse the consumer, or not with these types and attributes"
@@ -89,6 +91,7 @@ def _results_to_copy(graph: Graph, plan: Plan) -> list[int]:
     for number, value in enumerate(graph.terminator.operands):
         buffer = buffer_of.get(value, value)
         is_shared = buffer.producer is None or buffer.producer.is_source or buffer in returned
+        is_shared |= buffer.producer is not None and buffer.producer.name == STORED
         returned.add(buffer)
         if is_shared and (tensor := mlir.describe(value.type)) and tensor.is_static:
             copies.append(number)

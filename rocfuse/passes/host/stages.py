@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocfuse.dialects import control, host
+from rocfuse.dialects import control, host, state
 from rocfuse.dialects.symbols import symbol_sources, symbols_of
 from rocfuse.mlir import ir
 from rocfuse.passes.host.steps import CompiledDispatch
@@ -33,6 +33,8 @@ def stages_of(ops: Sequence[ir.Operation], compiled: Sequence[CompiledDispatch])
             numbers[n] + (not is_wait or control.is_control(ops[n])) for n in sources[position]
         )
         number = max([0, *defined, *(ready.get(x, 0) for x in op.operands)])
+        if state.COMMITS in op.attributes:
+            number = len(stages) - 1
         numbers.append(number)
         ready.update(dict.fromkeys(op.results, number + is_wait))
         stages += (StagePlan() for _ in range(len(stages), number + 1 + is_wait))

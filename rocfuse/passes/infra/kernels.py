@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from rocfuse import mlir
-from rocfuse.dialects import dispatch
+from rocfuse.dialects import dispatch, state
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.codegen import kernel_cache
@@ -92,7 +92,7 @@ def merge_identical(module: ir.Operation) -> None:
         name = dispatch.symbol(kernel)
         form = config_of(kernel), architecture_of(kernel).name, dispatch.NARROW in kernel.attributes
         graph = KernelGraph.of(kernel)
-        key = (graph.signature(), graph.checks, form)
+        key = (graph.signature(), graph.checks, form, state.SETS_FAILED in kernel.attributes)
         kept = first.setdefault(key, name) if dispatches[name] else name
         if kept != name:
             for op in dispatches[name]:

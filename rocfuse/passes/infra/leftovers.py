@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rocfuse import mlir
-from rocfuse.dialects import constants, dispatch, host, table
+from rocfuse.dialects import constants, dispatch, host, state, table
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 
@@ -21,6 +21,7 @@ _NEED_NO_KERNEL = frozenset(
         dispatch.DISPATCH,
         dispatch.HIP_EP_DISPATCH,
         *host.DEFINES_SYMBOLS,
+        state.STORED,
         "tensor.cast",
         "tensor.from_elements",
         "tosa.const",

@@ -85,7 +85,7 @@ def f32_results(op: Op) -> list[int]:
 def _gains(graph: JoinedGraph, node: OpNode, op: Op, narrow: set[ir.Value]) -> bool:
     inputs = [op.inputs[n] for n in f32_inputs(op)]
     # Arithmetic on weights is done in f32, and rounded once at its end.
-    if not inputs or graph.is_static(node.results[0]):
+    if not inputs or graph.is_static(node.results[0]) or Trait.KEEPS_TYPE in op.traits:
         return False
     is_move = op.kind is Kind.VIEW and len(op.data_inputs()) == 1
     if is_move or Trait.SUMMARISING in op.traits or op.name == "hip.cast" or not f32_results(op):

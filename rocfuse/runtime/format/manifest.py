@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rocfuse.runtime.format.schema import ADDED
-from rocfuse.runtime.format.template import LaunchForm, Template
+from rocfuse.runtime.format.template import Formula, LaunchForm, Template
 from rocfuse.types.datatypes import TensorType
 
-Role = Literal["input", "output", "weight", "workspace", "carried", "flags", "faults"]
+Role = Literal["input", "output", "weight", "workspace", "carried", "flags", "faults", "state"]
 """A carried buffer outlives the stage that writes it, and so has memory of its own.
 
 Flags are i32 counters outside the workspace, zeroed at load. Each launch leaves them zero.
 
 Faults are i64 words, one for each of a dispatch's checks. They stay zero unless that fails.
+
+State starts as zeros and lives from run to run. Launches read it, and write it in part.
 """
 KernelKind = Literal[
     "elementwise", "reduction", "contraction", "attention", "recurrence", "ordered"
@@ -92,7 +94,7 @@ class Launch:
     args: tuple[str | int, ...]
     """Buffer names and integers, in the kernel's order: inputs, outputs, then scratch."""
     outputs: tuple[str, ...]
-    """The buffers among `args` that the launch writes in full."""
+    """The buffers among `args` that the launch writes: in full, unless they are state."""
     bytes_read: int
     bytes_written: int
     dynamic_lds_bytes: int = 0
@@ -146,6 +148,19 @@ class Broadcasting:
 
 
 @dataclass(frozen=True)
+class StateForm:
+    """An input of the model that takes its value from the last run's `output`."""
+
+    buffer: str
+    output: str
+    length: str | None = None
+    """For a cache that grows, the symbol that counts its rows. Its buffer has room for more."""
+    axis: int = 0
+    growth: Formula = 0
+    """The rows that a run adds."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     arch: str
     buffers: Mapping[str, Buffer]
@@ -167,6 +182,7 @@ class Manifest:
     checks: Mapping[str, tuple[Check, ...]] | None = field(default=None, metadata=ADDED)
     """For each buffer of faults, in the order of the launches."""
     broadcasting: Broadcasting | None = field(default=None, metadata=ADDED)
+    state: tuple[StateForm, ...] | None = field(default=None, metadata=ADDED)
 
     @property
     def has_several_plans(self) -> bool:

@@ -5,7 +5,7 @@ had, whatever the manifest says.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +51,7 @@ def check_launches(manifest: Manifest) -> None:
                 manifest.buffers[x].type.bytes if isinstance(x, str) else 0 for x in launch.args
             ]
             check_declaration(launch, sizes, manifest.kernels[launch.kernel])
-            _check_written(launch)
+            _check_written(launch, manifest.types("state"))
 
 
 @contextmanager
@@ -115,12 +115,13 @@ def check_declaration(launch: Launch, sizes: Sequence[int], kernel: Kernel) -> N
             _require_equal(f"bytes in {arg!r}", held, size.bytes)
 
 
-def _check_written(launch: Launch) -> None:
+def _check_written(launch: Launch, state: Iterable[str]) -> None:
     """A kernel writes its last buffers, whichever the launch says that it does."""
     written = sorted([*launch.outputs, *launch.scratch])
     buffers = [arg for arg in launch.args if isinstance(arg, str)]
     inputs = len(buffers) - len(written)
-    if sorted(buffers[inputs:]) != written or len({*written} - {*buffers[:inputs]}) < len(written):
+    read = {*buffers[:inputs]} - {*state}
+    if sorted(buffers[inputs:]) != written or len({*written} - read) < len(written):
         raise Error("must pass each output and scratch buffer once, after its inputs")
 
 

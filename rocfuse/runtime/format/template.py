@@ -23,15 +23,22 @@ def formula(extent: int) -> Formula:
 class TypeForm:
     shape: tuple[Formula, ...]
     dtype: DType
+    room: Formula | None = field(default=None, metadata=ADDED)
+    """If its shape depends on the length of a cache: the most elements that it has at any."""
 
     @staticmethod
     def of(tensor: TensorType) -> "TypeForm":
         return TypeForm(tuple(map(formula, tensor.shape)), tensor.dtype)
 
+    @property
+    def reserved(self) -> "TypeForm":
+        """The type to make room for."""
+        return self if self.room is None else TypeForm((self.room,), self.dtype)
+
 
 @dataclass(frozen=True)
 class LaunchForm:
-    """Its kernel takes inputs, outputs, partials, flags, faults, the repeat's number, scalars."""
+    """Its kernel takes inputs, outputs, partials, flags, faults, failed, a number, scalars."""
 
     kernel: str
     grid: Formula
@@ -49,11 +56,18 @@ class LaunchForm:
     dynamic_lds_bytes: int
     cooperative: bool
     faults: str | None = field(default=None, metadata=ADDED)
+    failed: str | None = field(default=None, metadata=ADDED)
+    """The word of state that it sets if it records a fault."""
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """The buffers in which it records bad data."""
+        return tuple(name for name in (self.faults, self.failed) if name is not None)
 
     @property
     def argument_count(self) -> int:
-        listed = (*self.inputs, *self.outputs, *self.partials, *self.scalars)
-        return len(listed) + (self.flags != 0) + (self.faults is not None) + (self.repeats != 1)
+        listed = (*self.inputs, *self.outputs, *self.partials, *self.words, *self.scalars)
+        return len(listed) + (self.flags != 0) + (self.repeats != 1)
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ class Dispatch:
     def buffers(self) -> Iterator[str]:
         """The tensors that it may touch, some of them more than once."""
         for form in self.launches():
-            yield from (*form.inputs, *form.outputs, *form.partials)
+            yield from (*form.inputs, *form.outputs, *form.partials, *filter(None, [form.failed]))
         yield from self.results
 
     def formulas(self) -> Iterator[Formula]:
@@ -200,6 +214,7 @@ class Template:
     def formulas(self) -> Iterator[Formula]:
         for tensor in self.types.values():
             yield from tensor.shape
+            yield from () if tensor.room is None else [tensor.room]
         for dispatch in self.dispatches:
             yield from dispatch.formulas()
         for stage in self.stages:

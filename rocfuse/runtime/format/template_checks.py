@@ -16,8 +16,10 @@ from rocfuse.runtime.format.template import (
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType
 from rocfuse.types.limits import DEEPEST_CONTROL_FLOW
+from rocfuse.types.state import FAILED
 
-_WRITABLE = ("output", "carried", "workspace")
+_WRITABLE = ("output", "carried", "workspace", "state")
+_FILLED = ("input", "weight", "state")
 
 
 def check_template(template: Template, manifest: Manifest) -> None:
@@ -57,7 +59,7 @@ class _Walk:
         self._ranges = template.ranges
         self._empty = {name for name, tensor in template.types.items() if 0 in tensor.shape}
         self._written: set[str] = set()
-        self.filled = self._empty | {n for n, role in roles.items() if role in ("input", "weight")}
+        self.filled = self._empty | {n for n, role in roles.items() if role in _FILLED}
 
     def stages(self, numbers: range, depth: int) -> None:
         """Follow one function, and the bodies that it calls."""
@@ -162,6 +164,8 @@ class _Walk:
             raise Error("a variant has an LDS size out of range")
         if form.faults is not None and form.faults not in (self._manifest.checks or {}):
             raise Error(f"a variant has unknown faults {form.faults!r}")
+        if form.failed is not None and (form.failed, self._role(form.failed)) != (FAILED, "state"):
+            raise Error(f"a variant has {form.failed!r} in place of {FAILED!r}")
         for name in form.inputs:
             self.read(name, what)
         for name in (*form.outputs, *form.partials):

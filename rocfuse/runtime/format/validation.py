@@ -18,6 +18,7 @@ from rocfuse.support.errors import Error
 from rocfuse.types import limits
 from rocfuse.types.arrays import BINARY
 from rocfuse.types.datatypes import DType, Shape, TensorType
+from rocfuse.types.state import FAILED, length_buffer
 
 MAX_RANK = 2 * limits.MOST_AXES
 MAX_EXPLANATION_DEPTH = 64
@@ -35,6 +36,7 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _require(len(kernel.binary) > 0, f"kernel {name!r} has no code")
     _check_faults(manifest)
     _check_broadcasting(manifest)
+    _check_state(manifest)
     validate_plan(manifest)
     template, fallback = manifest.template, manifest.fallback
     if template is not None:
@@ -61,6 +63,21 @@ def _check_broadcasting(manifest: Manifest) -> None:
     for group in broadcasting.not_all_one:
         is_listed = bool(group) and all(0 <= n < len(broadcasting.axes) for n in group)
         _require(is_listed, "it limits the broadcasting of an extent that it does not list")
+
+
+def _check_state(manifest: Manifest) -> None:
+    types, word = manifest.types("state"), TensorType((), DType.I64)
+    symbols = {x.name for x in manifest.template.symbols} if manifest.template else ()
+    words = {FAILED} & types.keys()
+    for form in manifest.state or ():
+        _require(form.buffer in types, f"its state {form.buffer!r} has no buffer")
+        if form.length is not None:
+            is_cache = form.length in symbols and 0 <= form.axis < types[form.buffer].rank
+            _require(is_cache, f"its cache {form.buffer!r} has no such axis or length")
+            words.add(length_buffer(form.length))
+    listed = [*words, *(form.buffer for form in manifest.state or ())]
+    is_whole = sorted(listed) == sorted(types) and all(types[name] == word for name in words)
+    _require(is_whole, "its buffers of state are not those that it lists")
 
 
 def validate_plan(manifest: Manifest) -> None:
@@ -109,7 +126,7 @@ def _check_type(type: TensorType, what: str) -> None:
 
 def _check_same_tensors(fallback: Template, manifest: Manifest) -> None:
     for name, buffer in manifest.buffers.items():
-        if buffer.role in ("input", "output", "carried"):
+        if buffer.role in ("input", "output", "carried", "state"):
             own = manifest.template.types[name] if manifest.template else TypeForm.of(buffer.type)
             _require(fallback.types.get(name) == own, f"its fallback has another type for {name!r}")
 
@@ -167,7 +184,10 @@ def _check_launch(launch: Launch, what: str, manifest: Manifest) -> None:
     for name in launch.outputs:
         _require(name in launch.args, f"{what} writes {name!r}, which is not an argument")
         role = manifest.buffers[name].role
-        _require(role in ("output", "carried", "workspace"), f"{what} writes the {role} {name!r}")
+        _require(
+            role in ("output", "carried", "workspace", "state"),
+            f"{what} writes the {role} {name!r}",
+        )
     _check_scratch(launch, what, manifest)
 
 
@@ -176,7 +196,7 @@ def _check_scratch(launch: Launch, what: str, manifest: Manifest) -> None:
         _require(name in launch.args, f"{what} has the scratch {name!r}, which is not an argument")
         _require(name not in launch.outputs, f"{what} has {name!r} as both output and scratch")
         role = manifest.buffers[name].role
-        is_scratch = role in ("workspace", "flags", "faults")
+        is_scratch = role in ("workspace", "flags", "faults") or (role, name) == ("state", FAILED)
         _require(is_scratch, f"{what} uses the {role} {name!r} as scratch")
     for arg in launch.args:
         if isinstance(arg, str) and (role := manifest.buffers[arg].role) in ("flags", "faults"):

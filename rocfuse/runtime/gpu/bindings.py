@@ -1,7 +1,7 @@
 """A run's tensors once they have been checked, kept so that a repeated run checks less."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rocfuse.runtime import torch_tensors
 from rocfuse.runtime.arguments import RunArguments
@@ -37,6 +37,9 @@ class Binding:
     memory: Hashable
     """Equal for runs on the same memory. It hashes in constant time."""
     shortcut: Shortcut | None = None
+    state: Mapping[str, int] = field(default_factory=dict)
+    """Where the state was in its last run. Each run sets this, `plan` and `values` anew."""
+    plan: object = None
 
 
 class Binder:
@@ -58,7 +61,8 @@ class Binder:
         shapes = call.shapes(borrowed)
         addresses = {name: view.pointer for name, view in borrowed.items()}
         memory = frozenset(addresses.values())
-        binding = Binding(addresses, shapes, self._planner.solve(shapes), memory)
+        values = {} if self._planner.state.forms else self._planner.solve(shapes)
+        binding = Binding(addresses, shapes, values, memory)
         if key is not None:
             if len(self._known) >= MAX_BINDINGS:
                 self._known.clear()

@@ -43,6 +43,8 @@ class Faults:
         self._undecided: list[weakref.ref[Verdict]] = []
         """The verdicts that are still open, in the order of their runs."""
         self._is_released = False
+        self.last: DataError | None = None
+        """The last fault that was reported."""
         self.clear()
         self._last_look = weakref.finalize(self, _warn, manifest, self._words, self._memory)
 
@@ -68,6 +70,7 @@ class Faults:
                 return
             self._driver.synchronize()  # or a run that is under way would record it once more
             fault = first_fault(self._manifest, self._words)
+            self.last = copy(fault)
             self.clear()
             for reference in self._undecided:
                 if (verdict := reference()) is not None:

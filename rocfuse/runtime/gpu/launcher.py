@@ -49,7 +49,7 @@ class Launcher:
         check_architecture(driver, manifest.arch)
         self._driver, self._manifest = driver, manifest
         self._has_scratch = has_scratch and not manifest.has_several_plans
-        self._interface = (*manifest.types("input"), *manifest.types("output"))
+        self._interface = [n for role in ("input", "output", "state") for n in manifest.types(role)]
         self._graphs: dict[Hashable, LaunchGraph | None] = {}
         """Graphs by plan and addresses, the most recent last. None marks a key seen only once."""
         self._most_graphs = MAX_GRAPHS if manifest.template is None else MAX_GRAPHS_WITH_SYMBOLS

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,10 +17,12 @@ from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.gpu.resources import EventPool, GrowingMemory, Mark, Memory
 from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
+from rocfuse.runtime.gpu.state import GpuStorage
 from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.machine import Room
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.runtime.state import State, Storage
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, TensorType
 
@@ -37,8 +40,11 @@ class Session:
         planner: Planner,
         weights: Iterable[tuple[str, Array]],
         stream: int,
+        state: State | None = None,
     ) -> None:
         self.driver, self._planner = driver, planner
+        self._state = state and weakref.ref(state)
+        """The state keeps the session alive that ran it last."""
         self.binder, self._events = Binder(driver, planner), EventPool(driver)
         with driver.current():
             if driver.is_capturing(stream):
@@ -94,9 +100,51 @@ class Session:
 
     def run(self, call: RunArguments, stream: int) -> list[Any]:
         binding, owners = self.binder.bind(call, stream)
+        if (state := self.state) is not None:
+            return self.step(state, call, binding, owners, stream)
+        return self._run(call, binding, owners, stream)
+
+    def _run(
+        self, call: RunArguments, binding: Binding, owners: Sequence[object], stream: int
+    ) -> list[Any]:
         if (results := self.replay(binding, owners, stream)) is None:
             return self.interpret(call, binding, owners, stream)
         return results or call.deliver({})
+
+    @property
+    def state(self) -> State | None:
+        return self._state() if self._state else None
+
+    def step(
+        self,
+        state: State,
+        call: RunArguments,
+        binding: Binding,
+        owners: Sequence[object],
+        stream: int,
+    ) -> list[Any]:
+        """A run with state. The binding's shortcut stays good while only the lengths change."""
+        with self.driver.current():
+            if self.driver.is_capturing(stream):
+                raise Error("a program with state cannot be captured, since it counts its runs")
+        with state.turn(self._planner, self, binding.shapes) as (values, places):
+            plan = self._planner.stage(0, values)
+            if binding.plan is not plan or binding.state is not places:
+                binding.shortcut, binding.plan, binding.state = None, plan, places
+            binding.values = values
+            return self._run(call, binding, owners, stream)
+
+    def storage(self, last: Storage) -> Storage:
+        is_here = isinstance(last, GpuStorage) and last.driver.device == self.driver.device
+        return last if is_here else GpuStorage(self.driver)
+
+    def last_fault(self, look: bool) -> DataError | None:
+        if (faults := self.launcher.faults) is None:
+            return None
+        if look:
+            with self.driver.current():
+                faults.report()
+        return faults.last
 
     def replay(
         self, binding: Binding, owners: Sequence[object], stream: int
@@ -111,6 +159,8 @@ class Session:
             if workspace is not None and workspace.moves != shortcut.workspace_moves:
                 return None
             addresses, blocks = binding.addresses, {}
+            if binding.state:
+                addresses = {**addresses, **binding.state}
             try:
                 self._prepare_for(binding)
                 verdict = launcher.faults.watch() if shortcut.results and launcher.faults else None
@@ -140,7 +190,8 @@ class Session:
     def interpret(
         self, call: RunArguments, binding: Binding, owners: Sequence[object], stream: int
     ) -> list[Any]:
-        addresses, values, shapes = dict(binding.addresses), binding.values, binding.shapes
+        addresses = {**binding.addresses, **binding.state}
+        values, shapes = binding.values, binding.shapes
         with self.exclusive():
             if self.driver.is_capturing(stream):
                 if self._planner.reads_back:

@@ -1,6 +1,6 @@
 """A template's expressions, parsed once and then evaluated for one shape after another."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from rocfuse.runtime.format.template import Formula, Template, TypeForm
 from rocfuse.support.errors import Error
@@ -41,13 +41,13 @@ class Evaluation(dict[Formula, int]):
 
 
 class ShapeExpressions:
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, others: Iterable[Formula] = ()) -> None:
         self.symbols = {
             x.name: checked_symbol(x.name, x.least, x.typical, x.most) for x in template.symbols
         }
         if len(self.symbols) < len(template.symbols):
             raise Error("two symbols have one name")
-        formulas = dict.fromkeys(template.formulas())
+        formulas = dict.fromkeys((*template.formulas(), *others))
         self._parsed = {x: parse(x, self.symbols) for x in formulas if isinstance(x, str)}
         self._numbers: dict[Formula, int] = {x: x for x in formulas if isinstance(x, int)}
         self._rules: dict[Formula, _Rule] = {}

@@ -11,6 +11,7 @@ from rocfuse.runtime.shapes.bodies import ControlPlan, plan_control
 from rocfuse.runtime.shapes.broadcasting import Download, broadcast_inputs
 from rocfuse.runtime.shapes.resolving import LaunchList, Resolver
 from rocfuse.runtime.shapes.solving import Reading, Solver, outside
+from rocfuse.runtime.shapes.state import StateLayout
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
@@ -43,7 +44,10 @@ class Planner:
         """That of the template and that of the fallback, or None for one that is absent."""
         symbols = _symbols_by_stage([x for x in resolvers if x]) if any(resolvers) else {}
         self._plans, self._fallback = (_Plans(x, symbols) if x else None for x in resolvers)
+        self.solved_state: Mapping[str, TensorType] = {}
+        """The state whose shapes `solve` needs, beside those of the inputs."""
         if (template := manifest.template) is None or self._plans is None:
+            self.state = StateLayout(manifest, {}, _plain)
             return
         formulas = self._plans.resolver.formulas
         self.symbols, self._types = formulas.symbols, template.types
@@ -51,8 +55,12 @@ class Planner:
             {name: formulas.type(template.types[name]) for name in side}
             for side in (self.inputs, self.outputs)
         )
-        self._open_inputs = [name for name, tensor in self.inputs.items() if tensor.symbols]
-        solver = self.solver = Solver(self._read_in_order(template, self._plans), self.inputs)
+        self.state = StateLayout(manifest, self.symbols, formulas.expression)
+        self.solved_state = self.state.to_solve_with(self.inputs)
+        solved = {**self.solved_state, **self.inputs}
+        self._open_inputs = [name for name, tensor in solved.items() if tensor.symbols]
+        solver = self.solver = Solver(self._read_in_order(template, self._plans, solved), solved)
+        self._any_lengths = [self._lengths_ignored_by(n) for n in range(len(template.stages))]
         self.conditions = [list(map(formulas.expression, x.conditions)) for x in template.stages]
         self.conditions[0] = solver.take_conditions(self.conditions[0])
         self._solve = lru_cache(MAX_PLANS)(lambda shapes: solver.solve(dict(shapes)))
@@ -61,13 +69,22 @@ class Planner:
         if (_types(found), found.launches) != (_types(manifest), manifest.launches):
             raise Error("invalid program: its launches are not its template's typical ones")
 
-    def _read_in_order(self, template: Template, plans: "_Plans") -> list[Symbol]:
+    def _lengths_ignored_by(self, stage: int) -> dict[str, int]:
+        """A value for each length that the stage does not depend on, so that one plan serves."""
+        resolvers = [x for x in self.resolvers if x and self.state.caches]
+        formulas = ((r, x) for r in resolvers for x in {*r.deciding(range(stage, stage + 1))})
+        used = {x.name for x in symbols_in(*(r.formulas.expression(x) for r, x in formulas))}
+        return {name: self.symbols[name].typical for name in self.state.caches if name not in used}
+
+    def _read_in_order(
+        self, template: Template, plans: "_Plans", solved: Mapping[str, TensorType]
+    ) -> list[Symbol]:
         """Make the readings and controls, and return the symbols that the inputs have to give."""
         expression = plans.resolver.formulas.expression
         found = [x.extent for stage in template.stages for x in stage.reads]
         found += (x for control in template.controls for x in control.formulas())
         read = symbols_in(*map(expression, {*found}))
-        shown = symbols_in(*(n for tensor in self.inputs.values() for n in tensor.shape))
+        shown = symbols_in(*(n for tensor in solved.values() for n in tensor.shape))
         given = [x for x in template.symbols if x in shown or x not in read]
         self.readings, self.controls = [[] for _ in template.stages], [[] for _ in template.stages]
 
@@ -122,7 +139,13 @@ class Planner:
     def stage(self, number: int, values: Mapping[str, int]) -> LaunchList:
         if self._plans is None:
             return self.typical
+        if lengths := self._any_lengths[number]:
+            values = {**values, **lengths}
         return self._plans.at(range(number, number + 1), values)
+
+    def exactly(self, plan: LaunchList, values: Mapping[str, int]) -> LaunchList:
+        """A stage's plan, with the shapes and the traffic of the caches' true lengths."""
+        return self._plans.at(plan.stages, values) if self._plans and self.state.caches else plan
 
     def symbols_of(self, stage: int) -> Sequence[str]:
         """The symbols that a stage's launches depend on."""
@@ -164,6 +187,12 @@ class Planner:
 
 def spelled(values: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in sorted(values.items()))
+
+
+def _plain(formula: Formula) -> int:
+    if isinstance(formula, str):
+        raise Error(f"invalid program: it has no symbols for {formula!r}")
+    return formula
 
 
 def _types(manifest: Manifest) -> dict[str, tuple[str, TensorType]]:

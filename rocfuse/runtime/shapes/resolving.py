@@ -21,7 +21,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 MOST_REPEATS = 2**20
-_GIVEN = ("input", "output", "carried")
+_GIVEN = ("input", "output", "carried", "state")
 """The roles of the buffers whose addresses may change from run to run."""
 
 
@@ -117,10 +117,11 @@ class Resolver:
 
     def __init__(self, manifest: Manifest, template: Template) -> None:
         self._manifest, self._template = manifest, template
-        self.formulas = ShapeExpressions(template)
+        self.formulas = ShapeExpressions(template, (x.growth for x in manifest.state or ()))
         weights = {name: TypeForm.of(x) for name, x in manifest.types("weight").items()}
         types = _Numbering[TypeForm]()
         self._type_of = {name: types[x] for name, x in {**template.types, **weights}.items()}
+        self._room_of = {name: types[template.types[name].reserved] for name in template.above}
         self._types = list(types)
         tests, self._kinds = _Numbering[_Test](), _Numbering[object]()
         self._dispatches = [
@@ -139,6 +140,18 @@ class Resolver:
             yield from template.types[name].shape
         for number, _, _ in stretch.dispatches:
             yield from template.dispatches[number].formulas()
+
+    def deciding(self, stages: range) -> Iterable[Formula]:
+        """Those of `formulas_in` that its launches, its workspace and its fresh buffers follow."""
+        stretch, template = self.stretches[stages], self._template
+        for name in stretch.fresh:
+            yield from template.types[name].shape
+        for name, _, _ in stretch.workspace:
+            yield from template.types[name].reserved.shape
+        for number, test, _ in stretch.dispatches:
+            yield from (x for part in self._tests[test] for listed in part for x in listed)
+            for x in template.dispatches[number].launches():
+                yield from (x.grid, x.flags, x.repeats, *x.scalars)
 
     def at(self, values: Mapping[str, int], stages: range | None = None) -> LaunchList:
         """`stages` is one stage, or by default all of them."""
@@ -262,12 +275,12 @@ class Resolver:
         )
 
     def _test(self, dispatch: Dispatch) -> _Test:
-        shapes = tuple(self._template.types[name].shape for name in dispatch.results)
+        shapes = tuple(self._template.types[name].reserved.shape for name in dispatch.results)
         return shapes, tuple(variant.guard for variant in dispatch.variants)
 
     def _call(self, form: LaunchForm) -> _Call:
         scratch = (*form.partials, *([self._template.flags] if form.flags != 0 else []))
-        scratch += () if form.faults is None else (form.faults,)
+        scratch += form.words
         types = tuple(self._type_of[x] for x in (*form.inputs, *form.outputs, *form.partials))
         unnamed = replace(form, inputs=(), outputs=(), partials=(), faults=None)
         kind = self._kinds[unnamed, types, bool(form.outputs)]
@@ -291,13 +304,17 @@ class Resolver:
         return Stretch(
             self._dispatches[start:stop],
             [
-                (name, self._type_of[name], tuple(x for x in beneath if x in used))
+                (name, self._room_of[name], tuple(x for x in beneath if x in used))
                 for name, beneath in template.above.items()
                 if name in used
             ],
             {name for form in forms for name in form.partials},
             given,
-            [name for name in given if roles[name] != "input" and name not in earlier],
+            [
+                name
+                for name in given
+                if roles[name] not in ("input", "state") and name not in earlier
+            ],
         )
 
 

@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
     from rocfuse.checking.check import check, first_failure
 
     program = load_or_compile(arguments)
-    inputs = tensors.gather_inputs(arguments, program.planner, allow_random=True)
+    inputs = tensors.gather_inputs(arguments, program, allow_random=True)
     results, rows = check(program, inputs, arguments.seed or 0), []
-    manifest = program.planner.plan({name: x.shape for name, x in inputs.items()}).manifest
+    manifest = program.planner.at(tensors.values_of(program, inputs)).manifest
     verdicts = [(result.kernel, _verdict(result)) for result in results]
     if not program.planner.has_stages:  # or only a run could tell which launches follow a fault
         verdicts += ((x.kernel, "not reached") for x in manifest.launches[len(results) :])

@@ -11,7 +11,14 @@ from rocfuse.runtime.gpu.devices import DEFAULT_ARCH
 from rocfuse.runtime.program import Program
 from rocfuse.support.choices import FUSIONS, NUMERICS, RECURRENCES
 from rocfuse.support.errors import Error, reading
-from rocfuse.tools.arguments import add_shape_flag, parse_pinned_values, parse_shapes, parse_symbols
+from rocfuse.tools.arguments import (
+    add_repeated_flag,
+    add_shape_flag,
+    parse_named,
+    parse_pinned_values,
+    parse_shapes,
+    parse_symbols,
+)
 from rocfuse.tools.display import progress_bar
 
 _COMPILE_FLAGS = (
@@ -22,6 +29,7 @@ _COMPILE_FLAGS = (
     "shape",
     "symbol",
     "value",
+    "state",
     "plan",
     "recurrence",
 )
@@ -51,6 +59,7 @@ def add_model_arguments(
         help="run each LSTM, GRU and RNN as one launch, or one for each step; by default auto",
     )
     add_shape_flag(group)
+    add_repeated_flag(group, "--state", "OUTPUT=INPUT", "keep an output as the next run's input")
     group.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
 
 
@@ -102,6 +111,8 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> Program:
     options["shapes"] = parse_shapes(options.pop("shape")) or None
     options["symbols"] = parse_symbols(options.pop("symbol"))
     options["values"] = parse_pinned_values(options.pop("value"))
+    wanted = "an output and an input, such as present.0.key=past.0.key"
+    options["state"] = parse_named("--state", options["state"], ".+", wanted)
     if "arch" not in options:
         raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
     from rocfuse.driver.compiler import compile_with

@@ -45,12 +45,15 @@ def run(arguments: argparse.Namespace) -> int:
     with load_or_compile(arguments, lambda: arch_for(arguments.device)) as program:
         if arguments.seed is not None and not allow_random and SEED not in program.planner.inputs:
             raise Error("--seed is for random inputs: add --random, as the model has no use for it")
-        inputs = tensors.gather_inputs(arguments, program.planner, allow_random)
+        inputs = tensors.gather_inputs(arguments, program, allow_random)
         if arguments.output is not None:
             files.claim(arguments.output, "results")
         made_up = inputs.keys() - tensors.given_paths(arguments.input, inputs).keys()
+        start = program.state.read() if arguments.bench and program.manifest.state else None
         inputs, results = _run(program, inputs, made_up, arguments.device, arguments.seed)
         outputs = dict(zip(program.outputs, results))
+        if start is not None:
+            program.state.write(start)  # the inputs may suit no other length
         if arguments.bench:
             _print_timings(measure(program, inputs, arguments.device))
         if arguments.output is not None:

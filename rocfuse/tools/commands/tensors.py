@@ -16,7 +16,7 @@ import numpy as np
 
 from rocfuse.checking.inputs import random_inputs
 from rocfuse.runtime.arguments import host_array, listed
-from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.program import Program
 from rocfuse.support import files
 from rocfuse.support.errors import Error
 from rocfuse.tools.arguments import NUMBER, add_repeated_flag, parse_named
@@ -56,8 +56,10 @@ def seed(text: str) -> int:
 
 
 def gather_inputs(
-    arguments: argparse.Namespace, planner: Planner, allow_random: bool
+    arguments: argparse.Namespace, program: Program, allow_random: bool
 ) -> dict[str, Array]:
+    """With `allow_random`, this also fills the Program's state. Otherwise that stays empty."""
+    planner = program.planner
     types, asked = without_seed(planner.inputs), parse_values(arguments.at)
     paths = given_paths(arguments.input, types)
     missing = {name: tensor for name, tensor in types.items() if name not in paths}
@@ -65,19 +67,27 @@ def gather_inputs(
         wanted = ", ".join(f"{name!r} ({tensor})" for name, tensor in missing.items())
         raise Error(f"no value for {wanted}: give --input NAME=FILE.npy for each, or --random")
     given = {name: _read(path, name, types[name]) for name, path in paths.items()}
+    shown = {n: m for x in given for n, m in zip(types[x].shape, given[x].shape)}
+    values = {name: shown[of(x)] for name, x in planner.symbols.items() if of(x) in shown} | asked
     if missing or asked:
-        shown = {n: m for x in given for n, m in zip(types[x].shape, given[x].shape)}
-        values = {name: shown[of(x)] for name, x in planner.symbols.items() if of(x) in shown}
-        types = planner.at(values | asked).inputs
+        types = planner.at(values).inputs
+    if allow_random and planner.state.forms:
+        kept = {name: x.at(values).typical for name, x in program.state.types.items()}
+        program.state.write(random_inputs(kept, (arguments.seed or 0) + 1))
     inputs = given | random_inputs({name: types[name] for name in missing}, arguments.seed or 0)
     inputs = planner.broadcast(inputs) or inputs
-    found = planner.solve({name: array.shape for name, array in inputs.items()})
+    found = values_of(program, inputs)
     for name, value in asked.items():
         if name not in found:
             raise Error(f"--at cannot give {name}, since the inputs' data decides it")
         if found[name] != value:
             raise Error(f"--at gives {name} = {value}, but the inputs have {name} = {found[name]}")
     return inputs
+
+
+def values_of(program: Program, inputs: Mapping[str, Array]) -> Mapping[str, int]:
+    planner, shapes = program.planner, {name: array.shape for name, array in inputs.items()}
+    return program.state.solve(planner, shapes) if planner.state.forms else planner.solve(shapes)
 
 
 def given_paths(flags: Sequence[str], names: Collection[str]) -> dict[str, Path]:

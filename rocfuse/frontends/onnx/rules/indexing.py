@@ -28,6 +28,7 @@ from rocfuse.frontends.vocabulary.operations import (
     spans,
     take,
     unsqueeze,
+    update,
     where,
 )
 from rocfuse.frontends.vocabulary.scattering import SCATTER_REDUCTIONS, scatter, scatter_elements
@@ -117,18 +118,16 @@ def _scatter_nd(node: Node) -> Tensor:
 
 
 def _tensor_scatter(node: Node) -> Tensor:
-    cache, update = node.x, node.input(1)
+    cache, rows = node.x, node.input(1)
     axis = axis_of(cache, node["axis"])
-    require(axis > 0 and update.rank == cache.rank, f"cannot write {update.type} to {cache.type}")
+    require(axis > 0 and rows.rank == cache.rank, f"cannot write {rows.type} to {cache.type}")
     first, is_circular = integers([0]), node["mode"] == "circular"
     if node.has(2):
-        last = 2**63 - 1 if is_circular else cache.shape[axis] - update.shape[axis]
+        last = 2**63 - 1 if is_circular else cache.shape[axis] - rows.shape[axis]
         first = in_range(node.input(2), 0, last, "write index")
-    source = positions(cache, axis) - along(first, 0, cache.rank)
-    if is_circular:
-        source = apply("hip.mod", source, source.like(cache.shape[axis]))
-    is_written = (source >= 0) & (source < update.shape[axis])
-    return where(is_written, take(update, expand(source, cache.shape), axis), cache)
+        # A clamped index would overwrite good rows of a cache that is updated in place.
+        first = where(first.equals(cast(node.input(2), DType.I64)), first, -1)
+    return update(cache, rows, along(first, 0, cache.rank), axis, circular=is_circular)
 
 
 def _one_hot(node: Node) -> Tensor:

@@ -1,5 +1,6 @@
 """The three steps, and the Plan that they come to."""
 
+from rocfuse.dialects.state import STORED
 from rocfuse.passes.fusion.by_cost.epilogues import EpilogueGrower
 from rocfuse.passes.fusion.by_cost.producers import ProducerPlacer
 from rocfuse.passes.fusion.by_cost.siblings import SiblingMerger
@@ -27,6 +28,8 @@ def plan_by_cost(graph: Graph, gpu: Gpu) -> Plan:
 
 
 def _why_apart(state: State, producer: FusionNode, consumer: FusionNode) -> Reason | None:
+    if STORED in (producer.name, consumer.name):
+        return Reason.IN_PLACE
     if producer.op is None or consumer.op is None:
         return Reason.UNSUPPORTED
     homes = state.homes[consumer]
