@@ -55,6 +55,22 @@ def _conv_by_taps(torch: Any, part: slice, x: Any, w: Any) -> Any:
     )
 
 
+def _weights_gradient(b: Any, x: Any, dy: Any) -> Any:
+    window = {"kernel_shape": (3, 3), "strides": (1, 1), "pads": (1, 1, 1, 1), "dilations": (1, 1)}
+    return b.op("rocfuse.conv_backward_weights", x, dy, group=1, **window)
+
+
+def _weights_gradient_by_taps(torch: Any, part: slice, x: Any, dy: Any) -> Any:
+    """Its sums run over 37 million pixels, but their signs keep them far below 2^24."""
+    total, (height, width) = 0, x.shape[2:]
+    for images in _chunks(x):
+        padded = torch.nn.functional.pad(x[images].double(), (1, 1, 1, 1))
+        slopes = dy[images, part].double().flatten(2)
+        taps = (padded[..., i : i + height, j : j + width] for i in range(3) for j in range(3))
+        total += torch.stack([(slopes @ tap.flatten(2).mT).sum(0) for tap in taps], -1)
+    return torch.unflatten(total, -1, (3, 3))
+
+
 CASES = (
     Case(
         "elementwise",
@@ -73,6 +89,12 @@ CASES = (
         (TensorType((1100, 32, 250, 250), F16), TensorType((32, 32, 3, 3), F16)),
         _conv,
         _conv_by_taps,
+    ),
+    Case(
+        "conv_backward_weights",
+        (TensorType((600, 32, 250, 250), F32),) * 2,
+        _weights_gradient,
+        _weights_gradient_by_taps,
     ),
     Case(
         "transpose",

@@ -3,10 +3,19 @@
 Importing them needs neither MLIR nor PyTorch, since each machine may have only one of the two.
 """
 
-from workloads import attention, contractions, int4, int8, resnets, streaming, transformers
+from workloads import (
+    attention,
+    contractions,
+    gradients,
+    int4,
+    int8,
+    resnets,
+    streaming,
+    transformers,
+)
 from workloads.workload import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
 
-_FAMILIES = (streaming, attention, contractions, int4, int8, resnets, transformers)
+_FAMILIES = (streaming, attention, contractions, gradients, int4, int8, resnets, transformers)
 WORKLOADS = tuple(workload for family in _FAMILIES for workload in family.WORKLOADS)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, flatten, unflatten
@@ -93,6 +94,8 @@ class MatmulShape:
     scores: Scores | None = None
     """This is set for attention, whose left matrix is their softmax and whose `k` counts keys."""
     packing: Packing | None = None
+    shares_of_k: tuple[Fraction, ...] = (Fraction(1),)
+    """How much of K each batch needs, repeating. Past that, both of its matrices are zero."""
 
     @property
     def work(self) -> int:

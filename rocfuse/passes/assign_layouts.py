@@ -17,9 +17,10 @@ from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.ops import attention
 from rocfuse.dialects.ops.contractions import (
     CHANNELS_INNERMOST,
-    filter_order,
+    CONV_BACKWARD,
     has_channel_vectors,
-    turns_filters,
+    turned_input,
+    turned_order,
 )
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
@@ -79,9 +80,10 @@ class AssignLayouts(Pass):
         }
         orders = {x: _channels_last(x) for x in _channels_last_values(list(calls.values()))}
         for call in calls.values():
-            for op in (member.op for member in call.graph.members if turns_filters(member.op)):
-                if (filters := call.source_of(op.inputs[1])) is not None:
-                    orders[filters] = filter_order(op)
+            for op in (member.op for member in call.graph.members):
+                turned = turned_input(op)
+                if turned is not None and (given := call.source_of(op.inputs[turned])) is not None:
+                    orders[given] = turned_order(op)
         packed: _Packed = {}
         for call in calls.values():
             if call.graph.contraction is not None:
@@ -131,7 +133,7 @@ def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
         for member in graph.members:
             op = member.op
             if _wants_channels_last(call, op):
-                seeds.append(op.inputs[0])
+                seeds += op.inputs[: 2 if op.name == CONV_BACKWARD else 1]
             elif op.kind in (Kind.POINTWISE, Kind.WINDOW) or Trait.KEEPS_AXES in op.traits:
                 images = (x for x in op.data_inputs() if _is_image(x, op.result.rank))
                 pairs += ((x, member.results[0]) for x in images)
@@ -155,7 +157,7 @@ def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
         return
     if _wants_channels_last(call, op):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
-        order = filter_order(op)
+        order = turned_order(op)
     elif op.attributes.get("transB") == 0:
         order = (*range(rank - 2), rank - 1, rank - 2)
     else:

@@ -8,7 +8,7 @@ from rocfuse.dialects.ops.contractions import (
     CHANNELS_INNERMOST,
     CONVS,
     has_channel_vectors,
-    turns_filters,
+    turned_input,
 )
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
@@ -26,11 +26,12 @@ class PackWeights(GraphPass):
             if not node.is_constant:
                 node.operation.attributes[dispatch.PACKED] = ir.UnitAttr.get()
         for node in graph.nodes():
-            if node.op is None or node.name not in CONVS:
+            if node.op is None:
                 continue
-            filters = graph.node(node.op.inputs[1])
-            if filters is None and turns_filters(node.op):
-                _copy_filters(graph, node)
+            number = turned_input(node.op)
+            filters = graph.node(node.op.inputs[1]) if node.name in CONVS else None
+            if number is not None and graph.node(node.op.inputs[number]) is None:
+                _copy_input(graph, node, number)
             elif filters is not None and _arrives_channels_last(filters):
                 _sum_along_channels(node)
 
@@ -51,10 +52,10 @@ def _sum_along_channels(conv: OpNode) -> None:
         conv.forget_view()
 
 
-def _copy_filters(graph: RewriteGraph, conv: OpNode) -> None:
-    """Copy filters that are a graph input, so that `--assign-layouts` can transpose the copy."""
-    filters = conv.operation.operands[2]
+def _copy_input(graph: RewriteGraph, conv: OpNode, number: int) -> None:
+    """Copy a graph input, so that `--assign-layouts` can transpose the copy."""
+    given = conv.operation.operands[1 + number]
     with graph.before(conv):
-        same = tuple(range(filters.type.rank))
-        conv.operation.operands[2] = graph.build.op("hip.transpose", filters, perm=same)
+        same = tuple(range(given.type.rank))
+        conv.operation.operands[1 + number] = graph.build.op("hip.transpose", given, perm=same)
     conv.forget_view()

@@ -40,7 +40,8 @@ _GRADIENTS = """
     hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward mse_loss_backward
     native_batch_norm_backward native_dropout_backward native_group_norm_backward
     native_layer_norm_backward select_backward sigmoid_backward silu_backward slice_backward
-    softplus_backward tanh_backward threshold_backward
+    softplus_backward tanh_backward threshold_backward nll_loss_backward embedding_dense_backward
+    cudnn_batch_norm_backward miopen_batch_norm_backward
 """
 
 

@@ -132,7 +132,8 @@ def describe(node: fx.Node, value_of: Callable[[fx.Node], Value]) -> Node:
         raise Error("has results that are not picked one by one")
     tensors = results_of(node)
     results = tuple(value_of(used[n]) if n in used else None for n in range(len(tensors)))
-    return Node(name, arguments, type_of(tensors[0] if tensors else None), results)
+    first = next((x for x in tensors if x is not None), None)  # a gradient may not be wanted
+    return Node(name, arguments, type_of(first), results)
 
 
 def _canonical(node: fx.Node, schema: Any) -> tuple[str, Sequence[Any]]:

@@ -33,14 +33,29 @@ def _gemm(node: ReferenceNode, a: Ball, b: Ball, c: Ball | None) -> Ball:
     return product if c is None or node["beta"] == 0 else product + c * float(node["beta"])
 
 
-def _correlate(node: ReferenceNode, x: Array, w: Array, padding: float = 0) -> Array:
-    rank, groups, depth = x.ndim - 2, node["group"], math.prod(w.shape[1:])
-    near = windows(node, x, padding)
-    outputs = near.shape[2 : 2 + rank]
+def _columns(node: ReferenceNode, x: Array, padding: float = 0) -> Array:
+    """Unfold the windows into [images, groups, channels and taps, pixels]."""
+    rank, groups, near = x.ndim - 2, node["group"], windows(node, x, padding)
+    depth = x.shape[1] // groups * math.prod(node["kernel_shape"])
     taps_first = np.moveaxis(near, range(2, 2 + rank), range(-rank, 0))
-    columns = taps_first.reshape(len(x), groups, depth, math.prod(outputs))
-    filters = w.reshape(groups, len(w) // groups, depth)
-    return np.asarray((filters @ columns).reshape(len(x), len(w), *outputs))
+    return taps_first.reshape(len(x), groups, depth, math.prod(near.shape[2 : 2 + rank]))
+
+
+def _correlate(node: ReferenceNode, x: Array, w: Array, padding: float = 0) -> Array:
+    filters = w.reshape(node["group"], len(w) // node["group"], math.prod(w.shape[1:]))
+    sums = filters @ _columns(node, x, padding)
+    return np.asarray(sums.reshape(len(x), len(w), *node.result.shape[2:]))
+
+
+def _weights_gradient(node: ReferenceNode, x: Array, dy: Array) -> Array:
+    groups, pixels = node["group"], math.prod(dy.shape[2:])
+    slopes = dy.reshape(len(dy), groups, dy.shape[1] // groups, pixels)
+    return np.asarray((slopes @ _columns(node, x).mT).sum(0).reshape(node.result.shape))
+
+
+def _conv_backward_weights(node: ReferenceNode, x: Ball, dy: Ball) -> Ball:
+    depth = dy.shape[0] * math.prod(dy.shape[2:])
+    return node.product(x, dy, partial(_weights_gradient, node), depth)
 
 
 def _window(images: Array, pixels: Iterable[slice]) -> Array:
@@ -115,6 +130,7 @@ RULES = {
     "hip.gemm": ReferenceRule(_gemm),
     "hip.conv": ReferenceRule(_conv),
     "hip.conv_transpose": ReferenceRule(_conv_transpose),
+    "rocfuse.conv_backward_weights": ReferenceRule(_conv_backward_weights),
     "rocfuse.quantized_matmul": ReferenceRule(_quantized_matmul),
     "rocfuse.quantized_conv": ReferenceRule(_quantized_conv),
 }

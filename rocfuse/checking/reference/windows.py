@@ -1,9 +1,11 @@
 """Pools, and the sliding windows that they share with convolution."""
 
+import math
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rocfuse.checking.compare import extremes
+from rocfuse.checking.compare import Expectation, extremes
 from rocfuse.checking.reference.ball import Ball
 from rocfuse.checking.reference.reductions import Axes, integer_maximum
 from rocfuse.checking.reference.rule import Outcome, ReferenceNode, ReferenceRule
@@ -63,6 +65,47 @@ def _pool(node: ReferenceNode, x: Ball | Array) -> Outcome:
     return pooled.reshape(pooled.shape[:rank])
 
 
+def _max_pool_indices(node: ReferenceNode, x: Ball | Array) -> Outcome:
+    pixels = math.prod(x.shape[2:])
+    shape = (*node.result.shape, math.prod(node["kernel_shape"]))
+    offsets = np.broadcast_to(np.arange(pixels).reshape(x.shape[2:]), x.shape)
+    places = windows(node, offsets, pixels).reshape(shape)
+    values = x.value if isinstance(x, Ball) else x
+    near = windows(node, values, extremes(values.dtype)[0]).reshape(shape)
+    first_peak = np.where(near == near.max(-1, keepdims=True), places, pixels).min(-1)
+    last_nan = np.where(near != near, places, -1).max(-1)
+    best = np.where(last_nan < 0, first_peak, last_nan)
+    if not isinstance(x, Ball) or not x.error.any():
+        return best
+    error = windows(node, x.error).reshape(shape)
+    rivals = (near + error >= (near - error).max(-1, keepdims=True)) | (places == best[..., None])
+    rivals = (rivals | np.isinf(error).any(-1, keepdims=True)) & (places < pixels)
+    in_doubt = (rivals & (error > 0)).any(-1)
+    ends = np.where(rivals, places, pixels).min(-1), np.where(rivals, places, 0).max(-1)
+    return Expectation(best, *(np.where(in_doubt, end, best) for end in ends))
+
+
+def _pool_backward(node: ReferenceNode, dy: Ball, indices: Array | None) -> Ball:
+    """Each tap scatters the gradient onto a layer of its own, and the layers are summed."""
+    window, extents = node["kernel_shape"], node.result.shape[2:]
+
+    def layers(values: Array) -> Array:
+        canvas = np.zeros((math.prod(window), *node.result.shape))
+        for layer, taps in zip(canvas, np.ndindex(*window)):
+            geometry = zip(dy.shape[2:], node["strides"], taps, node["dilations"], node["pads"])
+            lines = [np.arange(n) * s + t * d - lead for n, s, t, d, lead in geometry]
+            kept = [np.flatnonzero((x >= 0) & (x < n)) for x, n in zip(lines, extents)]
+            source, target = np.ix_(*kept), np.ix_(*(x[k] for x, k in zip(lines, kept)))
+            share = values[..., *source]
+            if indices is not None:
+                is_chosen = indices[..., *source] == np.ravel_multi_index(target, extents)
+                share = np.where(is_chosen, share, 0)
+            layer[..., *target] = share
+        return canvas
+
+    return dy.moved(layers).sum((0,)).reshape(node.result.shape)
+
+
 def _global_pool(node: ReferenceNode, x: Ball) -> Ball:
     pixels = tuple(range(2, len(x.shape)))
     if node["mode"] == _MAX:
@@ -81,5 +124,7 @@ def _lrn(node: ReferenceNode, x: Ball) -> Ball:
 RULES = {
     "hip.pool": ReferenceRule(_pool),
     "hip.global_pool": ReferenceRule(_global_pool),
+    "rocfuse.max_pool_indices": ReferenceRule(_max_pool_indices),
+    "rocfuse.pool_backward": ReferenceRule(_pool_backward),
     "hip.lrn": ReferenceRule(_lrn),
 }

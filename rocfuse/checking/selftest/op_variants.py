@@ -104,6 +104,28 @@ def _transposed_convs(d: Data) -> Iterator[Variant]:
     yield conv((1, 3, 3, 2, 3), (3, 4, 2, 3, 1), (2, 1, 2), (0, 1, 0, 1, 0, 0))
     spoiled = [d.spoiled(1, 2, 9, 9), d(2, 4, 3, 3)]
     yield spoiled, _slides((3, 3), (2, 2), group=1, output_padding=(0, 1))
+    packed: Attributes = {"rocfuse.channels_innermost": True}
+    yield conv((1, 40, 3, 4), (40, 5, 3, 5), (2, 3), (1, 2, 0, 1), **packed)
+
+
+def _weight_gradients(d: Data) -> Iterator[Variant]:
+    packed: Attributes = {"rocfuse.channels_innermost": True}
+    yield [d(2, 5, 9, 11), d(2, 7, 5, 6)], _slides((3, 3), (2, 2), (1, 1, 1, 1), group=1)
+    yield [d(3, 16, 21), d(3, 6, 6)], _slides((4,), (3,), (2, 1), (2,), group=2, **packed)
+    yield [d.spoiled(2, 5, 4, 5, 3), d(2, 5, 3, 2, 3)], _slides((2, 3, 1), (1, 2, 1), group=5)
+
+
+def _pool_indices(d: Data) -> Iterator[Variant]:
+    yield [d.spoiled(2, 3, 9, 11)], _slides((3, 3), (2, 2), (1, 1, 1, 1))
+    yield [d.edges().reshape(1, 1, -1)], _slides((3,), (2,), (1, 0), (2,), ceil_mode=1)
+
+
+def _pool_gradients(d: Data) -> Iterator[Variant]:
+    window = _slides((3, 2), (2, 3), (1, 0, 1, 0), (1, 2), result=d.typed(2, 3, 8, 10))
+    rows, columns = np.ogrid[:4, :3]
+    chosen = (rows * 2 + np.arange(6).reshape(2, 3, 1, 1) % 2) * 10 + columns * 3
+    yield [d.spoiled(2, 3, 4, 3), chosen.astype(np.int64)], window
+    yield [d(1, 2, 9)], _slides((4,), None, (2, 1), result=d.typed(1, 2, 9))
 
 
 def _matmuls(d: Data) -> Iterator[Variant]:
@@ -365,5 +387,8 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
     "rocfuse.quantized_matmul": lambda d: _over_whole_ranges(_matmuls(d), d),
     "rocfuse.quantized_conv": _quantized_convs,
     "hip.conv_transpose": _transposed_convs,
+    "rocfuse.conv_backward_weights": _weight_gradients,
+    "rocfuse.max_pool_indices": _pool_indices,
+    "rocfuse.pool_backward": _pool_gradients,
 }
 # fmt: on

@@ -31,6 +31,7 @@ SCALE = "rocfuse.scale"
 QUANTIZED = QUANTIZED_MATMUL, QUANTIZED_CONV = "rocfuse.quantized_matmul", "rocfuse.quantized_conv"
 """These give the raw sums of 8-bit operands. Zero points and scales are for their epilogues."""
 CONVS = ("hip.conv", QUANTIZED_CONV)
+CONV_BACKWARD = "rocfuse.conv_backward_weights"
 
 
 def _matrices(op: Op) -> tuple[Shape, Shape]:
@@ -179,29 +180,37 @@ def has_channel_vectors(per_group: int, groups: int) -> bool:
     return (groups if per_group == 1 else per_group) % _LEAST_CHANNEL_VECTOR == 0
 
 
-def turns_filters(op: Op) -> bool:
-    """Whether it is a conv that reads its weights in another order than their axes have."""
-    is_marked = op.name in CONVS and op[CHANNELS_INNERMOST]
-    return bool(is_marked) and math.prod(op["kernel_shape"]) > 1
+def turned_input(op: Op) -> int | None:
+    """The input that a convolution reads in another order than its axes have, if there is one.
+
+    That is its weights, or for the gradient of the weights, the image.
+    """
+    if Trait.CONVOLUTION not in op.traits or not op[CHANNELS_INNERMOST]:
+        return None
+    if op.name == CONV_BACKWARD:
+        return 0 if max(*op["kernel_shape"], *op["strides"]) > 1 else None
+    return 1 if math.prod(op["kernel_shape"]) > 1 else None
 
 
-def filter_order(op: Op) -> tuple[int, ...]:
-    """The axes of a channels-last convolution's weights, outermost first."""
+def turned_order(op: Op) -> tuple[int, ...]:
+    """The axes of a channels-last convolution's `turned_input`, outermost first."""
     # A depthwise kernel's threads run along the filters, and a transposed convolution's
     # weights begin with the channels.
     filters = op.types[1]
-    if filters.shape[1] == 1 or op.name == "hip.conv_transpose":
+    if (filters.shape[1] == 1 and op.name in CONVS) or op.name == "hip.conv_transpose":
         return (*range(1, filters.rank), 0)
     return (0, *range(2, filters.rank), 1)
 
 
-def finds_filters_turned(op: Op, producer: Op) -> bool:
-    """Whether the op that gives a conv its weights transposes a tensor in `filter_order`."""
+def finds_input_turned(op: Op, producer: Op) -> bool:
+    """Whether the op that gives a conv its `turned_input` transposes a tensor that suits it."""
     if producer.name != "hip.transpose":
         return False
-    shape = op.types[1].shape
-    stored = [producer["perm"][axis] for axis in filter_order(op) if possibly(shape[axis] > 1)]
-    return stored == sorted(stored)
+    shape, orders = producer.result.shape, [turned_order(op)]
+    if op.name == "hip.conv_transpose":  # the forward convolution's order gives vectors too
+        orders.append((0, *range(2, len(shape)), 1))
+    stored = ([producer["perm"][n] for n in order if possibly(shape[n] > 1)] for order in orders)
+    return any(axes == sorted(axes) for axes in stored)
 
 
 def _conv_product(op: Op) -> MatmulShape:

@@ -1,17 +1,21 @@
 """The transposed convolution: input `i` and tap `t` add to output `i*stride + t*dilation - lead`.
 
 Outputs that are a whole number of strides apart, a *phase*, are reached by the same few taps. So
-each phase is a plain convolution with those taps alone, and one batch of the op's product.
+each phase is a plain convolution with those taps alone, and one batch of the op's product. A phase
+with fewer taps than the others has them at the start of K, where its sum can stop early.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait
 from rocfuse.dialects.ops import sliding
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, require_filters, require_uniform
 from rocfuse.dialects.ops.rules import require, require_equal
-from rocfuse.elements.index import Index, Mask, mask_of, within
+from rocfuse.elements.index import Index, Mask, constant, lesser, mask_of, never_holds, within
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Read, Site
 from rocfuse.elements.spaces import MatmulShape
@@ -21,7 +25,7 @@ from rocfuse.types.extents.symbolic import as_divisor, bounds
 
 
 @dataclass(frozen=True)
-class _TransposedAxis:
+class TransposedAxis:
     slide: sliding.Slide
     outputs: int
 
@@ -46,16 +50,36 @@ class _TransposedAxis:
         """The input and the tap of an output's term `number`, and whether its phase has one."""
         stride, dilation, spacing = self.slide.stride, self.slide.dilation, self.tap_spacing
         common = stride // spacing
-        phase = output % stride + self.slide.lead
-        # The least tap for which `tap * dilation` and `phase` are congruent modulo the stride.
-        first = phase // common * pow(dilation // common, -1, spacing) % spacing
+        phase, first = output % stride + self.slide.lead, self._first_tap(output)
         tap = first + number * spacing
         newest = output // stride + (phase - first * dilation) // stride
         exists = mask_of(self.slide.taps - 1 - tap, phase % common * -1)
         return newest - number * (dilation // common), tap, exists
 
+    def _first_tap(self, output: Index) -> Index:
+        """The least tap that, once dilated, is a whole number of strides from the output."""
+        common = self.slide.stride // self.tap_spacing
+        phase = output % self.slide.stride + self.slide.lead
+        inverse = pow(self.slide.dilation // common, -1, self.tap_spacing)
+        return phase // common * inverse % self.tap_spacing
 
-def _axes(op: Op) -> list[_TransposedAxis]:
+    def lacks_a_tap(self, output: Index) -> Index:
+        """1 if the output's phase has one tap fewer than `phase_taps`, or else 0."""
+        last = self._first_tap(output) + (self.phase_taps - 1) * self.tap_spacing
+        return (last - self.slide.taps + 1).at_least(0).at_most(1)
+
+    def phase(self, number: Index) -> Index:
+        """Phases with more taps come first, so that short ones fill the end of a launch."""
+        is_uneven = self.slide.taps % self.tap_spacing and self.phases == self.slide.stride
+        return (number - self.slide.lead) % self.phases if is_uneven else number
+
+    def tap_counts(self) -> list[int]:
+        outputs = (self.phase(constant(number)) for number in range(self.phases))
+        terms = [constant(number) for number in range(self.phase_taps)]
+        return [sum(not never_holds(self.source(x, n)[2]) for n in terms) for x in outputs]
+
+
+def _axes(op: Op) -> list[TransposedAxis]:
     slides, extras = sliding.slides(op), op["output_padding"]
     require(
         len(extras) == len(slides),
@@ -63,7 +87,7 @@ def _axes(op: Op) -> list[_TransposedAxis]:
     )
     require(min(extras) >= 0, "has a value below 0 in 'output_padding'")
     return [
-        _TransposedAxis(s, s.stride * (s.extent - 1) + s.reach + extra - s.lead - s.trail)
+        TransposedAxis(s, s.stride * (s.extent - 1) + s.reach + extra - s.lead - s.trail)
         for s, extra in zip(slides, extras)
     ]
 
@@ -88,13 +112,35 @@ def _product(op: Op) -> MatmulShape:
 
     def position(batch: Index, pixel: Index, filter_: Index) -> Position:
         (group, *phases), (image, *steps) = unflatten(batch, batches), unflatten(pixel, pixels)
-        places = (n * axis.slide.stride + phase for axis, n, phase in zip(axes, steps, phases))
+        places = (n * x.slide.stride + x.phase(phase) for x, n, phase in zip(axes, steps, phases))
         return Position.at(op.result.shape, (image, group * filters + filter_, *places))
 
-    depth = channels // op["group"] * math.prod(axis.phase_taps for axis in axes)
-    return MatmulShape(
-        math.prod(batches), math.prod(pixels), filters, depth, op.result.dtype, position
-    )
+    most = math.prod(axis.phase_taps for axis in axes)
+    sizes = math.prod(batches), math.prod(pixels), filters, channels // op["group"] * most
+    if not op[CHANNELS_INNERMOST] and most > 1:
+        return MatmulShape(*sizes, op.result.dtype, position)
+    counts = itertools.product(*(axis.tap_counts() for axis in axes))
+    shares = tuple(Fraction(math.prod(each), most) for each in counts)
+    return MatmulShape(*sizes, op.result.dtype, position, shares_of_k=shares)
+
+
+def _tap_numbers(axes: Sequence[TransposedAxis], pixel: Sequence[Index], n: Index) -> list[Index]:
+    """Split `n` into digits whose bases are the tap counts of the pixel's own phase."""
+    numbers: list[Index] = []
+    for axis, output in zip(axes[:0:-1], pixel[:0:-1]):
+        is_short, full = axis.lacks_a_tap(output), axis.phase_taps
+        short = max(full - 1, 1)
+        numbers.insert(0, _either(is_short, n % short, n % full))
+        n = _either(is_short, n // short, n // full)
+    return [n, *numbers]
+
+
+def _either(flag: Index, a: Index, b: Index) -> Index:
+    """`a` where `flag` is 1, and `b` where it is 0. Neither may be negative."""
+    if a == b or not flag.factors:
+        return a if flag.constant else b
+    parts = lesser(a, flag * a.high) + lesser(b, (1 - flag) * b.high)
+    return parts.at_least(0).at_most(max(a.high, b.high))
 
 
 def _element(op: Op, site: Site) -> Element:
@@ -103,10 +149,11 @@ def _element(op: Op, site: Site) -> Element:
     per_group, counts = channels // op["group"], [axis.phase_taps for axis in axes]
     k = site.fold_variable(per_group * math.prod(counts), *site.at.axes)
     if op[CHANNELS_INNERMOST]:
-        *numbers, channel = unflatten(k.index, (*counts, per_group))
+        number, channel = unflatten(k.index, (math.prod(counts), per_group))
+        numbers = _tap_numbers(axes, pixel, number.at_most(math.prod(counts) - 1))
     else:
         channel, *numbers = unflatten(k.index, (per_group, *counts))
-    places, taps, masks = zip(*map(_TransposedAxis.source, axes, pixel, numbers))
+    places, taps, masks = zip(*map(TransposedAxis.source, axes, pixel, numbers))
     exists = mask_of(*(condition for mask in masks for condition in mask))
     channel += filter_ // as_divisor(filters) * per_group
     # A missing tap zeroes the sample too, which may be infinite.

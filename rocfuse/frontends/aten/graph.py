@@ -56,7 +56,7 @@ class Node:
     arguments: tuple[Any, ...]
     """They are Values, numbers, extents, Reals, strings, None or tuples, in the schema's order."""
     type: TensorType
-    """The type of the first result, even if nothing uses that."""
+    """The type of the first result that exists, even if nothing uses that."""
     results: tuple[Value | None, ...]
     """None stands for a result that nothing uses."""
 

@@ -25,12 +25,13 @@ from rocfuse.frontends.aten.graph import (
 from rocfuse.frontends.aten.rules import (
     arithmetic,
     contractions,
+    convolutions,
     indexing,
     layout,
     norms,
+    pools,
     reductions,
     values,
-    windows,
 )
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
@@ -44,7 +45,17 @@ from rocfuse.types.extents.atoms import Symbol
 from rocfuse.types.extents.symbolic import greatest, least, of, possibly, typical
 from rocfuse.types.extents.values import substitute
 
-_FAMILIES = (arithmetic, values, layout, indexing, reductions, norms, contractions, windows)
+_FAMILIES = (
+    arithmetic,
+    values,
+    layout,
+    indexing,
+    reductions,
+    norms,
+    contractions,
+    convolutions,
+    pools,
+)
 
 RULES = {
     operator: rule

@@ -6,7 +6,9 @@ Error for a form that has to stay in PyTorch.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from rocfuse.dialects.ops.rules import require_fixed
 from rocfuse.frontends.vocabulary.operations import axis_of, cast, expand, saturating_cast
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, constant
 from rocfuse.types.datatypes import DType
@@ -61,3 +63,16 @@ def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
 def per_axis(values: Sequence[int], count: int) -> tuple[int, ...]:
     """One value may stand for all spatial axes."""
     return tuple(values) * count if len(values) == 1 else tuple(values)
+
+
+def geometry(
+    rank: int, kernel: Sequence[int], stride: Sequence[int], pad: Sequence[int], gap: Sequence[int]
+) -> dict[str, Any]:
+    """The attributes of a sliding window. A pool's stride defaults to its window."""
+    require_fixed([*kernel, *stride, *pad, *gap], "a window")
+    return {
+        "kernel_shape": per_axis(kernel, rank),
+        "strides": per_axis(stride or kernel, rank),
+        "pads": per_axis(pad, rank) * 2,
+        "dilations": per_axis(gap, rank),
+    }

@@ -6,6 +6,7 @@ target has the same candidates, less those that its registers and LDS cannot hol
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -44,7 +45,9 @@ _PORTABLE_LDS = {"sm_80": 96 * KIB}
 
 def gemm_config(product: MatmulShape, architecture: Architecture, *, may_split: bool) -> GemmConfig:
     """The one modelled to be fastest, among those that keep half the GPU busy if any does."""
-    shape = product.batch, product.m, product.n, product.k
+    # Batches that sum only a part of K count as fewer whole ones.
+    batch = math.ceil(product.batch * sum(product.shares_of_k) / len(product.shares_of_k))
+    shape = max(batch, 1), product.m, product.n, product.k
     return _best(shape, product.dtype, architecture, may_split)
 
 

@@ -1,9 +1,10 @@
 """Tiles of a matrix product: sum a segment, join it with the tile's others, run the epilogue."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.elements.index import ZERO, Index, Var, mask_of
+from rocfuse.elements.index import ZERO, Index, Var, lesser, mask_of
 from rocfuse.elements.terms import Dot, Term, converted
 from rocfuse.lowering.analysis.access import ceil_div, largest_divisor, read_once
 from rocfuse.lowering.analysis.formulas import product_formulas
@@ -14,7 +15,7 @@ from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.gemm.layers import Layers
 from rocfuse.lowering.families.gemm.main_loop import MainLoop
 from rocfuse.lowering.families.gemm.resources import resources_of, spare_registers
-from rocfuse.lowering.tile.distribution import distribution_of
+from rocfuse.lowering.tile.distribution import Segment, distribution_of
 from rocfuse.lowering.tile.epilogue import Epilogue
 from rocfuse.lowering.tile.fnuz import halved
 from rocfuse.lowering.tile.lds_tile import Fragment
@@ -67,7 +68,13 @@ class Contraction(Schedule):
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
         tiles = batch.extent * self.down * self.across
         self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
-        self.chiplets = typical_gpu(architecture.name).chiplets
+        assert graph.product is not None
+        depths = (k.extent // x.denominator * x.numerator for x in graph.product.shares_of_k)
+        self.slices = [ceil_div(depth, config.k) for depth in depths]
+        """How many slices each batch needs, repeating."""
+        # Given neighbouring tiles, a few chiplets would have all the long ones.
+        is_even = len(set(self.slices)) == 1
+        self.chiplets = typical_gpu(architecture.name).chiplets if is_even else 1
         dtype, slices = a.dtype, self.distribution.longest
         stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, architecture))
         traffic = Traffic.of(self.operands)
@@ -102,7 +109,7 @@ class Contraction(Schedule):
         pipeline = Pipeline(kernel, buffers, ping_pong=self.resources.plays_ping_pong)
         with self.distribution.segments(thread, self.chiplets) as segment:
             corner = self.corner(segment.tile)
-            sums = MainLoop(pipeline, self.resources).run(corner, segment)
+            sums = MainLoop(pipeline, self.resources).run(corner, self._trimmed(segment))
             sums = self.layers.added(lds, sums)
             if self.follow_up is not None:
                 self.partials(kernel).store(segment.tile, segment.part, sums)
@@ -112,6 +119,16 @@ class Contraction(Schedule):
                 is_last, sums = self.partials(kernel).fix_up(segment, sums, kernel.flags, lds)
             with thread.when(mask_of(is_last - 1)):
                 self.epilogue.emit(kernel, lds, corner, sums)
+
+    def _trimmed(self, segment: Segment) -> Segment:
+        """Leave out the slices that are zero in this batch. The pipeline needs at least one."""
+        if len(set(self.slices)) == 1:
+            return segment
+        batch = segment.tile // (self.down * self.across) % len(self.slices)
+        needed = ZERO + self.slices[0]
+        for number, (before, count) in enumerate(pairwise(self.slices)):
+            needed += (batch - number).at_least(0).at_most(1) * (count - before)
+        return replace(segment, count=lesser(segment.count, needed - segment.first).at_least(1))
 
     def partials(self, kernel: Kernel) -> Partials:
         assert kernel.partials is not None

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, finds_filters_turned, turns_filters
+from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, finds_input_turned, turned_input
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
@@ -302,12 +302,11 @@ def _has_symbols(draft: Draft) -> bool:
 
 
 def _must_be_stored(op: Op, number: int, value: FusionValue) -> bool:
-    """Whether it is a convolution's filters to be turned, or its bytes padded to whole vectors."""
+    """Whether it is a convolution's input to be turned, or its bytes padded to whole vectors."""
     assert value.producer is not None
-    if number == 0:
-        return op.name == QUANTIZED_CONV and value.producer.name == "hip.pad"
-    is_filters = number == 1 and turns_filters(op)
-    return is_filters and not finds_filters_turned(op, view_of(value.producer))
+    if number == turned_input(op):
+        return not finds_input_turned(op, view_of(value.producer))
+    return number == 0 and op.name == QUANTIZED_CONV and value.producer.name == "hip.pad"
 
 
 def _unrolled(times: float) -> int:
