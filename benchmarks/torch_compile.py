@@ -1,4 +1,7 @@
-"""Models under torch.compile(backend="rocfuse"), beside eager PyTorch, in f16 on a GPU.
+"""Models under torch.compile(backend="rocfuse"), beside eager PyTorch, on a GPU.
+
+They are in f16, except for `lstm-f32`. The LSTMs have Kokoro's size, and eager PyTorch runs them
+with cuDNN or MIOpen.
 
 It needs torchvision and transformers. The weights are random. On a machine with no compiler, first
 run it elsewhere with --fill-cache, and bring the folder that ROCFUSE_CACHE_DIR names.
@@ -14,6 +17,8 @@ import torch
 from tables import is_chosen, new_parser, print_table, save
 from torch import Tensor, nn
 
+import rocfuse.pytorch
+
 Case = tuple[nn.Module, Tensor]
 
 _CALLS, _ROUNDS = 10, 7
@@ -27,6 +32,15 @@ class _Text(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.model(ids, use_cache=False).last_hidden_state
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.LSTM(512, 256, batch_first=True, bidirectional=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)[0]
 
 
 def _vision(name: str, batch: int) -> Case:
@@ -52,6 +66,7 @@ MODELS: dict[str, Callable[[], Case]] = {
     "gpt2": lambda: _text("GPT2", 4, 512, n_layer=6, bos_token_id=0, eos_token_id=0),
     "llama": lambda: _text("Llama", 1, 1024, hidden_size=2048, intermediate_size=8192,
                            num_hidden_layers=2, num_attention_heads=32, num_key_value_heads=8),
+    **dict.fromkeys(("lstm", "lstm-f32"), lambda: (_Recurrent(), torch.randn(1, 256, 512))),
 }
 # fmt: on
 
@@ -60,7 +75,8 @@ def build(name: str, device: str) -> Case:
     torch.manual_seed(0)
     with torch.device(device):
         model, x = MODELS[name]()
-    return model.eval().half(), x.half() if x.is_floating_point() else x
+    dtype = torch.float32 if name.endswith("-f32") else torch.float16
+    return model.eval().to(dtype), x.to(dtype) if x.is_floating_point() else x
 
 
 def compiled(model: nn.Module, x: Tensor, **options: Any) -> Callable[[Tensor], Tensor]:
@@ -87,7 +103,8 @@ def microseconds(call: Callable[[], object]) -> dict[str, float]:
 def prepare(name: str) -> tuple[Tensor, Tensor, dict[str, Callable[[Tensor], Tensor]]]:
     """The input, the result in f32, and each way to run the model."""
     model, x = build(name, "cuda")
-    truth = copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        truth = copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x)
     ways = {variant: compiled(model, x, **options) for variant, options in VARIANTS.items()}
     return x, truth, {"eager": model, **ways}
 
@@ -106,6 +123,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--fill-cache", metavar="ARCH", help="only compile; needs no GPU")
     options = parser.parse_args()
+    rocfuse.pytorch.allow_rnns()
     results = {}
     for name in (name for name in MODELS if is_chosen(options, name)):
         torch.compiler.reset()

@@ -2,13 +2,23 @@
 
 from dataclasses import dataclass
 
-from rocfuse.passes.rewrites import activations, arithmetic, layout, norms, quantization, stems
+from rocfuse.passes.rewrites import (
+    activations,
+    arithmetic,
+    gradients,
+    layout,
+    norms,
+    quantization,
+    stems,
+)
 from rocfuse.passes.rewrites.attention import masks, operands, recognition, scores
 from rocfuse.passes.rewrites.driver import apply_rules, rules_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
 EXACT = rules_in(arithmetic, layout, stems)
-REASSOCIATING = rules_in(quantization, norms, activations, scores, recognition, operands, masks)
+REASSOCIATING = rules_in(
+    quantization, norms, activations, scores, recognition, operands, masks, gradients
+)
 
 
 @dataclass(frozen=True)

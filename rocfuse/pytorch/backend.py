@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
-from rocfuse.pytorch import attention, composites, interpolation
+from rocfuse.pytorch import attention, composites, interpolation, recurrences
 from rocfuse.pytorch.decompositions import decompositions
 from rocfuse.pytorch.encoder_layers import restore_activations
 from rocfuse.pytorch.graphs import CompiledGraph
@@ -47,7 +47,12 @@ def compile_graph(
         inference_compiler=for_inference, fw_compiler=for_training, decompositions=decompositions()
     )
     restore_activations(module)
-    with attention.kept_whole(), composites.checked_one_hot(), interpolation.copying_kept_sizes():
+    with (
+        attention.kept_whole(),
+        recurrences.kept_whole(),
+        composites.checked_one_hot(),
+        interpolation.copying_kept_sizes(),
+    ):
         return trace(module, example_inputs)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from rocfuse.pytorch import composites, encoder_layers
+from rocfuse.pytorch import composites, encoder_layers, recurrences
 
 _aten = torch.ops.aten
 
@@ -25,6 +25,7 @@ _ARITHMETIC = """
 """
 _LAYOUT = """
     channel_shuffle eye im2col index_copy index_fill linspace pixel_shuffle pixel_unshuffle roll
+    diag_embed diagonal_backward trace
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d
@@ -61,6 +62,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         return index_copy(x, dim, composites.checked(index, x.shape[dim] if x.ndim else 1), source)
 
     return table | {
+        **recurrences.DECOMPOSITIONS,
         _aten.index_copy.default: checked_index_copy,
         _aten.miopen_batch_norm.default: _miopen_batch_norm,
         _aten._native_multi_head_attention.default: encoder_layers.multi_head_attention,

@@ -13,6 +13,7 @@ from rocfuse.frontends.aten.graph import Graph, Input, Node, Output, Value
 from rocfuse.pytorch.sizes import Traced, is_size
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import Symbolic, surely
 
 _DTYPES = {
     torch.float16: DType.F16,
@@ -113,7 +114,7 @@ def describe(node: fx.Node, value_of: Callable[[fx.Node], Value]) -> Node:
             return example(argument) if is_size(argument) else value_of(argument)
         if isinstance(argument, list | tuple):
             return tuple(map(plain, argument))
-        if isinstance(argument, bool | int | float | str | None):
+        if isinstance(argument, bool | int | float | str | Symbolic | None):
             return argument
         raise Error(f"has an argument of type {type(argument).__name__}")
 
@@ -141,6 +142,10 @@ def _canonical(node: fx.Node, schema: Any) -> tuple[str, Sequence[Any]]:
     if name in _RESHAPES or name in _COPIES or (name == "as_strided" and _restates_strides(node)):
         is_cast = name == "_to_copy" and example(node).dtype != _source(node).dtype
         return name if is_cast else "reshape", node.args[:1]
+    if name == "as_strided":
+        return name, _within_its_source(node)
+    if name == "view.dtype":
+        return name, node.args[:1]
     given: Mapping[str, Any] = (
         dict(zip((x.name for x in schema.arguments), node.args)) | node.kwargs
     )
@@ -160,6 +165,25 @@ def _restates_strides(node: fx.Node) -> bool:
         for x in (_source(node), example(node))
     )
     return before == after
+
+
+def _within_its_source(node: fx.Node) -> Sequence[Any]:
+    """Restate `as_strided` as its source, the order of its axes, new strides and a start."""
+    source, result, base = _source(node), example(node), node.all_input_nodes[0]
+    while is_view(base) or (is_item(base) and is_view(base.all_input_nodes[0])):
+        base = base.all_input_nodes[0]
+    offset = node.args[3] if len(node.args) > 3 else node.kwargs.get("storage_offset")
+    if offset is not None and base.op != "call_function":
+        raise Error("has an offset into an input's storage, where that input may start anywhere")
+    start = 0 if offset is None else result.storage_offset() - source.storage_offset()
+    if not isinstance(start, int) and not start.is_number:
+        raise Error("has an offset that is not fixed")
+    end = int(start) + strides.span(type_of(result).shape, result.stride())
+    is_inside = start >= 0 and surely(end <= type_of(source).size)
+    if not is_inside or not strides.is_dense(source.shape, source.stride()):
+        raise Error("may read memory that is not part of its input")
+    order = strides.memory_order(source.shape, source.stride())
+    return node.args[0], order, tuple(result.stride()), int(start)
 
 
 def describe_piece(

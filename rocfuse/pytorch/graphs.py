@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rocfuse.frontends.aten.graph import Real, with_extents
-from rocfuse.pytorch import pieces, support
+from rocfuse.pytorch import branches, pieces, support
 from rocfuse.pytorch.describe import example, name_of, results_of
 from rocfuse.pytorch.options import Options
 from rocfuse.pytorch.partition import Piece, has_effect, partition, stitch
@@ -51,8 +51,11 @@ class CompiledGraph:
         self._boxed_call = True
 
     def __call__(self, arguments: list[Any]) -> Any:
+        return self.for_call(arguments)(*arguments)
+
+    def for_call(self, arguments: Sequence[Any]) -> Compiled:
         compiled = self._with_symbols(arguments) if self._takes_symbols else None
-        return (compiled or self._with_numbers(arguments))(*arguments)
+        return compiled or self._with_numbers(arguments)
 
     def _with_symbols(self, arguments: Sequence[Any]) -> Compiled | None:
         signs = tuple([arguments[n] < 0 for n in self._signed])
@@ -107,6 +110,8 @@ class _Pieces:
     def __init__(self, module: fx.GraphModule, options: Options, constant: Collection[int]) -> None:
         graph = module.graph
         graph.eliminate_dead_code(lambda node: has_effect(node) and not _is_redundant(node))
+        compiled = partial(CompiledGraph, options=options, constant=())
+        branches.compile_branches(graph, compiled, both=options.compile_only)
         module.recompile()
         given = graph.find_nodes(op="placeholder")
         self._numbers = [example(x) for x in given if is_size(x)]

@@ -11,6 +11,7 @@ from torch import fx
 
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.graph import Node, Value, key
+from rocfuse.pytorch.branches import is_choice
 from rocfuse.pytorch.describe import (
     describe,
     example,
@@ -28,7 +29,7 @@ from rocfuse.support.imports import require_mlir
 
 log = logging.getLogger("rocfuse.torch")
 
-_ON_THE_HOST = "is arithmetic on Python's numbers"
+_ON_THE_HOST = "is the host's work"
 
 
 def refusals(graph: fx.Graph, device: torch.device) -> dict[fx.Node, str]:
@@ -41,7 +42,8 @@ def refusals(graph: fx.Graph, device: torch.device) -> dict[fx.Node, str]:
             and (other := _strays(node, device, constant))
         ):
             reasons[node] = f"works on {other[0]}, not {device}"
-    return reasons | dict.fromkeys(_python_arithmetic(graph, constant), _ON_THE_HOST)
+    errands = (x for x in _operations(graph) if is_choice(x) or name_of(x) == "upload")
+    return reasons | dict.fromkeys((*errands, *_python_arithmetic(graph, constant)), _ON_THE_HOST)
 
 
 def report(reasons: Mapping[fx.Node, str]) -> None:

@@ -165,15 +165,16 @@ def test_the_architecture_may_be_a_target_id():
 
 def test_what_stays_in_pytorch_is_logged_with_its_reason(no_kernels, log, runs):
     def function(x):
-        pooled, places = F.max_pool2d(x.exp(), 2, return_indices=True)
+        moved = x.as_strided([2], [3], 1) + x.exp()[..., :2].as_strided([2], [2])
         wide = F.scaled_dot_product_attention(*[x.double()] * 3)
-        return (x + 1).cummax(-1).values * 2, pooled + places, torch.fft.fft(x).real * 2, wide
+        return (x + 1).cummax(-1).values * 2, moved, torch.fft.fft(x).real * 2, wide
 
     x = torch.randn(1, 2, 4, 4)
     assert_same(simulated(function)(x), function(x))
     for line in (
         "1 x aten.cummax is not supported",
-        "aten.max_pool2d_with_indices is not supported if its result 1 is used",
+        "aten.as_strided has an offset into an input's storage",
+        "aten.as_strided may read memory that is not part of its input",
         "aten._fft_r2c works on torch.complex64",
         "rocfuse.attention does not take f64",
     ):
@@ -303,7 +304,24 @@ def test_gradients_and_running_statistics(family, no_kernels, log):
         way(x).square().mean().backward()
     states = ([[p.grad for p in m.parameters()], list(m.buffers())] for m in (model, eager))
     assert_same(*states, rtol=1e-4, atol=1e-5)
-    assert "_backward is not supported" in log.warnings
+    assert "_backward is not supported" in log.warnings if family == "decoder" else not log.warnings
+
+
+@pytest.mark.slow
+def test_a_training_step_of_a_resnet_leaves_nothing_to_pytorch(log):
+    model, x, labels = Residual(), torch.randn(2, 3, 12, 12), torch.tensor([4, 1])
+    models = model, copy.deepcopy(model)
+
+    def loss(model, x):
+        return F.cross_entropy(model(x), labels)
+
+    states = []
+    for way, model in zip((simulated(loss), loss), models):
+        value = way(model, x.requires_grad_())
+        states.append([value, torch.autograd.grad(value, [x, *model.parameters()])])
+        states[-1] += model.buffers()
+    assert_same(*states, rtol=1e-4, atol=1e-5)
+    assert (log.pieces, log.warnings) == (2, "")
 
 
 @torch.no_grad()
@@ -375,7 +393,24 @@ def test_control_flow_and_negated_views(no_kernels, log):
     compiled, y = simulated(function), torch.randn(3, dtype=torch.cfloat).conj().imag
     for x in (torch.ones(3), -torch.ones(3)):
         assert_same(compiled(x, y), function(x, y))
-    assert "cond is not supported" in log.warnings
+    assert "cond" not in log.warnings and "lazily negated view" in log.warnings
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_the_branch_that_is_taken_runs(dynamic, no_kernels, log, runs):
+    def function(x, at):
+        def nested(x):
+            return torch.cond(at.sum() > 0, lambda x: (x + 1, x * 2), lambda x: (-x, x / 2), [x])
+
+        a, b = torch.cond(at.max() < len(x), lambda x: (x * x[at], x.exp()), nested, [x.sin()])
+        return a - b
+
+    compiled = simulated(function, dynamic=dynamic)
+    for x, at, pieces_run in (torch.randn(3), [2, 0, 1], 3), (torch.randn(3), [7, 0, 1], 4):
+        runs.clear()
+        assert_same(compiled(x, torch.tensor(at)), function(x, torch.tensor(at)))
+        assert len(runs) == pieces_run
+    assert log.warnings == ""
 
 
 @pytest.mark.large

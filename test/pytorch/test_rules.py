@@ -184,6 +184,79 @@ def windows(x, w, b):
     )
 
 
+def convolution_gradients(x, w, stride, pad, dilation, groups, extra=None, wanted=(True,) * 3):
+    window = stride, pad, dilation, extra is not None, extra or [0] * len(pad), groups
+    y = torch.convolution(x, w, None, *window)
+    results = torch.ops.aten.convolution_backward(y.sin(), x, w, y.shape[1:2], *window, wanted)
+    return [result for result, is_wanted in zip(results, wanted) if is_wanted]
+
+
+@family((2, 4, 7, 6), (4, 2, 3, 3))
+def gradients_of_convolutions(x, w):
+    x, w, each = x / 2, w / 2, convolution_gradients
+    return (
+        each(x, w, [2, 3], [1, 0], [1, 1], 2),
+        each(x, w[:, :1], [2, 1], [3, 2], [2, 3], 4, wanted=(False, True, False)),
+        each(x[:, :2, 0], w[..., :1, 0], [4], [2], [1], 1, wanted=(True, False, True)),
+        each(x[:, None], w[:, None], [1, 2, 2], [0, 1, 1], [2, 1, 1], 1),
+        each(x, w, [2, 3], [1, 0], [1, 2], 2, extra=[1, 2]),
+        each(x[:, :, 0], w[:, :, 0], [1], [1], [3], 1, extra=[2]),
+        each(x[:0], w, [1, 1], [0, 0], [1, 1], 2),
+    )
+
+
+@family((2, 3, 7, 6))
+def gradients_of_pools(x):
+    ties = torch.where(x > 1.2, math.nan, torch.where(x < 0, -math.inf, (x * 2).round()))
+    aten, results = torch.ops.aten, []
+    for image, window in (
+        (ties, ([3, 3], [2, 2], [1, 1], [1, 1], True)),
+        (x[0], ([2, 2], [], [0, 1], [2, 1], False)),
+        (ties, ([2, 3, 2], [1, 1, 3], [1, 0, 0], [1, 1, 1], False)),
+    ):
+        name = f"max_pool{len(window[0])}d_with_indices"
+        y, at = getattr(aten, name)(image, *window)
+        results += y, at, getattr(aten, f"{name}_backward")(at.sin(), image, *window, at)
+    for window in (
+        ([3, 3], [2, 2], [1, 1], True, True, None),
+        ([3, 2], [1, 3], [1, 1], False, False, None),
+        ([2, 2], [2, 2], [0, 0], False, True, None),
+        ([2, 3, 3], [2, 2, 2], [0, 1, 1], True, False, 5),
+    ):
+        name = f"avg_pool{len(window[0])}d"
+        y = getattr(aten, name)(x, *window)
+        results += y, getattr(aten, f"{name}_backward")(y, x, *window)
+    for size in [7, 3], [3, 4], [9, 1], [2, 3, 4]:
+        name = f"adaptive_max_pool{len(size)}d"
+        y, at = getattr(aten, name)(ties, size)
+        results += y, at, getattr(aten, f"{name}_backward")(at.cos(), ties, at)
+        results.append(getattr(aten, f"_adaptive_avg_pool{len(size)}d_backward")(at.cos(), x))
+    return results
+
+
+@family((4, 6, 5), given([1.25, -2.675, 1234.5, 0.004]))
+def views_of_memory(x, odd):
+    y, z, turned = x * 2, x.clone(), x.permute(2, 0, 1).exp()
+    z.diagonal(-1, 2, 1).mul_(3)
+    z[0].zero_()
+    diagonals = x.diagonal(), x.diagonal(2, -1, 0), x.diagonal(-3, 1, 2), x.diagonal(9)
+    strided = [
+        x.as_strided([3, 4], [1, 7]),
+        y[1:].as_strided([5, 3, 2], [2, 1, 0], 33),
+        turned.as_strided([2, 9], [40, 3], 4),
+    ]
+    return (
+        [view + 1 for view in (*diagonals, *strided)],
+        [z, x[0].trace(), odd.diag_embed(1), torch.diagonal_scatter(x[0], odd[:3], 2)],
+        [x.view(dtype) ^ 1 for dtype in (torch.int32, torch.int16, torch.uint8)],
+        [x.bfloat16().view(torch.int16) + 0, x.view(-1, 6).view(torch.int64) >> 3],
+        [(x.view(torch.int32) & ~255).view(torch.float32) * 2],
+        [x.half().view(-1, 4).view(torch.uint8).flip(0).view(torch.float16) * 2],
+        [odd.round(decimals=n) for n in (2, 0, -1)],
+        [x.clone().addcmul_(x, y, value=odd[0]), x.clone().add_(y, alpha=odd[1])],
+    )
+
+
 @family((5, 12), (12, 12), given([4, 0, 4, 1, 1, 4, 3, 0, 4, 4, 1, 3]), EDGES)
 def sorts_and_scatters(x, new, at, edges):
     some = at.expand(3, 12).T
@@ -192,6 +265,7 @@ def sorts_and_scatters(x, new, at, edges):
         [*edges.repeat(2).sort(stable=True, descending=True), at.argsort(stable=True)],
         [x.index_add(0, at, new, alpha=2), x.index_put((at,), new, accumulate=True)],
         [x.scatter_add(0, some, new), x.scatter(0, some, 7), x.scatter(1, some[:2, :1], new)],
+        [x.index_add(-1, at[:3].int(), new[:5, :3]), *x.topk(0), *edges.topk(5), *x.topk(12)],
         [x.scatter_reduce(0, some, new, kind) for kind in ("prod", "amin", "mean")],
     )
 

@@ -1,6 +1,8 @@
 """Pointwise ops that have one right answer: arithmetic, logic, comparison and casts."""
 
+import math
 from collections.abc import Callable
+from fractions import Fraction
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from rocfuse.checking.reference.rule import (
 from rocfuse.types.datatypes import BOOLEANS, Array, DType
 
 _ONNX_BOOL = 9
+_F64_OVERFLOW = 2**1024 - 2**970
 
 
 def _exact(
@@ -33,6 +36,23 @@ def _exact(
 def _multiply(node: ReferenceNode, a: Array, b: Array) -> Outcome:
     # An unrounded f64 product, as in a fused multiply-add, has no f64 to stand for it.
     return node.near(a * b, 1) if node.fast and node.result.dtype == DType.F64 else a * b
+
+
+def _multiply_add(node: ReferenceNode, a: Array, b: Array, c: Array) -> Outcome:
+    """Work in fractions, since no float holds the product of two f64 unrounded."""
+
+    def exact(a: float, b: float, c: float) -> float:
+        if not (math.isfinite(a) and math.isfinite(b)):
+            return a * b + c
+        if not math.isfinite(c):
+            return c
+        total = Fraction(a) * Fraction(b) + Fraction(c)
+        if abs(total) >= _F64_OVERFLOW:
+            return math.inf if total > 0 else -math.inf
+        return float(total) if total else a * b + c
+
+    is_f64 = node.result.dtype is DType.F64
+    return node.near(np.vectorize(exact, [float])(a, b, c) if is_f64 else a * b + c, 0.5 + 2**-20)
 
 
 def _extreme(choose: Callable[[Array, Array], Array]) -> ReferenceRule:
@@ -127,6 +147,7 @@ RULES = {
     "hip.miopen.add": _ADD,
     "hip.sub": _exact(np.subtract, np.logical_xor),
     "hip.mul": ReferenceRule(_multiply),
+    "rocfuse.fma": ReferenceRule(_multiply_add),
     "hip.div": ReferenceRule(_divide),
     "hip.mod": ReferenceRule(_modulo, _modulo_wraps),
     "hip.min": _extreme(np.minimum),

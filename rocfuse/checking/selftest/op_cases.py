@@ -103,7 +103,8 @@ def _pointwise(name: str, d: Data) -> Iterator[Variant]:
             a, b = np.meshgrid(d.edges(), d.edges(), indexing="ij")
             yield [a, b[0] if name == "hip.bias_gelu" else b], attributes
         else:
-            yield [Data(DType.I1, 0)(3, 67), d.edges(), d.spread(3, 67)], attributes
+            first = Data(DType.I1, 0) if row.inputs[0] == "condition" else d
+            yield [first(3, 67), d.edges(), d.spread(3, 67)], attributes
 
 
 POINTWISE_ATTRIBUTES: Mapping[str, Sequence[Attributes]] = {

@@ -13,7 +13,7 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import apply
-from rocfuse.elements.value import Value, select
+from rocfuse.elements.value import Value, fma, select
 from rocfuse.types.datatypes import (
     ALL_TYPES,
     BOOLEANS,
@@ -204,6 +204,7 @@ ROWS = (
     pointwise("hip.swiglu", "gate up", FLOATS, lambda h, gate, up: activations.silu(h, gate) * up),
     pointwise("hip.pow", "x", FLOATS, arithmetic.fixed_power, exponent=Attribute("f64")),
     pointwise("hip.isnan", "x", FLOATS, lambda _, x: x.differs(x), gives="boolean"),
+    pointwise("rocfuse.fma", "a b c", FLOATS, lambda _, a, b, c: fma(a, b, c), Trait.GROWING),
     pointwise("rocfuse.log2", "x", FLOATS, functions.log2),
     pointwise("rocfuse.log10", "x", FLOATS, functions.log10),
     pointwise("rocfuse.pow", "x exponent", NUMBERS, arithmetic.power, Trait.GROWING),

@@ -30,19 +30,20 @@ from rocfuse.frontends.aten.rules import (
     layout,
     norms,
     pools,
+    recurrences,
     reductions,
     values,
 )
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
-from rocfuse.frontends.vocabulary.operations import cast, expand, narrow, pad, reshape, transpose
+from rocfuse.frontends.vocabulary.operations import cast, expand, transpose
 from rocfuse.frontends.vocabulary.tensors import Tensor, constant
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.datatypes import DType, Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
-from rocfuse.types.extents.symbolic import greatest, least, of, possibly, typical
+from rocfuse.types.extents.symbolic import least, of, typical
 from rocfuse.types.extents.values import substitute
 
 _FAMILIES = (
@@ -55,6 +56,7 @@ _FAMILIES = (
     contractions,
     convolutions,
     pools,
+    recurrences,
 )
 
 RULES = {
@@ -226,15 +228,8 @@ def _strided(type: TensorType, steps: Shape) -> tuple[Tensor, Tensor]:
     """The memory that holds a tensor with nested strides, and the tensor as a view of that."""
     order = strides.memory_order(type.shape, steps)
     stored = tuple(least(n, 1) if step == 0 else n for n, step in zip(type.shape, steps))
-    lying = tuple(stored[axis] for axis in order)
-    if strides.is_dense(stored, steps):
-        x = memory = Tensor(TensorType(lying, type.dtype))
-    else:
-        x = memory = Tensor(TensorType((strides.span(stored, steps),), type.dtype))
-        for axis in (axis for axis in order if possibly(stored[axis] > 1)):
-            # The last row may stop short of a whole step. What pads it is never read.
-            last, length = x.rank - 1, stored[axis] * steps[axis]
-            x = pad(narrow(x, last, 0, length), last, 0, greatest(length - x.shape[last], 0))
-            x = reshape(x, (*x.shape[:last], stored[axis], steps[axis]))
-        x = reshape(narrow(x, x.rank - 1, 0, 1), lying)
-    return memory, expand(transpose(x, inverse(order)), type.shape)
+    if not strides.is_dense(stored, steps):
+        memory = Tensor(TensorType((strides.span(stored, steps),), type.dtype))
+        return memory, layout.with_strides(memory, type.shape, steps)
+    memory = Tensor(TensorType(tuple(stored[axis] for axis in order), type.dtype))
+    return memory, expand(transpose(memory, inverse(order)), type.shape)

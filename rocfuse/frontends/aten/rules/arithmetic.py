@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from rocfuse.dialects.ops.rules import require_fixed
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, promoted, typed
 from rocfuse.frontends.vocabulary.operations import expand, where, widened
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply
@@ -105,6 +106,22 @@ def _rounding(function: Callable[[Tensor], Tensor]) -> Rule:
     return lambda _, x: function(x) if x.dtype.is_float else x
 
 
+def _round_to_decimals(_: TensorType, x: Tensor, decimals: int) -> Tensor:
+    """Take PyTorch's own steps, since their rounding errors decide the ties."""
+    require_fixed([decimals], "a number of decimals")
+    if not x.dtype.is_float:
+        return x
+    x, power = widened(x), 10.0 ** abs(decimals) if abs(decimals) < 309 else math.inf
+    if decimals < 0:
+        return apply("hip.round", x / power) * power
+    return apply("hip.round", x * power) / power
+
+
+def _multiply_add(out: TensorType, *given: Operand) -> Tensor:
+    a, b, c = _operands(out, *given)
+    return apply("rocfuse.fma", a, b, c) if out.dtype.is_float else a * b + c
+
+
 def _clamp(out: TensorType, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     x = typed(x, out.dtype)
     x = x if low is None else x.maximum(typed(low, out.dtype))
@@ -190,6 +207,8 @@ RULES: Rules = {
     "floor": _rounding(lambda x: apply("hip.floor", x)),
     "ceil": _rounding(lambda x: apply("hip.ceil", x)),
     "round": _rounding(lambda x: apply("hip.round", x)),
+    "round.decimals": _round_to_decimals,
+    "fma": _multiply_add,
     "trunc": _rounding(_truncated),
     "maximum": _named("hip.max"),
     "minimum": _named("hip.min"),

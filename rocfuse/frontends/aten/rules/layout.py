@@ -6,12 +6,18 @@ from itertools import accumulate
 import numpy as np
 
 from rocfuse.dialects.ops.rules import require_fixed
+from rocfuse.dialects.ops.views import inverse
+from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
+from rocfuse.frontends.vocabulary.bits import reinterpret
 from rocfuse.frontends.vocabulary.operations import (
+    along,
     axis_of,
     concat,
     expand,
     flip,
+    gather,
+    iota,
     narrow,
     pad,
     positions,
@@ -24,7 +30,7 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
-from rocfuse.types.datatypes import TensorType
+from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.symbolic import greatest, least, possibly, surely, typical
 
 
@@ -134,7 +140,60 @@ def _above_diagonal(x: Tensor) -> Tensor:
     return positions(x, x.rank - 1) - positions(x, x.rank - 2)
 
 
+def with_strides(x: Tensor, shape: Shape, steps: Shape) -> Tensor:
+    """View a vector with any strides. If they are nested, that needs no indices."""
+    if not strides.is_nested(shape, steps):
+        places = integers(0)
+        for axis, (extent, step) in enumerate(zip(shape, steps)):
+            places += along(iota(extent), axis, len(shape)) * step
+        return gather(x, places, 0)
+    order = strides.memory_order(shape, steps)
+    stored = [least(n, 1) if step == 0 else n for n, step in zip(shape, steps)]
+    for axis in (axis for axis in order if possibly(stored[axis] > 1)):
+        # The last row may stop short of a whole step. What pads it is never read.
+        last, length = x.rank - 1, stored[axis] * steps[axis]
+        x = pad(narrow(x, last, 0, length), last, 0, greatest(length - x.shape[last], 0))
+        x = reshape(x, (*x.shape[:last], stored[axis], steps[axis]))
+    x = reshape(narrow(x, x.rank - 1, 0, 1), [stored[axis] for axis in order])
+    return expand(transpose(x, inverse(order)), shape)
+
+
+def _as_strided(out: TensorType, x: Tensor, order: Shape, steps: Shape, start: int) -> Tensor:
+    memory = reshape(transpose(x, order), [x.size])
+    return with_strides(narrow(memory, 0, start, x.size - start), out.shape, tuple(steps))
+
+
+def _matrices_last(x: Tensor, rows: int, columns: int) -> list[int]:
+    pair = [axis_of(x, rows), axis_of(x, columns)]
+    return [*(axis for axis in range(x.rank) if axis not in pair), *pair]
+
+
+def _diagonal(out: TensorType, x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    x = transpose(x, _matrices_last(x, rows, columns))
+    *batch, height, width = x.shape
+    first = greatest(offset, 0) + greatest(-offset, 0) * width
+    places = iota(out.shape[-1]) * (width + 1) + first
+    return gather(reshape(x, (*batch, height * width)), places, -1)
+
+
+def _diagonal_scatter(
+    _: TensorType, x: Tensor, part: Tensor, offset: int, rows: int, columns: int
+) -> Tensor:
+    order = _matrices_last(x, rows, columns)
+    matrices, above = transpose(x, order), greatest(offset, 0)
+    after = matrices.shape[-1] - above - part.shape[-1]
+    by_column = pad(
+        typed(part, x.dtype), part.rank - 1, least(above, matrices.shape[-1]), greatest(after, 0)
+    )
+    is_written = _above_diagonal(matrices).equals(offset)
+    return transpose(where(is_written, unsqueeze(by_column, -2), matrices), inverse(order))
+
+
 RULES: Rules = {
+    "as_strided": _as_strided,
+    "diagonal diagonal_copy": _diagonal,
+    "diagonal_scatter": _diagonal_scatter,
+    "view.dtype": lambda out, x: reinterpret(x, out.dtype),
     "reshape": lambda out, x: reshape(x, out.shape),
     "expand": lambda out, x, *_: expand(x, out.shape),
     "permute": lambda _, x, dims: transpose(x, [axis_of(x, dim) for dim in dims]),

@@ -58,7 +58,7 @@ def _computed(x: Real | float) -> Tensor:
 
 RULES: Rules = {
     "constant": lambda out, elements: constant(np.reshape(elements, out.shape), out.dtype),
-    "zeros zeros_like new_zeros": _always(0),
+    "zero zeros zeros_like new_zeros": _always(0),
     "empty.memory_format empty_like empty_strided empty_permuted": _always(0),
     "new_empty new_empty_strided": _always(0),
     "ones ones_like new_ones": _always(1),

@@ -6,11 +6,10 @@ from functools import reduce
 
 import ml_dtypes
 
-from rocfuse.dialects.definition import Unsupported
-from rocfuse.dialects.ops.pointwise import SAME_BITS
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
 from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
+from rocfuse.frontends.vocabulary.bits import reinterpret
 from rocfuse.frontends.vocabulary.operations import (
     cast,
     expand,
@@ -89,26 +88,7 @@ def _bit_cast(node: Node) -> Tensor:
         x.dtype.bytes == dtype.bytes and (is_whole or x.dtype.bits == dtype.bits),
         f"cannot view {x.dtype} as {dtype}",
     )
-    if x.known is not None and not dtype.is_bool:
-        return constant(x.known.view(dtype.numpy))
-    if x.dtype != dtype and (x.dtype.is_fp8 or dtype.is_fp8):
-        raise Unsupported(f"views {x.dtype} as {dtype}")
-    return x if x.dtype == dtype else _from_bits(_bits(x), dtype)
-
-
-def _bits(x: Tensor) -> Tensor:
-    if x.dtype is DType.BF16:  # it is the high half of an f32
-        return apply("rocfuse.shift_right", _bits(widened(x)), constant(16, DType.I32))
-    return apply("rocfuse.bit_cast", x) if x.dtype.is_float else x
-
-
-def _from_bits(bits: Tensor, dtype: DType) -> Tensor:
-    if dtype is DType.BF16:
-        high = apply("rocfuse.shift_left", cast(bits, DType.I32), constant(16, DType.I32))
-        return cast(_from_bits(high, DType.F32), dtype)
-    if dtype.is_float:
-        return apply("rocfuse.bit_cast", cast(bits, SAME_BITS[dtype]))
-    return cast(bits, dtype)
+    return reinterpret(x, dtype)
 
 
 def _dropout(node: Node) -> list[Tensor]:
