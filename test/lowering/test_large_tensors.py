@@ -142,6 +142,55 @@ def test_the_padding_of_a_convolution_does_not_count(rows, bits):
     np.testing.assert_array_equal(y[ENDS], np.einsum("nchwij,mcij->nmhw", windows, w))
 
 
+def one_window(stride):
+    return {
+        "kernel_shape": (3,),
+        "strides": (stride,),
+        "pads": (1, 1),
+        "dilations": (1,),
+        "group": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("length", "stride", "bits"),
+    [
+        (2**27, 2**27 - 1, 32),
+        (2**27 + 1, 2**27, 64),
+        (2**27 + 1, 2**27 - 9, 32),
+        (2**30 + 3, 2**30 + 2, 64),
+    ],
+)
+def test_the_gradient_of_weights_counts_the_pixels_that_it_reads(length, stride, bits):
+    """Each row has two windows, of which the second may stop short of its end."""
+    places = [0, 1, *range(stride - 1, min(stride + 2, length))]
+    x, dy = filled(f"2x4x{length}xf16", np.s_[..., places]), filled("2x8x2xf16")
+    found, dw = run_ends(
+        lambda b, *xs: b.op("rocfuse.conv_backward_weights", *xs, **one_window(stride)), x, dy
+    )
+    assert found == [bits]
+    windows = np.pad(x[..., places], [(0, 0), (0, 0), (1, 5 - len(places))]).reshape(2, 4, 2, 3)
+    np.testing.assert_array_equal(dw, np.einsum("ncpt,nfp->fct", windows, dy))
+
+
+@around(8 * 8 * 2)
+def test_the_gradient_of_a_strided_convolutions_input(rows, bits):
+    dy, w = filled(f"{rows}x4x4xf16"), filled("4x8x3xf16", np.s_[:])
+    attributes = one_window(2) | {"output_padding": (1,)}
+    config = "gemm:mPerBlock=32,nPerBlock=16,kPerBlock=16"
+    found, dx = run_ends(
+        lambda b, *xs: b.op("hip.conv_transpose", *xs, **attributes),
+        *(dy, w),
+        arch="gfx1151",
+        config=config,
+    )
+    assert found == [bits]
+    # The grid starts with the first image's odd pixels, and ends with the last one's even pixels.
+    taps = np.einsum("nfp,fct->ntcp", dy[ENDS], w)
+    odd = taps[0, 2] + np.pad(taps[0, 0, :, 1:], [(0, 0), (0, 1)])
+    np.testing.assert_array_equal([dx[0, :, 1::2], dx[-1, :, ::2]], [odd, taps[1, 1]])
+
+
 @pytest.mark.parametrize(
     ("rows", "depth", "second_kernel", "bits"),
     [

@@ -126,6 +126,7 @@ class Grower(Chooser):
             and t.dtype in row.dtypes
             and name not in ("hip.cast", "rocfuse.bit_cast", "rocfuse.formula", "rocfuse.in_range")
             and name not in ("rocfuse.random", "rocfuse.precise", "rocfuse.sub_byte_cast")
+            and name != "rocfuse.fma"
         ]
         name = self.random.choice(COMMON_OPS if self.chance(0.5) else legal)
         inputs = [x]

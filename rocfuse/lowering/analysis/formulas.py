@@ -106,6 +106,9 @@ def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
     for member, rows in graph.reductions.items():
         placement.setdefault(member.op.inputs[0], along_rows(member.op, rows, row))
     spread_backward(graph, placement)
+    if not placement.keys() >= set(graph.results):
+        # A stored input of the reductions may be transposed on its way out.
+        spread_forward(graph, placement, resizing=False)
     formulas = trace(graph, (row,), placement)
     folds = [t for t in formulas.terms if isinstance(t, Fold) and t.var.extent == length]
     return formulas, [fold for fold in folds if set(fold.variables) <= {row}]
