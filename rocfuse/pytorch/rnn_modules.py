@@ -78,8 +78,9 @@ def _forward(original: Forward, layer: nn.RNNBase, input: Tensor | PackedSequenc
 
 
 def _reordered(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
-    is_needless = order is None or order.shape[0] == 1
-    return states if is_needless else [state.index_select(1, order) for state in states]
+    if order is None or order.shape[0] == 1:
+        return states
+    return [state.index_select(1, order) for state in states]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -74,7 +74,7 @@ def _max_pool_indices(node: ReferenceNode, x: Ball | Array) -> Outcome:
     near = windows(node, values, extremes(values.dtype)[0]).reshape(shape)
     first_peak = np.where(near == near.max(-1, keepdims=True), places, pixels).min(-1)
     last_nan = np.where(near != near, places, -1).max(-1)
-    best = np.where(last_nan < 0, first_peak, last_nan)
+    best: Array = np.where(last_nan < 0, first_peak, last_nan)
     if not isinstance(x, Ball) or not x.error.any():
         return best
     error = windows(node, x.error).reshape(shape)
@@ -95,12 +95,14 @@ def _pool_backward(node: ReferenceNode, dy: Ball, indices: Array | None) -> Ball
             geometry = zip(dy.shape[2:], node["strides"], taps, node["dilations"], node["pads"])
             lines = [np.arange(n) * s + t * d - lead for n, s, t, d, lead in geometry]
             kept = [np.flatnonzero((x >= 0) & (x < n)) for x, n in zip(lines, extents)]
-            source, target = np.ix_(*kept), np.ix_(*(x[k] for x, k in zip(lines, kept)))
-            share = values[..., *source]
+            planes = [np.arange(n) for n in dy.shape[:2]]
+            source = np.ix_(*planes, *kept)
+            target = np.ix_(*planes, *(x[k] for x, k in zip(lines, kept)))
+            share = values[source]
             if indices is not None:
-                is_chosen = indices[..., *source] == np.ravel_multi_index(target, extents)
+                is_chosen = indices[source] == np.ravel_multi_index(target[2:], extents)
                 share = np.where(is_chosen, share, 0)
-            layer[..., *target] = share
+            layer[target] = share
         return canvas
 
     return dy.moved(layers).sum((0,)).reshape(node.result.shape)

@@ -1,5 +1,7 @@
 """The gradient of a network's first weights gets vectors to load, from a copy of the image."""
 
+from typing import Any
+
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, CONV_BACKWARD
 from rocfuse.frontends.vocabulary.emission import emit
@@ -26,6 +28,6 @@ def fill_channels(graph: RewriteGraph, op: Op) -> ir.Value | None:
     missing = -channels % (VECTOR_BYTES // x.dtype.bytes)
     if not 0 < missing <= (_MOST_GROWTH - 1) * channels or dy.type.typical.size < _LEAST_SLOPES:
         return None
-    attributes = op.attributes | {CHANNELS_INNERMOST: True}
+    attributes: dict[str, Any] = op.attributes | {CHANNELS_INNERMOST: True}
     dw = narrow(apply(op.name, pad(x, 1, 0, missing), dy, **attributes), 1, 0, channels)
     return emit(graph.build, dict(zip((x, dy), op.data_inputs())), [dw])[0]

@@ -55,7 +55,8 @@ def _gradients(
 ) -> list[Tensor]:
     """The gradients for the input, the weights and the bias. Unused ones are never emitted."""
     rank = w.rank - 2
-    window = geometry(rank, w.shape[2:], stride, pad, dilation) | {"group": groups}
+    window = geometry(rank, w.shape[2:], stride, pad, dilation)
+    window["group"] = groups
     of_bias = reduce("sum", widened(dy), [0, *range(2, dy.rank)], keep=False)
     if not is_transposed:
         return [_spread(dy, w, x.shape, window), _apply(CONV_BACKWARD, x, dy, **window), of_bias]

@@ -34,7 +34,7 @@ def _batched(x: Tensor, rank: int) -> Tensor:
     return reshape(x, (1,) * (rank + 2 - x.rank) + x.shape)
 
 
-def _slide(name: str, x: Tensor, **attributes: Any) -> Tensor:
+def _slide(name: str, x: Tensor, /, **attributes: Any) -> Tensor:
     y = apply(name, _batched(x, len(attributes["kernel_shape"])), **attributes)
     return reshape(y, y.shape[y.rank - x.rank :])
 
