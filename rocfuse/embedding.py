@@ -12,10 +12,11 @@ from rocfuse.passes.convert_pointwise import ConvertPointwise
 from rocfuse.passes.convert_to_host import ConvertToHost
 from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.convert_tosa import ConvertTosa
-from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
+from rocfuse.passes.expand import ExpandAttention, ExpandOnnx, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
+from rocfuse.passes.legalize_kernels import LegalizeKernels
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.name_extents import NameExtents
 from rocfuse.passes.narrow import Narrow
@@ -39,10 +40,12 @@ __all__ = [
     "ConvertToRocdl",
     "ConvertTosa",
     "ExpandAttention",
+    "ExpandOnnx",
     "ExpandQuantized",
     "Fuse",
     "GuardChecks",
     "HipFuseRocmlir",
+    "LegalizeKernels",
     "MergeSiblings",
     "NameExtents",
     "Narrow",

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
-from rocfuse.support.errors import Error
+from rocfuse.support.errors import Error, together
 from rocfuse.support.imports import import_bindings
 from rocfuse.types import limits
 from rocfuse.types.datatypes import DYNAMIC, DType, TensorType
@@ -176,15 +176,20 @@ def located(location: ir.Location) -> Iterator[None]:
 
 @contextmanager
 def native_errors(origin: Callable[[ir.Location], ir.Location] = lambda x: x) -> Iterator[None]:
-    """Turn the native parser's, verifier's or pass manager's first complaint into an Error."""
+    """Turn the native parser's, verifier's or pass manager's complaints into an Error."""
+
+    def converted(diagnostic: Any) -> Error:
+        # A diagnostic's location does not come as its own class.
+        location = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)
+        error = error_at(origin(location), diagnostic.message)
+        error.notes = list(map(converted, diagnostic.notes))
+        return error
+
     try:
         yield
     except ir.MLIRError as failure:
-        for diagnostic in failure.error_diagnostics:
-            # A diagnostic's location does not come as its own class.
-            location = ir.Location.from_attr(diagnostic.location.attr, diagnostic.location.context)
-            raise error_at(origin(location), diagnostic.message) from None
-        raise Error(str(failure)) from None
+        errors = list(map(converted, failure.error_diagnostics))
+        raise (together(errors) if errors else Error(str(failure))) from None
 
 
 def location_of(error: Error, otherwise: ir.Operation) -> ir.Location:

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rocfuse.dialects.definition import Attribute, Kind
-from rocfuse.dialects.ops import formula
+from rocfuse.dialects.ops import formula, opaque
 from rocfuse.dialects.table import TABLE
 from rocfuse.embedding import parse, to_text
+from rocfuse.frontends import hip_expansions
 from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.tools import pipeline
 from rocfuse.types.datatypes import ALL_TYPES, BYTES, FLOATS, FP8, INTEGERS, MOVABLE, NUMBERS, DType
@@ -64,6 +65,20 @@ def _op_table() -> str:
     return "\n".join(lines).rstrip()
 
 
+def _hip_ops() -> str:
+    """test_op_table.py and test_hip_ops.py fail if one of the lowered ops has no case."""
+    rows = {name for name in TABLE if name.startswith("hip.")}
+    groups = {
+        "Lowered directly": rows,
+        "Lowered through other ops": hip_expansions.RULES.keys(),
+        "Refused": {row.name for row in opaque.ROWS} - rows - hip_expansions.RULES.keys(),
+    }
+    lines = ["| Status | Ops |", "|---|---|"]
+    for status, names in groups.items():
+        lines.append(f"| {status} | `{' '.join(x.removeprefix('hip.') for x in sorted(names))}` |")
+    return "\n".join(lines)
+
+
 def _abridged(text: str) -> str:
     """A module's functions without contexts, destinations and operand types."""
     text = textwrap.dedent("\n".join(text.strip().splitlines()[1:-1]) + "\n")
@@ -92,6 +107,7 @@ def _before_and_after(file: str, *flags: str) -> str:
 
 _GENERATORS = {
     "op-table": _op_table,
+    "hip-ops": _hip_ops,
     "tosa-ops": lambda: _names([*RULES, "const_shape"]),
     "formula-functions": lambda: _names(formula.FUNCTIONS.keys() - {"and", "or", "not"}),
     "pass": _before_and_after,

@@ -9,9 +9,8 @@ from rocfuse.support.traversal import bottom_up
 from rocfuse.types.extents.text import parse_list
 
 HIP_EP_DISPATCH = "hip.rocmlir"
-"""hip-ep's dispatch has one output and one launch, and no workspace or scalars."""
+"""hip-ep's dispatch has one launch, and no workspace or scalars."""
 DISPATCH = "rocfuse.dispatch"
-"""Our dispatch may have several outputs."""
 
 ENTRY = "main_graph"
 KERNEL = "rock.kernel"

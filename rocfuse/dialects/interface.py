@@ -11,6 +11,7 @@ from rocfuse.mlir import ir
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.manifest import Broadcasting
 from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 _BROADCASTING = "rocfuse.broadcasting"
 
@@ -20,6 +21,21 @@ def graph_inputs(function: ir.Operation) -> dict[str, ir.Value]:
     numbers = [n for n, value in enumerate(arguments) if str(value.type) != table.CONTEXT_TYPE]
     names = names_in(function, "arg_attrs", numbers, "input", set())
     return dict(zip(names, (arguments[n] for n in numbers)))
+
+
+def add_input(function: ir.Operation, name: str, tensor: TensorType) -> ir.Value:
+    """Append an input, and return it."""
+    if name in graph_inputs(function):
+        raise Error(f"the model already has an input '{name}'")
+    block = mlir.body_of(function)
+    named = list(
+        function.attributes.get("arg_attrs") or [ir.DictAttr.get({})] * len(block.arguments)
+    )
+    named.append(ir.DictAttr.get({"onnx.name": ir.StringAttr.get(name)}))
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(named)
+    value = block.add_argument(mlir.tensor_type(tensor), function.location)
+    update_signature(function)
+    return value
 
 
 def remove_inputs(function: ir.Operation, names: Collection[str]) -> None:

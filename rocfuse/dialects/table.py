@@ -1,6 +1,6 @@
 """The op table: every op that rocfuse compiles, and how to view and build one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -19,6 +19,7 @@ from rocfuse.dialects.ops import (
     gathers,
     gradients,
     norms,
+    opaque,
     ordered,
     packed,
     pointwise,
@@ -33,7 +34,7 @@ from rocfuse.dialects.ops import (
     windows,
 )
 from rocfuse.dialects.unknown_attributes import SEGMENTS as SEGMENTS
-from rocfuse.dialects.unknown_attributes import complaint_about
+from rocfuse.dialects.unknown_attributes import SPELLING, UNKNOWN_CLAUSE, complaint_about
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import ALL_TYPES, DYNAMIC, DType, TensorType
@@ -80,7 +81,8 @@ def view(operation: ir.Operation) -> Op:
     definition = TABLE.get(operation.name)
     try:
         if definition is None:
-            raise Unsupported("is not supported")
+            names = {*TABLE, *(row.name for row in opaque.ROWS)}
+            raise Unsupported(f"is not supported{suggestion(operation.name, names)}")
         op = _read(definition, operation)
         for tensor in (*op.result_types, *op.types):
             if not tensor.is_static:
@@ -93,6 +95,15 @@ def view(operation: ir.Operation) -> Op:
             error = Unsupported(error.message)
         raise about(operation.name, error, mlir.place(operation.location)) from None
     return op
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """The end of a complaint about a name that may be misspelt."""
+    import difflib  # only a failure pays for it
+
+    is_ours = name not in known and name.startswith(("hip.", "rocfuse."))
+    similar = difflib.get_close_matches(name, known, n=1, cutoff=0.85) if is_ours else []
+    return f"; did you mean '{similar[0]}'?" if similar else ""
 
 
 def about(name: str, error: Error, where: str | None = None) -> Error:
@@ -165,6 +176,8 @@ def build(
 
 
 def _read(definition: Definition, operation: ir.Operation) -> Op:
+    if SPELLING in operation.attributes:
+        raise Unsupported(UNKNOWN_CLAUSE)
     operands = list(operation.operands)
     described = _Tensors()
     result_types = [described[result] for result in operation.results.types]

@@ -6,14 +6,15 @@ from typing import Any
 
 from rocfuse import mlir
 from rocfuse.dialects import control, dispatch, host, state, table
-from rocfuse.dialects.constants import is_resource
+from rocfuse.dialects.constants import EXTENTS, is_resource
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.extent_attributes import read_extent
 from rocfuse.dialects.syntax.directives import OUTS
 from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS, PREFIXES, unknown_op
+from rocfuse.dialects.syntax.unknown import could_gain_clauses, is_opaque, is_unknown
 from rocfuse.mlir import ir
-from rocfuse.support.errors import Error
+from rocfuse.support.errors import Error, together
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.symbolic import symbols_in
 from rocfuse.types.extents.text import parse_list
@@ -23,9 +24,11 @@ _LOOKS_AROUND = {"hip.constant"} | {
 }
 """These ops can be right or wrong with the same types and attributes."""
 
+_READ_BY_USERS = ("hip.constant", EXTENTS)
+
 
 def verify(module: ir.Module | ir.Operation) -> None:
-    """Raise an Error at the first invalid op. Valid ops that cannot be compiled pass."""
+    """Raise an Error whose parts are the invalid ops. Valid ops that cannot be compiled pass."""
     with mlir.native_errors():
         module.operation.verify()
     verify_ours(mlir.ops_within(module.operation))
@@ -33,17 +36,24 @@ def verify(module: ir.Module | ir.Operation) -> None:
 
 def verify_ours(ops: list[ir.Operation]) -> None:
     """`verify`, for the `mlir.ops_within` a module that MLIR's own verifier has passed."""
-    verifier = _Verifier()
+    verifier, errors, doubtful = _Verifier(), list[Error](), set[ir.Value]()
     with ops[0].context, ir.Location.unknown():
         for op in ops:
             name = op.name
+            if doubtful and not doubtful.isdisjoint(op.operands):
+                continue  # checking it could read an invalid constant
+            if name in FORMS and is_opaque(op) and could_gain_clauses(FORMS[name]):
+                continue
             if name in FORMS or name in table.TABLE:
                 try:
                     verifier.check(name, op)
                 except (Error, RuntimeError) as problem:
-                    raise _complaint(op, problem) from None
-            elif name.startswith(PREFIXES):
-                raise mlir.error_at(op.location, unknown_op(name))
+                    errors.append(_complaint(op, problem))
+                    doubtful.update(op.results if name in _READ_BY_USERS else ())
+            elif name.startswith(PREFIXES) and not is_unknown(name):
+                errors.append(mlir.error_at(op.location, unknown_op(name)))
+    if errors:
+        raise together(errors)
 
 
 def is_decoding_failure(problem: Exception) -> bool:
@@ -51,13 +61,13 @@ def is_decoding_failure(problem: Exception) -> bool:
     return isinstance(problem, RuntimeError) and "conversion error" in str(problem)
 
 
-def _complaint(op: ir.Operation, problem: Exception) -> Exception:
+def _complaint(op: ir.Operation, problem: Exception) -> Error:
     prefix = f"'{op.name}' op "
     if is_decoding_failure(problem):
         return mlir.error_at(op.location, prefix + "has a name or a string that is not UTF-8")
     if isinstance(problem, Error):
         return mlir.error_at(op.location, prefix + problem.message.removeprefix(prefix))
-    return problem
+    raise problem
 
 
 class _Verifier:
@@ -188,7 +198,7 @@ def _check_constant(op: ir.Operation) -> None:
 def _sizes_of(constant: ir.Value, tensor: TensorType) -> tuple[int, ...]:
     """4-bit data is typed as bytes and packed in pairs. Only ops that we do not compile read it."""
     readers = {use.owner.operation.name for use in constant.uses}
-    is_opaque = all(name in FORMS and name not in table.TABLE for name in readers)
+    is_opaque = all(name.startswith(PREFIXES) and name not in table.TABLE for name in readers)
     may_be_packed = tensor.dtype.bits == 8 and is_opaque
     return (tensor.bytes, (tensor.size + 1) // 2) if may_be_packed else (tensor.bytes,)
 

@@ -8,9 +8,10 @@ from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.interface import graph_inputs
 from rocfuse.dialects.symbols import symbols_of
+from rocfuse.dialects.syntax.unknown import is_opaque
 from rocfuse.driver.assembly import assemble
 from rocfuse.driver.options import Options
-from rocfuse.frontends import hip_expansions, host_ops
+from rocfuse.frontends import hip_expansions, hip_onnx, host_ops
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
 from rocfuse.frontends.pinned import with_shapes_of
@@ -29,13 +30,14 @@ from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
 from rocfuse.passes.commit_state import CommitState
-from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
+from rocfuse.passes.expand import ExpandAttention, ExpandOnnx, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.decisions import source_fingerprint
 from rocfuse.passes.guard_checks import GuardChecks
 from rocfuse.passes.infra import kernels, leftovers
 from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.spills import without_spills
+from rocfuse.passes.legalize_kernels import LegalizeKernels
 from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
@@ -66,6 +68,7 @@ def build(
         function = _entry(module.operation)
         pool.warm_up(len(mlir.body_of(function).operations) // _OPS_TO_A_WORKER)
         if not model.is_onnx:
+            hip_onnx.pass_seed(function)
             shapes = with_shapes_of(options.values, options.shapes)
             _name_extents(function, rows, shapes, options.symbols)
             convert_foreign(function, rows)
@@ -107,6 +110,8 @@ def _before_planning(options: Options, functions: tuple[str, ...]) -> list[Pass]
         (*options.state,), (*options.state.values(),), ranged=ranged, functions=functions
     )
     return [
+        LegalizeKernels(),
+        ExpandOnnx(functions=functions),
         ExpandAttention(functions=functions),
         ExpandQuantized(functions=functions),
         *([state] if options.state else []),
@@ -218,6 +223,13 @@ def _require_supported(function: ir.Operation) -> None:
     launched = (result for op in ops if dispatch.is_dispatch(op) for result in op.results)
     read = (x for op in ops if op.name in host.DEFINES_SYMBOLS for x in op.operands)
     needed = list(bottom_up([*terminator.operands, *launched, *read], inputs))
+    # Nothing says that an unknown op has no effects, so it counts even if its results are unused.
+    for op in reversed(mlir.ops_within(function)):
+        if is_opaque(op):
+            try:
+                (hip_expansions.expansion if op.name in hip_expansions.RULES else table.view)(op)
+            except Unsupported as error:
+                refused.setdefault(error.message, error)
     if refused:
         first, *others = reversed(refused.values())
         raise Error("\n".join([first.message, *map(str, others)]), first.where)

@@ -8,7 +8,7 @@ from rocfuse.dialects import table
 from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import Unequal, require, require_declared
-from rocfuse.frontends import hip_attention, hip_packed, hip_quantized
+from rocfuse.frontends import hip_attention, hip_onnx, hip_packed, hip_quantized
 from rocfuse.frontends.conditions import relying_also_on
 from rocfuse.frontends.vocabulary.emission import argument_like
 from rocfuse.frontends.vocabulary.tensors import Tensor
@@ -16,7 +16,7 @@ from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.symbolic import Undecided
 
-_FAMILIES = (hip_attention, hip_packed, hip_quantized)
+_FAMILIES = (hip_attention, hip_onnx, hip_packed, hip_quantized)
 RULES = {name: family.expand for family in _FAMILIES for name in family.ROWS}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from rocfuse.dialects.attributes import read_attributes
 from rocfuse.dialects.definition import Attribute, Unsupported
 from rocfuse.dialects.ops import sliding
+from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, QUANTIZED_MATMUL
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.frontends.vocabulary.emission import argument_like
@@ -18,7 +19,7 @@ from rocfuse.frontends.vocabulary.quantization import Quantized, per_axis, per_b
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.mlir import ir
 from rocfuse.types.arrays import bounds
-from rocfuse.types.datatypes import INTEGERS, DType, TensorType
+from rocfuse.types.datatypes import BYTES, INTEGERS, DType, TensorType
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,21 @@ def _linear_conv(node: _Node) -> Tensor:
     return node.stored(y, 6, 1)
 
 
+def _raw_sums(name: str, attributes: Mapping[str, Attribute]) -> _Row:
+    """hip-ep's integer anchors have no zero points, and read a ui8 `x` as `x - 128`."""
+
+    def signed(x: Tensor) -> Tensor:
+        require(x.dtype in BYTES, f"needs 8-bit integers, not {x.dtype}")
+        return cast(x if x.dtype.is_signed else x - 128, DType.I8)
+
+    def convert(node: _Node) -> Tensor:
+        x, w = node.inputs
+        require(w.dtype.is_signed, f"needs signed weights, not {w.dtype}")
+        return apply(name, signed(x), signed(w), **node.attributes)
+
+    return _Row(convert, (2,), attributes)
+
+
 def _zero_of(prefix: str) -> str:
     return f"{prefix}_zero_point" if prefix.isupper() else f"{prefix}_zp"
 
@@ -170,6 +186,8 @@ ROWS = {
         _integers(axis=1, block_size=0, precision=0, saturate=1),
     ),
     "hip.dequantize_linear": _Row(_dequantize, (2, 3), _integers(axis=1, block_size=0)),
+    "hip.quant_conv": _raw_sums(QUANTIZED_CONV, {**sliding.ATTRIBUTES, **_integers(group=1)}),
+    "hip.quant_matmul": _raw_sums(QUANTIZED_MATMUL, {}),
     "hip.qadd": _binary("hip.add"),
     "hip.qmul": _binary("hip.mul"),
     "hip.qsigmoid": _Row(_sigmoid, (1,), _scales("input", "output")),

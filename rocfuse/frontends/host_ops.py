@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from rocfuse import mlir
 from rocfuse.dialects import builder, formula_text, table
 from rocfuse.dialects.definition import Unsupported
+from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.ops.rules import broadcast
+from rocfuse.dialects.syntax import unknown
+from rocfuse.dialects.unknown_attributes import unknown_names
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DYNAMIC, TensorType
@@ -20,7 +23,7 @@ _OUR_DIALECTS = ("hip", "rocfuse")
 
 @dataclass(frozen=True)
 class Pointwise:
-    """An op of another dialect, and how to compute one element of it.
+    """An op that rocfuse does not know, and how to compute one element of it.
 
     Args:
         name: the op's full name, such as `acme.mish`.
@@ -45,8 +48,10 @@ class Pointwise:
             raise Error(f"an attribute of '{self.name}' has a default that is too large")
         object.__setattr__(self, "attributes", dict(self.attributes))
         dialect, _, rest = self.name.partition(".")
-        if not dialect or not rest or dialect in _OUR_DIALECTS or self.name in table.TABLE:
-            raise Error(f"'{self.name}' must be the name of an op in a dialect of the host's")
+        is_ours = dialect in _OUR_DIALECTS and not unknown.is_unknown(self.name)
+        if not dialect or not rest or is_ours or self.name in table.TABLE:
+            wanted = "an op in a dialect of the host's, or of a hip op that rocfuse does not know"
+            raise Error(f"'{self.name}' must be the name of {wanted}")
         names = (*self.inputs.split(), *self.attributes)
         if not 1 <= len(self.inputs.split()) <= formula.MOST_INPUTS:
             raise Error(f"'{self.name}' must have 1 to {formula.MOST_INPUTS} inputs")
@@ -117,16 +122,16 @@ def _inputs(op: ir.Operation, row: Pointwise) -> list[ir.Value]:
     operands, count = list(op.operands)[_context(op) is not None :], len(row.inputs.split())
     if len(operands) not in (count, count + 1):  # the last may be a destination
         raise Error(f"has {len(operands)} operand(s), but its row has {count}")
+    if unknown.is_unknown(op.name) and len(operands) == count:
+        raise Error(f"has {count - 1} input(s) and a destination, but its row has {count} input(s)")
     for value in (*operands, *op.results):
         if mlir.describe(value.type) is None:
             raise Unsupported(f"works on {value.type}, not on tensors")
     if len(op.results) != 1 or len(op.regions):
         raise Error("needs one result and no region")
     _require_named(*operands[:count])
-    for name in op.attributes:
-        # MLIR's convention is that only an attribute with a dialect's prefix may be dropped.
-        if "." not in name and name not in row.attributes:
-            raise Unsupported(f"has the attribute '{name}', which its row does not")
+    for name in unknown_names(op, row.attributes):
+        raise Unsupported(f"has the attribute '{name}', which its row does not")
     return operands[:count]
 
 
@@ -151,6 +156,8 @@ def _replace(op: ir.Operation, row: Pointwise, build: builder.Builder) -> None:
     if (given := mlir.type_of(value)) != declared:
         builder.erase_if_unused(value)
         raise Error(f"has a result of {declared}, but its formula gives {given}")
+    if PERF_CONFIG in op.attributes:
+        value.owner.attributes[PERF_CONFIG] = op.attributes[PERF_CONFIG]
     op.result.replace_all_uses_with(value)
     op.erase()
 

@@ -16,7 +16,7 @@ from rocfuse.frontends.open_extents.naming import Shapes, name_extents
 from rocfuse.frontends.pinned import PinnedValues, unknown_shape
 from rocfuse.frontends.symbols import Ranges
 from rocfuse.mlir import ir
-from rocfuse.support.errors import Error
+from rocfuse.support.errors import Error, together
 from rocfuse.types.datatypes import TensorType
 
 Rows = Mapping[str, Pointwise]
@@ -103,4 +103,4 @@ def require_none(refusals: Sequence[Error]) -> None:
         first_of_each.setdefault(error.message, error)
     if first_of_each:
         first, *others = first_of_each.values()
-        raise Error("\n".join([first.message, *map(str, others)]), first.where)
+        raise together(refusals, "\n".join([first.message, *map(str, others)]))

@@ -19,9 +19,10 @@ from rocfuse.mlir import ir
 from rocfuse.passes.hip_fuse_rocmlir import HipFuseRocmlir
 from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
-from rocfuse.passes.infra.leftovers import Leftovers, at
+from rocfuse.passes.infra.leftovers import Leftovers
 from rocfuse.passes.infra.predecessors import Predecessors
 from rocfuse.passes.infra.variants import add_variants, scopes_of
+from rocfuse.passes.legalize_kernels import LegalizeKernels
 from rocfuse.storage.cache import Cache
 from rocfuse.storage.lookups import Answers, Lookups
 from rocfuse.storage.records import Entry, Status, kernel_digest
@@ -118,8 +119,7 @@ class AssignPerfConfig(Pass):
         if not dispatch.kernels_in(module) and not kernels.dispatches_by_kernel(module):
             left += HipFuseRocmlir(DEFAULT_ARCH if self.arch is None else self.arch).rewrite(module)
         kernels.retarget(module, self.arch, DEFAULT_ARCH)
-        for kernel in dispatch.kernels_in(module):
-            left += _adopt_config_of_anchor(kernel)
+        left += LegalizeKernels().rewrite(module)
         add_variants(module)
         subjects, lookups = self._describe(module), Lookups()
         unconfigured: dict[tuple[str, str], _Kernel] = {}
@@ -229,13 +229,3 @@ def flaw_of(compiled: Compiled | Error, plain_abi: bool) -> Flaw | None:
     if plain_abi and compiled.facts is not None and compiled.facts.dynamic_lds_bytes:
         return Flaw("refused", "it needs dynamic LDS")
     return None
-
-
-def _adopt_config_of_anchor(kernel: ir.Operation) -> Leftovers:
-    """A config written on an op, as rocMLIR has it, is the config of the op's kernel."""
-    key = dispatch.PERF_CONFIG
-    asking = [op for op in mlir.own_ops(kernel) if key in op.attributes]
-    if asking and key not in kernel.attributes:
-        kernel.attributes[key] = asking[0].attributes[key]
-    overruled = (op for op in asking if op.attributes[key] != kernel.attributes[key])
-    return [at(op, f"has a {key}, but its kernel has another") for op in overruled]

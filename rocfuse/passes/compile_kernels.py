@@ -1,5 +1,6 @@
 """Compiles kernels, and puts their binaries where they are launched."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from rocfuse import mlir
@@ -11,7 +12,9 @@ from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.leftovers import Leftovers
+from rocfuse.passes.infra.refusals import refusals, set_aside
 from rocfuse.storage.cache import Cache
+from rocfuse.support.errors import Error
 
 _BINARY = "kernel_binary"
 
@@ -29,16 +32,37 @@ class CompileKernels(Pass):
     """Embed assembly text instead, to read or to test."""
     cache: bool = True
     """Whether to read and write the kernel cache."""
+    fallback: bool = False
+    """Leave a host's kernel that cannot be compiled as it is, with the reason, rather than fail."""
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         with Cache() as cache:
-            return self._compile(module, cache if self.cache else None)
+            return self._compile_what_fits(module, cache if self.cache else None)
 
-    def _compile(self, module: ir.Operation, cache: Cache | None) -> Leftovers:
+    def _compile_what_fits(self, module: ir.Operation, cache: Cache | None) -> Leftovers:
+        if not self.fallback:
+            return self._compile(module, cache)
+        prepare = AssignPerfConfig(self.arch, self.numerics).rewrite
+        refused = refusals(module, prepare, kernels.is_fast(self.numerics), cache)
+        with set_aside(module, refused):
+            left = self._compile(module, cache, refused)
+        reasons = (
+            Error(f"kernel '{k}' is refused: {x.message}", x.where) for k, x in refused.items()
+        )
+        return [*reasons, *left]
+
+    def _compile(
+        self, module: ir.Operation, cache: Cache | None, refused: Container[str] = ()
+    ) -> Leftovers:
         fast = kernels.is_fast(self.numerics)
         assignment = AssignPerfConfig(self.arch, self.numerics).run_and_explain(module, cache)
         kernels.merge_identical(module)
-        dispatches = kernels.dispatches_by_kernel(module)
+        calls = kernels.dispatches_by_kernel(module)
+        dispatches = {name: ops for name, ops in calls.items() if name not in refused}
+        # A host may send its kernels without their callers. Each then carries its own binary.
+        are_alone = not calls and all(map(dispatch.is_kernel, dispatch.functions_in(module)))
+        if are_alone:
+            dispatches = {dispatch.symbol(x): [x] for x in dispatch.kernels_in(module)}
         firsts = {follow_up_name(name): name for name in dispatches}
         lowered = {*dispatches, *firsts}
         # A kernel that nothing dispatches has nowhere to be embedded, so it stays.
@@ -56,10 +80,12 @@ class CompileKernels(Pass):
                 _embed(dispatches[name], compiled, "")
             else:
                 _embed(dispatches[firsts[name]], compiled, kernels.FOLLOW_UP)
-            kernel.erase()
+            if not are_alone:
+                kernel.erase()
         idle = (
             mlir.error_at(x.location, f"nothing dispatches kernel '{dispatch.symbol(x)}'")
             for x in dispatch.kernels_in(module)
+            if not are_alone
         )
         return [*assignment.left, *idle]
 

@@ -7,7 +7,9 @@ from rocfuse.frontends.sources import has_tosa, require_none
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.leftovers import Leftovers
+from rocfuse.passes.legalize_kernels import legalize
 from rocfuse.passes.name_extents import NameExtents
+from rocfuse.support.errors import Error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +17,7 @@ class ConvertTosa(Pass):
     """Replace TOSA ops by hip ops, and leave those that cannot be."""
 
     name = "convert-tosa"
+    enters_kernels = True
 
     functions: tuple[str, ...] = ()
     simplify: bool = True
@@ -23,6 +26,22 @@ class ConvertTosa(Pass):
     """Fail, rather than warn, if any op is left."""
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
+        return [*self._convert_functions(module), *self._convert_kernels(module)]
+
+    def _convert_kernels(self, module: ir.Operation) -> Leftovers:
+        left: list[Error] = []
+        for kernel in filter(has_tosa, dispatch.kernels_in(module)):
+            if self.functions and dispatch.symbol(kernel) not in self.functions:
+                continue
+            try:
+                left += legalize(kernel)
+            except Error as error:
+                if self.strict:
+                    raise
+                left += error.parts or [error]
+        return left
+
+    def _convert_functions(self, module: ir.Operation) -> Leftovers:
         functions = list(filter(has_tosa, dispatch.chosen_functions(module, self.functions)))
         if not functions:
             return []

@@ -1,4 +1,4 @@
-"""Writes hip-ep's attention and quantised ops in terms of the op table."""
+"""Writes hip-ep's compound ops in terms of the op table."""
 
 from abc import abstractmethod
 from collections.abc import Container
@@ -9,7 +9,7 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.graph import RESHAPES, OpNode
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.frontends import hip_attention, hip_expansions, hip_packed, hip_quantized
+from rocfuse.frontends import hip_attention, hip_expansions, hip_onnx, hip_packed, hip_quantized
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.leftovers import Leftovers, computing_in
@@ -38,7 +38,7 @@ class _Expand(GraphPass):
             if node.name in self.ops():
                 # As with any op that cannot be compiled, the refusal waits until it is needed.
                 with suppress(Unsupported):
-                    _replace(graph, node, hip_expansions.expansion(node.operation))
+                    replace_by_expansion(graph, node, hip_expansions.expansion(node.operation))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,19 @@ class ExpandQuantized(_Expand):
         return {*hip_quantized.ROWS, *hip_packed.ROWS}
 
 
-def _replace(graph: RewriteGraph, node: OpNode, expansion: hip_expansions.Expansion) -> None:
+@dataclass(frozen=True)
+class ExpandOnnx(_Expand):
+    """Write hip.resize, hip.top_k, the scatters and the like as their ONNX ops are written."""
+
+    name = "expand-onnx"
+
+    def ops(self) -> Container[str]:
+        return hip_onnx.ROWS
+
+
+def replace_by_expansion(
+    graph: RewriteGraph, node: OpNode, expansion: hip_expansions.Expansion
+) -> None:
     used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
     with graph.before(node):
         values = emit(graph.build, expansion.arguments, list(used.values()))

@@ -12,7 +12,7 @@ from rocfuse.explain import plan_format
 from rocfuse.frontends import hip_expansions
 from rocfuse.mlir import ir
 from rocfuse.passes.convert_tosa import ConvertTosa
-from rocfuse.passes.expand import ExpandAttention, ExpandQuantized
+from rocfuse.passes.expand import ExpandAttention, ExpandOnnx, ExpandQuantized
 from rocfuse.passes.fusion.by_cost.planner import plan_by_cost
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
 from rocfuse.passes.fusion.chains import plan_chains
@@ -84,6 +84,7 @@ class Fuse(Pass):
         names = tuple(map(dispatch.symbol, dispatch.chosen_functions(module, self.functions)))
         tosa = ConvertTosa(functions=self.functions).rewrite(module)
         NameExtents(functions=self.functions).rewrite(module)
+        others = ExpandOnnx(functions=self.functions).rewrite(module)
         attention = ExpandAttention(functions=self.functions).rewrite(module)
         quantized = ExpandQuantized(functions=self.functions).rewrite(module)
         if self.merge_siblings and self.planner == "graph":
@@ -109,7 +110,7 @@ class Fuse(Pass):
             decisions.add(catalogue, plan, outline(graph, plan, convention))
         if self.save_plan and decisions is not None:
             plan_format.write(Path(self.save_plan), decisions.whole_graph())
-        return [*tosa, *attention, *quantized]
+        return [*tosa, *others, *attention, *quantized]
 
 
 def _without_wide_concats(graph: Graph) -> Graph:

@@ -1,6 +1,6 @@
 """The one exception type that bad input raises."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,10 @@ class Error(Exception):
         super().__init__(message, where)
         self.message = message
         self.where = where
+        self.parts: Sequence[Error] = ()
+        """If it stands for several failures, each of them. The first is the one it describes."""
+        self.notes: Sequence[Error] = ()
+        """What MLIR added to its diagnostic."""
 
     def __str__(self) -> str:
         return f"{self.where}: error: {self.message}" if self.where else self.message
@@ -19,6 +23,13 @@ class Error(Exception):
     def diagnostic(self, tool: str) -> str:
         """The line that a command prints."""
         return f"{self.where or tool}: error: {self.message}"
+
+
+def together(errors: Sequence[Error], message: str | None = None) -> Error:
+    """One error for several. Unless there is a `message`, it reads as the first does."""
+    error = Error(message or errors[0].message, errors[0].where)
+    error.parts = errors
+    return error
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from rocfuse.support.errors import Error
 
 Kind = Literal[
     "model", "weights", "input", "plan", "program", "tuning database", "bundle",
-    "results", "page", "report", "module",
+    "results", "page", "report", "module", "reproducer",
 ]  # fmt: skip
 """What a file holds. A file may be rewritten in place only as what it was read as."""
 

@@ -1,6 +1,7 @@
 """`--verify-diagnostics`: holding a run to the `expected-error` comments of its input."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rocfuse.support.errors import Error
@@ -21,26 +22,32 @@ class _Expectation:
     written_at: str
 
 
-def check(source: str, filename: str, error: Error | None) -> None:
-    """Raise unless `error`, the outcome of the run, is what `source` expects.
+class Expectations:
+    """Each comment stands for one diagnostic. Only errors have to be expected."""
 
-    A run stops at its first error, so a chunk can expect only one.
-    """
-    expectations = _expectations(source, filename)
-    if error is not None:
-        at = re.fullmatch(rf"{re.escape(filename)}:(\d+):\d+", error.where or "")
-        line = int(at[1]) if at else None
-        for expected in expectations:
-            is_here = expected.kind == "error" and expected.line == line
-            if is_here and expected.pattern.search(error.message):
-                expectations.remove(expected)
-                break
-        else:
-            raise Error(f"unexpected error: {error.message}", error.where)
-    for expected in expectations:
-        raise Error(
-            f'expected {expected.kind} "{expected.text}" was not produced', expected.written_at
-        )
+    def __init__(self, source: str, filename: str) -> None:
+        self._unmet = _expectations(source, filename)
+        self._place = re.compile(rf"{re.escape(filename)}:(\d+):\d+")
+
+    def meet(self, kind: str, diagnostic: Error) -> bool:
+        """Tick off the expectation that a diagnostic meets, if there is one."""
+        at = self._place.fullmatch(diagnostic.where or "")
+        for expected in self._unmet:
+            is_here = (expected.kind, expected.line) == (kind, int(at[1]) if at else None)
+            if is_here and expected.pattern.search(diagnostic.message):
+                self._unmet.remove(expected)
+                return True
+        return False
+
+    def complaints(self, errors: Sequence[Error]) -> list[Error]:
+        """List the unexpected errors or, failing any, what was expected in vain."""
+        for note in (note for error in errors for note in error.notes):
+            self.meet("note", note)
+        unexpected = [error for error in errors if not self.meet("error", error)]
+        return [Error(f"unexpected error: {x.message}", x.where) for x in unexpected] or [
+            Error(f'expected {x.kind} "{x.text}" was not produced', x.written_at)
+            for x in self._unmet
+        ]
 
 
 def _expectations(source: str, filename: str) -> list[_Expectation]:

@@ -1,16 +1,18 @@
 """From pass flags and `--pass-pipeline` to a list of stages, ours and upstream's mixed."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import registry
+from rocfuse.passes.infra.base import Pass
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tools import upstream
 
+_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _ELEMENT = re.compile(r"([^\s(){},]+)\s*(?:\{(.*)\}|\((.*)\))?", re.DOTALL)
 _QUOTED_OR_MARK = re.compile(r"""'[^']*'|"[^"]*"|[(){},]|\s""")
 _MODULE_ANCHORS = ("builtin.module", "any")
@@ -19,21 +21,62 @@ _MOST_NESTING = 32
 
 @dataclass(frozen=True)
 class Stage:
+    """One pass. Nested passes take turns too: each runs on all its ops before the next starts."""
+
     name: str
-    run: Callable[[ir.Module], None]
+    options: str = ""
+    anchors: tuple[str, ...] = ()
+    """The ops that it is nested in, below the module."""
+    own: Pass | None = None
+    """This is None for a pass of MLIR's."""
     takes_arch: bool = False
     """Whether `--arch` reaches it: it has that option, and does not set it."""
 
+    @property
+    def label(self) -> str:
+        return self._nested(self.name)
+
+    @property
+    def element(self) -> str:
+        """As a part of a pipeline."""
+        return self._nested(self._call)
+
+    @cached_property
+    def description(self) -> tuple[str, str]:
+        """The name of its class, and its own name with its options."""
+        if self.own is None:
+            return upstream.describe(self.element)
+        return type(self.own).__qualname__, self._call
+
+    def run(self, module: ir.Module, verifies: bool = True) -> None:
+        """`verifies` is for MLIR's pass manager, which checks only the ops that it knows."""
+        if self.own is None:
+            upstream.run(self.element, module, verifies)
+        else:
+            self.own.run(module)
+
+    @property
+    def _call(self) -> str:
+        return f"{self.name}{{{self.options}}}" if self.options else self.name
+
+    def _nested(self, text: str) -> str:
+        return "".join(f"{anchor}(" for anchor in self.anchors) + text + ")" * len(self.anchors)
+
+
+def is_pass(name: str) -> bool:
+    return bool(re.fullmatch(_NAME, name) and (registry.find(name) or upstream.exists(name)))
+
 
 def from_flag(name: str, options: str, arch: str | None) -> Stage:
-    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+    if not re.fullmatch(_NAME, name):
         raise Error(f"unknown option '--{name}'")
     if stage := _ours(name, options, arch):
         return stage
     if not upstream.exists(name):
         raise Error(f"unknown option or pass '--{name}'; see --help")
-    element = upstream.nested(f"{name}{{{options}}}" if options else name)
-    return Stage(name, partial(upstream.run, element))
+    stage = Stage(name, options, upstream.anchors_of(Stage(name, options).element))
+    upstream.check(stage.element)
+    return stage
 
 
 def from_pipeline(text: str, arch: str | None) -> list[Stage]:
@@ -43,24 +86,29 @@ def from_pipeline(text: str, arch: str | None) -> list[Stage]:
         name, _, inner = _parse_element(elements[0])
         if name in _MODULE_ANCHORS and inner is not None:
             elements = _split(inner, ",")
-    return [_from_element(element, arch) for element in elements]
+    return [stage for element in elements for stage in _from_element(element, (), arch)]
 
 
-def _from_element(element: str, arch: str | None) -> Stage:
+def to_text(stages: Sequence[Stage]) -> str:
+    return f"builtin.module({', '.join(stage.element for stage in stages)})"
+
+
+def _from_element(element: str, anchors: tuple[str, ...], arch: str | None) -> Iterator[Stage]:
     name, options, inner = _parse_element(element)
-    if inner is None and (stage := _ours(name, options or "", arch)):
-        return stage
-    pending = [element]
-    while pending:
-        nested_name, _, nested = _parse_element(pending.pop())
-        if nested is not None:
-            pending += _split(nested, ",")
-        elif registry.find(nested_name):
-            raise Error(f"pass '{nested_name}' runs on the whole module, not inside '{name}(...)'")
-        elif not upstream.exists(nested_name):
-            raise Error(f"unknown pass '{nested_name}' in the pipeline")
-    upstream.check(element)
-    return Stage(name if inner is None else element, partial(upstream.run, element))
+    if inner is not None:
+        for nested in _split(inner, ","):
+            yield from _from_element(nested, (*anchors, name), arch)
+    elif stage := _ours(name, options or "", arch):
+        # A pass that chooses its functions does the same wherever it stands.
+        if anchors and not (anchors == ("func.func",) and hasattr(stage.own, "functions")):
+            raise Error(f"pass '{name}' runs on the whole module, not inside '{anchors[0]}(...)'")
+        yield replace(stage, anchors=anchors)
+    elif upstream.exists(name):
+        stage = Stage(name, options or "", anchors)
+        upstream.check(stage.element)
+        yield stage
+    else:
+        raise Error(f"unknown pass '{name}' in the pipeline")
 
 
 def _ours(name: str, options: str, arch: str | None) -> Stage | None:
@@ -77,7 +125,8 @@ def _ours(name: str, options: str, arch: str | None) -> Stage | None:
     values |= given
     if "arch" in values:
         architecture(values["arch"])
-    return Stage(name, registry.create(kind, values).run, takes_arch)
+    options = f"{options} arch={arch}".strip() if takes_arch else options
+    return Stage(name, options, (), registry.create(kind, values), takes_arch)
 
 
 def _parse_element(element: str) -> tuple[str, str | None, str | None]:

@@ -28,6 +28,7 @@ USUAL = """
     gather_nd/2 scatter_elements/3 scatter_nd/3 slice/3 pad/2 tile/2 expand/2 compress/2 one_hot/3
     nonzero/1/2 top_k/2/2 cumsum/2 range/3 size/1 trilu/2 grid_sample/2 random_normal_like/1
     quantize_linear/2 dequantize_linear/2 dequant_bnb4/2 matmul_nbits/3 gather_block_quantized/3
+    quant_conv/2 quant_matmul/2
     qadd/2 qmul/2 qmatmul/2 qgemm/2 qgemm/3 qconv/5 qlinear_conv/8 qlinear_matmul/8
     qlpnormalization/1 qsigmoid/1 qmoe/6 qmoe_amd/7
 """

@@ -139,7 +139,7 @@ def test_an_error_always_has_a_line(location, where):
 @pytest.mark.parametrize(
     ("old", "new", "at", "message"),
     [
-        ("hip.max", "hip.maxx", "hip.maxx", "unknown op 'hip.maxx'; did you mean 'hip.max'?"),
+        ("hip.max", "hip.maxx %c", "hip.maxx", "unknown op 'hip.maxx'; did you mean 'hip.max'?"),
         ("hip.max", "hip.add", f": {T}\0", "expected '->' before the result type, not ':'"),
         ("1} :", "1} ->", "-> " + T + "\0", "expected ':' before the result type, not '->'"),
         ("ins(", "inz(", "inz", "expected 'ins(...)'"),

@@ -81,7 +81,6 @@ INVALID = [
     ('"hip.gqa"(%c) : (!hip.context) -> ()', "needs the attribute 'operandSegmentSizes'"),
     ('"hip.if"(%c) <{operandSegmentSizes = array<i32: 1>}> : (!hip.context) -> ()', "do not match"),
     ('"hip.miopen.graph"() : () -> ()', "needs one region"),
-    ('"hip.lstm"() : () -> ()', "unknown op 'hip.lstm'"),
     ('"rocfuse.nothing"() : () -> ()', "unknown op 'rocfuse.nothing'"),
     (constant(""), "needs exactly one source"),
     (constant("value = dense<1.0> : tensor<6xf32>, size = 24"), "needs exactly one source"),
@@ -104,7 +103,7 @@ INVALID = [
     (op("rocmlir @z", "$6xf32", "6xf32", destination="5xf32"), "has a destination of"),
     (op("rocmlir @z", "$6xf32", "6xf32", "grid_size = -2"), "grid_size = -2"),
     (op("rocmlir @z", "$6xf32", "6xf32", "kernel_binary = 1"), "needs a string"),
-    ("%r:2 = hip.rocmlir(%c) @z ins() outs($i8, $i8) : tensor<i8>, tensor<i8>", "1 destination"),
+    ("%r:2 = hip.rocmlir(%c) @z ins() outs($i8) : tensor<i8>, tensor<i8>", "one result for each"),
     ("%r = rocfuse.dispatch(%c) @z ins() outs($i8, $i8) : tensor<i8>", "one result for each"),
     ("%r = hip.qgemm(%c) ins($i8, $i8) b_per_channel($i8) outs($i8) : tensor<i8>", "2 operands in"),
 ]

@@ -70,7 +70,7 @@ TWO_CONFIGS = TWO_CONFIGS.replace(f") : {T}", f') {{perf_config = "elem:v1:512,1
         (function(EXP), "--assign-layouts", "'hip.exp' op is in no kernel; run --fuse first"),
         (f"module {{ module {{ {function(EXP)} }} }}", "--fuse", "'builtin.module' op is nested"),
         (OPEN, "--name-extents", "'acme.unique' op is not supported"),
-        (KERNEL, "--compile-kernels", "nothing dispatches kernel 'idle'"),
+        (KERNEL + function(EXP), "--compile-kernels", "nothing dispatches kernel 'idle'"),
         (TWO_CONFIGS, "--assign-perf-config", "has a perf_config, but its kernel has another"),
         (function(EXP), "--arch gfx942 --simplify", "--arch has no effect"),
         (function(EXP), "--arch gfx942 --fuse=arch=gfx950", "--arch has no effect"),

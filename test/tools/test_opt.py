@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pytest
 
-from rocfuse import Error
+from rocfuse import Error, mlir
+from rocfuse.dialects import constants
+from rocfuse.dialects.syntax import directives, printer, reader
 from rocfuse.passes.infra import registry
 from rocfuse.passes.infra.base import Pass
 from rocfuse.tools import arguments, opt
@@ -51,13 +54,15 @@ def run(tmp_path, monkeypatch, capfd):
         (["--canonicalize=max-iterations=x"], "'x' value invalid"),
         (["--pass-pipeline=builtin.module(cse"], "missing ')'"),
         (["--pass-pipeline=builtin.module(func.func(nothing))"], "unknown pass 'nothing'"),
-        (["--pass-pipeline=func.func(hip-fuse-rocmlir)"], "runs on the whole module"),
+        (["--pass-pipeline=func.func(compile-kernels)"], "runs on the whole module"),
         (["--pass-pipeline=cse canonicalize"], "cannot read 'cse canonicalize'"),
         (["--pass-pipeline=" + "a(" * 5000], "nests deeper"),
         (["--mlir-elide-elementsattrs-if-larger=-1"], "invalid count value"),
         (["--mlir-timing=perhaps"], "takes true or false"),
         (["--shape", "x=1x2"], "only to an .onnx input"),
         (["--emit-bytecode", "--split-input-file"], "writes one module"),
+        (["--mlir-print-ir-after=cse,nothing"], "around the unknown pass 'nothing'"),
+        (["--run-reproducer", "--cse"], "takes its passes from the input"),
         (["second.mlir"], "only one input"),
     ],
 )
@@ -139,12 +144,73 @@ def test_dumps_and_times_follow_the_order_of_the_flags(run):
     flags = ["--cse", "--hip-fuse-rocmlir", "--pass-pipeline=func.func(cse),canonicalize"]
     status, out, err = run(*flags, "--mlir-print-ir-after-all", "--mlir-timing")
     names = ["cse", "hip-fuse-rocmlir", "func.func(cse)", "canonicalize"]
-    assert [line.split()[5] for line in err.splitlines() if "IR Dump After" in line] == names
+    titles = [line.split()[5] for line in err.splitlines() if "IR Dump After" in line]
+    assert titles == ["CSEPass:", "HipFuseRocmlir:", "CSEPass:", "CSEPass:", "CanonicalizerPass:"]
     assert [line.split()[-1] for line in err.splitlines() if "%)" in line] == [
         *("Parser", "cse", "Verifier", *names[1:], "Output", "Total")
     ]
     assert status == 0
     assert out.strip() in err
+
+
+def test_the_verifier_runs_after_each_pass_unless_it_is_turned_off(run, monkeypatch):
+    def spoil(_, module):
+        *_, exp, _ = mlir.ops_within(module)
+        exp.operands[0] = exp.operands[1]
+
+    monkeypatch.setattr(registry.find("plan-buffers"), "rewrite", spoil)
+    status, _, err = run("--plan-buffers", "--verify-each", "--mlir-print-ir-after-failure")
+    assert status == 1
+    assert "IR Dump After PlanBuffers Failed" in err
+    assert "error: 'hip.exp' op needs a !hip.context" in err
+    assert run("--plan-buffers", "--verify-each=false")[::2] == (0, "")
+
+
+def test_a_printer_that_loses_something_fails_the_round_trip(run, monkeypatch):
+    monkeypatch.setattr(directives.Dictionary, "write", lambda *_: "")
+    status, _, err = run("--verify-roundtrip", source=MODEL.replace(") : ", ") {a.b} : ", 2))
+    assert status == 1
+    assert "differs after a round trip through custom text" in err
+
+
+def test_a_reproducer_is_on_disk_while_passes_run_and_stays_only_if_they_fail(run, monkeypatch):
+    seen, file = [], Path("crash.mlir")
+    monkeypatch.setattr(
+        registry.find("plan-buffers"), "rewrite", lambda *_: seen.append(file.read_text())
+    )
+    flags = [
+        "--hip-fuse-rocmlir",
+        "--plan-buffers",
+        f"--mlir-pass-pipeline-crash-reproducer={file}",
+    ]
+    assert (run(*flags)[0], file.exists()) == (0, False)
+    file.write_text("old")
+    assert (run(*flags, "--mlir-pass-pipeline-local-reproducer")[0], file.read_text()) == (0, "old")
+    assert ["hip.rocmlir" in text for text in seen] == [False, True]
+    assert '"builtin.module(hip-fuse-rocmlir, plan-buffers)"' in seen[0]
+    assert '"builtin.module(plan-buffers)"' in seen[1]
+    assert "overwrite the module" in run("--mlir-pass-pipeline-crash-reproducer=my model.mlir")[2]
+
+
+def test_a_generated_reproducer_keeps_weights_and_quoted_options(run):
+    resources = '{-# dialect_resources: { builtin: { w: "0x040000000000803F" } } #-}'
+    constant = "hip.constant {value = dense_resource<w> : tensor<f32>} : tensor<f32>"
+    source = f"{MODEL}%w = {constant}\n{resources}"
+    flag = '--hip-fuse-rocmlir=arch="gfx942"'
+    first = run(flag, "--mlir-generate-reproducer=r.mlir", "--verify-roundtrip", source=source)
+    assert "0x040000000000803F" in first[1]
+    assert run("--run-reproducer", source=Path("r.mlir").read_text()) == first
+
+
+def test_weights_are_written_without_being_gathered_in_memory():
+    module = reader.parse("", "empty", mlir.new_context())
+    with mlir.ir.InsertionPoint(module.body), module.operation.location:
+        for _ in range(8):
+            constants.create(np.ones(2**14, np.float32))
+    pieces = []
+    printer.write_module(module, pieces.append)
+    assert b"".join(pieces).decode() == printer.print_module(module)
+    assert max(map(len, pieces)) < 2**18
 
 
 def test_help_and_version(run):

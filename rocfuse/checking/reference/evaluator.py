@@ -152,13 +152,13 @@ class _Evaluator:
         return Application.of(op).expect(inputs, self.fast)
 
     def _expanded(self, operation: ir.Operation, inputs: bounds.Inputs) -> list[Expectation]:
-        """hip-ep's attention and quantised ops are defined in terms of others."""
+        """hip-ep's compound ops are defined in terms of others."""
         expansion = hip_expansions.expansion(operation)
         given = dict(zip(_data_operands(operation), inputs))
         values = {x: given[value] for x, value in expansion.arguments.items()}
         for x in bottom_up(expansion.results, lambda x: x.operands):
             if x.step is not None:
-                [values[x]] = self._apply(x.step, [n and values[n] for n in x.step.inputs])
+                values[x] = self._apply(x.step, [n and values[n] for n in x.step.inputs])[x.number]
             elif x.known is not None:
                 values[x] = Expectation.exactly(x.known)
         return list(filter(None, map(values.get, expansion.results)))

@@ -33,6 +33,7 @@ def _comparisons(d: Data) -> Iterator[Variant]:
 
 def _selections(d: Data) -> Iterator[Variant]:
     yield [Data(DType.UI8, 0)(5, 1), d(3, 1, 7), d()], {}
+    yield [np.array([0, 1, -128, 2, 0], np.int8), d(3, 5), d(5)], {}
 
 
 def _slides(

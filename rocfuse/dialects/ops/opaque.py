@@ -1,4 +1,4 @@
-"""The `ins(...) outs(...)` ops that are read and printed but not compiled.
+"""The `ins(...) outs(...)` ops that the op table lacks. Most are expanded into ops that it has.
 
 A row says only what the syntax needs. An op that gains a row in the op table keeps its `outputs`
 from here, and takes the rest from there.
@@ -84,7 +84,7 @@ ROWS = (
     _row("size"),
     _row("trilu"),
     _row("grid_sample", required="mode padding_mode align_corners"),
-    _row("random_normal_like"),
+    _row("random_normal_like", mean=0.0, scale=1.0),
 
     # Those of these that `--expand-quantized` rewrites are compiled too.
     _row("quantize_linear", "x scale", clauses="zero_point"),
@@ -92,6 +92,8 @@ ROWS = (
     _row("dequant_bnb4"),
     _row("gather_block_quantized", "data indices scales", clauses="zero_points",
          required="bits block_size gather_axis quantize_axis unsigned_quant_storage"),
+    _row("quant_conv"),
+    _row("quant_matmul"),
     _row("qadd"),
     _row("qmul"),
     _row("qmatmul"),

@@ -119,7 +119,7 @@ def _with_bias(approximate: str) -> Callable[..., Value]:
 
 def _check_where(op: Op) -> None:
     dtype = op.types[0].dtype
-    require(dtype in BOOLEANS, f"needs a boolean condition, not {dtype}")
+    require(dtype in BOOLEANS | BYTES, f"needs a boolean condition, not {dtype}")
 
 
 def _check_gelu(op: Op) -> None:

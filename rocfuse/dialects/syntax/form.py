@@ -43,6 +43,8 @@ class Form:
     directives: tuple[Directive, ...]
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     segments: bool = False
+    on_memrefs: int | None = None
+    """How many destinations it has if neither its results nor its slots tell."""
 
     @cached_property
     def groups(self) -> dict[str, list[Slot]]:
@@ -88,9 +90,11 @@ class Form:
         if outs and results:
             destinations = results
         elif _is_fixed(outs):
-            destinations = len(outs)
+            destinations = sum(slot.least for slot in outs)
         elif _is_fixed(others):
             destinations = operands - len(others)
+        elif self.on_memrefs is not None:
+            destinations = self.on_memrefs
         else:
             return None
         first, last = _fill(others, operands - destinations), _fill(outs, destinations)

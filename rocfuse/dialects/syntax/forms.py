@@ -23,7 +23,7 @@ from rocfuse.dialects.syntax.directives import (
     Symbol,
 )
 from rocfuse.dialects.syntax.form import Form, Slot
-from rocfuse.dialects.table import CONTEXT_TYPE, TABLE
+from rocfuse.dialects.table import CONTEXT_TYPE, TABLE, suggestion
 
 PREFIXES = ("hip.", "rocfuse.")
 
@@ -75,14 +75,15 @@ def _usual_forms() -> Iterator[Form]:
     return map(_usual, rows.values())
 
 
-def _dispatch(name: str, outs: Slot) -> Form:
+def _dispatch(name: str, on_memrefs: int | None = None) -> Form:
     directives = (Head(), Symbol("kernel"), Group(INS), Group(OUTS), Dictionary(), Results(":"))
     attributes = {
         "kernel_binary": Attribute("string", ""),
         "grid_size": Attribute("i64", 0),
         "block_size": Attribute("i64", 0),
     }
-    return Form(name, (_CONTEXT, _many(INS), outs), directives, attributes)
+    slots = (_CONTEXT, _many(INS), Slot(OUTS, 1, None))
+    return Form(name, slots, directives, attributes, on_memrefs=on_memrefs)
 
 
 def _memory(name: str, operands: Slot, **attributes: Attribute) -> Form:
@@ -106,8 +107,8 @@ _SPECIAL = (
         Form(row.name, (), (Dictionary(), Results(":", one=True)), row.attributes)
         for row in sources.ROWS
     ),
-    _dispatch(dispatch.HIP_EP_DISPATCH, Slot(OUTS)),
-    _dispatch(dispatch.DISPATCH, Slot(OUTS, 1, None)),
+    _dispatch(dispatch.HIP_EP_DISPATCH, on_memrefs=1),
+    _dispatch(dispatch.DISPATCH),
     *(
         Form(name, (_CONTEXT, Slot(INS)), (Head(typed=True), Dictionary(), Results("->", one=True)))
         for name in ("hip.readback_dim", "hip.readback_scalar")
@@ -160,7 +161,4 @@ FORMS = MappingProxyType({form.name: form for form in (*_usual_forms(), *_SPECIA
 
 def unknown_op(name: str) -> str:
     """The complaint about a name that has no form."""
-    import difflib  # only a failure pays for it
-
-    similar = difflib.get_close_matches(name, FORMS, n=1, cutoff=0.85)
-    return f"unknown op '{name}'" + (f"; did you mean '{similar[0]}'?" if similar else "")
+    return f"unknown op '{name}'{suggestion(name, FORMS)}"

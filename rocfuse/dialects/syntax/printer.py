@@ -1,29 +1,32 @@
 """Printing IR with the `hip` and `rocfuse` ops in their custom syntax."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rocfuse.dialects.attributes import write_attributes
 from rocfuse.dialects.definition import Attribute
+from rocfuse.dialects.syntax import unknown
 from rocfuse.dialects.syntax.directives import BODY, Inexpressible, Parts
 from rocfuse.dialects.syntax.edits import Edit, Edited
 from rocfuse.dialects.syntax.form import Form, Sizes
 from rocfuse.dialects.syntax.forms import FORMS
 from rocfuse.dialects.syntax.text import Cursor, token
 from rocfuse.dialects.table import SEGMENTS
+from rocfuse.dialects.unknown_attributes import SPELLING
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 
 # MLIR prints an op on one line, except that each region's contents lie between lines.
 _OP = re.compile(
-    r'\n( *+)(?:%\S++(?: %\S++)*+ = )?+("((?:hip|rocfuse)\.[\w.]++)"\(([^()\n]*+)\))( \(\{)?(.*)'
+    r'\n( *+)(?:%\S++(?: %\S++)*+ = )?+("((?:hip|rocfuse)\.[\w$.]*+)"\(([^()\n]*+)\))( \(\{)?(.*)'
 )
 _LOCATION = re.compile(r" loc\(#loc\d*+\)\Z")
 _SEGMENTS = re.compile(r"array<i32: ([-\d, ]++)>")
 _DICTIONARY, _INPUT_TYPES, _ARROW = token(r"\{"), token(r": \("), token(r"-> (\()?")
 _TRAILING_LOCATION = re.compile(r" loc\(|\Z")
 _HOLE = "\0"
+_RESOURCES = b"\n{-#"
 
 
 def print_module(
@@ -35,17 +38,79 @@ def print_module(
     large_resource_limit: int | None = None,
 ) -> str:
     """The text of a module, or of any other op. Unless something is elided, it parses again."""
-    operation = op.operation
-    native = operation.get_asm(
+    native = op.operation.get_asm(
         binary=True,
         print_generic_op_form=generic,
         enable_debug_info=debug_info,
         large_elements_limit=large_elements_limit,
         large_resource_limit=large_resource_limit,
     )
+    return _translated(native, op.operation, generic)
+
+
+def write_module(
+    op: ir.Module | ir.Operation,
+    write: Callable[[bytes], object],
+    *,
+    generic: bool = False,
+    debug_info: bool = False,
+    local_scope: bool = False,
+    **limits: int | None,
+) -> None:
+    """Like `print_module`, but only one resource is in memory at a time. It ends with a newline."""
+    stream = _Stream(lambda text: _translated(text, op.operation, generic), write)
+    op.operation.print(
+        file=stream,
+        binary=True,
+        print_generic_op_form=generic,
+        enable_debug_info=debug_info,
+        use_local_scope=local_scope,
+        **limits,
+    )
+    stream.close()
+
+
+def write_bytecode(module: ir.Module, write: Callable[[bytes], object]) -> None:
+    stream = _Stream(None, write)
+    module.operation.write_bytecode(stream)
+    stream.close()
+
+
+def _translated(native: bytes, operation: ir.Operation, generic: bool) -> str:
     text = "\n" + native.decode(errors="replace")
     with operation.context, ir.Location.unknown():
         return Edited(text, _ToCustom(generic).edits(text)).text[1:]
+
+
+class _Stream:
+    """Takes MLIR's printout. The ops are held and translated, and the resources pass through."""
+
+    def __init__(
+        self, translate: Callable[[bytes], str] | None, write: Callable[[bytes], object]
+    ) -> None:
+        self._translate, self._write = translate, write
+        self._ops = bytearray()
+        self._failure: BaseException | None = None
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self._failure is not None:
+                return
+            if self._translate is None:
+                self._write(data)
+                return
+            self._ops += data
+            if self._ops.endswith(_RESOURCES):
+                self._write(self._translate(bytes(self._ops)).encode())
+                self._translate = None
+        except BaseException as failure:  # it must not unwind through MLIR's printer
+            self._failure = failure
+
+    def close(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._translate is not None:
+            self._write(self._translate(bytes(self._ops)).rstrip("\n").encode() + b"\n")
 
 
 @dataclass
@@ -100,13 +165,13 @@ class _ToCustom:
                     continue  # it has a second region
                 start = body_end + len("})")
                 tail = text[start : (text.find("\n", start) + 1 or len(text) + 1) - 1]
-            if name not in FORMS or not tail.startswith((" {", " : ")):
+            if not tail.startswith((" {", " : ")):
                 continue
             if location := _LOCATION.search(tail, max(len(tail) - 32, 0)):
                 tail = tail[: location.start()]
             key = (name, bool(region), tail)
             if key not in self.templates:
-                self.templates[key] = self._template(FORMS[name], bool(region), tail).split(_HOLE)
+                self.templates[key] = self._template(name, bool(region), tail).split(_HOLE)
             pieces, values = self.templates[key].copy(), operands.split(", ")
             pieces[1::2] = [values[int(number)] for number in pieces[1::2]]
             if region:
@@ -116,12 +181,15 @@ class _ToCustom:
             else:
                 yield Edit(match.start(2), start + len(tail), "".join(pieces))
 
-    def _template(self, form: Form, has_region: bool, tail: str) -> str:
+    def _template(self, name: str, has_region: bool, tail: str) -> str:
         op = _Generic.read(tail)
-        for name in form.attributes.keys() & op.attributes.keys():
-            if op.value(name) == _default_text(form.attributes[name]):
-                del op.attributes[name]
         values = [f"{_HOLE}{number}{_HOLE}" for number in range(len(op.types))]
+        form = unknown.form_of(name, op.value(SPELLING).strip('"')) or FORMS.get(name)
+        if form is None:
+            return _generic(Form(name, (), ()), op, values, has_region) + op.location
+        for key in form.attributes.keys() & op.attributes.keys():
+            if op.value(key) == _default_text(form.attributes[key]):
+                del op.attributes[key]
         if not self.generic and has_region == form.has_region:
             try:
                 return _custom(form, op, values) + op.location
@@ -152,10 +220,11 @@ def _custom(form: Form, op: _Generic, values: list[str]) -> str:
         reads_back = False
     if not reads_back or (op.results and not form.has_results):
         raise Inexpressible
+    implied = [SEGMENTS] * form.segments + [SPELLING] * (form is not FORMS.get(form.name))
     for name, entry in op.attributes.items():
         if name in form.named:
             parts.named[name] = op.value(name)
-        elif not (form.segments and name == SEGMENTS):
+        elif name not in implied:
             parts.dictionary.append(entry)
     return form.name + "".join(directive.write(parts) for directive in form.directives)
 

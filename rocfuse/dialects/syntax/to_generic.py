@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
+from rocfuse.dialects.syntax import unknown
 from rocfuse.dialects.syntax.directives import BODY, VALUES, Dictionary, Parts
 from rocfuse.dialects.syntax.edits import Edit
 from rocfuse.dialects.syntax.form import Form, Sizes
@@ -74,13 +76,15 @@ class _ToGeneric:
             return []  # a unit attribute
         form = FORMS.get(name)
         if form is None:
-            raise Malformed(unknown_op(name), start)
+            return [self._unknown(name, start)]
         parts = Parts()
         try:
             for directive in form.directives:
                 directive.read(cursor, parts)
             text = self._layout(form, parts).generic(parts)
         except Malformed as problem:
+            if edit := self._with_new_clause(form, start):
+                return [edit]
             raise Malformed(f"custom op '{name}' {problem.message}", problem.offset) from None
         except Error as error:
             raise Malformed(f"'{name}' op {error.message}", start) from None
@@ -88,6 +92,29 @@ class _ToGeneric:
             return [Edit(start, cursor.at, text)]
         before, _, after = text.partition(BODY)
         return [Edit(start, parts.region[0], before), Edit(parts.region[1], cursor.at, after)]
+
+    def _unknown(self, name: str, start: int) -> Edit:
+        if not unknown.is_unknown(name):
+            raise Malformed(unknown_op(name), start)
+        parts = Parts()
+        try:
+            form = unknown.read(name, self.cursor, parts)
+            return Edit(start, self.cursor.at, self._layout(form, parts).generic(parts))
+        except (Malformed, Error) as problem:
+            rule = "such an op passes only in generic form or as 'name(%ctx) ins(...) outs(...)'"
+            complaint = f"{unknown_op(name)} ({rule}: {problem.message})"
+            raise Malformed(complaint, start) from None
+
+    def _with_new_clause(self, known: Form, start: int) -> Edit | None:
+        """Read an op that a later revision has given more clauses as an unknown one."""
+        if not unknown.could_gain_clauses(known):
+            return None
+        self.cursor.at, parts = start + len(known.name), Parts()
+        with suppress(Malformed, Error):
+            form = unknown.read(known.name, self.cursor, parts)
+            if form.groups.keys() - known.groups.keys():
+                return Edit(start, self.cursor.at, self._layout(form, parts).generic(parts))
+        return None
 
     def _layout(self, form: Form, parts: Parts) -> "_Layout":
         key = (form, len(parts.results), *parts.values, *map(len, parts.values.values()))

@@ -9,6 +9,7 @@ from rocfuse.dialects.conditions import add_conditions
 from rocfuse.dialects.interface import set_broadcasting
 from rocfuse.dialects.ops.rules import broadcast, require, require_declared
 from rocfuse.dialects.symbols import substitute_in, symbols_of
+from rocfuse.dialects.syntax.unknown import is_opaque
 from rocfuse.frontends import hip_expansions
 from rocfuse.frontends.broadcasting import find_broadcasting
 from rocfuse.frontends.conditions import relying_on
@@ -143,6 +144,7 @@ def _rewrite_body(
 
 def _is_pure(op: ir.Operation) -> bool:
     is_ours = op.name in table.TABLE or op.name in views.RULES or op.name in hip_expansions.RULES
+    is_ours &= not is_opaque(op)
     is_constant = op.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS)
     return bool(len(op.results)) and (is_ours or is_constant or indices.gives_number(op))
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from rocfuse import mlir
 from rocfuse.dialects import builder, table
 from rocfuse.dialects.definition import Unsupported
-from rocfuse.frontends.tosa import elementwise, layout, reductions, windows
+from rocfuse.frontends.tosa import elementwise, layout, reductions, rocmlir, windows
 from rocfuse.frontends.tosa.idioms import IDIOMS
 from rocfuse.frontends.tosa.node import CONST, CONST_SHAPE, TosaNode, static_type, unknown_attribute
 from rocfuse.mlir import ir
@@ -19,6 +19,7 @@ PREFIX = "tosa."
 _FAMILIES = (elementwise, layout, reductions, windows)
 RULES = MappingProxyType({name: rule for f in _FAMILIES for name, rule in f.RULES.items()})
 """The rules, by the op's name without its prefix."""
+_WITH_CUSTOM = {**RULES, **rocmlir.RULES}
 
 
 def convert(function: ir.Operation) -> list[Error]:
@@ -37,14 +38,14 @@ def convert(function: ir.Operation) -> list[Error]:
 
 def result_type(op: ir.Operation, build: builder.Builder) -> TensorType:
     """Infer the result type from the inputs, by running the op's rule and discarding its ops."""
-    name = _rule_name(op, RULES)
+    name = _rule_name(op, _WITH_CUSTOM)
     with _drafting(op):
-        return static_type(RULES[name](TosaNode(op, build)))
+        return static_type(_WITH_CUSTOM[name](TosaNode(op, build)))
 
 
 def _convert(node: TosaNode) -> None:
     op = node.operation
-    name = _rule_name(op, RULES.keys() | {"const_shape"})
+    name = _rule_name(op, _WITH_CUSTOM.keys() | {"const_shape"})
     uses = [(use.owner.operation, use.operand_number) for use in op.result.uses]
     # A host may need the operands of the ops that are left to it to be its own kind of constant.
     moving = [use for use in uses if node.name != CONST or _is_ours(use[0])]
@@ -55,7 +56,8 @@ def _convert(node: TosaNode) -> None:
 
 
 def _rule_name(op: ir.Operation, known: Container[str]) -> str:
-    if (name := op.name.removeprefix(PREFIX)) not in known:
+    name = op.name.removeprefix(PREFIX)
+    if name not in known or (name == "custom" and not rocmlir.is_defined(op)):
         raise Unsupported("is not supported")
     if complaint := unknown_attribute(op):
         raise Unsupported(complaint)
@@ -101,4 +103,4 @@ def _build(node: TosaNode, name: str) -> ir.Value:
     with suppress(Unsupported):  # an op further up, which will speak for itself
         if name in IDIOMS and (value := IDIOMS[name](node)) is not None:
             return value
-    return RULES[name](node)
+    return _WITH_CUSTOM[name](node)

@@ -151,7 +151,10 @@ def _arithmetic_type(node: TosaNode, channels: int) -> DType:
 def _conv(node: TosaNode) -> ir.Value:
     weights = _channels_second(node, node.inputs[1])
     geometry = _geometry(node, static_type(weights).shape[2:])
-    return _convolve(node, "hip.conv", _untrimmed(node), weights, group=1, **geometry)
+    group = 1 if node["group"] is None else node["group"]  # rocMLIR's addition to TOSA
+    if not isinstance(group, int):
+        raise Unsupported("needs an integer for 'group'")
+    return _convolve(node, "hip.conv", _untrimmed(node), weights, group=group, **geometry)
 
 
 def _depthwise_conv(node: TosaNode) -> ir.Value:

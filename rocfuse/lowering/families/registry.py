@@ -28,6 +28,8 @@ FAMILIES: tuple[Family[Any], ...] = (
 )
 """A kernel belongs to the first that accepts it. The last accepts every kernel."""
 
+UNSUITED = "the perf_config does not suit the kernel: "
+
 
 def family_of(graph: KernelGraph) -> Family[Any]:
     return next(family for family in FAMILIES if family.accepts(graph))
@@ -59,8 +61,7 @@ def schedule_for(
             raise Error(family.refusal)
         return owner.schedule(graph, config, target, fast)
     except Error as error:
-        message = f"the perf_config does not suit the kernel: {error.message}"
-        raise Error(message, error.where) from None
+        raise Error(UNSUITED + error.message, error.where) from None
 
 
 def _require_abi(config: Config, plain_abi: bool) -> None:

@@ -37,6 +37,8 @@ def _is_fusible(op: Op) -> bool:
             return result.dtype in _FLOATS or result.dtype in _WIDE_INTEGERS
         case "hip.mod":
             return result.dtype in _WIDE_INTEGERS and op["fmod"] == 0
+        case "hip.where":
+            return op.types[0].dtype is DType.I1
         case "hip.sign":
             return result.dtype is not DType.I1
         case "hip.bias_gelu" | "hip.fast_gelu":

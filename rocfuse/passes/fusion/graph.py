@@ -13,6 +13,7 @@ from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.definition import Definition, Op
 from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.symbols import symbol_sources
+from rocfuse.dialects.unknown_attributes import SPELLING
 from rocfuse.mlir import ir
 
 DEFAULT_FUNCTIONS = (dispatch.ENTRY,)
@@ -47,7 +48,8 @@ class FusionNode(OpNode):
         super().__init__(operation)
         self.index, self.location, self.operands = index, operation.location, operands
         self.outputs = [FusionValue(handle, handle.type, self) for handle in self.results]
-        is_known = self.is_constant or self.is_empty or self.name in table.TABLE
+        has_row = self.name in table.TABLE and SPELLING not in operation.attributes
+        is_known = self.is_constant or self.is_empty or has_row
         # An op on memrefs has no results, and writes its destination.
         self.is_pure = is_known and bool(self.results) and not len(operation.regions)
         """Whether it may be moved or erased. All other ops keep their order."""

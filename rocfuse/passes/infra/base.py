@@ -23,6 +23,8 @@ class Pass(ABC):
     """The `rocfuse-opt` flag, without its dashes."""
     is_flag: ClassVar[bool] = True
     """This is false if the pass's options cannot be written on a command line."""
+    enters_kernels: ClassVar[bool] = False
+    """Whether its `functions` may name kernels."""
 
     def run(self, module: ir.Module | ir.Operation) -> None:
         """Rewrite a verified `module` in place, raising `rocfuse.Error` on bad input.
@@ -32,7 +34,8 @@ class Pass(ABC):
         operation = module.operation
         with operation.context, operation.location:
             left = self.rewrite(operation) or ()
-            missing = leftovers.passed_over(operation, getattr(self, "functions", ()))
+            names = getattr(self, "functions", ())
+            missing = leftovers.passed_over(operation, names, self.enters_kernels)
         leftovers.warn(self.name, [*missing, *left])
 
     @property

@@ -108,6 +108,13 @@ def _count(number: int) -> ir.Attribute:
     return expressions([number]) if isinstance(number, Symbolic) else mlir.i64(number)
 
 
+def beyond_plain_abi(facts: Facts) -> str | None:
+    """Say what the kernel needs that hip-ep's dispatch cannot give."""
+    if facts.dynamic_lds_bytes:
+        return "cannot ask for dynamic LDS"
+    return "cannot pass symbolic extents" if facts.scalars else None
+
+
 def set_launch(dispatches: Sequence[Call], facts: Facts, prefix: str = "") -> None:
     """`prefix` is `FOLLOW_UP` for the second kernel of a dispatch that has two."""
     partials = facts.workspace.partials
@@ -118,10 +125,8 @@ def set_launch(dispatches: Sequence[Call], facts: Facts, prefix: str = "") -> No
         "launches": 0 if facts.workspace.launches == 1 else facts.workspace.launches,
     }
     for op in dispatches:
-        if facts.dynamic_lds_bytes and op.name == dispatch.HIP_EP_DISPATCH:
-            raise mlir.error_at(op.location, f"'{op.name}' cannot ask for dynamic LDS")
-        if facts.scalars and op.name == dispatch.HIP_EP_DISPATCH:
-            raise mlir.error_at(op.location, f"'{op.name}' cannot pass symbolic extents")
+        if op.name == dispatch.HIP_EP_DISPATCH and (complaint := beyond_plain_abi(facts)):
+            raise mlir.error_at(op.location, f"'{op.name}' {complaint}")
         op.attributes[f"{prefix}kernel"] = ir.FlatSymbolRefAttr.get(facts.name)
         op.attributes[f"{prefix}grid_size"] = _count(facts.grid)
         op.attributes[f"{prefix}block_size"] = mlir.i64(facts.block)
@@ -139,6 +144,14 @@ def source_of(kernel: ir.Operation) -> str:
     return str(kernel.get_asm(print_generic_op_form=True, use_local_scope=True))
 
 
+def job_for(kernel: ir.Operation, fast: bool, assembly: bool = False) -> Job:
+    with mlir.located(kernel.location):
+        target = architecture_of(kernel)
+        if not re.fullmatch(backend_for(target).kernel_names, dispatch.symbol(kernel), re.ASCII):
+            raise Error(f"{dispatch.symbol(kernel)!r} cannot name a kernel on {target.name}")
+    return Job(source_of(kernel), target.name, fast, assembly)
+
+
 def compile_all(
     kernels: Sequence[ir.Operation],
     *,
@@ -148,14 +161,7 @@ def compile_all(
     progress: Progress = silent,
 ) -> list[Compiled]:
     """Each of `kernels` is a kernel function, or the `gpu.module` that it was lowered to."""
-    jobs = []
-    for kernel in kernels:
-        with mlir.located(kernel.location):
-            target = architecture_of(kernel)
-            legal = backend_for(target).kernel_names
-            if not re.fullmatch(legal, dispatch.symbol(kernel), re.ASCII):
-                raise Error(f"{dispatch.symbol(kernel)!r} cannot name a kernel on {target.name}")
-        jobs.append(Job(source_of(kernel), target.name, fast, assembly))
+    jobs = [job_for(kernel, fast, assembly) for kernel in kernels]
     compiled = []
     for kernel, reply in zip(kernels, kernel_cache.run_jobs(jobs, cache, progress)):
         if isinstance(reply, Error):

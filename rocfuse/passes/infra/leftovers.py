@@ -29,6 +29,10 @@ _NEED_NO_KERNEL = frozenset(
 )
 
 
+class WorkLeft(UserWarning):
+    left: Leftovers = ()
+
+
 def warn(title: str, left: Leftovers) -> None:
     """Log one line for each kind of leftover, with the location of the first."""
     if not left:
@@ -38,7 +42,9 @@ def warn(title: str, left: Leftovers) -> None:
         f"\n  {places[message]}{message}" + (f" (and {count - 1} more)" if count > 1 else "")
         for message, count in Counter(error.message for error in left).items()
     ]
-    warnings.warn(f"pass '{title}' leaves work undone:{''.join(lines)}", stacklevel=1)
+    warning = WorkLeft(f"pass '{title}' leaves work undone:{''.join(lines)}")
+    warning.left = left
+    warnings.warn(warning, stacklevel=1)
 
 
 def at(op: ir.Operation, complaint: str) -> Error:
@@ -72,9 +78,10 @@ def refusal(op: ir.Operation, otherwise: str) -> Error:
     return at(op, otherwise)
 
 
-def passed_over(module: ir.Operation, names: Sequence[str]) -> Leftovers:
+def passed_over(module: ir.Operation, names: Sequence[str], enters_kernels: bool) -> Leftovers:
     """Report the `functions` that a pass cannot work on, and modules that hold all the work."""
     chosen = set(map(dispatch.symbol, dispatch.chosen_functions(module, names)))
+    chosen.update(map(dispatch.symbol, dispatch.kernels_in(module) if enters_kernels else ()))
     missing = [
         Error(f"there is no function '{name}' that has a body and is not a kernel")
         for name in names

@@ -16,9 +16,34 @@ func.func @separator(%ctx: !hip.context, %x: tensor<6xf32>) {
 
 // -----
 
-// expected-error-re @below {{unknown op 'hip.{{[a-z]+}}'}}
-"hip.lstm"() : () -> ()
+// expected-error-re @below {{unknown op 'rocfuse.{{[a-z]+}}'}}
+"rocfuse.nothing"() : () -> ()
 
 // -----
 
 hip.free(%ctx, %nothing) i8 // expected-error {{expected ':'}}
+
+// -----
+
+// Every invalid op is reported.
+func.func @several(%ctx: !hip.context, %x: tensor<6xf32>) {
+  // CHECK: error: 'hip.not' op does not take f32
+  // expected-error @below {{'hip.not' op does not take f32}}
+  %0 = hip.not(%ctx) ins(%x : tensor<6xf32>) outs(%x : tensor<6xf32>) : tensor<6xf32>
+  // CHECK: error: 'hip.or' op does not take f32
+  // expected-error @below {{'hip.or' op does not take f32}}
+  %1 = hip.or(%ctx) ins(%0, %x : tensor<6xf32>, tensor<6xf32>) outs(%x : tensor<6xf32>) : tensor<6xf32>
+  return
+}
+
+// -----
+
+// expected-note @below {{see existing symbol definition here}}
+func.func private @f()
+// expected-error @below {{redefinition of symbol named 'f'}}
+func.func private @f()
+
+// -----
+
+// expected-error @below {{unknown op 'hip.newer' (such an op passes only in generic form or as}}
+hip.newer %x : i32
