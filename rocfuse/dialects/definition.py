@@ -63,6 +63,10 @@ class Trait(enum.Flag):
     CONVOLUTION = enum.auto()
     SOFTMAX = enum.auto()
     NORM = enum.auto()
+    QUANTIZED = enum.auto()
+    """It is a product with an operand of a few bits, so its inputs may differ in type."""
+    RAW_SUMS = enum.auto()
+    """It is a product whose sums are yet to be scaled."""
     # The rest say what an op does to the size of values, which decides what can be narrowed.
     BOUNDED = enum.auto()
     """Its result is small, however large its input is."""

@@ -264,7 +264,7 @@ def _check_dtype(op: Op) -> None:
 def _check_dynamic(op: Op) -> None:
     """What can be checked without knowing every extent."""
     _check_dtype(op)
-    if op.kind is Kind.CONTRACTION and op.name not in (*contractions.QUANTIZED, packed.MATMUL):
+    if op.kind is Kind.CONTRACTION and Trait.QUANTIZED not in op.traits:
         rules.require_one_dtype(op, range(3))  # a fourth input is attention's mask
     if op.kind is not Kind.POINTWISE:
         return

@@ -12,9 +12,8 @@ from rocfuse.checking.selftest.graphs import graph
 from rocfuse.checking.selftest.op_variants import VARIANTS, Attributes, Input, Variant
 from rocfuse.dialects import table
 from rocfuse.dialects.builder import Builder
-from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.definition import Kind, Trait
 from rocfuse.dialects.ops import random
-from rocfuse.dialects.ops.contractions import QUANTIZED
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import MOVABLE, Array, DType, Shape, TensorType
 
@@ -146,7 +145,8 @@ def cases_of(name: str) -> Iterator[Case]:
         if row.kind == Kind.POINTWISE and name != random.NAME:
             chosen += _casts(d) if name == "hip.cast" else _pointwise(name, d)
         variants = list(VARIANTS.get(name, lambda _: ())(d))
-        has_own_unit = dtype == DType.BF16 or (name in QUANTIZED and dtype in _OF_OWN_UNIT)
+        is_quantized = Trait.QUANTIZED in row.traits
+        has_own_unit = dtype == DType.BF16 or (is_quantized and dtype in _OF_OWN_UNIT)
         if (
             dtype in _COMMON
             or name == random.NAME

@@ -28,7 +28,7 @@ CHANNELS_INNERMOST = "rocfuse.channels_innermost"
 """Marks a conv that sums over channels fastest, which suits weights packed channels-last."""
 SCALE = "rocfuse.scale"
 """A float matmul's factor for its sums, applied before they are rounded."""
-QUANTIZED = QUANTIZED_MATMUL, QUANTIZED_CONV = "rocfuse.quantized_matmul", "rocfuse.quantized_conv"
+QUANTIZED_MATMUL, QUANTIZED_CONV = "rocfuse.quantized_matmul", "rocfuse.quantized_conv"
 """These give the raw sums of 8-bit operands. Zero points and scales are for their epilogues."""
 CONVS = ("hip.conv", QUANTIZED_CONV)
 CONV_BACKWARD = "rocfuse.conv_backward_weights"
@@ -310,6 +310,7 @@ ROWS = (
         _TRANSPOSES,
         BYTES | FP8,
         product=_matrix_product,
+        traits=Trait.QUANTIZED | Trait.RAW_SUMS,
     ),
     Definition(
         QUANTIZED_CONV,
@@ -320,6 +321,6 @@ ROWS = (
         _WINDOW,
         BYTES | FP8,
         product=_conv_product,
-        traits=Trait.CONVOLUTION,
+        traits=Trait.QUANTIZED | Trait.RAW_SUMS | Trait.CONVOLUTION,
     ),
 )

@@ -2,7 +2,7 @@
 
 import math
 
-from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax
+from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax, Trait
 from rocfuse.dialects.demands import Demand
 from rocfuse.dialects.ops.rules import require, require_equal, require_fixed, spell
 from rocfuse.elements.hardware import Hardware
@@ -223,5 +223,6 @@ ROWS = (
         product=_product,
         demand=_demand_of_groups,
         verified=False,
+        traits=Trait.QUANTIZED,
     ),
 )

@@ -15,7 +15,7 @@ from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.attention import NAME as ATTENTION
-from rocfuse.dialects.ops.contractions import QUANTIZED, SCALE
+from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.formula import NAME as FORMULA
 from rocfuse.dialects.ops.ordered import SCAN
 from rocfuse.mlir import ir
@@ -173,7 +173,7 @@ class _Hazards:
             return Hazard.NONE
         if Trait.PRECISE in op.traits:
             return Hazard.INTEGER
-        if op.name in QUANTIZED:  # these sums are yet to be scaled
+        if Trait.RAW_SUMS in op.traits:
             return Hazard.PASSING
         source = op.types[0].dtype
         if op.name == "hip.cast" and source is not DType.F32:
