@@ -114,6 +114,14 @@ def first_element(array: Array) -> float:
     return float(element) if DType.of(array.dtype).is_float else int(element)
 
 
+def is_half_stored(value: ir.Value) -> bool:
+    """Whether it is a constant of 4-bit integers, which hip-ep types as a byte for each."""
+    op, tensor = constant_op(value), mlir.describe(value.type)
+    if op is None or tensor is None or "size" not in op.attributes:
+        return False
+    return bool(op.attributes["size"].value < tensor.bytes)
+
+
 def read(op: ir.Operation, read_file: Callable[[Extent], Array] | None) -> Array:
     """The contents of any constant. `read_file` is None if the model has no folder."""
     with mlir.located(op.location):
@@ -130,9 +138,11 @@ def read(op: ir.Operation, read_file: Callable[[Extent], Array] | None) -> Array
         if read_file is None:
             raise Error(f"the constant is in the file '{name}', so the model must be a file too")
         try:
-            raw = read_file(Extent(name, offset, tensor.bytes))
+            raw = read_file(Extent(name, offset, op.attributes["size"].value))
         except Error as problem:
             raise Error(f"cannot read weights file '{name}': it {problem.message}") from None
+        if is_half_stored(op.result):
+            raw = np.pad(raw, (0, tensor.bytes - raw.size))
         return _typed(raw, tensor).reshape(tensor.shape)
 
 

@@ -196,7 +196,7 @@ def _check_constant(op: ir.Operation) -> None:
 
 
 def _sizes_of(constant: ir.Value, tensor: TensorType) -> tuple[int, ...]:
-    """4-bit data is typed as bytes and packed in pairs. Only ops that we do not compile read it."""
+    """4-bit data is typed as bytes and packed in pairs. No op of the table can read it."""
     readers = {use.owner.operation.name for use in constant.uses}
     is_opaque = all(name.startswith(PREFIXES) and name not in table.TABLE for name in readers)
     may_be_packed = tensor.dtype.bits == 8 and is_opaque

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rocfuse import mlir
-from rocfuse.dialects import table
+from rocfuse.dialects import constants, table
 from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import Unequal, require, require_declared
@@ -32,6 +32,7 @@ def expansion(operation: ir.Operation) -> Expansion:
     try:
         require(len(operation.results), "works on memrefs")
         declared = [argument_like(result).type for result in operation.results]
+        _require_whole_constants(operation)
         with relying_also_on(conditions_of(operation.parent)):
             arguments, results = RULES[operation.name](operation, declared)
         for wanted, found in zip(declared, results):
@@ -40,3 +41,10 @@ def expansion(operation: ir.Operation) -> Expansion:
         failure = error if isinstance(error, Undecided | Unequal) else Unsupported(error.message)
         raise table.about(operation.name, failure, mlir.place(operation.location)) from None
     return Expansion(arguments, results[: len(declared)])
+
+
+def _require_whole_constants(operation: ir.Operation) -> None:
+    packed = hip_quantized.packed_inputs(operation)
+    for number, x in enumerate(list(operation.operands)[1:]):
+        complaint = f"takes whole bytes for input {number}, but that constant has half of them"
+        require(number in packed or not constants.is_half_stored(x), complaint)

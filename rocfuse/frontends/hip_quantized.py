@@ -15,11 +15,14 @@ from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.dialects.unknown_attributes import complaint_about
 from rocfuse.frontends.vocabulary.emission import argument_like
 from rocfuse.frontends.vocabulary.operations import along, cast, reduce, where
+from rocfuse.frontends.vocabulary.packed_weights import from_first_half, to_first_half
 from rocfuse.frontends.vocabulary.quantization import Quantized, per_axis, per_block, quantize
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.mlir import ir
 from rocfuse.types.arrays import bounds
 from rocfuse.types.datatypes import BYTES, INTEGERS, DType, TensorType
+
+_QUANTIZE, _PACKED, _BITS = "hip.quantize_linear", "packed_int4", "B_bits"
 
 
 @dataclass(frozen=True)
@@ -71,20 +74,35 @@ class _Row:
     counts: tuple[int, ...]
     """How many inputs it may have."""
     attributes: Mapping[str, Attribute]
+    packed: tuple[int, ...] = ()
+    """The inputs that have 4 bits if the op is marked so."""
+
+
+def packed_inputs(operation: ir.Operation) -> tuple[int, ...]:
+    if (row := ROWS.get(operation.name)) is None:
+        return ()
+    if _BITS not in row.attributes:
+        return row.packed if _PACKED in operation.attributes else ()
+    bits = read_attributes({_BITS: row.attributes[_BITS]}, operation.attributes)[_BITS]
+    require(bits in (4, 8), f"has {_BITS} = {bits}, not 4 or 8")
+    return row.packed if bits == 4 else ()
 
 
 def expand(
     operation: ir.Operation, declared: Sequence[TensorType]
 ) -> tuple[Mapping[Tensor, ir.Value], Sequence[Tensor]]:
     row = ROWS[operation.name]
-    if complaint := complaint_about(operation, row.attributes):
+    may_be_marked = bool(row.packed) and _BITS not in row.attributes
+    if complaint := complaint_about(operation, (*row.attributes, *[_PACKED] * may_be_marked)):
         raise Unsupported(complaint)
     attributes = read_attributes(row.attributes, operation.attributes)
-    for name, plain in _PLAIN.items():
-        require(attributes.get(name, plain) == plain, f"is supported only with {name} = {plain}")
+    require(not attributes.get("precision"), "is supported only with precision = 0")
     arguments = {argument_like(x): x for x in list(operation.operands)[1:-1]}
     require(len(declared) == 1 and len(arguments) in row.counts, f"has {len(arguments)} input(s)")
-    return arguments, [row.convert(_Node(list(arguments), attributes, declared[0].dtype))]
+    packed = packed_inputs(operation)
+    inputs = [from_first_half(x) if n in packed else x for n, x in enumerate(arguments)]
+    y = row.convert(_Node(inputs, attributes, declared[0].dtype))
+    return arguments, [to_first_half(y) if packed and operation.name == _QUANTIZE else y]
 
 
 def _dequantize(node: _Node) -> Tensor:
@@ -161,6 +179,14 @@ def _raw_sums(name: str, attributes: Mapping[str, Attribute]) -> _Row:
     return _Row(convert, (2,), attributes)
 
 
+def _conv(node: _Node) -> Tensor:
+    """Its bias is in floats."""
+    w = node.along(node.inputs[1], 2, node.attributes["weight_axis"])
+    window = {name: node.attributes[name] for name in _WINDOW}
+    y = apply("hip.conv", node.real(0, "input"), w.real(), *node.inputs[4:], **window)
+    return node.result(y, "output")
+
+
 def _zero_of(prefix: str) -> str:
     return f"{prefix}_zero_point" if prefix.isupper() else f"{prefix}_zp"
 
@@ -174,19 +200,20 @@ def _integers(**defaults: int) -> dict[str, Attribute]:
     return {name: Attribute("i64", default) for name, default in defaults.items()}
 
 
-_PLAIN = {"precision": 0, "B_bits": 8}
+_WINDOW = {**sliding.ATTRIBUTES, **_integers(group=1)}
 _TRANSPOSES = _integers(transA=0, transB=0)
 _PRODUCT = _scales("A", "Y") | _scales("B", default=1.0) | _TRANSPOSES
 _FACTORS = dict.fromkeys(("alpha", "beta"), Attribute("f32", 1.0))
 
 ROWS = {
-    "hip.quantize_linear": _Row(
+    _QUANTIZE: _Row(
         lambda node: node.stored(node.inputs[0], 1, node.attributes["axis"]),
         (2, 3),
         _integers(axis=1, block_size=0, precision=0, saturate=1),
+        packed=(2,),
     ),
-    "hip.dequantize_linear": _Row(_dequantize, (2, 3), _integers(axis=1, block_size=0)),
-    "hip.quant_conv": _raw_sums(QUANTIZED_CONV, {**sliding.ATTRIBUTES, **_integers(group=1)}),
+    "hip.dequantize_linear": _Row(_dequantize, (2, 3), _integers(axis=1, block_size=0), (0, 2)),
+    "hip.quant_conv": _raw_sums(QUANTIZED_CONV, _WINDOW),
     "hip.quant_matmul": _raw_sums(QUANTIZED_MATMUL, {}),
     "hip.qadd": _binary("hip.add"),
     "hip.qmul": _binary("hip.mul"),
@@ -194,10 +221,16 @@ ROWS = {
     "hip.qlpnormalization": _Row(
         _normalize, (1,), _scales("input", "output") | _integers(axis=-1, p=2)
     ),
-    "hip.qmatmul": _Row(_matmul, (2, 4), _PRODUCT | _integers(B_quant_axis=-1)),
+    "hip.qmatmul": _Row(_matmul, (2, 4), _PRODUCT | _integers(B_quant_axis=-1), (1, 3)),
     "hip.qgemm": _Row(
-        _gemm, (2, 3, 4, 5), _PRODUCT | _scales("C", default=1.0) | _FACTORS | _integers(B_bits=8)
+        _gemm,
+        (2, 3, 4, 5),
+        _PRODUCT | _scales("C", default=1.0) | _FACTORS | _integers(B_bits=8),
+        (1, 3),
     ),
     "hip.qlinear_matmul": _Row(_linear_matmul, (8,), {}),
-    "hip.qlinear_conv": _Row(_linear_conv, (8, 9), {**sliding.ATTRIBUTES, **_integers(group=1)}),
+    "hip.qlinear_conv": _Row(_linear_conv, (8, 9), _WINDOW),
+    "hip.qconv": _Row(
+        _conv, (4, 5), _WINDOW | _scales("input", "output") | _integers(weight_axis=0), (1, 3)
+    ),
 }

@@ -5,16 +5,21 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rocfuse import mlir
+from rocfuse.dialects import constants
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.graph import RESHAPES, OpNode
 from rocfuse.dialects.ops.attention import NAME
 from rocfuse.frontends import hip_attention, hip_expansions, hip_onnx, hip_packed, hip_quantized
 from rocfuse.frontends.vocabulary.emission import emit
+from rocfuse.frontends.vocabulary.operations import pad, reshape
+from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.leftovers import Leftovers, computing_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,8 @@ def replace_by_expansion(
 ) -> None:
     used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
     with graph.before(node):
-        values = emit(graph.build, expansion.arguments, list(used.values()))
+        arguments = {x: _whole(graph, value) for x, value in expansion.arguments.items()}
+        values = emit(graph.build, arguments, list(used.values()))
     if PERF_CONFIG in node.operation.attributes and node.results[0] in used:
         _keep_config(graph, node, values[0])
     for old, new in zip(used, values):
@@ -86,6 +92,18 @@ def replace_by_expansion(
     for source in sources:
         if source.is_dead:
             graph.erase(source)
+
+
+def _whole(graph: RewriteGraph, value: ir.Value) -> ir.Value:
+    """Give a constant that has half of its bytes its true type, and pad that to the one it had."""
+    if not constants.is_half_stored(value):
+        return value
+    tensor, attributes = mlir.type_of(value), value.owner.attributes
+    stored = Tensor(TensorType((attributes["size"].value,), tensor.dtype))
+    settings = {name: attributes[name] for name in attributes}
+    half = mlir.create("hip.constant", (), mlir.tensor_type(stored.type), **settings)
+    padded = reshape(pad(stored, 0, 0, tensor.size - stored.size), tensor.shape)
+    return emit(graph.build, {stored: half}, [padded])[0]
 
 
 def _keep_config(graph: RewriteGraph, node: OpNode, y: ir.Value) -> None:

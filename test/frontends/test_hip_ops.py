@@ -29,7 +29,7 @@ def test_every_op_is_in_the_table_or_has_a_case_or_is_known_to_be_refused():
     """test_op_table.py runs the ops of the table."""
     assert {f"hip.{case.op}" for case in CASES} == RULES.keys()
     refused = {row.name for row in opaque.ROWS} - RULES.keys() - TABLE.keys()
-    assert refused - {"hip.qconv"} == {
+    assert refused == {
         "hip.linear_attention",
         "hip.qmoe",
         "hip.qmoe_amd",

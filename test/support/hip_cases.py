@@ -200,6 +200,18 @@ CASES = [
         WINDOW,
     ),
     Case(
+        "qconv",
+        [P.T[None], Q.T[..., None], *LINEAR[4:6]],
+        _stored(np.pad(PRODUCT.T, [(0, 0), (1, 0)])[None]),
+        WINDOW
+        | {
+            "input_scale": float(LINEAR[1]),
+            "input_zp": int(LINEAR[2]),
+            "output_scale": float(LINEAR[6]),
+            "output_zp": int(LINEAR[7]),
+        },
+    ),
+    Case(
         "gather_block_quantized",
         [A, np.int64([4, 0]), normal(6, 2)],
         [((NIBBLES - np.float32(8)) * normal(6, 2)[..., None]).reshape(6, 32)[[4, 0]]],

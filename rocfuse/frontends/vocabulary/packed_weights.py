@@ -11,8 +11,10 @@ from rocfuse.frontends.vocabulary.operations import (
     flip,
     gather,
     narrow,
+    pad,
     repeat,
     reshape,
+    sliced,
     unpack,
     where,
 )
@@ -59,6 +61,28 @@ def unpack_rows(x: Tensor, bits: int) -> Tensor:
     require(x.dtype in BYTES and x.rank >= 1, f"needs bytes that hold its integers, not {x.type}")
     require(bits in (2, 4, 8), f"has {bits} bits, but only 2, 4 and 8 are supported")
     return x if bits == 8 else unpack(x, bits, (*x.shape[:-1], x.shape[-1] * 8 // bits))
+
+
+def pack_rows(codes: Tensor, bits: int, multiple: int) -> Tensor:
+    """Pad each row to a `multiple` of codes, and pack it."""
+    codes, count = pad(codes, 1, 0, -codes.shape[1] % multiple), 8 // bits
+    first, *others = (sliced(codes, [n], [codes.shape[1]], [1], [count]) for n in range(count))
+    return sum((x * (1 << bits * n) for n, x in enumerate(others, 1)), first)
+
+
+def from_first_half(x: Tensor) -> Tensor:
+    """hip-ep types 4-bit integers as bytes, of which they fill the first half in pairs."""
+    require(x.dtype in BYTES, f"needs bytes to hold its 4-bit integers, not {x.dtype}")
+    return unpack(narrow(reshape(x, [x.size]), 0, 0, -(-x.size // 2)), 4, x.shape)
+
+
+def to_first_half(x: Tensor) -> Tensor:
+    """Saturate bytes to 4 bits and pack them likewise. The second half is zeros."""
+    require(x.dtype in BYTES, f"needs bytes to hold its 4-bit integers, not {x.dtype}")
+    least, most = bounds(DType.I4 if x.dtype.is_signed else DType.UI4)
+    row = reshape(x, [1, x.size]).maximum(least).minimum(most)
+    pairs = pack_rows(where(row < 0, row + 16, row) if least else row, 4, 2)
+    return reshape(pad(pairs, 1, 0, x.size - pairs.size), x.shape)
 
 
 def unpack_zeros(zeros: Tensor, bits: int, scales: Tensor) -> Tensor:

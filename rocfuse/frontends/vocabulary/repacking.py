@@ -7,8 +7,8 @@ again, along their blocks, when they are loaded.
 from dataclasses import dataclass, fields, replace
 
 from rocfuse.dialects.ops.packed import AT_LOAD, MATMUL, UNPACK, WEIGHT_TYPES, is_block_size
-from rocfuse.frontends.vocabulary.operations import cast, expand, in_bytes, pad, sliced, transpose
-from rocfuse.frontends.vocabulary.packed_weights import blocks_of
+from rocfuse.frontends.vocabulary.operations import cast, expand, in_bytes, transpose
+from rocfuse.frontends.vocabulary.packed_weights import blocks_of, pack_rows
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.types.datatypes import BYTES, SUB_BYTES, DType
 
@@ -59,10 +59,10 @@ def packed_matmul(a: Tensor, b: Tensor) -> Tensor | None:
         return None
     blocks, order = source.blocks, (0, 1) if is_transposed else (1, 0)
     dtype, scales = blocks.values.dtype, transpose(blocks.scales, order)
-    weights = _packed(transpose(_codes(blocks.values), order), dtype.bits, blocks.size)
+    weights = pack_rows(transpose(_codes(blocks.values), order), dtype.bits, blocks.size)
     zeros = None
     if blocks.zeros is not None:
-        zeros = _packed(transpose(_codes(blocks.zeros), order), dtype.bits, 8 // dtype.bits)
+        zeros = pack_rows(transpose(_codes(blocks.zeros), order), dtype.bits, 8 // dtype.bits)
     elif dtype.is_unsigned:
         zeros = expand(constant(0, DType.UI8), blocks_of(scales.shape, 1, 8 // dtype.bits))
     k, n = b.shape
@@ -85,10 +85,3 @@ def _codes(x: Tensor) -> Tensor:
         codes = apply(UNPACK, *codes.operands, result=codes.type, **attributes)
     codes = cast(codes, DType.UI8)
     return codes + (1 << x.dtype.bits - 1) if x.dtype.is_signed else codes
-
-
-def _packed(codes: Tensor, bits: int, multiple: int) -> Tensor:
-    """Pad each row to a `multiple` of codes, and pack it."""
-    codes, count = pad(codes, 1, 0, -codes.shape[1] % multiple), 8 // bits
-    first, *others = (sliced(codes, [n], [codes.shape[1]], [1], [count]) for n in range(count))
-    return sum((x * (1 << bits * n) for n, x in enumerate(others, 1)), first)
