@@ -299,6 +299,28 @@ def test_such_a_product_takes_open_extents(name):
     np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("scale", "window", "pooled"),
+    [
+        (0.02, {"pads": [1, 1, 1, 1], "ceil_mode": 1}, "ui8"),
+        (-0.02, {}, "f32"),
+        (0.02, {"pads": [1, 1, 1, 1], "dilations": [2, 2]}, "f32"),
+    ],
+)
+def test_a_maximum_is_taken_of_the_bytes_where_that_is_the_same(scale, window, pooled):
+    x = integers(U8, 2, 4, 7, 8)
+    nodes = [
+        node("DequantizeLinear", "x s z", "a"),
+        node("MaxPool", "a", kernel_shape=[3, 3], strides=[2, 2], **window),
+    ]
+    model = model_of(nodes, {"x": x}, initializers={"s": F32(scale), "z": U8(200)})
+    Simplify().run(module := imported(model))
+    [pool] = (op for op in compute_ops(module) if op.name == "hip.pool")
+    assert str(pool.result.type).endswith(f"x{pooled}>")
+    [actual], [expected] = evaluate(function_of(module), [x]), on_onnxruntime(model, {"x": x})
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
 def test_floats_that_were_never_quantised_are_divided_exactly():
     """Every other pixel is near a half, where a reciprocal would round the other way."""
     x, stored = np.arange(256, dtype=U8), {"most": F32(255), "s": F32(6 / 255), "z": U8(2)}

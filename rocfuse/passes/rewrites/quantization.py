@@ -1,4 +1,4 @@
-"""Products of dequantised bytes, as QDQ models spell them, become products of the bytes."""
+"""Products and maxima of dequantised bytes, as QDQ models spell them, work on the bytes."""
 
 import math
 from dataclasses import replace
@@ -10,12 +10,14 @@ from rocfuse import mlir
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.graph import RESHAPES, fixed_contents
 from rocfuse.dialects.ops.contractions import SCALE
+from rocfuse.dialects.ops.sliding import slides
 from rocfuse.dialects.ops.views import slice_box
+from rocfuse.dialects.ops.windows import MAX
 from rocfuse.frontends.vocabulary import integer_products
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.frontends.vocabulary.operations import along, cast, reshape, sliced, transpose
 from rocfuse.frontends.vocabulary.quantization import Quantized
-from rocfuse.frontends.vocabulary.tensors import Tensor, constant
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
@@ -49,19 +51,19 @@ class _Match:
             return None
         if any(tensor.size == 0 for tensor in op.types[:2]) or op.perf_config is not None:
             return None
-        a = self._operand(op.inputs[0])
-        b = a and self._operand(op.inputs[1])
+        a = self.operand(op.inputs[0])
+        b = a and self.operand(op.inputs[1])
         if not a or not b:
             return None
         floats = [x.values.dtype.is_fp8 and x.zero is None for x in (a, b)]
         return (a, b) if all(floats) or {a.values.dtype, b.values.dtype} <= BYTES else None
 
-    def _operand(self, value: ir.Value, depth: int = LONGEST_IDIOM) -> Quantized | None:
+    def operand(self, value: ir.Value, depth: int = LONGEST_IDIOM) -> Quantized | None:
         """Look through views, and through the rounding of dequantised values to 16 bits."""
         op = self.graph.producer(value, "hip.cast", "hip.transpose", "hip.slice", *RESHAPES)
         if op is None or op.types[0].dtype not in FLOATS:
             return self._dequantized(value)
-        if not depth or (x := self._operand(op.inputs[0], depth - 1)) is None:
+        if not depth or (x := self.operand(op.inputs[0], depth - 1)) is None:
             return None
         if op.name == "hip.cast":
             return x
@@ -84,8 +86,12 @@ class _Match:
         for centred, scale in either_order(product) if product else [(value, None)]:
             x = self._centred(centred)
             if x is not None and x.values.shape == mlir.type_of(value).shape:
-                return replace(x, scale=scale and self.tensor(scale))
+                return replace(x, scale=scale and self._scale(scale))
         return None
+
+    def _scale(self, value: ir.Value) -> Tensor:
+        number = fixed_contents(value)
+        return self.tensor(value) if number is None or number.size > 1 else constant(number.copy())
 
     def _centred(self, value: ir.Value) -> Quantized | None:
         difference = self.graph.producer(value, "hip.sub")
@@ -163,3 +169,20 @@ def conv_of_bytes(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if op.has(2):
         y += along(cast(match.tensor(op.inputs[2]), DType.F32), 1, rank)
     return match.emitted(y, op)
+
+
+@rule("hip.pool")
+def maximum_of_bytes(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    """A positive scale keeps the order. Only a window that is all padding would differ."""
+    if op["pool_mode"] != MAX or op.result.dtype is DType.F64:
+        return None
+    if any(s.dilation > 1 or possibly(max(s.lead, s.trail) >= s.taps) for s in slides(op)):
+        return None
+    match = _Match(graph)
+    x = match.operand(op.inputs[0])
+    if x is None or x.values.dtype not in BYTES or x.varies_along(*range(x.values.rank)):
+        return None
+    x = x.map(lambda y: y)
+    if x.scale is not None and (x.scale.known is None or not 0 < x.scale.known < math.inf):
+        return None
+    return match.emitted(replace(x, values=apply(op.name, x.values, **op.attributes)).real(), op)
