@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from support.checked import assembly, only_kernel
 from support.graphs import graph
-from support.quantized_products import convolution, product
+from support.quantized_products import any_bytes, convolution, product
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import single
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.gemm.defaults import gemm_config
 from rocfuse.lowering.families.gemm.model import modelled_seconds
+from rocfuse.mlir import ir
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
@@ -60,6 +61,27 @@ def test_sums_wrap(arch):
     a = np.full((2, 2**15 + 512), 255, np.uint8)
     module = graph(single("rocfuse.quantized_matmul", transB=1), a, a)
     exact(arch, module, [a, a], np.full((2, 2), 255**2 * a.shape[1] - 2**32))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "keys"),
+    [
+        ("gfx942", "i8", "kPerBlock=16"),
+        ("gfx1151", "ui8", "kPerBlock=8,matrixInstrNonkdim=32"),
+        ("sm_90", "i8", "kPerBlock=4,kpack=2"),
+    ],
+)
+def test_a_config_that_suits_no_matrix_unit_is_left_to_fmas(arch, dtype, keys):
+    """Release 0.1.0 multiplied all integers so, and its configs must still apply."""
+    a, b = any_bytes(dtype, 37, 50), any_bytes(dtype, 50, 45)
+
+    def body(builder, *operands):
+        y = builder.op("hip.matmul", *operands)
+        y.owner.attributes["perf_config"] = ir.StringAttr.get(f"gemm:{keys}")
+        return y
+
+    program = exact(arch, graph(body, a, b), [a, b], a @ b)
+    assert only_kernel(program).perf_config == f"gemm:{keys}"
 
 
 def test_a_matrix_times_a_vector():

@@ -34,6 +34,7 @@ def biased(b, x, w, bias):
     return relu(b, b.op("hip.add", b.op("hip.matmul", x, w), bias))
 
 
+BY_NIBBLES = single("hip.matmul_nbits", K=256, N=32, bits=4, block_size=32)
 MODELS = {
     "contraction": lambda: graph(biased, "40x512xf16", "512x48xf16", "48xf16"),
     "attention": lambda: graph(single("rocfuse.attention", scale=0.2), *["1x2x70x32xf16"] * 3),
@@ -41,6 +42,9 @@ MODELS = {
     "matrix-vector": lambda: graph(single("hip.matmul"), "1x256xf16", "256x40xf16"),
     "transpose": lambda: graph(lambda b, x: b.transpose(x, (1, 0)), "100x72xf16"),
     "elementwise": lambda: graph(lambda b, x: b.op("hip.log", x), "5000xf32"),
+    "bytes": lambda: graph(single("rocfuse.quantized_matmul"), "40x512xui8", "512x48xi8"),
+    "packed": lambda: graph(BY_NIBBLES, "5x256xf16", "32x128xui8", "32x8xf16"),
+    "fp8": lambda: graph(single("rocfuse.quantized_matmul"), *["48x48xf8E4M3FN"] * 2),
 }
 
 
@@ -56,7 +60,7 @@ def space_of(subject, arch, count, plain_abi=False):
         return [config for config, _ in islice(found, count)]
 
 
-@pytest.mark.parametrize(("kind", "arch"), list(zip(MODELS, ["gfx942", "gfx1201", "gfx1151"] * 2)))
+@pytest.mark.parametrize(("kind", "arch"), list(zip(MODELS, ["gfx942", "gfx1201", "gfx1151"] * 3)))
 def test_each_kind_has_a_space_of_right_configs(kind, arch):
     subject = subject_of(MODELS[kind](), arch)
     space = space_of(subject, arch, 8)
@@ -73,8 +77,7 @@ def test_each_kind_has_a_space_of_right_configs(kind, arch):
 
 
 def test_a_few_rows_by_packed_weights_try_both_schedules():
-    product = single("hip.matmul_nbits", K=256, N=32, bits=4, block_size=32)
-    subject = subject_of(graph(product, "1x256xf16", "32x128xui8", "32x8xf16"))
+    subject = subject_of(graph(BY_NIBBLES, "1x256xf16", "32x128xui8", "32x8xf16"))
     space = space_of(subject, "gfx942", 24)
     assert {config.prefix for config in space} == {"packed:v1:", "direct:v1:"}
     assert np.isfinite(cases_for(subject)[0].expected[0].value).all()

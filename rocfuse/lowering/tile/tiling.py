@@ -108,13 +108,15 @@ def choose_unit(
 ) -> tuple[MatrixUnit, MatrixUnit]:
     """The best instruction that the config allows, and `kpack` of them as one."""
     _require_implemented(config, architecture)
-    units = units_for(dtype, architecture)
+    units, is_integer = units_for(dtype, architecture), not dtype.is_float
     if config.instruction_size and units[0].has_matrix_instruction:
         sizes = sorted({unit.m for unit in units})
         units = [unit for unit in units if unit.m == config.instruction_size]
-        if not units:
+        if not units and not is_integer:
             legal = " or ".join(map(str, (0, *sizes)))
             raise Error(f"matrixInstrNonkdim must be {legal} for {dtype} on {architecture.name}")
+    # Integer sums are the same on any unit, so a tile that suits no other is left to FMAs.
+    units += [fma_unit(architecture.wave_size)] * is_integer
     for instruction in units:
         unit = packed(instruction, config.kpack, dtype)
         if not (config.m % unit.m or config.n % unit.n or config.k % (unit.k * layers)):

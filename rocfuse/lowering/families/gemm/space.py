@@ -8,7 +8,7 @@ from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.families.gemm.model import modelled_seconds, resources_for, tile_count
-from rocfuse.lowering.tile.tiling import layer_of, wants_copies
+from rocfuse.lowering.tile.tiling import layer_of, units_for, wants_copies
 from rocfuse.support.errors import Error
 from rocfuse.targets import products
 from rocfuse.targets.architectures import SIMDS, Architecture, architecture
@@ -55,6 +55,7 @@ def covering(extents: tuple[int, ...], size: int) -> list[int]:
 def _tiles(product: MatmulShape, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
     """Yield the tiles in which every wave has work."""
     depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
+    best = units_for(product.dtype, target)[0]
     sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
     for m, n, k, waves, layers, size in itertools.product(
         covering(_EXTENTS, product.m),
@@ -75,7 +76,8 @@ def _tiles(product: MatmulShape, default: GemmConfig, target: Architecture) -> I
             tiling = layer_of(config, product.dtype, target)
         except Error:
             continue
-        if tiling.waves_m * tiling.waves_n * layers == waves:
+        has_the_unit = tiling.unit.instruction == best.instruction
+        if has_the_unit and tiling.waves_m * tiling.waves_n * layers == waves:
             yield config
 
 
