@@ -49,6 +49,8 @@ _MOST_VALU = {"gemm": (0.3, 0.4), "conv": (1.0, 1.5)}
 """On CDNA and on RDNA. Attention may have as many as Triton's."""
 _MOST_FOR_A_WEIGHT = (2.5, 4.5)
 """For one row and for more. On gfx11, a directly fed matrix unit needs each weight twice."""
+_MOST_FOR_RECODING = {"gfx942": 2.0, "gfx1151": 6.0}
+"""These have no unit for OCP's 8-bit floats, and so recode or widen them on the way to LDS."""
 _COLUMNS = ("Cover", "VALU", "Copies", "Scratch bytes", "Invalidations")
 
 
@@ -96,6 +98,8 @@ def measure(case: Case, arch: str, config: str | None, triton_python: str | None
     triton = _tritons(triton_python, case, arch) if triton_python else None
     if isinstance(case, Packed):
         most_valu = _MOST_FOR_A_WEIGHT[case.m > 1]
+    elif case.dtype.startswith("f8") and arch in _MOST_FOR_RECODING:
+        most_valu = _MOST_FOR_RECODING[arch]
     elif case.group in _MOST_VALU:
         most_valu = _MOST_VALU[case.group][not arch.startswith("gfx9")]
     else:

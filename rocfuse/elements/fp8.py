@@ -15,6 +15,8 @@ def decoded(x: Value) -> Value:
     makes subnormals normal.
     """
     format = FORMATS[x.dtype]
+    if format.has_negative_zero and x.lanes % 4 == 0:
+        return _decoded_in_pairs(x)
     if format.bias > _F16_BIAS:
         real, whole, mantissa, bias = DType.F32, DType.I32, _F32_MANTISSA, _F32_BIAS
     else:
@@ -29,6 +31,19 @@ def decoded(x: Value) -> Value:
     is_nan = is_nan if format.has_negative_zero else bits.equals(sign)
     quiet = sign - (1 << mantissa - 1)
     return select(is_nan, (bits | quiet).bitcast(real), number)
+
+
+def _decoded_in_pairs(x: Value) -> Value:
+    """OCP's types, two to an instruction. LLVM would give each byte a register of its own."""
+    format, words = FORMATS[x.dtype], x.regrouped(DType.UI32).elements()
+    halves = [pair for w in words for pair in ((w << 8, w << 16), (w >> 8, w))]
+    tops = Value.join([low & 0xFF00 | high & 0xFF000000 for low, high in halves])
+    if format.has_infinity:
+        return tops.regrouped(DType.F16)
+    bits = (tops.regrouped(DType.I16) >> 1).regrouped(DType.UI32) & 0xBF80BF80
+    # Only a NaN, which is all ones, carries into the one bit that its exponent still lacks.
+    bits |= bits + 0x00800080 & 0x40004000
+    return bits.regrouped(DType.F16) * 2.0 ** (_F16_BIAS - format.bias)
 
 
 def encoded(x: Value, to: DType) -> Value:

@@ -334,7 +334,7 @@ class Evaluator:
 
 
 def _is_one_half_op(x: Value) -> bool:
-    """One op on f16 operands gives the same bits in f16, where it is a packed instruction."""
+    """One op on f16 operands, or none, gives the same bits in f16, where it can be packed."""
 
     def is_widened(value: ir.Value) -> bool:
         op = mlir.defining_op(value)
@@ -342,5 +342,7 @@ def _is_one_half_op(x: Value) -> bool:
             return is_widened(op.operands[0])
         return op is not None and op.name == "arith.extf"
 
+    if is_widened(x.ssa):
+        return True
     op = mlir.defining_op(x.ssa)
     return op is not None and op.name != "math.fma" and all(map(is_widened, op.operands))

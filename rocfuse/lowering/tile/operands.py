@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rocfuse.elements.index import Var
 from rocfuse.elements.packed import Dequantized, PackedLoad
-from rocfuse.elements.terms import Load, Term
+from rocfuse.elements.terms import Choose, Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.backends.backend import Backend
@@ -67,6 +67,8 @@ class Operand:
         else:
             self.route = Route.STREAMED
         self.walk, self.lane = walk, lanes.lane_variable(walk.width)
+        self.padded = _padded(term, k) if walk.kind is WalkKind.ALONG_K else None
+        """Its load's mask waits with the load, which spares working that out again."""
         self.registers = ceil_div(walk.count, tiling.threads) * self._registers_of_a_piece()
         """The registers that a thread needs to hold one slice."""
         self.is_in_lane_order = self.route is Route.COPIED and target.copies_in_lane_order
@@ -103,6 +105,14 @@ class Operand:
         if inside and not is_zero_where_masked(self.term, self.k):
             value = select(evaluator.where(inside, point.lane), value, 0)
         return value.spread(point.lane.extent)
+
+
+def _padded(term: Term, k: Var) -> Choose | None:
+    """The term, if it is a bare load that has one number in place of what is masked."""
+    if not isinstance(term, Choose) or not isinstance(load := term.then, Load) or load.operands:
+        return None
+    is_masked_alike = k in load.variables and set(load.mask) == set(term.mask)
+    return term if is_masked_alike and not term.otherwise.variables else None
 
 
 def is_zero_where_masked(term: Term, k: Var) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rocfuse.elements.index import Index, Mask, Var
 from rocfuse.elements.terms import Load
-from rocfuse.elements.value import Value
+from rocfuse.elements.value import Value, select
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.memory import Memory
@@ -54,6 +54,9 @@ class Piece:
             for point in self.points
             for load in self.x.loads
         ]
+        if self.x.padded:
+            [point], [load] = self.points, self.x.loads
+            return [*loaded, self.evaluator.where(point.load_mask(load), point.lane)]
         # Packing gathered elements into a vector would be a wait for them.
         is_gather = self.kind is WalkKind.GATHER
         return [x for vector in loaded for x in vector.elements()] if is_gather else loaded
@@ -95,6 +98,11 @@ class Piece:
         return self.evaluator.arguments[load.argument], start, mask
 
     def _provide(self, loaded: list[Value]) -> None:
+        if padded := self.x.padded:
+            [point], (vector, was_loaded) = self.points, loaded
+            padding = self.evaluator.value(padded.otherwise, point)
+            self.evaluator.provide(padded, point, select(was_loaded, vector, padding))
+            return
         rest = iter(loaded)
         for point in self.points:
             for load in self.x.loads:
