@@ -10,7 +10,7 @@ from rocfuse.targets.architectures import architecture
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-@pytest.mark.parametrize("schedule", ["vector", "direct", "tiled"])
+@pytest.mark.parametrize("schedule", ["vector", "wide-team", "direct", "tiled"])
 def test_a_schedule(arch, schedule, dtype):
     make = dict(packed.cases(architecture(arch))).get(f"matmul/packed/{schedule}/{dtype}")
     if make is None:

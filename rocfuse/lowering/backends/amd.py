@@ -47,7 +47,6 @@ class Amd(Backend):
     # LLVM would put off an unrolled loop's multiplies, and spill their operands.
     may_unroll_main_loops = False
     has_scalar_base = True
-    has_nontemporal_loads = True
     copies_take_masks = False
     can_save_registers = True
     can_keep_order = True

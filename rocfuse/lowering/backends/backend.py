@@ -69,7 +69,6 @@ class Backend(ABC):
     may_unroll_main_loops: ClassVar[bool]
     has_scalar_base: ClassVar[bool]
     """Whether a global address can be a scalar pointer plus an unsigned 32-bit offset."""
-    has_nontemporal_loads: ClassVar[bool]
     copies_take_masks: ClassVar[bool]
     can_save_registers: ClassVar[bool]
     can_keep_order: ClassVar[bool]

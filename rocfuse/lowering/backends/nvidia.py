@@ -8,13 +8,14 @@ from rocfuse.elements.value import Value, intrinsic_attributes, register_type, s
 from rocfuse.lowering.backends.backend import Backend, Binary, Pointer, i32_attribute
 from rocfuse.lowering.codegen import binaries, to_llvm, toolchain
 from rocfuse.mlir import ir
-from rocfuse.targets.architectures import KIB, REGISTER_BYTES
+from rocfuse.targets.architectures import KIB, REGISTER_BYTES, VECTOR_BYTES
 from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
 
 _TOKEN = "!nvgpu.device.async.token"
 _PTX_TYPES = {DType.UI8: "u8", DType.F8E4M3FN: "e4m3", DType.F8E5M2: "e5m2"}
 _AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+_STREAMING_LOAD = "ld.global.cs.b128 $0, [$1];"
 
 
 class Nvidia(Backend):
@@ -26,7 +27,6 @@ class Nvidia(Backend):
     barriers_extend_fences = True
     may_unroll_main_loops = True
     has_scalar_base = False
-    has_nontemporal_loads = False
     copies_take_masks = True
     can_save_registers = False
     can_keep_order = False
@@ -103,6 +103,8 @@ class Nvidia(Backend):
         kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
         rest = "convert-vector-to-llvm,convert-ub-to-llvm,convert-arith-to-llvm"
         to_llvm.convert(module, "convert-nvgpu-to-nvvm", f"{kernel},{rest}")
+        for load in [op for op in mlir.ops_within(module) if _is_streamed_vector(op)]:
+            _mark_as_streamed(load)
         for op in to_llvm.declarations(module):
             if op.name == "llvm.mlir.global" and "dynamic_shmem" in op.attributes["sym_name"].value:
                 # MLIR declares dynamic LDS as one static byte, which nothing aligns.
@@ -115,6 +117,22 @@ class Nvidia(Backend):
         ptx = to_llvm.serialise(module, "isa", toolchain.cuda_toolkit())
         cubin, resources = binaries.assemble_ptx(ptx, self.target, scratch)
         return Binary(ptx, resources, resources.scratch_bytes, cubin)
+
+
+def _is_streamed_vector(op: ir.Operation) -> bool:
+    is_marked = op.name == "llvm.load" and "nontemporal" in op.attributes
+    return is_marked and op.attributes["alignment"].value == VECTOR_BYTES
+
+
+def _mark_as_streamed(load: ir.Operation) -> None:
+    """LLVM drops the mark of a nontemporal load on this target, so spell the instruction out."""
+    with load.context, load.location, ir.InsertionPoint(load):
+        assembly = {"asm_string": _STREAMING_LOAD, "constraints": "=q,l"}
+        attributes = {name: ir.StringAttr.get(text) for name, text in assembly.items()}
+        whole = ir.IntegerType.get_signless(8 * VECTOR_BYTES)
+        bits = mlir.create("llvm.inline_asm", list(load.operands), whole, **attributes)
+        load.result.replace_all_uses_with(mlir.create("llvm.bitcast", [bits], load.result.type))
+    load.erase()
 
 
 def _mma_of_halves(a: Value, b: Value, d: Value) -> Value:

@@ -301,7 +301,7 @@ class LoadPolicy:
             argument,
             read_only=True,
             buffer_loads=self.buffer_loads if thread.architecture.has_buffer_loads else "never",
-            is_nontemporal=number in self.nontemporal and thread.backend.has_nontemporal_loads,
+            is_nontemporal=number in self.nontemporal,
         )
 
 

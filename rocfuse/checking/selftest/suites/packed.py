@@ -22,6 +22,7 @@ def cases(target: Architecture) -> Iterator[Named]:
     for dtype, form in _FORMS.items():
         schedules: dict[str, tuple[Config, tuple[int, int, int]]] = {
             "vector": (PackedVectorConfig(8, rows=4, waves=1), (1, 20, 600)),
+            "wide-team": (PackedVectorConfig(2 * target.wave_size, 4, waves=2), (1, 8, 2100)),
             "tiled": (GemmConfig(32, 64, 64, waves=2, stages=2), (40, 72, 300)),
         }
         if has_direct_path(dtype, target):

@@ -14,7 +14,7 @@ from rocfuse.elements.index import ZERO, Index, Var, constant
 from rocfuse.elements.spaces import Packing
 from rocfuse.elements.terms import Term
 from rocfuse.elements.value import Value, select
-from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.analysis.access import ceil_div, read_once
 from rocfuse.lowering.analysis.formulas import product_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
@@ -32,6 +32,7 @@ from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 from rocfuse.targets.matrix_units import MatrixUnit
 from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import surely
 
 
 def has_direct_path(dtype: DType, target: Architecture) -> bool:
@@ -43,6 +44,14 @@ def has_direct_path(dtype: DType, target: Architecture) -> bool:
 def lanes_in_a_row(unit: MatrixUnit) -> int:
     """How many lanes share a row of a fragment, each with other values of K."""
     return unit.k // len({unit.b(0, slot)[1] for slot in range(unit.b_slots)})
+
+
+def whole_run(evaluator: Evaluator, term: Term, point: Point, k: Var, bits: int) -> Value:
+    """In the order in which weights are unpacked, and zero past the end of K."""
+    run, inside = evaluator.shuffled(term, point, bits), point.guard([k])
+    if inside and not is_zero_where_masked(term, k):
+        return select(evaluator.where(inside, point.lane), run, 0)
+    return run
 
 
 class Direct(Schedule):
@@ -67,7 +76,10 @@ class Direct(Schedule):
         self.groups = lanes_in_a_row(unit)
         self.spacing = min({unit.b(n, 0)[1] for n in range(target.wave_size)} - {0}, default=1)
         """How far apart those lanes start along K, in the unit's own order."""
-        self.loads = LoadPolicy("always")
+        is_streamed = surely(self.formulas.space[1].extent <= config.m)
+        walked = (self.formulas.space[2], self.dot.var)
+        once = read_once(graph, self.dot.b, walked, target) if is_streamed else frozenset()
+        self.loads = LoadPolicy("always", once)
         room = self.layers.lds_bytes
         self.epilogue = Epilogue(self.formulas, self.dot, self.layers.whole, target, room)
         self.lds_bytes = max(room, self.epilogue.lds_tile.bytes)
@@ -129,12 +141,9 @@ class Direct(Schedule):
     ) -> Value:
         """The operands of all of a step's instructions, one after another."""
         cells = [fragment.layout(0, slot) for slot in range(fragment.slots)]
-        runs = {}
-        for row, point in {row: point for (row, _), point in zip(cells, points)}.items():
-            runs[row] = evaluator.shuffled(term, point, self.bits)
-            inside = point.guard([self.dot.var])
-            if inside and not is_zero_where_masked(term, self.dot.var):
-                runs[row] = select(evaluator.where(inside, self.lane), runs[row], 0)
+        starts = {row: point for (row, _), point in zip(cells, points)}
+        k = self.dot.var
+        runs = {row: whole_run(evaluator, term, x, k, self.bits) for row, x in starts.items()}
         depths = sorted({k for _, k in cells})
         return Value.join(
             [

@@ -6,7 +6,7 @@ run is summed before it is scaled, so a weight costs only its unpacking and its 
 
 from rocfuse.dialects.perf_config import PackedVectorConfig, ReductionConfig
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import Index, constant
+from rocfuse.elements.index import Index, constant, mask_of
 from rocfuse.elements.packed import Dequantized
 from rocfuse.elements.spaces import Packing
 from rocfuse.elements.terms import Dot, Fold
@@ -18,10 +18,15 @@ from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import LoadPolicy
 from rocfuse.lowering.emit.unpacking import shuffled_places
+from rocfuse.lowering.families.few_rows.direct import whole_run
 from rocfuse.lowering.families.reduction.schedule import Reduction
+from rocfuse.lowering.tile.instructions import multiply
+from rocfuse.lowering.tile.tiling import units_for
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
+
+_QUAD = 4
 
 
 class PackedVector(Reduction):
@@ -37,6 +42,10 @@ class PackedVector(Reduction):
         assert isinstance(dot.b, Dequantized)
         self.dot, self.weight, self.unscaled = dot, dot.b, dot.b.unscaled
         self.loads = LoadPolicy("always", self.loads.nontemporal)
+        unit = units_for(self.dot.a.dtype, target)[0]
+        takes_unit = unit.instruction == "mma.sync" and self.lanes >= _QUAD
+        self.unit = unit if takes_unit else None
+        """The matrix unit, on a target that has no `dot2`."""
 
     def _arrangement(self, architecture: Architecture) -> tuple[int, int]:
         return self.config.rows, 1
@@ -57,7 +66,10 @@ class PackedVector(Reduction):
                     kernel.evaluator.prefetch([self.weight, self.dot.a], point)
             kernel.thread.backend.keep_order()
             for chunk in taken:
-                totals = [self._add_run(kernel, *pair) for pair in zip(chunk, totals)]
+                if self.unit:
+                    totals = list(map(Value.__add__, totals, self._diagonals(kernel, chunk)))
+                else:
+                    totals = [self._add_run(kernel, *pair) for pair in zip(chunk, totals)]
             return totals
 
         totals = kernel.thread.loop(
@@ -67,6 +79,29 @@ class PackedVector(Reduction):
             may_unroll=False,
         )
         return Value.join(add(constant(chunks - chunks % batch), chunks % batch, totals))
+
+    def _diagonals(self, kernel: Kernel, runs: list[Point]) -> list[Value]:
+        """Sum the runs of two rows at a time, with the matrix unit in the place of `dot2`.
+
+        A quad of lanes holds two rows of the left matrix and a column of the right. Where those
+        meet is the quad's own sum, which one of its lanes gets. The others give 0.
+        """
+        thread, unit, totals = kernel.thread, self.unit, []
+        assert unit is not None
+        a, *rows = (
+            whole_run(kernel.evaluator, term, point, self.dot.var, self.bits)
+            for term, point in [(self.dot.a, runs[0]), *((self.weight, x) for x in runs)]
+        )
+        quad, starts = thread.lane // _QUAD, range(0, a.lanes, 2)
+        is_odd = thread.holds(mask_of(quad % 2 - 1))
+        is_met = thread.number(thread.lane % _QUAD).equals(thread.number(quad // 2))
+        right = Value.join([a.slice(n, 4) for n in starts[::2] for _ in range(2)])
+        for pair in zip(rows[::2], rows[1::2] or rows):
+            left = Value.join([row.slice(n, 2) for n in starts for row in pair])
+            zero = Value.constant(0, DType.F32, unit.d_slots)
+            sums = multiply(thread.backend, unit, left, right, zero).elements()
+            totals += [select(is_met, select(is_odd, sums[n + 1], sums[n]), 0) for n in (0, 2)]
+        return totals
 
     def _add_run(self, kernel: Kernel, point: Point, total: Value) -> Value:
         evaluator, scale = kernel.evaluator, self.weight.scale

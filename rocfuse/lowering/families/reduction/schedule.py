@@ -213,8 +213,15 @@ class Reduction(Schedule):
     ) -> Value:
         """Folds use two regions in turn, so that one barrier each is enough."""
         thread, combine = kernel.thread, fold.monoid.combine
-        for bit in range(self.lanes_in_wave.bit_length() - 1):
-            total = combine(total, thread.exchange(total, self.spacing << bit))
+        # LDS brings a team's rows together again, so until then its lanes can share them out.
+        owners = self.width if self.waves_in_team > 1 and self.spacing == 1 else 1
+        for distance in (1 << bit for bit in range(self.lanes_in_wave.bit_length() - 1)):
+            kept = given = total
+            if distance < owners:
+                is_odd = thread.holds(mask_of(self.member // distance % 2 - 1))
+                evens, odds = (total.pick(range(n, total.lanes, 2)) for n in (0, 1))
+                kept, given = select(is_odd, odds, evens), select(is_odd, evens, odds)
+            total = combine(kept, thread.exchange(given, self.spacing * distance))
         if lds is None:
             return total
         partials = lds.view(region * self.partial_bytes, fold.dtype, self.partials)
@@ -224,8 +231,9 @@ class Reduction(Schedule):
                 return (wave * self.teams + self.team) * self.width
             return (self.team * self.waves_in_team + wave) * self.width
 
-        with thread.when(mask_of(self.member % self.lanes_in_wave * -1)):
-            partials.store_vector(total, cell(self.member // self.lanes_in_wave))
+        with thread.when(mask_of(owners - 1 - self.member % self.lanes_in_wave)):
+            own = cell(self.member // self.lanes_in_wave) + self.member % owners
+            partials.store_vector(total, own)
         thread.barrier()
         waves = range(self.waves_in_team)
         return _pairwise(
