@@ -253,7 +253,6 @@ def test_sub_byte_inputs_outputs_and_constants():
 @pytest.mark.large
 @pytest.mark.parametrize("form", ["QOperator", "QDQ"])
 def test_minilm_by_onnxruntimes_quantiser(form, tmp_path):
-    pytest.importorskip("onnx_ir", reason="the quantiser needs it")
     from onnxruntime.quantization import QuantFormat, matmul_nbits_quantizer
 
     source, path = (

@@ -185,18 +185,58 @@ def test_resnet18(form, tmp_path):
     assert steps.max() <= 4 and steps.mean() < 1
 
 
+def quantizers_of(model):
+    return [x for x in model.graph.node if x.op_type == "DynamicQuantizeLinear"]
+
+
+def with_bytes_as_outputs(path):
+    """Each quantiser's bytes, scale and zero point follow the model's own output."""
+    model = onnx.load(path)
+    names = (name for x in quantizers_of(model) for name in x.output)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return model
+
+
+def given_the_same_bytes(path, inputs, chosen):
+    """onnxruntime's outputs for that model, if each quantiser is overruled by what was `chosen`."""
+    model, feeds = onnx.load(path), dict(inputs)
+    places = [(x.output, n) for x in quantizers_of(model) for n in range(3)]
+    for (names, n), x in zip(places, chosen, strict=True):
+        feeds[names[n]], dtype = x, onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(names[n], dtype, x.shape))
+        names[n] += "/own"
+        model.graph.output.append(onnx.ValueInfoProto(name=names[n]))
+    return on_onnxruntime(model, feeds)
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("pinned", "dtype", "launches", "tolerance"), [(True, None, 73, 0.08), (False, "f16", 79, 0.2)]
+    ("pinned", "dtype", "launches", "tolerance", "each_step"),
+    [(True, None, 73, 0.08, 1e-5), (False, "f16", 79, 0.2, 1e-3)],
 )
-def test_minilm(pinned, dtype, launches, tolerance, tmp_path):
-    """Roundings that go the other way add up. onnxruntime's own result can move by 8% with its
-    optimiser, and moves by 15% if attention's products are rounded to f16."""
+def test_minilm(pinned, dtype, launches, tolerance, each_step, tmp_path):
+    """A rounding that goes the other way turns many more, in each of the quantisers after it.
+
+    So the close comparison is the one in which onnxruntime goes on from the same bytes.
+    """
     ids = np.random.default_rng(0).integers(0, 30_000, (1, 128 if pinned else 24))
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     path = quantized(real_model("minilm"), "dynamic", inputs, tmp_path)
-    shapes = dict.fromkeys(inputs, ids.shape) if pinned else None
-    program = rocfuse.compile(path, arch="gfx1151", shapes=shapes, dtype=dtype)
+    options = {"shapes": dict.fromkeys(inputs, ids.shape) if pinned else None, "dtype": dtype}
+    program = rocfuse.compile(path, "gfx1151", **options)
     assert_stays_narrow(program, path, launches, between=("i8", "i32", "f16", "f32"))
     [actual], [expected] = program.run(inputs, device="sim"), on_onnxruntime(path, inputs)
-    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+    assert distance(actual, expected) <= tolerance
+
+    laid_open = rocfuse.compile(with_bytes_as_outputs(path), "gfx1151", **options)
+    same, *ours = laid_open.run(inputs, device="sim")
+    np.testing.assert_array_equal(same, actual)
+    expected, *theirs = given_the_same_bytes(path, inputs, ours)
+    assert distance(actual, expected) <= each_step
+    np.testing.assert_allclose(ours[1::3], theirs[1::3], rtol=each_step)
+    for a, b in zip(ours[::3] + ours[2::3], theirs[::3] + theirs[2::3]):
+        assert np.abs(a.astype(int) - b).max() <= 1
