@@ -81,6 +81,7 @@ INVALID = [
     ('"hip.gqa"(%c) : (!hip.context) -> ()', "needs the attribute 'operandSegmentSizes'"),
     ('"hip.if"(%c) <{operandSegmentSizes = array<i32: 1>}> : (!hip.context) -> ()', "do not match"),
     ('"hip.miopen.graph"() : () -> ()', "needs one region"),
+    ('"hip.a b"() : () -> ()', "unknown op 'hip.a b'"),
     ('"rocfuse.nothing"() : () -> ()', "unknown op 'rocfuse.nothing'"),
     (constant(""), "needs exactly one source"),
     (constant("value = dense<1.0> : tensor<6xf32>, size = 24"), "needs exactly one source"),

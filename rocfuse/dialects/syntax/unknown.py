@@ -24,13 +24,15 @@ from rocfuse.dialects.table import CONTEXT_TYPE
 from rocfuse.dialects.unknown_attributes import SPELLING
 from rocfuse.mlir import ir
 
+_NAME = re.compile(r"hip\.[\w$.]+", re.ASCII)
+"""Damaged bytecode can hold names that could not be read back as text."""
 _KEYWORD = token(r"([A-Za-z_]\w*+)\s*+\(")
 _ARROW = token("->")
 _SPELLING = re.compile(rf"{INS}=\d{{1,9}}(?: \w+=\d{{1,9}})* {OUTS}=\d{{1,9}} (?::|->)", re.ASCII)
 
 
 def is_unknown(name: str) -> bool:
-    return name.startswith("hip.") and name not in FORMS
+    return name not in FORMS and _NAME.fullmatch(name) is not None
 
 
 def is_opaque(op: ir.Operation) -> bool:
