@@ -17,6 +17,7 @@ COMMANDS = (
     "tune",
     "db",
     "selftest",
+    "export",
     "doctor",
 )
 """Modules of `rocfuse.tools.commands`. The first line of a docstring is the command's summary."""

@@ -24,14 +24,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module")
-def stub(tmp_path_factory):
-    library = tmp_path_factory.mktemp("stub") / "hsa_stub.so"
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-pthread", "-isystem", PREFIX / "include"]
-    subprocess.run(["g++", *flags, HERE / "hsa_stub.cpp", "-o", library], check=True)
-    return library
-
-
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_scenario(scenario, stub, tmp_path):
     environment = child_environment(

@@ -1,0 +1,196 @@
+"""The host program as C: a function for the model and for each body, over tables of launches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rocfuse.export.buffers import Buffers, located
+from rocfuse.export.extents import Extents
+from rocfuse.export.kernels import Kernels
+from rocfuse.export.solving import Equations
+from rocfuse.export.stages import FixedWork, Tables, TemplateWork
+from rocfuse.export.text import Source, braces, comment, numbers, string, table
+from rocfuse.export.weights import StoredWeights
+from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.template import Formula, Port
+from rocfuse.runtime.shapes.bodies import BodyPlan, ControlPlan
+from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.shapes.solving import Binding
+from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import Shape, TensorType
+from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.values import substitute
+from rocfuse.types.limits import MOST_AXES
+from rocfuse.types.seeds import SEED
+
+CONTROLS = {"if": "rocfuse_branch", "loop": "rocfuse_loop"}
+
+
+class HostPrinter:
+    def __init__(
+        self, manifest: Manifest, planner: Planner, kernels: Kernels, weights: StoredWeights
+    ) -> None:
+        self._manifest, self._planner, self._weights = manifest, planner, weights
+        self._source, self._extents = Source(), Extents(planner.symbols)
+        buffers = Buffers(manifest, self._extents, weights.offsets)
+        self._tables = tables = Tables(manifest, self._source, self._extents, buffers, kernels)
+        self._template, self._fallback = (
+            TemplateWork(tables, template, resolver) if template and resolver else None
+            for template, resolver in zip((manifest.template, manifest.fallback), planner.resolvers)
+        )
+        self._work = self._template or FixedWork(tables)
+        self._inputs = dict(sorted(planner.inputs.items(), key=lambda x: x[0] == SEED))
+        self._equations = Equations(self._source, self._extents, self._inputs)
+
+    def definitions(self, name: str, layout: str) -> list[str]:
+        """All that the model's file has after its includes. `name` is the program's."""
+        planner, tables, source = self._planner, self._tables, self._source
+        for buffer in (*self._inputs, *planner.outputs):
+            self._work.number(buffer)
+        run = self._function(range(len(planner.readings)), "The model.")
+        symbols = (
+            braces(string(x.name), x.least, x.typical, x.most) for x in planner.symbols.values()
+        )
+        shapes = {
+            "inputs": source.array(
+                "rf_parameter", "inputs", self._parameters(self._inputs.items())
+            ),
+            "outputs": source.array(
+                "rf_parameter", "outputs", self._parameters(planner.outputs.items())
+            ),
+            "has_seed": _bool(SEED in self._inputs),
+            "symbols": source.array("rf_symbol", "symbols", symbols),
+            **self._equations.of_inputs(planner.solver, self._manifest.broadcasting),
+        }
+        types = table(tables.buffers.type_rows())
+        values = {
+            "layout": f"0x{layout}u",
+            "arch": string(self._manifest.arch),
+            "run": run,
+            **shapes,
+            "expression": "expression",
+            "expression_count": len(self._extents),
+            "types": source.constant("rf_type", "types", types, "[]") if types else "NULL",
+            "buffers": source.array("rf_buffer", "buffers", tables.buffers.rows),
+            "kernels": source.array("rf_kernel", "kernels", tables.kernels.rows()),
+            "checks": source.array("rf_check", "checks", tables.buffers.check_rows()),
+            "fault_bytes": tables.buffers.fault_bytes,
+            "reads_back": _bool(planner.reads_back),
+            "most_launches": tables.most_launches,
+            "most_arguments": tables.most_arguments,
+            "most_reads": max(map(len, planner.readings)),
+            "weight_bytes": self._weights.bytes,
+            "weight_sums": braces(*(f"{x:#x}u" for x in self._weights.sums)),
+            "identity": string(self._weights.identity),
+        }
+        program = table(f".{key} = {value}" for key, value in values.items())
+        return [
+            "\n".join(tables.kernels.declarations()),
+            self._extents.function(),
+            *source.parts,
+            f"const rocfuse_program {name} = {program};",
+        ]
+
+    def _parameters(self, tensors: Iterable[tuple[str, TensorType]]) -> Iterator[str]:
+        given = self._planner.solver.steps.keys()
+        for name, tensor in tensors:
+            _require_rank(name, tensor.shape)
+            early = (n if given >= {x.name for x in symbols_in(n)} else -1 for n in tensor.shape)
+            yield braces(string(name), string(spelled(tensor.shape)), self._extents.list(early))
+
+    def _function(self, stages: range, title: str) -> str:
+        """Define the function that runs these stages, and return its name."""
+        planner, calls, following = self._planner, [], stages.start
+        while (number := following) < stages.stop:
+            calls.append(f"rocfuse_launch(session, &{self._stage(number)})")
+            if readings := planner.readings[number]:
+                rows = (self._equations.reading(x, self._work.number(x.buffer)) for x in readings)
+                listed = self._source.array("rf_reading", "readings", rows)
+                name = self._source.constant("rf_readings", "read_back", listed)
+                calls.append(f"rocfuse_read_back(session, &{name})")
+            following += 1
+            for control in planner.controls[number]:
+                calls.append(f"{CONTROLS[control.form.kind]}(session, &{self._control(control)})")
+                following = control.bodies[-1].stages.stop
+        name = f"run_stage_{stages.start}_on"
+        lines = [*(f"  RF_TRY({call});" for call in calls[:-1]), f"  return {calls[-1]};", "}"]
+        head = f"static rocfuse_status {name}(rocfuse_session *session) {{"
+        self._source.parts.append("\n".join([comment(title), head, *lines]))
+        return name
+
+    def _stage(self, number: int) -> str:
+        planner, work = self._planner, self._work.work(number)
+        fallback = self._fallback.work(number) if self._fallback else work
+        resolver = planner.resolvers[0]
+        plan = resolver.stretches[range(number, number + 1)] if resolver else planner.typical
+        symbols = (self._extents.symbol_numbers[x] for x in planner.symbols_of(number))
+        values = {
+            "work": work,
+            "fallback": "NULL" if fallback == work else fallback,
+            "symbols": numbers(symbols),
+            "given": numbers(map(self._work.number, plan.given)),
+            "fresh": numbers(map(self._work.number, plan.fresh)),
+        }
+        return self._source.record("rf_stage", "stage", values)
+
+    def _control(self, control: ControlPlan) -> str:
+        form = control.form
+        new = (x.step.symbol for _, x in control.exit.readings if x.step)
+        least = {symbol.name: symbol.least for symbol in new}
+        stacked = form.results[form.carried :] if form.kind == "loop" else ()
+        no_rows = [(x, (0, *(substitute(n, least) for n in self._shape(x)[1:]))) for x in stacked]
+        values = {
+            "count": self._extents.of(self._expression(form.count)),
+            "bodies": self._source.array("rf_body", "bodies", [*map(self._body, control.bodies)]),
+            "results": self._ports(form.results),
+            "exit": self._binding(control.exit, (), form.results),
+            "carried": form.carried,
+            "is_conditional": _bool(form.conditional),
+            "no_rows": self._shaped_ports(no_rows),
+            "where": string(located(form.where)),
+        }
+        return self._source.record(
+            "rf_control", "loop" if form.kind == "loop" else "branch", values
+        )
+
+    def _body(self, body: BodyPlan) -> str:
+        form = body.form
+        passed = [self._expression(outer) for outer, _ in form.extents]
+        return braces(
+            self._function(body.stages, f"The body {form.name}."),
+            self._binding(body.entry, passed, form.arguments),
+            *map(self._ports, (form.operands, form.arguments, form.results)),
+        )
+
+    def _binding(self, binding: Binding, passed: Sequence[int], ports: Sequence[Port]) -> str:
+        """A binding numbers the extents that are passed, and then the axes of the ports."""
+        sources: list[tuple[int | str, int, int]] = [("RF_PASSED", 0, x) for x in passed]
+        sources += [(n, axis, 0) for n, x in enumerate(ports) for axis in range(len(x.shape))]
+        rows = (self._equations.reading(x, *sources[number]) for number, x in binding.readings)
+        return self._source.array("rf_reading", "readings", rows)
+
+    def _ports(self, ports: Iterable[Port]) -> str:
+        return self._shaped_ports((port, self._shape(port)) for port in ports)
+
+    def _shaped_ports(self, ports: Iterable[tuple[Port, Shape]]) -> str:
+        rows = (braces(self._work.number(x.buffer), self._extents.list(n)) for x, n in ports)
+        return self._source.array("rf_port", "ports", rows)
+
+    def _shape(self, port: Port) -> Shape:
+        _require_rank(port.buffer, port.shape)
+        return tuple(map(self._expression, port.shape))
+
+    def _expression(self, formula: Formula) -> int:
+        assert self._template is not None
+        return self._template.expression(formula)
+
+
+def spelled(shape: Shape) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def _bool(value: bool) -> str:
+    return "true" if value else "false"
+
+
+def _require_rank(name: str, shape: Sequence[object]) -> None:
+    if len(shape) > MOST_AXES:
+        raise Error(f"cannot export {name!r}: it has more than {MOST_AXES} axes")
