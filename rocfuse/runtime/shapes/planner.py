@@ -40,7 +40,7 @@ class Planner:
         self.conditions: list[list[int]] = [[]]
         """For each stage that starts a function, the conditions that `solve` does not check."""
         resolvers = [x and _resolver(manifest, x) for x in (manifest.template, manifest.fallback)]
-        self.resolvers = resolvers
+        self.resolvers = [x or None for x in resolvers]
         """That of the template and that of the fallback, or None for one that is absent."""
         symbols = _symbols_by_stage([x for x in resolvers if x]) if any(resolvers) else {}
         self._plans, self._fallback = (_Plans(x, symbols) if x else None for x in resolvers)
