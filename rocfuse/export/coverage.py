@@ -23,7 +23,7 @@ PRINTED: Mapping[type, str] = {
     template.LaunchVariant: "guard launches",
     template.LaunchForm: "kernel grid block inputs outputs partials flags repeats scalars "
     "dynamic_lds_bytes cooperative faults",
-    template.Stage: "dispatches reads controls",
+    template.Stage: "dispatches reads controls conditions",
     template.ReadBack: "buffer extent what where",
     template.Control: "kind count bodies results where carried conditional",
     template.Body: "name stages extents operands arguments results",

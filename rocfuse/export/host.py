@@ -45,9 +45,10 @@ class HostPrinter:
         planner, tables, source = self._planner, self._tables, self._source
         for buffer in (*self._inputs, *planner.outputs):
             self._work.number(buffer)
-        run = self._function(range(len(planner.readings)), "The model.")
+        run = self._function(range(len(planner.readings)), {*planner.solver.steps}, "The model.")
         symbols = (
-            braces(string(x.name), x.least, x.typical, x.most) for x in planner.symbols.values()
+            braces(string(x.name), string(str(x)), x.least, x.typical, x.most)
+            for x in planner.symbols.values()
         )
         shapes = {
             "inputs": source.array(
@@ -93,28 +94,51 @@ class HostPrinter:
         given = self._planner.solver.steps.keys()
         for name, tensor in tensors:
             _require_rank(name, tensor.shape)
-            early = (n if given >= {x.name for x in symbols_in(n)} else -1 for n in tensor.shape)
+            early = (n if given >= _names_in(n) else -1 for n in tensor.shape)
             yield braces(string(name), string(spelled(tensor.shape)), self._extents.list(early))
 
-    def _function(self, stages: range, title: str) -> str:
+    def _function(self, stages: range, known: set[str], title: str) -> str:
         """Define the function that runs these stages, and return its name."""
-        planner, calls, following = self._planner, [], stages.start
-        while (number := following) < stages.stop:
-            calls.append(f"rocfuse_launch(session, &{self._stage(number)})")
-            if readings := planner.readings[number]:
-                rows = (self._equations.reading(x, self._work.number(x.buffer)) for x in readings)
-                listed = self._source.array("rf_reading", "readings", rows)
-                name = self._source.constant("rf_readings", "read_back", listed)
-                calls.append(f"rocfuse_read_back(session, &{name})")
-            following += 1
-            for control in planner.controls[number]:
-                calls.append(f"{CONTROLS[control.form.kind]}(session, &{self._control(control)})")
-                following = control.bodies[-1].stages.stop
+        calls = list(self._calls(stages, known))
         name = f"run_stage_{stages.start}_on"
         lines = [*(f"  RF_TRY({call});" for call in calls[:-1]), f"  return {calls[-1]};", "}"]
         head = f"static rocfuse_status {name}(rocfuse_session *session) {{"
         self._source.parts.append("\n".join([comment(title), head, *lines]))
         return name
+
+    def _calls(self, stages: range, known: set[str]) -> Iterator[str]:
+        """The interpreter's steps. `known` has the symbols with values, and gains the others."""
+        planner, following = self._planner, stages.start
+        conditions = list(planner.conditions[following])
+
+        def call(function: str, type: str, stem: str, value: str) -> str:
+            return f"{function}(session, &{self._source.constant(type, stem, value)})"
+
+        def checks() -> Iterator[str]:
+            if ready := [x for x in conditions if known >= _names_in(x)]:
+                conditions[:] = (x for x in conditions if x not in ready)
+                yield call(
+                    "rocfuse_require",
+                    "rf_conditions",
+                    "required",
+                    self._equations.conditions(ready),
+                )
+
+        yield from checks()
+        while (number := following) < stages.stop:
+            yield f"rocfuse_launch(session, &{self._stage(number)})"
+            if readings := planner.readings[number]:
+                rows = (self._equations.reading(x, self._work.number(x.buffer)) for x in readings)
+                listed = self._source.array("rf_reading", "readings", rows)
+                yield call("rocfuse_read_back", "rf_readings", "read_back", listed)
+                known |= _names_in(*(x.extent for x in readings))
+                yield from checks()
+            following += 1
+            for control in planner.controls[number]:
+                yield f"{CONTROLS[control.form.kind]}(session, &{self._control(control, known)})"
+                known |= control.exit.symbols
+                yield from checks()
+                following = control.bodies[-1].stages.stop
 
     def _stage(self, number: int) -> str:
         planner, work = self._planner, self._work.work(number)
@@ -131,15 +155,15 @@ class HostPrinter:
         }
         return self._source.record("rf_stage", "stage", values)
 
-    def _control(self, control: ControlPlan) -> str:
-        form = control.form
+    def _control(self, control: ControlPlan, known: set[str]) -> str:
+        form, bodies = control.form, [self._body(body, known) for body in control.bodies]
         new = (x.step.symbol for _, x in control.exit.readings if x.step)
         least = {symbol.name: symbol.least for symbol in new}
         stacked = form.results[form.carried :] if form.kind == "loop" else ()
         no_rows = [(x, (0, *(substitute(n, least) for n in self._shape(x)[1:]))) for x in stacked]
         values = {
             "count": self._extents.of(self._expression(form.count)),
-            "bodies": self._source.array("rf_body", "bodies", [*map(self._body, control.bodies)]),
+            "bodies": self._source.array("rf_body", "bodies", bodies),
             "results": self._ports(form.results),
             "exit": self._binding(control.exit, (), form.results),
             "carried": form.carried,
@@ -151,11 +175,11 @@ class HostPrinter:
             "rf_control", "loop" if form.kind == "loop" else "branch", values
         )
 
-    def _body(self, body: BodyPlan) -> str:
+    def _body(self, body: BodyPlan, known: set[str]) -> str:
         form = body.form
         passed = [self._expression(outer) for outer, _ in form.extents]
         return braces(
-            self._function(body.stages, f"The body {form.name}."),
+            self._function(body.stages, known | body.entry.symbols, f"The body {form.name}."),
             self._binding(body.entry, passed, form.arguments),
             *map(self._ports, (form.operands, form.arguments, form.results)),
         )
@@ -185,6 +209,10 @@ class HostPrinter:
 
 def spelled(shape: Shape) -> str:
     return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def _names_in(*extents: int) -> set[str]:
+    return {symbol.name for symbol in symbols_in(*extents)}
 
 
 def _bool(value: bool) -> str:

@@ -1,6 +1,6 @@
 """How symbols get their values, as C tables. The planner has chosen the order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from rocfuse.export.buffers import located
 from rocfuse.export.extents import Extents
@@ -8,7 +8,7 @@ from rocfuse.export.text import Source, braces, numbers, string
 from rocfuse.runtime.format.manifest import Broadcasting
 from rocfuse.runtime.shapes.solving import InputAxis, Reading, Solver, SolvingStep
 from rocfuse.types.datatypes import TensorType
-from rocfuse.types.extents.symbolic import possibly, symbols_in
+from rocfuse.types.extents.symbolic import Condition, possibly, symbols_in
 
 
 class Equations:
@@ -27,12 +27,23 @@ class Equations:
             string(str(reading.extent) if symbols_in(reading.extent) else ""),
         )
 
+    def conditions(self, slacks: Iterable[int]) -> str:
+        """An `rf_conditions`."""
+        extents = self._extents
+        rows = (
+            braces(extents.of(x), extents.symbols_in(x), string(str(Condition(x)))) for x in slacks
+        )
+        return self._source.array("rf_condition", "conditions", rows)
+
     def of_inputs(self, solver: Solver, broadcasting: Broadcasting | None) -> dict[str, str]:
         """The fields of a `rocfuse_program` that take the inputs' shapes."""
         solved = {axis: step for step, axis in solver.steps.values()}
         rows = [self._axis(axis, step) for axis, step in solved.items()]
         rows += [self._axis(axis) for axis in solver.axes if axis not in solved]
-        found = {"axes": self._source.array("rf_axis", "axes", rows)}
+        found = {
+            "axes": self._source.array("rf_axis", "axes", rows),
+            "conditions": self.conditions(solver.conditions),
+        }
         return found | (self._broadcasts(solver, broadcasting) if broadcasting else {})
 
     def _broadcasts(self, solver: Solver, broadcasting: Broadcasting) -> dict[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from support import control_flow
-from support.exports import Failure, Remote, Tensor, build
+from support.exports import POSITIONS, Failure, Remote, Tensor, build
 from support.onnx_models import model_of, node, normal
 from support.recurrences import layer
 
@@ -19,6 +19,7 @@ import rocfuse
 from rocfuse.export.project import export
 
 NAMES = ['a"b\\', "??/", "*/ int x; /*", "%s%n", "é\n😀", "while", "é" * 3000]
+TABLE = {"table": normal(12)}
 
 
 def _shapes():
@@ -47,6 +48,7 @@ def _broadcast():
 MODELS = {
     "shapes": _shapes,
     "int": _named,
+    "bound": lambda: (model_of(POSITIONS, {"past": ("p q",), "x": ("n",)}, "r", TABLE), {}),
     "rocfuse": _broadcast,
     "scan": lambda: (control_flow.scan()[0], {"symbols": {"n": (0, 4, 64)}}),
     "lstm": lambda: (layer(steps=2, hidden=256, outputs="y")[0], {}),
@@ -116,6 +118,7 @@ def c_shapes(c, name, arrays):
         ("shapes", [[(n, 2) for n in x] for x in ((0, 1, 2, 10), (0, 3), (1, 2, 5), (1, 2, 4))]),
         ("shapes", [[(2, 2), (2, 3), (2,), ()], [(1, 2)], [(3, 2)], [(4, 2)]]),
         ("rocfuse", [[(1, 1), (1, 4), (3, 1), (0, 4)], [(1, 4), (3, 4), (2, 4)]]),
+        ("bound", [[(0,), (8,), (9,)], [(4,), (12,), (13,)]]),
         ("rocfuse", [[(3, 4), (3, 3)], [(3, 4), (3, 1)]]),
     ],
 )

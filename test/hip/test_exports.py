@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from support import control_flow
 from support.exported_gpu import ExportedGpu, hip_process, recorded
-from support.exports import LIBRARIES, MEMORIES, REMOTE, Failure, Tensor, build
+from support.exports import LIBRARIES, MEMORIES, POSITIONS, REMOTE, Failure, Tensor, build
 from support.onnx_models import model_of, node, normal
 from support.recurrences import layer
 from support.stored_models import RELEASE, SAMPLES
 
 import rocfuse
+from rocfuse.runtime.faults import DataError
 from rocfuse.tools.main import main
 
 pytestmark = pytest.mark.skipif(
@@ -83,6 +84,17 @@ def _stack():
     return _compiled(model, [{"x": normal(m), "more": normal(0), "n": n} for m, n in sizes])
 
 
+def _bound(is_branch):
+    """Its condition waits for a read-back, and perhaps for a branch."""
+    counted = [node("NonZero", "flags", "found"), node("Squeeze", "found zero", "past")]
+    branch = [control_flow.choice(POSITIONS, [node("Neg", "x", "r")])]
+    stored, yes = {"table": normal(12), "zero": np.int64([0])}, control_flow.YES
+    nodes = [*counted, *(branch if is_branch else [*POSITIONS, node("Neg", "r")])]
+    model = model_of(nodes, {"flags": (9,), "x": ("n",), "c": yes}, "y", stored)
+    runs = [(3, yes), *[(4, control_flow.NO)] * is_branch]
+    return _compiled(model, [{"flags": np.ones(9, "f"), "x": normal(n), "c": c} for n, c in runs])
+
+
 def _controlled(name, **symbols):
     return lambda: _compiled(*getattr(control_flow, name)(), symbols=symbols)
 
@@ -101,6 +113,8 @@ MODELS = {
     "growing": _controlled("growing"),
     "nested": _controlled("nested_loops"),
     "stack": _stack,
+    "bound": lambda: _bound(False),
+    "bound_branch": lambda: _bound(True),
     "inside": _controlled("read_back_inside"),
 }
 
@@ -227,6 +241,8 @@ def test_without_a_seed_each_run_draws_its_own(c):
         ("speech", [np.int64([1, -5])]),
         ("speech", [np.int64([3, 3])]),
         ("stack", [normal(1), normal(1), np.array(2)]),
+        ("bound", [np.ones(9, "f"), normal(4), control_flow.YES]),
+        ("bound_branch", [np.ones(9, "f"), normal(4), control_flow.YES]),
     ],
 )
 def test_bad_data_gives_pythons_message_and_the_session_goes_on(c, name, inputs):
@@ -235,7 +251,8 @@ def test_bad_data_gives_pythons_message_and_the_session_goes_on(c, name, inputs)
         for _ in range(3):
             with pytest.raises(Failure) as failure:
                 c.repeats(bad, session, inputs, len(good.outputs))
-            assert str(failure.value) == f"BAD_DATA: {bad.error}"
+            status = "BAD_DATA" if isinstance(bad.error, DataError) else "BAD_SHAPE"
+            assert str(failure.value) == f"{status}: {bad.error}"
             c.assert_gave(good, c.repeats(good, session, good_inputs))
 
 

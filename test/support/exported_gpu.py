@@ -19,7 +19,7 @@ from support.exports import Channel, Remote, Tensor
 
 from rocfuse.checking.simulator import program as simulated
 from rocfuse.checking.simulator.kernel import SimulatedKernel
-from rocfuse.runtime.faults import DataError
+from rocfuse.support.errors import Error
 
 _PACKET = np.dtype(
     {"names": ["block", "threads", "arguments"], "formats": ["3u2", "3u4", "u8"]}
@@ -41,7 +41,7 @@ class Launch:
 class Run:
     launches: list
     outputs: list | None
-    error: DataError | None = None
+    error: Error | None = None
 
 
 def recorded(program, inputs, falls_back=False, **options):
@@ -70,7 +70,7 @@ def recorded(program, inputs, falls_back=False, **options):
             patch.setattr(simulated._Machine, "launch", fallback)
         try:
             return Run(launches, program.run(inputs, "sim", **options))
-        except DataError as error:
+        except Error as error:
             return Run(launches, None, error)
 
 

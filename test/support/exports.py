@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
+from support.onnx_models import node
 
 from rocfuse.export.buffers import element_name
 from rocfuse.export.project import export
@@ -18,6 +19,15 @@ REMOTE = Path(__file__).parents[1] / "export" / "remote.c"
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", "-Wshadow", "-Wconversion"]
 SANITIZED = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-static-libasan"]
 LIBRARIES = ["-ldl", "-lm", "-pthread"]
+
+POSITIONS = [
+    node("Shape", "past", "first"),
+    node("Shape", "x", "new"),
+    node("Add", "first new", "end"),
+    node("Slice", "table first end", "rows"),
+    node("Add", "x rows", "r"),
+]
+"""Nodes with a condition: `past` and `x` together must fit in `table`."""
 
 
 def _enum(name):

@@ -687,6 +687,20 @@ static rocfuse_status bind_reading(rf_values *v, const rf_reading *reading, int6
   return also_why(ROCFUSE_BAD_DATA, v, &reading->equation, solution, reading->extent);
 }
 
+static rocfuse_status check_conditions(rf_values *v, const rf_conditions *conditions) {
+  for (int n = 0; n < conditions->count; n++) {
+    const rf_condition *x = &conditions->at[n];
+    if (rocfuse_extent(v, x->slack) >= 0) continue;
+    fail(ROCFUSE_OK, "the model needs %s, but %s", x->text, x->symbols.count ? "" : "that is false");
+    for (int i = 0; i < x->symbols.count; i++) {
+      also(ROCFUSE_OK, "%s%s is %" PRId64, i ? " and " : "",
+           v->program->symbols.at[x->symbols.at[i]].term, v->symbols[x->symbols.at[i]]);
+    }
+    return v->has_overflowed ? require_no_overflow(v) : ROCFUSE_BAD_SHAPE;
+  }
+  return require_no_overflow(v);
+}
+
 static const rf_parameter *parameter_of(const rocfuse_program *program, int buffer) {
   const int inputs = program->inputs.count;
   return buffer < inputs ? &program->inputs.at[buffer] : &program->outputs.at[buffer - inputs];
@@ -777,7 +791,7 @@ static rocfuse_status solve_inputs(rf_values *v, const rocfuse_tensor *inputs, i
     also_axis(program, axis, inputs);
     return also_why(ROCFUSE_BAD_SHAPE, v, &axis->equation, solution, axis->extent);
   }
-  return ROCFUSE_OK;
+  return check_conditions(v, &program->conditions);
 }
 
 static bool are_all_set(const bool *flags, rf_list numbers) {
@@ -1506,6 +1520,10 @@ rocfuse_status rocfuse_read_back(rocfuse_session *s, const rf_readings *readings
     RF_TRY(bind_reading(&s->values, &readings->at[i], s->readings[i]));
   }
   return ROCFUSE_OK;
+}
+
+rocfuse_status rocfuse_require(rocfuse_session *s, const rf_conditions *conditions) {
+  return check_conditions(&s->values, conditions);
 }
 
 /* ---- 7. Branches and loops ------------------------------------------------------------------ */

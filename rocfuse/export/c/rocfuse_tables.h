@@ -34,6 +34,7 @@ typedef struct {
 
 typedef struct {
   const char *name;
+  const char *term; /* As expressions spell it. */
   int64_t least, typical, most;
 } rf_symbol;
 
@@ -141,6 +142,14 @@ typedef struct {
 typedef RF_ARRAY_OF(rf_reading) rf_readings;
 #define RF_PASSED (-1)
 
+/* The slack must not be negative. */
+typedef struct {
+  rf_extent slack;
+  rf_list symbols;
+  const char *text;
+} rf_condition;
+typedef RF_ARRAY_OF(rf_condition) rf_conditions;
+
 /* A buffer as it goes into or comes out of a body. It may have another shape of the same size. */
 typedef struct {
   int buffer;
@@ -191,6 +200,7 @@ struct rocfuse_program {
   RF_ARRAY_OF(rf_parameter) inputs, outputs;
   bool has_seed; /* It is then the last input. */
   rf_axes axes;  /* Those that give the symbols their values, and then those that must agree. */
+  rf_conditions conditions;
   RF_ARRAY_OF(rf_broadcast) broadcasts;
   RF_ARRAY_OF(rf_list) not_all_one; /* Broadcasts that cannot all be made in one run. */
   rf_axes ways;                     /* Every way to solve for a symbol, the plainest first. */
@@ -205,6 +215,7 @@ struct rocfuse_program {
 
 rocfuse_status rocfuse_launch(rocfuse_session *session, const rf_stage *stage);
 rocfuse_status rocfuse_read_back(rocfuse_session *session, const rf_readings *readings);
+rocfuse_status rocfuse_require(rocfuse_session *session, const rf_conditions *conditions);
 rocfuse_status rocfuse_branch(rocfuse_session *session, const rf_control *branch);
 rocfuse_status rocfuse_loop(rocfuse_session *session, const rf_control *loop);
 
