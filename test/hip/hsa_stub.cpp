@@ -138,11 +138,10 @@ void dispatch(const Dispatch& packet, bool is_cooperative) {
     struct Arguments {
       const void* source;
       void* destination;
-      uint64_t units;
-      uint32_t tail_bytes, unit_bytes;
+      uint64_t bytes;
     };
     const auto& copy = *static_cast<const Arguments*>(packet.kernarg_address);
-    std::memcpy(copy.destination, copy.source, copy.units * copy.unit_bytes + copy.tail_bytes);
+    std::memcpy(copy.destination, copy.source, copy.bytes);
   } else {
     state.card.run_kernel(name.c_str(), &packet, is_cooperative);
   }
