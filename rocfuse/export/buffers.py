@@ -9,7 +9,7 @@ from rocfuse.runtime.shapes import workspace
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
 
-ROLES = ("input", "output", "carried", "weight", "workspace", "flags", "faults")
+ROLES = ("input", "output", "state", "carried", "weight", "workspace", "flags", "faults")
 """Those that rocfuse.c has."""
 WORD_BYTES = 8
 
@@ -42,17 +42,27 @@ class Buffers:
         self._types: dict[str, int] = {}
         self.rows: list[str] = []
 
-    def number(self, name: str, role: Role, tensor: TensorType, offset: int = 0) -> int:
+    def number(
+        self,
+        name: str,
+        role: Role,
+        tensor: TensorType,
+        offset: int = 0,
+        reserved: TensorType | None = None,
+    ) -> int:
+        """`reserved` is the type to make room for, if that is another."""
         if (key := (name, role, tensor, offset)) not in self._numbers:
             if role not in ROLES:
                 raise Error(f"cannot export buffer {name!r}, which has the role {role!r}")
-            row = braces(element_name(tensor.dtype), self._extents.list(tensor.shape))
-            type = self._types.setdefault(row, len(self._types))
+            types = map(self._type, (tensor, reserved or tensor))
             number = self._numbers[key] = len(self.rows)
-            self.rows.append(
-                f"{braces(f'RF_{role.upper()}', type, offset)} {comment(f'{number}: {name}')}"
-            )
+            row = braces(f"RF_{role.upper()}", *types, offset)
+            self.rows.append(f"{row} {comment(f'{number}: {name}')}")
         return self._numbers[key]
+
+    def _type(self, tensor: TensorType) -> int:
+        row = braces(element_name(tensor.dtype), self._extents.list(tensor.shape))
+        return self._types.setdefault(row, len(self._types))
 
     def type_rows(self) -> Iterator[str]:
         return (f"{row} {comment(str(number))}" for row, number in self._types.items())

@@ -9,7 +9,8 @@ from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.atoms import Symbol
 
 PRINTED: Mapping[type, str] = {
-    manifest.Manifest: "arch buffers kernels launches template fallback checks broadcasting",
+    manifest.Manifest: "arch buffers kernels launches template fallback checks broadcasting state",
+    manifest.StateForm: "buffer length axis growth",
     manifest.Buffer: "name role type offset",
     manifest.Kernel: "name binary cubin declaration",
     manifest.Declaration: "grid block sizes",
@@ -18,11 +19,11 @@ PRINTED: Mapping[type, str] = {
     manifest.Check: "where complaint",
     manifest.Broadcasting: "axes not_all_one",
     template.Template: "symbols types flags dispatches above stages",
-    template.TypeForm: "shape dtype",
+    template.TypeForm: "shape dtype room",
     template.Dispatch: "results variants",
     template.LaunchVariant: "guard launches",
     template.LaunchForm: "kernel grid block inputs outputs partials flags repeats scalars "
-    "dynamic_lds_bytes cooperative faults",
+    "dynamic_lds_bytes cooperative faults failed",
     template.Stage: "dispatches reads controls conditions",
     template.ReadBack: "buffer extent what where",
     template.Control: "kind count bodies results where carried conditional",
@@ -35,6 +36,7 @@ PRINTED: Mapping[type, str] = {
 NOT_NEEDED: Mapping[type, str] = {
     manifest.Manifest: "workspace_bytes parameters packing baked explanation",
     manifest.Kernel: "kind ops perf_config index_bits resources source target_ir",
+    manifest.StateForm: "output",
     manifest.Launch: "outputs scratch bytes_read bytes_written",
     template.LaunchForm: "bytes_read bytes_written",
 }

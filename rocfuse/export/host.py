@@ -1,13 +1,14 @@
 """The host program as C: a function for the model and for each body, over tables of launches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rocfuse.export.buffers import Buffers, located
 from rocfuse.export.extents import Extents
 from rocfuse.export.kernels import Kernels
 from rocfuse.export.solving import Equations
 from rocfuse.export.stages import FixedWork, Tables, TemplateWork
-from rocfuse.export.text import Source, braces, comment, numbers, string, table
+from rocfuse.export.state import length_rows, state_rows
+from rocfuse.export.text import Source, braces, comment, designated, numbers, string
 from rocfuse.export.weights import StoredWeights
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.template import Formula, Port
@@ -20,6 +21,7 @@ from rocfuse.types.extents.symbolic import symbols_in
 from rocfuse.types.extents.values import substitute
 from rocfuse.types.limits import MOST_AXES
 from rocfuse.types.seeds import SEED
+from rocfuse.types.state import FAILED
 
 CONTROLS = {"if": "rocfuse_branch", "loop": "rocfuse_loop"}
 
@@ -38,43 +40,31 @@ class HostPrinter:
         )
         self._work = self._template or FixedWork(tables)
         self._inputs = dict(sorted(planner.inputs.items(), key=lambda x: x[0] == SEED))
-        self._equations = Equations(self._source, self._extents, self._inputs)
+        self._equations = Equations(self._source, self._extents, self._inputs, self._work.number)
 
     def definitions(self, name: str, layout: str) -> list[str]:
         """All that the model's file has after its includes. `name` is the program's."""
         planner, tables, source = self._planner, self._tables, self._source
-        for buffer in (*self._inputs, *planner.outputs):
+        for buffer in (*self._inputs, *planner.outputs, *planner.state.forms):
             self._work.number(buffer)
-        run = self._function(range(len(planner.readings)), {*planner.solver.steps}, "The model.")
-        symbols = (
-            braces(string(x.name), string(str(x)), x.least, x.typical, x.most)
-            for x in planner.symbols.values()
-        )
-        shapes = {
-            "inputs": source.array(
-                "rf_parameter", "inputs", self._parameters(self._inputs.items())
-            ),
-            "outputs": source.array(
-                "rf_parameter", "outputs", self._parameters(planner.outputs.items())
-            ),
-            "has_seed": _bool(SEED in self._inputs),
-            "symbols": source.array("rf_symbol", "symbols", symbols),
-            **self._equations.of_inputs(planner.solver, self._manifest.broadcasting),
-        }
-        types = table(tables.buffers.type_rows())
         values = {
             "layout": f"0x{layout}u",
             "arch": string(self._manifest.arch),
-            "run": run,
-            **shapes,
+            "run": self._function(
+                range(len(planner.readings)), {*planner.solver.steps}, "The model."
+            ),
+            **self._interface(),
+            **self._equations.of_inputs(planner.solver, self._manifest.broadcasting),
+            **self._state(),
+            # Whatever comes before these adds to them.
             "expression": "expression",
             "expression_count": len(self._extents),
-            "types": source.constant("rf_type", "types", types, "[]") if types else "NULL",
+            "types": source.array("rf_type", "types", tables.buffers.type_rows()),
             "buffers": source.array("rf_buffer", "buffers", tables.buffers.rows),
             "kernels": source.array("rf_kernel", "kernels", tables.kernels.rows()),
             "checks": source.array("rf_check", "checks", tables.buffers.check_rows()),
             "fault_bytes": tables.buffers.fault_bytes,
-            "reads_back": _bool(planner.reads_back),
+            "reads_back": planner.reads_back,
             "most_launches": tables.most_launches,
             "most_arguments": tables.most_arguments,
             "most_reads": max(map(len, planner.readings)),
@@ -82,17 +72,38 @@ class HostPrinter:
             "weight_sums": braces(*(f"{x:#x}u" for x in self._weights.sums)),
             "identity": string(self._weights.identity),
         }
-        program = table(f".{key} = {value}" for key, value in values.items())
         return [
             "\n".join(tables.kernels.declarations()),
             self._extents.function(),
             *source.parts,
-            f"const rocfuse_program {name} = {program};",
+            f"const rocfuse_program {name} = {designated(values)};",
         ]
 
-    def _parameters(self, tensors: Iterable[tuple[str, TensorType]]) -> Iterator[str]:
+    def _interface(self) -> dict[str, object]:
+        planner, source = self._planner, self._source
+        sides = {"inputs": self._inputs, "outputs": planner.outputs, "states": planner.state.types}
+        symbols = (
+            braces(string(x.name), string(str(x)), x.least, x.typical, x.most)
+            for x in planner.symbols.values()
+        )
+        return {
+            **{k: source.array("rf_parameter", k, self._parameters(x)) for k, x in sides.items()},
+            "has_seed": SEED in self._inputs,
+            "symbols": source.array("rf_symbol", "symbols", symbols),
+        }
+
+    def _state(self) -> dict[str, object]:
+        planner, source, number = self._planner, self._source, self._work.number
+        lengths = length_rows(planner, self._extents, number)
+        return {
+            "state_forms": source.array("rf_state", "state_forms", state_rows(planner)),
+            "lengths": source.array("rf_length", "lengths", lengths),
+            "failed": number(FAILED) if FAILED in planner.state.buffers else "RF_NONE",
+        }
+
+    def _parameters(self, tensors: Mapping[str, TensorType]) -> Iterator[str]:
         given = self._planner.solver.steps.keys()
-        for name, tensor in tensors:
+        for name, tensor in tensors.items():
             _require_rank(name, tensor.shape)
             early = (n if given >= _names_in(n) else -1 for n in tensor.shape)
             yield braces(string(name), string(spelled(tensor.shape)), self._extents.list(early))
@@ -167,7 +178,7 @@ class HostPrinter:
             "results": self._ports(form.results),
             "exit": self._binding(control.exit, (), form.results),
             "carried": form.carried,
-            "is_conditional": _bool(form.conditional),
+            "is_conditional": form.conditional,
             "no_rows": self._shaped_ports(no_rows),
             "where": string(located(form.where)),
         }
@@ -213,10 +224,6 @@ def spelled(shape: Shape) -> str:
 
 def _names_in(*extents: int) -> set[str]:
     return {symbol.name for symbol in symbols_in(*extents)}
-
-
-def _bool(value: bool) -> str:
-    return "true" if value else "false"
 
 
 def _require_rank(name: str, shape: Sequence[object]) -> None:

@@ -84,9 +84,11 @@ def _header(program: Program, name: str) -> Iterator[str]:
     if SEED in program.planner.inputs:
         yield comment("One more input, a ROCFUSE_I64 scalar, may give the seed.")
     yield from _described("output", program.outputs)
+    yield from _described("state", states := program.planner.state.types)
     for symbol, (least, _, most) in program.symbols.items():
         yield comment(f"{symbol} is from {least} to {most}")
-    counts = f"{name}_inputs = {len(program.inputs)}, {name}_outputs = {len(program.outputs)}"
+    sides = {"inputs": program.inputs, "outputs": program.outputs, "states": states}
+    counts = ", ".join(f"{name}_{side} = {len(tensors)}" for side, tensors in sides.items())
     yield f"enum {{ {counts} }};\n\nextern const rocfuse_program {name};\n"
     yield "#ifdef __cplusplus\n}\n#endif\n\n#endif"
 

@@ -1,6 +1,6 @@
 """How symbols get their values, as C tables. The planner has chosen the order."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from rocfuse.export.buffers import located
 from rocfuse.export.extents import Extents
@@ -12,9 +12,15 @@ from rocfuse.types.extents.symbolic import Condition, possibly, symbols_in
 
 
 class Equations:
-    def __init__(self, source: Source, extents: Extents, inputs: Mapping[str, TensorType]) -> None:
-        self._source, self._extents, self._inputs = source, extents, inputs
-        self._input_numbers = {name: number for number, name in enumerate(inputs)}
+    def __init__(
+        self,
+        source: Source,
+        extents: Extents,
+        inputs: Mapping[str, TensorType],
+        number: Callable[[str], int],
+    ) -> None:
+        """`number` gives a buffer's."""
+        self._source, self._extents, self._inputs, self._number = source, extents, inputs, number
 
     def reading(self, reading: Reading, source: int | str, axis: int = 0, passed: int = 0) -> str:
         """An `rf_reading`."""
@@ -52,7 +58,8 @@ class Equations:
             axes = (InputAxis(name, n, self._inputs[name].shape[n]) for name, n in places)
             groups.append(braces(source.array("rf_axis", "axes", map(self._axis, axes))))
         ways = sorted(
-            _ways(solver), key=lambda x: (len(symbols_in(x[1].scale)), possibly(x[1].rest != 0))
+            _ways(x for x in solver.axes if x.input in self._inputs),
+            key=lambda x: (len(symbols_in(x[1].scale)), possibly(x[1].rest != 0)),
         )
         limits = map(numbers, broadcasting.not_all_one)
         return {
@@ -63,7 +70,7 @@ class Equations:
 
     def _axis(self, axis: InputAxis, step: SolvingStep | None = None) -> str:
         return braces(
-            self._input_numbers[axis.input],
+            self._number(axis.input),
             axis.number,
             self._equation(axis.extent, step),
             string(str(axis.extent)),
@@ -73,14 +80,14 @@ class Equations:
     def _equation(self, extent: int, step: SolvingStep | None) -> str:
         extents = self._extents
         if step is None:
-            return braces("RF_NO_SYMBOL", 0, extents.of(extent))
+            return braces("RF_NONE", 0, extents.of(extent))
         symbol = extents.symbol_numbers[step.symbol.name]
         return braces(symbol, extents.of(step.scale), extents.of(step.rest))
 
 
-def _ways(solver: Solver) -> Iterator[tuple[InputAxis, SolvingStep]]:
+def _ways(axes: Iterable[InputAxis]) -> Iterator[tuple[InputAxis, SolvingStep]]:
     """Which axes have a say is only known in a run that broadcasts, so this lists them all."""
-    for axis in solver.axes:
+    for axis in axes:
         names = [symbol.name for symbol in symbols_in(axis.extent)]
         for name in names:
             if step := SolvingStep.of(axis.extent, {*names} - {name}):

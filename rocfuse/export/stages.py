@@ -10,10 +10,9 @@ from rocfuse.export.buffers import Buffers
 from rocfuse.export.extents import Extents
 from rocfuse.export.kernels import Kernels
 from rocfuse.export.text import Source, braces, fields, numbers
-from rocfuse.runtime.format.manifest import Launch, Manifest
+from rocfuse.runtime.format.manifest import Launch, Manifest, Role
 from rocfuse.runtime.format.template import Dispatch, Formula, Template
-from rocfuse.runtime.shapes.resolving import Resolver
-from rocfuse.runtime.shapes.resolving import _Call as Call
+from rocfuse.runtime.shapes.resolving import Call, Resolver
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
 
@@ -104,8 +103,10 @@ class TemplateWork:
         listed = self._tables.manifest.buffers.get(name)
         if listed is not None and listed.role in ("weight", "faults"):
             return buffers.number(name, listed.role, listed.type, buffers.offsets[name])
-        tensor = self._resolver.formulas.type(template.types[name])
-        return buffers.number(name, "workspace" if listed is None else listed.role, tensor)
+        role: Role = "workspace" if listed is None else listed.role
+        form = template.types[name]
+        tensor, reserved = map(self._resolver.formulas.type, (form, form.reserved))
+        return buffers.number(name, role, tensor, reserved=reserved)
 
     def work(self, stage: int) -> str:
         stretch = self._resolver.stretches[range(stage, stage + 1)]

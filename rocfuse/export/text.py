@@ -25,14 +25,18 @@ def comment(text: str) -> str:
     return "/* " + re.sub(r"(\*(?=/)|/(?=\*)|\?(?=\?))", r"\1 ", line) + " */"
 
 
+def _spelled(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def braces(*items: object) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"
+    return "{" + ", ".join(map(_spelled, items)) + "}"
 
 
 def fields(**values: object) -> str:
     """A struct's initializer, which leaves out the fields that are zero or empty."""
     kept = ((key, x) for key, x in values.items() if x is not False and x not in ("0", "NONE"))
-    return braces(*(f".{key} = {'true' if x is True else x}" for key, x in kept))
+    return braces(*(f".{key} = {_spelled(x)}" for key, x in kept))
 
 
 def numbers(items: Iterable[object]) -> str:
@@ -63,7 +67,12 @@ class Source:
         return "NONE" if listed is None else f"ALL({self.constant(type, stem, listed, '[]')})"
 
     def record(self, type: str, stem: str, values: Mapping[str, object]) -> str:
-        return self.constant(type, stem, table(f".{k} = {x}" for k, x in values.items()) or "{0}")
+        return self.constant(type, stem, designated(values))
+
+
+def designated(values: Mapping[str, object]) -> str:
+    """A struct's initializer with a line for each field."""
+    return table(f".{key} = {_spelled(value)}" for key, value in values.items()) or "{0}"
 
 
 def table(rows: Iterable[str]) -> str | None:

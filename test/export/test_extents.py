@@ -39,7 +39,7 @@ int main(void) {
   static int64_t symbols[3], memos[1000];
   const int64_t extents[] = {%s};
   const rocfuse_program program = {.expression = expression};
-  rf_values v = {&program, symbols, (struct rf_memo *)memos, 0, false};
+  rf_values v = {.program = &program, .symbols = symbols, .memos = (struct rf_memo *)memos};
   while (scanf("%%ld %%ld %%ld", symbols, symbols + 1, symbols + 2) == 3) {
     v.epoch++;
     for (size_t i = 0; i < sizeof extents / sizeof *extents; i++) {

@@ -45,11 +45,18 @@ def _broadcast():
     return model_of(nodes, {"x": ("m", "k"), "z": ("n", 4)}, "y", {"w": normal(4)}), {}
 
 
+def _history():
+    nodes = [node("Concat", "old x", "new", axis=1), node("ReduceSum", "new")]
+    model = model_of(nodes, {"x": (2, "n"), "old": (2, "past")}, "y new")
+    return model, {"state": {"new": "old"}, "symbols": {"past": (0, 8, 20000), "n": (1, 1, 4)}}
+
+
 MODELS = {
     "shapes": _shapes,
     "int": _named,
     "bound": lambda: (model_of(POSITIONS, {"past": ("p q",), "x": ("n",)}, "r", TABLE), {}),
     "rocfuse": _broadcast,
+    "history": _history,
     "scan": lambda: (control_flow.scan()[0], {"symbols": {"n": (0, 4, 64)}}),
     "lstm": lambda: (layer(steps=2, hidden=256, outputs="y")[0], {}),
 }
@@ -219,12 +226,20 @@ def test_a_run_that_comes_again_is_one_graph(c):
             assert (c["graph_launches"], c["cooperative_nodes"]) == (graphs, min(graphs, 1))
 
 
+def test_one_graph_serves_every_length_of_a_cache(c):
+    with c.session("history") as session:
+        for _ in range(5):
+            c.run(session, [normal(2, 1)], 1)
+        assert (c["graph_launches"], c.read_state(session, 1)[0].shape) == (4, (2, 5))
+
+
 @pytest.mark.parametrize(
     ("name", "runs"),
     [
         ("scan", [[(1, 4), (3, 4)], [(1, 4), (6, 4)]]),
         ("rocfuse", [[(1, 1), (3, 4)], [(3, 4), (3, 4)], [(9, 4), (9, 4)]]),
         ("lstm", [[(2, 1, 12)]] * 2),
+        ("history", [[(2, 3)]] * 2),
     ],
 )
 def test_any_call_may_fail_and_nothing_leaks(c, name, runs):
@@ -244,6 +259,8 @@ def test_any_call_may_fail_and_nothing_leaks(c, name, runs):
                     with suppress(Failure):
                         c.run(session, inputs, count)
                         c["has_failed"] = 1
+            if name == "history":
+                c.write_state(session, c.read_state(session, 1))
         assert c["live_objects"] == 0
         assert c["has_failed"] < 2
         if not c["has_failed"]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support import control_flow
+from support import control_flow, stateful
 from support.exported_gpu import ExportedGpu, hip_process, recorded
 from support.exports import LIBRARIES, MEMORIES, POSITIONS, REMOTE, Failure, Tensor, build
 from support.onnx_models import model_of, node, normal
@@ -119,9 +119,25 @@ MODELS = {
 }
 
 
+def _chat():
+    state, symbols = stateful.CACHES | {"new_total": "total"}, {"past": (0, 4, 9), "new": (1, 1, 4)}
+    return _compiled(stateful.decoder(), [], state=state, symbols=symbols | {"batch": (1, 1, 2)})
+
+
+def _counter():
+    """Only its state has the length of its output."""
+    nodes = [node("Add", "old step", "new"), node("Neg", "old")]
+    return _compiled(
+        model_of(nodes, {"old": ("n",), "step": ()}, "y new"), [], state={"new": "old"}
+    )
+
+
+WITH_STATE = {"chat": _chat, "counter": _counter}
+
+
 @functools.cache
 def case(name):
-    return MODELS[name]()
+    return (MODELS | WITH_STATE)[name]()
 
 
 @functools.cache
@@ -135,7 +151,8 @@ def run_of(name, number=0, falls_back=False):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """One executable holds all the models."""
-    return build({name: case(name)[0] for name in MODELS}, tmp_path_factory.mktemp("exports"))
+    programs = {name: case(name)[0] for name in MODELS | WITH_STATE}
+    return build(programs, tmp_path_factory.mktemp("exports"))
 
 
 @pytest.fixture(scope="module")
@@ -321,6 +338,101 @@ def test_what_a_capture_cannot_hold(c, name, complaint):
     inputs, outputs = ([c.on_gpu(x) for x in side] for side in (arrays, run.outputs))
     with c.session(name) as session, capturing(c, stream), pytest.raises(Failure, match=complaint):
         c.run(session, inputs, outputs, stream)
+
+
+class Twins:
+    """A model with state, in Python and in C."""
+
+    def __init__(self, c, name, session):
+        self.c, self.program, self.session = c, case(name)[0], session
+        self.program.state.reset()
+
+    def run(self, *inputs):
+        """Return Python's error, if both fail."""
+        run = recorded(self.program, inputs)
+        if run.error is None:
+            self.c.assert_gave(run, self.c.repeats(run, self.session, inputs))
+            return None
+        with pytest.raises(Failure) as failure:
+            self.c.repeats(run, self.session, inputs, 1)
+        assert str(failure.value).partition(": ")[2] == re.sub(" for .* = .*;", ";", str(run.error))
+        return str(run.error)
+
+    def say(self, *words, batch=1):
+        mask = np.ones((batch, self.program.state.lengths["past"] + len(words)), np.int64)
+        return self.run(np.int64([words] * batch), mask)
+
+    def agreed_state(self):
+        theirs = list(self.program.state.read().values())
+        for ours, array in zip(self.c.read_state(self.session, len(theirs)), theirs):
+            np.testing.assert_array_equal(ours, array, strict=True)
+        return theirs
+
+
+def test_a_decoder_keeps_its_state_through_failures_until_it_is_reset(c):
+    with c.session("chat") as session:
+        both = Twins(c, "chat", session)
+        both.agreed_state()
+        assert [both.say(1, 2, 3), both.say(4), both.say(5)] == [None] * 3
+        assert "index 99 is out of range" in both.say(6, 99)
+        assert "reset the state to change its shape" in both.say(6, batch=2)
+        assert "disagree" in both.run(np.int64([[6]]), np.ones((1, 3), np.int64))
+        assert [both.say(6), both.say(7), both.say(8)] == [None] * 3
+        assert "is full: it holds 8 of 9 rows, and this run adds 2" in both.say(1, 1)
+        assert both.agreed_state()[0].shape == (1, 2, 8, 8)
+        both.program.state.reset()
+        c.checked("rocfuse_reset_state", session)
+        assert [both.say(3, 1, batch=2), both.say(2, batch=2)] == [None] * 2
+        both.agreed_state()
+
+
+def test_runs_that_are_queued_behind_a_bad_one_leave_no_trace(c):
+    with c.session("chat") as session:
+        both = Twins(c, "chat", session)
+        both.say(1, 2)
+        inputs = [np.int64([[99]]), np.ones((1, 3), np.int64)]
+        result = [Tensor(memory=MEMORIES["DEVICE_RESULT"])]
+        c.repeats(recorded(both.program, inputs), session, [*map(c.on_gpu, inputs)], result)
+        with pytest.raises(Failure, match="index 99"):
+            c.checked("rocfuse_wait", session)
+        [y] = c.with_tensors("rocfuse_next_shapes", session, inputs, result)
+        assert (y.shape, both.say(3)) == ((1, 2, 1, 8), None)
+        both.agreed_state()
+
+
+def test_state_moves_to_another_session(c):
+    with c.session("chat") as first, c.session("chat") as second:
+        both = Twins(c, "chat", first)
+        both.say(1, 2, 3, batch=2)
+        c.write_state(second, state := both.agreed_state())
+        k, v, total = state
+        for arrays, complaint in [
+            ([k, v[:, :, :2], total], "state 'v' would have 2 rows and 'k' 3, but both have"),
+            ([np.tile(k, (4, 1)), v, total], "state 'k' has 12 rows, but the cache has room for 9"),
+            (
+                [k, v[..., :4], total],
+                r"state 'v' has shape \(2, 2, 3, 4\), expected \(batch, 2, past",
+            ),
+            ([k, v], "expected 3 states, got 2"),
+        ]:
+            with pytest.raises(Failure, match=complaint):
+                c.write_state(second, arrays)
+        both.session = second
+        assert both.say(4, batch=2) is None
+        both.agreed_state()
+
+
+def test_state_whose_shape_no_input_gives_must_be_written(c):
+    step, stream = np.array(2, np.float32), stream_of(c)
+    with c.session("counter") as session:
+        both = Twins(c, "counter", session)
+        assert "write it before the first run" in both.run(step)
+        both.program.state.write({"old": normal(5)})
+        c.write_state(session, [normal(5)])
+        assert [both.run(step) for _ in range(3)] == [None] * 3
+        both.agreed_state()
+        with capturing(c, stream), pytest.raises(Failure, match="state cannot be captured"):
+            c.run(session, [step], 1, stream)
 
 
 def test_a_gpu_with_no_cooperative_launches_and_no_graphs(stub, folder):

@@ -35,6 +35,8 @@ class Launch:
     before: list
     """For each argument: an integer, or its bytes and a mask of those that the kernel may read."""
     after: dict
+    in_place: list
+    """The outputs that are state, and so may be inputs too."""
 
 
 @dataclass
@@ -50,15 +52,16 @@ def recorded(program, inputs, falls_back=False, **options):
 
     def watched(kernel, grid, block, args, outputs, written, *, scratch, resident, **rest):
         def contents(number, array):
-            is_read = number not in outputs if written[number] is None else written[number]
+            is_kept = number not in outputs or number in rest["in_part"]
+            is_read = is_kept if written[number] is None else written[number]
             mask = np.repeat(is_read, array.nbytes // max(np.size(is_read), 1))
             return np.frombuffer(array.tobytes(), np.uint8), mask
 
         before = [x if isinstance(x, int) else contents(n, x) for n, x in enumerate(args)]
-        kept = {"scratch": scratch, "resident": resident, **rest}
-        counters = launch(kernel, grid, block, args, outputs, written, **kept)
+        options = {"scratch": scratch, "resident": resident, **rest}
+        counters = launch(kernel, grid, block, args, outputs, written, **options)
         after = {number: args[number].tobytes() for number in (*outputs, *scratch)}
-        launches.append(Launch(kernel, (grid, block, resident), before, after))
+        launches.append(Launch(kernel, (grid, block, resident), before, after, rest["in_part"]))
         return counters
 
     def fallback(machine, plan, *rest):
@@ -130,6 +133,7 @@ class ExportedGpu:
                 spans[number] = value, value + data.size
         for (a, one), (b, other) in combinations(spans.items(), 2):
             is_shared = one[0] < other[1] and other[0] < one[1]
+            is_shared &= not (one == other and b in launch.in_place)
             assert not is_shared or launch.after.keys().isdisjoint((a, b)), f"{a} overlaps {b}"
         for number, data in launch.after.items():
             memory.poke(values[number], data)

@@ -174,6 +174,15 @@ class Remote(Channel):
         program = self.address_of(f"{name}_model")
         return self.with_tensors("rocfuse_shapes", program, inputs, [Tensor()] * count)
 
+    def read_state(self, session, count):
+        place = self.store(bytes(size := count * ctypes.sizeof(Tensor)))
+        self.checked("rocfuse_read_state", session, place, count)
+        return list(map(self.contents, (Tensor * count).from_buffer_copy(self.peek(place, size))))
+
+    def write_state(self, session, arrays):
+        tensors = b"".join(bytes(self.on_host(x)) for x in arrays)
+        self.checked("rocfuse_write_state", session, self.store(tensors), len(arrays))
+
     def create(self, name, weights=None, gpu=0):
         path = self.store(bytes(weights or self.folder / f"{name}_model.weights") + b"\0")
         place = self.store(b"unwritten")

@@ -3,9 +3,10 @@
    It includes no GPU vendor's header, and loads HIP or CUDA when a session is created. Its parts,
    each of which uses only those before it:
 
-     1. The platform        4. Shapes         7. Branches and loops
-     2. Errors              5. Memory         8. Runs
-     3. The driver          6. Stages         9. Sessions */
+     1. The platform      5. Memory                  9. Runs
+     2. Errors            6. Stages                 10. Sessions
+     3. The driver        7. Branches and loops
+     4. Shapes            8. State */
 
 #if !defined(_WIN32) && !defined(_POSIX_C_SOURCE)
 #define _POSIX_C_SOURCE 200809L
@@ -482,15 +483,16 @@ static rocfuse_status download(const rf_gpu *gpu, void *to, rf_address from, int
   return CALL(gpu, finish_stream, (stream));
 }
 
+/* It uploads a few zeros, and has the GPU copy them onward. This returns when that is done. */
 static rocfuse_status clear(const rf_gpu *gpu, rf_address at, int64_t bytes, void *stream) {
-  const int64_t most = rocfuse_min(bytes, 1 << 24);
-  void *zeros = zeroed(most, 1);
-  rocfuse_status status = zeros ? ROCFUSE_OK : out_of_host_memory();
-  for (int64_t done = 0; done < bytes && !status; done += most) {
-    status = upload(gpu, at + (rf_address)done, zeros, rocfuse_min(most, bytes - done), stream);
+  static char zeros[1 << 16];
+  int64_t done = rocfuse_min(bytes, sizeof zeros);
+  if (!bytes) return ROCFUSE_OK;
+  RF_TRY(CALL(gpu, upload, (at, zeros, (size_t)done, stream)));
+  for (int64_t more; (more = rocfuse_min(done, bytes - done)) > 0; done += more) {
+    RF_TRY(CALL(gpu, copy, (at + (rf_address)done, at, (size_t)more, stream)));
   }
-  free(zeros);
-  return status;
+  return CALL(gpu, finish_stream, (stream));
 }
 
 /* ---- 4. Shapes ------------------------------------------------------------------------------ */
@@ -554,20 +556,6 @@ int64_t rocfuse_extent(rf_values *v, rf_extent extent) {
   return memo->value;
 }
 
-static rocfuse_status start_values(rf_values *v, const rocfuse_program *program) {
-  *v = (rf_values){.program = program, .epoch = 1};
-  v->symbols = zeroed(program->symbols.count, sizeof *v->symbols);
-  v->memos = zeroed(program->expression_count, sizeof *v->memos);
-  if (!v->symbols || !v->memos) return out_of_host_memory();
-  for (int i = 0; i < program->symbols.count; i++) v->symbols[i] = program->symbols.at[i].typical;
-  return ROCFUSE_OK;
-}
-
-static void end_values(rf_values *v) {
-  free(v->symbols);
-  free(v->memos);
-}
-
 static rocfuse_status require_no_overflow(const rf_values *v) {
   if (!v->has_overflowed) return ROCFUSE_OK;
   return fail(ROCFUSE_BAD_SHAPE, "the shapes are too large: a size needs more than 63 bits");
@@ -617,11 +605,10 @@ int64_t rocfuse_bytes(const rocfuse_tensor *tensor) {
 }
 
 static const rf_type *type_of(const rocfuse_program *program, int64_t buffer) {
-  return &program->types[program->buffers.at[buffer].type];
+  return &program->types.at[program->buffers.at[buffer].type];
 }
 
-static rocfuse_status measure(rf_values *v, int64_t buffer, int64_t *bytes) {
-  const rf_type *type = type_of(v->program, buffer);
+static rocfuse_status measure(rf_values *v, const rf_type *type, int64_t *bytes) {
   rf_size size = {elements[type->element].bytes, false};
   for (int axis = 0; axis < type->shape.count; axis++) {
     extend(&size, rocfuse_extent(v, type->shape.at[axis]));
@@ -652,7 +639,7 @@ typedef enum { SOLVED, DIFFERENT, OPEN, INDIVISIBLE, OUTSIDE, OVERFLOWED } rf_so
 static rf_solution solve(rf_values *v, const rf_equation *equation, int64_t found) {
   const int64_t scale = rocfuse_extent(v, equation->scale), rest = rocfuse_extent(v, equation->rest);
   if (v->has_overflowed) return OVERFLOWED;
-  if (equation->symbol == RF_NO_SYMBOL) return found == rest ? SOLVED : DIFFERENT;
+  if (equation->symbol == RF_NONE) return found == rest ? SOLVED : DIFFERENT;
   if (scale == 0) return OPEN;
   const int64_t scaled = found == INT64_MIN ? overflow(v) : rocfuse_add(v, found, -rest);
   if (v->has_overflowed) return OUTSIDE;
@@ -701,15 +688,54 @@ static rocfuse_status check_conditions(rf_values *v, const rf_conditions *condit
   return require_no_overflow(v);
 }
 
-static const rf_parameter *parameter_of(const rocfuse_program *program, int buffer) {
-  const int inputs = program->inputs.count;
-  return buffer < inputs ? &program->inputs.at[buffer] : &program->outputs.at[buffer - inputs];
+static int first_state(const rocfuse_program *program) {
+  return program->inputs.count + program->outputs.count;
 }
 
-/* Starts a message with the name of an input or an output. */
+static const rf_parameter *parameter_of(const rocfuse_program *program, int buffer) {
+  const int output = buffer - program->inputs.count, state = buffer - first_state(program);
+  if (output < 0) return &program->inputs.at[buffer];
+  return state < 0 ? &program->outputs.at[output] : &program->states.at[state];
+}
+
+/* Starts a message with the name of an input, an output or a state. */
 static void blame(const rocfuse_program *program, int buffer) {
-  const char *role = buffer < program->inputs.count ? "input" : "output";
-  fail(ROCFUSE_OK, "%s '%s' ", role, parameter_of(program, buffer)->name);
+  const char *roles[] = {[RF_INPUT] = "input", [RF_OUTPUT] = "output", [RF_STATE] = "state"};
+  const char *name = parameter_of(program, buffer)->name;
+  fail(ROCFUSE_OK, "%s '%s' ", roles[program->buffers.at[buffer].role], name);
+}
+
+/* Gives a tensor the name, the type and the shape that the model has for it now. */
+static rocfuse_status describe(rf_values *v, int buffer, rocfuse_tensor *tensor) {
+  tensor->name = parameter_of(v->program, buffer)->name;
+  return shape_as(v, buffer, parameter_of(v->program, buffer)->shape, tensor);
+}
+
+/* Makes the caches empty, and the other symbols typical. */
+static rocfuse_status reset_values(rf_values *v) {
+  const rocfuse_program *program = v->program;
+  v->epoch++;
+  v->has_overflowed = false;
+  for (int i = 0; i < program->symbols.count; i++) v->symbols[i] = program->symbols.at[i].typical;
+  for (int i = 0; i < program->lengths.count; i++) v->symbols[program->lengths.at[i].symbol] = 0;
+  for (int i = 0; i < program->states.count; i++) {
+    RF_TRY(describe(v, first_state(program) + i, &v->states[i]));
+  }
+  return ROCFUSE_OK;
+}
+
+static rocfuse_status start_values(rf_values *v, const rocfuse_program *program) {
+  *v = (rf_values){.program = program};
+  v->symbols = zeroed(program->symbols.count, sizeof *v->symbols);
+  v->states = zeroed(program->states.count, sizeof *v->states);
+  v->memos = zeroed(program->expression_count, sizeof *v->memos);
+  return v->symbols && v->states && v->memos ? reset_values(v) : out_of_host_memory();
+}
+
+static void end_values(rf_values *v) {
+  free(v->symbols);
+  free(v->states);
+  free(v->memos);
 }
 
 static rocfuse_status wrong_shape(const rocfuse_program *program, int buffer,
@@ -721,7 +747,7 @@ static rocfuse_status wrong_shape(const rocfuse_program *program, int buffer,
   } else {
     also(ROCFUSE_OK, "has %d axes", tensor->rank);
   }
-  return also(ROCFUSE_BAD_SHAPE, ", expected %s", parameter_of(program, buffer)->shape);
+  return also(ROCFUSE_BAD_SHAPE, ", expected %s", parameter_of(program, buffer)->text);
 }
 
 /* Checks a caller's tensor, all but its extents. */
@@ -745,7 +771,7 @@ static rocfuse_status check_type(const rocfuse_program *program, int buffer,
 
 static rocfuse_status check_fixed_extents(const rocfuse_program *program, int buffer,
                                           const rocfuse_tensor *tensor) {
-  const rf_list shape = type_of(program, buffer)->shape;
+  const rf_list shape = parameter_of(program, buffer)->shape;
   for (int axis = 0; axis < shape.count; axis++) {
     if (shape.at[axis] >= 0 && shape.at[axis] != tensor->shape[axis]) {
       return wrong_shape(program, buffer, tensor);
@@ -754,13 +780,19 @@ static rocfuse_status check_fixed_extents(const rocfuse_program *program, int bu
   return ROCFUSE_OK;
 }
 
-static void also_axis(const rocfuse_program *program, const rf_axis *x, const rocfuse_tensor *inputs) {
-  also(ROCFUSE_OK, "axis %d of input '%s' has %s = %" PRId64, x->axis,
-       program->inputs.at[x->input].name, x->extent, inputs[x->input].shape[x->axis]);
+static int64_t extent_on(const rf_values *v, const rf_axis *x, const rocfuse_tensor *inputs) {
+  const int state = x->buffer - first_state(v->program);
+  return (state < 0 ? &inputs[x->buffer] : &v->states[state])->shape[x->axis];
 }
 
-static rocfuse_status disagreement(const rocfuse_program *program, const rf_axis *axis,
+static void also_axis(const rf_values *v, const rf_axis *x, const rocfuse_tensor *inputs) {
+  also(ROCFUSE_OK, "axis %d of input '%s' has %s = %" PRId64, x->axis,
+       parameter_of(v->program, x->buffer)->name, x->extent, extent_on(v, x, inputs));
+}
+
+static rocfuse_status disagreement(const rf_values *v, const rf_axis *axis,
                                    const rocfuse_tensor *inputs) {
+  const rocfuse_program *program = v->program;
   fail(ROCFUSE_OK, "the inputs disagree on ");
   for (int i = 0; i < axis->needs.count; i++) {
     also(ROCFUSE_OK, "%s'%s'", i ? " and " : "", program->symbols.at[axis->needs.at[i]].name);
@@ -769,11 +801,11 @@ static rocfuse_status disagreement(const rocfuse_program *program, const rf_axis
     for (const rf_axis *source = program->axes.at; source < axis; source++) {
       if (source->equation.symbol != axis->needs.at[i]) continue;
       also(ROCFUSE_OK, "%s", i ? " and " : ": ");
-      also_axis(program, source, inputs);
+      also_axis(v, source, inputs);
     }
   }
   also(ROCFUSE_OK, ", but ");
-  also_axis(program, axis, inputs);
+  also_axis(v, axis, inputs);
   return ROCFUSE_BAD_SHAPE;
 }
 
@@ -784,11 +816,11 @@ static rocfuse_status solve_inputs(rf_values *v, const rocfuse_tensor *inputs, i
   for (int i = 0; i < count; i++) RF_TRY(check_fixed_extents(program, i, &inputs[i]));
   for (int i = 0; i < program->axes.count; i++) {
     const rf_axis *axis = &program->axes.at[i];
-    const rf_solution solution = solve(v, &axis->equation, inputs[axis->input].shape[axis->axis]);
+    const rf_solution solution = solve(v, &axis->equation, extent_on(v, axis, inputs));
     if (solution == SOLVED) continue;
-    if (solution == DIFFERENT) return disagreement(program, axis, inputs);
+    if (solution == DIFFERENT) return disagreement(v, axis, inputs);
     message[0] = '\0';
-    also_axis(program, axis, inputs);
+    also_axis(v, axis, inputs);
     return also_why(ROCFUSE_BAD_SHAPE, v, &axis->equation, solution, axis->extent);
   }
   return check_conditions(v, &program->conditions);
@@ -806,7 +838,7 @@ static void solve_in_part(rf_values *v, const rocfuse_tensor *inputs, bool *is_k
   const rf_axes ways = v->program->ways;
   for (int i = 0; i < ways.count; i++) {
     const rf_axis *way = &ways.at[i];
-    const int64_t found = inputs[way->input].shape[way->axis];
+    const int64_t found = inputs[way->buffer].shape[way->axis];
     if (found < 0 || is_known[way->equation.symbol] || !are_all_set(is_known, way->needs)) continue;
     v->has_overflowed = false;
     if (solve(v, &way->equation, found) != SOLVED) continue;
@@ -816,7 +848,7 @@ static void solve_in_part(rf_values *v, const rocfuse_tensor *inputs, bool *is_k
 }
 
 static void set_extents(rocfuse_tensor *inputs, rf_axes axes, int64_t extent) {
-  for (int i = 0; i < axes.count; i++) inputs[axes.at[i].input].shape[axes.at[i].axis] = extent;
+  for (int i = 0; i < axes.count; i++) inputs[axes.at[i].buffer].shape[axes.at[i].axis] = extent;
 }
 
 /* Raises each extent of 1 that may be broadcast to what the other axes say. */
@@ -827,7 +859,7 @@ static rocfuse_status broadcast_shapes(rf_values *v, rocfuse_tensor *inputs, boo
     const rf_axes axes = program->broadcasts.at[n].axes;
     is_repeated[n] = axes.count > 0;
     for (int i = 0; i < axes.count; i++) {
-      is_repeated[n] &= inputs[axes.at[i].input].shape[axes.at[i].axis] == 1;
+      is_repeated[n] &= inputs[axes.at[i].buffer].shape[axes.at[i].axis] == 1;
     }
     if (is_repeated[n]) set_extents(inputs, axes, -1);
   }
@@ -845,7 +877,7 @@ static rocfuse_status broadcast_shapes(rf_values *v, rocfuse_tensor *inputs, boo
     const rf_axis *x = program->broadcasts.at[program->not_all_one.at[n].at[0]].axes.at;
     return fail(ROCFUSE_BAD_SHAPE, "axis %d of input '%s' is 1, and cannot be broadcast to %" PRId64
                 ", since the model also uses it in another way; compile for that shape", x->axis,
-                program->inputs.at[x->input].name, inputs[x->input].shape[x->axis]);
+                program->inputs.at[x->buffer].name, inputs[x->buffer].shape[x->axis]);
   }
   return require_no_overflow(v);
 }
@@ -896,28 +928,46 @@ rocfuse_status rocfuse_describe(const rocfuse_program *program, rocfuse_tensor *
   RF_TRY(check_program(program));
   RF_TRY(check_input_count(program, inputs, input_count));
   rocfuse_status status = start_values(&v, program);
-  for (int i = 0; i < input_count && !status; i++) {
-    inputs[i].name = program->inputs.at[i].name;
-    status = shape_as(&v, i, type_of(program, i)->shape, &inputs[i]);
-  }
+  for (int i = 0; i < input_count && !status; i++) status = describe(&v, i, &inputs[i]);
   end_values(&v);
   return status;
+}
+
+static rocfuse_status check_counts(const rocfuse_program *program, const void *inputs,
+                                   int input_count, const void *outputs, int output_count) {
+  RF_TRY(check_input_count(program, inputs, input_count));
+  return check_count("output", outputs, output_count, program->outputs.count);
+}
+
+static rocfuse_status require_state_shapes(const rocfuse_program *program) {
+  for (int i = 0; i < program->states.count; i++) {
+    if (!program->state_forms.at[i].must_be_written) continue;
+    return fail(ROCFUSE_BAD_SHAPE, "no input gives the shape of state '%s', so write it before the "
+                "first run", program->states.at[i].name);
+  }
+  return ROCFUSE_OK;
+}
+
+static rocfuse_status find_shapes(rf_values *v, const rocfuse_tensor *inputs, int input_count,
+                                  rocfuse_tensor *outputs) {
+  rocfuse_tensor *full = NULL;
+  const rocfuse_status status = take_shapes(v, inputs, input_count, &full);
+  free(full);
+  RF_TRY(status);
+  for (int i = 0; i < v->program->outputs.count; i++) {
+    RF_TRY(describe(v, v->program->inputs.count + i, &outputs[i]));
+  }
+  return ROCFUSE_OK;
 }
 
 rocfuse_status rocfuse_shapes(const rocfuse_program *program, const rocfuse_tensor *inputs,
                               int input_count, rocfuse_tensor *outputs, int output_count) {
   rf_values v;
-  rocfuse_tensor *full = NULL;
   RF_TRY(check_program(program));
-  RF_TRY(check_input_count(program, inputs, input_count));
-  RF_TRY(check_count("output", outputs, output_count, program->outputs.count));
+  RF_TRY(check_counts(program, inputs, input_count, outputs, output_count));
+  RF_TRY(require_state_shapes(program));
   rocfuse_status status = start_values(&v, program);
-  if (!status) status = take_shapes(&v, inputs, input_count, &full);
-  for (int i = 0; i < output_count && !status; i++) {
-    outputs[i].name = program->outputs.at[i].name;
-    status = shape_as(&v, program->inputs.count + i, program->outputs.at[i].early, &outputs[i]);
-  }
-  free(full);
+  if (!status) status = find_shapes(&v, inputs, input_count, outputs);
   end_values(&v);
   return status;
 }
@@ -945,12 +995,12 @@ typedef struct {
   uint64_t placed_in;
   rf_target target; /* Where a body is to write this result. */
   uint64_t aimed_in;
-  int64_t bytes, end; /* The end is that of a workspace buffer, or of those beneath it. */
+  int64_t bytes, reserved, end; /* The end is in the workspace. */
   uint64_t measured_in;
   rf_room rooms[ROOMS];
 } rf_place;
 
-/* What a session keeps for an input or an output. */
+/* What a session keeps for an input, an output or a state. */
 typedef struct {
   rocfuse_tensor result; /* Its data is the session's copy on the host. */
   int64_t host_bytes, given_bytes;
@@ -976,6 +1026,7 @@ struct rocfuse_session {
   const rocfuse_program *program;
   rf_lock lock;
   rf_gpu gpu;
+  rf_callers callers;
   rf_values values;
   void **modules, **functions;
   rf_place *places;
@@ -989,6 +1040,8 @@ struct rocfuse_session {
   void *last_run; /* An event, so that runs on different streams take turns in the workspace. */
   bool uses_graphs, has_failed;
   uint64_t randomness;
+  bool holds_state; /* If not, the state is zeros, and takes its shape from the next run. */
+  bool is_in_doubt; /* Whether a run may have failed, so that only the GPU knows the lengths. */
 
   rf_replay replays[MOST_GRAPHS];
   int replay_count;
@@ -1072,7 +1125,7 @@ static const rocfuse_tensor *given_for(const rocfuse_session *s, int buffer) {
 }
 
 static bool is_in_use(const rocfuse_session *s, const rf_room *room) {
-  for (int i = 0; i < s->program->inputs.count + s->program->outputs.count; i++) {
+  for (int i = 0; i < first_state(s->program); i++) {
     const rocfuse_tensor *x = given_for(s, i);
     if (!x || !is_on_gpu(x)) continue;
     if (overlap(address_of(x), s->slates[i].given_bytes, room->address, room->bytes)) return true;
@@ -1145,6 +1198,7 @@ static rocfuse_status report_faults(rocfuse_session *s) {
   int64_t any = 0;
   for (int i = 0; i < count; i++) any |= s->faults[checks[i].word];
   if (!any) return ROCFUSE_OK;
+  s->is_in_doubt = true;
   RF_TRY(finish_gpu(&s->gpu)); /* Or a run that is under way would record it once more. */
   for (int i = count - 1; i >= 0; i--) {
     const int64_t word = s->faults[checks[i].word];
@@ -1156,13 +1210,30 @@ static rocfuse_status report_faults(rocfuse_session *s) {
   return ROCFUSE_BAD_DATA;
 }
 
+/* No event marks the replay of a caller's graph, so this waits for the whole GPU. */
+static rocfuse_status wait_for_runs(rocfuse_session *s) {
+  RF_TRY(finish_gpu(&s->gpu));
+  return report_faults(s);
+}
+
+/* Memory on the host for a result that the session lends to its caller. */
+static rocfuse_status make_host_room(rf_slate *slate, int64_t bytes) {
+  if (bytes < slate->host_bytes) return ROCFUSE_OK;
+  free(slate->result.data);
+  slate->result.data = malloc((size_t)bytes + 1);
+  slate->host_bytes = slate->result.data ? bytes + 1 : 0;
+  return slate->result.data ? ROCFUSE_OK : out_of_host_memory();
+}
+
 /* ---- 6. Stages ------------------------------------------------------------------------------ */
 
 static rocfuse_status measure_once(rocfuse_session *s, int64_t buffer) {
   rf_place *place = &s->places[buffer];
+  const int reserved = s->program->buffers.at[buffer].reserved;
   if (place->measured_in == s->plan) return ROCFUSE_OK;
   place->measured_in = s->plan;
-  return measure(&s->values, buffer, &place->bytes);
+  RF_TRY(measure(&s->values, type_of(s->program, buffer), &place->bytes));
+  return measure(&s->values, &s->program->types.at[reserved], &place->reserved);
 }
 
 /* A kernel reads as many bytes as it was compiled for, whatever it is given. */
@@ -1214,7 +1285,7 @@ static rocfuse_status plan_dispatch(rocfuse_session *s, const rf_dispatch *dispa
   for (int i = 0; i < form->results.count; i++) {
     const int64_t result = dispatch->buffers.at[form->results.at[i]];
     RF_TRY(measure_once(s, result));
-    is_empty &= s->places[result].bytes == 0;
+    is_empty &= s->places[result].reserved == 0;
   }
   if (is_empty) return ROCFUSE_OK;
   for (int n = 0; n < form->variants.count; n++) {
@@ -1242,7 +1313,7 @@ static rocfuse_status plan_work(rocfuse_session *s, const rf_work *work) {
       const int64_t end = s->places[slot->beneath.at[i]].end;
       start = rocfuse_max(start, (end + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT);
     }
-    place->end = start + (place->measured_in == s->plan ? place->bytes : 0);
+    place->end = start + (place->measured_in == s->plan ? place->reserved : 0);
     s->workspace_bytes = rocfuse_max(s->workspace_bytes, place->end);
     if (s->workspace_bytes > MOST_TENSOR_BYTES) {
       return fail(ROCFUSE_BAD_SHAPE, "the program cannot run at these shapes: the workspace is too large");
@@ -1333,7 +1404,7 @@ static rf_address locate(const rocfuse_session *s, int64_t buffer) {
     case RF_WEIGHT: return s->weights.address + (rf_address)x->offset;
     case RF_FLAGS: return s->flags.address + (rf_address)x->offset;
     case RF_FAULTS: return s->faults_on_gpu + (rf_address)x->offset;
-    case RF_WORKSPACE: return s->workspace.address + (rf_address)(place->end - place->bytes);
+    case RF_WORKSPACE: return s->workspace.address + (rf_address)(place->end - place->reserved);
     default: return place->address;
   }
 }
@@ -1482,7 +1553,7 @@ rocfuse_status rocfuse_launch(rocfuse_session *s, const rf_stage *stage) {
   for (int i = 0; i < stage->fresh.count; i++) {
     const int buffer = (int)stage->fresh.at[i];
     int64_t bytes;
-    RF_TRY(measure(&s->values, buffer, &bytes));
+    RF_TRY(measure(&s->values, type_of(s->program, buffer), &bytes));
     RF_TRY(settle_shape(s, buffer));
     RF_TRY(allocate(s, buffer, bytes));
   }
@@ -1534,7 +1605,7 @@ static void point_at(rocfuse_tensor *tensor, rf_address address) {
 
 static rocfuse_status shape_port(rocfuse_session *s, const rf_port *port, rocfuse_tensor *tensor) {
   int64_t bytes;
-  RF_TRY(measure(&s->values, port->buffer, &bytes));
+  RF_TRY(measure(&s->values, type_of(s->program, port->buffer), &bytes));
   RF_TRY(shape_as(&s->values, port->buffer, port->shape, tensor));
   if (rocfuse_bytes(tensor) == bytes) return ROCFUSE_OK;
   return fail(ROCFUSE_BAD_PROGRAM, "invalid program: a branch or a loop changes a buffer's size");
@@ -1544,12 +1615,12 @@ static rocfuse_status shape_port(rocfuse_session *s, const rf_port *port, rocfus
 static rocfuse_status take_ports(rocfuse_session *s, rf_ports ports, rocfuse_tensor *tensors) {
   for (int i = 0; i < ports.count; i++) {
     const int buffer = ports.at[i].buffer;
-    const bool is_weight = s->program->buffers.at[buffer].role == RF_WEIGHT;
+    const rf_role role = s->program->buffers.at[buffer].role;
     RF_TRY(shape_port(s, &ports.at[i], &tensors[i]));
-    if (!is_weight && s->places[buffer].placed_in != s->run) {
+    if (role != RF_WEIGHT && role != RF_STATE && s->places[buffer].placed_in != s->run) {
       RF_TRY(allocate(s, buffer, rocfuse_bytes(&tensors[i])));
     }
-    point_at(&tensors[i], is_weight ? locate(s, buffer) : s->places[buffer].address);
+    point_at(&tensors[i], role == RF_WEIGHT ? locate(s, buffer) : s->places[buffer].address);
   }
   return ROCFUSE_OK;
 }
@@ -1680,7 +1751,224 @@ rocfuse_status rocfuse_loop(rocfuse_session *s, const rf_control *loop) {
   return status;
 }
 
-/* ---- 8. Runs -------------------------------------------------------------------------------- */
+/* ---- 8. State ------------------------------------------------------------------------------- */
+
+/* The GPU has the true lengths, which a run advances only if it meets no bad data. The host counts
+   along, so that it can check a run without waiting. After a failure it asks the GPU again. */
+
+/* A state's buffer is `count` stretches of `room` bytes, of which the first `used` hold rows. */
+typedef struct {
+  int64_t count, used, room;
+} rf_stretches;
+
+static int64_t capacity_of(const rocfuse_program *program, int length) {
+  return program->symbols.at[program->lengths.at[length].symbol].most;
+}
+
+/* `room` is -1 if the buffer would be too large. */
+static rf_stretches stretches_of(const rocfuse_program *program, int state, rocfuse_tensor tensor) {
+  const rf_state *form = &program->state_forms.at[state];
+  const int64_t used = rocfuse_bytes(&tensor);
+  int64_t count = 1;
+  if (form->length == RF_NONE) return (rf_stretches){1, used, used};
+  tensor.shape[form->axis] = capacity_of(program, form->length);
+  const int64_t room = rocfuse_bytes(&tensor);
+  if (room <= 0) return (rf_stretches){0, 0, room};
+  for (int axis = 0; axis < form->axis; axis++) count *= tensor.shape[axis];
+  return (rf_stretches){count, used / count, room / count};
+}
+
+static rf_address stretch_at(const rocfuse_session *s, int state, rf_stretches x, int64_t number) {
+  return s->places[first_state(s->program) + state].address + (rf_address)(number * x.room);
+}
+
+static int64_t rows_of(const rocfuse_program *program, const rocfuse_tensor *states, int length) {
+  const int state = program->lengths.at[length].cache - first_state(program);
+  return states[state].shape[program->state_forms.at[state].axis];
+}
+
+static void set_rows(rocfuse_session *s, int length, int64_t rows) {
+  for (int i = 0; i < s->program->states.count; i++) {
+    const rf_state *form = &s->program->state_forms.at[i];
+    if (form->length == length) s->values.states[i].shape[form->axis] = rows;
+  }
+}
+
+/* A buffer keeps its address while it fits, so that graphs stay valid. */
+static rocfuse_status make_zeros(rocfuse_session *s, int buffer, int64_t bytes) {
+  rf_place *place = &s->places[buffer];
+  RF_TRY(reserve(s, &place->rooms[OWN_ROOM], bytes, "the state"));
+  place->address = place->rooms[OWN_ROOM].address;
+  return clear(&s->gpu, place->address, bytes, s->stream);
+}
+
+static rocfuse_status write_words(rocfuse_session *s) {
+  const rocfuse_program *program = s->program;
+  for (int i = 0; i < program->lengths.count; i++) {
+    const int word = program->lengths.at[i].word;
+    const int64_t rows = rows_of(program, s->values.states, i);
+    RF_TRY(make_zeros(s, word, sizeof rows));
+    RF_TRY(upload(&s->gpu, s->places[word].address, &rows, sizeof rows, s->stream));
+  }
+  return program->failed == RF_NONE ? ROCFUSE_OK : make_zeros(s, program->failed, sizeof(int64_t));
+}
+
+/* Makes buffers of zeros for the shapes that the states have been given. No run is queued. */
+static rocfuse_status start_state(rocfuse_session *s) {
+  for (int i = 0; i < s->program->states.count; i++) {
+    const rf_stretches x = stretches_of(s->program, i, s->values.states[i]);
+    if (x.room < 0) {
+      blame(s->program, first_state(s->program) + i);
+      return also(ROCFUSE_BAD_SHAPE, "would be too large");
+    }
+    RF_TRY(make_zeros(s, first_state(s->program) + i, x.count * x.room));
+  }
+  return write_words(s);
+}
+
+/* Undoes what failed runs have left: the host's count, and rows past the true lengths. */
+static rocfuse_status recover_state(rocfuse_session *s) {
+  const rocfuse_program *program = s->program;
+  if (!s->holds_state || !s->is_in_doubt) return ROCFUSE_OK;
+  RF_TRY(wait_for_runs(s));
+  for (int i = 0; i < program->lengths.count; i++) {
+    int64_t rows;
+    RF_TRY(download(&s->gpu, &rows, locate(s, program->lengths.at[i].word), sizeof rows, s->stream));
+    if (rows < 0 || rows > capacity_of(program, i)) {
+      return fail(ROCFUSE_DRIVER_FAILED, "the state has been lost; reset it");
+    }
+    set_rows(s, i, rows);
+  }
+  for (int i = 0; i < program->states.count; i++) {
+    const rf_stretches x = stretches_of(program, i, s->values.states[i]);
+    for (int64_t n = 0; n < x.count; n++) {
+      RF_TRY(clear(&s->gpu, stretch_at(s, i, x, n) + (rf_address)x.used, x.room - x.used, s->stream));
+    }
+  }
+  RF_TRY(write_words(s));
+  s->is_in_doubt = false;
+  return ROCFUSE_OK;
+}
+
+/* Makes sure of the states' shapes, for the symbols to be solved with. */
+static rocfuse_status settle_state(rocfuse_session *s) {
+  RF_TRY(report_faults(s));
+  return s->holds_state ? recover_state(s) : require_state_shapes(s->program);
+}
+
+/* Checks that the run fits the state. The first run gives that its shape. */
+static rocfuse_status admit_run(rocfuse_session *s) {
+  const rocfuse_program *program = s->program;
+  rf_values *v = &s->values;
+  for (int i = 0; i < program->lengths.count; i++) {
+    const rf_length *x = &program->lengths.at[i];
+    const int64_t held = v->symbols[x->symbol], added = rocfuse_extent(v, x->growth);
+    if (added >= -held && added <= capacity_of(program, i) - held) continue;
+    return fail(ROCFUSE_BAD_SHAPE, "the cache '%s' is full: it holds %" PRId64 " of %" PRId64 " rows, "
+                "and this run adds %" PRId64 "; reset the state, or compile with a higher maximum "
+                "for the symbol '%s'", parameter_of(program, x->cache)->name, held,
+                capacity_of(program, i), added, program->symbols.at[x->symbol].name);
+  }
+  for (int i = 0; i < program->states.count; i++) {
+    rocfuse_tensor wanted;
+    RF_TRY(describe(v, first_state(program) + i, s->holds_state ? &wanted : &v->states[i]));
+    if (!s->holds_state || have_one_shape(&wanted, &v->states[i])) continue;
+    blame(program, first_state(program) + i);
+    also(ROCFUSE_OK, "has shape ");
+    also_shape(wanted.rank, v->states[i].shape);
+    also(ROCFUSE_OK, ", expected ");
+    also_shape(wanted.rank, wanted.shape);
+    return also(ROCFUSE_BAD_SHAPE, "; reset the state to change its shape");
+  }
+  if (!s->holds_state) RF_TRY(start_state(s));
+  s->holds_state = s->is_in_doubt = true;
+  return ROCFUSE_OK;
+}
+
+static void advance_state(rocfuse_session *s) {
+  for (int i = 0; i < s->program->lengths.count; i++) {
+    const rf_length *x = &s->program->lengths.at[i];
+    set_rows(s, i, s->values.symbols[x->symbol] + rocfuse_extent(&s->values, x->growth));
+  }
+  s->is_in_doubt = false;
+}
+
+static rocfuse_status forget_state(rocfuse_session *s) {
+  s->holds_state = s->is_in_doubt = false;
+  return reset_values(&s->values);
+}
+
+static rocfuse_status read_state(rocfuse_session *s, rocfuse_tensor *states) {
+  RF_TRY(wait_for_runs(s));
+  RF_TRY(s->holds_state ? recover_state(s) : forget_state(s));
+  for (int i = 0; i < s->program->states.count; i++) {
+    const rf_stretches x = stretches_of(s->program, i, s->values.states[i]);
+    rf_slate *slate = &s->slates[first_state(s->program) + i];
+    RF_TRY(make_host_room(slate, x.count * x.used));
+    char *data = memset(slate->result.data, 0, (size_t)(x.count * x.used));
+    for (int64_t n = 0; n < x.count && s->holds_state; n++) {
+      RF_TRY(download(&s->gpu, data + n * x.used, stretch_at(s, i, x, n), x.used, s->stream));
+    }
+    states[i] = s->values.states[i];
+    states[i].data = data;
+    states[i].memory = ROCFUSE_HOST_RESULT;
+  }
+  return ROCFUSE_OK;
+}
+
+static rocfuse_status check_new_state(const rocfuse_program *program, const rocfuse_tensor *states,
+                                      int state) {
+  const int buffer = first_state(program) + state;
+  const rf_state *form = &program->state_forms.at[state];
+  const rocfuse_tensor *x = &states[state];
+  RF_TRY(check_type(program, buffer, x));
+  RF_TRY(check_fixed_extents(program, buffer, x));
+  if (is_on_gpu(x) || (!x->data && rocfuse_bytes(x))) {
+    blame(program, buffer);
+    return also(ROCFUSE_BAD_ARGUMENT, "has no data on the host");
+  }
+  if (form->length == RF_NONE) return ROCFUSE_OK;
+  const rf_length *length = &program->lengths.at[form->length];
+  const int64_t rows = x->shape[form->axis], room = capacity_of(program, form->length);
+  const int64_t first = rows_of(program, states, form->length);
+  if (rows <= room && rows == first) return ROCFUSE_OK;
+  blame(program, buffer);
+  if (rows > room) {
+    return also(ROCFUSE_BAD_SHAPE, "has %" PRId64 " rows, but the cache has room for %" PRId64,
+                rows, room);
+  }
+  return also(ROCFUSE_BAD_SHAPE, "would have %" PRId64 " rows and '%s' %" PRId64 ", but both have "
+              "the length '%s'", rows, parameter_of(program, length->cache)->name, first,
+              program->symbols.at[length->symbol].name);
+}
+
+static rocfuse_status fill_state(rocfuse_session *s, const rocfuse_tensor *states) {
+  for (int i = 0; i < s->program->states.count; i++) {
+    memcpy(s->values.states[i].shape, states[i].shape, (size_t)states[i].rank * sizeof(int64_t));
+  }
+  RF_TRY(start_state(s));
+  for (int i = 0; i < s->program->states.count; i++) {
+    const rf_stretches x = stretches_of(s->program, i, states[i]);
+    for (int64_t n = 0; n < x.count && x.used; n++) {
+      const char *rows = (const char *)states[i].data + n * x.used;
+      RF_TRY(upload(&s->gpu, stretch_at(s, i, x, n), rows, x.used, s->stream));
+    }
+  }
+  return ROCFUSE_OK;
+}
+
+/* Tensors that are refused change nothing. After any other failure, the state is as if reset. */
+static rocfuse_status write_state(rocfuse_session *s, const rocfuse_tensor *states) {
+  for (int i = 0; i < s->program->states.count; i++) RF_TRY(check_new_state(s->program, states, i));
+  RF_TRY(wait_for_runs(s));
+  const rocfuse_status status = fill_state(s, states);
+  s->holds_state = true;
+  s->is_in_doubt = false;
+  if (status) forget_state(s);
+  return status;
+}
+
+/* ---- 9. Runs -------------------------------------------------------------------------------- */
 
 /* A kernel that met a pointer to other memory would leave the GPU unusable for the whole process. */
 static rocfuse_status check_memory(rocfuse_session *s, int buffer, const rocfuse_tensor *tensor) {
@@ -1831,12 +2119,7 @@ static rocfuse_status deliver(rocfuse_session *s, rocfuse_tensor *outputs) {
     if (memory == ROCFUSE_DEVICE) continue;
     rf_slate *slate = &s->slates[buffer];
     const int64_t bytes = rocfuse_bytes(&slate->result);
-    if (memory == ROCFUSE_HOST_RESULT && bytes >= slate->host_bytes) {
-      free(slate->result.data);
-      slate->result.data = malloc((size_t)bytes + 1);
-      slate->host_bytes = slate->result.data ? bytes + 1 : 0;
-      if (!slate->result.data) return out_of_host_memory();
-    }
+    if (memory == ROCFUSE_HOST_RESULT) RF_TRY(make_host_room(slate, bytes));
     if (memory != ROCFUSE_HOST) {
       outputs[i] = slate->result;
       outputs[i].memory = memory;
@@ -1854,72 +2137,102 @@ static rocfuse_status deliver(rocfuse_session *s, rocfuse_tensor *outputs) {
   return has_waited ? report_faults(s) : ROCFUSE_OK;
 }
 
-/* `full` has the inputs at the shapes that the model needs. */
-static rocfuse_status run_on_gpu(rocfuse_session *s, const rocfuse_tensor *full,
-                                 rocfuse_tensor *outputs) {
+/* `*full` is as `take_shapes` leaves it. */
+static rocfuse_status run_model(rocfuse_session *s, rocfuse_tensor **full, rocfuse_tensor *outputs) {
+  const bool has_state = s->program->states.count > 0;
   int capture = 0;
   RF_TRY(CALL(&s->gpu, is_capturing, (s->stream, &capture)));
   s->is_capturing = capture != 0;
+  if (s->is_capturing && has_state) {
+    return fail(ROCFUSE_BAD_ARGUMENT,
+                "a program with state cannot be captured, since it counts its runs");
+  }
   if (s->is_capturing && s->program->reads_back) {
     return fail(ROCFUSE_BAD_ARGUMENT,
                 "a run cannot be captured if its shapes depend on its data, or its conditions do");
   }
+  if (has_state) RF_TRY(settle_state(s));
+  RF_TRY(take_shapes(&s->values, s->inputs, s->input_count, full));
   RF_TRY(check_tensors(s));
-  if (s->is_capturing) return queue_run(s, full);
-  RF_TRY(take_turn(s, full));
-  return deliver(s, outputs);
+  if (s->is_capturing) return queue_run(s, *full ? *full : s->inputs);
+  if (has_state) RF_TRY(admit_run(s));
+  RF_TRY(take_turn(s, *full ? *full : s->inputs));
+  RF_TRY(deliver(s, outputs));
+  advance_state(s);
+  return ROCFUSE_OK;
 }
 
 static rocfuse_status check_session(const rocfuse_session *s) {
   return s ? ROCFUSE_OK : fail(ROCFUSE_BAD_ARGUMENT, "the session is NULL");
 }
 
+/* Keeps other threads out, and makes the GPU current. */
+static rocfuse_status begin_call(rocfuse_session *s, void *stream) {
+  RF_TRY(check_session(s));
+  take_lock(&s->lock);
+  s->stream = stream == LEGACY_STREAM ? NULL : stream;
+  s->is_capturing = false;
+  const rocfuse_status status = enter(&s->gpu, &s->callers);
+  if (status) drop_lock(&s->lock);
+  return status;
+}
+
+static rocfuse_status end_call(rocfuse_session *s, rocfuse_status status) {
+  leave(&s->gpu, &s->callers);
+  drop_lock(&s->lock);
+  return status;
+}
+
 rocfuse_status rocfuse_run(rocfuse_session *s, const rocfuse_tensor *inputs, int input_count,
                            rocfuse_tensor *outputs, int output_count, void *stream) {
   rocfuse_tensor *full = NULL;
-  rf_callers callers;
   RF_TRY(check_session(s));
-  RF_TRY(check_input_count(s->program, inputs, input_count));
-  RF_TRY(check_count("output", outputs, output_count, s->program->outputs.count));
-  take_lock(&s->lock);
+  RF_TRY(check_counts(s->program, inputs, input_count, outputs, output_count));
+  RF_TRY(begin_call(s, stream));
   s->run++;
   s->inputs = inputs;
   s->input_count = input_count;
   s->outputs = outputs;
-  s->stream = stream == LEGACY_STREAM ? NULL : stream;
-  rocfuse_status status = take_shapes(&s->values, inputs, input_count, &full);
-  if (!status && !(status = enter(&s->gpu, &callers))) {
-    status = run_on_gpu(s, full ? full : inputs, outputs);
-    leave(&s->gpu, &callers);
-  }
-  s->is_capturing = false;
-  drop_lock(&s->lock);
+  const rocfuse_status status = run_model(s, &full, outputs);
   free(full);
-  return status;
+  return end_call(s, status);
 }
 
-/* No event marks the replay of a caller's graph, so this waits for the whole GPU. */
-static rocfuse_status wait_for_runs(rocfuse_session *s) {
-  RF_TRY(finish_gpu(&s->gpu));
-  return report_faults(s);
-}
-
-static rocfuse_status with_gpu(rocfuse_session *s, rf_function *work) {
-  rf_callers callers;
+rocfuse_status rocfuse_next_shapes(rocfuse_session *s, const rocfuse_tensor *inputs,
+                                   int input_count, rocfuse_tensor *outputs, int output_count) {
   RF_TRY(check_session(s));
-  take_lock(&s->lock);
-  rocfuse_status status = enter(&s->gpu, &callers);
-  if (!status) {
-    status = work(s);
-    leave(&s->gpu, &callers);
-  }
-  drop_lock(&s->lock);
-  return status;
+  RF_TRY(check_counts(s->program, inputs, input_count, outputs, output_count));
+  RF_TRY(begin_call(s, NULL));
+  const rocfuse_status status = settle_state(s);
+  return end_call(s, status ? status : find_shapes(&s->values, inputs, input_count, outputs));
 }
 
-rocfuse_status rocfuse_wait(rocfuse_session *s) { return with_gpu(s, wait_for_runs); }
+rocfuse_status rocfuse_wait(rocfuse_session *s) {
+  RF_TRY(begin_call(s, NULL));
+  return end_call(s, wait_for_runs(s));
+}
 
-/* ---- 9. Sessions ---------------------------------------------------------------------------- */
+rocfuse_status rocfuse_reset_state(rocfuse_session *s) {
+  RF_TRY(begin_call(s, NULL));
+  const rocfuse_status waited = wait_for_runs(s), reset = forget_state(s);
+  return end_call(s, reset ? reset : waited);
+}
+
+rocfuse_status rocfuse_read_state(rocfuse_session *s, rocfuse_tensor *states, int count) {
+  RF_TRY(check_session(s));
+  RF_TRY(check_count("state", states, count, s->program->states.count));
+  RF_TRY(begin_call(s, NULL));
+  return end_call(s, read_state(s, states));
+}
+
+rocfuse_status rocfuse_write_state(rocfuse_session *s, const rocfuse_tensor *states, int count) {
+  RF_TRY(check_session(s));
+  RF_TRY(check_count("state", states, count, s->program->states.count));
+  RF_TRY(begin_call(s, NULL));
+  return end_call(s, write_state(s, states));
+}
+
+/* ---- 10. Sessions --------------------------------------------------------------------------- */
 
 /* The file has this line, a line with the export's identity, and then the weights. */
 static const char weights_title[] = "rocfuse weights\n";
@@ -2029,7 +2342,7 @@ static rocfuse_status fill_host(rocfuse_session *s) {
       (s->modules = zeroed(p->kernels.count, sizeof *s->modules)) &&
       (s->functions = zeroed(p->kernels.count, sizeof *s->functions)) &&
       (s->places = zeroed(p->buffers.count, sizeof *s->places)) &&
-      (s->slates = zeroed(p->inputs.count + p->outputs.count, sizeof *s->slates)) &&
+      (s->slates = zeroed(first_state(p) + p->states.count, sizeof *s->slates)) &&
       (s->key = zeroed(p->symbols.count + p->buffers.count, sizeof *s->key)) &&
       (s->calls = zeroed(p->most_launches, sizeof *s->calls)) &&
       (s->arguments = zeroed(p->most_arguments, sizeof *s->arguments)) &&
@@ -2040,7 +2353,7 @@ static rocfuse_status fill_host(rocfuse_session *s) {
 }
 
 static void free_session(rocfuse_session *s) {
-  const int parameters = s->program->inputs.count + s->program->outputs.count;
+  const int parameters = first_state(s->program) + s->program->states.count;
   void *arrays[] = {s->modules, s->functions, s->places,            s->slates, s->key,
                     s->calls,   s->arguments, s->argument_pointers, s->retired};
   forget_replays(s);
@@ -2053,15 +2366,13 @@ static void free_session(rocfuse_session *s) {
 }
 
 static rocfuse_status start_session(rocfuse_session *s, FILE *file, const char *path, int gpu) {
-  rf_callers callers;
   RF_TRY(check_weights(s->program, file, path));
   RF_TRY(fill_host(s));
   RF_TRY(open_gpu(&s->gpu, s->program->arch, gpu));
-  RF_TRY(enter(&s->gpu, &callers));
+  RF_TRY(begin_call(s, NULL));
   const rocfuse_status status = fill_gpu(s, file, path);
   if (status) empty_gpu(s);
-  leave(&s->gpu, &callers);
-  return status;
+  return end_call(s, status);
 }
 
 rocfuse_status rocfuse_create(const rocfuse_program *program, const char *weights_path, int gpu,
@@ -2087,15 +2398,14 @@ rocfuse_status rocfuse_create(const rocfuse_program *program, const char *weight
   return status;
 }
 
-static rocfuse_status wait_and_empty(rocfuse_session *s) {
-  const rocfuse_status status = wait_for_runs(s);
-  empty_gpu(s);
-  return status;
-}
-
 rocfuse_status rocfuse_destroy(rocfuse_session *s) {
   if (!s) return ROCFUSE_OK;
-  const rocfuse_status status = with_gpu(s, wait_and_empty);
+  rocfuse_status status = begin_call(s, NULL);
+  if (!status) {
+    status = wait_for_runs(s);
+    empty_gpu(s);
+    end_call(s, status);
+  }
   free_session(s);
   return status;
 }

@@ -63,18 +63,22 @@ const char *rocfuse_last_error(void);
 /* The size of a tensor's data, or -1 if its type or shape is not a valid one. */
 int64_t rocfuse_bytes(const rocfuse_tensor *tensor);
 
-/* Fills in each input's name, type and typical shape. This needs no GPU. */
+/* Fills in each input's name, type and typical shape, for a first run. This needs no GPU. */
 rocfuse_status rocfuse_describe(const rocfuse_program *program, rocfuse_tensor *inputs,
                                 int input_count);
 
-/* Fills in each output's name, type and shape, for inputs of these shapes. An extent that depends
-   on the data is -1. This needs no GPU. */
+/* Fills in each output's name, type and shape, for a first run on inputs of these shapes. An extent
+   that depends on the data is -1. This needs no GPU. */
 rocfuse_status rocfuse_shapes(const rocfuse_program *program, const rocfuse_tensor *inputs,
                               int input_count, rocfuse_tensor *outputs, int output_count);
 
 /* Loads the model on the GPU of that number. After a failure, `*session` is NULL. */
 rocfuse_status rocfuse_create(const rocfuse_program *program, const char *weights_path, int gpu,
                               rocfuse_session **session);
+
+/* As `rocfuse_shapes`, but for the session's next run. That differs only for a model with state. */
+rocfuse_status rocfuse_next_shapes(rocfuse_session *session, const rocfuse_tensor *inputs,
+                                   int input_count, rocfuse_tensor *outputs, int output_count);
 
 /* Queues a run on `stream`, which is a hipStream_t, a cudaStream_t, or NULL for the default one.
    It waits for the copies of host tensors, and wherever the model's shapes depend on its data.
@@ -87,6 +91,15 @@ rocfuse_status rocfuse_run(rocfuse_session *session, const rocfuse_tensor *input
 
 /* Waits for the GPU, and reports the bad data that any earlier run met. */
 rocfuse_status rocfuse_wait(rocfuse_session *session);
+
+/* A model's state starts as zeros, with empty caches. These three first wait as `rocfuse_wait` does.
+   A reset takes place whatever that returns, and the next run may have another batch size. */
+rocfuse_status rocfuse_reset_state(rocfuse_session *session);
+/* Fills in the tensors, with data on the host that lasts until the state is next read. */
+rocfuse_status rocfuse_read_state(rocfuse_session *session, rocfuse_tensor *states, int count);
+/* Replaces the whole state with tensors on the host. */
+rocfuse_status rocfuse_write_state(rocfuse_session *session, const rocfuse_tensor *states,
+                                   int count);
 
 /* Waits as `rocfuse_wait` does, and frees everything whatever that returns. NULL is allowed. */
 rocfuse_status rocfuse_destroy(rocfuse_session *session);

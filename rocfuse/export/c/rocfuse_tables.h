@@ -19,6 +19,9 @@
 
 #define RF_ARRAY_OF(type) struct { int count; const type *at; }
 
+/* In place of the number of a symbol, a length or a buffer. */
+#define RF_NONE (-1)
+
 /* A number from 0 up stands for itself. E(n) is the model's expression number n. */
 typedef int64_t rf_extent;
 typedef RF_ARRAY_OF(int64_t) rf_list;
@@ -27,6 +30,7 @@ typedef RF_ARRAY_OF(int64_t) rf_list;
 typedef struct {
   const rocfuse_program *program;
   int64_t *symbols;
+  rocfuse_tensor *states; /* Their shapes, with the caches' true lengths. */
   struct rf_memo *memos;
   uint64_t epoch;
   bool has_overflowed;
@@ -43,20 +47,36 @@ typedef struct {
   rf_list shape;
 } rf_type;
 
-typedef enum { RF_INPUT, RF_OUTPUT, RF_CARRIED, RF_WEIGHT, RF_WORKSPACE, RF_FLAGS, RF_FAULTS } rf_role;
+typedef enum {
+  RF_INPUT, RF_OUTPUT, RF_STATE, RF_CARRIED, RF_WEIGHT, RF_WORKSPACE, RF_FLAGS, RF_FAULTS
+} rf_role;
 
-/* The inputs come first, and then the outputs. */
+/* The inputs come first, then the outputs, and then the states. */
 typedef struct {
   rf_role role;
   int type;
+  int reserved;   /* The type to make room for, which no cache's length changes. */
   int64_t offset; /* In the memory that all the buffers of its role share. */
 } rf_buffer;
 
 typedef struct {
   const char *name;
-  const char *shape; /* As messages spell it. */
-  rf_list early;     /* An output's shape, as far as the inputs' shapes give it. */
+  const char *text; /* The shape, as messages spell it. */
+  rf_list shape;    /* As far as the inputs' shapes give it. */
 } rf_parameter;
+
+/* A cache has a length, which counts its rows on `axis`. Its buffer has room for more. */
+typedef struct {
+  int length, axis;
+  bool must_be_written; /* Whether no input gives its shape. */
+} rf_state;
+
+typedef struct {
+  int symbol;
+  rf_extent growth;
+  int word;  /* The buffer in which the GPU keeps it. */
+  int cache; /* The first buffer that has it. */
+} rf_length;
 
 typedef struct {
   const char *name;
@@ -122,10 +142,9 @@ typedef struct {
   int symbol;
   rf_extent scale, rest;
 } rf_equation;
-#define RF_NO_SYMBOL (-1)
 
 typedef struct {
-  int input, axis;
+  int buffer, axis; /* Of an input or a state. */
   rf_equation equation;
   const char *extent; /* As messages spell it. */
   rf_list needs;      /* The extent's other symbols. */
@@ -194,16 +213,19 @@ struct rocfuse_program {
   int64_t (*expression)(rf_values *v, int number);
   int expression_count;
   RF_ARRAY_OF(rf_symbol) symbols;
-  const rf_type *types;
+  RF_ARRAY_OF(rf_type) types;
   RF_ARRAY_OF(rf_buffer) buffers;
   RF_ARRAY_OF(rf_kernel) kernels;
-  RF_ARRAY_OF(rf_parameter) inputs, outputs;
+  RF_ARRAY_OF(rf_parameter) inputs, outputs, states;
   bool has_seed; /* It is then the last input. */
   rf_axes axes;  /* Those that give the symbols their values, and then those that must agree. */
   rf_conditions conditions;
   RF_ARRAY_OF(rf_broadcast) broadcasts;
   RF_ARRAY_OF(rf_list) not_all_one; /* Broadcasts that cannot all be made in one run. */
   rf_axes ways;                     /* Every way to solve for a symbol, the plainest first. */
+  RF_ARRAY_OF(rf_state) state_forms;
+  RF_ARRAY_OF(rf_length) lengths;
+  int failed; /* The buffer that kernels set on bad data, so that no run advances the state. */
   RF_ARRAY_OF(rf_check) checks;
   int64_t fault_bytes;
   bool reads_back;

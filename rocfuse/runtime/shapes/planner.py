@@ -149,7 +149,8 @@ class Planner:
 
     def symbols_of(self, stage: int) -> Sequence[str]:
         """The symbols that a stage's launches depend on."""
-        return self._plans.symbols[range(stage, stage + 1)] if self._plans else ()
+        names = self._plans.symbols[range(stage, stage + 1)] if self._plans else ()
+        return [name for name in names if name not in self._any_lengths[stage]]
 
     def plan(self, shapes: Mapping[str, Shape]) -> LaunchList:
         """All the stages for inputs of these shapes. What is read back is taken to be typical."""

@@ -87,7 +87,7 @@ _Test = tuple[tuple[tuple[Formula, ...], ...], tuple[tuple[Formula, ...], ...]]
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """A launch form, with its buffers in the kernel's order."""
 
     form: LaunchForm
@@ -103,7 +103,7 @@ class _Call:
 class Stretch:
     """What is known of some consecutive stages before the symbols have values."""
 
-    dispatches: list[tuple[int, int, list[list[_Call]]]]
+    dispatches: list[tuple[int, int, list[list[Call]]]]
     """Each one's number, that of its test, and the calls of each variant."""
     workspace: list[tuple[str, int, tuple[str, ...]]]
     """Each buffer, the number of its type, and the buffers beneath it."""
@@ -209,7 +209,7 @@ class Resolver:
         )
 
     def _measure(
-        self, call: _Call, known: Evaluation, sizes: Mapping[int, int], position: int
+        self, call: Call, known: Evaluation, sizes: Mapping[int, int], position: int
     ) -> tuple[Launch, tuple[int, ...], int]:
         """A checked launch, its scalars, and how often it is repeated."""
         form = call.form
@@ -278,13 +278,13 @@ class Resolver:
         shapes = tuple(self._template.types[name].reserved.shape for name in dispatch.results)
         return shapes, tuple(variant.guard for variant in dispatch.variants)
 
-    def _call(self, form: LaunchForm) -> _Call:
+    def _call(self, form: LaunchForm) -> Call:
         scratch = (*form.partials, *([self._template.flags] if form.flags != 0 else []))
         scratch += form.words
         types = tuple(self._type_of[x] for x in (*form.inputs, *form.outputs, *form.partials))
         unnamed = replace(form, inputs=(), outputs=(), partials=(), faults=None)
         kind = self._kinds[unnamed, types, bool(form.outputs)]
-        return _Call(form, (*form.inputs, *form.outputs, *scratch), scratch, types, kind)
+        return Call(form, (*form.inputs, *form.outputs, *scratch), scratch, types, kind)
 
     def _stretch(self, stages: range) -> Stretch:
         template, ranges = self._template, self._template.ranges
@@ -336,7 +336,7 @@ def _pick(test: _Test, known: Evaluation) -> int | None:
     return len(guards)
 
 
-def _launch(like: Launch, call: _Call, integers: tuple[int, ...]) -> Launch:
+def _launch(like: Launch, call: Call, integers: tuple[int, ...]) -> Launch:
     return Launch(
         like.kernel,
         like.grid,

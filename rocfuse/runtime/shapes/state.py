@@ -28,7 +28,7 @@ class StateLayout:
         self.symbols = symbols
         self.caches = {x.length: x for x in reversed(self.forms.values()) if x.length is not None}
         """For each length, the first cache that has it."""
-        self._growths = {name: expression(form.growth) for name, form in self.caches.items()}
+        self.growths = {name: expression(form.growth) for name, form in self.caches.items()}
         self.types = {name: self.buffers[name] for name in self.forms}
         """The types that the model has for these inputs."""
         for name, form in self.forms.items():
@@ -65,7 +65,7 @@ class StateLayout:
     def lengths_after(self, values: Mapping[str, int]) -> dict[str, int]:
         """Raises Error if the run would not fit."""
         lengths = {}
-        for name, growth in self._growths.items():
+        for name, growth in self.growths.items():
             held, added, room = values[name], substitute(growth, values), self.symbols[name].most
             if not 0 <= held + added <= room:
                 raise Error(
