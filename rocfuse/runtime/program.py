@@ -22,6 +22,7 @@ from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import download, stream_handle
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.sharing import common_weights
 from rocfuse.runtime.state import State, turn_of
 from rocfuse.runtime.weights import Owned, Weights, read_weights
 from rocfuse.support import files
@@ -60,6 +61,8 @@ class Program:
         self.planner = Planner(manifest)
         self._inputs, self._outputs = self.planner.inputs, self.planner.outputs
         self._state = State(self.planner) if manifest.state else None
+        self._lender: tuple[Program, dict[str, str]] | None = None
+        """A Program that it shares with, and that one's names for the weights in common."""
         self._sessions: dict[int | None, Session] = {}
         self._lock = threading.Lock()
 
@@ -159,6 +162,22 @@ class Program:
         with files.guarding(self.sources):
             return Program(self.manifest, weights, self._literals)
 
+    def share(self, other: "Program") -> None:
+        """Use `other`'s state, and its copy on the GPU of each weight that both pack alike."""
+        if not isinstance(other, Program) or other.manifest.arch != self.manifest.arch:
+            raise Error(f"a program can share only with another one for {self.manifest.arch}")
+        lender = other
+        while lender is not self and lender._lender is not None:
+            lender = lender._lender[0]
+        with self._lock:
+            if lender is self or self._sessions:
+                raise Error("a program must share before it runs on a GPU, and not with itself")
+            if self._state is not None and other._state is not None:
+                other._state.require_fit(self.planner)
+            ours, theirs = (x._bound_parameters() | x._literals for x in (self, other))
+            self._lender = other, common_weights(self.manifest, ours, other.manifest, theirs)
+            self._state = self._state and (other._state or self._state)
+
     @memory_errors()
     def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
         """Writes a .rocfuse file. With `weights=False`, whoever loads it supplies them."""
@@ -219,13 +238,23 @@ class Program:
             return session
         with self._lock:
             if gpu not in self._sessions:
-                weights = self._packed(self.manifest.types("weight"))
+                lender, lent = self._lender or (None, {})
+                weights = self._packed([x for x in self.manifest.types("weight") if x not in lent])
                 driver = open_driver(name, gpu)
                 number = driver.device[1]
                 if number not in self._sessions:
+                    borrowed = lender and lender._session(device, number, stream).launcher.lend(
+                        lent
+                    )
                     with memory_errors():
                         session = Session(
-                            driver, self.manifest, self.planner, weights, stream, self._state
+                            driver,
+                            self.manifest,
+                            self.planner,
+                            weights,
+                            stream,
+                            self._state,
+                            borrowed,
                         )
                     self._sessions[number] = session
                 self._sessions[gpu] = self._sessions[number]

@@ -5,57 +5,32 @@ along, so that it can check a run without waiting. After a failure it asks the d
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rocfuse.runtime.arguments import host_array, listed
 from rocfuse.runtime.faults import DataError
 from rocfuse.runtime.shapes.planner import Planner, spelled
+from rocfuse.runtime.shapes.state import Limit
+from rocfuse.runtime.state_storage import HostStorage, Runner, Storage
 from rocfuse.support.errors import Error, memory_errors
 from rocfuse.types.datatypes import Array, DType, Shape, TensorType
 from rocfuse.types.state import FAILED, length_buffer
 
+T = TypeVar("T")
 
-class Storage(Protocol):
-    """The buffers on one device. No run may be using them while they are read or changed."""
 
+@dataclass(frozen=True, slots=True)
+class Stride:
+    """What lets a run on the same inputs be repeated with no more than a look at the lengths."""
+
+    buffers: object
     places: Mapping[str, Any]
-    """It is replaced, and never changed, when a buffer moves."""
-
-    def clear(self, name: str, tensor: TensorType) -> None: ...
-
-    def put(self, name: str, array: Array) -> None: ...
-
-    def get(self, name: str, tensor: TensorType) -> Array: ...
-
-
-class Runner(Protocol):
-    """A Program on a GPU, whose runs may still be queued."""
-
-    def storage(self, last: Storage) -> Storage:
-        """Memory that its kernels can use: `last` if that is."""
-
-    def wait(self) -> None: ...
-
-    def last_fault(self, look: bool) -> DataError | None:
-        """The last that it has raised. With `look`, it first raises any that is recorded."""
-
-
-class HostStorage:
-    def __init__(self) -> None:
-        self.places: Mapping[str, Array] = {}
-
-    def clear(self, name: str, tensor: TensorType) -> None:
-        self.places = {**self.places, name: np.zeros(tensor.shape, tensor.dtype.numpy)}
-
-    def put(self, name: str, array: Array) -> None:
-        self.places = {**self.places, name: np.array(array, order="C")}
-
-    def get(self, name: str, tensor: TensorType) -> Array:
-        return self.places[name]
+    limits: Sequence[Limit]
 
 
 class State:
@@ -156,10 +131,48 @@ class State:
                 self._make_room(buffers, values)
             self._is_in_doubt = True
             yield values, self._storage.places
-            if runner is not None and (fault := runner.last_fault(False)) is not self._known_fault:
-                assert fault is not None  # another thread has found it, and it holds this run back
-                raise DataError(fault.message, fault.where)
+            self._require_no_new_fault()
             self._lengths, self._is_in_doubt = lengths, False
+
+    def stride(self, planner: Planner, values: Mapping[str, int]) -> Stride:
+        """Call this in the turn of the run that is to be repeated."""
+        return Stride(self._ready_for, self._storage.places, planner.limits(values))
+
+    def repeat(self, stride: Stride, runner: Runner, launch: Callable[[], T | None]) -> T | None:
+        """A short `turn`. It gives None if that is not enough, or if `launch` declines."""
+        with self._lock:
+            if (
+                runner is not self._runner
+                or self._is_in_doubt
+                or stride.buffers is not self._ready_for
+                or stride.places is not self._storage.places
+                or runner.last_fault(False) is not self._known_fault
+            ):
+                return None
+            lengths = self._lengths
+            for name, least, most, _ in stride.limits:
+                if not least <= lengths[name] <= most:
+                    return None
+            self._is_in_doubt = True
+            if (results := launch()) is not None:
+                self._require_no_new_fault()
+                for name, _, _, growth in stride.limits:
+                    lengths[name] += growth
+            self._is_in_doubt = False
+            return results
+
+    def _require_no_new_fault(self) -> None:
+        """One that another thread has found meanwhile holds this run back too."""
+        fault = self._runner.last_fault(False) if self._runner else None
+        if fault is not None and fault is not self._known_fault:
+            raise DataError(fault.message, fault.where)
+
+    def require_fit(self, planner: Planner) -> None:
+        """Raises Error unless another Program can work on it."""
+        ours, theirs = self.layout.outline(), planner.state.outline()
+        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            one, other = (x.get(name, "missing") for x in (theirs, ours))
+            raise Error(f"cannot share state {name!r}: it is {one} here, and {other} there")
 
     def freeze(self) -> None:
         """Keep the runs of this turn from advancing it, so that their launches can be repeated."""

@@ -164,6 +164,52 @@ def test_one_graph_serves_every_token(program, gpu):
     assert not {"launch", "create_graph", "allocate", "upload", "synchronize"} & gpu.calls.keys()
 
 
+def test_two_programs_share_their_state_and_their_equal_weights(compiled, program, counter, gpu):
+    weights = compiled.contents().parameters
+    other, unlike = program.bind(weights), program.bind(weights | {"wv": weights["wv"] * 2})
+    other.share(program)
+    unlike.share(other)
+    peer = decoder_peer()
+    assert_follows(program, peer, words(0, 3), "hip")
+    assert_follows(other, peer, words(3, 1), "hip")
+    first, second, third = (x._session("hip", None, 0).launcher for x in (program, other, unlike))
+    names = list(program.manifest.types("weight"))
+    assert all(first.address_of(x) == second.address_of(x) for x in names)
+    assert [x for x in names if first.address_of(x) == third.address_of(x)] == ["table"]
+    del first, second, third
+    with pytest.raises(Error, match="must share before it runs on a GPU"):
+        other.share(program)
+    with pytest.raises(Error, match="cannot share state"):
+        counter.bind(counter.contents().parameters).share(program)
+    program.close()
+    assert_follows(other, peer, words(4, 1), "hip")
+    unlike.close()
+    other.close()
+    assert not gpu.allocations
+
+
+def test_a_bound_launch_stops_where_the_model_or_the_cache_ends(monkeypatch):
+    nodes = [
+        op("Concat", "old x", "new", axis=0),
+        op("Shape", "new", "end"),
+        op("Slice", "table zero end", "places"),
+        op("Mul", "places new", "weighed"),
+        op("ReduceSum", "weighed", "y"),
+    ]
+    weights = {"table": np.arange(9, dtype=np.float32), "zero": [0]}
+    source = model(nodes, {"x": (F32, ["m"]), "old": (F32, ["n"])}, "y new", weights)
+    for most, steps, complaint in ((7, 3, "is full"), (9, 4, r"needs m \+ n <= 9")):
+        program = rocfuse.compile(source, state={"new": "old"}, symbols={"n": (0, 2, most)})
+        gpu = KernelGpu(monkeypatch, program)
+        x, y = (FakeTensor(gpu, np.ones(n, np.float32)) for n in (2, 1))
+        step = program.bind_tensors([x], [y])
+        for _ in range(steps):
+            step.launch()
+        with pytest.raises(Error, match=complaint):
+            step.launch()
+        assert gpu.peek(y) == sum(range(2 * steps)) and program.state.lengths == {"n": 2 * steps}
+
+
 def test_the_report_counts_the_rows_that_are_moved(program):
     for past in (0, 30):
         launches = program.planner.at({"past": past}).manifest.launches

@@ -98,7 +98,9 @@ class KernelGpu(FakeDriver):
             scratch = range(buffers - len(launch.scratch), buffers)
             outputs = range(scratch.start - len(launch.outputs), scratch.start)
             memory = [self._rest(values[n], stream, n >= outputs.start) for n in range(buffers)]
-            memory = [x[: x.size - x.size % 8 or None] if x.size > 8 else x for x in memory]
+            memory = [
+                x[: x.size - x.size % p.dtype.itemsize] for x, p in zip(memory, kernel.parameters)
+            ]
             copies = [x.copy() for x in memory]
             before = [x.copy() for x in memory]
             kernel.launch(

@@ -9,6 +9,7 @@ from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.launcher import Placement
 from rocfuse.runtime.gpu.tensors import borrow_all
 from rocfuse.runtime.shapes.planner import Planner
+from rocfuse.runtime.state import Stride
 from rocfuse.types.datatypes import Shape, TensorType
 
 MAX_BINDINGS = 256
@@ -38,8 +39,9 @@ class Binding:
     """Equal for runs on the same memory. It hashes in constant time."""
     shortcut: Shortcut | None = None
     state: Mapping[str, int] = field(default_factory=dict)
-    """Where the state was in its last run. Each run sets this, `plan` and `values` anew."""
-    plan: object = None
+    """Where the state was in its last run. A run with state sets this and `values` anew."""
+    stride: Stride | None = None
+    """When the shortcut can be taken with state."""
 
 
 class Binder:

@@ -1,7 +1,7 @@
 """A Program's kernels, weights and workspace on one GPU, and the graphs that launch them."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,13 @@ class Placement(NamedTuple):
     flags: int
 
 
+class Borrowed(NamedTuple):
+    """Weight buffers that another launcher has loaded, and what keeps them there."""
+
+    addresses: Addresses
+    owners: Sequence[Memory]
+
+
 class Launcher:
     """Its caller makes the driver current and keeps runs apart.
 
@@ -45,6 +52,7 @@ class Launcher:
         manifest: Manifest,
         weights: Iterable[tuple[str, Array]],
         has_scratch: bool = True,
+        borrowed: Borrowed | None = None,
     ) -> None:
         check_architecture(driver, manifest.arch)
         self._driver, self._manifest = driver, manifest
@@ -56,9 +64,11 @@ class Launcher:
 
         self._rooms: dict[tuple[str, int, int], int] = {}
 
-        offsets, size = _layout(manifest, self._has_scratch)
+        self._borrowed, self._is_lent = borrowed or Borrowed({}, ()), False
+        offsets, size = _layout(manifest, self._has_scratch, self._borrowed.addresses)
         self._memory = Memory(driver, size, "the weights and the workspace")
         self._addresses = {name: self._memory.address + at for name, at in offsets.items()}
+        self._addresses |= self._borrowed.addresses
         self._modules: dict[bytes, Resource] = {}
         self.faults: Faults | None = None
         try:
@@ -76,10 +86,18 @@ class Launcher:
             raise
 
     def close(self) -> None:
-        owned = (*self._graphs.values(), *self._modules.values(), self._memory)
-        for resource in (*owned, self.faults):
+        """Memory that has been lent is freed when the last launcher that uses it has gone."""
+        memory = None if self._is_lent else self._memory
+        for resource in (*self._graphs.values(), *self._modules.values(), memory, self.faults):
             if resource is not None:
                 resource.release()
+        self._borrowed = Borrowed({}, ())
+
+    def lend(self, names: Mapping[str, str]) -> Borrowed:
+        """`names` has this launcher's name for each of the borrower's buffers."""
+        self._is_lent = True
+        addresses = {name: self._addresses[own] for name, own in names.items()}
+        return Borrowed(addresses, (self._memory, *self._borrowed.owners))
 
     def address_of(self, weight: str) -> int:
         return self._addresses[weight]
@@ -185,11 +203,14 @@ class Launcher:
                 )
 
 
-def _layout(manifest: Manifest, has_scratch: bool) -> tuple[dict[str, int], int]:
+def _layout(
+    manifest: Manifest, has_scratch: bool, borrowed: Container[str]
+) -> tuple[dict[str, int], int]:
     """Offsets in one allocation, the weights, the flags and then the workspace, and its size."""
     offsets, end = {}, 0
     flags = manifest.types("flags") if has_scratch else {}
-    for name, type in (manifest.types("weight") | flags).items():
+    weights = {name: x for name, x in manifest.types("weight").items() if name not in borrowed}
+    for name, type in (weights | flags).items():
         offsets[name] = end
         end += type.bytes + -type.bytes % _WEIGHT_ALIGNMENT
     if not has_scratch:

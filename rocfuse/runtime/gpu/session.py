@@ -13,7 +13,7 @@ from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.gpu.bindings import Binder, Binding, Shortcut
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver
 from rocfuse.runtime.gpu.faults import Verdict
-from rocfuse.runtime.gpu.launcher import Launcher, Placement
+from rocfuse.runtime.gpu.launcher import Borrowed, Launcher, Placement
 from rocfuse.runtime.gpu.resources import EventPool, GrowingMemory, Mark, Memory
 from rocfuse.runtime.gpu.results import Block, DeviceArray, ResultPool
 from rocfuse.runtime.gpu.scratch import GpuWorkspace
@@ -22,7 +22,8 @@ from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.machine import Room
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
-from rocfuse.runtime.state import State, Storage
+from rocfuse.runtime.state import State
+from rocfuse.runtime.state_storage import Storage
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array, TensorType
 
@@ -41,6 +42,7 @@ class Session:
         weights: Iterable[tuple[str, Array]],
         stream: int,
         state: State | None = None,
+        borrowed: Borrowed | None = None,
     ) -> None:
         self.driver, self._planner = driver, planner
         self._state = state and weakref.ref(state)
@@ -49,7 +51,7 @@ class Session:
         with driver.current():
             if driver.is_capturing(stream):
                 raise Error("run the program once before capturing it, to load it on the GPU")
-            self.launcher = Launcher(driver, manifest, weights)
+            self.launcher = Launcher(driver, manifest, weights, borrowed=borrowed)
             self._last_run = self._events.record(DEFAULT_STREAM)
         self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
@@ -102,11 +104,6 @@ class Session:
         binding, owners = self.binder.bind(call, stream)
         if (state := self.state) is not None:
             return self.step(state, call, binding, owners, stream)
-        return self._run(call, binding, owners, stream)
-
-    def _run(
-        self, call: RunArguments, binding: Binding, owners: Sequence[object], stream: int
-    ) -> list[Any]:
         if (results := self.replay(binding, owners, stream)) is None:
             return self.interpret(call, binding, owners, stream)
         return results or call.deliver({})
@@ -124,15 +121,22 @@ class Session:
         stream: int,
     ) -> list[Any]:
         """A run with state. The binding's shortcut stays good while only the lengths change."""
+        if binding.stride is not None:
+            results = state.repeat(
+                binding.stride, self, lambda: self.replay(binding, owners, stream)
+            )
+            if results is not None:
+                return results or call.deliver({})
         with self.driver.current():
             if self.driver.is_capturing(stream):
                 raise Error("a program with state cannot be captured, since it counts its runs")
         with state.turn(self._planner, self, binding.shapes) as (values, places):
-            plan = self._planner.stage(0, values)
-            if binding.plan is not plan or binding.state is not places:
-                binding.shortcut, binding.plan, binding.state = None, plan, places
-            binding.values = values
-            return self._run(call, binding, owners, stream)
+            binding.values, binding.state = values, places
+            binding.shortcut = binding.stride = None
+            outputs = self.interpret(call, binding, owners, stream)
+            if binding.shortcut is not None:
+                binding.stride = state.stride(self._planner, values)
+            return outputs
 
     def storage(self, last: Storage) -> Storage:
         is_here = isinstance(last, GpuStorage) and last.driver.device == self.driver.device

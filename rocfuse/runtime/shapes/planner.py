@@ -11,11 +11,11 @@ from rocfuse.runtime.shapes.bodies import ControlPlan, plan_control
 from rocfuse.runtime.shapes.broadcasting import Download, broadcast_inputs
 from rocfuse.runtime.shapes.resolving import LaunchList, Resolver
 from rocfuse.runtime.shapes.solving import Reading, Solver, outside
-from rocfuse.runtime.shapes.state import StateLayout
+from rocfuse.runtime.shapes.state import Limit, StateLayout
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.atoms import Symbol
-from rocfuse.types.extents.symbolic import symbols_in
+from rocfuse.types.extents.symbolic import of, symbols_in
 from rocfuse.types.seeds import without_seed
 
 MAX_PLANS = 256
@@ -142,6 +142,15 @@ class Planner:
         if lengths := self._any_lengths[number]:
             values = {**values, **lengths}
         return self._plans.at(range(number, number + 1), values)
+
+    def limits(self, values: Mapping[str, int]) -> list[Limit]:
+        """The lengths at which a run of one stage on the same inputs has the same launches."""
+        if not self.state.caches:
+            return []
+        shown = symbols_in(*(n for tensor in self.inputs.values() for n in tensor.shape))
+        free = self._any_lengths[0].keys() - {symbol.name for symbol in shown}
+        gaps = [of(self.symbols[x]) - values[x] for x in self.state.caches if x not in free]
+        return self.state.limits(values, [*self.solver.conditions, *gaps, *(-x for x in gaps)])
 
     def exactly(self, plan: LaunchList, values: Mapping[str, int]) -> LaunchList:
         """A stage's plan, with the shapes and the traffic of the caches' true lengths."""

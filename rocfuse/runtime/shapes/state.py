@@ -1,15 +1,25 @@
 """What the symbols' values make of a Program's state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.template import Formula
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import TensorType
 from rocfuse.types.extents.atoms import Symbol
-from rocfuse.types.extents.symbolic import of, possibly, symbols_in
+from rocfuse.types.extents.symbolic import of, possibly, symbols_in, terms_of
 from rocfuse.types.extents.values import substitute
+
+
+class Limit(NamedTuple):
+    """The values that a length may have at the start of a run, and what that run adds."""
+
+    length: str
+    least: int
+    most: int
+    growth: int
 
 
 class StateLayout:
@@ -53,6 +63,33 @@ class StateLayout:
                 found[name] = tensor
                 known.update(tensor.symbols)
         return found
+
+    def outline(self) -> dict[str, str]:
+        """What Programs must agree on to share it. Each run checks the other extents."""
+        outline = dict.fromkeys(self.buffers, "a word")
+        for name, form in self.forms.items():
+            outline[name] = f"{self.types[name].dtype} of rank {self.types[name].rank}"
+            if form.length is not None:
+                room = self.symbols[form.length].most
+                outline[name] += f" with {form.length!r} of {room} rows on axis {form.axis}"
+        return outline
+
+    def limits(self, values: Mapping[str, int], slacks: Iterable[int]) -> list[Limit]:
+        """Ranges in which `slacks` stay >= 0 and the run fits, if only the lengths change."""
+        others = {name: value for name, value in values.items() if name not in self.caches}
+        growths = {name: substitute(growth, others) for name, growth in self._growths.items()}
+        low = {name: self.symbols[name].least for name in growths}
+        high = {name: self.symbols[name].most - growth for name, growth in growths.items()}
+        for slack in (substitute(slack, others) for slack in slacks):
+            for symbol in symbols_in(slack):
+                name, scale = symbol.name, terms_of(slack).get((symbol,), 0)
+                if symbols_in(rest := slack - scale * of(symbol)):
+                    low[name] = high[name] = values[name]
+                elif scale > 0:
+                    low[name] = max(low[name], -(rest // scale))
+                else:
+                    high[name] = min(high[name], rest // -scale)
+        return [Limit(name, low[name], high[name], growth) for name, growth in growths.items()]
 
     def buffers_at(self, values: Mapping[str, int]) -> Mapping[str, TensorType]:
         """The same object comes back for all lengths."""
