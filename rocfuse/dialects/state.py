@@ -24,6 +24,8 @@ FIELDS = {
     "growth": Attribute("extent", 0),
 }
 """The output that it stands for. A cache also has the rows that it holds and gains on `axis`."""
+REQUESTED = "rocfuse.requested_state"
+"""A function's attribute that gives `--update-in-place` the input for each of some outputs."""
 LENGTH = "rocfuse.length"
 """Marks a kernel's argument that holds the value of the symbol that this names."""
 SETS_FAILED = "rocfuse.sets_failed"
@@ -61,6 +63,23 @@ def mark(argument: ir.Value, marks: Mapping[str, ir.Attribute]) -> None:
     listed += [{} for _ in range(count - len(listed))]
     listed[argument.arg_number] |= marks
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, listed)))
+
+
+def request(function: ir.Operation, pairs: Mapping[str, str]) -> None:
+    if pairs:
+        names = {output: ir.StringAttr.get(name) for output, name in pairs.items()}
+        function.attributes[REQUESTED] = ir.DictAttr.get(names)
+
+
+def take_request(function: ir.Operation) -> dict[str, str]:
+    if (given := function.attributes.get(REQUESTED)) is None:
+        return {}
+    if not isinstance(given, ir.DictAttr) or not all(
+        isinstance(x.attr, ir.StringAttr) for x in given
+    ):
+        raise mlir.error_at(function.location, f"'{REQUESTED}' needs a dictionary of names")
+    del function.attributes[REQUESTED]
+    return {x.name: x.attr.value for x in given}
 
 
 def declare(argument: ir.Value, name: str, **fields: Any) -> None:

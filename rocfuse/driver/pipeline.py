@@ -114,7 +114,7 @@ def _before_planning(options: Options, functions: tuple[str, ...]) -> list[Pass]
         ExpandOnnx(functions=functions),
         ExpandAttention(functions=functions),
         ExpandQuantized(functions=functions),
-        *([state] if options.state else []),
+        state,
         GuardChecks(functions=functions),
         Simplify(functions=functions),
         MergeSiblings(functions=functions),

@@ -54,9 +54,11 @@ class UpdateInPlace(Pass):
 
     def rewrite(self, module: ir.Operation) -> None:
         for function in dispatch.chosen_functions(module, self.functions):
-            if self.outputs and not dispatch.is_body(function):
-                self._narrow_symbols(function)
-                self._rewrite(function)
+            pairs = state.take_request(function) | dict(zip(self.outputs, self.inputs))
+            if pairs and not dispatch.is_body(function):
+                whole = replace(self, outputs=tuple(pairs), inputs=tuple(pairs.values()))
+                whole._narrow_symbols(function)
+                whole._rewrite(function)
 
     @contextmanager
     def _read(self, function: ir.Operation) -> Iterator[list["_State"]]:

@@ -14,6 +14,7 @@ from rocfuse.pytorch import attention, composites, interpolation, recurrences
 from rocfuse.pytorch.decompositions import decompositions
 from rocfuse.pytorch.encoder_layers import restore_activations
 from rocfuse.pytorch.graphs import CompiledGraph
+from rocfuse.pytorch.mutations import updated_arguments
 from rocfuse.pytorch.options import Options
 
 log = logging.getLogger("rocfuse.torch")
@@ -38,10 +39,11 @@ def compile_graph(
         return module.forward
 
     def for_inference(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(graph, chosen, _unchanged_state() if chosen.freeze else ())
+        constant = _unchanged_state() if chosen.freeze else ()
+        return CompiledGraph(graph, chosen, constant, updated_arguments(graph.graph))
 
     def for_training(graph: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(graph, chosen, ())
+        return CompiledGraph(graph, chosen, (), {})
 
     trace = aot_autograd(
         inference_compiler=for_inference, fw_compiler=for_training, decompositions=decompositions()

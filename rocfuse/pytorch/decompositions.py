@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from rocfuse.pytorch import composites, encoder_layers, recurrences
+from rocfuse.pytorch import encoder_layers, recurrences
 
 _aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ _ARITHMETIC = """
     linalg_cross logaddexp logsumexp nan_to_num nansum rad2deg sinc xlogy _weight_norm_interface
 """
 _LAYOUT = """
-    channel_shuffle eye im2col index_copy index_fill linspace pixel_shuffle pixel_unshuffle roll
+    channel_shuffle eye im2col index_fill linspace pixel_shuffle pixel_unshuffle roll
     diag_embed diagonal_backward trace
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -55,15 +55,8 @@ def _miopen_batch_norm(x: Tensor, *arguments: Any) -> Any:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = " ".join([_ACTIVATIONS, _ARITHMETIC, _LAYOUT, _NORMS, _LOSSES, _GRADIENTS]).split()
     table: dict[Any, Callable[..., Any]] = get_decompositions([getattr(_aten, n) for n in names])
-    index_copy = table[_aten.index_copy.default]
-
-    def checked_index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-        """PyTorch's decomposition lets through a negative index, which its own op refuses."""
-        return index_copy(x, dim, composites.checked(index, x.shape[dim] if x.ndim else 1), source)
-
     return table | {
         **recurrences.DECOMPOSITIONS,
-        _aten.index_copy.default: checked_index_copy,
         _aten.miopen_batch_norm.default: _miopen_batch_norm,
         _aten._native_multi_head_attention.default: encoder_layers.multi_head_attention,
         _aten._transformer_encoder_layer_fwd.default: encoder_layers.encoder_layer,

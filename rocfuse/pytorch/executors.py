@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from rocfuse.pytorch.options import driver_for
+from rocfuse.runtime.arguments import host_array
 from rocfuse.runtime.gpu.launcher import Launcher, Placement
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes.planner import MAX_PLANS
 from rocfuse.support.errors import Error
+from rocfuse.types.datatypes import TensorType
 
 Values = tuple[tuple[str, int], ...]
 """The values of the Program's symbols, by name."""
@@ -22,17 +24,25 @@ class Simulated:
     was_captured = False
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._types, self._lock = program, _arguments(program), threading.Lock()
 
     def run(self, tensors: Sequence[Tensor], addresses: Sequence[int], values: Values) -> None:
         """`tensors` are the inputs and then the outputs."""
-        inputs, outputs = self._program.inputs, self._program.outputs
-        types = (type.at(dict(values)) for type in (*inputs.values(), *outputs.values()))
-        memory = [
-            tensor.detach().as_strided([type.size], [1]).view(type.shape)
-            for tensor, type in zip(tensors, types)
-        ]
-        self._program.run(memory[: len(inputs)], "sim", outputs=memory[len(inputs) :])
+        program, memory = self._program, {}
+        for (name, form), tensor in zip(self._types.items(), tensors):
+            type = form.at(dict(values))
+            memory[name] = tensor.detach().as_strided([type.size], [1]).view(type.shape)
+        inputs, outputs = (
+            [memory.pop(x) for x in side] for side in (program.inputs, program.outputs)
+        )
+        if not memory:
+            program.run(inputs, "sim", outputs=outputs)
+            return
+        with self._lock:  # the rest is state, which here lies in the caller's tensors
+            program.state.write(memory)
+            program.run(inputs, "sim", outputs=outputs)
+            for name, array in program.state.read().items():
+                host_array(memory[name], TensorType.of(array), name, writable=True)[...] = array
 
 
 class OnGpu:
@@ -45,7 +55,7 @@ class OnGpu:
     def __init__(self, program: Program, device: torch.device) -> None:
         manifest, planner = program.manifest, program.planner
         self._device, self._driver = device, driver_for(device)
-        self._names = (*program.inputs, *program.outputs)
+        self._names = tuple(_arguments(program))
         self._plan_at = lru_cache(MAX_PLANS)(lambda values: planner.at(dict(values)))
         self._fallback = planner.fallback
         self._flags: dict[int, Tensor] = {}
@@ -97,6 +107,13 @@ _checking: weakref.WeakSet[OnGpu] = weakref.WeakSet()
 def wait() -> None:
     for executor in list(_checking):
         executor.wait()
+
+
+def _arguments(program: Program) -> dict[str, TensorType]:
+    """The inputs in the model's order, with those that are updated in place, then the outputs."""
+    types = program.inputs | (program.state.types if program.manifest.state else {})
+    order = program.manifest.buffers if program.manifest.state else types
+    return {name: types[name] for name in order if name in types} | program.outputs
 
 
 def _address(memory: Tensor | None) -> int:

@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rocfuse.frontends.aten.graph import Real, with_extents
-from rocfuse.pytorch import branches, pieces, support
+from rocfuse.pytorch import branches, mutations, pieces, support
 from rocfuse.pytorch.describe import example, name_of, results_of
 from rocfuse.pytorch.options import Options
 from rocfuse.pytorch.partition import Piece, has_effect, partition, stitch
@@ -32,9 +32,19 @@ _OFFSET_READERS = ("as_strided", "sym_storage_offset")
 
 
 class CompiledGraph:
-    """`constant` numbers the arguments that are parameters or buffers, and may be frozen."""
+    """`constant` numbers the arguments that are parameters or buffers, and may be frozen.
 
-    def __init__(self, module: fx.GraphModule, options: Options, constant: Collection[int]) -> None:
+    `updated` has the number of the argument for each result that is an argument's new value.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        options: Options,
+        constant: Collection[int],
+        updated: Mapping[int, int],
+    ) -> None:
+        self._updated = updated
         self._module, self._options, self._constant = module, options, constant
         given = module.graph.find_nodes(op="placeholder")
         self._symbolic = [n for n, x in enumerate(given) if x.users and is_symbolic(example(x))]
@@ -87,7 +97,7 @@ class CompiledGraph:
 
     def _build(self, module: fx.GraphModule, arguments: Sequence[Any]) -> "_Pieces":
         frozen = [n for n in self._constant if _can_freeze(arguments[n])]
-        return _Pieces(module, self._options, frozen)
+        return _Pieces(module, self._options, frozen, self._updated)
 
 
 def _specialised(module: fx.GraphModule, arguments: Sequence[Any]) -> fx.GraphModule:
@@ -107,10 +117,16 @@ def _can_freeze(value: Any) -> bool:
 class _Pieces:
     """A graph with its pieces compiled, for whichever values of its symbols they can take."""
 
-    def __init__(self, module: fx.GraphModule, options: Options, constant: Collection[int]) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        options: Options,
+        constant: Collection[int],
+        updated: Mapping[int, int],
+    ) -> None:
         graph = module.graph
         graph.eliminate_dead_code(lambda node: has_effect(node) and not _is_redundant(node))
-        compiled = partial(CompiledGraph, options=options, constant=())
+        compiled = partial(CompiledGraph, options=options, constant=(), updated={})
         branches.compile_branches(graph, compiled, both=options.compile_only)
         module.recompile()
         given = graph.find_nodes(op="placeholder")
@@ -125,8 +141,9 @@ class _Pieces:
         device = _device_of(graph, options)
         refused = support.refusals(graph, device)
         steps = partition(graph, refused)
+        new_values = mutations.new_values(graph, given[len(self._numbers) :], updated)
         for piece in (step for step in steps if isinstance(step, Piece)):
-            described = pieces.graph_of(piece, frozen)
+            described = pieces.graph_of(piece, frozen, mutations.in_place(piece, new_values))
             program = pieces.program_of(described, options.arch_for(device), options)
             if program is not None:
                 self._runners[piece] = pieces.Runner(piece, described, program, device)

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, fx
 
 from rocfuse.driver.compiler import compile_keyed
 from rocfuse.frontends.aten import strides
-from rocfuse.frontends.aten.graph import Graph, TooGeneral, key, symbols_of
+from rocfuse.frontends.aten.graph import Graph, TooGeneral, key, output_name, symbols_of
 from rocfuse.pytorch.describe import describe_piece, example
 from rocfuse.pytorch.executors import OnGpu, Simulated, Values
 from rocfuse.pytorch.options import Options
@@ -33,9 +34,12 @@ from rocfuse.types.extents.values import substitute
 log = logging.getLogger("rocfuse.torch")
 
 
-def graph_of(piece: Piece, frozen: Collection[fx.Node]) -> Graph:
+def graph_of(piece: Piece, frozen: Collection[fx.Node], into: Mapping[fx.Node, fx.Node]) -> Graph:
+    """`into` has the input that an output may be written into."""
     inputs = {x: None if x in frozen else _read_strides(example(x)) for x in piece.inputs}
-    return describe_piece(piece.members, inputs, piece.outputs)
+    graph = describe_piece(piece.members, inputs, piece.outputs)
+    numbers = (piece.inputs.index(into[x]) if x in into else None for x in piece.outputs)
+    return replace(graph, outputs=tuple(replace(x, into=n) for x, n in zip(graph.outputs, numbers)))
 
 
 def _read_strides(tensor: Tensor) -> Shape:
@@ -91,7 +95,15 @@ class Runner:
         self._live = [n for n, x in enumerate(graph.inputs) if x.strides is not None]
         self._frozen = [n for n, x in enumerate(graph.inputs) if x.strides is None]
         names = (symbol.name for symbol in symbols_of(graph))
-        self._sizes = dict(zip(names, list(program.inputs.values())[len(self._live) :]))
+        kept = {form.output for form in program.manifest.state or ()}
+        self._in_place = {
+            number: self._live.index(x.into)
+            for number, x in enumerate(graph.outputs)
+            if x.into is not None and output_name(number) in kept
+        }
+        """For each output that the Program writes into a live input, that input's number."""
+        tensors = len(self._live) - len(self._in_place)
+        self._sizes = dict(zip(names, list(program.inputs.values())[tensors:]))
         self._solver = Solver(symbols_in(*(x.shape[1] for x in self._sizes.values())), self._sizes)
 
         def load(weights: Mapping[str, Tensor]) -> Executor:
@@ -134,10 +146,12 @@ class Runner:
         usual = [x.steps if x.lies_at(s, device) else None for x, s in zip(examples, wanted)]
         allocators = [
             _allocator(_Layout.of(example(x), sizes), output.order, device)
-            for x, output in zip(self._piece.outputs, self._graph.outputs)
+            for number, (x, output) in enumerate(zip(self._piece.outputs, self._graph.outputs))
+            if number not in self._in_place
         ]
         empties = [torch.empty(0, dtype=torch.uint8, device="cpu")] * len(self._sizes)
         nowhere = [0] * len(empties)
+        in_place = sorted(self._in_place.items())
         executor = None if frozen else self._unfrozen()
 
         def rocfuse_piece(*given: Tensor) -> list[Tensor]:
@@ -150,6 +164,8 @@ class Runner:
             addresses += (*nowhere, *map(Tensor.data_ptr, outputs))
             chosen = executor or weights.executor([given[n] for n in frozen])
             chosen.run((*inputs, *empties, *outputs), addresses, values)
+            for number, source in in_place:
+                outputs.insert(number, inputs[source])
             return outputs
 
         return rocfuse_piece

@@ -198,7 +198,7 @@ def test_a_bound_launch_stops_where_the_model_or_the_cache_ends(monkeypatch):
     ]
     weights = {"table": np.arange(9, dtype=np.float32), "zero": [0]}
     source = model(nodes, {"x": (F32, ["m"]), "old": (F32, ["n"])}, "y new", weights)
-    for most, steps, complaint in ((7, 3, "is full"), (9, 4, r"needs m \+ n <= 9")):
+    for most, steps, complaint in ((7, 3, "is full"), (9, 4, r"needs n \+ m <= 9")):
         program = rocfuse.compile(source, state={"new": "old"}, symbols={"n": (0, 2, most)})
         gpu = KernelGpu(monkeypatch, program)
         x, y = (FakeTensor(gpu, np.ones(n, np.float32)) for n in (2, 1))

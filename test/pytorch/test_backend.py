@@ -251,6 +251,49 @@ def test_inputs_are_updated_in_place(no_kernels):
         assert_same((compiled(*ours), ours), (function(*theirs), theirs))
 
 
+WRITES = {
+    "index_copy_": lambda cache, at, rows: cache.index_copy_(2, at, rows),
+    "indices": lambda cache, at, rows: cache.__setitem__((slice(None), slice(None), at), rows),
+    "slice": lambda cache, at, rows: cache[:, :, 3:6].copy_(rows),
+    "one row": lambda cache, at, rows: cache[:, :, 5].copy_(rows[:, :, 0]),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_static_cache_gets_only_its_new_rows(write, runs, monkeypatch):
+    def function(cache, at, rows):
+        write(cache, at, rows * 2)
+        return cache.sum(2)
+
+    programs, program_of = [], pieces.program_of
+    monkeypatch.setattr(
+        pieces, "program_of", lambda *x: programs.append(program_of(*x)) or programs[-1]
+    )
+    ours = torch.randn(1, 2, 64, 4), torch.tensor([7, 63, 7]), torch.randn(1, 2, 3, 4)
+    theirs, compiled = copy.deepcopy(ours), simulated(function)
+    assert_same((compiled(*ours), ours), (function(*theirs), theirs))
+    [program], [tensors] = programs, runs
+    assert sum(x.shape == ours[0].shape for x in tensors) == 1, "it has no second cache"
+    assert max(x.bytes_written for x in program.manifest.launches) < ours[0].nbytes / 2
+
+
+@torch.no_grad()
+def test_a_full_static_cache_loses_nothing_and_a_reader_gets_the_old_one():
+    def function(cache, other, at, rows):
+        before = other.flip(0)
+        cache.index_copy_(0, at, rows)
+        other.index_copy_(0, at, rows)
+        return before
+
+    ours = torch.randn(5, 4), torch.randn(5, 4), torch.tensor([4]), torch.randn(1, 4)
+    theirs, compiled = copy.deepcopy(ours), simulated(function, dynamic=True)
+    assert_same((compiled(*ours), ours), (function(*theirs), theirs))
+    with pytest.raises(rocfuse.Error, match="index 5 is outside"):
+        compiled(*ours[:2], torch.tensor([5]), ours[3] + 1)
+    assert_same(ours, theirs)
+
+
 UPDATES = {
     "in place": lambda model: model.weight.mul_(2),
     "state dict": lambda model: model.load_state_dict(nn.Linear(4, 3).state_dict()),

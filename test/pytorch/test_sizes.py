@@ -242,7 +242,7 @@ def test_a_graph_whose_arguments_do_not_show_a_symbol_is_traced_for_each_size(gr
     with FakeTensorMode(shape_env=ShapeEnv()) as mode:
         doubled = mode.from_tensor(real, static_shapes=False).repeat(2)
         module = make_fx(lambda x: x.exp(), tracing_mode="symbolic")(doubled)
-    compiled = CompiledGraph(module, Options(device="sim"), ())
+    compiled = CompiledGraph(module, Options(device="sim"), (), {})
     for size in (6, 8, 6):
         assert_same(compiled([x := torch.randn(size)]), x.exp())
     assert [symbols_of(graph) for graph in graphs] == [[], []]

@@ -77,6 +77,12 @@ class Output:
     value: Value
     order: tuple[int, ...]
     """The axes as they lie in memory, outermost first."""
+    into: int | None = None
+    """The number of a contiguous input that it replaces, and so may be written into."""
+
+
+def output_name(number: int) -> str:
+    return f"output{number}"
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """From an ATen graph to a module of the hip dialect."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rocfuse import mlir
+from rocfuse.dialects import dispatch, state
 from rocfuse.dialects import symbols as in_ir
+from rocfuse.dialects.ops.caches import UPDATE
 from rocfuse.dialects.ops.rules import require, require_equal, spell
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.frontends.aten import strides
@@ -19,6 +21,7 @@ from rocfuse.frontends.aten.graph import (
     Real,
     TooGeneral,
     Value,
+    output_name,
     symbols_of,
     with_extents,
 )
@@ -34,6 +37,7 @@ from rocfuse.frontends.aten.rules import (
     reductions,
     values,
 )
+from rocfuse.frontends.aten.rules.operands import Cache
 from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary.emission import emit_module
 from rocfuse.frontends.vocabulary.operations import cast, expand, transpose
@@ -150,6 +154,7 @@ def _rounded(symbol: Symbol) -> Symbol:
 
 def _import(graph: Graph, sizes: Mapping[str, int]) -> ir.Module:
     inputs, tensors, origins = [], {}, dict[Tensor, str]()
+    caches = {n: graph.inputs[x.into] for n, x in enumerate(graph.outputs) if x.into is not None}
 
     def note(x: Tensor, origin: str) -> Tensor:
         new = bottom_up([x], lambda y: [z for z in y.operands if z not in origins])
@@ -160,19 +165,39 @@ def _import(graph: Graph, sizes: Mapping[str, int]) -> ir.Module:
         if given.strides is None:
             tensors[given.value] = _weight(given)
             continue
-        memory, view = _strided(given.value.type, given.strides)
+        if given in caches.values():
+            memory: Tensor = Cache(given.value.type)
+            view = memory
+        else:
+            memory, view = _strided(given.value.type, given.strides)
         inputs.append((given.name, memory))
         tensors[given.value] = note(view, given.name)
     inputs += [(name, Tensor(TensorType((0, n), DType.UI8))) for name, n in sizes.items()]
     for number, node in enumerate(graph.nodes):
         for value, x in _convert_in_graph(node, tensors.__getitem__).items():
             tensors[value] = note(x, f"{node.operator.partition('.')[0]}_{number}")
+    results = [tensors[output.value] for output in graph.outputs]
+    if whole := {
+        n for n, x in caches.items() if not _is_sole_update(results[n], tensors[x.value], results)
+    }:
+        plain = (replace(x, into=None) if n in whole else x for n, x in enumerate(graph.outputs))
+        return _import(replace(graph, outputs=tuple(plain)), sizes)
     outputs = [
-        (name := f"output{number}", note(transpose(tensors[output.value], output.order), name))
-        for number, output in enumerate(graph.outputs)
+        (name := output_name(n), note(x if n in caches else transpose(x, output.order), name))
+        for n, (x, output) in enumerate(zip(results, graph.outputs))
     ]
     with mlir.new_context(), ir.Location.unknown():
-        return emit_module(inputs, outputs, origins, {})
+        module = emit_module(inputs, outputs, origins, {})
+        function = dispatch.functions_in(module.operation)[0]
+        state.request(function, {output_name(n): x.name for n, x in caches.items()})
+    return module
+
+
+def _is_sole_update(new: Tensor, old: Tensor, results: Sequence[Tensor]) -> bool:
+    """Whether `new` writes rows into `old`, and nothing else reads that."""
+    live = bottom_up(results, lambda x: x.operands)
+    uses = sum(operand is old for x in live for operand in x.operands) + results.count(old)
+    return uses == 1 and new.step is not None and new.step.name == UPDATE and new.operands[0] is old
 
 
 def _convert_in_graph(node: Node, tensor_of: Callable[[Value], Tensor]) -> dict[Value, Tensor]:

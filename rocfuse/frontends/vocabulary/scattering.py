@@ -26,13 +26,14 @@ from rocfuse.frontends.vocabulary.operations import (
     run,
     take,
     unsqueeze,
+    update,
     where,
 )
 from rocfuse.frontends.vocabulary.ordering import search, sort
 from rocfuse.frontends.vocabulary.reductions import COMBINERS, identity, segmented_scan
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import surely, symbols_in
+from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
 
 SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
 
@@ -142,6 +143,16 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: s
         # The mean of integers is rounded down.
         total = (total if wide.is_float else total - apply("hip.mod", total, count)) / count
     return cast(total, x.dtype)
+
+
+def scatter_rows(x: Tensor, places: Tensor, rows: Tensor, axis: int) -> Tensor:
+    """`scatter` for a vector of places, in a form that writes no more than the rows."""
+    if possibly(places.size > 1):  # of the rows for one place, only the last may be written
+        last = _last_update(never_empty(places, 0, -1), x.shape[axis], 0)
+        places = where(take(last, places, 0).equals(iota(places.size)), places, -1)
+    return update(
+        x, rows, reshape(places, [places.size if n == axis else 1 for n in range(x.rank)]), axis
+    )
 
 
 def scatter_elements(

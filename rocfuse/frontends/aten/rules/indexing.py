@@ -7,7 +7,7 @@ from functools import partial
 
 from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.views import inverse
-from rocfuse.frontends.aten.rules.operands import Rules, filled, typed
+from rocfuse.frontends.aten.rules.operands import Cache, Rules, filled, typed
 from rocfuse.frontends.vocabulary.operations import (
     axis_of,
     checked_places,
@@ -21,7 +21,7 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.ordering import sort
-from rocfuse.frontends.vocabulary.scattering import scatter, scatter_elements
+from rocfuse.frontends.vocabulary.scattering import scatter, scatter_elements, scatter_rows
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.symbolic import possibly
@@ -82,10 +82,28 @@ def _index_put(_: TensorType, x: Tensor, indices: Indices, new: Tensor, adds: bo
     shape = (*before, *lookup.places.shape, *after)
     new = filled(shape, reshape(new, new.shape[max(new.rank - len(shape), 0) :]), x.dtype)
     places = lookup.places if lookup.is_joint else checked_places(lookup.places, table.shape[axis])
+    if isinstance(table, Cache) and not adds and not lookup.is_joint and possibly(count != 0):
+        places = _unless_clamped(places, from_start(lookup.places, table.shape[axis]))
+        return scatter_rows(table, places, reshape(new, (*before, count, *after)), axis)
     places = reshape(places, [count if n == axis else 1 for n in range(table.rank)])
     new = reshape(new, (*before, count, *after))
     written = scatter(table, places, new, axis, "add" if adds else "none")
     return transpose(reshape(written, [x.shape[n] for n in lookup.order]), inverse(lookup.order))
+
+
+def _unless_clamped(checked: Tensor, given: Tensor) -> Tensor:
+    """Places as a vector, with -1 for a bad one: clamped, it would overwrite a good row."""
+    return reshape(where(checked.equals(typed(given, DType.I64)), checked, -1), [checked.size])
+
+
+def _index_copy(out: TensorType, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    x, source = _at_least_a_vector(x), _at_least_a_vector(source)
+    axis = axis_of(x, dim)
+    places = in_range(index, 0, x.shape[axis] - 1)
+    if isinstance(x, Cache) and possibly(index.size != 0):
+        return scatter_rows(x, _unless_clamped(places, index), source, axis)
+    places = reshape(places, [index.size if n == axis else 1 for n in range(x.rank)])
+    return reshape(scatter(x, places, source, axis, "none"), out.shape)
 
 
 def _at_least_a_vector(x: Tensor) -> Tensor:
@@ -156,6 +174,7 @@ RULES: Rules = {
     "index.Tensor": _index,
     "_unsafe_index.Tensor": partial(_index, is_checked=False),
     "index_put _unsafe_index_put": _index_put,
+    "index_copy": _index_copy,
     "index_add": _index_add,
     "scatter.src scatter.value": partial(_scatter, "none"),
     "scatter_add": partial(_scatter, "add"),

@@ -8,7 +8,7 @@ import numpy as np
 from rocfuse.dialects.ops.rules import require_fixed
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.frontends.aten import strides
-from rocfuse.frontends.aten.rules.operands import Rule, Rules, typed
+from rocfuse.frontends.aten.rules.operands import Cache, Rule, Rules, typed
 from rocfuse.frontends.vocabulary.bits import reinterpret
 from rocfuse.frontends.vocabulary.operations import (
     along,
@@ -27,6 +27,7 @@ from rocfuse.frontends.vocabulary.operations import (
     take,
     transpose,
     unsqueeze,
+    update,
     where,
 )
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
@@ -120,6 +121,8 @@ def _slice_scatter(
     first, count = _first(start, x.shape[axis]), part.shape[axis]
     if count == 0:
         return x
+    if isinstance(x, Cache) and step == 1 and possibly(count != x.shape[axis]):
+        return update(x, part, reshape(integers(first), [1] * x.rank), axis)
     rest = x.shape[axis] - first - count
     if step == 1 and surely(rest >= 0):
         return concat([narrow(x, axis, 0, first), part, narrow(x, axis, first + count, rest)], axis)

@@ -18,6 +18,10 @@ Rules = Mapping[str, Rule]
 """A key may name several operators, with spaces between them."""
 
 
+class Cache(Tensor):
+    """An input that the graph replaces. Rules write into it with an op that can work in place."""
+
+
 def typed(x: Operand, dtype: DType) -> Tensor:
     """A tensor or a number, converted as PyTorch converts it."""
     x = x if isinstance(x, Tensor) else constant(x)
