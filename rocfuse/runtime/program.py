@@ -18,6 +18,8 @@ from rocfuse.runtime.format import archive, packing
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.validation import validate
 from rocfuse.runtime.gpu.devices import driver_name, open_driver
+from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.runtime.gpu.launcher import Borrowed
 from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import download, stream_handle
 from rocfuse.runtime.report import report
@@ -238,27 +240,23 @@ class Program:
             return session
         with self._lock:
             if gpu not in self._sessions:
-                lender, lent = self._lender or (None, {})
-                weights = self._packed([x for x in self.manifest.types("weight") if x not in lent])
+                self._bound_parameters()  # the lack of weights is reported before that of a GPU
                 driver = open_driver(name, gpu)
                 number = driver.device[1]
                 if number not in self._sessions:
-                    borrowed = lender and lender._session(device, number, stream).launcher.lend(
-                        lent
-                    )
-                    with memory_errors():
-                        session = Session(
-                            driver,
-                            self.manifest,
-                            self.planner,
-                            weights,
-                            stream,
-                            self._state,
-                            borrowed,
-                        )
-                    self._sessions[number] = session
+                    self._sessions[number] = self._load(driver, device, stream)
                 self._sessions[gpu] = self._sessions[number]
             return self._sessions[gpu]
+
+    @memory_errors()
+    def _load(self, driver: Driver, device: str | None, stream: int) -> Session:
+        borrowed = Borrowed({}, ())
+        if self._lender is not None:
+            lender, names = self._lender
+            borrowed = lender._session(device, driver.device[1], stream).launcher.lend(names)
+        own = [name for name in self.manifest.types("weight") if name not in borrowed.addresses]
+        weights = self._packed(own)
+        return Session(driver, self.manifest, self.planner, weights, stream, self._state, borrowed)
 
     @memory_errors()
     def _simulate(self, call: arguments.RunArguments) -> list[Any]:

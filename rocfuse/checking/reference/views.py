@@ -94,15 +94,16 @@ def _in_range(node: ReferenceNode, x: Array) -> Array:
 
 def _update(node: ReferenceNode, cache: Array, rows: Array, places: Array) -> Array:
     axis = node["axis"] % cache.ndim
-    extent, index = cache.shape[axis], list(np.indices(rows.shape))
+    extent = cache.shape[axis]
+    index: list[Array] = list(np.indices(rows.shape))
     given = np.broadcast_to(places.astype(np.int64), rows.shape)
     first = given % max(extent, 1) if node["circular"] else np.minimum(given, extent)
     place = first + index[axis] if places.shape[axis] == 1 else first
     index[axis] = place % max(extent, 1) if node["circular"] else place
     result, is_kept = cache.copy(), (given >= 0) & (index[axis] < extent)
     if node["clears"]:
-        each, start = np.indices(cache.shape, sparse=True)[axis], places.astype(np.int64)
-        is_after = (each >= start) & (start >= 0)
+        each = np.arange(extent).reshape(extent, *[1] * (cache.ndim - 1 - axis))
+        is_after = (each >= places.astype(np.int64)) & (places >= 0)
         result[np.broadcast_to(is_after, cache.shape)] = 0
     result[tuple(x[is_kept] for x in index)] = rows[is_kept]
     return result
