@@ -7,8 +7,11 @@ import pytest
 from support.rewriting import build, sample
 
 import rocfuse
-from rocfuse.dialects import perf_config
+from rocfuse.dialects import dispatch, perf_config
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.families.gemm.family import GemmFamily
+from rocfuse.passes.fuse import Fuse
+from rocfuse.targets.architectures import architecture
 
 SPILLING = perf_config.GemmConfig(m=128, n=128, k=16, waves=2)
 """Its sums alone take all 256 registers of a thread."""
@@ -19,11 +22,12 @@ def product(o, x):
 
 
 @pytest.mark.slow
-def test_the_tile_is_halved_until_it_fits_and_no_bit_changes(monkeypatch):
+@pytest.mark.parametrize("arch", ["gfx1201", pytest.param("sm_90", marks=pytest.mark.large)])
+def test_the_tile_is_halved_until_it_fits_and_no_bit_changes(arch, monkeypatch):
     monkeypatch.setattr(GemmFamily, "default", lambda *_: SPILLING)
     x, programs = sample("128x64xf16", np.random.default_rng(0)), []
     for _ in range(2):
-        programs.append(rocfuse.compile(build(product, x), arch="gfx1201", cache=False))
+        programs.append(rocfuse.compile(build(product, x), arch=arch, cache=False))
         monkeypatch.setattr(GemmFamily, "leaner", lambda *_: None)
     [lean], [whole] = (program.manifest.kernels.values() for program in programs)
     assert whole.resources.scratch_bytes > 0 == lean.resources.scratch_bytes
@@ -31,3 +35,15 @@ def test_the_tile_is_halved_until_it_fits_and_no_bit_changes(monkeypatch):
     assert config != SPILLING == replace(config, m=128, n=128)
     first, second = (program.run([x], device="sim")[0] for program in programs)
     assert first.any() and first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("kpack", [1, 2])
+def test_a_tile_can_be_halved_however_its_instructions_are_packed(arch, kpack):
+    module = build(product, sample("512x64xf16", np.random.default_rng(0)))
+    Fuse(arch).run(module)
+    [kernel] = dispatch.kernels_in(module.operation)
+    config = perf_config.GemmConfig(m=256, n=128, k=64, kpack=kpack, waves=8)
+    with module.context, module.operation.location:
+        leaner = GemmFamily().leaner(KernelGraph.of(kernel), config, architecture(arch))
+    assert leaner == replace(config, m=128)

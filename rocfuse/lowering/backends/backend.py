@@ -71,6 +71,8 @@ class Backend(ABC):
     """Whether a global address can be a scalar pointer plus an unsigned 32-bit offset."""
     copies_take_masks: ClassVar[bool]
     can_save_registers: ClassVar[bool]
+    harmless_scratch_bytes: ClassVar[int] = 0
+    """A kernel that takes more scratch memory is compiled again in leaner forms."""
     can_keep_order: ClassVar[bool]
     has_scalar_branches: ClassVar[bool]
     """Whether a wave can skip code by `in_any_lane`, for a few scalar instructions."""

@@ -29,6 +29,7 @@ class Nvidia(Backend):
     has_scalar_base = False
     copies_take_masks = True
     can_save_registers = False
+    harmless_scratch_bytes = 64  # libdevice's sine alone keeps 32 on the stack
     can_keep_order = False
     has_scalar_branches = False
 

@@ -34,8 +34,10 @@ def compile_job(job: Job, scratch: Path, follow_up: bool = False) -> Compiled:
     backend = backend_for(architecture(job.arch))
     compiled, spilled = _compile_one(job, backend, scratch, follow_up, _Thrift.NONE)
     # Registers are only estimated. Neither of these ways to save some changes a bit of the result.
-    for thrift in (_Thrift.SHALLOW, _Thrift.REORDERED) if backend.can_save_registers else ():
-        if spilled and (thrift is not _Thrift.SHALLOW or _has_deep_loop(job)):
+    for thrift in (_Thrift.SHALLOW, _Thrift.REORDERED):
+        if spilled > backend.harmless_scratch_bytes and (
+            _has_deep_loop(job) if thrift is _Thrift.SHALLOW else backend.can_save_registers
+        ):
             frugal, left = _compile_one(job, backend, scratch, follow_up, thrift)
             compiled, spilled = (frugal, left) if left < spilled else (compiled, spilled)
     if compiled.facts is not None and compiled.facts.has_follow_up:

@@ -27,7 +27,7 @@ def without_spills(
     compiled = generate(kernels)
     tried = {n: config_of(x) for n, x in enumerate(kernels) if dispatch.symbol(x) in defaulted}
     for _ in range(_MOST_ROUNDS):
-        spilling = (n for n in tried if compiled[n].spilled_bytes)
+        spilling = (n for n in tried if _spills(kernels[n], compiled[n]))
         tried = {n: config for n in spilling if (config := _leaner(kernels[n], tried[n]))}
         if not tried:
             break
@@ -42,11 +42,12 @@ def without_spills(
     return compiled
 
 
+def _spills(kernel: ir.Operation, code: Compiled) -> bool:
+    return code.spilled_bytes > backend_for(architecture_of(kernel)).harmless_scratch_bytes
+
+
 def _leaner(kernel: ir.Operation, config: Config) -> Config | None:
-    target = architecture_of(kernel)
-    if not backend_for(target).can_save_registers:
-        return None
-    return owner_of(config).leaner(KernelGraph.of(kernel), config, target)
+    return owner_of(config).leaner(KernelGraph.of(kernel), config, architecture_of(kernel))
 
 
 def _configure(kernel: ir.Operation, config: Config) -> None:

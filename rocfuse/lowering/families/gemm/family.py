@@ -53,11 +53,14 @@ class GemmFamily(Family[GemmConfig]):
         # A guard makes a whole wave sum again in f32, so there the tile does reach the bits.
         if has_empty_product(graph) or needs_guard(dtype, target, fast=False):
             return None
-        unit = tiling_of(config, target.multiplies_as(dtype), target).unit
+        instruction = tiling_of(config, target.multiplies_as(dtype), target).instruction
         for side in ("m", "n") if config.m >= config.n else ("n", "m"):
             with suppress(Error):
                 smaller = replace(config, **{side: getattr(config, side) // 2})
-                if Contraction(graph, smaller, target, fast=False).tiling.unit == unit:
+                if (
+                    Contraction(graph, smaller, target, fast=False).tiling.instruction
+                    == instruction
+                ):
                     return smaller
         return None
 
