@@ -36,7 +36,7 @@ def variants_of(
             planned.append((variant.then(aligned), True))
         planned.append((variant, True))
     # Tiles overshoot their tensors, so 32 bits can run out somewhat early.
-    can_be_large = any(bounds(x.at(full.values).bytes)[1] > NARROW_BYTES // 4 for x in buffers)
+    can_be_large = any(bounds(x.at(full.values).bytes)[1] > NARROW_BYTES // 2 for x in buffers)
     return [
         *(planned if can_be_large else planned[:-1]),
         (_everywhere(sized[-1], full, graph), False),

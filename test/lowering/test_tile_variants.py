@@ -31,7 +31,7 @@ def picker(product, arch):
     """From values for the symbols to the config of the variant that is launched there."""
     target = architecture(arch)
     variants = by_work(product, target)
-    assert 1 <= len(variants) <= 3 and variants[-1].guard == ()
+    assert 1 <= len(variants) <= 4 and variants[-1].guard == ()
 
     def config_at(**values):
         first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))
@@ -64,6 +64,15 @@ def test_one_typical_row_is_a_reduction_and_many_are_still_tiled(arch):
     assert isinstance(config_at(m=1), ReductionConfig)
     assert isinstance(config_at(m=2), GemmConfig)
     assert config_at(m=2).m <= 32 < config_at(m=4096).m
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+def test_a_little_more_than_the_typical_work_does_not_take_a_second_round_of_tiles(arch):
+    config_at = picker(linear(120 * symbol("m", 128, 1, 2**14), 128, 1408), arch)
+    there, card = linear(120 * 168, 128, 1408), typical_gpu(arch)
+    configs = config_at(m=168), product_config(there, architecture(arch))
+    ours, pinned = (modelled_seconds(there, config, card) for config in configs)
+    assert ours < 1.05 * pinned
 
 
 def test_a_narrow_range_takes_one_variant():

@@ -33,6 +33,10 @@ _MOST_DOUBLINGS = 16
 _SAMPLES_IN_A_STEP = 4
 _WEIGHT_OF_THE_SMALL = 0.5
 """Sizes below the typical one count less, since the host takes more of their time."""
+_JUST_LARGER = 3 / 2
+"""The typical size's tile just fills the GPU, so that a little more work takes it twice as long."""
+_WEIGHT_OF_THE_NEAR = 1.5
+"""Sizes up to twice the typical one are the commonest."""
 _WORTH_A_KERNEL = 0.03
 """The share of the time, over all sizes, that one more variant must save."""
 
@@ -96,7 +100,7 @@ def _by_tile(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
         return []
     card, usual = typical_gpu(target.name), product.typical.work
     samples = [*(x for a, b in pairwise(sizes) for x in _between(a, b)), sizes[-1].product]
-    weights = [1 if x.work >= usual else _WEIGHT_OF_THE_SMALL for x in samples]
+    weights = [_weight(x.work, usual) for x in samples]
     configs = [gemm_config(size.product, target, may_split=True) for size in sizes]
 
     @cache
@@ -108,13 +112,20 @@ def _by_tile(product: MatmulShape, target: Architecture) -> list[KernelVariant]:
         return total / sum(weights) + _WORTH_A_KERNEL * len(chosen)
 
     typical = {n for n, size in enumerate(sizes) if size.product.work == usual}
+    near = {*typical, *(n + 1 for n in typical)}
+    choices = (x for n in range(MOST_SIZES + 1) for x in combinations(range(len(sizes)), n + 1))
     # Where the typical size is no tile's, it has taken one of the variants already.
-    counts = range(1, MOST_SIZES + len(typical))
-    choices = (x for count in counts for x in combinations(range(len(sizes)), count))
-    best = min((x for x in choices if typical.issubset(x)), key=cost)
+    allowed = (x for x in choices if typical.issubset(x) and len({*x} - near) < MOST_SIZES)
+    best = min(allowed, key=cost)
     _, cuts = _divided(best, [log_times(configs[n]) for n in best])
     guards = [*((samples[cut].work - product.work,) for cut in cuts), ()]
     return [KernelVariant(guard, sizes[n].values) for guard, n in zip(guards, best)]
+
+
+def _weight(work: int, usual: int) -> float:
+    if work < usual:
+        return _WEIGHT_OF_THE_SMALL
+    return _WEIGHT_OF_THE_NEAR if usual < work < 2 * usual else 1
 
 
 def _results_to_fill(target: Architecture) -> int:
@@ -149,7 +160,8 @@ def _sizes(product: MatmulShape, target: Architecture) -> list[_Size]:
         return x.work >= usual * _REACH and x.batch * x.m * x.n >= full
 
     smaller = _walk(product, 1 / 2, lambda x: x.work * _REACH <= usual)
-    sizes = [_Size({}, product.typical), *smaller, *_walk(product, 2, is_large)]
+    near = _walk(product, _JUST_LARGER, lambda _: True)
+    sizes = [_Size({}, product.typical), *smaller, *_walk(product, 2, is_large), *near]
     by_work = {size.product.work: size for size in reversed(sizes)}
     return [by_work[work] for work in sorted(by_work)]
 
