@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rocfuse.passes.rewrites import (
     activations,
     arithmetic,
+    channels,
     gradients,
     layout,
     norms,
@@ -17,7 +18,7 @@ from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
 EXACT = rules_in(arithmetic, layout, stems)
 REASSOCIATING = rules_in(
-    quantization, norms, activations, scores, recognition, operands, masks, gradients
+    quantization, norms, activations, scores, recognition, operands, masks, gradients, channels
 )
 
 

@@ -10,7 +10,12 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from rocfuse.dialects.definition import Kind, Op
-from rocfuse.dialects.ops.contractions import QUANTIZED_CONV, finds_input_turned, turned_input
+from rocfuse.dialects.ops.contractions import (
+    CONVS,
+    QUANTIZED_CONV,
+    finds_input_turned,
+    turned_input,
+)
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.passes.fusion.by_cost.state import (
@@ -25,7 +30,7 @@ from rocfuse.passes.fusion.by_cost.state import (
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.targets import cost
-from rocfuse.types.extents.symbolic import typical
+from rocfuse.types.extents.symbolic import possibly, typical
 
 MOST_COPIES = 32
 """How often one op may appear, over all kernels. Without a limit, that can double at every op."""
@@ -302,11 +307,14 @@ def _has_symbols(draft: Draft) -> bool:
 
 
 def _must_be_stored(op: Op, number: int, value: FusionValue) -> bool:
-    """Whether it is a convolution's input to be turned, or its bytes padded to whole vectors."""
+    """Whether it is a convolution's input to be turned, or its image padded to whole vectors."""
     assert value.producer is not None
     if number == turned_input(op):
         return not finds_input_turned(op, view_of(value.producer))
-    return number == 0 and op.name == QUANTIZED_CONV and value.producer.name == "hip.pad"
+    if number != 0 or op.name not in CONVS or value.producer.name != "hip.pad":
+        return False
+    channels = view_of(value.producer).types[0].shape[1]
+    return op.name == QUANTIZED_CONV or possibly(channels != op.types[0].shape[1])
 
 
 def _unrolled(times: float) -> int:
