@@ -75,6 +75,23 @@ def test_ops_are_fused_on_both_sides_of_the_wait(program):
     assert report["buffers"][before["reads"][0]["buffer"]]["role"] == "carried"
 
 
+def test_a_launch_is_put_off_if_fewer_buffers_then_cross_the_wait():
+    nodes = [
+        node("Range", "zero count one", "frames"),
+        node("Cast", "frames", "scale", to=1),
+        node("Unsqueeze", "scale first", "row"),
+        node("MatMul", "x w", "shift"),
+        node("MatMul", "shift row"),
+    ]
+    inputs = {"x": normal(5, 16), "count": np.array(7)}
+    known = {"w": normal(16, 1), "first": np.int64([0]), "zero": np.int64(0), "one": np.int64(1)}
+    late = model_of(nodes, inputs, initializers=known)
+    program = rocfuse.compile(late)
+    assert len(program.manifest.types("carried")) == 1 and program.manifest.types("workspace")
+    [ours], [theirs] = program.run(inputs, "sim"), on_onnxruntime(late, inputs)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
+
+
 def test_bad_data_stops_the_run_at_the_read_back(program):
     for ids, where, complaint in [
         ((3, 3, 0), "frames", "range is 18, but symbol 'frames' must be from 1 to 12"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rocfuse import mlir
+from rocfuse.dialects.constants import EXTENTS
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Var
@@ -49,6 +50,8 @@ def profile_of(op: Op) -> Profile:
     if op.kind is Kind.VIEW:
         code = 0 if op.definition.is_reshape else _INDEX_CODE * len(numbers)
         return Profile(0, (1,) * len(numbers), False, code)
+    if op.name == EXTENTS and op.result.size == 1:
+        return Profile(1, (), False, 0)  # it is a scalar argument, with less code than a load
     if op.kind is Kind.SOURCE:
         return Profile(1, (), False, _INDEX_CODE * len(op.attributes.get("values", [0])))
     if op.kind is Kind.ORDERED:

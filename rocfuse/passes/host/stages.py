@@ -1,9 +1,9 @@
 """Dividing a function's dispatches among stages, with as few waits between them as possible."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocfuse.dialects import control, host, state
+from rocfuse.dialects import control, dispatch, host, state
 from rocfuse.dialects.symbols import symbol_sources, symbols_of
 from rocfuse.mlir import ir
 from rocfuse.passes.host.steps import CompiledDispatch
@@ -40,9 +40,31 @@ def stages_of(ops: Sequence[ir.Operation], compiled: Sequence[CompiledDispatch])
         stages += (StagePlan() for _ in range(len(stages), number + 1 + is_wait))
         if is_wait:
             stages[number].waits.append(op)
-        elif position in launched:
-            stages[number].dispatches.append(launched[position])
+    if len(stages) > 1:
+        _put_off(ops, numbers, launched)
+    for position, each in launched.items():
+        stages[numbers[position]].dispatches.append(each)
     return stages
+
+
+def _put_off(ops: Sequence[ir.Operation], numbers: list[int], launched: Container[int]) -> None:
+    """Move a dispatch to the stage that first needs it, if fewer buffers then cross a wait.
+
+    In every run, the host finds a place for each such buffer.
+    """
+    made_in = {x: numbers[n] for n, op in enumerate(ops) if n in launched for x in op.results}
+    needed_in: dict[ir.Value, int] = {}
+    for position, op in reversed(list(enumerate(ops))):
+        if position in launched:
+            own, reads = numbers[position], {*map(host.storage_of, dispatch.inputs_of(op))}
+            if sum(made_in.get(x) == own for x in reads) < len(op.results):
+                numbers[position] = min(needed_in.get(x, own) for x in op.results)
+        elif op.name not in host.DEFINES_SYMBOLS and len(op.results):
+            continue
+        for x in map(host.storage_of, op.operands):
+            # What is returned stays where it is.
+            number = numbers[position] if op != ops[-1] else made_in.get(x, 0)
+            needed_in[x] = min(number, needed_in.get(x, number))
 
 
 def _is_in(op: ir.Operation, by_result: Mapping[ir.Value, CompiledDispatch]) -> bool:

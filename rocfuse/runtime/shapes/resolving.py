@@ -123,6 +123,11 @@ class Resolver:
         self._type_of = {name: types[x] for name, x in {**template.types, **weights}.items()}
         self._room_of = {name: types[template.types[name].reserved] for name in template.above}
         self._types = list(types)
+        known = self.formulas.at({})
+        fixed = (
+            n for n, x in enumerate(self._types) if not any(isinstance(y, str) for y in x.shape)
+        )
+        self._fixed_sizes = {n: validation.bytes_of(known.type(self._types[n])) for n in fixed}
         tests, self._kinds = _Numbering[_Test](), _Numbering[object]()
         self._dispatches = [
             (number, tests[self._test(x)], [list(map(self._call, v.launches)) for v in x.variants])
@@ -158,6 +163,7 @@ class Resolver:
         stages = self.whole if stages is None else stages
         stretch, known = self.stretches[stages], self.formulas.at(values)
         sizes = _Memo(lambda number: validation.bytes_of(known.type(self._types[number])))
+        sizes.update(self._fixed_sizes)
         picks = _Memo(lambda number: _pick(self._tests[number], known))
         measured: dict[int, tuple[Launch, tuple[int, ...], int]] = {}
         launches: list[Launch] = []
@@ -228,7 +234,7 @@ class Resolver:
             call.scratch,
             form.cooperative,
         )
-        held = [sizes[number] for number in call.types]
+        held = list(map(sizes.__getitem__, call.types))
         try:
             if repeats < bool(form.outputs):
                 raise Error(f"is repeated {repeats} times")
