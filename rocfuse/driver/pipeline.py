@@ -158,11 +158,11 @@ def _name_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ra
     types = filter(None, (mlir.describe(value.type) for value in inputs.values()))
     if ranges or any(not x.is_static or (x.symbols and shapes) for x in types):
         before = {symbol.name for symbol in symbols_of(function)}
-        name_open_extents(function, rows, shapes, ranges)
+        name_open_extents(function, rows, shapes, ranges, may_read_back=True)
         _require_no_kernel_uses(before - {x.name for x in symbols_of(function)}, function.parent)
     elif has_unnamed_extents(function):
         with suppress(Error):  # the ops that are left are refused if the results need them
-            name_open_extents(function, rows, {}, {})
+            name_open_extents(function, rows, {}, {}, may_read_back=True)
 
 
 def _require_no_kernel_uses(pinned: set[str], module: ir.Operation) -> None:

@@ -37,7 +37,9 @@ def read_source(
     return module
 
 
-def name_open_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges) -> None:
+def name_open_extents(
+    function: ir.Operation, rows: Rows, shapes: Shapes, ranges: Ranges, *, may_read_back: bool
+) -> None:
     """Name extents through `hip`, TOSA and host ops. An Error leaves the function as it was."""
 
     def result_type(op: ir.Operation, build: Builder) -> TensorType:
@@ -50,7 +52,9 @@ def name_open_extents(function: ir.Operation, rows: Rows, shapes: Shapes, ranges
         return conversion.result_type(op, build)
 
     convert = partial(convert_foreign, rows=rows)
-    name_extents(function, graph_inputs(function), shapes, ranges, result_type, convert)
+    name_extents(
+        function, graph_inputs(function), shapes, ranges, result_type, convert, may_read_back
+    )
 
 
 def convert_foreign(function: ir.Operation, rows: Rows) -> None:

@@ -21,12 +21,14 @@ class NameExtents(Pass):
     functions: tuple[str, ...] = ()
     strict: bool = False
     """Fail, rather than warn, if a function is left as it is."""
+    read_back: bool = False
+    """Name the extents that come from data too, which only rocfuse's own host program can run."""
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         left: list[Error] = []
         for function in dispatch.chosen_functions(module, self.functions):
             try:
-                name_in(function, module, {})
+                name_in(function, module, {}, self.read_back)
             except Error as error:
                 if self.strict:
                     raise
@@ -34,11 +36,13 @@ class NameExtents(Pass):
         return left
 
 
-def name_in(function: ir.Operation, module: ir.Operation, rows: Rows) -> None:
+def name_in(
+    function: ir.Operation, module: ir.Operation, rows: Rows, read_back: bool = False
+) -> None:
     """Name the function's `?` extents, or raise Error if it has to stay as it is."""
     if has_unnamed_extents(function):
         _require_free_signature(function, module)
-        name_open_extents(function, rows, {}, {})
+        name_open_extents(function, rows, {}, {}, may_read_back=read_back)
 
 
 def _require_free_signature(function: ir.Operation, module: ir.Operation) -> None:

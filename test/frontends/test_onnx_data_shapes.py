@@ -137,7 +137,9 @@ def test_a_slice_agrees_with_a_range_of_the_same_length(is_open):
         node("Squeeze", "n zero", "count"),
         node("Range", "start count step", "places"),
         node("Cast", "places", "scale", to=1),
-        node("Mul", "head scale"),
+        node("Mul", "head scale", "product"),
+        *(node("Unsqueeze", f"{x} zero", f"{x}1") for x in ("head", "scale", "product")),
+        node("Concat", "head1 scale1 product1", axis=0),
     ]
     known = {"zero": ints(0), "start": np.int64(0), "step": np.int64(1)}
     case = Case(nodes, (6,), {"n": ints(1)}, is_open=is_open, **known)
@@ -195,3 +197,90 @@ def test_a_range_can_be_given_for_a_symbol_that_is_read_back():
     assert [x.key for x in symbols_of(function_of(module))] == ["zeros[1:4:9]"]
     with pytest.raises(rocfuse.Error, match="have no symbol 'ones'; they have 'zeros'"):
         import_model(model, mlir.new_context(), None, ranges_of({"ones": (1, 4, 9)}))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resize_to_sizes_from_data(mode):
+    nodes = [node("Concat", "lead s", "sizes", axis=0), node("Resize", "x _ _ sizes", mode=mode)]
+    case = Case(nodes, (1, 2, 4, 6), {"s": ints(1, 1)}, lead=ints(1, 2))
+    for sizes in (4, 6), (8, 12), (3, 7), (1, 1), (9, 2):
+        [expected] = case.session.run(None, {"x": case.x, "s": ints(*sizes)})
+        np.testing.assert_allclose(case.run(ints(*sizes))[0], expected, atol=1e-6, strict=True)
+    case.refuses("element 2 of 'sizes' is -1", ints(-1, 2))
+
+
+ROWS = [node("Slice", "x zero a", "p"), node("Slice", "x b end", "q")]
+
+
+def test_extents_from_data_broadcast_if_they_turn_out_to_be_1():
+    nodes = [*ROWS, node("Less", "p q", "c"), node("Where", "c p q")]
+    case = Case(nodes, (5, 3), {"a": ints(1), "b": ints(1)}, zero=ints(0), end=ints(5))
+    for a, b in (3, 2), (1, 1), (4, 4), (1, 4), (0, 4), (1, 5), (0, 5):
+        case.check(ints(a), ints(b))
+    for a, b in (2, 2), (0, 3):
+        case.refuses("whether the extents .* broadcast is 0", ints(a), ints(b))
+
+
+@either_way
+def test_an_extent_from_data_broadcasts_to_an_inputs(is_open):
+    nodes = [ROWS[0], node("Sub", "x p")]
+    case = Case(nodes, (5, 3), {"a": ints(1)}, is_open=is_open, zero=ints(0))
+    case.check(ints(1))
+    case.check(ints(5))
+    case.refuses("whether the extents .* broadcast is 0", ints(2))
+
+
+def test_a_program_broadcasts_what_it_has_selected():
+    inputs = {"x": normal(4, 3), "keep": np.zeros(4, bool), "z": ["n", 3]}
+    model = model_of([node("Compress", "x keep", "p", axis=0), node("Mul", "p z")], inputs)
+    program, session = rocfuse.compile(model), onnxruntime_session(model)
+    for keep, rows in ([0, 1, 0, 0], 6), ([1, 0, 1, 1], 1), ([1, 0, 0, 1], 2), ([0] * 4, 1):
+        inputs |= {"keep": np.array(keep, bool), "z": normal(rows, 3)}
+        [actual], [expected] = program.run(inputs, "sim"), session.run(None, inputs)
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@either_way
+@pytest.mark.parametrize("masked", [(4,), (4, 5)])
+def test_a_masked_assignment_sorts_nothing(masked, is_open):
+    nodes = [
+        node("Greater" if len(masked) == 2 else "Less", "x limit", "above"),
+        node("Identity", "above", "mask")
+        if len(masked) == 2
+        else node("Gather", "above c0", "mask", axis=1),
+        node("NonZero", "mask", "found"),
+        node("Transpose", "found", "places"),
+        node("GatherND", "x places", "old"),
+        node("CumSum", "old c0", "new"),
+        node("ScatterND", "x places new"),
+    ]
+    case = Case(nodes, (4, 5), {"limit": np.float32(0)}, is_open=is_open, c0=np.int64(0))
+    assert "rocfuse.sort" not in op_names(case.module)
+    case.x = np.round(4 * case.x)  # so that its sums are exact
+    for limit in -99, 0, 99:
+        case.check(np.float32(limit))
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize("start", [0, 1])
+def test_an_assignment_to_columns_sorts_nothing_unless_its_rows_move_too(start, reduction):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Gather", "shape c0", "rows"),
+        node("Range", "start rows c1", "each"),
+        node("Unsqueeze", "each one", "column"),
+        node("Add", "column i", "both"),
+        node("Shape", "both", "grid"),
+        *(node("Expand", f"{x} grid", f"{x}s") for x in ("column", "i")),
+        *(node("Unsqueeze", f"{x}s two", f"{x}1") for x in ("column", "i")),
+        node("Concat", "column1 i1", "places", axis=-1),
+        node("Cast", "both", "updates", to=1),
+        node("ScatterND", "x places updates", reduction=reduction),
+    ]
+    numbers = {"c0": 0, "c1": 1, "start": start, "one": ints(1), "two": ints(2)}
+    case = Case(nodes, (6, 5), {"i": ints(0, 0)}, is_open=True, **numbers)
+    assert ("rocfuse.sort" in op_names(case.module)) == bool(start)
+    assert "rocfuse.in_range" in op_names(case.module)
+    case.x = np.round(4 * case.x)
+    for columns in (0, 4), (-1, 2), (3, -2):
+        case.check(ints(*columns))

@@ -105,6 +105,10 @@ READ_BACK = source(
 )
 
 
+EXTRACTED = """%number = tensor.extract %n[] : tensor<i32>
+    %count = arith.index_cast %number : i32 to index"""
+
+
 def patched(x, patch):
     return np.concatenate([x[:-1], [[x[-1, 0], *patch[0], x[-1, 3]]]])
 
@@ -142,6 +146,31 @@ def test_one_program_runs_at_every_size():
         np.testing.assert_array_equal(program.run([x, 2 * x], device="sim")[0], 3 * x)
 
 
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({}, "whether the slice of axis 0 is in bounds is 0"),
+        ({"shapes": {"input2": (5,)}}, "the extent is 6"),
+        ({"symbols": {"readback": (0, 2, 5)}}, "the extent is 6"),
+    ],
+    ids=range(3),
+)
+def test_an_extent_is_read_back(options, complaint):
+    program, x = rocfuse.compile(READ_BACK, **options), data(5)
+    for count in (0, 2, 5):
+        [y] = program.run([data(1), np.array(count, np.int32), x], device="sim")
+        np.testing.assert_array_equal(y, x[:count], strict=True)
+    with pytest.raises(rocfuse.Error, match=complaint):
+        program.run([data(1), np.array(6, np.int32), x], device="sim")
+
+
+def test_the_pass_reads_back_if_asked():
+    module = parse(READ_BACK)
+    NameExtents(strict=True, read_back=True).run(module)
+    verifier.verify(module)
+    assert "rocfuse.read_back" in to_text(module) and "hip.readback_dim" not in to_text(module)
+
+
 def test_a_shape_pins_its_input_and_those_that_must_match():
     program = rocfuse.compile(ADD, shapes={"a": (3, 4)})
     assert not program.symbols
@@ -158,7 +187,11 @@ def test_extents_that_have_names_already_can_be_narrowed_or_pinned():
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
-        (READ_BACK, {}, "'hip.readback_dim' op gives an extent that depends on the values"),
+        (
+            re.sub("%count = .*", EXTRACTED, READ_BACK),
+            {},
+            "'tensor.extract' op gives an extent that depends on the values",
+        ),
         (
             ADD.replace("hip.add(%ctx) ins(%a, %b : !R, !R) outs(%e : !R)", '"a.b"(%a) : (!R)'),
             {},

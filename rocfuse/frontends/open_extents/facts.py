@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from rocfuse import mlir
-from rocfuse.dialects import constants
+from rocfuse.dialects import constants, host
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.frontends.vocabulary.emission import emit
+from rocfuse.frontends.vocabulary.read_backs import ReadBacks
 from rocfuse.frontends.vocabulary.shape_folding import MOST_ELEMENTS
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
@@ -24,6 +25,8 @@ def is_unnamed(value_type: ir.Type) -> bool:
 @dataclass
 class Facts:
     build: Builder
+    read_backs: ReadBacks | None = None
+    """This is None if the function's host cannot read an extent back."""
     numbers: dict[ir.Value, int] = field(default_factory=dict)
     """The known values of indices and other scalars."""
     elements: dict[ir.Value, Array] = field(default_factory=dict)
@@ -63,6 +66,11 @@ class Facts:
         if array is None:
             raise self.why_unknown(value)
         return array
+
+    def emit_read_backs(self) -> None:
+        for x in self.read_backs.take_pending() if self.read_backs else ():
+            [scalar] = emit(self.build, self._values, [x.scalar])
+            host.read_back(scalar, x.extent, x.what)
 
     def replace(self, old: ir.Value, new: Tensor) -> ir.Value:
         [value] = emit(self.build, self._values, [new])

@@ -38,6 +38,8 @@ def _evaluate(op: ir.Operation, facts: Facts) -> int:
         require_fixed([axis], "an axis")
         require(0 <= axis < len(shape), f"has axis {axis}, which is out of range")
         return shape[axis]
+    if op.name == "hip.readback_dim" and facts.read_backs:
+        return facts.read_backs.extent(facts.tensor(operands[1]), "readback", "the extent")
     if op.name in _READS:
         return _read(operands if op.name == "tensor.extract" else operands[1:], facts)
     name, numbers = op.name.removeprefix("arith."), list(map(facts.number, operands))

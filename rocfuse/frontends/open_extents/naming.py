@@ -16,6 +16,7 @@ from rocfuse.frontends.conditions import relying_on
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
+from rocfuse.frontends.vocabulary.read_backs import ReadBacks
 from rocfuse.frontends.vocabulary.tensors import TensorOp, result_of
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
@@ -34,10 +35,12 @@ def name_extents(
     ranges: Ranges,
     foreign: Foreign,
     convert: Callable[[ir.Operation], None],
+    may_read_back: bool,
 ) -> None:
     """`function` has one block, and `inputs` are its arguments. An Error leaves it as it was.
 
-    `convert` turns the foreign ops of a function into ops of the table.
+    `convert` turns the foreign ops of a function into ops of the table. With `may_read_back`, a
+    `hip.readback_dim` of data becomes a read-back.
     """
     numbers = {name: ir.BlockArgument(value).arg_number for name, value in inputs.items()}
     symbols = Symbols(ranges)
@@ -46,7 +49,8 @@ def name_extents(
         arguments = mlir.body_of(target).arguments
         was_open = list(map(_is_open, mlir.ops_in(mlir.body_of(target))))
         _declare(target, {name: arguments[n] for name, n in numbers.items()}, shapes, symbols)
-        _rewrite_body(target, was_open, symbols, foreign)
+        _rewrite_body(target, was_open, symbols, foreign, may_read_back)
+        symbols.require_all_known()
 
     @contextmanager
     def copied() -> Iterator[ir.Operation]:
@@ -111,21 +115,25 @@ def _declare(
             extents = enumerate(mlir.type_of(inputs[name]).shape)
             shape = (symbols.extent(unnamed(name, n), n) if x == DYNAMIC else x for n, x in extents)
             inputs[name].set_type(mlir.tensor_type(TensorType(tuple(shape), tensor.dtype)))
-    symbols.require_all_known()
 
 
 def _rewrite_body(
-    function: ir.Operation, was_open: list[bool], symbols: Symbols, foreign: Foreign
+    function: ir.Operation,
+    was_open: list[bool],
+    symbols: Symbols,
+    foreign: Foreign,
+    may_read_back: bool,
 ) -> None:
     block = mlir.body_of(function)
     ops = mlir.ops_in(block)[:-1]
     failed: list[tuple[ir.Operation, Error]] = []
     with builder.building_in(block) as build:
-        facts = Facts(build)
+        facts = Facts(build, ReadBacks(symbols) if may_read_back else None)
         for op, is_open in zip(ops, was_open):
             try:
                 with ir.InsertionPoint(op), op.location:
                     _visit(op, facts, is_open, foreign)
+                    facts.emit_read_backs()
             except Error as error:
                 if error.where is None and not error.message.startswith(f"'{op.name}'"):
                     table.about(op.name, error, mlir.place(op.location))

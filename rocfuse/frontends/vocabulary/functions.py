@@ -13,6 +13,7 @@ from rocfuse.frontends.symbols import Symbols
 from rocfuse.frontends.vocabulary import shape_folding
 from rocfuse.frontends.vocabulary.operations import cast
 from rocfuse.frontends.vocabulary.read_backs import ReadBack, ReadBacks
+from rocfuse.frontends.vocabulary.selection import Selected
 from rocfuse.frontends.vocabulary.tensors import Tensor, TensorOp, integers, result_of
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
@@ -114,6 +115,8 @@ class Scope:
         self.symbols, self.depth = symbols, depth
         self.read_backs = ReadBacks(symbols)
         self.origins: dict[Item, str] = {}
+        self.selections: dict[Tensor, Selected] = {}
+        """For the coordinates of selected elements, how they were found."""
         self._captured: dict[Tensor, Tensor] = {}
         self._inherited: dict[Symbol, int] = {}
         self._bodies = count(1)

@@ -26,7 +26,7 @@ from rocfuse.frontends.vocabulary.tensors import (
 )
 from rocfuse.types import fp8
 from rocfuse.types.datatypes import DType, TensorType
-from rocfuse.types.extents.symbolic import possibly, surely, symbols_in
+from rocfuse.types.extents.symbolic import greatest, possibly, surely, symbols_in
 
 
 def axis_of(x: Tensor, axis: int) -> int:
@@ -203,6 +203,11 @@ def gather(x: Tensor, indices: Tensor, axis: int, allowed: Indices = "clamped") 
     return reshape(part, result.shape) if part.size == result.size else result
 
 
+def gather_or_zero(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    """A clamped gather. An axis that may be empty is padded, so that no symbol is restricted."""
+    return gather(first(x, axis, greatest(x.shape[axis], 1)), places, axis)
+
+
 def _gathered(name: str, x: Tensor, indices: Tensor, axis: int, allowed: Indices) -> Tensor:
     attributes: dict[str, Any] = {"axis": axis, INDICES: allowed}
     return apply(name, x, indices, **attributes)
@@ -265,6 +270,26 @@ def spans(indices: Tensor) -> list[tuple[int, int]]:
                     for n in by.elements.ravel().tolist()
                 ]
     return []
+
+
+def counts_along(x: Tensor, axis: int) -> bool:
+    """Whether each element is known to be its own place along `axis`."""
+    extent, stride = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if x.known is not None:
+        places = np.arange(extent).reshape(-1, *[1] * (x.rank - 1 - axis))
+        return bool((x.known == places).all())
+    if x.step is None or x.step.name == IOTA:
+        return x.step is not None and (x.step["start"], x.step["step"]) == (0, 1)
+    if x.step.name != "hip.expand" and not x.step.definition.is_reshape:
+        return False
+    source = x.operands[0]
+    if x.step.name == "hip.expand":
+        axes = [n for n in range(source.rank) if n - source.rank == axis - x.rank]
+    else:
+        axes = [n for n in range(source.rank) if math.prod(source.shape[n + 1 :]) == stride]
+    if extent == 1 and source.known is not None:
+        return not source.known.any()
+    return any(source.shape[n] == extent and counts_along(source, n) for n in axes)
 
 
 def run(count: int, start: int, step: int) -> Tensor:

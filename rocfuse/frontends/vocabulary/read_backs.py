@@ -10,8 +10,8 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.frontends.symbols import TYPICAL_EXTENT, Symbols
 from rocfuse.frontends.vocabulary import folding, shape_folding
-from rocfuse.frontends.vocabulary.operations import cast, narrow, reshape
-from rocfuse.frontends.vocabulary.tensors import Tensor, result_of
+from rocfuse.frontends.vocabulary.operations import cast, narrow, reshape, where
+from rocfuse.frontends.vocabulary.tensors import Tensor, integers, result_of
 from rocfuse.support.traversal import bottom_up
 from rocfuse.types.datatypes import Array, DType, TensorType
 from rocfuse.types.extents import symbolic
@@ -40,6 +40,8 @@ class ReadBacks:
         """The extent of each value that has been read, by its number."""
         self._numbers: dict[Tensor | None, int] = {None: -1}
         self._computations: dict[Hashable, int] = {}
+        self._defined: set[int] = set()
+        self._broadcasts: dict[frozenset[int], int] = {}
 
     def extent(
         self,
@@ -75,7 +77,33 @@ class ReadBacks:
         count = self._counts[name]
         self._counts[name] += 1
         name += f".{count}" if count else ""
-        return self._symbols.from_data(Symbol(name, least, min(max(typical, least), most), most))
+        extent = self._symbols.from_data(Symbol(name, least, min(max(typical, least), most), most))
+        self._defined.add(extent)
+        return extent
+
+    def may_turn_out_one(self, extent: int) -> bool:
+        """Whether it is a symbol that data decide in this function, and that may be 1."""
+        is_plain = [extent] == list(map(symbolic.of, symbolic.symbols_in(extent)))
+        is_read = is_plain and extent in self._defined and self.depends_on_data(extent)
+        return is_read and _may_be_one(extent)
+
+    def broadcast(self, a: int, b: int, name: str) -> int:
+        """What two extents broadcast to. It is an error, in a run, if they do not."""
+        if (pair := frozenset((a, b))) not in self._broadcasts:
+            what = f"the extents {a} and {b}"
+            x, y = integers(a), integers(b)
+            whole = where(x.equals(1), y, x)
+            self.check(y.equals(1) | y.equals(whole), f"whether {what} broadcast")
+            if _may_be_one(a) and _may_be_one(b):
+                self._broadcasts[pair] = extent = self.one_of([a, b], name)
+                self._pending.append(ReadBack(whole, extent, f"the broadcast of {what}"))
+            else:
+                self._broadcasts[pair] = b if _may_be_one(a) else a
+        return self._broadcasts[pair]
+
+    def check(self, condition: Tensor, what: str) -> None:
+        """Make it an error in a run for a condition not to hold. No symbol is restricted."""
+        self._pending.append(ReadBack(_as_scalar(condition, what), 1, what))
 
     def expect(self, scalar: Tensor, extent: int, what: str) -> None:
         """Make it an error for the tensor's one element to differ from `extent`."""
@@ -107,6 +135,11 @@ class ReadBacks:
                 key = x.type, x.step.name, inputs, repr(x.step.attributes), x.number
             numbers[x] = self._computations.setdefault(key, len(self._computations))
         return numbers[root]
+
+
+def _may_be_one(extent: int) -> bool:
+    low, high = symbolic.bounds(extent)
+    return low <= 1 <= high
 
 
 def _as_scalar(x: Tensor, what: str) -> Tensor:

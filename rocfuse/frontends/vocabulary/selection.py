@@ -17,6 +17,7 @@ from rocfuse.frontends.vocabulary.operations import (
     reshape,
     take,
     unsqueeze,
+    where,
 )
 from rocfuse.frontends.vocabulary.ordering import search, sort
 from rocfuse.frontends.vocabulary.reductions import scan
@@ -32,6 +33,7 @@ class Selected(NamedTuple):
     places: Tensor
     totals: Tensor
     """For each element of the mask, how many have been selected up to and including it."""
+    mask: Tensor
 
 
 def select(mask: Tensor, read_count: ReadCount) -> Selected:
@@ -39,7 +41,14 @@ def select(mask: Tensor, read_count: ReadCount) -> Selected:
     counter = DType.I32 if surely(mask.size < 2**31) else DType.I64
     totals = scan("sum", never_empty(cast(reshape(mask, [mask.size]), counter), 0), 0)
     count = read_count(narrow(totals, 0, totals.size - 1, 1))
-    return Selected(search(totals, iota(count, counter), 0, inclusive=True), totals)
+    return Selected(search(totals, iota(count, counter), 0, inclusive=True), totals, mask)
+
+
+def fill_selected(x: Tensor, selected: Selected, updates: Tensor) -> Tensor:
+    """`x`, with the rows of `updates` in the place of its selected rows, in order."""
+    count = x.shape[0]
+    own = picked(updates, narrow(selected.totals, 0, 0, count) - 1)
+    return where(reshape(selected.mask, (count, 1)), own, x)
 
 
 def picked(x: Tensor, places: Tensor, axis: int = 0) -> Tensor:
@@ -70,11 +79,11 @@ def distinct_rows(rows: Tensor, is_sorted: bool, read_count: ReadCount) -> Disti
     own, (_, sorted_at) = iota(keys.size), sort(order, 0)
     starts, ends = search(keys, keys, 0), search(keys, keys, 0, inclusive=True)
     if is_sorted:
-        heads, totals = select(starts.equals(own), read_count)
+        heads, totals, _ = select(starts.equals(own), read_count)
         firsts, number = picked(order, heads), picked(totals, sorted_at)
     else:
         first_alike = picked(order, picked(starts, sorted_at))
-        firsts, totals = select(first_alike.equals(own), read_count)
+        firsts, totals, _ = select(first_alike.equals(own), read_count)
         heads, number = picked(sorted_at, firsts), picked(totals, first_alike)
     return Distinct(firsts, cast(number, DType.I64) - 1, picked(ends - starts, heads))
 
@@ -109,7 +118,7 @@ def suppress_non_maxima(
     shape = (*scores.shape, 4)
     boxes = take(expand(unsqueeze(boxes, 1), shape), expand(unsqueeze(order, 3), shape), 2)
     is_eligible = order >= 0 if least_score is None else scores > least_score
-    places, _ = select(apply(SUPPRESS, is_eligible, boxes, most, overlap), read_count)
+    places = select(apply(SUPPRESS, is_eligible, boxes, most, overlap), read_count).places
     batches, classes, _ = coordinates(places, scores.shape)
     numbers = picked(reshape(order, [order.size]), places)
     return concat([unsqueeze(x, 1) for x in (batches, classes, numbers)], 1)

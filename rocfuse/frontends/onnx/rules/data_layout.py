@@ -7,7 +7,8 @@ host then reads back the extents alone, which are never negative.
 import math
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.node import Node
@@ -16,14 +17,14 @@ from rocfuse.frontends.vocabulary.operations import (
     along,
     axis_of,
     first,
-    gather,
+    gather_or_zero,
     iota,
     pad,
     reshape,
     sliced,
 )
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply, integers
-from rocfuse.types.extents.symbolic import Symbolic, greatest, possibly, surely, typical
+from rocfuse.types.extents.symbolic import Symbolic, possibly, surely, typical
 
 _LONGEST_STEP = 2**60
 """Longer than any axis, and short enough that no sum with it overflows."""
@@ -90,6 +91,21 @@ def expanded_shape(node: Node) -> list[int]:
     return node.read_back_all(given, "the shape")
 
 
+def broadcast(node: Node) -> Node:
+    """The node with its inputs stretched along each axis where data may leave an extent of 1."""
+    inputs = node.tensors()
+    for back in range(1, max(x.rank for x in inputs) + 1):
+        extents = (x.shape[-back] for x in inputs if x.rank >= back)
+        distinct = [n for n in dict.fromkeys(extents) if possibly(n != 1)]
+        if len(distinct) < 2 or not any(map(node.read_backs.may_turn_out_one, distinct)):
+            continue
+        whole = reduce(partial(node.read_backs.broadcast, name=node.label), distinct)
+        for number, x in enumerate(inputs):
+            if x.rank >= back and x.shape[-back] not in (1, whole):
+                inputs[number] = gather_or_zero(x, iota(whole), x.rank - back)
+    return replace(node, inputs=[*inputs])
+
+
 def slice_axis(
     node: Node, x: Tensor, axis: int, start: Tensor, end: Tensor, step: Tensor
 ) -> Tensor:
@@ -111,12 +127,7 @@ def _strided(x: Tensor, axis: int, start: Tensor, step: Tensor, count: int) -> T
     if start.elements is not None and step.known is not None and step.known > 0:
         bounds = [start.elements.item()], [x.shape[axis]]
         return first(sliced(x, *bounds, [axis], [int(step.known)]), axis, count)
-    return _gathered(x, axis, start + iota(count) * step)
-
-
-def _gathered(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """An axis that may be empty is padded, so that its symbols need not be restricted."""
-    return gather(first(x, axis, greatest(x.shape[axis], 1)), places, axis)
+    return gather_or_zero(x, start + iota(count) * step, axis)
 
 
 def split(node: Node, axis: int) -> list[Tensor]:
@@ -149,7 +160,7 @@ def _pad_axis(
     kept, place = trail.minimum(0) + extent - start, iota(count) - lead.maximum(0)
     if mode == "constant":
         is_inside = along((place >= 0) & (place < kept), axis, x.rank)
-        return where(is_inside, _gathered(x, axis, place + start), reshape(fill, ()))
+        return where(is_inside, gather_or_zero(x, place + start, axis), reshape(fill, ()))
     is_starved = (kept < 1) & (lead + trail + extent > 0)
     node.expect(is_starved, 0, f"whether nothing is left of axis {axis} to {mode}-pad")
     if mode == "edge":
@@ -159,4 +170,4 @@ def _pad_axis(
     else:
         phase = apply("hip.mod", place, (kept * 2 - 2).maximum(1))
         place = phase.minimum(kept * 2 - 2 - phase)
-    return _gathered(x, axis, place + start)
+    return gather_or_zero(x, place + start, axis)

@@ -16,6 +16,7 @@ from rocfuse.frontends.vocabulary.operations import (
     cast,
     checked_places,
     concat,
+    counts_along,
     expand,
     from_start,
     gather,
@@ -32,6 +33,7 @@ from rocfuse.frontends.vocabulary.operations import (
     where,
 )
 from rocfuse.frontends.vocabulary.scattering import SCATTER_REDUCTIONS, scatter, scatter_elements
+from rocfuse.frontends.vocabulary.selection import Selected, fill_selected
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import possibly
@@ -107,14 +109,42 @@ def _scatter_nd(node: Node) -> Tensor:
     depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
     complaint = f"cannot scatter {updates.type} by {indices.type} into {x.type}"
     require_equal(indices.shape[:-1] + x.shape[depth:], updates.shape, complaint)
+    reduction, width = node.get("reduction", "none"), math.prod(x.shape[depth:])
+    if (found := _as_one_axis(x, indices)) is not None:
+        axis, coordinate = found
+        places = reshape(coordinate, indices.shape[:-1] + (1,) * (x.rank - depth))
+        return scatter(x, _places(node, places, x.shape[axis]), updates, axis, reduction)
+    table = reshape(x, (math.prod(x.shape[:depth]), width))
+    updates = reshape(updates, (count, width))
+    if reduction == "none" and (selected := _selection_in(node, x, indices)) is not None:
+        return reshape(fill_selected(table, selected, updates), x.shape)
     rows = expand(integers(0), (count, 1))
     for axis, extent in enumerate(x.shape[:depth]):
         coordinate = narrow(reshape(indices, (count, depth)), 1, axis, 1)
         rows = _places(node, coordinate, extent) + rows * extent
-    width = math.prod(x.shape[depth:])
-    table = reshape(x, (math.prod(x.shape[:depth]), width))
-    updates = reshape(updates, (count, width))
-    return reshape(scatter(table, rows, updates, 0, node.get("reduction", "none")), x.shape)
+    return reshape(scatter(table, rows, updates, 0, reduction), x.shape)
+
+
+def _as_one_axis(x: Tensor, indices: Tensor) -> tuple[int, Tensor] | None:
+    """The only axis along which updates move, and their coordinate, as in `x[:, :, i] = y`."""
+    *grid, depth = indices.shape
+    is_joined = indices.step and indices.step.name == "tensor.concat"
+    if not is_joined or len(grid) != depth or {y.shape for y in indices.operands} != {(*grid, 1)}:
+        return None
+    moving = [
+        (axis, coordinate)
+        for axis, coordinate in enumerate(indices.operands)
+        if not (grid[axis] == x.shape[axis] and counts_along(coordinate, axis))
+    ]
+    return moving[0] if len(moving) == 1 else None
+
+
+def _selection_in(node: Node, x: Tensor, indices: Tensor) -> Selected | None:
+    """The selection that `NonZero` has made of a mask, as in `x[mask] = y`."""
+    if not indices.step or indices.step.name != "hip.transpose" or indices.step["perm"] != (1, 0):
+        return None
+    selected = node.scope.selections.get(indices.operands[0])
+    return selected if selected and selected.mask.shape == x.shape[: indices.shape[1]] else None
 
 
 def _tensor_scatter(node: Node) -> Tensor:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 import ml_dtypes
 
 from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx.loading import dtype_of
-from rocfuse.frontends.onnx.node import Node, Rule, Rules, in_f32
+from rocfuse.frontends.onnx.node import Calls, Node, Results, Rule, Rules, in_f32
+from rocfuse.frontends.onnx.rules import data_layout
 from rocfuse.frontends.vocabulary.bits import reinterpret
 from rocfuse.frontends.vocabulary.operations import (
     cast,
@@ -118,16 +120,26 @@ def _shrink(node: Node) -> Tensor:
     return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
 
 
+def _broadcasting(given: Rule | Callable[[Node], Results | Calls]) -> Rule:
+    rule = given if isinstance(given, Rule) else Rule(given)
+    return replace(rule, convert=lambda node: rule.convert(data_layout.broadcast(node)))
+
+
 # fmt: off
 _HIP = (
     "Add", "Sub", "Mul", "Div", "Equal", "Less", "And", "Or", "Not", "Where", "Abs", "Neg", "Sign",
     "Exp", "Sqrt", "Reciprocal", "Sin", "Cos", "Atan", "Tanh", "Erf", "Ceil", "Floor",
     "Round", "Sigmoid", "Softplus", "PRelu",
 )
+_BROADCASTING = (
+    "Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean", "Where", "Equal", "Less",
+    "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or", "Xor", "BitwiseAnd", "BitwiseOr",
+    "BitwiseXor", "BitShift",
+)
 # fmt: on
 _OURS = ("Expm1", "Log1p", "Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 
-RULES: Rules = {
+_RULES: Rules = {
     **{op_type: _direct(f"hip.{op_type.lower()}") for op_type in _HIP},
     **{op_type: _direct(f"rocfuse.{op_type.lower()}") for op_type in _OURS},
     "Mod": Rule(_direct("hip.mod", "fmod"), {"fmod": (0, 1)}),
@@ -172,3 +184,4 @@ RULES: Rules = {
     "Softsign": in_f32(lambda node: node.x / (abs(node.x) + 1)),
     "Shrink": in_f32(_shrink),
 }
+RULES: Rules = {**_RULES, **{name: _broadcasting(_RULES[name]) for name in _BROADCASTING}}

@@ -73,8 +73,10 @@ def _known_mask(node: Node, number: int) -> Array | None:
 def _non_zero(node: Node) -> Tensor:
     if (known := _known_mask(node, 0)) is not None:
         return integers(np.argwhere(np.atleast_1d(known) != 0).T)
-    places, _ = select(cast(node.x, DType.I1), _counter(node, node.x.size))
-    return concat([unsqueeze(x, 0) for x in coordinates(places, node.x.shape)], 0)
+    selected = select(cast(node.x, DType.I1), _counter(node, node.x.size))
+    result = concat([unsqueeze(x, 0) for x in coordinates(selected.places, node.x.shape)], 0)
+    node.scope.selections[result] = selected
+    return result
 
 
 def _compress(node: Node) -> Tensor:

@@ -47,7 +47,7 @@ def open_axes(node: Node) -> dict[int, ResizedAxis]:
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
     old = [x.shape[axis] for axis in numbers]
     if node.has(3) and node.input(3).size:
-        sizes = node.required_integers(3)
+        sizes = node.extents(3)
         if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
             require_fixed([*old, *sizes], "an aspect ratio")
         return {
