@@ -202,7 +202,7 @@ def _range(node: _Node) -> list[Tensor]:
 def _non_zero(node: _Node) -> list[Tensor]:
     """The destination has room for every element. Zeros follow the `count` that are found."""
     [x] = node.inputs
-    places, totals = select(cast(x, DType.I1), lambda _: node.extent(-1))
+    places, totals, _ = select(cast(x, DType.I1), lambda _: node.extent(-1))
     found = stack(coordinates(where(places < x.size, places, 0), x.shape), 0)
     return [found, reshape(cast(narrow(totals, 0, totals.size - 1, 1), DType.I32), ())]
 

@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rocfuse.dialects import control, dispatch, host, state
+from rocfuse.dialects.graph import RESHAPES
 from rocfuse.dialects.symbols import symbol_sources, symbols_of
 from rocfuse.mlir import ir
 from rocfuse.passes.host.steps import CompiledDispatch
@@ -59,7 +60,7 @@ def _put_off(ops: Sequence[ir.Operation], numbers: list[int], launched: Containe
             own, reads = numbers[position], {*map(host.storage_of, dispatch.inputs_of(op))}
             if sum(made_in.get(x) == own for x in reads) < len(op.results):
                 numbers[position] = min(needed_in.get(x, own) for x in op.results)
-        elif op.name not in host.DEFINES_SYMBOLS and len(op.results):
+        elif op.name in RESHAPES:
             continue
         for x in map(host.storage_of, op.operands):
             # What is returned stays where it is.
