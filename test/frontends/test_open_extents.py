@@ -149,7 +149,7 @@ def test_one_program_runs_at_every_size():
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({}, "whether the slice of axis 0 is in bounds is 0"),
+        ({}, "input2.0 is 5 and readback is 6"),
         ({"shapes": {"input2": (5,)}}, "the extent is 6"),
         ({"symbols": {"readback": (0, 2, 5)}}, "the extent is 6"),
     ],
@@ -162,6 +162,19 @@ def test_an_extent_is_read_back(options, complaint):
         np.testing.assert_array_equal(y, x[:count], strict=True)
     with pytest.raises(rocfuse.Error, match=complaint):
         program.run([data(1), np.array(6, np.int32), x], device="sim")
+
+
+def test_non_zero_is_cut_to_its_count_as_hip_ep_writes_it():
+    body = """%n = tensor.dim %x, %c0 : !V
+    %room = tensor.empty(%n) : tensor<1x?xi64>
+    %e = tensor.empty() : tensor<i32>
+    %all, %found = "hip.nonzero"(%ctx, %x, %room, %e) {input_data_type = 1}
+      : (!hip.context, !V, tensor<1x?xi64>, tensor<i32>) -> (tensor<1x?xi64>, tensor<i32>)
+    %count = hip.readback_dim(%ctx, %found : tensor<i32>) -> index
+    %y = tensor.extract_slice %all[0, 0] [1, %count] [1, 1] : tensor<1x?xi64> to tensor<1x?xi64>"""
+    program = rocfuse.compile(source("%x: !V", "tensor<1x?xi64>", body))
+    for x in map(np.float32, ([0, 2, 0, 3], [0, 0], [1])):
+        np.testing.assert_array_equal(program.run([x], "sim")[0], np.argwhere(x).T, strict=True)
 
 
 def test_the_pass_reads_back_if_asked():

@@ -11,19 +11,11 @@ from rocfuse.dialects import constants
 from rocfuse.dialects.ops.rules import require, require_declared, require_equal, require_fixed
 from rocfuse.frontends.conditions import require_of_runs
 from rocfuse.frontends.open_extents.facts import Facts
-from rocfuse.frontends.vocabulary.operations import (
-    cast,
-    concat,
-    gather_or_zero,
-    iota,
-    narrow,
-    reshape,
-    sliced,
-)
+from rocfuse.frontends.vocabulary.operations import cast, concat, narrow, reshape, sliced
 from rocfuse.frontends.vocabulary.tensors import Tensor, integers
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import DYNAMIC, TensorType
-from rocfuse.types.extents.symbolic import Condition, Symbolic, possibly, symbols_in
+from rocfuse.types.extents.symbolic import Condition, Symbolic, possibly
 
 
 def _filled(static: Iterable[int], operands: Iterator[ir.Value], facts: Facts) -> list[int]:
@@ -100,23 +92,11 @@ def _require_inside(offset: int, size: int, stride: int, extent: int) -> None:
         require_of_runs(condition, "runs out of bounds")
 
 
-def _sliced(x: Tensor, axis: int, offset: int, size: int, stride: int, facts: Facts) -> Tensor:
-    last, extent, reads = offset + (size - 1) * stride, x.shape[axis], facts.read_backs
-    is_from_data = reads and any(map(reads.depends_on_data, (last, extent)))
-    if reads and is_from_data and len(symbols_in(last - extent)) > 1:
-        # No range of one symbol keeps such a slice inside, so each run checks it.
-        lowest = integers(offset).minimum(integers(size)).minimum(integers(stride - 1))
-        is_inside = (lowest >= 0) & (integers(last) < extent)
-        reads.check(is_inside, f"whether the slice of axis {axis} is in bounds")
-        return gather_or_zero(x, iota(size) * stride + offset, axis)
-    _require_inside(offset, size, stride, extent)
-    return sliced(x, [offset], [offset + size * stride], [axis], [stride])
-
-
 def _extract_slice(op: ir.Operation, x: Tensor, facts: Facts) -> Tensor:
     offsets, sizes, strides = _box(op, 1, facts)
     for axis, (offset, size, stride) in enumerate(zip(offsets, sizes, strides)):
-        x = _sliced(x, axis, offset, size, stride, facts)
+        _require_inside(offset, size, stride, x.shape[axis])
+        x = sliced(x, [offset], [offset + size * stride], [axis], [stride])
     # The result may leave out axes whose size is written as 1.
     wanted, shape = list(op.result.type.shape), []
     for written, size in zip(op.attributes["static_sizes"], sizes):

@@ -93,17 +93,14 @@ class ReadBacks:
             what = f"the extents {a} and {b}"
             x, y = integers(a), integers(b)
             whole = where(x.equals(1), y, x)
-            self.check(y.equals(1) | y.equals(whole), f"whether {what} broadcast")
+            fits = cast(y.equals(1) | y.equals(whole), DType.I64)
+            self._pending.append(ReadBack(fits, 1, f"whether {what} broadcast"))
             if _may_be_one(a) and _may_be_one(b):
                 self._broadcasts[pair] = extent = self.one_of([a, b], name)
                 self._pending.append(ReadBack(whole, extent, f"the broadcast of {what}"))
             else:
                 self._broadcasts[pair] = b if _may_be_one(a) else a
         return self._broadcasts[pair]
-
-    def check(self, condition: Tensor, what: str) -> None:
-        """Make it an error in a run for a condition not to hold. No symbol is restricted."""
-        self._pending.append(ReadBack(_as_scalar(condition, what), 1, what))
 
     def expect(self, scalar: Tensor, extent: int, what: str) -> None:
         """Make it an error for the tensor's one element to differ from `extent`."""
