@@ -24,6 +24,7 @@ from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.plan_buffers import PlanBuffers
 from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
+from rocfuse.passes.specialize_one_token import SpecializeOneToken
 from rocfuse.passes.split_rows import SplitRows
 from rocfuse.passes.update_in_place import UpdateInPlace
 from rocfuse.support.errors import Error
@@ -55,6 +56,7 @@ __all__ = [
     "Pointwise",
     "RecordFaults",
     "Simplify",
+    "SpecializeOneToken",
     "SplitRows",
     "UpdateInPlace",
     "ir",

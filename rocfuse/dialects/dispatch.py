@@ -20,6 +20,10 @@ ARCH = "rock.arch"
 PERF_CONFIG = "perf_config"
 VARIANTS = "variants"
 """A dispatch attribute: kernels that are tried in order before its own, each with a `guard`."""
+ONE_TOKEN = "rocfuse.one_token"
+"""Marks a dispatch that so far has only its variant for one token, and still needs the others."""
+TAKES = "takes"
+"""The numbers of the inputs that a kernel takes, on a variant or else on its dispatch."""
 NARROW = "rocfuse.narrow"
 """Marks a variant that counts in 32 bits where symbols leave it open, and is guarded by that."""
 PACKED = "rocfuse.packed"
@@ -98,11 +102,28 @@ def callee(dispatch: ir.Operation) -> str:
     return str(dispatch.attributes["kernel"].value)
 
 
-def variants(dispatch: ir.Operation) -> list[tuple[str, tuple[int, ...]]]:
-    """Pair each kernel with the expressions that must be >= 0 for it. The last has none."""
+def choices(dispatch: ir.Operation) -> list[tuple[str | None, tuple[int, ...]]]:
+    """Pair each kernel with the expressions that must be >= 0 for it. The last has none.
+
+    A variant with no kernel launches nothing, since nothing reads the results there.
+    """
     listed = dispatch.attributes[VARIANTS] if VARIANTS in dispatch.attributes else ()  # noqa: SIM401
     guards = (parse_list(x["guard"].value) if "guard" in x else () for x in listed)
-    return [*zip((x["kernel"].value for x in listed), guards), (callee(dispatch), ())]
+    names = (x["kernel"].value if "kernel" in x else None for x in listed)
+    return [*zip(names, guards), (callee(dispatch), ())]
+
+
+def variants(dispatch: ir.Operation) -> list[tuple[str, tuple[int, ...]]]:
+    """The choices that have a kernel."""
+    return [(name, guard) for name, guard in choices(dispatch) if name is not None]
+
+
+def inputs_by_choice(dispatch: ir.Operation) -> list[list[ir.Value]]:
+    """The arguments of each of the `choices`."""
+    inputs, own = inputs_of(dispatch), dispatch.attributes
+    usual = own[TAKES] if TAKES in own else range(len(inputs))
+    listed = (x[TAKES] if TAKES in x else usual for x in own.get(VARIANTS) or ())  # noqa: SIM401
+    return [[inputs[number] for number in numbers] for numbers in (*listed, usual)]
 
 
 def checks_of(dispatch: ir.Operation) -> list[tuple[str, str]]:

@@ -87,7 +87,7 @@ class ReductionConfig(Config):
 
     prefix = "reduce:v1:"
     lanes: int = key("lanes", most=1024)
-    vector: int = key("vector", 1, most=16)
+    vector: int = key("vector", 1, most=32)
     waves: int = key("numWaves", 4, most=32)
     waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
 
@@ -199,6 +199,10 @@ class AttentionConfig(TiledConfig):
     """1: the bare instruction, which flushes tiny results. 0: with scaling. -1: by the rules."""
     hold_queries: int = key("holdQueries", 0, least=0, most=1, own=True)
     """Whether queries stay in registers, and leave their LDS to the keys and values."""
+    layers: int = key("wavesAlongK", 1, most=32, own=True)
+    """How many waves share the same few queries, each taking its own part of every tile of keys."""
+    unsplit: int = key("unsplitTiles", 0, least=0, own=True)
+    """With waves along the keys: up to this many tiles of them are left to one workgroup."""
 
 
 @dataclass(frozen=True)

@@ -227,20 +227,30 @@ def _check_dispatch(op: ir.Operation, functions: dict[str, ir.Operation]) -> Non
         if out.type != result.type:
             raise Error(f"has a destination of {out.type} for a result of {result.type}")
     fits = _is_variant_for if dispatch.VARIANTS in op.attributes else _is_scalar_for
-    for name, _ in dispatch.variants(op):
-        if name in functions:  # compiling a kernel deletes its function
+    for (name, _), taken in zip(dispatch.choices(op), dispatch.inputs_by_choice(op)):
+        if name and name in functions:  # compiling a kernel deletes its function
             own = functions[name].attributes["function_type"].value
-            _require_types("passes", [x.type for x in inputs], f"@{name} takes", own.inputs, fits)
+            _require_types("passes", [x.type for x in taken], f"@{name} takes", own.inputs, fits)
             _require_types("expects", list(op.results.types), f"@{name} returns", own.results, fits)
 
 
+def _check_taken(op: ir.Operation, numbers: ir.Attribute | None) -> None:
+    legal = range(len(dispatch.inputs_of(op)))
+    is_list = isinstance(numbers, ir.DenseI64ArrayAttr)
+    if numbers is not None and not (is_list and all(number in legal for number in numbers)):
+        raise Error(f"needs an array of its inputs' numbers for '{dispatch.TAKES}'")
+
+
 def _check_variants(op: ir.Operation) -> None:
+    _check_taken(op, op.attributes.get(dispatch.TAKES))
     for entry in _attribute(op, dispatch.VARIANTS, ir.ArrayAttr, "a list") or ():
         if op.name != dispatch.DISPATCH:
             raise Error("cannot have variants")
         fields = {x.name: x.attr for x in entry} if isinstance(entry, ir.DictAttr) else {}
-        if not isinstance(fields.get("kernel"), ir.FlatSymbolRefAttr):
+        is_idle = fields.keys() == {"guard"}
+        if not is_idle and not isinstance(fields.get("kernel"), ir.FlatSymbolRefAttr):
             raise Error("needs a symbol for the 'kernel' of each variant")
+        _check_taken(op, fields.get(dispatch.TAKES))
         if "guard" in fields:
             if not isinstance(fields["guard"], ir.StringAttr):
                 raise Error("needs a string for the 'guard' of a variant")

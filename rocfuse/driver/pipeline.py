@@ -43,6 +43,7 @@ from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.record_faults import RecordFaults
 from rocfuse.passes.simplify import Simplify
+from rocfuse.passes.specialize_one_token import SpecializeOneToken
 from rocfuse.passes.split_rows import SplitRows
 from rocfuse.passes.update_in_place import UpdateInPlace
 from rocfuse.runtime.program import Program
@@ -91,6 +92,7 @@ def build(
         RecordFaults().run(module)
         CommitState(arch, names).run_and_explain(module, decisions.origins)
         ChooseRecurrence(options.recurrence).run(module)
+        SpecializeOneToken(options.fusion == "graph").run_and_explain(module, decisions.origins)
         assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
         leftovers.warn(AssignPerfConfig.name, assignment.left)
         kernels.merge_identical(module.operation)

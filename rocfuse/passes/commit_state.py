@@ -16,14 +16,13 @@ from rocfuse.mlir import ir
 from rocfuse.passes.fusion.by_cost.state import MOST_BUFFERS
 from rocfuse.passes.infra import leftovers
 from rocfuse.passes.infra.base import DEFAULT_ARCH, Pass
+from rocfuse.passes.infra.kernels import Origins, with_more_inputs
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.types.datatypes import DType, TensorType
 from rocfuse.types.extents.symbolic import possibly, symbols_in
 from rocfuse.types.state import FAILED, length_buffer
 
-Origins = dict[ir.Value, Origin]
-"""The source ops of each dispatch, by its first result."""
 _WORD = TensorType((), DType.I64)
 
 
@@ -173,20 +172,7 @@ def _pass_lengths(
                 state.mark(word, {state.LENGTH: ir.StringAttr.get(symbol)})
             update_signature(kernels[name])
         if words := [lengths[symbol] for symbol in loaded.get(name, ())]:
-            origin = origins.pop(op.results[0], Origin((), ()))
-            origins[_with_inputs(op, words).results[0]] = origin
-
-
-def _with_inputs(op: ir.Operation, inputs: Sequence[ir.Value]) -> ir.Operation:
-    """The bindings cannot add an operand, so the dispatch is made anew."""
-    operands, outs = list(op.operands), len(op.results)
-    operands[-outs:-outs] = inputs
-    with ir.InsertionPoint(op), op.location:
-        new = ir.Operation.create(op.name, op.results.types, operands, dict(op.attributes.items()))
-    for old, result in zip(op.results, new.results):
-        old.replace_all_uses_with(result)
-    op.erase()
-    return new
+            with_more_inputs(op, words, origins)
 
 
 def _have_faults_set_failed(function: ir.Operation) -> None:

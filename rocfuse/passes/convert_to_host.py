@@ -125,11 +125,11 @@ class _Writer:
 
     def _select(self, compiled: CompiledDispatch) -> None:
         op = compiled.op
-        inputs = list(map(self._memory, dispatch.inputs_of(op)))
+        passed = [list(map(self._memory, taken)) for taken in dispatch.inputs_by_choice(op)]
         results = [self._memory(state.destination_of(x) or x) for x in op.results]
         checks = {x: op.attributes[x] for x in [dispatch.CHECKS] if x in op.attributes}
         with _region(host.SELECT, results, **checks):
-            for choice in compiled.choices:
+            for choice, inputs in zip(compiled.choices, passed):
                 self._variant(choice, inputs, results)
                 if choice.fallback is not None:
                     self._variant(choice.fallback, inputs, results, host.FALLBACK)
@@ -140,7 +140,7 @@ class _Writer:
         attributes = {mark: ir.UnitAttr.get() for mark in marks}
         if choice.guard:
             attributes["guard"] = host.write_formulas(dict.fromkeys(map(formula, choice.guard)))
-        partials = choice.steps[0].facts.workspace.partials
+        partials = choice.steps[0].facts.workspace.partials if choice.steps else None
         scratch = [self._declare(mlir.tensor_type(partials))] if partials else []
         with _region(host.VARIANT, **attributes):
             for facts in (step.facts for step in choice.steps):

@@ -6,6 +6,7 @@ from rocfuse.checking.selftest.recipe import Recipe
 from rocfuse.checking.selftest.suites import (
     attention,
     contractions,
+    decoders,
     distribution,
     edges,
     functions,
@@ -30,6 +31,7 @@ def catalogue(target: Architecture) -> dict[str, Callable[[], Recipe]]:
             *packed.cases(target),
             *distribution.cases(),
             *attention.cases(),
+            *decoders.cases(),
             *recurrences.cases(),
             *networks.cases(),
         )

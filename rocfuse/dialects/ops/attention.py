@@ -21,7 +21,7 @@ from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.elements.terms import Dot, Literal, SoftmaxWeight, apply, converted
 from rocfuse.elements.value import Value, select
 from rocfuse.types.datatypes import DType, TensorType
-from rocfuse.types.extents.symbolic import as_divisor, greatest, least, possibly
+from rocfuse.types.extents.symbolic import as_divisor, greatest, least, possibly, surely
 
 NAME = "rocfuse.attention"
 DTYPES = frozenset({DType.F16, DType.BF16, DType.F32})
@@ -63,6 +63,12 @@ def _infer(op: Op) -> list[TensorType]:
     return [TensorType((batch, heads, queries, v.shape[3]), q.dtype)]
 
 
+def _is_causal(op: Op) -> bool:
+    """One query at the end of a cache sees every key."""
+    is_last = op.types[0].shape[2] == 1 and surely(op["diagonal"] >= op.types[1].shape[2] - 1)
+    return bool(op["causal"]) and not is_last
+
+
 def _product(op: Op) -> MatmulShape:
     """The heads that share keys are rows of one product, so that the keys are read once."""
     batch, heads, queries, size = op.result.shape
@@ -74,7 +80,7 @@ def _product(op: Op) -> MatmulShape:
         return Position.at(op.result.shape, (item // shared_heads, head, row // group, column))
 
     is_empty = 0 in (keys, op.result.size)
-    scores = None if is_empty else Scores(queries, depth, op["causal"])
+    scores = None if is_empty else Scores(queries, depth, _is_causal(op))
     dtype = op.result.dtype
     return MatmulShape(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
 
@@ -110,7 +116,7 @@ def _element(op: Op, site: Site) -> Element:
         op["scale"] / early,
         mask,
         keep,
-        query + diagonal if op["causal"] else None,
+        query + diagonal if _is_causal(op) else None,
         fill,
         adds_fill,
         op["floor"],

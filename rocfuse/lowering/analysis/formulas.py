@@ -1,7 +1,8 @@
 """Tracing a kernel's ops into one formula for each result, over its core's iteration space."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from rocfuse import mlir
@@ -12,6 +13,7 @@ from rocfuse.elements.position import Position, flatten
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Dot, Fold, Literal, Load, Moved, SoftmaxWeight, Term, terms_under
 from rocfuse.lowering.analysis.kernel_graph import LONGEST_SERIAL_ROW, KernelGraph, Member
+from rocfuse.lowering.analysis.pairs import Pairing, distance_between, is_projection
 from rocfuse.lowering.analysis.placement import (
     Placed,
     Placement,
@@ -23,6 +25,9 @@ from rocfuse.lowering.analysis.placement import (
 )
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
+
+_RUN_IN_A_TILE = 8
+"""A vector of results stays whole, and the narrowest tile has both halves of its pairs."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,20 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Partner:
+    """The second sum that an epilogue of paired columns needs."""
+
+    dot: Dot
+    pairing: Pairing
+
+
+@dataclass(frozen=True)
 class Formulas:
     space: tuple[Var, ...]
     stores: list[Store]
     terms: list[Term]
     """Every term that the stores use, each after its operands."""
+    partner: Partner | None = None
 
     @property
     def loads(self) -> list[Load]:
@@ -73,23 +87,49 @@ def map_formulas(graph: KernelGraph, extents: Sequence[int] = ()) -> Formulas:
     return trace(graph, space, placement)
 
 
-def product_formulas(graph: KernelGraph) -> tuple[Formulas, Dot]:
-    """Trace over the (batch, m, n) space of the kernel's contraction."""
+def product_formulas(graph: KernelGraph, longest_run: int = _RUN_IN_A_TILE) -> tuple[Formulas, Dot]:
+    """Trace over the (batch, m, n) space of the kernel's contraction.
+
+    If the epilogue pairs columns, n takes them in turns of at most `longest_run`.
+    """
     anchor = graph.contraction
     if anchor is None:
         raise Error("the kernel has no matrix product or convolution")
-    placement = {anchor.results[0]: place_product(anchor.op)}
-    space = placement[anchor.results[0]].domain
-    spread_forward(graph, placement, resizing=True)
-    spread_backward(graph, placement)
-    formulas = trace(graph, space, placement)
-    scores = {term.score for term in formulas.terms if isinstance(term, SoftmaxWeight)}
-    dots = [term for term in formulas.terms if isinstance(term, Dot) and term not in scores]
-    _, m, n = space
+    formulas, distances = _trace_product(graph, anchor, None)
+    if len(distances) == 1 and (distance := distances.pop()):
+        pairing = Pairing(distance, math.gcd(distance, longest_run))
+        formulas, _ = _trace_product(graph, anchor, pairing)
+    others = {term.score for term in formulas.terms if isinstance(term, SoftmaxWeight)}
+    others |= {formulas.partner.dot} if formulas.partner else set()
+    dots = [term for term in formulas.terms if isinstance(term, Dot) and term not in others]
+    space = _, m, n = formulas.space
     is_crossed = any(n in dot.a.variables or m in dot.b.variables for dot in dots)
     if len(dots) != 1 or is_crossed or not set(dots[0].variables) <= set(space):
         raise Error("the epilogue needs elements of the product from other places than its own")
     return formulas, dots[0]
+
+
+def _trace_product(
+    graph: KernelGraph, anchor: Member, pairing: Pairing | None
+) -> tuple[Formulas, set[int | None]]:
+    home = place_product(anchor.op, pairing.column) if pairing else place_product(anchor.op)
+    placement = {anchor.results[0]: home}
+    spread_forward(graph, placement, resizing=True, joining=is_projection(anchor.op))
+    spread_backward(graph, placement)
+    tracer = _PairTracer(graph, placement, pairing)
+    formulas = tracer.formulas(graph, home.domain)
+    if pairing is not None:
+        sums = terms_under([tracer.term(anchor.results[0], tracer.partner(pairing), ())])
+        [dot] = (term for term in sums if isinstance(term, Dot))
+        formulas = replace(formulas, partner=Partner(dot, pairing))
+    return formulas, tracer.distances
+
+
+def paired_distance(graph: KernelGraph, placement: Placement) -> int | None:
+    """If the placed results need one more column of the product than their own: how far away."""
+    tracer = _PairTracer(graph, placement, None)
+    tracer.formulas(graph, ())
+    return tracer.distances.pop() if len(tracer.distances) == 1 else None
 
 
 def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
@@ -118,18 +158,7 @@ _NO_ROWS = f"the kernel has no reduction over more than {LONGEST_SERIAL_ROW} ele
 
 
 def trace(graph: KernelGraph, space: tuple[Var, ...], placement: Placement) -> Formulas:
-    tracer = _Tracer(graph, placement)
-    stores = []
-    for number, (value, tensor) in enumerate(zip(graph.results, graph.result_types)):
-        if tensor.size == 0:
-            continue
-        if value not in placement:
-            raise Error(f"result {number} of the kernel is not computed where its core is")
-        placed = placement[value]
-        term = tracer.term(value, placed.position, placed.mask)
-        offset = term.offset if isinstance(term, Moved) else placed.position.offset
-        stores.append(Store(number, offset, term, placed.domain, placed.mask))
-    return Formulas(space, stores, terms_under(store.term for store in stores))
+    return _Tracer(graph, placement).formulas(graph, space)
 
 
 _Key = tuple[ir.Value, Index, Mask]
@@ -145,6 +174,19 @@ class _Tracer:
         self.known: dict[_Key, Term] = {}
         self.serials = count()
         self.running: list[tuple[_Key, Member, Element, int | None]] = []
+
+    def formulas(self, graph: KernelGraph, space: tuple[Var, ...]) -> Formulas:
+        stores = []
+        for number, (value, tensor) in enumerate(zip(graph.results, graph.result_types)):
+            if tensor.size == 0:
+                continue
+            if value not in self.placement:
+                raise Error(f"result {number} of the kernel is not computed where its core is")
+            placed = self.placement[value]
+            term = self.term(value, placed.position, placed.mask)
+            offset = term.offset if isinstance(term, Moved) else placed.position.offset
+            stores.append(Store(number, offset, term, placed.domain, placed.mask))
+        return Formulas(space, stores, terms_under(store.term for store in stores))
 
     def term(self, value: ir.Value, position: Position, mask: Mask) -> Term:
         answer = self._ask(value, position, mask)
@@ -192,3 +234,32 @@ class _Tracer:
             message = "a constant inside a kernel must be one number; pass this one as an argument"
             raise mlir.error_at(value.location, message)
         return Literal(dtype, constants.first_element(array))
+
+
+class _PairTracer(_Tracer):
+    """Sees through the ways in which an epilogue can ask for its own column or for the partner."""
+
+    def __init__(self, graph: KernelGraph, placement: Placement, pairing: Pairing | None) -> None:
+        super().__init__(graph, placement)
+        assert graph.contraction is not None
+        self.pairing, self.may_pair = pairing, is_projection(graph.contraction.op)
+        self.product = graph.contraction.results[0]
+        self.distances: set[int | None] = set()
+        """How far from its own place the product was asked for. None is no partner's place."""
+
+    def partner(self, pairing: Pairing) -> Position:
+        home = self.placement[self.product]
+        column = pairing.column(home.domain[-1].index, of_partner=True)
+        return Position.at(home.position.shape, (*home.position.axes[:-1], column))
+
+    def _ask(self, value: ir.Value, position: Position, mask: Mask) -> Term | None:
+        home = self.placement[self.product]
+        is_wanted = self.may_pair and value == self.product and not never_holds(mask)
+        if is_wanted and not home.coincides(position, mask):
+            distance = distance_between(home.position, position, mask)
+            if distance == 0:
+                position, mask = home.position, home.mask
+            elif self.pairing and distance == self.pairing.distance:
+                position, mask = self.partner(self.pairing), ()
+            self.distances |= {distance} - {0}
+        return super()._ask(value, position, mask)

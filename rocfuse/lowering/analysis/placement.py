@@ -6,7 +6,7 @@ a result.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -45,11 +45,13 @@ class Placed:
 Placement = dict[ir.Value, Placed]
 
 
-def spread_forward(graph: KernelGraph, placement: Placement, *, resizing: bool) -> None:
-    """Place the users of placed values. `resizing` lets in ops that change the size."""
+def spread_forward(
+    graph: KernelGraph, placement: Placement, *, resizing: bool, joining: bool = False
+) -> None:
+    """Place the users of placed values. The options are those of `forward`."""
     for member in graph.members:
         if member.results[0] not in placement:
-            placed = forward(member.op, placement, resizing=resizing)
+            placed = forward(member.op, placement, resizing=resizing, joining=joining)
             if placed is not None:
                 placement[member.results[0]] = placed
 
@@ -70,14 +72,14 @@ def spread_backward(graph: KernelGraph, placement: Placement) -> None:
                 placement[value] = Placed(position, placed.domain, placed.mask)
 
 
-def place_product(op: Op) -> Placed:
-    """A contraction's result, over (batch, m, n)."""
+def place_product(op: Op, column: Callable[[Index], Index] = lambda n: n) -> Placed:
+    """A contraction's result, over (batch, m, n). `column` gives the order of its columns."""
     assert op.definition.product is not None
     product = op.definition.product(op)
     space = (Var("batch", product.batch), Var("m", product.m), Var("n", product.n))
     if op.result.size == 0:
         return Placed(Position.flat(op.result.shape, space[2].index), space)
-    position = product.position(*(var.index for var in space))
+    position = product.position(space[0].index, space[1].index, column(space[2].index))
     inside = (extent - 1 - axis for axis, extent in zip(position.axes, position.shape))
     is_ragged = possibly(math.prod(var.extent for var in space) != op.result.size)
     return Placed(position, space, mask_of(*inside) if is_ragged else ())
@@ -110,8 +112,13 @@ def place_reduction(member: Member, rows: Rows, row: Var, placement: Placement) 
             placement[value] = along_rows(member.op, rows, row)
 
 
-def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
-    """The place of the op's result, if a placed input decides it."""
+def forward(
+    op: Op, placement: Placement, *, resizing: bool, joining: bool = False
+) -> Placed | None:
+    """The place of the op's result, if a placed input decides it.
+
+    `resizing` lets in ops that change the size, and `joining` a concat of several placed inputs.
+    """
     sources = {n: placement[x] for n, x in enumerate(op.inputs) if x in placement}
     if not sources:
         return None
@@ -121,7 +128,7 @@ def forward(op: Op, placement: Placement, *, resizing: bool) -> Placed | None:
         return None
     if op.kind is Kind.POINTWISE or (op.name == "hip.expand" and number == 0):
         placed = source.reshaped(op.result.shape) if keeps_size else _broadcast(source, op)
-    elif len(sources) > 1:
+    elif len(sources) > 1 and not (joining and op.name == "tensor.concat"):
         return None
     elif op.definition.forward is not None and number == 0:
         position, kept = op.definition.forward(op, source.position)

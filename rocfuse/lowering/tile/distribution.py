@@ -9,7 +9,7 @@ from rocfuse.elements.index import Index, constant, mask_of
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.support.errors import Error
-from rocfuse.types.extents.symbolic import Symbolic, surely, symbols_in
+from rocfuse.types.extents.symbolic import Symbolic, greatest, least, surely, symbols_in
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,29 @@ class SplitK:
                 # Such a part takes one slice past the end, which is all masked.
                 count = count.at_least(1)
             yield Segment(item // self.most_parts, first, count, item % self.most_parts, bound)
+
+
+class LateSplitK(SplitK):
+    """Leaves a sum of up to `unsplit` slices whole, since joining parts takes longer than those.
+
+    If the length is open, so is how many workgroups take part. The others end at once.
+    """
+
+    def __init__(self, tiles: int, slices: int, factor: int, unsplit: int) -> None:
+        super().__init__(tiles, slices, 1 if surely(slices <= unsplit) else factor, 0)
+        self.used = self.most_parts
+        if self.most_parts > 1 and isinstance(slices, Symbolic):
+            self.used = least(least(slices, factor), greatest((slices - unsplit) * factor, 1))
+            if_short = least(slices, greatest((unsplit + 1 - slices) * unsplit, 0))
+            self.longest = greatest(self.longest, if_short)
+
+    def parts(self, tile: Index) -> Index:
+        return constant(self.used)
+
+    @contextmanager
+    def segments(self, thread: Thread, chiplets: int = 1) -> Iterator[Segment]:
+        with super().segments(thread, chiplets) as x, thread.when(mask_of(self.used - 1 - x.part)):
+            yield x
 
 
 class StreamK:

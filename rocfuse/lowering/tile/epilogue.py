@@ -10,17 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rocfuse.elements.index import ZERO, Index, Var, exclusive_or, mask_of
+from rocfuse.elements.index import ZERO, Index, Mask, Var, exclusive_or, mask_of
 from rocfuse.elements.terms import Dot
 from rocfuse.elements.value import Value
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.formulas import Formulas
+from rocfuse.lowering.analysis.pairs import Pairing
 from rocfuse.lowering.emit.evaluator import Point, plain_loads
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import at_lane, contiguous_runs, lane_variable
 from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.emit.schedule import Share, share_of, spread_over
 from rocfuse.lowering.tile.tiling import Tiling
+from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.targets.banks import BANK_BYTES
 from rocfuse.types.datatypes import DType
@@ -119,6 +121,8 @@ class Epilogue:
     ) -> None:
         self.formulas, self.dot, self.tiling = formulas, dot, tiling
         _, self.m, self.n = formulas.space
+        if formulas.partner and tiling.config.n % (2 * formulas.partner.pairing.run):
+            raise Error(f"a tile of {tiling.config.n} columns would part the epilogue's pairs")
         offset = formulas.stores[0].offset
         along_m = access.least_step(offset, self.m) < access.least_step(offset, self.n)
         counts = (count for count in range(1, tiling.tiles_m + 1) if tiling.tiles_m % count == 0)
@@ -184,7 +188,15 @@ class Epilogue:
                 for part, here in points.items():
                     total = lds_tile.read(staged, *place(part), lane)
                     kernel.evaluator.provide(self.dot, here, total)
-                    self._store(kernel, here, part)
+                    if partner := self.formulas.partner:
+                        other = self._partners(partner.pairing, staged, *place(part), total)
+                        kernel.evaluator.provide(partner.dot, here, other)
+                    store_sum(kernel, self.formulas, here, part.mine)
+
+    def _partners(self, pairing: Pairing, lds: Memory, m: Index, n: Index, own: Value) -> Value:
+        if own.lanes > pairing.run and not self.lds_tile.along_m:
+            return pairing.partners(own)
+        return self.lds_tile.read(lds, m, pairing.partner(n), self.lane)
 
     def _request(self, kernel: Kernel, points: list[Point]) -> None:
         plain = [
@@ -193,9 +205,11 @@ class Epilogue:
         for point in points:
             kernel.evaluator.prefetch(plain, point)
 
-    def _store(self, kernel: Kernel, point: Point, part: Share) -> None:
-        for store in self.formulas.stores:
-            # An epilogue that broadcasts the product writes each sum several times.
-            copies = store.domain[len(self.formulas.space) :]
-            with kernel.thread.repeat(math.prod(var.extent for var in copies)) as copy:
-                kernel.evaluator.store(store, point.moved(spread_over(copies, copy)), part.mine)
+
+def store_sum(kernel: Kernel, formulas: Formulas, point: Point, mine: Mask) -> None:
+    """Run the epilogue on the sums that have been provided at `point`."""
+    for store in formulas.stores:
+        # An epilogue that broadcasts the product writes each sum several times.
+        copies = store.domain[len(formulas.space) :]
+        with kernel.thread.repeat(math.prod(var.extent for var in copies)) as copy:
+            kernel.evaluator.store(store, point.moved(spread_over(copies, copy)), mine)

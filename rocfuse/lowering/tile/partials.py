@@ -19,14 +19,15 @@ from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.tile.distribution import Distribution, Segment
 from rocfuse.targets.architectures import VECTOR_BYTES
 from rocfuse.types.datatypes import DType, TensorType
+from rocfuse.types.extents.symbolic import bounds
 
 FAN_IN = 8
 """The parts that one node of the fix-up tree adds."""
 _REGISTERS_IN_FLIGHT = 64
 
 
-def tree_levels(parts: int) -> int:
-    return ceil_div((parts - 1).bit_length(), FAN_IN.bit_length() - 1)
+def tree_levels(parts: int, fan_in: int = FAN_IN) -> int:
+    return ceil_div((parts - 1).bit_length(), fan_in.bit_length() - 1)
 
 
 def workspace_for(distribution: Distribution, per_slot: int, dtype: DType) -> Workspace:
@@ -50,6 +51,8 @@ class Partials:
     """The length of each vector."""
     join: Callable[[list[Value], list[Value]], list[Value]] = _added
     """Combines two parts. A part of zeros must change nothing."""
+    fan_in: int = FAN_IN
+    """It is at least `FAN_IN`, for which the workspace has counters."""
 
     def _cells(self, slot: Index, accumulator: Index) -> tuple[list[Index], int]:
         thread = self.memory.thread
@@ -69,7 +72,8 @@ class Partials:
     ) -> list[Value]:
         """The sum of `count` parts, `stride` apart, a few of them in flight at a time."""
         slots, dtype = self.lanes, self.memory.dtype
-        together = max(1, min(count.high, _REGISTERS_IN_FLIGHT // (len(accumulators) * slots)))
+        most = bounds(count.high)[1]
+        together = max(1, min(most, _REGISTERS_IN_FLIGHT // (len(accumulators) * slots)))
 
         def load(number: Index, accumulator: Index) -> Value:
             slot = self.distribution.slot(tile, first + number * stride)
@@ -89,7 +93,7 @@ class Partials:
     ) -> tuple[Index, list[Value]]:
         """Return 1 if this workgroup ends up with the tile's whole sum, or else 0, and the sum."""
         is_last, ticket = constant(1), lds.view(0, DType.I32, 1)
-        for level in range(tree_levels(self.distribution.most_parts)):
+        for level in range(tree_levels(self.distribution.most_parts, self.fan_in)):
             is_last, sums = self._climb(segment, level, is_last, sums, flags, ticket)
         return is_last, sums
 
@@ -102,10 +106,10 @@ class Partials:
         flags: Counters,
         ticket: Memory,
     ) -> tuple[Index, list[Value]]:
-        thread, tile, stride = self.memory.thread, segment.tile, FAN_IN**level
-        first = segment.part // (stride * FAN_IN) * stride * FAN_IN
+        thread, tile, stride = self.memory.thread, segment.tile, self.fan_in**level
+        first = segment.part // (stride * self.fan_in) * stride * self.fan_in
         nodes = (self.distribution.parts(tile) - first + stride - 1) // stride
-        most = min(FAN_IN, ceil_div(self.distribution.most_parts, stride))
+        most = min(self.fan_in, ceil_div(self.distribution.most_parts, stride))
         siblings = lesser(nodes, constant(most)).at_least(1)
         counter = self.distribution.slot(tile, first) + level * self.distribution.slots
 

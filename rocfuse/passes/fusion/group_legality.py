@@ -13,6 +13,7 @@ from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Term
 from rocfuse.lowering.analysis import formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member, shared_rows
+from rocfuse.lowering.analysis.prologue import prologue_of
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.lowering.families.reduction.defaults import reduction_config
 from rocfuse.lowering.families.registry import default_config, schedule_for
@@ -45,7 +46,7 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
     if len(contractions) > 1:
         first, second = map(name, contractions[:2])
         raise Error(f"it has two contractions, {first} and {second}, and a kernel can hold one")
-    if contractions and reductions:
+    if contractions and reductions and prologue_of(_graph(kernel, views)) is None:
         raise Error(
             f"the contraction {name(contractions[0])} and the reduction {name(reductions[0])} "
             "divide their work among threads in different ways"
@@ -55,6 +56,7 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
     watched = _graph(kernel, {node: watcher.watch(node, op) for node, op in views.items()})
     if reductions:
         _require_same_rows({node: views[node] for node in reductions}, target, name)
+    if reductions and not contractions:
         _require_shared_folds(watched, watcher, reductions, name)
     elif watched.product and is_worth_tiling(watched.product):
         try:

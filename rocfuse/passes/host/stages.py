@@ -75,5 +75,5 @@ def _is_in(op: ir.Operation, by_result: Mapping[ir.Value, CompiledDispatch]) -> 
 def _symbols_of(compiled: CompiledDispatch) -> list[Symbol]:
     """A kernel may use a symbol that none of its arguments and results has."""
     guards = symbols_in(*(slack for choice in compiled.choices for slack in choice.guard))
-    kernels = (choice.steps[0].function for choice in compiled.choices)
+    kernels = (choice.steps[0].function for choice in compiled.choices if choice.steps)
     return [*guards, *(symbol for kernel in kernels for symbol in symbols_of(kernel))]

@@ -65,7 +65,9 @@ def compiled_dispatches(
     twins = {name: per_step_twin(functions[name]) for name in waiting if name not in given}
     per_step = _steps_of(twins, generate) if twins else {}
 
-    def choice(name: str, guard: Sequence[int]) -> Choice:
+    def choice(name: str | None, guard: Sequence[int]) -> Choice:
+        if name is None:
+            return _choice(guard, ())
         first = _choice(guard, own[name])
         return (
             replace(first, fallback=_choice(first.guard, per_step[name]))
@@ -73,7 +75,7 @@ def compiled_dispatches(
             else first
         )
 
-    return [CompiledDispatch(op, [choice(*x) for x in variants]) for op, variants in calls]
+    return [CompiledDispatch(op, [choice(*x) for x in dispatch.choices(op)]) for op, _ in calls]
 
 
 def _steps_of(

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, state
+from rocfuse.explain.records import Origin
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.codegen import kernel_cache
@@ -20,6 +21,8 @@ from rocfuse.support.progress import Progress, silent
 from rocfuse.targets.architectures import architecture
 from rocfuse.types.extents.symbolic import Symbolic, possibly
 
+Origins = dict[ir.Value, Origin]
+"""The source ops of each dispatch, by its first result."""
 FOLLOW_UP = "fixup_"
 """The prefix of a dispatch's attributes that describe its second kernel."""
 
@@ -59,14 +62,30 @@ def dispatches_by_kernel(module: ir.Operation) -> dict[str, list[Call]]:
         if op.name == "builtin.module" and op != module:
             return ir.WalkResult.SKIP  # its symbols are its own
         if dispatch.is_dispatch(op):
-            *others, (own, _) = dispatch.variants(op)
-            found[own].append(op)
+            *others, _ = dispatch.choices(op)
+            found[dispatch.callee(op)].append(op)
             for number, (name, _) in enumerate(others):
-                found[name].append(VariantCall(op, number))
+                if name is not None:
+                    found[name].append(VariantCall(op, number))
         return ir.WalkResult.ADVANCE
 
     module.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
+
+
+def with_more_inputs(
+    op: ir.Operation, inputs: Sequence[ir.Value], origins: Origins
+) -> ir.Operation:
+    """The bindings cannot add an operand, so the dispatch is made anew."""
+    operands, outs = list(op.operands), len(op.results)
+    operands[-outs:-outs] = inputs
+    with ir.InsertionPoint(op), op.location:
+        new = ir.Operation.create(op.name, op.results.types, operands, dict(op.attributes.items()))
+    origins[new.results[0]] = origins.pop(op.results[0], Origin((), ()))
+    for old, result in zip(op.results, new.results):
+        old.replace_all_uses_with(result)
+    op.erase()
+    return new
 
 
 def retarget(module: ir.Operation, arch: str | None, default: str) -> None:

@@ -139,12 +139,17 @@ class _Walk:
             for form in variant.launches:
                 self._launch(form, what)
             written = [name for form in variant.launches for name in form.outputs]
-            if sorted(written) != sorted(dispatch.results):
+            is_idle = not variant.launches and all(self._is_own(x) for x in dispatch.results)
+            if sorted(written) != sorted(dispatch.results) and not is_idle:
                 raise Error(f"a variant of {what} does not write each of its results once")
         for name in dispatch.results:
             self._write(name, what)
             self._written.add(name)
         self.filled.update(dispatch.results)
+
+    def _is_own(self, name: str) -> bool:
+        """Whether only launches can see the buffer."""
+        return self._role(name) == "workspace"
 
     def end_stage(self) -> None:
         """The workspace may move between stages."""

@@ -70,6 +70,7 @@ _SHAPES: Mapping[str, tuple[tuple[int, ...], Mapping[str, Any]]] = {
     "long-cache": ((1, 8, 2, 1, 4099, 64, 64), {}),
     "long-cache-causal": ((1, 2, 1, 5, 2500, 128, 128), {"causal": True, "diagonal": 2495}),
     "long-cache-unfilled": ((1, 2, 2, 3, 2500, 32, 32), {"causal": True, "diagonal": 200}),
+    "one-token": ((2, 6, 2, 1, 150, 80, 41), {"causal": True, "diagonal": 149, "fill": -2.0}),
 }
 # fmt: on
 

@@ -9,15 +9,18 @@ from functools import partial
 
 from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.spaces import MatmulShape
-from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above
+from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
+from rocfuse.lowering.families.attention.decode import MOST_DECODED_ROWS, MOST_JOINED_PARTS
 from rocfuse.lowering.tile.tiling import units_for
-from rocfuse.targets.architectures import Architecture
+from rocfuse.targets.architectures import KIB, Architecture, round_up
 from rocfuse.targets.matrix_units import HALVES, SINGLES
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _ENDLESS = 2**63
 _LEAST_KEYS_IN_A_PART = 256
+_MOST_DECODED_KEYS, _MOST_DECODING_WAVES = 128, 8
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,36 @@ def attention_config(
     # Waves with no rows of their own help to load, but each would store the part again.
     waves = min(config.waves, max(2, m // least_m))
     return replace(config, m=m, n=n, split_k=parts, waves=waves)
+
+
+def decode_config(product: MatmulShape, target: Architecture) -> AttentionConfig | None:
+    """For one query, if the heads cannot fill the GPU. It serves any number of keys."""
+    assert product.scores is not None
+    units, unit = typical_gpu(target.name).compute_units, units_for(product.dtype, target)[0]
+    if possibly(product.scores.queries != 1) or symbols_in(product.batch, product.m):
+        return None
+    # A tile of keys and values is as large as lets three of them wait in LDS or in registers.
+    room = 64 * KIB if target.lds_bytes > 192 * KIB else 32 * KIB
+    heads = sum(power_of_two_above(max(n, unit.n)) for n in (product.scores.depth, product.n))
+    keys = min(power_of_two_below(room // (heads * product.dtype.bytes)), _MOST_DECODED_KEYS)
+    waves = min(keys // unit.n, _MOST_DECODING_WAVES)
+    if (
+        product.m > MOST_DECODED_ROWS
+        or product.batch > units
+        or waves < 2
+        or product.scores.is_causal
+    ):
+        return None
+    return AttentionConfig(
+        m=round_up(product.m, unit.m),
+        n=keys,
+        waves=waves,
+        layers=waves,
+        stages=3,
+        split_k=min(units // product.batch, MOST_JOINED_PARTS),
+        unsplit=2,
+        fast_exp2=1,
+    )
 
 
 def with_exp2(

@@ -6,8 +6,10 @@ from rocfuse.dialects.perf_config import AttentionConfig, Config
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
+from rocfuse.lowering.families.attention.decode import Decode
 from rocfuse.lowering.families.attention.defaults import (
     attention_config,
+    decode_config,
     lengths_that_matter,
     with_exp2,
 )
@@ -37,14 +39,16 @@ class AttentionFamily(Family[AttentionConfig]):
         return graph.product is not None and graph.product.scores is not None
 
     def default(self, graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:
-        return attention_config(product_of(graph).typical, target, may_split=not plain_abi)
+        product = product_of(graph)
+        decoding = None if plain_abi else decode_config(product, target)
+        return decoding or attention_config(product.typical, target, may_split=not plain_abi)
 
     def schedule(
         self, graph: KernelGraph, config: AttentionConfig, target: Architecture, fast: bool
     ) -> Schedule:
         if self.accepts(graph):
             config = with_exp2(config, product_of(graph).typical, target)
-            return Attention(graph, config, target, fast)
+            return (Decode if config.layers > 1 else Attention)(graph, config, target, fast)
         if has_empty_product(graph):
             return without_core(graph, config.waves, target)
         raise Error("it has no attention")
@@ -52,7 +56,8 @@ class AttentionFamily(Family[AttentionConfig]):
     def variants(
         self, graph: KernelGraph, values: Values, target: Architecture
     ) -> list[KernelVariant]:
-        return by_length(product_of(graph).at(values), target)
+        product = product_of(graph).at(values)
+        return [KernelVariant()] if decode_config(product, target) else by_length(product, target)
 
     def space(
         self, graph: KernelGraph, default: AttentionConfig, card: Gpu, values: Values

@@ -100,7 +100,7 @@ class KeyLoop:
         queries = cache(self.queries)
 
         def read(scores: list[Value], k: Index, j: int) -> Callable[[], None]:
-            left, key = queries(k), constant(self.tilings.rows.first_key(j))
+            left, key = queries(k), self.tilings.first_key(thread) + self.tilings.rows.first_key(j)
             right = self.pipeline.buffers.read(x, part.step, key, k, x.tile.fragment)
 
             def add() -> None:
@@ -127,7 +127,7 @@ class KeyLoop:
         tiling, thread, x = self.tilings.sums, self.pipeline.thread, self.values
 
         def read(batch: int, number: int, key: int, j: int) -> Callable[[], None]:
-            place = constant(j * tiling.unit.n), constant(key)
+            place = constant(j * tiling.unit.n), self.tilings.first_key(thread) + key
             right = self.pipeline.buffers.read(x, part.step, *place, x.tile.fragment)
 
             def add() -> None:

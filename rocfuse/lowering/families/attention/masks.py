@@ -97,7 +97,8 @@ class Masks:
             ]
 
         key = self.weight.key
-        last = Point({**corner, key: corner[key] + self.tilings.scores.config.n - 1})
+        first = corner[key] + self.tilings.first_key(evaluator.thread)
+        last = Point({**corner, key: first + self.tilings.scores.config.n - 1})
         return evaluator.thread.branch(self._visible(last), scores, lambda: scores, at_an_edge)
 
     def slots_with_rows(self, evaluator: Evaluator, corner: _Corner, band: int) -> Value:
@@ -172,7 +173,7 @@ class Masks:
         """The slots of accumulator `number`, with neighbouring keys as one vector."""
         tiling, thread, key = self.tilings.scores, evaluator.thread, self.weight.key
         top, _ = tiling.corner(tiling.own_wave(thread), number // tiling.tiles_n, 0)
-        left = self.tilings.rows.first_key(number % tiling.tiles_n)
+        left = self.tilings.first_key(thread) + self.tilings.rows.first_key(number % tiling.tiles_n)
         places = [tiling.unit.d(thread.lane, slot) for slot in range(tiling.unit.d_slots)]
         points = []
         for first, count in contiguous_runs([i * 2 * tiling.unit.n + j for i, j in places]):

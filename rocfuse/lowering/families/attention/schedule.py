@@ -29,6 +29,7 @@ from rocfuse.lowering.tile.operands import Operand
 from rocfuse.lowering.tile.partials import Partials, workspace_for
 from rocfuse.lowering.tile.pipeline import Pipeline
 from rocfuse.lowering.tile.staging import Buffers, Staging, staging_for
+from rocfuse.lowering.tile.tiling import Tiling
 from rocfuse.targets.architectures import SIMDS, Architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
@@ -58,23 +59,30 @@ class Attention(Schedule):
         second = subnormals.guarded if self.is_guarded else None
         self.queries = Operand(score.a, m, score.var, config.m, scores, target, left, first)
         self.keys = Operand(score.b, key, score.var, config.n, scores, target, right, first)
-        self.values = Operand(dot.b, n, key, sums.config.n, sums, target, rows.values, second)
+        whole = replace(sums, config=replace(sums.config, k=config.n))
+        self.values = Operand(dot.b, n, key, sums.config.n, whole, target, rows.values, second)
         self.loads = LoadPolicy.of(config.buffer_ops)
 
         self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, self.values.rows)
         tiles, slices = batch.extent * self.down * self.across, ceil_div(key.extent, config.n)
-        self.distribution = SplitK(tiles, slices, config.split_k, config.workgroups)
+        self.distribution = self._distribution(tiles, slices)
         self.room = self._room()
-        self.masks = Masks(self.weight, m, self.tilings, self._staged_masks(m))
+        self.masks = Masks(self.weight, m, self.tilings, self._staged_masks(m, whole))
         self.walked = [self.keys, self.values, *self.masks.staged.values()]
         staged = self._staged_bytes(self.walked, self.room)
-        self.epilogue = self._epilogue(dot, staged)
-        self.lds_bytes = max(staged, self.epilogue.lds_tile.bytes)
+        ending_bytes, partials = self._plan_ending(dot, staged)
+        self.lds_bytes = max(staged, ending_bytes)
         require_lds(self.lds_bytes, target)
         if self.distribution.most_parts > 1:
-            self.workspace = workspace_for(
-                self.distribution, self._vectors * unit.d_slots * self.threads, DType.F32
-            )
+            self.workspace = workspace_for(self.distribution, partials * self.threads, DType.F32)
+
+    def _distribution(self, tiles: int, slices: int) -> SplitK:
+        return SplitK(tiles, slices, self.config.split_k, self.config.workgroups)
+
+    def _plan_ending(self, dot: Dot, staged: int) -> tuple[int, int]:
+        """The LDS that the results pass through, and the numbers that a thread has of a part."""
+        self.epilogue = self._epilogue(dot, staged)
+        return self.epilogue.lds_tile.bytes, self._vectors * self.sums.unit.d_slots
 
     def _room(self) -> int:
         """The most LDS that a workgroup can have without keeping a useful one out."""
@@ -90,13 +98,13 @@ class Attention(Schedule):
         parts = self._staging(walked, room).lds_bytes, self.queries.tile.bytes
         return max(parts) if self.config.hold_queries else sum(parts)
 
-    def _staged_masks(self, row: Var) -> dict[Term, Operand]:
+    def _staged_masks(self, row: Var, tiling: Tiling) -> dict[Term, Operand]:
         """A mask of keys is computed once for all rows, unless its LDS would cost a workgroup."""
         key, staged = self.weight.key, dict[Term, Operand]()
         in_a_row = Fragment(lambda _, slot: (0, slot), 4)
         for term in filter(None, (self.weight.mask, self.weight.keep)):
             if key in term.variables and row not in term.variables:
-                mask = Operand(staged_form(term), row, key, 1, self.sums, self.target, in_a_row)
+                mask = Operand(staged_form(term), row, key, 1, tiling, self.target, in_a_row)
                 walked = [self.keys, self.values, *staged.values(), mask]
                 staged |= {term: mask} if self._staged_bytes(walked, 0) <= self.room else {}
         return staged
@@ -116,9 +124,8 @@ class Attention(Schedule):
         """The vectors that a thread keeps: its sums, and two of statistics for each band."""
         return self.sums.accumulators + 2 * self.sums.tiles_m
 
-    def emit(self, kernel: Kernel) -> None:
-        thread, lds, count = kernel.thread, kernel.allocate_lds(self.lds_bytes), self.sums.tiles_m
-        softmax = Softmax(
+    def _softmax(self, thread: Thread) -> Softmax:
+        return Softmax(
             thread,
             self.tilings.rows,
             self.masks.factor,
@@ -126,6 +133,10 @@ class Attention(Schedule):
             self.weight.dtype,
             has_one_step=surely(self.distribution.longest <= 1),
         )
+
+    def emit(self, kernel: Kernel) -> None:
+        thread, lds, count = kernel.thread, kernel.allocate_lds(self.lds_bytes), self.sums.tiles_m
+        softmax = self._softmax(thread)
 
         def join(a: list[Value], b: list[Value]) -> list[Value]:
             pairs = zip(Band.split(a, count), Band.split(b, count))
@@ -240,8 +251,9 @@ class Attention(Schedule):
 
     def _wide_loop(self, kernel: Kernel, softmax: Softmax, masks: Masks) -> WideLoop:
         size, extents = self.sums.unit.n, (self.keys.k.extent, self.values.row.extent)
-        config = replace(self.config, n=size, kpack=1, instruction_size=size)
+        config = replace(self.config, n=size * self.config.layers, kpack=1, instruction_size=size)
         tilings = tilings_of(config, *extents, self.weight.dtype, self.target)
+        tilings = replace(tilings, own_keys=self.tilings.own_keys)
         masks = replace(masks, tilings=tilings, staged={})
         softmax = replace(softmax, rows=tilings.rows, has_one_step=False)
         return WideLoop(kernel.evaluator, masks, softmax, self.queries, self.keys, self.values)

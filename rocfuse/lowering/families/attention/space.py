@@ -31,6 +31,9 @@ def space(
 ) -> Iterator[tuple[AttentionConfig, float]]:
     assert product.scores is not None
     target, units = architecture(card.arch), card.compute_units
+    if default.layers > 1:
+        yield from ((x, modelled_seconds(product, x, card)) for x in _near_decoding(default))
+        default = replace(default, layers=1, unsplit=0)
     for m, n, waves, size in itertools.product(
         covering(_EXTENTS, product.m),
         covering(_EXTENTS, product.k),
@@ -63,6 +66,13 @@ def space(
                     yield replace(config, ping_pong=1), seconds
 
 
+def _near_decoding(default: AttentionConfig) -> Iterator[AttentionConfig]:
+    splits = {max(1, default.split_k // 2), default.split_k, 2 * default.split_k}
+    for fewer, shorter, stages, parts in itertools.product((1, 2), (1, 2), (2, 3), sorted(splits)):
+        waves, keys = max(2, default.waves // fewer), default.n // shorter
+        yield replace(default, n=keys, waves=waves, layers=waves, stages=stages, split_k=parts)
+
+
 def modelled_seconds(product: MatmulShape, config: AttentionConfig, card: products.Gpu) -> float:
     """This coarse model borrows the GEMM model's constants, and ignores masks."""
     assert product.scores is not None
@@ -75,7 +85,7 @@ def modelled_seconds(product: MatmulShape, config: AttentionConfig, card: produc
     rate = cost.matrix_flops_per_second(product.dtype, card) * _MATRIX_EFFICIENCY
     arithmetic += 2 * scores * heads * units / rate
     bands = ceil_div(config.m, config.instruction_size or 16)
-    arithmetic *= max(1, SIMDS / (together * min(config.waves, bands)))
+    arithmetic *= max(1, SIMDS / (together * min(config.waves, bands * config.layers)))
     feeding = cost.memory_seconds(slice_bytes * units, card, working_set=0) / 2
     latency = (fit.slice_us + fit.fetch_us / config.stages) * 1e-6
     slices = ceil_div(ceil_div(product.k, config.n), config.split_k)

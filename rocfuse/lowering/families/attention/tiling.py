@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rocfuse.dialects.perf_config import AttentionConfig
-from rocfuse.elements.index import Index
+from rocfuse.elements.index import ZERO, Index
 from rocfuse.lowering.analysis.access import largest_divisor
 from rocfuse.lowering.emit.schedule import thread_count
 from rocfuse.lowering.emit.thread import Thread
@@ -31,6 +31,14 @@ class Tilings:
     sums: Tiling
     """The tiling of weights times values, summed over one tile of keys."""
     rows: RowLayout
+    layers: int
+    """How many waves share a tile of keys. The two tilings are of one wave's part."""
+    own_keys: int
+    """The keys in each of those parts."""
+
+    def first_key(self, thread: Thread) -> Index:
+        """Where this wave's part starts in a tile of keys."""
+        return thread.uniform_wave() * self.own_keys if self.layers > 1 else ZERO
 
 
 def tilings_of(
@@ -38,6 +46,9 @@ def tilings_of(
 ) -> Tilings:
     """`depth` is the head size of queries and keys, and `size` that of values."""
     threads = thread_count(config.waves, architecture)
+    if config.layers not in (1, config.waves) or config.n % config.layers:
+        raise Error("wavesAlongK must be 1, or else be numWaves and divide nPerBlockG0")
+    config = replace(config, n=config.n // config.layers)
     # Heads are padded to suit the unit, so it is the tile of keys that has to be deep enough.
     instruction, unit = map(_by_rows, choose_unit(replace(config, k=config.n), dtype, architecture))
     if config.columns % unit.n:
@@ -45,7 +56,7 @@ def tilings_of(
             f"nPerBlockG1 must be a multiple of {unit.n} for {dtype} on {architecture.name}"
         )
     bands, rows = config.m // unit.m, RowLayout(unit, architecture.wave_size)
-    waves = largest_divisor(bands, config.waves)
+    waves = largest_divisor(bands, config.waves // config.layers)
     depth = round_up(depth, math.lcm(config.k, unit.k))
     columns = round_up(min(config.columns or size, size), unit.n)
     scores, sums = (
@@ -53,7 +64,7 @@ def tilings_of(
         for n, k, own in ((config.n, depth, rows.unit), (columns, config.n, rows.sums_unit))
     )
     require_accumulators((scores.accumulators + sums.accumulators) * unit.d_slots)
-    return Tilings(scores, sums, rows)
+    return Tilings(scores, sums, rows, config.layers, config.n)
 
 
 def _by_rows(unit: MatrixUnit) -> MatrixUnit:

@@ -36,7 +36,7 @@ class WideLoop:
     def run(self, corner: _Corner, segment: Segment, bands: list[Band]) -> list[Band]:
         """Update `bands` with the keys of `segment`."""
         thread, width = self.evaluator.thread, self.masks.tilings.scores.config.n
-        parts = self.keys.rows // width
+        parts = self.masks.tilings.own_keys // width
 
         def trip(turn: Index, state: list[Value]) -> list[Value]:
             tile = thread.narrowed(segment.first + turn // parts, segment.bound)
@@ -54,12 +54,12 @@ class WideLoop:
         """Compute one accumulator of scores for each band."""
         thread, tiling = self.evaluator.thread, self.masks.tilings.scores
         unit, wave = tiling.unit, tiling.own_wave(thread)
-        count = tiling.config.k // unit.k
+        count, first = tiling.config.k // unit.k, self.masks.tilings.first_key(thread)
         together = math.gcd(count, _STEPS_IN_FLIGHT)
 
         def add(turn: Index, scores: list[Value]) -> list[Value]:
             for k in ((turn * together + n) * unit.k for n in range(together)):
-                right = read_past_lds(self.evaluator, self.keys, corner, ZERO, k, unit)
+                right = read_past_lds(self.evaluator, self.keys, corner, first, k, unit)
                 for i, total in enumerate(scores):
                     row, _ = tiling.corner(wave, i, 0)
                     left = read_past_lds(self.evaluator, self.queries, corner, row, k, unit)
@@ -70,11 +70,11 @@ class WideLoop:
 
     def _multiply_values(self, corner: _Corner, steps: list[SoftmaxStep]) -> None:
         tiling, backend = self.masks.tilings.sums, self.evaluator.thread.backend
-        unit = tiling.unit
+        unit, first = tiling.unit, self.masks.tilings.first_key(self.evaluator.thread)
         for batch in range(steps[0].count):
             for number, key in enumerate(self.masks.tilings.rows.operand_keys(batch)):
                 for j in range(tiling.tiles_n):
-                    place = ZERO + j * unit.n, ZERO + key
+                    place = ZERO + j * unit.n, first + key
                     right = read_past_lds(self.evaluator, self.values, corner, *place, unit)
                     for step in steps:
                         left, sums = step.weights(batch)[number], step.sums

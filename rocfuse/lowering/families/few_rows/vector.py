@@ -9,7 +9,7 @@ from rocfuse.elements.convert import convert
 from rocfuse.elements.index import Index, constant, mask_of
 from rocfuse.elements.packed import Dequantized
 from rocfuse.elements.spaces import Packing
-from rocfuse.elements.terms import Dot, Fold
+from rocfuse.elements.terms import Fold
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
@@ -19,7 +19,7 @@ from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import LoadPolicy
 from rocfuse.lowering.emit.unpacking import shuffled_places
 from rocfuse.lowering.families.few_rows.direct import whole_run
-from rocfuse.lowering.families.reduction.schedule import Reduction
+from rocfuse.lowering.families.reduction.matrix_vector import MatrixVector
 from rocfuse.lowering.tile.instructions import multiply
 from rocfuse.lowering.tile.tiling import units_for
 from rocfuse.support.errors import Error
@@ -29,7 +29,7 @@ from rocfuse.types.datatypes import DType
 _QUAD = 4
 
 
-class PackedVector(Reduction):
+class PackedVector(MatrixVector):
     def __init__(
         self, graph: KernelGraph, config: PackedVectorConfig, packing: Packing, target: Architecture
     ) -> None:
@@ -37,30 +37,37 @@ class PackedVector(Reduction):
         super().__init__(graph, ReductionConfig(config.lanes, waves=config.waves), target)
         if config.rows.bit_count() != 1 or self.space[-1].extent % config.rows:
             raise Error("rows must be a power of two that divides N")
-        [dot] = self.folds
-        assert isinstance(dot, Dot)
-        assert isinstance(dot.b, Dequantized)
-        self.dot, self.weight, self.unscaled = dot, dot.b, dot.b.unscaled
+        assert isinstance(self.dot.b, Dequantized)
+        self.weight, self.unscaled = self.dot.b, self.dot.b.unscaled
         self.loads = LoadPolicy("always", self.loads.nontemporal)
         unit = units_for(self.dot.a.dtype, target)[0]
         takes_unit = unit.instruction == "mma.sync" and self.lanes >= _QUAD
         self.unit = unit if takes_unit else None
         """The matrix unit, on a target that has no `dot2`."""
 
-    def _arrangement(self, architecture: Architecture) -> tuple[int, int]:
-        return self.config.rows, 1
+    def _rows_side_by_side(self, architecture: Architecture) -> int | None:
+        return None
+
+    def _rows_in_turn(self) -> int:
+        return max(self.config.rows, super()._rows_in_turn())
+
+    def _runs(self, rows: Point, chunk: Index) -> list[Point]:
+        """This thread's run of a chunk, in each of the rows."""
+        lane = lane_variable(self.weight.run)
+        k = (chunk * self.lanes + self.member) * lane.extent + lane.index
+        places = (rows.at_lane(number).values for number in range(self.width))
+        return [Point({**place, self.dot.var: k}, lane) for place in places]
+
+    def _first_points(self, rows: Point) -> list[Point]:
+        chunks = ceil_div(self.dot.var.extent, self.lanes * self.weight.run)
+        count = min(chunks, self.config.stages) if chunks < 2 * self.config.stages else 0
+        return [point for chunk in range(count) for point in self._runs(rows, constant(chunk))]
 
     def _own_total(self, kernel: Kernel, fold: Fold, rows: Point) -> Value:
-        batch, lane = self.config.stages, lane_variable(self.weight.run)
-        chunks = ceil_div(fold.var.extent, self.lanes * lane.extent)
-
-        def points(chunk: Index) -> list[Point]:
-            k = (chunk * self.lanes + self.member) * lane.extent + lane.index
-            places = (rows.at_lane(number).values for number in range(self.width))
-            return [Point({**place, fold.var: k}, lane) for place in places]
+        batch, chunks = self.config.stages, ceil_div(fold.var.extent, self.lanes * self.weight.run)
 
         def add(first: Index, count: int, totals: list[Value]) -> list[Value]:
-            taken = [points(first + n) for n in range(count)]
+            taken = [self._runs(rows, first + n) for n in range(count)]
             for chunk in taken:
                 for point in chunk:
                     kernel.evaluator.prefetch([self.weight, self.dot.a], point)

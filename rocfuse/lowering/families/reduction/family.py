@@ -10,6 +10,7 @@ from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families import streaming
 from rocfuse.lowering.families.base import Family
 from rocfuse.lowering.families.reduction.defaults import reduction_config
+from rocfuse.lowering.families.reduction.matrix_vector import MatrixVector
 from rocfuse.lowering.families.reduction.schedule import Reduction
 from rocfuse.lowering.variants.sizes import ladder
 from rocfuse.lowering.variants.variant import KernelVariant
@@ -33,7 +34,7 @@ class ReductionFamily(Family[ReductionConfig]):
     def schedule(
         self, graph: KernelGraph, config: ReductionConfig, target: Architecture, fast: bool
     ) -> Schedule:
-        return Reduction(graph, config, target)
+        return (MatrixVector if graph.contraction else Reduction)(graph, config, target)
 
     def variants(
         self, graph: KernelGraph, values: Values, target: Architecture

@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 
 from rocfuse.dialects.perf_config import ReductionConfig
 from rocfuse.elements.index import Index, Var, constant, mask_of
-from rocfuse.elements.monoids import SUM
-from rocfuse.elements.terms import Dot, Fold, Load, Term, apply, converted
+from rocfuse.elements.terms import Dot, Fold, Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis import access
-from rocfuse.lowering.analysis.formulas import Store, product_formulas, row_formulas
+from rocfuse.lowering.analysis.formulas import Formulas, Store, row_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.lanes import lane_variable
-from rocfuse.lowering.emit.memory import Lds, LoadPolicy
+from rocfuse.lowering.emit.memory import Lds
 from rocfuse.lowering.emit.schedule import Schedule, spread_over, thread_count
+from rocfuse.lowering.emit.thread import Thread
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
@@ -44,28 +44,13 @@ def _pairwise(values: Sequence[Value], combine: Callable[[Value, Value], Value])
     return values[0]
 
 
-def _as_fold(dot: Dot) -> Fold:
-    """A matrix-vector product has no operand to share through LDS: each element is a row's sum."""
-    a, b = converted(dot.a, dot.dtype), converted(dot.b, dot.dtype)
-    return Fold(dot.dtype, SUM, dot.var, apply(dot.dtype, lambda _, x, y: x * y, a, b))
-
-
 class Reduction(Schedule):
+    most_resident = MOST_RESIDENT_ELEMENTS
+
     def __init__(
         self, graph: KernelGraph, config: ReductionConfig, architecture: Architecture
     ) -> None:
-        self.folds: dict[Term, Fold]
-        """The terms that a row's threads compute together, each as a fold."""
-        if graph.contraction is None:
-            self.formulas, folds = row_formulas(graph)
-            self.folds = {fold: fold for fold in folds}
-        else:
-            self.formulas, dot = product_formulas(graph)
-            self.folds = {dot: _as_fold(dot)}
-            everything = (*self.formulas.space, dot.var)
-            self.loads = LoadPolicy(
-                nontemporal=access.read_once(graph, dot, everything, architecture)
-            )
+        self.formulas, self.folds = self._trace(graph)
         self.space = self.formulas.space
         self.rows = math.prod(var.extent for var in self.space)
         self.threads = thread_count(config.waves, architecture)
@@ -75,7 +60,13 @@ class Reduction(Schedule):
         if self.lanes > self.threads:
             raise Error(f"{self.lanes} lanes do not fit in {self.threads} threads")
         self.teams = self.threads // self.lanes
-        self.width, self.spacing = self._arrangement(architecture)
+        side_by_side = self._rows_side_by_side(architecture)
+        self.width = side_by_side or self._rows_in_turn()
+        """The rows that one team takes at once."""
+        self.spacing = self.teams if side_by_side else 1
+        """How far apart a team's threads are."""
+        self.is_across = (side_by_side or 1) > 1
+        """Whether a vector runs across the team's rows, and not along one."""
         self.lanes_in_wave = min(self.lanes, max(1, architecture.wave_size // self.spacing))
         self.waves_in_team = self.lanes // self.lanes_in_wave
         self.partials = self.teams * self.width * self.waves_in_team
@@ -84,10 +75,14 @@ class Reduction(Schedule):
         self.lds_bytes = self.partial_bytes * min(len(self.folds), 2) * (self.waves_in_team > 1)
         require_lds(self.lds_bytes, architecture)
 
-    def _arrangement(self, architecture: Architecture) -> tuple[int, int]:
-        """The rows that one team takes at once, and how far apart its threads are."""
-        side_by_side = self._rows_side_by_side(architecture)
-        return (side_by_side, self.teams) if side_by_side else (1, 1)
+    def _trace(self, graph: KernelGraph) -> tuple[Formulas, dict[Term, Fold]]:
+        """Also give the terms that a row's threads compute together, each as a fold."""
+        formulas, folds = row_formulas(graph)
+        return formulas, {fold: fold for fold in folds}
+
+    def _rows_in_turn(self) -> int:
+        """If memory runs along the rows, how many a team takes."""
+        return 1
 
     def _rows_side_by_side(self, architecture: Architecture) -> int | None:
         """If memory runs across the rows rather than along them, how many make one vector."""
@@ -113,29 +108,38 @@ class Reduction(Schedule):
         return access.power_of_two_below(max(filling, _SECTOR // (self.teams * element_bytes)))
 
     def emit(self, kernel: Kernel) -> None:
-        thread, evaluator = kernel.thread, kernel.evaluator
         lds = kernel.allocate_lds(self.lds_bytes) if self.lds_bytes else None
+        with kernel.thread.tiles(self.tiles) as tile:
+            self.emit_rows(kernel, lds, self.rows_of(kernel.thread, tile))
+
+    @property
+    def tiles(self) -> int:
+        return access.ceil_div(self.rows, self.teams * self.width)
+
+    def rows_of(self, thread: Thread, tile: Index) -> Point:
+        """Give the thread its place in a team, and the team its rows of a tile."""
         self.member = thread.id // self.spacing % self.lanes
         self.team = thread.id % self.teams if self.spacing > 1 else thread.id // self.lanes
-        rows_lane = lane_variable(self.width)
-        with thread.tiles(access.ceil_div(self.rows, self.teams * self.width)) as tile:
-            first = (tile * self.teams + self.team) * self.width
-            rows = Point(spread_over(self.space, first + rows_lane.index), rows_lane)
-            self._load_early(kernel, rows)
-            for number, (term, fold) in enumerate(self.folds.items()):
-                total = self._own_total(kernel, fold, rows)
-                total = self._team_total(kernel, fold, total, lds, number % 2)
-                evaluator.provide(term, rows, total)
-            for store in self.formulas.stores:
-                self._finish(kernel, store, rows)
+        first, lane = (tile * self.teams + self.team) * self.width, lane_variable(self.width)
+        return Point(spread_over(self.space, first + lane.index), lane)
+
+    def emit_rows(self, kernel: Kernel, lds: Lds | None, rows: Point) -> None:
+        self.load_early(kernel, rows)
+        for number, (term, fold) in enumerate(self.folds.items()):
+            total = self._own_total(kernel, fold, rows)
+            total = self._team_total(kernel, fold, total, lds, number % 2)
+            kernel.evaluator.provide(term, rows, total)
+        for store in self.formulas.stores:
+            self._finish(kernel, store, rows)
 
     def _chunk(self, rows: Point, columns: Sequence[Var], chunk: Index) -> list[Point]:
-        """This thread's `vector` columns of a chunk: one point, or one each for several rows."""
+        """This thread's `vector` columns of a chunk: a point for each row, or for each column."""
         first = (chunk * self.lanes + self.member) * self.vector
-        if self.width > 1:
+        if self.is_across:
             return [rows.moved(spread_over(columns, first + v)) for v in range(self.vector)]
         lane = lane_variable(self.vector)
-        return [Point({**rows.values, **spread_over(columns, first + lane.index)}, lane)]
+        along = spread_over(columns, first + lane.index)
+        return [Point({**rows.at_lane(n).values, **along}, lane) for n in range(self.width)]
 
     def _chunks(self, length: int) -> int:
         """The most that a row can have."""
@@ -144,7 +148,7 @@ class Reduction(Schedule):
     def _is_resident(self, length: int) -> bool:
         chunks = self._chunks(length)
         elements = chunks * self.vector * self.width
-        return chunks <= _MOST_RESIDENT_CHUNKS and elements <= MOST_RESIDENT_ELEMENTS
+        return chunks <= _MOST_RESIDENT_CHUNKS and elements <= self.most_resident
 
     def _walk(
         self,
@@ -177,7 +181,7 @@ class Reduction(Schedule):
         last = (constant(batches * batch + n) for n in range(rest))
         return visit([self._chunk(rows, columns, chunk) for chunk in last], carried)
 
-    def _load_early(self, kernel: Kernel, rows: Point) -> None:
+    def load_early(self, kernel: Kernel, rows: Point) -> None:
         """A short row is all latency, so ask for its scales and biases before reducing it."""
         for store in self.formulas.stores:
             columns = store.domain[len(self.space) :]
@@ -206,7 +210,9 @@ class Reduction(Schedule):
         first = self._chunk(rows, [fold.var], constant(0))
         totals = [Value.constant(identity, fold.dtype, point.lane.extent) for point in first]
         totals = self._walk(kernel, rows, [fold.var], fold.body, totals, accumulate)
-        return _pairwise(totals if self.width > 1 else totals[0].elements(), combine)
+        if self.is_across:
+            return _pairwise(totals, combine)
+        return Value.join([_pairwise(total.elements(), combine) for total in totals])
 
     def _team_total(
         self, kernel: Kernel, fold: Fold, total: Value, lds: Lds | None, region: int
@@ -222,7 +228,7 @@ class Reduction(Schedule):
                 evens, odds = (total.pick(range(n, total.lanes, 2)) for n in (0, 1))
                 kept, given = select(is_odd, odds, evens), select(is_odd, evens, odds)
             total = combine(kept, thread.exchange(given, self.spacing * distance))
-        if lds is None:
+        if lds is None or self.waves_in_team == 1:
             return total
         partials = lds.view(region * self.partial_bytes, fold.dtype, self.partials)
 

@@ -10,14 +10,24 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from rocfuse.dialects.definition import SEQUENTIAL_KINDS, Kind, Op
+from rocfuse.dialects.graph import is_weight
 from rocfuse.elements.index import Var
 from rocfuse.elements.spaces import Rows
 from rocfuse.lowering.analysis import access, placement
+from rocfuse.lowering.analysis.formulas import paired_distance
 from rocfuse.lowering.analysis.kernel_graph import Member, shared_rows
+from rocfuse.lowering.analysis.pairs import is_projection
 from rocfuse.lowering.analysis.placement import Placed, Placement
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.lowering.families.reduction.defaults import reduction_config
-from rocfuse.passes.fusion.by_cost.state import SCATTER_PENALTY, Draft, State, needs, view_of
+from rocfuse.passes.fusion.by_cost.state import (
+    SCATTER_PENALTY,
+    Draft,
+    State,
+    graph_of,
+    needs,
+    view_of,
+)
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.types.datatypes import FP8, INTEGERS
@@ -46,6 +56,8 @@ class _Core:
     """This is false where each thread sums alone, and would sum again for a broadcast or slice."""
     placement: Placement = field(default_factory=dict)
     uses_inside: Counter[FusionValue] = field(default_factory=Counter)
+    distance: int | None = None
+    """How far apart the columns are that the epilogue pairs, if it does."""
 
 
 class EpilogueGrower:
@@ -66,7 +78,7 @@ class EpilogueGrower:
             elif not node.is_source:
                 state.level[node] = number
         for core in self.cores.values():
-            self._give_back_views(core.draft)
+            self._give_back_views(core.draft, core.distance is not None)
 
     def _visit(self, node: FusionNode, number: int) -> None:
         state, op = self.state, view_of(node)
@@ -173,26 +185,27 @@ class EpilogueGrower:
                 return Reason.OTHER_PLACES
             _follow(core, node, walk)
             return None
-        placed = placement.forward(op, core.placement, resizing=core.may_resize)
+        joining = _may_pair(core)
+        placed = placement.forward(op, core.placement, resizing=core.may_resize, joining=joining)
         if placed is None or placed.origin is None:
             return Reason.OTHER_PLACES
         if _kind_of(core) is Kind.ORDERED and placed.domain != core.home.domain:
             return Reason.OTHER_PLACES  # it stores an element once at most, so a slice may join
-        origin = known.pop(placed.origin)
-        for number, source in known.items():
-            wanted = placed.position.broadcast_from(op.types[number].shape)
-            if not source.coincides(wanted, placed.mask):
+        origin, distance = known.pop(placed.origin), core.distance
+        if not all(_lines_up(core, op, placed, *pair) for pair in known.items()):
+            distance = _distance_of_pairs(core, node, placed) if joining else None
+            if distance is None or core.distance not in (None, distance):
                 return Reason.OTHER_PLACES
-            if source.domain != placed.domain and _kind_of(core) is Kind.RECURRENCE:
-                return Reason.OTHER_PLACES  # no final state is known while the sequence is written
-        if not _is_in_step(placed, origin) and self._is_slower_inside(core, op, placed):
+        is_paired = distance is not None
+        if not _is_in_step(placed, origin) and self._is_slower_inside(core, op, placed, is_paired):
             return Reason.SLOWER
+        core.distance = distance
         core.placement[node.results[0]] = placed
         if _is_in_step(placed, core.home):
             core.draft.in_step.add(node)
         return None
 
-    def _is_slower_inside(self, core: _Core, op: Op, placed: Placed) -> bool:
+    def _is_slower_inside(self, core: _Core, op: Op, placed: Placed, is_paired: bool) -> bool:
         """A core's threads sit where the core needs them, which may suit the op's stores badly."""
         if core.rows is None:
             neighbours = core.home.domain[-2:]
@@ -202,14 +215,15 @@ class EpilogueGrower:
         penalty = 1.0 if coalesces else SCATTER_PENALTY
         extents = ([typical(v.extent) for v in p.domain] for p in (core.home, placed))
         own, all_points = map(math.prod, extents)
-        if all_points > own:
+        # Where one thread writes both results of a pair, the other writes none.
+        if all_points > own * (1 + is_paired):
             # The copies are written one after another, by no more workgroups than the core has.
             workgroups = max(1, own / _ELEMENTS_PER_WORKGROUP)
             penalty = max(SCATTER_PENALTY, self.state.gpu.compute_units / workgroups)
             penalty *= max(1, all_points / max(op.result.typical.size, 1))
         return self.state.prefers_own_launch(op.result, penalty)
 
-    def _give_back_views(self, draft: Draft) -> None:
+    def _give_back_views(self, draft: Draft, is_paired: bool) -> None:
         """Views at the end cost their users nothing, and leave this kernel one plain store.
 
         So does widening or dequantising, which would multiply the bytes that are written and read.
@@ -220,6 +234,8 @@ class EpilogueGrower:
         for node in reversed(list(draft.members)):
             if view_of(node).kind is not Kind.VIEW and node not in widening:
                 continue
+            if is_paired and sum(x.producer in draft.members for x in node.inputs) > 1:
+                continue  # its users would have to choose between the halves of pairs
             [result] = node.outputs
             users = [user for user in result.users if result not in user.destinations]
             if any(result not in user.inputs or user in in_memory for user in users):
@@ -246,6 +262,29 @@ def _follow(core: _Core, node: FusionNode, walk: _Walk) -> None:
     core.placement.update(zip(node.results, walk.results))
     if core.rows and _is_in_step(walk.home, core.home):
         core.draft.in_step.add(node)
+
+
+def _lines_up(core: _Core, op: Op, placed: Placed, number: int, source: Placed) -> bool:
+    """Whether the thread that has the op's `placed` element also holds that of an input."""
+    if op.name == "tensor.concat":
+        return False
+    if source.domain != placed.domain and _kind_of(core) is Kind.RECURRENCE:
+        return False  # no final state is known while the sequence is written
+    return source.coincides(placed.position.broadcast_from(op.types[number].shape), placed.mask)
+
+
+def _may_pair(core: _Core) -> bool:
+    """A product's columns can be taken in any order if each lies along K, as weights will."""
+    assert core.draft.core is not None
+    op = view_of(core.draft.core)
+    if not core.may_resize or not is_projection(op) or op.perf_config is not None:
+        return False
+    return bool(op.attributes.get("transB", 1)) or is_weight(op.inputs[1])
+
+
+def _distance_of_pairs(core: _Core, node: FusionNode, placed: Placed) -> int | None:
+    graph = graph_of([*core.draft.members, node], node.outputs)
+    return paired_distance(graph, {**core.placement, node.results[0]: placed})
 
 
 def _kind_of(core: _Core) -> Kind:

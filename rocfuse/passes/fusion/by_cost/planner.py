@@ -1,8 +1,9 @@
-"""The three steps, and the Plan that they come to."""
+"""The four steps, and the Plan that they come to."""
 
 from rocfuse.dialects.state import STORED
 from rocfuse.passes.fusion.by_cost.epilogues import EpilogueGrower
 from rocfuse.passes.fusion.by_cost.producers import ProducerPlacer
+from rocfuse.passes.fusion.by_cost.prologues import recompute_rows
 from rocfuse.passes.fusion.by_cost.siblings import SiblingMerger
 from rocfuse.passes.fusion.by_cost.state import State
 from rocfuse.passes.fusion.graph import FusionNode, Graph
@@ -15,6 +16,7 @@ def plan_by_cost(graph: Graph, gpu: Gpu) -> Plan:
     EpilogueGrower(state).run()
     ProducerPlacer(state).run()
     SiblingMerger(state).run()
+    recompute_rows(state)
 
     drafts = sorted(state.drafts, key=lambda draft: draft.rank)
     groups = {d: Group(sorted(d.members, key=lambda node: node.index)) for d in drafts}

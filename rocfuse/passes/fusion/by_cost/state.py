@@ -1,4 +1,4 @@
-"""The kernels that the planner is building, and the facts that its three steps share."""
+"""The kernels that the planner is building, and the facts that its steps share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rocfuse.dialects.definition import Kind, Op
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue, Graph
 from rocfuse.passes.fusion.plan import Reason
 from rocfuse.passes.fusion.profile import Profile, profile_of
@@ -111,6 +112,15 @@ class State:
 def view_of(node: FusionNode) -> Op:
     assert node.op is not None
     return node.op
+
+
+def graph_of(nodes: Iterable[FusionNode], results: Iterable[FusionValue]) -> KernelGraph:
+    """What the lowering would see of these ops, were all that they read passed to them."""
+    members = sorted(nodes, key=lambda node: node.index)
+    inside = {value for node in members for value in node.outputs}
+    read = dict.fromkeys(x.handle for node in members for x in node.inputs if x not in inside)
+    ops = [Member(node.operation, view_of(node)) for node in members]
+    return KernelGraph(ops, list(read), [value.handle for value in results])
 
 
 def input_types(node: FusionNode) -> Sequence[TensorType]:
