@@ -92,6 +92,7 @@ def lower(
                 schedule.emit(kernel)
     to_llvm.tidy(module.operation)
     partials = schedule.workspace.partials.bytes if schedule.workspace.partials else 0
+    partials = partials if schedule.used_partial_bytes is None else schedule.used_partial_bytes
     written = [*results, *filter(None, [schedule.workspace.partials])]
     inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
     traffic = schedule.traffic or (

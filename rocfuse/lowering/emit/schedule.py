@@ -30,6 +30,8 @@ class Schedule(ABC):
     """Whether workgroups wait for each other, and so must all be on the GPU at once."""
     traffic: tuple[int, int] | None = None
     """The bytes that one launch reads and writes, where it covers only part of the formulas."""
+    used_partial_bytes: int | None = None
+    """The bytes of partial sums that it writes and reads, if not all that it has room for."""
 
     @abstractmethod
     def emit(self, kernel: Kernel) -> None: ...

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from rocfuse.elements.index import Index, constant, lesser, mask_of
+from rocfuse.elements.index import Index, Mask, constant, lesser, mask_of
 from rocfuse.elements.value import Value
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.emit.counters import Counters
@@ -53,6 +53,13 @@ class Partials:
     """Combines two parts. A part of zeros must change nothing."""
     fan_in: int = FAN_IN
     """It is at least `FAN_IN`, for which the workspace has counters."""
+    threads: int | None = None
+    """How many threads have sums, if not all."""
+
+    @property
+    def _has_sums(self) -> Mask:
+        thread = self.memory.thread
+        return mask_of((self.threads or thread.threads) - 1 - thread.id)
 
     def _cells(self, slot: Index, accumulator: Index) -> tuple[list[Index], int]:
         thread = self.memory.thread
@@ -62,10 +69,11 @@ class Partials:
         return [start + n * thread.threads + thread.id * width for n in firsts], width
 
     def store(self, tile: Index, part: Index, sums: Sequence[Value]) -> None:
-        for number, total in enumerate(sums):
-            cells, width = self._cells(self.distribution.slot(tile, part), constant(number))
-            for n, cell in enumerate(cells):
-                self.memory.store_vector(total.slice(n * width, width), cell)
+        with self.memory.thread.when(self._has_sums):
+            for number, total in enumerate(sums):
+                cells, width = self._cells(self.distribution.slot(tile, part), constant(number))
+                for n, cell in enumerate(cells):
+                    self.memory.store_vector(total.slice(n * width, width), cell)
 
     def total(
         self, tile: Index, first: Index, stride: int, count: Index, accumulators: Sequence[Index]
@@ -78,7 +86,7 @@ class Partials:
         def load(number: Index, accumulator: Index) -> Value:
             slot = self.distribution.slot(tile, first + number * stride)
             cells, width = self._cells(slot, accumulator)
-            lane, exists = lane_variable(width), mask_of(count - 1 - number)
+            lane, exists = lane_variable(width), mask_of(count - 1 - number, *self._has_sums)
             return Value.join([self.memory.load(c + lane.index, lane, exists) for c in cells])
 
         def add(turn: Index, sums: list[Value]) -> list[Value]:

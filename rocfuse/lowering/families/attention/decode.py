@@ -51,6 +51,9 @@ class Decode(Attention):
         self.columns = self.values.rows
         self.cells = config.layers * self.rows * (self.columns + _STATISTICS)
         self.pairs = self.rows * self.columns // _PAIR.extent
+        work = self.distribution
+        parts = work.tiles * work.parts(ZERO).constant * (work.most_parts > 1)
+        self.used_partial_bytes = parts * self.pairs * 2 * _PAIR.extent * DType.F32.bytes
         return self.cells * DType.F32.bytes, 2 * _PAIR.extent * ceil_div(self.pairs, self.threads)
 
     def emit(self, kernel: Kernel) -> None:
@@ -73,7 +76,7 @@ class Decode(Attention):
             read = ([self._read(cells, constant(x), *place) for x in layers] for place in places)
             is_last, state = constant(1), [_packed(reduce(softmax.join, x)) for x in read]
             if kernel.partials is not None and kernel.flags is not None:
-                form = len(state), state[0].lanes, join, MOST_JOINED_PARTS
+                form = len(state), state[0].lanes, join, MOST_JOINED_PARTS, self.pairs
                 partials = Partials(kernel.partials, self.distribution, *form)
                 is_last, state = partials.fix_up(segment, state, kernel.flags, lds)
             with thread.when(mask_of(is_last - 1)):
