@@ -26,7 +26,7 @@ from rocfuse.lowering.tile.epilogue import store_sum
 from rocfuse.lowering.tile.partials import Partials
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import possibly, symbols_in
+from rocfuse.types.extents.symbolic import least, possibly, symbols_in
 
 MOST_DECODED_ROWS = 16
 MOST_JOINED_PARTS = 32
@@ -51,8 +51,8 @@ class Decode(Attention):
         self.columns = self.values.rows
         self.cells = config.layers * self.rows * (self.columns + _STATISTICS)
         self.pairs = self.rows * self.columns // _PAIR.extent
-        work = self.distribution
-        parts = work.tiles * work.parts(ZERO).constant * (work.most_parts > 1)
+        used = self.distribution.parts(ZERO).constant
+        parts = self.distribution.tiles * least(used, 2 * (used - 1))  # one alone is not stored
         self.used_partial_bytes = parts * self.pairs * 2 * _PAIR.extent * DType.F32.bytes
         return self.cells * DType.F32.bytes, 2 * _PAIR.extent * ceil_div(self.pairs, self.threads)
 
