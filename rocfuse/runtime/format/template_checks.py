@@ -148,8 +148,8 @@ class _Walk:
         self.filled.update(dispatch.results)
 
     def _is_own(self, name: str) -> bool:
-        """Whether only launches can see the buffer."""
-        return self._role(name) == "workspace"
+        """Whether the Program's caller never sees the buffer."""
+        return self._role(name) in ("workspace", "carried")
 
     def end_stage(self) -> None:
         """The workspace may move between stages."""
