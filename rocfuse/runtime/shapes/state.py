@@ -77,7 +77,7 @@ class StateLayout:
     def limits(self, values: Mapping[str, int], slacks: Iterable[int]) -> list[Limit]:
         """Ranges in which `slacks` stay >= 0 and the run fits, if only the lengths change."""
         others = {name: value for name, value in values.items() if name not in self.caches}
-        growths = {name: substitute(growth, others) for name, growth in self._growths.items()}
+        growths = {name: substitute(growth, others) for name, growth in self.growths.items()}
         low = {name: self.symbols[name].least for name in growths}
         high = {name: self.symbols[name].most - growth for name, growth in growths.items()}
         for slack in (substitute(slack, others) for slack in slacks):
