@@ -33,13 +33,13 @@ def filling(folder: Path, names: Iterable[str]) -> Iterator[Path]:
                 raise Error("this is not a folder", str(folder))
             _replaceable(folder, names)
             new, old = (folder / f".rocfuse-{os.urandom(6).hex()}.partial" for _ in range(2))
-            new.mkdir()
             undo.callback(shutil.rmtree, new, ignore_errors=True)
+            undo.callback(_remove_if_empty, old)
+            new.mkdir()
             yield new
             record = _replaceable(folder, names) | {name: _digest(new / name) for name in names}
             (new / RECORD).write_text(json.dumps({"format": _FORMAT, "files": record}, indent=1))
             old.mkdir()
-            undo.callback(_remove_if_empty, old)
             for name in (*names, RECORD):
                 if (folder / name).exists():
                     _move(folder / name, old / name, undo)
@@ -54,8 +54,14 @@ def filling(folder: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def _move(source: Path, target: Path, undo: ExitStack) -> None:
+    """The way back is noted first, since a signal may come just after the move."""
+    undo.callback(_move_back, target, source)
     source.rename(target)
-    undo.callback(target.rename, source)
+
+
+def _move_back(target: Path, source: Path) -> None:
+    with suppress(FileNotFoundError):
+        target.rename(source)
 
 
 def _remove_if_empty(folder: Path) -> None:

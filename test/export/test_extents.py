@@ -4,7 +4,7 @@ import itertools
 import subprocess
 
 import pytest
-from support.exports import LIBRARIES, SANITIZED, STRICT
+from support.exports import LIBRARIES, SANITIZED, STRICT, needs_gcc
 from support.stored_models import RELEASE
 
 import rocfuse
@@ -52,13 +52,14 @@ int main(void) {
 """
 
 
+@needs_gcc
 def test_each_value_is_exact_or_is_known_to_overflow(tmp_path):
     export(rocfuse.load(RELEASE / "gemm-mfma.rocfuse"), tmp_path, "dense")
     extents, texts = Extents(SYMBOLS), EXACT + LARGE
     listed = ", ".join(extents.scalar(parse(text, SYMBOLS)) for text in texts)
     head = '#define RF_SHORT_NAMES\n#include "rocfuse_tables.h"\n'
     (tmp_path / "main.c").write_text(head + extents.function() + MAIN % listed)
-    command = ["cc", *STRICT, *SANITIZED, "main.c", "rocfuse.c", *LIBRARIES]
+    command = ["gcc", *STRICT, *SANITIZED, "main.c", "rocfuse.c", *LIBRARIES]
     subprocess.run(command, cwd=tmp_path, check=True)
     given = " ".join(str(n) for point in POINTS for n in point)
     answers = subprocess.check_output(tmp_path / "a.out", input=given, text=True).split()

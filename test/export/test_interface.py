@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 import pytest
 from support import control_flow
-from support.exports import POSITIONS, Failure, Remote, Tensor, build
-from support.onnx_models import model_of, node, normal
+from support.exports import POSITIONS, Failure, Remote, Tensor, build, needs_gcc
+from support.onnx_models import constant, model_of, node, normal
 from support.recurrences import layer
 
 import rocfuse
 from rocfuse.export.project import export
+
+pytestmark = [needs_gcc, pytest.mark.slow]
 
 NAMES = ['a"b\\', "??/", "*/ int x; /*", "%s%n", "é\n😀", "while", "é" * 3000]
 TABLE = {"table": normal(12)}
@@ -57,6 +59,8 @@ MODELS = {
     "bound": lambda: (model_of(POSITIONS, {"past": ("p q",), "x": ("n",)}, "r", TABLE), {}),
     "rocfuse": _broadcast,
     "history": _history,
+    "constant": lambda: (model_of([constant("y", [True, False])]), {}),
+    "nothing": lambda: (model_of([node("Neg", "x")], {"x": (0, 3)}), {}),
     "scan": lambda: (control_flow.scan()[0], {"symbols": {"n": (0, 4, 64)}}),
     "lstm": lambda: (layer(steps=2, hidden=256, outputs="y")[0], {}),
 }
@@ -73,7 +77,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     source, library = Path(__file__).with_name("fake_cuda.c"), folder / "libcuda.so.1"
     shared = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["cc", *shared, source, "-o", library], check=True)
+    subprocess.run(["gcc", *shared, source, "-o", library], check=True)
     allocators = [f"-D{name}=failing_{name}" for name in ("malloc", "calloc", "realloc")]
     programs = {name: program_of(name) for name in MODELS}
     return build(programs, folder, *allocators, library, f"-Wl,-rpath,{folder}")
@@ -224,6 +228,16 @@ def test_a_run_that_comes_again_is_one_graph(c):
             c.run(session, [normal(2, 1, 12)], 1)
             assert c["launches"] == len(program_of("lstm").manifest.launches)
             assert (c["graph_launches"], c["cooperative_nodes"]) == (graphs, min(graphs, 1))
+
+
+def test_a_model_may_have_no_inputs_or_no_kernels(c):
+    assert not program_of("nothing").manifest.kernels
+    cases = ("constant", [], (2,), np.bool_), ("nothing", [normal(0, 3)], (0, 3), np.float32)
+    for name, inputs, shape, dtype in cases:
+        with c.session(name) as session:
+            for _ in range(3):
+                [y] = c.run(session, inputs, 1)
+                assert (y.shape, y.dtype) == (shape, dtype)
 
 
 def test_one_graph_serves_every_length_of_a_cache(c):

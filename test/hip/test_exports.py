@@ -245,10 +245,11 @@ def test_more_addresses_than_graphs(c):
 def test_without_a_seed_each_run_draws_its_own(c):
     [ids, _], run = run_of("speech")
     with c.session("speech") as session:
-        c.repeats(run, session, [ids])
-        [(_, problem)] = c.gpu.problems  # the kernel that takes the seed has found another
-        assert re.match(r"buffer \d", str(problem))
-        c.gpu.problems.clear()
+        for _ in range(4):
+            c.repeats(run, session, [ids])
+    seeds = {str(problem) for _, problem in c.gpu.problems}  # none of them is Python's
+    c.gpu.problems.clear()
+    assert len(seeds) == 4 and all(re.match(r"buffer \d starts", x) for x in seeds)
 
 
 @pytest.mark.parametrize(

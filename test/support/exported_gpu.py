@@ -129,7 +129,8 @@ class ExportedGpu:
                 assert value == wanted, f"scalar {number}"
             elif (data := wanted[0]).size:
                 found = np.frombuffer(memory.peek(value, data.size), np.uint8)
-                assert value % 16 == 0 and (found == data)[wanted[1]].all(), f"buffer {number}"
+                assert value % 16 == 0
+                assert (found == data)[wanted[1]].all(), f"buffer {number} starts {found[:8]}"
                 spans[number] = value, value + data.size
         for (a, one), (b, other) in combinations(spans.items(), 2):
             is_shared = one[0] < other[1] and other[0] < one[1]

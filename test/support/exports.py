@@ -3,12 +3,14 @@
 import ctypes
 import os
 import re
+import shutil
 import subprocess
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.onnx_models import node
 
 from rocfuse.export.buffers import element_name
@@ -18,6 +20,7 @@ from rocfuse.types.datatypes import DType
 REMOTE = Path(__file__).parents[1] / "export" / "remote.c"
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-pedantic", "-Werror", "-Wshadow", "-Wconversion"]
 SANITIZED = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-static-libasan"]
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs GCC")
 LIBRARIES = ["-ldl", "-lm", "-pthread"]
 
 POSITIONS = [
@@ -74,7 +77,7 @@ def build(programs, folder, *flags):
     for name, program in programs.items():
         export(program, folder, name)
     sources = [folder / "rocfuse.c", *folder.glob("*_model*.c"), REMOTE]
-    command = ["cc", *STRICT, *SANITIZED, "-rdynamic", *sources, *flags, *LIBRARIES]
+    command = ["gcc", *STRICT, *SANITIZED, "-rdynamic", *sources, *flags, *LIBRARIES]
     subprocess.run([*command, "-o", folder / "remote"], check=True)
     return folder
 

@@ -153,7 +153,9 @@ LIKE_PRINTF(2) static rocfuse_status also(rocfuse_status status, const char *for
 
 static void also_shape(int rank, const int64_t *shape) {
   also(ROCFUSE_OK, "(");
-  for (int axis = 0; axis < rank; axis++) also(ROCFUSE_OK, "%s%" PRId64, axis ? ", " : "", shape[axis]);
+  for (int axis = 0; axis < rank; axis++) {
+    also(ROCFUSE_OK, "%s%" PRId64, axis ? ", " : "", shape[axis]);
+  }
   also(ROCFUSE_OK, "%s", rank == 1 ? ",)" : ")");
 }
 
@@ -383,8 +385,10 @@ static rocfuse_status load_driver(rf_driver *api) {
   if (!library && !(library = load_any(names, NULL))) say_why_not_loaded(reason, sizeof reason);
   if (!library && api->is_hip) library = load_any(names, HIP_DEFAULT_FOLDER);
   if (!library && api->is_hip) {
-    return fail(ROCFUSE_NO_GPU, "the HIP runtime library cannot be loaded (%s): install ROCm, or "
-                "set " HIP_VARIABLE " to where it is", reason);
+    return fail(ROCFUSE_NO_GPU,
+                "the HIP runtime library cannot be loaded (%s): install ROCm, or "
+                "set " HIP_VARIABLE " to where it is",
+                reason);
   }
   if (!library) return fail(ROCFUSE_NO_GPU, "the NVIDIA driver cannot be loaded (%s)", reason);
   for (int i = 0; i < COUNT(entry_points); i++) {
@@ -432,8 +436,10 @@ static rocfuse_status open_gpu(rf_gpu *gpu, const char *arch, int number) {
   if (!is_hip) RF_TRY(CALL(gpu, cuda_get_device, (&gpu->device, number)));
   RF_TRY(inspect_gpu(gpu));
   if (is_hip ? strcmp(arch, gpu->arch) != 0 : atoi(arch + 3) > atoi(gpu->arch + 3)) {
-    return fail(ROCFUSE_WRONG_GPU, "the program was compiled for %s, but GPU %d (%s) is %s; "
-                "compile the model for that architecture", arch, number, gpu->name, gpu->arch);
+    return fail(ROCFUSE_WRONG_GPU,
+                "the program was compiled for %s, but GPU %d (%s) is %s; "
+                "compile the model for that architecture",
+                arch, number, gpu->name, gpu->arch);
   }
   /* The primary context is the one that the CUDA runtime, and so the application, uses. */
   return is_hip ? ROCFUSE_OK : CALL(gpu, cuda_retain_context, (&gpu->context, gpu->device));
@@ -457,6 +463,12 @@ static void leave(const rf_gpu *gpu, rf_callers *callers) {
   }
   QUIETLY(gpu, hip_exchange_capture_mode, (&callers->capture_mode));
   if (callers->gpu != gpu->number) QUIETLY(gpu, hip_set_gpu, (callers->gpu));
+}
+
+static bool is_own_memory(const rf_gpu *gpu, rf_address address) {
+  int number = -1;
+  const int code = QUIETLY(gpu, get_pointer_attribute, (&number, DRIVER_GPU_OF_POINTER, address));
+  return !code && number == gpu->number;
 }
 
 /* Waits for every stream. hipDeviceSynchronize would end every capture; freeing ends none. */
@@ -565,17 +577,27 @@ static const struct {
   const char *name;
   int bytes;
 } elements[] = {
-    [ROCFUSE_F16] = {"F16", 2},           [ROCFUSE_BF16] = {"BF16", 2},
-    [ROCFUSE_F32] = {"F32", 4},           [ROCFUSE_F64] = {"F64", 8},
-    [ROCFUSE_F8E4M3FN] = {"F8E4M3FN", 1}, [ROCFUSE_F8E4M3FNUZ] = {"F8E4M3FNUZ", 1},
-    [ROCFUSE_F8E5M2] = {"F8E5M2", 1},     [ROCFUSE_F8E5M2FNUZ] = {"F8E5M2FNUZ", 1},
+    [ROCFUSE_F16] = {"F16", 2},
+    [ROCFUSE_BF16] = {"BF16", 2},
+    [ROCFUSE_F32] = {"F32", 4},
+    [ROCFUSE_F64] = {"F64", 8},
+    [ROCFUSE_F8E4M3FN] = {"F8E4M3FN", 1},
+    [ROCFUSE_F8E4M3FNUZ] = {"F8E4M3FNUZ", 1},
+    [ROCFUSE_F8E5M2] = {"F8E5M2", 1},
+    [ROCFUSE_F8E5M2FNUZ] = {"F8E5M2FNUZ", 1},
     [ROCFUSE_BOOL] = {"BOOL", 1},
-    [ROCFUSE_I2] = {"I2", 1},             [ROCFUSE_U2] = {"U2", 1},
-    [ROCFUSE_I4] = {"I4", 1},             [ROCFUSE_U4] = {"U4", 1},
-    [ROCFUSE_I8] = {"I8", 1},             [ROCFUSE_U8] = {"U8", 1},
-    [ROCFUSE_I16] = {"I16", 2},           [ROCFUSE_U16] = {"U16", 2},
-    [ROCFUSE_I32] = {"I32", 4},           [ROCFUSE_U32] = {"U32", 4},
-    [ROCFUSE_I64] = {"I64", 8},           [ROCFUSE_U64] = {"U64", 8},
+    [ROCFUSE_I2] = {"I2", 1},
+    [ROCFUSE_U2] = {"U2", 1},
+    [ROCFUSE_I4] = {"I4", 1},
+    [ROCFUSE_U4] = {"U4", 1},
+    [ROCFUSE_I8] = {"I8", 1},
+    [ROCFUSE_U8] = {"U8", 1},
+    [ROCFUSE_I16] = {"I16", 2},
+    [ROCFUSE_U16] = {"U16", 2},
+    [ROCFUSE_I32] = {"I32", 4},
+    [ROCFUSE_U32] = {"U32", 4},
+    [ROCFUSE_I64] = {"I64", 8},
+    [ROCFUSE_U64] = {"U64", 8},
 };
 
 static bool is_element(rocfuse_type type) { return (int)type > 0 && (int)type < COUNT(elements); }
@@ -616,12 +638,14 @@ static rocfuse_status measure(rf_values *v, const rf_type *type, int64_t *bytes)
   *bytes = bytes_in(size);
   RF_TRY(require_no_overflow(v));
   if (*bytes >= 0) return ROCFUSE_OK;
-  return fail(ROCFUSE_BAD_SHAPE, "the program cannot run at these shapes: a buffer is too large, "
+  return fail(ROCFUSE_BAD_SHAPE,
+              "the program cannot run at these shapes: a buffer is too large, "
               "or has a negative extent");
 }
 
 /* Gives a tensor the buffer's element type, and this shape. */
-static rocfuse_status shape_as(rf_values *v, int64_t buffer, rf_list shape, rocfuse_tensor *tensor) {
+static rocfuse_status shape_as(rf_values *v, int64_t buffer, rf_list shape,
+                               rocfuse_tensor *tensor) {
   tensor->type = type_of(v->program, buffer)->element;
   tensor->rank = shape.count;
   for (int axis = 0; axis < shape.count; axis++) {
@@ -637,7 +661,8 @@ static bool have_one_shape(const rocfuse_tensor *a, const rocfuse_tensor *b) {
 typedef enum { SOLVED, DIFFERENT, OPEN, INDIVISIBLE, OUTSIDE, OVERFLOWED } rf_solution;
 
 static rf_solution solve(rf_values *v, const rf_equation *equation, int64_t found) {
-  const int64_t scale = rocfuse_extent(v, equation->scale), rest = rocfuse_extent(v, equation->rest);
+  const int64_t scale = rocfuse_extent(v, equation->scale);
+  const int64_t rest = rocfuse_extent(v, equation->rest);
   if (v->has_overflowed) return OVERFLOWED;
   if (equation->symbol == RF_NONE) return found == rest ? SOLVED : DIFFERENT;
   if (scale == 0) return OPEN;
@@ -678,7 +703,8 @@ static rocfuse_status check_conditions(rf_values *v, const rf_conditions *condit
   for (int n = 0; n < conditions->count; n++) {
     const rf_condition *x = &conditions->at[n];
     if (rocfuse_extent(v, x->slack) >= 0) continue;
-    fail(ROCFUSE_OK, "the model needs %s, but %s", x->text, x->symbols.count ? "" : "that is false");
+    fail(ROCFUSE_OK, "the model needs %s, but %s", x->text,
+         x->symbols.count ? "" : "that is false");
     for (int i = 0; i < x->symbols.count; i++) {
       also(ROCFUSE_OK, "%s%s is %" PRId64, i ? " and " : "",
            v->program->symbols.at[x->symbols.at[i]].term, v->symbols[x->symbols.at[i]]);
@@ -755,7 +781,8 @@ static rocfuse_status check_type(const rocfuse_program *program, int buffer,
                                  const rocfuse_tensor *tensor) {
   const rf_type *type = type_of(program, buffer);
   /* hip-ep imports an ONNX bool as a U8, so a bool is welcome there. */
-  if (tensor->type != type->element && !(tensor->type == ROCFUSE_BOOL && type->element == ROCFUSE_U8)) {
+  if (tensor->type != type->element &&
+      !(tensor->type == ROCFUSE_BOOL && type->element == ROCFUSE_U8)) {
     blame(program, buffer);
     return also(ROCFUSE_BAD_ARGUMENT, "has element type %s, expected %s",
                 is_element(tensor->type) ? elements[tensor->type].name : "none",
@@ -875,9 +902,10 @@ static rocfuse_status broadcast_shapes(rf_values *v, rocfuse_tensor *inputs, boo
   for (int n = 0; n < program->not_all_one.count; n++) {
     if (!are_all_set(is_repeated, program->not_all_one.at[n])) continue;
     const rf_axis *x = program->broadcasts.at[program->not_all_one.at[n].at[0]].axes.at;
-    return fail(ROCFUSE_BAD_SHAPE, "axis %d of input '%s' is 1, and cannot be broadcast to %" PRId64
-                ", since the model also uses it in another way; compile for that shape", x->axis,
-                program->inputs.at[x->buffer].name, inputs[x->buffer].shape[x->axis]);
+    return fail(ROCFUSE_BAD_SHAPE,
+                "axis %d of input '%s' is 1, and cannot be broadcast to %" PRId64
+                ", since the model also uses it in another way; compile for that shape",
+                x->axis, program->inputs.at[x->buffer].name, inputs[x->buffer].shape[x->axis]);
   }
   return require_no_overflow(v);
 }
@@ -904,7 +932,8 @@ static rocfuse_status take_shapes(rf_values *v, const rocfuse_tensor *inputs, in
 static rocfuse_status check_program(const rocfuse_program *program) {
   if (!program) return fail(ROCFUSE_BAD_ARGUMENT, "the program is NULL");
   if (program->layout == RF_LAYOUT) return ROCFUSE_OK;
-  return fail(ROCFUSE_BAD_PROGRAM, "the model and rocfuse.c come from different versions of "
+  return fail(ROCFUSE_BAD_PROGRAM,
+              "the model and rocfuse.c come from different versions of "
               "rocfuse; export every model with the same one");
 }
 
@@ -917,7 +946,8 @@ static rocfuse_status check_count(const char *role, const void *tensors, int cou
 }
 
 /* The seed may be left out. */
-static rocfuse_status check_input_count(const rocfuse_program *program, const void *inputs, int count) {
+static rocfuse_status check_input_count(const rocfuse_program *program, const void *inputs,
+                                        int count) {
   const int all = program->inputs.count;
   return check_count("input", inputs, count, count == all ? all : all - program->has_seed);
 }
@@ -942,8 +972,9 @@ static rocfuse_status check_counts(const rocfuse_program *program, const void *i
 static rocfuse_status require_state_shapes(const rocfuse_program *program) {
   for (int i = 0; i < program->states.count; i++) {
     if (!program->state_forms.at[i].must_be_written) continue;
-    return fail(ROCFUSE_BAD_SHAPE, "no input gives the shape of state '%s', so write it before the "
-                "first run", program->states.at[i].name);
+    return fail(ROCFUSE_BAD_SHAPE,
+                "no input gives the shape of state '%s', so write it before the first run",
+                program->states.at[i].name);
   }
   return ROCFUSE_OK;
 }
@@ -1095,9 +1126,12 @@ static rocfuse_status grow(rocfuse_session *s, rf_room *room, int64_t bytes, con
   return ROCFUSE_OK;
 }
 
-static bool holds(const rf_room *room, int64_t bytes) { return room->address && bytes <= room->bytes; }
+static bool holds(const rf_room *room, int64_t bytes) {
+  return room->address && bytes <= room->bytes;
+}
 
-static rocfuse_status reserve(rocfuse_session *s, rf_room *room, int64_t bytes, const char *purpose) {
+static rocfuse_status reserve(rocfuse_session *s, rf_room *room, int64_t bytes,
+                              const char *purpose) {
   if (!holds(room, bytes) && s->is_capturing) {
     return fail(ROCFUSE_BAD_ARGUMENT,
                 "run the program once at these shapes before capturing it, to make room");
@@ -1187,7 +1221,8 @@ static rocfuse_status settle_shape(rocfuse_session *s, int buffer) {
   return ROCFUSE_BAD_SHAPE;
 }
 
-static rocfuse_status copy_on_gpu(rocfuse_session *s, rf_address to, rf_address from, int64_t bytes) {
+static rocfuse_status copy_on_gpu(rocfuse_session *s, rf_address to, rf_address from,
+                                  int64_t bytes) {
   return bytes ? CALL(&s->gpu, copy, (to, from, (size_t)bytes, s->stream)) : ROCFUSE_OK;
 }
 
@@ -1251,8 +1286,9 @@ static rocfuse_status check_call(rocfuse_session *s, const rf_call *call) {
   }
   if (call->steps < 0 || call->steps > MOST_STEPS) problem = "more than 1048576 launches";
   if (!problem) return ROCFUSE_OK;
-  return fail(ROCFUSE_BAD_SHAPE, "the program cannot run at these shapes: kernel '%s' would have %s",
-              kernel->name, problem);
+  return fail(ROCFUSE_BAD_SHAPE,
+              "the program cannot run at these shapes: kernel '%s' would have %s", kernel->name,
+              problem);
 }
 
 static rocfuse_status plan_launch(rocfuse_session *s, const rf_dispatch *dispatch,
@@ -1304,7 +1340,9 @@ static rocfuse_status plan_work(rocfuse_session *s, const rf_work *work) {
   s->plan++;
   s->call_count = 0;
   s->workspace_bytes = s->flag_bytes = 0;
-  for (int i = 0; i < work->dispatches.count; i++) RF_TRY(plan_dispatch(s, &work->dispatches.at[i]));
+  for (int i = 0; i < work->dispatches.count; i++) {
+    RF_TRY(plan_dispatch(s, &work->dispatches.at[i]));
+  }
   for (int n = 0; n < work->workspace.count; n++) {
     const rf_slot *slot = &work->workspace.at[n];
     rf_place *place = &s->places[slot->buffer];
@@ -1316,7 +1354,8 @@ static rocfuse_status plan_work(rocfuse_session *s, const rf_work *work) {
     place->end = start + (place->measured_in == s->plan ? place->reserved : 0);
     s->workspace_bytes = rocfuse_max(s->workspace_bytes, place->end);
     if (s->workspace_bytes > MOST_TENSOR_BYTES) {
-      return fail(ROCFUSE_BAD_SHAPE, "the program cannot run at these shapes: the workspace is too large");
+      return fail(ROCFUSE_BAD_SHAPE,
+                  "the program cannot run at these shapes: the workspace is too large");
     }
   }
   return ROCFUSE_OK;
@@ -1327,8 +1366,8 @@ static bool stands_alone(const rocfuse_session *s, const rf_call *call) {
   return call->launch->is_cooperative && s->gpu.api.is_hip;
 }
 
-/* Finds a cooperative launch that is unsafe here, and how many of its workgroups would fit. One that
-   is left waiting would hang the rest, and the compiler knew only a typical card. */
+/* Finds a cooperative launch that is unsafe here, and how many of its workgroups would fit. One
+   that is left waiting would hang the rest, and the compiler knew only a typical card. */
 static rocfuse_status find_misfit(rocfuse_session *s, const rf_call **misfit, int64_t *room) {
   const rf_gpu *gpu = &s->gpu;
   *misfit = NULL;
@@ -1346,8 +1385,10 @@ static rocfuse_status find_misfit(rocfuse_session *s, const rf_call **misfit, in
 static rocfuse_status cannot_cooperate(rocfuse_session *s, const rf_call *call, int64_t room) {
   const char *name = s->program->kernels.at[call->launch->kernel].name;
   if (call->grid > room) {
-    fail(ROCFUSE_OK, "kernel '%s' needs %" PRId64 " workgroups on the GPU at once, but %s can hold "
-         "%" PRId64 " in a cooperative launch", name, call->grid, s->gpu.name, room);
+    fail(ROCFUSE_OK,
+         "kernel '%s' needs %" PRId64 " workgroups on the GPU at once, but %s can hold %" PRId64
+         " in a cooperative launch",
+         name, call->grid, s->gpu.name, room);
   } else {
     fail(ROCFUSE_OK, "HIP cannot capture the cooperative launch of kernel '%s'", name);
   }
@@ -1357,7 +1398,9 @@ static rocfuse_status cannot_cooperate(rocfuse_session *s, const rf_call *call, 
 
 /* The caller has waited for the GPU. */
 static void forget_graphs(rocfuse_session *s, rf_replay *replay) {
-  while (replay->graph_count) QUIETLY(&s->gpu, destroy_graph, (replay->graphs[--replay->graph_count]));
+  while (replay->graph_count) {
+    QUIETLY(&s->gpu, destroy_graph, (replay->graphs[--replay->graph_count]));
+  }
   free(replay->graphs);
   replay->graphs = NULL;
 }
@@ -1433,11 +1476,14 @@ static rocfuse_status launch_call(rocfuse_session *s, const rf_call *call) {
   void *function = s->functions[x->kernel];
   for (int64_t step = 0; step < call->steps; step++) {
     void **arguments = arguments_of(s, call, step);
-    const rocfuse_status status = x->is_cooperative
-        ? CALL(&s->gpu, launch_cooperative,
-               (function, grid, 1, 1, x->block, 1, 1, x->lds_bytes, s->stream, arguments))
-        : CALL(&s->gpu, launch,
-               (function, grid, 1, 1, x->block, 1, 1, x->lds_bytes, s->stream, arguments, NULL));
+    rocfuse_status status;
+    if (x->is_cooperative) {
+      status = CALL(&s->gpu, launch_cooperative,
+                    (function, grid, 1, 1, x->block, 1, 1, x->lds_bytes, s->stream, arguments));
+    } else {
+      status = CALL(&s->gpu, launch,
+                    (function, grid, 1, 1, x->block, 1, 1, x->lds_bytes, s->stream, arguments, 0));
+    }
     RF_TRY(about_kernel(s, x->kernel, status));
   }
   return ROCFUSE_OK;
@@ -1456,7 +1502,7 @@ static rocfuse_status add_call(rocfuse_session *s, const rf_call *call, void *dr
   for (int64_t step = 0; step < call->steps; step++) {
     void **arguments = arguments_of(s, call, step), *before = *last;
     const hip_node hip = {{x->block, 1, 1}, NULL, function, {grid, 1, 1}, arguments, x->lds_bytes};
-    const cuda_node cuda = {function, {grid, 1, 1}, {x->block, 1, 1}, x->lds_bytes, arguments, NULL};
+    const cuda_node cuda = {function, {grid, 1, 1}, {x->block, 1, 1}, x->lds_bytes, arguments, 0};
     const void *node = gpu->api.is_hip ? (const void *)&hip : (const void *)&cuda;
     RF_TRY(CALL(gpu, add_node, (last, draft, before ? &before : NULL, before != NULL, node)));
     if (!x->is_cooperative) continue;
@@ -1561,7 +1607,8 @@ rocfuse_status rocfuse_launch(rocfuse_session *s, const rf_stage *stage) {
   const uint64_t hash = make_key(s, stage);
   rf_replay *replay = may_replay ? find_replay(s, stage, hash) : NULL;
   if (replay && replay->graphs && !replay->has_gaps) {
-    return replay->graph_count ? CALL(&s->gpu, launch_graph, (*replay->graphs, s->stream)) : ROCFUSE_OK;
+    return replay->graph_count ? CALL(&s->gpu, launch_graph, (*replay->graphs, s->stream))
+                               : ROCFUSE_OK;
   }
   RF_TRY(plan_stage(s, stage));
   if (may_replay && (replay = find_replay(s, stage, hash))) {
@@ -1701,10 +1748,11 @@ static rocfuse_status append_row(rocfuse_session *s, const rf_control *loop, int
 }
 
 /* Carried values take turns in two rooms each, so that the trips replay two graphs. */
-static rocfuse_status make_trips(rocfuse_session *s, const rf_control *loop, rocfuse_tensor *operands,
-                                 rf_stack *stacks) {
+static rocfuse_status make_trips(rocfuse_session *s, const rf_control *loop,
+                                 rocfuse_tensor *operands, rf_stack *stacks) {
   const rf_body *body = loop->bodies.at;
-  rocfuse_tensor *yielded = operands + body->operands.count, *results = yielded + body->results.count;
+  rocfuse_tensor *yielded = operands + body->operands.count;
+  rocfuse_tensor *results = yielded + body->results.count;
   const int64_t trips = rocfuse_extent(&s->values, loop->count);
   RF_TRY(require_no_overflow(&s->values));
   RF_TRY(take_ports(s, body->operands, operands));
@@ -1833,7 +1881,8 @@ static rocfuse_status recover_state(rocfuse_session *s) {
   RF_TRY(wait_for_runs(s));
   for (int i = 0; i < program->lengths.count; i++) {
     int64_t rows;
-    RF_TRY(download(&s->gpu, &rows, locate(s, program->lengths.at[i].word), sizeof rows, s->stream));
+    const rf_address word = locate(s, program->lengths.at[i].word);
+    RF_TRY(download(&s->gpu, &rows, word, sizeof rows, s->stream));
     if (rows < 0 || rows > capacity_of(program, i)) {
       return fail(ROCFUSE_DRIVER_FAILED, "the state has been lost; reset it");
     }
@@ -1842,7 +1891,8 @@ static rocfuse_status recover_state(rocfuse_session *s) {
   for (int i = 0; i < program->states.count; i++) {
     const rf_stretches x = stretches_of(program, i, s->values.states[i]);
     for (int64_t n = 0; n < x.count; n++) {
-      RF_TRY(clear(&s->gpu, stretch_at(s, i, x, n) + (rf_address)x.used, x.room - x.used, s->stream));
+      const rf_address spare = stretch_at(s, i, x, n) + (rf_address)x.used;
+      RF_TRY(clear(&s->gpu, spare, x.room - x.used, s->stream));
     }
   }
   RF_TRY(write_words(s));
@@ -1864,10 +1914,12 @@ static rocfuse_status admit_run(rocfuse_session *s) {
     const rf_length *x = &program->lengths.at[i];
     const int64_t held = v->symbols[x->symbol], added = rocfuse_extent(v, x->growth);
     if (added >= -held && added <= capacity_of(program, i) - held) continue;
-    return fail(ROCFUSE_BAD_SHAPE, "the cache '%s' is full: it holds %" PRId64 " of %" PRId64 " rows, "
-                "and this run adds %" PRId64 "; reset the state, or compile with a higher maximum "
-                "for the symbol '%s'", parameter_of(program, x->cache)->name, held,
-                capacity_of(program, i), added, program->symbols.at[x->symbol].name);
+    return fail(ROCFUSE_BAD_SHAPE,
+                "the cache '%s' is full: it holds %" PRId64 " of %" PRId64 " rows, and this run "
+                "adds %" PRId64 "; reset the state, or compile with a higher maximum for the "
+                "symbol '%s'",
+                parameter_of(program, x->cache)->name, held, capacity_of(program, i), added,
+                program->symbols.at[x->symbol].name);
   }
   for (int i = 0; i < program->states.count; i++) {
     rocfuse_tensor wanted;
@@ -1937,8 +1989,9 @@ static rocfuse_status check_new_state(const rocfuse_program *program, const rocf
     return also(ROCFUSE_BAD_SHAPE, "has %" PRId64 " rows, but the cache has room for %" PRId64,
                 rows, room);
   }
-  return also(ROCFUSE_BAD_SHAPE, "would have %" PRId64 " rows and '%s' %" PRId64 ", but both have "
-              "the length '%s'", rows, parameter_of(program, length->cache)->name, first,
+  return also(ROCFUSE_BAD_SHAPE,
+              "would have %" PRId64 " rows and '%s' %" PRId64 ", but both have the length '%s'",
+              rows, parameter_of(program, length->cache)->name, first,
               program->symbols.at[length->symbol].name);
 }
 
@@ -1970,11 +2023,10 @@ static rocfuse_status write_state(rocfuse_session *s, const rocfuse_tensor *stat
 
 /* ---- 9. Runs -------------------------------------------------------------------------------- */
 
-/* A kernel that met a pointer to other memory would leave the GPU unusable for the whole process. */
+/* A kernel that met a pointer to other memory would leave the GPU unusable for the process. */
 static rocfuse_status check_memory(rocfuse_session *s, int buffer, const rocfuse_tensor *tensor) {
   rf_slate *slate = &s->slates[buffer];
   const char *problem = NULL;
-  int gpu = -1;
   if (!(slate->given_bytes = rocfuse_bytes(tensor))) return ROCFUSE_OK;
   if (!tensor->data) {
     problem = "has no data";
@@ -1982,8 +2034,7 @@ static rocfuse_status check_memory(rocfuse_session *s, int buffer, const rocfuse
     return ROCFUSE_OK;
   } else if (address_of(tensor) % TENSOR_ALIGNMENT) {
     problem = "is not aligned to 16 bytes";
-  } else if (QUIETLY(&s->gpu, get_pointer_attribute, (&gpu, DRIVER_GPU_OF_POINTER, address_of(tensor))) ||
-             gpu != s->gpu.number) {
+  } else if (!is_own_memory(&s->gpu, address_of(tensor))) {
     problem = "is not in the memory of the session's GPU";
   } else {
     slate->vetted = tensor->data;
@@ -1993,13 +2044,14 @@ static rocfuse_status check_memory(rocfuse_session *s, int buffer, const rocfuse
   return also(ROCFUSE_BAD_ARGUMENT, "%s", problem);
 }
 
-static rocfuse_status check_apart(const rocfuse_session *s, int output, const rocfuse_tensor *tensor) {
+static rocfuse_status check_apart(const rocfuse_session *s, int output,
+                                  const rocfuse_tensor *tensor) {
   const rocfuse_program *program = s->program;
+  const int64_t bytes = s->slates[output].given_bytes;
   for (int i = 0; i < output; i++) {
     const rocfuse_tensor *other = given_for(s, i);
     if (!other || is_on_gpu(other) != is_on_gpu(tensor)) continue;
-    if (!overlap(address_of(tensor), s->slates[output].given_bytes, address_of(other),
-                 s->slates[i].given_bytes)) continue;
+    if (!overlap(address_of(tensor), bytes, address_of(other), s->slates[i].given_bytes)) continue;
     blame(program, output);
     return also(ROCFUSE_BAD_ARGUMENT, "overlaps %s '%s'",
                 i < program->inputs.count ? "input" : "output", parameter_of(program, i)->name);
@@ -2051,7 +2103,9 @@ static rocfuse_status upload_repeated(rocfuse_session *s, const rocfuse_tensor *
   if (!copy) return out_of_host_memory();
   const char *source = is_on_gpu(given) ? copy + full_bytes : given->data;
   rocfuse_status status = ROCFUSE_OK;
-  if (is_on_gpu(given)) status = download(&s->gpu, copy + full_bytes, address_of(given), bytes, s->stream);
+  if (is_on_gpu(given)) {
+    status = download(&s->gpu, copy + full_bytes, address_of(given), bytes, s->stream);
+  }
   if (!status) repeat(copy, source, bytes, given, full, 0);
   if (!status) status = upload(&s->gpu, to, copy, full_bytes, s->stream);
   free(copy);
@@ -2138,7 +2192,8 @@ static rocfuse_status deliver(rocfuse_session *s, rocfuse_tensor *outputs) {
 }
 
 /* `*full` is as `take_shapes` leaves it. */
-static rocfuse_status run_model(rocfuse_session *s, rocfuse_tensor **full, rocfuse_tensor *outputs) {
+static rocfuse_status run_model(rocfuse_session *s, rocfuse_tensor **full,
+                                rocfuse_tensor *outputs) {
   const bool has_state = s->program->states.count > 0;
   int capture = 0;
   RF_TRY(CALL(&s->gpu, is_capturing, (s->stream, &capture)));
@@ -2254,8 +2309,9 @@ static rocfuse_status check_weights(const rocfuse_program *program, FILE *file, 
     return fail(ROCFUSE_BAD_WEIGHTS, "%s: the weights belong to another export", path);
   }
   if (size == expected) return ROCFUSE_OK;
-  return fail(ROCFUSE_BAD_WEIGHTS, "%s: the weights are %s: the file has %" PRId64 " bytes, not %" PRId64,
-              path, size < expected ? "cut short" : "too long", size, expected);
+  return fail(ROCFUSE_BAD_WEIGHTS,
+              "%s: the weights are %s: the file has %" PRId64 " bytes, not %" PRId64, path,
+              size < expected ? "cut short" : "too long", size, expected);
 }
 
 /* The two sums are Fletcher's checksum, of 64-bit words. */
@@ -2354,8 +2410,8 @@ static rocfuse_status fill_host(rocfuse_session *s) {
 
 static void free_session(rocfuse_session *s) {
   const int parameters = first_state(s->program) + s->program->states.count;
-  void *arrays[] = {s->modules, s->functions, s->places,            s->slates, s->key,
-                    s->calls,   s->arguments, s->argument_pointers, s->retired};
+  void *arrays[] = {s->modules, s->functions, s->places, s->slates, s->key, s->calls, s->retired,
+                    s->arguments, s->argument_pointers};
   forget_replays(s);
   if (s->gpu.context) QUIETLY(&s->gpu, cuda_release_context, (s->gpu.device));
   for (int i = 0; s->slates && i < parameters; i++) free(s->slates[i].result.data);
@@ -2383,7 +2439,8 @@ rocfuse_status rocfuse_create(const rocfuse_program *program, const char *weight
   if (!weights_path) return fail(ROCFUSE_BAD_ARGUMENT, "the path of the weights is NULL");
   FILE *file = fopen(weights_path, "rb");
   if (!file) {
-    return fail(ROCFUSE_BAD_WEIGHTS, "%s: cannot read the weights: %s", weights_path, strerror(errno));
+    return fail(ROCFUSE_BAD_WEIGHTS, "%s: cannot read the weights: %s", weights_path,
+                strerror(errno));
   }
   rocfuse_session *s = zeroed(1, sizeof *s);
   rocfuse_status status = s ? ROCFUSE_OK : out_of_host_memory();

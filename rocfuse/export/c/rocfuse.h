@@ -92,8 +92,8 @@ rocfuse_status rocfuse_run(rocfuse_session *session, const rocfuse_tensor *input
 /* Waits for the GPU, and reports the bad data that any earlier run met. */
 rocfuse_status rocfuse_wait(rocfuse_session *session);
 
-/* A model's state starts as zeros, with empty caches. These three first wait as `rocfuse_wait` does.
-   A reset takes place whatever that returns, and the next run may have another batch size. */
+/* A model's state starts as zeros, with empty caches. These three first wait as `rocfuse_wait`
+   does. A reset happens whatever that returns, and lets the next run have another batch size. */
 rocfuse_status rocfuse_reset_state(rocfuse_session *session);
 /* Fills in the tensors, with data on the host that lasts until the state is next read. */
 rocfuse_status rocfuse_read_state(rocfuse_session *session, rocfuse_tensor *states, int count);
