@@ -23,6 +23,11 @@ def command(sample, folder, *flags):
     return main(["export", str(RELEASE / f"{sample}.rocfuse"), "-o", str(folder), *flags])
 
 
+def weights_of(sample, folder):
+    np.savez(folder / "w.npz", **SAMPLES[sample].parameters())
+    return f"--weights={folder / 'w.npz'}"
+
+
 def contents(folder):
     return {x.relative_to(folder): x.is_file() and x.read_bytes() for x in folder.rglob("*")}
 
@@ -51,8 +56,7 @@ def test_a_name_that_c_cannot_take_is_refused(name, tmp_path, capsys):
 def test_a_program_without_weights_takes_them_from_a_file(tmp_path, capsys):
     assert command("split-k", tmp_path / "out") == 1
     assert "give --weights FILE" in capsys.readouterr().err
-    np.savez(tmp_path / "w.npz", **SAMPLES["split-k"].parameters())
-    assert command("split-k", tmp_path / "out", "--weights", str(tmp_path / "w.npz")) == 0
+    assert command("split-k", tmp_path / "out", weights_of("split-k", tmp_path)) == 0
     assert (tmp_path / "out" / "split_k_model.weights").stat().st_size == 128 + 4096 * 32 * 2
 
 
@@ -159,6 +163,13 @@ def test_cmake_links_two_models_into_a_cpp_program(tmp_path):
     for step in (["-B", "build"], ["--build", "build"]):
         subprocess.run(["cmake", *step], cwd=tmp_path, check=True)
     assert subprocess.check_output("build/both", cwd=tmp_path) == b"32 48 1"
+
+
+@pytest.mark.skipif(not WINDOWS_CC, reason="needs ROCFUSE_TEST_WINDOWS_CC, a cross-compiler")
+def test_it_cross_compiles_for_windows(tmp_path):
+    assert command("cooperative", tmp_path, weights_of("cooperative", tmp_path)) == 0
+    subprocess.run([WINDOWS_CC, *STRICT, *tmp_path.glob("*.c")], cwd=tmp_path, check=True)
+    assert (tmp_path / "a.exe").read_bytes().startswith(b"MZ")
 
 
 @pytest.mark.skipif(not (WINDOWS_CC and shutil.which("cmake")), reason="needs a cross-compiler")

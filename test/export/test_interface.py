@@ -162,6 +162,13 @@ def test_a_tensor_that_makes_no_sense(c, changes, complaint):
         c.shapes("scan", [x, normal(2, 4)], 2)
 
 
+def test_a_leak_would_fail_these_tests(folder, capfd):
+    with pytest.raises(AssertionError), Remote(folder) as c:
+        for _ in range(2):  # the last may still be in a register
+            c.create("scan")
+    assert "LeakSanitizer: detected memory leaks" in capfd.readouterr().err
+
+
 def test_missing_arguments(c):
     program, tensors = c.address_of("scan_model"), c.store(bytes(2 * ctypes.sizeof(Tensor)))
     with c.session("scan") as session:

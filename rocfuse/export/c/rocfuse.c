@@ -132,7 +132,8 @@ static THREAD_LOCAL char message[2048];
 
 const char *rocfuse_last_error(void) { return message; }
 
-/* Starts a message. One that is too long is cut short. */
+/* Starts a message, which is cut short if it is too long. `status` is only handed back, so a
+   message of several parts has the true one in its last. */
 LIKE_PRINTF(2) static rocfuse_status fail(rocfuse_status status, const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
