@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rocfuse.dialects import dispatch
-from rocfuse.dialects.graph import OpNode, is_weight
+from rocfuse.dialects.graph import RESHAPES, OpNode, is_weight
 from rocfuse.dialects.ops.contractions import (
     CHANNELS_INNERMOST,
     CONVS,
@@ -30,7 +30,7 @@ class PackWeights(GraphPass):
                 continue
             number = turned_input(node.op)
             filters = graph.node(node.op.inputs[1]) if node.name in CONVS else None
-            if number is not None and graph.node(node.op.inputs[number]) is None:
+            if number is not None and _needs_a_copy(graph, node.op.inputs[number]):
                 _copy_input(graph, node, number)
             elif filters is not None and _arrives_channels_last(filters):
                 _sum_along_channels(node)
@@ -52,8 +52,14 @@ def _sum_along_channels(conv: OpNode) -> None:
         conv.forget_view()
 
 
+def _needs_a_copy(graph: RewriteGraph, value: ir.Value) -> bool:
+    """Whether no kernel would store it, as it is a graph input or only renames a buffer."""
+    node = graph.node(value)
+    return node is None or (node.name in RESHAPES and not is_weight(value))
+
+
 def _copy_input(graph: RewriteGraph, conv: OpNode, number: int) -> None:
-    """Copy a graph input, so that `--assign-layouts` can transpose the copy."""
+    """Make a copy that `--assign-layouts` can transpose."""
     given = conv.operation.operands[1 + number]
     with graph.before(conv):
         same = tuple(range(given.type.rank))

@@ -13,7 +13,7 @@ from rocfuse.frontends.aten.graph import Graph, Input, Node, Output, Value
 from rocfuse.pytorch.sizes import Traced, is_size
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
-from rocfuse.types.extents.symbolic import Symbolic, surely
+from rocfuse.types.extents.symbolic import Symbolic
 
 _DTYPES = {
     torch.float16: DType.F16,
@@ -178,9 +178,7 @@ def _within_its_source(node: fx.Node) -> Sequence[Any]:
     start = 0 if offset is None else result.storage_offset() - source.storage_offset()
     if not isinstance(start, int) and not start.is_number:
         raise Error("has an offset that is not fixed")
-    end = int(start) + strides.span(type_of(result).shape, result.stride())
-    is_inside = start >= 0 and surely(end <= type_of(source).size)
-    if not is_inside or not strides.is_dense(source.shape, source.stride()):
+    if start < 0 or not strides.is_dense(type_of(source).shape, source.stride()):
         raise Error("may read memory that is not part of its input")
     order = strides.memory_order(source.shape, source.stride())
     return node.args[0], order, tuple(result.stride()), int(start)

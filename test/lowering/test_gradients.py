@@ -71,13 +71,15 @@ def test_an_image_of_three_channels_is_copied_into_vectors(monkeypatch):
     assert (2, 9, 9, 8) in {x.shape for x in program.manifest.types("workspace").values()}
 
 
-def test_channels_first_operands_are_turned_once():
+@pytest.mark.parametrize("stored", ["16x8x3x3xf16", "16x72xf16"])
+def test_channels_first_operands_are_turned_once(stored):
     def body(b, x, dy, w):
+        w = b.reshape(w, (16, 8, 3, 3))
         attributes = {"group": 1, CHANNELS_INNERMOST: True, **window(3, 1, 1)}
         dx = b.op("hip.conv_transpose", dy, w, output_padding=(0, 0), **attributes)
         return [dx, b.op(CONV_BACKWARD, x, dy, **attributes)]
 
-    program = checked(graph(body, "2x8x5x5xf16", "2x16x5x5xf16", "16x8x3x3xf16"))
+    program = checked(graph(body, "2x8x5x5xf16", "2x16x5x5xf16", stored))
     between = {x.shape for x in program.manifest.types("workspace").values()}
     assert between == {(2, 5, 5, 8), (8, 3, 3, 16)}
 

@@ -166,6 +166,7 @@ def test_the_architecture_may_be_a_target_id():
 def test_what_stays_in_pytorch_is_logged_with_its_reason(no_kernels, log, runs):
     def function(x):
         moved = x.as_strided([2], [3], 1) + x.exp()[..., :2].as_strided([2], [2])
+        moved += x[:, :1].as_strided([2], [16])
         wide = F.scaled_dot_product_attention(*[x.double()] * 3)
         return (x + 1).cummax(-1).values * 2, moved, torch.fft.fft(x).real * 2, wide
 
@@ -174,7 +175,7 @@ def test_what_stays_in_pytorch_is_logged_with_its_reason(no_kernels, log, runs):
     for line in (
         "1 x aten.cummax is not supported",
         "aten.as_strided has an offset into an input's storage",
-        "aten.as_strided may read memory that is not part of its input",
+        "2 x aten.as_strided may read memory that is not part of its input",
         "aten._fft_r2c works on torch.complex64",
         "rocfuse.attention does not take f64",
     ):

@@ -236,17 +236,12 @@ def gradients_of_pools(x):
 
 @family((4, 6, 5), given([1.25, -2.675, 1234.5, 0.004]))
 def views_of_memory(x, odd):
-    y, z, turned = x * 2, x.clone(), x.permute(2, 0, 1).exp()
+    y, z = x * 2, x.clone()
     z.diagonal(-1, 2, 1).mul_(3)
     z[0].zero_()
     diagonals = x.diagonal(), x.diagonal(2, -1, 0), x.diagonal(-3, 1, 2), x.diagonal(9)
-    strided = [
-        x.as_strided([3, 4], [1, 7]),
-        y[1:].as_strided([5, 3, 2], [2, 1, 0], 33),
-        turned.as_strided([2, 9], [40, 3], 4),
-    ]
     return (
-        [view + 1 for view in (*diagonals, *strided)],
+        [view + 1 for view in diagonals],
         [z, x[0].trace(), odd.diag_embed(1), torch.diagonal_scatter(x[0], odd[:3], 2)],
         [x.view(dtype) ^ 1 for dtype in (torch.int32, torch.int16, torch.uint8)],
         [x.bfloat16().view(torch.int16) + 0, x.view(-1, 6).view(torch.int64) >> 3],
@@ -254,6 +249,15 @@ def views_of_memory(x, odd):
         [x.half().view(-1, 4).view(torch.uint8).flip(0).view(torch.float16) * 2],
         [odd.round(decimals=n) for n in (2, 0, -1)],
         [x.clone().addcmul_(x, y, value=odd[0]), x.clone().add_(y, alpha=odd[1])],
+    )
+
+
+@family((4, 6, 5))
+def any_strides(x):
+    return (
+        x.as_strided([3, 4], [1, 7]) + 1,
+        x[1:].as_strided([5, 3, 2], [2, 1, 0]) + 1,
+        x.permute(2, 0, 1).exp().as_strided([2, 9], [40, 3], 4) + 1,
     )
 
 

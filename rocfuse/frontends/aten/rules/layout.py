@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rocfuse.dialects.ops.rules import require_fixed
+from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.frontends.aten import strides
 from rocfuse.frontends.aten.rules.operands import Cache, Rule, Rules, typed
@@ -162,6 +162,8 @@ def with_strides(x: Tensor, shape: Shape, steps: Shape) -> Tensor:
 
 
 def _as_strided(out: TensorType, x: Tensor, order: Shape, steps: Shape, start: int) -> Tensor:
+    end = start + strides.span(out.shape, steps)
+    require(end <= x.size, "may read memory that is not part of its input")
     memory = reshape(transpose(x, order), [x.size])
     return with_strides(narrow(memory, 0, start, x.size - start), out.shape, tuple(steps))
 

@@ -309,7 +309,7 @@ def _has_symbols(draft: Draft) -> bool:
 def _must_be_stored(op: Op, number: int, value: FusionValue) -> bool:
     """Whether it is a convolution's input to be turned, or its image padded to whole vectors."""
     assert value.producer is not None
-    if number == turned_input(op):
+    if number == turned_input(op) and not value.producer.is_reshape:  # which is never stored
         return not finds_input_turned(op, view_of(value.producer))
     if number != 0 or op.name not in CONVS or value.producer.name != "hip.pad":
         return False
