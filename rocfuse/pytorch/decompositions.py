@@ -5,6 +5,7 @@ would be slower in pieces than whole.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,10 @@ _GRADIENTS = """
     native_layer_norm_backward select_backward sigmoid_backward silu_backward slice_backward
     softplus_backward tanh_backward threshold_backward nll_loss_backward embedding_dense_backward
     cudnn_batch_norm_backward miopen_batch_norm_backward
+    _unsafe_masked_index _unsafe_masked_index_put_accumulate
 """
+_ON_LISTS = "add sub mul div neg sqrt reciprocal pow lerp maximum addcmul addcdiv"
+"""Optimisers apply these to all their tensors at once."""
 
 
 def _miopen_batch_norm(x: Tensor, *arguments: Any) -> Any:
@@ -52,11 +56,33 @@ def _miopen_batch_norm(x: Tensor, *arguments: Any) -> Any:
     return y, *(statistics if is_training else [weight.new_zeros(0), weight.new_zeros(0)])
 
 
+def _for_each(name: str, *arguments: Any, **keywords: Any) -> list[Tensor]:
+    count = next(len(x) for x in arguments if isinstance(x, list | tuple))
+    calls = zip(*(x if isinstance(x, list | tuple) else [x] * count for x in arguments))
+    if name in ("addcmul", "addcdiv"):  # they take their factor only by its name
+        calls_by_name = ((call[:3], dict(zip(["value"], call[3:]))) for call in calls)
+        return [getattr(torch, name)(*x, **factor, **keywords) for x, factor in calls_by_name]
+    function = torch.clamp_min if name == "maximum" else getattr(torch, name)
+    return [function(*call, **keywords) for call in calls]
+
+
+def _on_lists() -> dict[Any, Callable[..., Any]]:
+    forms = "default", "List", "Scalar", "ScalarList", "ScalarAndTensor"
+    packets = {name: getattr(_aten, f"_foreach_{name}") for name in _ON_LISTS.split()}
+    return {
+        getattr(packet, form): partial(_for_each, name)
+        for name, packet in packets.items()
+        for form in packet.overloads()
+        if form in forms or (form == "Tensor" and name in ("add", "mul", "div"))
+    }
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     names = " ".join([_ACTIVATIONS, _ARITHMETIC, _LAYOUT, _NORMS, _LOSSES, _GRADIENTS]).split()
     table: dict[Any, Callable[..., Any]] = get_decompositions([getattr(_aten, n) for n in names])
     return table | {
         **recurrences.DECOMPOSITIONS,
+        **_on_lists(),
         _aten.miopen_batch_norm.default: _miopen_batch_norm,
         _aten._native_multi_head_attention.default: encoder_layers.multi_head_attention,
         _aten._transformer_encoder_layer_fwd.default: encoder_layers.encoder_layer,

@@ -13,7 +13,6 @@ from rocfuse.frontends.aten.graph import Graph, Input, Node, Output, Value
 from rocfuse.pytorch.sizes import Traced, is_size
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType, TensorType
-from rocfuse.types.extents.symbolic import Symbolic
 
 _DTYPES = {
     torch.float16: DType.F16,
@@ -114,7 +113,7 @@ def describe(node: fx.Node, value_of: Callable[[fx.Node], Value]) -> Node:
             return example(argument) if is_size(argument) else value_of(argument)
         if isinstance(argument, list | tuple):
             return tuple(map(plain, argument))
-        if isinstance(argument, bool | int | float | str | Symbolic | None):
+        if isinstance(argument, bool | int | float | str | None):
             return argument
         raise Error(f"has an argument of type {type(argument).__name__}")
 
@@ -142,8 +141,6 @@ def _canonical(node: fx.Node, schema: Any) -> tuple[str, Sequence[Any]]:
     if name in _RESHAPES or name in _COPIES or (name == "as_strided" and _restates_strides(node)):
         is_cast = name == "_to_copy" and example(node).dtype != _source(node).dtype
         return name if is_cast else "reshape", node.args[:1]
-    if name == "as_strided":
-        return name, _within_its_source(node)
     if name == "view.dtype":
         return name, node.args[:1]
     given: Mapping[str, Any] = (
@@ -151,6 +148,8 @@ def _canonical(node: fx.Node, schema: Any) -> tuple[str, Sequence[Any]]:
     )
     kept = [x for x in schema.arguments if x.name not in _SAID_BY_THE_RESULT]
     arguments = [given.get(x.name, x.default_value) for x in kept]
+    if name in ("as_strided", "as_strided_scatter"):
+        return name, [*arguments[:-3], *_within_its_source(node, *arguments[-2:])]
     return name, arguments[:-1] if name == "attention" else arguments
 
 
@@ -167,21 +166,23 @@ def _restates_strides(node: fx.Node) -> bool:
     return before == after
 
 
-def _within_its_source(node: fx.Node) -> Sequence[Any]:
-    """Restate `as_strided` as its source, the order of its axes, new strides and a start."""
-    source, result, base = _source(node), example(node), node.all_input_nodes[0]
+def _within_its_source(node: fx.Node, steps: Any, offset: Any) -> Sequence[Any]:
+    """Restate strides into a storage as the order of the source's axes, strides and a start."""
+    source, base = _source(node), node.all_input_nodes[0]
     while is_view(base) or (is_item(base) and is_view(base.all_input_nodes[0])):
         base = base.all_input_nodes[0]
-    offset = node.args[3] if len(node.args) > 3 else node.kwargs.get("storage_offset")
     if offset is not None and base.op != "call_function":
         raise Error("has an offset into an input's storage, where that input may start anywhere")
-    start = 0 if offset is None else result.storage_offset() - source.storage_offset()
-    if not isinstance(start, int) and not start.is_number:
+    if offset is not None and not (isinstance(offset, int) and _is_fixed(source.storage_offset())):
         raise Error("has an offset that is not fixed")
+    start = 0 if offset is None else offset - int(source.storage_offset())
     if start < 0 or not strides.is_dense(type_of(source).shape, source.stride()):
         raise Error("may read memory that is not part of its input")
-    order = strides.memory_order(source.shape, source.stride())
-    return node.args[0], order, tuple(result.stride()), int(start)
+    return strides.memory_order(source.shape, source.stride()), steps, start
+
+
+def _is_fixed(offset: Any) -> bool:
+    return isinstance(offset, int) or bool(offset.is_number)
 
 
 def describe_piece(

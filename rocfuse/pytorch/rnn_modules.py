@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import _VF, Tensor, nn  # noqa: F401 (TorchScript looks up the original's names here)
 from torch.nn.utils.rnn import PackedSequence
 
 from rocfuse.pytorch.recurrences import fused, obstacle, recurrence, upload
@@ -26,8 +26,10 @@ def install() -> None:
 
 
 def _traceable(original: Forward) -> Forward:
+    @functools.wraps(original)
     def forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
+        # Some versions of Dynamo take `is_exporting()` to be always true.
+        if not torch.compiler.is_dynamo_compiling() or torch.compiler._is_exporting_flag:
             return original(self, input, hx)
         return _forward(original, self, input, hx)
 

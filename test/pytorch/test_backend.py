@@ -343,7 +343,7 @@ def test_each_set_of_frozen_weights_is_packed_once_and_goes_with_its_module(monk
 def test_gradients_and_running_statistics(family, no_kernels, log):
     model = Residual() if family == "resnet" else Decoder(16, 2)
     x = torch.randn(2, 3, 8, 8) if family == "resnet" else torch.randint(0, 50, (2, 4))
-    eager = copy.deepcopy(model)
+    eager = copy.deepcopy(model.to(memory_format=torch.channels_last))
     for way in (simulated(model, freeze=True), eager):
         way(x).square().mean().backward()
     states = ([[p.grad for p in m.parameters()], list(m.buffers())] for m in (model, eager))

@@ -176,6 +176,13 @@ def test_bad_input_gets_pytorchs_own_error(graphs):
         compiled(torch.randn(2, 2, 3), torch.randn(1, 1, 4))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_layers_can_still_be_scripted():
+    rocfuse.pytorch.allow_rnns()
+    model, x = nn.Sequential(LAYERS["lstm"]()), torch.randn(3, 2, 3)
+    assert_same(torch.jit.script(model)(x), model(x))
+
+
 def test_other_backends_get_pytorchs_own_operator():
     rocfuse.pytorch.allow_rnns()
     layer, x = LAYERS["lstm"](), torch.randn(3, 2, 3)

@@ -258,6 +258,20 @@ def any_strides(x):
         x.as_strided([3, 4], [1, 7]) + 1,
         x[1:].as_strided([5, 3, 2], [2, 1, 0]) + 1,
         x.permute(2, 0, 1).exp().as_strided([2, 9], [40, 3], 4) + 1,
+        torch.as_strided_scatter(x.mT * 2, x[0, :3, :2].reshape(2, 3), [2, 3], [1, 2], 9),
+        torch.as_strided_scatter(x * 2, x[0, 0, :4], [4], [7], 2),
+    )
+
+
+@family((6, 3), given([[2, 0], [2, 5]]), (2, 2, 3))
+def training(w, at, dy):
+    some, others = [w, dy], [w.exp(), dy.exp()]
+    return (
+        [torch.ops.aten.embedding_dense_backward(dy, at, 6, n, n > 0) for n in (-1, 5)],
+        [torch._foreach_add(some, others, alpha=2), torch._foreach_mul(some, [2, 3])],
+        [torch._foreach_addcdiv(some, some, others, 0.5), torch._foreach_lerp(some, others, 0.1)],
+        [torch._foreach_maximum(some, 0.1), torch._foreach_pow(0.9, some)],
+        [torch._foreach_sqrt(others), torch._foreach_div(some, w[0, 0])],
     )
 
 

@@ -30,6 +30,7 @@ from rocfuse.frontends.vocabulary.operations import (
     update,
     where,
 )
+from rocfuse.frontends.vocabulary.scattering import scatter
 from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
 from rocfuse.types.datatypes import Shape, TensorType
 from rocfuse.types.extents.symbolic import greatest, least, possibly, surely, typical
@@ -146,10 +147,7 @@ def _above_diagonal(x: Tensor) -> Tensor:
 def with_strides(x: Tensor, shape: Shape, steps: Shape) -> Tensor:
     """View a vector with any strides. If they are nested, that needs no indices."""
     if not strides.is_nested(shape, steps):
-        places = integers(0)
-        for axis, (extent, step) in enumerate(zip(shape, steps)):
-            places += along(iota(extent), axis, len(shape)) * step
-        return gather(x, places, 0)
+        return gather(x, _offsets(shape, steps), 0)
     order = strides.memory_order(shape, steps)
     stored = [least(n, 1) if step == 0 else n for n, step in zip(shape, steps)]
     for axis in (axis for axis in order if possibly(stored[axis] > 1)):
@@ -161,11 +159,34 @@ def with_strides(x: Tensor, shape: Shape, steps: Shape) -> Tensor:
     return expand(transpose(x, inverse(order)), shape)
 
 
-def _as_strided(out: TensorType, x: Tensor, order: Shape, steps: Shape, start: int) -> Tensor:
-    end = start + strides.span(out.shape, steps)
+def _offsets(shape: Shape, steps: Shape) -> Tensor:
+    places = integers(0)
+    for axis, (extent, step) in enumerate(zip(shape, steps)):
+        places += along(iota(extent), axis, len(shape)) * step
+    return places
+
+
+def _memory(x: Tensor, order: Shape, end: int) -> Tensor:
     require(end <= x.size, "may read memory that is not part of its input")
-    memory = reshape(transpose(x, order), [x.size])
+    return reshape(transpose(x, order), [x.size])
+
+
+def _as_strided(out: TensorType, x: Tensor, order: Shape, steps: Shape, start: int) -> Tensor:
+    memory = _memory(x, order, start + strides.span(out.shape, steps))
     return with_strides(narrow(memory, 0, start, x.size - start), out.shape, tuple(steps))
+
+
+def _as_strided_scatter(
+    out: TensorType, x: Tensor, part: Tensor, order: Shape, steps: Shape, start: int
+) -> Tensor:
+    memory, part = _memory(x, order, start + strides.span(part.shape, steps)), typed(part, x.dtype)
+    if strides.is_dense(part.shape, steps):
+        run = _memory(part, strides.memory_order(part.shape, steps), 0)
+        memory = _slice_scatter(out, memory, run, 0, start, None, 1)
+    else:
+        places = reshape(_offsets(part.shape, steps) + start, [part.size])
+        memory = scatter(memory, places, reshape(part, [part.size]), 0, "none")
+    return transpose(reshape(memory, [x.shape[axis] for axis in order]), inverse(order))
 
 
 def _matrices_last(x: Tensor, rows: int, columns: int) -> list[int]:
@@ -196,6 +217,7 @@ def _diagonal_scatter(
 
 RULES: Rules = {
     "as_strided": _as_strided,
+    "as_strided_scatter": _as_strided_scatter,
     "diagonal diagonal_copy": _diagonal,
     "diagonal_scatter": _diagonal_scatter,
     "view.dtype": lambda out, x: reinterpret(x, out.dtype),
