@@ -457,6 +457,19 @@ def test_only_the_branch_that_is_taken_runs(dynamic, no_kernels, log, runs):
     assert log.warnings == ""
 
 
+def test_a_cache_is_filled_with_both_branches(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(pieces, "program_of", lambda graph, *_: graphs.append(graph))
+    options = {"arch": "gfx942", "compile_only": True}
+    choose = torch.compile(
+        lambda flag, x: torch.cond(flag, torch.sin, torch.cos, [x]),
+        backend="rocfuse",
+        options=options,
+    )
+    choose(torch.tensor(True).to("meta"), torch.ones(3).to("meta"))
+    assert [node.operator for graph in graphs for node in graph.nodes] == ["sin", "cos"]
+
+
 @pytest.mark.large
 def test_the_example(capfd):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torch_compile.py"))

@@ -24,6 +24,10 @@ LAYERS = {
 }
 
 
+def wider(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
 @pytest.fixture(autouse=True)
 def _restored(monkeypatch):
     for kind in nn.LSTM, nn.GRU, nn.RNN:
@@ -51,7 +55,9 @@ def states_for(layer, *batch):
     return (torch.randn(shape), torch.randn(shape)) if layer.mode == "LSTM" else torch.randn(shape)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", ["lstm", "gru", "relu", wider("lstm without biases"), wider("tanh")]
+)
 def test_layers_are_one_op(name, graphs, log):
     rocfuse.pytorch.allow_rnns()
     layer, x = LAYERS[name](), torch.randn(5, 5, 3)
@@ -64,7 +70,7 @@ def test_layers_are_one_op(name, graphs, log):
     assert is_whole(graphs, 3) and (len(graphs), log.warnings) == (1, "")
 
 
-@pytest.mark.parametrize("name", ["lstm", "gru", "tanh"])
+@pytest.mark.parametrize("name", ["lstm", "tanh", wider("gru")])
 def test_dynamos_own_switch_is_enough_for_a_fixed_length(name, graphs, log):
     layer, x = LAYERS[name](), torch.randn(2, 3, 3)
     assert_same(simulated(layer)(x), layer(x))
@@ -82,7 +88,12 @@ def test_the_length_and_the_batch_stay_open(graphs, log):
 
 @pytest.mark.parametrize(
     ("name", "lengths"),
-    [("lstm", [2, 5, 1, 5]), ("gru", [4, 2, 1]), ("relu", [1, 3]), ("lstm without biases", [3])],
+    [
+        ("lstm", [2, 5, 1, 5]),
+        ("gru", [4, 2, 1]),
+        wider("relu", [1, 3]),
+        ("lstm without biases", [3]),
+    ],
 )
 def test_packed_sequences(name, lengths, graphs, log):
     rocfuse.pytorch.allow_rnns()
@@ -116,7 +127,8 @@ def test_packed_sequences_of_any_lengths_are_one_launch(log, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("form", "name"), [("cudnn", "lstm"), ("miopen", "gru"), ("cudnn", "relu"), ("miopen", "tanh")]
+    ("form", "name"),
+    [("cudnn", "lstm"), ("miopen", "gru"), wider("cudnn", "relu"), wider("miopen", "tanh")],
 )
 def test_the_operators_of_cudnn_and_miopen(form, name, graphs, log):
     layer, x = LAYERS[name](), torch.randn(3, 3, 3)
@@ -139,7 +151,7 @@ def test_the_operators_of_cudnn_and_miopen(form, name, graphs, log):
     assert is_whole(graphs, 2) and log.warnings == ""
 
 
-@pytest.mark.parametrize("is_reversed", [False, True])
+@pytest.mark.parametrize("is_reversed", [True, wider(False)])
 def test_the_operator_of_onednn(is_reversed, graphs, log):
     def function(x, h, c, *weights):
         flags = is_reversed, [], 2, 4, 1, True, False, False, False
@@ -152,7 +164,7 @@ def test_the_operator_of_onednn(is_reversed, graphs, log):
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("is_replaced", [True, False])
-@pytest.mark.parametrize("why", ["needs gradients", "has dropout", "has projections"])
+@pytest.mark.parametrize("why", ["needs gradients", "has dropout", wider("has projections")])
 def test_what_cannot_be_fused_is_right_and_says_why(why, is_replaced, graphs, log):
     if is_replaced:
         rocfuse.pytorch.allow_rnns()
@@ -183,6 +195,7 @@ def test_layers_can_still_be_scripted():
     assert_same(torch.jit.script(model)(x), model(x))
 
 
+@pytest.mark.large
 def test_other_backends_get_pytorchs_own_operator():
     rocfuse.pytorch.allow_rnns()
     layer, x = LAYERS["lstm"](), torch.randn(3, 2, 3)
