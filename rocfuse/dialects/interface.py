@@ -1,7 +1,7 @@
 """The names that a model's inputs and outputs go by, and which inputs may be broadcast."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import cast
 
 from rocfuse import mlir
@@ -64,9 +64,10 @@ def graph_outputs(function: ir.Operation) -> dict[str, ir.Value]:
     )
 
 
-def remove_outputs(function: ir.Operation, names: Collection[str]) -> None:
-    """The others keep their names, even if those are numbered."""
-    kept = {name: x for name, x in graph_outputs(function).items() if name not in names}
+def keep_outputs(function: ir.Operation, names: Iterable[str]) -> None:
+    """Return only these, in this order. They keep their names, even if those are numbered."""
+    outputs = graph_outputs(function)
+    kept = {name: outputs[name] for name in names}
     terminator = mlir.ops_in(mlir.body_of(function))[-1]
     with ir.InsertionPoint(terminator), terminator.location:
         mlir.create(terminator.name, list(kept.values()))

@@ -196,7 +196,7 @@ def read_report(report: Mapping[str, Any]) -> Explained:
         report["arch"],
         report["workspace_bytes"],
         tuple(name for name, role in roles.items() if role in ("input", "state")),
-        tuple(name for name, role in roles.items() if role == "output"),
+        (*(name for name, role in roles.items() if role == "output"), *_copied_state(report)),
         _read(GpuFacts, report.get("product"), "product"),
         _read(SourceGraph, report["graph"], "graph"),
         schema.decode(tuple[Edge, ...], report.get("unfused"), "unfused"),
@@ -212,6 +212,12 @@ def read_report(report: Mapping[str, Any]) -> Explained:
     )
     _check_ids(explained)
     return explained
+
+
+def _copied_state(report: Mapping[str, Any]) -> list[str]:
+    """The state whose new values are the graph's last outputs."""
+    copied = {name for x in report["launches"] if not x.get("source_ops") for name in x["outputs"]}
+    return [form["buffer"] for form in report.get("state", ()) if form["buffer"] in copied]
 
 
 def _launches(listed: list[dict[str, Any]], weights: Mapping[str, int]) -> Iterator[LaunchFacts]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, state, table
 from rocfuse.dialects.builder import Builder, building_in, update_signature
-from rocfuse.dialects.interface import graph_inputs, graph_outputs, remove_outputs
+from rocfuse.dialects.interface import graph_inputs, graph_outputs, keep_outputs
 from rocfuse.dialects.ops.caches import STORE
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.explain.records import Origin
@@ -80,7 +80,7 @@ class CommitState(Pass):
         with building_in(mlir.body_of(function)) as build:
             for group in _groups(changes):
                 origins[self._dispatch(function, build, failed, group)] = Origin((), ())
-        remove_outputs(function, copied.values())
+        keep_outputs(function, [name for name in outputs if name not in copied.values()])
         _pass_lengths(function, lengths, origins)
         _have_faults_set_failed(function)
 

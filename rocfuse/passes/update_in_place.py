@@ -13,8 +13,8 @@ from rocfuse.dialects.graph import has_one_use
 from rocfuse.dialects.interface import (
     graph_inputs,
     graph_outputs,
+    keep_outputs,
     remove_broadcasting,
-    remove_outputs,
 )
 from rocfuse.dialects.ops.caches import STORE, UPDATE
 from rocfuse.dialects.ops.views import pad_widths
@@ -96,10 +96,12 @@ class UpdateInPlace(Pass):
     def _rewrite(self, function: ir.Operation) -> None:
         with self._read(function) as states:
             _require_independent(states, function)
-            done = [x.output for x in states if x.writer is not None or x.new == x.old]
+            states.sort(key=lambda x: x.old.arg_number)
+            returned = [name for name in graph_outputs(function) if name not in self.outputs]
+            returned += (x.output for x in states if x.writer is None and x.new != x.old)
             for each in states:
                 each.rewrite()
-            remove_outputs(function, done)
+            keep_outputs(function, returned)
             states[0].graph.remove_dead_code()
         update_signature(function)
         remove_broadcasting(function)  # a cache's batch cannot be repeated on the host

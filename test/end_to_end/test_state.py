@@ -220,6 +220,7 @@ def test_the_report_counts_the_rows_that_are_moved(program):
     assert [x["buffer"] for x in program.report()["state"]] == ["k", "v", "total"]
 
 
+@pytest.mark.slow
 def test_checking_and_timing_leave_the_state_alone(program, gpu):
     program.run(words(0, 2), "hip")
     before = program.state.read()
@@ -228,6 +229,7 @@ def test_checking_and_timing_leave_the_state_alone(program, gpu):
     assert_same(program.state.read(), before)
 
 
+@pytest.mark.slow
 def test_the_commands_take_state(tmp_path, capsys):
     onnx.save(decoder(), path := tmp_path / "a.onnx")
     flags = [f"--state={a}={b}" for a, b in STATE.items()]
@@ -237,7 +239,48 @@ def test_the_commands_take_state(tmp_path, capsys):
     assert main(["check", saved, "--at=past=5"]) == 0
     assert main(["run", saved, "--random", "--device=sim"]) == 0
     assert main(["explain", saved]) == 0
-    assert "a cache is updated in place" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "a cache is updated in place" in printed and "it advances the state" in printed
+
+
+@pytest.mark.slow
+def test_kernels_that_store_rows_and_load_lengths_are_tuned(tmp_path, monkeypatch):
+    monkeypatch.setattr("rocfuse.tuning.build.modelled_gains", lambda chosen: chosen[:2])
+    nodes = [op("MatMul", "x w", "row"), op("Concat", "old row", "new", axis=0)]
+    inputs = {"x": (F32, [1, 64]), "old": (F32, ["n", 32])}
+    source = model(
+        [*nodes, op("Softmax", "new", "y", axis=0)], inputs, "y new", {"w": normal(0, 64, 32)}
+    )
+    options = {"state": {"new": "old"}, "symbols": {"n": (0, 16, 64)}}
+    report = rocfuse.tune(source, "gfx942", device="sim", database=tmp_path / "t.db", **options)
+    for part in ("store", "softmax"):
+        kernel = next(x for x in report["kernels"].values() if part in x["summary"])
+        assert kernel["problem"] is None and kernel["tried"].keys() == {"passed"}
+
+
+def test_a_fault_in_a_branch_holds_the_state_back():
+    def branch(*nodes):
+        return onnx.helper.make_graph(nodes, "g", [], [onnx.ValueInfoProto(name="z")])
+
+    rest = op("MatMul", "rows w", "product"), op("ReduceSum", "product", "z")
+    branches = {
+        "then_branch": branch(op("Gather", "new index", "rows"), *rest),
+        "else_branch": branch(op("Neg", "new", "rows"), *rest),
+    }
+    nodes = [op("Concat", "old x", "new", axis=0), op("If", "picks", "y", **branches)]
+    inputs = {"x": (F32, [1, 64]), "picks": (onnx.TensorProto.BOOL, []), "index": (I64, [1])}
+    source = model(
+        nodes, inputs | {"old": (F32, ["n", 64])}, "y new", {"w": normal(0, 64, 64) / 64}
+    )
+    program = rocfuse.compile(source, state={"new": "old"}, symbols={"n": (0, 4, 8)})
+    assert program.planner.has_stages
+    peer = Peer(source, {"new": "old"}, old=np.zeros((0, 64), np.float32))
+    for seed in range(2):
+        given = {"x": normal(seed, 1, 64), "picks": np.array(seed == 1), "index": np.array([1])}
+        assert_follows(program, peer, given)
+    with pytest.raises(Error, match="index 3 is out of range"):
+        program.run(given | {"index": np.array([3])}, "sim")
+    assert_follows(program, peer, given)
 
 
 def scatter(**attributes):
@@ -257,7 +300,7 @@ def test_a_scatter_writes_only_its_rows(mode, bad):
             expected[item][:, (at[item] + np.arange(2)) % 7] = rows[item]
         assert_close(program.run([rows, np.array(at)], "sim"), [-expected])
     with pytest.raises(Error, match=f"write index {bad} is outside"):
-        program.run([rows + 1, np.array([bad, bad])], "sim")
+        program.run([rows + 1, np.array([1, bad])], "sim")
     assert_same(program.state.read(), {"cache": expected})
     assert first_failure(check(program, [rows, np.array([1, 2])])) is None
 

@@ -171,9 +171,10 @@ def _numbers(launches: Sequence[LaunchFacts]) -> str:
 
 def _source_ops(launch: LaunchFacts, explained: Explained) -> str:
     listed, op = " ".join(launch.source_ops), explained.main_op(launch)
-    return (
-        f"{listed} at {op.place}" if op and op.place else listed or "none: it copies to an output"
-    )
+    if not listed:
+        is_output = set(launch.outputs).isdisjoint(explained.inputs)
+        return "none: it copies to an output" if is_output else "none: it advances the state"
+    return f"{listed} at {op.place}" if op and op.place else listed
 
 
 def _part_rows(whole: Part, explained: Explained, indent: str = "") -> Iterator[tuple[object, ...]]:

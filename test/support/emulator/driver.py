@@ -11,6 +11,7 @@ from support.emulator.scheduler import Scheduler
 
 from rocfuse.runtime import dlpack
 from rocfuse.runtime.gpu.driver import Driver, kernel_calls
+from rocfuse.tools.commands.tensors import values_of
 
 _ALIGNMENT = 256
 _PLENTY = 2**40
@@ -45,7 +46,7 @@ class EmulatedGpu(Driver):
 
     def run(self, program, inputs):
         """`program.run` on this GPU, where the Program stays loaded. `inputs` are by name."""
-        plan = program.planner.plan({name: array.shape for name, array in inputs.items()})
+        plan = program.planner.at(values_of(program, inputs))
         self._sizes = {name: buffer.type.bytes for name, buffer in plan.manifest.buffers.items()}
         with mock.patch("rocfuse.runtime.program.open_driver", return_value=self):
             return program.run(inputs, device="hip")

@@ -25,6 +25,7 @@ from rocfuse.frontends.vocabulary.operations import (
     narrow,
     never_empty,
     positions,
+    reduce,
     reshape,
     spans,
     take,
@@ -155,8 +156,10 @@ def _tensor_scatter(node: Node) -> Tensor:
     if node.has(2):
         last = 2**63 - 1 if is_circular else cache.shape[axis] - rows.shape[axis]
         first = in_range(node.input(2), 0, last, "write index")
-        # A clamped index would overwrite good rows of a cache that is updated in place.
-        first = where(first.equals(cast(node.input(2), DType.I64)), first, -1)
+        # A clamped index would overwrite good rows of a cache that is updated in place,
+        # so one bad index keeps every item from being written.
+        is_valid = cast(first.equals(cast(node.input(2), DType.I64)), DType.I32)
+        first = where(reduce("min", is_valid, range(is_valid.rank)) > 0, first, -1)
     return update(cache, rows, along(first, 0, cache.rank), axis, circular=is_circular)
 
 
