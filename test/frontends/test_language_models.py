@@ -123,10 +123,10 @@ EXPORTS = sorted(x for style in LAYERS for x in FOLDER.glob(f"{style}/*/model.on
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda x: "-".join(x.parts[-3:-1]))
 def test_a_real_export_gives_onnxruntimes_tokens(path):
     program, model = rocfuse.compile(path, arch="gfx1151"), with_norms_apart(onnx.load(path))
-    # A sliding cache has a fixed size, so it cannot start empty.
-    if any(x.name == "sliding_window_cache" for call in model.graph.node for x in call.attribute):
-        pytest.skip("its cache slides")
-    for feed, (wanted, *_) in greedy_steps(model, program.inputs, [[504, 3575, 282], [1780]], 2):
+    # onnxruntime takes no padding with a sliding cache, so that gets a prompt past its window.
+    slides = any(x.name == "sliding_window_cache" for y in model.graph.node for x in y.attribute)
+    prompts = [[*range(500, 511)]] if slides else [[504, 3575, 282], [1780]]
+    for feed, (wanted, *_) in greedy_steps(model, program.inputs, prompts, 2):
         is_token = feed["attention_mask"][:, -wanted.shape[1] :] == 1
         ours, theirs = program.run(feed, device="sim")[0][is_token], wanted[is_token]
         share = 1e-4 if wanted.dtype == np.float32 else 1e-2

@@ -5,6 +5,8 @@ import onnx
 from onnx import numpy_helper
 from support.onnx_models import normal, onnxruntime_session
 
+from rocfuse.types.extents.symbolic import bounds
+
 # The padding mask is gathered from its flat form, and the key heads are repeated.
 _OPTIMUM = """
 <ir_version: 10, opset_import: ["" : 18]>
@@ -111,8 +113,9 @@ def greedy_steps(model, inputs, prompts, count):
     ids = np.array([np.pad(x, pad) for x, pad in zip(prompts, pads)])
     mask = np.array([np.pad(np.ones_like(x), pad) for x, pad in zip(prompts, pads)])
     last = [longest - 1 - after for _, after in pads]
+    # A cache starts at its least length: empty, or as long as its window if it slides.
     past = {
-        name: np.zeros((len(ids), x.shape[1], 0, x.shape[3]), x.dtype.numpy)
+        name: np.zeros((len(ids), *(bounds(n)[0] for n in x.shape[1:])), x.dtype.numpy)
         for name, x in inputs.items()
         if name.startswith("past")
     }
