@@ -13,7 +13,7 @@ from rocfuse.dialects.definition import Attribute, Kind
 from rocfuse.dialects.ops import formula, opaque
 from rocfuse.dialects.table import TABLE
 from rocfuse.embedding import parse, to_text
-from rocfuse.frontends import hip_expansions
+from rocfuse.frontends.hip import expansions
 from rocfuse.frontends.tosa.conversion import RULES
 from rocfuse.tools import pipeline
 from rocfuse.types.datatypes import ALL_TYPES, BYTES, FLOATS, FP8, INTEGERS, MOVABLE, NUMBERS, DType
@@ -70,8 +70,8 @@ def _hip_ops() -> str:
     rows = {name for name in TABLE if name.startswith("hip.")}
     groups = {
         "Lowered directly": rows,
-        "Lowered through other ops": hip_expansions.RULES.keys(),
-        "Refused": {row.name for row in opaque.ROWS} - rows - hip_expansions.RULES.keys(),
+        "Lowered through other ops": expansions.RULES.keys(),
+        "Refused": {row.name for row in opaque.ROWS} - rows - expansions.RULES.keys(),
     }
     lines = ["| Status | Ops |", "|---|---|"]
     for status, names in groups.items():

@@ -11,7 +11,8 @@ from rocfuse.dialects.symbols import symbols_of
 from rocfuse.dialects.syntax.unknown import is_opaque
 from rocfuse.driver.assembly import assemble
 from rocfuse.driver.options import Options
-from rocfuse.frontends import hip_expansions, hip_onnx, host_ops
+from rocfuse.frontends import host_ops
+from rocfuse.frontends.hip import expansions, onnx_ops
 from rocfuse.frontends.model import Model
 from rocfuse.frontends.open_extents.naming import Shapes, has_unnamed_extents
 from rocfuse.frontends.pinned import with_shapes_of
@@ -69,7 +70,7 @@ def build(
         function = _entry(module.operation)
         pool.warm_up(len(mlir.body_of(function).operations) // _OPS_TO_A_WORKER)
         if not model.is_onnx:
-            hip_onnx.pass_seed(function)
+            onnx_ops.pass_seed(function)
             shapes = with_shapes_of(options.values, options.shapes)
             _name_extents(function, rows, shapes, options.symbols)
             convert_foreign(function, rows)
@@ -210,8 +211,8 @@ def _require_supported(function: ir.Operation) -> None:
             return []
         if not dispatch.is_dispatch(op):
             try:
-                if op.name in hip_expansions.RULES:
-                    return list(hip_expansions.expansion(op).arguments.values())
+                if op.name in expansions.RULES:
+                    return list(expansions.expansion(op).arguments.values())
                 return table.view(op).data_inputs()
             except Unsupported as error:
                 refused.setdefault(error.message, error)
@@ -229,7 +230,7 @@ def _require_supported(function: ir.Operation) -> None:
     for op in reversed(mlir.ops_within(function)):
         if is_opaque(op):
             try:
-                (hip_expansions.expansion if op.name in hip_expansions.RULES else table.view)(op)
+                (expansions.expansion if op.name in expansions.RULES else table.view)(op)
             except Unsupported as error:
                 refused.setdefault(error.message, error)
     if refused:

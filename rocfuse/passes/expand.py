@@ -11,7 +11,7 @@ from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.dispatch import PERF_CONFIG
 from rocfuse.dialects.graph import RESHAPES, OpNode
 from rocfuse.dialects.ops.attention import NAME
-from rocfuse.frontends import hip_attention, hip_expansions, hip_onnx, hip_packed, hip_quantized
+from rocfuse.frontends.hip import attention_ops, expansions, onnx_ops, packed_ops, quantized_ops
 from rocfuse.frontends.vocabulary.emission import emit
 from rocfuse.frontends.vocabulary.operations import pad, reshape
 from rocfuse.frontends.vocabulary.tensors import Tensor
@@ -33,7 +33,7 @@ class _Expand(GraphPass):
         for op in computing_in(module, self.functions):
             if op.name in self.ops():
                 try:
-                    hip_expansions.expansion(op)
+                    expansions.expansion(op)
                 except Unsupported as error:
                     left.append(error)
         return left
@@ -43,7 +43,7 @@ class _Expand(GraphPass):
             if node.name in self.ops():
                 # As with any op that cannot be compiled, the refusal waits until it is needed.
                 with suppress(Unsupported):
-                    replace_by_expansion(graph, node, hip_expansions.expansion(node.operation))
+                    replace_by_expansion(graph, node, expansions.expansion(node.operation))
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ExpandAttention(_Expand):
     name = "expand-attention"
 
     def ops(self) -> Container[str]:
-        return hip_attention.ROWS
+        return attention_ops.ROWS
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ExpandQuantized(_Expand):
     name = "expand-quantized"
 
     def ops(self) -> Container[str]:
-        return {*hip_quantized.ROWS, *hip_packed.ROWS}
+        return {*quantized_ops.ROWS, *packed_ops.ROWS}
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ class ExpandOnnx(_Expand):
     name = "expand-onnx"
 
     def ops(self) -> Container[str]:
-        return hip_onnx.ROWS
+        return onnx_ops.ROWS
 
 
 def replace_by_expansion(
-    graph: RewriteGraph, node: OpNode, expansion: hip_expansions.Expansion
+    graph: RewriteGraph, node: OpNode, expansion: expansions.Expansion
 ) -> None:
     used = {old: new for old, new in zip(node.results, expansion.results) if graph.users(old)}
     with graph.before(node):

@@ -9,7 +9,7 @@ from rocfuse import mlir
 from rocfuse.dialects import dispatch
 from rocfuse.dialects.builder import Builder
 from rocfuse.explain import plan_format
-from rocfuse.frontends import hip_expansions
+from rocfuse.frontends.hip import expansions
 from rocfuse.mlir import ir
 from rocfuse.passes.convert_tosa import ConvertTosa
 from rocfuse.passes.expand import ExpandAttention, ExpandOnnx, ExpandQuantized
@@ -58,9 +58,7 @@ class Fuse(Pass):
     def rewrite(self, module: ir.Operation) -> Leftovers:
         unconverted = self._apply(module, Decisions() if self.plan or self.save_plan else None)
         left = leftovers.computing_in(module, self.functions)
-        ops = (
-            x for x in left if not (x.name.startswith("tosa.") or x.name in hip_expansions.RULES)
-        )
+        ops = (x for x in left if not (x.name.startswith("tosa.") or x.name in expansions.RULES))
         return [*unconverted, *(leftovers.refusal(op, "is in no kernel") for op in ops)]
 
     def run_and_explain(

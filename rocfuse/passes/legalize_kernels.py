@@ -6,7 +6,7 @@ from rocfuse import mlir
 from rocfuse.dialects import builder, dispatch, table
 from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.syntax.unknown import is_opaque
-from rocfuse.frontends import hip_expansions
+from rocfuse.frontends.hip import expansions
 from rocfuse.frontends.sources import convert_foreign, has_tosa
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import leftovers
@@ -43,9 +43,9 @@ def legalize(kernel: ir.Operation) -> Leftovers:
     left = _adopt_config_of_anchor(kernel, ops)
     for op in ops:
         # Even unused, such an op may have effects.
-        if is_opaque(op) and op.name not in hip_expansions.RULES:
+        if is_opaque(op) and op.name not in expansions.RULES:
             raise leftovers.refusal(op, "is not supported")
-    is_compound = any(op.name in hip_expansions.RULES for op in ops)
+    is_compound = any(op.name in expansions.RULES for op in ops)
     is_chained = sum(op.name in _CONTRACTIONS for op in ops) > 1
     if len(kernel.regions[0].blocks) == 1 and (is_compound or is_chained or has_tosa(kernel)):
         # The rewrites are slow to import, and rocfuse's own kernels never need them.

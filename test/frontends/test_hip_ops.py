@@ -12,7 +12,7 @@ from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects.ops import opaque
 from rocfuse.dialects.table import TABLE
 from rocfuse.embedding import parse
-from rocfuse.frontends.hip_expansions import RULES
+from rocfuse.frontends.hip.expansions import RULES
 
 pytestmark = pytest.mark.sweep
 

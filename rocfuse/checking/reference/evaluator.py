@@ -17,7 +17,7 @@ from rocfuse.dialects import constants, control, dispatch, host, table
 from rocfuse.dialects.definition import Op
 from rocfuse.dialects.ops import formula
 from rocfuse.dialects.symbols import pinned
-from rocfuse.frontends import hip_expansions
+from rocfuse.frontends.hip import expansions
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.template import ReadBack
 from rocfuse.runtime.shapes.solving import Reading
@@ -123,7 +123,7 @@ class _Evaluator:
             results = self._call(_kernel(operation, function), [x for x in inputs if x])
             shapes = (self._type_of(result).shape for result in operation.results)
             return list(map(_reshaped, results, shapes))
-        if operation.name in hip_expansions.RULES:
+        if operation.name in expansions.RULES:
             return self._expanded(operation, inputs)
         tensor = self._type_of(operation.result)
         if operation.name in constants.CONSTANT_OPS:
@@ -153,7 +153,7 @@ class _Evaluator:
 
     def _expanded(self, operation: ir.Operation, inputs: bounds.Inputs) -> list[Expectation]:
         """hip-ep's compound ops are defined in terms of others."""
-        expansion = hip_expansions.expansion(operation)
+        expansion = expansions.expansion(operation)
         given = dict(zip(_data_operands(operation), inputs))
         values = {x: given[value] for x, value in expansion.arguments.items()}
         for x in bottom_up(expansion.results, lambda x: x.operands):
@@ -183,7 +183,7 @@ def _live_steps(
             step = _Step(operation, None, dispatch.inputs_of(operation))
         elif operation.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS):
             step = _Step(operation, None, ())
-        elif operation.name in hip_expansions.RULES:
+        elif operation.name in expansions.RULES:
             step = _Step(operation, None, _data_operands(operation))
         else:
             op = table.view(operation)

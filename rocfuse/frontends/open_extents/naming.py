@@ -10,9 +10,9 @@ from rocfuse.dialects.interface import set_broadcasting
 from rocfuse.dialects.ops.rules import broadcast, require, require_declared
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.dialects.syntax.unknown import is_opaque
-from rocfuse.frontends import hip_expansions
 from rocfuse.frontends.broadcasting import find_broadcasting
 from rocfuse.frontends.conditions import relying_on
+from rocfuse.frontends.hip import expansions
 from rocfuse.frontends.open_extents import indices, views
 from rocfuse.frontends.open_extents.facts import Facts, is_unnamed
 from rocfuse.frontends.symbols import Ranges, Symbols, unnamed
@@ -151,7 +151,7 @@ def _rewrite_body(
 
 
 def _is_pure(op: ir.Operation) -> bool:
-    is_ours = op.name in table.TABLE or op.name in views.RULES or op.name in hip_expansions.RULES
+    is_ours = op.name in table.TABLE or op.name in views.RULES or op.name in expansions.RULES
     is_ours &= not is_opaque(op)
     is_constant = op.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS)
     return bool(len(op.results)) and (is_ours or is_constant or indices.gives_number(op))
@@ -171,10 +171,10 @@ def _visit(op: ir.Operation, facts: Facts, is_open: bool, foreign: Foreign) -> N
         _retype(op, facts)
         if takes_extents:
             _fold(op, facts)
-    elif op.name in hip_expansions.RULES:
+    elif op.name in expansions.RULES:
         for result, destination in zip(op.results, list(op.operands)[-len(op.results) :]):
             result.set_type(mlir.tensor_type(facts.tensor(destination).type))
-        hip_expansions.expansion(op)
+        expansions.expansion(op)
     else:
         found = foreign(op, facts.build)
         require_declared(mlir.type_of(op.result), found)

@@ -10,7 +10,7 @@ from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import OpNode, fixed_contents
 from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL, SCALE
-from rocfuse.frontends import hip_expansions
+from rocfuse.frontends.hip import expansions
 from rocfuse.frontends.vocabulary.emission import argument_like, emit
 from rocfuse.frontends.vocabulary.operations import cast, pad, reduce, reshape, transpose, unsqueeze
 from rocfuse.frontends.vocabulary.tensors import Tensor
@@ -38,8 +38,8 @@ _MATMULS = ("hip.matmul", "hip.gemm", QUANTIZED_MATMUL)
 
 def make_one_launch(graph: RewriteGraph) -> None:
     for node in graph.nodes():
-        if node.name in hip_expansions.RULES:
-            replace_by_expansion(graph, node, hip_expansions.expansion(node.operation))
+        if node.name in expansions.RULES:
+            replace_by_expansion(graph, node, expansions.expansion(node.operation))
     apply_rules(graph, _RULES)
     products = [x for x in graph.remove_dead_code() if x.op and x.op.kind is Kind.CONTRACTION]
     for node in products[:-1]:

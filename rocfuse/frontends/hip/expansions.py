@@ -8,15 +8,15 @@ from rocfuse.dialects import constants, table
 from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.definition import Unsupported
 from rocfuse.dialects.ops.rules import Unequal, require, require_declared
-from rocfuse.frontends import hip_attention, hip_onnx, hip_packed, hip_quantized
 from rocfuse.frontends.conditions import relying_also_on
+from rocfuse.frontends.hip import attention_ops, onnx_ops, packed_ops, quantized_ops
 from rocfuse.frontends.vocabulary.emission import argument_like
 from rocfuse.frontends.vocabulary.tensors import Tensor
 from rocfuse.mlir import ir
 from rocfuse.support.errors import Error
 from rocfuse.types.extents.symbolic import Undecided
 
-_FAMILIES = (hip_attention, hip_onnx, hip_packed, hip_quantized)
+_FAMILIES = (attention_ops, onnx_ops, packed_ops, quantized_ops)
 RULES = {name: family.expand for family in _FAMILIES for name in family.ROWS}
 
 
@@ -44,7 +44,7 @@ def expansion(operation: ir.Operation) -> Expansion:
 
 
 def _require_whole_constants(operation: ir.Operation) -> None:
-    packed = hip_quantized.packed_inputs(operation)
+    packed = quantized_ops.packed_inputs(operation)
     for number, x in enumerate(list(operation.operands)[1:]):
         complaint = f"takes whole bytes for input {number}, but that constant has half of them"
         require(number in packed or not constants.is_half_stored(x), complaint)
