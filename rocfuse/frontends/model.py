@@ -30,6 +30,8 @@ class Model:
     path: Path | None = None
     oversized: Any = field(default=None, repr=False)
     """A ModelProto that is too large to serialise is kept here, in place of the contents."""
+    edited: bytes = field(default=b"", repr=False)
+    """An ONNX model to read instead, made from `load_model`'s. Its weights lie in the contents."""
     module: Any = field(default=None, repr=False)
     """The caller's module, whose bytecode the contents are."""
     extents: dict[Extent, Array] = field(default_factory=dict, repr=False)
@@ -44,7 +46,8 @@ class Model:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.contents).hexdigest()
+        parts = filter(None, (self.contents, self.edited))
+        return "".join(hashlib.sha256(part).hexdigest() for part in parts)
 
     def note_files(self, names: Iterable[str]) -> None:
         """Record the model's weight files, so that no output replaces one."""

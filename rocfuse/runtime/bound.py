@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rocfuse.runtime.arguments import RunArguments
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM
+from rocfuse.runtime.gpu.resources import Mark
 from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import stream_handle
 
@@ -14,6 +15,7 @@ class BoundOnGpu:
     def __init__(self, call: RunArguments, open_session: Callable[[int], Session]) -> None:
         """`open_session` loads the Program if need be, given the stream that asks for it."""
         self._call, self._open_session = call, open_session
+        self._done: Mark | None = None
         self._bind(DEFAULT_STREAM)
 
     def _bind(self, stream: int) -> None:
@@ -30,6 +32,12 @@ class BoundOnGpu:
             session.step(session.state, self._call, binding, owners, handle)
         elif session.replay(binding, owners, handle) is None:
             session.interpret(self._call, binding, owners, handle)
+        self._done = session.last_run
+
+    def wait(self) -> None:
+        """Waits for its last launch, but not for later runs. Raises if a run met bad data."""
+        if self._done is not None:
+            self._bound[0].wait_for(self._done)
 
 
 class BoundOnHost:
@@ -41,3 +49,6 @@ class BoundOnHost:
     def launch(self, stream: object = None) -> None:
         """Runs on what the inputs hold now."""
         self._run(stream=stream)
+
+    def wait(self) -> None:
+        """A launch has waited already."""

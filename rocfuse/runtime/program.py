@@ -20,6 +20,7 @@ from rocfuse.runtime.format.validation import validate
 from rocfuse.runtime.gpu.devices import driver_name, open_driver
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.launcher import Borrowed
+from rocfuse.runtime.gpu.mapped import MappedArray
 from rocfuse.runtime.gpu.session import Session
 from rocfuse.runtime.gpu.tensors import download, stream_handle
 from rocfuse.runtime.report import report
@@ -140,6 +141,13 @@ class Program:
         if device == "sim" or call.host_inputs or call.host_outputs:
             return BoundOnHost(partial(self.run, inputs, device, outputs=outputs, seed=seed))
         return BoundOnGpu(call, partial(self._session, device, call.gpu))
+
+    def mailbox(self, array: Array, device: str | None) -> tuple[Array, Any]:
+        """A copy for the host to use, and a tensor on its memory for runs. This is not public."""
+        if device == "sim":
+            return (copy := array.copy()), copy
+        tensor = MappedArray(self._session(device, None, stream_handle(None)).driver, array)
+        return tensor.host, tensor
 
     def _download(self, device: str | None, stream: object, tensor: Any, what: str) -> Array:
         handle, (_, gpu) = stream_handle(stream), device_of(tensor, what)

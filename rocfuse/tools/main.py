@@ -11,6 +11,7 @@ from rocfuse.tools.entry import exit_status
 COMMANDS = (
     "compile",
     "run",
+    "generate",
     "check",
     "explain",
     "compare",

@@ -60,6 +60,8 @@ def load_model(model: Model) -> onnx.ModelProto:
     """Large tensors and external data are left where they are, for a TensorReader."""
     if model.oversized is not None:
         return cast(onnx.ModelProto, model.oversized)
+    if model.edited:
+        return cast(onnx.ModelProto, onnx.ModelProto.FromString(model.edited))
     if model.contents.startswith(_LFS_POINTER):
         raise Error("this is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
     try:

@@ -52,7 +52,7 @@ class Session:
             if driver.is_capturing(stream):
                 raise Error("run the program once before capturing it, to load it on the GPU")
             self.launcher = Launcher(driver, manifest, weights, borrowed=borrowed)
-            self._last_run = self._events.record(DEFAULT_STREAM)
+            self.last_run = self._events.record(DEFAULT_STREAM)
         self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
         self._rooms: dict[Room, GrowingMemory] = {
@@ -94,6 +94,12 @@ class Session:
     def wait(self) -> None:
         with self._lock:
             self._wait()
+
+    def wait_for(self, run: Mark) -> None:
+        """It takes no lock, so that other threads can queue runs meanwhile."""
+        with self.driver.current():
+            self.driver.host_wait(run.handle)
+            self.launcher.report_faults()
 
     def _wait(self) -> None:
         with self.driver.current():
@@ -168,7 +174,7 @@ class Session:
             try:
                 self._prepare_for(binding)
                 verdict = launcher.faults.watch() if shortcut.results and launcher.faults else None
-                driver.stream_wait(stream, self._last_run.handle)
+                driver.stream_wait(stream, self.last_run.handle)
                 try:
                     if shortcut.results:
                         addresses = dict(addresses)
@@ -186,7 +192,7 @@ class Session:
     def _results(
         self, types: Mapping[str, TensorType], blocks: Mapping[str, Block], verdict: Verdict | None
     ) -> list[DeviceArray]:
-        pools, done = self._pools, self._last_run
+        pools, done = self._pools, self.last_run
         if verdict:
             verdict.done = done
         return [DeviceArray(pools[n], blocks[n], x, done, verdict) for n, x in types.items()]
@@ -261,7 +267,7 @@ class Session:
     @contextmanager
     def turn(self, stream: int, binding: Binding, owners: Sequence[object]) -> Iterator[None]:
         """Puts the block's GPU work after every earlier run and before every later one."""
-        self.driver.stream_wait(stream, self._last_run.handle)
+        self.driver.stream_wait(stream, self.last_run.handle)
         try:
             if self._has_failed:  # a kernel that was cut short may have left flags set
                 (self._workspace or self.launcher).clear_flags(stream)
@@ -271,12 +277,12 @@ class Session:
             self._end_turn(stream, binding, owners)
 
     def _end_turn(self, stream: int, binding: Binding, owners: Sequence[object]) -> None:
-        self._last_run = self._events.record(stream)
+        self.last_run = self._events.record(stream)
         # The caller may drop its tensors at once, and their memory must not be reused yet.
         # A run on the same tensors ends later than this one, and so can take its place.
         if owners:
             self._pending.pop(binding.memory, None)
-            self._pending[binding.memory] = (self._last_run, owners)
+            self._pending[binding.memory] = (self.last_run, owners)
 
     def upload(self, call: RunArguments, stream: int) -> dict[str, int]:
         """Uploads the call's host inputs, and returns their addresses."""
