@@ -38,7 +38,7 @@ def test_a_sample_on_the_reference():
 
 @pytest.mark.large
 def test_all_cases_on_the_reference():
-    assert passing(all_cases(), on_reference) >= LEAST_SHARE * len(all_cases())
+    assert passing(all_cases(), on_reference) >= 0.9 * len(all_cases())
 
 
 @pytest.mark.slow
