@@ -6,7 +6,7 @@
 #include <string.h>
 
 int64_t calls_until_failure, has_failed, live_objects, launches, graph_launches, cubins;
-int64_t cooperative_nodes, major = 9;
+int64_t cooperative_nodes, major = 9, can_cooperate = 1;
 
 static int fails(void) { return !--calls_until_failure && (has_failed = 1); }
 
@@ -39,7 +39,9 @@ static int use(const void *object) { return fails() ? 999 : *(const volatile cha
 #define DESTROYS(name) \
   int name(void *object) { return destroy(object); }
 
-static int attribute(int number) { return number == 75 ? (int)major : number == 76 ? 0 : 132; }
+static int attribute(int number) {
+  return (int)(number == 75 ? major : number == 76 ? 0 : number == 95 ? can_cooperate : 132);
+}
 
 DOES(cuInit, (void), )
 DOES(cuDeviceGetCount, (int *count), *count = 1)

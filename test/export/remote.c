@@ -55,12 +55,12 @@ static void run_kernel(const char *name, const void *packet, bool is_cooperative
 __attribute__((constructor)) static void start_gpu(void) {
   static char isa[64];
   const char *gpu = getenv("REMOTE_GPU");
-  int in, out, units, can_cooperate;
-  if (!gpu || sscanf(gpu, "%d %d %63s %d %d", &in, &out, isa, &units, &can_cooperate) != 5) return;
+  int in, out, units;
+  if (!gpu || sscanf(gpu, "%d %d %63s %d", &in, &out, isa, &units) != 4) return;
   from_test = fdopen(in, "r");
   to_test = fdopen(out, "w");
   function *install = (function *)(intptr_t)find("stub_install");
-  install((intptr_t)isa, units, can_cooperate, (intptr_t)run_kernel, 0, 0);
+  install((intptr_t)isa, units, true, (intptr_t)run_kernel, 0, 0);
 }
 
 int main(void) { serve(stdin, stdout); }

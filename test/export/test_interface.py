@@ -237,6 +237,20 @@ def test_a_run_that_comes_again_is_one_graph(c):
             assert (c["graph_launches"], c["cooperative_nodes"]) == (graphs, min(graphs, 1))
 
 
+def test_a_gpu_with_no_cooperative_launches_and_no_graphs(folder):
+    with Process(folder, {"ROCFUSE_GRAPHS": "0"}) as c:
+        c["can_cooperate"] = 0
+        with c.session("lstm") as session:
+            for _ in range(3):
+                c.run(session, [normal(2, 1, 12)], 1)
+        planner = program_of("lstm").planner
+        assert len(planner.typical.launches) < len(planner.fallback(planner.typical).launches)
+        assert c["launches"] == 3 * len(planner.fallback(planner.typical).launches)
+        assert c["graph_launches"] == 0
+    with Process(folder, {"ROCFUSE_GRAPHS": "no"}) as c, pytest.raises(Failure, match="0 or 1"):
+        c.create("lstm")
+
+
 def test_a_model_may_have_no_inputs_or_no_kernels(c):
     assert not program_of("nothing").manifest.kernels
     cases = ("constant", [], (2,), np.bool_), ("nothing", [normal(0, 3)], (0, 3), np.float32)

@@ -159,6 +159,7 @@ def folder(tmp_path_factory):
 def c(stub, folder):
     with hip_process(stub, folder) as process:
         process.open_hip()
+        assert_runs(process, "lstm")  # HIP keeps what its queues allocate
         yield process
 
 
@@ -193,7 +194,6 @@ def assert_runs(c, name, falls_back=False):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_gives_pythons_bits_and_frees_its_memory(c, name):
-    assert_runs(c, name)
     before = c.call("stub_vram_bytes")
     assert_runs(c, name)
     assert c.call("stub_vram_bytes") == before
@@ -436,17 +436,12 @@ def test_state_whose_shape_no_input_gives_must_be_written(c):
             c.run(session, [step], 1, stream)
 
 
-def test_a_gpu_with_no_cooperative_launches_and_no_graphs(stub, folder):
-    with hip_process(stub, folder, {"ROCFUSE_GRAPHS": "0"}, can_cooperate=False) as c:
-        assert_runs(c, "lstm", falls_back=True)
-        with pytest.raises(Failure, match=r"WRONG_GPU: kernel .* can hold 0 in a cooperative"):
-            assert_runs(c, "gru")
-        c.gpu.expected.clear()
-
-
-def test_the_fallback_is_replayed_on_part_of_a_gpu(stub, folder):
+def test_part_of_a_gpu_takes_the_fallback_if_there_is_one(stub, folder):
     with hip_process(stub, folder, compute_units=2) as c:
         assert_runs(c, "lstm", falls_back=True)
+        with pytest.raises(Failure, match=r"WRONG_GPU: kernel .* can hold \d+ in a cooperative"):
+            assert_runs(c, "gru")
+        c.gpu.expected.clear()
 
 
 def test_another_architecture_and_a_gpu_that_is_not_there(stub, folder):

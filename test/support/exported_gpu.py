@@ -78,7 +78,7 @@ def recorded(program, inputs, falls_back=False, **options):
 
 
 class ExportedGpu:
-    def __init__(self, stub, folder, isa="gfx942:xnack-", compute_units=304, can_cooperate=True):
+    def __init__(self, stub, folder, isa="gfx942:xnack-", compute_units=304):
         prefix = Path(os.environ["ROCFUSE_TEST_HIP"])
         (reader, their_writer), (their_reader, writer) = os.pipe(), os.pipe()
         self.pipes = their_reader, their_writer
@@ -87,7 +87,7 @@ class ExportedGpu:
             "ROCM_PATH": str(prefix),
             "LD_PRELOAD": f"{prefix / 'lib' / 'libstdc++.so.6'} {stub}",
             "LSAN_OPTIONS": f"suppressions={suppressions}:print_suppressions=0",
-            "REMOTE_GPU": f"{their_reader} {their_writer} {isa} {compute_units} {can_cooperate:d}",
+            "REMOTE_GPU": f"{their_reader} {their_writer} {isa} {compute_units}",
         }
         self.expected, self.problems = deque(), []
         self._thread = threading.Thread(target=self._serve, args=(reader, writer), daemon=True)
@@ -141,8 +141,8 @@ class ExportedGpu:
 
 
 class HipProcess(Remote):
-    def __init__(self, folder, gpu, environment=()):
-        super().__init__(folder, gpu.environment | dict(environment), pass_fds=gpu.pipes)
+    def __init__(self, folder, gpu):
+        super().__init__(folder, gpu.environment, pass_fds=gpu.pipes)
         self.gpu = gpu
 
     def open_hip(self):
@@ -169,8 +169,8 @@ class HipProcess(Remote):
 
 
 @contextmanager
-def hip_process(stub, folder, environment=(), **card):
+def hip_process(stub, folder, **card):
     gpu = ExportedGpu(stub, folder, **card)
-    with HipProcess(folder, gpu, environment) as process:
+    with HipProcess(folder, gpu) as process:
         yield process
     gpu.close()
