@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rocfuse.runtime import torch_tensors
 from rocfuse.runtime.arguments import RunArguments
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM
 from rocfuse.runtime.gpu.resources import Mark
@@ -19,8 +20,10 @@ class BoundOnGpu:
         self._bind(DEFAULT_STREAM)
 
     def _bind(self, stream: int) -> None:
-        session = self._open_session(stream)
-        self._bound = session, *session.binder.bind(self._call, stream)
+        session, call = self._open_session(stream), self._call
+        binding, owners = session.binder.bind(call, stream)
+        memory = torch_tensors.storages((call.device_inputs | call.device_outputs).values())
+        self._bound = session, binding, [*owners, *memory]
 
     def launch(self, stream: object = None) -> None:
         """Queues a run on what the inputs hold when `stream` reaches it."""

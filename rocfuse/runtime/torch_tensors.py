@@ -25,6 +25,12 @@ def gpu_of(tensor: Any) -> int | None:
     return tensor.get_device() if is_known else None
 
 
+def storages(tensors: Iterable[Any]) -> list[object]:
+    """What keeps their memory alive. A tensor, and its capsule, let it go if `data` is assigned."""
+    torch = sys.modules.get("torch")
+    return [x.untyped_storage() for x in tensors if torch and isinstance(x, torch.Tensor)]
+
+
 def fingerprint(tensors: Iterable[Any], gpu: int, stream: int) -> Hashable | None:
     """All that the checks of some tensors on one GPU depend on, or None if only DLPack can tell.
 

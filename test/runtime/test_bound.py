@@ -170,6 +170,17 @@ def test_known_pytorch_tensors_get_results_of_their_own(gpu, torch_on_gpu):
     assert exported == [7]
 
 
+def test_bound_memory_outlives_its_place_in_a_pytorch_tensor(gpu, torch_on_gpu):
+    make, _ = torch_on_gpu
+    arrays = [random(seed) for seed in range(3)]
+    x, y, z = (make(array)[0] for array in arrays)
+    bound, memory = programs.scaling().bind_tensors([x], [y, z]), weakref.ref(arrays.pop())
+    z.data = z.data.clone()  # as moving a module does to its buffers
+    assert memory() is not None
+    del bound
+    assert memory() is None
+
+
 def test_an_overlap_is_found_whichever_tensor_comes_first(gpu):
     program, (x, y, z) = programs.scaling(), tensors(gpu, 3)
     y.address = x.address + 48
