@@ -203,6 +203,15 @@ def test_a_shape_that_the_program_refuses_runs_on_the_cpu(simulated, caplog):
     assert len(simulated) == 1 and "leaves runs like this one" in message
 
 
+@pytest.mark.parametrize("middle", [node("Neg", "a", "x_1"), foreign("a", "x_1")])
+def test_outputs_may_repeat_or_be_inputs_and_never_share_the_feed(middle):
+    nodes = [node("MatMul", "x w", "a"), middle, node("MatMul", "x_1 w")]
+    pair, x = Pair(model(nodes, {"x": [1, 256]}, "y y x x_1")), floats(1, 256)
+    pair.agree(x=x)
+    assert [output.name for output in pair.ours.get_outputs()] == ["y", "y", "x", "x_1"]
+    assert not np.shares_memory(x, *pair.ours.run(["x"], {"x": x}))
+
+
 def test_bad_feeds_raise_what_onnxruntime_does(caplog):
     pair = Pair(model([node("Gather", "w i")], {"i": np.int64([0])}))
     good = np.int64([1])

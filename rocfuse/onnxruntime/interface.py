@@ -1,6 +1,6 @@
 """A model's inputs and outputs as onnxruntime describes them, and its rules for a feed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,13 +41,17 @@ class Interface:
         self.required = {x.name: x for x in graph.input if x.name not in stored}
         can_override = model.ir_version >= _FIRST_WITH_OVERRIDES
         self.overridable = {x.name: x for x in graph.input if x.name in stored and can_override}
-        self.outputs = {x.name: x for x in graph.output}
+        self.outputs = [x.name for x in graph.output]
+        """A name may come twice."""
         self._types = {name: x.type for name, x in (self.required | self.overridable).items()}
         self._tensors = {
             name: (onnx.helper.tensor_dtype_to_np_dtype(x.tensor_type.elem_type), _shape(x))
             for name, x in self._types.items()
             if x.tensor_type.elem_type not in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING)
         }
+
+    def described_outputs(self) -> list[NodeArg]:
+        return described(self._model.graph.output)
 
     def metadata(self) -> ModelMetadata:
         model = self._model
@@ -85,8 +89,8 @@ class Interface:
         return array
 
 
-def described(infos: Mapping[str, onnx.ValueInfoProto]) -> list[NodeArg]:
-    return [NodeArg(name, _spelled(x.type), _shape(x.type)) for name, x in infos.items()]
+def described(infos: Iterable[onnx.ValueInfoProto]) -> list[NodeArg]:
+    return [NodeArg(x.name, _spelled(x.type), _shape(x.type)) for x in infos]
 
 
 def _shape(type: onnx.TypeProto) -> list[int | str | None]:

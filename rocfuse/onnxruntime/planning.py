@@ -10,6 +10,7 @@ from functools import partial
 import onnx
 
 from rocfuse.frontends.onnx.initializers import NotImportable
+from rocfuse.frontends.onnx.liveness import names_of
 from rocfuse.frontends.onnx.loading import TensorReader
 from rocfuse.onnxruntime import input_types
 from rocfuse.onnxruntime.cpu import Cpu
@@ -52,13 +53,13 @@ class Planner:
         programs: dict[tuple[object, ...], Program] = {}
         while True:
             parts = partition(graph, refused)
-            whole = source if len(parts) == 1 else None
             for part, outputs in zip(parts, outputs_of(graph, parts)):
                 key, cut = (part, *outputs), graph.cut(part.nodes, outputs)
                 if not part.is_compiled or key in programs or input_types.lacks_types(cut):
                     continue
+                is_whole = source and len(parts) == 1 and _has_the_same_ends(cut, graph)
                 try:
-                    programs[key] = self._compile(whole or self._reader.inlined(cut))
+                    programs[key] = self._compile(source if is_whole else self._reader.inlined(cut))
                     if len(parts) > 1 or is_part:
                         _require_passable(programs[key])
                 except Error as problem:
@@ -93,7 +94,7 @@ class Planner:
                 part = replace(part, is_compiled=False)
             elif program:
                 twin = partial(self._on_cpu, cut)
-                compiled[part] = Compiled(program, self._device, twin, self._report_misfit)
+                compiled[part] = Compiled(program, outputs, self._device, twin, self._report_misfit)
             elif part.is_compiled:
                 compiled[part] = TypedWhenRun(cut, partial(self.plan, is_part=True))
             kept.append(part)
@@ -138,6 +139,10 @@ class Planner:
             log.warning(
                 "rocfuse leaves runs like this one to onnxruntime's CPU provider: %s", problem
             )
+
+
+def _has_the_same_ends(cut: onnx.ModelProto, graph: Graph) -> bool:
+    return names_of(cut.graph.output) == names_of(graph.model.graph.output)
 
 
 def _require_passable(program: Program) -> None:

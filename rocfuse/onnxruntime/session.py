@@ -117,13 +117,13 @@ class InferenceSession:
         raise Error("there is no io_binding; use run, or rocfuse.compile for GPU tensors")
 
     def get_inputs(self) -> list[NodeArg]:
-        return described(self._interface.required)
+        return described(self._interface.required.values())
 
     def get_outputs(self) -> list[NodeArg]:
-        return described(self._interface.outputs)
+        return self._interface.described_outputs()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return described(self._interface.overridable)
+        return described(self._interface.overridable.values())
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._interface.metadata()

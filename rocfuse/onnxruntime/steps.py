@@ -48,12 +48,14 @@ class Compiled:
     def __init__(
         self,
         program: Program,
+        outputs: Sequence[str],
         device: str | None,
         start_twin: Callable[[], Step],
         report: Callable[[Error], None],
     ) -> None:
+        """`outputs` are the model's names. A Program renames one that repeats or is an input."""
         self._program, self._device, self._report = program, device, report
-        self._inputs, self._outputs = list(program.inputs), list(program.outputs)
+        self._inputs, self._outputs = list(program.inputs), outputs
         self._twin = cache(start_twin)
 
     def run(self, values: Values, options: Any) -> dict[str, Any]:
