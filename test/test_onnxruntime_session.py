@@ -212,6 +212,13 @@ def test_outputs_may_repeat_or_be_inputs_and_never_share_the_feed(middle):
     assert not np.shares_memory(x, *pair.ours.run(["x"], {"x": x}))
 
 
+def test_an_input_that_nothing_reads_keeps_no_node_on_the_cpu(simulated):
+    proto = model([node("Relu", "x")], {"x": [3]})
+    proto.graph.input.append(helper.make_tensor_value_info("text", onnx.TensorProto.STRING, [1]))
+    Pair(proto).agree(x=floats(3), text=np.array(["a"]))
+    assert simulated == [["x"]]
+
+
 def test_bad_feeds_raise_what_onnxruntime_does(caplog):
     pair = Pair(model([node("Gather", "w i")], {"i": np.int64([0])}))
     good = np.int64([1])

@@ -142,7 +142,9 @@ class Planner:
 
 
 def _has_the_same_ends(cut: onnx.ModelProto, graph: Graph) -> bool:
-    return names_of(cut.graph.output) == names_of(graph.model.graph.output)
+    """An input that nothing reads may have any type, and a cut leaves it out."""
+    reads_all = len(cut.graph.input) == len(graph.inputs)
+    return reads_all and names_of(cut.graph.output) == names_of(graph.model.graph.output)
 
 
 def _require_passable(program: Program) -> None:
