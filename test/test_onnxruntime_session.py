@@ -219,6 +219,20 @@ def test_an_input_that_nothing_reads_keeps_no_node_on_the_cpu(simulated):
     assert simulated == [["x"]]
 
 
+@pytest.mark.parametrize("shape", [["n", "n"], None])
+def test_strings_may_come_as_lists(shape):
+    proto = model([node("Identity", "text")], {})
+    proto.graph.input.append(helper.make_tensor_value_info("text", onnx.TensorProto.STRING, shape))
+    pair = Pair(proto)
+    for text in (
+        [["a", "é"]],
+        np.array([["a"]]),
+        np.array([[b"a"]], "S4"),
+        np.array([["a"]], object),
+    ):
+        pair.agree(text=text)
+
+
 def test_bad_feeds_raise_what_onnxruntime_does(caplog):
     pair = Pair(model([node("Gather", "w i")], {"i": np.int64([0])}))
     good = np.int64([1])

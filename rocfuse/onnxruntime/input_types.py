@@ -76,15 +76,20 @@ class InputTypes:
 
 def _kind_of(name: str, value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
-        return value.dtype, value.ndim
+        return _element(value), value.ndim
     return bytes(_type_of(name, value).SerializeToString())
+
+
+def _element(array: np.ndarray[Any, Any]) -> int:
+    """NumPy has a type for each length of string."""
+    is_text = array.dtype.kind in "SU"
+    return onnx.TensorProto.STRING if is_text else onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
 
 
 def _type_of(name: str, value: Any) -> onnx.TypeProto:
     if isinstance(value, np.ndarray):
-        code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-        return onnx.helper.make_tensor_type_proto(code, [None] * value.ndim)
+        return onnx.helper.make_tensor_type_proto(_element(value), [None] * value.ndim)
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-        code = onnx.helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        code = _element(value[0])
         return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(code, None))
     raise Error(f"the type of {name!r} cannot be told from the model or from its value")

@@ -47,7 +47,7 @@ class Interface:
         self._tensors = {
             name: (onnx.helper.tensor_dtype_to_np_dtype(x.tensor_type.elem_type), _shape(x))
             for name, x in self._types.items()
-            if x.tensor_type.elem_type not in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING)
+            if x.tensor_type.elem_type != onnx.TensorProto.UNDEFINED
         }
 
     def described_outputs(self) -> list[NodeArg]:
@@ -81,7 +81,8 @@ class Interface:
             return value
         dtype, shape = self._tensors[name]
         array = np.array(value, dtype) if isinstance(value, list) else np.asarray(value)
-        if array.dtype != dtype:
+        is_text = dtype.kind == "O" and array.dtype.kind in "SU"
+        if array.dtype != dtype and not is_text:
             raise InvalidArgument(f"input {name!r} has type {array.dtype}, expected {dtype}")
         fits = all(n == m for n, m in zip(array.shape, shape) if isinstance(m, int))
         if shape and (array.ndim != len(shape) or not fits):
