@@ -125,6 +125,13 @@ def test_parts_are_convex_and_few_and_share_constants():
     assert [x.op_type for x in graph.cut((5,), ["y"]).graph.node] == ["Neg", "Sum"]
 
 
+def test_a_parallel_branch_joins_a_later_part_of_its_kind():
+    nodes = [foreign("x", "p"), node("Relu", "x", "a"), foreign("a", "q")]
+    graph = Graph(model(nodes, {"x": [256]}, "p q"))
+    assert [x.nodes for x in partition(graph, refused={0, 2})] == [(1,), (0, 2)]
+    assert [x.nodes for x in partition(graph, refused={1})] == [(1,), (0, 2)]
+
+
 def test_a_part_too_small_for_its_copies_stays_on_the_cpu(simulated, caplog):
     pair = Pair(sandwich(foreign("a", "c"), node("Relu", "c", "d"), foreign("d", "b")))
     pair.agree(x=floats(1, 256))

@@ -21,15 +21,23 @@ class Part:
 
 
 def partition(graph: Graph, refused: Container[int]) -> list[Part]:
-    """Each node joins the first part of its kind that follows its sources, so parts are convex."""
+    """The two kinds take turns, and either may go first. A tie goes to fewer compiled parts."""
+    choices = (_earliest_parts(graph, refused, first) for first in (0, 1))
+    return min(choices, key=len) or [Part((), is_compiled=True)]
+
+
+def _earliest_parts(graph: Graph, refused: Container[int], first: int) -> list[Part]:
+    """Each node joins the first part of its kind that follows its sources, so parts are convex.
+
+    The parts at odd places are compiled, and no node comes before the place `first`.
+    """
     places: dict[int, int] = {}
     members = defaultdict(list)
     for number in (n for n in range(len(graph.nodes)) if n not in graph.constants):
-        earliest = max((places.get(n, 0) for n in graph.sources(number)), default=0)
+        earliest = max((places.get(n, first) for n in graph.sources(number)), default=first)
         places[number] = earliest + (earliest % 2 != (number not in refused))
         members[places[number]].append(number)
-    parts = [Part(tuple(members[place]), place % 2 == 1) for place in sorted(members)]
-    return parts or [Part((), is_compiled=True)]
+    return [Part(tuple(members[place]), place % 2 == 1) for place in sorted(members)]
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
