@@ -240,6 +240,22 @@ def test_strings_may_come_as_lists(shape):
         pair.agree(text=text)
 
 
+def test_outputs_are_described_with_what_can_be_inferred():
+    zip_map = node("ZipMap", "a", "z", domain="ai.onnx.ml", classlabels_int64s=range(256))
+    nodes = [node("MatMul", "x w", "a"), node("Neg", "x", "b"), node("NonZero", "a", "c"), zip_map]
+    proto = model(nodes, {"x": ["n", 256]}, "a b c z x w")
+    for info, shape in zip(proto.graph.output, (["rows", "classes"], [None, None])):
+        info.CopyFrom(helper.make_tensor_value_info(info.name, onnx.TensorProto.FLOAT, shape))
+    pair = Pair(proto)
+    actual, expected = (
+        [(x.name, x.type, x.shape) for x in session.get_outputs()]
+        for session in (pair.ours, pair.theirs)
+    )
+    assert actual == expected and actual[0][2] == ["rows", 256]
+    [[actual]], [[expected]] = (x.run(["z"], {"x": W[:1]}) for x in (pair.ours, pair.theirs))
+    assert actual == pytest.approx(expected, abs=1e-4)
+
+
 def test_bad_feeds_raise_what_onnxruntime_does(caplog):
     pair = Pair(model([node("Gather", "w i")], {"i": np.int64([0])}))
     good = np.int64([1])

@@ -81,9 +81,14 @@ class Graph:
             elif stored is not None:
                 graph.sparse_initializer.append(stored)
             else:
-                known = self.inputs if name in self.inputs else self._inferred
-                graph.input.add(name=name, type=known.get(name))
+                graph.input.add(name=name, type=self.type_of(name))
         return part
+
+    def type_of(self, name: str) -> onnx.TypeProto | None:
+        """None if ONNX cannot infer it."""
+        if isinstance(stored := self.stored.get(name), onnx.TensorProto):
+            return onnx.helper.make_tensor_type_proto(stored.data_type, stored.dims)
+        return (self.inputs if name in self.inputs else self._inferred).get(name)
 
     @cached_property
     def _inferred(self) -> Mapping[str, onnx.TypeProto]:

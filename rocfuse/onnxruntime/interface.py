@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
+from rocfuse.onnxruntime.graph import Graph
 from rocfuse.runtime.arguments import listed
 
 _FIRST_WITH_OVERRIDES = 4
@@ -50,8 +52,11 @@ class Interface:
             if x.tensor_type.elem_type != onnx.TensorProto.UNDEFINED
         }
 
+    @cached_property
     def described_outputs(self) -> list[NodeArg]:
-        return described(self._model.graph.output)
+        """onnxruntime adds what it can infer to what the model declares."""
+        graph = Graph(self._model)
+        return [_completed(x, graph.type_of(x.name)) for x in self._model.graph.output]
 
     def metadata(self) -> ModelMetadata:
         model = self._model
@@ -94,7 +99,23 @@ def described(infos: Iterable[onnx.ValueInfoProto]) -> list[NodeArg]:
     return [NodeArg(x.name, _spelled(x.type), _shape(x.type)) for x in infos]
 
 
+def _completed(info: onnx.ValueInfoProto, inferred: onnx.TypeProto | None) -> NodeArg:
+    type = info.type if inferred is None or info.type.WhichOneof("value") else inferred
+    declared = _shape(info.type)
+    # ONNX's inference makes up names of this form for the extents that it does not know.
+    found = [None if str(x).startswith("unk__") else x for x in _shape(inferred or type)]
+    if len(declared) != len(found):
+        return NodeArg(info.name, _spelled(type), declared or found)
+    shape = [
+        ours if isinstance(ours, int) or (ours and not isinstance(other, int)) else other
+        for ours, other in zip(declared, found)
+    ]
+    return NodeArg(info.name, _spelled(type), shape)
+
+
 def _shape(type: onnx.TypeProto) -> list[int | str | None]:
+    if type.HasField("optional_type"):
+        return _shape(type.optional_type.elem_type)
     return [
         x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
         for x in type.tensor_type.shape.dim

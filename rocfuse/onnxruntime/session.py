@@ -120,7 +120,7 @@ class InferenceSession:
         return described(self._interface.required.values())
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._interface.described_outputs()
+        return list(self._interface.described_outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return described(self._interface.overridable.values())
