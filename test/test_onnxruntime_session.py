@@ -305,7 +305,15 @@ def test_weights_in_the_options_are_obeyed_and_an_optimised_file_is_whole(tmp_pa
 
 def test_what_is_no_model_is_named(tmp_path):
     (tmp_path / "cut.onnx").write_bytes(numpy_helper.from_array(W).SerializeToString()[:99])
+    onnx.save(
+        sandwich(foreign("a", "b")),
+        tmp_path / "bare.onnx",
+        save_as_external_data=True,
+        location="w",
+    )
+    (tmp_path / "w").unlink()
     for name, complaint in [
+        ("bare.onnx", "the tensor 'w' is in the file 'w', which is missing"),
         ("none.onnx", "No such"),
         ("cut.onnx", "damaged"),
         ("a.ort", "ORT format"),

@@ -126,7 +126,11 @@ class TensorReader:
         whole.CopyFrom(model)
         for proto in (x for x in _tensors_in(whole) if x.external_data):
             if proto.data_location == _Proto.EXTERNAL:
-                proto.raw_data = self.read_packed(proto).tobytes()
+                try:
+                    proto.raw_data = self.read_packed(proto).tobytes()
+                except Error as problem:
+                    message = f"the tensor '{proto.name}' {problem.message}"
+                    raise Error(message, self._model.name) from None
             elif (raw := wire.raw_data_of(proto, self._model.contents)) is not None:
                 proto.raw_data = bytes(raw)
             proto.ClearField("external_data")
