@@ -10,14 +10,14 @@ from numbers import Integral
 from rocfuse.driver.compiler import compile_with
 from rocfuse.driver.options import Options
 from rocfuse.generation.folder import Folder
-from rocfuse.generation.loop import TokenLoop
+from rocfuse.generation.loop import NEW, PAST, TokenLoop
 from rocfuse.generation.sampling import Sampling
-from rocfuse.generation.step import NEW, PAST, step_model
 from rocfuse.generation.text import Tokenizer
 from rocfuse.runtime.gpu.devices import arch_for, driver_name
 from rocfuse.runtime.program import Program
 from rocfuse.support import files
 from rocfuse.support.errors import Error
+from rocfuse.support.imports import require_mlir
 from rocfuse.support.progress import Progress, logged
 from rocfuse.types.state import DEFAULT_CAPACITY
 
@@ -64,6 +64,9 @@ class Generator:
     @cached_property
     def program(self) -> Program:
         """One Program serves the prompt and every later token, so the weights are loaded once."""
+        require_mlir("compiling")
+        from rocfuse.generation.step import step_model
+
         arch, chunk = self._arch or arch_for(self._device), min(CHUNK, self.context)
         symbols = {
             PAST: (0, min(_TYPICAL_PAST, self.context // 2), self.context),

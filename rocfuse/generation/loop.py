@@ -4,8 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rocfuse.generation.step import NEW, NEXT, TOKENS
 from rocfuse.runtime.program import Program
+from rocfuse.types.datatypes import Array
+
+TOKENS, NEXT = "rocfuse.tokens", "rocfuse.next"
+"""A step model's input and output."""
+PAST, NEW = "past", "new"
+"""The symbols for the numbers of cached and of new tokens."""
 
 
 class TokenLoop:
@@ -31,7 +36,7 @@ class TokenLoop:
         # The simulator would only make the host wait for a step that may not be wanted.
         self._lead = 0 if device == "sim" else 1
 
-    def _integer(self, *shape: int) -> tuple[np.ndarray, object]:
+    def _integer(self, *shape: int) -> tuple[Array, object]:
         return self._program.mailbox(np.zeros(shape, np.int64), self._device)
 
     def run(self, prompt: Sequence[int], count: int, seed: int | None) -> Iterator[int]:

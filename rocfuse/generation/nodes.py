@@ -8,15 +8,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-Operand = str | int | list[int]
-"""A value's name, or the contents of an i64 constant."""
+Operand = str | int | float | list[int]
+"""A value's name, or the contents of an i64 or f32 constant."""
 
 
 class Nodes:
     """It appends, since the importer takes nodes in any order."""
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph, self._names = graph, (f"rocfuse.generate.{n}" for n in count())
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._graph, self._names = model.graph, (f"rocfuse.generate.{n}" for n in count())
+        own = (x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
+        self.opset: int = max(own, default=0)
 
     def __call__(self, op: str, *operands: Operand, name: str = "", **attributes: Any) -> str:
         [result] = self.several(op, operands, [name], **attributes)
@@ -31,6 +33,9 @@ class Nodes:
         self._graph.node.append(helper.make_node(op, inputs, results, **attributes))
         return results
 
+    def reduce(self, op: str, x: str, axes: list[int]) -> str:
+        return self(op, x, axes) if self.opset >= 18 else self(op, x, axes=axes)
+
     def input(self, name: str, element: int, shape: Sequence[int | str]) -> str:
         self._graph.input.append(helper.make_tensor_value_info(name, element, shape))
         return name
@@ -39,5 +44,6 @@ class Nodes:
         self._graph.output.add(name=name)
         return name
 
-    def _constant(self, numbers: int | list[int]) -> str:
-        return self("Constant", value=numpy_helper.from_array(np.array(numbers, np.int64)))
+    def _constant(self, numbers: int | float | list[int]) -> str:
+        array = np.array(numbers, np.float32 if isinstance(numbers, float) else np.int64)
+        return self("Constant", value=numpy_helper.from_array(array))

@@ -10,8 +10,10 @@ from rocfuse.generation.nodes import Nodes
 from rocfuse.support.errors import Error
 
 TEMPERATURE, TOP_P = "rocfuse.temperature", "rocfuse.top_p"
-_COLDEST = 1e-20
-"""A lower temperature would choose alike, but its logits could overflow."""
+_LEAST = 1e-20
+"""A lower temperature or top-p would choose alike, but could leave the range of f32."""
+_HOPELESS = -100.0
+"""A score this far below the best cannot win with any noise."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Sampling:
         """These are inputs of the model, so that other values need no new compile."""
         if self.is_greedy:
             return {}
-        nucleus = {TOP_P: self.top_p} if self.top_p < 1 else {}
-        return {TEMPERATURE: max(self.temperature, _COLDEST), **nucleus}
+        nucleus = {TOP_P: max(self.top_p, _LEAST)} if self.top_p < 1 else {}
+        return {TEMPERATURE: max(self.temperature, _LEAST), **nucleus}
 
     def choose(self, add: Nodes, logits: str) -> str:
         """Add the nodes that take logits of [rows, vocabulary] to tokens of [rows, 1].
@@ -52,29 +54,36 @@ class Sampling:
             return add("ArgMax", logits, axis=1)
         # What is computed from an f64 input stays in f32 under `dtype="f16"`.
         given = {x: _in_f32(add, add.input(x, TensorProto.DOUBLE, ())) for x in self.inputs}
-        order = None
-        if self.top_k is not None or TOP_P in given:
-            count = add("Gather", add("Shape", logits), [1])
-            if self.top_k is not None:
-                count = add("Min", count, [min(self.top_k, 2**62)])
-            logits, order = add.several("TopK", [logits, count], ["", ""], axis=1)
+        if self.top_k is None and TOP_P not in given:
+            scores = add("Div", _in_f32(add, logits), given[TEMPERATURE])
+            return add("ArgMax", _with_noise(add, scores), axis=1)
+        vocabulary = add("Gather", add("Shape", logits), [1])
+        count = add("Min", vocabulary, [min(self.top_k or 2**62, 2**62)])
+        logits, tokens = add.several("TopK", [logits, count], ["", ""], axis=1)
         scores = add("Div", _in_f32(add, logits), given[TEMPERATURE])
-        uniform = add("RandomUniformLike", scores)
-        noisy = add("Sub", scores, add("Log", add("Neg", add("Log", uniform))))
+        scores = add("Sub", scores, add("Slice", scores, [0], [1], [1]))
+        # A key has the score in its high digits and the token in its low ones. The largest thus
+        # names its token, which saves the launch that would look that up.
+        digits = add("Mul", add("Max", _with_noise(add, scores), _HOPELESS), 2.0**24)
+        keys = add("Add", add("Mul", add("Cast", digits, to=TensorProto.INT64), vocabulary), tokens)
         if TOP_P in given:
-            never = add("Log", _in_f32(add, 0))
-            noisy = add("Where", _in_nucleus(add, scores, given[TOP_P]), noisy, never)
-        best = add("ArgMax", noisy, axis=1)
-        return best if order is None else add("GatherElements", order, best, axis=1)
+            keys = add("Where", _in_nucleus(add, scores, given[TOP_P]), keys, -(2**62))
+        return add("Mod", add.reduce("ReduceMax", keys, [1]), vocabulary)
 
 
-def _in_f32(add: Nodes, x: str | int) -> str:
+def _in_f32(add: Nodes, x: str) -> str:
     return add("Cast", x, to=TensorProto.FLOAT)
 
 
+def _with_noise(add: Nodes, scores: str) -> str:
+    """The noise is finite, so a token that is certain always wins."""
+    uniform = add("Max", add("RandomUniformLike", scores), 2.0**-25)
+    return add("Sub", scores, add("Log", add("Neg", add("Log", uniform))))
+
+
 def _in_nucleus(add: Nodes, scores: str, top_p: str) -> str:
-    """Whether the tokens before each have less than `top_p` in all. Scores are sorted."""
-    weights = add("Exp", add("Sub", scores, add("Slice", scores, [0], [1], [1])))
+    """Whether the tokens before each have less than `top_p` in all. Scores fall from 0."""
+    weights = add("Exp", scores)
     totals = add("CumSum", weights, 1)
     limit = add("Mul", add("Slice", totals, [-1], [2**62], [1]), top_p)
     return add("Less", add("Sub", totals, weights), limit)

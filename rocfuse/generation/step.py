@@ -15,13 +15,10 @@ from rocfuse.frontends.model import Model, open_onnx
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
 from rocfuse.frontends.onnx.liveness import names_of, needs, reads_of
 from rocfuse.frontends.onnx.loading import load_model
+from rocfuse.generation.loop import NEW, NEXT, PAST, TOKENS
 from rocfuse.generation.nodes import Nodes
 from rocfuse.generation.sampling import Sampling
 from rocfuse.support.errors import Error, reading
-
-TOKENS, NEXT = "rocfuse.tokens", "rocfuse.next"
-PAST, NEW = "past", "new"
-"""The symbols for the numbers of cached and of new tokens."""
 
 _GIVEN = ("input_ids", "attention_mask", "position_ids")
 _CACHES = "past_key_values."
@@ -41,11 +38,11 @@ def step_model(path: Path, sampling: Sampling) -> StepModel:
     model = open_onnx(path)
     with reading(path):
         proto = load_model(model)
-        graph, add = proto.graph, Nodes(proto.graph)
+        graph, add = proto.graph, Nodes(proto)
         stored = set(map(name_of, stored_in(graph)))
         inputs = {x.name: x for x in graph.input if x.name not in stored}
         state = {"present." + x.removeprefix(_CACHES): x for x in inputs if x.startswith(_CACHES)}
-        _require_decoder(proto, set(inputs), state)
+        _require_decoder(graph, add.opset, set(inputs), state)
         _keep_last_logits(graph, add, set(inputs))
 
         types = {name: x.type.tensor_type.elem_type for name, x in inputs.items()}
@@ -67,8 +64,10 @@ def step_model(path: Path, sampling: Sampling) -> StepModel:
     return StepModel(replace(model, edited=proto.SerializeToString(deterministic=True)), state)
 
 
-def _require_decoder(model: onnx.ModelProto, inputs: set[str], state: dict[str, str]) -> None:
-    outputs = names_of(model.graph.output)
+def _require_decoder(
+    graph: onnx.GraphProto, opset: int, inputs: set[str], state: dict[str, str]
+) -> None:
+    outputs = names_of(graph.output)
     lacking = [f"input '{name}'" for name in _GIVEN[:1] if name not in inputs]
     lacking += [f"output '{name}'" for name in ("logits", *state) if name not in outputs]
     if not state:
@@ -77,9 +76,8 @@ def _require_decoder(model: onnx.ModelProto, inputs: set[str], state: dict[str, 
         raise Error(f"the model has no {', and no '.join(lacking[:3])}")
     if others := sorted(inputs - {*_GIVEN, *state.values()}):
         raise Error(f"generating has no value for the model's inputs {str(others)[1:-1]}")
-    for opset in (x.version for x in model.opset_import if x.domain in ("", "ai.onnx")):
-        if opset < _OLDEST_OPSET:
-            raise Error(f"generating needs opset {_OLDEST_OPSET} or later, not {opset}")
+    if opset < _OLDEST_OPSET:
+        raise Error(f"generating needs opset {_OLDEST_OPSET} or later, not {opset}")
 
 
 def _cache_shape(graph: onnx.GraphProto, cache: onnx.ValueInfoProto) -> list[int | str]:

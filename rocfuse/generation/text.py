@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +23,10 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder, path = folder, folder / "tokenizer.json"
         with reading(path, (Exception,), "this is not a tokenizer"):
-            self._codec = tokenizers.Tokenizer.from_str(path.read_text("utf-8")).compile()
+            whole = settings(path) | {"padding": None, "truncation": None}
+            codec: Any = tokenizers.Tokenizer.from_str(json.dumps(whole))
+            # Version 1 has this extra step, but transformers may hold a user to an earlier one.
+            self._codec = codec.compile() if hasattr(codec, "compile") else codec
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
         """A chat template writes the special tokens itself."""
@@ -33,17 +37,23 @@ class Tokenizer:
             text.encode()
         except UnicodeError:
             raise Error("the prompt is not valid Unicode") from None
-        return self._codec.encode(text, add_special_tokens=raw, padding=None, truncation=None).ids
+        return list(self._codec.encode(text, add_special_tokens=raw).ids)
 
     def pieces(self, tokens: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `tokens` add to `context`. A character waits for the last of its bytes."""
-        stream, held = self._codec.decode_stream(list(context), skip_special_tokens=True), []
+        """The text that `tokens` add to `context`. A character waits for the last of its bytes.
+
+        A token's text can depend on the one before, so each piece is decoded after the last.
+        """
+        decode = partial(self._codec.decode, skip_special_tokens=True)
+        before = list(context)
+        held: list[int] = []
         for token in tokens:
             held.append(token)
-            if piece := stream.step(token):
-                held.clear()
+            piece = decode(before + held)[len(decode(before)) :]
+            if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield piece
-        if rest := self._codec.decode(held, skip_special_tokens=True):
+                before, held = held, []
+        if held and (rest := decode(held)):
             yield rest
 
     def _as_chat(self, prompt: str) -> str:

@@ -6,16 +6,19 @@ The large tests read every `optimum/*` and `genai/*` in the folder that ROCFUSE_
     python -m onnxruntime_genai.models.builder -m MODEL -p int4 -e cuda -o genai/NAME
 """
 
-import os
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
-from support.language_models import genai_layer, greedy_steps, optimum_layer
-from support.onnx_models import imported, node, normal, on_onnxruntime
+from support.language_models import (
+    EXPORTS,
+    genai_layer,
+    greedy_steps,
+    optimum_layer,
+    with_norms_apart,
+)
+from support.onnx_models import imported, normal, on_onnxruntime
 from support.rewriting import Outcome
 
 import rocfuse
@@ -84,39 +87,6 @@ def test_the_same_program_takes_a_shared_buffer_or_a_chunk(past, total, new):
 def test_lengths_that_do_not_fit_are_errors(style, feed, named):
     with pytest.raises(rocfuse.Error, match=named):
         compiled(style)[1].run(feed, device="sim")
-
-
-def with_norms_apart(model):
-    """On a CPU, onnxruntime does not normalise the heads inside GroupQueryAttention."""
-    sizes, nodes = {x.name: x.dims[-1] for x in model.graph.initializer if x.dims}, []
-    for call in model.graph.node:
-        if call.op_type == "GroupQueryAttention" and any(call.input[14:]):
-            [epsilon] = (x.f for x in call.attribute if x.name == "qk_norm_epsilon")
-            for n, (x, weight) in enumerate(zip(call.input[:2], call.input[14:])):
-                shapes = {f"{x}/heads": [0, 0, -1, sizes[weight]], f"{x}/flat": [0, 0, -1]}
-                for name, shape in shapes.items():
-                    model.graph.initializer.append(numpy_helper.from_array(np.int64(shape), name))
-                nodes += [
-                    node("Reshape", f"{x} {x}/heads", f"{x}/a"),
-                    node(
-                        "SimplifiedLayerNormalization", f"{x}/a {weight}", f"{x}/b", epsilon=epsilon
-                    ),
-                    node("Reshape", f"{x}/b {x}/flat", f"{x}/c"),
-                ]
-                call.input[n] = f"{x}/c"
-            del call.input[12:]
-        nodes.append(call)
-    graph = model.graph
-    parts = nodes, graph.name, graph.input, graph.output, graph.initializer
-    return onnx.helper.make_model(
-        onnx.helper.make_graph(*parts),
-        opset_imports=model.opset_import,
-        ir_version=model.ir_version,
-    )
-
-
-FOLDER = Path(os.environ.get("ROCFUSE_TEST_MODELS", "models"))
-EXPORTS = sorted(x for style in LAYERS for x in FOLDER.glob(f"{style}/*/model.onnx"))
 
 
 @pytest.mark.large

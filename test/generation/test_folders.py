@@ -32,6 +32,15 @@ def test_a_character_is_not_split(folder):
     assert list(tokenizer.pieces(tokens[:4])) == ["a", "\ufffd"]
 
 
+def test_a_piece_keeps_the_space_that_a_first_token_would_lose(folder):
+    spaces = {"type": "Metaspace", "replacement": "_", "prepend_scheme": "always", "split": True}
+    words = {"type": "WordLevel", "vocab": {"_a": 0, "_b": 1, "c": 2}, "unk_token": "c"}
+    contents = {"version": "1.0", "model": words, "decoder": spaces}
+    (folder / "tokenizer.json").write_text(json.dumps(contents))
+    assert list(Tokenizer(folder).pieces([0, 1, 2, 0])) == ["a", " b", "c", " a"]
+    assert list(Tokenizer(folder).pieces([1], context=[0])) == [" b"]
+
+
 def test_a_chat_has_one_start_token(folder):
     tokens = Tokenizer(folder).encode("hi", raw=False)
     assert [VOCABULARY[n] for n in tokens] == ["<s>", *"hiĠso"]

@@ -16,7 +16,7 @@ def draw(sampling, logits, **options):
     model = onnx.helper.make_model(
         onnx.GraphProto(), opset_imports=[onnx.helper.make_opsetid("", 13)]
     )
-    add = Nodes(model.graph)
+    add = Nodes(model)
     add.output(sampling.choose(add, add.input("logits", onnx.TensorProto.FLOAT, logits.shape)))
     inputs = {name: np.array(x, np.float64) for name, x in sampling.inputs.items()}
     program = rocfuse.compile(model, "gfx1151", **options)
@@ -31,7 +31,7 @@ def draw(sampling, logits, **options):
         (Sampling(2), range(8), None),
         (Sampling(0.5, top_k=3), [1, 4, 6], None),
         (Sampling(top_k=100, top_p=0.8), [1, 4, 6, 3], None),
-        (Sampling(top_p=1e-9), [1], None),
+        (Sampling(top_p=1e-300), [1], None),
         # Top-p counts after the temperature, and within what top-k has left.
         (Sampling(0.5, top_p=0.7), [1, 4], "f16"),
         (Sampling(top_k=3, top_p=0.7), [1, 4], None),

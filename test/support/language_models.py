@@ -1,9 +1,12 @@
 """One decoder layer as each usual exporter writes it, and generating with any such model."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from support.onnx_models import normal, onnxruntime_session
+from support.onnx_models import node, normal, onnxruntime_session
 
 from rocfuse.types.extents.symbolic import bounds
 
@@ -129,3 +132,36 @@ def greedy_steps(model, inputs, prompts, count):
         yield feed, outputs
         ids, last = outputs[0][range(len(ids)), last].argmax(-1)[:, None], 0
         mask, past = np.c_[mask, np.ones_like(ids)], dict(zip(names, outputs[1:]))
+
+
+def with_norms_apart(model):
+    """On a CPU, onnxruntime does not normalise the heads inside GroupQueryAttention."""
+    sizes, nodes = {x.name: x.dims[-1] for x in model.graph.initializer if x.dims}, []
+    for call in model.graph.node:
+        if call.op_type == "GroupQueryAttention" and any(call.input[14:]):
+            [epsilon] = (x.f for x in call.attribute if x.name == "qk_norm_epsilon")
+            for n, (x, weight) in enumerate(zip(call.input[:2], call.input[14:])):
+                shapes = {f"{x}/heads": [0, 0, -1, sizes[weight]], f"{x}/flat": [0, 0, -1]}
+                for name, shape in shapes.items():
+                    model.graph.initializer.append(numpy_helper.from_array(np.int64(shape), name))
+                nodes += [
+                    node("Reshape", f"{x} {x}/heads", f"{x}/a"),
+                    node(
+                        "SimplifiedLayerNormalization", f"{x}/a {weight}", f"{x}/b", epsilon=epsilon
+                    ),
+                    node("Reshape", f"{x}/b {x}/flat", f"{x}/c"),
+                ]
+                call.input[n] = f"{x}/c"
+            del call.input[12:]
+        nodes.append(call)
+    graph = model.graph
+    parts = nodes, graph.name, graph.input, graph.output, graph.initializer
+    return onnx.helper.make_model(
+        onnx.helper.make_graph(*parts),
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+    )
+
+
+FOLDER = Path(os.environ.get("ROCFUSE_TEST_MODELS", "models"))
+EXPORTS = sorted(x for style in ("genai", "optimum") for x in FOLDER.glob(f"{style}/*/model.onnx"))
