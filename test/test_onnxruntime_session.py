@@ -256,6 +256,21 @@ def test_outputs_are_described_with_what_can_be_inferred():
     assert actual == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_bound_that_only_data_breaks_runs_on_the_cpu(simulated, caplog):
+    nodes = [
+        node("Compress", "x keep", "kept"),
+        node("Concat", "kept z", "both", axis=0),
+        node("Shape", "both", "n"),
+        node("Slice", "table zero n", "rows"),
+        node("Add", "both rows"),
+    ]
+    inputs = {"x": [1], "keep": np.ones(1, bool), "z": ["m"]}
+    pair = Pair(model(nodes, inputs, "y", {"table": floats(1), "zero": np.int64([0])}))
+    for keep in (False, True):  # two elements outrun the table, whose one row is then broadcast
+        pair.agree(x=floats(1), keep=np.array([keep]), z=floats(1))
+    assert len(simulated) == 1 and "the model needs" in caplog.text
+
+
 def test_bad_feeds_raise_what_onnxruntime_does(caplog):
     pair = Pair(model([node("Gather", "w i")], {"i": np.int64([0])}))
     good = np.int64([1])

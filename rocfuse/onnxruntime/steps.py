@@ -9,7 +9,7 @@ import onnx
 
 from rocfuse.onnxruntime.input_types import InputTypes, Values
 from rocfuse.runtime.arguments import RunArguments
-from rocfuse.runtime.faults import DataError
+from rocfuse.runtime.faults import DataError, ShapeError
 from rocfuse.runtime.program import Program
 from rocfuse.support.errors import Error
 
@@ -63,7 +63,7 @@ class Compiled:
         try:
             return dict(zip(self._outputs, self._program.run(inputs, self._device)))
         except Error as problem:
-            if not isinstance(problem, DataError) and self._fits(inputs):
+            if not isinstance(problem, DataError | ShapeError) and self._fits(inputs):
                 raise  # the GPU has failed, which running elsewhere would only hide
             refusal = problem
         results = self._twin().run(values, options)
@@ -74,7 +74,7 @@ class Compiled:
         planner = self._program.planner
         try:
             call = RunArguments(planner.inputs, {}, planner.broadcast(inputs) or inputs, None)
-            planner.stage(0, planner.solve(call.shapes({})))
+            planner.solve(call.shapes({}))
         except Error:
             return False
         return True

@@ -17,6 +17,10 @@ class DataError(Error):
     """An op was given a value that it has no result for. The run went on, within its buffers."""
 
 
+class ShapeError(Error):
+    """A run's extents break what the compiler assumed, which a late stage may be first to show."""
+
+
 def first_fault(manifest: Manifest, words: Mapping[str, Array]) -> DataError | None:
     """`words` has the buffers of faults, by name. Later faults may only follow from the first."""
     for name, checks in (manifest.checks or {}).items():

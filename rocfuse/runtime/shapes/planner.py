@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from rocfuse.runtime.arguments import Tensors, listed
+from rocfuse.runtime.faults import ShapeError
 from rocfuse.runtime.format.manifest import Manifest
 from rocfuse.runtime.format.template import Formula, Template
 from rocfuse.runtime.shapes.bodies import ControlPlan, plan_control
@@ -227,7 +228,7 @@ class _Plans:
             if not values:
                 raise
             reason = problem.message.removeprefix("invalid program: ")
-            raise Error(f"the program cannot run with {spelled(values)}: {reason}") from None
+            raise ShapeError(f"the program cannot run with {spelled(values)}: {reason}") from None
 
 
 def _resolver(manifest: Manifest, template: Template) -> Resolver:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rocfuse.runtime.faults import DataError
+from rocfuse.runtime.faults import DataError, ShapeError
 from rocfuse.runtime.format.template import ReadBack
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Shape, TensorType
@@ -164,7 +164,7 @@ def unchecked(conditions: Iterable[int], values: Mapping[str, int]) -> list[int]
             left.append(slack)
         elif found < 0:
             given = " and ".join(f"{x} is {values[x.name]}" for x in symbols_in(slack))
-            raise Error(f"the model needs {Condition(slack)}, but {given or 'that is false'}")
+            raise ShapeError(f"the model needs {Condition(slack)}, but {given or 'that is false'}")
     return left
 
 
