@@ -5,7 +5,6 @@ import json
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ from rocfuse.storage.cache import Cache, key_of
 from rocfuse.support.errors import Error
 from rocfuse.support.imports import has_mlir
 from rocfuse.types.datatypes import Shape
-from rocfuse.types.extents.symbolic import bounds, content, of, symbols_in
+from rocfuse.types.extents.symbolic import Condition, bounds, content, of, symbols_in
 from rocfuse.types.extents.values import substitute
 
 log = logging.getLogger("rocfuse.torch")
@@ -105,6 +104,7 @@ class Runner:
         tensors = len(self._live) - len(self._in_place)
         self._sizes = dict(zip(names, list(program.inputs.values())[tensors:]))
         self._solver = Solver(symbols_in(*(x.shape[1] for x in self._sizes.values())), self._sizes)
+        self._conditions = program.planner.solver.conditions
 
         def load(weights: Mapping[str, Tensor]) -> Executor:
             bound = program.bind(weights) if weights else program
@@ -115,9 +115,19 @@ class Runner:
 
     def misfits(self, sizes: Mapping[str, int]) -> dict[str, str]:
         """The symbols whose values may break what the Program assumes, and what that is."""
-        with suppress(Error):
-            self._values_at(sizes)
-            return {}
+        try:
+            values = dict(self._values_at(sizes))
+        except Error:
+            return self._out_of_range(sizes)
+        return {
+            name: f"such that {Condition(slack)}"
+            for slack in self._conditions
+            if substitute(slack, values) < 0
+            for name, type in self._sizes.items()
+            if not set(type.symbols).isdisjoint(symbols_in(slack))
+        }
+
+    def _out_of_range(self, sizes: Mapping[str, int]) -> dict[str, str]:
         assumed = {name: type.shape[1] for name, type in self._sizes.items()}
         fitting = {
             symbol.name

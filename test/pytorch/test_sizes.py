@@ -236,6 +236,20 @@ def test_a_size_that_breaks_an_assumption_is_fixed_by_itself(graphs, log):
     assert "anew for L['x'].size()[0] = 3, which it took to be a multiple of 2" in warning
 
 
+@pytest.mark.parametrize("on", ["simulator"])
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 2**24), (torch.int32, 2**31 - 1)])
+def test_sizes_that_break_a_bound_together_are_fixed_together(dtype, most, graphs, log):
+    def function(x, y):
+        return torch.full((1,), len(x) * len(y)).to(dtype).long() + x[:1]
+
+    compiled = simulated(function, dynamic=True)
+    for sizes in ((3, 5), (2, 70_003), (70_001, 70_003)):
+        x, y = (torch.zeros(n, dtype=torch.int64) for n in sizes)
+        assert torch.equal(compiled(x, y), function(x, y))
+    assert [len(symbols_of(graph)) for graph in graphs] == [2, 0]
+    assert f"<= {most}" in log.warnings
+
+
 def test_a_graph_whose_arguments_do_not_show_a_symbol_is_traced_for_each_size(graphs, log):
     """As a backward graph could be, if it were given only a tensor of twice the size."""
     real = torch.ones(10)

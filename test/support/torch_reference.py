@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import data_arguments, evaluate
+from rocfuse.dialects.conditions import conditions_of
 from rocfuse.dialects.symbols import substitute_in
 from rocfuse.frontends.aten.graph import output_name
 from rocfuse.frontends.aten.importer import import_graph
@@ -21,6 +22,8 @@ class Evaluated:
         results = mlir.ops_in(mlir.body_of(self._function))[-1].operands
         self.inputs = dict(enumerate(map(mlir.type_of, data_arguments(self._function))))
         self.outputs = {output_name(n): mlir.type_of(x) for n, x in enumerate(results)}
+        solver = SimpleNamespace(conditions=conditions_of(self._function))
+        self.planner = SimpleNamespace(solver=solver)
 
     def run(self, inputs, device, outputs):
         symbols = symbols_in(*(n for type in self.inputs.values() for n in type.shape))

@@ -10,6 +10,7 @@ import numpy as np
 from rocfuse import mlir
 from rocfuse.dialects import dispatch, state
 from rocfuse.dialects import symbols as in_ir
+from rocfuse.dialects.conditions import add_conditions
 from rocfuse.dialects.ops.caches import UPDATE
 from rocfuse.dialects.ops.rules import require, require_equal, spell
 from rocfuse.dialects.ops.views import inverse
@@ -95,17 +96,23 @@ def import_graph(graph: Graph) -> ir.Module:
     if not symbols_of(graph):
         return _import(graph, {})
     try:
-        module = _settled(graph, _import)
+        module, conditions = _settled(graph, _import)
     except Error as error:
         raise TooGeneral(error.message, _symbols_to_fix(graph)) from None
+    add_conditions(dispatch.functions_in(module.operation)[0], conditions)
     with module.context, ir.Location.unknown():
         rounded = {x.name: of(_rounded(x)) for x in in_ir.symbols_of(module.operation)}
         in_ir.substitute_in(module.operation, rounded)
     return module
 
 
-def _settled(record: Record, convert: Callable[[Record, Mapping[str, int]], T]) -> T:
-    """Convert the record, and pass `convert` what had to be assumed about its symbols."""
+def _settled(
+    record: Record, convert: Callable[[Record, Mapping[str, int]], T]
+) -> tuple[T, Sequence[int]]:
+    """Convert the record, and pass `convert` what had to be assumed about its symbols.
+
+    The conditions on several symbols come back too, since each call has to check them.
+    """
     given, symbols = symbols_of(record), Symbols({})
     for symbol in given:
         symbols.pin(symbol.name, of(symbol))
@@ -118,7 +125,7 @@ def _settled(record: Record, convert: Callable[[Record, Mapping[str, int]], T]) 
             symbols.assume(error)
             raise
 
-    return symbols.settle(attempt)
+    return symbols.settle(attempt), symbols.conditions
 
 
 def _symbols_to_fix(graph: Graph) -> list[str]:
