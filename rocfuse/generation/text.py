@@ -12,6 +12,7 @@ from rocfuse.support.errors import Error, reading
 
 try:
     import tokenizers
+    from jinja2 import ext, nodes, parser
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 except ImportError as problem:
     raise Error(f"generating needs `pip install 'rocfuse[generate]'`: {problem}") from None
@@ -87,6 +88,16 @@ class Tokenizer:
         return found, self._folder / "tokenizer_config.json"
 
 
+class _Generation(ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and adds no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 def _sandbox() -> ImmutableSandboxedEnvironment:
     """A template is code from a download. It gets what Hugging Face's templates expect."""
 
@@ -94,7 +105,7 @@ def _sandbox() -> ImmutableSandboxedEnvironment:
         raise Error(f"the chat template refuses the prompt: {message}")
 
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation]
     )
     sandbox.globals.update(raise_exception=refuse, strftime_now=time.strftime)
     sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False, **how})

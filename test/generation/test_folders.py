@@ -52,6 +52,12 @@ def test_the_default_of_several_templates_is_used(folder):
     assert Tokenizer(folder).encode("hi", raw=False) == [3]
 
 
+def test_a_template_may_mark_the_assistants_words(folder):
+    (folder / "chat_template.jinja").write_text("a{% generation %}b{% endgeneration %}")
+    tokens = Tokenizer(folder).encode("hi", raw=False)
+    assert [VOCABULARY[n] for n in tokens] == ["a", "b"]
+
+
 def test_the_generation_config_has_the_last_word_on_end_tokens(folder):
     (folder / "config.json").write_text('{"eos_token_id": 0}')
     assert Folder.read(folder).end_tokens == {0}
