@@ -10,13 +10,14 @@ from rocfuse.passes.rewrites import (
     layout,
     norms,
     quantization,
+    splats,
     stems,
 )
 from rocfuse.passes.rewrites.attention import masks, operands, recognition, scores
 from rocfuse.passes.rewrites.driver import apply_rules, rules_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
-EXACT = rules_in(arithmetic, layout, stems)
+EXACT = rules_in(arithmetic, layout, splats, stems)
 REASSOCIATING = rules_in(
     quantization, norms, activations, scores, recognition, operands, masks, gradients, channels
 )

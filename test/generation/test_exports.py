@@ -13,21 +13,12 @@ pytestmark = pytest.mark.large
 exports = pytest.mark.parametrize("path", EXPORTS, ids=lambda x: "-".join(x.parts[-3:-1]))
 
 
-def for_onnxruntime(path):
-    """A growing cache with the same window gives the same results, and may start empty."""
-    model = with_norms_apart(onnx.load(path))
-    for attribute in (x for node in model.graph.node for x in node.attribute):
-        if attribute.name == "sliding_window_cache":
-            attribute.i = 0
-    return model
-
-
 @exports
 def test_it_gives_onnxruntimes_tokens_in_few_launches(path):
     generator = Generator(path.parent, "gfx1151", "sim")
     generation = generator.generate("The capital of France is", 4, raw=True).finish()
     prompt, program = generation.prompt_tokens, generator.program
-    assert generation.tokens == greedy_tokens(for_onnxruntime(path), program, prompt, 4)
+    assert generation.tokens == greedy_tokens(with_norms_apart(onnx.load(path)), program, prompt, 4)
 
     past = min(512, generator.context - 1)
     launches, moved = generator.cost_of_a_token(past)
@@ -40,7 +31,7 @@ def test_it_gives_onnxruntimes_tokens_in_few_launches(path):
 
 @exports
 def test_a_padded_batch_keeps_its_cache_as_state(path):
-    model = for_onnxruntime(path)
+    model = with_norms_apart(onnx.load(path))
     if "sliding" in str(model.graph.input) or len(model.graph.input) > 16:
         pytest.skip("a sliding cache takes no padding, and a small model shows as much as a large")
     caches = [x.name for x in model.graph.input if x.name.startswith("past")]

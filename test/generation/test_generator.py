@@ -1,5 +1,6 @@
 """Generating with a model of one layer, as each exporter writes it."""
 
+import copy
 import json
 import os
 from collections import Counter
@@ -58,6 +59,12 @@ def test_only_the_last_position_meets_the_last_product(genai):
     assert written(4) == written(1) <= 4 * len(VOCABULARY)
 
 
+def test_the_mask_costs_nothing(genai, optimum):
+    for program in (genai.program, optimum[1]):
+        ops = {op for kernel in program.manifest.kernels.values() for op in kernel.ops}
+        assert not ops & {"hip.reduce_sum", "hip.expand"}
+
+
 def test_it_stops_at_a_full_cache(genai):
     generation = genai.generate("a" * 21, 100, raw=True).finish()
     assert generation.tokens == greedy_tokens(layer("genai"), genai.program, [0] + [2] * 21, 3)
@@ -95,14 +102,11 @@ def test_caches_that_all_slide_keep_only_their_window(tmp_path):
     model = layer("genai")
     [node] = [x for x in model.graph.node if x.op_type == "GroupQueryAttention"]
     node.attribute.append(onnx.helper.make_attribute("local_window_size", 3))
-    growing = onnx.ModelProto.FromString(model.SerializeToString())
     node.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
-    generator = Generator(write_folder(tmp_path, "genai", model), ARCH, "sim")
+    generator = Generator(write_folder(tmp_path, "genai", copy.deepcopy(model)), ARCH, "sim")
     generation = generator.generate("hello", 4, raw=True).finish()
     assert generator.program.state.types["past_key_values.0.key"].shape[2] == 3
-    assert generation.tokens == greedy_tokens(
-        growing, generator.program, generation.prompt_tokens, 4
-    )
+    assert generation.tokens == greedy_tokens(model, generator.program, generation.prompt_tokens, 4)
 
 
 def test_a_seed_repeats_the_text_and_each_token_has_noise_of_its_own(genai, tmp_path):

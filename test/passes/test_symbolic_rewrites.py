@@ -205,3 +205,17 @@ def test_hip_ep_s_pass_leaves_symbolic_ops_alone():
 
     outcome = rewritten([HipFuseRocmlir()], body, "n: f32", "4: f32")
     assert outcome.names == ["exp", "neg"] and len(launches(outcome)) == 1
+
+
+@pytest.mark.parametrize(("start", "is_left"), [(0, False), (-1, True)])
+def test_a_gather_from_ones_goes_unless_it_has_indices_to_check(start, is_left):
+    def body(b):
+        ones = b.cast(b.expand(b.scalar(1, DType.I64), (1, N + 1)), DType.I1)
+        return b.op("hip.gather", b.reshape(ones, (N + 1, 1)), b.iota(N, start), axis=0)
+
+    module = symbolic_graph(body, n=N)
+    Simplify().run(module)
+    assert ("gather" in Outcome(module, [], []).names) == is_left
+    fixed = pinned(module, {"n": 3})
+    [found] = evaluate(main_graph(fixed), [])
+    assert found.tolist() == [[True]] * 3

@@ -29,7 +29,8 @@ def appended(past: Tensor, new: Tensor, cached: Tensor, length: int) -> Tensor:
     complaint = f"cannot append {new.type} to a past of {past.type}"
     require(past.dtype == new.dtype, complaint)
     require_equal((batch, heads, size), (*past.shape[:2], past.shape[3]), complaint)
-    if (known := uniform(cached)) is not None:
+    known = past.shape[2] if are_all(cached, past.shape[2]) else uniform(cached)
+    if known is not None:
         return resized(concat([resized(past, 2, known), new], 2), 2, length)
     return update(resized(past, 2, length), new, cached, 2, clears=True)
 
@@ -38,6 +39,12 @@ def uniform(counts: Tensor) -> int | None:
     """The one number that fills `counts`, if that is known."""
     numbers = np.unique(() if counts.known is None else compact(counts.known))
     return int(numbers[0]) if len(numbers) == 1 else None
+
+
+def are_all(counts: Tensor, extent: int) -> bool:
+    """Whether each of `counts` is known to be `extent`, which may be dynamic."""
+    elements = () if counts.elements is None else compact(counts.elements).reshape(-1).tolist()
+    return bool(elements) and all(n == extent for n in elements)
 
 
 def resized(x: Tensor, axis: int, extent: int) -> Tensor:

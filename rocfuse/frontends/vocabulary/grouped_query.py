@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.frontends.conditions import require_of_runs
-from rocfuse.frontends.vocabulary.caches import appended, past_of, resized, uniform
+from rocfuse.frontends.vocabulary.caches import appended, are_all, past_of, resized, uniform
 from rocfuse.frontends.vocabulary.heads import (
     Attributes,
     Inputs,
@@ -40,7 +40,7 @@ from rocfuse.frontends.vocabulary.operations import (
 )
 from rocfuse.frontends.vocabulary.reductions import softmax
 from rocfuse.frontends.vocabulary.rotary import counted_from, looked_up, rotated
-from rocfuse.frontends.vocabulary.tensors import Tensor, apply, integers
+from rocfuse.frontends.vocabulary.tensors import Tensor, apply, constant, integers
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import least, possibly, symbols_in
 
@@ -66,7 +66,7 @@ class _Lengths:
     @property
     def is_uniform(self) -> bool:
         """Whether every item is known to have had `most_before`."""
-        return self.most_before == uniform(self.before)
+        return are_all(self.before, self.most_before)
 
 
 def grouped_query(
@@ -206,7 +206,8 @@ def _first_kept(length: Tensor, capacity: int, window: int) -> Tensor:
 
 def _shown(lengths: _Lengths, queries: int, keys: int, is_causal: bool, window: int) -> Tensor:
     """The keys that each query sees, apart from those that the diagonal hides anyway."""
-    own, shown = query_places(queries) + lengths.before, iota(keys) < lengths.after
+    own = query_places(queries) + lengths.before
+    shown = constant(True) if are_all(lengths.after, keys) else iota(keys) < lengths.after
     if is_causal and not lengths.is_uniform:
         shown &= iota(keys) <= own
     if window > 0 and possibly(window < keys):

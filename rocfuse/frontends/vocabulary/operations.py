@@ -233,7 +233,17 @@ def reduce(kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tens
     if not axes:
         return x
     ordered = sorted({axis_of(x, axis) for axis in axes})
-    return apply(f"hip.reduce_{kind}", x, integers(ordered), keepdims=int(keep))
+    result = apply(f"hip.reduce_{kind}", x, integers(ordered), keepdims=int(keep))
+    if kind == "sum" and _is_open_ones(x):
+        return expand(integers(math.prod(x.shape[axis] for axis in ordered)), result.shape)
+    return result
+
+
+def _is_open_ones(x: Tensor) -> bool:
+    """Whether it is like a mask that hides nothing, whose sum is a length that shapes give."""
+    if x.dtype is not DType.I64 or not x.type.symbols or not x.step or x.step.name != "hip.expand":
+        return False
+    return (fill := x.operands[0].known) is not None and bool((fill == 1).all())
 
 
 def iota(count: int, dtype: DType = DType.I64) -> Tensor:

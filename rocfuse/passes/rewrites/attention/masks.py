@@ -39,6 +39,13 @@ class _Hiding:
 
 
 @rule(NAME)
+def mask_that_hides_nothing(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    if op.has(3) and not op.has(4) and op.types[3].dtype.is_bool and graph.number(op.inputs[3]):
+        return graph.rebuilt(op, op.inputs[:3])
+    return None
+
+
+@rule(NAME)
 def smaller_mask(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for n in filter(op.has, (3, 4)):
         if expand := graph.producer(op.inputs[n], "hip.expand"):
