@@ -87,7 +87,7 @@ class ReductionConfig(Config):
 
     prefix = "reduce:v1:"
     lanes: int = key("lanes", most=1024)
-    vector: int = key("vector", 1, most=32)
+    vector: int = key("vector", 1, most=16)
     waves: int = key("numWaves", 4, most=32)
     waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
 

@@ -20,7 +20,7 @@ from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _ENDLESS = 2**63
 _LEAST_KEYS_IN_A_PART = 256
-_MOST_DECODED_KEYS, _MOST_DECODING_WAVES = 128, 8
+_MOST_DECODED_KEYS, _MOST_DECODING_WAVES = 64, 4
 
 
 @dataclass(frozen=True)

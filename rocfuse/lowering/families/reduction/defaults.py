@@ -36,4 +36,8 @@ def matrix_vector_config(product: MatmulShape, architecture: Architecture) -> Re
     """Use at most 32 lanes, to leave room for neighbouring sums if memory runs across them."""
     vector = math.gcd(product.k, min(VECTOR_BYTES // product.dtype.bytes, 8))
     lanes = min(32, power_of_two_above(product.k // vector))
-    return ReductionConfig(lanes, vector, waves=_THREADS // architecture.wave_size)
+    # Small workgroups spread a small product over more compute units.
+    units = typical_gpu(architecture.name).compute_units
+    is_small = product.batch * product.m * product.n * lanes < MOST_THREADS * units
+    threads = _THREADS // 2 if is_small else _THREADS
+    return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)

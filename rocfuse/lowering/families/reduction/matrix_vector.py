@@ -16,6 +16,7 @@ from rocfuse.lowering.analysis.prologue import prologue_of
 from rocfuse.lowering.emit.evaluator import Point, plain_loads
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.memory import Lds, LoadPolicy, Memory
+from rocfuse.lowering.emit.prefetching import Loads, prefetching_loop
 from rocfuse.lowering.emit.schedule import spread_over
 from rocfuse.lowering.families.reduction.defaults import reduction_config
 from rocfuse.lowering.families.reduction.schedule import MOST_RESIDENT_ELEMENTS, Reduction
@@ -24,7 +25,8 @@ from rocfuse.targets.architectures import MOST_THREADS, Architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.extents.symbolic import symbols_in, typical
 
-THREADS_IN_A_UNIT = 768
+_THREADS_IN_A_UNIT = 512
+"""This many fit whatever their registers, so no workgroup has to wait for another to end."""
 _LONGEST_VECTOR = 16
 _FEW_COPIES = 2
 
@@ -84,36 +86,34 @@ class MatrixVector(Reduction):
         writing = replace(kernel, evaluator=replace(evaluator, results=[row]))
         arguments: list[Memory] = [*evaluator.arguments, row]
         reading = replace(kernel, evaluator=replace(evaluator, arguments=arguments))
-        turns = access.ceil_div(self.tiles * self.threads, self.units * THREADS_IN_A_UNIT)
+        turns = access.ceil_div(self.tiles * self.threads, self.units * _THREADS_IN_A_UNIT)
+        # Masked loads would be waited for too early, so the turns should divide the tiles.
+        turns = next((n for n in range(turns, turns * 5 // 4 + 1) if self.tiles % n == 0), turns)
         workgroups = access.ceil_div(self.tiles, turns)
 
-        def weights(tile: Index) -> list[tuple[Load, Point]]:
-            points = self._first_points(self.rows_of(thread, tile))
+        def rows_in(turn: Index) -> Point:
+            return self.rows_of(thread, turn * workgroups + own)
+
+        def weights(turn: Index) -> Loads:
+            points = self._first_points(rows_in(turn))
             return list(itertools.product(plain_loads([self.dot.b]), points))
 
-        def request(tile: Index) -> list[Value]:
-            return list(itertools.starmap(evaluator.value, weights(tile.at_most(self.tiles - 1))))
-
-        def step(turn: Index, held: list[Value]) -> list[Value]:
-            tile = turn * workgroups + own
-            for (load, point), value in zip(weights(tile), held):
-                evaluator.provide(load, point, value)
-            held = request(tile + workgroups) if turns > 1 else held
-            thread.backend.keep_order()
-            self.emit_rows(reading, lds, self.rows_of(thread, tile))
-            if turns > 1 and self.waves_in_team > 1:
+        def step(turn: Index, none: list[Value]) -> list[Value]:
+            self.emit_rows(reading, lds, rows_in(turn))
+            if self.waves_in_team > 1 and turn != constant(turns - 1):
                 thread.barrier()
-            return held
+            return none
 
         with thread.tiles(workgroups) as own:
             first.load_early(writing, whole_row := first.rows_of(thread, ZERO))
-            held = request(own)
+            for load, point in weights(ZERO):
+                evaluator.value(load, point)
             thread.backend.keep_order()
             first.emit_rows(writing, lds, whole_row)
             thread.barrier()
-            for _, point in weights(own):
+            for point in self._first_points(rows_in(ZERO)):
                 reading.evaluator.prefetch([self.dot.a], point)
-            thread.loop(turns, held, step, may_unroll=False)
+            prefetching_loop(evaluator, turns, weights, [], step)
 
     def _first_points(self, rows: Point) -> list[Point]:
         """Where the weights are that a thread asks for ahead of any loop."""
