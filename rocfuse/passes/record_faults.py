@@ -30,9 +30,9 @@ class RecordFaults(Pass):
             name: KernelGraph.of(kernel) for name, kernel in able.items() if name not in plain
         }
         for call in calls:
-            for name, _ in dispatch.variants(call):
-                if name in graphs:
-                    _mark(graphs[name], dispatch.inputs_of(call))
+            for (name, _), passed in zip(dispatch.choices(call), dispatch.inputs_by_choice(call)):
+                if name and name in graphs:
+                    _mark(graphs[name], passed)
         # A kernel that two dispatches share may have been marked for either.
         for call in calls:
             own = [graphs[name] for name, _ in dispatch.variants(call) if name in graphs]

@@ -180,7 +180,7 @@ def _live_steps(
         elif not any(uses[result] for result in operation.results):
             continue
         elif dispatch.is_dispatch(operation):
-            step = _Step(operation, None, dispatch.inputs_of(operation))
+            step = _Step(operation, None, dispatch.inputs_by_choice(operation)[-1])
         elif operation.name in (*constants.CONSTANT_OPS, *constants.EMPTY_OPS):
             step = _Step(operation, None, ())
         elif operation.name in expansions.RULES:

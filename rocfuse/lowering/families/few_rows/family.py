@@ -7,6 +7,7 @@ from dataclasses import replace
 from rocfuse.dialects.perf_config import Config, DirectConfig, PackedVectorConfig
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.prologue import prologue_of
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families import streaming
 from rocfuse.lowering.families.base import Family
@@ -50,6 +51,8 @@ class FewRowsFamily(Family[FewRowsConfig]):
         if has_empty_product(graph):
             return without_core(graph, config.waves, target)
         if isinstance(config, DirectConfig):
+            if prologue_of(graph):
+                raise Error(f"{config.prefix} takes no reduction ahead of the product")
             return Direct(graph, config, packing, target)
         return PackedVector(graph, config, packing, target)
 
