@@ -126,3 +126,13 @@ def test_a_norm_that_is_needed_elsewhere_keeps_its_kernel():
         return b.op("hip.add", projected(b, y := normed(b, x), 64, is_packed=False), y)
 
     assert [planned(body, "1x64xf16") for body in (returned, added)] == [2, 2]
+
+
+def test_a_workgroup_takes_several_tiles_after_its_norm():
+    def body(b, x):
+        return gated(b, normed(b, x), 1234, is_packed=True)
+
+    programs = both(graph(body, "1x2048xf16"), "gfx1151")
+    assert_same_bits(programs)
+    [fused], [_, product, *_] = (program.manifest.launches for program in programs)
+    assert 2 * fused.grid[0] <= product.grid[0]

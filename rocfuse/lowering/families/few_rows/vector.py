@@ -13,11 +13,10 @@ from rocfuse.elements.terms import Fold
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
-from rocfuse.lowering.emit.evaluator import Point, plain_loads
+from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import LoadPolicy
-from rocfuse.lowering.emit.prefetching import Loads, prefetching_loop
 from rocfuse.lowering.emit.unpacking import shuffled_places
 from rocfuse.lowering.families.few_rows.direct import whole_run
 from rocfuse.lowering.families.reduction.matrix_vector import MatrixVector
@@ -80,17 +79,11 @@ class PackedVector(MatrixVector):
                     totals = [self._add_run(kernel, *pair) for pair in zip(chunk, totals)]
             return totals
 
-        def loads(turn: Index) -> Loads:
-            points = (x for n in range(batch) for x in self._runs(rows, turn * batch + n))
-            wanted = plain_loads([self.weight, self.dot.a])
-            return [(x, point) for point in points for x in wanted if fold.var in x.variables]
-
-        totals = prefetching_loop(
-            kernel.evaluator,
+        totals = kernel.thread.loop(
             chunks // batch,
-            loads,
             [Value.constant(0, fold.dtype)] * self.width,
             lambda turn, totals: add(turn * batch, batch, totals),
+            may_unroll=False,
         )
         return Value.join(add(constant(chunks - chunks % batch), chunks % batch, totals))
 
