@@ -135,4 +135,4 @@ def test_a_workgroup_takes_several_tiles_after_its_norm():
     programs = both(graph(body, "1x2048xf16"), "gfx1151")
     assert_same_bits(programs)
     [fused], [_, product, *_] = (program.manifest.launches for program in programs)
-    assert 2 * fused.grid[0] <= product.grid[0]
+    assert fused.grid[0] == -(-product.grid[0] // 2)

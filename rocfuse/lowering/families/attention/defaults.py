@@ -186,7 +186,7 @@ def decode_config(product: MatmulShape, target: Architecture) -> AttentionConfig
         layers=waves,
         stages=3,
         split_k=min(units // product.batch, MOST_JOINED_PARTS),
-        unsplit=2,
+        unsplit=3,
         fast_exp2=1,
     )
 
