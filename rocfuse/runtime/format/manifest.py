@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from rocfuse.runtime.format.schema import ADDED
@@ -61,6 +62,11 @@ class Declaration:
     block: int | None
     sizes: tuple[ArgumentSize, ...]
     """The sizes of its first arguments: the inputs, the outputs and the partial sums."""
+
+    @cached_property
+    def size_limits(self) -> tuple[list[int], list[int]]:
+        """The least and the most bytes of each argument."""
+        return [0 if x.is_bound else x.bytes for x in self.sizes], [x.bytes for x in self.sizes]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import le
 from typing import Any
 
 import msgpack
@@ -50,6 +51,7 @@ def check_launches(manifest: Manifest) -> None:
             sizes = [
                 manifest.buffers[x].type.bytes if isinstance(x, str) else 0 for x in launch.args
             ]
+            _check_buffers(launch, manifest.kernels[launch.kernel])
             check_declaration(launch, sizes, manifest.kernels[launch.kernel])
             _check_written(launch, manifest.types("state"))
 
@@ -100,19 +102,23 @@ def check_declaration(launch: Launch, sizes: Sequence[int], kernel: Kernel) -> N
     """`sizes` are the bytes in its first arguments. An Error's message is a clause."""
     if (declared := kernel.declaration) is None:
         return
-    for what, given, needed in (
-        ("block", launch.block, declared.block),
-        ("grid", launch.grid, declared.grid),
-    ):
-        if needed is not None and given != (needed, 1, 1):
-            raise Error(f"has the {what} {given}, but its kernel needs {needed, 1, 1}")
+    if declared.block is not None and launch.block != (declared.block, 1, 1):
+        raise Error(f"has the block {launch.block}, but its kernel needs {declared.block, 1, 1}")
+    if declared.grid is not None and launch.grid != (declared.grid, 1, 1):
+        raise Error(f"has the grid {launch.grid}, but its kernel needs {declared.grid, 1, 1}")
     if len(sizes) < len(declared.sizes):
         _require_equal("buffers", len(sizes), len(declared.sizes))
-    for arg, held, size in zip(launch.args, sizes, declared.sizes):
+    least, most = declared.size_limits
+    if not (all(map(le, least, sizes)) and all(map(le, sizes, most))):
+        for arg, low, held, high in zip(launch.args, least, sizes, most):
+            if not low <= held <= high:
+                _require_equal(f"bytes in {arg!r}", held, high)
+
+
+def _check_buffers(launch: Launch, kernel: Kernel) -> None:
+    for arg in launch.args[: len(kernel.declaration.sizes)] if kernel.declaration else ():
         if not isinstance(arg, str):
             raise Error(f"has the integer {arg} where its kernel needs a buffer")
-        if held != size.bytes and (held > size.bytes or not size.is_bound):
-            _require_equal(f"bytes in {arg!r}", held, size.bytes)
 
 
 def _check_written(launch: Launch, state: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """Checks that a manifest's parts agree, so that no launch or packing step can go astray."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rocfuse.runtime.format import lifetimes, packing, signatures
 from rocfuse.runtime.format.manifest import (
@@ -158,21 +158,21 @@ def _check_weight(buffer: Buffer, arrays: Mapping[str, TensorType]) -> None:
     _require(same, f"{what} is a {type}, but its contents are a {source}")
 
 
-def check_numbers(launch: Launch) -> None:
+def check_numbers(launch: Launch, integers: Iterable[int]) -> None:
     """What the symbols' values can change in a launch. An Error's message is a clause."""
     if min(launch.grid) <= 0 or max(launch.grid) >= 2**31:
         raise Error(f"has the grid {launch.grid}")
     if launch.bytes_read < 0 or launch.bytes_written < 0:
         raise Error("has negative traffic")
-    for arg in launch.args:
-        if not isinstance(arg, str) and not -(2**63) <= arg < 2**63:
+    for integer in integers:
+        if not -(2**63) <= integer < 2**63:
             raise Error("has an integer of more than 64 bits")
 
 
 def _check_launch(launch: Launch, what: str, manifest: Manifest) -> None:
     _require(launch.kernel in manifest.kernels, f"{what} has unknown kernel {launch.kernel!r}")
     try:
-        check_numbers(launch)
+        check_numbers(launch, (x for x in launch.args if not isinstance(x, str)))
     except Error as problem:
         raise Error(f"invalid program: {what} {problem.message}") from None
     fits = min(launch.block) > 0 and math.prod(launch.block) <= MAX_BLOCK_THREADS

@@ -177,7 +177,7 @@ class Resolver:
                 raise Error(f"invalid program: no variant of dispatch {number} applies")
             for call in variants[pick]:
                 form = call.form
-                if call.kind not in measured:
+                if is_first := call.kind not in measured:
                     measured[call.kind] = self._measure(call, known, sizes, len(launches))
                     if form.flags != 0:
                         flags = max(flags or 0, known[form.flags])
@@ -185,7 +185,7 @@ class Resolver:
                 if form.partials:
                     unused.difference_update(form.partials)
                 if form.repeats == 1:
-                    launches.append(_launch(like, call, scalars))
+                    launches.append(like if is_first else _launch(like, call, scalars))
                     numbers.append(number)
                     forms.append(form)
                 else:
@@ -193,8 +193,7 @@ class Resolver:
                     numbers += [number] * repeats
                     forms += [form] * repeats
         offsets, size = offsets_of(
-            (name, 0 if name in unused else sizes[type], beneath)
-            for name, type, beneath in stretch.workspace
+            [(x, 0 if x in unused else sizes[type], under) for x, type, under in stretch.workspace]
         )
         counters = None if flags is None else TensorType((flags,), DType.I32)
         fresh = {name: known.type(self._template.types[name]) for name in stretch.fresh}
@@ -221,7 +220,7 @@ class Resolver:
         form = call.form
         if (repeats := known[form.repeats]) > MOST_REPEATS:
             raise Error(f"kernel {form.kernel!r} would be launched more than {MOST_REPEATS} times")
-        scalars = tuple([_signed(known[x]) for x in form.scalars])
+        scalars = tuple(map(_signed, map(known.__getitem__, form.scalars)))
         launch = Launch(
             form.kernel,
             (known[form.grid], 1, 1),
@@ -238,7 +237,7 @@ class Resolver:
         try:
             if repeats < bool(form.outputs):
                 raise Error(f"is repeated {repeats} times")
-            validation.check_numbers(launch)
+            validation.check_numbers(launch, scalars)
             signatures.check_declaration(launch, held, self._manifest.kernels[form.kernel])
         except Error as problem:
             raise Error(f"invalid program: launch {position} {problem.message}") from None

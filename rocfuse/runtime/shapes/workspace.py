@@ -47,6 +47,9 @@ def offsets_of(stack: Iterable[tuple[str, int, Sequence[str]]]) -> tuple[dict[st
         for other in beneath:
             if ends[other] > offset:
                 offset = ends[other]
-        offsets[name] = offset + -offset % ALIGNMENT if size else 0
-        ends[name] = offsets[name] + size if size else offset
+        if size:
+            offsets[name] = offset = offset + -offset % ALIGNMENT
+        else:
+            offsets[name] = 0
+        ends[name] = offset + size
     return offsets, max(ends.values(), default=0)
