@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import hf_hub_download
-from onnx import numpy_helper
+from onnx import TensorProto, helper
 from support.graphs import ARCHITECTURES
-from support.onnx_models import onnxruntime_session
+from support.onnx_models import node, onnxruntime_session
 
 import rocfuse
 
@@ -48,19 +48,21 @@ def test_piper_without_noise_matches_every_sample():
         np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5, strict=True)
 
 
-def in_f16(x):
-    return x.astype(np.float16).astype(np.float32)
-
-
-def with_weights_in_f16(path):
-    """The model in f32, with only the weights of its products rounded, as any f16 Program's are."""
-    model = onnx.load(path)
-    products = ("Conv", "ConvTranspose", "Gemm", "LSTM", "MatMul")
-    nodes = (x for x in model.graph.node if x.op_type in products)
-    names = {name for x in nodes for name in x.input[1 : 3 if x.op_type == "LSTM" else 2]}
-    for x in model.graph.initializer:
-        if x.name in names:
-            x.CopyFrom(numpy_helper.from_array(in_f16(numpy_helper.to_array(x)), x.name))
+def with_factors_in_f16(path):
+    """The model in f32, but for the factors of its products, which any f16 Program must round."""
+    model, nodes = onnx.load(path), []
+    for original in model.graph.node:
+        if original.op_type in ("Conv", "ConvTranspose", "Gemm", "LSTM", "MatMul"):
+            for number in range(3 if original.op_type == "LSTM" else 2):
+                half, whole = (f"{original.output[0]}.{number}.{bits}" for bits in (16, 32))
+                nodes.append(node("Cast", original.input[number], half, to=TensorProto.FLOAT16))
+                nodes.append(node("Cast", half, whole, to=TensorProto.FLOAT))
+                original.input[number] = whole
+        nodes.append(original)
+    graph = model.graph
+    model.graph.CopyFrom(
+        helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer)
+    )
     return model
 
 
@@ -69,12 +71,12 @@ def test_kokoro_matches_by_its_spectrogram(arch, dtype):
     """The model reads the phases of bins that hold only rounding errors, so samples cannot match.
 
     The bound is twice what onnxruntime's own result moves by when the style is rounded to f16.
-    In f16, it is a quarter more than that result moves by when the weights are rounded. The pitch
-    then moves a little, and a running sum of it gives the phases.
+    In f16, it is a quarter more than that result moves by when the factors of products are rounded.
+    The pitch then moves a little, and a running sum of it gives the phases.
     """
     path = hf_hub_download(*KOKORO)
     program, session = rocfuse.compile(path, arch=arch, dtype=dtype), onnxruntime_session(path)
-    narrow = onnxruntime_session(with_weights_in_f16(path)) if dtype else None
+    narrow = onnxruntime_session(with_factors_in_f16(path)) if dtype else None
     assert not spills_of(program)
     style = np.random.default_rng(1).normal(scale=0.1, size=(1, 256)).astype(np.float32)
     for ids in ([0, 50, 83, 54, 156, 31, 0], [0, 65, 156, 87, 0]):
@@ -82,7 +84,8 @@ def test_kokoro_matches_by_its_spectrogram(arch, dtype):
         if narrow:
             margin, [moved] = 1.25, narrow.run(None, inputs)
         else:
-            margin, [moved] = 2, session.run(None, inputs | {"style": in_f16(style)})
+            rounded = inputs | {"style": style.astype(np.float16).astype(np.float32)}
+            margin, [moved] = 2, session.run(None, rounded)
         [actual], [expected] = program.run(inputs, "sim"), session.run(None, inputs)
         assert actual.shape == expected.shape
         ours, own = decibels_apart(actual, expected), decibels_apart(moved, expected)

@@ -19,7 +19,7 @@ from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import evaluate
 from rocfuse.dialects.symbols import substitute_in, symbols_of
 from rocfuse.driver.options import ranges_of
-from rocfuse.frontends.onnx.importer import import_model
+from rocfuse.frontends.onnx.importer import InputsMustBeConstant, import_model
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
@@ -207,6 +207,11 @@ def test_resize_to_sizes_from_data(mode):
         [expected] = case.session.run(None, {"x": case.x, "s": ints(*sizes)})
         np.testing.assert_allclose(case.run(ints(*sizes))[0], expected, atol=1e-6, strict=True)
     case.refuses("element 2 of 'sizes' is -1", ints(-1, 2))
+
+
+def test_a_resize_that_needs_fixed_extents_asks_for_its_sizes():
+    with pytest.raises(InputsMustBeConstant, match="'s'"):
+        Case([node("Resize", "x _ _ s", mode="cubic")], (1, 2, 4, 6), {"s": ints(1, 2, 8, 8)})
 
 
 ROWS = [node("Slice", "x zero a", "p"), node("Slice", "x b end", "q")]

@@ -90,7 +90,7 @@ class Kernel:
     """This is None for a kernel that was written by hand."""
 
 
-@dataclass(unsafe_hash=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Launch:
     """It is never changed. A frozen class would take five times as long to make."""
 

@@ -192,9 +192,7 @@ class Resolver:
                     launches += [_launch(like, call, (n, *scalars)) for n in range(repeats)]
                     numbers += [number] * repeats
                     forms += [form] * repeats
-        offsets, size = offsets_of(
-            [(x, 0 if x in unused else sizes[type], under) for x, type, under in stretch.workspace]
-        )
+        offsets, size = offsets_of(stretch.workspace, sizes, unused)
         counters = None if flags is None else TensorType((flags,), DType.I32)
         fresh = {name: known.type(self._template.types[name]) for name in stretch.fresh}
         for tensor in (*fresh.values(), TensorType((size,), DType.I8)):

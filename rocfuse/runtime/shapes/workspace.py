@@ -1,7 +1,7 @@
 """Buffer planning: intermediates that are never alive together share memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -38,18 +38,22 @@ def plan_workspace(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], i
     return offsets, total
 
 
-def offsets_of(stack: Iterable[tuple[str, int, Sequence[str]]]) -> tuple[dict[str, int], int]:
-    """The same in a given order. Each buffer comes with its size, and those that it lies above."""
+def offsets_of(
+    stack: Iterable[tuple[str, int, Sequence[str]]],
+    sizes: Mapping[int, int],
+    unused: Container[str],
+) -> tuple[dict[str, int], int]:
+    """The same in a given order. Each buffer comes with its size's key, and those beneath it."""
     offsets: dict[str, int] = {}
     ends: dict[str, int] = {}
-    for name, size, beneath in stack:
+    for name, key, beneath in stack:
         offset = 0
         for other in beneath:
-            if ends[other] > offset:
-                offset = ends[other]
-        if size:
+            if (end := ends[other]) > offset:
+                offset = end
+        if name not in unused and (size := sizes[key]):
             offsets[name] = offset = offset + -offset % ALIGNMENT
+            ends[name] = offset + size
         else:
-            offsets[name] = 0
-        ends[name] = offset + size
+            offsets[name], ends[name] = 0, offset
     return offsets, max(ends.values(), default=0)

@@ -54,7 +54,7 @@ def _resized_axes(node: Node, symbolic: Collection[int]) -> list[ResizedAxis]:
     region = node.constant(1).astype(float) if has_region else np.repeat([0.0, 1.0], len(old))
     require(region.shape == (2 * len(old),), f"needs {2 * len(old)} values for 'roi'")
     if node.has(3) and node.input(3).size:
-        sizes = node.extents(3)
+        sizes = symbolic_resize.sizes_of(node)
         require(len(sizes) == len(old), f"needs {len(old)} sizes")
         exact = np.array([n if fixed else 1 for n, fixed in zip(sizes, is_fixed)], float)
         if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":

@@ -41,13 +41,24 @@ _CHUNK = 2**16
 _ROUNDED = "scales an extent that f32 would round"
 
 
+def sizes_of(node: Node) -> list[int]:
+    """They are read back from data only if `resize` can then take the open extents."""
+    needs_fixed = (
+        node["mode"] == "cubic"
+        or node.get("antialias")
+        or transform_of(node) == "tf_crop_and_resize"
+        or node.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    )
+    return node.required_integers(3) if needs_fixed else node.extents(3)
+
+
 def open_axes(node: Node) -> dict[int, ResizedAxis]:
     """The resized axes that depend on a symbol, by number."""
     x = node.x
     numbers = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
     old = [x.shape[axis] for axis in numbers]
     if node.has(3) and node.input(3).size:
-        sizes = node.extents(3)
+        sizes = sizes_of(node)
         if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
             require_fixed([*old, *sizes], "an aspect ratio")
         return {
