@@ -74,7 +74,9 @@ def _encoded(stored: _Stored) -> tuple[bytes, bytes]:
         if isinstance(value, bytes):
             code.extend(value)
             return {"$span": [len(code) - len(value), len(code)]}
-        return vars(value) if dataclasses.is_dataclass(value) else schema.encode(value)
+        if dataclasses.is_dataclass(value):
+            return {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+        return schema.encode(value)
 
     return json.dumps(stored, default=encode).encode(), bytes(code)
 
