@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from rocfuse.dialects.ops.rules import require
+from rocfuse.types.datatypes import Shape
 from rocfuse.types.extents import conditions
-from rocfuse.types.extents.symbolic import Condition, Undecided
+from rocfuse.types.extents.assumptions import with_surplus
+from rocfuse.types.extents.symbolic import Condition, Undecided, greatest, symbols_in
 
 _checked = ContextVar[Sequence[int]]("checked", default=())
 
@@ -34,6 +36,22 @@ def require_of_runs(condition: object, complaint: str) -> None:
         require(condition, complaint)
     elif not conditions.follows(condition.slack, _checked.get()):
         raise Unchecked(condition, complaint)
+
+
+def clamped_below(extent: int, least: int, complaint: str) -> int:
+    """Have runs check that `extent` is at least `least`, and spell it so that a rule can prove it.
+
+    It stays as it is if a range or a new symbol can say as much.
+    """
+    holds: object = extent >= least
+    if not isinstance(holds, Condition) or len(symbols_in(extent)) < 2 or with_surplus(holds):
+        return extent
+    require_of_runs(holds, complaint)
+    return greatest(extent, least)
+
+
+def never_negative(shape: Sequence[int]) -> Shape:
+    return tuple(clamped_below(n, 0, "has a negative extent") for n in shape)
 
 
 def in_runs(extent: int) -> int:

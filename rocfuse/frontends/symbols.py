@@ -162,6 +162,7 @@ class Symbols:
         elif isinstance(error, Unequal):
             values = self._making_one(error) or self._solved_for_data(error.a - error.b)
             values = values or so_that_equal(error.a, error.b, self._kept) or {}
+            values = values or self._without_clamp(error.a - error.b)
         else:
             return error
         if not values:
@@ -213,6 +214,12 @@ class Symbols:
     def _with_surplus(self, error: Undecided) -> Values | None:
         is_read = self.depends_on_data(error.condition.slack)
         return None if is_read else with_surplus(error.condition, self._kept)
+
+    def _without_clamp(self, gap: int) -> Values:
+        """Ranges that prove a condition, if a `min` or `max` that it decides hides the equation."""
+        deciding = (x for x in self.conditions if possibly(simplified(gap, [x]) != gap))
+        found = (so_that(Condition(x), self._kept) or {} for x in deciding)
+        return next((x for x in found if x and all(map(symbols_in, x.values()))), {})
 
     def _making_one(self, error: Unequal) -> Values:
         """An extent such as the min(n, 1) of `x[:1]` broadcasts, once it cannot be 0."""

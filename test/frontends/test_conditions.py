@@ -46,8 +46,9 @@ def conditions(model):
     return [str(Condition(x)) for x in conditions_of(function_of(module))]
 
 
-def assert_runs(program, model, inputs):
-    for ours, theirs in zip(program.run(inputs, device="sim"), on_onnxruntime(model, inputs)):
+def assert_runs(program, model, inputs, **state):
+    expected = on_onnxruntime(model, inputs | state)
+    for ours, theirs in zip(program.run(inputs, device="sim"), expected):
         np.testing.assert_allclose(ours, theirs, atol=1e-6, strict=True)
 
 
@@ -102,6 +103,46 @@ def test_a_difference_that_is_an_extent_loses_no_shape():
     for past, new in ((1, 1), (3, 0), (900, 700)):
         [y] = on_reference_with_symbols(model, feed(past, new))
         assert y.shape == (past - new,)
+
+
+@pytest.mark.parametrize(
+    "window", [node("Conv", "all w"), node("AveragePool", "all", kernel_shape=[5])]
+)
+def test_a_window_fits_any_split_of_a_concatenation(window):
+    nodes = [node("Concat", "past x", "all", axis=2), window]
+    inputs = {"past": (1, 2, "p"), "x": (1, 2, "n")}
+    model = model_of(nodes, inputs, "y all", {"w": normal(3, 2, 5)})
+    assert conditions(model) == ["p + n >= 5"]
+    program = rocfuse.compile(model, state={"all": "past"}, symbols={"p": (0, 4, 16)})
+    with pytest.raises(rocfuse.Error, match=r"needs p \+ n >= 5, but n is 4 and p is 0"):
+        program.run([normal(1, 2, 4)], device="sim")
+    for new in (5, 1):
+        assert_runs(program, model, {"x": normal(1, 2, new)}, **program.state.read())
+
+
+def test_a_window_over_a_concatenation_may_be_added_to_a_part_of_it():
+    nodes = [node("Concat", "past x", "all", axis=2), node("Conv", "all w", "c")]
+    inputs = {"past": (1, 2, "p"), "x": (1, 2, "n")}
+    model = model_of([*nodes, node("Add", "c x")], inputs, "y", {"w": normal(2, 2, 5)})
+    given = {"past": normal(1, 2, 4), "x": normal(1, 2, 6)}
+    [y], [expected] = on_reference_with_symbols(model, given), on_onnxruntime(model, given)
+    np.testing.assert_allclose(y, expected, atol=1e-5, strict=True)
+
+
+def test_a_mask_is_filled_up_to_a_fixed_length():
+    nodes = [
+        *ENDS,
+        node("Sub", "limit end", "rest"),
+        node("ConstantOfShape", "rest", "zeros"),
+        node("Concat", "past x zeros", "mask", axis=0),
+        node("Mul", "mask table"),
+    ]
+    model = model_of(nodes, INPUTS, "y", STORED | {"limit": np.int64([LIMIT])})
+    program = rocfuse.compile(model)
+    for past, new in ((0, LIMIT), (LIMIT - 1, 1), (3, 4)):
+        assert_runs(program, model, feed(past, new))
+    with pytest.raises(rocfuse.Error, match=r"needs p \+ n <= 12"):
+        program.run(feed(9, 4), device="sim")
 
 
 def test_a_slice_of_a_stored_triangle_is_still_causal():

@@ -167,7 +167,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [x for x in parts if possibly(x.shape[axis] != 0)] or [head]
     if len(parts) == 1:
         return parts[0]
-    return apply("tensor.concat", *parts, dim=axis, result=result)
+    whole, extent = apply("tensor.concat", *parts, dim=axis, result=result), result.shape[axis]
+    # A part whose extent is clamped would hide that the parts fill a known length.
+    is_known = surely((plain := in_runs(extent)) >= 0)
+    return pad(whole, axis, 0, plain - extent) if is_known else whole
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:

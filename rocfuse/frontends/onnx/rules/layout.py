@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from rocfuse.dialects.ops.rules import axis_in, broadcast, require, require_equal
+from rocfuse.frontends.conditions import never_negative
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.onnx.rules import data_layout
 from rocfuse.frontends.vocabulary.operations import (
@@ -73,7 +74,7 @@ def _unsqueeze(node: Node) -> Tensor:
 
 def _expand(node: Node) -> Tensor:
     shape = data_layout.expanded_shape(node) if node.is_data(1) else node.required_integers(1)
-    return expand(node.x, broadcast([node.x.shape, tuple(shape)]))
+    return expand(node.x, broadcast([node.x.shape, never_negative(shape)]))
 
 
 def _tile(node: Node) -> Tensor:

@@ -9,7 +9,7 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.dialects.ops.sliding import Slide
 from rocfuse.dialects.ops.windows import AVERAGE, LP, MAX
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
-from rocfuse.frontends.onnx.rules.windows import AUTO_PADS, slides_of, with_fixed_pads
+from rocfuse.frontends.onnx.rules.windows import AUTO_PADS, slides_of, with_fixed_pads, with_room
 from rocfuse.frontends.vocabulary.operations import (
     cast,
     expand,
@@ -41,8 +41,9 @@ def _count(slide: Slide, ceil: bool) -> int:
 
 
 def pool(mode: int, node: Node) -> list[Tensor]:
-    x, slides = node.x, slides_of(node, node["kernel_shape"])
     ceil, counts_pads = bool(node.get("ceil_mode")), node.get("count_include_pad", 0)
+    node = node if ceil else with_room(node, node["kernel_shape"])
+    x, slides = node.x, slides_of(node, node["kernel_shape"])
     counts = [_count(slide, ceil) for slide in slides]
     require(not any(surely(n < 0) for n in counts), f"has a window too large for {x.type}")
     if 0 in counts:

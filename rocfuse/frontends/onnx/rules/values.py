@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from rocfuse.dialects.ops.rules import require, require_fixed
+from rocfuse.frontends.conditions import never_negative
 from rocfuse.frontends.onnx.node import Node, Rules
 from rocfuse.frontends.onnx.rules.data_layout import steps_between
 from rocfuse.frontends.vocabulary import shape_folding
@@ -34,7 +35,7 @@ def _constant(node: Node) -> Tensor:
 def _constant_of_shape(node: Node) -> Tensor:
     value = node.get("value")
     fill = np.float32(0) if value is None else node.initializers.reader.read(value)
-    return expand(reshape(constant(fill), ()), node.extents(0))
+    return expand(reshape(constant(fill), ()), never_negative(node.extents(0)))
 
 
 def _range(node: Node) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 
 from rocfuse.dialects.ops.rules import require, require_fixed
 from rocfuse.dialects.ops.sliding import Slide
+from rocfuse.frontends.conditions import clamped_below
 from rocfuse.frontends.onnx.node import Node, Rule, Rules
 from rocfuse.frontends.vocabulary.operations import along, pad, transpose
 from rocfuse.frontends.vocabulary.tensors import Operand, Tensor, apply
-from rocfuse.types.extents.symbolic import greatest, possibly, symbols_in
+from rocfuse.types.extents.symbolic import greatest, possibly, surely, symbols_in
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 WINDOW_DEFAULTS: dict[str, Any] = {
@@ -89,9 +90,20 @@ def _padded(x: Tensor, pads: Sequence[int], fill: Operand) -> Tensor:
     return x
 
 
+def with_room(node: Node, kernel: Sequence[int]) -> Node:
+    """Pad an input of an extent such as `past + new` to fit the window. No run reads that pad."""
+    x = node.x
+    for axis, slide in enumerate(slides_of(node, kernel), 2):
+        if surely((least := slide.reach - slide.lead - slide.trail) > 1):
+            extent = clamped_below(slide.extent, least, "has a window larger than its input")
+            x = pad(x, axis, 0, extent - slide.extent)
+    return replace(node, inputs=[x, *node.inputs[1:]])
+
+
 def conv(node: Node) -> Tensor:
-    x, w = node.x, node.input(1)
-    x, geometry = with_fixed_pads(x, slides_of(node, node.get("kernel_shape") or w.shape[2:]), 0)
+    w = node.input(1)
+    node = with_room(node, kernel := node.get("kernel_shape") or w.shape[2:])
+    x, geometry = with_fixed_pads(node.x, slides_of(node, kernel), 0)
     return apply("hip.conv", x, w, node.optional(2), group=node["group"], **geometry)
 
 
