@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.checked import checked, counters, only_kernel, with_config
 from support.graphs import graph
+from support.large import small_integers
 
 import rocfuse
 from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, CONV_BACKWARD
@@ -67,8 +68,20 @@ def test_the_gradient_of_weights_is_split_along_its_pixels(arch):
 
 def test_an_image_of_three_channels_is_copied_into_vectors(monkeypatch):
     monkeypatch.setattr(gradients, "_LEAST_SLOPES", 1)
-    program = checked(graph(of_weights(3, 2, 1), "2x9x9x3xf16", "2x5x5x16xf16"), fusion="none")
+    program = checked(
+        graph(of_weights(3, 2, 1), "2x9x9x3xf16", "2x5x5x16xf16"), fusion="none", cache=False
+    )
     assert (2, 9, 9, 8) in {x.shape for x in program.manifest.types("workspace").values()}
+
+
+def test_a_depthwise_gradient_is_summed_for_each_image_first(monkeypatch):
+    module = graph(of_weights(3, 2, 1, group=8), "3x48x48x8xf16", "3x24x24x8xf16")
+    inputs = [small_integers(3, n, n, 8).astype(np.float16) - 2 for n in (48, 24)]
+    [whole] = checked(module, cache=False).run(inputs, device="sim")
+    monkeypatch.setattr(gradients, "_LEAST_SLOPES", 1)
+    program = checked(module, cache=False)
+    assert [x.size for x in program.manifest.types("workspace").values()] == [3 * 8 * 9]
+    np.testing.assert_array_equal(program.run(inputs, device="sim")[0], whole)
 
 
 @pytest.mark.parametrize("stored", ["16x8x3x3xf16", "16x72xf16"])

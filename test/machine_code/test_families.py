@@ -131,6 +131,12 @@ def test_padded_convolutions(arch, dtype):
     agree(arch, text, filters | {"b": weight(32)}, dtype)
 
 
+def test_a_transposed_convolution_whose_phases_differ_in_taps(arch):
+    text = """(float[1, 64, 4, 3] x) => (float[1, 16, 7, 5] y) {
+        y = ConvTranspose<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w) }"""
+    agree(arch, text, {"w": weight(64, 16, 3, 3, scale=0.1)}, "f16")
+
+
 def test_a_depthwise_convolution_and_a_pool(arch):
     text = """(float[1, 16, 10, 12] x) => (float[1, 16, 5, 6] y) {
         blurred = Conv<pads = [1, 1, 1, 1], group = 16>(x, w)

@@ -11,7 +11,7 @@ from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, CONV_BACKWARD,
 from rocfuse.dialects.ops.conv_transpose import TransposedAxis
 from rocfuse.dialects.ops.rules import require, require_equal, spell
 from rocfuse.elements.hardware import Hardware
-from rocfuse.elements.index import Index, mask_of, within
+from rocfuse.elements.index import ZERO, Index, mask_of, within
 from rocfuse.elements.monoids import MAXIMUM, SUM
 from rocfuse.elements.position import Position, flatten, unflatten
 from rocfuse.elements.site import Site, extent_term
@@ -40,7 +40,14 @@ def _infer_weights(op: Op) -> list[TensorType]:
 def _weights_product(op: Op) -> MatmulShape:
     """K runs over every pixel of every image, so it is long and is usually split."""
     (filters, channels, *window), dy = op.result.shape, op.types[1].shape
-    per_group = filters // op["group"]
+    per_group, pixels = filters // op["group"], dy[0] * math.prod(dy[2:])
+
+    def depthwise(batch: Index, _: Index, __: Index) -> Position:
+        *taps, filter_ = unflatten(batch, (*window, filters))
+        return Position.at(op.result.shape, (filter_, ZERO, *taps))
+
+    if channels == per_group == 1:  # its neighbouring sums can share vectors of channels
+        return MatmulShape(op.result.size, 1, 1, pixels, op.result.dtype, depthwise)
 
     def position(group: Index, filter_: Index, column: Index) -> Position:
         if op[CHANNELS_INNERMOST]:
@@ -49,7 +56,7 @@ def _weights_product(op: Op) -> MatmulShape:
             channel, *taps = unflatten(column, (channels, *window))
         return Position.at(op.result.shape, (group * per_group + filter_, channel, *taps))
 
-    columns, pixels = channels * math.prod(window), dy[0] * math.prod(dy[2:])
+    columns = channels * math.prod(window)
     return MatmulShape(op["group"], per_group, columns, pixels, op.result.dtype, position)
 
 
