@@ -19,6 +19,7 @@ from rocfuse.dialects.ops.contractions import (
     CHANNELS_INNERMOST,
     CONV_BACKWARD,
     has_channel_vectors,
+    is_image,
     turned_input,
     turned_order,
 )
@@ -29,7 +30,6 @@ from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import Pass
 from rocfuse.passes.infra.leftovers import Leftovers, computing_in, refusal
 from rocfuse.support.traversal import bottom_up
-from rocfuse.types.extents.symbolic import possibly
 
 _Packed = dict[tuple[ir.Value, tuple[int, ...]], ir.Value]
 """A weight in an order of its axes, which all the kernels that want it so share."""
@@ -144,10 +144,7 @@ def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
 
 
 def _is_image(value: ir.Value, rank: int) -> bool:
-    """Whether it has several channels and several pixels, so that their order matters."""
-    tensor = mlir.type_of(value)
-    is_long = [possibly(extent > 1) for extent in tensor.shape]
-    return tensor.rank == rank >= 3 and is_long[1] and any(is_long[2:])
+    return mlir.type_of(value).rank == rank and is_image(mlir.type_of(value))
 
 
 def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:

@@ -101,9 +101,12 @@ def _has_long_channels(op: Op, rows: Rows, units: int) -> bool:
     Convolutions want their images channels-last, where a workgroup must take several channels to
     use whole cache lines. Such a first stage is coalesced with channels first, too.
     """
-    if rows.kept != (0, 1) or typical(rows.shape[1]) < FEWEST_CHANNELS:
+    if rows.kept not in ((0, 1), (1,)) or typical(rows.shape[1]) < FEWEST_CHANNELS:
         return False
     usual, is_open = rows.typical, bool(symbols_in(rows.length))
+    if rows.kept == (1,):  # the statistics of a batch of images, and the gradient of a bias
+        is_total = op.name in ("hip.reduce_sum", "hip.reduce_mean") and len(rows.shape) >= 4
+        return is_total and usual.length > LONG_CHANNEL
     is_few = usual.count < WORKGROUPS_PER_UNIT * units
     if op.name == "hip.global_pool":
         return is_few and usual.length > LONG_CHANNEL

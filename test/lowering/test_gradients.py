@@ -94,19 +94,30 @@ def test_channels_first_operands_are_turned_once(stored):
 
     program = checked(graph(body, "2x8x5x5xf16", "2x16x5x5xf16", stored))
     between = {x.shape for x in program.manifest.types("workspace").values()}
-    assert between == {(2, 5, 5, 8), (8, 3, 3, 16)}
+    assert between == {(2, 5, 5, 8), (2, 5, 5, 16), (8, 3, 3, 16)}
 
 
 def test_a_stored_input_of_reductions_may_be_channels_last():
     """This is how the gradient of a batch norm feeds that of a convolution."""
 
     def body(b, x, dy):
+        dy = b.transpose(dy, (0, 3, 1, 2))
         y = b.op("hip.mul", dy, dy)
         total = b.op("hip.reduce_sum", y, b.integers([0, 2, 3]), keepdims=0)
         attributes = {"group": 1, CHANNELS_INNERMOST: True, **window(1, 1, 0)}
         return [total, b.op(CONV_BACKWARD, x, y, **attributes)]
 
-    checked(graph(body, "2x8x3x3xf32", "2x4x3x3xf32"))
+    checked(graph(body, "2x8x3x3xf32", "2x3x3x4xf32"))
+
+
+def test_the_statistics_of_a_batch_are_summed_with_channels_side_by_side():
+    def body(b, x):
+        x = b.transpose(x, (0, 3, 1, 2))
+        return b.op("hip.reduce_mean", x, b.integers([0, 2, 3]), keepdims=0)
+
+    program = checked(graph(body, "3x39x39x16xf16"))
+    [partials] = program.manifest.types("workspace").values()
+    assert partials.shape[-1] == 16 < partials.size
 
 
 @pytest.mark.parametrize(

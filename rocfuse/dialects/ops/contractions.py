@@ -180,6 +180,12 @@ def has_channel_vectors(per_group: int, groups: int) -> bool:
     return (groups if per_group == 1 else per_group) % _LEAST_CHANNEL_VECTOR == 0
 
 
+def is_image(tensor: TensorType) -> bool:
+    """Whether it has several channels and several pixels, so that their order matters."""
+    is_long = [possibly(extent > 1) for extent in tensor.shape]
+    return tensor.rank >= 3 and is_long[1] and any(is_long[2:])
+
+
 def turned_input(op: Op) -> int | None:
     """The input that a convolution reads in another order than its axes have, if there is one.
 

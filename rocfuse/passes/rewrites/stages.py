@@ -42,7 +42,9 @@ class Split:
 
 
 def with_channels_last(rows: Rows) -> Rows:
-    """An image's channels, as the columns of [images, pixels, channels]."""
+    """An image's channels, as the columns of [images, pixels, channels], or a whole batch's."""
+    if rows.kept == (1,):
+        return Rows((rows.length, rows.shape[1]), (0,), rows.dtype)
     return Rows((rows.shape[0], rows.length, rows.shape[1]), (1,), rows.dtype)
 
 
@@ -78,7 +80,7 @@ class Stages:
         build = self.build
         x = build.cast(x, dtype or mlir.type_of(x).dtype.widened)
         if self.channels_last:
-            x = build.transpose(x, (0, *self.rows.axes, 1))
+            x = build.transpose(x, (0, *range(2, len(self.rows.shape)), 1))
         return build.reshape(x, self.shape)
 
     def leave(self, y: ir.Value, result: TensorType) -> ir.Value:

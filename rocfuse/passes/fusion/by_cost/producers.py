@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from rocfuse.dialects.definition import Kind, Op
+from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.ops.contractions import (
     CONVS,
     QUANTIZED_CONV,
@@ -309,12 +309,19 @@ def _has_symbols(draft: Draft) -> bool:
 def _must_be_stored(op: Op, number: int, value: FusionValue) -> bool:
     """Whether it is a convolution's input to be turned, or its image padded to whole vectors."""
     assert value.producer is not None
+    if Trait.CONVOLUTION in op.traits and _is_copy(view_of(value.producer)):
+        return True
     if number == turned_input(op) and not value.producer.is_reshape:  # which is never stored
         return not finds_input_turned(op, view_of(value.producer))
     if number != 0 or op.name not in CONVS or value.producer.name != "hip.pad":
         return False
     channels = view_of(value.producer).types[0].shape[1]
     return op.name == QUANTIZED_CONV or possibly(channels != op.types[0].shape[1])
+
+
+def _is_copy(op: Op) -> bool:
+    """Whether it is the transpose that moves nothing, which `--pack-weights` adds."""
+    return op.name == "hip.transpose" and list(op["perm"]) == sorted(op["perm"])
 
 
 def _unrolled(times: float) -> int:
