@@ -47,6 +47,7 @@ _RESHAPES = frozenset(
     }
 )
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes"})
+_SCATTERS = frozenset({"slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"})
 _LARGEST_LITERAL = 4096
 
 
@@ -75,6 +76,19 @@ def is_view(node: fx.Node) -> bool:
     if node.op != "call_function":  # a saved activation has the name of the op that made it
         return False
     return getattr(node.target, "is_view", False) or name_of(node) in _UNDECLARED_VIEWS
+
+
+def is_scatter(node: fx.Node) -> bool:
+    """Whether it copies the whole storage of its input, and keeps that input's place in it."""
+    return node.op == "call_function" and name_of(node) in _SCATTERS
+
+
+def lineage(node: fx.Node) -> list[fx.Node]:
+    """The views and scatters that lead to its first input, and last what made their storage."""
+    nodes = [x := node.all_input_nodes[0]]
+    while is_view(x) or is_scatter(x) or (is_item(x) and is_view(x.all_input_nodes[0])):
+        nodes.append(x := x.all_input_nodes[0])
+    return nodes
 
 
 def is_literal(node: fx.Node) -> bool:
@@ -138,7 +152,7 @@ def describe(node: fx.Node, value_of: Callable[[fx.Node], Value]) -> Node:
 
 def _canonical(node: fx.Node, schema: Any) -> tuple[str, Sequence[Any]]:
     name = name_of(node)
-    if name in _RESHAPES or name in _COPIES or (name == "as_strided" and _restates_strides(node)):
+    if name in _RESHAPES or name in _COPIES:
         is_cast = name == "_to_copy" and example(node).dtype != _source(node).dtype
         return name if is_cast else "reshape", node.args[:1]
     if name == "view.dtype":
@@ -149,6 +163,10 @@ def _canonical(node: fx.Node, schema: Any) -> tuple[str, Sequence[Any]]:
     kept = [x for x in schema.arguments if x.name not in _SAID_BY_THE_RESULT]
     arguments = [given.get(x.name, x.default_value) for x in kept]
     if name in ("as_strided", "as_strided_scatter"):
+        if arguments[-1] is not None:
+            _require_known_start(node)
+        if name == "as_strided" and _restates_strides(node):
+            return "reshape", node.args[:1]
         return name, [*arguments[:-3], *_within_its_source(node, *arguments[-2:])]
     return name, arguments[:-1] if name == "attention" else arguments
 
@@ -166,13 +184,19 @@ def _restates_strides(node: fx.Node) -> bool:
     return before == after
 
 
+def _require_known_start(node: fx.Node) -> None:
+    """Dynamo does not guard on an input's offset, and a traced scatter forgets its own."""
+    *steps, base = lineage(node)
+    if base.op != "call_function":
+        raise Error("has an offset into an input's storage, where that input may start anywhere")
+    starts = (_source(x).storage_offset() for x in steps if is_scatter(x))
+    if not all(_is_fixed(start) and start == 0 for start in starts):
+        raise Error("may read memory that is not part of its input")
+
+
 def _within_its_source(node: fx.Node, steps: Any, offset: Any) -> Sequence[Any]:
     """Restate strides into a storage as the order of the source's axes, strides and a start."""
-    source, base = _source(node), node.all_input_nodes[0]
-    while is_view(base) or (is_item(base) and is_view(base.all_input_nodes[0])):
-        base = base.all_input_nodes[0]
-    if offset is not None and base.op != "call_function":
-        raise Error("has an offset into an input's storage, where that input may start anywhere")
+    source = _source(node)
     if offset is not None and not (isinstance(offset, int) and _is_fixed(source.storage_offset())):
         raise Error("has an offset that is not fixed")
     start = 0 if offset is None else offset - int(source.storage_offset())

@@ -16,7 +16,9 @@ from rocfuse.pytorch.describe import (
     describe,
     example,
     is_item,
+    is_scatter,
     is_view,
+    lineage,
     name_of,
     results_of,
     type_of,
@@ -78,7 +80,10 @@ def _unsupported(graph: fx.Graph) -> dict[fx.Node, str]:
         if description.operator != "reshape":
             described[node] = description
     verdicts = _verdicts({key(x): x for x in described.values()})
-    return {node: why for node, x in described.items() if (why := verdicts[key(x)])} | reasons
+    reasons = {node: why for node, x in described.items() if (why := verdicts[key(x)])} | reasons
+    readers = (node for node in reasons if name_of(node).startswith("as_strided"))
+    copies = (x for node in readers for x in lineage(node) if is_scatter(x) and x not in reasons)
+    return reasons | dict.fromkeys(copies, "copies a storage that as_strided reads")
 
 
 def _python_arithmetic(graph: fx.Graph, constant: set[fx.Node]) -> list[fx.Node]:

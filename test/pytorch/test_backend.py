@@ -183,6 +183,20 @@ def test_what_stays_in_pytorch_is_logged_with_its_reason(no_kernels, log, runs):
     assert len(runs) == 2
 
 
+def test_as_strided_counts_from_the_start_of_the_storage(no_kernels):
+    def function(x):
+        inner = torch.slice_scatter((x * 2)[4:], x[:3], 0, 0, 3)
+        outer = torch.slice_scatter(x, x[:3] * 9, 0, 0, 3)
+        strided = torch.as_strided_scatter(x, x[:3] * 9, [3], [2], 4)
+        return x.as_strided([12], [1], 0) + 1, [
+            y.as_strided([3], [1], 6) + 1 for y in (inner, outer, strided)
+        ]
+
+    compiled, memory = simulated(function), torch.arange(16.0)
+    for x in memory[:12], memory[4:]:
+        assert_same(compiled(x), function(x))
+
+
 def test_a_piece_that_the_compiler_refuses_runs_in_pytorch(log, monkeypatch):
     def refuse(*_, **__):
         raise rocfuse.Error("no room")
