@@ -222,6 +222,13 @@ def test_bit_casts_at_run_time():
         assert [(y.dtype, y.tobytes()) for y in run(model, inputs)] == expected
 
 
+@pytest.mark.parametrize("to", [TensorProto.FLOAT16, TensorProto.BFLOAT16])
+def test_a_bit_cast_keeps_the_bits_of_a_nan(to):
+    inputs = {"x": np.int16([0x7C01, 0x7F81, 0x7FFF, -1, -127, 1])}
+    [y] = on_simulator(model_of([node("BitCast", "x", to=to)], inputs, opset=26), inputs)
+    assert y.tobytes() == inputs["x"].tobytes()
+
+
 def test_narrowing_leaves_a_bit_cast_its_f32():
     inputs = {"x": normal(5)}
     nodes = [node("Neg", "x", "n"), node("BitCast", "n", to=TensorProto.INT32)]

@@ -132,12 +132,12 @@ def _check_mod(op: Op) -> None:
 
 
 _BITS_OF = {DType.F16: DType.I16, DType.F32: DType.I32, DType.F64: DType.I64}
-SAME_BITS = _BITS_OF | {bits: real for real, bits in _BITS_OF.items()}
-"""What `rocfuse.bit_cast` gives for each type."""
+SAME_BITS = _BITS_OF | {bits: real for real, bits in _BITS_OF.items()} | {DType.UI16: DType.BF16}
+"""What `rocfuse.bit_cast` gives for each type. A bf16's own bits are the high half of its f32's."""
 
 
 def _bit_cast(hardware: Hardware, x: Value) -> Value:
-    return convert(x, SAME_BITS[hardware.result]).bitcast(hardware.result)
+    return convert(x, SAME_BITS.get(hardware.result, x.dtype)).bitcast(hardware.result)
 
 
 _BIT_CAST = replace(

@@ -43,9 +43,7 @@ def _bits(x: Tensor) -> Tensor:
 
 
 def _from_bits(bits: Tensor, dtype: DType) -> Tensor:
-    if dtype is DType.BF16:
-        high = apply("rocfuse.shift_left", cast(bits, DType.I32), constant(16, DType.I32))
-        return cast(_from_bits(high, DType.F32), dtype)
     if dtype.is_float:
-        return apply("rocfuse.bit_cast", cast(bits, SAME_BITS[dtype]))
+        [whole] = (source for source, result in SAME_BITS.items() if result is dtype)
+        return apply("rocfuse.bit_cast", cast(bits, whole))
     return cast(bits, dtype)
