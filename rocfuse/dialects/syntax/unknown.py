@@ -27,6 +27,7 @@ from rocfuse.mlir import ir
 _NAME = re.compile(r"hip\.[\w$.]+", re.ASCII)
 """Damaged bytecode can hold names that could not be read back as text."""
 _KEYWORD = token(r"([A-Za-z_]\w*+)\s*+\(")
+_LATE_CLAUSE = token(r"\w++\s*+\(\s*+%")
 _ARROW = token("->")
 _SPELLING = re.compile(rf"{INS}=\d{{1,9}}(?: \w+=\d{{1,9}})* {OUTS}=\d{{1,9}} (?::|->)", re.ASCII)
 
@@ -58,6 +59,8 @@ def read(name: str, cursor: Cursor, parts: Parts) -> Form:
         found = _KEYWORD.match(cursor.masked, cursor.at)
         keywords.append(found[1] if found and found[1] not in keywords else OUTS)
         Group(keywords[-1]).read(cursor, parts)
+    if _LATE_CLAUSE.match(cursor.masked, cursor.at):
+        raise cursor.complaint(f"expected '{OUTS}(...)' to be the last clause")
     Dictionary().read(cursor, parts)
     separator = "->" if _ARROW.match(cursor.masked, cursor.at) else ":"
     Results(separator).read(cursor, parts)

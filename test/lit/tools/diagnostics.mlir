@@ -47,3 +47,8 @@ func.func private @f()
 
 // expected-error @below {{unknown op 'hip.newer' (such an op passes only in generic form or as}}
 hip.newer %x : i32
+
+// -----
+
+// expected-error @below {{expected 'outs(...)' to be the last clause}}
+%y = hip.newer(%c) ins() outs(%x : tensor<f32>) state(%x : tensor<f32>) : tensor<f32>
