@@ -64,7 +64,7 @@ def run(element: str, module: ir.Module, verifies: bool = True, counts: bool = F
 
 
 def describe(element: str) -> tuple[str, str]:
-    """The name of the class of the one pass in `element`, and the pass with all its options."""
+    """The name of a pass's class, and the pass with all its options. A pipeline stays as given."""
     title, _, text = isolation.attempt(partial(_description, element)).decode().partition("\n")
     return title, text
 
@@ -76,11 +76,11 @@ def _description(element: str) -> bytes:
     manager.enable_statistics()
     with _report() as lines, suppress(ir.MLIRError):
         manager.run(ir.Module.parse("", context).operation)
-    text = str(manager)
+    titles = [line for line in lines if not line.startswith(("'", "(S)"))]
+    title, text = (titles[0], str(manager)) if len(titles) == 1 else ("Pipeline", element)
     while nested := re.fullmatch(r"[\w.]+\((.*)\)", text, re.DOTALL):
         text = nested[1]
-    titles = (line for line in lines if not line.startswith(("'", "(S)")))
-    return f"{next(titles, text)}\n{text}".encode()
+    return f"{title}\n{text}".encode()
 
 
 @contextmanager

@@ -192,6 +192,27 @@ def test_a_reproducer_is_on_disk_while_passes_run_and_stays_only_if_they_fail(ru
     assert "overwrite the module" in run("--mlir-pass-pipeline-crash-reproducer=my model.mlir")[2]
 
 
+def test_a_reproducer_repeats_an_abort(tmp_path):
+    aborting = """import os, resource, sys
+from rocfuse.passes.infra import registry
+from rocfuse.tools import opt
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+registry.find("plan-buffers").rewrite = lambda *_: os.abort()
+sys.exit(opt.main())"""
+    (tmp_path / "in.mlir").write_text(MODEL)
+    first = "in.mlir -o out.mlir --cse --plan-buffers --mlir-pass-pipeline-crash-reproducer=r.mlir"
+    for flags in first, "r.mlir --run-reproducer":
+        ended = subprocess.run([sys.executable, "-c", aborting, *flags.split()], cwd=tmp_path)
+        assert ended.returncode == -signal.SIGABRT
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["in.mlir", "r.mlir"]
+
+
+def test_a_registered_pipeline_is_dumped_by_its_name(run):
+    *_, err = run("--tosa-to-linalg-pipeline", "--dump-pass-pipeline", "--mlir-print-ir-after-all")
+    assert "builtin.module(\n  tosa-to-linalg-pipeline\n)" in err
+    assert "IR Dump After Pipeline: tosa-to-linalg-pipeline //" in err
+
+
 def test_a_generated_reproducer_keeps_weights_and_quoted_options(run):
     resources = '{-# dialect_resources: { builtin: { w: "0x040000000000803F" } } #-}'
     constant = "hip.constant {value = dense_resource<w> : tensor<f32>} : tensor<f32>"
