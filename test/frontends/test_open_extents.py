@@ -177,6 +177,22 @@ def test_non_zero_is_cut_to_its_count_as_hip_ep_writes_it():
         np.testing.assert_array_equal(program.run([x], "sim")[0], np.argwhere(x).T, strict=True)
 
 
+def test_compress_is_sized_by_a_count_as_hip_ep_writes_it():
+    body = """%n = tensor.dim %mask, %c0 : tensor<?xi1>
+    %room = tensor.empty(%n) : tensor<1x?xi64>
+    %e = tensor.empty() : tensor<i32>
+    %all, %found = hip.nonzero(%ctx) ins(%mask : tensor<?xi1>)
+      outs(%room, %e : tensor<1x?xi64>, tensor<i32>) {input_data_type = 5}
+      : tensor<1x?xi64>, tensor<i32>
+    %count = hip.readback_dim(%ctx, %found : tensor<i32>) -> index
+    %kept = tensor.empty(%count) : !R
+    %y = hip.compress(%ctx) ins(%x, %mask : !R, tensor<?xi1>) outs(%kept : !R) : !R"""
+    program, x = rocfuse.compile(source("%x: !R, %mask: tensor<?xi1>", "!R", body)), data(5, 4)
+    for mask in map(np.bool_, ([0, 1, 1, 0, 1], [0, 0, 0], [1])):
+        [y] = program.run([x, mask], "sim")
+        np.testing.assert_array_equal(y, x.compress(mask, 0), strict=True)
+
+
 def test_the_pass_reads_back_if_asked():
     module = parse(READ_BACK)
     NameExtents(strict=True, read_back=True).run(module)
