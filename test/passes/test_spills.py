@@ -38,12 +38,13 @@ def test_the_tile_is_halved_until_it_fits_and_no_bit_changes(arch, monkeypatch):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
-@pytest.mark.parametrize("kpack", [1, 2])
-def test_a_tile_can_be_halved_however_its_instructions_are_packed(arch, kpack):
-    module = build(product, sample("512x64xf16", np.random.default_rng(0)))
+@pytest.mark.parametrize(("dtype", "kpack"), [("f16", 1), ("f16", 2), ("f32", 1)])
+def test_a_tile_can_be_halved_whatever_its_instructions(arch, dtype, kpack):
+    x = sample(f"512x64x{dtype}", np.random.default_rng(0))
+    module = build(lambda o, x: o.matmul(x, o.weight(f"64x128x{dtype}")), x)
     Fuse(arch).run(module)
     [kernel] = dispatch.kernels_in(module.operation)
-    config = perf_config.GemmConfig(m=256, n=128, k=64, kpack=kpack, waves=8)
+    config = perf_config.GemmConfig(m=128, n=64, k=64, kpack=kpack, waves=8)
     with module.context, module.operation.location:
         leaner = GemmFamily().leaner(KernelGraph.of(kernel), config, architecture(arch))
-    assert leaner == replace(config, m=128)
+    assert leaner == replace(config, m=64)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 
 from rocfuse.dialects.perf_config import Config, GemmConfig
 from rocfuse.elements.spaces import MatmulShape
@@ -53,14 +54,12 @@ class GemmFamily(Family[GemmConfig]):
         # A guard makes a whole wave sum again in f32, so there the tile does reach the bits.
         if has_empty_product(graph) or needs_guard(dtype, target, fast=False):
             return None
-        instruction = tiling_of(config, target.multiplies_as(dtype), target).instruction
+        form = attrgetter("instruction", "m", "n", "k")  # units that are made alike are not equal
+        unit = tiling_of(config, target.multiplies_as(dtype), target).unit
         for side in ("m", "n") if config.m >= config.n else ("n", "m"):
             with suppress(Error):
                 smaller = replace(config, **{side: getattr(config, side) // 2})
-                if (
-                    Contraction(graph, smaller, target, fast=False).tiling.instruction
-                    == instruction
-                ):
+                if form(Contraction(graph, smaller, target, fast=False).tiling.unit) == form(unit):
                     return smaller
         return None
 
