@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.onnx_models import on_onnxruntime
-from support.stored_models import RELEASE, RESPELLED, REWRITTEN
+from support.stored_models import DECODERS, RELEASE, RESPELLED, REWRITTEN
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
@@ -40,6 +40,13 @@ def assert_right(program, name):
     assert first_failure(check(program, inputs)) is None
 
 
+def assert_as_onnxruntime(program, sample):
+    inputs = dict(zip(program.inputs, sample.inputs()[0]))
+    expected = on_onnxruntime(sample.model(), inputs)
+    for ours, theirs in zip(program.run(inputs, "sim"), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
 @pytest.fixture
 def replay(tmp_path):
     def compiled(sample, plan):
@@ -61,9 +68,9 @@ def aligned(replay):
     return compiled
 
 
-def install_database():
+def install_database(folder=FOLDER):
     default_path().parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(FOLDER / "tuning.db", default_path())
+    shutil.copy(folder / "tuning.db", default_path())
 
 
 @pytest.mark.parametrize("name", CHANGED)
@@ -78,10 +85,29 @@ def test_a_plan_follows_nodes_that_became_scans_sorts_and_bodies(replay, name):
     sample = RESPELLED[name]
     with pytest.warns(UserWarning, match="from another release"):
         program = replay(sample, saved(name))
-    inputs = dict(zip(program.inputs, sample.inputs()[0]))
-    expected = on_onnxruntime(sample.model(), inputs)
-    for ours, theirs in zip(program.run(inputs, "sim"), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert_as_onnxruntime(program, sample)
+
+
+@pytest.mark.filterwarnings("ignore:.*from another release")
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_keeps_its_plan(name):
+    sample, plan = DECODERS[name], RELEASE / "decoders" / f"{name}.json"
+    program = sample.compile(plan=plan)
+    updates = 2 if name == "projected" else 0  # no product takes one as its epilogue
+    assert len(groups_of(program)) == len(json.loads(plan.read_text())["groups"]) + updates
+    assert_as_onnxruntime(program, sample)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["shared-buffer", "layer"])
+def test_a_decoder_keeps_its_winners(name):
+    install_database(folder := RELEASE / "decoders")
+    kernels = (program := DECODERS[name].compile()).report()["kernels"].values()
+    winners = list(map(perf_config.parse, json.loads((folder / "tuned.json").read_text())[name]))
+    for facts in (x for x in kernels if x["kind"] != "elementwise"):
+        assert facts["config_origin"] == "measured"
+        assert perf_config.parse(facts["perf_config"]) in winners
+    assert_as_onnxruntime(program, DECODERS[name])
 
 
 def test_an_edit_follows_its_ops_into_a_branch(replay):

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from support import scripted_gpu
-from support.stored_models import RESPELLED, REWRITTEN, SAMPLES
+from support.stored_models import DECODERS, RESPELLED, REWRITTEN, SAMPLES
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import graph, single
@@ -82,14 +82,14 @@ def write_bundles(folder):
     assert main([*words, *(f"--only={case}" for case in SELFTEST_CASES)]) == 0
 
 
-def write_rewritten(folder):
+def write_rewritten(folder, planned, tuned):
     """A plan for each of these models, and a database of their own."""
     folder.mkdir()
     with tempfile.TemporaryDirectory() as os.environ["ROCFUSE_CACHE_DIR"]:
-        for name, sample in (REWRITTEN | RESPELLED).items():
+        for name, sample in planned.items():
             sample.compile().save(program := Path(os.environ["ROCFUSE_CACHE_DIR"], "x.rocfuse"))
             assert main(["explain", str(program), "--save-plan", str(folder / f"{name}.json")]) == 0
-        write_database(folder, REWRITTEN)
+        write_database(folder, tuned)
 
 
 if __name__ == "__main__":
@@ -99,4 +99,5 @@ if __name__ == "__main__":
         write_plan(samples)
         write_bundles(samples)
         write_database(samples, {name: SAMPLES[name] for name in TUNED})
-    write_rewritten(samples / "rewritten")
+    write_rewritten(samples / "rewritten", REWRITTEN | RESPELLED, REWRITTEN)
+    write_rewritten(samples / "decoders", DECODERS, DECODERS)

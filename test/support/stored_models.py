@@ -29,12 +29,13 @@ class Sample:
     options: dict = field(default_factory=dict)
     has_weights: bool = True
     """Whether its Program is saved with them."""
+    opsets: str = '"" : 21'
 
     def parameters(self):
         return {name: waves(shape, self.dtype, len(name)) for name, shape in self.weights.items()}
 
     def model(self):
-        header = '<ir_version: 10, opset_import: ["" : 21]> sample '
+        header = f"<ir_version: 10, opset_import: [{self.opsets}]> sample "
         model = onnx.parser.parse_model(header + self.graph)
         arrays = self.parameters().items()
         model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in arrays)
@@ -223,3 +224,80 @@ RESPELLED = {
     ),
 }
 """Models whose nodes later releases import as other ops, or into bodies. Each has a plan."""
+
+
+_WITH_CONTRIB = '"" : 24, "com.microsoft" : 1'
+_TWO_OR_THREE = """two = Constant <value_float = 2.0> ()
+            near = Exp(at)
+            place = Add(near, two)"""
+
+
+def _grouped_query(past, total, projections="k = Identity(fresh) v = Neg(fresh)"):
+    cache = f"float[2, 1, {past}, 16]"
+    return Sample(
+        f"""(float[2, 1, 32] q, float[2, 1, 16] fresh, {cache} past_k,
+                {cache} past_v, float[2] at) => (y, new_k, new_v) {{
+            {_TWO_OR_THREE}
+            {projections}
+            last = Cast <to = 6> (place)
+            total = Constant <value = int32 {{{total}}}> ()
+            mixed, new_k, new_v = com.microsoft.GroupQueryAttention
+                <num_heads = 2, kv_num_heads = 1> (q, k, v, past_k, past_v, last, total)
+            y = MatMul(mixed, out)
+        }}""",
+        "gfx942",
+        np.float32,
+        [[(2, 1, 32), (2, 1, 16), *[(2, 1, past, 16)] * 2, (2,)]],
+        {"out": (32, 24), "key": (32, 16), "values": (32, 16)},
+        opsets=_WITH_CONTRIB,
+    )
+
+
+DECODERS = {
+    "tensor-scatter": Sample(
+        f"""(float[2, 2, 8, 4] cache, float[2, 2, 2, 4] x, float[2] at) => (y, present) {{
+            {_TWO_OR_THREE}
+            places = Cast <to = 7> (place)
+            rows = Tanh(x)
+            present = TensorScatter(cache, rows, places)
+            y = Softmax(present)
+        }}""",
+        "gfx942",
+        np.float32,
+        [[(2, 2, 8, 4), (2, 2, 2, 4), (2,)]],
+        opsets=_WITH_CONTRIB,
+    ),
+    "shared-buffer": _grouped_query(8, 8),
+    "projected": _grouped_query(8, 8, "k = MatMul(q, key) v = MatMul(q, values)"),
+    "growing-cache": _grouped_query(3, 4),
+    "layer": Sample(
+        """(float[1, 1, 64] x, float[1, 1, 8] cos, float[1, 1, 8] sin,
+                float[1, 2, 9, 16] past_k, float[1, 2, 9, 16] past_v) => (y, new_k, new_v) {
+            normal = RMSNormalization(x, gain)
+            q = MatMul(normal, query)
+            k = MatMul(normal, key)
+            v = MatMul(normal, values)
+            turned_q = RotaryEmbedding <num_heads = 4> (q, cos, sin)
+            turned_k = RotaryEmbedding <num_heads = 2> (k, cos, sin)
+            mixed, new_k, new_v = Attention <q_num_heads = 4, kv_num_heads = 2>
+                (turned_q, turned_k, v, , past_k, past_v)
+            change = MatMul(mixed, out)
+            middle = Add(x, change)
+            again = RMSNormalization(middle, gain)
+            g = MatMul(again, gate)
+            u = MatMul(again, up)
+            open = Sigmoid(g)
+            soft = Mul(g, open)
+            hidden = Mul(soft, u)
+            more = MatMul(hidden, down)
+            y = Add(middle, more)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(1, 1, 64), *[(1, 1, 8)] * 2, *[(1, 2, 9, 16)] * 2]],
+        {"gain": (64,), "query": (64, 64), "key": (64, 32), "values": (64, 32), "out": (64, 64)}
+        | {"gate": (64, 96), "up": (64, 96), "down": (96, 64)},
+        opsets=_WITH_CONTRIB,
+    ),
+}
+"""Later releases write these caches with other ops, and fuse more. Each has a plan and tuning."""

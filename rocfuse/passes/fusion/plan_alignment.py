@@ -33,7 +33,7 @@ _Described = dict[str, Description]
 @dataclass(frozen=True)
 class Alignment:
     text: PlanText
-    """The plan with today's ids, and without the ops that are gone."""
+    """The plan with today's ids, less the ops that are gone, plus views that replace them."""
     new: Sequence[str] = ()
     """The ops that the plan could not have listed."""
     gone: Sequence[str] = ()
@@ -233,6 +233,30 @@ def _partners(
     return found
 
 
+def _put_in_place_of(
+    view: SourceOp,
+    lines: Sequence[tuple[int, PlanEntry]],
+    groups: list[list[PlanEntry]],
+    ops: Sequence[SourceOp],
+) -> None:
+    """List a new view where the ops that it replaces were. `lines` has their groups' numbers.
+
+    Its readers could not store it, and an anchor ahead of it may not take it as an epilogue.
+    """
+    is_private = all(entry.is_private for _, entry in lines)
+    former = [groups[number] for number in sorted({number for number, _ in lines})]
+    if len(former) == 1:
+        [group] = former
+        members = [op for op in ops if any(entry.id == op.id for entry in group)]
+        is_read = any(x.source == view.id for op in members for x in op.inputs)
+        if is_read or all(op.kind in (Kind.POINTWISE.value, Kind.VIEW.value) for op in members):
+            group.append(PlanEntry(view.id, is_private))
+            return
+    if not is_private:
+        recomputed = {x.id: x for group in former for x in group if x.is_private}
+        groups.append([*recomputed.values(), PlanEntry(view.id, False)])
+
+
 def _translated(
     text: PlanText,
     ids: dict[str, str],
@@ -248,6 +272,12 @@ def _translated(
     places = {description.place for description in saved.values()}
     rest = [op.id for op in computing if op.id not in listed]
     new = {id: None for id in rest if id not in taken and today[id].place in places}
+    gone = defaultdict(list)
+    for number, entry in ((n, x) for n, group in enumerate(text.groups) for x in group):
+        if entry.id in saved and entry.id not in ids:
+            gone[saved[entry.id].place, saved[entry.id].type].append((number, entry))
+    for view in (op for op in computing if op.id in new and op.kind == Kind.VIEW.value):
+        _put_in_place_of(view, gone[today[view.id].place, today[view.id].type], groups, computing)
     return Alignment(
         replace(text, groups=groups, force=kept(text.force), forbid=kept(text.forbid)),
         list(new),

@@ -77,7 +77,7 @@ def _readers(node: FusionNode) -> list[FusionNode]:
 class Grouping:
     def __init__(self, catalogue: Catalogue, drafts: list[Draft]) -> None:
         self._graph, self._id, self._ops = catalogue.graph, catalogue.id, catalogue.ops
-        listed = {node for draft in drafts for node in draft.ops}
+        self._listed = listed = {node for draft in drafts for node in draft.ops}
         rest = (n for n in self._graph.nodes if n.op and not n.is_reshape and n not in listed)
         self._drafts = [*drafts, *(Draft({node}, {node}) for node in rest)]
 
@@ -86,7 +86,7 @@ class Grouping:
 
     def adopt(self, new: Sequence[FusionNode]) -> None:
         """Ops that the file could not list go to their readers, or else stay with their node."""
-        waiting = set(new)
+        waiting = set(new := [node for node in new if node not in self._listed])
         for node in reversed(new):
             readers = _readers(node)
             if self._of_its_node(node, readers) or not self._producers_in_node(node):
