@@ -7,6 +7,7 @@ from rocfuse.dialects.perf_config import Config, DirectConfig, GemmConfig, Packe
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
 from rocfuse.lowering.families.few_rows.direct import has_direct_path, lanes_in_a_row
+from rocfuse.lowering.families.few_rows.vector import ROWS_TO_PREFETCH
 from rocfuse.lowering.families.gemm.defaults import gemm_config, lds_room
 from rocfuse.lowering.families.gemm.model import tile_count
 from rocfuse.lowering.tile.tiling import units_for, wants_copies
@@ -45,9 +46,10 @@ def _vector(product: MatmulShape, target: Architecture) -> PackedVectorConfig:
     runs = runs_in_a_row(product)
     wide = (n for n in (128, 64) if -runs % n <= _MOST_IDLE * runs)
     lanes = next(wide, min(32, power_of_two_above(runs)))
-    filling = product.n * lanes // (_THREADS * typical_gpu(target.name).processors)
-    rows = math.gcd(product.n, 4, power_of_two_below(filling))
-    stages = min(ceil_div(runs, lanes), 2 if rows > 1 else 4)
+    filling = product.n * lanes / (_THREADS * typical_gpu(target.name).processors)
+    rows = math.gcd(product.n, 4, power_of_two_below(round(filling)))
+    chunks, most = ceil_div(runs, lanes), 2 if rows > 1 else 4
+    stages = 1 if chunks > most and rows >= ROWS_TO_PREFETCH else min(chunks, most)
     return PackedVectorConfig(lanes, rows, 128 // target.wave_size, stages)
 
 

@@ -13,10 +13,11 @@ from rocfuse.elements.terms import Fold
 from rocfuse.elements.value import Value, fma, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
-from rocfuse.lowering.emit.evaluator import Point
+from rocfuse.lowering.emit.evaluator import Point, plain_loads
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import LoadPolicy
+from rocfuse.lowering.emit.prefetching import Loads, prefetching_loop
 from rocfuse.lowering.emit.unpacking import shuffled_places
 from rocfuse.lowering.families.few_rows.direct import whole_run
 from rocfuse.lowering.families.reduction.matrix_vector import MatrixVector
@@ -27,6 +28,8 @@ from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
 
 _QUAD = 4
+ROWS_TO_PREFETCH = 4
+"""A loop of one stage loads a turn ahead, if this many rows share the cost of moving registers."""
 
 
 class PackedVector(MatrixVector):
@@ -79,12 +82,18 @@ class PackedVector(MatrixVector):
                     totals = [self._add_run(kernel, *pair) for pair in zip(chunk, totals)]
             return totals
 
-        totals = kernel.thread.loop(
-            chunks // batch,
-            [Value.constant(0, fold.dtype)] * self.width,
-            lambda turn, totals: add(turn * batch, batch, totals),
-            may_unroll=False,
-        )
+        def loads(turn: Index) -> Loads:
+            wanted = [x for x in plain_loads([self.weight, self.dot.a]) if fold.var in x.variables]
+            return [(x, point) for point in self._runs(rows, turn) for x in wanted]
+
+        def step(turn: Index, totals: list[Value]) -> list[Value]:
+            return add(turn * batch, batch, totals)
+
+        totals = [Value.constant(0, fold.dtype)] * self.width
+        if batch == 1 and self.width >= ROWS_TO_PREFETCH:
+            totals = prefetching_loop(kernel.evaluator, chunks, loads, totals, step)
+        else:
+            totals = kernel.thread.loop(chunks // batch, totals, step, may_unroll=False)
         return Value.join(add(constant(chunks - chunks % batch), chunks % batch, totals))
 
     def _diagonals(self, kernel: Kernel, runs: list[Point]) -> list[Value]:
