@@ -10,7 +10,7 @@ from support.symbolic import pinned, symbol, symbolic_graph, values_for
 
 from rocfuse import mlir
 from rocfuse.checking.reference.evaluator import data_arguments, evaluate
-from rocfuse.dialects import dispatch
+from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.symbols import symbols_of
 from rocfuse.dialects.verifier import verify
 from rocfuse.passes.assign_layouts import AssignLayouts
@@ -219,3 +219,16 @@ def test_a_gather_from_ones_goes_unless_it_has_indices_to_check(start, is_left):
     fixed = pinned(module, {"n": 3})
     [found] = evaluate(main_graph(fixed), [])
     assert found.tolist() == [[True]] * 3
+
+
+def test_positions_times_frequencies_need_no_matmul():
+    def body(b):
+        positions = b.reshape(b.cast(b.iota(N), DType.F32), (1, N))
+        return b.op("hip.matmul", constants.create(np.float32([[2], [-3]])), positions)
+
+    module = symbolic_graph(body, n=N)
+    Simplify().run(module)
+    assert "matmul" not in Outcome(module, [], []).names
+    fixed = pinned(module, {"n": 2})
+    [found] = evaluate(main_graph(fixed), [])
+    assert found.tobytes() == np.float32([[0, 2], [0, -3]]).tobytes()

@@ -8,6 +8,7 @@ from rocfuse import mlir
 from rocfuse.dialects import constants, table
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import fixed_contents
+from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.dialects.ops.pointwise import MUST_FIT, ONNX_BOOL
 from rocfuse.dialects.ops.rules import broadcast
 from rocfuse.mlir import ir
@@ -66,6 +67,20 @@ def where_on_a_constant(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if condition is None:
         return None
     return graph.build.expand(op.inputs[1 if condition else 2], op.result.shape)
+
+
+@rule("hip.matmul")
+def outer_product_of_positions(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    """Exporters multiply positions by frequencies in this way. A `mul` can join their sines."""
+    a, b = op.types
+    is_outer = min(a.rank, b.rank) >= 2 and a.shape[-1] == 1 and op.result.dtype is DType.F32
+    if not (is_outer and op.result.symbols and all(map(graph.is_static, op.inputs))):
+        return None
+    if op["transA"] or op["transB"] or op[SCALE] != 1 or op.perf_config is not None:
+        return None
+    # A sum starts at +0, which turns a product of -0 into +0.
+    product = graph.build.op("hip.mul", *op.inputs)
+    return graph.build.op("hip.add", product, graph.build.scalar(0, DType.F32))
 
 
 @rule("rocfuse.pow")
