@@ -249,3 +249,34 @@ def test_filters_that_gain_nothing_from_turning_get_no_launch(image, filters, pe
         return conv(b, *map(b.transpose, operands, perms), pad=1, group=group)
 
     assert len(checked(graph(body, f"{image}xf16", f"{filters}xf16")).manifest.launches) == 1
+
+
+def test_a_stored_operand_of_the_epilogue_may_leave_transposed():
+    """The layout pass turns a kernel's results after the planner has found its group legal."""
+    text = """
+    func.func private @k(%x: tensor<24x40xf32>, %w: tensor<40x20xf32>, %y: tensor<24x20xf32>)
+        -> (tensor<20x24xf32>, tensor<24x20xf32>) attributes {rock.kernel} {
+      %ctx = ub.poison : !hip.context
+      %wide = tensor.empty() : tensor<24x20xf32>
+      %tall = tensor.empty() : tensor<20x24xf32>
+      %p = hip.matmul(%ctx) ins(%x, %w : tensor<24x40xf32>, tensor<40x20xf32>)
+          outs(%wide : tensor<24x20xf32>) : tensor<24x20xf32>
+      %e = hip.exp(%ctx) ins(%y : tensor<24x20xf32>)
+          outs(%wide : tensor<24x20xf32>) : tensor<24x20xf32>
+      %z = hip.mul(%ctx) ins(%p, %e : tensor<24x20xf32>, tensor<24x20xf32>)
+          outs(%wide : tensor<24x20xf32>) -> tensor<24x20xf32>
+      %t = hip.transpose(%ctx) ins(%e : tensor<24x20xf32>)
+          outs(%tall : tensor<20x24xf32>) {perm = [1, 0]} : tensor<20x24xf32>
+      return %t, %z : tensor<20x24xf32>, tensor<24x20xf32>
+    }
+    func.func @main_graph(%ctx: !hip.context, %x: tensor<24x40xf32>, %w: tensor<40x20xf32>,
+        %y: tensor<24x20xf32>) -> (tensor<20x24xf32>, tensor<24x20xf32>) {
+      %wide = tensor.empty() : tensor<24x20xf32>
+      %tall = tensor.empty() : tensor<20x24xf32>
+      %t, %z = rocfuse.dispatch(%ctx) @k
+          ins(%x, %w, %y : tensor<24x40xf32>, tensor<40x20xf32>, tensor<24x20xf32>)
+          outs(%tall, %wide : tensor<20x24xf32>, tensor<24x20xf32>)
+          : tensor<20x24xf32>, tensor<24x20xf32>
+      return %t, %z : tensor<20x24xf32>, tensor<24x20xf32>
+    }"""
+    assert only_kernel(checked(text, "gfx950")).kind == "contraction"

@@ -18,6 +18,7 @@ from rocfuse.lowering.analysis.placement import (
     Placed,
     Placement,
     along_rows,
+    place_other_results,
     place_product,
     place_reduction,
     spread_backward,
@@ -115,7 +116,7 @@ def _trace_product(
     home = place_product(anchor.op, pairing.column) if pairing else place_product(anchor.op)
     placement = {anchor.results[0]: home}
     spread_forward(graph, placement, resizing=True, joining=is_projection(anchor.op))
-    spread_backward(graph, placement)
+    place_other_results(graph, placement)
     tracer = _PairTracer(graph, placement, pairing)
     formulas = tracer.formulas(graph, home.domain)
     if pairing is not None:
@@ -145,10 +146,7 @@ def row_formulas(graph: KernelGraph) -> tuple[Formulas, list[Fold]]:
     spread_forward(graph, placement, resizing=True)
     for member, rows in graph.reductions.items():
         placement.setdefault(member.op.inputs[0], along_rows(member.op, rows, row))
-    spread_backward(graph, placement)
-    if not placement.keys() >= set(graph.results):
-        # A stored input of the reductions may be transposed on its way out.
-        spread_forward(graph, placement, resizing=False)
+    place_other_results(graph, placement)
     formulas = trace(graph, (row,), placement)
     folds = [t for t in formulas.terms if isinstance(t, Fold) and t.var.extent == length]
     return formulas, [fold for fold in folds if set(fold.variables) <= {row}]

@@ -72,6 +72,13 @@ def spread_backward(graph: KernelGraph, placement: Placement) -> None:
                 placement[value] = Placed(position, placed.domain, placed.mask)
 
 
+def place_other_results(graph: KernelGraph, placement: Placement) -> None:
+    """Place the results that only feed placed values. They may be transposed on their way out."""
+    spread_backward(graph, placement)
+    if not placement.keys() >= set(graph.results):
+        spread_forward(graph, placement, resizing=False)
+
+
 def place_product(op: Op, column: Callable[[Index], Index] = lambda n: n) -> Placed:
     """A contraction's result, over (batch, m, n). `column` gives the order of its columns."""
     assert op.definition.product is not None

@@ -9,7 +9,7 @@ from rocfuse.elements.value import Value
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.formulas import Formulas, trace
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
-from rocfuse.lowering.analysis.placement import place_ordered, spread_backward, spread_forward
+from rocfuse.lowering.analysis.placement import place_ordered, place_other_results, spread_forward
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.support.errors import Error
 
@@ -30,7 +30,7 @@ class Results:
         home = place_ordered(core.op)
         placement = dict.fromkeys(core.results, home)
         spread_forward(graph, placement, resizing=True)
-        spread_backward(graph, placement)
+        place_other_results(graph, placement)
         formulas = trace(graph, home.domain, placement)
         terms = [term for term in formulas.terms if isinstance(term, Ordered)]
         is_in_place = all(term.at.is_same(home.position) for term in terms)
