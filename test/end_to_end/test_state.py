@@ -334,7 +334,7 @@ def test_steps_are_queued_without_waits_and_stop_at_the_first_fault(counter, mon
                 gpu.calls.clear()
             step.launch(number % 2)
             assert_close([gpu.peek(y)], [normal(min(number, 4) % 2, 4)])
-    assert gpu.calls == dict.fromkeys(("stream_wait", "launch_graph", "record"), 5)
+    assert gpu.calls == dict.fromkeys(("launch_graph", "record"), 5)
     with pytest.raises(Error, match="index 9 is out of range"):
         program.wait()
     assert program.state.lengths == {"n": 4}

@@ -36,7 +36,7 @@ def test_a_bound_launch_is_one_graph_on_what_the_inputs_hold(gpu):
         fill(gpu, x, random(seed), stream=0)
         bound.launch()
         assert_scaled(random(seed), [consume(gpu, y), consume(gpu, z)])
-    assert gpu.calls == dict.fromkeys(("upload", "stream_wait", "launch_graph", "record"), 5)
+    assert gpu.calls == dict.fromkeys(("upload", "launch_graph", "record"), 5)
     assert x.streams == [0]
 
 

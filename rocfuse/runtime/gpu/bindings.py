@@ -19,6 +19,7 @@ MAX_BINDINGS = 256
 class Shortcut:
     """What the interpreter did in a run of one stage that had no tensor on the host."""
 
+    addresses: Mapping[str, int]
     placement: Placement | None
     workspace_moves: int
     """It is out of date once the workspace has moved again."""

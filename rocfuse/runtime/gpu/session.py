@@ -53,6 +53,7 @@ class Session:
                 raise Error("run the program once before capturing it, to load it on the GPU")
             self.launcher = Launcher(driver, manifest, weights, borrowed=borrowed)
             self.last_run = self._events.record(DEFAULT_STREAM)
+        self._last_stream = DEFAULT_STREAM
         self._workspace = GpuWorkspace(driver) if manifest.has_several_plans else None
         self._pools = {name: ResultPool(driver, name) for name in planner.outputs}
         self._rooms: dict[Room, GrowingMemory] = {
@@ -168,13 +169,11 @@ class Session:
                 return None
             if workspace is not None and workspace.moves != shortcut.workspace_moves:
                 return None
-            addresses, blocks = binding.addresses, {}
-            if binding.state:
-                addresses = {**addresses, **binding.state}
+            addresses, blocks = shortcut.addresses, {}
             try:
                 self._prepare_for(binding)
                 verdict = launcher.faults.watch() if shortcut.results and launcher.faults else None
-                driver.stream_wait(stream, self.last_run.handle)
+                self._begin_turn(stream)
                 try:
                     if shortcut.results:
                         addresses = dict(addresses)
@@ -225,7 +224,7 @@ class Session:
             if (is_kept or not to_find) and not (call.host_inputs or self._planner.has_stages):
                 key = None if to_find else self.launcher.graph_key(addresses, machine.placement)
                 moves = self._workspace.moves if self._workspace else 0
-                binding.shortcut = Shortcut(machine.placement, moves, to_find, key)
+                binding.shortcut = Shortcut(addresses, machine.placement, moves, to_find, key)
             if is_kept:
                 return self._results(outputs, machine.blocks, verdict)
             staged = {n: self.room_for(n, x.bytes) for n, x in to_find.items()}
@@ -267,7 +266,7 @@ class Session:
     @contextmanager
     def turn(self, stream: int, binding: Binding, owners: Sequence[object]) -> Iterator[None]:
         """Puts the block's GPU work after every earlier run and before every later one."""
-        self.driver.stream_wait(stream, self.last_run.handle)
+        self._begin_turn(stream)
         try:
             if self._has_failed:  # a kernel that was cut short may have left flags set
                 (self._workspace or self.launcher).clear_flags(stream)
@@ -276,7 +275,13 @@ class Session:
         finally:
             self._end_turn(stream, binding, owners)
 
+    def _begin_turn(self, stream: int) -> None:
+        # Any other handle may have passed to a new stream since the last run.
+        if not stream == self._last_stream == DEFAULT_STREAM:
+            self.driver.stream_wait(stream, self.last_run.handle)
+
     def _end_turn(self, stream: int, binding: Binding, owners: Sequence[object]) -> None:
+        self._last_stream = stream
         self.last_run = self._events.record(stream)
         # The caller may drop its tensors at once, and their memory must not be reused yet.
         # A run on the same tensors ends later than this one, and so can take its place.
