@@ -72,7 +72,7 @@ class Generator:
             PAST: (0, min(_TYPICAL_PAST, self.context // 2), self.context),
             NEW: (1, chunk // 2, chunk),
         }
-        step = step_model(self._folder.model, self._sampling)
+        step = step_model(self._folder.model, self._sampling, self._dtype)
         options = Options.of(arch, symbols=symbols, dtype=self._dtype, state=step.state)
         return compile_with(step.model, options, self._cache, self._progress or logged(log.info))
 

@@ -15,6 +15,7 @@ from rocfuse.frontends.model import Model, open_onnx
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
 from rocfuse.frontends.onnx.liveness import names_of, needs, reads_of
 from rocfuse.frontends.onnx.loading import load_model
+from rocfuse.generation.caches import narrow_caches
 from rocfuse.generation.loop import NEW, NEXT, PAST, TOKENS
 from rocfuse.generation.nodes import Nodes
 from rocfuse.generation.sampling import Sampling
@@ -33,7 +34,7 @@ class StepModel:
     state: dict[str, str]
 
 
-def step_model(path: Path, sampling: Sampling) -> StepModel:
+def step_model(path: Path, sampling: Sampling, dtype: str | None = None) -> StepModel:
     """The weights stay in the export's files."""
     model = open_onnx(path)
     with reading(path):
@@ -58,6 +59,9 @@ def step_model(path: Path, sampling: Sampling) -> StepModel:
         for name, value in _from_length(add, growing).items():
             if name in types:
                 add("Cast", value, to=types[name], name=name)
+        if dtype in ("f16", "bf16"):
+            element = TensorProto.FLOAT16 if dtype == "f16" else TensorProto.BFLOAT16
+            state = narrow_caches(graph, add, state, element)
         token = sampling.choose(add, add("Reshape", "logits", [1, -1]))
         for name in (add("Identity", token, name=NEXT), *state):
             add.output(name)

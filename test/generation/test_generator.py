@@ -4,17 +4,21 @@ import copy
 import json
 import os
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
+from support.language_models import greedy_steps
 from support.model_folders import VOCABULARY, greedy_tokens, layer, write_folder
 from support.stateful import KernelGpu
 
 from rocfuse import Error
 from rocfuse.generation import Generator, Sampling
 from rocfuse.generation.loop import TokenLoop
+from rocfuse.generation.step import step_model
 from rocfuse.tools.main import main
+from rocfuse.types.datatypes import DType
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +111,41 @@ def test_caches_that_all_slide_keep_only_their_window(tmp_path):
     generation = generator.generate("hello", 4, raw=True).finish()
     assert generator.program.state.types["past_key_values.0.key"].shape[2] == 3
     assert generation.tokens == greedy_tokens(model, generator.program, generation.prompt_tokens, 4)
+
+
+@pytest.mark.parametrize(
+    ("exporter", "dtype", "error"), [("optimum", "f16", 4e-3), ("genai", "bf16", 4e-2)]
+)
+def test_dtype_is_also_the_type_of_the_cache(tmp_path, exporter, dtype, error):
+    generator = Generator(write_folder(tmp_path, exporter), ARCH, "sim", dtype=dtype)
+    generation, program = generator.generate("hello", 3, raw=True).finish(), generator.program
+    model = layer(exporter)
+    wide = {name: replace(x, dtype=DType.F32) for name, x in program.state.types.items()}
+    inputs = {x.name: wide.get(x.name) for x in model.graph.input}
+    steps = [x for _, x in greedy_steps(model, inputs, [generation.prompt_tokens], 3)]
+    assert generation.tokens == [logits[0, -1].argmax() for logits, *_ in steps]
+
+    caches = program.state.read()
+    assert list(caches) == ["past_key_values.0.key", "past_key_values.0.value"]
+    for found, wanted in zip(caches.values(), steps[-1][1:]):
+        assert found.dtype == DType(dtype).numpy
+        np.testing.assert_allclose(np.float32(found), wanted, atol=error)
+    one_token = program.planner.at({"new": 1}).manifest
+    kernels = [one_token.kernels[x.kernel] for x in one_token.launches]
+    assert [x.ops.count("rocfuse.store") for x in kernels if "hip.matmul" in x.ops][-2:] == [2, 0]
+    attentions = [x.ops for x in program.manifest.kernels.values() if x.kind == "attention"]
+    assert attentions
+    assert not any("hip.cast" in ops[: ops.index("rocfuse.attention")] for ops in attentions)
+
+
+def test_a_cache_keeps_its_type_without_dtype_or_with_another_reader(optimum, tmp_path):
+    assert {x.dtype for x in optimum[1].state.types.values()} == {DType.F32}
+    model = layer("optimum")
+    model.graph.node.append(onnx.helper.make_node("Neg", ["past_key_values.0.value"], ["other"]))
+    path = write_folder(tmp_path, "optimum", model) / "onnx" / "model.onnx"
+    step = onnx.load_from_string(step_model(path, Sampling(0), "f16").model.edited)
+    types = [x.type.tensor_type.elem_type for x in step.graph.input[1:]]
+    assert types == [onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT]
 
 
 def test_a_seed_repeats_the_text_and_each_token_has_noise_of_its_own(genai, tmp_path):

@@ -74,7 +74,7 @@ def grouped_query(
 ) -> list[Tensor]:
     """`capacity` is the length of the present keys, and `total` the most tokens of any item.
 
-    A row with no visible key gives zeros.
+    A row with no visible key gives zeros. An f32 op may have a cache of 16-bit floats.
     """
     _check_options(inputs, attributes)
     q, k, v = _grouped(inputs, attributes["num_heads"], attributes["kv_num_heads"])
@@ -98,6 +98,9 @@ def grouped_query(
         cos, sin = looked_up((inputs["cos"], inputs["sin"]), _positions(inputs, lengths, q, total))
         angles = unsqueeze(cos, 1), unsqueeze(sin, 1)
         q, k = (rotated(x, angles, bool(attributes["rotary_interleaved"])) for x in (q, k))
+    is_wide = all(x.dtype is DType.F32 for x in (q, k, v))
+    if is_rounded := is_wide and bool(past) and past[0].dtype.is_narrow_float:
+        k, v = (cast(x, past[0].dtype) for x in (k, v))
 
     window, bias = attributes["local_window_size"], inputs.get("attention_bias")
     require(bias is None or bias.rank == 4, "needs an attention_bias of rank 4")
@@ -119,6 +122,8 @@ def grouped_query(
     keys, is_causal = k.shape[2], not attributes["no_causal"]
     masks = _shown(lengths, queries, keys, is_causal, window), bias and resized(bias, 3, keys)
     diagonal = lengths.most_before if is_causal else None
+    if is_rounded:
+        k, v = (cast(x, q.dtype) for x in (k, v))
     y, *qk = _attended(q, k, v, masks, diagonal, inputs, attributes)
     return [join_heads(y), *present, *(resized(cast(x, q.dtype), 3, total) for x in qk)]
 

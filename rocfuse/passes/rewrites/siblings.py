@@ -9,6 +9,7 @@ from rocfuse import mlir
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import RESHAPES, OpNode, has_one_use
 from rocfuse.dialects.ops import packed
+from rocfuse.dialects.ops.caches import STORE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM
@@ -158,6 +159,8 @@ class SiblingFinder:
                 op = user.op if user in self.top_level else None
                 if op is None and not is_computed:
                     continue  # the merged contraction's epilogue stores the slice
+                if op is not None and op.name == STORE:
+                    continue  # whatever writes the rows also computes them
                 if op is None or op.kind not in (Kind.VIEW, Kind.POINTWISE):
                     # A reduction takes pointwise producers in for nothing.
                     needs_kernel |= is_computed and not (op and op.kind is Kind.REDUCTION)
