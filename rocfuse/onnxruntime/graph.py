@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import onnx
 
 from rocfuse.frontends.onnx.initializers import name_of, stored_in
-from rocfuse.frontends.onnx.liveness import needs, reads_of
+from rocfuse.frontends.onnx.liveness import label_of, needs, reads_of
 from rocfuse.support import isolation
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
@@ -41,8 +41,7 @@ class Graph:
         return name in self.stored or self.producer.get(name) in self.constants
 
     def label(self, number: int) -> str:
-        node = self.nodes[number]
-        return str(node.name or ":".join([node.op_type, *node.output[:1]]))
+        return label_of(self.nodes[number])
 
     def sources(self, number: int) -> list[int]:
         return [self.producer[name] for name in self.reads[number] if name in self.producer]

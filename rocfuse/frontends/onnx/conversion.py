@@ -19,7 +19,7 @@ from rocfuse.dialects.ops.rules import require
 from rocfuse.frontends.onnx import schemas
 from rocfuse.frontends.onnx.draws import Draws
 from rocfuse.frontends.onnx.initializers import Initializer, Initializers, name_of, stored_in
-from rocfuse.frontends.onnx.liveness import Body, names_of, needs
+from rocfuse.frontends.onnx.liveness import Body, label_of, names_of, needs
 from rocfuse.frontends.onnx.loading import require_text
 from rocfuse.frontends.onnx.node import Calls, Node, Outline, Rule, SubgraphCall, Unrolling, Value
 from rocfuse.frontends.onnx.problems import Problems, traced
@@ -120,8 +120,7 @@ class Conversion:
         needed = needs(body, wanted)
         for proto in needed.nodes:
             require_text(proto.name, proto.op_type, proto.domain, *proto.output)
-            label = proto.name or ":".join([proto.op_type, *proto.output[:1]])
-            label = frame.owner[1] if frame.owner else frame.prefix + label
+            label = frame.owner[1] if frame.owner else frame.prefix + label_of(proto)
             names = [name if name in needed.names else "" for name in proto.output]
             if body is self._model.graph:
                 frame.problems.value = next(filter(None, names))

@@ -64,6 +64,11 @@ def names_of(values: Iterable[str | onnx.ValueInfoProto]) -> list[str]:
     return [x.name if isinstance(x, onnx.ValueInfoProto) else x for x in values]
 
 
+def label_of(node: onnx.NodeProto) -> str:
+    """What messages call it. Many nodes have no name."""
+    return str(node.name or ":".join([node.op_type, *node.output[:1]]))
+
+
 def reads_of(node: onnx.NodeProto) -> set[str]:
     """Its inputs, and what its subgraphs capture."""
     graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
