@@ -209,12 +209,17 @@ def choose(mask: Mask, then: Term, otherwise: Term) -> Term:
         return otherwise
     # A masked load is zero already, and a bare load can be copied to LDS without registers.
     zero_filled = (
-        isinstance(then, Load)
-        and set(mask) <= set(then.mask)
-        and isinstance(otherwise, Literal)
+        isinstance(otherwise, Literal)
         and repr(float(otherwise.number)) == "0.0"
+        and all(isinstance(x, Load) and set(mask) <= set(x.mask) for x in alternatives(then))
     )
     return then if not mask or zero_filled else Choose(then.dtype, mask, then, otherwise)
+
+
+def alternatives(term: Term) -> list[Term]:
+    """The terms between which only masks choose, such as a concat's parts, or else `term` alone."""
+    found = bottom_up([term], lambda x: (x.then, x.otherwise) if isinstance(x, Choose) else ())
+    return [x for x in found if not isinstance(x, Choose)]
 
 
 def keeping_checks(value: Term, others: Iterable[Term]) -> Term:

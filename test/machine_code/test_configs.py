@@ -68,16 +68,17 @@ def multiply(arch, keys, m, n, k, dtype="f16", layout="nt"):
     return executed
 
 
-def convolve(arch, keys, channels, stride):
-    """3x3 and padded, on two channels-last images."""
+def convolve(arch, keys, channels, stride, cuts=()):
+    """3x3 and padded, on two channels-last images. Their channels may arrive in parts."""
     images, filters = integers("f16", 2, 9, 7, channels), integers("f16", 40, 3, 3, channels)
 
-    def body(builder, x):
-        x, w = (builder.transpose(y, (0, 3, 1, 2)) for y in (x, constants.create(filters, "w")))
+    def body(builder, *parts):
+        operands = builder.concat(parts, 3), constants.create(filters, "w")
+        x, w = (builder.transpose(y, (0, 3, 1, 2)) for y in operands)
         y = configured(conv(builder, x, w, stride=stride, pad=1), f"contract:v1:{keys}")
         return builder.transpose(y, (0, 2, 3, 1))
 
-    result, executed = run(arch, body, images)
+    result, executed = run(arch, body, *(x.copy() for x in np.split(images, cuts, 3)))
     padded = np.pad(images.astype(float), [(0, 0), (1, 1), (1, 1), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
     assert_exact(result, np.einsum("nhwcij,fijc->nhwf", windows[:, ::stride, ::stride], filters))
@@ -167,6 +168,13 @@ def test_loads_straight_to_lds(arch, switch, stages):
 def test_padding_with_and_without_loads_straight_to_lds(arch, switch):
     keys = f"{MEDIUM},numStages=3,useAsyncCopy={switch}"
     assert loads_directly(convolve(arch, keys, 32, 2)) == switch
+
+
+@with_direct_loads
+@pytest.mark.parametrize(("switch", "cuts"), [(1, [32]), (0, [32]), (1, [8, 48])])
+def test_an_image_in_parts(arch, switch, cuts):
+    executed = convolve(arch, f"{MEDIUM},numStages=3,useAsyncCopy={switch}", 64, 2, cuts)
+    assert loads_directly(executed) == switch
 
 
 @pytest.mark.parametrize(

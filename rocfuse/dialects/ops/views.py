@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from rocfuse.dialects.definition import (
     Attribute,
@@ -26,7 +27,7 @@ from rocfuse.dialects.ops.rules import (
 from rocfuse.elements.index import Index, Mask, mask_of, never_holds, within
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Site
-from rocfuse.elements.terms import Literal, Term, choose
+from rocfuse.elements.terms import Literal, Load, Term, choose
 from rocfuse.types.datatypes import DYNAMIC, MOVABLE, Shape, TensorType
 from rocfuse.types.extents.symbolic import (
     Symbolic,
@@ -215,19 +216,54 @@ def _infer_concat(op: Op) -> list[TensorType]:
     return [concatenated(op.types, op["dim"])]
 
 
+class _Part(NamedTuple):
+    """What a concat gives at the places from `start` to `end` of its axis."""
+
+    term: Term
+    start: int
+    end: int
+
+    def inside(self, place: Index) -> Mask:
+        return within(place - self.start, self.end - self.start)
+
+
 def _concat(op: Op, site: Site) -> Element:
     axis = op["dim"]
     place = site.at.axes[axis]
     starts = accumulate((tensor.shape[axis] for tensor in op.types), initial=0)
-    chosen: Term | None = None
+    parts: list[_Part] = []
     for number, (tensor, start) in enumerate(zip(op.types, starts)):
         inside = within(place - start, tensor.shape[axis])
         if tensor.size == 0 or never_holds(inside):
             continue
         axes = [place - start if n == axis else index for n, index in enumerate(site.at.axes)]
-        part = yield site.read(number, Position.at(tensor.shape, axes), inside)
-        chosen = part if chosen is None else choose(inside, part, chosen)
-    return chosen or Literal(op.result.dtype, 0)
+        term = yield site.read(number, Position.at(tensor.shape, axes), inside)
+        parts.append(_Part(term, start, start + tensor.shape[axis]))
+        if len(parts) > 1 and (both := _as_one_load(parts[-2], parts[-1], site, axis)):
+            parts[-2:] = [both]
+    chosen = parts[0].term if parts else Literal(op.result.dtype, 0)
+    for part in parts[1:]:
+        chosen = choose(part.inside(place), part.term, chosen)
+    return chosen
+
+
+def _as_one_load(first: _Part, second: _Part, site: Site, axis: int) -> _Part | None:
+    """Two slices of one buffer differ only in their offsets, as those of a roll or a split do."""
+    a, b, place = first.term, second.term, site.at.axes[axis]
+    if type(a) is not Load or type(b) is not Load or a.argument != b.argument:
+        return None
+    others = {*a.mask} - {*first.inside(place)} | {*site.mask}
+    jump, size = b.offset - a.offset, second.end - first.start
+    if others != {*b.mask} - {*second.inside(place)} | {*site.mask} or jump.factors:
+        return None
+    ends = first.start, first.end, second.start, second.end
+    if symbols_in(*ends, jump.constant) or first.end != second.start:
+        return None
+    if jump.constant and axis == len(site.at.shape) - 1:
+        return None  # a division would hide that the elements of a vector are neighbours
+    offset = a.offset + (place - second.start + size) // size * jump.constant
+    mask = mask_of(*others, *within(place - first.start, size))
+    return _Part(Load(a.dtype, a.argument, offset, mask), first.start, second.end)
 
 
 def pad_widths(op: Op) -> tuple[list[int], list[int]]:

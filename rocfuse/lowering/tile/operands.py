@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rocfuse.elements.index import Var
 from rocfuse.elements.packed import Dequantized, PackedLoad
-from rocfuse.elements.terms import Choose, Load, Term
+from rocfuse.elements.terms import Choose, Load, Term, alternatives
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.backends.backend import Backend
@@ -14,6 +14,7 @@ from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Evaluator, Point, plain_loads
 from rocfuse.lowering.emit.unpacking import WORD_BITS
 from rocfuse.lowering.tile.lds_tile import Fragment, LdsTile, Writes
+from rocfuse.lowering.tile.parts import has_one_part_for_a_slice
 from rocfuse.lowering.tile.tiling import Tiling, wants_copies
 from rocfuse.lowering.tile.walks import WalkKind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, VECTOR_BYTES, Architecture
@@ -60,7 +61,14 @@ class Operand:
         loads_each_k = walk.kind in (WalkKind.GATHER, WalkKind.TRANSPOSED_IN_REGISTERS)
         self.loads_in_a_piece = walk.piece[1] if loads_each_k else 1
         most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
-        if walk.is_plain and wants_copies(tiling.config, target):
+        self.has_parts = walk.is_plain and len(self.loads) > 1
+        # The lanes of a buffer load share their buffer.
+        self.picks_a_part = self.has_parts and (
+            not target.has_buffer_loads or has_one_part_for_a_slice(term, row, k, self.depth)
+        )
+        """A piece of a concat accesses only its own part. Otherwise it merges a load of each."""
+        is_one_load = walk.is_plain and (self.picks_a_part or not self.has_parts)
+        if is_one_load and wants_copies(tiling.config, target):
             self.route, walk = Route.COPIED, walk.narrowed(target.copy_bytes // term.dtype.bytes)
         elif walk.count * self.loads_in_a_piece // tiling.threads <= most:
             self.route = Route.VIA_REGISTERS
@@ -88,7 +96,8 @@ class Operand:
             return len(self.loads) + sum(elements * x.bits // WORD_BITS - 1 for x in packed)
         if self.walk.kind is WalkKind.GATHER:
             return elements * sum(ceil_div(x.dtype.bytes, REGISTER_BYTES) for x in self.loads)
-        return sum(ceil_div(elements * x.dtype.bytes, REGISTER_BYTES) for x in self.loads)
+        loads = self.loads[:1] if self.picks_a_part else self.loads
+        return sum(ceil_div(elements * x.dtype.bytes, REGISTER_BYTES) for x in loads)
 
     @property
     def heeds_masks(self) -> bool:
@@ -119,7 +128,7 @@ def is_zero_where_masked(term: Term, k: Var) -> bool:
     """Whether its loads make it zero past the end of K, with no select."""
     if isinstance(term, Dequantized) and term.scale and not term.zero.dtype.is_float:
         term = term.scale
-    return isinstance(term, Load) and k in term.variables
+    return all(isinstance(x, Load) and k in x.variables for x in alternatives(term))
 
 
 def stream_what_would_spill(operands: Sequence[Operand], spare_registers: int) -> None:

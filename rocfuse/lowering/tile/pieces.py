@@ -1,16 +1,20 @@
 """Moving one thread's share of a slice from global memory, through its prologue, into LDS."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
 
 from rocfuse.elements.index import Index, Mask, Var
-from rocfuse.elements.terms import Load
+from rocfuse.elements.terms import Choose, Load, Term
 from rocfuse.elements.value import Value, select
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.emit.schedule import Share
-from rocfuse.lowering.tile.operands import Operand
+from rocfuse.lowering.tile.operands import Operand, Route
 from rocfuse.lowering.tile.walks import WalkKind
+from rocfuse.types.datatypes import DType
+
+_Access = Callable[[Memory, Index, Mask], list[Value]]
 
 
 class Piece:
@@ -45,10 +49,12 @@ class Piece:
     def request(self) -> list[Value]:
         """Start the global loads. Nothing waits for them until `stash` is given these values."""
         if self.kind is WalkKind.TRANSPOSED_BY_LOAD:
-            source, start, _ = self._source()
+            source, start, _ = self._source(self.x.term)
             return [source.load_transposed(start)]
         if self.kind is WalkKind.PACKED:
             return [self.evaluator.value(load, *self.points) for load in self.x.loads]
+        if self.x.picks_a_part:
+            return self._from_own_part(self.x.term, self._load)
         loaded = [
             self.evaluator.value(load, point).spread(self.evaluator.width(load, point))
             for point in self.points
@@ -64,7 +70,9 @@ class Piece:
     def stash(self, loaded: list[Value], lds: Memory, stage: Index) -> None:
         """Run the prologue on what `request` gave, perhaps iterations ago, and write it to LDS."""
         x, thread, vectors = self.x, self.evaluator.thread, loaded
-        if self.kind is not WalkKind.TRANSPOSED_BY_LOAD:
+        if x.has_parts:
+            vectors = [_merged(loaded)]
+        elif self.kind is not WalkKind.TRANSPOSED_BY_LOAD:
             self._provide(loaded)
             vectors = [x.value(self.evaluator, point) for point in self.points]
         if self.kind is WalkKind.TRANSPOSED_IN_REGISTERS:
@@ -81,17 +89,38 @@ class Piece:
 
     def copy(self, lds: Memory, stage: Index) -> None:
         """Start an asynchronous copy straight to LDS, in place of `request` and `stash`."""
-        x, (source, start, mask) = self.x, self._source()
+        x, thread = self.x, self.evaluator.thread
         if x.is_in_lane_order:
             cell = stage * x.tile.size + self.share.number * x.walk.width
         else:
             cell = x.tile.cell(stage, self.row, self.k)
-        with self.evaluator.thread.when(self.share.mine):
-            source.copy(start, mask, lds, cell)
 
-    def _source(self) -> tuple[Memory, Index, Mask]:
+        def copy(source: Memory, start: Index, mask: Mask) -> list[Value]:
+            source.copy(start, mask, lds, cell)
+            return []
+
+        with thread.when(self.share.mine):
+            self._from_own_part(x.term, copy)
+
+    def _load(self, source: Memory, start: Index, mask: Mask) -> list[Value]:
+        lane = self.x.lane
+        return [source.load(start + lane.index, lane, mask)]
+
+    def _from_own_part(self, term: Term, access: _Access, known: Mask = ()) -> list[Value]:
+        """Access only the part of a concat that has the vector. Where `known` holds, `term` has."""
+        if not isinstance(term, Choose):
+            source, start, mask = self._source(term)
+            return access(source, start, tuple(c for c in mask if c not in known))
+        [point], x = self.points, self.x
+        mask = lanes.for_all_lanes(point.mask(term.mask), point.lane)
+        like = [] if x.route is Route.COPIED else [Value.constant(0, term.dtype, x.lane.extent)]
+        then = partial(self._from_own_part, term.then, access, (*known, *mask))
+        otherwise = partial(self._from_own_part, term.otherwise, access, known)
+        return self.evaluator.thread.branch(mask, like, then, otherwise)
+
+    def _source(self, load: Term) -> tuple[Memory, Index, Mask]:
         """Find where the vector of a bare load starts, and when it is wanted."""
-        [point], load = self.points, self.x.term
+        [point] = self.points
         assert isinstance(load, Load)
         start = lanes.at_lane(load.offset.substitute(point.values), point.lane, 0)
         mask = lanes.for_all_lanes(point.load_mask(load), point.lane)
@@ -108,3 +137,11 @@ class Piece:
             for load in self.x.loads:
                 count = self.evaluator.width(load, point) if self.kind is WalkKind.GATHER else 1
                 self.evaluator.provide(load, point, Value.join([next(rest) for _ in range(count)]))
+
+
+def _merged(vectors: list[Value]) -> Value:
+    """All but one at most were masked, and so have no bit set."""
+    if len(vectors) == 1:
+        return vectors[0]
+    words = (vector.regrouped(DType.UI32) for vector in vectors)
+    return reduce(Value.__or__, words).regrouped(vectors[0].dtype)

@@ -7,11 +7,12 @@ from typing import Any
 
 from rocfuse.elements.index import Var
 from rocfuse.elements.packed import Dequantized, PackedLoad
-from rocfuse.elements.terms import Load, Term
+from rocfuse.elements.terms import Term
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.unpacking import WORD_BITS
+from rocfuse.lowering.tile.parts import parts_of
 from rocfuse.lowering.tile.tiling import Tiling
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
 from rocfuse.types.extents.symbolic import symbols_in
@@ -104,7 +105,7 @@ def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Ar
     if can_transpose and target.transposes == "lds":
         return Walk(WalkKind.ALONG_ROWS, rows, depth, (width, 1), rows // width, is_plain)
     # This load cannot give zeros, so it has to be one that never needs any.
-    needs_zeros = load.mask or symbols_in(k.extent) or k.extent % depth
+    needs_zeros = load is not term or load.mask or symbols_in(k.extent) or k.extent % depth
     if can_transpose and target.transposes == "global" and is_plain and not needs_zeros:
         beside = math.gcd(rows, _SEGMENT_BYTES // term.dtype.bytes)
         return Walk(WalkKind.TRANSPOSED_BY_LOAD, rows, depth, (1, full), beside)
@@ -122,11 +123,14 @@ def _through_registers(rows: int, depth: int, width: int, size: int, threads: in
 
 
 def _is_plain(term: Term, along: Var, k: Var) -> bool:
-    """Whether the term is a bare load whose aligned vectors are masked as wholes."""
-    if not isinstance(term, Load) or term.operands or k not in term.variables:
+    """Whether each aligned vector of the term is one bare load, masked as a whole."""
+    loads = parts_of(term)
+    if not loads or any(k not in load.variables for load in loads):
         return False
     lane = lanes.lane_variable(full := VECTOR_BYTES // term.dtype.bytes)
     chunk = Var("chunk", access.ceil_div(along.extent, full))
     probe = Point({along: chunk.index * full + lane.index}, lane)
-    lanes_agree = not lanes.split_mask(probe.mask(term.mask, [along]), lane)[1]
-    return lanes_agree and access.vector_width(term.offset, along, full, aligned=True) == full
+    conditions = tuple(condition for load in loads for condition in load.mask)
+    lanes_agree = not lanes.split_mask(probe.mask(conditions, [along]), lane)[1]
+    widths = {access.vector_width(x.offset, along, full, aligned=True) for x in loads}
+    return lanes_agree and widths == {full}
