@@ -16,6 +16,7 @@ from rocfuse.dialects.graph import OpNode
 from rocfuse.dialects.ops import packed
 from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL
 from rocfuse.mlir import ir
+from rocfuse.passes.rewrites.conv_siblings import conv_families, merge_convs
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.integer_siblings import Lockstep
 from rocfuse.passes.rewrites.siblings import Sibling, SiblingFinder, worth_merging
@@ -28,12 +29,13 @@ _NEUTRAL = {"hip.add": -0.0, "hip.mul": 1.0, "hip.div": 1.0}
 
 @dataclass(frozen=True)
 class MergeSiblings(GraphPass):
-    """Merge matmuls of one tensor by several weights into one, followed by slices."""
+    """Merge matmuls or convolutions of one tensor by several weights, and slice the result."""
 
     name = "merge-siblings"
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         _merge_integer_products(graph)
+        _merge_convolutions(graph)
         nodes = graph.nodes()
         families: dict[Hashable, list[OpNode]] = defaultdict(list)
         for node in nodes:
@@ -70,6 +72,20 @@ def _merge_integer_products(graph: RewriteGraph) -> None:
             _hoist(graph, siblings.weights, first, places)
             with graph.before(first):
                 siblings.merge()
+    graph.remove_dead_code()
+
+
+def _merge_convolutions(graph: RewriteGraph) -> None:
+    nodes = graph.nodes()
+    images = [node.operation.operands[1] for node in nodes if node.name == "hip.conv" and node.op]
+    if len(set(images)) == len(images):
+        return
+    places = {node: place for place, node in enumerate(nodes)}
+    for family in conv_families(nodes, SiblingFinder(graph, nodes).weights):
+        first = next(iter(family))
+        _hoist(graph, [x for op in family.values() for x in op.data_inputs()[1:]], first, places)
+        with graph.before(first):
+            merge_convs(graph, family)
     graph.remove_dead_code()
 
 

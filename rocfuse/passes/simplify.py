@@ -12,6 +12,7 @@ from rocfuse.passes.rewrites import (
     quantization,
     splats,
     stems,
+    upsampling,
 )
 from rocfuse.passes.rewrites.attention import masks, operands, recognition, scores
 from rocfuse.passes.rewrites.driver import apply_rules, rules_in
@@ -19,7 +20,16 @@ from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
 EXACT = rules_in(arithmetic, layout, splats, stems)
 REASSOCIATING = rules_in(
-    quantization, norms, activations, scores, recognition, operands, masks, gradients, channels
+    quantization,
+    norms,
+    activations,
+    scores,
+    recognition,
+    operands,
+    masks,
+    gradients,
+    upsampling,
+    channels,
 )
 
 

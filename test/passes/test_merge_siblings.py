@@ -109,3 +109,24 @@ def test_a_missing_bias_keeps_the_sign_of_zero():
 
     outcome = rewrite([MergeSiblings()], body, np.zeros((2, 8), np.float32))
     assert outcome.names.count("gemm") == 1
+
+
+def test_convolutions_of_one_image_and_window():
+    def body(o, x):
+        biased = o.convolve(x, o.weight("8x4x3x3xf32"), o.weight("8xf32"))
+        padded = o.convolve(x, o.weight("8x4x3x3xf32"), pads=(1, 1, 1, 1))
+        others = (o.convolve(x, o.weight(f"{w}xf32")) for w in ("16x4x3x3", "5x4x3x3", "8x4x1x1"))
+        return [o.tanh(biased), padded, *others]
+
+    outcome = merged(body, "2x4x5x5xf32")
+    assert [op.result.shape[1] for op in outcome.views("conv")] == [24, 8, 5, 8]
+    assert outcome.names.count("slice") == 2
+
+
+def test_convolutions_with_folded_batch_norms_keep_their_scales():
+    def body(o, x):
+        weights = ("8x4x1x1xf32", "8xf32", "8xf32")
+        return [o.convolve(x, *map(o.weight, weights[:count])) for count in (3, 2, 3)]
+
+    outcome = merged(body, "1x4x3x3xf32")
+    assert [(op.result.shape[1], op.has(3)) for op in outcome.views("conv")] == [(16, 1), (8, 0)]

@@ -81,7 +81,7 @@ def test_an_unedited_plan_keeps_its_one_kernel(aligned, name):
 
 
 @pytest.mark.parametrize("name", RESPELLED)
-def test_a_plan_follows_nodes_that_became_scans_sorts_and_bodies(replay, name):
+def test_a_plan_follows_nodes_that_became_other_ops_or_bodies(replay, name):
     sample = RESPELLED[name]
     with pytest.warns(UserWarning, match="from another release"):
         program = replay(sample, saved(name))

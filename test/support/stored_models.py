@@ -181,6 +181,30 @@ REWRITTEN = {
 
 
 RESPELLED = {
+    "upsample": Sample(
+        """(float[1, 4, 16, 16] x) => (float[1, 4, 32, 32] y) {
+            scales = Constant <value_floats = [1.0, 1.0, 2.0, 2.0]> ()
+            small = Neg(x)
+            large = Resize <mode = "nearest"> (small, , scales)
+            image = Conv <pads = [1, 1, 1, 1]> (large, filter)
+            y = Relu(image)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(1, 4, 16, 16)]],
+        {"filter": (4, 4, 3, 3)},
+    ),
+    "heads": Sample(
+        """(float[1, 4, 5, 5] x) => (float[1, 8, 5, 5] y, float[1, 16, 5, 5] z) {
+            boxes = Conv(x, box)
+            y = Relu(boxes)
+            z = Conv(x, classes)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(1, 4, 5, 5)]],
+        {"box": (8, 4, 1, 1), "classes": (16, 4, 1, 1)},
+    ),
     "top-p": Sample(
         """(float[2, 9] x) => (float[2, 3] y, int64[2, 3] at) {
             k = Constant <value_ints = [3]> ()

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from rocfuse.dialects import control
 from rocfuse.dialects.definition import Kind
+from rocfuse.dialects.graph import RESHAPES
 from rocfuse.explain.plan_format import Description, PlanEntry, PlanText
 from rocfuse.explain.records import SourceOp
 from rocfuse.passes.fusion.decisions import Catalogue
@@ -172,13 +173,18 @@ def _require_same_results(
 def _require_same_nodes(
     saved: _Described, today: _Described, ids: dict[str, str], elsewhere: set[str]
 ) -> None:
-    """A node that is now spelled in other ops altogether still gives one of its old types."""
+    """A node that is now spelled in other ops altogether still gives one of its old types.
+
+    One that only repeats elements may have become a part of its reader.
+    """
     given = {(x.place, type) for x in today.values() if x.place for type in x.type.split(", ")}
     found = ids.keys() | {
         id for id, x in saved.items() if (x.place, x.type) in given or x.place in elsewhere
     }
     nodes = _by(lambda x: x.place, saved)
     lines = [*([id] for id in nodes.pop("", ())), *nodes.values()]
+    repeats = (x for x in lines if {saved[id].name for id in x} <= {"hip.expand", *RESHAPES})
+    found |= {node[0] for node in repeats}
     lost = [node[0] for node in lines if found.isdisjoint(node)]
     if len(lost) > len(lines) // _NODES_TO_A_LOSS:
         first = saved[lost[0]]
