@@ -47,6 +47,17 @@ def test_arithmetic_on_weights_comes_before_their_cast(dtype):
     assert narrowed(dtype, body, "4x4xf32").dtypes("matmul") == [dtype]
 
 
+@pytest.mark.parametrize("name", ["mul", "div"])
+@pytest.mark.parametrize(("factor", "is_exact"), [(1 / 6, False), (6, True)])
+def test_a_literal_factor_is_never_rounded(dtype, name, factor, is_exact):
+    def body(o, x):
+        return linear(o, getattr(o, name)(o.tanh(linear(o, x)), factor))
+
+    outcome = narrowed(dtype, body, "4x4xf32")
+    assert outcome.dtypes(name) == [dtype if is_exact else "f32"]
+    assert outcome.dtypes("matmul") == [dtype, dtype]
+
+
 def test_other_types_stay(dtype):
     outcome = narrowed(dtype, lambda o, x, n: [o.tanh(x), o.neg(n)], "4xf64", "4xi32")
     assert outcome.names == ["tanh", "neg"]

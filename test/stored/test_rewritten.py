@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.onnx_models import on_onnxruntime
-from support.stored_models import DECODERS, RELEASE, RESPELLED, REWRITTEN
+from support.stored_models import DECODERS, NARROWED, RELEASE, RESPELLED, REWRITTEN
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
@@ -40,11 +40,11 @@ def assert_right(program, name):
     assert first_failure(check(program, inputs)) is None
 
 
-def assert_as_onnxruntime(program, sample):
+def assert_as_onnxruntime(program, sample, tolerance=1e-6):
     inputs = dict(zip(program.inputs, sample.inputs()[0]))
     expected = on_onnxruntime(sample.model(), inputs)
     for ours, theirs in zip(program.run(inputs, "sim"), expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+        np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
 @pytest.fixture
@@ -86,6 +86,14 @@ def test_a_plan_follows_nodes_that_became_other_ops_or_bodies(replay, name):
     with pytest.warns(UserWarning, match="from another release"):
         program = replay(sample, saved(name))
     assert_as_onnxruntime(program, sample)
+
+
+def test_a_plan_follows_ops_that_now_stay_in_f32(replay):
+    sample = NARROWED["hard-swish"]
+    with pytest.warns(UserWarning, match="from another release"):
+        program = replay(sample, saved("hard-swish"))
+    assert len(groups_of(program)) == 1
+    assert_as_onnxruntime(program, sample, tolerance=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*from another release")

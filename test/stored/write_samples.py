@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from support import scripted_gpu
-from support.stored_models import DECODERS, RESPELLED, REWRITTEN, SAMPLES
+from support.stored_models import DECODERS, NARROWED, RESPELLED, REWRITTEN, SAMPLES
 
 import rocfuse
 from rocfuse.checking.selftest.graphs import graph, single
@@ -99,5 +99,5 @@ if __name__ == "__main__":
         write_plan(samples)
         write_bundles(samples)
         write_database(samples, {name: SAMPLES[name] for name in TUNED})
-    write_rewritten(samples / "rewritten", REWRITTEN | RESPELLED, REWRITTEN)
+    write_rewritten(samples / "rewritten", REWRITTEN | RESPELLED | NARROWED, REWRITTEN)
     write_rewritten(samples / "decoders", DECODERS, DECODERS)

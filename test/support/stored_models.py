@@ -111,6 +111,22 @@ SAMPLES = {
 }
 
 
+NARROWED = {
+    "hard-swish": Sample(
+        """(float[8, 16] x) => (float[8, 16] y) {
+            product = MatMul(x, weight)
+            active = HardSwish(product)
+            fifth = Constant <value_float = 0.2> ()
+            y = Mul(active, fifth)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(8, 16)]],
+        {"weight": (16, 16)},
+        {"dtype": "f16"},
+    ),
+}
+
 REWRITTEN = {
     "batch-norm": Sample(
         """(float16[1, 8, 6, 6] x) => (float16[1, 16, 6, 6] y) {

@@ -62,6 +62,7 @@ def align(text: PlanText, catalogue: Catalogue, whole: Sequence[Catalogue]) -> A
     entries = [entry for group in text.groups for entry in group]
     described = {x.id: _comparable(x.description) for x in entries if x.description}
     saved = {id: described[id] for id in sorted(filter(_ID.fullmatch, described), key=_split)}
+    saved, today = _as_if_narrowed(saved, today)
 
     ids, unsure = _match(saved, today, lambda x: x)
     if not catalogue.prefix and (text.source is None or text.source != catalogue.source):
@@ -124,6 +125,19 @@ def _described(ops: Iterable[SourceOp]) -> _Described:
 def _comparable(description: Description) -> Description:
     """Drop the file name from the location, since a model can be moved or renamed."""
     return replace(description, place=_FILE.sub("", description.place.strip(), count=1))
+
+
+def _as_if_narrowed(*graphs: _Described) -> list[_Described]:
+    """Releases differ in which ops `--narrow` leaves in f32, so that must not tell ops apart."""
+    dtypes = [{x.type.rpartition("x")[2] for x in ops.values()} for ops in graphs]
+    narrow = min({"f16", "bf16"}.intersection(*dtypes), default="f32")
+    return [
+        {
+            id: x if x.name == "hip.cast" else replace(x, type=x.type.replace("f32", narrow))
+            for id, x in ops.items()
+        }
+        for ops in graphs
+    ]
 
 
 def _split(id: str) -> tuple[str, int]:

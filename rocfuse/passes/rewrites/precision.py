@@ -56,7 +56,7 @@ def narrowable(graph: JoinedGraph, dtype: DType) -> dict[OpNode, Op]:
     chosen: dict[OpNode, Op] = {}
     narrow: set[ir.Value] = set()
     for node, op in ops.items():
-        if node in safe and _gains(graph, node, op, narrow):
+        if node in safe and _gains(graph, node, op, narrow) and not _skews(graph, op, dtype):
             chosen[node] = op
             narrow.update(node.results[n] for n in f32_results(op))
     return chosen
@@ -92,6 +92,16 @@ def _gains(graph: JoinedGraph, node: OpNode, op: Op, narrow: set[ir.Value]) -> b
         # These, and comparisons, take their inputs in the type that they come in.
         return any(x in narrow for x in inputs)
     return True
+
+
+def _skews(graph: JoinedGraph, op: Op, dtype: DType) -> bool:
+    """Whether it scales by a literal that `dtype` would round.
+
+    Every element would then err the same way, and such errors add up from layer to layer.
+    """
+    scaling = op.inputs if op.name in ("hip.mul", "hip.div") else ()
+    factors = [number for x in scaling if (number := graph.number(x)) and math.isfinite(number)]
+    return any(float(dtype.numpy.type(factor)) != factor for factor in factors)
 
 
 class _Hazards:
