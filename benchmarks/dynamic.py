@@ -121,7 +121,7 @@ class ShapeBench(Bench):
             self.torch.cuda.synchronize()
             return (time.perf_counter() - start) * 1000
 
-        with self._alone():
+        with self.alone():
             first, second, *later = (milliseconds() for _ in range(2 + _LATER_CALLS))
         usual = statistics.median(later)
         return {"call_ms": usual, "first_adds_ms": first - usual, "second_adds_ms": second - usual}
@@ -130,12 +130,10 @@ class ShapeBench(Bench):
         """The first contender's time is divided by the second's."""
         precision = _PRECISION[model.dtype]
         try:
-            graphs = {
-                n: self._checked_graph(n, call, truth, precision) for n, call in calls.items()
-            }
+            graphs = {n: self.checked_graph(n, call, truth, precision) for n, call in calls.items()}
         except WrongResultError as problem:
             return {"failure": str(problem)}
-        times = self._microseconds(graphs)
+        times = self.microseconds(graphs)
         ours, theirs = times.values()
         return {f"{name}_us": us for name, us in times.items()} | {"ratio": ours / theirs}
 

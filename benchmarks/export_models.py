@@ -1,4 +1,4 @@
-"""Download the benchmark models from Hugging Face and export them to ONNX.
+"""Export the benchmark models to ONNX: six from Hugging Face, and the twelve of `networks`.
 
     python benchmarks/export_models.py FOLDER [MODEL ...] [--exporter dynamo|torchscript]
 
@@ -9,33 +9,24 @@ import argparse
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import networks
 import torch
 from huggingface_hub import hf_hub_download
+from networks.hugging_face import FirstOutput
+from workloads import architectures
 
-IMAGE = (1, 3, 224, 224)
+IMAGE = torch.zeros(1, 3, 224, 224)
 
 
 @dataclass(frozen=True)
 class Export:
     load: Callable[[], torch.nn.Module]
-    input: str
-    example: torch.Tensor
+    examples: dict[str, torch.Tensor]
     output: str
-    exporter: str
-
-
-class FirstOutput(torch.nn.Module):
-    """A transformers model as a function from one tensor to one tensor."""
-
-    def __init__(self, model: torch.nn.Module, **options: object) -> None:
-        super().__init__()
-        self.model = model
-        self.options = options
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.model(x, **self.options)[0]
+    exporter: str = "dynamo"
 
 
 def resnet18() -> torch.nn.Module:
@@ -47,44 +38,48 @@ def resnet18() -> torch.nn.Module:
 def classifier(name: str) -> torch.nn.Module:
     from transformers import AutoModelForImageClassification
 
-    return FirstOutput(AutoModelForImageClassification.from_pretrained(name))
+    return FirstOutput(AutoModelForImageClassification.from_pretrained(name), "pixel_values")
 
 
 def distilgpt2() -> torch.nn.Module:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    return FirstOutput(model, use_cache=False)
+    return FirstOutput(model, "input_ids", use_cache=False)
 
 
 def whisper_encoder() -> torch.nn.Module:
     from transformers import WhisperModel
 
-    return FirstOutput(WhisperModel.from_pretrained("openai/whisper-tiny").encoder)
+    return FirstOutput(
+        WhisperModel.from_pretrained("openai/whisper-tiny").encoder, "input_features"
+    )
 
 
 EXPORTS = {
-    "resnet18": Export(resnet18, "input", torch.zeros(IMAGE), "logits", "torchscript"),
+    "resnet18": Export(resnet18, {"input": IMAGE}, "logits", "torchscript"),
     "resnet50": Export(
-        lambda: classifier("microsoft/resnet-50"),
-        "pixel_values",
-        torch.zeros(IMAGE),
-        "logits",
-        "dynamo",
+        partial(classifier, "microsoft/resnet-50"), {"pixel_values": IMAGE}, "logits"
     ),
     "vit": Export(
-        lambda: classifier("google/vit-base-patch16-224"),
-        "pixel_values",
-        torch.zeros(IMAGE),
+        partial(classifier, "google/vit-base-patch16-224"),
+        {"pixel_values": IMAGE},
         "logits",
         "torchscript",
     ),
     "distilgpt2": Export(
-        distilgpt2, "input_ids", torch.zeros(1, 128, dtype=torch.int64), "logits", "dynamo"
+        distilgpt2, {"input_ids": torch.zeros(1, 128, dtype=torch.int64)}, "logits"
     ),
     "whisper_encoder": Export(
-        whisper_encoder, "input_features", torch.zeros(1, 80, 3000), "last_hidden_state", "dynamo"
+        whisper_encoder, {"input_features": torch.zeros(1, 80, 3000)}, "last_hidden_state"
     ),
+} | {
+    model.name: Export(
+        partial(networks.build, model.name),
+        {name: torch.from_numpy(x) for name, x in model.inputs().items()},
+        "output",
+    )
+    for model in architectures.WORKLOADS
 }
 
 READY_MADE = {"minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
@@ -98,9 +93,9 @@ def export(name: str, path: Path, exporter: str | None) -> None:
     recipe = EXPORTS[name]
     torch.onnx.export(
         recipe.load().eval(),
-        (recipe.example,),
+        tuple(recipe.examples.values()),
         path,
-        input_names=[recipe.input],
+        input_names=list(recipe.examples),
         output_names=[recipe.output],
         dynamo=(exporter or recipe.exporter) == "dynamo",
     )

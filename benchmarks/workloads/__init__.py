@@ -4,6 +4,7 @@ Importing them needs neither MLIR nor PyTorch, since each machine may have only 
 """
 
 from workloads import (
+    architectures,
     attention,
     contractions,
     gradients,
@@ -17,5 +18,15 @@ from workloads.workload import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
 
-_FAMILIES = (streaming, attention, contractions, gradients, int4, int8, resnets, transformers)
+_FAMILIES = (
+    streaming,
+    attention,
+    contractions,
+    gradients,
+    int4,
+    int8,
+    resnets,
+    transformers,
+    architectures,
+)
 WORKLOADS = tuple(workload for family in _FAMILIES for workload in family.WORKLOADS)
