@@ -83,6 +83,20 @@ def test_a_config_is_obeyed(config, arch, dtype):
     assert launch.grid[0] == (wanted.workgroups or tiles)
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype", "keys", "options"),
+    [
+        ("gfx942", "f16", "numWaves=8,wavesAlongK=4,numStages=2", {"mask": ["70x150xf16"]}),
+        ("gfx1151", "bf16", "wavesAlongK=2,splitKFactor=2", {"mask": ["150xi1"], "size": 13}),
+        ("gfx90a", "f16", "wavesAlongK=2,holdQueries=1", {"causal": True, "diagonal": -3}),
+        ("gfx1201", "f32", "numWaves=2,wavesAlongK=2,nPerBlockG1=16", {"keys": 20}),
+    ],
+)
+def test_layers_of_waves_divide_the_keys_of_many_queries(arch, dtype, keys, options):
+    config = f"{OWN}mPerBlockG0=32,nPerBlockG0=64,{keys}"
+    checked(with_config(attention(dtype=dtype, **options), config, arch), arch)
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.3])
 @pytest.mark.parametrize("mask", [(), ("150xi1",)])
 def test_a_scale_need_not_be_positive(scale, mask):

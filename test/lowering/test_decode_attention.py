@@ -40,8 +40,8 @@ def test_one_grid_serves_short_and_long_caches(arch, dtype):
 @pytest.mark.parametrize(
     ("config", "options", "reason"),
     [
-        ("numWaves=4,wavesAlongK=2", {"queries": 1}, "be numWaves"),
-        ("numWaves=2,wavesAlongK=2", {"queries": 17}, "at most 16 rows"),
+        ("numWaves=3,wavesAlongK=2", {"queries": 1}, "must divide numWaves"),
+        ("numWaves=8,wavesAlongK=2", {"queries": 17}, "cannot divide mPerBlockG0"),
         ("numWaves=2,wavesAlongK=2", {"queries": 2, "causal": True, "fill": -9.0}, "finite fill"),
     ],
 )

@@ -141,7 +141,9 @@ def test_a_padded_convolution(arch, channels, stride):
     convolve(arch, f"{MEDIUM},numStages=2", channels, stride)
 
 
-@pytest.mark.parametrize("keys", ["numStages=1", "numStages=2,holdQueries=1", "splitKFactor=2"])
+@pytest.mark.parametrize(
+    "keys", ["numStages=1", "numStages=2,holdQueries=1", "splitKFactor=2", "wavesAlongK=2"]
+)
 def test_attention(arch, keys):
     attend(arch, f"mPerBlockG0=64,nPerBlockG0=32,{keys}", 150, 64, causal=True)
 

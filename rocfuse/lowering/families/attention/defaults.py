@@ -10,7 +10,7 @@ from functools import partial
 from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
-from rocfuse.lowering.families.attention.decode import MOST_DECODED_ROWS, MOST_JOINED_PARTS
+from rocfuse.lowering.families.attention.layered import MOST_JOINED_PARTS
 from rocfuse.lowering.tile.tiling import units_for
 from rocfuse.targets.architectures import KIB, Architecture, round_up
 from rocfuse.targets.matrix_units import HALVES, SINGLES
@@ -20,7 +20,7 @@ from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 _ENDLESS = 2**63
 _LEAST_KEYS_IN_A_PART = 256
-_MOST_DECODED_KEYS, _MOST_DECODING_WAVES = 64, 4
+_MOST_DECODED_ROWS, _MOST_DECODED_KEYS, _MOST_DECODING_WAVES = 16, 64, 4
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def decode_config(product: MatmulShape, target: Architecture) -> AttentionConfig
     keys = min(power_of_two_below(room // (heads * product.dtype.bytes)), _MOST_DECODED_KEYS)
     waves = min(keys // unit.n, _MOST_DECODING_WAVES)
     if (
-        product.m > MOST_DECODED_ROWS
+        product.m > _MOST_DECODED_ROWS
         or product.batch > units
         or waves < 2
         or product.scores.is_causal

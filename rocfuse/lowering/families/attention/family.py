@@ -6,13 +6,13 @@ from rocfuse.dialects.perf_config import AttentionConfig, Config
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families.attention.decode import Decode
 from rocfuse.lowering.families.attention.defaults import (
     attention_config,
     decode_config,
     lengths_that_matter,
     with_exp2,
 )
+from rocfuse.lowering.families.attention.layered import Layered
 from rocfuse.lowering.families.attention.schedule import Attention
 from rocfuse.lowering.families.attention.space import modelled_seconds, space
 from rocfuse.lowering.families.base import Family
@@ -48,7 +48,7 @@ class AttentionFamily(Family[AttentionConfig]):
     ) -> Schedule:
         if self.accepts(graph):
             config = with_exp2(config, product_of(graph).typical, target)
-            return (Decode if config.layers > 1 else Attention)(graph, config, target, fast)
+            return (Layered if config.layers > 1 else Attention)(graph, config, target, fast)
         if has_empty_product(graph):
             return without_core(graph, config.waves, target)
         raise Error("it has no attention")

@@ -124,6 +124,11 @@ class Attention(Schedule):
         """The vectors that a thread keeps: its sums, and two of statistics for each band."""
         return self.sums.accumulators + 2 * self.sums.tiles_m
 
+    @property
+    def _chiplets(self) -> int:
+        """Causal tiles differ in length, so a chiplet cannot simply take a stretch of them."""
+        return self.card.chiplets if self.weight.last_key is None else 1
+
     def _softmax(self, thread: Thread) -> Softmax:
         return Softmax(
             thread,
@@ -142,9 +147,7 @@ class Attention(Schedule):
             pairs = zip(Band.split(a, count), Band.split(b, count))
             return Band.flattened([softmax.join(*pair) for pair in pairs])
 
-        # Causal tiles differ in length, so a chiplet cannot simply take a stretch of them.
-        chiplets = self.card.chiplets if self.weight.last_key is None else 1
-        with self.distribution.segments(thread, chiplets) as segment:
+        with self.distribution.segments(thread, self._chiplets) as segment:
             corner = self._corner(thread, segment.tile)
             visible = self._visible(thread, corner, segment)
             bands = self._walk_visible_keys(kernel, lds, corner, softmax, visible)

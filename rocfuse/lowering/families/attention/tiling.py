@@ -38,7 +38,9 @@ class Tilings:
 
     def first_key(self, thread: Thread) -> Index:
         """Where this wave's part starts in a tile of keys."""
-        return thread.uniform_wave() * self.own_keys if self.layers > 1 else ZERO
+        if self.layers == 1:
+            return ZERO
+        return thread.uniform_wave() // self.sums.waves_m * self.own_keys
 
 
 def tilings_of(
@@ -46,8 +48,8 @@ def tilings_of(
 ) -> Tilings:
     """`depth` is the head size of queries and keys, and `size` that of values."""
     threads = thread_count(config.waves, architecture)
-    if config.layers not in (1, config.waves) or config.n % config.layers:
-        raise Error("wavesAlongK must be 1, or else be numWaves and divide nPerBlockG0")
+    if config.waves % config.layers or config.n % config.layers:
+        raise Error("wavesAlongK must divide numWaves and nPerBlockG0")
     config = replace(config, n=config.n // config.layers)
     # Heads are padded to suit the unit, so it is the tile of keys that has to be deep enough.
     instruction, unit = map(_by_rows, choose_unit(replace(config, k=config.n), dtype, architecture))
@@ -57,6 +59,8 @@ def tilings_of(
         )
     bands, rows = config.m // unit.m, RowLayout(unit, architecture.wave_size)
     waves = largest_divisor(bands, config.waves // config.layers)
+    if config.layers > 1 and waves * config.layers < config.waves:
+        raise Error("the waves that share their keys cannot divide mPerBlockG0 equally")
     depth = round_up(depth, math.lcm(config.k, unit.k))
     columns = round_up(min(config.columns or size, size), unit.n)
     scores, sums = (

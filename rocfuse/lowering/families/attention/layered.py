@@ -1,8 +1,7 @@
-"""Attention of a few rows, as in decoding, where the waves of a workgroup divide the keys.
+"""Attention in which layers of waves divide the keys, for problems with too few rows to go round.
 
-Such rows fill little of the matrix unit's accumulators. So the waves join their sums through LDS,
-and from there each thread has two columns of one row. A part for other workgroups is then so small
-that the last of them reads all the parts at once.
+The layers join their sums through LDS, and from there each thread has a few columns of one row.
+In decoding, a part for other workgroups is then so small that the last of them reads all at once.
 """
 
 import math
@@ -13,7 +12,7 @@ from rocfuse.elements.index import ZERO, Index, constant, mask_of
 from rocfuse.elements.position import unflatten
 from rocfuse.elements.terms import Dot
 from rocfuse.elements.value import Value
-from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.analysis.access import ceil_div, power_of_two_below
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import contiguous_runs, lane_variable
@@ -26,48 +25,52 @@ from rocfuse.lowering.tile.epilogue import store_sum
 from rocfuse.lowering.tile.partials import Partials
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import least, possibly, symbols_in
+from rocfuse.types.extents.symbolic import bounds, least
 
-MOST_DECODED_ROWS = 16
 MOST_JOINED_PARTS = 32
 """One workgroup joins this many parts."""
-_PAIR = lane_variable(2)
+_PAIR, _WIDEST = 2, 4
+"""The columns in a run. A pair and its two statistics make one vector of a stored part."""
 _STATISTICS = 8
 """The cells after a row's sums in LDS. Two are used, and the rest move rows to other banks."""
 
 
-class Decode(Attention):
+class Layered(Attention):
     def _distribution(self, tiles: int, slices: int) -> SplitK:
         return LateSplitK(tiles, slices, self.config.split_k, self.config.unsplit)
 
     def _plan_ending(self, dot: Dot, staged: int) -> tuple[int, int]:
-        config, self.dot, self.rows = self.config, dot, self.formulas.space[1].extent
-        if symbols_in(self.rows) or possibly(self.rows > min(config.m, MOST_DECODED_ROWS)):
-            raise Error(f"wavesAlongK needs one tile of at most {MOST_DECODED_ROWS} rows")
+        config, self.dot = self.config, dot
+        self.rows = min(config.m, bounds(self.formulas.space[1].extent)[1])
         if self.weight.last_key is not None and self.weight.fill > -math.inf:
             raise Error("wavesAlongK takes no causal mask with a finite fill")
         if config.ping_pong == 1 or config.workgroups:
             raise Error("wavesAlongK takes neither useBlockPingpong=1 nor workgroups")
         self.columns = self.values.rows
         self.cells = config.layers * self.rows * (self.columns + _STATISTICS)
-        self.pairs = self.rows * self.columns // _PAIR.extent
+        each = power_of_two_below(max(self.rows * self.columns // self.threads, _PAIR))
+        widest = _PAIR if self.distribution.most_parts > 1 else _WIDEST
+        self.lane = lane_variable(math.gcd(each, widest, self.columns))
+        self.runs = self.rows * self.columns // self.lane.extent
         used = self.distribution.parts(ZERO).constant
         parts = self.distribution.tiles * least(used, 2 * (used - 1))  # one alone is not stored
-        self.used_partial_bytes = parts * self.pairs * 2 * _PAIR.extent * DType.F32.bytes
-        return self.cells * DType.F32.bytes, 2 * _PAIR.extent * ceil_div(self.pairs, self.threads)
+        self.used_partial_bytes = parts * self.runs * 2 * _PAIR * DType.F32.bytes
+        return self.cells * DType.F32.bytes, 2 * _PAIR * ceil_div(self.runs, self.threads)
 
     def emit(self, kernel: Kernel) -> None:
         thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
         softmax, cells = self._softmax(thread), lds.view(0, DType.F32, self.cells)
-        own, (_, m, n) = shares(thread, self.pairs), self.formulas.space
-        places = [unflatten(x.number * _PAIR.extent, (self.rows, self.columns)) for x in own]
+        own, (_, m, n) = shares(thread, self.runs), self.formulas.space
+        places = [unflatten(x.number * self.lane.extent, (self.rows, self.columns)) for x in own]
 
         def join(a: list[Value], b: list[Value]) -> list[Value]:
             return [_packed(softmax.join(_band(x), _band(y))) for x, y in zip(a, b)]
 
-        with self.distribution.segments(thread) as segment:
+        chiplets = 1 if self.down == 1 else self._chiplets
+        with self.distribution.segments(thread, chiplets) as segment:
             corner = self._corner(thread, segment.tile)
-            bands = self._walk_visible_keys(kernel, lds, corner, softmax, segment)
+            visible = self._visible(thread, corner, segment)
+            bands = self._walk_visible_keys(kernel, lds, corner, softmax, visible)
             thread.barrier()
             for number, band in enumerate(bands):
                 self._write(cells, number, softmax.finish(band))
@@ -76,12 +79,13 @@ class Decode(Attention):
             read = ([self._read(cells, constant(x), *place) for x in layers] for place in places)
             is_last, state = constant(1), [_packed(reduce(softmax.join, x)) for x in read]
             if kernel.partials is not None and kernel.flags is not None:
-                form = len(state), state[0].lanes, join, MOST_JOINED_PARTS, self.pairs
+                form = len(state), state[0].lanes, join, MOST_JOINED_PARTS, self.runs
                 partials = Partials(kernel.partials, self.distribution, *form)
                 is_last, state = partials.fix_up(segment, state, kernel.flags, lds)
             with thread.when(mask_of(is_last - 1)):
                 for share, (row, column), packed in zip(own, places, state):
-                    point = Point({**corner, m: row, n: corner[n] + column + _PAIR.index}, _PAIR)
+                    moved = {m: corner[m] + row, n: corner[n] + column + self.lane.index}
+                    point = Point({**corner, **moved}, self.lane)
                     [sums] = softmax.normalised(_band(packed), self.weight)
                     kernel.evaluator.provide(self.dot, point, sums)
                     store_sum(kernel, self.formulas, point, share.mine)
@@ -92,13 +96,14 @@ class Decode(Attention):
     def _write(self, cells: Memory, number: int, band: Band) -> None:
         """Write the rows that exist of this wave's finished band."""
         thread, unit = cells.thread, self.sums.unit
+        top, _ = self.sums.corner(self.sums.own_wave(thread), number, 0)
         by_row = defaultdict(list)
         for slot in range(unit.d_slots):
-            by_row[unit.d(thread.lane, slot)[0] + number * unit.m].append(slot)
+            by_row[unit.d(thread.lane, slot)[0] + top].append(slot)
         for row, slots in by_row.items():
             columns = [unit.d(thread.lane, slot)[1] for slot in slots]
             with thread.when(mask_of(self.rows - 1 - row)):
-                start = self._cell(thread.wave, row, 0)
+                start = self._cell(thread.wave // self.sums.waves_m, row, 0)
                 for j, sums in enumerate(band.sums):
                     for first, count in contiguous_runs(columns):
                         run = sums.pick(slots[first : first + count])
@@ -109,7 +114,8 @@ class Decode(Attention):
 
     def _read(self, cells: Memory, layer: Index, row: Index, column: Index) -> Band:
         largest, total = cells.load_vector(self._cell(layer, row, self.columns), 2).elements()
-        return Band(largest, total, [cells.load_vector(self._cell(layer, row, column), 2)])
+        sums = cells.load_vector(self._cell(layer, row, column), self.lane.extent)
+        return Band(largest, total, [sums])
 
 
 def _packed(band: Band) -> Value:
@@ -117,4 +123,4 @@ def _packed(band: Band) -> Value:
 
 
 def _band(packed: Value) -> Band:
-    return Band(packed.slice(0, 1), packed.slice(1, 1), [packed.slice(2, _PAIR.extent)])
+    return Band(packed.slice(0, 1), packed.slice(1, 1), [packed.slice(2, packed.lanes - 2)])
