@@ -15,6 +15,7 @@ from rocfuse.passes.rewrites import (
     upsampling,
 )
 from rocfuse.passes.rewrites.attention import masks, operands, recognition, scores
+from rocfuse.passes.rewrites.attention.widening import multiply_scores_narrow
 from rocfuse.passes.rewrites.driver import apply_rules, rules_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 
@@ -44,3 +45,5 @@ class Simplify(GraphPass):
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
         apply_rules(graph, EXACT + REASSOCIATING if self.reassociate else EXACT)
+        if self.reassociate and multiply_scores_narrow(graph):
+            apply_rules(graph, EXACT)

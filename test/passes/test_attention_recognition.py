@@ -372,6 +372,80 @@ def also_returned(step):
     return body
 
 
+def biased_by_row_and_column(o, q, k, v, rows, columns):
+    grid = o.add(o.add(o.reshape(scores(o, q, k), (2, 4, 2, 3, 2, 3)), rows), columns)
+    return o.matmul(o.softmax(o.reshape(grid, (2, 4, 6, 6))), v)
+
+
+def shifted_windows(o, q, k, v, bias, mask):
+    windows = o.add(o.reshape(o.add(scores(o, q, k), bias), (2, 3, 4, 5, 5)), mask)
+    return o.matmul(o.softmax(o.reshape(windows, (6, 4, 5, 5))), v)
+
+
+def channels_first(o, q, k, v):
+    weights = o.softmax(o.mul(o.matmul(q, k, transA=1), 0.35))
+    return o.matmul(v, o.transpose(weights, (0, 2, 1)))
+
+
+def scaled_by_head(o, q, k, v, factor):
+    return o.matmul(o.softmax(o.mul(o.matmul(q, k, transB=1), factor)), v)
+
+
+VISION = {
+    "shifted windows": (shifted_windows, *["6x4x5x8xf32"] * 3, "4x5x5xf32", "3x1x5x5xf32"),
+    "a bias by row and by column": (
+        biased_by_row_and_column,
+        *["2x4x6x8xf32"] * 3,
+        *("2x4x2x3x2x1xf32", "4x2x3x1x3xf32"),
+    ),
+    "channels first": (channels_first, "2x8x5xf32", "2x8x7xf32", "2x6x7xf32"),
+    "channels first, by flags": (
+        lambda o, q, k, v: o.matmul(v, o.softmax(scores(o, q, k)), transA=1, transB=1),
+        *(Q, KV, KV),
+    ),
+    "a scale for each head": (scaled_by_head, Q, KV, KV, "4x1x1xf32"),
+}
+
+
+@pytest.mark.parametrize("case", VISION)
+def test_the_forms_of_vision_models(case):
+    _, others, _ = fused(*VISION[case], tolerance=1e-5)
+    assert "matmul" not in others
+
+
+def test_f16_queries_do_not_take_a_scale_that_could_overflow_them():
+    q, k = (np.full((1, 2, 3, 8), x, np.float16) for x in (1000, 0.001))
+    factor = np.full((2, 1, 1), 100, np.float16)
+    outcome = rewrite([Simplify()], scaled_by_head, q, k, k, factor, tolerance=1e-3)
+    assert np.isfinite(outcome.after[0]).all()
+
+
+def test_scores_that_are_regrouped_into_other_rows_are_left_alone():
+    def body(o, q, k, v):
+        return o.matmul(o.softmax(o.reshape(scores(o, q, k), (2, 4, 7, 5))), v)
+
+    assert "attention" not in rewrite([Simplify()], body, Q, KV, Q).names
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "size", "first"),
+    [
+        ("f16", "f16", 512, "widening_matmul"),
+        ("bf16", "bf16", 512, "widening_matmul"),
+        ("f16", "bf16", 512, "matmul"),
+        ("f16", "f16", 8, "attention"),
+    ],
+)
+def test_f32_scores_of_narrow_operands_need_no_f32_matmul(q, k, size, first):
+    def body(o, q, k, v):
+        products = o.matmul(wide(o, q), o.transpose(wide(o, k), (1, 0)))
+        return o.matmul(o.softmax(o.mul(products, 0.05)), v)
+
+    types = f"5x{size}x{q}", f"7x{size}x{k}", "7x8xf32"
+    names = rewrite([Simplify()], body, *types, tolerance=1e-5).names
+    assert next(x for x in names if x.endswith(("matmul", "attention"))) == first
+
+
 LEFT_ALONE = {
     **{f"step {n} is returned": also_returned(n) for n in range(3)},
     "capped": masked(lambda o, s, m: o.tanh(s)),

@@ -110,6 +110,11 @@ def _wrapped(sums: Array) -> Array:
     return sums.astype(np.int64).astype(np.int32)
 
 
+def _widening_matmul(node: ReferenceNode, a: Ball, b: Ball) -> Ball:
+    """Under `fast` a unit may flush subnormals, and those of f16 are the larger."""
+    return _product(node, a, b, DType.F16)
+
+
 def _quantized_matmul(node: ReferenceNode, a: Ball | Array, b: Ball | Array) -> Outcome:
     if isinstance(a, Ball) and isinstance(b, Ball):
         return _product(node, a, b, DType.F16)
@@ -131,6 +136,7 @@ RULES = {
     "hip.conv": ReferenceRule(_conv),
     "hip.conv_transpose": ReferenceRule(_conv_transpose),
     "rocfuse.conv_backward_weights": ReferenceRule(_conv_backward_weights),
+    "rocfuse.widening_matmul": ReferenceRule(_widening_matmul),
     "rocfuse.quantized_matmul": ReferenceRule(_quantized_matmul),
     "rocfuse.quantized_conv": ReferenceRule(_quantized_conv),
 }

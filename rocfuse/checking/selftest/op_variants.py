@@ -385,6 +385,7 @@ VARIANTS: Mapping[str, Callable[[Data], Iterable[Variant]]] = {
     "rocfuse.search": ordered_variants.searches,
     "rocfuse.suppress": ordered_variants.suppressions,
     "hip.conv": _convs,
+    "rocfuse.widening_matmul": lambda d: (x for x in _matmuls(d) if "rocfuse.scale" not in x[1]),
     "rocfuse.quantized_matmul": lambda d: _over_whole_ranges(_matmuls(d), d),
     "rocfuse.quantized_conv": _quantized_convs,
     "hip.conv_transpose": _transposed_convs,

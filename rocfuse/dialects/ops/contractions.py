@@ -30,6 +30,8 @@ SCALE = "rocfuse.scale"
 """A float matmul's factor for its sums, applied before they are rounded."""
 QUANTIZED_MATMUL, QUANTIZED_CONV = "rocfuse.quantized_matmul", "rocfuse.quantized_conv"
 """These give the raw sums of 8-bit operands. Zero points and scales are for their epilogues."""
+WIDENING_MATMUL = "rocfuse.widening_matmul"
+"""This gives the f32 sums of 16-bit floats, without rounding them."""
 CONVS = ("hip.conv", QUANTIZED_CONV)
 CONV_BACKWARD = "rocfuse.conv_backward_weights"
 
@@ -79,6 +81,11 @@ def _factors(op: Op) -> DType:
 
 def _infer_quantized_matmul(op: Op) -> list[TensorType]:
     return [TensorType(_product_shape(op), _quantized_sums(op))]
+
+
+def _infer_widening_matmul(op: Op) -> list[TensorType]:
+    require_one_dtype(op)
+    return [TensorType(_product_shape(op), DType.F32)]
 
 
 def _infer_gemm(op: Op) -> list[TensorType]:
@@ -306,6 +313,17 @@ ROWS = (
         product=_conv_product,
         planned_types=_types_without_scale,
         traits=Trait.CHAINED | Trait.CONVOLUTION,
+    ),
+    Definition(
+        WIDENING_MATMUL,
+        Kind.CONTRACTION,
+        ("a", "b"),
+        _infer_widening_matmul,
+        _dot_of_matrices,
+        _TRANSPOSES,
+        frozenset({DType.F16, DType.BF16}),
+        product=_matrix_product,
+        traits=Trait.RAW_SUMS,
     ),
     Definition(
         QUANTIZED_MATMUL,

@@ -19,7 +19,7 @@ _ORDINARY_SCALE = 2.0**20
 
 
 @dataclass(frozen=True)
-class _Viewed:
+class Viewed:
     """A value, as views of another that may also have been widened to f32."""
 
     source: ir.Value
@@ -28,7 +28,7 @@ class _Viewed:
     """Whether the source and each view have one use."""
 
     @staticmethod
-    def of(graph: RewriteGraph, value: ir.Value) -> "_Viewed":
+    def of(graph: RewriteGraph, value: ir.Value) -> "Viewed":
         views: tuple[Op, ...] = ()
         is_private = has_one_use(value)
         for _ in range(2 * LONGEST_IDIOM):
@@ -37,7 +37,7 @@ class _Viewed:
             else:
                 value = unwidened(graph, value)
             is_private &= has_one_use(value)
-        return _Viewed(value, views, is_private)
+        return Viewed(value, views, is_private)
 
     def over(self, graph: RewriteGraph, x: ir.Value) -> ir.Value:
         """Apply the same views to `x`."""
@@ -54,7 +54,7 @@ class _Viewed:
 @rule(NAME)
 def scale_into_attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for number in (0, 1):
-        viewed = _Viewed.of(graph, op.inputs[number])
+        viewed = Viewed.of(graph, op.inputs[number])
         producer = graph.definition(viewed.source) if viewed.is_private else None
         if producer is None or (found := scaling(graph, producer)) is None:
             continue
@@ -119,11 +119,11 @@ def casts_into_attention(graph: RewriteGraph, cast: Op) -> ir.Value | None:
     dtype = cast.result.dtype
     if not dtype.is_narrow_float or cast.types[0].dtype is not DType.F32:
         return None
-    result = _Viewed.of(graph, cast.inputs[0])
+    result = Viewed.of(graph, cast.inputs[0])
     op = graph.producer(result.source, NAME)
     if op is None or op.result.dtype is not DType.F32 or not result.is_private:
         return None
-    operands = [_Viewed.of(graph, x) for x in op.inputs[:3]]
+    operands = [Viewed.of(graph, x) for x in op.inputs[:3]]
     if any(mlir.type_of(viewed.source).dtype is not dtype for viewed in operands):
         return None
     inputs = [viewed.over(graph, viewed.source) for viewed in operands]

@@ -7,6 +7,7 @@ import math
 
 from rocfuse import mlir
 from rocfuse.dialects.definition import Op, Trait
+from rocfuse.dialects.graph import has_one_use
 from rocfuse.dialects.ops.attention import DTYPES, LARGEST_HEAD, NAME
 from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
@@ -27,14 +28,31 @@ from rocfuse.types.extents.symbolic import symbols_in
 
 @rule("hip.matmul")
 def attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    if op["transA"] or op[SCALE] != 1 or op.types[0].size == 0:
+    if op[SCALE] != 1 or op.perf_config is not None:
         return None
-    softmax, guard = _read_weights(graph, op.inputs[0])
-    if softmax is None:
+    if not op["transA"] and (y := _attended(graph, op, op.inputs[0], 1)) is not None:
+        return y
+    # Convolutional networks keep their channels first, and so compute vᵀ · weightsᵀ.
+    weights = op.inputs[1] if op["transB"] else _untransposed(graph, op.inputs[1])
+    return None if weights is None else _attended(graph, op, weights, 0)
+
+
+def _untransposed(graph: RewriteGraph, value: ir.Value) -> ir.Value | None:
+    op = graph.producer(value, "hip.transpose")
+    swaps = op and tuple(op["perm"]) == last_two_swapped(op.result.rank)
+    return op.inputs[0] if op and swaps and has_one_use(value) else None
+
+
+def _attended(graph: RewriteGraph, op: Op, weights: ir.Value, values: int) -> ir.Value | None:
+    """`values` is the number of the matmul's other input. If it is 0, the result is transposed."""
+    softmax, guard = _read_weights(graph, weights)
+    if softmax is None or softmax.result.size == 0:
         return None
+    swap = last_two_swapped(op.result.rank)
+    shape = op.result.shape if values else tuple(op.result.shape[axis] for axis in swap)
     tests_scores = guard is not None and guard.tests(softmax)
     scores = read_scores(graph, softmax.inputs[0], uses=1 + tests_scores)
-    if scores is None or not _fits(op, scores):
+    if scores is None or not _fits(shape, softmax, scores):
         return None
     zeroes_nans = guard is not None and guard.replaces_nans()
     zeroes_hidden = tests_scores or zeroes_nans
@@ -49,7 +67,7 @@ def attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
     dtype = op.result.dtype if product.result.dtype is op.result.dtype else DType.F32
     q = heads.operand(product, 0, transposed=product["transA"])
     k = heads.operand(product, 1, transposed=not product["transB"])
-    v = heads.operand(op, 1, transposed=op["transB"])
+    v = heads.operand(op, values, transposed=op["transB"] if values else not op["transA"])
     if guard and not guard.is_by_row:
         v, guard = _zeroed(graph, guard, heads, v, transposed=True), None
     masks = combined(build, scores.maskings, heads.mask)
@@ -67,7 +85,8 @@ def attention(graph: RewriteGraph, op: Op) -> ir.Value | None:
     y = build.cast(y, op.result.dtype)
     if guard:
         y = _zeroed(graph, guard, heads, y, transposed=False)
-    return build.reshape(y, op.result.shape)
+    y = build.reshape(y, shape)
+    return y if values else build.transpose(y, swap)
 
 
 def _zeroed(
@@ -83,14 +102,13 @@ def _zeroed(
     return build.op("hip.where", condition, *(sides if guard.carried == 1 else sides[::-1]))
 
 
-def _fits(op: Op, scores: Scores) -> bool:
+def _fits(result: Shape, softmax: Op, scores: Scores) -> bool:
     """Whether attention can run it. A perf config on either matmul keeps them apart."""
-    sizes = scores.depth, op.result.shape[-1]
+    sizes = scores.depth, result[-1]
     return (
         not symbols_in(*sizes)
         and all(1 <= size <= LARGEST_HEAD for size in sizes)
-        and math.prod(op.result.shape[:-1]) == math.prod(op.types[0].shape[:-1])
-        and op.perf_config is None
+        and math.prod(result[:-1]) == math.prod(softmax.result.shape[:-1])
         and scores.product.perf_config is None
     )
 
@@ -120,7 +138,7 @@ class _Heads:
     def __init__(self, graph: RewriteGraph, scores: Shape) -> None:
         self.build = graph.build
         first, *others = aligned(scores, max(4, len(scores)))[:-2]
-        self.batch = (first, math.prod(others))
+        self.batch, self.matrix = (first, math.prod(others)), scores[-2:]
 
     def operand(self, product: Op, number: int, transposed: bool) -> ir.Value:
         x, rank = product.inputs[number], product.types[number].rank
@@ -130,6 +148,9 @@ class _Heads:
 
     def mask(self, x: ir.Value, scores: Shape) -> ir.Value:
         shape = mlir.type_of(x).shape
+        if scores[-2:] != self.matrix:
+            # The queries and keys were split into rows and columns, for a bias along each.
+            return self.build.reshape(self.build.expand(x, scores), self.batch + self.matrix)
         if aligned(scores[:-2], 2) == self.batch:
             return x
         if math.prod(shape[:-2]) == 1:

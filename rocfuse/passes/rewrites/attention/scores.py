@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rocfuse import mlir
 from rocfuse.dialects import table
 from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import has_one_use
@@ -13,7 +14,7 @@ from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
-from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, keeps_matrices, scaling
+from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order, scaling
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import typical
 
@@ -76,6 +77,8 @@ def read_scores(graph: RewriteGraph, value: ir.Value, uses: int) -> Scores | Non
     scores = _traced(graph, value, _MOST_STEPS, uses)
     if scores is None or not abs(scores.scale) <= float(_F32.max):
         return None
+    if scores.product.result.shape[-2:] != mlir.type_of(value).shape[-2:]:
+        return None
     if not all(each.is_finite_in_f32 for each in scores.maskings):
         return None
     # The op raises its scores to a floor only as its last step.
@@ -88,7 +91,7 @@ def _traced(graph: RewriteGraph, value: ir.Value, steps: int, uses: int = 1) -> 
         return None
     if op.name == "hip.matmul":
         return Scores(op, op[SCALE])
-    if op.name == "hip.cast" or keeps_matrices(op):
+    if op.name == "hip.cast" or op.definition.is_reshape:
         return _traced(graph, op.inputs[0], steps - 1)
     if scaled := scaling(graph, op):
         x, factor = scaled
@@ -127,12 +130,29 @@ def scale_into_scores(graph: RewriteGraph, op: Op) -> ir.Value | None:
         return None
     scores, factor = scaled
     product = graph.producer(scores, "hip.matmul")
-    if product and abs(factor) < 1 and _leads_to_softmax(graph, scores):
+    if product and abs(factor) < 1 and leads_to_softmax(graph, scores):
         return graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
     return None
 
 
-def _leads_to_softmax(graph: RewriteGraph, value: ir.Value) -> bool:
+@rule("hip.mul", "hip.div")
+def factor_into_queries(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    """Attention's own scale is a literal, so the queries take one that is learned for each head.
+
+    In f16 they could overflow where the scores would not.
+    """
+    for scores, factor in either_order(op) if op.result.dtype in (DType.F32, DType.BF16) else ():
+        product = graph.producer(scores, "hip.matmul")
+        if product is None or product.result != op.result or graph.number(factor) is not None:
+            continue
+        is_by_head = all(n == 1 for n in mlir.type_of(factor).shape[-2:])
+        if is_by_head and leads_to_softmax(graph, scores):
+            q, k = product.inputs
+            return graph.rebuilt(product, [graph.build.op(op.name, q, factor), k])
+    return None
+
+
+def leads_to_softmax(graph: RewriteGraph, value: ir.Value) -> bool:
     """Follow the value through the scale, and through any masks, casts and views."""
     for _ in range(2 * LONGEST_IDIOM):
         if not has_one_use(value):
