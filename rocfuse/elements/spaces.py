@@ -1,9 +1,10 @@
 """The iteration spaces of reductions and contractions, which their schedules divide up."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import takewhile
 
 from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, flatten, unflatten
@@ -24,6 +25,8 @@ class Rows:
     shape: Shape
     axes: tuple[int, ...]
     dtype: DType
+    innermost: int = -1
+    """The axis along which memory is expected to run, if not the last. It is counted fastest."""
 
     @property
     def kept(self) -> tuple[int, ...]:
@@ -47,18 +50,51 @@ class Rows:
     @property
     def run_along_memory(self) -> bool:
         """Whether the innermost axis that matters is a reduced one."""
-        longer = [axis for axis, extent in enumerate(self.shape) if possibly(extent > 1)]
+        every = self._in_memory(range(len(self.shape)))
+        longer = [axis for axis in every if possibly(self.shape[axis] > 1)]
         return not longer or longer[-1] in self.axes
 
+    @property
+    def run(self) -> int:
+        """How many elements of a row are neighbours in memory."""
+        inward = self._in_memory(range(len(self.shape)))[::-1]
+        reduced = takewhile(lambda axis: axis in self.axes or self.shape[axis] == 1, inward)
+        return math.prod(self._extents(reduced))
+
     def row_of(self, position: Position) -> Index:
-        axes = position.reshaped(self.shape).axes
-        return flatten([axes[n] for n in self.kept], [self.shape[n] for n in self.kept])
+        return self._row_at(dict(enumerate(position.reshaped(self.shape).axes)))
 
     def position(self, row: Index, column: Index, shape: Shape) -> Position:
         """Element `column` of `row`, in the tensor's own `shape`."""
-        places = dict(zip(self.kept, unflatten(row, [self.shape[n] for n in self.kept])))
-        places.update(zip(self.axes, unflatten(column, [self.shape[n] for n in self.axes])))
+        places = self._places(self.kept, row) | self._places(self.axes, column)
         return Position.at(self.shape, (places[n] for n in sorted(places))).reshaped(shape)
+
+    def row_of_total(self, position: Position) -> Index:
+        """The row that `position` stands for, in a tensor that has one element for each."""
+        if self._in_memory(self.kept) == self.kept:
+            return position.offset
+        return self._row_at(dict(zip(self.kept, position.reshaped(self._extents(self.kept)).axes)))
+
+    def total_position(self, row: Index, shape: Shape) -> Position:
+        """The place of `row` in such a tensor."""
+        if self._in_memory(self.kept) == self.kept:
+            return Position.flat(shape, row)
+        places = self._places(self.kept, row)
+        return Position.at(self._extents(self.kept), (places[n] for n in self.kept)).reshaped(shape)
+
+    def _in_memory(self, axes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(sorted(axes, key=lambda axis: axis == self.innermost))
+
+    def _extents(self, axes: Iterable[int]) -> Shape:
+        return tuple(self.shape[axis] for axis in axes)
+
+    def _places(self, axes: Iterable[int], count: Index) -> dict[int, Index]:
+        order = self._in_memory(axes)
+        return dict(zip(order, unflatten(count, self._extents(order))))
+
+    def _row_at(self, places: Mapping[int, Index]) -> Index:
+        order = self._in_memory(self.kept)
+        return flatten([places[axis] for axis in order], self._extents(order))
 
 
 @dataclass(frozen=True)

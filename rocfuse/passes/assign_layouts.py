@@ -5,31 +5,22 @@ whichever order suits them. The pass adds the two halves of such a transpose ins
 that writes the buffer and those that read it; for a weight, the first half runs at load.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.dialects import constants, dispatch, table
 from rocfuse.dialects.builder import Builder, erase_if_unused, update_signature
-from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import is_weight
 from rocfuse.dialects.ops import attention
-from rocfuse.dialects.ops.contractions import (
-    CHANNELS_INNERMOST,
-    CONV_BACKWARD,
-    has_channel_vectors,
-    is_image,
-    turned_input,
-    turned_order,
-)
+from rocfuse.dialects.ops.contractions import CHANNELS_INNERMOST, turned_input, turned_order
 from rocfuse.dialects.ops.views import inverse
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import kernels
 from rocfuse.passes.infra.base import Pass
+from rocfuse.passes.infra.channel_axes import channel_axes, order_for, wants_channels_last
 from rocfuse.passes.infra.leftovers import Leftovers, computing_in, refusal
-from rocfuse.support.traversal import bottom_up
 
 _Packed = dict[tuple[ir.Value, tuple[int, ...]], ir.Value]
 """A weight in an order of its axes, which all the kernels that want it so share."""
@@ -78,7 +69,7 @@ class AssignLayouts(Pass):
             and dispatch.PERF_CONFIG not in kernel.attributes
             and mlir.body_of(kernel).operations[0].name == "ub.poison"
         }
-        orders = {x: _channels_last(x) for x in _channels_last_values(list(calls.values()))}
+        orders = _channels_last(calls)
         for call in calls.values():
             for op in (member.op for member in call.graph.members):
                 turned = turned_input(op)
@@ -110,41 +101,23 @@ def _readers(value: ir.Value, calls: dict[str, _Call]) -> list[tuple[_Call, int]
     return readers
 
 
-def _channels_last(value: ir.Value) -> tuple[int, ...]:
-    return (0, *range(2, mlir.type_of(value).rank), 1)
-
-
-def _wants_channels_last(call: _Call, op: Op) -> bool:
-    if Trait.CONVOLUTION not in op.traits:
-        return False
-    weights, per_group = call.source_of(op.inputs[1]), op.types[0].shape[1] // op["group"]
-    is_packed = op[CHANNELS_INNERMOST] or (weights is not None and is_weight(weights))
-    return bool(is_packed) and has_channel_vectors(per_group, op["group"])
-
-
-def _channels_last_values(calls: Sequence[_Call]) -> set[ir.Value]:
-    """The inputs of convolutions, and all that is tied to them by ops that keep their axes."""
-    ties: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-    seeds = []
-    for call in calls:
-        graph = call.graph
-        pairs = [*zip(graph.arguments, dispatch.inputs_of(call.dispatch))]
-        pairs += zip(graph.results, call.dispatch.results)
-        for member in graph.members:
-            op = member.op
-            if _wants_channels_last(call, op):
-                seeds += op.inputs[: 2 if op.name == CONV_BACKWARD else 1]
-            elif op.kind in (Kind.POINTWISE, Kind.WINDOW) or Trait.KEEPS_AXES in op.traits:
-                images = (x for x in op.data_inputs() if _is_image(x, op.result.rank))
-                pairs += ((x, member.results[0]) for x in images)
-        for a, b in pairs:
-            ties[a].append(b)
-            ties[b].append(a)
-    return {v for v in bottom_up(seeds, ties.__getitem__) if _is_image(v, mlir.type_of(v).rank)}
-
-
-def _is_image(value: ir.Value, rank: int) -> bool:
-    return mlir.type_of(value).rank == rank and is_image(mlir.type_of(value))
+def _channels_last(calls: dict[str, _Call]) -> dict[ir.Value, tuple[int, ...]]:
+    """The orders of the buffers that should have their channels innermost, and do not."""
+    sources: dict[ir.Value, ir.Value] = {}
+    results: dict[ir.Value, ir.Value] = {}
+    for call in calls.values():
+        sources.update(zip(call.graph.arguments, dispatch.inputs_of(call.dispatch)))
+        results.update(zip(call.dispatch.results, call.graph.results))
+    fixed = {x for x in sources.values() if x not in results and not is_weight(x)}
+    fixed |= {x for x in results if _readers(x, calls) is None}
+    found = channel_axes(
+        (member for call in calls.values() for member in call.graph.members),
+        lambda x: x in sources and is_weight(sources[x]),
+        fixed,
+        [*sources.items(), *results.items()],
+    )
+    orders = ((x, order_for(mlir.type_of(x).shape, found[x])) for x in results if x in found)
+    return {x: order for x, order in orders if order}
 
 
 def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
@@ -152,7 +125,7 @@ def _pack_weights(call: _Call, anchor: Member, packed: _Packed) -> None:
     weights, rank = call.source_of(op.inputs[1]), op.types[1].rank
     if weights is None or not is_weight(weights) or op.name == attention.NAME:
         return
-    if _wants_channels_last(call, op):
+    if wants_channels_last(op, has_weights=True):
         anchor.results[0].owner.attributes[CHANNELS_INNERMOST] = ir.BoolAttr.get(True)
         order = turned_order(op)
     elif op.attributes.get("transB") == 0:

@@ -5,7 +5,15 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Syntax, Trait
-from rocfuse.dialects.ops.reductions import mean, read_row, rows_over_pixels, square
+from rocfuse.dialects.ops.reductions import (
+    LAYOUT,
+    mean,
+    read_own_row,
+    read_row,
+    rows_of,
+    rows_over_pixels,
+    square,
+)
 from rocfuse.dialects.ops.rules import axis_in, require, require_broadcasts_to, require_one_dtype
 from rocfuse.dialects.ops.windows import EPSILON, require_per_channel
 from rocfuse.elements import activations, functions
@@ -22,7 +30,7 @@ from rocfuse.types.datatypes import FLOATS, TensorType
 
 def _rows_from(op: Op, axis: int) -> Rows:
     x = op.types[0]
-    return Rows(x.shape, tuple(range(axis_in(axis, x.rank), x.rank)), x.dtype)
+    return rows_of(op, range(axis_in(axis, x.rank), x.rank))
 
 
 def _last_axis(op: Op) -> Rows:
@@ -34,8 +42,7 @@ def _trailing_axes(op: Op) -> Rows:
 
 
 def _one_axis(op: Op) -> Rows:
-    x = op.types[0]
-    return Rows(x.shape, (axis_in(op["axis"], x.rank),), x.dtype)
+    return rows_of(op, [axis_in(op["axis"], op.types[0].rank)])
 
 
 def _here_and_along_row(
@@ -67,7 +74,9 @@ def _softmax(
         own = weights if here is x else weight(here)
         return apply(op.result.dtype, lambda _, w, s: w * s, own, share)
 
-    row = Definition(name, Kind.REDUCTION, ("x",), infer, element, attributes, FLOATS, syntax)
+    row = Definition(
+        name, Kind.REDUCTION, ("x",), infer, element, attributes | LAYOUT, FLOATS, syntax
+    )
     return replace(row, rows=rows, traits=Trait.SOFTMAX | Trait.BOUNDED)
 
 
@@ -131,7 +140,7 @@ def _layer_norm(op: Op, site: Site) -> Element:
         y = yield from _standardised(op, site, rows)
         scaled = yield from _scaled(site, op, y, _broadcast_places(op, site, 1, 2))
         return converted(scaled, dtype)
-    column, x = yield from read_row(op, site, rows, site.at.offset)
+    column, x = yield from read_own_row(op, site, rows)
     x = converted(x, x.dtype.widened)
     centre = mean(column, x)
     if site.result == 1:
@@ -210,7 +219,10 @@ def _rows_over_groups(op: Op) -> Rows:
     if op["channels_last"]:
         shape = (x.shape[0], math.prod(x.shape[1:-1]), groups, channels // groups)
         return Rows(shape, (1, 3), x.dtype)
-    return Rows((x.shape[0], groups, channels // groups, math.prod(x.shape[2:])), (2, 3), x.dtype)
+    shape = (x.shape[0], groups, channels // groups, math.prod(x.shape[2:]))
+    if rows_of(op, ()).innermost != 1:
+        return Rows(shape, (2, 3), x.dtype)
+    return Rows(shape, (2, 3), x.dtype, innermost=1 if channels == groups else 2)
 
 
 def _infer_group_norm(op: Op) -> list[TensorType]:
@@ -237,7 +249,9 @@ def _norm(
     **attributes: Attribute,
 ) -> Definition:
     names, syntax = tuple(inputs.split()), Syntax(segments=segments)
-    row = Definition(name, Kind.REDUCTION, names, infer, element, attributes, FLOATS, syntax)
+    row = Definition(
+        name, Kind.REDUCTION, names, infer, element, attributes | LAYOUT, FLOATS, syntax
+    )
     return replace(row, rows=rows, traits=Trait.NORM)
 
 

@@ -1,6 +1,6 @@
 """Ops that fold rows of a tensor into one element each."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 
 from rocfuse.dialects.definition import Attribute, Definition, Element, Kind, Op, Trait
 from rocfuse.dialects.ops import windows
@@ -16,11 +16,27 @@ from rocfuse.elements.value import Value, select
 from rocfuse.types.datatypes import ALL_TYPES, FLOATS, NUMBERS, DType, TensorType
 from rocfuse.types.extents.symbolic import greatest, surely
 
+INNERMOST = "rocfuse.innermost_axis"
+"""The axis along which a reduction expects its input to lie in memory. It orders the sums."""
+LAYOUT = {INNERMOST: Attribute("i64", -1, is_extension=True)}
+
+
+def rows_of(op: Op, axes: Iterable[int]) -> Rows:
+    """The rows that run over `axes` of the first input."""
+    x, innermost = op.types[0], op.attributes.get(INNERMOST, -1)
+    require(-1 <= innermost < x.rank, f"has {INNERMOST} = {innermost}, which is no axis of {x}")
+    return Rows(x.shape, tuple(axes), x.dtype, innermost)
+
 
 def read_row(op: Op, site: Site, rows: Rows, row: Index) -> Generator[Read, Term, tuple[Var, Term]]:
     """A variable that runs along `row` of the first input, and the element there."""
     column = site.fold_variable(rows.length, row)
     return column, (yield site.read(0, rows.position(row, column.index, op.types[0].shape)))
+
+
+def read_own_row(op: Op, site: Site, rows: Rows) -> Generator[Read, Term, tuple[Var, Term]]:
+    """The same for a result that has one element for each row."""
+    return read_row(op, site, rows, rows.row_of_total(site.at))
 
 
 def _reduced_shape(op: Op, rows: Rows) -> tuple[int, ...]:
@@ -35,14 +51,14 @@ def _rows_over_axes(op: Op) -> Rows:
     axes = sorted({axis_in(axis, x.rank) for axis in op.integers(1)})
     if not axes and not op["noop_with_empty_axes"]:
         axes = list(range(x.rank))
-    return Rows(x.shape, tuple(axes), x.dtype)
+    return rows_of(op, axes)
 
 
 def _reduction(
     name: str, dtypes: frozenset[DType], fold: Callable[[Var, Term], Term], traits: Trait
 ) -> Definition:
     def element(op: Op, site: Site) -> Element:
-        column, x = yield from read_row(op, site, _rows_over_axes(op), site.at.offset)
+        column, x = yield from read_own_row(op, site, _rows_over_axes(op))
         return converted(fold(column, converted(x, x.dtype.widened)), op.result.dtype)
 
     return Definition(
@@ -51,7 +67,7 @@ def _reduction(
         ("x", "axes!"),
         lambda op: [TensorType(_reduced_shape(op, _rows_over_axes(op)), op.types[0].dtype)],
         element,
-        {"keepdims": Attribute("i64", 1), "noop_with_empty_axes": Attribute("i64", 0)},
+        {"keepdims": Attribute("i64", 1), "noop_with_empty_axes": Attribute("i64", 0), **LAYOUT},
         dtypes,
         rows=_rows_over_axes,
         traits=traits,
@@ -83,14 +99,14 @@ def _rows_over_axis(op: Op) -> Rows:
     x = op.types[0]
     axis = axis_in(op["axis"], x.rank)
     require(x.shape[axis] >= 1, "has no elements to choose from")
-    return Rows(x.shape, (axis,), x.dtype)
+    return rows_of(op, [axis])
 
 
 def _arg_extreme(name: str, extreme: Monoid) -> Definition:
     """Define an op that gives the index of the first or last extreme. NaN counts as extreme."""
 
     def element(op: Op, site: Site) -> Element:
-        column, x = yield from read_row(op, site, _rows_over_axis(op), site.at.offset)
+        column, x = yield from read_own_row(op, site, _rows_over_axis(op))
         counter = DType.I32 if surely(column.extent < 2**31) else DType.I64
         pick = MAXIMUM if op["select_last_index"] else MINIMUM
 
@@ -112,6 +128,7 @@ def _arg_extreme(name: str, extreme: Monoid) -> Definition:
             "axis": Attribute("i64", 0),
             "keepdims": Attribute("i64", 1),
             "select_last_index": Attribute("i64", 0),
+            **LAYOUT,
         },
         NUMBERS,
         rows=_rows_over_axis,
@@ -121,7 +138,7 @@ def _arg_extreme(name: str, extreme: Monoid) -> Definition:
 def rows_over_pixels(op: Op) -> Rows:
     x = op.types[0]
     require(x.rank >= 3, f"needs an input of rank 3 or more, not {x}")
-    return Rows(x.shape, tuple(range(2, x.rank)), x.dtype)
+    return rows_of(op, range(2, x.rank))
 
 
 def _infer_global_pool(op: Op) -> list[TensorType]:
@@ -131,7 +148,7 @@ def _infer_global_pool(op: Op) -> list[TensorType]:
 
 
 def _global_pool(op: Op, site: Site) -> Element:
-    pixel, x = yield from read_row(op, site, rows_over_pixels(op), site.at.offset)
+    pixel, x = yield from read_own_row(op, site, rows_over_pixels(op))
     return windows.pooled(op, op["mode"], pixel, x, (), number(x.dtype.widened, pixel.extent))
 
 
@@ -150,7 +167,7 @@ ROWS = (
         ("x",),
         _infer_global_pool,
         _global_pool,
-        {"mode": Attribute("i64"), "p": Attribute("i64", 2)},
+        {"mode": Attribute("i64"), "p": Attribute("i64", 2), **LAYOUT},
         FLOATS,
         rows=rows_over_pixels,
         traits=Trait.SUMMARISING,

@@ -350,7 +350,13 @@ _VIEWS = (
         verified=False,
     ),
     Definition(
-        "hip.tile", Kind.VIEW, ("x", "repeats!"), _infer_tile, _copy_from(_tiled), verified=False
+        "hip.tile",
+        Kind.VIEW,
+        ("x", "repeats!"),
+        _infer_tile,
+        _copy_from(_tiled),
+        verified=False,
+        traits=Trait.KEEPS_AXES,
     ),
     _slice("hip.slice", ("x", "starts!", "ends!", "axes?!", "steps?!"), {}),
     _slice("tensor.extract_slice", ("x",), _BOX),

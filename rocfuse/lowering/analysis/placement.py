@@ -114,7 +114,7 @@ def place_reduction(member: Member, rows: Rows, row: Var, placement: Placement) 
     """Each result has one element for a row, or one for each element of the input."""
     for value, tensor in zip(member.results, member.op.result_types):
         if tensor.size == rows.count:
-            placement[value] = Placed(Position.flat(tensor.shape, row.index), (row,))
+            placement[value] = Placed(rows.total_position(row.index, tensor.shape), (row,))
         else:
             placement[value] = along_rows(member.op, rows, row)
 

@@ -147,7 +147,9 @@ def _anchor(graph: KernelGraph) -> Hashable:
         operands = ((op.types[n], _turns(op.inputs[n], producers)) for n in matrices)
         return op.name, repr(shaping), op.result, *operands
     if graph.reductions:
-        return tuple((member.op.name, rows) for member, rows in graph.reductions.items())
+        return tuple(
+            (x.op.name, rows.shape, rows.axes, rows.dtype) for x, rows in graph.reductions.items()
+        )
     return graph.kind, frozenset(graph.argument_types), tuple(graph.result_types)
 
 

@@ -17,6 +17,7 @@ from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import OpNode
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.graph import RewriteGraph
+from rocfuse.passes.rewrites.matching import uncast
 from rocfuse.types.datatypes import Shape
 from rocfuse.types.extents.symbolic import symbols_in
 
@@ -45,7 +46,7 @@ def scalings(graph: RewriteGraph) -> Iterator[Scaling]:
         x = _view(extremes[0]).inputs[0]
         followers = _followers(graph, x, extremes)
         if any(_view(node).result.shape == mlir.type_of(x).shape for node in followers):
-            maker = graph.definition(_uncast(graph, x))
+            maker = graph.definition(uncast(graph, x))
             yield Scaling(x, extremes, followers, bool(maker and maker.kind is Kind.REDUCTION))
 
 
@@ -88,7 +89,7 @@ def _followers(graph: RewriteGraph, x: ir.Value, extremes: list[OpNode]) -> list
     def is_at_hand(y: ir.Value | None) -> bool:
         if y is None:
             return False
-        return y in reached or mlir.type_of(y).size == 1 or _uncast(graph, y) == _uncast(graph, x)
+        return y in reached or mlir.type_of(y).size == 1 or uncast(graph, y) == uncast(graph, x)
 
     waiting = {user for y in reached for user in graph.users(y)}
     for node in graph.nodes():
@@ -108,11 +109,6 @@ def _can_follow(op: Op, shape: Shape) -> bool:
         op.result.shape == shape and shape in (t.shape for t in op.types)
     )
     return op.kind is Kind.POINTWISE and is_shaped and op.demand is None
-
-
-def _uncast(graph: RewriteGraph, x: ir.Value) -> ir.Value:
-    cast = graph.producer(x, "hip.cast")
-    return cast.inputs[0] if cast else x
 
 
 def _view(node: OpNode) -> Op:

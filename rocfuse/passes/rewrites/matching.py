@@ -59,6 +59,11 @@ def unreshaped(graph: RewriteGraph, value: ir.Value) -> ir.Value:
     return reshape.inputs[0] if reshape else value
 
 
+def uncast(graph: RewriteGraph, value: ir.Value) -> ir.Value:
+    cast = graph.producer(value, "hip.cast")
+    return cast.inputs[0] if cast else value
+
+
 def unwidened(graph: RewriteGraph, value: ir.Value) -> ir.Value:
     """The 16-bit float that `value` is the f32 copy of, or else `value`."""
     cast = graph.producer(value, "hip.cast")

@@ -22,6 +22,8 @@ VECTOR = 8
 """Parts that lie along memory start at multiples of this many elements, for wide loads."""
 FEWEST_PIXELS = 128
 """A part of an image has at least this many, which a workgroup can keep in its registers."""
+SHORTEST_RUN = 128
+"""If a row has fewer neighbours in memory than this, a workgroup needs those of other rows."""
 
 _MONOIDS = {
     "sum": monoids.SUM,
@@ -45,6 +47,9 @@ def with_channels_last(rows: Rows) -> Rows:
     """An image's channels, as the columns of [images, pixels, channels], or a whole batch's."""
     if rows.kept == (1,):
         return Rows((rows.length, rows.shape[1]), (0,), rows.dtype)
+    if rows.innermost == 2:  # the channels of a group
+        images, groups, channels, pixels = rows.shape
+        return Rows((images, pixels, groups, channels), (1, 3), rows.dtype)
     return Rows((rows.shape[0], rows.length, rows.shape[1]), (1,), rows.dtype)
 
 
@@ -65,8 +70,12 @@ class Stages:
         self.shape = tuple(extent for _, extent in runs)
         self.axes = [axis for axis, (is_reduced, _) in enumerate(runs) if is_reduced]
         self.axis = max(self.axes, key=lambda axis: typical(self.shape[axis]))
+        last = len(runs) - 1
+        is_short = last != self.axis and typical(self.shape[last]) < SHORTEST_RUN
+        self.late = [last] if last in self.axes and is_short else []
+        """The reduced axis, if any, that the first stage keeps so as to take it side by side."""
         extent = self.shape[self.axis]
-        multiple = VECTOR if self.axis == len(runs) - 1 else 1
+        multiple = VECTOR if self.axis == last else 1
         if split.channels_last:
             self.part_length = max(_ideal_length(extent, split.parts), FEWEST_PIXELS)
         elif isinstance(extent, Symbolic):
@@ -80,7 +89,7 @@ class Stages:
         build = self.build
         x = build.cast(x, dtype or mlir.type_of(x).dtype.widened)
         if self.channels_last:
-            x = build.transpose(x, (0, *range(2, len(self.rows.shape)), 1))
+            x = build.transpose(x, (0, *range(2, mlir.type_of(x).rank), 1))
         return build.reshape(x, self.shape)
 
     def leave(self, y: ir.Value, result: TensorType) -> ir.Value:
@@ -98,16 +107,18 @@ class Stages:
         return build.reshape(x, shape)
 
     def partials(self, parts: ir.Value, kind: str) -> ir.Value:
-        axes = self.build.integers([axis + (axis >= self.axis) for axis in self.axes])
+        axes = self.build.integers([axis + (axis >= self.axis) for axis in self._early])
         return self.build.op(f"hip.reduce_{kind}", parts, axes)
 
     def combined(self, partials: ir.Value, kind: str, *, keepdims: int = 0) -> ir.Value:
-        parts = self.build.integers([self.axis])
-        return self.build.op(f"hip.reduce_{kind}", partials, parts, keepdims=keepdims)
+        axes = self.build.integers([self.axis, *(axis + 1 for axis in self.late)])
+        return self.build.op(f"hip.reduce_{kind}", partials, axes, keepdims=keepdims)
 
     def reduce(self, x: ir.Value, kind: str) -> ir.Value:
         """Reduce each row to one element, in a shape that broadcasts onto `x`."""
-        return self.combined(self.partials(self.cut(x, kind), kind), kind)
+        totals = self.combined(self.partials(self.cut(x, kind), kind), kind)
+        shape = [1 if axis in self.axes else n for axis, n in enumerate(self.shape)]
+        return self.build.reshape(totals, shape)
 
     def mean(self, x: ir.Value) -> ir.Value:
         count = self.length if mlir.type_of(x).dtype.is_float else greatest(self.length, 1)
@@ -121,9 +132,6 @@ class Stages:
         """
         build, dtype = self.build, mlir.type_of(x).dtype
 
-        def squared(y: ir.Value) -> ir.Value:
-            return build.op("hip.mul", y, y)
-
         def averaged(partials: ir.Value) -> ir.Value:
             total = self.combined(partials, "sum", keepdims=1)
             return self.with_number("hip.div", total, self.length)
@@ -132,12 +140,19 @@ class Stages:
         sums = self.partials(parts, "sum")
         centres = build.op("hip.div", sums, counts)
         deviations = self._without_padding(build.op("hip.sub", parts, centres))
-        within, mean = self.partials(squared(deviations), "sum"), averaged(sums)
-        between = build.op("hip.mul", squared(build.op("hip.sub", centres, mean)), counts)
+        within = self.partials(build.op("hip.mul", deviations, deviations), "sum")
+        mean = averaged(sums)
+        # From the sums and not the centres, so that the first stage has one result less to store.
+        excess = build.op("hip.sub", sums, build.op("hip.mul", mean, counts))
+        between = build.op("hip.mul", build.op("hip.div", excess, counts), excess)
         return mean, averaged(build.op("hip.add", within, between))
 
     def with_number(self, name: str, x: ir.Value, number: float) -> ir.Value:
         return self.build.op(name, x, self.build.scalar(number, mlir.type_of(x).dtype))
+
+    @property
+    def _early(self) -> list[int]:
+        return [axis for axis in self.axes if axis not in self.late]
 
     @property
     def _padding(self) -> int:
@@ -146,7 +161,7 @@ class Stages:
     def _counts(self, dtype: DType) -> ir.Value:
         """How many of its row's elements each part has, in a shape that suits the partials."""
         build, extent = self.build, self.shape[self.axis]
-        others = math.prod(self.shape[axis] for axis in self.axes if axis != self.axis)
+        others = math.prod(self.shape[axis] for axis in self._early if axis != self.axis)
         if self._padding == 0:
             return build.scalar(self.part_length * others, dtype)
         left = build.iota(self.parts, start=extent, step=-self.part_length)

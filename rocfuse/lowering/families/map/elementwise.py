@@ -14,14 +14,19 @@ from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import SCALAR
 from rocfuse.lowering.emit.schedule import Schedule, thread_count
 from rocfuse.targets.architectures import Architecture
-from rocfuse.types.extents.symbolic import Symbolic, greatest, possibly
+from rocfuse.types.extents.symbolic import Symbolic, greatest, possibly, typical
 
 _MOST_UNROLLED_TURNS = 8
+_FEW_VALUES = 256
+"""An input with this many times fewer elements than the result is not counted as streamed."""
 
 
 def natural_vector(formulas: Formulas) -> int:
-    stored = (store.term for store in formulas.stores)
-    return access.widest_vector(formulas.loads, formulas.space[0], *stored)
+    """A scale for each channel comes from the cache, so it does not shorten the vectors."""
+    [element], stored = formulas.space, (store.term for store in formulas.stores)
+    least = typical(element.extent) // _FEW_VALUES
+    streamed = (x for x in formulas.loads if access.footprint(x) >= least * x.dtype.bytes)
+    return access.widest_vector(streamed, element, *stored)
 
 
 def without_core(graph: KernelGraph, waves: int, target: Architecture) -> Schedule:

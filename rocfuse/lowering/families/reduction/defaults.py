@@ -10,18 +10,17 @@ from rocfuse.targets.products import typical_gpu
 
 _THREADS = 256
 _LARGE_TENSOR = 2**22
+_FEWEST_TEAMS = 4
 
 
 def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     """Choose from the op alone, not what is fused with it, as the config fixes the result bits."""
     runs_along_memory, rows = rows.run_along_memory, rows.typical
-    if not runs_along_memory:
-        lanes = min(power_of_two_below(rows.length // 4), 32)
-        threads = 2 * _THREADS if rows.count * rows.length >= _LARGE_TENSOR else _THREADS
-        return ReductionConfig(lanes, 1, waves=threads // architecture.wave_size)
-    vector = math.gcd(rows.length, min(VECTOR_BYTES // rows.dtype.bytes, 8))
-    vectors = rows.length // vector
     units = typical_gpu(architecture.name).compute_units
+    if not runs_along_memory:
+        return _across_memory(rows, units, architecture)
+    vector = math.gcd(rows.run, min(VECTOR_BYTES // rows.dtype.bytes, 8))
+    vectors = rows.length // vector
     fills_the_gpu = rows.count * vectors >= 4 * MOST_THREADS * units
     per_thread = max(2, 16 // vector) if fills_the_gpu else max(1, 4 // vector)
     lanes = min(power_of_two_above(ceil_div(vectors, per_thread)), MOST_THREADS)
@@ -30,6 +29,16 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
         return ReductionConfig(architecture.wave_size, min(vector, 4), waves=4)
     threads = max(lanes, _THREADS if fills_the_gpu else 64)
     return ReductionConfig(lanes, vector, waves=threads // architecture.wave_size)
+
+
+def _across_memory(rows: Rows, units: int, architecture: Architecture) -> ReductionConfig:
+    """Few lanes leave room for neighbouring rows, but few rows need many lanes to hide latency."""
+    filling = power_of_two_below(2 * MOST_THREADS * units // max(rows.count, 1))
+    most = min(max(filling, 32), MOST_THREADS // _FEWEST_TEAMS)
+    lanes = min(power_of_two_below(rows.length // 4), most)
+    threads = 2 * _THREADS if rows.count * rows.length >= _LARGE_TENSOR else _THREADS
+    threads = max(threads, lanes * _FEWEST_TEAMS)
+    return ReductionConfig(lanes, 1, waves=threads // architecture.wave_size)
 
 
 def matrix_vector_config(product: MatmulShape, architecture: Architecture) -> ReductionConfig:

@@ -29,11 +29,14 @@ from rocfuse.types.extents.symbolic import Symbolic, bounds, content, possibly, 
 
 MOST_RESIDENT_ELEMENTS = 32
 """A thread keeps up to this much of its row in registers, and beyond that reads it again."""
+_MOST_RESIDENT_ACROSS = 64
 _MOST_RESIDENT_CHUNKS = 16
 _CHUNKS_IN_FLIGHT = 4
 _MOST_LOADS_IN_FLIGHT = 256
 """In elements for each thread. The order of a sum does not depend on it."""
 _MOST_EARLY_ELEMENTS = 16
+_MOST_PARTIALS_READ = 32
+"""If a team's waves leave more in LDS, one thread combines each row's for the others."""
 _SECTOR = 32
 """The fewest bytes that a cache fetches."""
 
@@ -148,7 +151,8 @@ class Reduction(Schedule):
     def _is_resident(self, length: int) -> bool:
         chunks = self._chunks(length)
         elements = chunks * self.vector * self.width
-        return chunks <= _MOST_RESIDENT_CHUNKS and elements <= self.most_resident
+        most = _MOST_RESIDENT_ACROSS if self.is_across else self.most_resident
+        return chunks <= _MOST_RESIDENT_CHUNKS and elements <= most
 
     def _walk(
         self,
@@ -220,7 +224,7 @@ class Reduction(Schedule):
         """Folds use two regions in turn, so that one barrier each is enough."""
         thread, combine = kernel.thread, fold.monoid.combine
         # LDS brings a team's rows together again, so until then its lanes can share them out.
-        owners = self.width if self.waves_in_team > 1 and self.spacing == 1 else 1
+        owners = min(self.width, self.lanes_in_wave) if self.waves_in_team > 1 else 1
         for distance in (1 << bit for bit in range(self.lanes_in_wave.bit_length() - 1)):
             kept = given = total
             if distance < owners:
@@ -239,12 +243,17 @@ class Reduction(Schedule):
 
         with thread.when(mask_of(owners - 1 - self.member % self.lanes_in_wave)):
             own = cell(self.member // self.lanes_in_wave) + self.member % owners
-            partials.store_vector(total, own)
+            for number, part in enumerate(total.elements() if owners > 1 else [total]):
+                partials.store_vector(part, own + number * owners)
         thread.barrier()
-        waves = range(self.waves_in_team)
-        return _pairwise(
-            [partials.load_vector(cell(constant(n)), self.width) for n in waves], combine
-        )
+        cells = [cell(constant(wave)) for wave in range(self.waves_in_team)]
+        if self.waves_in_team * self.width > _MOST_PARTIALS_READ:
+            with thread.below(self.member, self.width) as row:
+                total = _pairwise([partials.load_vector(x + row, 1) for x in cells], combine)
+                partials.store_vector(total, cells[0] + row)
+            thread.barrier()
+            del cells[1:]
+        return _pairwise([partials.load_vector(x, self.width) for x in cells], combine)
 
     def _finish(self, kernel: Kernel, store: Store, rows: Point) -> None:
         evaluator, columns = kernel.evaluator, store.domain[len(self.space) :]
