@@ -57,7 +57,9 @@ class Rows:
     @property
     def run(self) -> int:
         """How many elements of a row are neighbours in memory."""
-        inward = self._in_memory(range(len(self.shape)))[::-1]
+        if self.innermost >= 0:
+            return self.shape[self.innermost] if self.innermost in self.axes else 1
+        inward = reversed(range(len(self.shape)))
         reduced = takewhile(lambda axis: axis in self.axes or self.shape[axis] == 1, inward)
         return math.prod(self._extents(reduced))
 

@@ -1,18 +1,21 @@
 """Exact rewrites of the ops that only move elements."""
 
+import itertools
 import math
 
 import numpy as np
 
+from rocfuse import mlir
 from rocfuse.dialects.definition import Op
-from rocfuse.dialects.graph import RESHAPES, fixed_contents
+from rocfuse.dialects.graph import RESHAPES, fixed_contents, has_one_use
+from rocfuse.dialects.ops.contractions import has_channel_vectors
 from rocfuse.dialects.ops.views import pad_widths, slice_box
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import keeps_matrices, last_two_swapped
 from rocfuse.passes.rewrites.replay import pads_with_zeros
-from rocfuse.types.extents.symbolic import possibly
+from rocfuse.types.extents.symbolic import possibly, symbols_in
 
 
 @rule(*RESHAPES)
@@ -115,3 +118,39 @@ def pad_into_conv(graph: RewriteGraph, op: Op) -> ir.Value | None:
         return None
     pads = tuple(map(sum, zip(op["pads"], before[2:] + after[2:])))
     return graph.rebuilt(op, [pad.inputs[0], *op.inputs[1:]], pads=pads)
+
+
+@rule(*RESHAPES)
+def filters_in_pixel_order(graph: RewriteGraph, op: Op) -> ir.Value | None:
+    """Reorder the filters ahead of a pixel shuffle, so that it moves whole vectors of channels."""
+    shuffle = graph.producer(op.inputs[0], "hip.transpose")
+    split = shuffle and graph.producer(shuffle.inputs[0], *RESHAPES)
+    conv = split and graph.producer(split.inputs[0], "hip.conv")
+    if not (shuffle and split and conv) or conv["group"] != 1:
+        return None
+    (images, filters, *pixels), shape = conv.result.shape, split.result.shape
+    count = len(pixels)
+    pairs = [(2 + count + n, 2 + n) for n in range(count)]
+    if tuple(shuffle["perm"]) != (0, 1, *itertools.chain(*pairs)) or symbols_in(filters):
+        return None
+    channels, *block = shape[1 : 2 + count]
+    merged = (images, channels, *(n * times for n, times in zip(pixels, block)))
+    if (shape, op.result.shape) != ((images, channels, *block, *pixels), merged):
+        return None
+    parameters = conv.data_inputs()[1:]
+    is_private = all(has_one_use(x.inputs[0]) for x in (op, shuffle, split))
+    if not (is_private and has_channel_vectors(channels, 1) and 0 < channels < filters):
+        return None
+    if not all(map(graph.is_static, parameters)):
+        return None
+    build = graph.build
+
+    def reordered(x: ir.Value) -> ir.Value:
+        whole = mlir.type_of(x).shape
+        parts = build.reshape(x, (channels, filters // channels, math.prod(whole[1:])))
+        return build.reshape(build.transpose(parts, (1, 0, 2)), whole)
+
+    y = graph.rebuilt(conv, [conv.inputs[0], *(x and reordered(x) for x in conv.inputs[1:])])
+    y = build.reshape(y, (images, *block, channels, *pixels))
+    order = (0, 1 + count, *itertools.chain(*((pixel, place - 1) for pixel, place in pairs)))
+    return build.reshape(build.transpose(y, order), merged)

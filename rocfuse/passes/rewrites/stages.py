@@ -167,7 +167,10 @@ class Stages:
         left = build.iota(self.parts, start=extent, step=-self.part_length)
         places = self.with_number("hip.min", left, self.part_length)
         counts = build.cast(self.with_number("hip.mul", places, others), dtype)
-        return build.reshape(counts, (self.parts,) + (1,) * (len(self.shape) - self.axis))
+        shape = (self.parts,) + (1,) * (len(self.shape) - self.axis)
+        # With one for each partial of a row, the second stage stays one kernel.
+        spread = (*shape[:-1], self.shape[-1]) if self.late else shape
+        return build.expand(build.reshape(counts, shape), spread)
 
     def _without_padding(self, parts: ir.Value) -> ir.Value:
         """`parts` with zeros where `cut` has padded them."""

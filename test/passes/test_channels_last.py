@@ -1,0 +1,144 @@
+"""A network stays channels-last through the ops between its convolutions."""
+
+import numpy as np
+import pytest
+from support.onnx_models import model_of, node, on_onnxruntime
+
+import rocfuse
+
+pytestmark = pytest.mark.sweep
+
+RANDOM = np.random.default_rng(0)
+CHANNELS = 24
+
+
+def normal(*shape):
+    return RANDOM.normal(0, 0.3, shape).astype(np.float32)
+
+
+def ints(*numbers):
+    return np.array(numbers, np.int64)
+
+
+SCALES = {"s": normal(CHANNELS), "b": normal(CHANNELS)}
+# Each takes `a` to `z`. With it come its constants, and the channels of `z`.
+BLOCKS = {
+    "group norm": ([node("GroupNormalization", "a s b", "z", num_groups=4)], SCALES, 24),
+    "exported group norm": (
+        [
+            node("Shape", "a", "shape"),
+            node("Reshape", "a groups", "g"),
+            node("InstanceNormalization", "g ones zeros", "n"),
+            node("Reshape", "n shape", "r"),
+            node("Mul", "r s", "m"),
+            node("Add", "m b", "z"),
+        ],
+        {"groups": ints(0, 3, -1), "ones": np.ones(3, "f"), "zeros": np.zeros(3, "f")}
+        | {name: x.reshape(-1, 1, 1) for name, x in SCALES.items()},
+        24,
+    ),
+    "instance norm": ([node("InstanceNormalization", "a s b", "z")], SCALES, 24),
+    "layer norm": (
+        [
+            node("Transpose", "a", "t", perm=[0, 2, 3, 1]),
+            node("LayerNormalization", "t s b", "n"),
+            node("MatMul", "n w", "m"),
+            node("Transpose", "m", "z", perm=[0, 3, 1, 2]),
+        ],
+        SCALES | {"w": normal(24, 24)},
+        24,
+    ),
+    "softmax": ([node("Softmax", "a", "z", axis=1)], {}, 24),
+    "excitation": ([node("GlobalAveragePool", "a", "p"), node("Mul", "a p", "z")], {}, 24),
+    "strips": (
+        [node("ReduceMean", "a axes", "p"), node("Mul", "a p", "z")],
+        {"axes": ints(3)},
+        24,
+    ),
+    "nearest": ([node("Resize", "a _ by", "z")], {"by": np.float32([1, 1, 2, 2])}, 24),
+    "bilinear": (
+        [node("Resize", "a _ by", "z", mode="linear")],
+        {"by": np.float32([1, 1, 1.5, 2])},
+        24,
+    ),
+    "pixel shuffle": (
+        [node("Conv", "a w wb", "c"), node("DepthToSpace", "c", "z", blocksize=2, mode="CRD")],
+        {"w": normal(32, 24, 1, 1), "wb": normal(32)},
+        8,
+    ),
+    "channel shuffle": (
+        [
+            node("Reshape", "a halves", "h"),
+            node("Transpose", "h", "t", perm=[0, 2, 1, 3]),
+            node("Shape", "a", "shape"),
+            node("Reshape", "t shape", "z"),
+        ],
+        {"halves": ints(0, 2, 12, -1)},
+        24,
+    ),
+}
+
+
+def network(block, shape):
+    nodes, constants, channels = BLOCKS[block]
+    weights = {"first": normal(CHANNELS, 4, 1, 1), "bias": normal(CHANNELS)}
+    weights |= {"last": normal(4, channels, 1, 1)}
+    nodes = [node("Conv", "x first bias", "a"), *nodes, node("Conv", "z last")]
+    return model_of(nodes, {"x": shape}, initializers=weights | constants)
+
+
+def checked(model, shape, tolerance=1e-5, **options):
+    """The launches' kernels and the tensors between them, once the results are known to be right."""
+    program = rocfuse.compile(model, **({"arch": "gfx942"} | options))
+    x = normal(*shape)
+    [expected] = on_onnxruntime(model, {"x": x})
+    np.testing.assert_allclose(program.run([x], device="sim")[0], expected, atol=tolerance)
+    report = program.report()
+    between = [x for x in report["buffers"].values() if x["role"] == "workspace"]
+    return report["launches"], between
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_small_block_has_its_channels_innermost(block):
+    shape = (2, 4, 10, 14)
+    launches, between = checked(network(block, shape), shape)
+    assert len(launches) <= 3 + (block == "layer norm")
+    assert {x["shape"][-1] for x in between} <= {CHANNELS, 32, 8}
+
+
+@pytest.mark.parametrize(
+    ("block", "declared", "arch"),
+    [
+        ("group norm", (1, 4, 61, 47), "gfx942"),
+        ("exported group norm", (1, 4, "height", 47), "gfx1151"),
+        ("instance norm", (1, 4, 61, 47), "gfx1151"),
+    ],
+)
+def test_a_large_norm_stores_no_wide_image(block, declared, arch):
+    shape = (1, 4, 61, 47)
+    launches, between = checked(network(block, declared), shape, 1e-2, arch=arch, dtype="f16")
+    assert 4 <= len(launches) <= 5
+    images = [x for x in between if 47 in x["shape"]]
+    assert {(x["shape"][-1], x["dtype"]) for x in images} == {(CHANNELS, "f16")}
+    assert all(x["bytes"] * 16 < images[0]["bytes"] for x in between if x not in images)
+
+
+def test_a_group_with_a_large_mean_keeps_its_variance():
+    """Sums of squares about zero would leave no digit of it. The input itself keeps three."""
+    x = normal(1, 61, 47, CHANNELS) + 1000
+    x[:, 30:] += 1
+    norm = node("GroupNorm", "x s b", domain="com.microsoft", groups=4, activation=0)
+    program = rocfuse.compile(model_of([norm], {"x": x}, initializers=SCALES), arch="gfx942")
+    assert len(program.report()["launches"]) == 3
+    groups = x.astype(np.float64).reshape(-1, 4, 6)
+    groups = (groups - groups.mean((0, 2), keepdims=True)) / groups.std((0, 2), keepdims=True)
+    expected = groups.reshape(x.shape) * SCALES["s"] + SCALES["b"]
+    np.testing.assert_allclose(program.run([x], device="sim")[0], expected, atol=3e-4)
+
+
+def test_a_result_that_is_flattened_by_channel_keeps_its_layout():
+    nodes = [node("Conv", "x w", "a"), node("Flatten", "a", "f"), node("MatMul", "f m")]
+    weights = {"w": normal(8, 4, 1, 1), "m": normal(8 * 5 * 6, 16)}
+    shape = (2, 4, 5, 6)
+    _, between = checked(model_of(nodes, {"x": shape}, initializers=weights), shape)
+    assert [x["shape"] for x in between] == [[2, 8, 5, 6]]
