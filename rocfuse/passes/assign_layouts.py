@@ -46,7 +46,7 @@ class _Call:
 
 @dataclass(frozen=True)
 class AssignLayouts(Pass):
-    """Store weights with K innermost, and the tensors between convolutions channels-last."""
+    """Store weights with K innermost, and the tensors around convolutions channels-last."""
 
     name = "assign-layouts"
 

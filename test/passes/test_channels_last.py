@@ -118,7 +118,7 @@ def test_a_large_norm_stores_no_wide_image(block, declared, arch):
     shape = (1, 4, 61, 47)
     launches, between = checked(network(block, declared), shape, 1e-2, arch=arch, dtype="f16")
     assert 4 <= len(launches) <= 5
-    images = [x for x in between if 47 in x["shape"]]
+    images = [x for x in between if x["shape"][2:3] == [47]]
     assert {(x["shape"][-1], x["dtype"]) for x in images} == {(CHANNELS, "f16")}
     assert all(x["bytes"] * 16 < images[0]["bytes"] for x in between if x not in images)
 

@@ -6,6 +6,7 @@ from functools import partial
 from rocfuse.checking.selftest.graphs import relu, single, tensor
 from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference
 from rocfuse.dialects.builder import Builder
+from rocfuse.dialects.ops.reductions import INNERMOST
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import Shape
 
@@ -56,6 +57,8 @@ def cases() -> Iterator[Named]:
         yield f"transpose/{x}/{''.join(map(str, perm))}", partial(_transposed, x, perm)
     for x, axes in _REDUCTIONS:
         yield f"reduction/{x}/axes={''.join(map(str, axes))}", partial(_reduced, x, axes)
+    for x, axes in (("2x9x70x40xf16", (2, 3)), ("2x9x70x40xf32", (3,)), ("2x5x7x24xf16", (1,))):
+        yield f"reduction/{x}/channels-last={axes[0]}", partial(_reduced_image, x, axes)
     for x in ("6x24xf16", "6x197xbf16", "6x4096xf32"):
         yield f"reduction/{x}/softmax", partial(by_reference, single("hip.miopen.softmax"), x)
     for length, dtype in ((768, "f16"), (20001, "f32")):
@@ -84,5 +87,13 @@ def _reduced(spelling: str, axes: Shape) -> Recipe:
     def body(b: Builder, x: ir.Value) -> list[ir.Value]:
         # Rounding could hide an element that a long sum leaves out, but not from a maximum.
         return [b.op(f"hip.reduce_{fold}", x, b.integers(axes)) for fold in ("sum", "max")]
+
+    return by_reference(body, spelling)
+
+
+def _reduced_image(spelling: str, axes: Shape) -> Recipe:
+    def body(b: Builder, x: ir.Value) -> list[ir.Value]:
+        inputs = b.transpose(x, (0, 3, 1, 2)), b.integers(axes)
+        return [b.op(f"hip.reduce_{fold}", *inputs, **{INNERMOST: 1}) for fold in ("sum", "max")]
 
     return by_reference(body, spelling)
