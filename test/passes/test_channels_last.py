@@ -88,7 +88,7 @@ def network(block, shape):
 
 
 def checked(model, shape, tolerance=1e-5, **options):
-    """The launches' kernels and the tensors between them, once the results are known to be right."""
+    """The launches and the tensors between them, once the results are known to be right."""
     program = rocfuse.compile(model, **({"arch": "gfx942"} | options))
     x = normal(*shape)
     [expected] = on_onnxruntime(model, {"x": x})
