@@ -82,6 +82,22 @@ class TransposeConfig(Config):
 
 
 @dataclass(frozen=True)
+class WindowConfig(Config):
+    """Each thread computes `vector` channels of `rows` x `columns` pixels. No key changes a bit."""
+
+    prefix = "window:v1:"
+    vector: int = key("vector", 1, most=16)
+    rows: int = key("rows", 1, most=16)
+    columns: int = key("columns", 1, most=32)
+    lanes: int = key("lanes", 1, most=1024)
+    """The threads that lie side by side along the channels, before the next pixel's."""
+    unroll: int = key("unroll", 1, most=256)
+    """The taps whose loads are in flight together."""
+    waves: int = key("numWaves", 4, most=32)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
+
+
+@dataclass(frozen=True)
 class ReductionConfig(Config):
     """`lanes` threads share a row, taking `vector` elements at a time. These two fix the bits."""
 

@@ -159,6 +159,14 @@ def trace(graph: KernelGraph, space: tuple[Var, ...], placement: Placement) -> F
     return _Tracer(graph, placement).formulas(graph, space)
 
 
+def trace_through(
+    graph: KernelGraph, space: tuple[Var, ...], placement: Placement, value: ir.Value
+) -> tuple[Formulas, Term]:
+    """Also give the term of `value` at its place, which the formulas share if they use it."""
+    tracer, placed = _Tracer(graph, placement), placement[value]
+    return tracer.formulas(graph, space), tracer.term(value, placed.position, placed.mask)
+
+
 _Key = tuple[ir.Value, Index, Mask]
 
 

@@ -89,6 +89,24 @@ def plain_loads(terms: Iterable[Term], skip: Iterable[Term] = ()) -> list[Load]:
     return [term for term in found if isinstance(term, Load) and not term.operands]
 
 
+def factors(term: Fold | Dot) -> tuple[Term, ...]:
+    """What each step of a sum takes in."""
+    return (term.a, term.b) if isinstance(term, Dot) else (term.body,)
+
+
+def empty_sum(term: Fold | Dot, width: int) -> Value:
+    start = term.monoid.identity(term.dtype) if isinstance(term, Fold) else 0
+    return Value.constant(start, term.dtype, width)
+
+
+def accumulated(term: Fold | Dot, total: Value, values: Iterable[Value]) -> Value:
+    """`total` after one more step, given the values of its `factors`."""
+    if isinstance(term, Fold):
+        return term.monoid.combine(total, *values)
+    a, b = (convert(x, term.dtype) for x in values)
+    return fma(a, b, total)
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """A term is emitted once in a scope for each value of its variables.
@@ -267,13 +285,9 @@ class Evaluator:
 
         def step(place: Index, carried: list[Value]) -> list[Value]:
             inner = point.moved({term.var: place})
-            if isinstance(term, Fold):
-                return [term.monoid.combine(carried[0], self.value(term.body, inner))]
-            a, b = (convert(self.value(x, inner), term.dtype) for x in (term.a, term.b))
-            return [fma(a, b, carried[0])]
+            return [accumulated(term, carried[0], (self.value(x, inner) for x in factors(term)))]
 
-        start = term.monoid.identity(term.dtype) if isinstance(term, Fold) else 0
-        total = [Value.constant(start, term.dtype, self.width(term, point))]
+        total = [empty_sum(term, self.width(term, point))]
         if isinstance(term, Fold) and term.steps is not None:
             steps = reduce(Value.maximum, self.value(term.steps, point).elements())
             count = self.thread.bind("steps", term.var.extent + 1, steps)

@@ -56,6 +56,7 @@ class Memory:
     read_only: bool = False
     buffer_loads: BufferLoads = "never"
     is_nontemporal: bool = False
+    skips_lanes: bool = False
 
     def load(self, offset: Index, lane: Var = SCALAR, mask: Mask = ()) -> Value:
         """Load, giving zero where `mask` fails. The result is a scalar if all lanes agree."""
@@ -120,8 +121,7 @@ class Memory:
         parts, stored = [], _stored(self.dtype)
         for place, width in self._pieces(start, count):
             if mask or self._takes_buffer(start, count, ()):
-                address = self._buffer_address(place, mask)
-                parts.append(self.thread.backend.load_from_buffer(address, stored, width))
+                parts.append(self._load_from_buffer(place, width, mask))
                 continue
             operands, result = [self.memref, self.address(place)], register_type(stored, width)
             hints = {"nontemporal": ir.BoolAttr.get(True)} if self.is_nontemporal else {}
@@ -190,6 +190,14 @@ class Memory:
             and not self.thread.is_uniform(start)
             and buffers.can_reach(self.thread, start, _stored(self.dtype), count)
         )
+
+    def _load_from_buffer(self, start: Index, count: int, mask: Mask) -> Value:
+        load, stored = self.thread.backend.load_from_buffer, _stored(self.dtype)
+        address = self._buffer_address(start, mask)
+        if self.skips_lanes and stored.bits == 16 and count > 2:
+            # LLVM trims the unused lanes, and then aborts if it is left with three halves.
+            return load(address, DType.I32, count // 2).regrouped(stored)
+        return load(address, stored, count)
 
     def _buffer_address(self, start: Index, mask: Mask) -> BufferAddress:
         dtype = _stored(self.dtype)
@@ -289,6 +297,8 @@ class LoadPolicy:
     buffer_loads: BufferLoads = "if masked"
     nontemporal: frozenset[int] = frozenset()
     """The arguments that are not worth keeping in the cache."""
+    skips_lanes: bool = False
+    """Whether it may use only some of the elements of a vector."""
 
     @staticmethod
     def of(switch: int, nontemporal: frozenset[int] = frozenset()) -> "LoadPolicy":
@@ -302,6 +312,7 @@ class LoadPolicy:
             read_only=True,
             buffer_loads=self.buffer_loads if thread.architecture.has_buffer_loads else "never",
             is_nontemporal=number in self.nontemporal,
+            skips_lanes=self.skips_lanes,
         )
 
 

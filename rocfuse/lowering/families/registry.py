@@ -14,6 +14,7 @@ from rocfuse.lowering.families.map.family import MapFamily
 from rocfuse.lowering.families.ordered.family import OrderedFamily
 from rocfuse.lowering.families.recurrence.family import RecurrenceFamily
 from rocfuse.lowering.families.reduction.family import ReductionFamily
+from rocfuse.lowering.families.window.family import WindowFamily
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 
@@ -22,6 +23,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     RecurrenceFamily(),
     AttentionFamily(),
     FewRowsFamily(),
+    WindowFamily(),
     GemmFamily(),
     ReductionFamily(),
     MapFamily(),

@@ -12,7 +12,7 @@ from rocfuse.checking.selftest.recipe import Named, Recipe, by_reference, checke
 from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL
-from rocfuse.dialects.perf_config import GemmConfig
+from rocfuse.dialects.perf_config import GemmConfig, WindowConfig
 from rocfuse.lowering.tile.subnormals import needs_guard
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
@@ -26,10 +26,12 @@ _CONVOLUTIONS: Mapping[str, tuple[str, str, Mapping[str, Any]]] = {
     "1x1": ("1x32x16x16", "40x32x1x1", {}),
     "stem": ("1x3x33x33", "16x3x7x7", {"pad": 3, "stride": 2}),
     "dilated": ("1x8x15x13", "8x8x3x2", {"pad": (2, 0, 1, 3), "dilation": 2}),
-    "grouped": ("1x24x9x9", "18x8x3x3", {"pad": 1, "group": 3}),
+    "grouped": ("1x48x9x9", "18x16x3x3", {"pad": 1, "group": 3}),
     "depthwise": ("2x16x12x12", "16x1x3x3", {"pad": 1, "group": 16, "stride": 2}),
     "1d": ("2x8x50", "12x8x5", {"pad": 2, "stride": 2}),
     "3d": ("1x4x6x7x8", "10x4x3x3x3", {"pad": 1}),
+    "narrow-groups": ("1x24x9x9", "18x8x3x3", {"pad": 1, "group": 3}),
+    "depthwise-7x7": ("1x24x9x12", "24x1x7x7", {"pad": 3, "group": 24}),
 }
 
 
@@ -47,6 +49,8 @@ def cases(target: Architecture) -> Iterator[Named]:
     product = partial(by_reference, single("hip.matmul"), *types, gemm_config=str(large))
     yield "matmul/large-tile/f16", product
     yield "conv/large-tile/f16", partial(_convolution, "3x3", DType.F16, True, str(large))
+    block = str(WindowConfig(vector=4, rows=2, columns=4, lanes=2, unroll=14))
+    yield "conv/large-block/f16", partial(_convolution, "depthwise-7x7", DType.F16, True, block)
 
     for number, name in enumerate(_CONVOLUTIONS):
         other = _TYPES[1 + number % 2]

@@ -208,7 +208,9 @@ class EpilogueGrower:
     def _is_slower_inside(self, core: _Core, op: Op, placed: Placed, is_paired: bool) -> bool:
         """A core's threads sit where the core needs them, which may suit the op's stores badly."""
         if core.rows is None:
-            neighbours = core.home.domain[-2:]
+            # A depthwise convolution's threads can run along its groups too.
+            is_depthwise = _kind_of(core) is Kind.CONTRACTION and not core.may_resize
+            neighbours = core.home.domain[0 if is_depthwise else -2 :]
         else:
             neighbours = placed.domain[-1:] if core.rows.run_along_memory else placed.domain[:1]
         coalesces = any(access.runs_along(placed.position.offset, var) for var in neighbours)

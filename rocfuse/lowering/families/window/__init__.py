@@ -1,0 +1,1 @@
+"""Depthwise convolutions and pools, in which each thread slides a window over a few results."""
