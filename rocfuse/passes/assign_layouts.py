@@ -77,8 +77,8 @@ class AssignLayouts(Pass):
                     orders[given] = turned_order(op)
         packed: _Packed = {}
         for call in calls.values():
-            if call.graph.contraction is not None:
-                _pack_weights(call, call.graph.contraction, packed)
+            for anchor in call.graph.contractions:
+                _pack_weights(call, anchor, packed)
         for call in calls.values():
             for result in call.dispatch.results:
                 readers = _readers(result, calls) if result in orders else None

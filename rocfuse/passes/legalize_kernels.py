@@ -1,5 +1,6 @@
 """Brings the kernels that a host has outlined into the form that the lowering takes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rocfuse import mlir
@@ -8,6 +9,8 @@ from rocfuse.dialects.definition import Kind
 from rocfuse.dialects.syntax.unknown import is_opaque
 from rocfuse.frontends.hip import expansions
 from rocfuse.frontends.sources import convert_foreign, has_tosa
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph
+from rocfuse.lowering.analysis.prologue import prologue_of
 from rocfuse.mlir import ir
 from rocfuse.passes.infra import leftovers
 from rocfuse.passes.infra.base import Pass
@@ -46,7 +49,7 @@ def legalize(kernel: ir.Operation) -> Leftovers:
         if is_opaque(op) and op.name not in expansions.RULES:
             raise leftovers.refusal(op, "is not supported")
     is_compound = any(op.name in expansions.RULES for op in ops)
-    is_chained = sum(op.name in _CONTRACTIONS for op in ops) > 1
+    is_chained = sum(op.name in _CONTRACTIONS for op in ops) > 1 and not _has_prologue(kernel)
     if len(kernel.regions[0].blocks) == 1 and (is_compound or is_chained or has_tosa(kernel)):
         # The rewrites are slow to import, and rocfuse's own kernels never need them.
         from rocfuse.passes.rewrites.graph import RewriteGraph
@@ -56,6 +59,13 @@ def legalize(kernel: ir.Operation) -> Leftovers:
         with builder.building_in(mlir.body_of(kernel)) as build:
             make_one_launch(RewriteGraph(mlir.body_of(kernel), build.context))
     return left
+
+
+def _has_prologue(kernel: ir.Operation) -> bool:
+    """Whether it is a small product in front of another, which needs no rewrite to be lowered."""
+    with suppress(Error):
+        return prologue_of(KernelGraph.of(kernel)) is not None
+    return False
 
 
 def _adopt_config_of_anchor(kernel: ir.Operation, ops: list[ir.Operation]) -> Leftovers:

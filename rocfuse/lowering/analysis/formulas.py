@@ -103,6 +103,8 @@ def product_formulas(graph: KernelGraph, longest_run: int = _RUN_IN_A_TILE) -> t
     others = {term.score for term in formulas.terms if isinstance(term, SoftmaxWeight)}
     others |= {formulas.partner.dot} if formulas.partner else set()
     dots = [term for term in formulas.terms if isinstance(term, Dot) and term not in others]
+    if len(graph.contractions) > 1:  # the sums of the first are under those of the second
+        dots = [dot for dot in dots if not any(dot in terms_under([x.a]) for x in dots)]
     space = _, m, n = formulas.space
     is_crossed = any(n in dot.a.variables or m in dot.b.variables for dot in dots)
     if len(dots) != 1 or is_crossed or not set(dots[0].variables) <= set(space):

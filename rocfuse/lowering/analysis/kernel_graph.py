@@ -53,6 +53,17 @@ def shared_rows(op: Op) -> Rows | None:
     return rows if is_long else None
 
 
+def is_one_row(op: Op) -> bool:
+    """Whether it multiplies all of its first input, as one row, by a matrix of floats."""
+    if op.name not in ("hip.matmul", "hip.gemm", "hip.conv") or op.is_symbolic:
+        return False
+    assert op.definition.product is not None
+    product = op.definition.product(op)
+    is_whole = product.k == op.types[0].size > 0 and not any(op.attributes.get("pads", ()))
+    is_pixel = op.name != "hip.conv" or product.k == op.types[0].shape[1]
+    return product.dtype.is_float and product.batch == product.m == 1 and is_whole and is_pixel
+
+
 @dataclass(frozen=True, eq=False)
 class KernelGraph:
     members: Sequence[Member]
@@ -100,11 +111,17 @@ class KernelGraph:
         return [caches.get(x, tensor) for x, tensor in zip(self.results, self.result_types)]
 
     @cached_property
+    def contractions(self) -> list[Member]:
+        return [member for member in self.members if member.op.kind is Kind.CONTRACTION]
+
+    @cached_property
     def contraction(self) -> Member | None:
-        found = [member for member in self.members if member.op.kind is Kind.CONTRACTION]
-        if len(found) > 1:
+        """The one that the kernel is built around. Another may give it its one row."""
+        found = self.contractions
+        is_chain = len(found) == 2 and all(is_one_row(member.op) for member in found)
+        if len(found) > 1 and not is_chain:
             raise Error(f"a kernel can hold one contraction, but this one has {len(found)}")
-        return found[0] if found else None
+        return found[-1] if found else None
 
     @cached_property
     def recurrence(self) -> Member | None:

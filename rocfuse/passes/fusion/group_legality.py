@@ -12,9 +12,9 @@ from rocfuse.dialects.definition import SEQUENTIAL_KINDS, Element, Kind, Op
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Term
 from rocfuse.lowering.analysis import formulas
-from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member, shared_rows
+from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member, is_one_row, shared_rows
 from rocfuse.lowering.analysis.prologue import prologue_of
-from rocfuse.lowering.families.gemm.routing import is_worth_tiling
+from rocfuse.lowering.families.gemm.routing import is_matrix_vector, is_worth_tiling
 from rocfuse.lowering.families.reduction.defaults import reduction_config
 from rocfuse.lowering.families.registry import default_config, schedule_for
 from rocfuse.passes.fusion.graph import FusionNode
@@ -43,7 +43,7 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
             first, second = name(sequential[0]), name(other)
             what = "the recurrence " if views[sequential[0]].kind is Kind.RECURRENCE else ""
             raise Error(f"{what}{first} and {second} each need a kernel of their own")
-    if len(contractions) > 1:
+    if len(contractions) > 1 and not _is_chain_of_rows(_graph(kernel, views)):
         first, second = map(name, contractions[:2])
         raise Error(f"it has two contractions, {first} and {second}, and a kernel can hold one")
     if contractions and reductions and prologue_of(_graph(kernel, views)) is None:
@@ -70,6 +70,14 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
         formulas.map_formulas(watched)
     graph = _graph(kernel, views)
     schedule_for(graph, default_config(graph, target), target)
+
+
+def _is_chain_of_rows(graph: KernelGraph) -> bool:
+    """Whether one product gives the other its row, and each is summed as it would be alone."""
+    ops = [member.op for member in graph.contractions]
+    if len(ops) != 2 or not all(map(is_one_row, ops)) or not (first := prologue_of(graph)):
+        return False
+    return all(x.product is not None and is_matrix_vector(x.product) for x in (first, graph))
 
 
 def _views(kernel: FusedKernel) -> dict[FusionNode, Op]:

@@ -41,6 +41,8 @@ class GemmFamily(Family[GemmConfig]):
     ) -> Schedule:
         if has_empty_product(graph):
             return without_core(graph, config.waves, target)
+        if len(graph.contractions) > 1:
+            raise Error(f"{config.prefix} takes no product ahead of its own")
         return Contraction(graph, config, target, fast)
 
     def variants(

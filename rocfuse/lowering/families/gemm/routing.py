@@ -9,6 +9,8 @@ from rocfuse.targets.architectures import Architecture
 from rocfuse.types.extents.symbolic import possibly, surely
 
 _LONGEST_DOT = 2**15
+_SHORTEST_DOT = 4
+"""A short row that is widened, as in a squeeze-excite block, would leave its tiles nearly empty."""
 
 
 def is_worth_tiling(product: MatmulShape) -> bool:
@@ -21,9 +23,10 @@ def is_worth_tiling(product: MatmulShape) -> bool:
 def is_matrix_vector(product: MatmulShape) -> bool:
     """Whether one side is a vector, unless its sums are so few and long that K must be split."""
     sums = product.batch * product.m * product.n
+    is_widening = sums == product.n and _SHORTEST_DOT <= product.k <= product.n // 2
     return (
         1 in (product.m, product.n)
-        and product.k > LONGEST_SERIAL_ROW
+        and (product.k > LONGEST_SERIAL_ROW or is_widening)
         and (product.k <= _LONGEST_DOT or sums >= 256)
     )
 

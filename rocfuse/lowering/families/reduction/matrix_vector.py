@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rocfuse.dialects.perf_config import ReductionConfig
@@ -18,7 +19,7 @@ from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.memory import Lds, LoadPolicy, Memory
 from rocfuse.lowering.emit.prefetching import Loads, prefetching_loop
 from rocfuse.lowering.emit.schedule import spread_over
-from rocfuse.lowering.families.reduction.defaults import reduction_config
+from rocfuse.lowering.families.reduction.defaults import matrix_vector_config, reduction_config
 from rocfuse.lowering.families.reduction.schedule import MOST_RESIDENT_ELEMENTS, Reduction
 from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import MOST_THREADS, Architecture
@@ -29,10 +30,11 @@ _THREADS_IN_A_UNIT = 512
 """This many fit whatever their registers, so no workgroup has to wait for another to end."""
 _LONGEST_VECTOR = 16
 _FEW_COPIES = 2
+_MOST_EARLY_LOADS = 12
 
 
 class MatrixVector(Reduction):
-    """A reduction in front of the product runs first in each workgroup, and leaves its row in LDS.
+    """A prologue runs first in each workgroup, and leaves the product's row in LDS.
 
     So that this pays, a workgroup then takes tile after tile, and asks for their weights early.
     """
@@ -41,13 +43,22 @@ class MatrixVector(Reduction):
 
     def __init__(self, graph: KernelGraph, config: ReductionConfig, target: Architecture) -> None:
         self.prologue: Reduction | None = None
-        if first := prologue_of(graph):
+        first = prologue_of(graph)
+        if first and first.product:
+            own = matrix_vector_config(first.product, target)
+            threads = min(
+                access.power_of_two_above(first.product.n * own.lanes), _THREADS_IN_A_UNIT
+            )
+            config = replace(config, waves=max(config.waves, threads // target.wave_size))
+            self.prologue = MatrixVector(first, replace(own, waves=config.waves), target)
+        elif first:
             own = reduction_config(next(iter(first.reductions.values())), target)
             # The order of its sums depends only on how many elements make a chunk.
             chunk = own.lanes * own.vector
             waves = max(config.waves, chunk // (_LONGEST_VECTOR * target.wave_size))
             lanes, config = min(own.lanes, waves * target.wave_size), replace(config, waves=waves)
             self.prologue = Reduction(first, ReductionConfig(lanes, chunk // lanes, waves), target)
+        if first:
             [self.row] = first.result_types
         super().__init__(graph, config, target)
         everything = (*self.space, self.dot.var)
@@ -105,15 +116,26 @@ class MatrixVector(Reduction):
             return none
 
         with thread.tiles(workgroups) as own:
-            first.load_early(writing, whole_row := first.rows_of(thread, ZERO))
+            whole_row = [first.rows_of(thread, constant(tile)) for tile in range(first.tiles)]
+            first.load_early(writing, whole_row[0])
+            if isinstance(first, MatrixVector):
+                first.request(writing, whole_row)
             for load, point in weights(ZERO):
                 evaluator.value(load, point)
             thread.backend.keep_order()
-            first.emit_rows(writing, lds, whole_row)
-            thread.barrier()
+            for rows in whole_row:
+                first.emit_rows(writing, lds, rows)
+                if first.waves_in_team > 1 or rows is whole_row[-1]:
+                    thread.barrier()
             for point in self._first_points(rows_in(ZERO)):
                 reading.evaluator.prefetch([self.dot.a], point)
             prefetching_loop(evaluator, turns, weights, [], step)
+
+    def request(self, kernel: Kernel, tiles: Sequence[Point]) -> None:
+        """A prologue is all latency, so ask at once for as much of it as registers can hold."""
+        points = [point for rows in tiles for point in self._first_points(rows)]
+        for point in points[:_MOST_EARLY_LOADS]:
+            kernel.evaluator.prefetch([self.folds[self.sums].body], point)
 
     def _first_points(self, rows: Point) -> list[Point]:
         """Where the weights are that a thread asks for ahead of any loop."""

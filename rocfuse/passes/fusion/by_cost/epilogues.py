@@ -30,12 +30,15 @@ from rocfuse.passes.fusion.by_cost.state import (
 )
 from rocfuse.passes.fusion.graph import FusionNode, FusionValue
 from rocfuse.passes.fusion.plan import Reason
+from rocfuse.targets import cost
 from rocfuse.types.datatypes import FP8, INTEGERS
 from rocfuse.types.extents.symbolic import typical
 
 _ALWAYS_CORES = (Kind.CONTRACTION, *SEQUENTIAL_KINDS)
 _ELEMENTS_PER_WORKGROUP = 1024
 """How much of its core a workgroup is assumed to have."""
+_COPY_SECONDS = 70e-9
+"""The time for one turn of an epilogue's loop over the copies of an element."""
 
 
 @dataclass(frozen=True)
@@ -219,11 +222,18 @@ class EpilogueGrower:
         own, all_points = map(math.prod, extents)
         # Where one thread writes both results of a pair, the other writes none.
         if all_points > own * (1 + is_paired):
+            if core.rows is None and all_points > own * self._most_copies:
+                return True
             # The copies are written one after another, by no more workgroups than the core has.
             workgroups = max(1, own / _ELEMENTS_PER_WORKGROUP)
             penalty = max(SCATTER_PENALTY, self.state.gpu.compute_units / workgroups)
             penalty *= max(1, all_points / max(op.result.typical.size, 1))
         return self.state.prefers_own_launch(op.result, penalty)
+
+    @property
+    def _most_copies(self) -> float:
+        """The thread that holds a product's sum writes all its copies, and waits for each."""
+        return cost.launch_seconds(self.state.gpu) / _COPY_SECONDS
 
     def _give_back_views(self, draft: Draft, is_paired: bool) -> None:
         """Views at the end cost their users nothing, and leave this kernel one plain store.

@@ -1,11 +1,14 @@
-"""Step four: a reduction of one row moves into the products of one row that read it."""
+"""Step four: a little work that gives one row moves into the products of one row that read it."""
 
 from collections import defaultdict
 
-from rocfuse.lowering.analysis.kernel_graph import shared_rows
+from rocfuse.dialects.definition import Kind, Op
+from rocfuse.lowering.analysis.kernel_graph import is_one_row, shared_rows
 from rocfuse.lowering.analysis.prologue import prologue_of, takes_prologue
+from rocfuse.lowering.families.gemm.routing import is_matrix_vector
 from rocfuse.passes.fusion.by_cost.state import Draft, State, graph_of, view_of
-from rocfuse.passes.fusion.graph import FusionValue
+from rocfuse.passes.fusion.graph import FusionNode, FusionValue
+from rocfuse.targets import cost
 
 
 def recompute_rows(state: State) -> None:
@@ -14,8 +17,7 @@ def recompute_rows(state: State) -> None:
         for value in draft.arguments:
             readers[value][draft] = None
     for row in state.drafts:
-        rows = row.core and shared_rows(view_of(row.core))
-        if not (rows and rows.count == 1 and row.stored.isdisjoint(state.deadline)):
+        if not (_is_little(state, row) and row.stored.isdisjoint(state.deadline)):
             continue
         products = {draft: None for value in row.stored for draft in readers[value]}
         if products and all(_can_take(product, row) for product in products):
@@ -32,11 +34,40 @@ def recompute_rows(state: State) -> None:
     state.drafts = [draft for draft in state.drafts if draft.members]
 
 
+def _is_little(state: State, row: Draft) -> bool:
+    """Whether it reduces one row, or squeezes one by weights that a lone workgroup soon reads."""
+    if row.core is None:
+        return False
+    op, gpu = view_of(row.core), state.gpu
+    if rows := shared_rows(op):
+        return rows.count == 1
+    if not is_one_row(op) or 2 * op.result.size > op.types[0].size or not _is_by_rows(op):
+        return False
+    if sum(map(_is_anchor, row.members)) > 1:
+        return False
+    reading = cost.memory_seconds(op.types[1].bytes * gpu.compute_units, gpu, working_set=0)
+    return reading < cost.launch_seconds(gpu)
+
+
+def _is_anchor(node: FusionNode) -> bool:
+    return view_of(node).kind is Kind.CONTRACTION or shared_rows(view_of(node)) is not None
+
+
+def _is_by_rows(op: Op) -> bool:
+    assert op.definition.product is not None
+    return is_matrix_vector(op.definition.product(op))
+
+
 def _can_take(product: Draft, row: Draft) -> bool:
     if product.core is None or not takes_prologue(view_of(product.core)):
         return False
-    if any(shared_rows(view_of(node)) for node in product.members):
+    if any(_is_anchor(node) for node in product.members if node is not product.core):
         return False  # another reduction may have another config
+    assert row.core is not None
+    op, source = view_of(product.core), view_of(row.core)
+    is_widening = is_one_row(op) and op.result.size >= 2 * op.types[0].size and _is_by_rows(op)
+    if source.kind is Kind.CONTRACTION and not is_widening:
+        return False
     if product.lacks_room(len(row.arguments - product.arguments), 0):
         return False
     return prologue_of(graph_of(row.members | product.members, product.stored)) is not None
