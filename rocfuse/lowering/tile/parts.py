@@ -1,6 +1,8 @@
 """An operand that is a concat: each of its elements is loaded from one of several buffers."""
 
-from rocfuse.elements.index import Mask, Var, never_holds
+from dataclasses import replace
+
+from rocfuse.elements.index import Mask, Var, mask_of, never_holds
 from rocfuse.elements.terms import Choose, Load, Term, alternatives, terms_under
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.emit import lanes
@@ -19,6 +21,17 @@ def parts_of(term: Term) -> list[Load]:
             if not (set(choice.mask) <= set(load.mask) if load in chosen else is_left_out):
                 return []
     return loads
+
+
+def as_branches(term: Term, known: Mask = ()) -> Term:
+    """Drop the conditions that the choices above a part settle. Only branches can evaluate this."""
+    assert isinstance(term, Choose | Load)
+    mask = tuple(c for c in term.mask if all(mask_of(c - fact) for fact in known))
+    if isinstance(term, Load):
+        return replace(term, mask=mask)
+    failed = (-1 - mask[0],) if len(mask) == 1 else ()
+    then = as_branches(term.then, (*known, *mask))
+    return Choose(term.dtype, mask, then, as_branches(term.otherwise, (*known, *failed)))
 
 
 def has_one_part_for_a_slice(term: Term, row: Var, k: Var, depth: int) -> bool:

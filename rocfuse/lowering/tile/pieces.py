@@ -11,6 +11,7 @@ from rocfuse.lowering.emit.evaluator import Evaluator, Point
 from rocfuse.lowering.emit.memory import Memory
 from rocfuse.lowering.emit.schedule import Share
 from rocfuse.lowering.tile.operands import Operand, Route
+from rocfuse.lowering.tile.parts import as_branches
 from rocfuse.lowering.tile.walks import WalkKind
 from rocfuse.types.datatypes import DType
 
@@ -54,7 +55,7 @@ class Piece:
         if self.kind is WalkKind.PACKED:
             return [self.evaluator.value(load, *self.points) for load in self.x.loads]
         if self.x.picks_a_part:
-            return self._from_own_part(self.x.term, self._load)
+            return self._from_own_part(as_branches(self.x.term), self._load)
         loaded = [
             self.evaluator.value(load, point).spread(self.evaluator.width(load, point))
             for point in self.points
@@ -100,22 +101,21 @@ class Piece:
             return []
 
         with thread.when(self.share.mine):
-            self._from_own_part(x.term, copy)
+            self._from_own_part(as_branches(x.term), copy)
 
     def _load(self, source: Memory, start: Index, mask: Mask) -> list[Value]:
         lane = self.x.lane
         return [source.load(start + lane.index, lane, mask)]
 
-    def _from_own_part(self, term: Term, access: _Access, known: Mask = ()) -> list[Value]:
-        """Access only the part of a concat that has the vector. Where `known` holds, `term` has."""
+    def _from_own_part(self, term: Term, access: _Access) -> list[Value]:
+        """Access only the part of a concat that has the vector."""
         if not isinstance(term, Choose):
-            source, start, mask = self._source(term)
-            return access(source, start, tuple(c for c in mask if c not in known))
+            return access(*self._source(term))
         [point], x = self.points, self.x
         mask = lanes.for_all_lanes(point.mask(term.mask), point.lane)
         like = [] if x.route is Route.COPIED else [Value.constant(0, term.dtype, x.lane.extent)]
-        then = partial(self._from_own_part, term.then, access, (*known, *mask))
-        otherwise = partial(self._from_own_part, term.otherwise, access, known)
+        then = partial(self._from_own_part, term.then, access)
+        otherwise = partial(self._from_own_part, term.otherwise, access)
         return self.evaluator.thread.branch(mask, like, then, otherwise)
 
     def _source(self, load: Term) -> tuple[Memory, Index, Mask]:
