@@ -18,6 +18,7 @@ from rocfuse.dialects.ops.contractions import (
 )
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
+from rocfuse.passes.fusion.by_cost.feeds import Feed
 from rocfuse.passes.fusion.by_cost.state import (
     LAST,
     SCATTER_PENALTY,
@@ -39,7 +40,8 @@ _LEAST_TILE, _TILE = 16, 64
 _MANY_SLICES = 16
 """From this many slices of one tensor on, their readers are worth a launch to make them alike."""
 _PROLOGUE_PENALTY = 4
-"""Arithmetic in a contraction's main loop stalls the matrix unit, and rules out direct copies."""
+"""Arithmetic in a contraction's main loop stalls the matrix unit."""
+_GROWING = ("hip.expand", "hip.tile", "hip.pad")
 _MOST_UNROLLED = 16
 _UNROLLED_IN_A_ROW = 4
 """How often a scan or a sort has the code of its inputs."""
@@ -60,6 +62,7 @@ class _Read(NamedTuple):
     in_main_loop: bool = False
     is_one_to_one: bool = False
     """The kernel comes by each element once, so it could store them too."""
+    feed: Feed | None = None
 
 
 _Reads = dict[_Way, _Read]
@@ -140,7 +143,8 @@ class ProducerPlacer:
                 read = _read_by_attention(product, number, typical(tensor.size))
             elif product is not None and number < 2 and is_worth_tiling(product):
                 shared_by = min(self._tile(product), product.n if number == 0 else product.m)
-                read = _Read(read.elements / shared_by, in_main_loop=True)
+                feed = Feed.of(op, self.state.gpu) if number == 0 else None
+                read = _Read(read.elements / shared_by, in_main_loop=True, feed=feed)
             elif product is not None:
                 read = _Read(read.elements, _unrolled(times))
             if node in draft.in_step:
@@ -163,7 +167,7 @@ class ProducerPlacer:
                 continue
             onward = self.readers[value].setdefault(draft, {})
             if (op.kind is Kind.POINTWISE or node.is_reshape) and tensor.size == op.result.size:
-                onward.update(reads)
+                onward.update((way, _fed(read, node, number)) for way, read in reads.items())
                 continue
             for way, read in reads.items():
                 onward[self._way(way, node, number)] = _Read(
@@ -171,6 +175,7 @@ class ProducerPlacer:
                     read.unrolled * _unrolled(times),
                     read.in_main_loop,
                     read.is_one_to_one and node.name == "hip.transpose",
+                    _fed(read, node, number).feed,
                 )
 
     def _way(self, start: Hashable, node: FusionNode, number: int) -> _Way:
@@ -207,7 +212,7 @@ class ProducerPlacer:
             reason = Reason.TOO_MANY_COPIES
         elif self._sets_readers_apart(node, readers):
             reason, host = Reason.SHARED_KERNEL, None
-        elif self._recomputing(node, readers) > self._storing(node, readers, host):
+        elif self._is_slower_inside(node, readers, host):
             reason = Reason.SLOWER
         else:
             for draft, reads in readers.items():
@@ -268,6 +273,13 @@ class ProducerPlacer:
         added = len(self.state.buffers(node.inputs) - first.arguments)
         return None if first.lacks_room(added, 0) else first
 
+    def _is_slower_inside(self, node: FusionNode, readers: _Readers, host: Draft | None) -> bool:
+        """If an upsample or a pad costs main loops nothing, its input is the one to store."""
+        feeds = [read.feed for reads in readers.values() for read in reads.values()]
+        if node.name in _GROWING and all(x and not x.through(node)[0] for x in feeds):
+            return False
+        return self._recomputing(node, readers) > self._storing(node, readers, host)
+
     def _recomputing(self, node: FusionNode, readers: _Readers) -> float:
         return sum(
             self._computing(node, read) for reads in readers.values() for read in reads.values()
@@ -288,7 +300,13 @@ class ProducerPlacer:
         instructions = cone.instructions * (_PROLOGUE_PENALTY if read.in_main_loop else 1)
         arithmetic = cost.instruction_seconds(instructions * read.elements, self.state.gpu)
         times = read.elements / max(_size(node), 1)
-        return arithmetic + self._loading(cone.bytes, times)
+        return arithmetic + self._loading(cone.bytes, times) + self._slowing(node, read.feed)
+
+    def _slowing(self, node: FusionNode, feed: Feed | None) -> float:
+        """What a main loop loses by the op, or by the arithmetic that follows it there."""
+        if feed is None:
+            return 0
+        return feed.through(node)[0] or feed.plain_seconds * bool(self.cones[node].instructions)
 
     def _loading(self, count: float, times: float) -> float:
         """Reading again hits ever nearer caches, so the cost grows slower than the reads do."""
@@ -300,6 +318,10 @@ class ProducerPlacer:
 
 def _size(node: FusionNode) -> int:
     return typical(view_of(node).result.size)
+
+
+def _fed(read: _Read, node: FusionNode, number: int) -> _Read:
+    return read._replace(feed=read.feed.through(node)[1][number]) if read.feed else read
 
 
 def _has_symbols(draft: Draft) -> bool:
