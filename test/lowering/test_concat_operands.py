@@ -5,6 +5,7 @@ import pytest
 from support.checked import checked, conv, counters, only_kernel, with_config
 from support.graphs import graph
 
+import rocfuse
 from rocfuse.dialects import constants
 
 pytestmark = pytest.mark.sweep
@@ -78,3 +79,13 @@ def rejoined(b, x):
 def test_slices_of_one_buffer_are_one_load(body):
     plain, moved = (product("gfx942", x, "32x64xf16", "5x8x64xf16") for x in (lambda _, x: x, body))
     assert accesses(moved) == accesses(plain)
+
+
+def test_a_last_part_of_one_row_ends_with_the_sum():
+    """Past the end of K, its infinities would meet zeros."""
+    shapes = (32, 20), (19, 32), (1, 32)
+    a, *parts = (np.full(shape, x, np.float16) for shape, x in zip(shapes, (1, 1, np.inf)))
+    module = graph(lambda b, x, *rows: b.op("hip.matmul", x, b.concat(rows, 0)), a, *parts)
+    program = rocfuse.compile(with_config(module, TILE, "sm_90"), "sm_90")
+    [result] = program.run(dict(zip(program.inputs, (a, *parts))), "sim")
+    assert np.isposinf(result).all()

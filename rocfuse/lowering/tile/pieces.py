@@ -123,7 +123,9 @@ class Piece:
         [point] = self.points
         assert isinstance(load, Load)
         start = lanes.at_lane(load.offset.substitute(point.values), point.lane, 0)
-        mask = lanes.for_all_lanes(point.load_mask(load), point.lane)
+        # A part that is one element deep has no k in its offset, but must still end with K.
+        wanted = (*point.mask(load.mask, self.x.term.variables), *point.wanted)
+        mask = lanes.for_all_lanes(wanted, point.lane)
         return self.evaluator.arguments[load.argument], start, mask
 
     def _provide(self, loaded: list[Value]) -> None:

@@ -56,6 +56,9 @@ def cases(target: Architecture) -> Iterator[Named]:
         other = _TYPES[1 + number % 2]
         yield f"conv/{name}/f16", partial(_convolution, name, DType.F16, True)
         yield f"conv/{name}/{other}", partial(_convolution, name, other, False)
+    for widths in ((64, 128), (8, 40, 16)):
+        yield f"conv/concat-of-{len(widths)}/f16", partial(_of_concat, widths)
+    yield "conv/squeeze-excite/f16", _squeeze_excite
 
     for unit in target.matrix_units:
         # With K at the unit's own depth, a deeper unit of the same size does not fit.
@@ -71,6 +74,26 @@ def cases(target: Architecture) -> Iterator[Named]:
             yield f"{stem}/matmul", partial(_quantized, left, right, config)
     for name in ("3x3", "stem", "depthwise"):
         yield f"conv/{name}/i8", partial(_requantized_convolution, name)
+
+
+def _filters(name: str, shape: str) -> ir.Value:
+    return constants.create(random_arrays(f"{shape}xf16")[0], name)
+
+
+def _of_concat(widths: tuple[int, ...]) -> Recipe:
+    def body(b: Builder, *parts: ir.Value) -> ir.Value:
+        image = b.transpose(b.concat(parts, 3), (0, 3, 1, 2))
+        return conv(b, image, _filters("filters", f"16x{sum(widths)}x3x3"), pad=1)
+
+    return by_reference(body, *(f"1x7x9x{width}xf16" for width in widths))
+
+
+def _squeeze_excite() -> Recipe:
+    def body(b: Builder, x: ir.Value) -> ir.Value:
+        squeezed = relu(b, conv(b, x, _filters("squeeze", "20x240x1x1")))
+        return conv(b, squeezed, _filters("excite", "240x20x1x1"))
+
+    return by_reference(body, "1x240x1x1xf16")
 
 
 def _quantized(left: DType, right: DType, config: str) -> Recipe:
