@@ -38,7 +38,7 @@ SHORTEST_COLUMN_PART = 16
 FEWEST_CHANNELS = 16
 LONG_CHANNEL = 4096
 LONG_NORMED_CHANNEL = 1024
-LONG_GROUP = 16 * 1024
+LONG_GROUP = 12 * 1024
 """A norm of channels-last rows is one launch up to these lengths."""
 MOST_PIXELS = 256
 """A workgroup keeps a part this long in its registers, between its mean and its variance."""
@@ -122,15 +122,13 @@ def _split_of(op: Op, rows: Rows, units: int) -> Split | None:
 
 def _split_of_groups(op: Op, rows: Rows, units: int) -> Split | None:
     """A channels-last group is a few elements of each pixel, so a stage takes whole pixels."""
-    is_turned = not op["channels_last"]
-    turned = with_channels_last(rows) if is_turned else rows
-    images, pixels = turned.shape[:2]
+    images, pixels = with_channels_last(rows).shape[:2]
     longest = LONG_NORMED_CHANNEL if rows.length == pixels else LONG_GROUP
     if not possibly(rows.length > longest):
         return None
     channels = op.types[1].shape[0]
     columns = Rows((images, pixels, channels), (1,), rows.dtype)
-    return Split(_parts_of_channels(op, columns, units), channels_last=is_turned)
+    return Split(_parts_of_channels(op, columns, units), channels_last=True)
 
 
 def _parts_of_channels(op: Op, columns: Rows, units: int) -> int:

@@ -45,6 +45,8 @@ class Split:
 
 def with_channels_last(rows: Rows) -> Rows:
     """An image's channels, as the columns of [images, pixels, channels], or a whole batch's."""
+    if 1 not in rows.kept:  # a norm whose input has its channels last already
+        return rows
     if rows.kept == (1,):
         return Rows((rows.length, rows.shape[1]), (0,), rows.dtype)
     if rows.innermost == 2:  # the channels of a group
@@ -63,7 +65,7 @@ class Stages:
 
     def __init__(self, build: Builder, rows: Rows, split: Split) -> None:
         self.build, self.rows, self.length = build, rows, rows.length
-        self.channels_last = split.channels_last
+        self.is_turned = split.channels_last and 1 in rows.kept
         rows = with_channels_last(rows) if split.channels_last else rows
         longer = [(axis in rows.axes, n) for axis, n in enumerate(rows.shape) if possibly(n != 1)]
         runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(longer, lambda a: a[0])]
@@ -88,7 +90,7 @@ class Stages:
         """`x` with `shape`, and in `dtype` or else the type that its arithmetic is done in."""
         build = self.build
         x = build.cast(x, dtype or mlir.type_of(x).dtype.widened)
-        if self.channels_last:
+        if self.is_turned:
             x = build.transpose(x, (0, *range(2, mlir.type_of(x).rank), 1))
         return build.reshape(x, self.shape)
 

@@ -10,6 +10,7 @@ from rocfuse.targets.products import typical_gpu
 
 _THREADS = 256
 _LARGE_TENSOR = 2**22
+_SHORT_COLUMN = 256
 _FEWEST_TEAMS = 4
 
 
@@ -36,8 +37,9 @@ def _across_memory(rows: Rows, units: int, architecture: Architecture) -> Reduct
     filling = power_of_two_below(2 * MOST_THREADS * units // max(rows.count, 1))
     most = min(max(filling, 32), MOST_THREADS // _FEWEST_TEAMS)
     lanes = min(power_of_two_below(rows.length // 4), most)
-    threads = 2 * _THREADS if rows.count * rows.length >= _LARGE_TENSOR else _THREADS
-    threads = max(threads, lanes * _FEWEST_TEAMS)
+    # Short rows stay in registers, and so need small workgroups to overlap each other's loads.
+    is_streamed = rows.count * rows.length >= _LARGE_TENSOR and rows.length > _SHORT_COLUMN
+    threads = max(2 * _THREADS if is_streamed else _THREADS, lanes * _FEWEST_TEAMS)
     return ReductionConfig(lanes, 1, waves=threads // architecture.wave_size)
 
 

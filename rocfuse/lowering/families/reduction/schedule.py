@@ -18,7 +18,7 @@ from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.evaluator import Point
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
 from rocfuse.lowering.emit.lanes import lane_variable
-from rocfuse.lowering.emit.memory import Lds
+from rocfuse.lowering.emit.memory import Lds, Memory
 from rocfuse.lowering.emit.schedule import Schedule, spread_over, thread_count
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.support.errors import Error
@@ -35,7 +35,7 @@ _CHUNKS_IN_FLIGHT = 4
 _MOST_LOADS_IN_FLIGHT = 256
 """In elements for each thread. The order of a sum does not depend on it."""
 _MOST_EARLY_ELEMENTS = 16
-_MOST_PARTIALS_READ = 32
+_MOST_PARTIALS_READ = 16
 """If a team's waves leave more in LDS, one thread combines each row's for the others."""
 _SECTOR = 32
 """The fewest bytes that a cache fetches."""
@@ -235,6 +235,8 @@ class Reduction(Schedule):
         if lds is None or self.waves_in_team == 1:
             return total
         partials = lds.view(region * self.partial_bytes, fold.dtype, self.partials)
+        if self.waves_in_team * self.width > _MOST_PARTIALS_READ and self.width <= self.lanes:
+            return self._total_in_two_steps(thread, fold, total, partials, owners)
 
         def cell(wave: Index) -> Index:
             if self.spacing > 1:
@@ -246,14 +248,30 @@ class Reduction(Schedule):
             for number, part in enumerate(total.elements() if owners > 1 else [total]):
                 partials.store_vector(part, own + number * owners)
         thread.barrier()
-        cells = [cell(constant(wave)) for wave in range(self.waves_in_team)]
-        if self.waves_in_team * self.width > _MOST_PARTIALS_READ:
-            with thread.below(self.member, self.width) as row:
-                total = _pairwise([partials.load_vector(x + row, 1) for x in cells], combine)
-                partials.store_vector(total, cells[0] + row)
-            thread.barrier()
-            del cells[1:]
-        return _pairwise([partials.load_vector(x, self.width) for x in cells], combine)
+        waves = range(self.waves_in_team)
+        return _pairwise(
+            [partials.load_vector(cell(constant(n)), self.width) for n in waves], combine
+        )
+
+    def _total_in_two_steps(
+        self, thread: Thread, fold: Fold, total: Value, partials: Memory, owners: int
+    ) -> Value:
+        """One thread combines the waves' totals of a row, and leaves the result in the first's.
+
+        Neighbouring teams have neighbouring cells, so that they meet different banks.
+        """
+        rows = self.teams * self.width
+        with thread.when(mask_of(owners - 1 - self.member % self.lanes_in_wave)):
+            wave, row = self.member // self.lanes_in_wave, self.member % owners
+            for number, part in enumerate(total.elements()):
+                cell = wave * rows + (number * owners + row) * self.teams + self.team
+                partials.store_vector(part, cell)
+        thread.barrier()
+        with thread.below(thread.id, rows) as own:
+            waves = [partials.load(own + wave * rows) for wave in range(self.waves_in_team)]
+            partials.store_vector(_pairwise(waves, fold.monoid.combine), own)
+        thread.barrier()
+        return Value.join([partials.load(self.team + n * self.teams) for n in range(self.width)])
 
     def _finish(self, kernel: Kernel, store: Store, rows: Point) -> None:
         evaluator, columns = kernel.evaluator, store.domain[len(self.space) :]
