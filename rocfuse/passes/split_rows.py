@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from rocfuse import mlir
 from rocfuse.dialects.definition import Op, Trait
 from rocfuse.dialects.ops.reductions import INNERMOST
+from rocfuse.dialects.ops.views import inverse
 from rocfuse.elements.spaces import Rows
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.analysis.kernel_graph import shared_rows
 from rocfuse.mlir import ir
 from rocfuse.passes.infra.base import DEFAULT_ARCH
-from rocfuse.passes.infra.channel_axes import channel_axes, order_for
+from rocfuse.passes.infra.channel_axes import Axes, channel_axes, order_for
 from rocfuse.passes.rewrites import extremes
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
 from rocfuse.passes.rewrites.matching import uncast
@@ -83,21 +84,33 @@ class SplitRows(GraphPass):
 
 
 def _note_layouts(graph: RewriteGraph) -> None:
-    """Tell each reduction whose input will be channels-last, so that it sums in that order."""
-    nodes = graph.nodes()
-    reductions = [(node, node.op) for node in nodes if node.op and shared_rows(node.op)]
-    if not reductions or not any(x.op and Trait.CONVOLUTION in x.op.traits for x in nodes):
-        return
-    fixed = set(graph.block.arguments)
-    for node in (x for x in nodes if not (x.op or x.is_constant or x.is_empty)):
-        fixed.update(node.operation.operands, node.results)
-    found = channel_axes(nodes, graph.is_static, fixed)
+    """Tell each reduction how its input will lie in memory, so that it sums in that order."""
+    reductions = [(node, node.op) for node in graph.nodes() if node.op and shared_rows(node.op)]
+    channels = _channels_in(graph) if reductions else {}
     for node, op in reductions:
-        axes = found.get(op.inputs[0], ())
-        is_given = isinstance(uncast(graph, op.inputs[0]), ir.BlockArgument)
-        if order_for(op.types[0].shape, axes) and not is_given and op.perf_config is None:
+        axes = _as_passed(graph, op.inputs[0])
+        axes = channels.get(op.inputs[0], ()) if axes is None else axes
+        if order_for(op.types[0].shape, axes) and op.perf_config is None:
             node.operation.attributes[INNERMOST] = mlir.i64(axes[-1])
             node.forget_view()
+
+
+def _channels_in(graph: RewriteGraph) -> dict[ir.Value, Axes]:
+    """Foresee what `--assign-layouts` will find, once the ops are in kernels."""
+    nodes, fixed = graph.nodes(), set(graph.block.arguments)
+    if not any(x.op and Trait.CONVOLUTION in x.op.traits for x in nodes):
+        return {}
+    for node in (x for x in nodes if not (x.op or x.is_constant or x.is_empty)):
+        fixed.update(node.operation.operands, node.results)
+    return channel_axes(nodes, graph.is_static, fixed)
+
+
+def _as_passed(graph: RewriteGraph, x: ir.Value) -> Axes | None:
+    """The innermost axis of an argument, or of a transposed one, which no pass can change."""
+    x, perm = uncast(graph, x), tuple(range(mlir.type_of(x).rank))
+    if turn := graph.producer(x, "hip.transpose"):
+        x, perm = uncast(graph, turn.inputs[0]), tuple(turn["perm"])
+    return inverse(perm)[-1:] if isinstance(x, ir.BlockArgument) else None
 
 
 def _split_of(op: Op, rows: Rows, units: int) -> Split | None:

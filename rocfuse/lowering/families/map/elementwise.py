@@ -5,6 +5,7 @@ from functools import reduce
 
 from rocfuse.dialects.perf_config import ElementwiseConfig
 from rocfuse.elements.index import Index, Var, mask_of
+from rocfuse.elements.terms import Load
 from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.formulas import Formulas, map_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
@@ -18,14 +19,16 @@ from rocfuse.types.extents.symbolic import Symbolic, greatest, possibly, typical
 
 _MOST_UNROLLED_TURNS = 8
 _FEW_VALUES = 256
-"""An input with this many times fewer elements than the result is not counted as streamed."""
+
+
+def is_cached(load: Load, element: Var) -> bool:
+    """Whether it reads few values many times, as that of a scale for each channel does."""
+    return access.footprint(load) * _FEW_VALUES < typical(element.extent) * load.dtype.bytes
 
 
 def natural_vector(formulas: Formulas) -> int:
-    """A scale for each channel comes from the cache, so it does not shorten the vectors."""
-    [element], stored = formulas.space, (store.term for store in formulas.stores)
-    least = typical(element.extent) // _FEW_VALUES
-    streamed = (x for x in formulas.loads if access.footprint(x) >= least * x.dtype.bytes)
+    element, stored = formulas.space[0], (store.term for store in formulas.stores)
+    streamed = (x for x in formulas.loads if not is_cached(x, element))
     return access.widest_vector(streamed, element, *stored)
 
 

@@ -13,7 +13,7 @@ from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families import streaming
 from rocfuse.lowering.families.base import Family
-from rocfuse.lowering.families.map.elementwise import Elementwise, natural_vector
+from rocfuse.lowering.families.map.elementwise import Elementwise, is_cached, natural_vector
 from rocfuse.lowering.families.map.transpose import Transpose, TransposePlan, plan_transpose
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import CACHE_LINE, VECTOR_BYTES, Architecture
@@ -23,6 +23,8 @@ from rocfuse.types.extents.values import Values
 
 MapConfig = ElementwiseConfig | TransposeConfig
 _THREADS = 256
+_ROUNDS = 32
+"""With this many workgroups for each compute unit, half as many still fill the GPU."""
 
 
 class MapFamily(Family[MapConfig]):
@@ -114,7 +116,13 @@ def elementwise_config(formulas: Formulas, architecture: Architecture) -> Elemen
     threads, units = 4 * architecture.wave_size, typical_gpu(architecture.name).compute_units
     while threads > 64 and typical(element.extent) < threads * vector * units:
         threads //= 2
-    return ElementwiseConfig(threads * vector, waves=threads // architecture.wave_size)
+    # Two vectors of a thread share their loads of scales, which would otherwise outnumber theirs.
+    is_large = typical(element.extent) >= _ROUNDS * threads * vector * units
+    scales = [
+        x for x in formulas.loads if is_cached(x, element) and access.runs_along(x.offset, element)
+    ]
+    turns = 2 if is_large and scales else 1
+    return ElementwiseConfig(threads * vector * turns, waves=threads // architecture.wave_size)
 
 
 def transpose_config(plan: TransposePlan, architecture: Architecture) -> TransposeConfig:
