@@ -62,9 +62,26 @@ BLOCKS = {
         24,
     ),
     "pixel shuffle": (
-        [node("Conv", "a w wb", "c"), node("DepthToSpace", "c", "z", blocksize=2, mode="CRD")],
+        [
+            node("Conv", "a w wb", "c"),
+            node("Relu", "c", "r"),
+            node("DepthToSpace", "r", "z", blocksize=2, mode="CRD"),
+        ],
         {"w": normal(32, 24, 1, 1), "wb": normal(32)},
         8,
+    ),
+    "blocks as channels": ([node("SpaceToDepth", "a", "z", blocksize=2)], {}, 96),
+    "spelled-out layer norm": (
+        [
+            node("ReduceMean", "a axes", "mean"),
+            node("Sub", "a mean", "d"),
+            node("Mul", "d d", "squares"),
+            node("ReduceMean", "squares axes", "variance"),
+            node("Sqrt", "variance", "deviation"),
+            node("Div", "d deviation", "z"),
+        ],
+        {"axes": ints(1)},
+        24,
     ),
     "channel shuffle": (
         [
@@ -121,6 +138,20 @@ def test_a_large_norm_stores_no_wide_image(block, declared, arch):
     images = [x for x in between if x["shape"][2:3] == [47]]
     assert {(x["shape"][-1], x["dtype"]) for x in images} == {(CHANNELS, "f16")}
     assert all(x["bytes"] * 16 < images[0]["bytes"] for x in between if x not in images)
+
+
+def test_a_spelled_out_norm_of_two_types_is_one_launch():
+    shape = (1, 4, 10, 14)
+    launches, between = checked(network("spelled-out layer norm", shape), shape, 1e-2, dtype="f16")
+    assert len(launches) == 3
+    assert {x["dtype"] for x in between} == {"f16"}
+
+
+def test_the_filters_ahead_of_a_pixel_shuffle_are_reordered():
+    program = rocfuse.compile(network("pixel shuffle", (1, 4, 6, 6)), arch="gfx942")
+    weights = (name for name, x in program.report()["buffers"].items() if x["role"] == "weight")
+    [bias] = (x for x in map(program.weight, weights) if x.shape == (32,))
+    np.testing.assert_array_equal(bias, BLOCKS["pixel shuffle"][1]["wb"].reshape(8, 4).T.ravel())
 
 
 def test_a_group_with_a_large_mean_keeps_its_variance():

@@ -26,6 +26,7 @@ Axes = tuple[int, ...]
 """The axes of a tensor that its channels run along. A reshape can make them several."""
 _Step = Callable[[Axes], Axes | None]
 """Takes them across an op. It gives none if they end there, and None if it cannot follow them."""
+_VECTOR = 8
 
 
 def wants_channels_last(op: Op, has_weights: bool) -> bool:
@@ -174,6 +175,8 @@ def _resized(old: Shape, new: Shape, before: Axes, after: Axes) -> Axes:
 
 def _reshaped(old: Shape, new: Shape, axes: Axes) -> Axes | None:
     """The channels are lost in an axis that runs over something else faster than over them."""
+    if typical(old[axes[-1]]) >= _VECTOR:  # it matters little where the coarser ones then go
+        axes = axes[-1:]
     spans = _spans(old)
     channels = [spans[axis] for axis in axes if axis in spans]
     shared = {

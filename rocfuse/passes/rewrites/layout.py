@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from rocfuse import mlir
-from rocfuse.dialects.definition import Op
+from rocfuse.dialects import table
+from rocfuse.dialects.definition import Kind, Op
 from rocfuse.dialects.graph import RESHAPES, fixed_contents, has_one_use
 from rocfuse.dialects.ops.contractions import has_channel_vectors
 from rocfuse.dialects.ops.views import pad_widths, slice_box
@@ -125,8 +126,10 @@ def filters_in_pixel_order(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """Reorder the filters ahead of a pixel shuffle, so that it moves whole vectors of channels."""
     shuffle = graph.producer(op.inputs[0], "hip.transpose")
     split = shuffle and graph.producer(shuffle.inputs[0], *RESHAPES)
-    conv = split and graph.producer(split.inputs[0], "hip.conv")
-    if not (shuffle and split and conv) or conv["group"] != 1:
+    if shuffle is None or split is None:
+        return None
+    source, activations = _before_activations(graph, split.inputs[0])
+    if (conv := graph.producer(source, "hip.conv")) is None or conv["group"] != 1:
         return None
     (images, filters, *pixels), shape = conv.result.shape, split.result.shape
     count = len(pixels)
@@ -150,7 +153,29 @@ def filters_in_pixel_order(graph: RewriteGraph, op: Op) -> ir.Value | None:
         parts = build.reshape(x, (channels, filters // channels, math.prod(whole[1:])))
         return build.reshape(build.transpose(parts, (1, 0, 2)), whole)
 
-    y = graph.rebuilt(conv, [conv.inputs[0], *(x and reordered(x) for x in conv.inputs[1:])])
-    y = build.reshape(y, (images, *block, channels, *pixels))
+    # Each op keeps its location, by which a saved plan finds it.
+    with source.owner.location:
+        y = graph.rebuilt(conv, [conv.inputs[0], *(x and reordered(x) for x in conv.inputs[1:])])
+    for old, value in itertools.pairwise([source, *activations]):
+        step = table.view(value.owner.operation)
+        with value.owner.location:
+            y = graph.rebuilt(
+                step, [y if x == old else x for x in step.data_inputs()], result=step.result
+            )
     order = (0, 1 + count, *itertools.chain(*((pixel, place - 1) for pixel, place in pairs)))
-    return build.reshape(build.transpose(y, order), merged)
+    with op.inputs[0].owner.location:
+        y = build.transpose(build.reshape(y, (images, *block, channels, *pixels)), order)
+    return build.reshape(y, merged)
+
+
+def _before_activations(graph: RewriteGraph, value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
+    """Go back through the ops that treat all elements alike, and list their results in order."""
+    steps: list[ir.Value] = []
+    while (op := graph.definition(value)) and op.kind is Kind.POINTWISE:
+        large = [x for x in op.data_inputs() if possibly(mlir.type_of(x).size != 1)]
+        if len(large) != 1 or mlir.type_of(large[0]).shape != op.result.shape:
+            break
+        if not has_one_use(large[0]) or len(op.data_inputs()) != len(op.inputs):
+            break
+        value, steps = large[0], [value, *steps]
+    return value, steps

@@ -154,12 +154,10 @@ def group_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
 
 @rule("hip.mul", "hip.add")
-def scale_or_bias_into_channel_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
+def scale_or_bias_into_group_norm(graph: RewriteGraph, op: Op) -> ir.Value | None:
     for y, parameter in either_order(op):
-        norm = graph.producer(y, "hip.group_norm", "hip.instance_norm")
-        if norm is None or not has_one_use(y):
-            continue
-        if norm.name == "hip.group_norm" and (norm["channels_last"] or norm["activation"]):
+        norm = graph.producer(y, "hip.group_norm")
+        if norm is None or norm["channels_last"] or norm["activation"] or not has_one_use(y):
             continue
         x, scale, bias = norm.inputs
         channels, rank = norm.result.shape[1], norm.result.rank

@@ -20,7 +20,10 @@ def reduction_config(rows: Rows, architecture: Architecture) -> ReductionConfig:
     units = typical_gpu(architecture.name).compute_units
     if not runs_along_memory:
         return _across_memory(rows, units, architecture)
-    vector = math.gcd(rows.run, min(VECTOR_BYTES // rows.dtype.bytes, 8))
+    # A norm that is spelled out over channels has a 16-bit mean and an f32 variance, which can
+    # share a kernel only if they share a config.
+    element_bytes = rows.dtype.bytes if rows.innermost < 0 else ceil_div(rows.dtype.bytes, 2)
+    vector = math.gcd(rows.run, min(VECTOR_BYTES // element_bytes, 8))
     vectors = rows.length // vector
     fills_the_gpu = rows.count * vectors >= 4 * MOST_THREADS * units
     per_thread = max(2, 16 // vector) if fills_the_gpu else max(1, 4 // vector)
