@@ -150,8 +150,10 @@ def test_a_spelled_out_norm_of_two_types_is_one_launch():
 def test_the_filters_ahead_of_a_pixel_shuffle_are_reordered():
     program = rocfuse.compile(network("pixel shuffle", (1, 4, 6, 6)), arch="gfx942")
     weights = (name for name, x in program.report()["buffers"].items() if x["role"] == "weight")
-    [bias] = (x for x in map(program.weight, weights) if x.shape == (32,))
-    np.testing.assert_array_equal(bias, BLOCKS["pixel shuffle"][1]["wb"].reshape(8, 4).T.ravel())
+    [bias] = (x for x in map(program.weight, weights) if x.shape[-1:] == (1,) and x.shape[0] == 4 and x.ndim == 3)
+    np.testing.assert_array_equal(
+        bias.ravel(), BLOCKS["pixel shuffle"][1]["wb"].reshape(8, 4).T.ravel()
+    )
 
 
 def test_a_group_with_a_large_mean_keeps_its_variance():
