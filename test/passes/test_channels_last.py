@@ -1,5 +1,7 @@
 """A network stays channels-last through the ops between its convolutions."""
 
+import json
+
 import numpy as np
 import pytest
 from support.onnx_models import model_of, node, on_onnxruntime
@@ -149,8 +151,8 @@ def test_a_spelled_out_norm_of_two_types_is_one_launch():
 
 def test_the_filters_ahead_of_a_pixel_shuffle_are_reordered():
     program = rocfuse.compile(network("pixel shuffle", (1, 4, 6, 6)), arch="gfx942")
-    weights = (name for name, x in program.report()["buffers"].items() if x["role"] == "weight")
-    [bias] = (x for x in map(program.weight, weights) if x.shape[-1:] == (1,) and x.shape[0] == 4 and x.ndim == 3)
+    buffers = program.report()["buffers"].items()
+    [bias] = (program.weight(name) for name, x in buffers if list(x["shape"]) in ([32], [4, 8, 1]))
     np.testing.assert_array_equal(
         bias.ravel(), BLOCKS["pixel shuffle"][1]["wb"].reshape(8, 4).T.ravel()
     )
@@ -167,6 +169,34 @@ def test_a_group_with_a_large_mean_keeps_its_variance():
     groups = (groups - groups.mean((0, 2), keepdims=True)) / groups.std((0, 2), keepdims=True)
     expected = groups.reshape(x.shape) * SCALES["s"] + SCALES["b"]
     np.testing.assert_allclose(program.run([x], device="sim")[0], expected, atol=3e-4)
+
+
+def test_a_plan_from_before_a_norm_was_split_is_replayed(tmp_path):
+    shape, types = (1, 4, 61, 47), ("1x24x61x47xf32", "1x4x61x47xf32")
+    nodes = [
+        node("Conv", "x first", "a", name="first"),
+        node("Relu", "a", "r", name="before"),
+        node("GroupNormalization", "r s b", "n", num_groups=4, name="norm"),
+        node("Tanh", "n", "z", name="after"),
+        node("Conv", "z last", name="last"),
+    ]
+    weights = {"first": normal(CHANNELS, 4, 1, 1), "last": normal(4, CHANNELS, 1, 1)}
+    groups = [
+        [f"conv.0 hip.conv {types[0]} first"],
+        [
+            f"max.0 hip.max {types[0]} before",
+            f"group_norm.0 hip.group_norm {types[0]} norm",
+            f"tanh.0 hip.tanh {types[0]} after",
+        ],
+        [f"conv.1 hip.conv {types[1]} last"],
+    ]
+    plan = {"format": "rocfuse-plan", "version": 1, "fingerprint": "0" * 32, "groups": groups}
+    (path := tmp_path / "plan.json").write_text(json.dumps(plan))
+    with pytest.warns(UserWarning, match="from another release"):
+        launches, _ = checked(
+            model_of(nodes, {"x": shape}, "y", weights | SCALES), shape, plan=path
+        )
+    assert len(launches) == 7
 
 
 def test_a_result_that_is_flattened_by_channel_keeps_its_layout():

@@ -43,6 +43,8 @@ class Alignment:
     """The pairs of `force` and `forbid` that name one of those."""
     unlisted: Sequence[str] = ()
     """The ops whose lines seem to have been deleted."""
+    staged: Sequence[str] = ()
+    """The ops of the reductions that are now done in other stages, which the planner groups."""
 
 
 def align(text: PlanText, catalogue: Catalogue, whole: Sequence[Catalogue]) -> Alignment:
@@ -75,6 +77,8 @@ def align(text: PlanText, catalogue: Catalogue, whole: Sequence[Catalogue]) -> A
     free = {id: x for id, x in today.items() if id not in taken}
     moved, also_unsure = _match(strays, free, lambda x: (x.name, x.type))
     ids |= {old: new for old, new in moved.items() if old not in also_unsure}
+    staged = _in_new_stages(ops, today, set(ids.values()), {x.place for x in saved.values()})
+    ids = {old: new for old, new in ids.items() if new not in staged}
 
     gone = saved.keys() - ids.keys()
     pairs = [pair for pair in (*text.force, *text.forbid) if gone.isdisjoint(pair)]
@@ -89,23 +93,39 @@ def align(text: PlanText, catalogue: Catalogue, whole: Sequence[Catalogue]) -> A
                 "find it among the ops of this one; save the plan again"
             )
     alignment = _translated(text, ids, saved, _computing(ops), today)
-    groups = _cut(alignment.text.groups, ops, alignment.new)
+    groups = _cut(alignment.text.groups, ops, alignment.new, staged)
     away = {id for id, x in saved.items() if x.place in elsewhere}
     return replace(
         alignment,
         text=replace(alignment.text, groups=groups),
         gone=[id for id in alignment.gone if id not in away],
         void=[pair for pair in alignment.void if not away.issuperset(pair)],
+        staged=[op.id for op in ops if op.id in staged],
     )
 
 
+def _in_new_stages(
+    ops: Sequence[SourceOp], today: _Described, matched: set[str], places: set[str]
+) -> set[str]:
+    """The ops of each known node that has several reductions, of which the plan lacks one."""
+    reductions = {op.id: today[op.id] for op in ops if op.kind == Kind.REDUCTION.value}
+    nodes = _by(lambda x: x.place, reductions).items()
+    changed = {place for place, ids in nodes if len(ids) > 1 and not matched.issuperset(ids)}
+    changed &= places - {""}
+    return {op.id for op in ops if today[op.id].place in changed and op.kind != "opaque"}
+
+
 def _cut(
-    groups: Sequence[list[PlanEntry]], ops: Sequence[SourceOp], new: Collection[str]
+    groups: Sequence[list[PlanEntry]],
+    ops: Sequence[SourceOp],
+    new: Collection[str],
+    staged: Collection[str],
 ) -> list[list[PlanEntry]]:
-    """Split the groups that lie on both sides of a branch, a loop, or a new scan or sort."""
+    """Split the groups that lie on both sides of a branch, a loop, or a new scan, sort or stage."""
     depths: dict[str | None, int] = {}
     for op in ops:
         divides = op.name in control.PREFIXES or (op.kind == Kind.ORDERED.value and op.id in new)
+        divides |= op.kind == Kind.REDUCTION.value and op.id in staged
         depths[op.id] = divides + max((depths.get(x.source, 0) for x in op.inputs), default=0)
     return [
         [x for x in group if depths[x.id] == depth or (x.is_private and depths[x.id] < depth)]

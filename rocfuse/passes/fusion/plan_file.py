@@ -47,7 +47,8 @@ def replay(
             text = _part_for(next(x for x in whole if not x.prefix), whole, written)
         alignment = align(text, catalogue, whole)
         try:
-            outcome = _Replay(catalogue, convention, alignment.new).run(alignment.text, usual)
+            replay = _Replay(catalogue, convention, alignment.new, alignment.staged)
+            outcome = replay.run(alignment.text, usual)
         except Error as error:
             raise Error(f"{error.message} (the ids are this release's, not the file's)") from None
     except Error as error:
@@ -90,16 +91,21 @@ def _abridged(ids: Sequence[str]) -> str:
 
 class _Replay:
     def __init__(
-        self, catalogue: Catalogue, convention: Convention, new: Sequence[str] = ()
+        self,
+        catalogue: Catalogue,
+        convention: Convention,
+        new: Sequence[str] = (),
+        staged: Sequence[str] = (),
     ) -> None:
         self._catalogue, self._convention = catalogue, convention
         self._graph, self._id = catalogue.graph, catalogue.id
         self._nodes = {op.id: node for node, op in catalogue.ops.items()}
         self._new = [self._nodes[id] for id in new]
+        self._staged = {self._nodes[id] for id in staged}
         self._forbidden: set[tuple[FusionNode, FusionNode]] = set()
 
     def run(self, text: PlanText, usual: Plan) -> Plan:
-        plan = complete(self._graph, self._edited(text).plan())
+        plan = complete(self._graph, self._edited(text, usual).plan())
         kernels = Schedule(self._graph, plan, self._convention).kernels
         usual_kernels = Schedule(self._graph, usual, self._convention).kernels
         known = {(*kernel.members, *kernel.outputs) for kernel in usual_kernels}
@@ -108,8 +114,8 @@ class _Replay:
                 self._check(kernel)
         return replace(plan, unfused=self._reasons(kernels, usual_kernels, usual))
 
-    def _edited(self, text: PlanText) -> Grouping:
-        grouping = Grouping(self._catalogue, self._drafts(text.groups))
+    def _edited(self, text: PlanText, usual: Plan) -> Grouping:
+        grouping = Grouping(self._catalogue, self._drafts(text.groups) + self._stages(usual))
         grouping.adopt(self._new)
         forced = [self._edge(*pair) for pair in text.force]
         for way, consumer in forced:
@@ -126,6 +132,16 @@ class _Replay:
                 pair = f"{self._id(way[-1])} and {self._id(consumer)}"
                 raise Error(f"'force' joins {pair}, but 'forbid' parts them")
         return grouping
+
+    def _stages(self, usual: Plan) -> list[Draft]:
+        """The planner's groups for the staged ops. The first that has an op stores it if needed."""
+        drafts, homeless, providers = [], set(self._staged), usual.all_providers()
+        for group in usual.groups:
+            if ops := self._staged.intersection(group.nodes):
+                stored = {x for x in ops & homeless if providers[x] in (group, None)}
+                homeless -= stored
+                drafts.append(Draft(ops, {x for x in stored if not x.is_reshape}))
+        return drafts
 
     def _drafts(self, groups: Sequence[Sequence[PlanEntry]]) -> list[Draft]:
         drafts, stored = [], set()
