@@ -124,7 +124,8 @@ def pad_into_conv(graph: RewriteGraph, op: Op) -> ir.Value | None:
 @rule(*RESHAPES)
 def filters_in_pixel_order(graph: RewriteGraph, op: Op) -> ir.Value | None:
     """Reorder the filters ahead of a pixel shuffle, so that it moves whole vectors of channels."""
-    shuffle = graph.producer(op.inputs[0], "hip.transpose")
+    shuffled = op.data_inputs()[0]
+    shuffle = graph.producer(shuffled, "hip.transpose")
     split = shuffle and graph.producer(shuffle.inputs[0], *RESHAPES)
     if shuffle is None or split is None:
         return None
@@ -163,7 +164,7 @@ def filters_in_pixel_order(graph: RewriteGraph, op: Op) -> ir.Value | None:
                 step, [y if x == old else x for x in step.data_inputs()], result=step.result
             )
     order = (0, 1 + count, *itertools.chain(*((pixel, place - 1) for pixel, place in pairs)))
-    with op.inputs[0].owner.location:
+    with shuffled.owner.location:
         y = build.transpose(build.reshape(y, (images, *block, channels, *pixels)), order)
     return build.reshape(y, merged)
 
