@@ -17,12 +17,16 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from gpu_bench import PEERS, Bench, parse_flags
 from through_registers import through_registers
 from workloads import WORKLOADS, Workload
+
+import rocfuse
 
 _bench: Bench
 """Each worker process has its own."""
@@ -89,6 +93,11 @@ def main() -> None:
         action="store_true",
         help="also compile each workload with no asynchronous copies, as WORKLOAD@registers",
     )
+    parser.add_argument(
+        "--persistent",
+        action="store_true",
+        help="also compile each workload to one launch, as WORKLOAD@persistent",
+    )
     options = parse_flags(parser)
     chosen = [
         w for w in WORKLOADS if any(fnmatch(n, p) for p in options.only for n in (w.name, w.group))
@@ -102,6 +111,9 @@ def main() -> None:
                 if options.through_registers:
                     with through_registers():
                         workload.prepare(options.arch, folder, options.models, "@registers")
+                if options.persistent:
+                    with patch("rocfuse.compile", partial(rocfuse.compile, fusion="persistent")):
+                        workload.prepare(options.arch, folder, options.models, "@persistent")
         if not options.prepare:
             sys.exit(not measure(chosen, folder, options.peers, options.jobs, options.json))
 

@@ -3,7 +3,7 @@
 They are in f16, except for `lstm-f32`. The LSTMs have Kokoro's size, and eager PyTorch runs them
 with cuDNN or MIOpen.
 
-It needs torchvision and transformers. The weights are random. On a machine with no compiler, first
+It needs transformers. The weights are random. On a machine with no compiler, first
 run it elsewhere with --fill-cache, and bring the folder that ROCFUSE_CACHE_DIR names.
 """
 
@@ -14,6 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
+from networks.hugging_face import FirstOutput, skip_needless_masks
 from tables import is_chosen, new_parser, print_table, save
 from torch import Tensor, nn
 
@@ -25,15 +27,6 @@ _CALLS, _ROUNDS = 10, 7
 VARIANTS = {"default": {}, "freeze": {"freeze": True}}
 
 
-class _Text(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.model(ids, use_cache=False).last_hidden_state
-
-
 class _Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -43,24 +36,23 @@ class _Recurrent(nn.Module):
         return self.layer(x)[0]
 
 
-def _vision(name: str, batch: int) -> Case:
-    import torchvision
-
-    return getattr(torchvision.models, name)(), torch.randn(batch, 3, 224, 224)
+def _resnet(batch: int, **sizes: Any) -> Case:
+    config = transformers.ResNetConfig(num_labels=1000, **sizes)
+    model = transformers.ResNetForImageClassification(config)
+    return FirstOutput(model, "pixel_values"), torch.randn(batch, 3, 224, 224)
 
 
 def _text(family: str, batch: int, length: int, **sizes: int) -> Case:
-    import transformers
-
     config = getattr(transformers, f"{family}Config")(vocab_size=1000, **sizes)
     model = getattr(transformers, f"{family}Model")(config)
-    return _Text(model), torch.randint(0, 1000, (batch, length))
+    return FirstOutput(model, "input_ids", use_cache=False), torch.randint(0, 1000, (batch, length))
 
 
 # fmt: off
 MODELS: dict[str, Callable[[], Case]] = {
-    "resnet18": lambda: _vision("resnet18", 1),
-    "resnet50": lambda: _vision("resnet50", 32),
+    "resnet18": lambda: _resnet(1, layer_type="basic", depths=[2] * 4,
+                                hidden_sizes=[64, 128, 256, 512]),
+    "resnet50": lambda: _resnet(32),
     "minilm": lambda: _text("Bert", 8, 128, hidden_size=384, intermediate_size=1536,
                             num_hidden_layers=6),
     "gpt2": lambda: _text("GPT2", 4, 512, n_layer=6, bos_token_id=0, eos_token_id=0),
@@ -124,6 +116,7 @@ def main() -> None:
     parser.add_argument("--fill-cache", metavar="ARCH", help="only compile; needs no GPU")
     options = parser.parse_args()
     rocfuse.pytorch.allow_rnns()
+    skip_needless_masks()
     results = {}
     for name in (name for name in MODELS if is_chosen(options, name)):
         torch.compiler.reset()

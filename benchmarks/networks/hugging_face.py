@@ -4,6 +4,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 
 class FirstOutput(nn.Module):
@@ -15,6 +17,15 @@ class FirstOutput(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(**dict(zip(self.names, inputs, strict=True)), **self.options)[0]
+
+
+def skip_needless_masks() -> None:
+    """Lets PyTorch use its fused attention while it is traced or captured, as it does otherwise.
+
+    transformers would then build a mask even where none was given. Its keys have a stride of 0,
+    which sends attention to a slow path in f32.
+    """
+    masking_utils.is_tracing = lambda mask=None: mask is not None and is_tracing(mask)
 
 
 def convnext() -> nn.Module:

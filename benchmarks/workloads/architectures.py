@@ -39,13 +39,6 @@ class Architecture(Exported):
     def call(self, module: Any, *inputs: Any) -> Any:
         return module(*inputs)
 
-    def import_peer(self) -> None:
-        import networks  # noqa: F401
-        import transformers
-
-        # The first model imports most of what all need.
-        transformers.BertModel  # noqa: B018
-
 
 _IMAGE, _LARGE_IMAGE = ((1, 3, 224, 224),), ((1, 3, 640, 640),)
 

@@ -36,8 +36,13 @@ class Exported(ABC):
     @abstractmethod
     def call(self, module: Any, *inputs: Any) -> Any: ...
 
-    @abstractmethod
-    def import_peer(self) -> None: ...
+    def import_peer(self) -> None:
+        import transformers
+        from networks.hugging_face import skip_needless_masks
+
+        skip_needless_masks()
+        # The first model imports most of what all need.
+        transformers.BertModel  # noqa: B018
 
     def prepare(self, arch: str, folder: Path, models: Path | None, note: str = "") -> None:
         if models is None:

@@ -35,14 +35,6 @@ class Transformer(Exported):
     def call(self, module: Any, *inputs: Any) -> Any:
         return module(**dict(zip(self.inputs(), inputs)))[0]
 
-    def import_peer(self) -> None:
-        import real_models  # noqa: F401
-        import transformers
-
-        getattr(transformers, self.auto_class)
-        # The first model imports most of what all need.
-        transformers.BertModel  # noqa: B018
-
 
 WORKLOADS = (
     Transformer("minilm", "sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
