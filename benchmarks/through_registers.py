@@ -18,6 +18,7 @@ def through_registers() -> Iterator[None]:
     tiles, ruled = gemm_defaults._tile_configs, attention_defaults.ruled_config
     with (
         patch.object(gemm_defaults, "_tile_configs", partial(tiles, copies=0)),
+        patch.object(gemm_defaults, "patch_tiles", partial(gemm_defaults.patch_tiles, copies=0)),
         patch.object(
             attention_defaults, "ruled_config", lambda *x: replace(ruled(*x), async_copy=0)
         ),

@@ -195,6 +195,10 @@ class GemmConfig(TiledConfig):
     """Whether partial sums are added by a second kernel, and not by the last workgroup."""
     layers: int = key("wavesAlongK", 1, most=32, own=True)
     """How many waves share the same results, each summing its own depth of every slice."""
+    patch_width: int = key("patchWidth", 0, least=0, most=512, own=True)
+    """A convolution's tile is a block of pixels this wide, whose input stays in LDS. 0: no."""
+    patch_channels: int = key("patchChannels", 0, least=0, most=512, own=True)
+    """How many channels of that input are in LDS at once. 0: all."""
 
     @property
     def workspace_key(self) -> str | None:

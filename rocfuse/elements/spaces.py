@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import takewhile
 
@@ -119,6 +119,42 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class WindowAxis:
+    outputs: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+
+    def inputs_of(self, outputs: int) -> int:
+        """How many places a run of outputs reaches over."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution's rows share their terms: a tap of an output reads the *place*
+    `output * stride + tap * dilation`. The rows count through the images and the outputs."""
+
+    images: int
+    channels: int
+    axes: tuple[WindowAxis, ...]
+    is_channels_last: bool
+    """Whether the op sums over its channels fastest, as it does with packed filters."""
+    sample: Callable[..., list[Index]] = field(compare=False)
+    """Maps a batch, image, channel and places to the image's axes. Outside them it is zero."""
+    weight: Callable[..., list[Index]] = field(compare=False)
+    """Maps a batch, column, channel and taps to the filters' axes."""
+
+    @property
+    def pixels(self) -> int:
+        return self.images * math.prod(x.outputs for x in self.axes)
+
+    def resized(self, resize: Callable[[int], int]) -> "Window":
+        axes = tuple(replace(x, outputs=resize(x.outputs)) for x in self.axes)
+        return replace(self, images=resize(self.images), axes=axes)
+
+
+@dataclass(frozen=True)
 class MatmulShape:
     """`batch` matrix products of m x k by k x n."""
 
@@ -134,6 +170,8 @@ class MatmulShape:
     packing: Packing | None = None
     shares_of_k: tuple[Fraction, ...] = (Fraction(1),)
     """How much of K each batch needs, repeating. Past that, both of its matrices are zero."""
+    window: Window | None = None
+    """This is set for a convolution with fixed taps that are the same for all of its pixels."""
 
     @property
     def work(self) -> int:
@@ -151,4 +189,5 @@ class MatmulShape:
         """The result is only for choosing a config, since `position` stays as it is."""
         batch, m, n, k = map(resize, (self.batch, self.m, self.n, self.k))
         scores = self.scores and replace(self.scores, queries=resize(self.scores.queries))
-        return replace(self, batch=batch, m=m, n=n, k=k, scores=scores)
+        window = self.window and self.window.resized(resize)
+        return replace(self, batch=batch, m=m, n=n, k=k, scores=scores, window=window)

@@ -141,6 +141,13 @@ def test_a_padded_convolution(arch, channels, stride):
     convolve(arch, f"{MEDIUM},numStages=2", channels, stride)
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201"])
+@pytest.mark.parametrize(("channels", "stride", "cuts"), [(32, 1, (16,)), (3, 2, ())])
+def test_a_convolution_from_patches(arch, channels, stride, cuts):
+    keys = f"{SMALL},numStages=3,patchWidth=8,patchChannels={min(channels + 5, 16)}"
+    convolve(arch, keys, channels, stride, cuts)
+
+
 @pytest.mark.parametrize(
     "keys", ["numStages=1", "numStages=2,holdQueries=1", "splitKFactor=2", "wavesAlongK=2"]
 )

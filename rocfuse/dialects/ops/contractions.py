@@ -17,11 +17,11 @@ from rocfuse.elements.hardware import Hardware
 from rocfuse.elements.index import Index
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Site
-from rocfuse.elements.spaces import MatmulShape
+from rocfuse.elements.spaces import MatmulShape, Window, WindowAxis
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
 from rocfuse.elements.value import Value, fma
 from rocfuse.types.datatypes import BYTES, FLOATS, FP8, NUMBERS, DType, Shape, TensorType
-from rocfuse.types.extents.symbolic import as_divisor, possibly
+from rocfuse.types.extents.symbolic import as_divisor, possibly, symbols_in
 
 _LEAST_CHANNEL_VECTOR = 4
 CHANNELS_INNERMOST = "rocfuse.channels_innermost"
@@ -235,7 +235,24 @@ def _conv_product(op: Op) -> MatmulShape:
         return Position.at(op.result.shape, (image, group * per_group + filter_, *place))
 
     pixels, depth = images * math.prod(extents), math.prod(op.types[1].shape[1:])
-    return MatmulShape(op["group"], pixels, per_group, depth, _factors(op), position)
+    sizes = op["group"], pixels, per_group, depth
+    return MatmulShape(*sizes, _factors(op), position, window=_conv_window(op))
+
+
+def _conv_window(op: Op) -> Window | None:
+    (filters, channels, *taps), slides = op.types[1].shape, sliding.slides(op)
+    if op.name == QUANTIZED_CONV or symbols_in(channels, *taps):
+        return None
+    per_group, (images, _, *outputs) = filters // op["group"], op.result.shape
+
+    def sample(group: Index, image: Index, channel: Index, *places: Index) -> list[Index]:
+        return [image, group * channels + channel, *(n - x.lead for n, x in zip(places, slides))]
+
+    def weight(group: Index, filter_: Index, *terms: Index) -> list[Index]:
+        return [group * per_group + filter_, *terms]
+
+    axes = tuple(WindowAxis(n, x.taps, x.stride, x.dilation) for n, x in zip(outputs, slides))
+    return Window(images, channels, axes, op[CHANNELS_INNERMOST], sample, weight)
 
 
 def _dot_of_window(op: Op, site: Site, padding: Term) -> Element:

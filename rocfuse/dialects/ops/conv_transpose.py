@@ -18,10 +18,10 @@ from rocfuse.dialects.ops.rules import require, require_equal
 from rocfuse.elements.index import Index, Mask, constant, lesser, mask_of, never_holds, within
 from rocfuse.elements.position import Position, unflatten
 from rocfuse.elements.site import Read, Site
-from rocfuse.elements.spaces import MatmulShape
+from rocfuse.elements.spaces import MatmulShape, Window, WindowAxis
 from rocfuse.elements.terms import Dot, Literal, Term, apply, choose, converted
 from rocfuse.types.datatypes import FLOATS, TensorType
-from rocfuse.types.extents.symbolic import as_divisor, bounds
+from rocfuse.types.extents.symbolic import as_divisor, bounds, symbols_in
 
 
 @dataclass(frozen=True)
@@ -117,11 +117,36 @@ def _product(op: Op) -> MatmulShape:
 
     most = math.prod(axis.phase_taps for axis in axes)
     sizes = math.prod(batches), math.prod(pixels), filters, channels // op["group"] * most
+    window = _window(op, axes)
     if not op[CHANNELS_INNERMOST] and most > 1:
-        return MatmulShape(*sizes, op.result.dtype, position)
+        return MatmulShape(*sizes, op.result.dtype, position, window=window)
     counts = itertools.product(*(axis.tap_counts() for axis in axes))
     shares = tuple(Fraction(math.prod(each), most) for each in counts)
-    return MatmulShape(*sizes, op.result.dtype, position, shares_of_k=shares)
+    return MatmulShape(*sizes, op.result.dtype, position, shares_of_k=shares, window=window)
+
+
+def _window(op: Op, axes: Sequence[TransposedAxis]) -> Window | None:
+    """A phase's first term reads the newest input, so a window's taps count the other way."""
+    channels, _, *taps = op.types[1].shape
+    if symbols_in(channels, *taps) or any(x.slide.dilation > 1 for x in axes):
+        return None
+    if any(x.slide.taps % x.slide.stride for x in axes):
+        return None
+    per_group, batches = channels // op["group"], (op["group"], *(x.phases for x in axes))
+
+    def sample(batch: Index, image: Index, channel: Index, *places: Index) -> list[Index]:
+        group, *phases = unflatten(batch, batches)
+        oldest = (x.source(phase, constant(x.phase_taps - 1))[0] for x, phase in zip(axes, phases))
+        return [image, group * per_group + channel, *(a + b for a, b in zip(oldest, places))]
+
+    def weight(batch: Index, filter_: Index, channel: Index, *taps: Index) -> list[Index]:
+        group, *phases = unflatten(batch, batches)
+        own = (x.source(phase, x.phase_taps - 1 - n)[1] for x, phase, n in zip(axes, phases, taps))
+        return [group * per_group + channel, filter_, *own]
+
+    sliding_axes = tuple(WindowAxis(x.phase_outputs, x.phase_taps) for x in axes)
+    images = op.result.shape[0]
+    return Window(images, per_group, sliding_axes, op[CHANNELS_INNERMOST], sample, weight)
 
 
 def _tap_numbers(axes: Sequence[TransposedAxis], pixel: Sequence[Index], n: Index) -> list[Index]:

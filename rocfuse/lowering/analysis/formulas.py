@@ -169,6 +169,11 @@ def trace_through(
     return tracer.formulas(graph, space), tracer.term(value, placed.position, placed.mask)
 
 
+def term_of(graph: KernelGraph, value: ir.Value, position: Position, mask: Mask) -> Term:
+    """Trace one value of the kernel, at a place of the schedule's own choosing."""
+    return _Tracer(graph, {}).term(value, position, mask)
+
+
 _Key = tuple[ir.Value, Index, Mask]
 
 

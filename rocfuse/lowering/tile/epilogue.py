@@ -6,7 +6,7 @@ elementwise kernel would, with wide loads and stores.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -115,11 +115,21 @@ class EpilogueTile:
         return next_line - line, place // self._chunk + 1
 
 
+RowOf = Callable[[Index], tuple[Index, Mask]]
+"""Maps a row that counts through the tiles to the product's, and says whether there is one."""
+
+
 class Epilogue:
     def __init__(
-        self, formulas: Formulas, dot: Dot, tiling: Tiling, target: Architecture, lds_bytes: int
+        self,
+        formulas: Formulas,
+        dot: Dot,
+        tiling: Tiling,
+        target: Architecture,
+        lds_bytes: int,
+        row_of: RowOf = lambda row: (row, ()),
     ) -> None:
-        self.formulas, self.dot, self.tiling = formulas, dot, tiling
+        self.formulas, self.dot, self.tiling, self.row_of = formulas, dot, tiling, row_of
         _, self.m, self.n = formulas.space
         if formulas.partner and tiling.config.n % (2 * formulas.partner.pairing.run):
             raise Error(f"a tile of {tiling.config.n} columns would part the epilogue's pairs")
@@ -168,9 +178,11 @@ class Epilogue:
         def place(part: Share) -> tuple[Index, Index]:
             return lds_tile.place_of(part.number * lane.extent + lane.index)
 
+        def row(turn: Index, part: Share) -> tuple[Index, Mask]:
+            return self.row_of(corner[self.m] + turn * lds_tile.rows + place(part)[0])
+
         def point(turn: Index, part: Share) -> Point:
-            m, n = place(part)
-            moved = {self.m: corner[self.m] + turn * lds_tile.rows + m, self.n: corner[self.n] + n}
+            moved = {self.m: row(turn, part)[0], self.n: corner[self.n] + place(part)[1]}
             return Point({**corner, **moved}, lane)
 
         kernel.evaluator.prefetch(self.per_channel, point(ZERO, parts(ZERO)[0]))
@@ -191,7 +203,7 @@ class Epilogue:
                     if partner := self.formulas.partner:
                         other = self._partners(partner.pairing, staged, *place(part), total)
                         kernel.evaluator.provide(partner.dot, here, other)
-                    store_sum(kernel, self.formulas, here, part.mine)
+                    store_sum(kernel, self.formulas, here, mask_of(*part.mine, *row(turn, part)[1]))
 
     def _partners(self, pairing: Pairing, lds: Memory, m: Index, n: Index, own: Value) -> Value:
         if own.lanes > pairing.run and not self.lds_tile.along_m:

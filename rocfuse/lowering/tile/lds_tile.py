@@ -77,14 +77,17 @@ class LdsTile:
 
     def read(self, lds: Memory, stage: Index, row: Index, k: Index, fragment: Fragment) -> Value:
         """Read this lane's part of the matrix at (`row`, `k`)."""
-        backend, reads = lds.thread.backend, self._reads(fragment, lds.thread.lane)
-        cells = [(self.cell(stage, row + i, k + j), count) for i, j, count in reads]
+        backend, reads = lds.thread.backend, self.reads(fragment, lds.thread.lane)
+        cells = [(self._cell_to_read(stage, row + i, k + j), count) for i, j, count in reads]
         if self.k_major or self.unit.instruction == "mma.sync":
             pointers = (lds.pointer(cell) for cell, _ in cells)
             return Value.join([backend.read_matrices(x, transposed=self.k_major) for x in pointers])
         return Value.join([lds.load_vector(cell, count) for cell, count in cells])
 
-    def _reads(self, fragment: Fragment, lane: Any) -> list[tuple[Any, Any, int]]:
+    def _cell_to_read(self, stage: Index, row: Index, k: Index) -> Index:
+        return self.cell(stage, row, k)
+
+    def reads(self, fragment: Fragment, lane: Any) -> list[tuple[Any, Any, int]]:
         """List the row, k and number of elements that the lane names in each instruction."""
         layout, full = fragment.layout, VECTOR_BYTES // self.dtype.bytes
         if self.unit.instruction == "mma.sync":
@@ -121,7 +124,7 @@ class LdsTile:
             oriented = itertools.starmap(self._oriented, places)
             return Access(tuple((line, x * size) for line, x in oriented), count * size, is_write)
 
-        reads = [self._reads(self.fragment, lane)[0] for lane in wave]
+        reads = [self.reads(self.fragment, lane)[0] for lane in wave]
         accesses = [access([(row, k) for row, k, _ in reads], reads[0][2], is_write=False)]
         if self.writes.place is not None:
             places = list(map(self.writes.place, wave))

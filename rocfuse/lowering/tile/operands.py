@@ -16,7 +16,7 @@ from rocfuse.lowering.emit.unpacking import WORD_BITS
 from rocfuse.lowering.tile.lds_tile import Fragment, LdsTile, Writes
 from rocfuse.lowering.tile.parts import has_one_part_for_a_slice
 from rocfuse.lowering.tile.tiling import Tiling, wants_copies
-from rocfuse.lowering.tile.walks import WalkKind, walk_for
+from rocfuse.lowering.tile.walks import Walk, WalkKind, walk_for
 from rocfuse.targets.architectures import REGISTER_BYTES, VECTOR_BYTES, Architecture
 from rocfuse.types.extents.symbolic import symbols_in
 
@@ -57,9 +57,9 @@ class Operand:
         self.term, self.row, self.k, self.guard = term, row, k, guard
         self.rows, self.depth = rows, tiling.config.k
         self.loads = [load for load in plain_loads([term]) if k in load.variables]
-        walk = walk_for(term, row, k, rows, tiling, target)
+        walk = self._walk(tiling, target)
         loads_each_k = walk.kind in (WalkKind.GATHER, WalkKind.TRANSPOSED_IN_REGISTERS)
-        self.loads_in_a_piece = walk.piece[1] if loads_each_k else 1
+        self.loads_in_a_piece = walk.loads_along_k if loads_each_k else 1
         most = _MOST_HELD_LOADS // (2 if symbols_in(row.extent, k.extent) else 1)
         self.has_parts = walk.is_plain and len(self.loads) > 1
         # The lanes of a buffer load share their buffer.
@@ -89,13 +89,17 @@ class Operand:
         unit = tiling.unit
         self.tile = LdsTile(rows, self.depth, term.dtype, k_major, unit, target, fragment, writes)
 
+    def _walk(self, tiling: Tiling, target: Architecture) -> Walk:
+        return walk_for(self.term, self.row, self.k, self.rows, tiling, target)
+
     def _registers_of_a_piece(self) -> int:
         elements = math.prod(self.walk.piece)
         if self.walk.kind is WalkKind.PACKED:
             packed = (x for x in self.loads if isinstance(x, PackedLoad))
             return len(self.loads) + sum(elements * x.bits // WORD_BITS - 1 for x in packed)
         if self.walk.kind is WalkKind.GATHER:
-            return elements * sum(ceil_div(x.dtype.bytes, REGISTER_BYTES) for x in self.loads)
+            sizes = (ceil_div(x.dtype.bytes, REGISTER_BYTES) for x in self.loads)
+            return self.loads_in_a_piece * sum(sizes)
         loads = self.loads[:1] if self.picks_a_part else self.loads
         return sum(ceil_div(elements * x.dtype.bytes, REGISTER_BYTES) for x in loads)
 

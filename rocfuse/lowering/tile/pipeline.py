@@ -52,8 +52,7 @@ class Pipeline:
     ) -> list[Value]:
         """Run `carried = use(slice, carried)` for each slice, of `depth` values of `var`."""
         slices = Slices(self.kernel, self.buffers, corner, var, depth, segment)
-        for x in self.buffers.fixed:
-            slices.fetch(x, ZERO)
+        self._fetch_fixed(slices)
         if self.staging.is_whole:
             self._fetch_whole(slices)
             return self._loop(
@@ -72,6 +71,10 @@ class Pipeline:
             self._commit()  # what the last trip started after `land`
         self._wait(0)  # before LDS is used for anything else
         return carried
+
+    def _fetch_fixed(self, slices: Slices) -> None:
+        for x in self.buffers.fixed:
+            slices.fetch(x, ZERO)
 
     def _unpipelined(
         self, slices: Slices, use: Use, step: Index, carried: list[Value]

@@ -55,6 +55,8 @@ class Slices:
             if x.route is Route.VIA_REGISTERS
             for share in shares(self.thread, x.walk.count)
         ]
+        self.arriving: list[Task] = []
+        """Writes of a fixed operand. They wait for the first slice, so that the loads overlap."""
 
     def corner_of(self, step: Index) -> Mapping[Var, Index]:
         def narrowed() -> Index:
@@ -71,6 +73,8 @@ class Slices:
         return registers
 
     def stash(self, step: Index, registers: Registers) -> None:
+        while self.arriving:
+            self.arriving.pop(0)()
         for (x, share), loaded in registers.items():
             self._stash(x, share, step, loaded)
 

@@ -24,6 +24,8 @@ class Traffic:
     """The LDS bytes of the operands that go through registers."""
     registers: int
     """The registers that one thread needs for those operands."""
+    fixed_bytes: int = 0
+    """The LDS bytes of what serves all the slices."""
 
     @staticmethod
     def of(operands: Sequence[Operand]) -> "Traffic":
@@ -70,7 +72,7 @@ def staging_of(
     config: TiledConfig, slices: int, traffic: Traffic, lds_room: int, spare_registers: int
 ) -> Staging:
     stages = useful_stages(config.stages, slices)
-    copied = stages * traffic.copied_bytes
+    copied = stages * traffic.copied_bytes + traffic.fixed_bytes
     buffers = 2 if stages > 1 and copied + 2 * traffic.held_bytes <= lds_room else 1
     # The first slice goes to LDS before the loop, and so needs no registers in it.
     ahead = min(stages, bounds(slices)[1]) - 1
@@ -88,7 +90,7 @@ def whole_staging(
     A sum that is all copied has no need of this, since its pipeline starts every copy at once.
     """
     most, holds = bounds(slices)[1], traffic.registers > 0
-    lds_bytes = most * (traffic.copied_bytes + traffic.held_bytes)
+    lds_bytes = most * (traffic.copied_bytes + traffic.held_bytes) + traffic.fixed_bytes
     if not (1 < most < config.stages and traffic.held_bytes and lds_bytes <= lds_room):
         return None
     sets = max(1, min(most, spare_registers // traffic.registers)) if holds else 1

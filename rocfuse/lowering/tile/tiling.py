@@ -1,7 +1,7 @@
 """What a `gemm:` config means on one architecture: the matrix unit, and each wave's part."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
 from rocfuse.elements.index import Index
@@ -61,10 +61,17 @@ def units_for(dtype: DType, architecture: Architecture) -> list[MatrixUnit]:
     return sorted(units, key=lambda unit: unit.m) or [fma_unit(architecture.wave_size)]
 
 
+@cache  # a unit is equal only to itself, and is a key of other caches
 def packed(unit: MatrixUnit, kpack: int, dtype: DType) -> MatrixUnit:
     """Join up to `kpack` matrix instructions into one unit, as far as one load can feed them."""
     kpack = min(kpack, VECTOR_BYTES // (unit.a_slots * dtype.bytes))
     return unit.packed(kpack) if kpack > 1 and unit.has_matrix_instruction else unit
+
+
+def widest_kpack(dtype: DType, target: Architecture) -> int:
+    """How many of the best unit's instructions one vector from LDS feeds."""
+    instruction = units_for(dtype, target)[0]
+    return packed(instruction, VECTOR_BYTES, dtype).k // instruction.k
 
 
 @lru_cache(maxsize=4096)  # the model asks for the same few at every size

@@ -49,6 +49,12 @@ class Walk:
     """How many pieces follow each other along the rows, before one steps along K."""
     is_plain: bool = False
     """Whether the pieces are aligned vectors that go to LDS as they are."""
+    padding: int = 0
+    """How many of a piece's values of k are known to be zero."""
+
+    @property
+    def loads_along_k(self) -> int:
+        return self.piece[1] - self.padding
 
     @property
     def count(self) -> int:

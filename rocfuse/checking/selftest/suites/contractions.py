@@ -13,6 +13,7 @@ from rocfuse.dialects import constants
 from rocfuse.dialects.builder import Builder
 from rocfuse.dialects.ops.contractions import QUANTIZED_MATMUL
 from rocfuse.dialects.perf_config import GemmConfig, WindowConfig
+from rocfuse.lowering.tile.patch import takes_patches
 from rocfuse.lowering.tile.subnormals import needs_guard
 from rocfuse.mlir import ir
 from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
@@ -33,6 +34,12 @@ _CONVOLUTIONS: Mapping[str, tuple[str, str, Mapping[str, Any]]] = {
     "narrow-groups": ("1x24x9x9", "18x8x3x3", {"pad": 1, "group": 3}),
     "depthwise-7x7": ("1x24x9x12", "24x1x7x7", {"pad": 3, "group": 24}),
 }
+_PATCHES = {
+    "3x3": "kPerBlock=48,patchWidth=8,patchChannels=8,splitKFactor=2",
+    "stem": "kPerBlock=64,patchWidth=16",
+    "1d": "kPerBlock=16,patchWidth=32",
+    "3d": "kPerBlock=48,patchWidth=8",
+}
 
 
 def cases(target: Architecture) -> Iterator[Named]:
@@ -51,6 +58,9 @@ def cases(target: Architecture) -> Iterator[Named]:
     yield "conv/large-tile/f16", partial(_convolution, "3x3", DType.F16, True, str(large))
     block = str(WindowConfig(vector=4, rows=2, columns=4, lanes=2, unroll=14))
     yield "conv/large-block/f16", partial(_convolution, "depthwise-7x7", DType.F16, True, block)
+    for name, keys in _PATCHES.items() if takes_patches(DType.F16, target) else ():
+        config = f"contract:v1:numWaves=2,numStages=2,{keys}"
+        yield f"conv/{name}/patch/f16", partial(_convolution, name, DType.F16, True, config)
 
     for number, name in enumerate(_CONVOLUTIONS):
         other = _TYPES[1 + number % 2]

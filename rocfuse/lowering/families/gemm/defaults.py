@@ -5,23 +5,28 @@ target has the same candidates, less those that its registers and LDS cannot hol
 """
 
 import functools
+import heapq
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.position import Position
-from rocfuse.elements.spaces import MatmulShape
+from rocfuse.elements.spaces import MatmulShape, Window
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above
 from rocfuse.lowering.families.gemm.model import (
     is_aligned,
+    loop_length,
     modelled_seconds,
+    part_count,
     resources_for,
     tile_count,
 )
-from rocfuse.lowering.tile.tiling import packed, units_for
-from rocfuse.targets.architectures import CACHE_LINE, KIB, VECTOR_BYTES, Architecture
+from rocfuse.lowering.families.gemm.patch_tiles import patch_tiles
+from rocfuse.lowering.tile.tiling import packed, units_for, widest_kpack
+from rocfuse.targets.architectures import CACHE_LINE, KIB, Architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
 
@@ -37,6 +42,7 @@ _MOST_SUMS = 192
 """The most accumulators in one thread. This rules out many tiles without a closer look."""
 _SHALLOWEST_PART = 256
 """K is not split into parts shallower than this."""
+_LEADING_TILES = 6
 _MOST_PREFETCHED = 5
 """A sum of up to this many slices can request them all at once."""
 _PORTABLE_LDS = {"sm_80": 96 * KIB}
@@ -48,22 +54,35 @@ def gemm_config(product: MatmulShape, architecture: Architecture, *, may_split: 
     # Batches that sum only a part of K count as fewer whole ones.
     batch = math.ceil(product.batch * sum(product.shares_of_k) / len(product.shares_of_k))
     shape = max(batch, 1), product.m, product.n, product.k
-    return _best(shape, product.dtype, architecture, may_split)
+    return _best(shape, product.window, product.dtype, architecture, may_split)
 
 
 @functools.lru_cache(maxsize=4096)  # a planner asks again for each group that it tries
 def _best(
-    shape: tuple[int, int, int, int], dtype: DType, target: Architecture, may_split: bool
+    shape: tuple[int, int, int, int],
+    window: Window | None,
+    dtype: DType,
+    target: Architecture,
+    may_split: bool,
 ) -> GemmConfig:
-    product = MatmulShape(*shape, dtype, lambda *place: Position.at(shape[:3], place))
+    product = MatmulShape(*shape, dtype, lambda *x: Position.at(shape[:3], x), window=window)
     card = typical_gpu(target.name)
 
     def rank(config: GemmConfig) -> tuple[int, float]:
-        parts = ceil_div(ceil_div(product.k, config.k), _slices_in_a_part(product, config))
+        whole = part_count(product, config)
+        parts = ceil_div(whole, ceil_div(whole, config.split_k))
         busy = min(tile_count(product, config) * parts, ceil_div(card.processors, 2))
         return -busy, modelled_seconds(product, config, card)
 
-    return min(candidates(product, target, may_split=may_split), key=rank)
+    def staged(configs: list[GemmConfig]) -> Iterator[GemmConfig]:
+        return (x for config in configs for x in _pipelines(product, config, target))
+
+    # Patches have too many shapes to try them all, so tiles first compete with their smallest.
+    tiles = patch_tiles(product, target, may_split=may_split)
+    firsts = [(rank(first), x) for x in tiles if (first := next(staged(x), None))]
+    leaders = (staged(x) for _, x in heapq.nsmallest(_LEADING_TILES, firsts, key=itemgetter(0)))
+    plain = candidates(product, target, may_split=may_split)
+    return min(itertools.chain(plain, *leaders), key=rank)
 
 
 def candidates(
@@ -88,15 +107,13 @@ def _tile_configs(
 ) -> Iterator[GemmConfig]:
     """`copies` is the `useAsyncCopy` of every config."""
     dtype = product.dtype
-    instruction = units_for(dtype, target)[0]
-    kpack = max(1, VECTOR_BYTES // (instruction.a_slots * dtype.bytes))
-    unit = packed(instruction, kpack, dtype)
+    packs = widest_kpack(dtype, target)
+    unit = packed(units_for(dtype, target)[0], packs, dtype)
     # LLVM loads all of an FMA slice's operands at once, so a larger one would spill.
     largest, deepest = (64, 16) if unit.instruction == "fma" else (256, 512)
     if dtype.bytes == 1 and product.k <= CACHE_LINE:
         # Such a product is nearly all epilogue, whose waits only other workgroups can hide.
         largest = 64
-    packs = unit.k // instruction.k
     most_m, most_n = (min(largest, max(16, power_of_two_above(x))) for x in (product.m, product.n))
     for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in _TILES):
         if m % unit.m or n % unit.n:
@@ -155,7 +172,7 @@ def lds_room(target: Architecture) -> int:
 def _pipelines(
     product: MatmulShape, config: GemmConfig, target: Architecture
 ) -> Iterator[GemmConfig]:
-    slices = _slices_in_a_part(product, config)
+    slices = loop_length(product, config)
     depths = {min(n, slices + 1) for n in (2, 3, 4)}
     depths |= {slices + 1} if slices <= _MOST_PREFETCHED else set()
     room = lds_room(target)
@@ -171,7 +188,3 @@ def _pipelines(
         )
         if needs.fits(room) and not is_needless and not (needs.staging.is_whole and is_crowded):
             yield staged
-
-
-def _slices_in_a_part(product: MatmulShape, config: GemmConfig) -> int:
-    return ceil_div(ceil_div(product.k, config.k), config.split_k)

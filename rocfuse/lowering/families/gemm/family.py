@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
 
 from rocfuse.dialects.perf_config import Config, GemmConfig
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.base import Family
+from rocfuse.lowering.families.gemm.convolution import PatchConvolution
 from rocfuse.lowering.families.gemm.model import modelled_seconds
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling, product_config
 from rocfuse.lowering.families.gemm.schedule import Contraction
@@ -43,7 +43,7 @@ class GemmFamily(Family[GemmConfig]):
             return without_core(graph, config.waves, target)
         if len(graph.contractions) > 1:
             raise Error(f"{config.prefix} takes no product ahead of its own")
-        return Contraction(graph, config, target, fast)
+        return _tiled(graph, config, target, fast)
 
     def variants(
         self, graph: KernelGraph, values: Values, target: Architecture
@@ -56,12 +56,11 @@ class GemmFamily(Family[GemmConfig]):
         # A guard makes a whole wave sum again in f32, so there the tile does reach the bits.
         if has_empty_product(graph) or needs_guard(dtype, target, fast=False):
             return None
-        form = attrgetter("instruction", "m", "n", "k")  # units that are made alike are not equal
         unit = tiling_of(config, target.multiplies_as(dtype), target).unit
         for side in ("m", "n") if config.m >= config.n else ("n", "m"):
             with suppress(Error):
                 smaller = replace(config, **{side: getattr(config, side) // 2})
-                if form(Contraction(graph, smaller, target, fast=False).tiling.unit) == form(unit):
+                if _tiled(graph, smaller, target, fast=False).tiling.unit == unit:
                     return smaller
         return None
 
@@ -75,6 +74,10 @@ class GemmFamily(Family[GemmConfig]):
     def seconds(self, graph: KernelGraph, config: GemmConfig, card: Gpu, values: Values) -> float:
         product = _multiplied(graph, architecture(card.arch))
         return modelled_seconds(product.at(values), config, card)
+
+
+def _tiled(graph: KernelGraph, config: GemmConfig, target: Architecture, fast: bool) -> Contraction:
+    return (PatchConvolution if config.patch_width else Contraction)(graph, config, target, fast)
 
 
 def product_of(graph: KernelGraph) -> MatmulShape:

@@ -28,11 +28,14 @@ def _filled(x: Operand, number: int) -> Value:
 class MainLoop:
     """A slice is multiplied in steps, each as deep as one fragment."""
 
-    def __init__(self, pipeline: Pipeline, resources: Resources) -> None:
+    def __init__(
+        self, pipeline: Pipeline, operands: tuple[Operand, Operand], resources: Resources
+    ) -> None:
         self.pipeline, self.reads_ahead = pipeline, resources.reads_ahead
         self.layers, self.tiling = resources.layers, resources.layers.one
         self.thread, self.backend = pipeline.thread, pipeline.thread.backend
-        tiling, (a, b) = self.tiling, pipeline.buffers.operands
+        self.operands = a, b = operands
+        tiling = self.tiling
         wave = tiling.own_wave(self.thread)
         lefts = _places(a, [tiling.corner(wave, i, 0)[0] for i in range(tiling.tiles_m)])
         rights = _places(b, [tiling.corner(wave, 0, j)[1] for j in range(tiling.tiles_n)])
@@ -43,7 +46,7 @@ class MainLoop:
 
     def run(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
         """Emit the loop, and return the sums of this wave's layer."""
-        sums, a = self._through_lds(corner, segment), self.pipeline.buffers.operands[0]
+        sums, a = self._through_lds(corner, segment), self.operands[0]
         if not a.term.dtype.is_float:
             return unsigned.restored(sums, self.tiling.tiles_m, self.tiling.tiles_n, self.columns)
         if a.guard is None:
@@ -57,8 +60,8 @@ class MainLoop:
         return subnormals.redone(self.thread, when, sums, zeros, again)
 
     def _through_lds(self, corner: Mapping[Var, Index], segment: Segment) -> list[Value]:
-        pipeline, a = self.pipeline, self.pipeline.buffers.operands[0]
-        run = partial(pipeline.run, corner, a.k, a.depth, segment)
+        pipeline, b = self.pipeline, self.operands[1]
+        run = partial(pipeline.run, corner, b.k, b.depth, segment)
         zero = Value.constant(0, self.layers.dtype, self.tiling.unit.d_slots)
         zeros = [zero] * (self.rows * self.columns)
         if pipeline.ping_pong:
@@ -163,13 +166,15 @@ class MainLoop:
     def _reads(self, part: Slice, step: int, fragments: list[Value]) -> list[Task]:
         """Each task appends one fragment to `fragments`."""
         k = self.layers.own(self.thread) * self.layers.depth + step * self.tiling.unit.k
+        buffers, earlier = self.pipeline.buffers, part.corner[self.operands[1].k]
 
         def read(number: int) -> None:
             x, row = self.places[number]
             if row is None:
                 fragments.append(_filled(x, 1))
             else:
-                fragments.append(self.pipeline.buffers.read(x, part.step, row, k, x.tile.fragment))
+                own = k + earlier if x in buffers.fixed else k
+                fragments.append(buffers.read(x, part.step, row, own, x.tile.fragment))
 
         return [partial(read, number) for number in range(len(self.places))]
 

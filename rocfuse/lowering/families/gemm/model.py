@@ -1,6 +1,7 @@
 """How long a tiled product takes with one config. `benchmarks/fit_model.py` fits the constants."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from rocfuse.dialects.perf_config import GemmConfig, TiledConfig
 from rocfuse.elements.spaces import MatmulShape
@@ -8,6 +9,7 @@ from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.families.gemm.resources import Resources, usual_resources
 from rocfuse.lowering.tile.distribution import StreamK, distribution_of
 from rocfuse.lowering.tile.partials import FAN_IN, tree_levels
+from rocfuse.lowering.tile.patch import Patch
 from rocfuse.targets import cost, products
 from rocfuse.targets.architectures import (
     CACHE_LINE,
@@ -16,6 +18,7 @@ from rocfuse.targets.architectures import (
     Architecture,
     architecture,
 )
+from rocfuse.types.datatypes import DType
 
 _STEP_BYTES = 32
 _USUAL_BANKS = 32
@@ -62,6 +65,16 @@ class Constants:
     gathering_slowdown: float
     second_launch_us: float
     """The cost of a second launch, on top of `handover_us`."""
+    patch_us: float
+    """The wait for each patch after the first, which only other workgroups can hide."""
+    patch_fetch_us: float
+    """Takes the place of `fetch_us` where a slice loads only filters."""
+    patch_slowdown: float
+    """The slowdown of a slice whose left operand is a patch."""
+    patch_cache_slowdown: float
+    """Takes the place of `cache_slowdown` for a patch, which is read for the first time."""
+    patch_gather_ns: float
+    """The time to load one element of a patch or its filters, if their channels give no vectors."""
 
 
 NVIDIA = Constants(
@@ -85,6 +98,11 @@ NVIDIA = Constants(
     partial_slowdown=2.32,
     gathering_slowdown=0.39,
     second_launch_us=0.000335,
+    patch_us=0.204,
+    patch_fetch_us=0.0354,
+    patch_slowdown=1.05,
+    patch_cache_slowdown=1.09,
+    patch_gather_ns=0.04,
 )
 """These were fitted on an H200."""
 AMD = replace(
@@ -101,6 +119,8 @@ AMD = replace(
     handover_us=1.67,
     # ETX measured 1.6 µs for a launch there.
     second_launch_us=1.6,
+    # A patch is one more load to wait for.
+    patch_us=0.85,
 )
 """No AMD GPU has been timed: these come from published measurements, and the rest from the H200."""
 
@@ -109,8 +129,33 @@ def constants_for(target: Architecture) -> Constants:
     return AMD if target.is_amd else NVIDIA
 
 
+def patch_of(product: MatmulShape, config: GemmConfig) -> Patch | None:
+    shape = config.m, config.patch_width, config.patch_channels
+    return _patch(product.window, *shape) if config.patch_width else None
+
+
+_patch = lru_cache(maxsize=256)(Patch.of)  # a patch remembers its sizes
+
+
 def tile_count(product: MatmulShape, config: GemmConfig) -> int:
-    return product.batch * ceil_div(product.m, config.m) * ceil_div(product.n, config.n)
+    down = ceil_div(product.m, config.m)
+    if patch := patch_of(product, config):
+        # Sizes between those of two dynamic shapes keep the window of one.
+        down = ceil_div(patch.tiles * product.m, patch.window.pixels)
+    return product.batch * down * ceil_div(product.n, config.n)
+
+
+def part_count(product: MatmulShape, config: GemmConfig) -> int:
+    """The slices or patches of one sum, which workgroups can share out."""
+    patch = patch_of(product, config)
+    return patch.count if patch else ceil_div(product.k, config.k)
+
+
+def loop_length(product: MatmulShape, config: GemmConfig) -> int:
+    """The slices in the longest run of the pipeline."""
+    if patch := patch_of(product, config):
+        return ceil_div(patch.depth, config.k)
+    return ceil_div(part_count(product, config), config.split_k)
 
 
 def is_aligned(product: MatmulShape) -> bool:
@@ -123,6 +168,9 @@ def resources_for(
 ) -> Resources:
     # Beyond its stages the length of a loop makes no difference, so many products share an answer.
     slices = min(slices, config.stages + 1)
+    if patch := patch_of(product, config):
+        has_vectors = _has_vectors(patch, product.dtype)
+        return usual_resources(config, product.dtype, slices, has_vectors, target, patch)
     return usual_resources(config, product.dtype, slices, is_aligned(product), target)
 
 
@@ -132,7 +180,7 @@ def modelled_seconds(
     """The time of the busiest compute unit."""
     target = architecture(card.arch)
     fit = fit or constants_for(target)
-    work = distribution_of(config, tile_count(product, config), ceil_div(product.k, config.k))
+    work = distribution_of(config, tile_count(product, config), part_count(product, config))
     if isinstance(work, StreamK):
         workgroups, slices = work.workgroups, work.stretch
         segments = ceil_div(work.stretch, work.slices) + (work.most_parts > 1)
@@ -140,16 +188,22 @@ def modelled_seconds(
         workgroups = min(config.workgroups or work.slots, work.slots)
         segments = ceil_div(work.slots, workgroups)
         slices = segments * work.longest
-    needs = resources_for(product, config, work.longest, target)
+    patch = patch_of(product, config)
+    longest = loop_length(product, config) if patch else work.longest
+    slices *= longest if patch else 1
+    needs = resources_for(product, config, longest, target)
     stages, queued = needs.staging.stages, ceil_div(workgroups, card.processors)
     together = min(queued, _resident(needs, target))
     alone, shared = _slice_times(product, config, needs, card, fit)
+    if patch:
+        alone += fit.patch_us * 1e-6 * (1 - 1 / work.longest) / longest
+        shared += _patch_seconds(patch, config, product.dtype, card, fit) / longest
     latency = fit.latency_us * 1e-6 / max(1, needs.staging.slices_in_flight)
     slowdown = fit.uneven_slowdown if config.n.bit_count() > 1 else 1
-    is_prefetched = stages > work.longest and not needs.staging.holds
+    is_prefetched = stages > longest and not needs.staging.holds
     # A gather that is fetched whole is spared the index arithmetic of a loop.
     is_prefetched |= needs.staging.is_whole and not is_aligned(product)
-    slowdown *= fit.prefetched_slowdown if is_prefetched else 1
+    slowdown *= fit.patch_slowdown if patch else fit.prefetched_slowdown if is_prefetched else 1
     tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
     exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)
 
@@ -185,7 +239,7 @@ def _slice_times(
 ) -> tuple[float, float]:
     """Return a slice's time as the workgroup's own wait, and its use of shared units."""
     size, layer, staging = product.dtype.bytes, needs.layers.one, needs.staging
-    loaded = (config.m + config.n) * config.k * size
+    loaded = (config.n if config.patch_width else config.m + config.n) * config.k * size
     multiplying = _peak_seconds(product, config, card) * fit.matrix_slowdown
     slots = layer.tiles_m * layer.unit.a_slots + layer.tiles_n * layer.unit.b_slots
     read = slots * size * layer.threads * (needs.layers.depth // layer.unit.k)
@@ -200,13 +254,28 @@ def _slice_times(
     waste = max(0, CACHE_LINE / (config.k * size) - 1) * fit.short_row_slowdown
     feeding = _cache_seconds(loaded, card) * fit.cache_slowdown * (1 + waste)
 
-    if not is_aligned(product):
+    if not is_aligned(product) and not config.patch_width:
         feeding += config.m * config.k * fit.gather_ns * 1e-9
     steps = config.k // config.layers * size / _STEP_BYTES
     issuing = fit.slice_us * (2 if staging.buffers == 1 else 1) + steps * fit.step_us
-    waiting = fit.fetch_us / max(0.5, staging.slices_in_flight)
+    fetching = fit.patch_fetch_us if config.patch_width else fit.fetch_us
+    waiting = fetching / max(0.5, staging.slices_in_flight)
     alone = (issuing + waiting) * 1e-6 + multiplying * max(1, SIMDS / config.waves)
     return alone, multiplying + reading + feeding
+
+
+def _patch_seconds(
+    patch: Patch, config: GemmConfig, dtype: DType, card: products.Gpu, fit: Constants
+) -> float:
+    """The time to load one patch, and to gather its filters if they give no vectors."""
+    size = patch.cells * patch.channels * dtype.bytes
+    gathered = (patch.cells + patch.taps * config.n) * patch.loads_in_a_cell
+    gathering = 0 if _has_vectors(patch, dtype) else gathered * fit.patch_gather_ns * 1e-9
+    return _cache_seconds(size, card) * fit.patch_cache_slowdown + gathering
+
+
+def _has_vectors(patch: Patch, dtype: DType) -> bool:
+    return patch.window.channels * dtype.bytes % VECTOR_BYTES == 0
 
 
 def _peak_seconds(product: MatmulShape, config: TiledConfig, card: products.Gpu) -> float:

@@ -3,12 +3,13 @@
 The schedule decides by them how far ahead it loads and reads, and the search which configs fit.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.families.gemm.layers import Layers
+from rocfuse.lowering.tile.patch import Patch, patch_pitch
 from rocfuse.lowering.tile.staging import Staging, Traffic, staging_of, whole_staging
 from rocfuse.lowering.tile.tiling import wants_copies
 from rocfuse.targets.architectures import REGISTER_BYTES, SIMDS, Architecture
@@ -85,17 +86,26 @@ def resources_of(
 
 @lru_cache(maxsize=1 << 14)  # the search asks for the same few at every size
 def usual_resources(
-    config: GemmConfig, dtype: DType, slices: int, is_aligned: bool, target: Architecture
+    config: GemmConfig,
+    dtype: DType,
+    slices: int,
+    is_aligned: bool,
+    target: Architecture,
+    patch: Patch | None = None,
 ) -> Resources:
     """Estimate for operands with no prologue. In unaligned rows, each element is one load."""
     layers = Layers.of(config, dtype, dtype.summed, target)
-    elements = (config.m + config.n) * config.k
+    elements = (config.n if patch else config.m + config.n) * config.k
     if is_aligned and wants_copies(config, target):
         traffic = Traffic(elements * dtype.bytes, 0, 0)
     else:
         size = dtype.bytes if is_aligned else max(dtype.bytes, REGISTER_BYTES)
-        registers = ceil_div(elements * size, layers.one.threads * REGISTER_BYTES)
+        loads = elements * patch.loads_in_a_cell // patch.channels if patch else elements
+        registers = ceil_div(loads * size, layers.one.threads * REGISTER_BYTES)
         traffic = Traffic(0, elements * dtype.bytes, registers)
+    if patch:
+        pitch = patch_pitch(patch.channels, dtype, layers.one.unit, target)
+        traffic = replace(traffic, fixed_bytes=patch.cells * pitch * dtype.bytes)
     return resources_of(config, layers, dtype, slices, traffic, target)
 
 

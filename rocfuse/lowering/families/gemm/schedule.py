@@ -4,17 +4,17 @@ from dataclasses import replace
 from itertools import pairwise
 
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.elements.index import ZERO, Index, Var, lesser, mask_of
+from rocfuse.elements.index import ZERO, Index, Mask, Var, lesser, mask_of
 from rocfuse.elements.terms import Dot, Term, converted
 from rocfuse.lowering.analysis.access import ceil_div, largest_divisor, read_once
 from rocfuse.lowering.analysis.formulas import product_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.kernel import Kernel, require_lds
-from rocfuse.lowering.emit.memory import LoadPolicy
+from rocfuse.lowering.emit.memory import Lds, LoadPolicy
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.gemm.layers import Layers
 from rocfuse.lowering.families.gemm.main_loop import MainLoop
-from rocfuse.lowering.families.gemm.resources import resources_of, spare_registers
+from rocfuse.lowering.families.gemm.resources import Resources, resources_of, spare_registers
 from rocfuse.lowering.tile.distribution import Segment, distribution_of
 from rocfuse.lowering.tile.epilogue import Epilogue
 from rocfuse.lowering.tile.fnuz import halved
@@ -53,21 +53,13 @@ class Contraction(Schedule):
         self, graph: KernelGraph, config: GemmConfig, architecture: Architecture, fast: bool
     ) -> None:
         self.formulas, self.dot = product_formulas(graph)
-        a, b = _factors(self.dot, architecture)
-        self.layers = Layers.of(config, a.dtype, self.dot.dtype, architecture)
+        dtype = _factors(self.dot, architecture)[0].dtype
+        self.layers = Layers.of(config, dtype, self.dot.dtype, architecture)
         self.config, self.tiling = config, self.layers.whole
-        self.threads, unit, k = self.tiling.threads, self.tiling.unit, self.dot.var
-        batch, m, n = self.formulas.space
-        left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
-        guard = guarded if needs_guard(self.dot.a.dtype, architecture, fast) else None
-        of_a, of_b = (_guard_for(x.dtype, unit) or guard for x in (a, b))
-        self.operands = (
-            Operand(a, m, k, config.m, self.tiling, architecture, left, of_a),
-            Operand(b, n, k, config.n, self.tiling, architecture, right, of_b),
-        )
-        self.down, self.across = ceil_div(m.extent, config.m), ceil_div(n.extent, config.n)
-        tiles = batch.extent * self.down * self.across
-        self.distribution = distribution_of(config, tiles, ceil_div(k.extent, config.k))
+        self.threads, (batch, _, n), k = self.tiling.threads, self.formulas.space, self.dot.var
+        self.operands = self._operands(graph, architecture, fast)
+        (self.down, parts), self.across = self._extents(), ceil_div(n.extent, config.n)
+        self.distribution = distribution_of(config, batch.extent * self.down * self.across, parts)
         assert graph.product is not None
         depths = (k.extent // x.denominator * x.numerator for x in graph.product.shares_of_k)
         self.slices = [ceil_div(depth, config.k) for depth in depths]
@@ -75,13 +67,12 @@ class Contraction(Schedule):
         # Given neighbouring tiles, a few chiplets would have all the long ones.
         is_even = len(set(self.slices)) == 1
         self.chiplets = typical_gpu(architecture.name).chiplets if is_even else 1
-        dtype, slices = a.dtype, self.distribution.longest
-        stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, architecture))
-        traffic = Traffic.of(self.operands)
-        self.resources = resources_of(config, self.layers, dtype, slices, traffic, architecture)
+        self.resources = self._resources(architecture)
         self.lds_bytes = self.resources.lds_bytes
         self.loads = LoadPolicy.of(config.buffer_ops, self._read_once(graph, architecture))
-        self.epilogue = Epilogue(self.formulas, self.dot, self.tiling, architecture, self.lds_bytes)
+        self.epilogue = Epilogue(
+            self.formulas, self.dot, self.tiling, architecture, self.lds_bytes, self.row_of
+        )
 
         if self.distribution.most_parts > 1:
             per_slot = self.tiling.accumulators * self.tiling.unit.d_slots * self.threads
@@ -92,6 +83,37 @@ class Contraction(Schedule):
         if self.follow_up is None:
             self.lds_bytes = max(self.lds_bytes, self.epilogue.lds_tile.bytes)
         require_lds(self.lds_bytes, architecture)
+
+    def _extents(self) -> tuple[int, int]:
+        """The tiles along M, and the parts of a sum that workgroups can share out."""
+        m, k = self.formulas.space[1].extent, self.dot.var.extent
+        return ceil_div(m, self.config.m), ceil_div(k, self.config.k)
+
+    def _operands(
+        self, graph: KernelGraph, target: Architecture, fast: bool
+    ) -> tuple[Operand, Operand]:
+        (a, b), (_, m, n), k = _factors(self.dot, target), self.formulas.space, self.dot.var
+        unit = self.tiling.unit
+        left, right = Fragment(unit.a, unit.a_slots), Fragment(unit.b, unit.b_slots)
+        guard = guarded if needs_guard(self.dot.a.dtype, target, fast) else None
+        of_a, of_b = (_guard_for(x.dtype, unit) or guard for x in (a, b))
+        return (
+            Operand(a, m, k, self.config.m, self.tiling, target, left, of_a),
+            Operand(b, n, k, self.config.n, self.tiling, target, right, of_b),
+        )
+
+    def _resources(self, target: Architecture) -> Resources:
+        dtype, slices = self.operands[0].term.dtype, self.distribution.longest
+        stream_what_would_spill(self.operands, spare_registers(self.layers, dtype, target))
+        traffic = Traffic.of(self.operands)
+        return resources_of(self.config, self.layers, dtype, slices, traffic, target)
+
+    def _pipeline(self, kernel: Kernel, lds: Lds) -> Pipeline:
+        buffers = Buffers(lds, self.operands, self.resources.staging)
+        return Pipeline(kernel, buffers, ping_pong=self.resources.plays_ping_pong)
+
+    def row_of(self, row: Index) -> tuple[Index, Mask]:
+        return row, ()
 
     def _read_once(self, graph: KernelGraph, target: Architecture) -> frozenset[int]:
         """Weights that no second tile reads, and no second slice a cache line of.
@@ -105,11 +127,11 @@ class Contraction(Schedule):
 
     def emit(self, kernel: Kernel) -> None:
         thread, lds = kernel.thread, kernel.allocate_lds(self.lds_bytes)
-        buffers = Buffers(lds, self.operands, self.resources.staging)
-        pipeline = Pipeline(kernel, buffers, ping_pong=self.resources.plays_ping_pong)
+        pipeline = self._pipeline(kernel, lds)
         with self.distribution.segments(thread, self.chiplets) as segment:
             corner = self.corner(segment.tile)
-            sums = MainLoop(pipeline, self.resources).run(corner, self._trimmed(segment))
+            loop = MainLoop(pipeline, self.operands, self.resources)
+            sums = loop.run(corner, self._trimmed(segment))
             sums = self.layers.added(lds, sums)
             if self.follow_up is not None:
                 self.partials(kernel).store(segment.tile, segment.part, sums)
@@ -155,7 +177,7 @@ class FixUp(Schedule):
         self.workspace = first.workspace
         self.band = first.config.m // first.tiling.tiles_m
         one_band = replace(first.tiling, config=replace(first.config, m=self.band))
-        self.epilogue = Epilogue(self.formulas, first.dot, one_band, architecture, 0)
+        self.epilogue = Epilogue(self.formulas, first.dot, one_band, architecture, 0, first.row_of)
         require_lds(self.epilogue.lds_tile.bytes, architecture)
 
     def emit(self, kernel: Kernel) -> None:

@@ -7,8 +7,14 @@ from dataclasses import replace
 from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div
-from rocfuse.lowering.families.gemm.model import modelled_seconds, resources_for, tile_count
-from rocfuse.lowering.tile.tiling import layer_of, units_for, wants_copies
+from rocfuse.lowering.families.gemm.model import (
+    loop_length,
+    modelled_seconds,
+    resources_for,
+    tile_count,
+)
+from rocfuse.lowering.families.gemm.patch_tiles import patch_tiles
+from rocfuse.lowering.tile.tiling import layer_of, units_for, wants_copies, widest_kpack
 from rocfuse.support.errors import Error
 from rocfuse.targets import products
 from rocfuse.targets.architectures import SIMDS, Architecture, architecture
@@ -26,13 +32,15 @@ def space(
     product: MatmulShape, default: GemmConfig, card: products.Gpu
 ) -> Iterator[tuple[GemmConfig, float]]:
     target = architecture(card.arch)
-    for tile in _tiles(product, default, target):
-        for config in _distributions(product, tile, card.processors):
-            slices = ceil_div(ceil_div(product.k, config.k), config.split_k)
-            for stages in {min(n, slices + 1) if slices > 1 else 1 for n in _STAGES}:
-                staged = replace(config, stages=stages)
-                if resources_for(product, staged, slices, target).fits(target.lds_bytes):
-                    yield staged, modelled_seconds(product, staged, card)
+    tiles = _tiles(product, default, target)
+    plain = (x for tile in tiles for x in _distributions(product, tile, card.processors))
+    patches = patch_tiles(product, target, may_split=True, copies=default.async_copy)
+    for config in itertools.chain(plain, *patches):
+        slices = loop_length(product, config)
+        for stages in {min(n, slices + 1) if slices > 1 else 1 for n in _STAGES}:
+            staged = replace(config, stages=stages)
+            if resources_for(product, staged, slices, target).fits(target.lds_bytes):
+                yield staged, modelled_seconds(product, staged, card)
     for other in _other_instructions(default, target):
         yield other, modelled_seconds(product, other, card)
 
@@ -55,7 +63,7 @@ def covering(extents: tuple[int, ...], size: int) -> list[int]:
 def _tiles(product: MatmulShape, default: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
     """Yield the tiles in which every wave has work."""
     depths = tuple(size // product.dtype.bytes for size in _SLICE_BYTES)
-    best = units_for(product.dtype, target)[0]
+    best, kpack = units_for(product.dtype, target)[0], widest_kpack(product.dtype, target)
     sizes = (0, 32) if any(unit.m == 32 for unit in target.matrix_units) else (0,)
     for m, n, k, waves, layers, size in itertools.product(
         covering(_EXTENTS, product.m),
@@ -68,9 +76,7 @@ def _tiles(product: MatmulShape, default: GemmConfig, target: Architecture) -> I
         is_too_deep = k * product.dtype.bytes > layers * _DEEPEST_IN_A_LAYER or k > 512
         if (waves == 1 and m * n > 16 * 32) or waves < layers or is_too_deep:
             continue
-        config = GemmConfig(
-            m, n, k, default.kpack, waves=waves, instruction_size=size, layers=layers
-        )
+        config = GemmConfig(m, n, k, kpack, waves=waves, instruction_size=size, layers=layers)
         config = replace(config, async_copy=default.async_copy)
         try:
             tiling = layer_of(config, product.dtype, target)
