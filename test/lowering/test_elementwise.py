@@ -128,3 +128,14 @@ def test_a_product_is_rounded_to_f32_before_it_is_cast(arch):
 def test_exact_numerics_contract_nothing():
     module = graph(lambda b, x, y: b.op("hip.add", b.op("hip.mul", x, y), y), "64xf32", "64xf32")
     assert not re.search(r"v_(pk_)?(fma|mad|fmac|mac)_f32", assembly(rocfuse.compile(module)))
+
+
+@pytest.mark.parametrize(("groups", "width"), [(2, "dwordx2"), (4, "dword")])
+def test_a_channel_shuffle_loads_a_run_from_each_group(groups, width):
+    def body(b, x):
+        parts = (b.slice(x, 1, n * 32, n * 32 + 32) for n in range(groups))
+        return b.concat([b.reshape(part, (512, 32, 1)) for part in parts], 2)
+
+    module = graph(body, f"512x{32 * groups}xf16")
+    program = checked(with_config(module, "elem:v1:2048,1,4,1,0", "gfx942"))
+    assert set(global_accesses(assembly(program))) == {width, "dwordx4"}

@@ -86,6 +86,19 @@ def run_of(offset: Index, lane: Var) -> Run | None:
     return None if stride is None else Run(at_lane(offset, lane, 0), stride, mask_of(*unbroken))
 
 
+def strands_of(offset: Index, lane: Var) -> list[Index]:
+    """If the lanes take turns among a few contiguous runs, the lanes of each, over a shorter lane.
+
+    A channel shuffle reads so. For any other offset the list is empty.
+    """
+    for count in (n for n in (2, 4) if lane.extent % (2 * n) == 0):
+        short = lane_variable(lane.extent // count)
+        strands = [short.index * count + first for first in range(count)]
+        if all(offset.substitute({lane: x}).stride(short) == 1 for x in strands):
+            return strands
+    return []
+
+
 def contiguous_runs(cells: list[Index]) -> list[tuple[int, int]]:
     """The first slot and the length of each run of neighbouring cells."""
     starts = [n for n, cell in enumerate(cells) if n == 0 or cell != cells[n - 1] + 1]

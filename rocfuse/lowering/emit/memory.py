@@ -68,6 +68,8 @@ class Memory:
             return Value.join([self._load_element(*place) for place in _each(offset, lane, mask)])
 
         run = lanes.run_of(offset, lane)
+        if run is None and (strands := lanes.strands_of(offset, lane)):
+            return self._load_interleaved(offset, lane, mask, strands)
         if run is None or run.stride not in (0, 1):
             return one_by_one()
 
@@ -84,6 +86,17 @@ class Memory:
         self._prepare(run.start)
         otherwise = one_by_one if own or run.unbroken else lambda: zero
         return self.thread.branch(whole, [zero], lambda: [together()], lambda: [otherwise()])[0]
+
+    def _load_interleaved(
+        self, offset: Index, lane: Var, mask: Mask, strands: list[Index]
+    ) -> Value:
+        count, parts = len(strands), []
+        short = lanes.lane_variable(lane.extent // count)
+        for own in ({lane: strand} for strand in strands):
+            wanted = mask_of(*(condition.substitute(own) for condition in mask))
+            parts.append(self.load(offset.substitute(own), short, wanted).spread(short.extent))
+        order = [n % count * short.extent + n // count for n in range(lane.extent)]
+        return Value.join(parts).pick(order)
 
     def load_words(self, start: Index, count: int, mask: Mask) -> Value:
         """Load bytes as `count` words, since LLVM gives each byte of a vector its own register."""

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rocfuse.elements.index import Var
+from rocfuse.elements.index import Index, Var
 from rocfuse.elements.packed import Dequantized, PackedLoad
 from rocfuse.elements.terms import Term
 from rocfuse.lowering.analysis import access
@@ -101,6 +101,8 @@ def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Ar
     width = access.vector_width(load.offset, row, math.gcd(full, rows), aligned=aligned)
     if width <= k_width:
         runs_along_k = access.runs_along(load.offset, k) and not access.runs_along(load.offset, row)
+        if k_width == 1 and _is_interleaved(load.offset, k, along_k):
+            return Walk(WalkKind.ALONG_K, rows, depth, (1, along_k), 1)
         if k_width == 1 and not runs_along_k:
             return Walk(WalkKind.GATHER, rows, depth, (1, along_k), rows)
         is_plain = k_width == full and _is_plain(term, k, k)
@@ -116,6 +118,11 @@ def walk_for(term: Term, row: Var, k: Var, rows: int, tiling: Tiling, target: Ar
         beside = math.gcd(rows, _SEGMENT_BYTES // term.dtype.bytes)
         return Walk(WalkKind.TRANSPOSED_BY_LOAD, rows, depth, (1, full), beside)
     return _through_registers(rows, depth, width, term.dtype.bytes, tiling.threads)
+
+
+def _is_interleaved(offset: Index, k: Var, width: int) -> bool:
+    lane, chunk = lanes.lane_variable(width), Var("chunk", access.ceil_div(k.extent, width))
+    return bool(lanes.strands_of(offset.substitute({k: chunk.index * width + lane.index}), lane))
 
 
 def _through_registers(rows: int, depth: int, width: int, size: int, threads: int) -> Walk:
