@@ -86,6 +86,15 @@ def test_reductions_of_rows_and_of_columns(arch, dtype):
     agree(arch, text, {"across": [1], "down": [0]}, dtype)
 
 
+def test_a_norm_of_channels_that_lie_side_by_side(arch):
+    """Its waves' totals are combined in two steps."""
+    text = """(float[1, 600, 32] x) => (float[1, 600, 32] y) {
+        turned = Transpose<perm = [0, 2, 1]>(x)
+        normal = InstanceNormalization(turned, scale, bias)
+        y = Transpose<perm = [0, 2, 1]>(normal) }"""
+    agree(arch, text, {"scale": weight(32), "bias": weight(32, scale=0.5)})
+
+
 def test_a_long_reduction(arch):
     text = "(float[1, 70001] x) => (float[1, 1] y) { s = Mul(x, x)  y = ReduceMean(s, across) }"
     agree(arch, text, {"across": [1]})
