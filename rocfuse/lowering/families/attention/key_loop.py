@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from rocfuse.elements.index import ZERO, Index, Var, constant
+from rocfuse.elements.index import Index, Var, constant
 from rocfuse.elements.value import Value
 from rocfuse.lowering.families.attention.masks import Masks
 from rocfuse.lowering.families.attention.softmax import Band, Softmax, SoftmaxStep
@@ -43,9 +43,6 @@ class KeyLoop:
     def run(self, corner: Mapping[Var, Index], segment: Segment, bands: list[Band]) -> list[Band]:
         """Update `bands` with the keys of `segment`."""
         key, state = self.masks.weight.key, Band.flattened(bands)
-        if (segment.first, segment.count) == (ZERO, constant(1)):
-            # One product is too short to hide the mask's latency, so it travels with the keys.
-            self.masks.request(self.pipeline.kernel.evaluator, {**corner, key: ZERO})
         state = self.pipeline.run(corner, key, self.keys.rows, segment, state, self._trip)
         return Band.split(state, len(bands))
 
