@@ -107,6 +107,10 @@ class Scores:
     """The queries in one head. If heads share their keys, the matmul's `m` is a multiple of it."""
     depth: int
     is_causal: bool
+    fills_past_diagonal: bool = False
+    """Whether causality gives hidden keys a finite score, so that they may still have weight."""
+    masks_by_row: bool = False
+    """Whether a mask differs from query to query, so that it waits in registers."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from functools import partial
 
 import pytest
 from support.symbolic import symbol, symbolic_graph
@@ -11,6 +12,7 @@ from rocfuse.dialects.perf_config import GemmConfig, ReductionConfig
 from rocfuse.elements.spaces import MatmulShape, Scores
 from rocfuse.lowering.families.attention.defaults import attention_config
 from rocfuse.lowering.families.attention.family import by_length
+from rocfuse.lowering.families.attention.model import modelled_seconds as attention_seconds
 from rocfuse.lowering.families.gemm.model import modelled_seconds
 from rocfuse.lowering.families.gemm.routing import product_config
 from rocfuse.lowering.families.gemm.variants import by_work
@@ -99,10 +101,12 @@ def test_attention_with_one_head_has_the_tile_of_a_full_gpu_at_a_large_batch(arc
     variants = by_length(product, target)
     first = next(x for x in variants if all(substitute(n, values) >= 0 for n in x.guard))
     ours, pinned = (
-        attention_config(product.at(x).typical, target, may_split=True)
-        for x in (first.values, values)
+        attention_config(product.at(x), target, may_split=True) for x in (first.values, values)
     )
-    assert ours == pinned
+    assert ours.m >= 64 and ours.layers == ours.split_k == 1
+    # A pinned length can have a tile that takes just its keys, in one trip.
+    seconds = partial(attention_seconds, product.at(values), card=typical_gpu(arch))
+    assert seconds(ours) < 1.25 * seconds(pinned)
 
 
 def long_sum(b, *inputs):

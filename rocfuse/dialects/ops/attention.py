@@ -80,7 +80,10 @@ def _product(op: Op) -> MatmulShape:
         return Position.at(op.result.shape, (item // shared_heads, head, row // group, column))
 
     is_empty = 0 in (keys, op.result.size)
-    scores = None if is_empty else Scores(queries, depth, _is_causal(op))
+    fills = _is_causal(op) and max(op["fill"], op["floor"]) > -math.inf
+    # The last axis of a mask is that of the keys, and the one before it that of the queries.
+    by_row = any(possibly(n != 1) for x in filter(op.has, (3, 4)) for n in op.types[x].shape[-2:-1])
+    scores = None if is_empty else Scores(queries, depth, _is_causal(op), fills, by_row)
     dtype = op.result.dtype
     return MatmulShape(batch * shared_heads, queries * group, size, keys, dtype, position, scores)
 

@@ -1,164 +1,151 @@
-"""The config that attention gets when it has none: a table of rules, fitted to the problem.
+"""The config that attention gets when it has none.
 
-It depends on the op alone, never on what is fused with it, since it fixes the bits.
+It depends on the op alone, never on what is fused with it, since it fixes the bits. A table of
+rules gives a tile that fits the target, and a model chooses among that and its neighbours.
 """
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import geometric_mean
 
 from rocfuse.dialects.perf_config import AttentionConfig
+from rocfuse.elements.index import Index
+from rocfuse.elements.position import Position
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above, power_of_two_below
 from rocfuse.lowering.families.attention.layered import MOST_JOINED_PARTS
+from rocfuse.lowering.families.attention.model import modelled_seconds, tile_count
+from rocfuse.lowering.families.attention.resources import resources_of, unit_of
+from rocfuse.lowering.families.attention.rules import ruled_config
+from rocfuse.lowering.families.gemm.defaults import lds_room
 from rocfuse.lowering.tile.tiling import units_for
+from rocfuse.lowering.variants.variant import typical_near
 from rocfuse.targets.architectures import KIB, Architecture, round_up
-from rocfuse.targets.matrix_units import HALVES, SINGLES
 from rocfuse.targets.products import typical_gpu
-from rocfuse.types.datatypes import DType
-from rocfuse.types.extents.symbolic import possibly, symbols_in
+from rocfuse.types.extents.symbolic import of, possibly, symbols_in
 
-_ENDLESS = 2**63
-_LEAST_KEYS_IN_A_PART = 256
+_WAVES = ((4, 1), (8, 1), (4, 2), (8, 2), (4, 4), (8, 4))
+"""The waves of a workgroup, and the layers that they form along the keys."""
+_KEYS = (32, 64, 128)
+"""The keys that a wave takes on each trip of a loop."""
+_MOST_KEYS = 512
+_NEAR = (1 / 3, 3)
+"""A config for a dynamic dimension also has to serve at these multiples of its typical value."""
+_ROOMY_REGISTERS = {"nvvm": 272, "rocdl": 176}
+"""Estimates up to these do not spill. ptxas saves some at its limit, and LLVM can need more."""
+_LEAST_KEYS_IN_A_PART = 180
 _MOST_DECODED_ROWS, _MOST_DECODED_KEYS, _MOST_DECODING_WAVES = 16, 64, 4
-
-
-@dataclass(frozen=True)
-class ConfigRule:
-    """A rule overrides the settings of earlier rules wherever all its conditions hold."""
-
-    settings: Mapping[str, int]
-    targets: tuple[str, ...] = ("",)
-    """The rule applies to targets whose names begin with one of these."""
-    dtypes: Container[DType] = HALVES | SINGLES
-    heads: range = range(_ENDLESS)
-    """The larger head size, of keys or of values."""
-    queries: range = range(_ENDLESS)
-    keys: range = range(_ENDLESS)
-    least_rows: int = 0
-    """The least number of rows, over all heads, for each compute unit."""
-
-    def holds(self, product: MatmulShape, target: Architecture) -> bool:
-        assert product.scores is not None
-        units = typical_gpu(target.name).compute_units
-        return (
-            target.name.startswith(self.targets)
-            and product.dtype in self.dtypes
-            and max(product.scores.depth, product.n) in self.heads
-            and product.scores.queries in self.queries
-            and product.k in self.keys
-            and product.batch * product.m >= self.least_rows * units
-        )
-
-
-def _above(least: int) -> range:
-    return range(least + 1, _ENDLESS)
-
-
-_NVIDIA, _CDNA, _RDNA = ("sm_",), ("gfx9",), ("gfx10", "gfx11", "gfx12")
-_WMMA = ("gfx11", "gfx12")
-_large = partial(ConfigRule, dtypes=HALVES, queries=_above(511), least_rows=64)
-"""A rule for problems that fill the GPU with tiles of 128 queries."""
-
-RULES = (
-    ConfigRule({"m": 64, "n": 64, "stages": 2, "fast_exp2": 1}),
-    # Measured on an H200.
-    ConfigRule({"hold_queries": 1}, _NVIDIA, HALVES, heads=range(129), keys=_above(256)),
-    ConfigRule({"n": 128}, _NVIDIA, HALVES, heads=range(65), keys=range(257)),
-    ConfigRule(
-        {"m": 128, "n": 32, "stages": 3, "hold_queries": 0},
-        _NVIDIA,
-        HALVES,
-        heads=range(129),
-        queries=_above(1536),
-    ),
-    # The rest of the tiles are the largest that fit LDS and registers.
-    ConfigRule({"n": 32}, _NVIDIA, HALVES, heads=_above(128)),
-    ConfigRule({"m": 32, "n": 32}, _NVIDIA, SINGLES),
-    ConfigRule({"n": 16, "columns": 128}, _NVIDIA, SINGLES, heads=_above(128)),
-    # Left to itself, ptxas spills in these to make room for one more workgroup.
-    ConfigRule({"waves_per_eu": 2}, _NVIDIA, HALVES, heads=range(65, 97), keys=_above(256)),
-    ConfigRule({"waves_per_eu": 4}, _NVIDIA, SINGLES, heads=range(33), queries=_above(512)),
-    # Two waves on a SIMD hide each other's softmax.
-    ConfigRule({"hold_queries": 1, "kpack": 2, "waves_per_eu": 2}, _CDNA),
-    ConfigRule({"n": 32}, _CDNA, HALVES, heads=_above(128)),
-    _large({"m": 128, "instruction_size": 32}, _CDNA),
-    _large({"waves_per_eu": 0}, ("gfx90a", "gfx942"), heads=_above(128)),
-    _large({"n": 64, "waves_per_eu": 0}, ("gfx950",), heads=_above(192)),
-    # FlyDSL's attention and HipKittens' products alternate two groups of waves on this chip.
-    _large(
-        {"m": 256, "waves": 8, "stages": 3, "ping_pong": 1},
-        ("gfx950",),
-        heads=range(65, 129),
-        queries=_above(2047),
-        least_rows=256,
-    ),
-    ConfigRule({"n": 32, "kpack": 4}, _CDNA, SINGLES),
-    ConfigRule({"n": 16}, _CDNA, SINGLES, heads=_above(64)),
-    ConfigRule({"m": 32, "stages": 1}, _CDNA, SINGLES, heads=_above(128)),
-    ConfigRule({"n": 32}, _RDNA, HALVES),
-    _large({"m": 128, "waves": 8}, _WMMA, heads=range(193)),
-    _large({"n": 64, "hold_queries": 1}, _WMMA, heads=range(65)),
-    # On gfx11 both halves of a wave hold all of an operand, so that queries take twice the room.
-    _large({"hold_queries": 1}, ("gfx12",), heads=range(193)),
-    ConfigRule({"n": 16, "columns": 96}, _WMMA, HALVES, heads=_above(128)),
-    _large({"columns": 0}, _WMMA, heads=range(193)),
-    ConfigRule({"columns": 128}, _WMMA, HALVES, heads=_above(192)),
-    _large({"columns": 0}, ("gfx12",)),
-    ConfigRule({"stages": 1}, ("gfx10",), HALVES, heads=_above(96)),
-    ConfigRule({"n": 16, "columns": 128}, ("gfx10",), HALVES, heads=_above(128)),
-    ConfigRule({"m": 32, "n": 16, "stages": 1, "columns": 64}, _RDNA, SINGLES),
-    # On RDNA2, four rows a lane keep dot2 from waiting for LDS. Its bf16 uses FMAs, as f32 does.
-    ConfigRule({"m": 128}, ("gfx10",), {DType.F16}, heads=range(65), queries=_above(512)),
-    ConfigRule({"m": 32, "n": 16, "stages": 1, "columns": 64}, ("gfx10",), {DType.BF16}),
-    # AMD's measurement of its own rocKE kernel: below 4096 queries, the bare instruction is no
-    # faster in this one case.
-    ConfigRule({"fast_exp2": 0}, ("gfx942",), {DType.BF16}, range(128, 129), queries=range(4096)),
-)
-
-
-def ruled_config(product: MatmulShape, target: Architecture) -> AttentionConfig:
-    settings: dict[str, int] = {}
-    for rule in RULES:
-        settings |= rule.settings if rule.holds(product, target) else {}
-    return AttentionConfig(**settings)
-
-
-def lengths_that_matter(product: MatmulShape, target: Architecture) -> list[int]:
-    """The last number of queries or keys before each rule for this op starts or ends."""
-    anywhere = range(_ENDLESS)
-    spans = (
-        span
-        for rule in RULES
-        if replace(rule, queries=anywhere, keys=anywhere, least_rows=0).holds(product, target)
-        for span in (rule.queries, rule.keys)
-    )
-    return sorted(
-        {end - 1 for span in spans for end in (span.start, span.stop)} - {-1, _ENDLESS - 1}
-    )
 
 
 def attention_config(
     product: MatmulShape, target: Architecture, *, may_split: bool
 ) -> AttentionConfig:
-    """The rules' tile, made no larger than the problem, and small enough to keep the GPU busy."""
-    config, units = ruled_config(product, target), typical_gpu(target.name).compute_units
-    least_m = units_for(product.dtype, target)[0].m
+    """Choose for the symbols' typical values."""
+    usual = product.typical
+    assert usual.scores is not None
+    large, base = (ruled_config(usual, target, x) for x in (True, False))
+    # The model knows nothing of wider instructions or ping-pong, and their tiles come untimed.
+    if large != base and tile_count(usual, large) >= typical_gpu(target.name).processors:
+        return _no_larger(large, usual, target)
+    near = (
+        product.at({x.name: of(typical_near(x, x.typical * factor))}).typical
+        for x in symbols_in(product.work)
+        for factor in _NEAR
+    )
+    shapes = (replace(x, position=_nowhere) for x in (usual, *near))
+    return _best((*shapes,), base, target, may_split, bool(symbols_in(product.k)))
+
+
+def _nowhere(*place: Index) -> Position:
+    """Stands for every product's own, so that equal shapes share an answer."""
+    raise AssertionError("a config does not depend on positions")
+
+
+@functools.lru_cache(maxsize=1024)  # a model repeats its layers
+def _best(
+    shapes: tuple[MatmulShape, ...],
+    base: AttentionConfig,
+    target: Architecture,
+    may_split: bool,
+    is_open: bool,
+) -> AttentionConfig:
+    """The first shape is the typical one, and counts as much as all the others."""
+    (usual, *near), card = shapes, typical_gpu(target.name)
+
+    def rank(config: AttentionConfig) -> float:
+        others = [modelled_seconds(shape, config, card) for shape in near]
+        return modelled_seconds(usual, config, card) * geometric_mean(others or [1])
+
+    return min(candidates(usual, base, target, may_split=may_split, is_open=is_open), key=rank)
+
+
+def candidates(
+    product: MatmulShape,
+    base: AttentionConfig,
+    target: Architecture,
+    *,
+    may_split: bool = True,
+    is_open: bool = False,
+) -> Iterator[AttentionConfig]:
+    """Vary the rules' config. If `is_open`, there may be more keys than `product` has."""
+    units, ruled = typical_gpu(target.name).processors, _no_larger(base, product, target)
+    # Resources are judged for the longest loop that a kernel may run.
+    longest = replace(product, k=product.k + _MOST_KEYS * base.stages) if is_open else product
+    known = resources_of(replace(longest, k=longest.k + _MOST_KEYS), base, target)
+    registers = max(known.registers, _ROOMY_REGISTERS[target.dialect])
+    if not unit_of(base, product.dtype, target).has_matrix_instruction:
+        registers = known.registers  # LLVM loads operands ahead, which the estimate does not count
+
+    def fits(config: AttentionConfig) -> bool:
+        needs = resources_of(longest, config, target)
+        return needs.registers <= registers and needs.lds_bytes <= lds_room(target)
+
+    deepest = max(1, product.k // _LEAST_KEYS_IN_A_PART) if may_split else 1
+    for tile in dict.fromkeys([ruled, *filter(fits, _tiles(product, base, target, is_open))]):
+        tiles, slices = tile_count(product, tile), ceil_div(product.k, tile.n)
+        splits = (1, units // (2 * tiles), units // tiles, 2 * units // tiles)
+        for split in sorted({max(1, min(x, deepest, slices)) for x in splits}):
+            yield replace(tile, split_k=split)
+
+
+def _no_larger(
+    config: AttentionConfig, product: MatmulShape, target: Architecture
+) -> AttentionConfig:
+    least_m = unit_of(config, product.dtype, target).m
     m = min(config.m, max(least_m, power_of_two_above(product.m)))
-    n = min(config.n, max(32, power_of_two_above(product.k)))
+    return replace(config, m=m, n=min(config.n, max(32, power_of_two_above(product.k))))
 
-    def tiles(rows: int) -> int:
-        return product.batch * ceil_div(product.m, rows)
 
-    while m > 2 * least_m and tiles(m) < units // 2:
-        m //= 2
-    parts = min(2 * units // tiles(m), product.k // _LEAST_KEYS_IN_A_PART)
-    is_idle = may_split and tiles(m) <= units // 2
-    if not is_idle or parts < 2:
-        return replace(config, m=m, n=n)
-    # Waves with no rows of their own help to load, but each would store the part again.
-    waves = min(config.waves, max(2, m // least_m))
-    return replace(config, m=m, n=n, split_k=parts, waves=waves)
+def _tiles(
+    product: MatmulShape, base: AttentionConfig, target: Architecture, is_open: bool
+) -> Iterator[AttentionConfig]:
+    assert product.scores is not None
+    unit = unit_of(base, product.dtype, target)
+    step, most_m = math.lcm(unit.n, unit.k), max(unit.m, power_of_two_above(product.m))
+    holds = (0, 1) if unit.has_matrix_instruction else (base.hold_queries,)
+    for (waves, layers), bands in itertools.product(_WAVES, (1, 2)):
+        m = waves // layers * bands * unit.m
+        if layers > 1 and (m > most_m or product.scores.fills_past_diagonal):
+            continue
+        if is_open and m > max(base.m, 64):
+            continue
+        # One trip over all the keys needs no rescaling, and pads them least.
+        whole = round_up(ceil_div(product.k, layers), step)
+        if whole * (layers - 1) >= product.k:
+            continue  # a layer would have no keys
+        looped = {min(base.n, _KEYS[0]), *_KEYS}
+        if is_open:
+            # A sequence may be far shorter than a long tile.
+            lengths = {x for x in looped if x * layers <= _KEYS[-1]}
+        else:
+            lengths = {whole, *(x for x in looped if x < whole)}
+        for keys, held in itertools.product(sorted(lengths), holds):
+            if keys * layers <= _MOST_KEYS:
+                tile = {"m": min(m, most_m), "n": keys * layers, "waves": waves, "layers": layers}
+                yield replace(base, **tile, stages=min(base.stages, 2), hold_queries=held)
 
 
 def decode_config(product: MatmulShape, target: Architecture) -> AttentionConfig | None:
@@ -189,12 +176,3 @@ def decode_config(product: MatmulShape, target: Architecture) -> AttentionConfig
         unsplit=3,
         fast_exp2=1,
     )
-
-
-def with_exp2(
-    config: AttentionConfig, product: MatmulShape, target: Architecture
-) -> AttentionConfig:
-    """Take `fast_exp2` from the rules if the config leaves it automatic."""
-    if config.fast_exp2 != -1:
-        return config
-    return replace(config, fast_exp2=ruled_config(product, target).fast_exp2)

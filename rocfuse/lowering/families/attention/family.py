@@ -6,15 +6,12 @@ from rocfuse.dialects.perf_config import AttentionConfig, Config
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families.attention.defaults import (
-    attention_config,
-    decode_config,
-    lengths_that_matter,
-    with_exp2,
-)
+from rocfuse.lowering.families.attention.defaults import attention_config, decode_config
 from rocfuse.lowering.families.attention.layered import Layered
+from rocfuse.lowering.families.attention.model import modelled_seconds
+from rocfuse.lowering.families.attention.rules import lengths_that_matter, with_exp2
 from rocfuse.lowering.families.attention.schedule import Attention
-from rocfuse.lowering.families.attention.space import modelled_seconds, space
+from rocfuse.lowering.families.attention.space import space
 from rocfuse.lowering.families.base import Family
 from rocfuse.lowering.families.gemm.family import has_empty_product, product_of
 from rocfuse.lowering.families.gemm.variants import with_room_to_split
@@ -27,8 +24,8 @@ from rocfuse.targets.products import Gpu
 from rocfuse.types.extents.symbolic import bounds, of, symbols_in, typical
 from rocfuse.types.extents.values import Values
 
-_FULL_GPU = 384
-"""The factor at which attention with few heads has a tile for every compute unit."""
+_FULL_GPU = 2048
+"""The factor at which attention with few heads has several tiles for every compute unit."""
 
 
 class AttentionFamily(Family[AttentionConfig]):
@@ -41,7 +38,7 @@ class AttentionFamily(Family[AttentionConfig]):
     def default(self, graph: KernelGraph, target: Architecture, plain_abi: bool) -> Config:
         product = product_of(graph)
         decoding = None if plain_abi else decode_config(product, target)
-        return decoding or attention_config(product.typical, target, may_split=not plain_abi)
+        return decoding or attention_config(product, target, may_split=not plain_abi)
 
     def schedule(
         self, graph: KernelGraph, config: AttentionConfig, target: Architecture, fast: bool
@@ -96,6 +93,6 @@ def _ladder(
     core: MatmulShape, factors: Iterable[float], target: Architecture
 ) -> list[KernelVariant]:
     def config_at(values: Values) -> Config:
-        return attention_config(core.at(values).typical, target, may_split=True)
+        return attention_config(core.at(values), target, may_split=True)
 
     return with_room_to_split(core, ladder(core.work, config_at, factors), config_at, target)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from functools import reduce
 
+from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.index import ZERO, Index, constant, mask_of
 from rocfuse.elements.position import unflatten
 from rocfuse.elements.terms import Dot
@@ -35,6 +36,11 @@ _STATISTICS = 8
 """The cells after a row's sums in LDS. Two are used, and the rest move rows to other banks."""
 
 
+def joining_cells(config: AttentionConfig, rows: int, columns: int) -> int:
+    """The f32 numbers in LDS through which the layers join."""
+    return config.layers * rows * (columns + _STATISTICS)
+
+
 class Layered(Attention):
     def _distribution(self, tiles: int, slices: int) -> SplitK:
         return LateSplitK(tiles, slices, self.config.split_k, self.config.unsplit)
@@ -47,7 +53,7 @@ class Layered(Attention):
         if config.ping_pong == 1 or config.workgroups:
             raise Error("wavesAlongK takes neither useBlockPingpong=1 nor workgroups")
         self.columns = self.values.rows
-        self.cells = config.layers * self.rows * (self.columns + _STATISTICS)
+        self.cells = joining_cells(config, self.rows, self.columns)
         each = power_of_two_below(max(self.rows * self.columns // self.threads, _PAIR))
         widest = _PAIR if self.distribution.most_parts > 1 else _WIDEST
         self.lane = lane_variable(math.gcd(each, widest, self.columns))

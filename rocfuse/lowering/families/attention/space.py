@@ -7,14 +7,15 @@ from dataclasses import replace
 from rocfuse.dialects.perf_config import AttentionConfig
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.access import ceil_div
+from rocfuse.lowering.families.attention.defaults import candidates
+from rocfuse.lowering.families.attention.model import modelled_seconds
+from rocfuse.lowering.families.attention.rules import ruled_config
 from rocfuse.lowering.families.attention.tiling import tilings_of
-from rocfuse.lowering.families.gemm import model as gemm_model
 from rocfuse.lowering.families.gemm.space import covering
-from rocfuse.lowering.tile.partials import tree_levels
 from rocfuse.lowering.tile.staging import useful_stages
 from rocfuse.lowering.tile.tiling import units_for
 from rocfuse.support.errors import Error
-from rocfuse.targets import cost, products
+from rocfuse.targets import products
 from rocfuse.targets.architectures import SIMDS, architecture
 
 _EXTENTS = (16, 32, 64, 128, 256)
@@ -22,8 +23,6 @@ _MOST_SUMS = 192
 """The most accumulators in one thread. More would leave no registers for the fragments."""
 _MOST_SHARING_SUMS = 112
 """The limit for a thread whose wave is held to half of a SIMD's registers."""
-_SOFTMAX_INSTRUCTIONS = 8
-_MATRIX_EFFICIENCY = 0.5
 
 
 def space(
@@ -31,9 +30,13 @@ def space(
 ) -> Iterator[tuple[AttentionConfig, float]]:
     assert product.scores is not None
     target, units = architecture(card.arch), card.compute_units
-    if default.layers > 1:
-        yield from ((x, modelled_seconds(product, x, card)) for x in _near_decoding(default))
-        default = replace(default, layers=1, unsplit=0)
+    if default.unsplit:
+        layered = _near_decoding(default)
+    else:
+        base = ruled_config(product, target, large=False)
+        layered = (x for x in candidates(product, base, target) if x.layers > 1)
+    yield from ((x, modelled_seconds(product, x, card)) for x in layered)
+    default = replace(default, layers=1, unsplit=0)
     for m, n, waves, size in itertools.product(
         covering(_EXTENTS, product.m),
         covering(_EXTENTS, product.k),
@@ -71,24 +74,3 @@ def _near_decoding(default: AttentionConfig) -> Iterator[AttentionConfig]:
     for fewer, shorter, stages, parts in itertools.product((1, 2), (1, 2), (2, 3), sorted(splits)):
         waves, keys = max(2, default.waves // fewer), default.n // shorter
         yield replace(default, n=keys, waves=waves, layers=waves, stages=stages, split_k=parts)
-
-
-def modelled_seconds(product: MatmulShape, config: AttentionConfig, card: products.Gpu) -> float:
-    """This coarse model borrows the GEMM model's constants, and ignores masks."""
-    assert product.scores is not None
-    target, units = architecture(card.arch), card.compute_units
-    fit, heads = gemm_model.constants_for(target), product.scores.depth + product.n
-    queued = ceil_div(product.batch * ceil_div(product.m, config.m) * config.split_k, units)
-    slice_bytes, scores = config.n * heads * product.dtype.bytes, config.m * config.n
-    together = max(1, min(queued, target.lds_pool_bytes // (slice_bytes * config.stages)))
-    arithmetic = cost.instruction_seconds(scores * _SOFTMAX_INSTRUCTIONS * units, card)
-    rate = cost.matrix_flops_per_second(product.dtype, card) * _MATRIX_EFFICIENCY
-    arithmetic += 2 * scores * heads * units / rate
-    bands = ceil_div(config.m, config.instruction_size or 16)
-    arithmetic *= max(1, SIMDS / (together * min(config.waves, bands * config.layers)))
-    feeding = cost.memory_seconds(slice_bytes * units, card, working_set=0) / 2
-    latency = (fit.slice_us + fit.fetch_us / config.stages) * 1e-6
-    slices = ceil_div(ceil_div(product.k, config.n), config.split_k)
-    walking = slices * queued * (max(arithmetic, feeding) + latency / together)
-    fixed = (config.waves * fit.wave_us + tree_levels(config.split_k) * fit.handover_us) * 1e-6
-    return cost.launch_seconds(card) + fixed + walking
