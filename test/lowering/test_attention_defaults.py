@@ -15,7 +15,7 @@ def default(arch, heads, queries, keys, may_split=True, causal=False, fills=Fals
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", "sm_90"])
-@pytest.mark.parametrize("shape", [(12, 197, 197), (8, 100, 850), (6, 32, 1500)])
+@pytest.mark.parametrize("shape", [(3, 197, 197), (8, 100, 850), (6, 32, 1500)])
 def test_the_waves_of_a_small_problem_divide_its_keys(arch, shape):
     assert default(arch, *shape).layers > 1
 

@@ -103,7 +103,9 @@ def candidates(
         needs = resources_of(longest, config, target)
         return needs.registers <= registers and needs.lds_bytes <= lds_room(target)
 
-    deepest = max(1, product.k // _LEAST_KEYS_IN_A_PART) if may_split else 1
+    # Parts take a workspace, which is not worth what they would gain by evening out a full GPU.
+    is_idle = may_split and tile_count(product, ruled) <= units
+    deepest = max(1, product.k // _LEAST_KEYS_IN_A_PART) if is_idle else 1
     for tile in dict.fromkeys([ruled, *filter(fits, _tiles(product, base, target, is_open))]):
         tiles, slices = tile_count(product, tile), ceil_div(product.k, tile.n)
         splits = (1, units // (2 * tiles), units // tiles, 2 * units // tiles)
