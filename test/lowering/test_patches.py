@@ -11,6 +11,7 @@ from rocfuse import mlir
 from rocfuse.checking.check import check
 from rocfuse.dialects import constants, dispatch, perf_config
 from rocfuse.mlir import ir
+from rocfuse.types.datatypes import DType
 
 pytestmark = pytest.mark.sweep
 
@@ -95,6 +96,14 @@ def test_a_thin_layer_loads_each_pixel_about_once_by_default():
     assert counts.arguments[0].bytes_read < 3 * 96 * 96 * 32 * 2
     assert counts.bank_conflict_cycles < counts.lds_accesses / 4, "only writes may conflict"
     assert kernel.resources.scratch_bytes == 0
+
+
+def test_a_stem_takes_its_cast_since_a_patch_repeats_it_little():
+    def body(b, x):
+        return conv(b, b.cast(x, DType.F16), filters(16, 3, 7, 7), stride=2, pad=3)
+
+    kernel = only_kernel(rocfuse.compile(graph(body, "32x3x224x224xf32"), "gfx942"))
+    assert perf_config.parse(kernel.perf_config).patch_width
 
 
 @pytest.mark.parametrize(

@@ -199,3 +199,10 @@ def test_a_dispatch_carries_its_second_kernel(passes):
 def test_contradictory_modes_are_refused(mode, cause):
     with pytest.raises(rocfuse.Error, match=cause):
         rocfuse.compile(with_config(product(), TILE + mode, "gfx942"))
+
+
+@pytest.mark.parametrize("arch", ["gfx1151", "sm_90"])
+def test_a_narrow_product_has_no_padding_in_its_tile(arch):
+    shape = MatmulShape(1, 160 * 160, 48, 48, DType.F16, None)
+    config = gemm_config(shape, architecture(arch), may_split=True)
+    assert (config.n, config.k) == (48, 48)

@@ -217,7 +217,8 @@ def patch_pitch(channels: int, dtype: DType, unit: MatrixUnit, target: Architect
     banks, groups = service_of(target, width, is_write=False)
 
     def conflicts(pitch: int) -> int:
-        words = [(row * pitch + k) * dtype.bytes // width for row, k, _ in reads]
+        places = ((row + k // channels) * pitch + k % channels for row, k, _ in reads)
+        words = [place * dtype.bytes // width for place in places]
         served = ({words[lane] for lane in lanes} for lanes in groups)
         queues = (Counter(word * width % (banks * BANK_BYTES) for word in x) for x in served)
         return sum(max(queue.values()) for queue in queues)

@@ -26,7 +26,7 @@ from rocfuse.lowering.families.gemm.model import (
 )
 from rocfuse.lowering.families.gemm.patch_tiles import patch_tiles
 from rocfuse.lowering.tile.tiling import packed, units_for, widest_kpack
-from rocfuse.targets.architectures import CACHE_LINE, KIB, Architecture
+from rocfuse.targets.architectures import CACHE_LINE, KIB, Architecture, round_up
 from rocfuse.targets.products import typical_gpu
 from rocfuse.types.datatypes import DType
 
@@ -36,6 +36,7 @@ _TILES = (
     *((96, 128), (96, 64), (48, 256), (48, 128), (48, 64), (48, 32)),
     *((16, 64), (16, 32), (16, 16)),
 )
+_NARROW, _ROWS_OF_THE_NARROW = 128, (16, 32, 64, 128, 256)
 _LAYERED = ((256, 4, 2), (256, 4, 4), (512, 4, 4), (1024, 4, 4))
 """The bytes in a row of a slice, the waves, and the layers that they form."""
 _MOST_SUMS = 192
@@ -115,12 +116,18 @@ def _tile_configs(
         # Such a product is nearly all epilogue, whose waits only other workgroups can hide.
         largest = 64
     most_m, most_n = (min(largest, max(16, power_of_two_above(x))) for x in (product.m, product.n))
-    for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in _TILES):
+    shapes, deepest = [*_TILES], min(deepest, power_of_two_above(product.k))
+    if dtype.bytes == 2 and unit.has_matrix_instruction and is_aligned(product):
+        # A narrow product takes all its columns, or all of K, with as little padding as can be.
+        columns, deepest = round_up(product.n, unit.n), min(deepest, round_up(product.k, unit.k))
+        if columns < _NARROW and columns.bit_count() > 1:
+            shapes += ((m, columns) for m in _ROWS_OF_THE_NARROW)
+    for m, n in dict.fromkeys((min(m, most_m), min(n, most_n)) for m, n in shapes):
         if m % unit.m or n % unit.n:
             continue
         blocks = m * n // (unit.m * unit.n)
         for row_bytes, waves, layers in _slices_and_waves(product, m, n, target):
-            k = max(unit.k, min(row_bytes // dtype.bytes, deepest, power_of_two_above(product.k)))
+            k = max(unit.k, min(row_bytes // dtype.bytes, deepest))
             if layers > 1 and (blocks % (waves // layers) or k % (unit.k * layers)):
                 continue
             # More waves each have less of the tile, but together they read more from LDS.

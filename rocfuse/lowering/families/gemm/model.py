@@ -73,8 +73,8 @@ class Constants:
     """The slowdown of a slice whose left operand is a patch."""
     patch_cache_slowdown: float
     """Takes the place of `cache_slowdown` for a patch, which is read for the first time."""
-    patch_gather_ns: float
-    """The time to load one element of a patch or its filters, if their channels give no vectors."""
+    patch_gather_us: float
+    """A thread's wait for one element of a patch or its filters, if channels give no vectors."""
 
 
 NVIDIA = Constants(
@@ -98,11 +98,11 @@ NVIDIA = Constants(
     partial_slowdown=2.32,
     gathering_slowdown=0.39,
     second_launch_us=0.000335,
-    patch_us=0.204,
-    patch_fetch_us=0.0354,
-    patch_slowdown=1.05,
-    patch_cache_slowdown=1.09,
-    patch_gather_ns=0.04,
+    patch_us=0.186,
+    patch_fetch_us=0.0321,
+    patch_slowdown=1.06,
+    patch_cache_slowdown=1.07,
+    patch_gather_us=0.01,
 )
 """These were fitted on an H200."""
 AMD = replace(
@@ -196,8 +196,8 @@ def modelled_seconds(
     together = min(queued, _resident(needs, target))
     alone, shared = _slice_times(product, config, needs, card, fit)
     if patch:
-        alone += fit.patch_us * 1e-6 * (1 - 1 / work.longest) / longest
-        shared += _patch_seconds(patch, config, product.dtype, card, fit) / longest
+        waiting, loading = _patch_times(patch, work.longest, product.dtype, needs, card, fit)
+        alone, shared = alone + waiting / longest, shared + loading / longest
     latency = fit.latency_us * 1e-6 / max(1, needs.staging.slices_in_flight)
     slowdown = fit.uneven_slowdown if config.n.bit_count() > 1 else 1
     is_prefetched = stages > longest and not needs.staging.holds
@@ -243,6 +243,8 @@ def _slice_times(
     multiplying = _peak_seconds(product, config, card) * fit.matrix_slowdown
     slots = layer.tiles_m * layer.unit.a_slots + layer.tiles_n * layer.unit.b_slots
     read = slots * size * layer.threads * (needs.layers.depth // layer.unit.k)
+    if config.patch_width:  # lines of whole vectors make narrower reads conflict
+        read *= ceil_div(VECTOR_BYTES, layer.unit.a_slots * size)
     through_lds = (read + loaded) * fit.lds_slowdown + staging.holds * loaded * fit.held_slowdown
     through_lds *= _USUAL_BANKS / architecture(card.arch).lds_banks
     # In ping-pong, one wave's time in LDS is its partner's time at the matrix unit.
@@ -264,14 +266,16 @@ def _slice_times(
     return alone, multiplying + reading + feeding
 
 
-def _patch_seconds(
-    patch: Patch, config: GemmConfig, dtype: DType, card: products.Gpu, fit: Constants
-) -> float:
-    """The time to load one patch, and to gather its filters if they give no vectors."""
-    size = patch.cells * patch.channels * dtype.bytes
-    gathered = (patch.cells + patch.taps * config.n) * patch.loads_in_a_cell
-    gathering = 0 if _has_vectors(patch, dtype) else gathered * fit.patch_gather_ns * 1e-9
-    return _cache_seconds(size, card) * fit.patch_cache_slowdown + gathering
+def _patch_times(
+    patch: Patch, count: int, dtype: DType, needs: Resources, card: products.Gpu, fit: Constants
+) -> tuple[float, float]:
+    """Return the time of each of `count` patches, as a wait and as a use of shared units."""
+    tiling, size = needs.layers.one, patch.cells * patch.channels * dtype.bytes
+    waiting = fit.patch_us * 1e-6 * (1 - 1 / count)
+    if not _has_vectors(patch, dtype):
+        gathered = (patch.cells + patch.taps * tiling.config.n) * patch.loads_in_a_cell
+        waiting += gathered / tiling.threads * fit.patch_gather_us * 1e-6
+    return waiting, _cache_seconds(size, card) * fit.patch_cache_slowdown
 
 
 def _has_vectors(patch: Patch, dtype: DType) -> bool:

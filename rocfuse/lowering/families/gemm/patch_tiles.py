@@ -1,6 +1,7 @@
 """The tiles, patches and slices that are worth trying for a convolution with `patchWidth`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,10 +10,11 @@ from rocfuse.elements.spaces import MatmulShape, Window
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.families.gemm.model import part_count, tile_count
 from rocfuse.lowering.tile.patch import CHANNEL_RUN, SPANNED_AXES, Patch, takes_patches
-from rocfuse.lowering.tile.tiling import layer_of, units_for, widest_kpack
-from rocfuse.support.errors import Error
-from rocfuse.targets.architectures import SIMDS, Architecture, round_up
+from rocfuse.lowering.tile.tiling import units_for, widest_kpack
+from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES, Architecture, round_up
+from rocfuse.targets.banks import BANK_BYTES
 from rocfuse.targets.products import typical_gpu
+from rocfuse.types.datatypes import DType
 
 _SIDE = 16
 """Every matrix unit takes a tile and a slice whose extents are multiples of this."""
@@ -36,12 +38,12 @@ def patch_tiles(
         return
     whole = round_up(product.n, _SIDE)
     columns = [n for n in _FILTERS if n < whole <= 16 * n] + [whole] * (whole <= _FILTERS[-1])
-    for (m, width), n in itertools.product(_blocks(window), columns or _FILTERS[-1:]):
+    for (m, width), n in itertools.product(_blocks(window, target), columns or _FILTERS[-1:]):
         block = GemmConfig(m, n, async_copy=copies, patch_width=width)
         tiles = tile_count(product, block)
         for layers in (1, 2, 4) if tiles <= 2 * units else (1,):
-            if tile := _with_waves(product, block, layers, target):
-                whole_sums = list(_slices(product, tile, target))
+            for tile in _with_waves(window, block, layers, target):
+                whole_sums = _slices(window, tile, product.dtype, target)
                 yield whole_sums
                 if may_split and (split := units // tiles) > 1:
                     divisible = (x for x in whole_sums if part_count(product, x) >= split)
@@ -49,18 +51,26 @@ def patch_tiles(
 
 
 def _gains(window: Window) -> bool:
-    """Whether taps share pixels. Filters that are not packed load well only in their own order."""
-    overlaps = any(x.taps > x.stride for x in window.axes[-SPANNED_AXES:])
-    is_gathered = window.channels % CHANNEL_RUN != 0
-    return overlaps and (window.is_channels_last or is_gathered)
+    """Whether a patch saves loads. Filters that are not packed load best in their own order."""
+    pixels = _PIXELS[-1]
+    patch = Patch.of(window, pixels, pixels if len(window.axes) == 1 else _WIDTHS[0], CHANNEL_RUN)
+    taps = math.prod(x.taps for x in window.axes[-SPANNED_AXES:])
+    saves = patch.cells * patch.loads_in_a_cell < pixels * taps * min(window.channels, CHANNEL_RUN)
+    return saves and (window.is_channels_last or _is_gathered(window))
 
 
-def _blocks(window: Window) -> list[tuple[int, int]]:
+def _is_gathered(window: Window) -> bool:
+    return window.channels % CHANNEL_RUN != 0
+
+
+def _blocks(window: Window, target: Architecture) -> list[tuple[int, int]]:
     """List (pixels, width): for each size the one that needs the fewest tiles, and that trimmed."""
     *others, across = (x.outputs for x in window.axes)
     if not others:
         return [(m, m) for m in _PIXELS if m == _PIXELS[0] or m < 2 * across]
     down, found = others[-1], list[tuple[int, int]]()
+    # A fragment's rows that LDS serves together must lie in one line, or their banks conflict.
+    widths = [x for x in _WIDTHS if x * VECTOR_BYTES >= target.lds_banks * BANK_BYTES]
 
     def covering(m: int, width: int) -> tuple[int, int, int]:
         bands = ceil_div(down, m // width)
@@ -68,39 +78,35 @@ def _blocks(window: Window) -> list[tuple[int, int]]:
         return bands * ceil_div(across, width), trimmed, width
 
     for m in (m for m in _PIXELS if m == _PIXELS[0] or m < 2 * down * across):
-        _, trimmed, width = min((covering(m, x) for x in _WIDTHS), key=lambda x: x[:2])
+        _, trimmed, width = min((covering(m, x) for x in widths), key=lambda x: x[:2])
         found += (m, width), (trimmed, width)
     return list(dict.fromkeys(found))
 
 
 def _with_waves(
-    product: MatmulShape, block: GemmConfig, layers: int, target: Architecture
-) -> GemmConfig | None:
-    """The fewest waves that fill the SIMDs, hold the sums, and all have work."""
-    assert product.window is not None
-    is_gathered = product.window.channels % CHANNEL_RUN != 0
-    for waves in (2 * SIMDS, SIMDS) if is_gathered else (SIMDS, 2 * SIMDS):
-        if block.m * block.n * layers // (waves * target.wave_size) in _SUMS:
-            tile = replace(block, k=_SIDE * layers, waves=waves, layers=layers)
-            try:
-                tiling = layer_of(tile, product.dtype, target)
-            except Error:
-                continue
-            if tiling.waves_m * tiling.waves_n * layers == waves:
-                return tile
-    return None
+    window: Window, block: GemmConfig, layers: int, target: Architecture
+) -> list[GemmConfig]:
+    """The fewest waves that fill the SIMDs, hold the sums and all have work. Gathers try more."""
+    sums, fragments = block.m * block.n * layers, block.m * block.n // _SIDE**2
+    counts = [
+        waves
+        for waves in (SIMDS, 2 * SIMDS)
+        if sums // (waves * target.wave_size) in _SUMS and fragments % (waves // layers) == 0
+    ]
+    return [replace(block, waves=n, layers=layers) for n in counts[: 1 + _is_gathered(window)]]
 
 
-def _slices(product: MatmulShape, tile: GemmConfig, target: Architecture) -> Iterator[GemmConfig]:
-    assert product.window is not None
-    instruction, total = units_for(product.dtype, target)[0], product.window.channels
-    kpack, step = widest_kpack(product.dtype, target), _SIDE * tile.layers
+def _slices(
+    window: Window, tile: GemmConfig, dtype: DType, target: Architecture
+) -> list[GemmConfig]:
+    step, total = units_for(dtype, target)[0].k * tile.layers, window.channels
+    found: dict[tuple[int, int], int] = {}
     for count in dict.fromkeys(ceil_div(total, most) for most in _CHANNELS):
         channels = round_up(ceil_div(total, count), CHANNEL_RUN if count == 1 else _SIDE)
-        patch = Patch.of(product.window, tile.m, tile.patch_width, channels)
-        for k in _depths(patch, step):
-            packs = kpack if k % (instruction.k * kpack * tile.layers) == 0 else 1
-            yield replace(tile, k=k, kpack=packs, patch_channels=channels)
+        patch = Patch.of(window, tile.m, tile.patch_width, channels)
+        for packs in sorted({1, widest_kpack(dtype, target)}):
+            found |= {(channels, k): packs for k in _depths(patch, step * packs)}
+    return [replace(tile, k=k, kpack=n, patch_channels=c) for (c, k), n in sorted(found.items())]
 
 
 def _depths(patch: Patch, step: int) -> list[int]:

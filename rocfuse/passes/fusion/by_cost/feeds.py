@@ -11,13 +11,20 @@ from itertools import accumulate, count
 from rocfuse import mlir
 from rocfuse.dialects.definition import Kind, Op, Trait
 from rocfuse.dialects.graph import is_weight
+from rocfuse.dialects.perf_config import GemmConfig
 from rocfuse.elements.index import Var
 from rocfuse.elements.position import Position
 from rocfuse.elements.site import Read, Site, answered
+from rocfuse.elements.spaces import MatmulShape
 from rocfuse.elements.terms import Load, Term, terms_under
 from rocfuse.lowering.emit import lanes
 from rocfuse.lowering.families.gemm.defaults import gemm_config
-from rocfuse.lowering.families.gemm.model import is_aligned, modelled_seconds
+from rocfuse.lowering.families.gemm.model import (
+    is_aligned,
+    modelled_seconds,
+    patch_of,
+    tile_count,
+)
 from rocfuse.lowering.families.gemm.routing import is_matrix_vector
 from rocfuse.lowering.tile.parts import parts_of
 from rocfuse.passes.fusion.by_cost.state import view_of
@@ -35,6 +42,23 @@ _WITH_SELECTS = 0.5
 _WITHOUT_VECTORS = 1.0
 """The same if each element needs a load of its own."""
 _USUAL_DEPTH = 64
+
+
+def patch_reads(op: Op, gpu: Gpu) -> int | None:
+    """How many elements of its image a convolution evaluates, if its default is to use patches."""
+    product, config = _with_default(op, gpu)
+    if (patch := patch_of(product, config)) is None:
+        return None
+    return tile_count(product, config) * patch.count * patch.cells * patch.loads_in_a_cell
+
+
+def _with_default(op: Op, gpu: Gpu) -> tuple[MatmulShape, GemmConfig]:
+    """The product as it will be once layouts are assigned, and its config."""
+    assert op.definition.product is not None
+    product = op.definition.product(op).typical
+    if product.window and wants_channels_last(op, is_weight(op.inputs[1])):
+        product = replace(product, window=replace(product.window, is_channels_last=True))
+    return product, gemm_config(product, architecture(gpu.arch), may_split=True)
 
 
 @dataclass(frozen=True)
@@ -96,10 +120,11 @@ class Feed:
 
     @property
     def _seconds(self) -> float:
-        assert self.product.definition.product is not None
-        product = self.product.definition.product(self.product).typical
-        config = gemm_config(product, architecture(self.gpu.arch), may_split=True)
-        return modelled_seconds(product, config, self.gpu) - cost.launch_seconds(self.gpu)
+        """The time that the shares are of. A patch is loaded less often than the taps are."""
+        product, config = _with_default(self.product, self.gpu)
+        whole = modelled_seconds(product, config, self.gpu) - cost.launch_seconds(self.gpu)
+        plain = tile_count(product, config) * config.m * product.k
+        return whole * (patch_reads(self.product, self.gpu) or plain) / plain
 
     def _through_view(self, op: Op) -> tuple[dict[int, int | None], bool]:
         """Run the view's rule on one vector. An input's stride is None if the vector breaks up."""

@@ -18,7 +18,7 @@ from rocfuse.dialects.ops.contractions import (
 )
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
-from rocfuse.passes.fusion.by_cost.feeds import Feed
+from rocfuse.passes.fusion.by_cost.feeds import Feed, patch_reads
 from rocfuse.passes.fusion.by_cost.state import (
     LAST,
     SCATTER_PENALTY,
@@ -144,7 +144,8 @@ class ProducerPlacer:
             elif product is not None and number < 2 and is_worth_tiling(product):
                 shared_by = min(self._tile(product), product.n if number == 0 else product.m)
                 feed = Feed.of(op, self.state.gpu) if number == 0 else None
-                read = _Read(read.elements / shared_by, in_main_loop=True, feed=feed)
+                once = patch_reads(op, self.state.gpu) if number == 0 and product.window else None
+                read = _Read(once or read.elements / shared_by, in_main_loop=True, feed=feed)
             elif product is not None:
                 read = _Read(read.elements, _unrolled(times))
             if node in draft.in_step:
