@@ -32,13 +32,14 @@ MOST_JOINED_PARTS = 32
 """One workgroup joins this many parts."""
 _PAIR, _WIDEST = 2, 4
 """The columns in a run. A pair and its two statistics make one vector of a stored part."""
-_STATISTICS = 8
-"""The cells after a row's sums in LDS. Two are used, and the rest move rows to other banks."""
+_STATISTICS, _MOST_STATISTICS = 4, 8
+"""The cells after a row's sums in LDS. Two are used, and the rest move rows to other banks.
+A unit that gives each lane two rows writes twice as much of a row at once, and so needs more."""
 
 
 def joining_cells(config: AttentionConfig, rows: int, columns: int) -> int:
-    """The f32 numbers in LDS through which the layers join."""
-    return config.layers * rows * (columns + _STATISTICS)
+    """The most f32 numbers in LDS through which the layers join."""
+    return config.layers * rows * (columns + _MOST_STATISTICS)
 
 
 class Layered(Attention):
@@ -53,7 +54,10 @@ class Layered(Attention):
         if config.ping_pong == 1 or config.workgroups:
             raise Error("wavesAlongK takes neither useBlockPingpong=1 nor workgroups")
         self.columns = self.values.rows
-        self.cells = joining_cells(config, self.rows, self.columns)
+        self.pitch = self.columns + (
+            _MOST_STATISTICS if self.tilings.rows.count > 1 else _STATISTICS
+        )
+        self.cells = config.layers * self.rows * self.pitch
         each = power_of_two_below(max(self.rows * self.columns // self.threads, _PAIR))
         widest = _PAIR if self.distribution.most_parts > 1 else _WIDEST
         self.lane = lane_variable(math.gcd(each, widest, self.columns))
@@ -97,7 +101,7 @@ class Layered(Attention):
                     store_sum(kernel, self.formulas, point, share.mine)
 
     def _cell(self, layer: Index, row: Index, column: Index | int) -> Index:
-        return (layer * self.rows + row) * (self.columns + _STATISTICS) + column
+        return (layer * self.rows + row) * self.pitch + column
 
     def _write(self, cells: Memory, number: int, band: Band) -> None:
         """Write the rows that exist of this wave's finished band."""
