@@ -14,7 +14,7 @@ from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
-from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order, scaling
+from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order, scaling, unwidened
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import typical
 
@@ -125,13 +125,16 @@ def scale_into_scores(graph: RewriteGraph, op: Op) -> ir.Value | None:
 
     This is for attention that stays spelled out, as it does if its weights are returned.
     """
-    scaled = scaling(graph, op) if op.result.dtype is DType.F16 else None
-    if scaled is None:
+    if (scaled := scaling(graph, op)) is None:
         return None
-    scores, factor = scaled
+    # `--narrow` leaves a factor in f32 if f16 would round it.
+    scores, factor = unwidened(graph, scaled[0]), scaled[1]
     product = graph.producer(scores, "hip.matmul")
-    if product and abs(factor) < 1 and leads_to_softmax(graph, scores):
-        return graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
+    if product is None or product.result.dtype is not DType.F16:
+        return None
+    if abs(factor) < 1 and leads_to_softmax(graph, scores):
+        smaller = graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
+        return graph.build.cast(smaller, op.result.dtype)
     return None
 
 
