@@ -3,7 +3,7 @@
     python benchmarks/fit_attention.py [--no-fit]
 
 The times in measurements/attention/ are of f16 kernels on an H200, replayed back to back. Each
-shape has a sample of configs, with the defaults among them. `held_out.csv` is never fitted to.
+shape has a sample of configs, with most defaults among them. `held_out.csv` is never fitted to.
 """
 
 import argparse
@@ -86,11 +86,10 @@ def scores(shapes: Shapes, fit: Constants) -> list[str]:
         default = attention_config(product, architecture(CARD.arch), may_split=True)
         favourites.append(times[favourite] / min(times.values()))
         defaults += [times[default] / min(times.values())] if default in times else []
-    is_timed = len(defaults) == len(shapes)
     return [
         *(str(len(shapes)), str(wrong.size), f"{np.median(wrong):.1%}"),
         f"{statistics.geometric_mean(favourites):.3f}",
-        f"{statistics.geometric_mean(defaults):.3f}" if is_timed else "not timed",
+        f"{statistics.geometric_mean(defaults):.3f} ({len(defaults)} timed)" if defaults else "",
     ]
 
 
