@@ -51,7 +51,7 @@ def test_it_takes_the_route_of_a_plain_operand(arch, widths):
     ("arch", "channels"),
     [
         ("gfx950", (16, 8, 24)),
-        ("sm_90", (16, 8, 24)),
+        ("sm_90", (16, 32)),
         ("gfx1151", (128, 128)),
         ("gfx942", (12, 20)),
     ],

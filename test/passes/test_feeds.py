@@ -49,7 +49,6 @@ def rectified(b, image):
 @pytest.mark.parametrize(
     ("body", "fused"),
     [
-        (joined(64), "concat"),
         (joined(66), ""),
         (lambda b, image: b.slice(image(256), 1, 128, 256), "slice"),
         (lambda b, image: doubled(b, image(128, 2)), "expand"),
@@ -61,8 +60,23 @@ def test_only_views_that_keep_plain_vectors_are_fused(body, fused):
     assert prologue(body) == fused
 
 
-def test_a_buffer_load_cannot_choose_its_part_lane_by_lane():
-    assert (prologue(joined(32)), prologue(joined(32), "sm_90")) == ("", "concat")
+@pytest.mark.parametrize(
+    ("arch", "widths", "fused"),
+    [
+        ("gfx950", (256, 128), True),
+        ("gfx950", (96, 96), False),
+        ("sm_90", (96, 96), True),
+        ("sm_90", (96, 32, 32, 32), False),
+    ],
+)
+def test_a_slice_should_lie_in_one_part_of_a_concat(arch, widths, fused):
+    """Without buffer loads, each lane can choose between two equal parts."""
+
+    def body(b, *parts):
+        return b.op("hip.matmul", b.concat(parts, 1), filters(sum(widths), 8192))
+
+    plan = planned(graph(body, *(f"8192x{width}xf16" for width in widths)), arch)
+    assert plan.ops == (["concat matmul"] if fused else ["concat", "matmul"])
 
 
 def test_arithmetic_is_stored_ahead_of_an_upsample():

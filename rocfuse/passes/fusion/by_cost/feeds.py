@@ -6,7 +6,7 @@ keep that, and cost nothing. The shares below were measured on an H200.
 
 import math
 from dataclasses import dataclass, replace
-from itertools import accumulate, count
+from itertools import count, groupby
 
 from rocfuse import mlir
 from rocfuse.dialects.definition import Kind, Op, Trait
@@ -41,7 +41,6 @@ _WITH_SELECTS = 0.5
 """The same for a convolution's padding, once a masked load no longer gives the zeros."""
 _WITHOUT_VECTORS = 1.0
 """The same if each element needs a load of its own."""
-_USUAL_DEPTH = 64
 
 
 def patch_reads(op: Op, gpu: Gpu) -> int | None:
@@ -87,25 +86,21 @@ class Feed:
     def through(self, node: FusionNode) -> tuple[float, list["Feed | None"]]:
         """The seconds that fusing the op loses, and the feed of each of its inputs."""
         op = view_of(node)
-        if node.is_reshape:
-            return 0, [self]
+        if node.is_reshape or op.result.size == 0:
+            return 0, [self] * len(node.inputs)
         strides: dict[int, int | None] = {}
-        is_plain = False
-        if op.kind is Kind.VIEW and op.result.size == 0:
-            is_plain = True
-        elif op.kind is Kind.VIEW:
+        is_plain, parts = False, self._parts_in_a_slice(node)
+        if op.kind is Kind.VIEW:
             strides, is_plain = self._through_view(op)
-            is_plain &= self._picks_a_part(node)
         elif op.kind is Kind.POINTWISE and self.stride is not None:
             strides = {n: self.stride for n, x in enumerate(op.types) if x.size == op.result.size}
         pairs = ((x, strides[n]) for n, x in enumerate(node.inputs) if n in strides)
-        has_vectors = all(self._has_vectors(*pair) for pair in pairs)
-        loss = 0 if is_plain and has_vectors else self.plain_seconds
-        if not has_vectors:
-            return loss + _WITHOUT_VECTORS * self._seconds, [None] * len(node.inputs)
-        is_plain &= self.is_plain
-        numbers = range(len(node.inputs))
-        return loss, [replace(self, stride=strides.get(n), is_plain=is_plain) for n in numbers]
+        if not all(self._has_vectors(*pair) for pair in pairs):
+            return _WITHOUT_VECTORS * self._seconds, [None] * len(node.inputs)
+        is_plain &= parts == 1
+        loss = 0 if is_plain else self.plain_seconds * max(1, parts - 1)
+        onward = replace(self, is_plain=is_plain and self.is_plain)
+        return loss, [replace(onward, stride=strides.get(n)) for n in range(len(node.inputs))]
 
     @property
     def plain_seconds(self) -> float:
@@ -141,18 +136,25 @@ class Feed:
 
         site = Site(Position.flat(op.result.shape, offset), 0, (), count())
         term = answered(op.definition.element(op, site), load)
-        loads = (x for x in terms_under([term]) if isinstance(x, Load) and lane in x.variables)
+        loads = [x for x in terms_under([term]) if isinstance(x, Load) and lane in x.variables]
         strides = {x.argument: _stride_of(x, lane) for x in loads} if stride else {}
-        return strides, bool(parts_of(term))
+        lanes_agree = not any(lanes.split_mask(x.mask, lane)[1] for x in loads)
+        return strides, lanes_agree and bool(parts_of(term))
 
-    def _picks_a_part(self, node: FusionNode) -> bool:
-        """Where a wave loads from one buffer at a time, each slice of K must lie in one part."""
+    def _parts_in_a_slice(self, node: FusionNode) -> int:
+        """How many buffers a wave turns to for one slice of K. Only a concat has several."""
         op = view_of(node)
-        if op.name != "tensor.concat" or not architecture(self.gpu.arch).has_buffer_loads:
-            return True
-        sources = {_sliced(x) for x in node.inputs}
-        ends = accumulate(x.shape[op["dim"]] for x in op.types)
-        return len(sources) == 1 or all(end % _USUAL_DEPTH == 0 for end in ends)
+        if op.name != "tensor.concat":
+            return 1
+        parts = groupby(zip(node.inputs, op.types), key=lambda part: _sliced(part[0]))
+        widths = [sum(x.shape[op["dim"]] for _, x in slices) for _, slices in parts]
+        # Two equal parts differ only in their pointer, which some targets choose lane by lane.
+        is_select = widths == widths[:1] * 2 and not architecture(self.gpu.arch).has_buffer_loads
+        product, config = _with_default(self.product, self.gpu)
+        depth = patch.channels if (patch := patch_of(product, config)) else config.k
+        inner = widths if self._has_window and not patch else widths[:-1]
+        is_whole = len(widths) == 1 or all(width % depth == 0 for width in inner)
+        return 1 if is_select or is_whole else len(widths)
 
     def _has_vectors(self, value: FusionValue, stride: int | None) -> bool:
         """Whether the buffer behind `value` could be laid out for this stride."""
@@ -173,6 +175,5 @@ def _sliced(value: FusionValue) -> FusionValue:
 
 
 def _stride_of(load: Load, lane: Var) -> int | None:
-    lanes_agree = not lanes.split_mask(load.mask, lane)[1]
     is_gathered = any(lane in index.variables for index in load.operands)
-    return load.offset.stride(lane) if lanes_agree and not is_gathered else None
+    return None if is_gathered else load.offset.stride(lane)
