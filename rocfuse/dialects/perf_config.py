@@ -98,6 +98,19 @@ class WindowConfig(Config):
 
 
 @dataclass(frozen=True)
+class NormedWindowConfig(Config):
+    """A window whose workgroups have all the channels of their pixels, for the norm behind it."""
+
+    prefix = "normed:v1:"
+    vector: int = key("vector", 1, most=16)
+    rows: int = key("rows", 1, most=16)
+    columns: int = key("columns", 1, most=32)
+    unroll: int = key("unroll", 1, most=256)
+    waves: int = key("numWaves", 4, most=32)
+    waves_per_eu: int = key("wavesPerEU", 0, least=0, most=16)
+
+
+@dataclass(frozen=True)
 class ReductionConfig(Config):
     """`lanes` threads share a row, taking `vector` elements at a time. These two fix the bits."""
 

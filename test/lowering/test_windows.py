@@ -1,5 +1,7 @@
 """Depthwise convolutions and pools: right, and the same bits under every config."""
 
+import math
+
 import numpy as np
 import pytest
 from support.checked import checked, counters, only_kernel, relu, with_config
@@ -140,3 +142,46 @@ def test_a_pool_that_is_broadcast_widely_stays_elementwise():
 def test_an_unsuitable_config_is_refused(body, config, cause):
     with pytest.raises(rocfuse.Error, match=cause):
         rocfuse.compile(with_config(graph(body, "1x8x16x16xf16"), config, "gfx942"))
+
+
+def normed(channels, axis=3, shares_sums=False):
+    def body(b, x):
+        y = channels_last(conv((channels, 1, 3, 3)))(b, x)
+        scale = np.linspace(1, 2, math.prod(type_of(y).shape[axis:]), dtype=np.float32)
+        scale = constants.create(scale.reshape(type_of(y).shape[axis:]), "scale")
+        z = b.op("hip.layer_norm", b.op("hip.add", y, x), scale, axis=axis, epsilon=1e-6)
+        return (z, y) if shares_sums else z
+
+    return body
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape", "config"),
+    [
+        ("gfx942", "2x3x5x24", "normed:v1:vector=4,rows=2,columns=3,unroll=3,numWaves=1"),
+        ("gfx1151", "1x3x1x768", "normed:v1:vector=8,rows=1,columns=2,unroll=9,numWaves=8"),
+    ],
+)
+def test_a_norm_over_channels_joins_its_convolution_and_keeps_its_bits(arch, shape, config):
+    def module():
+        return graph(normed(int(shape.split("x")[-1])), f"{shape}xf16")
+
+    fused = checked(module(), arch)
+    assert only_kernel(fused).perf_config.startswith("normed:")
+    assert run(fused) == run(rocfuse.compile(module(), arch=arch, fusion="none"))
+    assert run(fused) == run(rocfuse.compile(with_config(module(), config, arch), arch=arch))
+
+
+@pytest.mark.parametrize("options", [{"axis": 2}, {"shares_sums": True}], ids=str)
+def test_a_norm_stays_apart_if_it_spans_pixels_or_is_not_the_only_reader(options):
+    program = rocfuse.compile(graph(normed(16, **options), "1x4x4x16xf16"))
+    assert len(program.manifest.launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [("elem:v1:256,1,4,1,0", "needs 'normed:v1:'"), ("normed:v1:numWaves=1", "at least 96")],
+)
+def test_a_normed_convolution_refuses_configs_that_cannot_share_rows(config, cause):
+    with pytest.raises(rocfuse.Error, match=cause):
+        rocfuse.compile(with_config(graph(normed(96), "1x4x4x96xf16"), config, "gfx942"))

@@ -153,6 +153,15 @@ def test_a_depthwise_convolution_and_a_pool(arch):
     agree(arch, text, {"w": weight(16, 1, 3, 3)}, "f16")
 
 
+def test_a_depthwise_convolution_with_its_norm(arch):
+    text = """(float[1, 3, 5, 24] x) => (float[1, 3, 5, 24] y) {
+        image = Transpose<perm = [0, 3, 1, 2]>(x)
+        blurred = Conv<pads = [1, 1, 1, 1], group = 24>(image, w)
+        pixels = Transpose<perm = [0, 2, 3, 1]>(blurred)
+        y = LayerNormalization(pixels, scale) }"""
+    agree(arch, text, {"w": weight(24, 1, 3, 3), "scale": weight(24)}, "f16")
+
+
 def attention(queries, keys, causal):
     """Each shape is heads, positions and head size."""
     q, kv = (f"float[1, {', '.join(map(str, shape))}]" for shape in (queries, keys))

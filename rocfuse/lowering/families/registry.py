@@ -15,6 +15,7 @@ from rocfuse.lowering.families.ordered.family import OrderedFamily
 from rocfuse.lowering.families.recurrence.family import RecurrenceFamily
 from rocfuse.lowering.families.reduction.family import ReductionFamily
 from rocfuse.lowering.families.window.family import WindowFamily
+from rocfuse.lowering.families.window.normed_family import NormedWindowFamily
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import Architecture
 
@@ -23,6 +24,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     RecurrenceFamily(),
     AttentionFamily(),
     FewRowsFamily(),
+    NormedWindowFamily(),
     WindowFamily(),
     GemmFamily(),
     ReductionFamily(),

@@ -12,6 +12,7 @@ from rocfuse.dialects.definition import SEQUENTIAL_KINDS, Element, Kind, Op
 from rocfuse.elements.site import Site
 from rocfuse.elements.terms import Fold, Term
 from rocfuse.lowering.analysis import formulas
+from rocfuse.lowering.analysis.channel_rows import channel_rows_of
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member, is_one_row, shared_rows
 from rocfuse.lowering.analysis.prologue import prologue_of
 from rocfuse.lowering.families.gemm.routing import is_matrix_vector, is_worth_tiling
@@ -43,10 +44,11 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
             first, second = name(sequential[0]), name(other)
             what = "the recurrence " if views[sequential[0]].kind is Kind.RECURRENCE else ""
             raise Error(f"{what}{first} and {second} each need a kernel of their own")
-    if len(contractions) > 1 and not _is_chain_of_rows(_graph(kernel, views)):
+    whole = _graph(kernel, views)
+    if len(contractions) > 1 and not _is_chain_of_rows(whole):
         first, second = map(name, contractions[:2])
         raise Error(f"it has two contractions, {first} and {second}, and a kernel can hold one")
-    if contractions and reductions and prologue_of(_graph(kernel, views)) is None:
+    if contractions and reductions and not (prologue_of(whole) or channel_rows_of(whole)):
         raise Error(
             f"the contraction {name(contractions[0])} and the reduction {name(reductions[0])} "
             "divide their work among threads in different ways"
@@ -66,10 +68,11 @@ def require_legal(kernel: FusedKernel, target: Architecture, name: Namer) -> Non
             raise Error(f"{error.message} ({rule})") from None
     elif sequential:
         schedule_for(watched, default_config(watched, target), target)
+    elif reductions:
+        formulas.row_formulas(watched)
     else:
         formulas.map_formulas(watched)
-    graph = _graph(kernel, views)
-    schedule_for(graph, default_config(graph, target), target)
+    schedule_for(whole, default_config(whole, target), target)
 
 
 def _is_chain_of_rows(graph: KernelGraph) -> bool:

@@ -61,6 +61,7 @@ def cases(target: Architecture) -> Iterator[Named]:
     for name, keys in _PATCHES.items() if takes_patches(DType.F16, target) else ():
         config = f"contract:v1:numWaves=2,numStages=2,{keys}"
         yield f"conv/{name}/patch/f16", partial(_convolution, name, DType.F16, True, config)
+    yield "conv/normed/f16", partial(by_reference, _normed_convolution, "1x5x9x24xf16")
 
     for number, name in enumerate(_CONVOLUTIONS):
         other = _TYPES[1 + number % 2]
@@ -104,6 +105,13 @@ def _squeeze_excite() -> Recipe:
         return conv(b, squeezed, _filters("excite", "240x20x1x1"))
 
     return by_reference(body, "1x240x1x1xf16")
+
+
+def _normed_convolution(b: Builder, x: ir.Value) -> ir.Value:
+    arrays = random_arrays("24x1x5x5xf16", "24xf32", "24xf32")
+    w, scale, bias = map(constants.create, arrays, ("filters", "scale", "bias"))
+    y = b.transpose(conv(b, b.transpose(x, (0, 3, 1, 2)), w, pad=2, group=24), (0, 2, 3, 1))
+    return b.op("hip.layer_norm", y, scale, bias, axis=3, epsilon=1e-6)
 
 
 def _quantized(left: DType, right: DType, config: str) -> Recipe:

@@ -1,7 +1,7 @@
 """The record of the window family."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from rocfuse.dialects.perf_config import Config, WindowConfig
 from rocfuse.elements.spaces import MatmulShape
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph, Member
 from rocfuse.lowering.emit.schedule import Schedule
-from rocfuse.lowering.families.base import Family
+from rocfuse.lowering.families.base import C, Family
 from rocfuse.lowering.families.gemm.routing import is_worth_tiling
 from rocfuse.lowering.families.map.family import MapFamily
 from rocfuse.lowering.families.window import model
@@ -67,10 +67,7 @@ class WindowFamily(Family[WindowConfig]):
         return ladder(substitute(window.op.result.size, values), config_at, (1, 32))
 
     def leaner(self, graph: KernelGraph, config: WindowConfig, target: Architecture) -> Config:
-        """Halve the longest side of the block, or else the taps in flight."""
-        side = max(("vector", "rows", "columns"), key=lambda name: getattr(config, name))
-        side = side if getattr(config, side) > 1 else "unroll"
-        return replace(config, **{side: -(-getattr(config, side) // 2)})
+        return halved(config, ("vector", "rows", "columns"))
 
     def space(
         self, graph: KernelGraph, default: WindowConfig, card: Gpu, values: Values
@@ -88,6 +85,13 @@ class WindowFamily(Family[WindowConfig]):
         shape = _shape_of(graph)
         assert shape is not None
         return model.seconds(shape.at(values).typical, config, card)
+
+
+def halved(config: C, sides: Sequence[str]) -> C:
+    """Halve the longest of these sides of the block, or else the taps in flight."""
+    side = max(sides, key=lambda name: getattr(config, name))
+    side = side if getattr(config, side) > 1 else "unroll"
+    return replace(config, **{side: -(-getattr(config, side) // 2)})
 
 
 def _window_in(graph: KernelGraph) -> Member | None:

@@ -8,13 +8,14 @@ its threads, so it wants large blocks that share their samples.
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rocfuse.dialects.perf_config import WindowConfig
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.families.window.shape import WindowShape
 from rocfuse.lowering.families.window.stencil import block_sides, sliding_axes
+from rocfuse.targets import cost
 from rocfuse.targets.architectures import (
     CACHE_LINE,
     REGISTER_BYTES,
@@ -26,21 +27,30 @@ from rocfuse.targets.architectures import (
 from rocfuse.targets.products import Gpu
 
 _MOST_PRODUCTS, _MOST_REGISTERS = 1024, 224
+_MOST_UNLOOPED = 12
+"""A loop over this few taps would only add trips to memory."""
 _THREADS = 128
 _LARGE_BYTES = 2**23
 
 # These are fitted to timings on an H200. A beat is the time of one FMA in every lane.
 _ROUND_SECONDS, _TURN_SECONDS = 0.22e-6, 0.045e-6
-_MISS_SECONDS = 0.15e-6
+_MISS_SECONDS = 0.25e-6
 """What each turn of the first workgroups waits for weights that no cache holds yet."""
 _FETCH_SECONDS = 0.2e-9
 _BEATS_TO_ISSUE, _BEATS_FOR_A_LINE, _BEATS_FOR_AN_ACCESS = 1.2, 1.1, 0.6
+_LONE_WAVE = 0.3
+"""A wave that is alone on its SIMD cannot issue on every beat, and takes this much longer."""
 _WRITE_COST = 3
 """A store goes through to the next cache, so it costs as much as this many loads."""
 _FROM_MEMORY = 0.6
 """The share of the traffic that the last cache does not serve."""
 _OVERLAP = 2.4
 """Times that overlap combine by this norm, which is between their sum and the longest."""
+_NORM_OPS, _NORM_REGISTERS, _NORM_SECONDS = 4, 16, 0.3e-6
+_WAVES_TO_HIDE_A_NORM = 3 * SIMDS
+"""A workgroup loads nothing while it reduces its rows, so others must."""
+_FILL_BYTES_IN_A_BEAT = 192
+_MOST_STAGED_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,11 @@ def _results(shape: WindowShape, config: WindowConfig) -> int:
     return config.vector * math.prod(block_sides(config, shape.pixels))
 
 
+def _threads(shape: WindowShape, config: WindowConfig) -> int:
+    blocks = map(ceil_div, shape.pixels, block_sides(config, shape.pixels))
+    return shape.images * ceil_div(shape.channels, config.vector) * math.prod(blocks)
+
+
 def _registers(shape: WindowShape, config: WindowConfig, loads: list[_Runs]) -> int:
     words = (max(x.accesses, x.elements * shape.element_bytes // REGISTER_BYTES) for x in loads)
     return 24 + sum(words) * 5 // 4 + _results(shape, config) * 3 // 2
@@ -126,9 +141,7 @@ def _instructions(
 
 def seconds(shape: WindowShape, config: WindowConfig, card: Gpu) -> float:
     target, loads = architecture(card.arch), _loads(shape, config)
-    blocks = map(ceil_div, shape.pixels, block_sides(config, shape.pixels))
-    threads = shape.images * ceil_div(shape.channels, config.vector) * math.prod(blocks)
-    workgroups = ceil_div(threads, config.waves * target.wave_size)
+    workgroups = ceil_div(_threads(shape, config), config.waves * target.wave_size)
     waves = ceil_div(workgroups, card.processors) * config.waves
     turns = math.prod(shape.digits) / config.unroll
     turn, rest = _instructions(shape, config, loads, target)
@@ -137,9 +150,8 @@ def seconds(shape: WindowShape, config: WindowConfig, card: Gpu) -> float:
         lines = runs.footprint * shape.element_bytes * target.wave_size / CACHE_LINE
         return lines * _BEATS_FOR_A_LINE + runs.accesses * _BEATS_FOR_AN_ACCESS
 
-    beat = 2 * SIMDS * target.wave_size * card.processors / (card.vector_tflops * 1e12)
-    # A wave that is alone on its SIMD cannot issue on every beat.
-    issue = (ceil_div(waves, SIMDS) + 0.3) * (turns * turn + rest) * _BEATS_TO_ISSUE
+    beat = _beat(card)
+    issue = (ceil_div(waves, SIMDS) + _LONE_WAVE) * (turns * turn + rest) * _BEATS_TO_ISSUE
     cache = turns * sum(map(cache_beats, loads)) + _WRITE_COST * cache_beats(_stores(shape, config))
     memory = _bytes(shape) * _FROM_MEMORY / (card.memory_gb_per_s * 1e9)
     busy = math.pow(
@@ -148,7 +160,46 @@ def seconds(shape: WindowShape, config: WindowConfig, card: Gpu) -> float:
     resident = target.occupancy(_registers(shape, config, loads), 0, _THREADS) * SIMDS
     waiting = max(waves / resident, 1) * (_ROUND_SECONDS + math.ceil(turns) * _TURN_SECONDS)
     starting = (turn + rest) * _FETCH_SECONDS + math.ceil(turns) * _MISS_SECONDS
-    return card.launch_us * 1e-6 + starting + waiting + busy
+    return cost.launch_seconds(card) + starting + waiting + busy
+
+
+def normed_seconds(shape: WindowShape, config: WindowConfig, card: Gpu) -> float | None:
+    """The time if each workgroup has all the channels, and norms them. None if it does not fit."""
+    target, sides = architecture(card.arch), block_sides(config, shape.pixels)
+    threads, vectors = config.waves * target.wave_size, shape.channels // config.vector
+    together, results = threads // vectors, _results(shape, config)
+    registers = _registers(shape, config, _loads(shape, config)) + _NORM_REGISTERS
+    staged = threads * results * max(shape.element_bytes, REGISTER_BYTES)
+    resident = target.occupancy(registers, 0, threads) * SIMDS // config.waves
+    if not resident or staged > _MOST_STAGED_BYTES:
+        return None
+    blocks = shape.images * math.prod(map(ceil_div, shape.pixels, sides))
+    workgroups = ceil_div(ceil_div(blocks, together), card.processors)
+    # No other workgroup shares its weights, so they come from the next cache with its samples.
+    window = math.prod(axis.places(side, axis.taps) for axis, side in zip(shape.axes, sides))
+    pixels = math.prod(shape.digits) + min(window * together, window + together * results)
+    filling = workgroups * pixels * shape.channels * shape.element_bytes / _FILL_BYTES_IN_A_BEAT
+    busy = seconds(replace(shape, epilogue=shape.epilogue + _NORM_OPS), config, card)
+    busy *= math.sqrt(threads / (together * vectors))  # some threads have no block
+    if workgroups > resident and resident * config.waves < _WAVES_TO_HIDE_A_NORM:
+        busy *= 1.4
+    return busy + filling * _beat(card) + ceil_div(workgroups, resident) * _NORM_SECONDS
+
+
+def separate_seconds(shape: WindowShape, card: Gpu) -> float:
+    """The time of a window and a norm behind it, as two kernels."""
+    traffic = 2 * shape.images * shape.channels * math.prod(shape.pixels) * shape.element_bytes
+    norm = cost.launch_seconds(card) + _ROUND_SECONDS + _NORM_SECONDS
+    return (
+        seconds(shape, default_config(shape, card), card)
+        + norm
+        + cost.memory_seconds(traffic, card)
+    )
+
+
+def _beat(card: Gpu) -> float:
+    lanes = SIMDS * architecture(card.arch).wave_size * card.processors
+    return 2 * lanes / (card.vector_tflops * 1e12)
 
 
 def _bytes(shape: WindowShape) -> float:
@@ -168,7 +219,7 @@ def candidates(shape: WindowShape, wave_size: int) -> Iterator[WindowConfig]:
     abreast = 2 * CACHE_LINE if _bytes(shape) > _LARGE_BYTES else CACHE_LINE // 2
     for vector, height, width, unroll in itertools.product(vectors, rows, columns, _unrolls(shape)):
         lanes = abreast // (vector * shape.element_bytes) if shape.reads_along_channels else 1
-        config = WindowConfig(vector, height, width, lanes, unroll, max(_THREADS // wave_size, 1))
+        config = WindowConfig(vector, height, width, lanes, unroll, _THREADS // wave_size)
         is_short = _results(shape, config) * unroll <= _MOST_PRODUCTS
         if is_short and _registers(shape, config, _loads(shape, config)) <= _MOST_REGISTERS:
             yield config
@@ -190,10 +241,17 @@ def _unrolls(shape: WindowShape) -> list[int]:
         shares = (n for n in (2, 4, 8, 16, 32) if digit % n == 0 or (is_last and 4 * n < digit))
         found |= {inner * n for n in (1, *shares, digit)}
         inner *= digit
-    return sorted(n for n in found if n <= 128)
+    return sorted(n for n in found if n <= 128) if inner > _MOST_UNLOOPED else [inner]
 
 
 @lru_cache(maxsize=256)
 def default_config(shape: WindowShape, card: Gpu) -> WindowConfig:
-    configs = candidates(shape, architecture(card.arch).wave_size)
+    wave_size = architecture(card.arch).wave_size
+
+    def spread(config: WindowConfig) -> WindowConfig:
+        """Halve the workgroups if they would leave half of the GPU idle."""
+        is_few = 2 * _threads(shape, config) <= _THREADS * card.processors
+        return replace(config, waves=config.waves // 2) if is_few else config
+
+    configs = map(spread, candidates(shape, wave_size))
     return min(configs, key=lambda config: seconds(shape, config, card))

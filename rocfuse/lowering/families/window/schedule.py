@@ -20,6 +20,7 @@ from rocfuse.lowering.emit.kernel import Kernel
 from rocfuse.lowering.emit.lanes import lane_variable
 from rocfuse.lowering.emit.memory import LoadPolicy
 from rocfuse.lowering.emit.schedule import Schedule, thread_count
+from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.families.window import taps
 from rocfuse.lowering.families.window.stencil import CHANNEL, Stencil, block_sides
 from rocfuse.support.errors import Error
@@ -58,8 +59,7 @@ class Window(Schedule):
             thread.tiles(ceil_div(blocks, self.threads)) as tile,
             thread.below(tile * self.threads + thread.id, blocks) as number,
         ):
-            places = map(thread.renamed, self._block_numbered(number), self.counts)
-            corner = [place * side for place, side in zip(places, self.block)]
+            corner = self._corner(thread, self._block_numbered(number))
             if math.prod(self.block) <= _MOST_PREFETCHED:
                 self._prefetch(evaluator, corner)
             sums = self._sums(evaluator, corner)
@@ -72,6 +72,10 @@ class Window(Schedule):
         tiles = 1 if self.abreast is vectors else vectors // self.abreast
         image, tile, *pixel, vector = unflatten(number, (images, tiles, *pixels, self.abreast))
         return image, tile * self.abreast + vector, *pixel
+
+    def _corner(self, thread: Thread, block: Sequence[Index]) -> list[Index]:
+        """The block's first result. Short names for its place keep the taps' offsets simple."""
+        return [x * side for x, side in zip(map(thread.renamed, block, self.counts), self.block)]
 
     def _sums(self, evaluator: Evaluator, corner: Sequence[Index]) -> list[Value]:
         space, core = self.stencil.extended([n * x for n, x in zip(self.counts, self.block)])

@@ -19,6 +19,7 @@ class Axis:
     """Each run of `phases` results reads `taps` places, and the next run's are `stride` further."""
 
     results: int
+    samples: int
     taps: int
     stride: int
     dilation: int
@@ -29,7 +30,9 @@ class Axis:
         """How many samples these neighbouring results need for these neighbouring taps."""
         runs = range(access.ceil_div(results, self.phases))
         places = {n * self.stride + tap * self.dilation for n in runs for tap in range(taps)}
-        return len(places) + (self.phases > 1 and self.taps > 1)
+        count = len(places) + (self.phases > 1 and self.taps > 1)
+        # Along a whole axis, the padding is known when compiling, and is not loaded.
+        return min(count, self.samples) if results >= self.results and taps >= self.taps else count
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,9 @@ class WindowShape:
         (images, channels, *pixels), x = op.result.shape, op.types[0]
         is_transposed, groups = op.name == "hip.conv_transpose", op.attributes.get("group")
         axes = (
-            Axis(n, access.ceil_div(s.taps, s.stride), 1, s.dilation, s.stride)
+            Axis(n, s.extent, access.ceil_div(s.taps, s.stride), 1, s.dilation, s.stride)
             if is_transposed
-            else Axis(n, s.taps, s.stride, s.dilation)
+            else Axis(n, s.extent, s.taps, s.stride, s.dilation)
             for n, s in zip(pixels, sliding.slides(op))
         )
         weights = access.loads_under(stencil.core.operands[1:])
@@ -95,7 +98,9 @@ class WindowShape:
         return self._resized(lambda extent: substitute(extent, values))
 
     def _resized(self, resize: Callable[[int], int]) -> "WindowShape":
-        axes = tuple(replace(axis, results=resize(axis.results)) for axis in self.axes)
+        axes = tuple(
+            replace(x, results=resize(x.results), samples=resize(x.samples)) for x in self.axes
+        )
         return replace(self, images=resize(self.images), channels=resize(self.channels), axes=axes)
 
     @property

@@ -1,6 +1,7 @@
-"""The four steps, and the Plan that they come to."""
+"""The five steps, and the Plan that they come to."""
 
 from rocfuse.dialects.state import STORED
+from rocfuse.passes.fusion.by_cost.channel_norms import join_channel_norms
 from rocfuse.passes.fusion.by_cost.epilogues import EpilogueGrower
 from rocfuse.passes.fusion.by_cost.producers import ProducerPlacer
 from rocfuse.passes.fusion.by_cost.prologues import recompute_rows
@@ -17,6 +18,7 @@ def plan_by_cost(graph: Graph, gpu: Gpu) -> Plan:
     ProducerPlacer(state).run()
     SiblingMerger(state).run()
     recompute_rows(state)
+    join_channel_norms(state)
 
     drafts = sorted(state.drafts, key=lambda draft: draft.rank)
     groups = {d: Group(sorted(d.members, key=lambda node: node.index)) for d in drafts}
