@@ -6,7 +6,8 @@
 
 `--prepare` builds each set's candidates, for `rocfuse tune FOLDER/NAME.zip` to measure. `--add`
 then puts them in measurements/NAME.csv, from the database that they were measured into. The times
-there are from an H200. The sets in HELD_OUT are never fitted to.
+there are from an H200. The sets in HELD_OUT are never fitted to. The constants for patches are
+fitted last, to patches.csv alone, whose convolutions were timed one config at a time.
 """
 
 import argparse
@@ -31,7 +32,7 @@ import rocfuse
 from rocfuse.checking.selftest.graphs import graph
 from rocfuse.dialects import perf_config
 from rocfuse.dialects.perf_config import GemmConfig
-from rocfuse.elements.spaces import MatmulShape
+from rocfuse.elements.spaces import MatmulShape, Window, WindowAxis
 from rocfuse.lowering.families.gemm.defaults import gemm_config
 from rocfuse.lowering.families.gemm.model import NVIDIA, Constants, modelled_seconds
 from rocfuse.storage.database import Database
@@ -43,11 +44,13 @@ from rocfuse.types.datatypes import DType
 FOLDER = Path(__file__).parent / "measurements"
 HELD_OUT = ("vit",)
 ASSUMED = ("fetch_us",)
+PATCHES = "patches"
 CARD = typical_gpu("sm_90")
 KEYS = (
     *("m", "n", "k", "waves", "stages", "split_k"),
     *("stream_k", "workgroups", "fixup_kernel", "group", "layers"),
 )
+EVERY_KEY = (*KEYS, "async_copy", "patch_width", "patch_channels")
 LOG_BOUNDS = (-8, 3)
 LEVEL_WEIGHT = 0.4
 """Of a kernel's mean error. The model does not see epilogues, and its main job is to rank."""
@@ -112,26 +115,35 @@ def read(path: Path) -> list[Kernel]:
     times = defaultdict(dict)
     with path.open() as stream:
         for row in csv.DictReader(stream):
-            config = GemmConfig(**{key: int(row[key]) for key in KEYS})
-            times[row["kernel"], row["shape"], row["dtype"]][config] = float(row["us"]) * 1e-6
-    return [
-        Kernel(MatmulShape(*[1, *map(int, shape.split("x"))][-4:], DType(dtype), None), seconds)
-        for (_, shape, dtype), seconds in times.items()
-    ]
+            config = GemmConfig(**{key: int(row[key]) for key in EVERY_KEY if key in row})
+            kernel = row["kernel"], row["shape"], row["dtype"], row.get("window")
+            times[kernel][config] = float(row["us"]) * 1e-6
+    return [Kernel(_product(*kernel[1:]), seconds) for kernel, seconds in times.items()]
 
 
-def fitted(kernels: list[Kernel]) -> Constants:
-    free = {name: value for name, value in vars(NVIDIA).items() if name not in ASSUMED}
+def _product(shape: str, dtype: str, window: str | None) -> MatmulShape:
+    """A window is its images, its channels, and `outputs:taps:stride:dilation` for each axis."""
+    product = MatmulShape(*[1, *map(int, shape.split("x"))][-4:], DType(dtype), None)
+    if window is None:
+        return product
+    images, channels, *spelled = window.split()
+    axes = tuple(WindowAxis(*map(int, axis.split(":"))) for axis in spelled)
+    return replace(product, window=Window(int(images), int(channels), axes, True, None, None))
+
+
+def fitted(kernels: list[Kernel], base: Constants, *, for_patches: bool) -> Constants:
+    names = (x for x in vars(base) if x not in ASSUMED and x.startswith("patch") == for_patches)
+    free = {name: getattr(base, name) for name in names}
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        fit = replace(NVIDIA, **dict(zip(free, map(float, np.exp(logarithms)))))
+        fit = replace(base, **dict(zip(free, map(float, np.exp(logarithms)))))
         return np.concatenate([kernel.residuals(fit) for kernel in kernels])
 
     start = np.log(list(free.values())).clip(*LOG_BOUNDS)
     best = least_squares(
         residuals, start, bounds=LOG_BOUNDS, loss="soft_l1", f_scale=0.05, ftol=1e-4
     )
-    return replace(NVIDIA, **{name: float(f"{x:.3g}") for name, x in zip(free, np.exp(best.x))})
+    return replace(base, **{name: float(f"{x:.3g}") for name, x in zip(free, np.exp(best.x))})
 
 
 def scores(kernels: list[Kernel], fit: Constants) -> list[str]:
@@ -167,7 +179,8 @@ def main() -> None:
     sets = {path.stem: read(path) for path in sorted(FOLDER.glob("*.csv"))}
     fit = NVIDIA
     if not arguments.no_fit:
-        fit = fitted([x for name, kernels in sets.items() if name not in HELD_OUT for x in kernels])
+        plain = [x for name in sets if name not in (*HELD_OUT, PATCHES) for x in sets[name]]
+        fit = fitted(sets[PATCHES], fitted(plain, fit, for_patches=False), for_patches=True)
         for field in fields(fit):
             print(f"    {field.name}={getattr(fit, field.name)},")
     columns = ("Set", "Kernels", "Times", "Median error", "90th percentile")

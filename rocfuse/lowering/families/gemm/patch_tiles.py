@@ -10,7 +10,7 @@ from rocfuse.elements.spaces import MatmulShape, Window
 from rocfuse.lowering.analysis.access import ceil_div
 from rocfuse.lowering.families.gemm.model import part_count, tile_count
 from rocfuse.lowering.tile.patch import CHANNEL_RUN, SPANNED_AXES, Patch, takes_patches
-from rocfuse.lowering.tile.tiling import units_for, widest_kpack
+from rocfuse.lowering.tile.tiling import units_for, wants_copies, widest_kpack
 from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES, Architecture, round_up
 from rocfuse.targets.banks import BANK_BYTES
 from rocfuse.targets.products import typical_gpu
@@ -19,6 +19,8 @@ from rocfuse.types.datatypes import DType
 _SIDE = 16
 """Every matrix unit takes a tile and a slice whose extents are multiples of this."""
 _PIXELS = (32, 64, 128, 256, 512)
+_MOST_STEM_PIXELS = 256
+"""A larger tile leaves no room for a second workgroup, which would hide its gather."""
 _WIDTHS = (16, 32, 8)
 _FILTERS = (16, 32, 64, 128)
 _CHANNELS = (64, 128, 256)
@@ -40,12 +42,16 @@ def patch_tiles(
     columns = [n for n in _FILTERS if n < whole <= 16 * n] + [whole] * (whole <= _FILTERS[-1])
     for (m, width), n in itertools.product(_blocks(window, target), columns or _FILTERS[-1:]):
         block = GemmConfig(m, n, async_copy=copies, patch_width=width)
+        if _is_stem(window) and m > _MOST_STEM_PIXELS:
+            continue
         tiles = tile_count(product, block)
+        # A split sum of patches beats only a plain one that has to go through registers.
+        split = units // tiles if may_split and not wants_copies(block, target) else 1
         for layers in (1, 2, 4) if tiles <= 2 * units else (1,):
             for tile in _with_waves(window, block, layers, target):
                 whole_sums = _slices(window, tile, product.dtype, target)
                 yield whole_sums
-                if may_split and (split := units // tiles) > 1:
+                if split > 1:
                     divisible = (x for x in whole_sums if part_count(product, x) >= split)
                     yield [replace(x, split_k=split) for x in divisible]
 
@@ -61,6 +67,10 @@ def _gains(window: Window) -> bool:
 
 def _is_gathered(window: Window) -> bool:
     return window.channels % CHANNEL_RUN != 0
+
+
+def _is_stem(window: Window) -> bool:
+    return window.channels < CHANNEL_RUN
 
 
 def _blocks(window: Window, target: Architecture) -> list[tuple[int, int]]:
@@ -111,9 +121,11 @@ def _slices(
 
 def _depths(patch: Patch, step: int) -> list[int]:
     """Prefer slices of whole taps, or of equal parts of one, since all lanes then read one tap."""
+    whole = round_up(patch.depth, step)
+    if _is_stem(patch.window) and whole <= _DEPTHS[-1]:
+        return [whole]  # a pipeline only adds to the gather's index arithmetic
     divisors = (k for k in range(step, _DEPTHS[-1] + 1, step) if patch.depth % k == 0)
     even = [k for k in divisors if max(k, patch.channels) % min(k, patch.channels) == 0]
     if not even or even[-1] < min(_DEPTHS[0], patch.depth):
-        whole = round_up(patch.depth, step)
         even = [round_up(ceil_div(whole, ceil_div(whole, k)), step) for k in _DEPTHS]
     return sorted({min(even, key=lambda k: max(k / wanted, wanted / k)) for wanted in _DEPTHS})

@@ -115,11 +115,8 @@ class Feed:
 
     @property
     def _seconds(self) -> float:
-        """The time that the shares are of. A patch is loaded less often than the taps are."""
         product, config = _with_default(self.product, self.gpu)
-        whole = modelled_seconds(product, config, self.gpu) - cost.launch_seconds(self.gpu)
-        plain = tile_count(product, config) * config.m * product.k
-        return whole * (patch_reads(self.product, self.gpu) or plain) / plain
+        return modelled_seconds(product, config, self.gpu) - cost.launch_seconds(self.gpu)
 
     def _through_view(self, op: Op) -> tuple[dict[int, int | None], bool]:
         """Run the view's rule on one vector. An input's stride is None if the vector breaks up."""
