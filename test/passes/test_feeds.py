@@ -91,3 +91,13 @@ def test_a_small_product_loses_less_than_a_launch():
         return conv(b, relu(b, x), filters(128, 128, 1, 1))
 
     assert planned(graph(body, "1x128x16x16xf16"), "gfx950").ops == ["max conv"]
+
+
+@pytest.mark.parametrize(("widths", "fused"), [((64, 32), True), ((64, 32, 32, 32, 32), False)])
+def test_a_patch_affords_a_few_unequal_parts(widths, fused):
+    def body(b, *parts):
+        image = b.concat([b.transpose(x, (0, 3, 1, 2)) for x in parts], 1)
+        return conv(b, image, filters(32, sum(widths), 3, 3), pad=1)
+
+    plan = planned(graph(body, *(f"1x128x128x{width}xf16" for width in widths)), "sm_90")
+    assert len(plan.ops) == (1 if fused else 2)

@@ -98,7 +98,9 @@ class Feed:
         if not all(self._has_vectors(*pair) for pair in pairs):
             return _WITHOUT_VECTORS * self._seconds, [None] * len(node.inputs)
         is_plain &= parts == 1
-        loss = 0 if is_plain else self.plain_seconds * max(1, parts - 1)
+        loss = 0 if is_plain else self.plain_seconds
+        if parts > 1:
+            loss *= (parts - 1) * self._share_loaded
         onward = replace(self, is_plain=is_plain and self.is_plain)
         return loss, [replace(onward, stride=strides.get(n)) for n in range(len(node.inputs))]
 
@@ -112,6 +114,13 @@ class Feed:
     @property
     def _has_window(self) -> bool:
         return math.prod(self.product.attributes.get("kernel_shape", ())) > 1
+
+    @property
+    def _share_loaded(self) -> float:
+        """A patch is loaded once for all of its taps, and so chooses among parts less often."""
+        product, config = _with_default(self.product, self.gpu)
+        by_tap = tile_count(product, config) * config.m * product.k
+        return (patch_reads(self.product, self.gpu) or by_tap) / by_tap
 
     @property
     def _seconds(self) -> float:
