@@ -1,6 +1,6 @@
 """From a module of dispatches to a Program: its host program, kernels, weights and explanation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from rocfuse.passes.host.stages import StagePlan
 from rocfuse.passes.host.steps import CompiledDispatch
 from rocfuse.passes.plan_buffers import PlanBuffers
 from rocfuse.runtime.format.manifest import Manifest
+from rocfuse.runtime.format.template import Template
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes.resolving import Resolver
 
@@ -31,15 +32,19 @@ def assemble(
     model: Model,
     notes: Mapping[str, Any],
     decisions: Decisions,
+    join: Callable[[Manifest, Template], Manifest] | None,
 ) -> Program:
-    """Convert the model's function, and its bodies, to a host program, and gather what it needs."""
+    """Convert the model's function, and its bodies, to a host program, and gather what it needs.
+
+    `join` adds a persistent kernel.
+    """
     function, names = functions[0], list(map(dispatch.symbol, functions))
     dispatches = list(_in_order(names[0], dict(zip(names, stages))))
     origins = [decisions.origins[compiled.op.results[0]] for compiled in dispatches]
     graph = decisions.whole_graph()
     for each, own in zip(functions, stages):
         convert_to_host.convert(each, own)
-    PlanBuffers(functions=tuple(names)).run(function.parent)
+    PlanBuffers(tuple(names), overlapping=join is not None).run(function.parent)
 
     taken = {name for side in interface_of(function) for name in side}
     read = (value for each in functions for value in values_read(each))
@@ -70,6 +75,7 @@ def assemble(
     manifest = replace(
         plan.manifest, template=None if is_fixed else template, fallback=host.fallback
     )
+    manifest = join(manifest, template) if join else manifest
 
     unfused = [edge.record() for edge in decisions.unfused]
     origins = [origins[number] for number in plan.dispatches]

@@ -11,6 +11,7 @@ from rocfuse.dialects.symbols import symbols_of
 from rocfuse.dialects.syntax.unknown import is_opaque
 from rocfuse.driver.assembly import assemble
 from rocfuse.driver.options import Options
+from rocfuse.driver.persistent import with_persistent_kernel
 from rocfuse.frontends import host_ops
 from rocfuse.frontends.hip import expansions, onnx_ops
 from rocfuse.frontends.model import Model
@@ -31,6 +32,7 @@ from rocfuse.passes.assign_layouts import AssignLayouts
 from rocfuse.passes.assign_perf_config import AssignPerfConfig
 from rocfuse.passes.choose_recurrence import ChooseRecurrence
 from rocfuse.passes.commit_state import CommitState
+from rocfuse.passes.even_workgroups import EvenWorkgroups
 from rocfuse.passes.expand import ExpandAttention, ExpandOnnx, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.fusion.decisions import source_fingerprint
@@ -86,24 +88,29 @@ def build(
         for step in _before_planning(options, names):
             step.run(module)
         progress("Fusing", 0, 0)
-        fuse = Fuse(arch, options.fusion, names, options.plan, merge_siblings=False)
+        is_persistent = options.fusion == "persistent"
+        planner = "graph" if is_persistent else options.fusion
+        fuse = Fuse(arch, planner, names, options.plan, merge_siblings=False)
         decisions = fuse.run_and_explain(module, source)
         progress("Choosing configs", 0, 0)
         AssignLayouts().run(module)
         RecordFaults().run(module)
         CommitState(arch, names).run_and_explain(module, decisions.origins)
         ChooseRecurrence(options.recurrence).run(module)
-        SpecializeOneToken(options.fusion == "graph").run_and_explain(module, decisions.origins)
+        SpecializeOneToken(planner == "graph").run_and_explain(module, decisions.origins)
         assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
         leftovers.warn(AssignPerfConfig.name, assignment.left)
         kernels.merge_identical(module.operation)
+        if is_persistent:
+            EvenWorkgroups(tuple(assignment.given)).run(module)
         reported = {name: getattr(options, name) for name in _REPORTED_OPTIONS}
         notes = {"options": reported, "kernels": assignment.notes}
         fast = kernels.is_fast(numerics)
         generate = partial(kernels.compile_all, fast=fast, cache=cache, progress=progress)
         generate = partial(without_spills, generate, assignment.defaulted)
         stages = convert_to_host.plan(functions, generate, assignment.given)
-        return assemble(functions, stages, arch, model, notes, decisions), assignment.answers
+        join = partial(with_persistent_kernel, fast=fast, cache=cache) if is_persistent else None
+        return assemble(functions, stages, arch, model, notes, decisions, join), assignment.answers
 
 
 def _before_planning(options: Options, functions: tuple[str, ...]) -> list[Pass]:

@@ -86,7 +86,8 @@ def _modelled(launch: Launch, arithmetic: Work, barriers: int, gpu: Gpu) -> dict
 def _threads(manifest: Manifest) -> dict[str, int]:
     """The number of threads in each kernel's workgroups."""
     launched = {launch.kernel: math.prod(launch.block) for launch in manifest.launches}
-    return launched | {form.kernel: form.block for form in manifest.forms()}
+    joined = {x.kernel: x.block for x in filter(None, [manifest.persistent])}
+    return launched | {form.kernel: form.block for form in manifest.forms()} | joined
 
 
 def _occupancy(manifest: Manifest, kernel: str, threads: int) -> int:

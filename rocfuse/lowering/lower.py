@@ -1,5 +1,6 @@
 """A kernel function becomes a `gpu.module`, by the schedule that its config names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rocfuse import mlir
@@ -12,14 +13,16 @@ from rocfuse.lowering.analysis import access
 from rocfuse.lowering.analysis.index_width import index_bits
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.codegen import to_llvm
-from rocfuse.lowering.emit.kernel import Workspace, new_kernel
+from rocfuse.lowering.emit.kernel import Kernel, Workspace, new_kernel
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families.registry import schedule_for
 from rocfuse.mlir import ir
+from rocfuse.runtime.format.manifest import Footprint
 from rocfuse.support.errors import Error
 from rocfuse.support.traversal import bottom_up
 from rocfuse.targets.architectures import Architecture, architecture
 from rocfuse.types.extents.extremes import at_most
+from rocfuse.types.extents.symbolic import symbols_in
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,50 @@ def lower(
 
     If `shallow`, a main loop has two stages at most, whatever its config says.
     """
+    module, graph, schedule, kernel, workspace = _emit(function, fast, follow_up, shallow)
+    results = [] if schedule.follow_up else graph.buffer_types
+    to_llvm.tidy(module.operation)
+    partials = schedule.workspace.partials.bytes if schedule.workspace.partials else 0
+    partials = partials if schedule.used_partial_bytes is None else schedule.used_partial_bytes
+    written = [*results, *filter(None, [schedule.workspace.partials])]
+    inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
+    traffic = schedule.traffic or (
+        inputs + (0 if schedule.follow_up else partials),
+        sum(tensor.bytes for tensor in graph.result_types if results)
+        + (0 if follow_up else partials),
+    )
+    scalars = kernel.thread.scalars
+    bits = index_bits(_loads(schedule, follow_up), graph.argument_types, written, scalars.is_small)
+    return module.operation, Facts(
+        dispatch.symbol(kernel.module),
+        kernel.thread.grid,
+        schedule.threads,
+        kernel.dynamic_lds_bytes,
+        bits,
+        *traffic,
+        workspace,
+        schedule.follow_up is not None,
+        schedule.cooperative,
+        tuple(scalars.arguments),
+        tuple(scalars.guard.slacks),
+        tuple(tensor.bytes for tensor in (*graph.argument_types, *written)),
+    )
+
+
+def footprints_of(function: ir.Operation, *, fast: bool) -> Iterator[Footprint]:
+    """List what each workgroup touches of the arguments that they do not all touch alike."""
+    _module, _, _, kernel, _ = _emit(function, fast, follow_up=False, shallow=False)
+    evaluator, grid = kernel.evaluator, kernel.thread.grid
+    for number, buffer in enumerate((*evaluator.arguments, *evaluator.results)):
+        if not symbols_in(grid, buffer.size):
+            found = kernel.thread.reach.of(buffer.memref, buffer.size, grid)
+            if found is not None and any(x.min() < x.max() for x in found):
+                yield Footprint(number, *(tuple(x.tolist()) for x in found))
+
+
+def _emit(
+    function: ir.Operation, fast: bool, follow_up: bool, shallow: bool
+) -> tuple[ir.Module, KernelGraph, Schedule, Kernel, Workspace]:
     module = ir.Module.create(function.location)
     with mlir.located(function.location), function.location, ir.InsertionPoint(module.body):
         graph, config = KernelGraph.of(function), config_of(function)
@@ -90,32 +137,7 @@ def lower(
         ) as kernel:
             if schedule.formulas.stores:
                 schedule.emit(kernel)
-    to_llvm.tidy(module.operation)
-    partials = schedule.workspace.partials.bytes if schedule.workspace.partials else 0
-    partials = partials if schedule.used_partial_bytes is None else schedule.used_partial_bytes
-    written = [*results, *filter(None, [schedule.workspace.partials])]
-    inputs = 0 if follow_up else access.bytes_read(graph, schedule.formulas)
-    traffic = schedule.traffic or (
-        inputs + (0 if schedule.follow_up else partials),
-        sum(tensor.bytes for tensor in graph.result_types if results)
-        + (0 if follow_up else partials),
-    )
-    scalars = kernel.thread.scalars
-    bits = index_bits(_loads(schedule, follow_up), graph.argument_types, written, scalars.is_small)
-    return module.operation, Facts(
-        name,
-        kernel.thread.grid,
-        schedule.threads,
-        kernel.dynamic_lds_bytes,
-        bits,
-        *traffic,
-        workspace,
-        schedule.follow_up is not None,
-        schedule.cooperative,
-        tuple(scalars.arguments),
-        tuple(scalars.guard.slacks),
-        tuple(tensor.bytes for tensor in (*graph.argument_types, *written)),
-    )
+    return module, graph, schedule, kernel, workspace
 
 
 def _loads(schedule: Schedule, is_follow_up: bool) -> list[Load]:

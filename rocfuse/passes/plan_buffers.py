@@ -20,19 +20,21 @@ class PlanBuffers(Pass):
     name: ClassVar[str] = "plan-buffers"
 
     functions: tuple[str, ...] = ()
+    overlapping: bool = False
+    """Keep each buffer for one more dispatch, so that a dispatch may start before the last ends."""
 
     def rewrite(self, module: ir.Operation) -> Leftovers:
         left = []
         for function in dispatch.chosen_functions(module, self.functions):
             if host.is_host_program(function):
-                _plan(function)
+                _plan(function, int(self.overlapping))
             else:
                 complaint = f"'{dispatch.symbol(function)}' needs --convert-to-host first"
                 left.append(mlir.error_at(function.location, complaint))
         return left
 
 
-def _plan(function: ir.Operation) -> None:
+def _plan(function: ir.Operation, lag: int) -> None:
     """The workspace may move between stages, so it holds only what one stage alone uses."""
     *ops, terminator = mlir.ops_in(mlir.body_of(function))
     roles: dict[ir.Value, str] = {}
@@ -46,7 +48,7 @@ def _plan(function: ir.Operation) -> None:
     for op in (op for op in ops if op.name == host.BUFFER and op.result in roles):
         op.attributes[host.ROLE] = ir.StringAttr.get(roles[op.result])
     for stage, spans in stages:
-        _stack(stage, {x: span for x, span in spans.items() if roles[x] == "workspace"})
+        _stack(stage, {x: span for x, span in spans.items() if roles[x] == "workspace"}, lag)
 
 
 def _spans_in(stage: ir.Operation) -> dict[ir.Value, Span]:
@@ -58,14 +60,17 @@ def _spans_in(stage: ir.Operation) -> dict[ir.Value, Span]:
     return spans
 
 
-def _stack(stage: ir.Operation, spans: Mapping[ir.Value, Span]) -> None:
+def _stack(stage: ir.Operation, spans: Mapping[ir.Value, Span], lag: int) -> None:
     """Pack the buffers at their typical sizes. At any other sizes they keep that order."""
-    lifetimes = {x: Lifetime(mlir.type_of(x).typical.bytes, *span) for x, span in spans.items()}
+    kept = {x: (first, last + lag) for x, (first, last) in spans.items()}
+    lifetimes = {x: Lifetime(mlir.type_of(x).typical.bytes, *span) for x, span in kept.items()}
     offsets, _ = plan_workspace(lifetimes)
     order = sorted(spans, key=lambda x: (offsets[x], lifetimes[x].bytes))
     placed: dict[ir.Value, ir.Value] = {}
     with ir.InsertionPoint(stage), stage.location:
-        for old, beneath in stacked({x: spans[x] for x in order}).items():
+        in_use, lingering = (stacked({x: each[x] for x in order}) for each in (spans, kept))
+        for old in order:
+            beneath = dict.fromkeys((*in_use[old], *lingering[old]))
             role = {host.ROLE: old.owner.attributes[host.ROLE]}
             placed[old] = mlir.create(host.BUFFER, [placed[x] for x in beneath], old.type, **role)
     for old, new in placed.items():

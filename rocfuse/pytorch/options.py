@@ -14,7 +14,7 @@ from rocfuse.targets.architectures import architecture
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "device": (None, "sim"),
-    "fusion": ("graph", "chains", "none"),
+    "fusion": ("graph", "chains", "none", "persistent"),
     "numerics": ("exact", "fast"),
     "dtype": (None, "f16", "bf16"),
     "freeze": (False, True),

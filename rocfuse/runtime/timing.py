@@ -72,7 +72,7 @@ def measure(
             )
         run(recorder := _Recorder(session, planner))
         if not planner.has_stages:
-            times = _replay(driver, recorder.calls, samples)
+            times = _replay(driver, recorder.joined, samples)
         # In order, because buffers share the workspace: each launch then reads its true inputs.
         each = [statistics.median(sample(driver, [call], samples)) for call in recorder.calls]
         if launcher.faults is not None:
@@ -86,6 +86,8 @@ class _Recorder(GpuMachine):
     def __init__(self, session: Session, planner: Planner) -> None:
         super().__init__(session, DEFAULT_STREAM, {})
         self.calls: list[KernelCall] = []
+        self.joined: list[KernelCall] = []
+        """The same work as a run launches it."""
         self._manifests: list[Manifest] = []
         self._planner, self._launched = planner, 0
 
@@ -93,7 +95,9 @@ class _Recorder(GpuMachine):
         self, plan: LaunchList, places: Mapping[str, int], values: Mapping[str, int]
     ) -> None:
         plan = self.session.launchable(self._planner.exactly(plan, values))
-        self.calls += self.session.launcher.calls(places, self.session.place(plan, self.stream))
+        launcher, placement = self.session.launcher, self.session.place(plan, self.stream)
+        self.calls += launcher.calls(places, placement)
+        self.joined += launcher.joined_calls(places, self.stream, placement)
         self._manifests.append(plan.manifest)
 
     def copy(self, target: int, offset: int, source: int, size: int) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from rocfuse.support.errors import Error
 
-FUSIONS = ("graph", "chains", "none")
+PLANNERS = ("graph", "chains", "none")
+FUSIONS = (*PLANNERS, "persistent")
 NUMERICS = ("exact", "fast")
 RECURRENCES = ("auto", "fused", "per-step")
 

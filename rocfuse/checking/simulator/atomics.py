@@ -19,7 +19,7 @@ from rocfuse.checking.simulator.semantics import (
     integer_attribute,
 )
 from rocfuse.checking.simulator.values import FLAG, spread, type_of
-from rocfuse.checking.simulator.waiting import note_poll
+from rocfuse.checking.simulator.waiting import Stall, note_poll
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import ALIGNMENT
 from rocfuse.types.datatypes import Array
@@ -90,6 +90,8 @@ def _fence(op: ir.Operation, chip: Chip) -> Meaning:
             if threads.any():
                 for kind in kinds:
                     batch.clocks_of(group).fence(Event(time, kind, threads))
+        if batch.is_resident:
+            raise Stall("fences go round for ever", *first_true(batch.active)[1:])
 
     return Effect(fence)
 

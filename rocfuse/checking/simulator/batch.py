@@ -41,7 +41,7 @@ class Batch:
     counters: Counters | None
     ordering: Ordering
     is_resident: bool
-    """Whether the whole grid is sure to be running at once."""
+    """Whether it takes turns with other workgroups that are running, and so may wait for them."""
     mask: Array | None = None
     """The active threads as an i1 value, or None for all. At least one is always active."""
     frames: list[Any] = field(default_factory=list)

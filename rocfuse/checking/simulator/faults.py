@@ -9,6 +9,9 @@ from rocfuse.types.datatypes import Array
 class SimulationFault(Error):
     """A kernel or a launch did something that is wrong or undefined on a GPU."""
 
+    workgroup = -1
+    """The linear id of the workgroup that it stopped, if there is one."""
+
 
 class Violation(Exception):
     """A fault as one op sees it. The kernel adds its own name, the op and the workgroup's id."""

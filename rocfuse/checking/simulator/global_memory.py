@@ -90,6 +90,26 @@ class GlobalBuffer:
         return self._writers
 
 
+class AddressSpace:
+    """What a null pointer stands for in the persistent kernel, which adds addresses to it."""
+
+    _SPACING = 2**40
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Any] = {}
+
+    def add(self, buffer: object) -> int:
+        """Give the buffer an address."""
+        self._buffers[address := (len(self._buffers) + 1) * self._SPACING] = buffer
+        return address
+
+    def at(self, address: Array) -> Any:
+        first = int(address.flat[0])
+        if first not in self._buffers or (address != first).any():
+            raise Violation(f"the threads do not all have the address of one buffer: {first:#x}")
+        return self._buffers[first]
+
+
 def lazy_zeros(size: int, dtype: np.dtype[Any]) -> Array:
     if size * dtype.itemsize <= 2**30:
         return np.zeros(size, dtype)

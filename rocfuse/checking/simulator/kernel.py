@@ -11,7 +11,7 @@ from rocfuse.checking.simulator.atomics import CounterBuffer
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
-from rocfuse.checking.simulator.global_memory import GlobalBuffer
+from rocfuse.checking.simulator.global_memory import AddressSpace, GlobalBuffer
 from rocfuse.checking.simulator.lds import Lds
 from rocfuse.checking.simulator.ordering import Ordering
 from rocfuse.checking.simulator.pointers import Pointer
@@ -22,6 +22,8 @@ from rocfuse.checking.simulator.translation import translate
 from rocfuse.checking.simulator.values import uniform
 from rocfuse.runtime.format.manifest import Dim3
 from rocfuse.types.datatypes import Array
+
+Argument = Array | int | GlobalBuffer | AddressSpace
 
 _MOST_BLOCK_THREADS = 1024
 _BATCH_THREADS = 8192
@@ -38,7 +40,7 @@ class SimulatedKernel:
         self,
         grid: Sequence[int],
         block: Sequence[int],
-        args: Sequence[Array | int],
+        args: Sequence[Argument],
         outputs: Sequence[int],
         written: Sequence[Array | None] | None = None,
         dynamic_lds_bytes: int = 0,
@@ -48,7 +50,7 @@ class SimulatedKernel:
         names: Sequence[str] | None = None,
         scratch: Sequence[int] = (),
         order: Order = "forward",
-        resident: bool = False,
+        resident: bool | int = False,
         in_part: Container[int] = (),
     ) -> Counters:
         """Run the grid, changing arrays in place.
@@ -61,8 +63,8 @@ class SimulatedKernel:
 
         `scratch` are the positions of the flags, and of the arrays that the kernel may read and
         write in part, which start unwritten except where `written` is set. `order` is that of the
-        workgroups and their atomics. `resident` declares that they all run at once. The
-        outputs `in_part` need not be written in full.
+        workgroups and their atomics. `resident` declares that they all run at once, or how many
+        do. The outputs `in_part` need not be written in full.
         """
         grid3, block3 = self._extents(grid), self._extents(block)
         self._check_geometry(grid3, block3)
@@ -87,20 +89,21 @@ class SimulatedKernel:
         def start(ids: Array) -> Batch:
             lds = Lds(len(ids), threads, static_bytes, dynamic_lds_bytes, known_touches)
             counted = counters if count else None
-            return Batch(chip, grid3, block3, ids, lds, counted, ordering, resident)
+            return Batch(chip, grid3, block3, ids, lds, counted, ordering, bool(resident))
 
         # Workgroups in lockstep could not wait for each other, so resident ones run apart.
         most = 1 if resident else max(1, _BATCH_THREADS // threads)
         batches = map(start, self._batches(grid3, most, workgroups, order))
+        at_once = math.prod(grid3) if resident is True else resident or 1
         with np.errstate(all="ignore"):
-            for together in [list(batches)] if resident else ([batch] for batch in batches):
-                run_together(self.name, self._translation.code, together, values)
+            run_together(self.name, self._translation.code, batches, values, at_once, order)
         if workgroups is None:
             for position in outputs:
                 if position not in in_part:
                     self._check_finished(values[position])
             for position, value in enumerate(values):
-                if isinstance(value, Pointer) and position not in self._translation.faults:
+                is_flags = isinstance(value, Pointer) and isinstance(value.memory, CounterBuffer)
+                if is_flags and position not in self._translation.faults:
                     self._check_zero(value.memory, "is left at")
         return counters
 
@@ -149,13 +152,15 @@ class SimulatedKernel:
         self,
         position: int,
         name: str,
-        arg: Array | int,
+        arg: Argument,
         written: Array | None,
         is_output: bool,
         is_scratch: bool,
-    ) -> GlobalBuffer | Pointer | Array:
+    ) -> GlobalBuffer | AddressSpace | Pointer | Array:
         parameter = self.parameters[position]
         dtype = parameter.dtype
+        if isinstance(arg, GlobalBuffer | AddressSpace):
+            return Pointer(arg) if parameter.is_pointer else arg
         if not parameter.shape:
             bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
             is_integer = isinstance(arg, int | np.integer) and not parameter.is_float
@@ -189,7 +194,7 @@ class SimulatedKernel:
 
     def _check_overlap(
         self,
-        args: Sequence[Array | int],
+        args: Sequence[Any],
         values: list[Any],
         outputs: Sequence[int],
         scratch: Sequence[int],

@@ -5,7 +5,7 @@ from rocfuse.checking.simulator.batch import Batch
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.counting import count_global, count_lds
 from rocfuse.checking.simulator.faults import Unsupported, Violation
-from rocfuse.checking.simulator.global_memory import GlobalBuffer
+from rocfuse.checking.simulator.global_memory import AddressSpace, GlobalBuffer
 from rocfuse.checking.simulator.races import Touch
 from rocfuse.checking.simulator.semantics import Effect, Meaning, Rule, integer_attribute
 from rocfuse.checking.simulator.values import type_of
@@ -86,7 +86,12 @@ def _view(op: ir.Operation, chip: Chip) -> Meaning:
     result = type_of(op.result)
     itemsize = result.dtype.itemsize
 
-    def view(batch: Batch, source: Memory, offset: Array, *extent: Array) -> Region:
+    def view(batch: Batch, source: Memory | AddressSpace, offset: Array, *extent: Array) -> Memory:
+        if isinstance(source, AddressSpace):
+            buffer = source.at(offset)
+            if not isinstance(buffer, GlobalBuffer) or buffer.dtype != result.dtype:
+                raise Violation(f"{buffer.name} is viewed as {result.dtype}, which it is not")
+            return buffer
         if not isinstance(source, Region) or any(x.size > 1 for x in (offset, *extent)):
             raise Violation("only a view of LDS that is the same in all threads is supported")
         start, size = offset.item(), (extent[0].item() if extent else result.count) * itemsize

@@ -6,6 +6,7 @@ import numpy as np
 
 from rocfuse.checking.simulator.chips import Chip
 from rocfuse.checking.simulator.faults import Unsupported
+from rocfuse.checking.simulator.global_memory import AddressSpace
 from rocfuse.checking.simulator.semantics import (
     Constant,
     Meaning,
@@ -83,6 +84,8 @@ def _element_pointer(op: ir.Operation, chip: Chip) -> Meaning:
     stride = np.int64(parse_type(element).dtype.itemsize)
 
     def advance(pointer: Pointer, index: Array) -> Pointer:
+        if isinstance(pointer.memory, AddressSpace):
+            return Pointer(pointer.memory.at(index * stride))
         return Pointer(pointer.memory, pointer.offset + index * stride)
 
     if indices[0] == _DYNAMIC_INDEX:

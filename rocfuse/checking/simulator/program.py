@@ -1,7 +1,7 @@
 """Runs a Program's launches in order, on a real workspace."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,10 +9,12 @@ from rocfuse.checking.simulator.counters import Counters
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
+from rocfuse.checking.simulator.stretch import PhaseFault, Stretch
 from rocfuse.runtime.faults import first_fault
 from rocfuse.runtime.format.manifest import ALIGNMENT, Buffer, Launch, Manifest
 from rocfuse.runtime.interpreter import interpret
 from rocfuse.runtime.machine import Room
+from rocfuse.runtime.persistent.stretches import stretches_of
 from rocfuse.runtime.shapes.planner import Planner
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
@@ -22,6 +24,7 @@ from rocfuse.types.extents.symbolic import Symbolic
 Observer = Callable[[Launch, list[Array | int], Counters], None]
 """Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""
 _POINTED_TO = ("flags", "faults")
+_RESIDENT = 6
 
 
 def simulate(
@@ -54,12 +57,14 @@ class SimulatedProgram:
         plan: Manifest | None = None,
         shapes: Mapping[str, Shape] | None = None,
         values: Mapping[str, int] | None = None,
+        resident: int = _RESIDENT,
     ) -> dict[str, Array]:
         """The outputs by name, given the inputs and weight buffers by name.
 
         `plan` is a manifest with no template, whose launches take the place of the Program's.
         `shapes` has those that outputs must have. Bad data is recorded in the buffers of faults,
         if they are among `arrays`. A Program with state needs its buffers there, and `values`.
+        `resident` workgroups of a persistent kernel run at once. To `count`, launches run apart.
         """
         if plan is not None:
             planner = Planner(plan)
@@ -71,7 +76,7 @@ class SimulatedProgram:
         places |= {
             name: _given(name, "state", x, arrays) for name, x in planner.state.buffers.items()
         }
-        machine = _Machine(self, planner, arrays, observe, count, order)
+        machine = _Machine(self, planner, arrays, observe, count, order, resident)
         outputs = interpret(planner, machine, places, values, shapes or {})
         return {name: places[name].reshape(x.shape) for name, x in outputs.items()}
 
@@ -91,7 +96,10 @@ class _Machine:
     observe: Observer | None
     count: bool
     order: Order
+    resident: int
     stage: Manifest | None = None
+    _written: dict[str, Array] = field(default_factory=dict)
+    """The elements of its scratch buffers that the last launch left filled."""
 
     def allocate(self, room: Room, tensor: TensorType) -> Array:
         return np.zeros(tensor.shape, tensor.dtype.numpy)
@@ -116,35 +124,69 @@ class _Machine:
             for name, buffer in buffers.items()
         }
         contents = _Contents(buffers, plan.fresh)
-        written: dict[str, Array] = {}
-        for launch in plan.launches:
-            self.program.launch = launch
-            contents.apply(launch)
-            args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
-            kept = _apart_from_inputs(launch, buffers, args)
-            kernel = self.program.kernel(launch.kernel)
-            _check_flags(kernel, launch, buffers)
-            written = _scratch_masks(kernel, launch, buffers, written)
-            counters = kernel.launch(
-                launch.grid,
-                launch.block,
-                args,
-                [_last_position(launch, name) for name in launch.outputs],
-                [written.get(arg) if isinstance(arg, str) else None for arg in launch.args],
-                dynamic_lds_bytes=launch.dynamic_lds_bytes,
-                count=self.count,
-                names=[str(arg) for arg in launch.args],
-                scratch=[i for i, arg in enumerate(launch.args) if arg in launch.scratch],
-                order=self.order,
-                resident=launch.cooperative,
-                in_part=kept,
-            )
-            if self.observe is not None:
-                self.observe(launch, args, counters)
+        persistent = None if self.count else plan.manifest.persistent
+        self._written = {}
+        for numbers in stretches_of(plan.launches, persistent):
+            launches = plan.launches[numbers.start : numbers.stop]
+            for launch in launches:
+                self.program.launch = launch
+                contents.apply(launch)
+                _check_flags(self.program.kernel(launch.kernel), launch, buffers)
+            if persistent is not None and len(launches) > 1:
+                stretch = Stretch(plan, numbers, persistent, memory, self._written)
+                self._run_joined(stretch, launches, memory)
+            else:
+                self._run_alone(launches[0], memory)
         self.program.launch = None
         for name in plan.fresh:
             if name in contents.invalid:
                 raise SimulationFault(f"no launch writes {buffers[name].role} '{name}'")
+
+    def _run_alone(self, launch: Launch, memory: Mapping[str, Array]) -> None:
+        assert self.stage is not None
+        self.program.launch, buffers = launch, self.stage.buffers
+        args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
+        kept = _apart_from_inputs(launch, buffers, args)
+        kernel = self.program.kernel(launch.kernel)
+        written = self._written = _scratch_masks(kernel, launch, buffers, self._written)
+        counters = kernel.launch(
+            launch.grid,
+            launch.block,
+            args,
+            [_last_position(launch, name) for name in launch.outputs],
+            [written.get(arg) if isinstance(arg, str) else None for arg in launch.args],
+            dynamic_lds_bytes=launch.dynamic_lds_bytes,
+            count=self.count,
+            names=[str(arg) for arg in launch.args],
+            scratch=[i for i, arg in enumerate(launch.args) if arg in launch.scratch],
+            order=self.order,
+            resident=launch.cooperative,
+            in_part=kept,
+        )
+        if self.observe is not None:
+            self.observe(launch, args, counters)
+
+    def _run_joined(
+        self, stretch: Stretch, launches: Sequence[Launch], memory: Mapping[str, Array]
+    ) -> None:
+        """Phases overlap, so their results are put in place and observed afterwards, in order."""
+        assert self.stage is not None
+        try:
+            stretch.run(self.program.kernel, self.order, self.resident)
+        except PhaseFault as fault:
+            for launch in launches[: fault.phase] if self.observe else ():
+                self._run_alone(launch, memory)
+            self.program.launch = launches[fault.phase]
+            raise
+        for launch in launches:
+            self.program.launch = launch
+            args = [memory[arg] if isinstance(arg, str) else arg for arg in launch.args]
+            _apart_from_inputs(launch, self.stage.buffers, args)
+            for name in stretch.results.keys() & {*launch.outputs, *launch.scratch}:
+                self.copy(memory[name], 0, stretch.results[name], memory[name].nbytes)
+            if self.observe is not None:
+                self.observe(launch, args, Counters())
+        self._written = {n: x for n, x in stretch.written.items() if n in launches[-1].scratch}
 
     def _at_true_lengths(self, plan: LaunchList, values: Mapping[str, int]) -> LaunchList:
         """A GPU has one plan for all lengths. Here each buffer has its true size, to check it."""

@@ -1,10 +1,12 @@
 """The order in which a launch's workgroups run, and taking turns among those that wait."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
+from rocfuse.checking.simulator.atomics import CounterBuffer
 from rocfuse.checking.simulator.batch import Batch, coordinates
 from rocfuse.checking.simulator.code import Code
 from rocfuse.checking.simulator.faults import SimulationFault, Violation
@@ -28,17 +30,29 @@ def in_order(ids: Sequence[int], order: Order) -> Sequence[int]:
     return [ids[i] for i in np.random.default_rng(order).permutation(len(ids))]
 
 
-def run_together(kernel: str, code: Code, batches: Sequence[Batch], arguments: list[Any]) -> None:
-    """Run each batch until it ends or polls in vain, round and round until all have ended."""
-    flags = [argument.memory for argument in arguments if isinstance(argument, Pointer)]
-    runs = [_run(kernel, code, batch, arguments) for batch in batches]
-    changes = idle_rounds = 0
-    while stalled := {run: fault for run in runs if (fault := next(run, None))}:
+def run_together(
+    kernel: str,
+    code: Code,
+    batches: Iterator[Batch],
+    arguments: list[Any],
+    at_once: int,
+    order: Order,
+) -> None:
+    """Run `at_once` batches in turns, each until it stalls. When one ends, the next one starts."""
+    pointed = (argument.memory for argument in arguments if isinstance(argument, Pointer))
+    flags = [memory for memory in pointed if isinstance(memory, CounterBuffer)]
+    waiting = (_run(kernel, code, batch, arguments) for batch in batches)
+    shuffle = None if isinstance(order, str) else np.random.default_rng(order)
+    runs, changes, idle_rounds = list(islice(waiting, at_once)), 0, 0
+    while runs:
+        stalled = {run: fault for run in runs if (fault := next(run, None))}
         before, changes = changes, sum(buffer.changes for buffer in flags)
-        idle_rounds = idle_rounds + 1 if changes == before else 0
-        runs = list(stalled)
+        idle_rounds = idle_rounds + 1 if changes == before and len(stalled) == len(runs) else 0
         if idle_rounds > MOST_IDLE_ROUNDS:
             raise stalled[runs[0]]
+        runs = [*stalled, *islice(waiting, at_once - len(stalled))]
+        if shuffle is not None:
+            runs = [runs[n] for n in shuffle.permutation(len(runs))]
 
 
 def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterator[SimulationFault]:
@@ -56,6 +70,7 @@ def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterato
                 f"kernel '{kernel}': {code.origins[position]}, workgroup {workgroup}, "
                 f"thread {violation.thread} (wave {wave}, lane {lane}): {violation.problem}"
             )
+            fault.workgroup = int(batch.workgroups[violation.group])
             if not isinstance(violation, Stall):
                 raise fault from None
             yield fault

@@ -18,7 +18,7 @@ _SEVERAL_WORKGROUPS = -1
 _BARRIER = "no barrier that orders global memory"
 
 
-class _Touches(NamedTuple):
+class Touches(NamedTuple):
     """One entry for each element that each active thread accesses."""
 
     offsets: Array
@@ -28,7 +28,7 @@ class _Touches(NamedTuple):
     who: Array
 
 
-class _Record:
+class Record:
     """The last access of one kind to each element. A time of 0 means none."""
 
     def __init__(self, size: int, past_tense: str) -> None:
@@ -41,19 +41,19 @@ class ScratchBuffer(GlobalBuffer):
     def __init__(self, name: str, position: int, data: Array, written: Array | None) -> None:
         self._has_value = lazy_zeros(data.size, np.dtype(np.bool_)) if written is None else written
         super().__init__(name, position, data, self._has_value, is_output=False)
-        self._writes = _Record(data.size, "wrote")
-        self._reads = _Record(data.size, "read")
+        self._writes = Record(data.size, "wrote")
+        self._reads = Record(data.size, "read")
 
     def load(self, batch: Batch, access: Access, index: Array, mask: Array | None) -> Array:
         value = super().load(batch, access, index, mask)
-        touches = _touches(batch, access, index, mask)
+        touches = touches_of(batch, access, index, mask)
         self._require_order(batch, "read", touches, self._writes)
         self._record_reads(batch, touches)
         return value
 
     def store(self, batch: Batch, access: Access, index: Array, value: Array) -> None:
         index = checked_index("write", self._region, access, index, batch.mask)
-        touches = _touches(batch, access, index, batch.mask)
+        touches = touches_of(batch, access, index, batch.mask)
         self._require_order(batch, "write", touches, self._writes)
         self._require_order(batch, "write", touches, self._reads)
         offsets = touches.offsets
@@ -69,7 +69,7 @@ class ScratchBuffer(GlobalBuffer):
             self._data, values[:, active]
         )
 
-    def _record_reads(self, batch: Batch, touches: _Touches) -> None:
+    def _record_reads(self, batch: Batch, touches: Touches) -> None:
         """An earlier read that is ordered before this one need not be remembered."""
         record, offsets, who = self._reads, touches.offsets, touches.who.copy()
         rivalled = _unordered(batch, touches, record)
@@ -82,7 +82,7 @@ class ScratchBuffer(GlobalBuffer):
             record.who[offsets] = who
             record.who[offsets[who == _SEVERAL_WORKGROUPS]] = _SEVERAL_WORKGROUPS
 
-    def _require_order(self, batch: Batch, verb: str, touches: _Touches, record: _Record) -> None:
+    def _require_order(self, batch: Batch, verb: str, touches: Touches, record: Record) -> None:
         if not (wrong := _unordered(batch, touches, record)).any():
             return
         offset, group, thread, _ = (int(column[wrong.argmax()]) for column in touches)
@@ -98,16 +98,16 @@ class ScratchBuffer(GlobalBuffer):
         raise Violation(f"{problem}: {why}", group, thread)
 
 
-def _touches(batch: Batch, access: Access, index: Array, mask: Array | None) -> _Touches:
+def touches_of(batch: Batch, access: Access, index: Array, mask: Array | None) -> Touches:
     active = np.ones(batch.shape, np.bool_) if mask is None else spread(mask, batch.shape)
     groups, threads = np.nonzero(active[0])
     starts = spread(index, batch.shape)[0, groups, threads]
     who = batch.workgroups[groups] * (batch.threads + 1) + threads
     offsets = np.add.outer(starts, np.arange(access.items)).ravel()
-    return _Touches(offsets, *(column.repeat(access.items) for column in (groups, threads, who)))
+    return Touches(offsets, *(column.repeat(access.items) for column in (groups, threads, who)))
 
 
-def _unordered(batch: Batch, touches: _Touches, record: _Record) -> Array:
+def _unordered(batch: Batch, touches: Touches, record: Record) -> Array:
     """Mark the touches that are not ordered after the recorded access to their element."""
     times, who = record.times[touches.offsets], record.who[touches.offsets]
     wrong: Array = (times != 0) & (who != touches.who)

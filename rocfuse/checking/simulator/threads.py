@@ -10,7 +10,10 @@ from rocfuse.checking.simulator.values import spread, type_of, uniform
 from rocfuse.mlir import ir
 from rocfuse.types.datatypes import Array
 
-_TIMING = ("rocdl.sched.barrier", "rocdl.s.setprio", "rocdl.s.waitcnt", "rocdl.s.wait.dscnt")
+_TIMING = (
+    *("rocdl.sched.barrier", "rocdl.s.setprio", "rocdl.s.sleep"),
+    *("rocdl.s.waitcnt", "rocdl.s.wait.dscnt"),
+)
 """These ops only affect timing. The simulator never relies on them to order accesses."""
 _SOURCE_LANE: dict[str, Function] = {
     "xor": np.bitwise_xor,
@@ -91,6 +94,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("gpu.thread_id", "gpu.block_id", "gpu.block_dim", "gpu.grid_dim"), _position),
     "gpu.lane_id": lambda op, chip: Effect(lambda batch: batch.lanes),
     "gpu.shuffle": _shuffle,
+    "llvm.readsteadycounter": lambda op, chip: Effect(lambda batch: uniform(batch.ordering.now)),
     "rocdl.ballot": _ballot,
     "rocdl.readfirstlane": lambda op, chip: Effect(Batch.first_lane),
     **dict.fromkeys(_TIMING, lambda op, chip: Constant(None)),

@@ -179,6 +179,9 @@ class Amd(Backend):
     def set_priority(self, level: int) -> None:
         mlir.create("rocdl.s.setprio", priority=_i16_attribute(level))
 
+    def pause(self) -> None:
+        mlir.create("rocdl.s.sleep", count=i32_attribute(1))
+
     def to_llvm(self, module: ir.Operation) -> None:
         chip = f"chipset={self.target.name}"
         kernel = f"convert-gpu-to-rocdl{{{chip} use-bare-ptr-memref-call-conv=1}}"

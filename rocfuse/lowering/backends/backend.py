@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from rocfuse import mlir
-from rocfuse.elements.value import Value, register_type
+from rocfuse.elements.value import Value, intrinsic_attributes, register_type
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Resources
 from rocfuse.targets.architectures import Architecture
@@ -183,6 +183,16 @@ class Backend(ABC):
     @abstractmethod
     def set_priority(self, level: int) -> None:
         """Set this wave's priority over the others of its SIMD."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Leave the SIMD and the memory to other waves for a moment, between two polls."""
+
+    def clock(self) -> Value:
+        """Read a clock that the whole GPU shares, and whose rate is steady but not known."""
+        attributes = intrinsic_attributes("llvm.readsteadycounter", 0)
+        ticks = mlir.create("llvm.call_intrinsic", (), register_type(DType.I64), **attributes)
+        return Value(ticks, DType.I64)
 
     # From the target's ops to a binary.
 

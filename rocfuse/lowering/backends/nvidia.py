@@ -100,6 +100,9 @@ class Nvidia(Backend):
     def set_priority(self, level: int) -> None:
         pass
 
+    def pause(self) -> None:
+        pass
+
     def to_llvm(self, module: ir.Operation) -> None:
         kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
         rest = "convert-vector-to-llvm,convert-ub-to-llvm,convert-arith-to-llvm"

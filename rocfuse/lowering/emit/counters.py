@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rocfuse import mlir
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import ZERO, Index, mask_of
+from rocfuse.elements.index import ZERO, Index, Mask, mask_of
 from rocfuse.elements.value import Value, register_type
 from rocfuse.lowering.backends.backend import element_pointer
 from rocfuse.lowering.emit.memory import Memory
@@ -37,11 +37,11 @@ class Counters:
             if not all_fence:
                 self._fence(_RELEASE)
             count = thread.number(expected, DType.I32)
-            came_last = convert(self._add(counter, count.like(1)).equals(count - 1), DType.I32)
+            came_last = convert(self.add(counter, count.like(1)).equals(count - 1), DType.I32)
             with thread.when(mask_of(thread.bind("came_last", 2, came_last) - 1)):
                 if not all_fence:
                     self._fence(_ACQUIRE)
-                self._add(counter, -count)
+                self.add(counter, -count)
             ticket.store_vector(came_last, ZERO)
         thread.barrier(orders_global_memory=True)
         is_last = thread.bind("is_last", 2, ticket.load(ZERO))
@@ -50,18 +50,59 @@ class Counters:
                 self._fence(_ACQUIRE)
         return is_last
 
+    def signal(self, raises: Mask, counter: Index) -> None:
+        """Once the workgroup's stores can be seen, the threads in `raises` add 1 to a counter."""
+        thread, all_fence = self.thread, not self.thread.backend.barriers_extend_fences
+        if all_fence:
+            self._fence(_RELEASE)
+        thread.barrier(orders_global_memory=True)
+        with thread.when(raises):
+            if not all_fence:
+                self._fence(_RELEASE)
+            self.add(counter, Value.constant(1, DType.I32))
+
+    def wait(self, polls: Mask, counter: Index, count: Value) -> None:
+        """Go on once the counter of each thread in `polls` has reached its count."""
+        thread, all_fence = self.thread, not self.thread.backend.barriers_extend_fences
+
+        def poll(_: list[Value]) -> tuple[Value, list[Value]]:
+            loaded = mlir.create("llvm.load", [address], count.ssa.type, **self._relaxed(DType.I32))
+            thread.backend.pause()
+            return Value(loaded, DType.I32) < count, []
+
+        with thread.when(polls):
+            address = self._address(counter, DType.I32)
+            thread.repeat_while(poll)
+            if not all_fence:
+                self._fence(_ACQUIRE)
+        thread.barrier(orders_global_memory=True)
+        if all_fence:
+            self._fence(_ACQUIRE)
+
+    def add(self, counter: Index, amount: Value) -> Value:
+        """Give the old count. This orders no other access."""
+        old = mlir.create(
+            "llvm.atomicrmw",
+            [self._address(counter, DType.I32), amount.ssa],
+            amount.ssa.type,
+            bin_op=mlir.i64(_ADD),
+            ordering=mlir.i64(MONOTONIC),
+            syncscope=self._whole_gpu,
+        )
+        return Value(old, DType.I32)
+
     def load_word(self, word: Index) -> Value:
         """Load flags `2 * word` and the next as one atomic number. This orders no other access."""
         address, result = self._address(word, DType.UI64), register_type(DType.UI64)
-        return Value(mlir.create("llvm.load", [address], result, **self._relaxed_word), DType.UI64)
+        loaded = mlir.create("llvm.load", [address], result, **self._relaxed(DType.UI64))
+        return Value(loaded, DType.UI64)
 
     def store_word(self, word: Index, value: Value) -> None:
         operands = [value.ssa, self._address(word, DType.UI64)]
-        mlir.create("llvm.store", operands, **self._relaxed_word)
+        mlir.create("llvm.store", operands, **self._relaxed(DType.UI64))
 
-    @property
-    def _relaxed_word(self) -> dict[str, ir.Attribute]:
-        order, alignment = mlir.i64(MONOTONIC), mlir.i64(DType.UI64.bytes)
+    def _relaxed(self, dtype: DType) -> dict[str, ir.Attribute]:
+        order, alignment = mlir.i64(MONOTONIC), mlir.i64(dtype.bytes)
         return {"ordering": order, "syncscope": self._whole_gpu, "alignment": alignment}
 
     @property
@@ -73,14 +114,3 @@ class Counters:
 
     def _address(self, index: Index, dtype: DType) -> ir.Value:
         return element_pointer(self.pointer, self.thread.number(index).ssa, dtype)
-
-    def _add(self, counter: Index, amount: Value) -> Value:
-        old = mlir.create(
-            "llvm.atomicrmw",
-            [self._address(counter, DType.I32), amount.ssa],
-            amount.ssa.type,
-            bin_op=mlir.i64(_ADD),
-            ordering=mlir.i64(MONOTONIC),
-            syncscope=self._whole_gpu,
-        )
-        return Value(old, DType.I32)

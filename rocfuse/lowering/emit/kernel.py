@@ -85,12 +85,6 @@ def new_kernel(
     lengths: Mapping[str, int],
 ) -> Iterator[Kernel]:
     """Insert a `gpu.module` with one kernel, which takes inputs, results, scratch, then scalars."""
-    targets = ir.ArrayAttr.get([backend_for(architecture).target_attribute()])
-    module = ir.Operation.create(
-        "gpu.module",
-        attributes={"sym_name": ir.StringAttr.get(name), "targets": targets},
-        regions=1,
-    )
     tensors = [*inputs, *results, *([workspace.partials] if workspace.partials else [])]
     types = [buffer_type(tensor.dtype, tensor.size) for tensor in tensors]
     has_flags, is_repeated = possibly(workspace.flags != 0), possibly(workspace.launches != 1)
@@ -99,14 +93,8 @@ def new_kernel(
     types += [ir.Type.parse(POINTER_TYPE) for _ in faults]
     types += [register_type(DType.I32)] if is_repeated else []
     private = len(inputs) + len(results)
-    attributes = {
-        "sym_name": ir.StringAttr.get(name),
-        "kernel": ir.UnitAttr.get(),
-        "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
-    }
-    with ir.InsertionPoint(module.regions[0].blocks.append()):
-        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
-    entry = function.regions[0].blocks.append(*types)
+    function = new_function(name, types, architecture, threads)
+    entry = mlir.body_of(function)
     with ir.InsertionPoint(entry):
         thread = Thread(architecture, threads, Scalars(entry, is_wide, lengths))
         buffers = [
@@ -116,7 +104,7 @@ def new_kernel(
         sources = [loads.applied(x, number) for number, x in enumerate(buffers[: len(inputs)])]
         recorder = Faults(thread, *(entry.arguments[n] for n in faults)) if faults else None
         kernel = Kernel(
-            module,
+            function.parent,
             thread,
             Evaluator(thread, sources, buffers[len(inputs) : private], fast, recorder),
             buffers[private] if workspace.partials else None,
@@ -128,26 +116,46 @@ def new_kernel(
         yield kernel
         mlir.create("gpu.return")
         thread.end(entry)
-    _declare_arguments(function, tensors, private, faults)
     if not isinstance(thread.grid, Symbolic):
         function.attributes["known_grid_size"] = ir.DenseI32ArrayAttr.get([thread.grid, 1, 1])
+    # `noalias` would also promise that no other workgroup writes the buffer.
+    marks = [["llvm.noalias"] if n < private else [] for n in range(len(entry.arguments))]
+    for mark, tensor in zip(marks, tensors):
+        mark += [UNKNOWN_SIZE] if tensor.symbols else []
+    for number in faults:
+        marks[number].append(FAULTS)
     hints = thread.backend.occupancy_hints(
         threads, waves_per_eu, kernel.dynamic_lds_bytes, kernel.holds_loads
     )
+    declare(function, marks, hints)
+
+
+def new_function(
+    name: str, types: Sequence[ir.Type], architecture: Architecture, threads: int
+) -> ir.Operation:
+    """Insert a `gpu.module` with one empty kernel. Once that is filled, `declare` it."""
+    targets = ir.ArrayAttr.get([backend_for(architecture).target_attribute()])
+    module = ir.Operation.create(
+        "gpu.module",
+        attributes={"sym_name": ir.StringAttr.get(name), "targets": targets},
+        regions=1,
+    )
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "kernel": ir.UnitAttr.get(),
+        "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
+    }
+    with ir.InsertionPoint(module.regions[0].blocks.append()):
+        function = ir.Operation.create("gpu.func", attributes=attributes, regions=1)
+    function.regions[0].blocks.append(*types)
+    return function
+
+
+def declare(function: ir.Operation, marks: list[list[str]], hints: Mapping[str, int]) -> None:
+    """`marks` has the names of each argument's attributes."""
+    types = [argument.type for argument in mlir.body_of(function).arguments]
+    each = [ir.DictAttr.get(dict.fromkeys(names, ir.UnitAttr.get())) for names in marks]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(each)
     for key, count in hints.items():
         function.attributes[key] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), count)
-
-
-def _declare_arguments(
-    function: ir.Operation, tensors: list[TensorType], private: int, faults: range
-) -> None:
-    types = [argument.type for argument in mlir.body_of(function).arguments]
-    # `noalias` would also promise that no other workgroup writes the buffer.
-    marks = [{"llvm.noalias": ir.UnitAttr.get()} if n < private else {} for n in range(len(types))]
-    for mark, tensor in zip(marks, tensors):
-        if tensor.symbols:
-            mark[UNKNOWN_SIZE] = ir.UnitAttr.get()
-    for number in faults:
-        marks[number][FAULTS] = ir.UnitAttr.get()
-    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(x) for x in marks])

@@ -131,6 +131,7 @@ class Memory:
         """Only a buffer load can take a mask."""
         if count == 1:
             return self._load_element(start, mask)
+        self._note(start, count)
         parts, stored = [], _stored(self.dtype)
         for place, width in self._pieces(start, count):
             if mask or self._takes_buffer(start, count, ()):
@@ -145,12 +146,14 @@ class Memory:
 
     def load_transposed(self, start: Index) -> Value:
         """Eight neighbouring lanes each name a row of an 8x8 matrix, and each get a column."""
+        self._note(start, VECTOR_BYTES // self.dtype.bytes)
         return self.thread.backend.load_transposed(self.pointer(start))
 
     def copy(self, start: Index, mask: Mask, lds: "Memory", cell: Index) -> None:
         """Start a load straight to LDS, which writes zeros where `mask` fails."""
         thread, backend, target = self.thread, self.thread.backend, self.thread.architecture
         count, first = target.copy_bytes // self.dtype.bytes, cell
+        self._note(start, count)
         if target.copies_in_lane_order:
             first_lane = thread.uniform_wave() * target.wave_size
             first = cell.substitute(dict.fromkeys(thread.id.variables, first_lane))
@@ -166,6 +169,7 @@ class Memory:
             )
 
     def store_vector(self, value: Value, start: Index) -> None:
+        self._note(start, value.lanes)
         value = convert(value, _stored(self.dtype))
         if value.lanes == 1:
             mlir.create("memref.store", [value.ssa, self.memref, self.address(start)])
@@ -194,6 +198,10 @@ class Memory:
         if immediate == 0:
             return base
         return mlir.create("arith.addi", [base, _index_constant(immediate)], base.type)
+
+    def _note(self, start: Index, count: int) -> None:
+        """Every access must come here, or a phase that depends on it could run too early."""
+        self.thread.reach.note_access(self.memref, start, count)
 
     def _takes_buffer(self, start: Index, count: int, mask: Mask) -> bool:
         """An address that all lanes share is left alone, since the scalar unit can load that."""
@@ -264,6 +272,7 @@ class Memory:
             return known
         if never_holds(mask):
             return Value.constant(0, self.dtype)
+        self._note(offset, 1)
         if self._takes_buffer(offset, 1, mask):
             address = self._buffer_address(offset, mask)
             loaded = self.thread.backend.load_from_buffer(address, _stored(self.dtype), 1)

@@ -23,6 +23,7 @@ from rocfuse.elements.index import (
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.emit import stepping
+from rocfuse.lowering.emit.reach import Reach
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.mlir import ir
 from rocfuse.support.traversal import bottom_up
@@ -44,7 +45,7 @@ class Thread:
     def __init__(self, architecture: Architecture, threads: int, scalars: Scalars) -> None:
         self.architecture, self.scalars = architecture, scalars
         self.backend, self.threads = backend_for(architecture), threads
-        self.grid = 1
+        self.grid, self.reach = 1, Reach()
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._endings: list[dict[Hashable, Any]] = [{}]
         self._ages: dict[Var, int] = {}
@@ -113,6 +114,7 @@ class Thread:
         """`index`, which is in `range(bound)`, as one variable."""
         name = self.bind("narrow", bound, self.number(index), is_uniform=self.is_uniform(index))
         self._stepping.update(name.variables if self.steps(index) else ())
+        self.reach.note_meaning(name, index)
         return name
 
     def is_uniform(self, x: Index | Atom) -> bool:
@@ -333,9 +335,7 @@ class Thread:
             self.grid = least(room, limit)
         else:
             self.grid = -(-count // rounds)  # so that the rounds are about equal
-        workgroup = self.bind(
-            "workgroup", self.grid, self._hardware_id("gpu.block_id"), is_uniform=True
-        )
+        workgroup = self.workgroup(self.grid)
         if rounds == 1 and room == count:
             yield workgroup
             return
@@ -347,6 +347,11 @@ class Thread:
             with self.below(turn * self.grid + workgroup, count) as tile:
                 yield tile
             self.barrier()
+
+    def workgroup(self, grid: int) -> Index:
+        own = self.bind("workgroup", grid, self._hardware_id("gpu.block_id"), is_uniform=True)
+        self.reach.workgroup = next(iter(own.variables), None)
+        return own
 
     def _step(self, count: Index, counter: Value) -> Index:
         step = self.bind("step", count.high, counter, is_uniform=self.is_uniform(count))

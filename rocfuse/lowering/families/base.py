@@ -54,6 +54,12 @@ class Family(ABC, Generic[C]):
         """Give a config with the same bits and fewer registers, for a default that spills."""
         return None
 
+    def with_waves(
+        self, graph: KernelGraph, config: C, waves: int, target: Architecture
+    ) -> Config | None:
+        """Give a config with the same bits and this many waves. It may turn out not to suit."""
+        return None
+
     def space(
         self, graph: KernelGraph, default: C, card: Gpu, values: Values
     ) -> Iterable[tuple[C, float]]:

@@ -19,7 +19,7 @@ Faults are i64 words, one for each of a dispatch's checks. They stay zero unless
 State starts as zeros and lives from run to run. Launches read it, and write it in part.
 """
 KernelKind = Literal[
-    "elementwise", "reduction", "contraction", "attention", "recurrence", "ordered"
+    "elementwise", "reduction", "contraction", "attention", "recurrence", "ordered", "persistent"
 ]
 Dim3 = tuple[int, int, int]
 
@@ -167,6 +167,41 @@ class StateForm:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """For each tile of a kernel, a range of an argument's elements outside which it touches none."""
+
+    argument: int
+    starts: tuple[int, ...]
+    ends: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A kernel as a part of the persistent one. Each of its workgroups becomes a *tile*."""
+
+    early: tuple[int, ...]
+    """The positions of the arguments that it reads before it waits for other phases."""
+    footprints: tuple[Footprint, ...]
+    """Any tile may touch all of an argument that has none."""
+
+
+@dataclass(frozen=True)
+class Persistent:
+    """A kernel that can run other kernels' launches, many in one of its own."""
+
+    kernel: str
+    block: int
+    dynamic_lds_bytes: int
+    workgroups: int
+    """How many fill a GPU that has `compute_units`. Any other number gives the same results."""
+    compute_units: int
+    passed: tuple[str, ...]
+    """The buffers whose addresses are arguments, since those may change from run to run."""
+    phases: Mapping[str, Phase]
+    """They are listed by kernel, in the order in which the persistent kernel numbers them."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     arch: str
     buffers: Mapping[str, Buffer]
@@ -189,6 +224,7 @@ class Manifest:
     """For each buffer of faults, in the order of the launches."""
     broadcasting: Broadcasting | None = field(default=None, metadata=ADDED)
     state: tuple[StateForm, ...] | None = field(default=None, metadata=ADDED)
+    persistent: Persistent | None = field(default=None, metadata=ADDED)
 
     @property
     def has_several_plans(self) -> bool:

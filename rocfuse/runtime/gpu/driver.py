@@ -34,7 +34,7 @@ class KernelCall:
     parameters: int
     """The address of `kernelParams`: an array of pointers to the arguments."""
     memory: object
-    """It keeps the arguments and the pointers alive."""
+    """It keeps alive the arguments, the pointers, and any table that they lead to."""
 
 
 def kernel_calls(

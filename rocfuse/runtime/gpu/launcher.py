@@ -12,6 +12,7 @@ from rocfuse.runtime.gpu.devices import check_architecture
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, Driver, Handle, KernelCall, kernel_calls
 from rocfuse.runtime.gpu.faults import Faults
 from rocfuse.runtime.gpu.resources import LaunchGraph, Memory, Resource
+from rocfuse.runtime.gpu.tables import Tables
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.support.errors import Error
 from rocfuse.types.datatypes import Array
@@ -70,6 +71,8 @@ class Launcher:
         self._addresses = {name: self._memory.address + at for name, at in offsets.items()}
         self._addresses |= self._borrowed.addresses
         self._modules: dict[bytes, Resource] = {}
+        self._tables = Tables(driver, manifest.persistent) if manifest.persistent else None
+        self._own_plan = LaunchList.of(manifest)
         self.faults: Faults | None = None
         try:
             if manifest.checks:
@@ -88,7 +91,8 @@ class Launcher:
     def close(self) -> None:
         """Memory that has been lent is freed when the last launcher that uses it has gone."""
         memory = None if self._is_lent else self._memory
-        for resource in (*self._graphs.values(), *self._modules.values(), memory, self.faults):
+        owned = memory, self.faults, self._tables
+        for resource in (*self._graphs.values(), *self._modules.values(), *owned):
             if resource is not None:
                 resource.release()
         self._borrowed = Borrowed({}, ())
@@ -111,6 +115,8 @@ class Launcher:
         for name, type in self._manifest.types("flags").items() if self._has_scratch else ():
             offset = self._addresses[name] - self._memory.address
             self._memory.upload(np.zeros(type.bytes, np.uint8), stream, offset)
+        if self._tables is not None:
+            self._tables.clear_counters(stream)
 
     def can_launch(self, plan: LaunchList, is_capturing: bool) -> bool:
         """Whether the plan's cooperative launches are safe here, so that no fallback is needed."""
@@ -119,20 +125,41 @@ class Launcher:
         return all(math.prod(launch.grid) <= self._room_for(launch) for launch in plan.cooperative)
 
     def calls(self, addresses: Addresses, placement: Placement | None = None) -> list[KernelCall]:
-        launches: Sequence[Launch] = self._manifest.launches
+        """One call for each launch of the plan, even if a run joins them."""
+        plan, buffers = self._located(addresses, placement)
+        return kernel_calls(self._functions, plan.launches, buffers)
+
+    def joined_calls(
+        self, addresses: Addresses, stream: int, placement: Placement | None = None, log: int = 0
+    ) -> list[KernelCall]:
+        """The calls of a run. With a `log`, the persistent ones write their times there in turn."""
+        if self._tables is None:
+            return self.calls(addresses, placement)
+        (plan, buffers), launches = self._located(addresses, placement), []
+        steps = self._tables.steps(plan, placement, buffers, stream)
+        for step in steps:
+            launches.append(step if isinstance(step, Launch) else step.launch(buffers, log))
+            log += step.log_bytes if log and not isinstance(step, Launch) else 0
+        calls = kernel_calls(self._functions, launches, buffers)
+        for call, step in zip(calls, steps):
+            call.memory = call.memory, step
+        return calls
+
+    def _located(
+        self, addresses: Addresses, placement: Placement | None
+    ) -> tuple[LaunchList, Addresses]:
         buffers = {**addresses, **self._addresses}
-        if placement is not None:
-            plan, workspace, flags = placement
-            launches = plan.launches
-            buffers |= {name: workspace + offset for name, offset in plan.offsets.items()}
-            buffers |= dict.fromkeys(plan.flags, flags)
-            self._require_room(plan.cooperative)
-        return kernel_calls(self._functions, launches, buffers)
+        if placement is None:
+            return self._own_plan, buffers
+        plan, workspace, flags = placement
+        buffers |= {name: workspace + offset for name, offset in plan.offsets.items()}
+        self._require_room(plan.cooperative)
+        return plan, buffers | dict.fromkeys(plan.flags, flags)
 
     def launch_each(
         self, addresses: Addresses, stream: int, placement: Placement | None = None
     ) -> None:
-        for call in self.calls(addresses, placement):
+        for call in self.joined_calls(addresses, stream, placement):
             try:
                 self._driver.launch(call, stream)
             except Error as problem:
@@ -155,7 +182,7 @@ class Launcher:
         graph = None
         if key in self._graphs:
             graph = self._graphs.pop(key) or LaunchGraph(
-                self._driver, self.calls(addresses, placement)
+                self._driver, self.joined_calls(addresses, stream, placement)
             )
             graph.launch(stream)
         else:
@@ -170,6 +197,8 @@ class Launcher:
         lds_bytes: dict[str, int] = {}
         for x in launches:
             lds_bytes[x.kernel] = max(lds_bytes.get(x.kernel, 0), x.dynamic_lds_bytes)
+        if manifest.persistent is not None:
+            lds_bytes[manifest.persistent.kernel] = manifest.persistent.dynamic_lds_bytes
         functions = {}
         for name, most in lds_bytes.items():
             kernel = self._manifest.kernels[name]

@@ -269,7 +269,8 @@ class Session:
         self._begin_turn(stream)
         try:
             if self._has_failed:  # a kernel that was cut short may have left flags set
-                (self._workspace or self.launcher).clear_flags(stream)
+                for owner in filter(None, (self._workspace, self.launcher)):
+                    owner.clear_flags(stream)
                 self._has_failed = False
             yield
         finally:

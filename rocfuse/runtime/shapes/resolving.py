@@ -44,6 +44,8 @@ class LaunchList:
     fresh: Mapping[str, TensorType]
     """The outputs and carried buffers that no earlier stage has used."""
     describe: Callable[[], Manifest]
+    room_of: Callable[[str], int]
+    """The bytes that a buffer in the workspace may fill, at any length of a cache."""
     dispatches: Sequence[int] = ()
     """For each launch, the number of the template's dispatch that it is for."""
 
@@ -62,7 +64,15 @@ class LaunchList:
             [name for name, buffer in buffers.items() if buffer.role in _GIVEN],
             manifest.types("output") | manifest.types("carried"),
             lambda: manifest,
+            lambda name: buffers[name].type.bytes,
         )
+
+    def overlap(self, one: str, other: str) -> bool:
+        """Whether two buffers share bytes of the workspace."""
+        if one not in self.offsets or other not in self.offsets:
+            return False
+        ends = (self.offsets[name] + self.room_of(name) for name in (one, other))
+        return max(self.offsets[one], self.offsets[other]) < min(ends)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -208,6 +218,7 @@ class Resolver:
             stretch.given,
             fresh,
             partial(self._describe, stretch, launches, forms, known, offsets, size, counters),
+            lambda name: sizes[self._room_of[name]],
             numbers,
         )
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from rocfuse.support.choices import FUSIONS
+from rocfuse.support.choices import PLANNERS
 from rocfuse.tools.commands.model import add_model_arguments, compile_model
 from rocfuse.tools.commands.tensors import add_at_flag, parse_values
 from rocfuse.tools.display import bytes_moved, print_table, size
@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     values = parse_values(arguments.at)
     manifests = {
         fusion: compile_model(arguments, fusion=fusion).planner.at(values).manifest
-        for fusion in reversed(FUSIONS)
+        for fusion in reversed(PLANNERS)
     }
     print_table(
         ("fusion", ">launches", ">bytes moved", ">workspace"),

@@ -70,6 +70,11 @@ class FewRowsFamily(Family[FewRowsConfig]):
         many = KernelVariant((), scaled(rows, symbols, max(1, _MANY_ROWS / product.typical.m)))
         return [*variants, *map(many.then, by_work(product.at(many.values), target))]
 
+    def with_waves(
+        self, graph: KernelGraph, config: FewRowsConfig, waves: int, target: Architecture
+    ) -> Config | None:
+        return replace(config, waves=waves) if isinstance(config, PackedVectorConfig) else None
+
     def space(
         self, graph: KernelGraph, default: FewRowsConfig, card: Gpu, values: Values
     ) -> Iterable[tuple[FewRowsConfig, float]]:

@@ -64,6 +64,13 @@ class GemmFamily(Family[GemmConfig]):
                     return smaller
         return None
 
+    def with_waves(
+        self, graph: KernelGraph, config: GemmConfig, waves: int, target: Architecture
+    ) -> Config | None:
+        if needs_guard(product_of(graph).dtype, target, fast=False):
+            return None
+        return replace(config, waves=waves)
+
     def space(
         self, graph: KernelGraph, default: GemmConfig, card: Gpu, values: Values
     ) -> Iterable[tuple[GemmConfig, float]]:

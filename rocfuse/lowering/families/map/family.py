@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from rocfuse.dialects.perf_config import Config, ElementwiseConfig, TransposeConfig
 from rocfuse.elements.terms import Dot, Fold
@@ -53,6 +54,11 @@ class MapFamily(Family[MapConfig]):
         if plan is None:
             raise Error("it reads no input across its results")
         return Transpose(plan, config, target)
+
+    def with_waves(
+        self, graph: KernelGraph, config: MapConfig, waves: int, target: Architecture
+    ) -> Config | None:
+        return replace(config, waves=waves)
 
     def space(
         self, graph: KernelGraph, default: MapConfig, card: Gpu, values: Values

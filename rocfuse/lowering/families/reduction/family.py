@@ -2,8 +2,11 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from rocfuse.dialects.perf_config import Config, ReductionConfig
+from rocfuse.elements.monoids import MAXIMUM, MINIMUM
+from rocfuse.lowering.analysis.formulas import row_formulas
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
@@ -41,6 +44,18 @@ class ReductionFamily(Family[ReductionConfig]):
     ) -> list[KernelVariant]:
         rows = next(iter(graph.reductions.values())).at(values)
         return ladder(rows.count * rows.length, lambda at: reduction_config(rows.at(at), target))
+
+    def with_waves(
+        self, graph: KernelGraph, config: ReductionConfig, waves: int, target: Architecture
+    ) -> Config | None:
+        """The order of a sum depends only on how many elements make a chunk."""
+        lanes = min(config.lanes, waves * target.wave_size)
+        chunked = config.lanes * config.vector // lanes
+        if lanes < config.lanes and not graph.contraction:
+            _, folds = row_formulas(graph)
+            if all(fold.monoid in (MAXIMUM, MINIMUM) for fold in folds):
+                return replace(config, lanes=lanes, waves=waves)
+        return replace(config, lanes=lanes, vector=chunked, waves=waves)
 
     def space(
         self, graph: KernelGraph, default: ReductionConfig, card: Gpu, values: Values

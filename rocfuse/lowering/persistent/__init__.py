@@ -1,0 +1,1 @@
+"""The persistent kernel, which runs other kernels as its phases."""

@@ -1,0 +1,112 @@
+"""The tables of a Program's persistent kernel, in the memory of one GPU."""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from rocfuse.runtime.format.manifest import Launch, Persistent
+from rocfuse.runtime.gpu.driver import Driver
+from rocfuse.runtime.gpu.resources import Memory
+from rocfuse.runtime.persistent.stretches import stretches_of
+from rocfuse.runtime.persistent.table import FLAGS_TO_A_COUNTER, Moment, Table, table_of
+from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.runtime.shapes.workspace import ALIGNMENT
+from rocfuse.support.errors import Error
+from rocfuse.targets.architectures import round_up
+from rocfuse.types.datatypes import DType
+
+_MOST_PLANS = 256
+
+
+class LoadedTable:
+    """One allocation has a table's tasks and values, its counters, and the workgroups' rows."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        persistent: Persistent,
+        table: Table,
+        addresses: Mapping[str, int],
+        stream: int,
+    ) -> None:
+        self.table, self._persistent = table, persistent
+        filling = persistent.workgroups * driver.compute_units // persistent.compute_units
+        self._workgroups = max(1, min(filling, table.task_count))
+        known = {**addresses, **{name: n for n, name in enumerate(persistent.passed)}}
+        values = table.values(lambda phase, n: known[str(table.launches[phase].args[n])])
+        self._zeros = np.zeros(table.counters * FLAGS_TO_A_COUNTER, np.int32)
+        parts = table.tasks, values, self._zeros
+        sizes = (*(x.nbytes for x in parts), self._workgroups * len(persistent.passed) * 8)
+        *self._offsets, size = accumulate((round_up(n, ALIGNMENT) for n in sizes), initial=0)
+        self.memory = Memory(driver, size, "the persistent kernel's table")
+        for array, offset in zip(parts, self._offsets):
+            self.memory.upload(array, stream, offset)
+
+    @property
+    def log_bytes(self) -> int:
+        return self.table.task_count * len(Moment) * DType.I64.bytes
+
+    def clear_counters(self, stream: int) -> None:
+        self.memory.upload(self._zeros, stream, self._offsets[2])
+
+    def launch(self, addresses: Mapping[str, int], log: int = 0) -> Launch:
+        """With the address of a `log`, the kernel reads the clock."""
+        persistent = self._persistent
+        tasks, values, counters, rows = (self.memory.address + n for n in self._offsets)
+        numbers = self.table.numbers(self._workgroups, is_timed=log != 0)
+        passed = (addresses.get(name, 0) for name in persistent.passed)
+        args = tasks, values, 0, rows, log, counters, 0, *numbers, *passed
+        shape = (self._workgroups, 1, 1), (persistent.block, 1, 1)
+        return Launch(persistent.kernel, *shape, args, (), 0, 0, persistent.dynamic_lds_bytes)
+
+
+Steps = Sequence[Launch | LoadedTable]
+
+
+class Tables:
+    """A plan's tables stay good while only the addresses of the passed buffers change."""
+
+    def __init__(self, driver: Driver, persistent: Persistent) -> None:
+        self._driver, self._persistent = driver, persistent
+        self._passed = frozenset(persistent.passed)
+        self._steps: dict[Hashable, Steps] = {}
+        """The most recent come last."""
+        self._captured: dict[Hashable, Steps] = {}
+        """A caller's graph may be replayed at any time, so its tables are never given back."""
+        self._alive = weakref.WeakSet[LoadedTable]()
+
+    def steps(
+        self, plan: LaunchList, scratch: Hashable, addresses: Mapping[str, int], stream: int
+    ) -> Steps:
+        """`scratch` stands for the addresses of the workspace and the flags."""
+        key = plan, scratch, *(addresses[name] for name in plan.given if name not in self._passed)
+        is_captured = self._driver.is_capturing(stream)
+        if (steps := self._captured.get(key, self._steps.pop(key, None))) is None:
+            if is_captured:
+                raise Error("run the program once at these shapes before capturing it, to make room")
+            steps = [
+                self._loaded(plan, own, addresses, stream) if len(own) > 1 else plan.launches[own[0]]
+                for own in stretches_of(plan.launches, self._persistent)
+            ]
+        (self._captured if is_captured else self._steps)[key] = steps
+        if len(self._steps) > _MOST_PLANS:
+            del self._steps[next(iter(self._steps))]  # graphs keep the tables that they launch
+        return steps
+
+    def clear_counters(self, stream: int) -> None:
+        for loaded in list(self._alive):
+            loaded.clear_counters(stream)
+
+    def release(self) -> None:
+        for loaded in list(self._alive):
+            loaded.memory.release()
+
+    def _loaded(
+        self, plan: LaunchList, stretch: range, addresses: Mapping[str, int], stream: int
+    ) -> LoadedTable:
+        table = table_of(plan, stretch, self._persistent)
+        loaded = LoadedTable(self._driver, self._persistent, table, addresses, stream)
+        self._alive.add(loaded)
+        return loaded

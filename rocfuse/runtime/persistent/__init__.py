@@ -1,0 +1,1 @@
+"""Launches in a row as the phases of one persistent kernel."""
