@@ -1,7 +1,8 @@
 """Timing a Program on its GPU, as a whole and launch by launch."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -42,14 +43,34 @@ def measure(
     program: Program, inputs: Tensors, device: str | None = None, samples: int = 15
 ) -> Timings:
     """Times graph replays with the GPU's own clock. Copies to and from the host are left out."""
-    if device == "sim":
-        raise Error('timing needs a GPU; the "sim" device does not model time')
     if samples < 1:
         raise Error(f"timing needs at least one sample, not {samples}")
+    with rehearsal(program, inputs, device) as (session, run):
+        driver, planner = session.driver, program.planner
+        if planner.has_stages:
+            # These runs also grow every buffer, so that none moves while calls are recorded.
+            times = _whole_runs(
+                driver, partial(run, GpuMachine(session, DEFAULT_STREAM, {})), samples
+            )
+        run(recorder := _Recorder(session, planner))
+        if not planner.has_stages:
+            times = _replay(driver, recorder.joined, samples)
+        # In order, because buffers share the workspace: each launch then reads its true inputs.
+        each = [statistics.median(sample(driver, [call], samples)) for call in recorder.calls]
+    return Timings(driver.name, statistics.median(times), tuple(each), recorder.manifest)
+
+
+@contextmanager
+def rehearsal(
+    program: Program, inputs: Tensors, device: str | None
+) -> Iterator[tuple[Session, Callable[[GpuMachine], None]]]:
+    """Hold the Program's session, for runs that change no state and whose results are not seen."""
+    if device == "sim":
+        raise Error('timing needs a GPU; the "sim" device does not model time')
     inputs = program.planner.broadcast(inputs, partial(program._download, device, None)) or inputs
     call = RunArguments(program.planner.inputs, program.outputs, inputs, None)
     session = program._session(device, call.gpu, DEFAULT_STREAM)
-    driver, launcher, planner = session.driver, session.launcher, program.planner
+    launcher, planner = session.launcher, program.planner
     binding, owners = session.binder.bind(call, DEFAULT_STREAM)
     state = program.state.copy(planner) if planner.state.forms else None
     with (
@@ -65,19 +86,9 @@ def measure(
         def run(machine: GpuMachine) -> None:
             interpret(planner, machine, dict(addresses), values, {})
 
-        if planner.has_stages:
-            # These runs also grow every buffer, so that none moves while calls are recorded.
-            times = _whole_runs(
-                driver, partial(run, GpuMachine(session, DEFAULT_STREAM, {})), samples
-            )
-        run(recorder := _Recorder(session, planner))
-        if not planner.has_stages:
-            times = _replay(driver, recorder.joined, samples)
-        # In order, because buffers share the workspace: each launch then reads its true inputs.
-        each = [statistics.median(sample(driver, [call], samples)) for call in recorder.calls]
+        yield session, run
         if launcher.faults is not None:
-            launcher.faults.clear()  # no result of these runs is seen
-    return Timings(driver.name, statistics.median(times), tuple(each), recorder.manifest)
+            launcher.faults.clear()
 
 
 class _Recorder(GpuMachine):

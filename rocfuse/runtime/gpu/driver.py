@@ -34,7 +34,9 @@ class KernelCall:
     parameters: int
     """The address of `kernelParams`: an array of pointers to the arguments."""
     memory: object
-    """It keeps alive the arguments, the pointers, and any table that they lead to."""
+    """It keeps the arguments and the pointers alive."""
+    owner: object = None
+    """The owner of any memory on the GPU that is this call's alone."""
 
 
 def kernel_calls(

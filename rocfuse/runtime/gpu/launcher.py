@@ -130,19 +130,17 @@ class Launcher:
         return kernel_calls(self._functions, plan.launches, buffers)
 
     def joined_calls(
-        self, addresses: Addresses, stream: int, placement: Placement | None = None, log: int = 0
+        self, addresses: Addresses, stream: int, placement: Placement | None = None
     ) -> list[KernelCall]:
-        """The calls of a run. With a `log`, the persistent ones write their times there in turn."""
+        """The calls of a run, in which a persistent kernel takes the place of many launches."""
         if self._tables is None:
             return self.calls(addresses, placement)
-        (plan, buffers), launches = self._located(addresses, placement), []
+        plan, buffers = self._located(addresses, placement)
         steps = self._tables.steps(plan, placement, buffers, stream)
-        for step in steps:
-            launches.append(step if isinstance(step, Launch) else step.launch(buffers, log))
-            log += step.log_bytes if log and not isinstance(step, Launch) else 0
+        launches = [x if isinstance(x, Launch) else x.launch(buffers) for x in steps]
         calls = kernel_calls(self._functions, launches, buffers)
         for call, step in zip(calls, steps):
-            call.memory = call.memory, step
+            call.owner = step
         return calls
 
     def _located(

@@ -145,7 +145,7 @@ class LaunchGraph:
             return not is_on or (call.launch.cooperative and not driver.has_cooperative_graphs)
 
         self._driver = driver
-        self._kept = [call.memory for call in calls]
+        self._owners = [call.owner for call in calls if call.owner is not None]
         self._parts: list[Resource | KernelCall] = []
         for alone, run in groupby(calls, stands_alone):
             if alone:

@@ -10,7 +10,7 @@ from rocfuse.runtime.format.manifest import Launch, Persistent
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.resources import Memory
 from rocfuse.runtime.persistent.stretches import stretches_of
-from rocfuse.runtime.persistent.table import FLAGS_TO_A_COUNTER, Moment, Table, table_of
+from rocfuse.runtime.persistent.table import FLAGS_TO_A_COUNTER, Table, table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.runtime.shapes.workspace import ALIGNMENT
 from rocfuse.support.errors import Error
@@ -38,15 +38,11 @@ class LoadedTable:
         values = table.values(lambda phase, n: known[str(table.launches[phase].args[n])])
         self._zeros = np.zeros(table.counters * FLAGS_TO_A_COUNTER, np.int32)
         parts = table.tasks, values, self._zeros
-        sizes = (*(x.nbytes for x in parts), self._workgroups * len(persistent.passed) * 8)
+        sizes = (*(x.nbytes for x in parts), self._workgroups * len(persistent.passed) * DType.I64.bytes)
         *self._offsets, size = accumulate((round_up(n, ALIGNMENT) for n in sizes), initial=0)
         self.memory = Memory(driver, size, "the persistent kernel's table")
         for array, offset in zip(parts, self._offsets):
             self.memory.upload(array, stream, offset)
-
-    @property
-    def log_bytes(self) -> int:
-        return self.table.task_count * len(Moment) * DType.I64.bytes
 
     def clear_counters(self, stream: int) -> None:
         self.memory.upload(self._zeros, stream, self._offsets[2])
