@@ -27,7 +27,7 @@ log = logging.getLogger("rocfuse")
 def compile(
     source: object,
     arch: str = "gfx942",
-    fusion: str = "graph",
+    fusion: str | None = None,
     numerics: str = "exact",
     shapes: Mapping[str, Sequence[int]] | None = None,
     symbols: Mapping[str, Sequence[int]] | None = None,
@@ -44,7 +44,8 @@ def compile(
 
     Args:
         arch: a gfx name, with or without the features that `rocminfo` prints; `sm_80` or `sm_90`.
-        fusion: `graph`, `chains` or `none`. Under exact numerics all three give the same bits.
+        fusion: `graph`, `chains`, `none`, or `persistent` for graph's kernels in one launch. Under
+            exact numerics all give the same bits. By default `graph`, unless `tune` chose.
         numerics: `exact`, or `fast` to let fused ops keep f32 and approximate division.
         shapes: shapes that pin the open extents of inputs, by name.
         symbols: `(least, typical, most)` for extents that stay open, by name. One Program runs at

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Options:
     arch: str
-    fusion: str
+    fusion: str | None
+    """None leaves the choice to the tuning database."""
     numerics: str
     shapes: Mapping[str, Shape]
     symbols: Mapping[str, Symbol]
@@ -37,7 +38,7 @@ class Options:
     @staticmethod
     def of(
         arch: str = "gfx942",
-        fusion: str = "graph",
+        fusion: str | None = None,
         numerics: str = "exact",
         shapes: object = None,
         symbols: object = None,
@@ -51,7 +52,7 @@ class Options:
         """Check the arguments of `rocfuse.compile`, which may be of any type."""
         target = architecture(arch)
         require_choice("numerics", numerics, NUMERICS)
-        require_choice("fusion planner", fusion, FUSIONS)
+        require_choice("fusion planner", "graph" if fusion is None else fusion, FUSIONS)
         require_choice("recurrence path", recurrence, RECURRENCES)
         if not isinstance(dtype, str | None):
             raise Error(f"dtype must be 'f16' or 'bf16', not {dtype!r}")

@@ -51,7 +51,9 @@ from rocfuse.passes.split_rows import SplitRows
 from rocfuse.passes.update_in_place import UpdateInPlace
 from rocfuse.runtime.program import Program
 from rocfuse.storage.cache import Cache
-from rocfuse.storage.lookups import Answers
+from rocfuse.storage.lookups import Answers, Lookups
+from rocfuse.storage.records import kernel_digest
+from rocfuse.support.choices import PLANNERS
 from rocfuse.support.errors import Error
 from rocfuse.support.progress import Progress
 from rocfuse.support.traversal import bottom_up
@@ -88,8 +90,7 @@ def build(
         for step in _before_planning(options, names):
             step.run(module)
         progress("Fusing", 0, 0)
-        is_persistent = options.fusion == "persistent"
-        planner = "graph" if is_persistent else options.fusion
+        planner = options.fusion if options.fusion in PLANNERS else "graph"
         fuse = Fuse(arch, planner, names, options.plan, merge_siblings=False)
         decisions = fuse.run_and_explain(module, source)
         progress("Choosing configs", 0, 0)
@@ -101,16 +102,25 @@ def build(
         assignment = AssignPerfConfig(arch, numerics).run_and_explain(module, cache)
         leftovers.warn(AssignPerfConfig.name, assignment.left)
         kernels.merge_identical(module.operation)
-        if is_persistent:
+        key = kernel_digest((source, options.symbols, options.state), numerics, False, "")
+        fusion = options.fusion or _tuned_fusion(assignment.lookups, arch, key)
+        if is_persistent := fusion == "persistent":
             EvenWorkgroups(tuple(assignment.given)).run(module)
         reported = {name: getattr(options, name) for name in _REPORTED_OPTIONS}
-        notes = {"options": reported, "kernels": assignment.notes}
+        reported["fusion"] = fusion
+        notes = {"options": reported, "tuning_key": key, "kernels": assignment.notes}
         fast = kernels.is_fast(numerics)
         generate = partial(kernels.compile_all, fast=fast, cache=cache, progress=progress)
         generate = partial(without_spills, generate, assignment.defaulted)
         stages = convert_to_host.plan(functions, generate, assignment.given)
         join = partial(with_persistent_kernel, fast=fast, cache=cache) if is_persistent else None
-        return assemble(functions, stages, arch, model, notes, decisions, join), assignment.answers
+        program = assemble(functions, stages, arch, model, notes, decisions, join)
+        return program, assignment.lookups.answers
+
+
+def _tuned_fusion(lookups: Lookups, arch: str, key: str) -> str:
+    is_faster = [entry.config for entry in lookups.find(arch, key)][:1] == ["persistent"]
+    return "persistent" if is_faster else "graph"
 
 
 def _before_planning(options: Options, functions: tuple[str, ...]) -> list[Pass]:

@@ -161,6 +161,8 @@ class Explained:
     stages: tuple[Stage, ...]
     symbols: tuple[Symbol, ...] = ()
     """Everything else in the report holds at their typical values."""
+    stretches: tuple[tuple[int, int], ...] = ()
+    """The first and the last of each run of launches that are the phases of a persistent one."""
 
     @property
     def launch_count(self) -> int:
@@ -192,6 +194,7 @@ def read_report(report: Mapping[str, Any]) -> Explained:
     roles = {name: buffer["role"] for name, buffer in report["buffers"].items()}
     weights = {name: n for n, name in enumerate(x for x in roles if roles[x] == "weight")}
     template = schema.decode(dict, report.get("template", {}), "template")
+    persistent = schema.decode(dict, report.get("persistent", {}), "persistent")
     explained = Explained(
         report["arch"],
         report["workspace_bytes"],
@@ -209,6 +212,7 @@ def read_report(report: Mapping[str, Any]) -> Explained:
         tuple(report["buffers"][name]["bytes"] for name in weights),
         schema.decode(tuple[Stage, ...], template.get("stages", []), "stages") or (Stage(0),),
         schema.decode(tuple[Symbol, ...], template.get("symbols", []), "symbols"),
+        schema.decode(tuple[tuple[int, int], ...], persistent.get("stretches", []), "stretches"),
     )
     _check_ids(explained)
     return explained

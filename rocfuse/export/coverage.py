@@ -34,13 +34,19 @@ PRINTED: Mapping[type, str] = {
 }
 
 NOT_NEEDED: Mapping[type, str] = {
-    manifest.Manifest: "workspace_bytes parameters packing baked explanation",
+    manifest.Manifest: "workspace_bytes parameters packing baked explanation persistent",
+    manifest.Persistent: "kernel block dynamic_lds_bytes passed phases",
+    manifest.Phase: "settled older footprints",
+    manifest.Footprint: "argument starts ends",
     manifest.Kernel: "kind ops perf_config index_bits resources source target_ir",
     manifest.StateForm: "output",
     manifest.Launch: "outputs scratch bytes_read bytes_written",
     template.LaunchForm: "bytes_read bytes_written",
 }
-"""These are for reports, for the simulator and for packing the weights, or follow from others."""
+"""These are for reports, for the simulator and for packing the weights, or follow from others.
+
+An export launches a persistent kernel's phases one by one.
+"""
 
 REFUSED: Mapping[type, str] = {}
 """An export cannot honour these yet. The tests insist that every field is in one of the three."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
@@ -41,6 +42,9 @@ def export(program: Program, folder: Path, name: str) -> list[Path]:
         )
     contents, manifest = program.contents(), program.manifest
     require_covered(manifest)
+    if manifest.persistent is not None:
+        note = "C has no persistent launches, so the export launches each phase by itself"
+        warnings.warn(note, stacklevel=1)
     name += "_model"
     names = [f"{name}.h", f"{name}.c", f"{name}_code.c", f"{name}.weights", *_SHARED]
     shared = {x: (resources.files(__package__) / "c" / x).read_text("ascii") for x in _SHARED}

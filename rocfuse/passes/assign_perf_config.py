@@ -24,7 +24,7 @@ from rocfuse.passes.infra.predecessors import Predecessors
 from rocfuse.passes.infra.variants import add_variants, scopes_of
 from rocfuse.passes.legalize_kernels import LegalizeKernels
 from rocfuse.storage.cache import Cache
-from rocfuse.storage.lookups import Answers, Lookups
+from rocfuse.storage.lookups import Lookups
 from rocfuse.storage.records import Entry, Status, kernel_digest
 from rocfuse.storage.scopes import Scope
 from rocfuse.support.errors import Error
@@ -37,7 +37,7 @@ class Assignment:
     notes: dict[str, dict[str, Any]]
     """By kernel, for its part of a report: `config_origin`, `plain_abi` and `tuning_key`; with
     symbols `tuning_scope`; and `tuned_as` if its entry is another kernel's."""
-    answers: Answers
+    lookups: Lookups
     left: Leftovers
 
     @property
@@ -139,7 +139,7 @@ class AssignPerfConfig(Pass):
             notes[name] = origin | {"plain_abi": kernel.plain_abi}
             notes[name] |= {"tuning_key": kernel.digest}
             notes[name] |= {"tuning_scope": str(kernel.scope)} if kernel.scope else {}
-        return Assignment(notes, lookups.answers, left)
+        return Assignment(notes, lookups, left)
 
     def _describe(self, module: ir.Operation) -> dict[str, _Kernel]:
         dispatches, described = kernels.dispatches_by_kernel(module), {}

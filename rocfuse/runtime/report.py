@@ -2,14 +2,16 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
 from rocfuse.runtime.format import schema
 from rocfuse.runtime.format.manifest import Buffer, Kernel, Launch, Manifest
 from rocfuse.runtime.format.nesting import calls_around
 from rocfuse.runtime.format.template import Template
+from rocfuse.runtime.persistent.stretches import stretches_of
 
 
 def report(
@@ -21,6 +23,7 @@ def report(
     """
     notes = copy.deepcopy(dict(manifest.explanation))
     notes.pop("template", None)  # only the manifest's own has been checked
+    notes.pop("persistent", None)
     homes = _homes(template, dispatches) if template else [(0, None)] * len(manifest.launches)
     kernel_notes = notes.pop("kernels", {})
     launch_notes = dict(enumerate(notes.pop("launches", ())))
@@ -42,6 +45,9 @@ def report(
     }
     if manifest.template is not None:
         facts["template"] = json.loads(json.dumps(manifest.template, default=schema.encode))
+    if manifest.persistent is not None:
+        joined = _stretches(manifest, [stage for stage, _ in homes])
+        facts["persistent"] = {"kernel": manifest.persistent.kernel, "stretches": list(joined)}
     if manifest.state:
         facts["state"] = list(map(asdict, manifest.state))
     if manifest.checks:
@@ -54,6 +60,15 @@ def _homes(template: Template, dispatches: Sequence[int]) -> list[tuple[int, str
     bodies = [calls[-1].body.name if calls else None for calls in calls_around(template.stages)]
     stages = [stage for stage, numbers in enumerate(template.ranges) for _ in numbers]
     return [(stages[number], bodies[stages[number]]) for number in dispatches]
+
+
+def _stretches(manifest: Manifest, stages: Sequence[int]) -> Iterator[list[int]]:
+    """The first and the last of each run of launches that become one. None spans two stages."""
+    for _, numbers in groupby(range(len(stages)), stages.__getitem__):
+        own = list(numbers)
+        for stretch in stretches_of([manifest.launches[n] for n in own], manifest.persistent):
+            if len(stretch) > 1:
+                yield [own[stretch[0]], own[stretch[-1]]]
 
 
 def _merged(facts: dict[str, Any], notes: dict[str, Any]) -> dict[str, Any]:

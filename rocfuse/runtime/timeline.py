@@ -11,7 +11,8 @@ from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, kernel_calls
 from rocfuse.runtime.gpu.resources import Event, Memory
 from rocfuse.runtime.gpu.session import GpuMachine, Session
 from rocfuse.runtime.gpu.tables import LoadedTable
-from rocfuse.runtime.persistent.table import Moment, Table
+from rocfuse.runtime.format.tasks import Moment
+from rocfuse.runtime.persistent.table import Table
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.runtime.timing import rehearsal

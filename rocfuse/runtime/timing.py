@@ -46,18 +46,29 @@ def measure(
     if samples < 1:
         raise Error(f"timing needs at least one sample, not {samples}")
     with rehearsal(program, inputs, device) as (session, run):
-        driver, planner = session.driver, program.planner
-        if planner.has_stages:
-            # These runs also grow every buffer, so that none moves while calls are recorded.
-            times = _whole_runs(
-                driver, partial(run, GpuMachine(session, DEFAULT_STREAM, {})), samples
-            )
-        run(recorder := _Recorder(session, planner))
-        if not planner.has_stages:
-            times = _replay(driver, recorder.joined, samples)
+        times, recorder = _whole(session, run, program.planner, samples)
         # In order, because buffers share the workspace: each launch then reads its true inputs.
+        driver = session.driver
         each = [statistics.median(sample(driver, [call], samples)) for call in recorder.calls]
     return Timings(driver.name, statistics.median(times), tuple(each), recorder.manifest)
+
+
+def whole_times(program: Program, inputs: Tensors, device: str | None, samples: int) -> list[float]:
+    with rehearsal(program, inputs, device) as (session, run):
+        return _whole(session, run, program.planner, samples)[0]
+
+
+def _whole(
+    session: Session, run: Callable[[GpuMachine], None], planner: Planner, samples: int
+) -> tuple[list[float], "_Recorder"]:
+    if planner.has_stages:
+        # These runs also grow every buffer, so that none moves while calls are recorded.
+        machine = GpuMachine(session, DEFAULT_STREAM, {})
+        times = _whole_runs(session.driver, partial(run, machine), samples)
+    run(recorder := _Recorder(session, planner))
+    if not planner.has_stages:
+        times = _replay(session.driver, recorder.joined, samples)
+    return times, recorder
 
 
 @contextmanager

@@ -26,7 +26,8 @@ class TunedKernel:
     """Whether it is launched as hip-ep launches: once, and with no workspace."""
     summary: str
     source: str
-    """The function of `hip` ops, in generic form."""
+    """The function of `hip` ops, in generic form. It is empty if the record stands for a whole
+    model, whose configs are the names of fusions."""
     scope: str = ""
     """The text of its `Scope`, if it has symbols."""
 

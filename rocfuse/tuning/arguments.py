@@ -31,16 +31,21 @@ def manifest_of(
     require_mlir("building candidates")
     if isinstance(source, Program):
         manifest = source.manifest
-    elif path is not None and (path.suffix == ".rocfuse" or zipfile.is_zipfile(path)):
+    elif path is not None and not is_model(source, path):
         manifest = archive.read(path, with_parameters=False).manifest
     else:
-        return _compiled(source, arch, options).manifest
+        return compiled_model(source, arch, options).manifest
     is_its_own = arch is not None and architecture(arch).name == manifest.arch
     refuse("a compiled program", arch=None if is_its_own else arch, **options)
     return manifest
 
 
-def _compiled(source: object, arch: str | None, options: dict[str, Any]) -> Program:
+def is_model(source: object, path: Path | None) -> bool:
+    is_saved = path is not None and (path.suffix == ".rocfuse" or zipfile.is_zipfile(path))
+    return not isinstance(source, Program) and not is_saved
+
+
+def compiled_model(source: object, arch: str | None, options: dict[str, Any]) -> Program:
     from rocfuse.driver.compiler import compile
 
     if arch is None:

@@ -9,6 +9,7 @@ from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.lowering.families.registry import default_config, schedule_for
 from rocfuse.passes.assign_perf_config import flaw_of
 from rocfuse.storage.records import Entry, TunedKernel, kernel_digest
+from rocfuse.support.choices import FUSIONS
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import architecture
 from rocfuse.tuning import source
@@ -18,6 +19,8 @@ def stale(entries: Sequence[Entry], kernels: Mapping[str, TunedKernel]) -> dict[
     """Map each stale entry to the reason."""
     reasons, jobs = {}, {}
     for entry in entries:
+        if entry.config in FUSIONS:
+            continue  # it is a whole model's, which any release can follow
         try:
             config = perf_config.parse(entry.config)
         except Error as problem:

@@ -8,12 +8,14 @@ from typing import Any
 
 from rocfuse.runtime.gpu import devices
 from rocfuse.runtime.gpu.driver import Driver, OutOfMemory
+from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes.planner import spelled
 from rocfuse.support import processes
 from rocfuse.support.errors import Error
 from rocfuse.tuning.bench import GpuBench, Outcome, SimulatedBench
 from rocfuse.tuning.candidates import Candidate
 from rocfuse.tuning.exam import TestCase
+from rocfuse.tuning.race import race
 
 WORKER = (sys.executable, "-P", "-m", "rocfuse.tuning.examiner")
 SIMULATOR = "simulator"
@@ -76,6 +78,13 @@ class Examiner:
         self.close()
         return outcome
 
+    def race(self, default: Program, rival: Program) -> list[Outcome]:
+        """Raises Error if they cannot be run, since it is not known which of the two is at fault."""
+        self.close()  # which frees the last kernel's tensors
+        self._start()
+        outcomes: list[Outcome] = self._ask("race", [default.contents(), rival.contents()], self._device)
+        return outcomes
+
     def _start(self) -> None:
         self._process = processes.Child(WORKER)
         if self._device != "sim":
@@ -115,6 +124,8 @@ class _Worker:
                 gpu = self._driver
                 self._bench = GpuBench(gpu, cases) if gpu else SimulatedBench(cases)
                 return None
+            case ("race", entrants, device):
+                return race(entrants, device)
         return getattr(self._bench, request[0])(*request[1:])
 
 

@@ -25,9 +25,17 @@ from rocfuse.support.version import generator_version
 from rocfuse.targets.architectures import architecture
 from rocfuse.targets.products import typical_gpu
 from rocfuse.tuning import bundle
-from rocfuse.tuning.arguments import file_named_by, manifest_of, refuse, require_types
+from rocfuse.tuning.arguments import (
+    compiled_model,
+    file_named_by,
+    is_model,
+    manifest_of,
+    refuse,
+    require_types,
+)
 from rocfuse.tuning.candidates import Candidate, Search, Subject, quota
 from rocfuse.tuning.examiner import SIMULATOR, Examiner
+from rocfuse.tuning.fusion import choose_fusion
 from rocfuse.tuning.measure import Session
 from rocfuse.tuning.pacing import Pace
 
@@ -50,6 +58,8 @@ def tune(
     **options: Any,
 ) -> Report:
     """Find the fastest right config of each kernel, for later compiles to use.
+
+    Given a model and a GPU, it also finds whether `fusion="persistent"` is faster.
 
     Args:
         source: a model as for `compile`, a Program or its file, or a bundle from `prepare`.
@@ -78,8 +88,13 @@ def tune(
             return _prepare(manifest, space or "quick", executor, Path(prepare), pace)
     compiled = functools.cache(lambda: manifest_of(source, path, arch, options))
 
+    def compiled_as(fusion: str) -> Program:
+        return compiled_model(source, arch, options | {"fusion": fusion})
+
     def both_steps(opened: Database) -> Report:
-        return _build_and_measure(compiled(), space or "quick", executor, device, opened, pace)
+        is_open = is_model(source, path) and options.get("fusion") is None
+        how = space or "quick", executor, device, opened, pace
+        return _build_and_measure(compiled(), *how, compiled_as if is_open else None)
 
     return _into(database, both_steps)
 
@@ -132,7 +147,9 @@ def _build_and_measure(
     device: str | None,
     database: Database,
     pace: Pace,
+    compiled_as: Callable[[str], Program] | None,
 ) -> Report:
+    """With `compiled_as`, a GPU also times the whole model, as a graph and as one launch."""
     from rocfuse.tuning.build import Builder
     from rocfuse.tuning.subjects import subjects_of
 
@@ -149,7 +166,14 @@ def _build_and_measure(
             winners = [*_winner_in(manifest, subject), *session.winners(subject)]
             return builder.start(subject, winners, session.known(subject))
 
-        return _run(session, lambda: (pace.started(x, search) for x in subjects), pace)
+        report = _run(session, lambda: (pace.started(x, search) for x in subjects), pace)
+        if compiled_as and examiner.name != SIMULATOR and not pace.ran_out:
+            try:
+                if fusion := choose_fusion(compiled_as, session):
+                    report["fusion"] = fusion
+            except Error as problem:
+                warnings.warn(f"the fusion is not tuned: {problem.message}", stacklevel=1)
+        return report
 
 
 def _winner_in(manifest: Manifest, subject: Subject) -> list[str]:

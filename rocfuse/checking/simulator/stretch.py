@@ -14,7 +14,8 @@ from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
 from rocfuse.checking.simulator.shared import SharedBuffer
 from rocfuse.runtime.format.manifest import Persistent
-from rocfuse.runtime.persistent.table import FLAGS_TO_A_COUNTER, Argument, Field, Moment, table_of
+from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER, Argument, Field, Moment
+from rocfuse.runtime.persistent.table import table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
 

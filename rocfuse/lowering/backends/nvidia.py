@@ -34,8 +34,9 @@ class Nvidia(Backend):
     has_scalar_branches = False
 
     def target_attribute(self) -> ir.Attribute:
+        # From this version on, an acquire fence does not also wait for the thread's stores.
         chip = self.target.name
-        return ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx84">')
+        return ir.Attribute.parse(f'#nvvm.target<O = 3, chip = "{chip}", features = "+ptx86">')
 
     def occupancy_hints(
         self, threads: int, waves_per_eu: int, dynamic_lds: int, holds_loads: bool

@@ -20,7 +20,7 @@ from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
 from rocfuse.lowering.persistent.phase import PhaseBody
 from rocfuse.mlir import ir
-from rocfuse.runtime.persistent.table import (
+from rocfuse.runtime.format.tasks import (
     FLAGS_TO_A_COUNTER,
     LEAVERS,
     NO_COUNTER,

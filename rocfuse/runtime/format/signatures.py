@@ -14,7 +14,8 @@ from typing import Any
 import msgpack
 
 from rocfuse.runtime.format import elf
-from rocfuse.runtime.format.manifest import Kernel, Launch, Manifest
+from rocfuse.runtime.format.manifest import Kernel, Launch, Manifest, Persistent
+from rocfuse.runtime.format.tasks import Argument
 from rocfuse.runtime.format.template import LaunchForm
 from rocfuse.support.errors import Error
 from rocfuse.targets.target_ids import TargetId
@@ -46,6 +47,10 @@ def check_launches(manifest: Manifest) -> None:
     for form in manifest.forms():
         with _about(f"the variant {form.kernel!r}"):
             _check_binary(form, form.argument_count, signatures[form.kernel], manifest)
+    if (persistent := manifest.persistent) is not None:
+        with _about("its persistent kernel"):
+            arguments = len(Argument) + len(persistent.passed)
+            _check_binary(persistent, arguments, signatures[persistent.kernel], manifest)
     for number, launch in enumerate(manifest.launches):
         with _about(f"launch {number}"):
             sizes = [
@@ -90,7 +95,10 @@ def _of_code_object(kernel: Kernel, arch: str) -> _Signature:
 
 
 def _check_binary(
-    launch: Launch | LaunchForm, arguments: int, signature: _Signature, manifest: Manifest
+    launch: Launch | LaunchForm | Persistent,
+    arguments: int,
+    signature: _Signature,
+    manifest: Manifest,
 ) -> None:
     _require_equal("arguments", arguments, signature.arguments)
     if signature.static_lds_bytes is not None:

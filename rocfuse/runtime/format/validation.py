@@ -12,6 +12,7 @@ from rocfuse.runtime.format.manifest import (
     Manifest,
     PackingStep,
 )
+from rocfuse.runtime.format.persistent_checks import check_persistent
 from rocfuse.runtime.format.template import Stage, Template, TypeForm
 from rocfuse.runtime.format.template_checks import check_template
 from rocfuse.support.errors import Error
@@ -50,6 +51,11 @@ def validate(manifest: Manifest, literals: Mapping[str, TensorType]) -> None:
         _require(fallback.stages == stages, "its fallback has other stages")
         _check_same_tensors(fallback, manifest)
         check_template(fallback, manifest)
+    if manifest.persistent is not None:
+        try:
+            check_persistent(manifest.persistent, manifest)
+        except Error as problem:
+            raise Error(f"invalid program: its persistent kernel {problem.message}") from None
     _check_explanation(manifest)
 
 

@@ -10,7 +10,8 @@ from rocfuse.runtime.format.manifest import Launch, Persistent
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.resources import Memory
 from rocfuse.runtime.persistent.stretches import stretches_of
-from rocfuse.runtime.persistent.table import FLAGS_TO_A_COUNTER, Table, table_of
+from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER
+from rocfuse.runtime.persistent.table import Table, table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.runtime.shapes.workspace import ALIGNMENT
 from rocfuse.support.errors import Error

@@ -5,6 +5,7 @@ Times are modelled for a typical card of the target, not measured.
 
 import argparse
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,20 +18,24 @@ from rocfuse.explain.records import Edge, Explained, LaunchFacts, SourceOp, read
 from rocfuse.explain.stages import caveat, stage_texts
 from rocfuse.explain.variants import launch_rows, symbol_rows, variant_rows
 from rocfuse.runtime.format.template import Template
-from rocfuse.runtime.gpu.devices import DEFAULT_ARCH
+from rocfuse.runtime.gpu.devices import DEFAULT_ARCH, arch_for
 from rocfuse.runtime.report import report
 from rocfuse.runtime.shapes.planner import spelled
 from rocfuse.runtime.shapes.resolving import LaunchList
+from rocfuse.runtime.timeline import timelines
 from rocfuse.support import files
 from rocfuse.support.errors import Error
+from rocfuse.tools.commands.devices import add_device_flag
 from rocfuse.tools.commands.model import add_model_arguments, load_or_compile
-from rocfuse.tools.commands.tensors import add_at_flag, parse_values
+from rocfuse.tools.commands.tensors import add_at_flag, gather_inputs, parse_values
 from rocfuse.tools.display import counted, print_table, printable, size
 
 _MANY_LAUNCHES = 12
 """Fewer are read more easily than a table of their parts."""
 _SMALLEST_PART = 0.03
 """A part is listed if it has this share of the time or of the weights."""
+_BAR = 40
+"""The characters that stand for a whole persistent launch."""
 _UNSET_OPTION = re.compile(r",\w+=(0|-1)(?=,|$)")
 
 
@@ -42,12 +47,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save-plan", metavar="FILE", type=Path, help="write the plan, to edit and give to --plan"
     )
+    parser.add_argument(
+        "--timeline", action="store_true", help="run a persistent kernel, and show when phases ran"
+    )
+    add_device_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     asked: dict[files.Kind, Path] = {"page": arguments.html, "plan": arguments.save_plan}
     outputs = {kind: path for kind, path in asked.items() if path}
     values = parse_values(arguments.at)
+    if arguments.timeline:
+        if outputs or arguments.json:
+            raise Error("--timeline takes no --json, --html or --save-plan")
+        _print_timelines(arguments)
+        return 0
+    if arguments.device is not None:
+        raise Error("--device is for --timeline")
     if values and outputs:
         raise Error("--html and --save-plan are for the typical values, and take no --at")
     program = load_or_compile(arguments, lambda: DEFAULT_ARCH)
@@ -85,7 +101,34 @@ def _summary(explained: Explained) -> str:
         f"{size(explained.workspace_bytes)} of workspace, "
         f"{explained.modelled_us:.1f} us modelled on {explained.product.name}"
     )
-    return f"{totals}\n{caveat(explained.stages)}".rstrip()
+    return "\n".join(filter(None, (totals, _joined(explained), caveat(explained.stages))))
+
+
+def _joined(explained: Explained) -> str:
+    if not explained.stretches:
+        return ""
+    ranges = ", ".join(f"{first}-{last}" for first, last in explained.stretches)
+    left = explained.launch_count - sum(last - first for first, last in explained.stretches)
+    return (
+        f"A persistent kernel joins launches {ranges}, which leaves {counted(left, 'launch')}. "
+        "Times are modelled for launches apart."
+    )
+
+
+def _print_timelines(arguments: argparse.Namespace) -> None:
+    arguments.input, arguments.seed = [], 0
+    with load_or_compile(arguments, lambda: arch_for(arguments.device)) as program:
+        found = timelines(program, gather_inputs(arguments, program, True), arguments.device)
+    for timeline in found:
+        scale = _BAR / max(x.ended for x in timeline)
+        rows = (
+            (number, x.kernel, x.tiles, *(f"{t * 1e6:.1f}" for t in (x.started, x.ended)), bar)
+            for number, x in enumerate(timeline)
+            for bar in [("." * int(x.started * scale)).ljust(math.ceil(x.ended * scale), "#")]
+        )
+        print_table((">phase", "kernel", ">tiles", ">from us", ">to us", "when"), rows)
+        print()
+    print(f"{counted(len(found), 'persistent launch')}, by the clock inside the kernel.")
 
 
 def _print_tables(explained: Explained) -> None:

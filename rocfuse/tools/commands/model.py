@@ -49,7 +49,7 @@ def add_model_arguments(
     group = parser.add_argument_group("compiling a model")
     group.add_argument("--arch", help="the target as rocminfo prints it, such as gfx1151")
     if fusion:
-        group.add_argument("--fusion", choices=FUSIONS, help="the planner; by default graph")
+        group.add_argument("--fusion", choices=FUSIONS, help="by default graph, or what tune chose")
         group.add_argument("--plan", metavar="FILE", help="replay a plan from explain --save-plan")
     group.add_argument("--numerics", choices=NUMERICS, help="by default exact")
     group.add_argument("--dtype", choices=("f16", "bf16"), help="the float type to compute in")
@@ -106,6 +106,14 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> Program:
     """`overrides` are keywords of `rocfuse.compile` that take the place of flags."""
     if is_program(arguments.model):
         raise Error("this is a compiled program; give a .mlir or .onnx model", str(arguments.model))
+    from rocfuse.driver.compiler import compile_with
+
+    checked = Options.of(**compile_options(arguments, **overrides))
+    with progress_bar() as progress:
+        return compile_with(arguments.model, checked, not arguments.no_cache, progress)
+
+
+def compile_options(arguments: argparse.Namespace, **overrides: str) -> dict[str, Any]:
     flags = {flag: getattr(arguments, flag, None) for flag in _COMPILE_FLAGS}
     options: dict[str, Any] = {k: v for k, v in (flags | overrides).items() if v is not None}
     options["shapes"] = parse_shapes(options.pop("shape")) or None
@@ -115,11 +123,7 @@ def compile_model(arguments: argparse.Namespace, **overrides: str) -> Program:
     options["state"] = parse_named("--state", options["state"], ".+", wanted)
     if "arch" not in options:
         raise Error(f"give the target with --arch, such as --arch {DEFAULT_ARCH}")
-    from rocfuse.driver.compiler import compile_with
-
-    checked = Options.of(**options)
-    with progress_bar() as progress:
-        return compile_with(arguments.model, checked, not arguments.no_cache, progress)
+    return options
 
 
 def is_program(path: Path) -> bool:

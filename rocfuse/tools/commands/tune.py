@@ -8,7 +8,13 @@ from typing import Any
 from rocfuse.runtime.gpu.devices import arch_for
 from rocfuse.support.errors import Error
 from rocfuse.tools.commands.devices import add_device_flag
-from rocfuse.tools.commands.model import add_model_arguments, load_or_compile, refuse_compile_flags
+from rocfuse.tools.commands.model import (
+    add_model_arguments,
+    compile_options,
+    is_program,
+    load_or_compile,
+    refuse_compile_flags,
+)
 from rocfuse.tools.display import counted, print_table, progress_bar, size
 from rocfuse.tuning import bundle
 from rocfuse.tuning.tuner import tune
@@ -41,9 +47,9 @@ def add_database_flag(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     steps = ("budget", "device", "prepare", "database")
     options = {name: getattr(arguments, name) for name in steps}
-    source = _source(arguments)
+    source, how = _source(arguments)
     with progress_bar() as progress:
-        report = tune(source, space=arguments.space, progress=progress, **options)
+        report = tune(source, space=arguments.space, progress=progress, **options, **how)
     if arguments.prepare is None:
         _print_results(report)
     else:
@@ -56,14 +62,19 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _source(arguments: argparse.Namespace) -> object:
+def _source(arguments: argparse.Namespace) -> tuple[object, dict[str, Any]]:
+    """What to tune, and how to compile it if `tune` may have to do that again."""
     if bundle.FORMAT.recognizes(arguments.model):
         refuse_compile_flags(arguments, "a bundle")
-        return arguments.model
+        return arguments.model, {}
     may_ask_gpu = arguments.prepare is None and arguments.device != "sim"
-    return load_or_compile(
+    program = load_or_compile(
         arguments, (lambda: _gpu_arch(arguments.device)) if may_ask_gpu else None
     )
+    if not may_ask_gpu or not arguments.model.is_file() or is_program(arguments.model):
+        return program, {}
+    options = compile_options(arguments, arch=program.manifest.arch)
+    return arguments.model, options | {"cache": not arguments.no_cache}
 
 
 def _gpu_arch(device: str | None) -> str:
@@ -117,4 +128,7 @@ def _print_results(report: dict[str, Any]) -> None:
         )
         which = "Typical" if any(x["timed_at"] for x in timed) else "All"
         print(f"{which} launches of the kernels with times: {before} µs untuned, {after} µs tuned.")
+    if fusion := report.get("fusion"):
+        times = ", ".join(f"{microseconds(x)} µs as {n}" for n, x in fusion["seconds"].items())
+        print(f"The whole model: {times}. Compiles will use {fusion['chosen']}.")
     print(f"Entries for {report['arch']} with {report['compute_units']} CUs: {report['database']}")

@@ -1,0 +1,35 @@
+"""Checks that a persistent kernel is given only launches that it was made for."""
+
+from rocfuse.runtime.format.manifest import MAX_BLOCK_THREADS, Manifest, Persistent, Phase
+from rocfuse.support.errors import Error
+
+
+def check_persistent(persistent: Persistent, manifest: Manifest) -> None:
+    """An Error's message is a clause."""
+    kernel = manifest.kernels.get(persistent.kernel)
+    if kernel is None or kernel.kind != "persistent":
+        raise Error(f"is {persistent.kernel!r}, and it has no such kernel")
+    if not (0 < persistent.block <= MAX_BLOCK_THREADS and 0 <= persistent.dynamic_lds_bytes < 2**31):
+        raise Error("has a block or an LDS size out of range")
+    for name in persistent.passed:
+        if name not in manifest.buffers:
+            raise Error(f"is passed the unknown buffer {name!r}")
+    for name, phase in persistent.phases.items():
+        if name not in manifest.kernels or (declared := manifest.kernels[name].declaration) is None:
+            raise Error(f"has the unknown phase {name!r}")
+        if declared.block is None or declared.block > persistent.block:
+            raise Error(f"has too few threads for its phase {name!r}")
+        if not _fits(phase, len(declared.sizes), declared.grid):
+            raise Error(f"describes arguments or tiles that its phase {name!r} does not have")
+    for launch in (*manifest.launches, *manifest.forms()):
+        if launch.kernel == persistent.kernel:
+            raise Error("is launched as an ordinary kernel")
+        if launch.cooperative and launch.kernel in persistent.phases:
+            raise Error(f"has the cooperative phase {launch.kernel!r}")
+
+
+def _fits(phase: Phase, buffers: int, tiles: int | None) -> bool:
+    positions = (*phase.settled, *phase.older, *(x.argument for x in phase.footprints))
+    edges = [own for x in phase.footprints for own in (x.starts, x.ends)]
+    are_edges = all(len(own) == tiles and all(0 <= n < 2**63 for n in own) for own in edges)
+    return are_edges and all(0 <= n < buffers for n in positions)
