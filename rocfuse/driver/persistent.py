@@ -1,18 +1,19 @@
 """Giving a Program its persistent kernel, which is made from the kernels that it already has."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import count, pairwise
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
-from rocfuse.dialects.interface import fresh
 from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.lowering.backends import backend_for
 from rocfuse.lowering.codegen import kernel_cache
 from rocfuse.lowering.codegen.jobs import Job
 from rocfuse.lowering.lower import footprints_of
-from rocfuse.lowering.persistent.kernel import Member, Shell, persistent_module
+from rocfuse.lowering.persistent.kernel import Shell, persistent_module
+from rocfuse.lowering.persistent.phase import Member
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Footprint, Kernel, Manifest, Persistent, Phase
 from rocfuse.runtime.format.template import LaunchForm, Template
@@ -23,10 +24,13 @@ from rocfuse.targets.products import typical_gpu
 from rocfuse.types.state import length_buffer
 
 _THREADS_IN_A_UNIT = 512
-"""More would only stand ready for phases that are far off, and poll meanwhile."""
+"""Registers are kept for so many. More would only stand ready for phases that are far off."""
+_MOST_ROUNDS = 8
+"""A launch that fills the GPU more often than this hardly feels its start, and stays apart."""
 _MOST_PASSED = 256
 """Their addresses take half of the 4 KiB that a kernel's arguments may have."""
 _MOST_TILES_TOLD_APART = 1024
+_OWN_REGISTERS, _MOST_SPARE_REGISTERS = 16, 64
 
 
 def with_persistent_kernel(
@@ -35,10 +39,9 @@ def with_persistent_kernel(
     """The manifest stays as it is unless two of its launches can be phases."""
     builder = _Builder(manifest, template, fast, cache)
     names = builder.candidates()
-    while sum(len(builder.forms[name]) for name in names) > 1:
-        for has_limit in (True, False):
-            if built := builder.build(names, has_limit):
-                return built
+    while sum(1 if x.repeats == 1 else 2 for name in names for x in builder.forms[name]) > 1:
+        if built := builder.build(names, is_greedy=True) or builder.build(names, is_greedy=False):
+            return built
         names.remove(max(names, key=lambda name: manifest.kernels[name].resources.vgprs))
     return manifest
 
@@ -51,7 +54,8 @@ class _Builder:
         self._target = architecture(manifest.arch)
         self.forms: dict[str, list[LaunchForm]] = defaultdict(list)
         for form in template.launches():
-            self.forms[form.kernel] += [form] * (1 if form.repeats == 1 else 2)
+            self.forms[form.kernel].append(form)
+        self._fresh = _fresh_inputs(template)
         roles = {name: buffer.role for name, buffer in manifest.buffers.items()}
         lengths = {length_buffer(x.length) for x in manifest.state or () if x.length}
         self._settled = {n for n, role in roles.items() if role in ("weight", "input")} | lengths
@@ -59,49 +63,27 @@ class _Builder:
         self._passed = tuple(moving[:_MOST_PASSED])
 
     def candidates(self) -> list[str]:
-        """The kernels of typical shapes decide what the others may use."""
-        kernels = self._manifest.kernels
-        fit = {name: own[0].block for name, own in self.forms.items() if self._can_join(own[0])}
-        typical = [x.kernel for x in self._manifest.launches if x.kernel in fit]
-        if not typical:
+        """The kernels of typical shapes decide how much the others may use."""
+        fit = [name for name, forms in self.forms.items() if self._can_join(forms[0])]
+        launched = {launch.kernel for launch in self._manifest.launches}
+        if not (typical := [name for name in fit if name in launched]):
             return []
-        [(threads, _)] = Counter(fit[name] for name in typical).most_common(1)
-        needs = [kernels[name].resources for name in typical if fit[name] == threads]
-        vgprs, lds_bytes = max(x.vgprs for x in needs), max(x.lds_bytes for x in needs)
-        room = self._resident(vgprs, lds_bytes, threads)
-        return [
-            name
-            for name, used in ((name, kernels[name].resources) for name in fit)
-            if fit[name] == threads and self._resident(used.vgprs, used.lds_bytes, threads) >= room
-        ]
+        room = self._resident(typical)
+        return [name for name in fit if self._resident([*typical, name]) >= room]
 
-    def _can_join(self, form: LaunchForm) -> bool:
-        """A kernel that leaves no registers for a second wave would starve the other phases."""
-        used = self._manifest.kernels[form.kernel].resources
-        is_lean = self._target.occupancy(used.vgprs, 0, form.block) > 1
-        spills = used.scratch_bytes > backend_for(self._target).harmless_scratch_bytes
-        return is_lean and not spills and not form.cooperative
-
-    def _resident(self, vgprs: int, lds_bytes: int, threads: int) -> int:
-        """How many workgroups to launch for each pool of LDS."""
-        target = self._target
-        lds_bytes = round_up(max(lds_bytes + target.reserved_lds_bytes, 1), target.lds_granule)
-        by_registers = target.occupancy(vgprs, 0, threads) * SIMDS * target.wave_size // threads
-        enough = _THREADS_IN_A_UNIT * target.compute_units_in_a_pool // threads
-        return max(1, min(by_registers, target.lds_pool_bytes // lds_bytes, enough))
-
-    def build(self, names: Sequence[str], has_limit: bool) -> Manifest | None:
-        """None if it spills. If it `has_limit`, it may not be less resident than its members."""
+    def build(self, names: Sequence[str], is_greedy: bool) -> Manifest | None:
+        """None if it spills. A greedy one holds more early, and must be as resident as its members."""
         manifest, target = self._manifest, self._target
-        kernels, threads = [manifest.kernels[name] for name in names], self.forms[names[0]][0].block
+        kernels, resident = [manifest.kernels[name] for name in names], self._resident(names)
+        threads = max(self.forms[name][0].block for name in names)
+        waves = -(-resident * threads // (target.wave_size * SIMDS)) if is_greedy else 0
+        limit = target.vgprs_per_simd // waves - _OWN_REGISTERS if is_greedy else 0
+        numbered = (f"persistent{f'_{n}' * bool(n)}" for n in count())
+        name = next(name for name in numbered if name not in manifest.kernels)
         lds_bytes = max(x.resources.lds_bytes for x in kernels)
-        resident = self._resident(max(x.resources.vgprs for x in kernels), lds_bytes, threads)
-        waves = -(-resident * threads // (target.wave_size * SIMDS)) if has_limit else 0
-        name = fresh("persistent", set(manifest.kernels))
         shell = Shell(name, target, threads, lds_bytes, len(self._passed), waves)
-        members = [Member(x.target_ir, self._early(x), self._passed_to(x)) for x in kernels]
         with mlir.new_context(), ir.Location.unknown():
-            module, dynamic_lds_bytes = persistent_module(shell, members)
+            module, dynamic = persistent_module(shell, [self._member(x, limit) for x in kernels])
             target_ir = module.get_asm(print_generic_op_form=True)
         [code] = kernel_cache.run_jobs([Job(target_ir, target.name, self._fast)], self._cache)
         if isinstance(code, Error):
@@ -109,30 +91,52 @@ class _Builder:
         if code.spilled_bytes > backend_for(target).harmless_scratch_bytes:
             return None
         assert code.resources is not None
-        used = replace(code.resources, lds_bytes=code.resources.lds_bytes + dynamic_lds_bytes)
+        used = replace(code.resources, lds_bytes=code.resources.lds_bytes + dynamic)
         bits = max(x.index_bits for x in kernels)
-        kernel = Kernel(name, "persistent", (), "", bits, used, code.binary, "", target_ir, code.cubin)
-        units = typical_gpu(target.name).compute_units
-        pools = units // target.compute_units_in_a_pool
-        workgroups = self._resident(used.vgprs, used.lds_bytes, threads) * pools
-        phases = {x.name: Phase(self._early(x), self._footprints(x)) for x in kernels}
-        persistent = Persistent(
-            name, threads, dynamic_lds_bytes, workgroups, units, self._passed, phases
-        )
-        return replace(manifest, kernels={**manifest.kernels, name: kernel}, persistent=persistent)
+        own = Kernel(name, "persistent", (), "", bits, used, code.binary, "", target_ir, code.cubin)
+        pools = typical_gpu(target.name).compute_units // target.compute_units_in_a_pool
+        phases = {x.name: Phase(*self._classes(x), self._footprints(x)) for x in kernels}
+        most_tiles = _MOST_ROUNDS * resident * pools
+        persistent = Persistent(name, threads, dynamic, most_tiles, self._passed, phases)
+        return replace(manifest, kernels={**manifest.kernels, name: own}, persistent=persistent)
 
-    def _early(self, kernel: Kernel) -> tuple[int, ...]:
-        columns = _columns(form.inputs for form in self.forms[kernel.name])
-        return tuple(n for n, names in columns.items() if names <= self._settled)
+    def _can_join(self, form: LaunchForm) -> bool:
+        """A kernel that leaves a SIMD no registers for a second wave would starve the others."""
+        used = self._manifest.kernels[form.kernel].resources
+        is_lean = self._target.occupancy(used.vgprs, 0, form.block) > 1
+        spills = used.scratch_bytes > backend_for(self._target).harmless_scratch_bytes
+        return is_lean and not spills and not form.cooperative and form.block <= _THREADS_IN_A_UNIT
 
-    def _passed_to(self, kernel: Kernel) -> set[int]:
+    def _resident(self, names: Sequence[str]) -> int:
+        """How many workgroups, each fit for any of these kernels, should share a pool of LDS."""
+        target, needs = self._target, [self._manifest.kernels[name].resources for name in names]
+        threads = max(self.forms[name][0].block for name in names)
+        lds_bytes = max(1, target.reserved_lds_bytes + max(x.lds_bytes for x in needs))
+        by_lds = target.lds_pool_bytes // round_up(lds_bytes, target.lds_granule)
+        waves = target.occupancy(max(x.vgprs for x in needs), 0, threads) * SIMDS
+        enough = _THREADS_IN_A_UNIT * target.compute_units_in_a_pool
+        return max(1, min(by_lds, min(waves * target.wave_size, enough) // threads))
+
+    def _member(self, kernel: Kernel, registers: int) -> Member:
         forms = self.forms[kernel.name]
         columns = _columns((*x.inputs, *x.outputs, *x.partials) for x in forms)
-        return {n for n, names in columns.items() if not names.isdisjoint(self._passed)}
+        passed = {
+            position: [number for number, name in enumerate(self._passed) if name in names]
+            for position, names in enumerate(columns)
+        }
+        spare = min(max(0, registers - kernel.resources.vgprs), _MOST_SPARE_REGISTERS)
+        return Member(kernel.target_ir, forms[0].block, *self._classes(kernel), passed, spare)
+
+    def _classes(self, kernel: Kernel) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The positions of its settled inputs, and those of its older ones."""
+        columns = list(enumerate(_columns(form.inputs for form in self.forms[kernel.name])))
+        settled = tuple(n for n, names in columns if names <= self._settled)
+        others = {*settled, *self._fresh[kernel.name]}
+        return settled, tuple(n for n, _ in columns if n not in others)
 
     def _footprints(self, kernel: Kernel) -> tuple[Footprint, ...]:
-        form = self.forms[kernel.name][0]
-        if isinstance(form.grid, str) or not 1 < form.grid <= _MOST_TILES_TOLD_APART:
+        grid, (settled, _) = self.forms[kernel.name][0].grid, self._classes(kernel)
+        if isinstance(grid, str) or not 1 < grid <= _MOST_TILES_TOLD_APART:
             return ()
         with mlir.new_context() as context, ir.Location.unknown():
             module = parse_generic(kernel.source, context)
@@ -140,8 +144,17 @@ class _Builder:
             if dispatch.symbol(function) != kernel.name:
                 return ()  # it finishes another kernel's work
             found = footprints_of(function, fast=self._fast)
-            return tuple(x for x in found if x.argument not in self._early(kernel))
+            return tuple(x for x in found if x.argument not in settled)
 
 
-def _columns(rows: Iterable[Sequence[str]]) -> Mapping[int, set[str]]:
-    return dict(enumerate(map(set, zip(*rows))))
+def _fresh_inputs(template: Template) -> dict[str, set[int]]:
+    """For each kernel, the positions of the inputs that the dispatch before one of its writes."""
+    fresh: dict[str, set[int]] = defaultdict(set)
+    for before, own in pairwise(template.dispatches):
+        for form in own.launches():
+            fresh[form.kernel].update(n for n, x in enumerate(form.inputs) if x in before.results)
+    return fresh
+
+
+def _columns(rows: Iterable[Sequence[str]]) -> list[set[str]]:
+    return [set(column) for column in zip(*rows)]

@@ -33,7 +33,7 @@ def _synchronize(origin: str, fences_global_memory: bool, batch: Batch) -> None:
 
 def _count_arrivals(origin: str, fences_global_memory: bool, batch: Batch) -> Array:
     """Pass a barrier. The result flags the workgroups whose threads all meet at this very one."""
-    arriving = batch.active
+    arriving = batch.active if batch.ended is None else batch.active | batch.ended
     ahead = np.zeros_like(arriving) if batch.skew is None else batch.skew.ahead
     arriving, ahead = np.broadcast_arrays(arriving, ahead)
     waves = batch.by_wave(arriving).any(axis=3, keepdims=True)
@@ -90,4 +90,17 @@ def _end(batch: Batch) -> None:
         batch.lds.require_no_copies()
 
 
-RULES: dict[str, Rule] = {"gpu.barrier": _barrier, "gpu.return": lambda op, chip: Effect(_end)}
+def _end_waves(batch: Batch) -> None:
+    if len(batch.frames) != 1 or len(batch.workgroups) != 1 or batch.mask is None:
+        raise Violation("only some waves of a resident workgroup can end early, in one plain branch")
+    batch.whole_waves()
+    batch.ended = batch.active
+    batch.frames[0].frame.outer_mask = ~batch.ended
+    batch.clocks_of(0).retire(batch.ended[0, 0])
+
+
+RULES: dict[str, Rule] = {
+    "gpu.barrier": _barrier,
+    "gpu.return": lambda op, chip: Effect(_end),
+    **dict.fromkeys(("llvm.amdgcn.endpgm", "llvm.nvvm.exit"), lambda op, chip: Effect(_end_waves)),
+}

@@ -47,6 +47,8 @@ class Batch:
     frames: list[Any] = field(default_factory=list)
     """The `scf` ops that have been entered, innermost last."""
     skew: Skew | None = None
+    ended: Array | None = None
+    """The threads that have left the kernel early, and count as present at every barrier."""
 
     @cached_property
     def threads(self) -> int:

@@ -201,7 +201,7 @@ def _assembly(op: ir.Operation, chip: Chip) -> Meaning:
     text = op.attributes["asm_string"].value, op.attributes["constraints"].value
     if chip.is_nvidia and text == ("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r"):
         return Pure(lambda a, b, c: a & b | c)  # 0xEA is this function of 0xF0, 0xCC and 0xAA
-    if text != ("", "=v,0"):
+    if text not in (("", "=v,0"), ("", "=r,0")):
         raise Unsupported("only assembly that is empty, and so passes its operand on, is supported")
     return Pure(lambda value: value)
 

@@ -104,9 +104,9 @@ class AddressSpace:
         return address
 
     def at(self, address: Array) -> Any:
-        first = int(address.flat[0])
-        if first not in self._buffers or (address != first).any():
-            raise Violation(f"the threads do not all have the address of one buffer: {first:#x}")
+        """Find the buffer at the first thread's address."""
+        if (first := int(address.flat[0])) not in self._buffers:
+            raise Violation(f"no buffer starts at the address {first:#x}")
         return self._buffers[first]
 
 

@@ -28,6 +28,8 @@ Argument = Array | int | GlobalBuffer | AddressSpace
 _MOST_BLOCK_THREADS = 1024
 _BATCH_THREADS = 8192
 """This is enough to hide the interpreter's overhead, while values still fit in the cache."""
+_MOST_NAMES = 64
+"""Workgroups that come and go reuse their numbers, since a clock has a time for each number."""
 
 
 class SimulatedKernel:
@@ -50,7 +52,8 @@ class SimulatedKernel:
         names: Sequence[str] | None = None,
         scratch: Sequence[int] = (),
         order: Order = "forward",
-        resident: bool | int = False,
+        resident: bool = False,
+        at_once: int | None = None,
         in_part: Container[int] = (),
     ) -> Counters:
         """Run the grid, changing arrays in place.
@@ -63,8 +66,11 @@ class SimulatedKernel:
 
         `scratch` are the positions of the flags, and of the arrays that the kernel may read and
         write in part, which start unwritten except where `written` is set. `order` is that of the
-        workgroups and their atomics. `resident` declares that they all run at once, or how many
-        do. The outputs `in_part` need not be written in full.
+        workgroups and their atomics. `resident` declares that they all run at once. The
+        outputs `in_part` need not be written in full.
+
+        `at_once` is for a kernel that never asks for its workgroup's id: so many run together, and
+        the next starts when one ends.
         """
         grid3, block3 = self._extents(grid), self._extents(block)
         self._check_geometry(grid3, block3)
@@ -84,17 +90,19 @@ class SimulatedKernel:
         counters, threads = Counters(), math.prod(block3)
         chip, static_bytes = self._translation.chip, self._translation.static_lds_bytes
         known_touches: dict[Any, Touch] = {}
-        ordering = Ordering(chip, threads)
+        ordering, takes_turns = Ordering(chip, threads), resident or at_once is not None
 
         def start(ids: Array) -> Batch:
             lds = Lds(len(ids), threads, static_bytes, dynamic_lds_bytes, known_touches)
             counted = counters if count else None
-            return Batch(chip, grid3, block3, ids, lds, counted, ordering, bool(resident))
+            return Batch(chip, grid3, block3, ids, lds, counted, ordering, takes_turns)
 
         # Workgroups in lockstep could not wait for each other, so resident ones run apart.
-        most = 1 if resident else max(1, _BATCH_THREADS // threads)
-        batches = map(start, self._batches(grid3, most, workgroups, order))
-        at_once = math.prod(grid3) if resident is True else resident or 1
+        most = 1 if takes_turns else max(1, _BATCH_THREADS // threads)
+        numbers = self._batches(grid3, most, workgroups, order)
+        if at_once is not None:
+            numbers = (np.array([n % _MOST_NAMES]) for n in range(math.prod(grid3)))
+        batches, at_once = map(start, numbers), at_once or (math.prod(grid3) if resident else 1)
         with np.errstate(all="ignore"):
             run_together(self.name, self._translation.code, batches, values, at_once, order)
         if workgroups is None:

@@ -88,6 +88,7 @@ def _view(op: ir.Operation, chip: Chip) -> Meaning:
 
     def view(batch: Batch, source: Memory | AddressSpace, offset: Array, *extent: Array) -> Memory:
         if isinstance(source, AddressSpace):
+            batch.require_same_in_wave(offset, "the address")
             buffer = source.at(offset)
             if not isinstance(buffer, GlobalBuffer) or buffer.dtype != result.dtype:
                 raise Violation(f"{buffer.name} is viewed as {result.dtype}, which it is not")

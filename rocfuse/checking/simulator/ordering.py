@@ -96,6 +96,10 @@ class Workgroup:
         if self.fences_cover_others:
             self.acquired.share(self._everyone)
 
+    def retire(self, threads: Array) -> None:
+        """These threads make no accesses, so they need no fences."""
+        self._released_at = np.where(threads, np.iinfo(np.int64).max, self._released_at)
+
     def fence(self, event: Event) -> None:
         self.history.append(event)
         if event.kind is EventKind.ACQUIRE:
@@ -165,6 +169,10 @@ class Ordering:
     def tick(self) -> int:
         self.now += 1
         return self.now
+
+    def restart(self, number: int) -> None:
+        """A new workgroup takes the number of one that has ended, and knows nothing yet."""
+        self._workgroups.pop(number, None)
 
     def workgroup(self, number: int) -> Workgroup:
         if number not in self._workgroups:

@@ -24,7 +24,7 @@ from rocfuse.types.extents.symbolic import Symbolic
 Observer = Callable[[Launch, list[Array | int], Counters], None]
 """Sees a launch's arguments just after it ran. A later launch may overwrite the arrays."""
 _POINTED_TO = ("flags", "faults")
-_RESIDENT = 6
+_RESIDENT = 8
 
 
 def simulate(

@@ -1,7 +1,6 @@
 """The order in which a launch's workgroups run, and taking turns among those that wait."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -41,18 +40,20 @@ def run_together(
     """Run `at_once` batches in turns, each until it stalls. When one ends, the next one starts."""
     pointed = (argument.memory for argument in arguments if isinstance(argument, Pointer))
     flags = [memory for memory in pointed if isinstance(memory, CounterBuffer)]
-    waiting = (_run(kernel, code, batch, arguments) for batch in batches)
     shuffle = None if isinstance(order, str) else np.random.default_rng(order)
-    runs, changes, idle_rounds = list(islice(waiting, at_once)), 0, 0
-    while runs:
-        stalled = {run: fault for run in runs if (fault := next(run, None))}
+    runs: dict[int, Iterator[SimulationFault]] = {}
+    upcoming, changes, idle_rounds = next(batches, None), 0, 0
+    while runs or upcoming:
+        while upcoming and len(runs) < at_once and (own := upcoming.workgroups[0]) not in runs:
+            upcoming.ordering.restart(int(own))
+            runs[own], upcoming = _run(kernel, code, upcoming, arguments), next(batches, None)
+        turns = list(runs) if shuffle is None else shuffle.permutation(list(runs))
+        stalled = {number: fault for number in turns if (fault := next(runs[number], None))}
         before, changes = changes, sum(buffer.changes for buffer in flags)
         idle_rounds = idle_rounds + 1 if changes == before and len(stalled) == len(runs) else 0
         if idle_rounds > MOST_IDLE_ROUNDS:
-            raise stalled[runs[0]]
-        runs = [*stalled, *islice(waiting, at_once - len(stalled))]
-        if shuffle is not None:
-            runs = [runs[n] for n in shuffle.permutation(len(runs))]
+            raise stalled[next(iter(runs))]
+        runs = {number: run for number, run in runs.items() if number in stalled}
 
 
 def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterator[SimulationFault]:

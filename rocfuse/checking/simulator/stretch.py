@@ -13,14 +13,12 @@ from rocfuse.checking.simulator.global_memory import AddressSpace, GlobalBuffer
 from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
 from rocfuse.checking.simulator.shared import SharedBuffer
-from rocfuse.runtime.format.manifest import Persistent
-from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER, Argument, Field, Moment
+from rocfuse.runtime.format.manifest import Launch, Persistent
+from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER, TASK_WORDS, Argument, Moment
 from rocfuse.runtime.persistent.table import table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
 
-_LATECOMERS = 2
-"""So many more workgroups are launched than can be resident."""
 
 
 class PhaseFault(SimulationFault):
@@ -34,10 +32,10 @@ class _Tasks(GlobalBuffer):
 
     def __init__(self, tasks: Array) -> None:
         super().__init__("the tasks", Argument.TASKS, tasks.reshape(-1), None, is_output=False)
-        self.last_read: dict[int, int] = {}
+        self.claimed: dict[int, int] = {}
 
     def load(self, batch: Batch, access: Access, index: Array, mask: Array | None) -> Array:
-        self.last_read[batch.workgroups.item()] = int(index[0, 0, -1]) // len(Field)
+        self.claimed[batch.workgroups.item()] = int(index.flat[0]) // TASK_WORDS
         return super().load(batch, access, index, mask)
 
 
@@ -61,44 +59,40 @@ class Stretch:
         self._changed = {n for x in self._table.launches for n in (*x.outputs, *x.scratch)}
         self.results: dict[str, Array] = {}
         self.written = {name: mask.copy() for name, mask in written.items()}
-        self.log = np.zeros((self._table.task_count, len(Moment)), np.int64)
+        self.log = np.zeros((len(self._table.tasks), len(Moment)), np.int64)
 
     def run(self, kernel: Callable[[str], SimulatedKernel], order: Order, resident: int) -> None:
         table, persistent = self._table, self._persistent
 
-        def address_of(phase: int, position: int) -> int:
-            launch = table.launches[phase]
+        def address_of(launch: Launch, position: int) -> int:
             parameter, name = kernel(launch.kernel).parameters[position], str(launch.args[position])
             is_rewritten = name in launch.outputs and name in launch.args[position + 1 :]
             use = "pointer" if parameter.is_pointer else "old" if is_rewritten else "tensor"
             address = self._address(name, use, parameter.dtype)
             return persistent.passed.index(name) if name in persistent.passed else address
 
-        values, workgroups = table.values(address_of), resident + _LATECOMERS
+        tasks, values = _Tasks(table.tasks), table.values(address_of)
         for (a, earlier), (b, later) in combinations(self._shared.items(), 2):
             if self._plan.overlap(a, b):
                 later.displace(earlier, self._plan.offsets[b] - self._plan.offsets[a])
-        tasks, passed = _Tasks(table.tasks), len(persistent.passed)
-        rows = np.zeros(workgroups * passed, np.int64)
         counters = np.zeros(table.counters * FLAGS_TO_A_COUNTER, np.int32)
-        args = [tasks, values, self._space, rows, self.log, counters, self._space]
-        args += table.numbers(workgroups, is_timed=True)
-        args += (self._addresses.get((name, "tensor"), 0) for name in persistent.passed)
+        passed = (self._addresses.get((name, "tensor"), 0) for name in persistent.passed)
+        own = tasks, values, self._space, self.log, counters, self._space, table.counters, 1
         try:
             kernel(persistent.kernel).launch(
-                (workgroups,),
+                (len(table.tasks),),
                 (persistent.block,),
-                args,
+                (*own, *passed),
                 (),
                 dynamic_lds_bytes=persistent.dynamic_lds_bytes,
                 names=[*(f"the {x.name.lower()}" for x in Argument), *persistent.passed],
-                scratch=(Argument.ROWS, Argument.LOG, Argument.COUNTERS),
+                scratch=(Argument.LOG, Argument.COUNTERS),
                 order=order,
-                resident=resident,
+                at_once=resident,
             )
         except SimulationFault as fault:
-            task = tasks.last_read.get(fault.workgroup, table.task_count - 1)
-            raise self._blamed(int(table.phases[min(task, table.task_count - 1)]), fault) from None
+            task = min(tasks.claimed.get(fault.workgroup, len(table.tasks)), len(table.phases) - 1)
+            raise self._blamed(int(table.phases[task]), fault) from None
         self._require_finished()
 
     def _address(self, name: str, use: str, dtype: np.dtype[np.generic]) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rocfuse import mlir
 from rocfuse.elements.convert import convert
-from rocfuse.elements.value import Value, intrinsic, register_type, select
+from rocfuse.elements.value import Value, intrinsic, intrinsic_attributes, register_type, select
 from rocfuse.lowering.analysis.index_width import NARROW_BYTES
 from rocfuse.lowering.backends import amd_shuffles
 from rocfuse.lowering.backends.backend import (
@@ -181,6 +181,12 @@ class Amd(Backend):
 
     def pause(self) -> None:
         mlir.create("rocdl.s.sleep", count=i32_attribute(1))
+
+    def pin(self, words: Value) -> Value:
+        return self.opaque(words, pinned=True)
+
+    def end_wave(self) -> None:
+        mlir.create("llvm.call_intrinsic", **intrinsic_attributes("llvm.amdgcn.endpgm", 0))
 
     def to_llvm(self, module: ir.Operation) -> None:
         chip = f"chipset={self.target.name}"

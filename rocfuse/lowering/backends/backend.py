@@ -188,6 +188,14 @@ class Backend(ABC):
     def pause(self) -> None:
         """Leave the SIMD and the memory to other waves for a moment, between two polls."""
 
+    @abstractmethod
+    def pin(self, words: Value) -> Value:
+        """Have these 32-bit words computed here, and no later."""
+
+    @abstractmethod
+    def end_wave(self) -> None:
+        """All of the wave's lanes must come here. Barriers no longer wait for it."""
+
     def clock(self) -> Value:
         """Read a clock that the whole GPU shares, and whose rate is steady but not known."""
         attributes = intrinsic_attributes("llvm.readsteadycounter", 0)

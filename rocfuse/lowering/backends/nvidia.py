@@ -104,6 +104,14 @@ class Nvidia(Backend):
     def pause(self) -> None:
         pass
 
+    def pin(self, words: Value) -> Value:
+        empty = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
+        empty["has_side_effects"] = ir.UnitAttr.get()
+        return Value.join([word.apply("llvm.inline_asm", **empty) for word in words.elements()])
+
+    def end_wave(self) -> None:
+        mlir.create("llvm.call_intrinsic", **intrinsic_attributes("llvm.nvvm.exit", 0))
+
     def to_llvm(self, module: ir.Operation) -> None:
         kernel = "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}"
         rest = "convert-vector-to-llvm,convert-ub-to-llvm,convert-arith-to-llvm"

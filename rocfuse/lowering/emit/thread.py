@@ -335,7 +335,10 @@ class Thread:
             self.grid = least(room, limit)
         else:
             self.grid = -(-count // rounds)  # so that the rounds are about equal
-        workgroup = self.workgroup(self.grid)
+        workgroup = self.bind(
+            "workgroup", self.grid, self._hardware_id("gpu.block_id"), is_uniform=True
+        )
+        self.reach.workgroup = next(iter(workgroup.variables), None)
         if rounds == 1 and room == count:
             yield workgroup
             return
@@ -347,11 +350,6 @@ class Thread:
             with self.below(turn * self.grid + workgroup, count) as tile:
                 yield tile
             self.barrier()
-
-    def workgroup(self, grid: int) -> Index:
-        own = self.bind("workgroup", grid, self._hardware_id("gpu.block_id"), is_uniform=True)
-        self.reach.workgroup = next(iter(own.variables), None)
-        return own
 
     def _step(self, count: Index, counter: Value) -> Index:
         step = self.bind("step", count.high, counter, is_uniform=self.is_uniform(count))

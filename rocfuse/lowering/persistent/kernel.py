@@ -1,16 +1,16 @@
-"""The loop in which a workgroup claims tasks from a table, and runs the phase that each names.
+"""The kernel whose workgroups each claim a task from a table, and run the phase that it names.
 
 `runtime/persistent/table.py` describes the table, and why no wait can last for ever.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from rocfuse import mlir
 from rocfuse.dialects.syntax.generic import parse_generic
 from rocfuse.elements.convert import convert
-from rocfuse.elements.index import ZERO, Index, Mask, constant, mask_of
+from rocfuse.elements.index import ZERO, Index, mask_of
 from rocfuse.elements.value import Value, register_type, select
 from rocfuse.lowering.backends.backend import element_pointer
 from rocfuse.lowering.emit.counters import POINTER_TYPE, Counters
@@ -18,12 +18,13 @@ from rocfuse.lowering.emit.kernel import UNKNOWN_SIZE, declare, new_function
 from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.persistent.phase import PhaseBody
+from rocfuse.lowering.persistent.phase import Member, PhaseBody, Wait
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.tasks import (
     FLAGS_TO_A_COUNTER,
-    LEAVERS,
+    MOST_TASKS,
     NO_COUNTER,
+    TASK_WORDS,
     TICKETS,
     Argument,
     Field,
@@ -32,28 +33,14 @@ from rocfuse.runtime.format.tasks import (
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
 
-_MOST_ENTRIES = 2**24
-"""A bound on the tasks, the values and the counters of a table, so that 32 bits can count them."""
-_MOST_WORKGROUPS = 2**16
+_MOST_ENTRIES = 32 * MOST_TASKS
+"""A bound on a table's values and counters, by which 32 bits can count their bytes."""
 _ARRAYS = {
-    Argument.TASKS: (DType.I32, _MOST_ENTRIES * len(Field)),
+    Argument.TASKS: (DType.I32, MOST_TASKS * TASK_WORDS),
     Argument.VALUES: (DType.I64, _MOST_ENTRIES),
     Argument.MEMORY: (DType.I8, 2**64),
-    Argument.ROWS: (DType.I64, _MOST_ENTRIES),
-    Argument.LOG: (DType.I64, _MOST_ENTRIES * len(Moment)),
+    Argument.LOG: (DType.I64, MOST_TASKS * len(Moment)),
 }
-_TASK_BYTES = len(Field) * DType.I32.bytes
-
-
-@dataclass(frozen=True)
-class Member:
-    """A kernel that becomes a phase."""
-
-    target_ir: str
-    early: Container[int]
-    """The positions of the arguments that no earlier phase writes."""
-    passed: Container[int]
-    """The positions of those that may be among the passed buffers."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +65,7 @@ def persistent_module(shell: Shell, members: Sequence[Member]) -> tuple[ir.Opera
         function = new_function(shell.name, types, shell.target, shell.threads)
     with ir.InsertionPoint(entry := mlir.body_of(function)):
         thread = Thread(shell.target, shell.threads, Scalars(entry, True, {}))
-        lds = Lds(thread, function.parent, max(shell.lds_bytes, _TASK_BYTES))
+        lds = Lds(thread, function.parent, max(shell.lds_bytes, TASK_WORDS * DType.I32.bytes))
         _Worker(thread, list(entry.arguments), lds, members).emit()
         mlir.create("gpu.return")
     marks = [[UNKNOWN_SIZE] if n in _ARRAYS else [] for n in range(len(types))]
@@ -91,156 +78,128 @@ def persistent_module(shell: Shell, members: Sequence[Member]) -> tuple[ir.Opera
 
 
 class _Worker:
-    """The first wave waits and signals. The last one claims, so that neither holds up the other."""
+    """Making one emits the claim of a task."""
 
     def __init__(
         self, thread: Thread, arguments: list[ir.Value], lds: Lds, members: Sequence[Member]
     ) -> None:
-        self.thread, self.lds, self.members = thread, lds, members
+        self.thread, self.arguments, self.lds, self.members = thread, arguments, lds, members
         self.arrays = {n: Memory(thread, arguments[n], *array) for n, array in _ARRAYS.items()}
         self.counters = Counters(thread, arguments[Argument.COUNTERS])
-        self.null = arguments[Argument.NULL]
-        self.numbers = {n: Value(arguments[n], DType.I32) for n in Argument if n > Argument.NULL}
-        self.passed = [Value(x, DType.I64) for x in arguments[len(Argument) :]]
-        self.mailbox = lds.view(0, DType.I32, len(Field))
-        """Between two tasks, the next one is handed round in LDS."""
-        self.is_first = mask_of(thread.id * -1)
-        self.is_last = mask_of(thread.id - (thread.threads - 1))
-        self.row = thread.workgroup(_MOST_WORKGROUPS) * len(self.passed)
+        self.is_first, one = mask_of(thread.id * -1), Value.constant(1, DType.I32)
+        mailbox = lds.view(0, DType.I32, TASK_WORDS)
+
+        def claim() -> list[Value]:
+            ticket = self.counters.add(_place(ZERO + TICKETS), one)
+            start = thread.bind("ticket", MOST_TASKS, ticket) * TASK_WORDS
+            mailbox.store_vector(self.arrays[Argument.TASKS].load_vector(start, TASK_WORDS), ZERO)
+            return [ticket]
+
+        [self.ticket] = thread.branch(self.is_first, [one], claim, lambda: [one])
+        """Only the first thread has it."""
+        thread.barrier()
+        fields = mailbox.load_vector(ZERO, TASK_WORDS).elements()
+        self.task = [thread.backend.uniform(fields[field]) for field in Field]
+        thread.barrier()
 
     def emit(self) -> None:
-        thread, ticket = self.thread, self._claim()
-        with thread.when(self.is_first):
-            for number, address in enumerate(self.passed):
-                self.arrays[Argument.ROWS].store_vector(address, self.row + number)
-        thread.repeat_while(lambda carried: self._turn(*carried), [ticket])
-        self._leave()
+        self._end_spare_waves()
+        self._stamp(Moment.CLAIMED)
+        self._dispatch(range(len(self.members) + 1))
 
-    def _turn(self, ticket: Value) -> tuple[Value, list[Value]]:
-        thread, task = self.thread, self._fetch(ticket)
+    def _end_spare_waves(self) -> None:
+        """A barrier does not wait for a wave that has ended, so a phase may have fewer of them."""
+        thread, kind = self.thread, self.task[Field.KIND]
+        if smaller := {n: x for n, x in enumerate(self.members) if x.threads < thread.threads}:
+            threads = kind.like(thread.threads)
+            for number, member in smaller.items():
+                threads = select(kind.equals(number), member.threads, threads)
+            first = thread.number(thread.uniform_wave() * thread.architecture.wave_size)
+            with thread.when(thread.as_mask(first >= threads)):
+                thread.backend.end_wave()
 
-        def run() -> list[Value]:
-            self._stamp(task, Moment.CLAIMED)
-            following = self._dispatch(task, range(len(self.members)))
-            self._stamp(task, Moment.DONE)
-            self._signal(task)
-            return [following]
+    def _dispatch(self, kinds: range) -> None:
+        if half := len(kinds) // 2:
+            is_low = self.thread.as_mask(self.task[Field.KIND] < kinds[half])
+            self.thread.either(is_low, *(partial(self._dispatch, x) for x in (kinds[:half], kinds[half:])))
+        elif kinds[0] < len(self.members):
+            self._run(self.members[kinds[0]])
+        else:
+            self._clear_counters()
 
-        is_task = task[Field.KIND] >= 0
-        return is_task, thread.branch(thread.as_mask(is_task), [ticket], run, lambda: [ticket])
-
-    def _claim(self) -> Value:
-        """Only the last thread gets the ticket, and nothing waits for it until `_fetch`."""
-        one = Value.constant(1, DType.I32)
-        return self.thread.branch(
-            self.is_last, [one], lambda: [self.counters.add(_place(TICKETS), one)], lambda: [one]
-        )[0]
-
-    def _fetch(self, ticket: Value) -> list[Value]:
-        thread = self.thread
-        with thread.when(self.is_last):
-            number = self._index(ticket.minimum(self.numbers[Argument.TASK_COUNT]))
-            fields = self.arrays[Argument.TASKS].load_vector(number * len(Field), len(Field))
-            self.mailbox.store_vector(fields, ZERO)
-        thread.barrier(orders_global_memory=bool(self.passed))
-        task = [*map(thread.backend.uniform, self.mailbox.load_vector(ZERO, len(Field)).elements())]
-        thread.barrier()
-        return task
-
-    def _dispatch(self, task: list[Value], kinds: range) -> Value:
-        if len(kinds) == 1:
-            return self._run(self.members[kinds[0]], task)
-        kind, half = task[Field.KIND], len(kinds) // 2
-        return self.thread.branch(
-            self.thread.as_mask(kind < kinds[half]),
-            [kind],
-            lambda: [self._dispatch(task, kinds[:half])],
-            lambda: [self._dispatch(task, kinds[half:])],
-        )[0]
-
-    def _run(self, member: Member, task: list[Value]) -> Value:
-        thread, source = self.thread, parse_generic(member.target_ir, ir.Context.current)
+    def _run(self, member: Member) -> None:
+        source = parse_generic(member.target_ir, ir.Context.current)
         [function] = (x for x in mlir.ops_within(source.operation) if x.name == "gpu.func")
-        body, first = PhaseBody(function, thread), self._index(task[Field.VALUES], is_uniform=True)
-        words = [self.arrays[Argument.VALUES].load(first + n) for n in range(len(body.argument_types))]
-        words = [self._looked_up(x) if n in member.passed else x for n, x in enumerate(words)]
-        # It adds 0. But LLVM would work out every phase's addresses before the loop, and hold them.
-        own = thread.number(thread.id) + task[Field.NUMBER].apply("arith.shrui", 31)
-        own = own.apply("arith.remui", thread.threads)
-        arguments = list(map(self._argument, words, body.argument_types))
-        body.bind(arguments, member.early, task[Field.TILE], own, self.lds)
-        return body.emit(partial(self._wait, task, self._awaited(task)))
+        body, first = PhaseBody(function, member, self.thread), self._index(Field.VALUES)
+        arguments = [
+            self._argument(self.arrays[Argument.VALUES].load(first + n), member.passed.get(n, []), x)
+            for n, x in enumerate(body.argument_types)
+        ]
+        body.bind(arguments, self.task[Field.TILE], self.lds)
+        body.emit(partial(self._wait, self._own_wait()))
+        self._stamp(Moment.DONE)
+        self._signal()
 
-    def _looked_up(self, word: Value) -> Value:
-        thread = self.thread
-
-        def passed() -> list[Value]:
-            number = thread.bind("passed", len(self.passed), convert(word, DType.I32))
-            halves = self.arrays[Argument.ROWS].load(self.row + number).regrouped(DType.I32)
-            return [Value.join([*map(thread.backend.uniform, halves.elements())]).regrouped(word.dtype)]
-
-        is_passed = thread.as_mask(word.bitcast(DType.UI64) < len(self.passed))
-        return thread.branch(is_passed, [word], passed, lambda: [word])[0]
-
-    def _argument(self, word: Value, wanted: ir.Type) -> ir.Value:
+    def _argument(self, word: Value, passed: Sequence[int], wanted: ir.Type) -> ir.Value:
         if isinstance(wanted, ir.IntegerType):
-            return convert(word, DType.I32 if wanted.width == 32 else DType.I64).ssa
+            return convert(word, DType.I32 if wanted.width == DType.I32.bits else DType.I64).ssa
+        address = word
+        for number in passed:
+            own = Value(self.arguments[len(Argument) + number], DType.I64)
+            address = select(word.equals(number), own, address)
         if isinstance(wanted, ir.MemRefType):
-            start = mlir.create("arith.index_cast", [word.ssa], ir.IndexType.get())
-            return mlir.create("memref.view", [self.arrays[Argument.MEMORY].memref, start], wanted)
-        return element_pointer(self.null, word.apply("arith.shrui", 2).ssa, DType.I32)
+            start = mlir.create("arith.index_cast", [address.ssa], ir.IndexType.get())
+            return mlir.create("memref.view", [self.arguments[Argument.MEMORY], start], wanted)
+        flag = address.apply("arith.divui", DType.I32.bytes)
+        return element_pointer(self.arguments[Argument.NULL], flag.ssa, DType.I32)
 
-    def _awaited(self, task: list[Value]) -> tuple[Mask, Value]:
-        """The threads that poll, and each one's wait."""
+    def _own_wait(self) -> Value:
+        """The first threads each poll one counter."""
         thread, zero = self.thread, Value.constant(0, DType.I64)
-        polls = mask_of(self._index(task[Field.WAIT_COUNT]) - 1 - thread.id)
-        place = self._index(task[Field.WAITS]) + thread.id
-        load = self.arrays[Argument.VALUES].load
-        return polls, thread.branch(polls, [zero], lambda: [load(place)], lambda: [zero])[0]
+        polls = mask_of(self._index(Field.WAIT_COUNT) - 1 - thread.id)
+        load = partial(self.arrays[Argument.VALUES].load, self._index(Field.WAITS) + thread.id)
+        return thread.branch(polls, [zero], lambda: [load()], lambda: [zero])[0]
 
-    def _wait(self, task: list[Value], awaited: tuple[Mask, Value], has_work: bool) -> Value:
-        """Give the next ticket. Claimed any earlier, it could be for a tile that is ready now."""
-        thread, (polls, wait) = self.thread, awaited
-        with thread.when(() if has_work else thread.as_mask(task[Field.TILE].equals(0))):
-            counter, count = (convert(x, DType.I32) for x in (wait, wait >> 32))
-            self.counters.wait(polls, _place(self._index(counter)), count)
-        if has_work:
-            self._stamp(task, Moment.WOKEN)
-        return self._claim()
+    def _wait(self, own: Value, which: Wait) -> None:
+        thread, older = self.thread, self._index(Field.OLDER_WAITS)
+        first, end = {
+            Wait.OLDER: (ZERO, older),
+            Wait.REST: (older, self._index(Field.WAIT_COUNT)),
+            Wait.IDLE: (ZERO, self._index(Field.IDLE_WAITS)),
+        }[which]
+        counter = thread.bind("counter", _MOST_ENTRIES, convert(own, DType.I32))
+        polls = mask_of(thread.id - first, end - 1 - thread.id)
+        self.counters.wait(polls, _place(counter), convert(own >> 32, DType.I32))
+        if which is Wait.REST:
+            self._stamp(Moment.WOKEN)
 
-    def _signal(self, task: list[Value]) -> None:
-        thread = self.thread
-        counter = select(thread.holds(self.is_first), *(task[n] for n in _SIGNALLED))
-        raises = mask_of(len(_SIGNALLED) - 1 - thread.id, *thread.as_mask(counter > NO_COUNTER))
-        self.counters.signal(raises, _place(self._index(counter)))
+    def _signal(self) -> None:
+        thread, own = self.thread, (self.task[Field.GROUP_COUNTER], self.task[Field.PHASE_COUNTER])
+        counter = select(thread.holds(self.is_first), *own)
+        raises = mask_of(len(own) - 1 - thread.id, *thread.as_mask(counter.differs(NO_COUNTER)))
+        self.counters.signal(raises, _place(thread.bind("counter", _MOST_ENTRIES, counter)))
 
-    def _leave(self) -> None:
-        """The last workgroup to end leaves the counters at zero, for the next launch."""
-        thread, workgroups = self.thread, self._index(self.numbers[Argument.WORKGROUPS])
-        ticket = self.lds.view(0, DType.I32, 1)
-        with thread.when(mask_of(self.counters.arrive(_place(LEAVERS), workgroups, ticket) - 1)):
-            count = self._index(self.numbers[Argument.COUNTER_COUNT], is_uniform=True)
+    def _clear_counters(self) -> None:
+        thread, given = self.thread, Value(self.arguments[Argument.COUNTER_COUNT], DType.I32)
+        count = thread.bind("counters", _MOST_ENTRIES, given, is_uniform=True)
 
-            def clear(turn: Index, none: list[Value]) -> list[Value]:
-                with thread.when(mask_of(count - 1 - (own := turn * thread.threads + thread.id))):
-                    self.counters.store_word(_place(own) // 2, Value.constant(0, DType.UI64))
-                return none
+        def clear(turn: Index, none: list[Value]) -> list[Value]:
+            with thread.when(mask_of(count - 1 - (own := turn * thread.threads + thread.id))):
+                self.counters.store_word(_place(own) // 2, Value.constant(0, DType.UI64))
+            return none
 
-            thread.loop(count // thread.threads + 1, [], clear, may_unroll=False)
+        self._wait(self._own_wait(), Wait.REST)
+        thread.loop(count // thread.threads + 1, [], clear, may_unroll=False)
 
-    def _stamp(self, task: list[Value], moment: Moment) -> None:
-        thread = self.thread
-        is_timed = thread.as_mask(self.numbers[Argument.IS_TIMED].differs(0))
-        with thread.when(is_timed), thread.when(self.is_first):
-            place = self._index(task[Field.NUMBER]) * len(Moment) + int(moment)
+    def _stamp(self, moment: Moment) -> None:
+        thread, is_timed = self.thread, Value(self.arguments[Argument.IS_TIMED], DType.I32)
+        with thread.when(thread.as_mask(is_timed.differs(0))), thread.when(self.is_first):
+            place = thread.bind("ticket", MOST_TASKS, self.ticket) * len(Moment) + int(moment)
             self.arrays[Argument.LOG].store_vector(thread.backend.clock(), place)
 
-    def _index(self, value: Value, *, is_uniform: bool = False) -> Index:
-        return self.thread.bind("entry", _MOST_ENTRIES, value, is_uniform=is_uniform)
+    def _index(self, field: Field) -> Index:
+        return self.thread.bind(field.name, _MOST_ENTRIES, self.task[field], is_uniform=True)
 
 
-_SIGNALLED = Field.GROUP_COUNTER, Field.PHASE_COUNTER
-
-
-def _place(counter: Index | int) -> Index:
-    return (constant(counter) if isinstance(counter, int) else counter) * FLAGS_TO_A_COUNTER
+def _place(counter: Index) -> Index:
+    return counter * FLAGS_TO_A_COUNTER

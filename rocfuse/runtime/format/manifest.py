@@ -179,8 +179,10 @@ class Footprint:
 class Phase:
     """A kernel as a part of the persistent one. Each of its workgroups becomes a *tile*."""
 
-    early: tuple[int, ...]
-    """The positions of the arguments that it reads before it waits for other phases."""
+    settled: tuple[int, ...]
+    """The positions of the inputs that it reads before it waits for any other phase."""
+    older: tuple[int, ...]
+    """Those that it reads before it waits for the last phase, which seldom writes them."""
     footprints: tuple[Footprint, ...]
     """Any tile may touch all of an argument that has none."""
 
@@ -192,9 +194,8 @@ class Persistent:
     kernel: str
     block: int
     dynamic_lds_bytes: int
-    workgroups: int
-    """How many fill a GPU that has `compute_units`. Any other number gives the same results."""
-    compute_units: int
+    most_tiles: int
+    """A launch of more workgroups than this stays apart."""
     passed: tuple[str, ...]
     """The buffers whose addresses are arguments, since those may change from run to run."""
     phases: Mapping[str, Phase]

@@ -1,4 +1,4 @@
-"""What a persistent kernel is passed. A *task* is one tile of one phase."""
+"""What a persistent kernel is passed. It has a workgroup for each *task*: one tile of one phase."""
 
 import enum
 
@@ -7,21 +7,28 @@ class Field(enum.IntEnum):
     """The i32s of a task."""
 
     KIND = 0
-    """The position of its kernel among the phases. It is -1 in the entry after the last task."""
+    """The position of its kernel among the phases. The kind after those clears the counters."""
     TILE = 1
-    NUMBER = 2
-    VALUES = 3
+    VALUES = 2
     """Where the arguments of its phase start among the values."""
-    WAITS = 4
-    """Where its waits start among the values. A wait has a counter below a count, as two i32s."""
-    WAIT_COUNT = 5
-    PHASE_COUNTER = 6
-    GROUP_COUNTER = 7
+    WAITS = 3
+    """Where its waits start among the values. Each has a counter below the count to wait for."""
+    WAIT_COUNT = 4
+    OLDER_WAITS = 5
+    """How many of those must be over before it reads its phase's `older` arguments."""
+    IDLE_WAITS = 6
+    """How many it makes if it turns out to have no work."""
+    PHASE_COUNTER = 7
+    GROUP_COUNTER = 8
     """It raises these two counters when it is done, unless they are `NO_COUNTER`."""
 
 
+TASK_WORDS = 12
+"""The fields are padded to whole vectors."""
+
+
 class Moment(enum.IntEnum):
-    """The readings of the clock that a timed launch keeps for each task."""
+    """The readings of the clock that a timed launch logs for each task."""
 
     CLAIMED = 0
     WOKEN = 1
@@ -35,20 +42,17 @@ class Argument(enum.IntEnum):
     VALUES = 1
     MEMORY = 2
     """A null pointer, to which the kernel adds addresses."""
-    ROWS = 3
-    """Room for each workgroup to list the passed addresses, so that it can look them up."""
-    LOG = 4
-    COUNTERS = 5
-    NULL = 6
+    LOG = 3
+    COUNTERS = 4
+    NULL = 5
     """A null pointer again, for flags and faults."""
-    TASK_COUNT = 7
-    COUNTER_COUNT = 8
-    WORKGROUPS = 9
-    IS_TIMED = 10
+    COUNTER_COUNT = 6
+    IS_TIMED = 7
 
 
-TICKETS, LEAVERS = 0, 1
-"""The first two counters count the tasks that are claimed, and the workgroups that have ended."""
+TICKETS = 0
+"""The first counter counts the tasks that have been claimed."""
 NO_COUNTER = -1
 FLAGS_TO_A_COUNTER = 32
 """Each counter has a cache line of its own."""
+MOST_TASKS = 2**20

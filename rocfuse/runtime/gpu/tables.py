@@ -16,13 +16,12 @@ from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.runtime.shapes.workspace import ALIGNMENT
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import round_up
-from rocfuse.types.datatypes import DType
 
 _MOST_PLANS = 256
 
 
 class LoadedTable:
-    """One allocation has a table's tasks and values, its counters, and the workgroups' rows."""
+    """One allocation has a table's tasks and values, and its counters."""
 
     def __init__(
         self,
@@ -33,14 +32,11 @@ class LoadedTable:
         stream: int,
     ) -> None:
         self.table, self._persistent = table, persistent
-        filling = persistent.workgroups * driver.compute_units // persistent.compute_units
-        self._workgroups = max(1, min(filling, table.task_count))
         known = {**addresses, **{name: n for n, name in enumerate(persistent.passed)}}
-        values = table.values(lambda phase, n: known[str(table.launches[phase].args[n])])
+        values = table.values(lambda launch, position: known[str(launch.args[position])])
         self._zeros = np.zeros(table.counters * FLAGS_TO_A_COUNTER, np.int32)
         parts = table.tasks, values, self._zeros
-        sizes = (*(x.nbytes for x in parts), self._workgroups * len(persistent.passed) * DType.I64.bytes)
-        *self._offsets, size = accumulate((round_up(n, ALIGNMENT) for n in sizes), initial=0)
+        *self._offsets, size = accumulate((round_up(x.nbytes, ALIGNMENT) for x in parts), initial=0)
         self.memory = Memory(driver, size, "the persistent kernel's table")
         for array, offset in zip(parts, self._offsets):
             self.memory.upload(array, stream, offset)
@@ -51,11 +47,10 @@ class LoadedTable:
     def launch(self, addresses: Mapping[str, int], log: int = 0) -> Launch:
         """With the address of a `log`, the kernel reads the clock."""
         persistent = self._persistent
-        tasks, values, counters, rows = (self.memory.address + n for n in self._offsets)
-        numbers = self.table.numbers(self._workgroups, is_timed=log != 0)
+        tasks, values, counters = (self.memory.address + offset for offset in self._offsets)
         passed = (addresses.get(name, 0) for name in persistent.passed)
-        args = tasks, values, 0, rows, log, counters, 0, *numbers, *passed
-        shape = (self._workgroups, 1, 1), (persistent.block, 1, 1)
+        args = tasks, values, 0, log, counters, 0, self.table.counters, int(log != 0), *passed
+        shape = (len(self.table.tasks), 1, 1), (persistent.block, 1, 1)
         return Launch(persistent.kernel, *shape, args, (), 0, 0, persistent.dynamic_lds_bytes)
 
 

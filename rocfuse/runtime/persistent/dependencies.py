@@ -1,6 +1,6 @@
 """Which tiles of a phase must wait for which tiles of the phase before it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -12,6 +12,14 @@ from rocfuse.types.datatypes import Array
 
 MOST_GROUPS_AWAITED = 30
 """The lanes of one wave poll a tile's counters, and two of those are for older phases."""
+
+
+class Hazard(NamedTuple):
+    """Arguments of two launches that share memory, which at least one of those writes."""
+
+    earlier_position: int
+    later_position: int
+    is_one_buffer: bool
 
 
 class Groups(NamedTuple):
@@ -30,14 +38,15 @@ class Dependencies:
         self._phases = phases
         self._known: dict[object, Groups | None] = {}
 
-    def between(self, earlier: Launch, later: Launch, plan: LaunchList) -> Groups | None:
+    def between(self, earlier: Launch, later: Launch, shared: Iterable[Hazard]) -> Groups | None:
         """None if every tile has to wait for the whole of the earlier phase."""
         pairs = []
-        for (first, a), (second, b) in _hazards(earlier, later, plan):
-            own = self._footprint(earlier, first), self._footprint(later, second)
-            if a != b or own[0] is None or own[1] is None:
+        for hazard in shared:
+            first = self._footprint(earlier, hazard.earlier_position)
+            second = self._footprint(later, hazard.later_position)
+            if first is None or second is None or not hazard.is_one_buffer:
                 return None
-            pairs.append((own[0], own[1]))
+            pairs.append((first, second))
         if not pairs:
             return Groups(np.full(earlier.grid[0], -1), np.zeros((later.grid[0], 0), np.bool_))
         if (key := tuple(pairs)) not in self._known:
@@ -49,20 +58,12 @@ class Dependencies:
         return next((x for x in footprints if x.argument == position), None)
 
 
-_Use = tuple[int, str]
-"""A buffer, and its position among a launch's arguments."""
-
-
-def _hazards(earlier: Launch, later: Launch, plan: LaunchList) -> Iterator[tuple[_Use, _Use]]:
-    """The pairs of their arguments that share memory, where at least one launch writes it."""
-
-    def uses(launch: Launch) -> Iterator[_Use]:
-        return ((n, arg) for n, arg in enumerate(launch.args) if isinstance(arg, str))
-
+def hazards(earlier: Launch, later: Launch, plan: LaunchList) -> Iterator[Hazard]:
     written, rewritten = ({*x.outputs, *x.scratch} for x in (earlier, later))
-    for (first, a), (second, b) in product(uses(earlier), uses(later)):
-        if (a in written or b in rewritten) and (a == b or plan.overlap(a, b)):
-            yield (first, a), (second, b)
+    for (first, a), (second, b) in product(enumerate(earlier.args), enumerate(later.args)):
+        is_changed = isinstance(a, str) and isinstance(b, str) and (a in written or b in rewritten)
+        if is_changed and (a == b or plan.overlap(str(a), str(b))):
+            yield Hazard(first, second, a == b)
 
 
 def _overlaps(earlier: Footprint, later: Footprint) -> Array:

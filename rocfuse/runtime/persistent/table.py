@@ -1,9 +1,10 @@
-"""The table that tells the persistent kernel what to do.
+"""The table of tasks that tells the persistent kernel what to do.
 
-Tasks are listed in the order of the launches, and workgroups claim them in that order. So whatever
-a task waits for has been claimed by a workgroup that is running, however few of those there are.
+Tasks are listed in the order of the launches. A workgroup claims the next one when it starts, so
+whatever it waits for belongs to a workgroup that has started too, however few of them fit at once.
 
 A task waits for the tiles that it needs of the phase before, and for all of every older phase.
+The last task waits for all others, and leaves the counters at zero for the next launch.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +14,8 @@ from functools import cached_property
 import numpy as np
 
 from rocfuse.runtime.format.manifest import Launch, Persistent
-from rocfuse.runtime.format.tasks import LEAVERS, NO_COUNTER, Field
-from rocfuse.runtime.persistent.dependencies import Dependencies
+from rocfuse.runtime.format.tasks import NO_COUNTER, TASK_WORDS, TICKETS, Field
+from rocfuse.runtime.persistent.dependencies import Dependencies, Groups, hazards
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
 
@@ -27,30 +28,22 @@ class Table:
     """These are the first of the values, and the arguments follow them."""
     counters: int
 
-    @property
-    def task_count(self) -> int:
-        return len(self.tasks) - 1
-
     @cached_property
     def phases(self) -> Array:
-        """The phase of each task."""
+        """The phase of each task but the last."""
         return np.repeat(range(len(self.launches)), [x.grid[0] for x in self.launches])
 
-    def values(self, address_of: Callable[[int, int], int]) -> Array:
-        """`address_of` is asked for each buffer, by its phase and its position in that launch.
+    def values(self, address_of: Callable[[Launch, int], int]) -> Array:
+        """`address_of` is asked for each buffer of each launch, by its position there.
 
         It gives the number of a buffer that is passed, since no address is so small.
         """
         arguments = [
-            address_of(phase, position) if isinstance(arg, str) else arg
-            for phase, launch in enumerate(self.launches)
+            address_of(launch, position) if isinstance(arg, str) else arg
+            for launch in self.launches
             for position, arg in enumerate(launch.args)
         ]
         return np.concatenate([self.waits, np.array(arguments, np.int64)])
-
-    def numbers(self, workgroups: int, is_timed: bool) -> tuple[int, ...]:
-        """The integers among the kernel's own arguments."""
-        return self.task_count, self.counters, workgroups, int(is_timed)
 
 
 def table_of(plan: LaunchList, stretch: range, persistent: Persistent) -> Table:
@@ -62,52 +55,75 @@ def table_of(plan: LaunchList, stretch: range, persistent: Persistent) -> Table:
 
 class _Builder:
     def __init__(self, persistent: Persistent, plan: LaunchList) -> None:
+        self._phases, self._plan = persistent.phases, plan
         self._kinds = {name: kind for kind, name in enumerate(persistent.phases)}
-        self._dependencies, self._plan = Dependencies(persistent.phases), plan
+        self._dependencies = Dependencies(persistent.phases)
         self._launches: list[Launch] = []
         self._tasks: list[Array] = []
         self._follows_whole: list[bool] = []
         """For each phase, whether it waits for all of the one before."""
         self._waits: list[int] = []
-        self._counters, self._arguments = LEAVERS + 1, 0
+        self._counters, self._arguments = TICKETS + 1, 0
 
     def add(self, launch: Launch) -> None:
-        phase, tasks = len(self._tasks), np.full((launch.grid[0], len(Field)), NO_COUNTER, np.int32)
-        tasks[:, Field.KIND], tasks[:, Field.TILE] = self._kinds[launch.kernel], range(len(tasks))
-        tasks[:, Field.VALUES] = self._arguments
-        waits = tasks[:, Field.WAITS : Field.WAIT_COUNT + 1]
-        groups = self._dependencies.between(self._launches[-1], launch, self._plan) if phase else None
-        if groups is None:
-            waits[:] = self._listed(self._all_up_to(phase - 1))
-        else:
-            first, counted = self._new_counters(groups.awaited.shape[1]), groups.of_tile >= 0
-            self._tasks[-1][counted, Field.GROUP_COUNTER] = first + groups.of_tile[counted]
-            counts, older = np.bincount(groups.of_tile[counted]), self._all_up_to(phase - 2)
-            for row in {x.tobytes(): x for x in groups.awaited}.values():
-                own = [_wait(first + n, counts[n]) for n in np.flatnonzero(row)]
-                waits[(groups.awaited == row).all(axis=1)] = self._listed([*own, *older])
+        tasks, groups = self._new_tasks(self._kinds[launch.kernel], launch.grid[0]), None
+        if self._launches:
+            shared = list(hazards(self._launches[-1], launch, self._plan))
+            groups = self._dependencies.between(self._launches[-1], launch, shared)
+            older = self._phases[launch.kernel].older
+            self._set_waits(tasks, groups, bool(older))
+            if any(x.later_position in older for x in shared):
+                tasks[:, Field.OLDER_WAITS] = tasks[:, Field.WAIT_COUNT]
+        # Each counter must be seen at its full count, or the last task could clear it too soon.
+        waiting = tasks[:1] if groups is None else tasks
+        waiting[:, Field.IDLE_WAITS] = waiting[:, Field.WAIT_COUNT]
         self._launches.append(launch)
         self._tasks.append(tasks)
         self._follows_whole.append(groups is None)
         self._arguments += len(launch.args)
 
     def finish(self) -> Table:
-        tasks = np.concatenate([*self._tasks, np.full((1, len(Field)), -1, np.int32)])
-        tasks[:, Field.NUMBER] = range(len(tasks))
+        self._set_waits(last := self._new_tasks(len(self._kinds), 1), None, has_older=False)
+        tasks = np.concatenate([*self._tasks, last])
         tasks[:, Field.VALUES] += len(self._waits)
         return Table(self._launches, tasks, np.array(self._waits, np.int64), self._counters)
+
+    def _new_tasks(self, kind: int, tiles: int) -> Array:
+        tasks = np.zeros((tiles, TASK_WORDS), np.int32)
+        tasks[:, Field.KIND], tasks[:, Field.TILE] = kind, range(tiles)
+        tasks[:, Field.VALUES] = self._arguments
+        tasks[:, [Field.PHASE_COUNTER, Field.GROUP_COUNTER]] = NO_COUNTER
+        return tasks
+
+    def _set_waits(self, tasks: Array, groups: Groups | None, has_older: bool) -> None:
+        """These are the tasks of the next phase."""
+        last, listed = len(self._tasks) - 1, tasks[:, Field.WAITS : Field.WAIT_COUNT + 1]
+        if groups is None and not has_older:
+            listed[:] = self._listed(self._all_up_to(last))
+            return
+        older = self._all_up_to(last - 1)
+        tasks[:, Field.OLDER_WAITS] = len(older) if has_older else 0
+        if groups is None:
+            listed[:] = self._listed([*older, self._whole(last)])
+            return
+        first, counted = self._new_counters(groups.awaited.shape[1]), groups.of_tile >= 0
+        self._tasks[last][counted, Field.GROUP_COUNTER] = first + groups.of_tile[counted]
+        counts = np.bincount(groups.of_tile[counted])
+        for row in {x.tobytes(): x for x in groups.awaited}.values():
+            own = [_wait(first + n, counts[n]) for n in np.flatnonzero(row).tolist()]
+            listed[(groups.awaited == row).all(axis=1)] = self._listed([*older, *own])
 
     def _all_up_to(self, phase: int) -> list[int]:
         """The waits that show this phase and all before it to be done.
 
-        A tile with no work may skip its waits, but the first tile of a phase never does.
+        They rest on the first tile of each phase, which makes its waits even if it has no work.
         """
         if phase < 0:
             return []
-        phases = [phase] if self._follows_whole[phase] else [phase, phase - 1]
-        return [self._whole(self._tasks[n]) for n in phases]
+        return [self._whole(n) for n in range(phase - (not self._follows_whole[phase]), phase + 1)]
 
-    def _whole(self, tasks: Array) -> int:
+    def _whole(self, phase: int) -> int:
+        tasks = self._tasks[phase]
         if tasks[0, Field.PHASE_COUNTER] == NO_COUNTER:
             tasks[:, Field.PHASE_COUNTER] = self._new_counters(1)
         return _wait(tasks[0, Field.PHASE_COUNTER], len(tasks))

@@ -58,6 +58,8 @@ class MapFamily(Family[MapConfig]):
     def with_waves(
         self, graph: KernelGraph, config: MapConfig, waves: int, target: Architecture
     ) -> Config | None:
+        if isinstance(config, ElementwiseConfig):
+            return replace(config, tile=max(1, config.tile * waves // config.waves), waves=waves)
         return replace(config, waves=waves)
 
     def space(
