@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rocfuse.runtime.arguments import Tensors
+from rocfuse.runtime.format.tasks import Moment
 from rocfuse.runtime.gpu.driver import DEFAULT_STREAM, kernel_calls
 from rocfuse.runtime.gpu.resources import Event, Memory
 from rocfuse.runtime.gpu.session import GpuMachine, Session
 from rocfuse.runtime.gpu.tables import LoadedTable
-from rocfuse.runtime.format.tasks import Moment
 from rocfuse.runtime.persistent.table import Table
 from rocfuse.runtime.program import Program
 from rocfuse.runtime.shapes.resolving import LaunchList
@@ -89,6 +89,7 @@ class _Logger(GpuMachine):
             log.upload(np.zeros(tensor.shape, np.int64), stream)
             launch = step.launch(places, log.address)
             [timed] = kernel_calls({launch.kernel: call.function}, [launch], {})
+            timed.owner = step
             start = Event(driver, stream, timed=True)
             driver.launch(timed, stream)
             self.logs.append((start, step.table, log.download(tensor, stream)))

@@ -82,7 +82,9 @@ class Examiner:
         """Raises Error if they cannot be run, since it is not known which of the two is at fault."""
         self.close()  # which frees the last kernel's tensors
         self._start()
-        outcomes: list[Outcome] = self._ask("race", [default.contents(), rival.contents()], self._device)
+        outcomes: list[Outcome] = self._ask(
+            "race", [default.contents(), rival.contents()], self._device
+        )
         return outcomes
 
     def _start(self) -> None:

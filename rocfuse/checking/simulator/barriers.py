@@ -92,7 +92,9 @@ def _end(batch: Batch) -> None:
 
 def _end_waves(batch: Batch) -> None:
     if len(batch.frames) != 1 or len(batch.workgroups) != 1 or batch.mask is None:
-        raise Violation("only some waves of a resident workgroup can end early, in one plain branch")
+        raise Violation(
+            "only some waves of a resident workgroup can end early, in one plain branch"
+        )
     batch.whole_waves()
     batch.ended = batch.active
     batch.frames[0].frame.outer_mask = ~batch.ended

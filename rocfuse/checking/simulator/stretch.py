@@ -20,7 +20,6 @@ from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
 
 
-
 class PhaseFault(SimulationFault):
     def __init__(self, message: str, phase: int) -> None:
         super().__init__(message)

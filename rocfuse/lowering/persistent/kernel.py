@@ -121,7 +121,9 @@ class _Worker:
     def _dispatch(self, kinds: range) -> None:
         if half := len(kinds) // 2:
             is_low = self.thread.as_mask(self.task[Field.KIND] < kinds[half])
-            self.thread.either(is_low, *(partial(self._dispatch, x) for x in (kinds[:half], kinds[half:])))
+            self.thread.either(
+                is_low, *(partial(self._dispatch, x) for x in (kinds[:half], kinds[half:]))
+            )
         elif kinds[0] < len(self.members):
             self._run(self.members[kinds[0]])
         else:
@@ -132,7 +134,9 @@ class _Worker:
         [function] = (x for x in mlir.ops_within(source.operation) if x.name == "gpu.func")
         body, first = PhaseBody(function, member, self.thread), self._index(Field.VALUES)
         arguments = [
-            self._argument(self.arrays[Argument.VALUES].load(first + n), member.passed.get(n, []), x)
+            self._argument(
+                self.arrays[Argument.VALUES].load(first + n), member.passed.get(n, []), x
+            )
             for n, x in enumerate(body.argument_types)
         ]
         body.bind(arguments, self.task[Field.TILE], self.lds)

@@ -9,7 +9,9 @@ def check_persistent(persistent: Persistent, manifest: Manifest) -> None:
     kernel = manifest.kernels.get(persistent.kernel)
     if kernel is None or kernel.kind != "persistent":
         raise Error(f"is {persistent.kernel!r}, and it has no such kernel")
-    if not (0 < persistent.block <= MAX_BLOCK_THREADS and 0 <= persistent.dynamic_lds_bytes < 2**31):
+    if not (
+        0 < persistent.block <= MAX_BLOCK_THREADS and 0 <= persistent.dynamic_lds_bytes < 2**31
+    ):
         raise Error("has a block or an LDS size out of range")
     for name in persistent.passed:
         if name not in manifest.buffers:

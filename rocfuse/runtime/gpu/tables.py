@@ -7,10 +7,10 @@ from itertools import accumulate
 import numpy as np
 
 from rocfuse.runtime.format.manifest import Launch, Persistent
+from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER
 from rocfuse.runtime.gpu.driver import Driver
 from rocfuse.runtime.gpu.resources import Memory
 from rocfuse.runtime.persistent.stretches import stretches_of
-from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER
 from rocfuse.runtime.persistent.table import Table, table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.runtime.shapes.workspace import ALIGNMENT
@@ -77,9 +77,13 @@ class Tables:
         is_captured = self._driver.is_capturing(stream)
         if (steps := self._captured.get(key, self._steps.pop(key, None))) is None:
             if is_captured:
-                raise Error("run the program once at these shapes before capturing it, to make room")
+                raise Error(
+                    "run the program once at these shapes before capturing it, to make room"
+                )
             steps = [
-                self._loaded(plan, own, addresses, stream) if len(own) > 1 else plan.launches[own[0]]
+                self._loaded(plan, own, addresses, stream)
+                if len(own) > 1
+                else plan.launches[own[0]]
                 for own in stretches_of(plan.launches, self._persistent)
             ]
         (self._captured if is_captured else self._steps)[key] = steps

@@ -8,13 +8,17 @@ import numpy as np
 from support.emulator import code_object
 from support.emulator.memory import Region
 from support.emulator.scheduler import Scheduler
+from support.persistent import phases_in
 
 from rocfuse.runtime import dlpack
+from rocfuse.runtime.format.tasks import Argument
 from rocfuse.runtime.gpu.driver import Driver, kernel_calls
+from rocfuse.runtime.gpu.tables import LoadedTable
 from rocfuse.tools.commands.tensors import values_of
 
 _ALIGNMENT = 256
 _PLENTY = 2**40
+_RESIDENT = 3
 
 
 def _regions_of(call, sizes):
@@ -25,6 +29,24 @@ def _regions_of(call, sizes):
         for name, address in zip(launch.args, code_object.argument_values(call))
         if isinstance(name, str)
     ]
+
+
+def _regions_of_phases(call, sizes):
+    """A persistent launch may use its table, and whatever one of its phases may."""
+    loaded, arguments = call.owner, code_object.argument_values(call)
+    count = len(loaded.table.waits) + sum(len(x.args) for x in loaded.table.launches)
+    values = np.array((ctypes.c_int64 * count).from_address(arguments[Argument.VALUES]))
+    start, counters = loaded.memory.address, arguments[Argument.COUNTERS]
+    regions = [
+        Region("the table", start, counters - start),
+        Region("the counters", counters, start + loaded.memory.size - counters, True),
+    ]
+    for launch, own in phases_in(loaded.table, values, arguments):
+        for name, address in zip(launch.args, own):
+            if isinstance(name, str):
+                is_written = name in (*launch.outputs, *launch.scratch)
+                regions.append(Region(name, address, sizes[name], is_written, is_written))
+    return regions
 
 
 def launch_on(binary, launch, arrays, groups=None):
@@ -52,8 +74,10 @@ class EmulatedGpu(Driver):
             return program.run(inputs, device="hip")
 
     def launch(self, call, stream):
-        scheduler = Scheduler(call, _regions_of(call, self._sizes))
-        scheduler.run()
+        is_persistent = isinstance(call.owner, LoadedTable)
+        regions = (_regions_of_phases if is_persistent else _regions_of)(call, self._sizes)
+        scheduler = Scheduler(call, regions)
+        scheduler.run(resident=_RESIDENT if is_persistent else 1)
         self.launches.append(call.launch)
         self.executed |= scheduler.executed()
 

@@ -37,8 +37,8 @@ class Scheduler:
         self._memory = Memory([*regions, arguments])
         self._steps = {}
 
-    def run(self, groups=None):
-        """The workgroups of a cooperative launch take turns. Others run one after the other."""
+    def run(self, groups=None, resident=1):
+        """All the workgroups of a cooperative launch take turns, or else `resident` of them."""
         groups = list(groups or itertools.product(*map(range, self._launch.grid)))
         self._random.shuffle(groups)
         queue = deque(map(self._workgroup, groups))
@@ -48,6 +48,8 @@ class Scheduler:
                     queue.popleft()
                 elif self._launch.cooperative:
                     queue.rotate(-1)
+                else:
+                    queue.insert(resident - 1, queue.popleft())
 
     def executed(self):
         """The instructions that some wave has come to."""

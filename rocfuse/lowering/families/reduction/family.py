@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from rocfuse.dialects.perf_config import Config, ReductionConfig
 from rocfuse.elements.monoids import MAXIMUM, MINIMUM
-from rocfuse.lowering.analysis.formulas import row_formulas
 from rocfuse.lowering.analysis.access import ceil_div, power_of_two_above
+from rocfuse.lowering.analysis.formulas import row_formulas
 from rocfuse.lowering.analysis.kernel_graph import KernelGraph
 from rocfuse.lowering.emit.schedule import Schedule
 from rocfuse.lowering.families import streaming
