@@ -72,7 +72,7 @@ class _Builder:
         return [name for name in fit if self._resident([*typical, name]) >= room]
 
     def build(self, names: Sequence[str], is_greedy: bool) -> Manifest | None:
-        """None if it spills. A greedy one holds more early, and must be as resident as its members."""
+        """None if it spills. A greedy one holds more early, within its members' occupancy."""
         manifest, target = self._manifest, self._target
         kernels, resident = [manifest.kernels[name] for name in names], self._resident(names)
         threads = max(self.forms[name][0].block for name in names)

@@ -79,7 +79,7 @@ class Examiner:
         return outcome
 
     def race(self, default: Program, rival: Program) -> list[Outcome]:
-        """Raises Error if they cannot be run, since it is not known which of the two is at fault."""
+        """Raises Error if they cannot be run, since either of the two could be at fault."""
         self.close()  # which frees the last kernel's tensors
         self._start()
         outcomes: list[Outcome] = self._ask(

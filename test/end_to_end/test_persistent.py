@@ -1,11 +1,13 @@
 """`fusion="persistent"` on the simulator: the same bits, no races, and no hang."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
-from support import persistent
+from support import control_flow, persistent, random_graphs, recurrences, symbolic_graphs
 from support.persistent import encoder, is_one_launch, tokens
+from support.random_graphs import FIRST_ORDERED_SEED
 from support.stateful import CACHES, WORDS, decoder
 
 import rocfuse
@@ -187,3 +189,32 @@ def test_packed_weights():
     one, many = (rocfuse.compile(persistent.packed(), "gfx1151", x) for x in ("persistent", None))
     assert is_one_launch(one.manifest)
     np.testing.assert_array_equal(one.run(tokens(1), "sim"), many.run(tokens(1), "sim"))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("seed", [*range(40), *range(FIRST_ORDERED_SEED, FIRST_ORDERED_SEED + 6)])
+def test_random_graphs(seed):
+    assert list(random_graphs.faults_of(seed, ("none", "persistent"))) == []
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_with_symbols(seed):
+    assert list(symbolic_graphs.faults_of(seed, ("graph", "persistent"))) == []
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["merged_decoder", "scan", "nested_loops", "read_back_inside"])
+def test_each_stage_is_joined_by_itself(name):
+    source, feeds = getattr(control_flow, name)()
+    one, many = (rocfuse.compile(source, "gfx1201", x) for x in ("persistent", None))
+    for inputs in feeds:
+        np.testing.assert_equal(one.run(inputs, "sim"), many.run(inputs, "sim"))
+
+
+@pytest.mark.large
+def test_the_steps_of_a_recurrence_are_phases():
+    source, inputs = recurrences.layer()
+    compile = partial(rocfuse.compile, source, "gfx942", recurrence="per-step")
+    assert is_one_launch((one := compile("persistent")).manifest)
+    np.testing.assert_equal(one.run(inputs, "sim"), compile().run(inputs, "sim"))

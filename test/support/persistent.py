@@ -1,4 +1,4 @@
-"""Small models for `fusion="persistent"`, and a fake GPU that follows a table as the kernel does."""
+"""Small models for `fusion="persistent"`, and a fake GPU that follows their tables."""
 
 from dataclasses import replace
 
@@ -76,7 +76,7 @@ def phases_in(table, values, arguments):
 
 
 class TableGpu(KernelGpu):
-    """It runs a persistent launch's phases one by one, and its clock ticks once for each reading."""
+    """It runs a persistent launch's phases one by one. Its clock ticks once for each reading."""
 
     def __init__(self, monkeypatch, program):
         super().__init__(monkeypatch, program)

@@ -312,12 +312,12 @@ def bits(array):
     return array.tobytes()
 
 
-def faults_of(seed):
+def faults_of(seed, fusions=("none", "chains", "graph")):
     """What is wrong with the compiled forms of one graph."""
     arch, results = ARCHITECTURES[seed % len(ARCHITECTURES)], {}
     module, inputs = random_graph(seed)
     expected = expect(main_graph(module), inputs)
-    for fusion in ("none", "chains", "graph"):
+    for fusion in fusions:
         results[fusion] = run_regardless(rocfuse.compile(module, arch=arch, fusion=fusion), inputs)
         for n, (output, unfused) in enumerate(zip(results[fusion], results["none"])):
             where = f"seed {seed} on {arch}, fusion={fusion}, output {n}"
@@ -325,7 +325,7 @@ def faults_of(seed):
                 yield f"{where}: {mismatch}"
             elif bits(output) != bits(unfused):
                 yield f"{where}: the bits differ from those without fusion"
-    if failed := first_failure(check(rocfuse.compile(module, arch=arch, numerics="fast"), inputs)):
+    if failed := first_failure(check(rocfuse.compile(module, arch, fusion, "fast"), inputs)):
         yield f"seed {seed} on {arch}, numerics=fast: {failed.failure}"
 
 

@@ -110,9 +110,9 @@ class SimulatedKernel:
                 if position not in in_part:
                     self._check_finished(values[position])
             for position, value in enumerate(values):
-                is_flags = isinstance(value, Pointer) and isinstance(value.memory, CounterBuffer)
-                if is_flags and position not in self._translation.faults:
-                    self._check_zero(value.memory, "is left at")
+                memory = value.memory if isinstance(value, Pointer) else None
+                if isinstance(memory, CounterBuffer) and position not in self._translation.faults:
+                    self._check_zero(memory, "is left at")
         return counters
 
     def _batches(

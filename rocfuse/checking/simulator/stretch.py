@@ -95,7 +95,7 @@ class Stretch:
         self._require_finished()
 
     def _address(self, name: str, use: str, dtype: np.dtype[np.generic]) -> int:
-        """A kernel that reads state and writes it too reads the "old" value, as when it is alone."""
+        """A kernel that both reads and writes state reads the "old" value, as it does alone."""
         if (name, use) not in self._addresses:
             data = self._memory[name].reshape(-1).view(np.uint8).view(dtype)
             if use == "pointer":

@@ -12,7 +12,7 @@ _NOT_RESIDENT = "the launch is not cooperative, so no other workgroup is sure to
 
 
 class Stall(Violation):
-    """A workgroup gives the others a turn, after a poll or a fence. It is a fault if that never ends."""
+    """A poll or a fence gives other workgroups a turn. It is a fault if that never ends."""
 
 
 @dataclass

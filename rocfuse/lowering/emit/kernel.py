@@ -122,8 +122,8 @@ def new_kernel(
     marks = [["llvm.noalias"] if n < private else [] for n in range(len(entry.arguments))]
     for mark, tensor in zip(marks, tensors):
         mark += [UNKNOWN_SIZE] if tensor.symbols else []
-    for number in faults:
-        marks[number].append(FAULTS)
+    for position in faults:
+        marks[position].append(FAULTS)
     hints = thread.backend.occupancy_hints(
         threads, waves_per_eu, kernel.dynamic_lds_bytes, kernel.holds_loads
     )

@@ -168,7 +168,7 @@ class StateForm:
 
 @dataclass(frozen=True)
 class Footprint:
-    """For each tile of a kernel, a range of an argument's elements outside which it touches none."""
+    """For each tile of a kernel, a range that has all the elements it touches of an argument."""
 
     argument: int
     starts: tuple[int, ...]

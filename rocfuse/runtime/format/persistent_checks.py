@@ -1,6 +1,7 @@
 """Checks that a persistent kernel is given only launches that it was made for."""
 
-from rocfuse.runtime.format.manifest import MAX_BLOCK_THREADS, Manifest, Persistent, Phase
+from rocfuse.runtime.format.manifest import MAX_BLOCK_THREADS, Launch, Manifest, Persistent, Phase
+from rocfuse.runtime.format.template import LaunchForm
 from rocfuse.support.errors import Error
 
 
@@ -23,7 +24,8 @@ def check_persistent(persistent: Persistent, manifest: Manifest) -> None:
             raise Error(f"has too few threads for its phase {name!r}")
         if not _fits(phase, len(declared.sizes), declared.grid):
             raise Error(f"describes arguments or tiles that its phase {name!r} does not have")
-    for launch in (*manifest.launches, *manifest.forms()):
+    launches: list[Launch | LaunchForm] = [*manifest.launches, *manifest.forms()]
+    for launch in launches:
         if launch.kernel == persistent.kernel:
             raise Error("is launched as an ordinary kernel")
         if launch.cooperative and launch.kernel in persistent.phases:

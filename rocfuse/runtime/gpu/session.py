@@ -269,8 +269,9 @@ class Session:
         self._begin_turn(stream)
         try:
             if self._has_failed:  # a kernel that was cut short may have left flags set
-                for owner in filter(None, (self._workspace, self.launcher)):
-                    owner.clear_flags(stream)
+                self.launcher.clear_flags(stream)
+                if self._workspace is not None:
+                    self._workspace.clear_flags(stream)
                 self._has_failed = False
             yield
         finally:
