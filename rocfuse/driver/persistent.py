@@ -16,6 +16,7 @@ from rocfuse.lowering.persistent.kernel import Shell, persistent_module
 from rocfuse.lowering.persistent.phase import Member
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Footprint, Kernel, Manifest, Persistent, Phase
+from rocfuse.runtime.format.tasks import MOST_ARGUMENTS
 from rocfuse.runtime.format.template import LaunchForm, Template
 from rocfuse.storage.cache import Cache
 from rocfuse.support.errors import Error
@@ -81,7 +82,8 @@ class _Builder:
         numbered = (f"persistent{f'_{n}' * bool(n)}" for n in count())
         name = next(name for name in numbered if name not in manifest.kernels)
         lds_bytes = max(x.resources.lds_bytes for x in kernels)
-        shell = Shell(name, target, threads, lds_bytes, len(self._passed), waves)
+        arguments = max(self.forms[x][0].argument_count for x in names)
+        shell = Shell(name, target, threads, lds_bytes, arguments, len(self._passed), waves)
         with mlir.new_context(), ir.Location.unknown():
             module, dynamic = persistent_module(shell, [self._member(x, limit) for x in kernels])
             target_ir = module.get_asm(print_generic_op_form=True)
@@ -97,7 +99,7 @@ class _Builder:
         pools = typical_gpu(target.name).compute_units // target.compute_units_in_a_pool
         phases = {x.name: Phase(*self._classes(x), self._footprints(x)) for x in kernels}
         most_tiles = _MOST_ROUNDS * resident * pools
-        persistent = Persistent(name, threads, dynamic, most_tiles, self._passed, phases)
+        persistent = Persistent(name, threads, dynamic, arguments, most_tiles, self._passed, phases)
         return replace(manifest, kernels={**manifest.kernels, name: own}, persistent=persistent)
 
     def _can_join(self, form: LaunchForm) -> bool:
@@ -105,7 +107,8 @@ class _Builder:
         used = self._manifest.kernels[form.kernel].resources
         is_lean = self._target.occupancy(used.vgprs, 0, form.block) > 1
         spills = used.scratch_bytes > backend_for(self._target).harmless_scratch_bytes
-        return is_lean and not spills and not form.cooperative and form.block <= _THREADS_IN_A_UNIT
+        fits = form.block <= _THREADS_IN_A_UNIT and form.argument_count <= MOST_ARGUMENTS
+        return is_lean and fits and not spills and not form.cooperative
 
     def _resident(self, names: Sequence[str]) -> int:
         """How many workgroups, each fit for any of these kernels, should share a pool of LDS."""

@@ -19,7 +19,7 @@ _THREADS = 256
 
 @dataclass(frozen=True)
 class EvenWorkgroups(Pass):
-    """Give each kernel 256 threads, where that changes no bit of its results."""
+    """Give kernels at most 256 threads, and products of few rows all 256, if no bit changes."""
 
     name: ClassVar[str] = "even-workgroups"
 
@@ -40,5 +40,5 @@ def _even(function: ir.Operation) -> None:
     graph, target, config = KernelGraph.of(function), architecture_of(function), config_of(function)
     with suppress(Error):  # not every tile can be shared among so many waves
         even = owner_of(config).with_waves(graph, config, _THREADS // target.wave_size, target)
-        if even and even != config and schedule_for(graph, even, target).threads == _THREADS:
+        if even and even != config and schedule_for(graph, even, target).threads <= _THREADS:
             function.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(str(even))

@@ -59,7 +59,6 @@ def timelines(program: Program, inputs: Tensors, device: str | None = None) -> l
 
 def phase_times(table: Table, log: Array, tick: float) -> Iterator[PhaseTimes]:
     """`tick` is the clock's period in seconds. A tile that had no work was never woken."""
-    log = log[:-1]
     has_work = log[:, Moment.WOKEN] != 0
     seconds = (log - log[:, Moment.CLAIMED].min()) * tick
     for number, launch in enumerate(table.launches):
@@ -84,7 +83,7 @@ class _Logger(GpuMachine):
             if not isinstance(step := call.owner, LoadedTable):
                 driver.launch(call, stream)
                 continue
-            tensor = TensorType((len(step.table.tasks), len(Moment)), DType.I64)
+            tensor = TensorType((len(step.table.fields), len(Moment)), DType.I64)
             log = Memory(driver, tensor.bytes, "the timeline")
             log.upload(np.zeros(tensor.shape, np.int64), stream)
             launch = step.launch(places, log.address)

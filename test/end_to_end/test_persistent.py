@@ -18,7 +18,7 @@ from rocfuse.checking.simulator.program import SimulatedProgram
 from rocfuse.runtime.format.manifest import Footprint
 from rocfuse.runtime.format.tasks import NO_COUNTER, Field
 from rocfuse.runtime.persistent.stretches import stretches_of
-from rocfuse.runtime.persistent.table import table_of
+from rocfuse.runtime.persistent.table import Table, table_of
 
 ROWS = 48
 
@@ -66,9 +66,9 @@ def test_equal_layers_share_code(layers):
 
 def test_a_tile_waits_only_for_its_own_rows(layers):
     table = table_for(layers)
-    norm, product = (table.tasks[:-1][table.phases == n] for n in (0, 1))
+    norm, product = (table.fields[table.phases == n] for n in (0, 1))
     assert (norm[:, Field.GROUP_COUNTER] != NO_COUNTER).all()
-    counts = table.waits[product[:, Field.WAITS]] >> 32
+    counts = table.waits[product[:, Field.FIRST_WAIT]] >> 32
     assert (product[:, Field.WAIT_COUNT] == 1).all() and (counts < len(norm)).all()
 
 
@@ -122,11 +122,10 @@ def test_a_fence_that_does_not_span_the_gpu_is_a_fault(layers, missing):
 
 
 def test_a_wait_for_a_later_task_is_reported_as_a_hang(layers, monkeypatch):
-    def backwards(*arguments):
-        table = table_of(*arguments)
-        return replace(table, tasks=np.concatenate([table.tasks[-2::-1], table.tasks[-1:]]))
+    def backwards(table, address_of, in_order=Table.tasks):
+        return in_order(table, address_of)[::-1].copy()
 
-    monkeypatch.setattr(stretch, "table_of", backwards)
+    monkeypatch.setattr(Table, "tasks", backwards)
     with pytest.raises(SimulationFault, match="hangs: no workgroup can end it"):
         simulated(layers, resident=2)
 

@@ -124,6 +124,7 @@ def test_an_export_says_that_it_launches_the_phases_apart(saved, tmp_path, capfd
         ({"kernel": "nothing"}, "has no such kernel"),
         ({"block": 64}, "too few threads"),
         ({"block": 2048}, "out of range"),
+        ({"arguments": 2}, "room for 2 arguments"),
         ({"passed": ("nothing",)}, "unknown buffer"),
         ({"settled": (9,)}, "arguments or tiles"),
         ({"footprints": (Footprint(0, (0,), ()),)}, "arguments or tiles"),

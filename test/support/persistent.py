@@ -1,12 +1,12 @@
 """Small models for `fusion="persistent"`, and a fake GPU that follows their tables."""
 
-from dataclasses import replace
+import ctypes
 
 import numpy as np
 from onnx import TensorProto, helper
 from support.stateful import KernelGpu, model, normal, op
 
-from rocfuse.runtime.format.tasks import TASK_WORDS, Argument, Field, Moment
+from rocfuse.runtime.format.tasks import Argument, Field, Moment, task_words
 from rocfuse.runtime.gpu.tables import LoadedTable
 from rocfuse.runtime.persistent.stretches import stretches_of
 
@@ -63,15 +63,14 @@ def is_one_launch(manifest):
     )
 
 
-def phases_in(table, values, arguments):
-    """Each phase's launch and the values that it is given. `arguments` are the kernel's own."""
+def phases_in(table, arguments):
+    """Each phase's launch and its values, from the memory that the kernel's `arguments` lead to."""
+    words = len(table.fields) * task_words(table.arguments)
+    tasks = np.array((ctypes.c_int32 * words).from_address(arguments[Argument.TASKS]))
+    rows = tasks.reshape(len(table.fields), -1)[:, len(Field) :].copy().view(np.int64)
+    passed = arguments[len(Argument) :]
     for number, launch in enumerate(table.launches):
-        start = table.tasks[table.phases.searchsorted(number), Field.VALUES]
-        words, passed = (
-            values[start : start + len(launch.args)].tolist(),
-            arguments[len(Argument) :],
-        )
-        own = zip(launch.args, words)
+        own = zip(launch.args, rows[table.phases.searchsorted(number)].tolist())
         yield launch, [passed[x] if isinstance(a, str) and x < len(passed) else x for a, x in own]
 
 
@@ -93,19 +92,14 @@ class TableGpu(KernelGpu):
             if launch.kernel != "persistent":
                 super().execute([(kernel, launch, arguments)], stream)
                 continue
-            tasks, values, counters = (
-                self._rest(arguments[x], stream, x is Argument.COUNTERS)
-                for x in (Argument.TASKS, Argument.VALUES, Argument.COUNTERS)
-            )
-            tasks = tasks.view(np.int32)[: launch.grid[0] * TASK_WORDS].reshape(-1, TASK_WORDS)
+            counters = self._rest(arguments[Argument.COUNTERS], stream, True)
             assert not counters.any(), "the counters are not zero"
             if error := self.cut_short:
                 counters[0], self.cut_short = 5, None
                 raise error
-            table = replace(kernel, tasks=tasks)
-            for phase, own in phases_in(table, values.view(np.int64), arguments):
+            for phase, own in phases_in(kernel, arguments):
                 super().execute([(self._code[self._binaries[phase.kernel]], phase, own)], stream)
             if arguments[Argument.IS_TIMED]:
                 log = self._rest(arguments[Argument.LOG], stream, True).view(np.int64)
-                readings = len(tasks) * len(Moment)
+                readings = launch.grid[0] * len(Moment)
                 log[:readings] = round(self._seconds * 1e6) + np.arange(readings)

@@ -14,7 +14,7 @@ from rocfuse.checking.simulator.kernel import SimulatedKernel
 from rocfuse.checking.simulator.scheduling import Order
 from rocfuse.checking.simulator.shared import SharedBuffer
 from rocfuse.runtime.format.manifest import Launch, Persistent
-from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER, TASK_WORDS, Argument, Moment
+from rocfuse.runtime.format.tasks import FLAGS_TO_A_COUNTER, Argument, Moment
 from rocfuse.runtime.persistent.table import table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
@@ -31,10 +31,11 @@ class _Tasks(GlobalBuffer):
 
     def __init__(self, tasks: Array) -> None:
         super().__init__("the tasks", Argument.TASKS, tasks.reshape(-1), None, is_output=False)
+        self._words = tasks.shape[1]
         self.claimed: dict[int, int] = {}
 
     def load(self, batch: Batch, access: Access, index: Array, mask: Array | None) -> Array:
-        self.claimed[batch.workgroups.item()] = int(index.flat[0]) // TASK_WORDS
+        self.claimed[batch.workgroups.item()] = int(index.flat[0]) // self._words
         return super().load(batch, access, index, mask)
 
 
@@ -58,7 +59,7 @@ class Stretch:
         self._changed = {n for x in self._table.launches for n in (*x.outputs, *x.scratch)}
         self.results: dict[str, Array] = {}
         self.written = {name: mask.copy() for name, mask in written.items()}
-        self.log = np.zeros((len(self._table.tasks), len(Moment)), np.int64)
+        self.log = np.zeros((len(self._table.fields), len(Moment)), np.int64)
 
     def run(self, kernel: Callable[[str], SimulatedKernel], order: Order, resident: int) -> None:
         table, persistent = self._table, self._persistent
@@ -70,16 +71,16 @@ class Stretch:
             address = self._address(name, use, parameter.dtype)
             return persistent.passed.index(name) if name in persistent.passed else address
 
-        tasks, values = _Tasks(table.tasks), table.values(address_of)
+        tasks = _Tasks(table.tasks(address_of))
         for (a, earlier), (b, later) in combinations(self._shared.items(), 2):
             if self._plan.overlap(a, b):
                 later.displace(earlier, self._plan.offsets[b] - self._plan.offsets[a])
         counters = np.zeros(table.counters * FLAGS_TO_A_COUNTER, np.int32)
         passed = (self._addresses.get((name, "tensor"), 0) for name in persistent.passed)
-        own = tasks, values, self._space, self.log, counters, self._space, table.counters, 1
+        own = tasks, table.waits, self._space, self.log, counters, self._space, table.counters, 1
         try:
             kernel(persistent.kernel).launch(
-                (len(table.tasks),),
+                (len(table.fields),),
                 (persistent.block,),
                 (*own, *passed),
                 (),
@@ -90,8 +91,8 @@ class Stretch:
                 at_once=resident,
             )
         except SimulationFault as fault:
-            task = min(tasks.claimed.get(fault.workgroup, len(table.tasks)), len(table.phases) - 1)
-            raise self._blamed(int(table.phases[task]), fault) from None
+            phase = int(table.phases[tasks.claimed.get(fault.workgroup, -1)])
+            raise self._blamed(min(phase, len(table.launches) - 1), fault) from None
         self._require_finished()
 
     def _address(self, name: str, use: str, dtype: np.dtype[np.generic]) -> int:

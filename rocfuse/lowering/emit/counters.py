@@ -61,23 +61,27 @@ class Counters:
                 self._fence(_RELEASE)
             self.add(counter, Value.constant(1, DType.I32))
 
-    def wait(self, polls: Mask, counter: Index, count: Value) -> None:
-        """Go on once the counter of each thread in `polls` has reached its count."""
+    def wait(self, polls: Mask, counter: Index, count: Value) -> Value:
+        """Go on once each thread in `polls` has seen its counter reach `count`. Give what it saw."""
         thread, all_fence = self.thread, not self.thread.backend.barriers_extend_fences
 
-        def poll(_: list[Value]) -> tuple[Value, list[Value]]:
-            loaded = mlir.create("llvm.load", [address], count.ssa.type, **self._relaxed(DType.I32))
+        def look(_: list[Value]) -> tuple[Value, list[Value]]:
+            address, how = self._address(counter, DType.I32), self._relaxed(DType.I32)
+            seen = Value(mlir.create("llvm.load", [address], count.ssa.type, **how), DType.I32)
             thread.backend.pause()
-            return Value(loaded, DType.I32) < count, []
+            return seen < count, [seen]
 
-        with thread.when(polls):
-            address = self._address(counter, DType.I32)
-            thread.repeat_while(poll)
+        def poll() -> list[Value]:
+            seen = thread.repeat_while(look)
             if not all_fence:
                 self._fence(_ACQUIRE)
+            return seen
+
+        [seen] = thread.branch(polls, [count], poll, lambda: [count])
         thread.barrier(orders_global_memory=True)
         if all_fence:
             self._fence(_ACQUIRE)
+        return seen
 
     def add(self, counter: Index, amount: Value) -> Value:
         """Give the old count. This orders no other access."""

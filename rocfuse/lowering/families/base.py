@@ -57,7 +57,10 @@ class Family(ABC, Generic[C]):
     def with_waves(
         self, graph: KernelGraph, config: C, waves: int, target: Architecture
     ) -> Config | None:
-        """Give a config with the same bits and this many waves. It may turn out not to suit."""
+        """Give a config for a phase of a persistent kernel, with the same bits. It may not suit.
+
+        It has at most so many waves, and all of them if its tiles would otherwise be tiny.
+        """
         return None
 
     def space(

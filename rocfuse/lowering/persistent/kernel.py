@@ -3,7 +3,7 @@
 `runtime/persistent/table.py` describes the table, and why no wait can last for ever.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,22 +22,23 @@ from rocfuse.lowering.persistent.phase import Member, PhaseBody, Wait
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.tasks import (
     FLAGS_TO_A_COUNTER,
+    MOST_ARGUMENTS,
     MOST_TASKS,
     NO_COUNTER,
-    TASK_WORDS,
     TICKETS,
     Argument,
     Field,
     Moment,
+    task_words,
 )
 from rocfuse.targets.architectures import Architecture
 from rocfuse.types.datatypes import DType
 
 _MOST_ENTRIES = 32 * MOST_TASKS
-"""A bound on a table's values and counters, by which 32 bits can count their bytes."""
+"""A bound on a table's waits and counters, by which 32 bits can count their bytes."""
 _ARRAYS = {
-    Argument.TASKS: (DType.I32, MOST_TASKS * TASK_WORDS),
-    Argument.VALUES: (DType.I64, _MOST_ENTRIES),
+    Argument.TASKS: (DType.I32, MOST_TASKS * task_words(MOST_ARGUMENTS)),
+    Argument.WAITS: (DType.I64, _MOST_ENTRIES),
     Argument.MEMORY: (DType.I8, 2**64),
     Argument.LOG: (DType.I64, MOST_TASKS * len(Moment)),
 }
@@ -50,6 +51,8 @@ class Shell:
     threads: int
     lds_bytes: int
     """The most that any member needs."""
+    arguments: int
+    """The most that any member takes."""
     passed: int
     """How many addresses it is passed."""
     waves_per_eu: int
@@ -65,11 +68,12 @@ def persistent_module(shell: Shell, members: Sequence[Member]) -> tuple[ir.Opera
         function = new_function(shell.name, types, shell.target, shell.threads)
     with ir.InsertionPoint(entry := mlir.body_of(function)):
         thread = Thread(shell.target, shell.threads, Scalars(entry, True, {}))
-        lds = Lds(thread, function.parent, max(shell.lds_bytes, TASK_WORDS * DType.I32.bytes))
-        _Worker(thread, list(entry.arguments), lds, members).emit()
+        words = task_words(shell.arguments)
+        lds = Lds(thread, function.parent, max(shell.lds_bytes, (words + 1) * DType.I32.bytes))
+        _Worker(thread, list(entry.arguments), lds, words, members).emit()
         mlir.create("gpu.return")
     marks = [[UNKNOWN_SIZE] if n in _ARRAYS else [] for n in range(len(types))]
-    for constants in (Argument.TASKS, Argument.VALUES):
+    for constants in (Argument.TASKS, Argument.WAITS):
         marks[constants].append("llvm.noalias")
     dynamic = lds.size if lds.is_dynamic else 0
     hints = thread.backend.occupancy_hints(shell.threads, shell.waves_per_eu, dynamic, True)
@@ -78,34 +82,39 @@ def persistent_module(shell: Shell, members: Sequence[Member]) -> tuple[ir.Opera
 
 
 class _Worker:
-    """Making one emits the claim of a task."""
+    """Making one emits the claim of a task, which is then handed round in LDS."""
 
     def __init__(
-        self, thread: Thread, arguments: list[ir.Value], lds: Lds, members: Sequence[Member]
+        self,
+        thread: Thread,
+        arguments: list[ir.Value],
+        lds: Lds,
+        words: int,
+        members: Sequence[Member],
     ) -> None:
         self.thread, self.arguments, self.lds, self.members = thread, arguments, lds, members
         self.arrays = {n: Memory(thread, arguments[n], *array) for n, array in _ARRAYS.items()}
         self.counters = Counters(thread, arguments[Argument.COUNTERS])
-        self.is_first, one = mask_of(thread.id * -1), Value.constant(1, DType.I32)
-        mailbox = lds.view(0, DType.I32, TASK_WORDS)
-
-        def claim() -> list[Value]:
-            ticket = self.counters.add(_place(ZERO + TICKETS), one)
-            start = thread.bind("ticket", MOST_TASKS, ticket) * TASK_WORDS
-            mailbox.store_vector(self.arrays[Argument.TASKS].load_vector(start, TASK_WORDS), ZERO)
-            return [ticket]
-
-        [self.ticket] = thread.branch(self.is_first, [one], claim, lambda: [one])
-        """Only the first thread has it."""
+        self.is_first, self.mailbox = mask_of(thread.id * -1), lds.view(0, DType.I32, words + 1)
+        with thread.when(self.is_first):
+            ticket = self.counters.add(_place(ZERO + TICKETS), Value.constant(1, DType.I32))
+            self.mailbox.store_vector(ticket, ZERO + words)
         thread.barrier()
-        fields = mailbox.load_vector(ZERO, TASK_WORDS).elements()
-        self.task = [thread.backend.uniform(fields[field]) for field in Field]
+        self.ticket = thread.bind("ticket", MOST_TASKS, *self._read(words, 1))
+        with thread.below(thread.id, words) as own:
+            word = self.arrays[Argument.TASKS].load(self.ticket * words + own)
+            self.mailbox.store_vector(word, own)
         thread.barrier()
+        self.task = self._read(0, len(Field))
 
     def emit(self) -> None:
         self._end_spare_waves()
         self._stamp(Moment.CLAIMED)
         self._dispatch(range(len(self.members) + 1))
+
+    def _read(self, start: int, count: int) -> list[Value]:
+        words = self.mailbox.load_vector(ZERO + start, count).elements()
+        return list(map(self.thread.backend.uniform, words))
 
     def _end_spare_waves(self) -> None:
         """A barrier does not wait for a wave that has ended, so a phase may have fewer of them."""
@@ -132,15 +141,13 @@ class _Worker:
     def _run(self, member: Member) -> None:
         source = parse_generic(member.target_ir, ir.Context.current)
         [function] = (x for x in mlir.ops_within(source.operation) if x.name == "gpu.func")
-        body, first = PhaseBody(function, member, self.thread), self._index(Field.VALUES)
-        arguments = [
-            self._argument(
-                self.arrays[Argument.VALUES].load(first + n), member.passed.get(n, []), x
-            )
-            for n, x in enumerate(body.argument_types)
-        ]
+        body, arguments = PhaseBody(function, member, self.thread), []
+        for number, wanted in enumerate(body.argument_types):
+            word = Value.join(self._read(len(Field) + 2 * number, 2)).regrouped(DType.I64)
+            arguments.append(self._argument(word, member.passed.get(number, []), wanted))
+        self.thread.barrier()  # after which the LDS is the phase's
         body.bind(arguments, self.task[Field.TILE], self.lds)
-        body.emit(partial(self._wait, self._own_wait()))
+        body.emit(self._waits())
         self._stamp(Moment.DONE)
         self._signal()
 
@@ -157,25 +164,30 @@ class _Worker:
         flag = address.apply("arith.divui", DType.I32.bytes)
         return element_pointer(self.arguments[Argument.NULL], flag.ssa, DType.I32)
 
-    def _own_wait(self) -> Value:
+    def _waits(self) -> Callable[[Wait], None]:
         """The first threads each poll one counter."""
         thread, zero = self.thread, Value.constant(0, DType.I64)
         polls = mask_of(self._index(Field.WAIT_COUNT) - 1 - thread.id)
-        load = partial(self.arrays[Argument.VALUES].load, self._index(Field.WAITS) + thread.id)
-        return thread.branch(polls, [zero], lambda: [load()], lambda: [zero])[0]
+        load = partial(self.arrays[Argument.WAITS].load, self._index(Field.FIRST_WAIT) + thread.id)
+        [own] = thread.branch(polls, [zero], lambda: [load()], lambda: [zero])
+        counter = _place(thread.bind("counter", _MOST_ENTRIES, convert(own, DType.I32)))
+        count = convert(own >> 32, DType.I32)
 
-    def _wait(self, own: Value, which: Wait) -> None:
-        thread, older = self.thread, self._index(Field.OLDER_WAITS)
-        first, end = {
-            Wait.OLDER: (ZERO, older),
-            Wait.REST: (older, self._index(Field.WAIT_COUNT)),
-            Wait.IDLE: (ZERO, self._index(Field.IDLE_WAITS)),
-        }[which]
-        counter = thread.bind("counter", _MOST_ENTRIES, convert(own, DType.I32))
-        polls = mask_of(thread.id - first, end - 1 - thread.id)
-        self.counters.wait(polls, _place(counter), convert(own >> 32, DType.I32))
-        if which is Wait.REST:
-            self._stamp(Moment.WOKEN)
+        def wait(which: Wait) -> None:
+            nonlocal polls
+            if which is Wait.IDLE:
+                needed = mask_of(self._index(Field.IDLE_WAITS) - 1 - thread.id)
+                self.counters.wait(needed, counter, count)
+            elif which is Wait.OLDER:
+                # All look once, which spares a workgroup that comes late a second look.
+                is_older = thread.holds(mask_of(self._index(Field.OLDER_WAITS) - 1 - thread.id))
+                seen = self.counters.wait(polls, counter, select(is_older, count, 0))
+                polls = thread.as_mask(seen < count)
+            else:
+                self.counters.wait(polls, counter, count)
+                self._stamp(Moment.WOKEN)
+
+        return wait
 
     def _signal(self) -> None:
         thread, own = self.thread, (self.task[Field.GROUP_COUNTER], self.task[Field.PHASE_COUNTER])
@@ -192,13 +204,13 @@ class _Worker:
                 self.counters.store_word(_place(own) // 2, Value.constant(0, DType.UI64))
             return none
 
-        self._wait(self._own_wait(), Wait.REST)
+        self._waits()(Wait.REST)
         thread.loop(count // thread.threads + 1, [], clear, may_unroll=False)
 
     def _stamp(self, moment: Moment) -> None:
         thread, is_timed = self.thread, Value(self.arguments[Argument.IS_TIMED], DType.I32)
         with thread.when(thread.as_mask(is_timed.differs(0))), thread.when(self.is_first):
-            place = thread.bind("ticket", MOST_TASKS, self.ticket) * len(Moment) + int(moment)
+            place = self.ticket * len(Moment) + int(moment)
             self.arrays[Argument.LOG].store_vector(thread.backend.clock(), place)
 
     def _index(self, field: Field) -> Index:

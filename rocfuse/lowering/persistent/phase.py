@@ -98,7 +98,7 @@ class PhaseBody:
         self._emit(mlir.body_of(self._function), wait)
 
     def _emit(self, block: ir.Block, wait: Callable[[Wait], None]) -> None:
-        thread, rest = self._thread, self._hoist(mlir.ops_in(block)[:-1])
+        thread, rest = self._thread, self._hoist(mlir.ops_in(block)[:-1], computes=not self._older)
         if len(rest) == 1 and self._picks_tiles(guard := rest[0]):
             has_work = thread.as_mask(Value(guard.operands[0], DType.I1))
             inside = mlir.body_of(guard)
@@ -107,13 +107,16 @@ class PhaseBody:
         if self._older:
             wait(Wait.OLDER)
             self._late.difference_update(self._older)
-            rest = self._hoist(rest)
+            rest = self._hoist(rest, computes=True)
         self._pin(rest)
         wait(Wait.REST)
         _move(rest)
 
-    def _hoist(self, ops: Sequence[ir.Operation]) -> list[ir.Operation]:
-        """Emit the ops that need not wait any longer, and return the others."""
+    def _hoist(self, ops: Sequence[ir.Operation], *, computes: bool) -> list[ir.Operation]:
+        """Emit the ops that need not wait any longer, and return the others.
+
+        Unless it `computes`, what it loads is left in flight.
+        """
         blocked, is_past_a_landmark = set(self._late), False
         movable: list[tuple[ir.Operation, set[ir.Value], bool]] = []
         for op in ops:
@@ -129,10 +132,14 @@ class PhaseBody:
             if not can_move:
                 blocked.update(op.results)
                 continue
-            if has_data := loads or not self._loaded.isdisjoint(used):
+            uses_data = not self._loaded.isdisjoint(used)
+            if loads or uses_data:
                 self._loaded.update(op.results)
-                self._computed += [] if loads else op.results
-            movable.append((op, used, has_data or not is_past_a_landmark))
+            is_arithmetic = uses_data and not loads and any(map(_words_in, op.results))
+            self._computed += op.results if is_arithmetic and computes else ()
+            movable.append(
+                (op, used, computes if is_arithmetic else loads or not is_past_a_landmark)
+            )
         needed, moved = set[ir.Value](), []
         for op, used, is_wanted in reversed(movable):
             if is_wanted or not needed.isdisjoint(op.results):

@@ -194,6 +194,8 @@ class Persistent:
     kernel: str
     block: int
     dynamic_lds_bytes: int
+    arguments: int
+    """The most that one of its phases takes."""
     most_tiles: int
     """A launch of more workgroups than this stays apart."""
     passed: tuple[str, ...]

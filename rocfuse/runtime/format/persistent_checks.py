@@ -1,6 +1,7 @@
 """Checks that a persistent kernel is given only launches that it was made for."""
 
 from rocfuse.runtime.format.manifest import MAX_BLOCK_THREADS, Launch, Manifest, Persistent, Phase
+from rocfuse.runtime.format.tasks import MOST_ARGUMENTS
 from rocfuse.runtime.format.template import LaunchForm
 from rocfuse.support.errors import Error
 
@@ -24,6 +25,11 @@ def check_persistent(persistent: Persistent, manifest: Manifest) -> None:
             raise Error(f"has too few threads for its phase {name!r}")
         if not _fits(phase, len(declared.sizes), declared.grid):
             raise Error(f"describes arguments or tiles that its phase {name!r} does not have")
+    counts = [(x.kernel, len(x.args)) for x in manifest.launches]
+    counts += ((x.kernel, x.argument_count) for x in manifest.forms())
+    most = max((count for name, count in counts if name in persistent.phases), default=0)
+    if not most <= persistent.arguments <= MOST_ARGUMENTS:
+        raise Error(f"has room for {persistent.arguments} arguments, and its phases take {most}")
     launches: list[Launch | LaunchForm] = [*manifest.launches, *manifest.forms()]
     for launch in launches:
         if launch.kernel == persistent.kernel:

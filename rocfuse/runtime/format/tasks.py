@@ -4,27 +4,32 @@ import enum
 
 
 class Field(enum.IntEnum):
-    """The i32s of a task."""
+    """The first i32s of a task. The arguments of its phase follow them, as i64.
+
+    In place of the address of a `passed` buffer it has that one's number, which is smaller than any.
+    """
 
     KIND = 0
     """The position of its kernel among the phases. The kind after those clears the counters."""
     TILE = 1
-    VALUES = 2
-    """Where the arguments of its phase start among the values."""
-    WAITS = 3
-    """Where its waits start among the values. Each has a counter below the count to wait for."""
-    WAIT_COUNT = 4
-    OLDER_WAITS = 5
+    FIRST_WAIT = 2
+    """Its waits follow each other. Each is an i64 with a counter below the count to wait for."""
+    WAIT_COUNT = 3
+    OLDER_WAITS = 4
     """How many of those must be over before it reads its phase's `older` arguments."""
-    IDLE_WAITS = 6
+    IDLE_WAITS = 5
     """How many it makes if it turns out to have no work."""
-    PHASE_COUNTER = 7
-    GROUP_COUNTER = 8
+    PHASE_COUNTER = 6
+    GROUP_COUNTER = 7
     """It raises these two counters when it is done, unless they are `NO_COUNTER`."""
 
 
-TASK_WORDS = 12
-"""The fields are padded to whole vectors."""
+MOST_ARGUMENTS = 28
+
+
+def task_words(arguments: int) -> int:
+    """The i32s in a task that has room for so many arguments. They make whole vectors."""
+    return len(Field) + 2 * (arguments + arguments % 2)
 
 
 class Moment(enum.IntEnum):
@@ -39,7 +44,7 @@ class Argument(enum.IntEnum):
     """The kernel's own arguments. The addresses of the `passed` buffers follow them, as i64."""
 
     TASKS = 0
-    VALUES = 1
+    WAITS = 1
     MEMORY = 2
     """A null pointer, to which the kernel adds addresses."""
     LOG = 3

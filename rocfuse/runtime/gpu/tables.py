@@ -17,11 +17,12 @@ from rocfuse.runtime.shapes.workspace import ALIGNMENT
 from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import round_up
 
-_MOST_PLANS = 256
+_MOST_PLANS, _MOST_BYTES = 256, 2**25
+"""For the tables that are kept in case their plan comes again."""
 
 
 class LoadedTable:
-    """One allocation has a table's tasks and values, and its counters."""
+    """One allocation has a table's tasks, its waits, and its counters."""
 
     def __init__(
         self,
@@ -33,9 +34,9 @@ class LoadedTable:
     ) -> None:
         self.table, self._persistent = table, persistent
         known = {**addresses, **{name: n for n, name in enumerate(persistent.passed)}}
-        values = table.values(lambda launch, position: known[str(launch.args[position])])
+        tasks = table.tasks(lambda launch, position: known[str(launch.args[position])])
         self._zeros = np.zeros(table.counters * FLAGS_TO_A_COUNTER, np.int32)
-        parts = table.tasks, values, self._zeros
+        parts = tasks, table.waits, self._zeros
         *self._offsets, size = accumulate((round_up(x.nbytes, ALIGNMENT) for x in parts), initial=0)
         self.memory = Memory(driver, size, "the persistent kernel's table")
         for array, offset in zip(parts, self._offsets):
@@ -47,10 +48,10 @@ class LoadedTable:
     def launch(self, addresses: Mapping[str, int], log: int = 0) -> Launch:
         """With the address of a `log`, the kernel reads the clock."""
         persistent = self._persistent
-        tasks, values, counters = (self.memory.address + offset for offset in self._offsets)
+        tasks, waits, counters = (self.memory.address + offset for offset in self._offsets)
         passed = (addresses.get(name, 0) for name in persistent.passed)
-        args = tasks, values, 0, log, counters, 0, self.table.counters, int(log != 0), *passed
-        shape = (len(self.table.tasks), 1, 1), (persistent.block, 1, 1)
+        args = tasks, waits, 0, log, counters, 0, self.table.counters, int(log != 0), *passed
+        shape = (len(self.table.fields), 1, 1), (persistent.block, 1, 1)
         return Launch(persistent.kernel, *shape, args, (), 0, 0, persistent.dynamic_lds_bytes)
 
 
@@ -75,7 +76,9 @@ class Tables:
         """`scratch` stands for the addresses of the workspace and the flags."""
         key = plan, scratch, *(addresses[name] for name in plan.given if name not in self._passed)
         is_captured = self._driver.is_capturing(stream)
-        if (steps := self._captured.get(key, self._steps.pop(key, None))) is None:
+        steps = self._captured.get(key, self._steps.pop(key, None))
+        is_new = steps is None
+        if steps is None:
             if is_captured:
                 raise Error(
                     "run the program once at these shapes before capturing it, to make room"
@@ -87,7 +90,7 @@ class Tables:
                 for own in stretches_of(plan.launches, self._persistent)
             ]
         (self._captured if is_captured else self._steps)[key] = steps
-        if len(self._steps) > _MOST_PLANS:
+        while is_new and len(self._steps) > 1 and self._is_overfull():
             del self._steps[next(iter(self._steps))]  # graphs keep the tables that they launch
         return steps
 
@@ -98,6 +101,10 @@ class Tables:
     def release(self) -> None:
         for loaded in list(self._alive):
             loaded.memory.release()
+
+    def _is_overfull(self) -> bool:
+        kept = (x for steps in self._steps.values() for x in steps if isinstance(x, LoadedTable))
+        return len(self._steps) > _MOST_PLANS or sum(x.memory.size for x in kept) > _MOST_BYTES
 
     def _loaded(
         self, plan: LaunchList, stretch: range, addresses: Mapping[str, int], stream: int

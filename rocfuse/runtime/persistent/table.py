@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from rocfuse.runtime.format.manifest import Launch, Persistent
-from rocfuse.runtime.format.tasks import NO_COUNTER, TASK_WORDS, TICKETS, Field
+from rocfuse.runtime.format.tasks import NO_COUNTER, TICKETS, Field, task_words
 from rocfuse.runtime.persistent.dependencies import Dependencies, Groups, hazards
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
@@ -23,27 +23,27 @@ from rocfuse.types.datatypes import Array
 @dataclass(frozen=True, eq=False)
 class Table:
     launches: Sequence[Launch]
-    tasks: Array
+    fields: Array
+    """A row for each task."""
     waits: Array
-    """These are the first of the values, and the arguments follow them."""
     counters: int
+    arguments: int
 
     @cached_property
     def phases(self) -> Array:
-        """The phase of each task but the last."""
-        return np.repeat(range(len(self.launches)), [x.grid[0] for x in self.launches])
+        """The phase of each task. The last task counts as a phase of its own."""
+        return np.repeat(range(len(self.launches) + 1), [*(x.grid[0] for x in self.launches), 1])
 
-    def values(self, address_of: Callable[[Launch, int], int]) -> Array:
-        """`address_of` is asked for each buffer of each launch, by its position there.
-
-        It gives the number of a buffer that is passed, since no address is so small.
-        """
-        arguments = [
-            address_of(launch, position) if isinstance(arg, str) else arg
-            for launch in self.launches
-            for position, arg in enumerate(launch.args)
-        ]
-        return np.concatenate([self.waits, np.array(arguments, np.int64)])
+    def tasks(self, address_of: Callable[[Launch, int], int]) -> Array:
+        """As the kernel reads them. `address_of` is asked for each buffer, by its position."""
+        room = task_words(self.arguments) - len(Field)
+        arguments = np.zeros((len(self.launches) + 1, room), np.int32)
+        for row, launch in zip(arguments.view(np.int64), self.launches):
+            row[: len(launch.args)] = [
+                address_of(launch, position) if isinstance(arg, str) else arg
+                for position, arg in enumerate(launch.args)
+            ]
+        return np.hstack([self.fields, arguments[self.phases]])
 
 
 def table_of(plan: LaunchList, stretch: range, persistent: Persistent) -> Table:
@@ -63,7 +63,7 @@ class _Builder:
         self._follows_whole: list[bool] = []
         """For each phase, whether it waits for all of the one before."""
         self._waits: list[int] = []
-        self._counters, self._arguments = TICKETS + 1, 0
+        self._counters, self._arguments = TICKETS + 1, persistent.arguments
 
     def add(self, launch: Launch) -> None:
         tasks, groups = self._new_tasks(self._kinds[launch.kernel], launch.grid[0]), None
@@ -80,24 +80,21 @@ class _Builder:
         self._launches.append(launch)
         self._tasks.append(tasks)
         self._follows_whole.append(groups is None)
-        self._arguments += len(launch.args)
 
     def finish(self) -> Table:
         self._set_waits(last := self._new_tasks(len(self._kinds), 1), None, has_older=False)
-        tasks = np.concatenate([*self._tasks, last])
-        tasks[:, Field.VALUES] += len(self._waits)
-        return Table(self._launches, tasks, np.array(self._waits, np.int64), self._counters)
+        fields, waits = np.concatenate([*self._tasks, last]), np.array(self._waits, np.int64)
+        return Table(self._launches, fields, waits, self._counters, self._arguments)
 
     def _new_tasks(self, kind: int, tiles: int) -> Array:
-        tasks = np.zeros((tiles, TASK_WORDS), np.int32)
+        tasks = np.zeros((tiles, len(Field)), np.int32)
         tasks[:, Field.KIND], tasks[:, Field.TILE] = kind, range(tiles)
-        tasks[:, Field.VALUES] = self._arguments
         tasks[:, [Field.PHASE_COUNTER, Field.GROUP_COUNTER]] = NO_COUNTER
         return tasks
 
     def _set_waits(self, tasks: Array, groups: Groups | None, has_older: bool) -> None:
         """These are the tasks of the next phase."""
-        last, listed = len(self._tasks) - 1, tasks[:, Field.WAITS : Field.WAIT_COUNT + 1]
+        last, listed = len(self._tasks) - 1, tasks[:, Field.FIRST_WAIT : Field.WAIT_COUNT + 1]
         if groups is None and not has_older:
             listed[:] = self._listed(self._all_up_to(last))
             return

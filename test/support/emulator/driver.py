@@ -34,14 +34,12 @@ def _regions_of(call, sizes):
 def _regions_of_phases(call, sizes):
     """A persistent launch may use its table, and whatever one of its phases may."""
     loaded, arguments = call.owner, code_object.argument_values(call)
-    count = len(loaded.table.waits) + sum(len(x.args) for x in loaded.table.launches)
-    values = np.array((ctypes.c_int64 * count).from_address(arguments[Argument.VALUES]))
     start, counters = loaded.memory.address, arguments[Argument.COUNTERS]
     regions = [
         Region("the table", start, counters - start),
         Region("the counters", counters, start + loaded.memory.size - counters, True),
     ]
-    for launch, own in phases_in(loaded.table, values, arguments):
+    for launch, own in phases_in(loaded.table, arguments):
         for name, address in zip(launch.args, own):
             if isinstance(name, str):
                 is_written = name in (*launch.outputs, *launch.scratch)

@@ -69,7 +69,7 @@ class GemmFamily(Family[GemmConfig]):
     ) -> Config | None:
         if needs_guard(product_of(graph).dtype, target, fast=False):
             return None
-        return replace(config, waves=waves)
+        return replace(config, waves=min(config.waves, waves))
 
     def space(
         self, graph: KernelGraph, default: GemmConfig, card: Gpu, values: Values

@@ -58,9 +58,7 @@ class MapFamily(Family[MapConfig]):
     def with_waves(
         self, graph: KernelGraph, config: MapConfig, waves: int, target: Architecture
     ) -> Config | None:
-        if isinstance(config, ElementwiseConfig):
-            return replace(config, tile=max(1, config.tile * waves // config.waves), waves=waves)
-        return replace(config, waves=waves)
+        return replace(config, waves=min(config.waves, waves))
 
     def space(
         self, graph: KernelGraph, default: MapConfig, card: Gpu, values: Values

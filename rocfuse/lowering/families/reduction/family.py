@@ -49,6 +49,7 @@ class ReductionFamily(Family[ReductionConfig]):
         self, graph: KernelGraph, config: ReductionConfig, waves: int, target: Architecture
     ) -> Config | None:
         """The order of a sum depends only on how many elements make a chunk."""
+        waves = waves if graph.contraction else min(config.waves, waves)
         lanes = min(config.lanes, waves * target.wave_size)
         chunked = config.lanes * config.vector // lanes
         if lanes < config.lanes and not graph.contraction:
