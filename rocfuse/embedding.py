@@ -12,6 +12,7 @@ from rocfuse.passes.convert_pointwise import ConvertPointwise
 from rocfuse.passes.convert_to_host import ConvertToHost
 from rocfuse.passes.convert_to_rocdl import ConvertToGpu, ConvertToRocdl
 from rocfuse.passes.convert_tosa import ConvertTosa
+from rocfuse.passes.even_workgroups import EvenWorkgroups
 from rocfuse.passes.expand import ExpandAttention, ExpandOnnx, ExpandQuantized
 from rocfuse.passes.fuse import Fuse
 from rocfuse.passes.guard_checks import GuardChecks
@@ -40,6 +41,7 @@ __all__ = [
     "ConvertToHost",
     "ConvertToRocdl",
     "ConvertTosa",
+    "EvenWorkgroups",
     "ExpandAttention",
     "ExpandOnnx",
     "ExpandQuantized",

@@ -19,7 +19,7 @@ _THREADS = 256
 
 @dataclass(frozen=True)
 class EvenWorkgroups(Pass):
-    """Give kernels at most 256 threads, and products of few rows all 256, if no bit changes."""
+    """Bring workgroups to at most 256 threads, and tiny ones nearer to that, if no bit changes."""
 
     name: ClassVar[str] = "even-workgroups"
 

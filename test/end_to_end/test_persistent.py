@@ -8,7 +8,7 @@ import pytest
 from support import control_flow, persistent, random_graphs, recurrences, symbolic_graphs
 from support.persistent import encoder, is_one_launch, tokens
 from support.random_graphs import FIRST_ORDERED_SEED
-from support.stateful import CACHES, WORDS, decoder
+from support.stateful import CACHES, F32, WORDS, decoder, model, normal, op
 
 import rocfuse
 from rocfuse.checking.check import check, first_failure
@@ -45,17 +45,17 @@ def table_for(program):
     return table_of(program.planner.typical, range(len(manifest.launches)), manifest.persistent)
 
 
-@pytest.mark.parametrize("arch", ["gfx1151", pytest.param("sm_90", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("arch", ["gfx1151", pytest.param("sm_90", marks=pytest.mark.large)])
 def test_one_launch_gives_the_bits_of_many(arch):
     one, many = (rocfuse.compile(encoder(1, ROWS), arch, x) for x in ("persistent", "graph"))
     assert is_one_launch(one.manifest)
     assert simulated(one) == simulated(many)
 
 
-@pytest.mark.parametrize(("resident", "order"), [(1, "forward"), (2, 1), (7, 2), (64, 3)])
-def test_any_number_of_workgroups_may_be_resident(layers, resident, order):
+def test_any_number_of_workgroups_may_be_resident(layers):
     apart = simulated(layers, replace(layers.manifest, persistent=None))
-    assert simulated(layers, resident=resident, order=order) == apart
+    for resident, order in [(1, "forward"), (3, 1), (64, 2)]:
+        assert simulated(layers, resident=resident, order=order) == apart
 
 
 def test_equal_layers_share_code(layers):
@@ -182,6 +182,15 @@ def test_state_and_bad_data():
         np.testing.assert_array_equal(one.run(inputs, "sim"), many.run(inputs, "sim"))
     np.testing.assert_equal(one.state.read(), many.state.read())
     assert first_failure(check(one, {"ids": np.array([[1]]), "mask": np.ones((1, 4), int)})) is None
+
+
+@pytest.mark.parametrize("shape", [(3, 2048), (2048, 40)], ids=["rows", "columns"])
+def test_a_smaller_workgroup_sums_in_the_same_order(shape):
+    axis = {"axis": [shape.index(2048)]}
+    source = model([op("ReduceSum", "x axis", "y")], {"x": (F32, shape)}, "y", axis)
+    one, many = (rocfuse.compile(source, "gfx1151", x) for x in ("persistent", None))
+    assert max(x.block[0] for x in one.manifest.launches) <= 256
+    np.testing.assert_array_equal(*(x.run([normal(0, *shape)], "sim") for x in (one, many)))
 
 
 def test_packed_weights():

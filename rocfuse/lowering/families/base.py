@@ -59,7 +59,7 @@ class Family(ABC, Generic[C]):
     ) -> Config | None:
         """Give a config for a phase of a persistent kernel, with the same bits. It may not suit.
 
-        It has at most so many waves, and all of them if its tiles would otherwise be tiny.
+        It has at most so many waves, and more than before if its tiles were tiny.
         """
         return None
 

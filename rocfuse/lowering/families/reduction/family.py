@@ -17,7 +17,7 @@ from rocfuse.lowering.families.reduction.matrix_vector import MatrixVector
 from rocfuse.lowering.families.reduction.schedule import Reduction
 from rocfuse.lowering.variants.sizes import ladder
 from rocfuse.lowering.variants.variant import KernelVariant
-from rocfuse.targets.architectures import VECTOR_BYTES, Architecture
+from rocfuse.targets.architectures import SIMDS, VECTOR_BYTES, Architecture
 from rocfuse.targets.products import Gpu
 from rocfuse.types.extents.symbolic import symbols_in
 from rocfuse.types.extents.values import Values, substitute
@@ -49,7 +49,7 @@ class ReductionFamily(Family[ReductionConfig]):
         self, graph: KernelGraph, config: ReductionConfig, waves: int, target: Architecture
     ) -> Config | None:
         """The order of a sum depends only on how many elements make a chunk."""
-        waves = waves if graph.contraction else min(config.waves, waves)
+        waves = waves if graph.contraction else min(max(config.waves, SIMDS), waves)
         lanes = min(config.lanes, waves * target.wave_size)
         chunked = config.lanes * config.vector // lanes
         if lanes < config.lanes and not graph.contraction:
