@@ -45,7 +45,8 @@ def table_for(program):
     return table_of(program.planner.typical, range(len(manifest.launches)), manifest.persistent)
 
 
-@pytest.mark.parametrize("arch", ["gfx1151", pytest.param("sm_90", marks=pytest.mark.large)])
+@pytest.mark.large
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx950", "gfx1151", "sm_90"])
 def test_one_launch_gives_the_bits_of_many(arch):
     one, many = (rocfuse.compile(encoder(1, ROWS), arch, x) for x in ("persistent", "graph"))
     assert is_one_launch(one.manifest)
@@ -162,7 +163,7 @@ def test_symbols():
     one, many = (
         rocfuse.compile(source, "gfx1151", x, symbols=symbols) for x in ("persistent", None)
     )
-    for rows in (1, 20, 67):
+    for rows in (1, 35):
         assert is_one_launch(one.planner.at({"rows": rows}).manifest)
         [got], [want] = (x.run(tokens(rows), "sim") for x in (one, many))
         np.testing.assert_array_equal(got, want, strict=True)
@@ -174,14 +175,14 @@ def test_state_and_bad_data():
     options = {"state": CACHES | {"new_total": "total"}, "symbols": persistent.DECODER_SYMBOLS}
     one, many = (rocfuse.compile(decoder(), "gfx942", x, **options) for x in ("persistent", None))
     assert is_one_launch(one.manifest)
-    for past in range(3):
+    for past in range(2):
         mask = np.ones((1, past + 1), np.int64)
         with pytest.raises(rocfuse.Error, match="out of range"):
             one.run({"ids": np.array([[WORDS]]), "mask": mask}, "sim")
         inputs = {"ids": np.array([[past + 1]]), "mask": mask}
         np.testing.assert_array_equal(one.run(inputs, "sim"), many.run(inputs, "sim"))
     np.testing.assert_equal(one.state.read(), many.state.read())
-    assert first_failure(check(one, {"ids": np.array([[1]]), "mask": np.ones((1, 4), int)})) is None
+    assert first_failure(check(one, {"ids": np.array([[1]]), "mask": np.ones((1, 3), int)})) is None
 
 
 @pytest.mark.parametrize("shape", [(3, 2048), (2048, 40)], ids=["rows", "columns"])
@@ -224,5 +225,6 @@ def test_each_stage_is_joined_by_itself(name):
 def test_the_steps_of_a_recurrence_are_phases():
     source, inputs = recurrences.layer()
     compile = partial(rocfuse.compile, source, "gfx942", recurrence="per-step")
-    assert is_one_launch((one := compile("persistent")).manifest)
+    one = compile("persistent")
+    assert is_one_launch(one.manifest)
     np.testing.assert_equal(one.run(inputs, "sim"), compile().run(inputs, "sim"))

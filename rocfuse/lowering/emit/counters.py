@@ -62,7 +62,7 @@ class Counters:
             self.add(counter, Value.constant(1, DType.I32))
 
     def wait(self, polls: Mask, counter: Index, count: Value) -> Value:
-        """Go on once each thread in `polls` has seen its counter reach `count`. Give what it saw."""
+        """Go on once each thread in `polls` sees its counter reach `count`. Give what it saw."""
         thread, all_fence = self.thread, not self.thread.backend.barriers_extend_fences
 
         def look(_: list[Value]) -> tuple[Value, list[Value]]:

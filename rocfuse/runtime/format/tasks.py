@@ -6,7 +6,7 @@ import enum
 class Field(enum.IntEnum):
     """The first i32s of a task. The arguments of its phase follow them, as i64.
 
-    In place of the address of a `passed` buffer it has that one's number, which is smaller than any.
+    For a `passed` buffer it has that one's number, which is smaller than any address.
     """
 
     KIND = 0
