@@ -6,6 +6,7 @@
 
 Both sides have the same seeded weights and cache, and pick the likeliest token on the GPU. PyTorch
 has a static cache and replays a CUDA graph. `--compile-peer` also times it with torch.compile.
+`--persistent`, given to both steps, also times rocfuse's step as one launch.
 """
 
 import argparse
@@ -65,7 +66,9 @@ class Ours:
         self.bound.launch(self.stream)
 
 
-def measure(bench: Bench, decoder: Decoder, path: Path, compiles_peer: bool) -> None:
+def measure(
+    bench: Bench, decoder: Decoder, path: Path, joined: Path | None, compiles_peer: bool
+) -> None:
     torch, rate = bench.torch, bench.card()["copy_gb_per_s"]
     peer = Peer(torch, decoder)
     ours = Ours(torch, path, peer)
@@ -79,9 +82,16 @@ def measure(bench: Bench, decoder: Decoder, path: Path, compiles_peer: bool) -> 
         error = float((ours.logits.float() - peer.logits).norm() / peer.logits.norm())
         if not error <= _TOLERANCE:
             raise WrongResultError(f"the logits differ from those of {name} by {error}")
+    owners = {"rocfuse": ours}
+    if joined is not None:
+        one = owners["persistent"] = Ours(torch, joined, peer)
+        steps["persistent"] = one.step
+        one.step()
+        if not torch.equal(one.logits, ours.logits):
+            raise WrongResultError("the logits of one launch differ from those of many")
     samples: dict[tuple[str, Any], list[float]] = {}
     for _, name, timer in itertools.product(range(ROUNDS // 3), steps, (on_the_gpu, on_the_clock)):
-        (ours if name == "rocfuse" else peer).rewind()
+        owners.get(name, peer).rewind()
         samples.setdefault((name, timer), []).append(timer(torch, steps[name]))
     times = {key: statistics.median(own) for key, own in samples.items()}
     launches, own = ours.program.manifest.launches, times["rocfuse", on_the_gpu]
@@ -100,16 +110,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=DECODERS, default=list(DECODERS))
     parser.add_argument("--compile-peer", action="store_true", help="also time torch.compile")
+    parser.add_argument("--persistent", action="store_true", help="also time one launch")
     options = parse_flags(parser)
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.programs or options.prepare or Path(scratch)
         for decoder in (DECODERS[name] for name in options.only):
             path = folder / f"{decoder.name}.rocfuse"
+            joined = path.with_stem(f"{decoder.name}@persistent") if options.persistent else None
             if options.arch:
                 folder.mkdir(parents=True, exist_ok=True)
                 decoder.prepare(options.arch, path)
+                if joined is not None:
+                    decoder.prepare(options.arch, joined, "persistent")
             if not options.prepare:
-                measure(Bench(), decoder, path, options.compile_peer)
+                measure(Bench(), decoder, path, joined, options.compile_peer)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ class Decoder:
         cache = self.layers * 2 * self.key_heads * context * self.size * 2
         return int((self.layers * sum(layer) + head) * weight) + cache
 
-    def prepare(self, arch: str, path: Path) -> None:
+    def prepare(self, arch: str, path: Path, fusion: str = "graph") -> None:
         """The token and the caches are state. Its weights lie in a file of holes."""
         from rocfuse.checking.selftest.graphs import graph
         from rocfuse.types.extents.atoms import Symbol
@@ -72,7 +72,7 @@ class Decoder:
             with Path(folder, _HOLES).open("wb") as holes:
                 holes.truncate(self.words * self.width * 2 + self.bytes_of_a_step(0))
             (model := Path(folder, "model.mlir")).write_text(str(module))
-            rocfuse.compile(model, arch, state=state, cache=False).save(path, weights=False)
+            rocfuse.compile(model, arch, fusion, state=state, cache=False).save(path, weights=False)
 
     def _step(self, b: Any, token: Any, *caches: Any) -> list[Any]:
         from rocfuse import mlir

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import count
 
 from rocfuse import mlir
 from rocfuse.dialects import dispatch
@@ -56,7 +56,6 @@ class _Builder:
         self.forms: dict[str, list[LaunchForm]] = defaultdict(list)
         for form in template.launches():
             self.forms[form.kernel].append(form)
-        self._fresh = _fresh_inputs(template)
         roles = {name: buffer.role for name, buffer in manifest.buffers.items()}
         lengths = {length_buffer(x.length) for x in manifest.state or () if x.length}
         self._settled = {n for n, role in roles.items() if role in ("weight", "input")} | lengths
@@ -97,7 +96,7 @@ class _Builder:
         bits = max(x.index_bits for x in kernels)
         own = Kernel(name, "persistent", (), "", bits, used, code.binary, "", target_ir, code.cubin)
         pools = typical_gpu(target.name).compute_units // target.compute_units_in_a_pool
-        phases = {x.name: Phase(*self._classes(x), self._footprints(x)) for x in kernels}
+        phases = {x.name: Phase(self._settled_in(x), self._footprints(x)) for x in kernels}
         most_tiles = _MOST_ROUNDS * resident * pools
         persistent = Persistent(name, threads, dynamic, arguments, most_tiles, self._passed, phases)
         return replace(manifest, kernels={**manifest.kernels, name: own}, persistent=persistent)
@@ -128,17 +127,14 @@ class _Builder:
             for position, names in enumerate(columns)
         }
         spare = min(max(0, registers - kernel.resources.vgprs), _MOST_SPARE_REGISTERS)
-        return Member(kernel.target_ir, forms[0].block, *self._classes(kernel), passed, spare)
+        return Member(kernel.target_ir, forms[0].block, self._settled_in(kernel), passed, spare)
 
-    def _classes(self, kernel: Kernel) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The positions of its settled inputs, and those of its older ones."""
-        columns = list(enumerate(_columns(form.inputs for form in self.forms[kernel.name])))
-        settled = tuple(n for n, names in columns if names <= self._settled)
-        others = {*settled, *self._fresh[kernel.name]}
-        return settled, tuple(n for n, _ in columns if n not in others)
+    def _settled_in(self, kernel: Kernel) -> tuple[int, ...]:
+        columns = _columns(form.inputs for form in self.forms[kernel.name])
+        return tuple(n for n, names in enumerate(columns) if names <= self._settled)
 
     def _footprints(self, kernel: Kernel) -> tuple[Footprint, ...]:
-        grid, (settled, _) = self.forms[kernel.name][0].grid, self._classes(kernel)
+        grid, settled = self.forms[kernel.name][0].grid, self._settled_in(kernel)
         if isinstance(grid, str) or not 1 < grid <= _MOST_TILES_TOLD_APART:
             return ()
         with mlir.new_context() as context, ir.Location.unknown():
@@ -148,15 +144,6 @@ class _Builder:
                 return ()  # it finishes another kernel's work
             found = footprints_of(function, fast=self._fast)
             return tuple(x for x in found if x.argument not in settled)
-
-
-def _fresh_inputs(template: Template) -> dict[str, set[int]]:
-    """For each kernel, the positions of the inputs that the dispatch before one of its writes."""
-    fresh: dict[str, set[int]] = defaultdict(set)
-    for before, own in pairwise(template.dispatches):
-        for form in own.launches():
-            fresh[form.kernel].update(n for n, x in enumerate(form.inputs) if x in before.results)
-    return fresh
 
 
 def _columns(rows: Iterable[Sequence[str]]) -> list[set[str]]:

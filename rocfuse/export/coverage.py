@@ -36,7 +36,7 @@ PRINTED: Mapping[type, str] = {
 NOT_NEEDED: Mapping[type, str] = {
     manifest.Manifest: "workspace_bytes parameters packing baked explanation persistent",
     manifest.Persistent: "kernel block dynamic_lds_bytes arguments most_tiles passed phases",
-    manifest.Phase: "settled older footprints",
+    manifest.Phase: "settled footprints",
     manifest.Footprint: "argument starts ends",
     manifest.Kernel: "kind ops perf_config index_bits resources source target_ir",
     manifest.StateForm: "output",

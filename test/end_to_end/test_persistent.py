@@ -79,8 +79,6 @@ def test_weights_are_loaded_before_the_wait(layers):
     for launch in launches:
         settled = [launch.args[n] for n in phases[launch.kernel].settled]
         assert settled == [x for x in launch.args if roles[x] == "weight"]
-    *_, residual = (x for x in launches[-1].args if x not in launches[-1].outputs)
-    assert [launches[-1].args[n] for n in phases[launches[-1].kernel].older] == [residual]
     # Each phase, and the task that clears the counters, has its wait in a loop.
     before_waits = layers.manifest.kernels["persistent"].target_ir.split('"scf.while"')[:-2]
     starts = [x.rpartition('"llvm.atomicrmw"')[2] for x in before_waits if "atomicrmw" in x]

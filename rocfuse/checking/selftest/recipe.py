@@ -31,6 +31,7 @@ class Recipe:
     numerics: str = "exact"
     gemm_config: str | None = None
     """A config for the graph's contractions, in place of the compiler's choice."""
+    fusion: str = "graph"
 
 
 Named = tuple[str, Callable[[], Recipe]]
@@ -67,7 +68,7 @@ def _trial(recipe: Recipe, arch: str) -> Trial:
     if recipe.gemm_config is not None:
         _configure(recipe.module, recipe.gemm_config, arch)
     text = str(recipe.module)
-    program = compile(text, arch, numerics=recipe.numerics, cache=False)
+    program = compile(text, arch, recipe.fusion, recipe.numerics, cache=False)
     unfused = compile(text, arch, fusion="none", cache=False) if recipe.expected is None else None
     return Trial(program, recipe.inputs, recipe.expected or (), recipe.labels, unfused)
 

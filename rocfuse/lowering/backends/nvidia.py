@@ -15,6 +15,7 @@ from rocfuse.types.datatypes import DType
 _TOKEN = "!nvgpu.device.async.token"
 _PTX_TYPES = {DType.UI8: "u8", DType.F8E4M3FN: "e4m3", DType.F8E5M2: "e5m2"}
 _AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+_REDUCTION = "red.relaxed.gpu.global.add.u32 [$0], $1;"
 _STREAMING_LOAD = "ld.global.cs.b128 $0, [$1];"
 
 
@@ -118,6 +119,8 @@ class Nvidia(Backend):
         to_llvm.convert(module, "convert-nvgpu-to-nvvm", f"{kernel},{rest}")
         for load in [op for op in mlir.ops_within(module) if _is_streamed_vector(op)]:
             _mark_as_streamed(load)
+        for add in [op for op in mlir.ops_within(module) if _is_unanswered_add(op)]:
+            _ask_for_no_answer(add)
         for op in to_llvm.declarations(module):
             if op.name == "llvm.mlir.global" and "dynamic_shmem" in op.attributes["sym_name"].value:
                 # MLIR declares dynamic LDS as one static byte, which nothing aligns.
@@ -146,6 +149,21 @@ def _mark_as_streamed(load: ir.Operation) -> None:
         bits = mlir.create("llvm.inline_asm", list(load.operands), whole, **attributes)
         load.result.replace_all_uses_with(mlir.create("llvm.bitcast", [bits], load.result.type))
     load.erase()
+
+
+def _is_unanswered_add(op: ir.Operation) -> bool:
+    """The only atomic update is a relaxed one that adds to a counter."""
+    return op.name == "llvm.atomicrmw" and next(op.result.uses, None) is None
+
+
+def _ask_for_no_answer(add: ir.Operation) -> None:
+    """LLVM does this by itself for AMD. A workgroup can then end without waiting for the reply."""
+    with add.context, add.location, ir.InsertionPoint(add):
+        assembly = {"asm_string": _REDUCTION, "constraints": "l,r,~{memory}"}
+        attributes = {name: ir.StringAttr.get(text) for name, text in assembly.items()}
+        attributes["has_side_effects"] = ir.UnitAttr.get()
+        mlir.create("llvm.inline_asm", list(add.operands), **attributes)
+    add.erase()
 
 
 def _mma_of_halves(a: Value, b: Value, d: Value) -> Value:

@@ -61,27 +61,23 @@ class Counters:
                 self._fence(_RELEASE)
             self.add(counter, Value.constant(1, DType.I32))
 
-    def wait(self, polls: Mask, counter: Index, count: Value) -> Value:
-        """Go on once each thread in `polls` sees its counter reach `count`. Give what it saw."""
+    def wait(self, polls: Mask, counter: Index, count: Value) -> None:
+        """Go on once each thread in `polls` has seen its counter reach `count`."""
         thread, all_fence = self.thread, not self.thread.backend.barriers_extend_fences
 
-        def look(_: list[Value]) -> tuple[Value, list[Value]]:
+        def look(none: list[Value]) -> tuple[Value, list[Value]]:
             address, how = self._address(counter, DType.I32), self._relaxed(DType.I32)
             seen = Value(mlir.create("llvm.load", [address], count.ssa.type, **how), DType.I32)
             thread.backend.pause()
-            return seen < count, [seen]
+            return seen < count, none
 
-        def poll() -> list[Value]:
-            seen = thread.repeat_while(look)
+        with thread.when(polls):
+            thread.repeat_while(look)
             if not all_fence:
                 self._fence(_ACQUIRE)
-            return seen
-
-        [seen] = thread.branch(polls, [count], poll, lambda: [count])
         thread.barrier(orders_global_memory=True)
         if all_fence:
             self._fence(_ACQUIRE)
-        return seen
 
     def add(self, counter: Index, amount: Value) -> Value:
         """Give the old count. This orders no other access."""

@@ -3,7 +3,7 @@
 `runtime/persistent/table.py` describes the table, and why no wait can last for ever.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,7 +18,7 @@ from rocfuse.lowering.emit.kernel import UNKNOWN_SIZE, declare, new_function
 from rocfuse.lowering.emit.memory import Lds, Memory, buffer_type
 from rocfuse.lowering.emit.scalars import Scalars
 from rocfuse.lowering.emit.thread import Thread
-from rocfuse.lowering.persistent.phase import Member, PhaseBody, Wait
+from rocfuse.lowering.persistent.phase import Member, PhaseBody
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.tasks import (
     FLAGS_TO_A_COUNTER,
@@ -118,13 +118,10 @@ class _Worker:
 
     def _end_spare_waves(self) -> None:
         """A barrier does not wait for a wave that has ended, so a phase may have fewer of them."""
-        thread, kind = self.thread, self.task[Field.KIND]
-        if smaller := {n: x for n, x in enumerate(self.members) if x.threads < thread.threads}:
-            threads = kind.like(thread.threads)
-            for number, member in smaller.items():
-                threads = select(kind.equals(number), member.threads, threads)
-            first = thread.number(thread.uniform_wave() * thread.architecture.wave_size)
-            with thread.when(thread.as_mask(first >= threads)):
+        thread = self.thread
+        if any(member.threads < thread.threads for member in self.members):
+            first = thread.uniform_wave() * thread.architecture.wave_size
+            with thread.when(mask_of(first - self._index(Field.THREADS))):
                 thread.backend.end_wave()
 
     def _dispatch(self, kinds: range) -> None:
@@ -147,7 +144,7 @@ class _Worker:
             arguments.append(self._argument(word, member.passed.get(number, []), wanted))
         self.thread.barrier()  # after which the LDS is the phase's
         body.bind(arguments, self.task[Field.TILE], self.lds)
-        body.emit(self._waits())
+        body.emit(partial(self._wait, self._own_wait()))
         self._stamp(Moment.DONE)
         self._signal()
 
@@ -164,30 +161,19 @@ class _Worker:
         flag = address.apply("arith.divui", DType.I32.bytes)
         return element_pointer(self.arguments[Argument.NULL], flag.ssa, DType.I32)
 
-    def _waits(self) -> Callable[[Wait], None]:
+    def _own_wait(self) -> Value:
         """The first threads each poll one counter."""
         thread, zero = self.thread, Value.constant(0, DType.I64)
         polls = mask_of(self._index(Field.WAIT_COUNT) - 1 - thread.id)
         load = partial(self.arrays[Argument.WAITS].load, self._index(Field.FIRST_WAIT) + thread.id)
-        [own] = thread.branch(polls, [zero], lambda: [load()], lambda: [zero])
+        return thread.branch(polls, [zero], lambda: [load()], lambda: [zero])[0]
+
+    def _wait(self, own: Value, has_work: bool) -> None:
+        thread, count = self.thread, self._index(Field.WAIT_COUNT if has_work else Field.IDLE_WAITS)
         counter = _place(thread.bind("counter", _MOST_ENTRIES, convert(own, DType.I32)))
-        count = convert(own >> 32, DType.I32)
-
-        def wait(which: Wait) -> None:
-            nonlocal polls
-            if which is Wait.IDLE:
-                needed = mask_of(self._index(Field.IDLE_WAITS) - 1 - thread.id)
-                self.counters.wait(needed, counter, count)
-            elif which is Wait.OLDER:
-                # All look once, which spares a workgroup that comes late a second look.
-                is_older = thread.holds(mask_of(self._index(Field.OLDER_WAITS) - 1 - thread.id))
-                seen = self.counters.wait(polls, counter, select(is_older, count, 0))
-                polls = thread.as_mask(seen < count)
-            else:
-                self.counters.wait(polls, counter, count)
-                self._stamp(Moment.WOKEN)
-
-        return wait
+        self.counters.wait(mask_of(count - 1 - thread.id), counter, convert(own >> 32, DType.I32))
+        if has_work:
+            self._stamp(Moment.WOKEN)
 
     def _signal(self) -> None:
         thread, own = self.thread, (self.task[Field.GROUP_COUNTER], self.task[Field.PHASE_COUNTER])
@@ -204,7 +190,7 @@ class _Worker:
                 self.counters.store_word(_place(own) // 2, Value.constant(0, DType.UI64))
             return none
 
-        self._waits()(Wait.REST)
+        self._wait(self._own_wait(), has_work=True)
         thread.loop(count // thread.threads + 1, [], clear, may_unroll=False)
 
     def _stamp(self, moment: Moment) -> None:

@@ -1,10 +1,9 @@
-"""A lowered kernel's body as a phase: on a tile and arguments from elsewhere, and with waits.
+"""A lowered kernel's body as a phase: on a tile and arguments from elsewhere, and with a wait.
 
-What makes one launch faster than many is the work that moves in front of the waits: loading
+What makes one launch faster than many is the work that moves in front of the wait: loading
 weights, and converting them, while the phase before is still running.
 """
 
-import enum
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -33,12 +32,8 @@ _LANDMARKS = ("gpu.barrier", "scf.for", "scf.while")
 """No write to LDS moves past these, and a load only if there are registers to spare."""
 
 
-class Wait(enum.Enum):
-    OLDER = enum.auto()
-    """For what the `older` arguments depend on."""
-    REST = enum.auto()
-    IDLE = enum.auto()
-    """That of a tile with no work."""
+Wait = Callable[[bool], None]
+"""Emits the wait for earlier phases, given whether the tile has any work."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,6 @@ class Member:
     target_ir: str
     threads: int
     settled: Container[int]
-    older: Sequence[int]
     passed: dict[int, list[int]]
     """For some arguments, the numbers of the passed buffers that they may be."""
     spare_registers: int
@@ -61,8 +55,7 @@ class PhaseBody:
         self._function, self._member, self._thread = function, member, thread
         self._spare = member.spare_registers
         self._late: set[ir.Value] = set()
-        """The buffers that may not be touched yet."""
-        self._older: list[ir.Value] = []
+        """The buffers that may not be touched before the wait."""
         self._varying: set[ir.Value] = set()
         """What may differ among the threads of a workgroup."""
         self._loaded: set[ir.Value] = set()
@@ -78,7 +71,6 @@ class PhaseBody:
             old.replace_all_uses_with(new)
             if number not in self._member.settled and not isinstance(new.type, ir.IntegerType):
                 self._late.add(new)
-        self._older = [arguments[number] for number in self._member.older]
         # Neither of these changes a value. They tell LLVM the ranges that the kernel had declared.
         own = self._thread.number(self._thread.id).apply("arith.remui", self._member.threads)
         if (grid := self._function.attributes.get("known_grid_size")) is not None:
@@ -94,29 +86,22 @@ class PhaseBody:
                 view, space = op.result.type, lds.bytes.type.memory_space
                 op.result.set_type(ir.MemRefType.get(view.shape, view.element_type, None, space))
 
-    def emit(self, wait: Callable[[Wait], None]) -> None:
+    def emit(self, wait: Wait) -> None:
         self._emit(mlir.body_of(self._function), wait)
 
-    def _emit(self, block: ir.Block, wait: Callable[[Wait], None]) -> None:
-        thread, rest = self._thread, self._hoist(mlir.ops_in(block)[:-1], computes=not self._older)
+    def _emit(self, block: ir.Block, wait: Wait) -> None:
+        thread, rest = self._thread, self._hoist(mlir.ops_in(block)[:-1])
         if len(rest) == 1 and self._picks_tiles(guard := rest[0]):
             has_work = thread.as_mask(Value(guard.operands[0], DType.I1))
             inside = mlir.body_of(guard)
-            thread.either(has_work, lambda: self._emit(inside, wait), lambda: wait(Wait.IDLE))
+            thread.either(has_work, lambda: self._emit(inside, wait), lambda: wait(False))
             return
-        if self._older:
-            wait(Wait.OLDER)
-            self._late.difference_update(self._older)
-            rest = self._hoist(rest, computes=True)
         self._pin(rest)
-        wait(Wait.REST)
+        wait(True)
         _move(rest)
 
-    def _hoist(self, ops: Sequence[ir.Operation], *, computes: bool) -> list[ir.Operation]:
-        """Emit the ops that need not wait any longer, and return the others.
-
-        Unless it `computes`, what it loads is left in flight.
-        """
+    def _hoist(self, ops: Sequence[ir.Operation]) -> list[ir.Operation]:
+        """Emit the ops that need not follow the wait, and return the others."""
         blocked, is_past_a_landmark = set(self._late), False
         movable: list[tuple[ir.Operation, set[ir.Value], bool]] = []
         for op in ops:
@@ -132,14 +117,10 @@ class PhaseBody:
             if not can_move:
                 blocked.update(op.results)
                 continue
-            uses_data = not self._loaded.isdisjoint(used)
-            if loads or uses_data:
+            if has_data := loads or not self._loaded.isdisjoint(used):
                 self._loaded.update(op.results)
-            is_arithmetic = uses_data and not loads and any(map(_words_in, op.results))
-            self._computed += op.results if is_arithmetic and computes else ()
-            movable.append(
-                (op, used, computes if is_arithmetic else loads or not is_past_a_landmark)
-            )
+                self._computed += [] if loads else op.results
+            movable.append((op, used, has_data or not is_past_a_landmark))
         needed, moved = set[ir.Value](), []
         for op, used, is_wanted in reversed(movable):
             if is_wanted or not needed.isdisjoint(op.results):

@@ -180,9 +180,7 @@ class Phase:
     """A kernel as a part of the persistent one. Each of its workgroups becomes a *tile*."""
 
     settled: tuple[int, ...]
-    """The positions of the inputs that it reads before it waits for any other phase."""
-    older: tuple[int, ...]
-    """Those that it reads before it waits for the last phase, which seldom writes them."""
+    """The positions of the inputs that it reads before it waits for other phases."""
     footprints: tuple[Footprint, ...]
     """Any tile may touch all of an argument that has none."""
 

@@ -39,7 +39,7 @@ def check_persistent(persistent: Persistent, manifest: Manifest) -> None:
 
 
 def _fits(phase: Phase, buffers: int, tiles: int | None) -> bool:
-    positions = (*phase.settled, *phase.older, *(x.argument for x in phase.footprints))
+    positions = (*phase.settled, *(x.argument for x in phase.footprints))
     edges = [own for x in phase.footprints for own in (x.starts, x.ends)]
     are_edges = all(len(own) == tiles and all(0 <= n < 2**63 for n in own) for own in edges)
     return are_edges and all(0 <= n < buffers for n in positions)

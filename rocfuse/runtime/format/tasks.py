@@ -12,11 +12,11 @@ class Field(enum.IntEnum):
     KIND = 0
     """The position of its kernel among the phases. The kind after those clears the counters."""
     TILE = 1
-    FIRST_WAIT = 2
+    THREADS = 2
+    """Any further waves of its workgroup end at once."""
+    FIRST_WAIT = 3
     """Its waits follow each other. Each is an i64 with a counter below the count to wait for."""
-    WAIT_COUNT = 3
-    OLDER_WAITS = 4
-    """How many of those must be over before it reads its phase's `older` arguments."""
+    WAIT_COUNT = 4
     IDLE_WAITS = 5
     """How many it makes if it turns out to have no work."""
     PHASE_COUNTER = 6

@@ -1,6 +1,6 @@
 """Which tiles of a phase must wait for which tiles of the phase before it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -12,14 +12,6 @@ from rocfuse.types.datatypes import Array
 
 MOST_GROUPS_AWAITED = 30
 """The lanes of one wave poll a tile's counters, and two of those are for older phases."""
-
-
-class Hazard(NamedTuple):
-    """Arguments of two launches that share memory, which at least one of those writes."""
-
-    earlier_position: int
-    later_position: int
-    is_one_buffer: bool
 
 
 class Groups(NamedTuple):
@@ -34,17 +26,16 @@ class Groups(NamedTuple):
 class Dependencies:
     """Equal layers have the same pairs of phases, so each pair is worked out once."""
 
-    def __init__(self, phases: Mapping[str, Phase]) -> None:
-        self._phases = phases
+    def __init__(self, phases: Mapping[str, Phase], plan: LaunchList) -> None:
+        self._phases, self._plan = phases, plan
         self._known: dict[object, Groups | None] = {}
 
-    def between(self, earlier: Launch, later: Launch, shared: Iterable[Hazard]) -> Groups | None:
+    def between(self, earlier: Launch, later: Launch) -> Groups | None:
         """None if every tile has to wait for the whole of the earlier phase."""
         pairs = []
-        for hazard in shared:
-            first = self._footprint(earlier, hazard.earlier_position)
-            second = self._footprint(later, hazard.later_position)
-            if first is None or second is None or not hazard.is_one_buffer:
+        for a, b in self._hazards(earlier, later):
+            first, second = self._footprint(earlier, a), self._footprint(later, b)
+            if first is None or second is None or earlier.args[a] != later.args[b]:
                 return None
             pairs.append((first, second))
         if not pairs:
@@ -57,13 +48,16 @@ class Dependencies:
         footprints = self._phases[launch.kernel].footprints
         return next((x for x in footprints if x.argument == position), None)
 
+    def _hazards(self, earlier: Launch, later: Launch) -> Iterator[tuple[int, int]]:
+        """The positions of arguments that share memory, which at least one of the two writes."""
+        written, rewritten = ({*x.outputs, *x.scratch} for x in (earlier, later))
+        for (first, a), (second, b) in product(_buffers(earlier), _buffers(later)):
+            if (a in written or b in rewritten) and (a == b or self._plan.overlap(a, b)):
+                yield first, second
 
-def hazards(earlier: Launch, later: Launch, plan: LaunchList) -> Iterator[Hazard]:
-    written, rewritten = ({*x.outputs, *x.scratch} for x in (earlier, later))
-    for (first, a), (second, b) in product(enumerate(earlier.args), enumerate(later.args)):
-        is_changed = isinstance(a, str) and isinstance(b, str) and (a in written or b in rewritten)
-        if is_changed and (a == b or plan.overlap(str(a), str(b))):
-            yield Hazard(first, second, a == b)
+
+def _buffers(launch: Launch) -> list[tuple[int, str]]:
+    return [(position, arg) for position, arg in enumerate(launch.args) if isinstance(arg, str)]
 
 
 def _overlaps(earlier: Footprint, later: Footprint) -> Array:

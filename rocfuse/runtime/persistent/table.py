@@ -15,7 +15,7 @@ import numpy as np
 
 from rocfuse.runtime.format.manifest import Launch, Persistent
 from rocfuse.runtime.format.tasks import NO_COUNTER, TICKETS, Field, task_words
-from rocfuse.runtime.persistent.dependencies import Dependencies, Groups, hazards
+from rocfuse.runtime.persistent.dependencies import Dependencies, Groups
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.types.datatypes import Array
 
@@ -55,60 +55,48 @@ def table_of(plan: LaunchList, stretch: range, persistent: Persistent) -> Table:
 
 class _Builder:
     def __init__(self, persistent: Persistent, plan: LaunchList) -> None:
-        self._phases, self._plan = persistent.phases, plan
+        self._persistent, self._dependencies = persistent, Dependencies(persistent.phases, plan)
         self._kinds = {name: kind for kind, name in enumerate(persistent.phases)}
-        self._dependencies = Dependencies(persistent.phases)
         self._launches: list[Launch] = []
         self._tasks: list[Array] = []
         self._follows_whole: list[bool] = []
         """For each phase, whether it waits for all of the one before."""
         self._waits: list[int] = []
-        self._counters, self._arguments = TICKETS + 1, persistent.arguments
+        self._counters = TICKETS + 1
 
     def add(self, launch: Launch) -> None:
-        tasks, groups = self._new_tasks(self._kinds[launch.kernel], launch.grid[0]), None
-        if self._launches:
-            shared = list(hazards(self._launches[-1], launch, self._plan))
-            groups = self._dependencies.between(self._launches[-1], launch, shared)
-            older = self._phases[launch.kernel].older
-            self._set_waits(tasks, groups, bool(older))
-            if any(x.later_position in older for x in shared):
-                tasks[:, Field.OLDER_WAITS] = tasks[:, Field.WAIT_COUNT]
+        groups = self._dependencies.between(self._launches[-1], launch) if self._launches else None
+        self._add_tasks(self._kinds[launch.kernel], launch.grid[0], launch.block[0], groups)
+        self._launches.append(launch)
+
+    def finish(self) -> Table:
+        self._add_tasks(len(self._kinds), 1, self._persistent.block, None)
+        fields, waits = np.concatenate(self._tasks), np.array(self._waits, np.int64)
+        return Table(self._launches, fields, waits, self._counters, self._persistent.arguments)
+
+    def _add_tasks(self, kind: int, tiles: int, threads: int, groups: Groups | None) -> None:
+        tasks = np.zeros((tiles, len(Field)), np.int32)
+        tasks[:, [Field.KIND, Field.THREADS]], tasks[:, Field.TILE] = (kind, threads), range(tiles)
+        tasks[:, [Field.PHASE_COUNTER, Field.GROUP_COUNTER]] = NO_COUNTER
+        self._fill(tasks[:, Field.FIRST_WAIT : Field.WAIT_COUNT + 1], groups)
         # Each counter must be seen at its full count, or the last task could clear it too soon.
         waiting = tasks[:1] if groups is None else tasks
         waiting[:, Field.IDLE_WAITS] = waiting[:, Field.WAIT_COUNT]
-        self._launches.append(launch)
         self._tasks.append(tasks)
         self._follows_whole.append(groups is None)
 
-    def finish(self) -> Table:
-        self._set_waits(last := self._new_tasks(len(self._kinds), 1), None, has_older=False)
-        fields, waits = np.concatenate([*self._tasks, last]), np.array(self._waits, np.int64)
-        return Table(self._launches, fields, waits, self._counters, self._arguments)
-
-    def _new_tasks(self, kind: int, tiles: int) -> Array:
-        tasks = np.zeros((tiles, len(Field)), np.int32)
-        tasks[:, Field.KIND], tasks[:, Field.TILE] = kind, range(tiles)
-        tasks[:, [Field.PHASE_COUNTER, Field.GROUP_COUNTER]] = NO_COUNTER
-        return tasks
-
-    def _set_waits(self, tasks: Array, groups: Groups | None, has_older: bool) -> None:
-        """These are the tasks of the next phase."""
-        last, listed = len(self._tasks) - 1, tasks[:, Field.FIRST_WAIT : Field.WAIT_COUNT + 1]
-        if groups is None and not has_older:
-            listed[:] = self._listed(self._all_up_to(last))
-            return
-        older = self._all_up_to(last - 1)
-        tasks[:, Field.OLDER_WAITS] = len(older) if has_older else 0
+    def _fill(self, spans: Array, groups: Groups | None) -> None:
+        """Give each tile of the next phase the start and the number of its waits."""
+        last = len(self._tasks) - 1
         if groups is None:
-            listed[:] = self._listed([*older, self._whole(last)])
+            spans[:] = self._listed(self._all_up_to(last))
             return
         first, counted = self._new_counters(groups.awaited.shape[1]), groups.of_tile >= 0
         self._tasks[last][counted, Field.GROUP_COUNTER] = first + groups.of_tile[counted]
-        counts = np.bincount(groups.of_tile[counted])
+        counts, older = np.bincount(groups.of_tile[counted]), self._all_up_to(last - 1)
         for row in {x.tobytes(): x for x in groups.awaited}.values():
             own = [_wait(first + n, counts[n]) for n in np.flatnonzero(row).tolist()]
-            listed[(groups.awaited == row).all(axis=1)] = self._listed([*older, *own])
+            spans[(groups.awaited == row).all(axis=1)] = self._listed([*older, *own])
 
     def _all_up_to(self, phase: int) -> list[int]:
         """The waits that show this phase and all before it to be done.

@@ -19,6 +19,8 @@ _BLOCK = 32
 def cases() -> Iterator[Named]:
     for rows, weights in ((1, "f16"), (1, "int4"), (5, "int4"), (40, "f16")):
         yield f"decoder/{weights}/rows{rows}", partial(_recipe, rows, weights == "int4")
+    for rows, weights in ((1, "int4"), (40, "f16")):
+        yield f"persistent/{weights}/rows{rows}", partial(_layers, rows, weights == "int4")
 
 
 def _recipe(rows: int, is_packed: bool) -> Recipe:
@@ -28,6 +30,18 @@ def _recipe(rows: int, is_packed: bool) -> Recipe:
 
     types = f"{rows}x160xf16", f"{rows}x1x32xf16", f"{rows}x1x32xf16"
     return Recipe(graph(body, *types), random_arrays(*types), None)
+
+
+def _layers(rows: int, is_packed: bool) -> Recipe:
+    """Workgroups hand each layer's results on within one launch, which tests the GPU's fences."""
+
+    def body(b: Builder, x: ir.Value) -> list[ir.Value]:
+        for seed in range(3):
+            x = b.op("hip.add", x, projected(b, normed(b, x, seed), 160, is_packed, seed))
+        return [x]
+
+    tensor = f"{rows}x160xf16"
+    return Recipe(graph(body, tensor), random_arrays(tensor), None, fusion="persistent")
 
 
 def normed(b: Builder, x: ir.Value, seed: int = 0) -> ir.Value:
