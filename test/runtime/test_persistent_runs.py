@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from support.fake_driver import FakeTensor
 from support.persistent import TableGpu, encoder, tokens
@@ -12,13 +14,8 @@ import rocfuse
 from rocfuse.runtime.format.manifest import Footprint
 from rocfuse.runtime.timeline import timelines
 from rocfuse.runtime.timing import measure
-from rocfuse.storage.database import Database
-from rocfuse.storage.records import Key
-from rocfuse.support.version import generator_version
 from rocfuse.tools.main import main
-from rocfuse.tuning import fusion
 from rocfuse.tuning.bench import Outcome
-from rocfuse.tuning.measure import Session
 from rocfuse.tuning.race import race
 
 ROWS = 16
@@ -148,23 +145,23 @@ def test_a_race_compares_bits(gpu, program, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rival", "chosen"),
-    [(Outcome("passed", 8e-6), "persistent"), (Outcome("passed", 1e-5), "graph")],
+    ("rival", "chosen"), [(8e-6, "persistent"), pytest.param(1e-5, "graph", marks=pytest.mark.slow)]
 )
-def test_compiles_follow_what_tune_measured(cache_folder, program, rival, chosen, capfd):
-    class Gpu:
-        name = "Fake GPU"
+def test_compiles_follow_what_tune_measured(
+    cache_folder, tmp_path, monkeypatch, capfd, rival, chosen
+):
+    def timed(default, other):
+        assert default.manifest.persistent is None and other.manifest.persistent
+        return [Outcome("passed", 1e-5), Outcome("passed", rival)]
 
-        def race(self, default, other):
-            assert default.manifest.persistent is None and other.manifest.persistent
-            return [Outcome("passed", 1e-5), rival]
-
-    usual = rocfuse.compile(SOURCE)
-    with Database(writable=True) as database:
-        session = Session(database, Gpu(), Key("", "gfx942", 304, 64, generator_version()))
-        report = fusion.choose_fusion({"graph": usual, "persistent": program}.get, session)
-    assert report == {"chosen": chosen, "seconds": {"graph": 1e-5, "persistent": rival.seconds}}
-    assert rocfuse.compile(SOURCE).report()["options"]["fusion"] == chosen
-    assert rocfuse.compile(SOURCE, fusion="graph").manifest.persistent is None
+    examiner = SimpleNamespace(name="Fake GPU", compute_units=304, race=timed, close=lambda: None)
+    monkeypatch.setattr("rocfuse.tuning.tuner._examiner", lambda arch, device: examiner)
+    monkeypatch.setattr("rocfuse.tuning.subjects.subjects_of", lambda manifest: [])
+    onnx.save(SOURCE, path := tmp_path / "model.onnx")
+    assert main(["tune", str(path), "--arch", "gfx942"]) == 0
+    times = f"10.00 µs as graph, {rival * 1e6:.2f} µs as persistent. Compiles will use {chosen}."
+    assert times in capfd.readouterr().out
+    assert rocfuse.compile(path).report()["options"]["fusion"] == chosen
+    assert rocfuse.compile(path, fusion="graph").manifest.persistent is None
     assert main(["db", "check"]) == 0
     assert "1 entry, 0 stale" in capfd.readouterr().out
