@@ -226,3 +226,22 @@ def test_the_steps_of_a_recurrence_are_phases():
     one = compile("persistent")
     assert is_one_launch(one.manifest)
     np.testing.assert_equal(one.run(inputs, "sim"), compile().run(inputs, "sim"))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1151", "sm_90"])
+def test_a_convolution_waits_for_its_neighbours(arch):
+    nodes = [
+        op("Conv", "x w", "a", pads=[1] * 4),
+        op("Conv", "a d", "b", pads=[2] * 4, group=32),
+        op("Conv", "b w", "c", pads=[1] * 4),
+        op("MaxPool", "c", "p", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        op("Conv", "p w", "y", pads=[1] * 4),
+    ]
+    weights = {"w": persistent.halves(0, 32, 32, 3, 3), "d": persistent.halves(1, 32, 1, 5, 5)}
+    x = persistent.halves(2, 1, 32, 24, 24)
+    source = model(nodes, {"x": (persistent.F16, x.shape)}, "y", weights)
+    one, many = (rocfuse.compile(source, arch, fusion) for fusion in ("persistent", None))
+    assert is_one_launch(one.manifest)
+    assert (table_for(one).fields[:, Field.GROUP_COUNTER] != NO_COUNTER).any()
+    np.testing.assert_array_equal(one.run([x], "sim"), many.run([x], "sim"))
