@@ -119,6 +119,7 @@ def atomic_add(x):
         if wave.active().any() and (wave.follows_open_stores or has_shared_stores(wave)):
             raise Fault("it signals before the workgroup's stores to scratch have been waited for")
         addends = _stored(wave, x, x.operands[-2]).copy().view(np.uint32)
+        addends = -addends if "_sub" in x.name else addends
         olds = np.empty_like(addends)
         for lane, start in enumerate(_global_starts(wave, x)[:, None]):
             olds[lane] = wave.memory.read(start, 4).view(np.uint32)[0]

@@ -64,7 +64,7 @@ _MAKERS = {
     r"global_load_lds_.*": accesses.global_load_to_lds,
     r"global_load_tr_b128": accesses.global_load_transposed,
     r"global_(load|store)_(?!tr|addtid).*": accesses.global_access,
-    r"global_atomic_add(_u32)?": accesses.atomic_add,
+    r"global_atomic_(add|sub)(_u32)?": accesses.atomic_add,
     r"buffer_(load|store)_(?!.*format).*": accesses.buffer_access,
     r"ds_read_b64_tr_b16": accesses.lds_read_transposed,
     r"ds_(read|write|load|store)(?!.*(_tr|addtid|xchg)).*": accesses.lds_access,
