@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 from rocfuse.types.datatypes import BYTES, NUMBERS, DType
@@ -152,6 +153,7 @@ def _vector_unit(
     )  # fmt: skip
 
 
+@cache  # a unit is equal only to itself
 def fma_unit(wave_size: int) -> MatrixUnit:
     """Plain FMAs in a matrix unit's shape, for the types that a chip has no instruction for."""
     return _vector_unit("fma", wave_size, 4, NUMBERS)
