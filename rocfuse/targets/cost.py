@@ -39,6 +39,11 @@ def memory_seconds(count: float, gpu: Gpu, *, working_set: float | None = None) 
     return count / (gpu.memory_gb_per_s * 1e9 * (CACHE_SPEEDUP if is_cached else 1))
 
 
+def cache_seconds(count: float, gpu: Gpu) -> float:
+    """The time for one processor to read `count` bytes from cache, while all the others do too."""
+    return memory_seconds(count * gpu.processors, gpu, working_set=0)
+
+
 def instruction_seconds(count: float, gpu: Gpu) -> float:
     return count / (gpu.vector_tflops * 1e12 / 2)
 

@@ -160,7 +160,7 @@ def _trip(
     instructions += is_loop * needs.rows * needs.columns * fit.rescale_instructions
     computing = multiplying * fit.matrix_slowdown + instructions * SIMDS * lane
     is_ragged = math.gcd(product.scores.depth, product.n) * product.dtype.bytes % _SECTOR_BYTES
-    loading = _cache_seconds(needs.tile_bytes, card) * fit.cache_slowdown
+    loading = cost.cache_seconds(needs.tile_bytes, card) * fit.cache_slowdown
     through_lds = config.waves * needs.read_bytes * fit.lds_slowdown
     through_lds += needs.tile_bytes * fit.staging_slowdown
     waits = scores * SIMDS * fit.score_wait + needs.read_bytes * fit.lds_wait
@@ -185,14 +185,10 @@ def _ends(
     if needs.parts > 1:
         wait_us += tree_levels(needs.parts) * fit.handover_us + own * needs.parts * fit.part_us
         storing += fit.partial_slowdown
-    shared = _cache_seconds(sums * DType.F32.bytes, card) * storing
+    shared = cost.cache_seconds(sums * DType.F32.bytes, card) * storing
     return _Stretch(wait_us * 1e-6, shared, joining_us * 1e-6, config.waves)
 
 
 def _lane_seconds(card: Gpu) -> float:
     """The time that one lane's instruction takes of a whole compute unit."""
     return cost.instruction_seconds(card.processors, card)
-
-
-def _cache_seconds(count: float, card: Gpu) -> float:
-    return cost.memory_seconds(count * card.processors, card, working_set=0)

@@ -204,7 +204,7 @@ def modelled_seconds(
     # A gather that is fetched whole is spared the index arithmetic of a loop.
     is_prefetched |= needs.staging.is_whole and not is_aligned(product)
     slowdown *= fit.patch_slowdown if patch else fit.prefetched_slowdown if is_prefetched else 1
-    tile, peak = _cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
+    tile, peak = cost.cache_seconds(config.m * config.n, card), _peak_seconds(product, config, card)
     exchanging = cost.instruction_seconds(2 * needs.layers.lds_bytes * card.processors, card)
 
     waits = _REQUANTIZING if product.dtype.bytes == 1 else 1
@@ -254,7 +254,7 @@ def _slice_times(
         else cost.instruction_seconds(through_lds * card.processors, card)
     )
     waste = max(0, CACHE_LINE / (config.k * size) - 1) * fit.short_row_slowdown
-    feeding = _cache_seconds(loaded, card) * fit.cache_slowdown * (1 + waste)
+    feeding = cost.cache_seconds(loaded, card) * fit.cache_slowdown * (1 + waste)
 
     if not is_aligned(product) and not config.patch_width:
         feeding += config.m * config.k * fit.gather_ns * 1e-9
@@ -275,7 +275,7 @@ def _patch_times(
     if not _has_vectors(patch, dtype):
         gathered = (patch.cells + patch.taps * tiling.config.n) * patch.loads_in_a_cell
         waiting += gathered / tiling.threads * fit.patch_gather_us * 1e-6
-    return waiting, _cache_seconds(size, card) * fit.patch_cache_slowdown
+    return waiting, cost.cache_seconds(size, card) * fit.patch_cache_slowdown
 
 
 def _has_vectors(patch: Patch, dtype: DType) -> bool:
@@ -286,11 +286,6 @@ def _peak_seconds(product: MatmulShape, config: TiledConfig, card: products.Gpu)
     """The time that one compute unit's matrix units need for one slice."""
     flops = 2 * config.m * config.n * config.k * card.processors
     return flops / cost.matrix_flops_per_second(product.dtype, card)
-
-
-def _cache_seconds(count: float, card: products.Gpu) -> float:
-    """The time for one compute unit to read `count` bytes from cache."""
-    return cost.memory_seconds(count * card.processors, card, working_set=0)
 
 
 def _resident(needs: Resources, target: Architecture) -> int:
