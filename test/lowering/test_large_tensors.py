@@ -279,3 +279,24 @@ def test_a_32_bit_kernel_addresses_from_a_scalar_base(switch, kind):
     text = assembly(rocfuse.compile(with_config(module, config, "gfx942"), arch="gfx942"))
     gathered = re.findall(rf"{kind}_load_ushort.*", text)
     assert gathered and all("s[" in load for load in gathered)
+
+
+@around(4 * 4 * 8 * 2)
+@pytest.mark.parametrize(
+    ("groups", "config"),
+    [
+        (8, "window:v1:vector=4,rows=2,columns=3,unroll=9,numWaves=1"),
+        (1, "contract:v1:mPerBlock=32,nPerBlock=16,kPerBlock=80,numWaves=2,patchWidth=8"),
+    ],
+    ids=["window", "patch"],
+)
+def test_neighbours_that_share_their_samples(groups, config, rows, bits):
+    x, w = filled(f"{rows}x8x4x4xf16"), filled(f"8x{8 // groups}x3x3xf16", np.s_[:])
+    found, y = run_ends(
+        lambda b, *xs: conv(b, *xs, pad=1, group=groups), x, w, arch="gfx1151", config=config
+    )
+    assert found == [bits]
+    padded = np.pad(x[ENDS], [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    dense = w if groups == 1 else w * np.eye(8)[..., None, None]
+    np.testing.assert_array_equal(y[ENDS], np.einsum("nchwij,mcij->nmhw", windows, dense))

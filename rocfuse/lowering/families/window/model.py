@@ -241,7 +241,12 @@ def _unrolls(shape: WindowShape) -> list[int]:
         shares = (n for n in (2, 4, 8, 16, 32) if digit % n == 0 or (is_last and 4 * n < digit))
         found |= {inner * n for n in (1, *shares, digit)}
         inner *= digit
-    return sorted(n for n in found if n <= 128) if inner > _MOST_UNLOOPED else [inner]
+    return sorted(n for n in found if n <= 128)
+
+
+def loops_briefly(shape: WindowShape, unroll: int) -> bool:
+    """Such a config is a default only where no other fits in registers."""
+    return unroll < math.prod(shape.digits) <= _MOST_UNLOOPED
 
 
 @lru_cache(maxsize=256)
@@ -254,4 +259,4 @@ def default_config(shape: WindowShape, card: Gpu) -> WindowConfig:
         return replace(config, waves=config.waves // 2) if is_few else config
 
     configs = map(spread, candidates(shape, wave_size))
-    return min(configs, key=lambda config: seconds(shape, config, card))
+    return min(configs, key=lambda x: (loops_briefly(shape, x.unroll), seconds(shape, x, card)))
