@@ -5,14 +5,15 @@ import math
 import numpy as np
 import pytest
 from support.checked import checked, counters, only_kernel, relu, with_config
-from support.graphs import graph
+from support.graphs import graph, main_graph
+from support.plans import legal
 from support.symbolic import symbol, symbolic_graph
 
 import rocfuse
 from rocfuse.checking.inputs import random_inputs
-from rocfuse.dialects import constants
+from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.ops.windows import AVERAGE, MAX
-from rocfuse.mlir import type_of
+from rocfuse.mlir import ir, type_of
 from rocfuse.types.datatypes import DType
 
 pytestmark = pytest.mark.sweep
@@ -124,6 +125,17 @@ def test_neighbours_share_their_loads_which_are_vectors(turn, x, config, loads):
     assert counters(program)[0].arguments[1].bytes_written == 16 * 16 * 8 * 2
 
 
+def test_a_short_sum_is_a_loop_if_its_weights_would_not_fit_in_registers():
+    """A block has all 16 phases, each with its own 12 weights."""
+
+    def body(b, x, w):
+        more = window((4, 4), stride=4) | {"output_padding": (0, 0)}
+        return b.op("hip.conv_transpose", x, w, group=1, **more)
+
+    kernel = only_kernel(checked(graph(body, "1x12x4x4xf32", "12x1x4x4xf32")))
+    assert kernel.perf_config.startswith("window:")
+
+
 def test_a_pool_that_is_broadcast_widely_stays_elementwise():
     def body(b, x, y):
         return b.op("hip.add", pool(MAX, (3, 3))(b, x), y)
@@ -185,3 +197,28 @@ def test_a_norm_stays_apart_if_it_spans_pixels_or_is_not_the_only_reader(options
 def test_a_normed_convolution_refuses_configs_that_cannot_share_rows(config, cause):
     with pytest.raises(rocfuse.Error, match=cause):
         rocfuse.compile(with_config(graph(normed(96), "1x4x4x96xf16"), config, "gfx942"))
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "kernels"),
+    [
+        ("hip.layer_norm", "reduce:v1:lanes=16", 4),
+        ("hip.conv", "elem:v1:256,1,4,1,0", 4),
+        ("hip.conv", "normed:v1:", 2),
+    ],
+)
+def test_a_given_config_decides_whether_a_norm_joins_in_every_layer(name, config, kernels):
+    module = graph(lambda b, x: normed(16)(b, normed(16)(b, x)), "1x4x4x16xf16")
+    for op in main_graph(module).regions[0].blocks[0].operations:
+        if op.operation.name == name:
+            op.attributes[dispatch.PERF_CONFIG] = ir.StringAttr.get(config, module.context)
+    assert len(legal(module).ops) == kernels
+
+
+def test_a_norm_stays_apart_from_a_convolution_of_a_channels_first_input():
+    def body(b, x):
+        y = channels_last(conv((16, 1, 3, 3)), reads=False)(b, relu(b, x))
+        scale = constants.create(np.ones(16, np.float32), "scale")
+        return b.op("hip.layer_norm", y, scale, axis=3, epsilon=1e-6)
+
+    assert len(legal(graph(body, "1x16x4x4xf16")).ops) == 2

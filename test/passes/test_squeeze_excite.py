@@ -9,8 +9,9 @@ from support.plans import legal
 import rocfuse
 from rocfuse import mlir
 from rocfuse.checking.inputs import random_inputs
-from rocfuse.dialects import constants
+from rocfuse.dialects import constants, dispatch
 from rocfuse.dialects.syntax.generic import parse_generic
+from rocfuse.mlir import ir
 from rocfuse.passes.legalize_kernels import LegalizeKernels
 from rocfuse.types.datatypes import DType
 
@@ -74,6 +75,16 @@ def test_its_kernel_compiles_again_from_its_source():
 )
 def test_the_first_keeps_its_launch_if_it_is_large_or_stored(options):
     assert legal(gate(**options)).ops == ["conv max", "conv sigmoid"]
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["max", "sigmoid"])
+def test_a_config_on_an_epilogue_keeps_the_products_apart(number):
+    def configure(_, *values):
+        config = ir.StringAttr.get("gemm:mPerBlock=16,nPerBlock=16")
+        values[number].owner.attributes[dispatch.PERF_CONFIG] = config
+        return values[1]
+
+    assert legal(gate(64, 16, after=configure)).ops == ["conv max", "conv sigmoid"]
 
 
 @pytest.mark.parametrize(("side", "launches"), [(2, 1), (20, 2)])

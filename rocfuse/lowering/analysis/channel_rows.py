@@ -30,7 +30,7 @@ class ChannelRows:
 
 def feeds_rows(op: Op) -> bool:
     """Whether it is a depthwise convolution that a workgroup could compute whole pixels of."""
-    if op.name != "hip.conv" or op.perf_config is not None or symbols_in(*op.types[1].shape):
+    if op.name != "hip.conv" or symbols_in(*op.types[1].shape):
         return False
     filters, *window = op.types[1].shape
     is_depthwise = 1 < op["group"] == filters <= _MOST_CHANNELS and window[0] == 1

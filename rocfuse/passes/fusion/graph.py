@@ -173,7 +173,8 @@ class _Viewer:
             return view
         handles = (value.handle for value in given)
         inputs = [None if x is None else next(handles) for x in view.inputs]
-        return Op(row, inputs, view.types, view.attributes, view.result_types)
+        config = present.get(dispatch.PERF_CONFIG)
+        return Op(row, inputs, view.types, view.attributes, view.result_types, config)
 
 
 def _is_only_a_shape(node: FusionNode) -> bool:

@@ -64,9 +64,12 @@ class NormedWindowFamily(Family[NormedWindowConfig]):
         return _timed(_shape(fused).at(values).typical, fused.rows.typical, card)
 
 
-def saves_time(fused: ChannelRows, card: Gpu) -> bool:
+def saves_time(fused: ChannelRows, card: Gpu, *, image_keeps_layout: bool) -> bool:
     """Whether one kernel beats two, once the image and the weights are channels-last."""
-    shape = replace(_shape(fused).typical, reads_along_channels=True, has_weight_vectors=True)
+    shape = _shape(fused).typical
+    if image_keeps_layout and not shape.reads_along_channels:
+        return False
+    shape = replace(shape, reads_along_channels=True, has_weight_vectors=True)
     best = _best(shape, fused.rows.typical, card)
     return best is not None and best[1] < model.separate_seconds(shape, card)
 
@@ -101,4 +104,5 @@ def _timed(shape: WindowShape, rows: Rows, card: Gpu) -> Iterator[tuple[NormedWi
 
 @lru_cache(maxsize=256)
 def _best(shape: WindowShape, rows: Rows, card: Gpu) -> tuple[NormedWindowConfig, float] | None:
-    return min(_timed(shape, rows, card), key=lambda pair: pair[1], default=None)
+    timed = _timed(shape, rows, card)
+    return min(timed, key=lambda x: (model.loops_briefly(shape, x[0].unroll), x[1]), default=None)

@@ -36,7 +36,7 @@ def recompute_rows(state: State) -> None:
 
 def _is_little(state: State, row: Draft) -> bool:
     """Whether it reduces one row, or squeezes one by weights that a lone workgroup soon reads."""
-    if row.core is None:
+    if row.core is None or row.given_configs:
         return False
     op, gpu = view_of(row.core), state.gpu
     if rows := shared_rows(op):
@@ -59,7 +59,7 @@ def _is_by_rows(op: Op) -> bool:
 
 
 def _can_take(product: Draft, row: Draft) -> bool:
-    if product.core is None or not takes_prologue(view_of(product.core)):
+    if product.core is None or product.given_configs or not takes_prologue(view_of(product.core)):
         return False
     if any(_is_anchor(node) for node in product.members if node is not product.core):
         return False  # another reduction may have another config

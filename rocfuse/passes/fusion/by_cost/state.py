@@ -46,6 +46,12 @@ class Draft:
     """The members of a core's kernel that run over their elements just as the core does."""
     code: float = 0
 
+    @property
+    def given_configs(self) -> list[str]:
+        """Those written on its ops. Such a config has to suit the whole kernel."""
+        given = (view_of(node).perf_config for node in self.members)
+        return [str(config) for config in given if config is not None]
+
     def lacks_room(self, buffers: int, code: float) -> Reason | None:
         if buffers > 0 and len(self.arguments) + len(self.stored) + buffers > MOST_BUFFERS:
             return Reason.TOO_MANY_BUFFERS
