@@ -45,7 +45,7 @@ class Narrow(GraphsPass):
     def _narrow(self, graph: RewriteGraph, chosen: Mapping[OpNode, Op]) -> None:
         dtype = DType(self.dtype)
         weights = {node.results[0] for node in packable(graph.nodes())}
-        retyper = _Retyper(graph, dtype, chosen, _checks(chosen.values(), weights))
+        retyper = _Retyper(graph, dtype, chosen, _checks(graph, chosen.values(), weights))
         for node, op in chosen.items():
             if dtype is DType.F16 and _has_scaled_filters(op, weights):
                 op = _with_unit_filters(graph, node, op)
@@ -89,6 +89,11 @@ class _Retyper:
             producer = self.graph.node(value)
             if producer is not None and producer.is_empty:
                 return constants.empty(self._type(tensor))
+            concat = self.graph.producer(value, "tensor.concat")
+            if concat and all(self.checks.get(x) == "range" for x in concat.inputs):
+                parts = list(map(self._narrow, concat.inputs, concat.types))
+                self.narrowed[value] = self.graph.build.concat(parts, concat["dim"])
+                return self.narrowed[value]
             self.narrowed[value] = cast = self.graph.build.cast(value, self.dtype)
             if value in self.checks:
                 cast.owner.attributes[MUST_FIT] = ir.StringAttr.get(self.checks[value])
@@ -130,7 +135,9 @@ def _with_unit_filters(graph: RewriteGraph, node: OpNode, op: Op) -> Op:
     return replace(op, inputs=[x, filters, bias, scale])
 
 
-def _checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, str]:
+def _checks(
+    graph: RewriteGraph, ops: Iterable[Op], weights: Container[ir.Value]
+) -> dict[ir.Value, str]:
     """Give the `rocfuse.must_fit` for the cast of each weight that `ops` multiply by.
 
     One tiny factor gives a tiny result, but a sum of many such products need not be tiny.
@@ -142,7 +149,16 @@ def _checks(ops: Iterable[Op], weights: Container[ir.Value]) -> dict[ir.Value, s
                 op.kind is Kind.CONTRACTION
                 and x in op.inputs[: 3 if op.name == packed.MATMUL else 2]
             ):
-                found[x] = "range"
+                found |= dict.fromkeys(_separate_weights(graph, op, x), "range")
             elif op.kind in (Kind.CONTRACTION, Kind.RECURRENCE) or Trait.MULTIPLYING in op.traits:
                 found.setdefault(x, "overflow")
     return found
+
+
+def _separate_weights(graph: RewriteGraph, op: Op, x: ir.Value) -> list[ir.Value]:
+    """Merged siblings give separate results, so one's weights must not vouch for another's."""
+    concat = graph.producer(x, "tensor.concat")
+    if concat is None or x == op.inputs[0] or op.name == "hip.conv_transpose":
+        return [x]
+    outputs = concat.result.rank - 1 if op.attributes.get("transB") == 0 else 0
+    return concat.data_inputs() if concat["dim"] == outputs else [x]

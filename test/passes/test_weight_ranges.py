@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support.rewriting import build
+from support.rewriting import build, rewrite
 
 import rocfuse
 from rocfuse.passes.fuse import Fuse
+from rocfuse.passes.merge_siblings import MergeSiblings
 from rocfuse.passes.narrow import Narrow
 from rocfuse.passes.pack_weights import PackWeights
 from rocfuse.passes.simplify import Simplify
@@ -75,6 +76,33 @@ def test_narrowed_factors_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(rocfuse.Error, match=complaint):
             run(matrix, factor)
+
+
+@pytest.mark.parametrize(
+    ("product", "shape"),
+    [
+        (lambda o, x, w: o.convolve(x, w), (8, 4, 1, 1)),
+        (lambda o, x, w: o.matmul(x, w), (4, 8)),
+        (lambda o, x, w: o.matmul(x, w, transB=1), (8, 4)),
+    ],
+)
+def test_merged_siblings_are_checked_one_by_one(product, shape):
+    ones = np.ones(shape, np.float32)
+
+    def body(o, x):
+        return [product(o, x, o.weight(ones)) for _ in range(2)]
+
+    program = rocfuse.compile(build(body, "1x4x4x4xf32"), "gfx942", dtype="f16")
+    assert len(program.manifest.launches) == 1
+    with pytest.raises(rocfuse.Error, match="'w2' is too small for f16"):
+        program.bind({"w1": ones, "w2": ones * 1e-7}).run([np.ones((1, 4, 4, 4), "f")], "sim")
+
+
+def test_tiny_literal_filters_stay_in_f32_when_they_are_merged():
+    def body(o, x):
+        return [o.convolve(x, o.literal(np.full((8, 4, 1, 1), n, np.float32))) for n in (1, 1e-8)]
+
+    rewrite([MergeSiblings(), Narrow()], body, "1x4x4x4xf32", tolerance=1e-3)
 
 
 def test_the_host_takes_maxima_as_a_kernel_does():

@@ -216,6 +216,8 @@ class _Hazards:
             return Hazard.HUGE if inputs[1] is Hazard.TINY else Hazard.TINY
         if op.name == "hip.reciprocal" and worst is Hazard.TINY:
             return Hazard.HUGE
+        if op.kind is Kind.VIEW and all(map(self.graph.is_static, op.data_inputs())):
+            return worst  # weights that were merged or padded still give results of their own size
         if worst is Hazard.TINY and min(inputs.values()) < worst and _adds(op, inputs):
             return Hazard.PASSING
         if worst is Hazard.INTEGER:
