@@ -136,7 +136,7 @@ def _before_planning(options: Options, functions: tuple[str, ...]) -> list[Pass]
         ExpandQuantized(functions=functions),
         state,
         GuardChecks(functions=functions),
-        Simplify(functions=functions),
+        Simplify(before_f16=dtype == "f16", functions=functions),
         MergeSiblings(functions=functions),
         *([] if dtype is None else [Narrow(dtype=dtype, functions=functions)]),
         SplitRows(arch=arch, functions=functions),

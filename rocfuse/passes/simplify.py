@@ -14,7 +14,7 @@ from rocfuse.passes.rewrites import (
     stems,
     upsampling,
 )
-from rocfuse.passes.rewrites.attention import masks, operands, recognition, scores
+from rocfuse.passes.rewrites.attention import factors, masks, operands, recognition, scores
 from rocfuse.passes.rewrites.attention.widening import multiply_scores_narrow
 from rocfuse.passes.rewrites.driver import apply_rules, rules_in
 from rocfuse.passes.rewrites.graph import GraphPass, RewriteGraph
@@ -25,6 +25,7 @@ REASSOCIATING = rules_in(
     norms,
     activations,
     scores,
+    factors,
     recognition,
     operands,
     masks,
@@ -42,8 +43,13 @@ class Simplify(GraphPass):
 
     reassociate: bool = True
     """If false, only the rewrites that change no bit are run."""
+    before_f16: bool = False
+    """If true, f32 ops may yet be narrowed to f16, so no activation is made larger."""
 
     def rewrite_graph(self, graph: RewriteGraph) -> None:
-        apply_rules(graph, EXACT + REASSOCIATING if self.reassociate else EXACT)
+        rules = EXACT + REASSOCIATING if self.reassociate else EXACT
+        if self.before_f16:
+            rules = [x for x in rules if x is not factors.factor_into_any_queries]
+        apply_rules(graph, rules)
         if self.reassociate and multiply_scores_narrow(graph):
             apply_rules(graph, EXACT)

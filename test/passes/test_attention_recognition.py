@@ -420,6 +420,30 @@ def test_f16_queries_do_not_take_a_scale_that_could_overflow_them():
     assert np.isfinite(outcome.after[0]).all()
 
 
+def test_nor_do_f32_queries_that_will_be_narrowed():
+    q, k = (np.full((1, 2, 3, 8), x, np.float32) for x in (1000, 0.001))
+    inputs = q, k, k, np.full((2, 1, 1), 100, np.float32)
+    program = rocfuse.compile(build(scaled_by_head, *inputs), "gfx942", dtype="f16")
+    np.testing.assert_allclose(program.run(list(inputs), "sim")[0], k, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("normalised", "is_fused"),
+    [
+        (lambda o, q, n: o.div(q, o.expand(o.min(o.max(n, 1e-4), INF), (2, 4, 5, 8))), True),
+        (lambda o, q, n: o.where(o.equal(n, 0), 0, o.div(q, n)), True),
+        (lambda o, q, n: o.div(q, o.min(n, 0.5)), False),
+        (lambda o, q, n: o.div(o.exp(q), n), False),
+    ],
+)
+def test_f16_queries_of_unit_length_take_their_scale(normalised, is_fused):
+    def body(o, q, *others):
+        return scaled_by_head(o, normalised(o, q, o.reduce_l2(q, [3])), *others)
+
+    types = (x.replace("f32", "f16") for x in (Q, KV, KV, "4x1x1xf32"))
+    assert ("attention" in rewrite([Simplify()], body, *types, tolerance=5e-3).names) == is_fused
+
+
 def test_scores_that_are_regrouped_into_other_rows_are_left_alone():
     def body(o, q, k, v):
         return o.matmul(o.softmax(o.reshape(scores(o, q, k), (2, 4, 7, 5))), v)

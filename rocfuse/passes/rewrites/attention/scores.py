@@ -14,7 +14,7 @@ from rocfuse.dialects.ops.contractions import SCALE
 from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
-from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, either_order, scaling, unwidened
+from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling, unwidened
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import typical
 
@@ -135,23 +135,6 @@ def scale_into_scores(graph: RewriteGraph, op: Op) -> ir.Value | None:
     if abs(factor) < 1 and leads_to_softmax(graph, scores):
         smaller = graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
         return graph.build.cast(smaller, op.result.dtype)
-    return None
-
-
-@rule("hip.mul", "hip.div")
-def factor_into_queries(graph: RewriteGraph, op: Op) -> ir.Value | None:
-    """Attention's own scale is a literal, so the queries take one that is learned for each head.
-
-    In f16 they could overflow where the scores would not.
-    """
-    for scores, factor in either_order(op) if op.result.dtype in (DType.F32, DType.BF16) else ():
-        product = graph.producer(scores, "hip.matmul")
-        if product is None or product.result != op.result or graph.number(factor) is not None:
-            continue
-        is_by_head = all(n == 1 for n in mlir.type_of(factor).shape[-2:])
-        if is_by_head and leads_to_softmax(graph, scores):
-            q, k = product.inputs
-            return graph.rebuilt(product, [graph.build.op(op.name, q, factor), k])
     return None
 
 
