@@ -221,6 +221,43 @@ RESPELLED = {
         [[(1, 4, 5, 5)]],
         {"box": (8, 4, 1, 1), "classes": (16, 4, 1, 1)},
     ),
+    "channels-first-attention": Sample(
+        """(float[1, 8, 12] x) => (float[1, 8, 12] y) {
+            q = Transpose <perm = [0, 2, 1]> (x)
+            k = Relu(x)
+            scores = MatMul(q, k)
+            weights = Softmax(scores)
+            turned = Transpose <perm = [0, 2, 1]> (weights)
+            y = MatMul(x, turned)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(1, 8, 12)]],
+    ),
+    "scale-by-head": Sample(
+        """(float[2, 5, 8] x) => (float[2, 5, 5] y) {
+            products = MatMul(x, keys)
+            scores = Mul(products, temperature)
+            y = Softmax(scores)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(2, 5, 8)]],
+        {"keys": (2, 8, 5), "temperature": (2, 1, 1)},
+    ),
+    "wide-scores": Sample(
+        """(float[5, 8] x) => (float[5, 5] y) {
+            half = Cast <to = 10> (x)
+            q = Cast <to = 1> (half)
+            k = Transpose(q)
+            products = MatMul(q, k)
+            scores = Tanh(products)
+            y = Softmax(scores)
+        }""",
+        "gfx942",
+        np.float32,
+        [[(5, 8)]],
+    ),
     "top-p": Sample(
         """(float[2, 9] x) => (float[2, 3] y, int64[2, 3] at) {
             k = Constant <value_ints = [3]> ()

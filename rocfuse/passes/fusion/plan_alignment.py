@@ -23,6 +23,8 @@ ANOTHER_GRAPH = "the plan is for another graph"
 
 _NODES_TO_A_LOSS = 10
 """A plan is refused if over one in this many nodes is missing. Rewrites drop only a few."""
+_NODES_IN_A_PRODUCT = 16
+"""The most that attention takes in: its first product, a softmax, and scales, masks and casts."""
 _FILE = re.compile(r".*(?=:\d+:\d+\Z)", re.DOTALL)
 _ID = re.compile(r"((?:\w+/)?\w+)\.(0|[1-9][0-9]{0,8})")
 
@@ -209,7 +211,8 @@ def _require_same_nodes(
 ) -> None:
     """A node that is now spelled in other ops altogether still gives one of its old types.
 
-    One that only repeats elements may have become a part of its reader.
+    One that only repeats elements may have become a part of its reader, and a matmul that is now
+    other ops may have taken in the nodes around it.
     """
     given = {(x.place, type) for x in today.values() if x.place for type in x.type.split(", ")}
     found = ids.keys() | {
@@ -220,7 +223,9 @@ def _require_same_nodes(
     repeats = (x for x in lines if {saved[id].name for id in x} <= {"hip.expand", *RESHAPES})
     found |= {node[0] for node in repeats}
     lost = [node[0] for node in lines if found.isdisjoint(node)]
-    if len(lost) > len(lines) // _NODES_TO_A_LOSS:
+    taken, products = set(ids.values()), {x.place for x in saved.values() if x.name == "hip.matmul"}
+    grown = products & {x.place for id, x in today.items() if x.place and id not in taken}
+    if len(lost) > len(lines) // _NODES_TO_A_LOSS + len(grown) * _NODES_IN_A_PRODUCT:
         first = saved[lost[0]]
         raise Error(
             f"{ANOTHER_GRAPH}: this one lacks {len(lost)} of its {len(lines)} nodes, "
