@@ -444,6 +444,14 @@ def test_f16_queries_of_unit_length_take_their_scale(normalised, is_fused):
     assert ("attention" in rewrite([Simplify()], body, *types, tolerance=5e-3).names) == is_fused
 
 
+def test_a_tiny_f32_factor_stays_out_of_f16_scores():
+    def body(o, q, k):
+        tiny = o.mul(o.cast(o.matmul(q, k, transB=1), DType.F32), 1e-7)
+        return o.softmax(o.mul(o.tanh(tiny), 1e7))
+
+    rewrite([Simplify()], body, "5x8xf16", "7x8xf16", tolerance=1e-6)
+
+
 def test_scores_that_are_regrouped_into_other_rows_are_left_alone():
     def body(o, q, k, v):
         return o.matmul(o.softmax(o.reshape(scores(o, q, k), (2, 4, 7, 5))), v)

@@ -15,6 +15,7 @@ from rocfuse.mlir import ir
 from rocfuse.passes.rewrites.driver import rule
 from rocfuse.passes.rewrites.graph import RewriteGraph
 from rocfuse.passes.rewrites.matching import LONGEST_IDIOM, scaling, unwidened
+from rocfuse.passes.rewrites.precision import SMALLEST_NORMAL_F16
 from rocfuse.types.datatypes import DType
 from rocfuse.types.extents.symbolic import typical
 
@@ -132,8 +133,11 @@ def scale_into_scores(graph: RewriteGraph, op: Op) -> ir.Value | None:
     product = graph.producer(scores, "hip.matmul")
     if product is None or product.result.dtype is not DType.F16:
         return None
+    scale = product[SCALE] * factor
+    if op.result.dtype is DType.F32 and abs(scale) < SMALLEST_NORMAL_F16:
+        return None  # the scores would vanish in f16
     if abs(factor) < 1 and leads_to_softmax(graph, scores):
-        smaller = graph.rebuilt(product, product.inputs, **{SCALE: product[SCALE] * factor})
+        smaller = graph.rebuilt(product, product.inputs, **{SCALE: scale})
         return graph.build.cast(smaller, op.result.dtype)
     return None
 
