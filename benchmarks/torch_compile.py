@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from networks.hugging_face import FirstOutput, skip_needless_masks
+from networks.hugging_face import FirstOutput, keep_attention_fused
 from tables import is_chosen, new_parser, print_table, save
 from torch import Tensor, nn
 
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--fill-cache", metavar="ARCH", help="only compile; needs no GPU")
     options = parser.parse_args()
     rocfuse.pytorch.allow_rnns()
-    skip_needless_masks()
+    keep_attention_fused()
     results = {}
     for name in (name for name in MODELS if is_chosen(options, name)):
         torch.compiler.reset()

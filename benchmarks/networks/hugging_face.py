@@ -1,10 +1,13 @@
 """The networks that the transformers package defines. Its default configs are the sizes named."""
 
+from typing import Any
+
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers import masking_utils
+from transformers import AttentionInterface, masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils.import_utils import is_tracing
 
 
@@ -19,13 +22,22 @@ class FirstOutput(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)), **self.options)[0]
 
 
-def skip_needless_masks() -> None:
-    """Lets PyTorch use its fused attention while it is traced or captured, as it does otherwise.
+def keep_attention_fused() -> None:
+    """Spares PyTorch the masks whose keys are not contiguous, which take a slow path in f32.
 
-    transformers would then build a mask even where none was given. Its keys have a stride of 0,
-    which sends attention to a slow path in f32.
+    T5's position bias is one. transformers also builds one where none was given, if it finds that
+    it is being traced or captured.
     """
     masking_utils.is_tracing = lambda mask=None: mask is not None and is_tracing(mask)
+    AttentionInterface.register("sdpa", _attention)
+
+
+def _attention(module: nn.Module, *tensors: Tensor | None, **options: Any) -> Any:
+    *operands, mask = tensors
+    if (bias := options.get("position_bias")) is not None:
+        options["position_bias"] = bias.contiguous()
+    mask = None if mask is None else mask.contiguous()
+    return sdpa_attention_forward(module, *operands, mask, **options)
 
 
 def convnext() -> nn.Module:

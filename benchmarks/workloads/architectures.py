@@ -36,6 +36,9 @@ class Architecture(Exported):
 
         return networks.build(self.name)
 
+    def seed(self, torch: Any, matrix: Any) -> None:
+        """It keeps its own random values, whose scale T5 needs in place of scaling its scores."""
+
     def call(self, module: Any, *inputs: Any) -> Any:
         return module(*inputs)
 

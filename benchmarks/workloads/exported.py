@@ -36,11 +36,14 @@ class Exported(ABC):
     @abstractmethod
     def call(self, module: Any, *inputs: Any) -> Any: ...
 
+    def seed(self, torch: Any, matrix: Any) -> None:
+        matrix.copy_(random_weight(torch, matrix.shape))
+
     def import_peer(self) -> None:
         import transformers
-        from networks.hugging_face import skip_needless_masks
+        from networks.hugging_face import keep_attention_fused
 
-        skip_needless_masks()
+        keep_attention_fused()
         # The first model imports most of what all need.
         transformers.BertModel  # noqa: B018
 
@@ -77,7 +80,7 @@ class Exported(ABC):
             if f"theirs/{name}" in kept:
                 parameter.copy_(torch.from_numpy(kept[f"theirs/{name}"]))
             else:
-                parameter.copy_(random_weight(torch, parameter.shape))
+                self.seed(torch, parameter)
                 seeded.add(parameter)
         inputs = [torch.from_numpy(x).cuda() for x in self.inputs().values()]
 
@@ -113,12 +116,13 @@ class Exported(ABC):
 
 
 def _keep_the_signal(convolution: Any, _: Any, result: Any) -> Any:
-    """Scales a convolution's filters to give results near 1, as its folded batch norm would.
+    """Scales a convolution's filters to give results near 1/2, as a folded batch norm would.
 
     Otherwise the input would fade, and a fault in an early layer would not show in the result.
+    With larger results, a random network magnifies its rounding errors from layer to layer.
     """
     bias = 0 if convolution.bias is None else convolution.bias.view(-1, *[1] * (result.ndim - 2))
-    scale = (result - bias).square().mean().rsqrt()
+    scale = (result - bias).square().mean().rsqrt() / 2
     convolution.weight *= scale
     return (result - bias) * scale + bias
 
