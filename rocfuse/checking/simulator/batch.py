@@ -30,7 +30,7 @@ class Skew(NamedTuple):
     """The barrier at which the skew began."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Batch:
     chip: Chip
     grid: Dim3

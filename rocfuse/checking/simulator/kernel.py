@@ -28,8 +28,6 @@ Argument = Array | int | GlobalBuffer | AddressSpace
 _MOST_BLOCK_THREADS = 1024
 _BATCH_THREADS = 8192
 """This is enough to hide the interpreter's overhead, while values still fit in the cache."""
-_MOST_NAMES = 64
-"""Workgroups that come and go reuse their numbers, since a clock has a time for each number."""
 
 
 class SimulatedKernel:
@@ -69,8 +67,7 @@ class SimulatedKernel:
         workgroups and their atomics. `resident` declares that they all run at once. The
         outputs `in_part` need not be written in full.
 
-        `at_once` is for a kernel that never asks for its workgroup's id: so many run together, and
-        the next starts when one ends.
+        With `at_once`, so many workgroups run together, and the next starts when one ends.
         """
         grid3, block3 = self._extents(grid), self._extents(block)
         self._check_geometry(grid3, block3)
@@ -100,8 +97,6 @@ class SimulatedKernel:
         # Workgroups in lockstep could not wait for each other, so resident ones run apart.
         most = 1 if takes_turns else max(1, _BATCH_THREADS // threads)
         numbers = self._batches(grid3, most, workgroups, order)
-        if at_once is not None:
-            numbers = (np.array([n % _MOST_NAMES]) for n in range(math.prod(grid3)))
         batches, at_once = map(start, numbers), at_once or (math.prod(grid3) if resident else 1)
         with np.errstate(all="ignore"):
             run_together(self.name, self._translation.code, batches, values, at_once, order)

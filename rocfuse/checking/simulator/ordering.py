@@ -19,12 +19,22 @@ Clock = Mapping[int, Array]
 
 
 def join(*clocks: Clock) -> Clock:
-    joined: dict[int, Array] = {}
-    for clock in clocks:
-        for workgroup, times in clock.items():
-            known = joined.get(workgroup, times)
-            joined[workgroup] = times if known is times else np.maximum(known, times)
+    """Clocks share their arrays where they can, which keeps those of many workgroups cheap."""
+    largest, *others = sorted(clocks, key=len, reverse=True) or [{}]
+    joined = largest
+    for clock in (x for x in others if x is not largest):
+        known = joined.get
+        differing = ((n, times) for n, times in clock.items() if known(n) is not times)
+        later = {n: _later(known(n), times) for n, times in differing}
+        if any(known(n) is not times for n, times in later.items()):
+            joined = {**joined, **later}
     return joined
+
+
+def _later(known: Array | None, times: Array) -> Array:
+    if known is not None and (times <= known).all():
+        return known
+    return times if known is None or (known <= times).all() else np.maximum(known, times)
 
 
 class Knowledge:
@@ -112,7 +122,9 @@ class Workgroup:
     def send(self, time: int, thread: int, releases: bool) -> Clock:
         """Return what an atomic update leaves with its counter."""
         alone = self._only(thread)
-        clocks = [self._released.of(thread), {self.number: self._released_at * alone}]
+        clocks = [self._released.of(thread)]
+        if self._released_at[thread]:
+            clocks.append({self.number: self._released_at * alone})
         if releases:
             self.history.append(Event(time, EventKind.RELEASE, alone))
             clocks += [{self.number: time * alone}, self.acquired.of(thread), self._neighbours()]
@@ -170,9 +182,12 @@ class Ordering:
         self.now += 1
         return self.now
 
-    def restart(self, number: int) -> None:
-        """A new workgroup takes the number of one that has ended, and knows nothing yet."""
-        self._workgroups.pop(number, None)
+    def end(self, number: int) -> None:
+        """Keep only what explains a race, since each of its clocks may name every workgroup."""
+        if (ended := self._workgroups.pop(number, None)) is not None:
+            kept = self.workgroup(number)
+            kept.history = ended.history
+            kept.sent = {number: ended.sent[number]} if number in ended.sent else {}
 
     def workgroup(self, number: int) -> Workgroup:
         if number not in self._workgroups:

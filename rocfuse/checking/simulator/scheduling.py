@@ -41,19 +41,20 @@ def run_together(
     pointed = (argument.memory for argument in arguments if isinstance(argument, Pointer))
     flags = [memory for memory in pointed if isinstance(memory, CounterBuffer)]
     shuffle = None if isinstance(order, str) else np.random.default_rng(order)
-    runs: dict[int, Iterator[SimulationFault]] = {}
+    runs: dict[Batch, Iterator[SimulationFault]] = {}
     upcoming, changes, idle_rounds = next(batches, None), 0, 0
     while runs or upcoming:
-        while upcoming and len(runs) < at_once and (own := upcoming.workgroups[0]) not in runs:
-            upcoming.ordering.restart(int(own))
-            runs[own], upcoming = _run(kernel, code, upcoming, arguments), next(batches, None)
-        turns = list(runs) if shuffle is None else shuffle.permutation(list(runs))
-        stalled = {number: fault for number in turns if (fault := next(runs[number], None))}
+        while upcoming and len(runs) < at_once:
+            runs[upcoming] = _run(kernel, code, upcoming, arguments)
+            upcoming = next(batches, None)
+        turns = list(runs)
+        turns = turns if shuffle is None else [turns[n] for n in shuffle.permutation(len(turns))]
+        stalled = {batch: fault for batch in turns if (fault := next(runs[batch], None))}
         before, changes = changes, sum(buffer.changes for buffer in flags)
         idle_rounds = idle_rounds + 1 if changes == before and len(stalled) == len(runs) else 0
         if idle_rounds > MOST_IDLE_ROUNDS:
             raise stalled[next(iter(runs))]
-        runs = {number: run for number, run in runs.items() if number in stalled}
+        runs = {batch: run for batch, run in runs.items() if batch in stalled}
 
 
 def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterator[SimulationFault]:
@@ -76,3 +77,5 @@ def _run(kernel: str, code: Code, batch: Batch, arguments: list[Any]) -> Iterato
                 raise fault from None
             yield fault
             position += 1
+    for number in batch.workgroups.tolist():
+        batch.ordering.end(number)

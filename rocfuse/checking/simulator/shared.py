@@ -19,6 +19,14 @@ class _Overlap(NamedTuple):
     """How many bytes further on in the workspace the other one of the two starts."""
 
 
+class _Reads(Record):
+    """One workgroup's reads, and a range that holds them all."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, "read")
+        self.low, self.high = size, -1
+
+
 class SharedBuffer(ScratchBuffer):
     """It remembers each workgroup's reads, since a later phase may write what several have read.
 
@@ -27,7 +35,7 @@ class SharedBuffer(ScratchBuffer):
 
     def __init__(self, name: str, data: Array, written: Array) -> None:
         super().__init__(name, 0, data, written)
-        self._reads_of: dict[int, Record] = defaultdict(partial(Record, data.size, "read"))
+        self._reads_of: dict[int, _Reads] = defaultdict(partial(_Reads, data.size))
         self._displaced: list[_Overlap] = []
         self._lost_to = np.zeros(data.size, np.bool_)
 
@@ -36,9 +44,11 @@ class SharedBuffer(ScratchBuffer):
         self._displaced.append(_Overlap(earlier, distance))
 
     def load(self, batch: Batch, access: Access, index: Array, mask: Array | None) -> Array:
-        self._reads = self._reads_of[batch.workgroups.item()]
+        own = self._reads = self._reads_of[batch.workgroups.item()]
         value = super().load(batch, access, index, mask)
-        self._require_kept(touches_of(batch, access, index, mask), "read")
+        self._require_kept(touches := touches_of(batch, access, index, mask), "read")
+        own.low = int(touches.offsets.min(initial=own.low))
+        own.high = int(touches.offsets.max(initial=own.high))
         return value
 
     def store(self, batch: Batch, access: Access, index: Array, value: Array) -> None:
@@ -46,7 +56,7 @@ class SharedBuffer(ScratchBuffer):
         super().store(batch, access, index, value)
         touches = touches_of(batch, access, index, batch.mask)
         self._require_kept(touches, "write")
-        for reads in self._reads_of.values():
+        for reads in self._reads_near(touches):
             self._require_order(batch, "write", touches, reads)
         for earlier, distance in self._displaced:
             earlier._overwrite(batch, touches, self.dtype.itemsize, distance)
@@ -56,9 +66,15 @@ class SharedBuffer(ScratchBuffer):
             offsets = (touches.offsets * itemsize + distance + byte) // self.dtype.itemsize
             inside = (offsets >= 0) & (offsets < self._lost_to.size)
             own = Touches(*(column[inside] for column in touches._replace(offsets=offsets)))
-            for record in (self._writes, *self._reads_of.values()):
+            for record in (self._writes, *self._reads_near(own)):
                 self._require_order(batch, "reuse", own, record)
             self._lost_to[own.offsets] = True
+
+    def _reads_near(self, touches: Touches) -> list[_Reads]:
+        if not touches.offsets.size:
+            return []
+        low, high = int(touches.offsets.min()), int(touches.offsets.max())
+        return [x for x in self._reads_of.values() if x.low <= high and low <= x.high]
 
     def _require_kept(self, touches: Touches, verb: str) -> None:
         if (lost := self._lost_to[touches.offsets]).any():
