@@ -16,7 +16,7 @@ from rocfuse.lowering.persistent.kernel import Shell, persistent_module
 from rocfuse.lowering.persistent.phase import Member
 from rocfuse.mlir import ir
 from rocfuse.runtime.format.manifest import Footprint, Kernel, Manifest, Persistent, Phase
-from rocfuse.runtime.format.tasks import MOST_ARGUMENTS
+from rocfuse.runtime.format.tasks import MOST_ARGUMENTS, task_words
 from rocfuse.runtime.format.template import LaunchForm, Template
 from rocfuse.storage.cache import Cache
 from rocfuse.support.errors import Error
@@ -75,7 +75,7 @@ class _Builder:
         """None if it spills. A greedy one holds more early, within its members' occupancy."""
         manifest, target = self._manifest, self._target
         kernels, resident = [manifest.kernels[name] for name in names], self._resident(names)
-        threads = max(self.forms[name][0].block for name in names)
+        threads = self._threads(names)
         waves = -(-resident * threads // (target.wave_size * SIMDS)) if is_greedy else 0
         limit = target.vgprs_per_simd // waves - _OWN_REGISTERS if is_greedy else 0
         numbered = (f"persistent{f'_{n}' * bool(n)}" for n in count())
@@ -109,10 +109,14 @@ class _Builder:
         fits = form.block <= _THREADS_IN_A_UNIT and form.argument_count <= MOST_ARGUMENTS
         return is_lean and fits and not spills and not form.cooperative
 
+    def _threads(self, names: Sequence[str]) -> int:
+        """Each word of a task is loaded by a thread of its own."""
+        return max(task_words(MOST_ARGUMENTS), *(self.forms[name][0].block for name in names))
+
     def _resident(self, names: Sequence[str]) -> int:
         """How many workgroups, each fit for any of these kernels, should share a pool of LDS."""
         target, needs = self._target, [self._manifest.kernels[name].resources for name in names]
-        threads = max(self.forms[name][0].block for name in names)
+        threads = self._threads(names)
         lds_bytes = max(1, target.reserved_lds_bytes + max(x.lds_bytes for x in needs))
         by_lds = target.lds_pool_bytes // round_up(lds_bytes, target.lds_granule)
         waves = target.occupancy(max(x.vgprs for x in needs), 0, threads) * SIMDS

@@ -15,6 +15,7 @@ from rocfuse.checking.check import check, first_failure
 from rocfuse.checking.simulator import stretch
 from rocfuse.checking.simulator.faults import SimulationFault
 from rocfuse.checking.simulator.program import SimulatedProgram
+from rocfuse.passes import even_workgroups, fuse
 from rocfuse.runtime.format.manifest import Footprint
 from rocfuse.runtime.format.tasks import NO_COUNTER, Field
 from rocfuse.runtime.persistent.stretches import stretches_of
@@ -38,6 +39,11 @@ def with_phases(program, change):
     own = program.manifest.persistent
     phases = {name: change(phase) for name, phase in own.phases.items()}
     return replace(program.manifest, persistent=replace(own, phases=phases))
+
+
+def touching_nothing(phase):
+    own = (Footprint(x.argument, x.starts, x.starts) for x in phase.footprints)
+    return replace(phase, footprints=tuple(own))
 
 
 def table_for(program):
@@ -94,6 +100,27 @@ def test_a_dependency_that_is_missed_is_a_fault(layers):
         simulated(layers, with_phases(layers, shifted), resident=64)
 
 
+def test_a_race_is_found_between_tasks_that_are_far_apart(monkeypatch):
+    """Each thread reads what the same thread wrote, 64 tasks earlier."""
+    monkeypatch.setattr(fuse, "PLANNERS", {"graph": fuse.PLANNERS["none"]})
+    x, nodes = normal(0, 2**14), [op("Abs", "x", "a"), op("Sqrt", "a", "y")]
+    program = rocfuse.compile(model(nodes, {"x": (F32, x.shape)}, "y", {}), "gfx942", "persistent")
+    assert [launch.grid[0] for launch in program.manifest.launches] == [64, 64]
+    with pytest.raises(SimulationFault, match=r"phase 1, of kernel .*race: read"):
+        SimulatedProgram(with_phases(program, touching_nothing)).run({"x": x}, resident=1)
+
+
+def test_a_task_may_have_more_words_than_its_phase_has_threads(monkeypatch):
+    monkeypatch.setattr(even_workgroups, "_THREADS", 32)
+    inputs = {f"x{n}": normal(n, 8) for n in range(16)}
+    nodes = [op("Sum", " ".join(inputs), "y"), op("Abs", "z", "w")]
+    inputs["z"] = normal(16, 3, 5)
+    source = model(nodes, {name: (F32, x.shape) for name, x in inputs.items()}, "y w", {})
+    one, many = (rocfuse.compile(source, "gfx1151", x) for x in ("persistent", None))
+    assert is_one_launch(one.manifest) and {x.block[0] for x in one.manifest.launches} == {32}
+    np.testing.assert_equal(one.run(inputs, "sim"), many.run(inputs, "sim"))
+
+
 def test_reusing_memory_that_is_still_read_is_a_fault(layers, monkeypatch):
     manifest = layers.manifest
     [read], [written] = (manifest.launches[n].outputs for n in (0, 2))
@@ -142,9 +169,7 @@ def test_check_names_the_phase_that_is_wrong(layers):
 
 def test_check_numbers_a_phase_that_faults(layers):
     contents = layers.contents()
-    manifest = with_phases(layers, lambda phase: replace(phase, footprints=tuple(
-        Footprint(x.argument, x.starts, x.starts) for x in phase.footprints
-    )))  # fmt: skip
+    manifest = with_phases(layers, touching_nothing)
     first, wrong = check(rocfuse.Program(manifest, contents.parameters, contents.literals))
     assert first.passed and wrong.failure.startswith("phase 1, of kernel")
 

@@ -73,6 +73,24 @@ def test_a_run_can_be_captured(gpu, program, want):
     np.testing.assert_array_equal(gpu.peek(outputs[0]), want)
 
 
+@pytest.mark.slow
+def test_a_capture_that_finds_no_table_launches_the_phases_apart(monkeypatch, caplog):
+    """A larger run moves the workspace, which outdates the smaller run's table."""
+    source, symbols = encoder(1, "rows", attends=False), {"rows": (1, 2, 16)}
+    with rocfuse.compile(source, "gfx942", "persistent", symbols=symbols) as program:
+        gpu, small = TableGpu(monkeypatch, program), tokens(2)["x0"]
+        [want], _ = program.run([small]), program.run(tokens(16))
+        x, y = FakeTensor(gpu, small), FakeTensor(gpu, np.zeros_like(want))
+        gpu.captures[7] = []
+        program.run([x], outputs=[y], stream=7)
+        calls = gpu.captures.pop(7)
+        gpu.finish()
+        gpu.execute(calls, 7)
+        np.testing.assert_array_equal(gpu.peek(y), want)
+    assert len(calls) == len(program.manifest.launches) and "phases stay apart" in caplog.text
+    assert gpu.faults == []
+
+
 def test_a_run_that_is_cut_short_does_not_poison_the_next(gpu, program, want):
     gpu.cut_short = rocfuse.Error("hipErrorLaunchFailure")
     with pytest.raises(rocfuse.Error, match="hipErrorLaunchFailure"):

@@ -1,5 +1,6 @@
 """The tables of a Program's persistent kernel, in the memory of one GPU."""
 
+import logging
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
@@ -14,8 +15,9 @@ from rocfuse.runtime.persistent.stretches import stretches_of
 from rocfuse.runtime.persistent.table import Table, table_of
 from rocfuse.runtime.shapes.resolving import LaunchList
 from rocfuse.runtime.shapes.workspace import ALIGNMENT
-from rocfuse.support.errors import Error
 from rocfuse.targets.architectures import round_up
+
+log = logging.getLogger("rocfuse")
 
 _MOST_PLANS, _MOST_BYTES = 256, 2**25
 """For the tables that are kept in case their plan comes again."""
@@ -45,12 +47,12 @@ class LoadedTable:
     def clear_counters(self, stream: int) -> None:
         self.memory.upload(self._zeros, stream, self._offsets[2])
 
-    def launch(self, addresses: Mapping[str, int], log: int = 0) -> Launch:
-        """With the address of a `log`, the kernel reads the clock."""
+    def launch(self, addresses: Mapping[str, int], times: int = 0) -> Launch:
+        """With the address of a log for `times`, the kernel reads the clock."""
         persistent = self._persistent
         tasks, waits, counters = (self.memory.address + offset for offset in self._offsets)
         passed = (addresses.get(name, 0) for name in persistent.passed)
-        args = tasks, waits, 0, log, counters, 0, self.table.counters, int(log != 0), *passed
+        args = tasks, waits, 0, times, counters, 0, self.table.counters, int(times != 0), *passed
         shape = (len(self.table.fields), 1, 1), (persistent.block, 1, 1)
         return Launch(persistent.kernel, *shape, args, (), 0, 0, persistent.dynamic_lds_bytes)
 
@@ -79,10 +81,9 @@ class Tables:
         steps = self._captured.get(key, self._steps.pop(key, None))
         is_new = steps is None
         if steps is None:
-            if is_captured:
-                raise Error(
-                    "run the program once at these shapes before capturing it, to make room"
-                )
+            if is_captured:  # an upload would end the capture
+                log.warning("no run has left a table for this capture, so its phases stay apart")
+                return plan.launches
             steps = [
                 self._loaded(plan, own, addresses, stream)
                 if len(own) > 1
