@@ -59,7 +59,7 @@ def scalar_load(x):
 
     def run(wave):
         offset = np.uint32(wave.scalar(x.operands[2])).view(np.int32)
-        wave.memory.check(np.array([wave.scalar(x.operands[1]) + int(offset) + x.offset]), 1)
+        wave.memory.check_scalar_load(wave.scalar(x.operands[1]) + int(offset) + x.offset)
         by_tinygrad(wave)
 
     return run

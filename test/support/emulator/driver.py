@@ -43,7 +43,7 @@ def _regions_of_phases(call, sizes):
         for name, address in zip(launch.args, own):
             if isinstance(name, str):
                 is_written = name in (*launch.outputs, *launch.scratch)
-                regions.append(Region(name, address, sizes[name], is_written, is_written))
+                regions.append(Region(name, address, sizes[name], *[is_written] * 3))
     return regions
 
 

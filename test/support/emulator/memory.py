@@ -17,6 +17,8 @@ class Region(NamedTuple):
     is_writable: bool = False
     is_shared: bool = False
     """Whether one workgroup may read what another writes."""
+    is_handed_on: bool = False
+    """Whether one phase writes it for another. No fence invalidates the scalar cache."""
 
 
 def _places(starts, size):
@@ -43,6 +45,12 @@ class Memory:
     def is_shared(self, starts):
         shared = (x for x in self._regions if x.is_shared)
         return any(((starts >= x.start) & (starts < x.start + x.size)).any() for x in shared)
+
+    def check_scalar_load(self, start):
+        self.check(np.array([start]), 1)
+        for x in self._regions:
+            if x.is_handed_on and x.start <= start < x.start + x.size:
+                raise Fault(f"it reads '{x.name}' through the scalar cache, which may be stale")
 
     def _describe(self, start, size, is_write):
         near = min(self._regions, key=lambda x: max(x.start - start, start - x.start - x.size))
