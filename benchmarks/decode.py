@@ -91,8 +91,9 @@ def measure(
             raise WrongResultError("the logits of one launch differ from those of many")
     samples: dict[tuple[str, Any], list[float]] = {}
     for _, name, timer in itertools.product(range(ROUNDS // 3), steps, (on_the_gpu, on_the_clock)):
-        owners.get(name, peer).rewind()
-        samples.setdefault((name, timer), []).append(timer(torch, steps[name]))
+        with bench.alone():
+            owners.get(name, peer).rewind()
+            samples.setdefault((name, timer), []).append(timer(torch, steps[name]))
     times = {key: statistics.median(own) for key, own in samples.items()}
     launches, own = ours.program.manifest.launches, times["rocfuse", on_the_gpu]
     needed = decoder.bytes_of_a_step(CONTEXT)
