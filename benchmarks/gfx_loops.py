@@ -86,13 +86,17 @@ def _tritons(python: str, case: Case, arch: str) -> Side | None:
     return Side(built["config"], main_loop(built["assembly"], built["slice_products"]))
 
 
-def measure(case: Case, arch: str, config: str | None, triton_python: str | None) -> Result:
+def measure(case: Case, arch: str, config: str | None, triton_python: str | None) -> Result | None:
+    """None where a short loop has been unrolled away."""
     built = ours.build(case, arch, config)
     launch, is_tiled = built.manifest.launches[0], isinstance(built.config, TiledConfig)
+    assembly = built.assembly()
     if isinstance(case, Packed):
-        loop = unpacking_loop(built.assembly(), built.slice_products, built.slice_weights)
+        loop = unpacking_loop(assembly, built.slice_products, built.slice_weights)
+    elif loops_with("matrix", assembly):
+        loop = main_loop(assembly, built.slice_products)
     else:
-        loop = main_loop(built.assembly(), built.slice_products)
+        return None
     counters = sampled_counters(built.manifest, launch, [math.prod(launch.grid) // 2])
     conflicts = counters.bank_conflict_cycles / max(counters.lds_accesses, 1)
     triton = _tritons(triton_python, case, arch) if triton_python else None
@@ -156,6 +160,9 @@ def main() -> int:
         rows = []
         for case in options.cases:
             result = measure(case, arch, options.config, options.triton)
+            if result is None:
+                print(f"{arch} {case.name} has no loop.\n")
+                continue
             _show(f"{arch} {case.name}", result.rocfuse, options)
             if result.triton:
                 _show(f"{arch} {case.name} in Triton", result.triton, options)
