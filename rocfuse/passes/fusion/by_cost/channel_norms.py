@@ -1,6 +1,5 @@
 """Step five: a depthwise convolution moves into the norm over channels that alone reads it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from rocfuse.dialects.graph import is_weight
@@ -15,24 +14,15 @@ from rocfuse.support.traversal import bottom_up
 
 
 def join_channel_norms(state: State) -> None:
-    readers: dict[FusionValue, set[Draft]] = defaultdict(set)
-    for draft in state.drafts:
-        for value in draft.arguments:
-            readers[value].add(draft)
+    readers = state.readers()
     for conv in filter(_has_packed_filters, state.drafts):
         norms = {draft for value in conv.stored for draft in readers[value]}
         if len(norms) == 1 and _can_take(state, norm := norms.pop(), conv):
             norm.arguments = (norm.arguments - conv.stored) | conv.arguments
-            norm.members.update(conv.members)
-            norm.code += conv.code
+            state.move(conv, norm)
             for value in conv.arguments:
-                readers[value] = readers[value] - {conv} | {norm}
-            for node in conv.members:
-                del state.homes[node][conv]
-                state.homes[node][norm] = None
-                if state.provider.get(node) is conv:
-                    state.provider[node] = norm
-            conv.members.clear()
+                del readers[value][conv]
+                readers[value][norm] = None
     state.drafts = [draft for draft in state.drafts if draft.members]
 
 

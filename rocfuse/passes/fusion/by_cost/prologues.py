@@ -1,21 +1,16 @@
 """Step four: a little work that gives one row moves into the products of one row that read it."""
 
-from collections import defaultdict
-
 from rocfuse.dialects.definition import Kind, Op
 from rocfuse.lowering.analysis.kernel_graph import is_one_row, shared_rows
 from rocfuse.lowering.analysis.prologue import prologue_of, takes_prologue
 from rocfuse.lowering.families.gemm.routing import is_matrix_vector
 from rocfuse.passes.fusion.by_cost.state import Draft, State, graph_of, view_of
-from rocfuse.passes.fusion.graph import FusionNode, FusionValue
+from rocfuse.passes.fusion.graph import FusionNode
 from rocfuse.targets import cost
 
 
 def recompute_rows(state: State) -> None:
-    readers: dict[FusionValue, dict[Draft, None]] = defaultdict(dict)
-    for draft in state.drafts:
-        for value in draft.arguments:
-            readers[value][draft] = None
+    readers = state.readers()
     for row in state.drafts:
         if not (_is_little(state, row) and row.stored.isdisjoint(state.deadline)):
             continue

@@ -1,6 +1,5 @@
 """Step three: elementwise kernels that can run at the same time become one."""
 
-from collections import defaultdict
 from collections.abc import Hashable
 
 from rocfuse.dialects.definition import Kind
@@ -15,10 +14,7 @@ _MOST_SIZE_RATIO = 4
 class SiblingMerger:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.readers: dict[FusionValue, set[Draft]] = defaultdict(set)
-        for draft in state.drafts:
-            for value in draft.arguments:
-                self.readers[value].add(draft)
+        self.readers = state.readers()
 
     def run(self) -> None:
         """Each kernel is offered to the latest one that shares a value with it, or has its size."""
@@ -56,22 +52,14 @@ class SiblingMerger:
         return None
 
     def _absorb(self, early: Draft, late: Draft, rank: Rank) -> None:
-        state = self.state
         early.rank, early.size = rank, max(early.size, late.size, key=typical)
-        early.members.update(late.members)
         early.stored |= late.stored
-        early.code += late.code
+        self.state.move(late, early)
         for value in late.arguments:
-            self.readers[value].remove(late)
+            del self.readers[value][late]
             if value.producer not in early.members:
-                self.readers[value].add(early)
+                self.readers[value][early] = None
                 early.arguments.add(value)
-        for node in late.members:
-            del state.homes[node][late]
-            state.homes[node][early] = None
-            if state.provider.get(node) is late:
-                state.provider[node] = early
-        late.members.clear()
 
 
 def _fit_together(early: Draft, late: Draft) -> bool:

@@ -103,6 +103,25 @@ class State:
         draft.arguments.difference_update(node.outputs)
         draft.arguments |= self.buffers(x for x in node.inputs if x.producer not in draft.members)
 
+    def move(self, source: Draft, target: Draft) -> None:
+        """Give `target` the ops of `source`, which is left empty. Buffers are for the caller."""
+        target.members.update(source.members)
+        target.code += source.code
+        for node in source.members:
+            del self.homes[node][source]
+            self.homes[node][target] = None
+            if self.provider.get(node) is source:
+                self.provider[node] = target
+        source.members.clear()
+
+    def readers(self) -> dict[FusionValue, dict[Draft, None]]:
+        """The kernels that are passed each value, as they are now."""
+        found: dict[FusionValue, dict[Draft, None]] = defaultdict(dict)
+        for draft in self.drafts:
+            for value in draft.arguments:
+                found[value][draft] = None
+        return found
+
     def rank_of(self, node: FusionNode) -> Rank:
         """The rank of the kernel that stores the op's results, or the op's own if it is unfused."""
         if node in self.provider:
