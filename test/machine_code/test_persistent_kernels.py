@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from support import persistent
+from support.emulator.decoding import assert_steps_alike
 from support.emulator.driver import EmulatedGpu
-from support.stateful import CACHES, WORDS, decoder
+from support.stateful import CACHES, decoder
 
 import rocfuse
 
@@ -29,11 +30,5 @@ def test_a_decoder_takes_one_launch_a_step(arch):
     state, gpu = CACHES | {"new_total": "total"}, EmulatedGpu(arch)
     options = {"state": state, "symbols": persistent.DECODER_SYMBOLS}
     with rocfuse.compile(decoder(), arch, "persistent", **options) as program:
-        peer = program.bind(program.contents().parameters)
-        for past in range(3):
-            mask = np.ones((1, past + 1), np.int64)
-            with pytest.raises(rocfuse.Error, match="out of range"):
-                gpu.run(program, {"ids": np.array([[WORDS]]), "mask": mask})
-            inputs = {"ids": np.array([[past + 1]]), "mask": mask}
-            np.testing.assert_allclose(gpu.run(program, inputs), peer.run(inputs, "sim"), 0, 2e-5)
+        assert_steps_alike(gpu, program)
     assert launched(gpu) == ["persistent"] * 6
