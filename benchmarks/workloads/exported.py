@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 import rocfuse
-from rocfuse.runtime.format import archive
 from workloads.workload import Contest, random_weight
 
 
@@ -52,11 +51,9 @@ class Exported(ABC):
             raise SystemExit(f"{self.name} needs --models, the folder of export_models.py")
         shapes = {name: array.shape for name, array in self.inputs().items()}
         program = rocfuse.compile(models / f"{self.name}.onnx", arch, shapes=shapes, dtype="f16")
-        path = folder / f"{self.name}{note}.rocfuse"
+        program.save(folder / f"{self.name}{note}.rocfuse", weights=False)
         if not note:
-            program.save(path)
-            self._save_tensors(archive.read(path, with_parameters=True).parameters, folder)
-        program.save(path, weights=False)
+            self._save_tensors(program.contents().parameters, folder)
 
     def _save_tensors(self, ours: Any, folder: Path) -> None:
         module, config = self.original()
